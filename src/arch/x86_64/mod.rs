@@ -1,0 +1,13 @@
+//! The x86-64 back end.
+
+pub mod code;
+pub mod epilogue;
+pub mod prologue;
+mod registers;
+pub mod syscall;
+
+pub use registers::*;
+
+pub const ELF_MACHINE: object::elf::Machine = object::elf::EM_X86_64;
+/// Bytes below the stack pointer that a function may use. In an epilogue, unwind rules still point there.
+pub const RED_ZONE: u64 = 128;

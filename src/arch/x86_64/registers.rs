@@ -1,0 +1,83 @@
+//! The general registers, by their DWARF numbers. Any of them may be unknown.
+
+use super::syscall::Syscall;
+use gimli::{Register, X86_64};
+
+pub const FP: Register = X86_64::RBP;
+pub const SP: Register = X86_64::RSP;
+/// DWARF's return address column, which we use for the program counter.
+pub const PC: Register = X86_64::RA;
+/// Registers that keep their value across a call unless a rule says where they were saved.
+pub const CALLEE_SAVED: [Register; 6] = [X86_64::RBX, FP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
+pub const REGISTER_COUNT: usize = 17;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    values: [u64; REGISTER_COUNT],
+    known: u32,
+}
+
+impl Registers {
+    /// Only the program counter and the stack pointer.
+    pub fn at(pc: u64, sp: u64) -> Registers {
+        let mut registers = Registers::default();
+        registers.set(PC, Some(pc));
+        registers.set(SP, Some(sp));
+        registers
+    }
+
+    /// What `/proc` tells of a blocked thread. The arguments matter: `vfork` keeps its return address in one.
+    pub fn of_blocked(pc: u64, sp: u64, call: Option<&Syscall>) -> Registers {
+        let mut registers = Registers::at(pc, sp);
+        let argument_registers = [X86_64::RDI, X86_64::RSI, X86_64::RDX, X86_64::R10, X86_64::R8, X86_64::R9];
+        for (register, &value) in argument_registers.into_iter().zip(call.iter().flat_map(|call| &call.args)) {
+            registers.set(register, Some(value));
+        }
+        registers
+    }
+
+    pub fn of_stopped(r: &libc::user_regs_struct) -> Registers {
+        let values = [
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
+            r.r15, r.rip,
+        ];
+        Registers { values, known: (1 << REGISTER_COUNT) - 1 }
+    }
+
+    /// The registers that the kernel saved in the signal frame at `sp`, as seen from the signal trampoline.
+    pub fn of_signal_frame<E>(sp: u64, mut read: impl FnMut(u64) -> Result<u64, E>) -> Result<Registers, E> {
+        /// Where `uc_mcontext` starts in `ucontext_t`, and the DWARF numbers of its first words.
+        const CONTEXT: u64 = 40;
+        const ORDER: [u16; REGISTER_COUNT] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16];
+        let mut registers = Registers::default();
+        for (slot, number) in (0..).zip(ORDER) {
+            registers.set(Register(number), Some(read(sp.wrapping_add(CONTEXT + 8 * slot))?));
+        }
+        Ok(registers)
+    }
+
+    pub fn get(&self, register: Register) -> Option<u64> {
+        let value = self.values.get(usize::from(register.0))?;
+        (self.known >> register.0 & 1 == 1).then_some(*value)
+    }
+
+    pub fn set(&mut self, register: Register, value: Option<u64>) {
+        if let Some(slot) = self.values.get_mut(usize::from(register.0)) {
+            *slot = value.unwrap_or(0);
+            self.known = self.known & !(1 << register.0) | u32::from(value.is_some()) << register.0;
+        }
+    }
+
+    pub fn with_fp(mut self, fp: Option<u64>) -> Registers {
+        self.set(FP, fp);
+        self
+    }
+
+    pub fn pc(&self) -> u64 {
+        self.values[usize::from(PC.0)]
+    }
+
+    pub fn sp(&self) -> u64 {
+        self.values[usize::from(SP.0)]
+    }
+}

@@ -1,0 +1,48 @@
+//! A system call in progress, and where the registers keep it.
+
+/// Calls that the `libc` crate does not name on every target.
+pub const SYS_IO_PGETEVENTS: i64 = 333;
+pub const SYS_FUTEX_WAIT: i64 = 455;
+
+/// The offset in `user_regs_struct` of the register that holds a call's result.
+pub const RESULT_REGISTER: usize = std::mem::offset_of!(libc::user_regs_struct, rax);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Syscall {
+    pub number: i64,
+    pub args: [u64; 6],
+}
+
+impl Syscall {
+    /// The call that a stopped thread is returning from, with its result so far.
+    pub fn returning(r: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
+        // `syscall` leaves its return address in rcx. Once the kernel has rewound rip for a restart, or has set up a
+        // signal handler, `orig_rax` still names the call but rax is no longer its result.
+        (r.orig_rax as i64 >= 0 && r.rcx == r.rip).then_some((
+            Syscall { number: r.orig_rax as i64, args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] },
+            r.rax as i64,
+        ))
+    }
+
+    /// An argument of C type `int`, whose upper half is garbage.
+    pub fn int(&self, index: usize) -> i32 {
+        self.args[index] as i32
+    }
+}
+
+/// The name of a call that can block, among those that have no kind of wait of their own.
+pub fn name(number: i64) -> Option<&'static str> {
+    macro_rules! names {
+        ($($call:ident)*) => { [$((libc::$call, stringify!($call))),*] };
+    }
+    let names = names!(
+        SYS_open SYS_openat SYS_openat2 SYS_close SYS_stat SYS_fstat SYS_lstat SYS_newfstatat SYS_statx SYS_statfs
+        SYS_access SYS_faccessat SYS_getdents64 SYS_readlink SYS_rename SYS_renameat SYS_renameat2 SYS_unlink
+        SYS_unlinkat SYS_mkdir SYS_rmdir SYS_truncate SYS_ftruncate SYS_fallocate SYS_fsync SYS_fdatasync SYS_sync
+        SYS_syncfs SYS_sync_file_range SYS_msync SYS_ioctl SYS_fcntl SYS_splice SYS_tee SYS_vmsplice
+        SYS_copy_file_range SYS_mmap SYS_munmap SYS_mremap SYS_mprotect SYS_madvise SYS_brk SYS_mlock SYS_mlockall
+        SYS_fork SYS_vfork SYS_clone SYS_clone3 SYS_execve SYS_exit SYS_exit_group SYS_msgrcv SYS_msgsnd
+        SYS_io_getevents SYS_io_submit SYS_io_uring_enter SYS_getrandom SYS_mount SYS_umount2 SYS_membarrier
+    );
+    names.iter().find(|&&(known, _)| known == number).map(|(_, name)| &name["SYS_".len()..])
+}

@@ -1,0 +1,140 @@
+//! What the two command lines have in common: shared options, value syntax, and the ways of printing and exiting.
+
+use crate::module::Catalog;
+use crate::module::debug_file::Search;
+use crate::module::debuginfod::{Debuginfod, Progress};
+use crate::sys::Tid;
+use crate::{Error, Result, text};
+use regex::Regex;
+use std::io::{self, BufWriter, IsTerminal, Write};
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub const FAILED: u8 = 1;
+pub const WRONG_USAGE: u8 = 2;
+
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Finding debug information (DEBUGINFOD_URLS is used too)")]
+pub struct SearchOptions {
+    /// Also look in this directory for debug files and unstripped copies (repeatable)
+    #[arg(long, value_name = "DIR", value_parser = directory)]
+    pub debuginfo_path: Vec<PathBuf>,
+    /// Also look for the target's files under this copy of its root directory
+    #[arg(long, value_name = "DIR", value_parser = directory)]
+    pub sysroot: Option<PathBuf>,
+}
+
+impl SearchOptions {
+    pub fn catalog(&self, progress: Progress) -> Arc<Catalog> {
+        let (directories, sysroot) = (self.debuginfo_path.clone(), self.sysroot.clone());
+        Catalog::new(Search { directories, sysroot, debuginfod: Debuginfod::from_environment(progress) })
+    }
+}
+
+#[derive(clap::Args, Clone, Default)]
+pub struct ThreadFilter {
+    /// Only the thread with this id (repeatable, or separated by commas)
+    #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = clap::value_parser!(Tid).range(1..))]
+    pub tid: Vec<Tid>,
+    /// Only the threads whose name matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = regex)]
+    pub thread: Vec<Regex>,
+}
+
+impl ThreadFilter {
+    pub fn is_empty(&self) -> bool {
+        self.tid.is_empty() && self.thread.is_empty()
+    }
+
+    /// A thread passes if any of the options names it.
+    pub fn admits<S: AsRef<str>>(&self, tid: Tid, name: impl FnOnce() -> S) -> bool {
+        let by_name = || {
+            let name = name();
+            self.thread.iter().any(|pattern| pattern.is_match(name.as_ref()))
+        };
+        self.is_empty() || self.tid.contains(&tid) || (!self.thread.is_empty() && by_name())
+    }
+}
+
+fn directory(text: &str) -> Result<PathBuf, String> {
+    let path = std::fs::canonicalize(text).map_err(|error| crate::sys::reason(&error))?;
+    if path.is_dir() { Ok(path) } else { Err("not a directory".into()) }
+}
+
+pub fn regex(text: &str) -> Result<Regex, String> {
+    // The crate's own message takes several lines, the last of which has the cause.
+    Regex::new(text).map_err(|error| error.to_string().lines().last().unwrap_or_default().replace("error: ", ""))
+}
+
+/// `10`, `2.5s`, `500ms`, `5m`. At most a year.
+pub fn duration(text: &str) -> Result<Duration, String> {
+    const UNITS: [(&str, f64); 7] =
+        [("", 1.0), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let scale = UNITS.iter().find(|(name, _)| *name == unit.trim()).map(|(_, scale)| scale);
+    let seconds = number.parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    let seconds = seconds.ok_or("expected a time such as 10, 2.5s, 500ms or 5m")?;
+    if seconds <= 366.0 * 86400.0 {
+        Ok(Duration::from_secs_f64(seconds))
+    } else {
+        Err("it is longer than a year".into())
+    }
+}
+
+/// Parses the arguments, or exits. Wrong usage gets one line.
+pub fn parse<T: clap::Parser>(program: &str) -> T {
+    T::try_parse().unwrap_or_else(|error| {
+        if !error.use_stderr() {
+            error.exit();
+        }
+        let message = error.render().to_string();
+        let message =
+            message.split("\n\nUsage:").next().unwrap_or_default().split("\n\nFor more").next().unwrap_or_default();
+        let message = message.replace("\n\n  tip:", ";").split_whitespace().collect::<Vec<_>>().join(" ");
+        wrong_usage(program, message.trim_start_matches("error: "))
+    })
+}
+
+pub fn wrong_usage(program: &str, message: &str) -> ! {
+    tell(program, format_args!("{message} (see {program} --help)"));
+    std::process::exit(WRONG_USAGE.into())
+}
+
+/// One line on standard error.
+pub fn tell(program: &str, message: impl std::fmt::Display) {
+    let _ = io::stderr().write_all(format!("{program}: {}\n", text::printable(&message.to_string())).as_bytes());
+}
+
+pub fn colour_is_allowed() -> bool {
+    std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+}
+
+pub fn stdout_takes_colour() -> bool {
+    io::stdout().is_terminal() && colour_is_allowed()
+}
+
+/// Writes a result to standard output. Returns whether anyone still reads it.
+pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
+    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
+        written => written.map(|()| true).map_err(Error::io("cannot write to standard output")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn durations() {
+        for (text, millis) in [("10", 10_000), ("2.5s", 2500), ("500ms", 500), ("5m", 300_000), (".5", 500)] {
+            assert_eq!(duration(text), Ok(Duration::from_millis(millis)));
+        }
+        for text in ["", "s", "-1", "1e9", "1.2.3", "5 parsecs", "99999999999999999999h"] {
+            assert!(duration(text).is_err(), "{text}");
+        }
+    }
+}

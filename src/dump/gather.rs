@@ -1,0 +1,107 @@
+//! Capturing a list of threads once, within a deadline.
+
+use crate::Result;
+use crate::capture::{self, Capture, Capturer, Outcome, Settings};
+use crate::module::Catalog;
+use crate::sys::Tid;
+use crate::sys::signal::Blocked;
+use crate::target::{Process, Refusal};
+use crate::unwind::{End, Stack};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long we wait when none of the threads that were asked to stop does.
+const STOP_DEADLINE: Duration = Duration::from_secs(1);
+/// How long `--consistent` may hold threads while it waits for the others.
+const HOLD_DEADLINE: Duration = Duration::from_millis(500);
+
+pub struct Gathered {
+    pub captures: Vec<Capture>,
+    pub refusal: Option<Refusal>,
+    pub is_consistent: Option<bool>,
+}
+
+pub fn gather(
+    process: &Arc<Process>,
+    tids: Vec<Tid>,
+    settings: Settings,
+    consistent: bool,
+    catalog: &Arc<Catalog>,
+) -> Result<Gathered> {
+    let _signals = Blocked::while_tracing();
+    let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
+    capture::trace(process.pid(), move |lifeline| {
+        let mut round = Round { capturer: Capturer::new(settings, catalog, lifeline), captures: FxHashMap::default() };
+        tids.iter().for_each(|&tid| round.capturer.follow(&process, tid, true));
+        round.look_at(&tids, None);
+        // The first round has loaded all that unwinding needs, so the second holds the threads only briefly.
+        let is_consistent = consistent.then(|| round.hold_still(&tids));
+        Gathered {
+            captures: round.captures.into_values().collect(),
+            refusal: round.capturer.refusals.remove(&process.pid()),
+            is_consistent,
+        }
+    })
+}
+
+struct Round {
+    capturer: Capturer,
+    captures: FxHashMap<Tid, Capture>,
+}
+
+impl Round {
+    /// Returns whether any thread had moved since it was last captured.
+    fn look_at(&mut self, tids: &[Tid], deadline: Option<Instant>) -> bool {
+        let (mut pending, mut moved) = (tids.to_vec(), false);
+        let mut last_progress = Instant::now();
+        loop {
+            let before = pending.len();
+            pending.retain(|&tid| match self.capturer.look(tid) {
+                Outcome::Unchanged => false,
+                Outcome::Pending => true,
+                Outcome::Gone => {
+                    self.captures.remove(&tid);
+                    false
+                }
+                Outcome::Captured(capture) => {
+                    moved |= !capture.stack.frames.is_empty();
+                    self.keep(*capture);
+                    false
+                }
+            });
+            if pending.len() < before {
+                last_progress = Instant::now();
+            }
+            if pending.is_empty() || Instant::now() >= deadline.unwrap_or(last_progress + STOP_DEADLINE) {
+                break;
+            }
+            self.capturer.wait((last_progress.elapsed() / 8).max(Duration::from_micros(50)));
+        }
+        pending.iter().for_each(|&tid| self.keep(Capture::new(tid, Stack::missing(End::StopTimedOut))));
+        moved
+    }
+
+    fn keep(&mut self, mut capture: Capture) {
+        capture.stopped += self.captures.get(&capture.tid).map_or(Duration::ZERO, |earlier| earlier.stopped);
+        self.captures.insert(capture.tid, capture);
+    }
+
+    /// Holds the running threads, and looks again until a whole round finds that none of the sleeping ones has run.
+    fn hold_still(&mut self, tids: &[Tid]) -> bool {
+        let deadline = Instant::now() + HOLD_DEADLINE;
+        self.capturer.hold();
+        let mut moved = true;
+        while moved && Instant::now() < deadline {
+            moved = self.look_at(tids, Some(deadline));
+        }
+        for (tid, held) in self.capturer.release() {
+            self.captures.entry(tid).and_modify(|capture| capture.stopped += held);
+        }
+        !moved
+            && self
+                .captures
+                .values()
+                .all(|capture| !capture.stack.frames.is_empty() || capture.stack.end == End::KernelWorker)
+    }
+}

@@ -1,0 +1,22 @@
+//! The code that `rstack` and `rtop` share. It is internal: it offers no stable interface, and any release may change it.
+#![doc(hidden)]
+
+pub mod arch;
+pub mod capture;
+pub mod cli;
+pub mod dump;
+mod error;
+pub mod module;
+pub mod symbol;
+pub mod sys;
+pub mod target;
+pub mod text;
+pub mod unwind;
+pub mod wait;
+
+pub use error::{Error, Result};
+
+/// Locks a mutex. A panic on another thread has been reported there, and need not be repeated here.
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

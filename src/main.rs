@@ -1,0 +1,136 @@
+//! rstack: what every thread of a live process is doing and waiting for.
+
+use clap::Parser;
+use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
+use rstack_tools::dump::progress::History;
+use rstack_tools::dump::{self, Dumper};
+use rstack_tools::target::{self, Process};
+use std::collections::HashSet;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const PROGRAM: &str = "rstack";
+const DEADLOCK: u8 = 3;
+
+/// Show what every thread of a live process is doing and waiting for, without disturbing it.
+#[derive(Parser)]
+#[command(name = PROGRAM, version)]
+#[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock.")]
+struct Arguments {
+    /// Processes, by pid, by the id of one of their threads, or by name
+    #[arg(value_name = "PID|NAME", required = true)]
+    targets: Vec<String>,
+    /// Print identical stacks once, with their threads, most common first
+    #[arg(short, long)]
+    group: bool,
+    /// Print JSON, one line for each dump
+    #[arg(short, long)]
+    json: bool,
+    #[command(flatten)]
+    threads: ThreadFilter,
+    /// At most N frames for each thread
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    depth: Option<u32>,
+    /// Skip source lines and inlined calls, which is faster
+    #[arg(long)]
+    names_only: bool,
+    /// Never stop a thread. Running threads then have no stack
+    #[arg(long)]
+    no_stop: bool,
+    /// Show all threads at one instant, by holding the running ones until all are read
+    #[arg(long, conflicts_with = "no_stop")]
+    consistent: bool,
+    /// Show the kernel's frames of blocked threads too (takes root)
+    #[arg(long)]
+    kernel: bool,
+    /// Take N dumps, and say which threads are stuck and which move
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    repeat: u32,
+    /// The time from one dump to the next
+    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = cli::duration)]
+    interval: Duration,
+    /// Exit with status 3 if there is a deadlock
+    #[arg(long)]
+    check: bool,
+    #[command(flatten)]
+    search: SearchOptions,
+}
+
+fn main() -> ExitCode {
+    let arguments: Arguments = cli::parse(PROGRAM);
+    let mut status = 0;
+    let mut processes: Vec<Arc<Process>> = Vec::new();
+    for found in arguments.targets.iter().map(|target| target::find_process(target)) {
+        match found {
+            Ok(process) if processes.iter().any(|known| known.pid() == process.pid()) => {}
+            Ok(process) => processes.push(Arc::new(process)),
+            Err(error) => {
+                cli::tell(PROGRAM, error);
+                status = cli::FAILED;
+            }
+        }
+    }
+    match run(&arguments, processes) {
+        Ok(outcome) => status.max(outcome).into(),
+        Err(error) => {
+            cli::tell(PROGRAM, error);
+            cli::FAILED.into()
+        }
+    }
+}
+
+fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools::Result<u8> {
+    let &Arguments { group, json, names_only, no_stop, consistent, kernel, repeat, interval, .. } = arguments;
+    let depth = arguments.depth.map(|depth| depth as usize);
+    let options = dump::Options { threads: arguments.threads.clone(), depth, names_only, no_stop, consistent, kernel };
+    let mut dumper = Dumper::new(options, arguments.search.catalog(Box::new(|line| cli::tell(PROGRAM, line))));
+    let (mut history, mut told, mut status) = (History::default(), HashSet::new(), 0);
+    let (start, colour) = (Instant::now(), cli::stdout_takes_colour());
+    for number in 1..=repeat {
+        let began = Instant::now();
+        let mut dump = dumper.dump(&processes);
+        if repeat > 1 {
+            history.add(&mut dump);
+        }
+        // An id that belongs to one of several processes is no error in the others.
+        if !dump.processes.is_empty() {
+            dump.errors.retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
+        }
+        let is_read = dump.processes.is_empty()
+            || cli::print(|out| {
+                if json {
+                    return writeln!(out, "{}", dump::json::render(&dump, group));
+                }
+                if repeat > 1 {
+                    let gap = if number > 1 { "\n" } else { "" };
+                    writeln!(out, "{gap}Dump {number} of {repeat}, at {:.1} s\n", (began - start).as_secs_f64())?;
+                }
+                let mut printer = dump::text::Printer::new(out, &dump, colour);
+                printer.stacks(group, arguments.targets.len() > 1)?;
+                if repeat > 1 && number == repeat {
+                    printer.progress(&history, repeat as usize, (began - start).as_secs_f64())?;
+                }
+                Ok(())
+            })?;
+        if !dump.errors.is_empty() {
+            status = status.max(cli::FAILED);
+            processes.retain(|process| process.check_access().is_ok());
+        }
+        if arguments.check && !dump.deadlocks.is_empty() {
+            status = DEADLOCK;
+        }
+        if !is_read {
+            break;
+        }
+        let messages = dump.warnings.iter().cloned().chain(dump.errors.iter().map(ToString::to_string));
+        messages.filter(|message| told.insert(message.clone())).for_each(|message| cli::tell(PROGRAM, message));
+        if number == repeat || processes.is_empty() {
+            // Freeing a large dump and its debug information would only delay our exit.
+            std::mem::forget((dump, dumper));
+            break;
+        }
+        std::thread::sleep(interval.saturating_sub(began.elapsed()));
+    }
+    Ok(status)
+}

@@ -1,0 +1,65 @@
+//! The modules that we have loaded. Processes that map the same file share one, and with it all that was parsed.
+
+use super::Module;
+use super::debug_file::Search;
+use super::elf::Elf;
+use super::locate::Loaded;
+use crate::target::Process;
+use crate::target::maps::FileId;
+use crate::text;
+use rustc_hash::FxHashMap;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex};
+
+/// A file, and the bytes that tell its build.
+type Identity = (Option<FileId>, Vec<u8>);
+
+#[derive(Default)]
+pub struct Catalog {
+    pub search: Arc<Search>,
+    modules: Mutex<FxHashMap<Identity, &'static Module>>,
+}
+
+impl Catalog {
+    pub fn new(search: Search) -> Arc<Catalog> {
+        Arc::new(Catalog { search: Arc::new(search), modules: Mutex::default() })
+    }
+
+    pub(super) fn module(&self, loaded: &Loaded, process: &Process) -> Option<&'static Module> {
+        let identity = (loaded.header.file, loaded.witness.bytes.clone());
+        if let Some(&module) = crate::lock(&self.modules).get(&identity).filter(|module| module.elf.is_intact()) {
+            return Some(module);
+        }
+        let file = loaded.open_file(process, &self.search);
+        let from_memory = file.is_none();
+        let elf = file.or_else(|| loaded.read_image(process))?;
+        let module = Module { from_memory, ..self.describe(loaded.header.path.clone(), elf, process.path("root")) };
+        let module = &*Box::leak(Box::new(module));
+        crate::lock(&self.modules).insert(identity, module);
+        Some(module)
+    }
+
+    /// A module that is in no process: a file by itself.
+    pub fn adopt(&self, path: PathBuf, elf: Elf) -> &'static Module {
+        Box::leak(Box::new(self.describe(path, elf, "/".into())))
+    }
+
+    fn describe(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        let corrupt = elf.section_error.iter().map(|error| format!("its section headers are corrupt ({error})"));
+        Module {
+            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            name: text::from_path(&path),
+            warnings: Mutex::new(corrupt.collect()),
+            path,
+            elf,
+            from_memory: false,
+            root,
+            search: Arc::clone(&self.search),
+            debug_file: Default::default(),
+            symbols: Default::default(),
+            go: Default::default(),
+        }
+    }
+}

@@ -1,0 +1,209 @@
+//! The tables that Go's runtime keeps for its own tracebacks (`pclntab`), for Go 1.18 and later.
+//!
+//! They survive stripping, and give names, lines, inlined calls and the size of each frame at each instruction.
+
+use super::Svma;
+use super::elf::{Elf, array, string_at};
+use object::{LittleEndian as LE, U32, U64};
+use std::ops::Range;
+
+const MAX_INLINE_DEPTH: usize = 64;
+/// Positions in a function's record, in 32-bit words.
+const NAME: usize = 1;
+const FRAME_SIZES: usize = 4;
+const FILES: usize = 5;
+const LINES: usize = 6;
+const TABLE_COUNT: usize = 7;
+const UNIT: usize = 8;
+/// Which of a function's further tables and data describe its inlined calls.
+const INLINE_INDEXES: usize = 2;
+const INLINE_TREE: usize = 3;
+
+/// What differs between the formats of Go 1.18 and Go 1.20.
+#[derive(Clone, Copy)]
+struct Format {
+    /// The word of a function's record that holds its flags. Its further tables follow.
+    flags: usize,
+    /// The size of an entry of the inline tree, and where its name and its call site are, in words.
+    inline_size: usize,
+    inline_name: usize,
+    inline_parent: usize,
+    /// Which pointer of `moduledata` is the base of function data.
+    data_base: usize,
+}
+
+fn format_of(table: &[u8]) -> Option<Format> {
+    match table.first_chunk()? {
+        [0xf0, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
+            Some(Format { flags: 9, inline_size: 5, inline_name: 3, inline_parent: 4, data_base: 38 })
+        }
+        [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
+            Some(Format { flags: 10, inline_size: 4, inline_name: 1, inline_parent: 2, data_base: 40 })
+        }
+        _ => None,
+    }
+}
+
+fn word(bytes: &[u8], index: usize) -> Option<u32> {
+    Some(array::<U32<LE>>(bytes).get(index)?.get(LE))
+}
+
+fn pointer(bytes: &[u8], index: usize) -> Option<u64> {
+    Some(array::<U64<LE>>(bytes).get(index)?.get(LE))
+}
+
+pub struct GoTable {
+    format: Format,
+    text: u64,
+    names: &'static [u8],
+    units: &'static [u8],
+    files: &'static [u8],
+    values: &'static [u8],
+    records: &'static [u8],
+    /// Pairs of code offset and record offset, with one more pair that marks the end.
+    index: &'static [[U32<LE>; 2]],
+    /// Empty if `moduledata` was not found.
+    function_data: &'static [u8],
+}
+
+pub struct GoFunction<'a> {
+    table: &'a GoTable,
+    record: &'static [u8],
+    pub range: Range<u64>,
+}
+
+pub struct GoLine {
+    pub function: &'static [u8],
+    pub file: Option<&'static [u8]>,
+    pub line: Option<u32>,
+}
+
+impl GoTable {
+    pub fn find(elf: &Elf) -> Option<GoTable> {
+        let parse_at = |address: u64| GoTable::parse(elf, address);
+        if let Some(section) = elf.section(".gopclntab").or_else(|| elf.section(".data.rel.ro.gopclntab")) {
+            return parse_at(section.address);
+        }
+        // An external linker folds the table into another section, and an image from memory has no sections.
+        let mut notes = elf.segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE);
+        let is_go = elf.section(".go.buildinfo").is_some()
+            || notes
+                .any(|notes| elf.segment_bytes(notes).windows(8).take(4096).any(|note| note == b"\x04\0\0\0Go\0\0"));
+        elf.segments.iter().filter(|segment| is_go && segment.is_load()).find_map(|segment| {
+            let places = elf.segment_bytes(segment).chunks_exact(8).zip(segment.addresses().step_by(8));
+            places.filter(|(bytes, _)| format_of(bytes).is_some()).take(16).find_map(|(_, address)| parse_at(address))
+        })
+    }
+
+    fn parse(elf: &Elf, address: u64) -> Option<GoTable> {
+        let bytes = elf.bytes_at(Svma(address));
+        let format = format_of(bytes)?;
+        let part = |index| bytes.get(pointer(bytes, index)? as usize..);
+        let (names_at, records) = (address.checked_add(pointer(bytes, 4)?)?, part(8)?);
+        // `moduledata` starts with pointers to this table and to its names.
+        let module_data =
+            elf.segments.iter().filter(|segment| segment.is_load() && segment.writable).find_map(|segment| {
+                let data = elf.segment_bytes(segment);
+                let mut pairs = array::<U64<LE>>(data).windows(2);
+                data.get(8 * pairs.position(|pair| pair[0].get(LE) == address && pair[1].get(LE) == names_at)?..)
+            });
+        let in_module_data = |index| pointer(module_data?, index);
+        let text = [pointer(bytes, 3), in_module_data(22)]
+            .into_iter()
+            .flatten()
+            .find(|&text| text != 0 && elf.is_code(Svma(text)))?;
+        Some(GoTable {
+            format,
+            text,
+            names: part(4)?,
+            units: part(5)?,
+            files: part(6)?,
+            values: part(7)?,
+            records,
+            index: array(records).get(..=pointer(bytes, 1)? as usize)?,
+            function_data: in_module_data(format.data_base).map_or(&[], |base| elf.bytes_at(Svma(base))),
+        })
+    }
+
+    pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
+        let offset = u32::try_from(address.0.checked_sub(self.text)?).ok()?;
+        let next = self.index.partition_point(|[start, _]| start.get(LE) <= offset);
+        let ([start, record], [end, _]) = (self.index.get(next.checked_sub(1)?)?, self.index.get(next)?);
+        let in_text = |offset: &U32<LE>| self.text.checked_add(offset.get(LE).into());
+        let record = self.records.get(record.get(LE) as usize..)?;
+        let function = GoFunction { table: self, record, range: in_text(start)?..in_text(end)? };
+        // C code that was linked in between has an entry without tables, and padding has no values.
+        function.frame_size(address).map(|_| function)
+    }
+}
+
+impl GoFunction<'_> {
+    pub fn name(&self) -> &'static [u8] {
+        word(self.record, NAME).map_or(&[], |offset| string_at(self.table.names, offset.into()))
+    }
+
+    /// Whether the function moves to another stack, which its frame sizes know nothing of.
+    pub fn switches_stack(&self) -> bool {
+        word(self.record, self.table.format.flags).is_some_and(|flags| flags >> 8 & 2 != 0)
+    }
+
+    /// The bytes between the stack pointer and the return address.
+    pub fn frame_size(&self, address: Svma) -> Option<u64> {
+        self.value(FRAME_SIZES, address.0).map(u64::from)
+    }
+
+    /// The source position at `address`, innermost inlined call first.
+    pub fn lines(&self, address: Svma) -> Vec<GoLine> {
+        let mut lines = Vec::new();
+        let mut address = address.0;
+        while let Some(index) = self.inline_index(address) {
+            let call = self.inlined_call(index).filter(|_| lines.len() < MAX_INLINE_DEPTH);
+            // The line belongs to an inlined function that we cannot name, so it would mislead.
+            let Some((name, parent)) = call else {
+                return vec![GoLine { function: self.name(), file: None, line: None }];
+            };
+            lines.push(self.line(name, address));
+            address = parent;
+        }
+        lines.push(self.line(self.name(), address));
+        lines
+    }
+
+    fn line(&self, function: &'static [u8], address: u64) -> GoLine {
+        let file = || {
+            let index = word(self.record, UNIT)?.checked_add(self.value(FILES, address)?)?;
+            Some(string_at(self.table.files, word(self.table.units, index as usize)?.into()))
+        };
+        GoLine { function, file: file().filter(|file| !file.is_empty()), line: self.value(LINES, address) }
+    }
+
+    fn inline_index(&self, address: u64) -> Option<u32> {
+        let has_table = word(self.record, TABLE_COUNT)? as usize > INLINE_INDEXES;
+        has_table.then(|| self.value(self.table.format.flags + 1 + INLINE_INDEXES, address))?
+    }
+
+    /// The name of an inlined function, and an address that has the position of its call.
+    fn inlined_call(&self, index: u32) -> Option<(&'static [u8], u64)> {
+        let GoTable { format, names, function_data, .. } = *self.table;
+        let tree = word(self.record, format.flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE)?;
+        let entry = function_data.get(tree as usize + 4 * format.inline_size * index as usize..)?;
+        let name = word(entry, format.inline_name)? as usize;
+        let parent = self.range.start.checked_add(word(entry, format.inline_parent)?.into())?;
+        let starts_a_name = names.get(name.checked_sub(1)?) == Some(&0);
+        (starts_a_name && self.range.contains(&parent)).then(|| (string_at(names, name as u64), parent))
+    }
+
+    /// Looks up an address in one of the function's tables: pairs of a change in value and a run of code.
+    fn value(&self, field: usize, address: u64) -> Option<u32> {
+        let offset = word(self.record, field).filter(|&offset| offset != 0)?;
+        let mut bytes = gimli::EndianSlice::new(self.table.values.get(offset as usize..)?, gimli::LittleEndian);
+        let mut number = || u32::try_from(gimli::leb128::read::unsigned(&mut bytes).ok()?).ok();
+        let (mut value, mut end) = (-1_i32, self.range.start);
+        while end <= address {
+            let change = number().filter(|&change| change != 0 || end == self.range.start)?;
+            value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+            end = end.checked_add(number()?.into())?;
+        }
+        u32::try_from(value).ok()
+    }
+}

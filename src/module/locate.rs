@@ -1,0 +1,121 @@
+//! From a mapping to the module behind it: where its ELF header is, and which file really is the one that was loaded.
+//!
+//! A path proves nothing. The file may have been replaced, or be another one in our mount namespace. So identity
+//! comes from the process's memory, and a file is used only if it agrees.
+
+use super::debug_file::Search;
+use super::elf::{self, Elf, HEAD_SIZE, Segment};
+use crate::sys::fs::{open_regular, open_regular_in};
+use crate::target::Process;
+use crate::target::maps::Mapping;
+use std::fs::File;
+use std::os::unix::fs::MetadataExt;
+
+/// How many mappings may lie between a module's header and an address in it.
+const LOOK_BACK: usize = 32;
+/// The largest image that we rebuild from memory.
+const MAX_IMAGE: u64 = 1 << 30;
+
+/// Bytes in the process that are there only while a module is: its build id, or else its first page.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Witness {
+    pub address: u64,
+    pub bytes: Vec<u8>,
+    is_build_id: bool,
+}
+
+/// A module as the process has it loaded.
+pub struct Loaded<'a> {
+    /// The mapping that starts with the ELF header.
+    pub header: &'a Mapping,
+    pub bias: u64,
+    pub witness: Witness,
+    segments: Vec<Segment>,
+}
+
+/// Finds the module that `mappings[index]` belongs to.
+pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Option<Loaded<'a>> {
+    let mapping = &mappings[index];
+    if mapping.path.as_os_str() == "[vdso]" {
+        return Loaded::at(process, mapping);
+    }
+    let earlier = || mappings[..=index].iter().rev().take(LOOK_BACK).filter(|m| m.file.is_some() && m.readable);
+    // lld maps a small file's first page several times, so each mapping that starts with a header has to be tried.
+    let of_same_file = earlier().filter(|header| header.file == mapping.file && header.offset <= mapping.offset);
+    // .bss has no file, nor has code that a server moved to huge pages.
+    let of_other_file = earlier().filter(|header| header.file != mapping.file && header.offset == 0).take(4);
+    of_same_file.chain(of_other_file).filter_map(|header| Loaded::at(process, header)).find(|l| l.explains(mapping))
+}
+
+impl<'a> Loaded<'a> {
+    fn at(process: &Process, header: &'a Mapping) -> Option<Loaded<'a>> {
+        let head: [u8; HEAD_SIZE] = process.read_array(header.range.start)?;
+        let segments = elf::segments(&head)?;
+        let first = segments.iter().find(|segment| segment.is_load())?;
+        let bias = header.range.start.wrapping_sub(first.address.wrapping_sub(first.offset));
+        let build_id = segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE).find_map(|segment| {
+            let start = bias.wrapping_add(segment.address);
+            let mut notes = vec![0; segment.file_size.min(HEAD_SIZE as u64) as usize];
+            process.read(start, &mut notes);
+            let id = segment.build_id(&notes)?;
+            let address = start.wrapping_add((id.as_ptr().addr() - notes.as_ptr().addr()) as u64);
+            Some(Witness { address, bytes: id.to_vec(), is_build_id: true })
+        });
+        // In a writable first page, as `ld -N` makes, only the headers stay as they are.
+        let constant =
+            if first.writable { size_of::<object::elf::FileHeader64<object::LittleEndian>>() } else { HEAD_SIZE };
+        let first_page =
+            || Witness { address: header.range.start, bytes: head[..constant].to_vec(), is_build_id: false };
+        Some(Loaded { header, bias, witness: build_id.unwrap_or_else(first_page), segments })
+    }
+
+    /// Whether one of the segments puts `mapping` where it is.
+    fn explains(&self, mapping: &Mapping) -> bool {
+        let start = mapping.range.start.wrapping_sub(self.bias);
+        self.segments.iter().filter(|segment| segment.is_load()).any(|segment| {
+            let page = segment.address & !0xfff;
+            let offset = segment.offset.wrapping_add(start.wrapping_sub(segment.address));
+            (page..segment.addresses().end).contains(&start)
+                && (segment.executable || !mapping.executable)
+                && (segment.writable || !mapping.writable || mapping.executable)
+                && (mapping.file != self.header.file || self.header.offset.wrapping_add(offset) == mapping.offset)
+        })
+    }
+
+    /// The module's file, if any of the ways to it leads to the right one.
+    pub fn open_file(&self, process: &Process, search: &Search) -> Option<Elf> {
+        let Mapping { range, path, file: Some(id), offset: 0, .. } = self.header else { return None };
+        let mapped_file = process.path(&format!("map_files/{:x}-{:x}", range.start, range.end));
+        let ways: [&dyn Fn() -> Option<File>; 5] = [
+            // Exact even for a deleted file, but only the privileged may use it.
+            &|| open_regular(&mapped_file).ok(),
+            &|| open_regular_in(&process.path("root"), path).ok(),
+            &|| open_regular(&process.path("exe")).ok(),
+            // The path of a file in a chroot is given from our root, not from the process's.
+            &|| open_regular(path).ok(),
+            &|| open_regular_in(search.sysroot.as_ref()?, path).ok(),
+        ];
+        ways.iter().filter_map(|open| open()).find_map(|file| {
+            // The device is left out: overlayfs and btrfs report one in `maps` and another in `stat`.
+            let same_inode = file.metadata().is_ok_and(|metadata| metadata.ino() == id.inode);
+            let elf = Elf::open(&file).ok()?;
+            let agrees = match self.witness.is_build_id {
+                true => elf.build_id() == Some(&self.witness.bytes),
+                false => same_inode && self.witness.bytes.iter().zip(elf.bytes()).all(|(a, b)| a == b),
+            };
+            agrees.then_some(elf)
+        })
+    }
+
+    /// Rebuilds the loaded parts of the file from memory. They hold the unwind tables and the exported names.
+    pub fn read_image(&self, process: &Process) -> Option<Elf> {
+        let loads = || self.segments.iter().filter(|segment| segment.is_load());
+        let size = loads().map(|segment| segment.offset.saturating_add(segment.file_size)).max()?;
+        let mut image = vec![0; Some(size).filter(|&size| size <= MAX_IMAGE)? as usize];
+        for segment in loads() {
+            let place = &mut image[segment.offset as usize..][..segment.file_size as usize];
+            process.read(self.bias.wrapping_add(segment.address), place);
+        }
+        Elf::of_memory(image.leak(), self.bias).ok()
+    }
+}

@@ -1,0 +1,96 @@
+//! ELF images: which one holds an address, where its file is, and where its debug information can be found.
+
+mod catalog;
+mod compress;
+pub mod debug_file;
+pub mod debuginfod;
+pub mod elf;
+pub mod go;
+mod locate;
+mod space;
+pub mod symtab;
+
+pub use catalog::Catalog;
+pub use space::{AddressSpace, Placed, Site};
+
+use debug_file::{DebugFile, Search};
+use elf::Elf;
+use go::GoTable;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, OnceLock};
+use symtab::SymbolTable;
+
+/// An address as the ELF file states it. [`Placed`] converts to and from addresses in a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Svma(pub u64);
+
+/// One executable or library. Its parts are parsed on first use, and it lives until we exit.
+pub struct Module {
+    /// Distinct among all modules that we load.
+    pub id: u32,
+    /// As the target's `maps` gives it.
+    pub path: PathBuf,
+    /// The same as text.
+    pub name: String,
+    pub elf: Elf,
+    /// Its file is gone or out of reach, so the image is what the process has of it in memory.
+    pub from_memory: bool,
+    /// The target's root directory, which is where its debug files are too.
+    root: PathBuf,
+    search: Arc<Search>,
+    debug_file: OnceLock<Option<DebugFile>>,
+    symbols: OnceLock<SymbolTable>,
+    go: OnceLock<Option<GoTable>>,
+    warnings: Mutex<Vec<String>>,
+}
+
+impl Module {
+    pub fn build_id(&self) -> Option<String> {
+        self.elf.build_id().map(crate::text::hex)
+    }
+
+    /// The separate debug file on this machine. The unwinder may ask for it, so it never involves the network.
+    pub fn debug_file(&self) -> Option<&DebugFile> {
+        self.debug_file.get_or_init(|| debug_file::find(self)).as_ref()
+    }
+
+    pub fn symbols(&self) -> &SymbolTable {
+        self.symbols.get_or_init(|| SymbolTable::functions(&self.elf, self.debug_file().map(|file| &file.elf)))
+    }
+
+    pub fn go(&self) -> Option<&GoTable> {
+        self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
+    }
+
+    /// Notes a problem that costs this module something, to be told to the user once.
+    pub fn warn(&self, warning: String) {
+        let mut warnings = crate::lock(&self.warnings);
+        if !warnings.contains(&warning) {
+            warnings.push(warning);
+        }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        crate::lock(&self.warnings).clone()
+    }
+}
+
+impl std::fmt::Debug for Module {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+impl PartialEq for Module {
+    fn eq(&self, other: &Module) -> bool {
+        self.id == other.id
+    }
+}
+
+impl Eq for Module {}
+
+impl std::hash::Hash for Module {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        self.id.hash(state);
+    }
+}

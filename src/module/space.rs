@@ -1,0 +1,170 @@
+//! What is at an address in a process, kept right while libraries come and go.
+
+use super::locate::{self, Witness};
+use super::{Catalog, Module, Svma};
+use crate::target::Process;
+use crate::target::maps::{self, Mapping};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Instant;
+
+/// Reading the mappings may take one part in this many of our time.
+const REFRESH_SHARE: u32 = 10;
+/// The most witnesses that are copied along with each stack.
+const MAX_VOLATILE: usize = 16;
+
+/// A module at its place in a process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Placed {
+    pub module: &'static Module,
+    pub bias: u64,
+}
+
+impl Placed {
+    pub fn svma(&self, address: u64) -> Svma {
+        Svma(address.wrapping_sub(self.bias))
+    }
+
+    pub fn address(&self, svma: Svma) -> u64 {
+        svma.0.wrapping_add(self.bias)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Site {
+    Module(Placed),
+    /// Executable memory that belongs to no ELF image, as a JIT compiler makes.
+    Generated,
+    NotCode,
+}
+
+struct Tenant {
+    witness: Witness,
+    /// It arrived after we did, so it may well leave again.
+    volatile: bool,
+}
+
+pub struct AddressSpace {
+    process: Arc<Process>,
+    catalog: Arc<Catalog>,
+    mappings: Vec<Mapping>,
+    /// For each mapping: whether it has been looked at, and the module found there.
+    owners: Vec<Option<Option<Placed>>>,
+    first_mappings: Vec<Mapping>,
+    tenants: FxHashMap<Placed, Tenant>,
+    next_refresh: Instant,
+}
+
+impl AddressSpace {
+    pub fn new(process: Arc<Process>, catalog: Arc<Catalog>) -> AddressSpace {
+        let mappings = process.mappings().unwrap_or_default();
+        AddressSpace {
+            process,
+            catalog,
+            owners: vec![None; mappings.len()],
+            first_mappings: mappings.iter().filter(|mapping| mapping.file.is_some()).cloned().collect(),
+            mappings,
+            tenants: FxHashMap::default(),
+            next_refresh: Instant::now(),
+        }
+    }
+
+    pub fn process(&self) -> &Arc<Process> {
+        &self.process
+    }
+
+    pub fn mapping(&self, address: u64) -> Option<&Mapping> {
+        maps::position(&self.mappings, address).map(|index| &self.mappings[index])
+    }
+
+    pub fn site(&mut self, address: u64) -> Site {
+        match maps::position(&self.mappings, address).filter(|&index| self.mappings[index].executable) {
+            Some(index) => self.owner(index).map_or(Site::Generated, Site::Module),
+            None => Site::NotCode,
+        }
+    }
+
+    /// The module that has code or a global variable at `address`.
+    pub fn module_at(&mut self, address: u64) -> Option<Placed> {
+        let placed = self.owner(maps::position(&self.mappings, address)?)?;
+        let mut loads = placed.module.elf.segments.iter().filter(|segment| segment.is_load());
+        loads.any(|segment| segment.addresses().contains(&placed.svma(address).0)).then_some(placed)
+    }
+
+    fn owner(&mut self, index: usize) -> Option<Placed> {
+        if self.owners[index].is_none() {
+            self.owners[index] = Some(self.place(index));
+        }
+        self.owners[index].flatten()
+    }
+
+    fn place(&mut self, index: usize) -> Option<Placed> {
+        let loaded = locate::find(&self.process, &self.mappings, index)?;
+        let module = self.catalog.module(&loaded, &self.process)?;
+        let placed = Placed { module, bias: loaded.bias };
+        let volatile = loaded.header.file.is_some() && !self.first_mappings.contains(loaded.header);
+        self.tenants.insert(placed, Tenant { witness: loaded.witness, volatile });
+        Some(placed)
+    }
+
+    /// Where the witnesses of libraries that come and go are. Copied with a stack, they date from the same instant.
+    pub fn volatile_witnesses(&self) -> impl Iterator<Item = Range<u64>> {
+        self.tenants
+            .values()
+            .filter(|tenant| tenant.volatile)
+            .take(MAX_VOLATILE)
+            .map(|tenant| range_of(&tenant.witness))
+    }
+
+    /// Whether these modules were really in their places. `copied` gives bytes that were copied with the stack.
+    ///
+    /// A module that has left, by `dlclose` or `exec`, is forgotten, and the mappings are read again.
+    pub fn confirm<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
+        let is_there = |placed: &&Placed| {
+            let Some(Tenant { witness, .. }) = self.tenants.get(placed) else { return false };
+            copied(range_of(witness)).map_or_else(
+                || {
+                    let now = &mut [0; super::elf::HEAD_SIZE][..witness.bytes.len()];
+                    self.process.read(witness.address, now) == now.len() && *now == witness.bytes
+                },
+                |then| then == witness.bytes,
+            )
+        };
+        let Some(&gone) = modules.iter().find(|placed| !is_there(placed)) else { return true };
+        self.owners.iter_mut().filter(|owner| **owner == Some(Some(gone))).for_each(|owner| *owner = None);
+        // Should it come back to the same place, it is no longer one of the settled ones.
+        self.first_mappings.retain(|mapping| mapping.path != gone.module.path);
+        self.refresh();
+        false
+    }
+
+    /// Reads the mappings again, unless that was done very recently. Returns whether `address` has a new mapping.
+    pub fn has_changed_at(&mut self, address: u64) -> bool {
+        if Instant::now() < self.next_refresh {
+            return false;
+        }
+        let before = self.mapping(address).cloned();
+        self.refresh();
+        self.mapping(address) != before.as_ref()
+    }
+
+    fn refresh(&mut self) {
+        let (start, cpu_before) = (Instant::now(), crate::sys::own::thread_cpu_time());
+        let Ok(mappings) = self.process.mappings() else { return };
+        let kept = |new: &Mapping| {
+            let index = maps::position(&self.mappings, new.range.start).filter(|&old| self.mappings[old] == *new)?;
+            // A file that was half loaded when we first looked gets another chance.
+            self.owners[index].filter(|owner| owner.is_some() || new.file.is_none())
+        };
+        self.owners = mappings.iter().map(kept).collect();
+        self.mappings = mappings;
+        let present: Vec<Placed> = self.owners.iter().filter_map(|owner| owner.flatten()).collect();
+        self.tenants.retain(|placed, _| present.contains(placed));
+        self.next_refresh = start + (crate::sys::own::thread_cpu_time() - cpu_before) * REFRESH_SHARE;
+    }
+}
+
+fn range_of(witness: &Witness) -> Range<u64> {
+    witness.address..witness.address.saturating_add(witness.bytes.len() as u64)
+}

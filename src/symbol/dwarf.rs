@@ -1,0 +1,290 @@
+//! A module's DWARF: finding the unit for an address, and following entries from unit to unit.
+//!
+//! Only the units that an address leads to are read, so the cost does not grow with the size of the program.
+
+use super::unit::{self, Dwarf, Entry, Unit};
+use super::{Call, Place, name};
+use crate::module::debug_file::DebugFile;
+use crate::module::elf::Elf;
+use crate::module::{Module, Svma};
+use crate::text;
+use crate::unwind::cfi::Bytes;
+use gimli::{AttributeValue, DebugInfoOffset, DwarfPackage, LittleEndian, SectionId, UnitOffset, constants as dw};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
+/// How many references are followed from one entry, and how many scopes outwards.
+const MAX_HOPS: usize = 16;
+const MAX_INLINE_DEPTH: usize = 256;
+/// A compressed section of this size is worth a thread of its own.
+const LARGE_SECTION: usize = 128 << 10;
+
+const NEEDED: [SectionId; 11] = {
+    use SectionId::*;
+    [
+        DebugInfo,
+        DebugAbbrev,
+        DebugLine,
+        DebugStr,
+        DebugLineStr,
+        DebugAranges,
+        DebugRanges,
+        DebugRngLists,
+        DebugAddr,
+        DebugStrOffsets,
+        DebugCuIndex,
+    ]
+};
+
+/// The sections that names and lines need, expanded. `split` asks for those of a `.dwo` or `.dwp`.
+fn sections(elf: &Elf, split: bool) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error> + use<>, String> {
+    let present =
+        NEEDED.iter().filter_map(|&id| Some((id, *elf.section(if split { id.dwo_name()? } else { id.name() })?)));
+    let (large, small): (Vec<_>, Vec<_>) =
+        present.partition(|(_, section)| section.is_compressed() && section.bytes.len() > LARGE_SECTION);
+    let loaded: Result<FxHashMap<_, _>, String> = std::thread::scope(|scope| {
+        let spawn = |&(id, section): &(SectionId, crate::module::elf::Section)| {
+            (id, section, std::thread::Builder::new().spawn_scoped(scope, move || section.data()))
+        };
+        let others: Vec<_> = large.iter().skip(1).map(spawn).collect();
+        let here = large.iter().take(1).chain(&small).map(|(id, section)| (*id, section.data()));
+        let there = others.into_iter().map(|(id, section, thread)| {
+            (id, thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| section.data()))
+        });
+        here.chain(there).map(|(id, data)| Ok((id, data?))).collect()
+    });
+    let loaded = loaded?;
+    Ok(move |id| Ok(Bytes::new(loaded.get(&id).copied().unwrap_or_default(), LittleEndian)))
+}
+
+fn load(elf: &Elf, split: bool) -> Result<Dwarf, String> {
+    Dwarf::load(sections(elf, split)?).map_err(|error| error.to_string())
+}
+
+pub struct DebugInfo {
+    module: &'static Module,
+    dwarf: Arc<Dwarf>,
+    /// Which unit has the code of each range, sorted.
+    ranges: Vec<(Range<u64>, DebugInfoOffset)>,
+    /// Whether the units that `.debug_aranges` leaves out are in `ranges` too.
+    is_complete: bool,
+    /// These are keyed by the address of a file's `.debug_info`.
+    units: FxHashMap<(usize, DebugInfoOffset), Option<Rc<Unit>>>,
+    unit_starts: FxHashMap<usize, Vec<DebugInfoOffset>>,
+    split_units: FxHashMap<DebugInfoOffset, Option<Rc<Unit>>>,
+    packages: Option<Vec<DwarfPackage<Bytes>>>,
+}
+
+fn key_of(dwarf: &Arc<Dwarf>) -> usize {
+    Arc::as_ptr(dwarf).addr()
+}
+
+impl DebugInfo {
+    pub fn open(module: &'static Module, file: &DebugFile) -> Option<DebugInfo> {
+        let warn = |why: String| module.warn(format!("its debug information cannot be read: {why}"));
+        let mut dwarf = load(&file.elf, false).map_err(warn).ok()?;
+        match module.supplement_of(file).map(|found| load(&found?, false)) {
+            Some(Ok(supplement)) => dwarf.set_sup(supplement),
+            Some(Err(why)) => module.warn(why),
+            None => {}
+        }
+        let mut ranges = Vec::new();
+        let mut headers = dwarf.debug_aranges.headers();
+        while let Ok(Some(header)) = headers.next() {
+            let mut entries = header.entries();
+            // Entries that overflow are those of discarded code, and the list goes on after them.
+            while let Ok(Some(entry)) = entries.next_raw() {
+                if let Some(end) = entry
+                    .address()
+                    .checked_add(entry.length())
+                    .filter(|_| entry.length() > 0 && unit::is_live(module, entry.address()))
+                {
+                    ranges.push((entry.address()..end, header.debug_info_offset()));
+                }
+            }
+        }
+        ranges.sort_by_key(|(range, _)| range.start);
+        let (units, unit_starts, split_units) = Default::default();
+        Some(DebugInfo {
+            module,
+            dwarf: Arc::new(dwarf),
+            ranges,
+            is_complete: false,
+            units,
+            unit_starts,
+            split_units,
+            packages: None,
+        })
+    }
+
+    fn unit(&mut self, dwarf: &Arc<Dwarf>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
+        let module = self.module;
+        let read = || {
+            let unit = dwarf
+                .unit_header(offset)
+                .and_then(|header| dwarf.unit(header))
+                .map_err(|_| module.warn(CORRUPT.into()))
+                .ok()?;
+            Some(Rc::new(Unit::new(module, Arc::clone(dwarf), unit, None)))
+        };
+        self.units.entry((key_of(dwarf), offset)).or_insert_with(read).clone()
+    }
+
+    fn unit_starts(&mut self, dwarf: &Arc<Dwarf>) -> &[DebugInfoOffset] {
+        self.unit_starts.entry(key_of(dwarf)).or_insert_with(|| {
+            let mut headers = dwarf.units();
+            std::iter::from_fn(|| {
+                headers.next().map_err(|_| self.module.warn(CORRUPT.into())).ok()??.debug_info_offset()
+            })
+            .collect()
+        })
+    }
+
+    /// Adds the units that `.debug_aranges` does not list. clang writes none at all.
+    fn complete(&mut self) {
+        let dwarf = Arc::clone(&self.dwarf);
+        let mut headers = dwarf.debug_aranges.headers();
+        let listed: FxHashSet<_> = std::iter::from_fn(|| Some(headers.next().ok()??.debug_info_offset())).collect();
+        for offset in self.unit_starts(&dwarf).to_vec().into_iter().filter(|offset| !listed.contains(offset)) {
+            let ranges = self
+                .unit(&dwarf, offset)
+                .and_then(|unit| unit.ranges(&unit.unit.entry(unit.unit.header.root_offset()).ok()?).ok());
+            self.ranges.extend(ranges.into_iter().flatten().map(|range| (range, offset)));
+            // Each holds its own abbreviations and file table, which add up over thousands of units.
+            self.units.remove(&(key_of(&dwarf), offset));
+        }
+        self.ranges.sort_by_key(|(range, _)| range.start);
+        self.is_complete = true;
+    }
+
+    /// The unit with the lines for an address, and the function there with the unit that describes it.
+    fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<(Rc<Unit>, UnitOffset)>)> {
+        if !self.is_complete && unit::covering(&self.ranges, address).next().is_none() {
+            self.complete();
+        }
+        // Several units can claim one copy of an inline function. The linker kept the first unit's.
+        let offset = *unit::covering(&self.ranges, address).min()?;
+        let unit = self.unit(&Arc::clone(&self.dwarf), offset)?;
+        let full = self.split_unit(&unit, offset).unwrap_or_else(|| Rc::clone(&unit));
+        Some((unit, full.function_at(address).map(|function| (full, function))))
+    }
+
+    /// The calls at an address, innermost first. The last has no name if the address is in no known function.
+    pub fn calls(&mut self, Svma(address): Svma) -> Option<Vec<Call>> {
+        let (lines, function) = self.locate(address)?;
+        let mut at = lines.place_at(address);
+        let Some((unit, function)) = function else { return Some(vec![Call { at, ..Call::default() }]) };
+        let body = unit.body(function);
+        let mut inlined: Vec<_> = body
+            .inlined
+            .iter()
+            .filter(|(range, _)| range.contains(&address))
+            .map(|&(_, entry)| entry)
+            .take(MAX_INLINE_DEPTH)
+            .collect();
+        inlined.dedup();
+        let mut calls = Vec::new();
+        for offset in inlined.into_iter().rev().chain([function]) {
+            let entry = unit.unit.entry(offset).ok()?;
+            let called_at = unit.place_in(&entry, dw::DW_AT_call_file, dw::DW_AT_call_line);
+            calls.push(Call { at: std::mem::replace(&mut at, called_at), ..self.describe(Rc::clone(&unit), entry) });
+        }
+        Some(calls)
+    }
+
+    /// The function that the source says is called just before `return_address`.
+    pub fn callee(&mut self, Svma(return_address): Svma) -> Option<Call> {
+        let (unit, function) = self.locate(return_address.checked_sub(1)?)?.1?;
+        let &(_, call) = unit.body(function).calls.iter().find(|(address, _)| *address == return_address)?;
+        let call = unit.unit.entry(call).ok()?;
+        let (unit, callee) = self.follow(
+            &unit,
+            call.attr_value(dw::DW_AT_call_origin).or_else(|| call.attr_value(dw::DW_AT_abstract_origin))?,
+        )?;
+        Some(self.describe(unit, callee))
+    }
+
+    fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Bytes>) -> Option<(Rc<Unit>, Entry)> {
+        let (dwarf, offset) = match reference {
+            AttributeValue::UnitRef(offset) => return Some((Rc::clone(from), from.unit.entry(offset).ok()?)),
+            AttributeValue::DebugInfoRef(offset) => (Arc::clone(&from.dwarf), offset),
+            AttributeValue::DebugInfoRefSup(offset) => (from.dwarf.sup.clone()?, offset),
+            _ => return None,
+        };
+        let starts = self.unit_starts(&dwarf);
+        let start = starts[starts.partition_point(|&start| start <= offset).checked_sub(1)?];
+        let unit = self.unit(&dwarf, start)?;
+        let entry = unit.unit.entry(offset.to_unit_offset(&unit.unit.header)?).ok()?;
+        Some((unit, entry))
+    }
+
+    /// A function's name and the place of its definition, which may lie some references away.
+    fn describe(&mut self, mut unit: Rc<Unit>, mut entry: Entry) -> Call {
+        let (mut linkage_name, mut named, mut declared) = (None, None, Place::default());
+        for _ in 0..MAX_HOPS {
+            let string = |name| Some(unit.reference().attr_string(entry.attr_value(name)?).ok()?.slice());
+            linkage_name =
+                linkage_name.or_else(|| string(dw::DW_AT_linkage_name)).or_else(|| string(dw::DW_AT_MIPS_linkage_name));
+            named = string(dw::DW_AT_name).map(|name| (name, Rc::clone(&unit), entry.offset())).or(named);
+            let here = unit.place_in(&entry, dw::DW_AT_decl_file, dw::DW_AT_decl_line);
+            declared = Place { file: declared.file.or(here.file), line: declared.line.or(here.line) };
+            let next =
+                entry.attr_value(dw::DW_AT_abstract_origin).or_else(|| entry.attr_value(dw::DW_AT_specification));
+            let Some(next) = next.and_then(|next| self.follow(&unit, next)) else { break };
+            (unit, entry) = next;
+        }
+        // In C a linkage name is an alias such as `__GI_memcpy`, and the plain name is the better one.
+        let mangled = linkage_name.filter(|name| named.is_none() || name.starts_with(b"_Z") || name.starts_with(b"_R"));
+        let function =
+            mangled.map(name::demangle).or_else(|| named.map(|(name, unit, offset)| qualified(name, &unit, offset)));
+        Call { function, at: Place::default(), declared }
+    }
+
+    /// The rest of a unit that was built with `-gsplit-dwarf`.
+    fn split_unit(&mut self, skeleton: &Rc<Unit>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
+        let (id, module) = (skeleton.unit.dwo_id?, self.module);
+        let find = || {
+            let read_package =
+                |elf: Elf| DwarfPackage::load(sections(&elf, true).ok()?, Bytes::new(&[], LittleEndian)).ok();
+            let packages =
+                self.packages.get_or_insert_with(|| module.package_files().filter_map(read_package).collect());
+            let packaged = packages.iter().filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
+            let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?.slice();
+            let files = module.split_files(skeleton.unit.comp_dir.map_or(&[], |directory| directory.slice()), name);
+            let loose = files.filter_map(|elf| load(&elf, true).ok()).map(|mut dwarf| {
+                dwarf.make_dwo(&self.dwarf);
+                dwarf
+            });
+            let found = packaged.chain(loose).find_map(|dwarf| {
+                let mut headers = dwarf.units();
+                let mut units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
+                let mut unit = units.find(|unit| unit.dwo_id == Some(id))?;
+                unit.copy_relocated_attributes(&skeleton.unit);
+                Some(Rc::new(Unit::new(module, Arc::new(dwarf), unit, Some(Rc::clone(skeleton)))))
+            });
+            if found.is_none() {
+                module.warn("inlined calls are missing: no .dwo or .dwp file of this build was found".into());
+            }
+            found
+        };
+        self.split_units.entry(offset).or_insert_with(find).clone()
+    }
+}
+
+/// A plain name with the namespaces and types around it. gcc gives no linkage name to an inlined static function.
+fn qualified(name: &[u8], unit: &Unit, entry: UnitOffset) -> String {
+    let scopes = std::iter::successors(unit.scope_of(entry), |&scope| unit.scope_of(scope)).take(MAX_HOPS);
+    let name_of = |scope| {
+        let scope = unit.unit.entry(scope).ok()?;
+        let name = scope.attr_value(dw::DW_AT_name).and_then(|name| unit.reference().attr_string(name).ok());
+        name.map(|name| text::from_bytes(name.slice())).or_else(|| match scope.tag() {
+            dw::DW_TAG_namespace => Some("(anonymous namespace)".into()),
+            dw::DW_TAG_subprogram => None,
+            _ => Some("{unnamed type}".into()),
+        })
+    };
+    scopes.filter_map(name_of).fold(text::from_bytes(name), |inner, outer| format!("{outer}::{inner}"))
+}

@@ -1,0 +1,128 @@
+//! From addresses to functions, files, lines and inlined calls. Each distinct address is looked up once.
+//!
+//! A name is given only where a table says that it covers the address. Otherwise there is none.
+
+mod dwarf;
+mod jit;
+mod lines;
+pub mod name;
+mod resolve;
+mod unit;
+
+pub use resolve::ModuleReport;
+
+use crate::module::{Module, Svma};
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::unwind::Frame;
+use jit::PerfMap;
+use resolve::ModuleNames;
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SourceFile {
+    pub path: String,
+    /// Where the part that is relative to the directory of the build starts.
+    relative_from: usize,
+}
+
+impl SourceFile {
+    pub fn as_compiled(&self) -> &str {
+        &self.path[self.relative_from..]
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Place {
+    pub file: Option<Arc<SourceFile>>,
+    pub line: Option<u32>,
+}
+
+/// One function in a frame: the frame's own, or one that was inlined there.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Call {
+    pub function: Option<String>,
+    /// What the function is executing.
+    pub at: Place,
+    /// Where the function is defined, which tells static functions of one name apart.
+    pub declared: Place,
+}
+
+/// All that is known of one address.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Resolved {
+    /// Innermost first, and never empty. The last is the function that the frame belongs to.
+    pub calls: Vec<Call>,
+    /// Where a function without a name starts.
+    pub unnamed_start: Option<Svma>,
+    /// Other functions that the linker folded into this same code. Any of them may be the one that was called.
+    pub shared_with: Vec<String>,
+}
+
+impl Resolved {
+    fn named(function: Option<String>) -> Resolved {
+        Resolved { calls: vec![Call { function, ..Call::default() }], ..Resolved::default() }
+    }
+}
+
+pub struct Symbolizer {
+    names_only: bool,
+    modules: FxHashMap<u32, ModuleNames>,
+    perf_maps: FxHashMap<Tid, PerfMap>,
+    signal_frame: Arc<Resolved>,
+}
+
+impl Symbolizer {
+    /// With `names_only`, debug information is not read: there are no lines and no inlined calls.
+    pub fn new(names_only: bool) -> Symbolizer {
+        let signal_frame = Arc::new(Resolved::named(Some("<signal handler called>".into())));
+        Symbolizer { names_only, modules: FxHashMap::default(), perf_maps: FxHashMap::default(), signal_frame }
+    }
+
+    fn module(&mut self, module: &'static Module) -> &mut ModuleNames {
+        self.modules.entry(module.id).or_insert_with(|| ModuleNames::new(module, self.names_only))
+    }
+
+    pub fn at(&mut self, module: &'static Module, address: Svma) -> Arc<Resolved> {
+        self.module(module).resolve(address)
+    }
+
+    /// The first of `frames`. Its caller, the second, can tell which of several folded functions was meant.
+    pub fn frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
+        let frame = &frames[0];
+        if frame.is_signal {
+            return Arc::clone(&self.signal_frame);
+        }
+        let Some((placed, address)) = frame.placed.zip(frame.svma()) else {
+            return self.perf_maps.entry(process.pid()).or_default().resolve(process, frame.instruction());
+        };
+        let names = self.module(placed.module);
+        let resolved = names.resolve(address);
+        let caller = frames.get(1).filter(|caller| !resolved.shared_with.is_empty() && caller.placed == Some(placed));
+        caller.and_then(|caller| names.as_called_from(&resolved, placed.svma(caller.address))).unwrap_or(resolved)
+    }
+
+    /// Every name that tells what a frame is doing, innermost first: the imported function that it calls, which may
+    /// have left no frame, then what is inlined, then the frame's own names.
+    pub fn all_names(&mut self, frame: &Frame) -> Vec<String> {
+        frame.placed.map(|placed| self.module(placed.module).all_names(placed, frame)).unwrap_or_default()
+    }
+
+    /// The global variable at an address: `accounts_lock`, or `server+0x40`.
+    pub fn variable(&mut self, module: &'static Module, address: Svma) -> Option<String> {
+        self.module(module).variable(address)
+    }
+
+    pub fn report(&mut self, module: &'static Module) -> ModuleReport {
+        self.module(module).report()
+    }
+
+    /// What the user should know about the modules that were asked for, a line each.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut modules: Vec<_> = self.modules.iter().collect();
+        modules.sort_by_key(|(id, _)| **id);
+        let jit = self.perf_maps.values().filter_map(PerfMap::warning);
+        modules.into_iter().flat_map(|(_, names)| names.warnings()).chain(jit).collect()
+    }
+}

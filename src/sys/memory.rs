@@ -1,0 +1,32 @@
+//! Reading another process's memory. It needs no stop, and the process cannot tell.
+
+use super::{Tid, check};
+use std::io;
+use std::ops::Range;
+
+/// The kernel takes at most this many ranges in one call.
+pub const MAX_RANGES: usize = 1024;
+
+/// Copies `ranges` of the thread's memory into `buffer`, back to back.
+///
+/// Returns how many bytes were copied. The copy ends at the first page that cannot be read.
+pub fn read_ranges(tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<usize> {
+    let remote: Vec<libc::iovec> = ranges
+        .iter()
+        .take(MAX_RANGES)
+        .map(|range| libc::iovec {
+            iov_base: range.start as *mut _,
+            iov_len: range.end.saturating_sub(range.start) as usize,
+        })
+        .collect();
+    let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+    // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`. The remote addresses are not ours.
+    let copied = check(unsafe { libc::process_vm_readv(tid, &local, 1, remote.as_ptr(), remote.len() as _, 0) })?;
+    Ok(copied as usize)
+}
+
+/// As [`read_ranges`], for the bytes at one address.
+pub fn read(tid: Tid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+    let range = address..address.saturating_add(buffer.len() as u64);
+    read_ranges(tid, &[range], buffer)
+}

@@ -1,0 +1,31 @@
+//! System calls behind safe functions. This is the only module that may use `unsafe`.
+#![allow(unsafe_code)]
+
+pub mod fs;
+pub mod mapped;
+pub mod memory;
+pub mod own;
+pub mod ptrace;
+pub mod signal;
+pub mod wait;
+
+use std::io;
+
+/// A thread id as our pid namespace sees it. A process id is the id of its first thread.
+pub type Tid = i32;
+
+/// Turns the C convention of "-1 and errno" into a result.
+fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
+    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+/// Whether an error says that the process or thread no longer exists.
+pub fn is_gone(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::ESRCH | libc::ENOENT))
+}
+
+/// An error in words, without the "(os error 2)" that the standard library appends.
+pub fn reason(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or(&text).to_owned()
+}

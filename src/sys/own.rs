@@ -1,0 +1,55 @@
+//! Facts and settings of our own process.
+
+use std::time::Duration;
+
+pub fn uid() -> u32 {
+    // SAFETY: no arguments, and it cannot fail.
+    unsafe { libc::geteuid() }
+}
+
+pub fn gid() -> u32 {
+    // SAFETY: no arguments, and it cannot fail.
+    unsafe { libc::getegid() }
+}
+
+/// The CPU time that the calling thread has used.
+pub fn thread_cpu_time() -> Duration {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is a valid place to write to.
+    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+/// Raises our limit on open files as far as allowed, and returns it. Call it before starting any thread.
+///
+/// It also grows the table of descriptors. In a process with threads, each doubling stalls for milliseconds.
+pub fn raise_file_limit() -> u64 {
+    const RESERVED: u64 = 16_384;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: both limit calls get a pointer to a valid `rlimit`, and only the new descriptor is closed.
+    unsafe {
+        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
+        let raised = libc::rlimit { rlim_cur: limit.rlim_max, ..limit };
+        let limit = if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 { raised.rlim_cur } else { limit.rlim_cur };
+        libc::close(libc::fcntl(libc::STDERR_FILENO, libc::F_DUPFD_CLOEXEC, limit.min(RESERVED) as i32 - 1));
+        limit
+    }
+}
+
+/// Asks the scheduler to run the calling thread soon after it wakes, because a stopped thread waits for it.
+///
+/// Since Linux 6.12 a short time slice buys low latency without a larger share of the CPU. Older kernels ignore it.
+pub fn prefer_low_latency() {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    let size = size_of::<libc::sched_attr>();
+    // SAFETY: an all-zero `sched_attr` is valid, and both calls are told its size.
+    unsafe {
+        libc::prctl(libc::PR_SET_TIMERSLACK, 1000_u64);
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
+        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
+            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
+        }
+    }
+}

@@ -1,0 +1,43 @@
+//! The few ptrace requests that we make. `PTRACE_ATTACH` is absent on purpose: it sends a `SIGSTOP`.
+//!
+//! The kernel ties a tracee to the *thread* that seized it, so all requests for one stop come from one thread.
+
+use super::{Tid, check};
+use std::io;
+
+fn request(request: u32, tid: Tid, address: usize, data: usize) -> io::Result<()> {
+    // SAFETY: the requests made through this function take plain numbers and touch none of our memory.
+    check(unsafe { libc::ptrace(request as _, tid, address, data) }).map(drop)
+}
+
+/// Becomes the thread's tracer, without stopping it.
+pub fn seize(tid: Tid) -> io::Result<()> {
+    request(libc::PTRACE_SEIZE as _, tid, 0, 0)
+}
+
+/// Asks a seized thread to stop. It does so before it runs another instruction of its own.
+pub fn interrupt(tid: Tid) -> io::Result<()> {
+    request(libc::PTRACE_INTERRUPT as _, tid, 0, 0)
+}
+
+/// Lets a stopped thread go, and hands back the signal that it was about to receive (0 for none).
+pub fn detach(tid: Tid, signal: i32) -> io::Result<()> {
+    request(libc::PTRACE_DETACH as _, tid, 0, signal as usize)
+}
+
+/// Writes the register at `offset` in `user_regs_struct`.
+pub fn set_register(tid: Tid, offset: usize, value: u64) -> io::Result<()> {
+    request(libc::PTRACE_POKEUSER as _, tid, offset, value as usize)
+}
+
+pub fn registers(tid: Tid) -> io::Result<libc::user_regs_struct> {
+    // SAFETY: all zeros is a valid `user_regs_struct`.
+    let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
+    let mut place = libc::iovec { iov_base: (&raw mut registers).cast(), iov_len: size_of_val(&registers) };
+    // SAFETY: the kernel writes at most `iov_len` bytes to `registers`.
+    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, libc::NT_PRSTATUS as usize, &raw mut place) })?;
+    if place.iov_len != size_of_val(&registers) {
+        return Err(io::Error::other("the thread runs 32-bit code"));
+    }
+    Ok(registers)
+}

@@ -1,0 +1,79 @@
+//! Our own signals. They are blocked and then taken at points where no thread of the target is held.
+
+use std::ptr;
+use std::time::Duration;
+
+/// Signals that ask us to finish.
+pub const ENDING: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT];
+/// Signals that would suspend us, and with us any thread that we hold.
+pub const SUSPENDING: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+
+fn set_of(signals: &[i32]) -> libc::sigset_t {
+    // SAFETY: `sigemptyset` initialises the set before it is used.
+    unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigemptyset(&mut set);
+        for &signal in signals {
+            libc::sigaddset(&mut set, signal);
+        }
+        set
+    }
+}
+
+/// Keeps signals pending, for the calling thread and the threads that it starts, until dropped.
+pub struct Blocked {
+    before: libc::sigset_t,
+}
+
+impl Blocked {
+    /// Blocks what would end or suspend us, and `SIGCHLD`, which announces a stop.
+    ///
+    /// Call this before starting any thread: one that leaves `SIGCHLD` unblocked swallows the announcements.
+    pub fn while_tracing() -> Blocked {
+        let mut signals = [ENDING.as_slice(), &SUSPENDING].concat();
+        // A blocked signal is queued even when it is ignored, which would undo `nohup`.
+        signals.retain(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
+        signals.push(libc::SIGCHLD);
+        let mut before = set_of(&[]);
+        // SAFETY: both sets are valid. No stop is announced under an inherited `SIG_IGN`, hence the default action.
+        unsafe {
+            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+            libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&signals), &mut before);
+        }
+        Blocked { before }
+    }
+}
+
+impl Drop for Blocked {
+    fn drop(&mut self) {
+        // SAFETY: `before` is the valid set that `pthread_sigmask` gave us.
+        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+    }
+}
+
+fn is_ignored(signal: i32) -> bool {
+    // SAFETY: this only reads the disposition, into a zeroed and therefore valid `sigaction`.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// Takes one of these blocked signals, waiting at most `timeout` for it.
+pub fn take(signals: &[i32], timeout: Duration) -> Option<i32> {
+    let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
+    // SAFETY: the set and the timeout are valid, and no `siginfo_t` is asked for.
+    let signal = unsafe { libc::sigtimedwait(&set_of(signals), ptr::null_mut(), &timeout) };
+    (signal > 0).then_some(signal)
+}
+
+/// Suspends this process as Ctrl-Z would have, and returns when it is continued.
+pub fn suspend_self() {
+    let set = set_of(&[libc::SIGTSTP]);
+    // SAFETY: the set is valid. The raised signal is delivered as soon as it is unblocked.
+    unsafe {
+        libc::raise(libc::SIGTSTP);
+        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
+        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
+    }
+}

@@ -1,0 +1,175 @@
+//! One process: its threads, its memory and its view of the file system.
+
+use super::maps::{self, Mapping};
+use super::thread::Stat;
+use crate::sys::{self, Tid};
+use crate::{Error, Result, text};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicI32, Ordering};
+
+/// The `Key: value` lines of a `status` file.
+pub struct Status(String);
+
+impl Status {
+    pub fn read(path: &str) -> io::Result<Status> {
+        Ok(Status(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
+    }
+
+    pub fn words(&self, key: &str) -> std::str::SplitAsciiWhitespace<'_> {
+        let value = self.0.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':'));
+        value.unwrap_or_default().split_ascii_whitespace()
+    }
+
+    pub fn number<T: std::str::FromStr>(&self, key: &str) -> Option<T> {
+        self.words(key).next()?.parse().ok()
+    }
+}
+
+pub struct Process {
+    pid: Tid,
+    /// `/proc/PID/task`. Reading through it fails once the process is gone, even if its pid is used again.
+    tasks: File,
+    /// A thread that was alive when last tried. A main thread that has exited has no memory and no files.
+    live: AtomicI32,
+    in_pid_namespace: bool,
+    parent: Tid,
+}
+
+impl Process {
+    /// Opens the process that has the thread `id`.
+    pub fn open(id: Tid) -> Result<Process> {
+        let failed = |error: io::Error| match sys::is_gone(&error) {
+            true => super::access::absent(id),
+            false => Error::io(format!("cannot read /proc/{id}"))(error),
+        };
+        let status = Status::read(&format!("/proc/{id}/status")).map_err(failed)?;
+        let pid = status.number("Tgid").unwrap_or(id);
+        let tasks = File::open(format!("/proc/{pid}/task")).map_err(failed)?;
+        let (in_pid_namespace, parent) = (status.words("NSpid").count() > 1, status.number("PPid").unwrap_or(0));
+        let process = Process { pid, tasks, live: pid.into(), in_pid_namespace, parent };
+        process.find_live_thread();
+        Ok(process)
+    }
+
+    pub fn pid(&self) -> Tid {
+        self.pid
+    }
+
+    /// The parent that it had when it was opened.
+    pub fn parent(&self) -> Tid {
+        self.parent
+    }
+
+    pub fn in_pid_namespace(&self) -> bool {
+        self.in_pid_namespace
+    }
+
+    /// The process's name as `ps` shows it.
+    pub fn command(&self) -> String {
+        self.stat(self.pid).map(|stat| stat.name).unwrap_or_default()
+    }
+
+    pub fn age(&self) -> Option<std::time::Duration> {
+        let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
+        std::time::Duration::try_from_secs_f64((uptime - self.stat(self.pid)?.started as f64 / 100.0).max(0.0)).ok()
+    }
+
+    pub fn command_line(&self) -> String {
+        let bytes = self.through_live_thread(|tid| fs::read(format!("/proc/{tid}/cmdline"))).unwrap_or_default();
+        text::from_bytes(&bytes[..bytes.len().min(4096)]).replace('\0', " ").trim_end().to_owned()
+    }
+
+    /// The threads in the order of their creation. Empty once the process is gone.
+    pub fn threads(&self) -> Vec<Tid> {
+        let Ok(entries) = fs::read_dir(format!("/proc/{}/task", self.pid)) else { return Vec::new() };
+        entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
+    }
+
+    /// The same without a main thread that has exited.
+    pub fn live_threads(&self) -> Vec<Tid> {
+        let is_live = |&tid: &Tid| tid != self.pid || self.stat(tid).is_some_and(|stat| !stat.is_exiting());
+        self.threads().into_iter().filter(is_live).collect()
+    }
+
+    /// Far cheaper than listing the threads: the directory has a link for each.
+    pub fn thread_count(&self) -> usize {
+        self.tasks.metadata().map_or(0, |metadata| metadata.nlink().saturating_sub(2) as usize)
+    }
+
+    pub fn open_thread_file(&self, tid: Tid, name: &str) -> io::Result<File> {
+        sys::fs::open_at(&self.tasks, &format!("{tid}/{name}"))
+    }
+
+    pub fn read_thread_file(&self, tid: Tid, name: &str) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(1024);
+        // `take` spares the `statx` and `lseek` with which a `File` tries to learn its size.
+        self.open_thread_file(tid, name)?.take(u64::MAX).read_to_end(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub fn stat(&self, tid: Tid) -> Option<Stat> {
+        Stat::parse(&self.read_thread_file(tid, "stat").ok()?)
+    }
+
+    pub fn status(&self, tid: Tid) -> Option<Status> {
+        Status::read(&format!("/proc/{}/task/{tid}/status", self.pid)).ok()
+    }
+
+    /// The id that the thread has in its own pid namespace, which is the one that it writes into locks.
+    pub fn own_tid(&self, tid: Tid) -> Option<Tid> {
+        if !self.in_pid_namespace {
+            return Some(tid);
+        }
+        self.status(tid)?.words("NSpid").last()?.parse().ok()
+    }
+
+    pub fn live_thread(&self) -> Tid {
+        self.live.load(Ordering::Relaxed)
+    }
+
+    /// Returns whether any thread is still alive.
+    pub fn find_live_thread(&self) -> bool {
+        let is_live = |&tid: &Tid| self.stat(tid).is_some_and(|stat| !stat.is_exiting());
+        // A listing can miss every thread of a process that replaces them quickly, or that is in `exec`.
+        let found =
+            (0..3).find_map(|_| Some(self.pid).filter(is_live).or_else(|| self.threads().into_iter().find(is_live)));
+        found.inspect(|&tid| self.live.store(tid, Ordering::Relaxed)).is_some()
+    }
+
+    /// Runs `action` on a live thread, and again on another if that one turns out to have exited.
+    fn through_live_thread<T>(&self, mut action: impl FnMut(Tid) -> io::Result<T>) -> io::Result<T> {
+        let mut result = action(self.live_thread());
+        for _ in 0..4 {
+            if !result.as_ref().is_err_and(sys::is_gone) || !self.find_live_thread() {
+                break;
+            }
+            result = action(self.live_thread());
+        }
+        result
+    }
+
+    /// The path of an entry such as `root`, `exe` or `fd/3`, by way of a live thread.
+    pub fn path(&self, entry: &str) -> PathBuf {
+        format!("/proc/{}/{entry}", self.live_thread()).into()
+    }
+
+    pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        self.through_live_thread(|tid| match self.read_thread_file(tid, "maps")? {
+            text if text.is_empty() => Err(io::Error::from_raw_os_error(libc::ESRCH)),
+            text => Ok(maps::parse(&text)),
+        })
+    }
+
+    /// Reads as much as can be read from `address` on, and returns how much that was.
+    pub fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        self.through_live_thread(|tid| sys::memory::read(tid, address, buffer)).unwrap_or(0)
+    }
+
+    pub fn read_array<const N: usize>(&self, address: u64) -> Option<[u8; N]> {
+        let mut bytes = [0; N];
+        (self.read(address, &mut bytes) == N).then_some(bytes)
+    }
+}

@@ -1,0 +1,117 @@
+//! The small files under `/proc/PID/task/TID`, parsed.
+
+use crate::arch::syscall::Syscall;
+use crate::text;
+
+/// `schedstat`: the scheduler's account of a thread. While it stays the same, the thread has not been given a CPU.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Schedule {
+    pub running_ns: u64,
+    pub queued_ns: u64,
+    pub runs: u64,
+}
+
+impl Schedule {
+    /// `None` also for the zeros that a kernel without scheduler accounting prints.
+    pub fn parse(text: &[u8]) -> Option<Schedule> {
+        let mut numbers = str::from_utf8(text).ok()?.split_ascii_whitespace().map(|word| word.parse().ok());
+        let schedule = Schedule { running_ns: numbers.next()??, queued_ns: numbers.next()??, runs: numbers.next()?? };
+        (schedule.runs != 0).then_some(schedule)
+    }
+}
+
+/// `syscall`: where a thread is, if it is not runnable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Position {
+    Runnable,
+    /// `call` is `None` for a thread that is held outside any system call, as in a page fault.
+    Blocked {
+        call: Option<Syscall>,
+        sp: u64,
+        pc: u64,
+    },
+}
+
+impl Position {
+    pub fn parse(text: &[u8]) -> Option<Position> {
+        let mut words = str::from_utf8(text).ok()?.split_ascii_whitespace();
+        let number: i64 = match words.next()? {
+            "running" => return Some(Position::Runnable),
+            number => number.parse().ok()?,
+        };
+        let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
+        let call = match number {
+            ..0 => None,
+            _ => Some(Syscall { number, args: [hex()?, hex()?, hex()?, hex()?, hex()?, hex()?] }),
+        };
+        Some(Position::Blocked { call, sp: hex()?, pc: hex()? })
+    }
+}
+
+/// The parts of `stat` that we use.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stat {
+    pub name: String,
+    /// As `ps` shows it: R, S, D, T, t, Z and so on.
+    pub state: char,
+    pub flags: u64,
+    /// In hundredths of a second since the machine started.
+    pub started: u64,
+}
+
+impl Stat {
+    pub fn parse(text: &[u8]) -> Option<Stat> {
+        // The name is not escaped and may hold anything, so it ends at the *last* parenthesis.
+        let open = text.iter().position(|&byte| byte == b'(')?;
+        let close = text.iter().rposition(|&byte| byte == b')')?;
+        let mut fields = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace();
+        Some(Stat {
+            name: text::from_bytes(text.get(open + 1..close)?),
+            state: fields.next()?.chars().next()?,
+            flags: fields.nth(5)?.parse().ok()?,
+            started: fields.nth(12).and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
+        })
+    }
+
+    pub fn is_exiting(&self) -> bool {
+        matches!(self.state, 'Z' | 'X') || self.flags & libc::PF_EXITING as u64 != 0
+    }
+
+    pub fn is_kernel_thread(&self) -> bool {
+        self.flags & libc::PF_KTHREAD as u64 != 0
+    }
+
+    /// Whether the kernel runs this thread on the process's behalf, as it does for io_uring. It has no user stack.
+    pub fn is_kernel_worker(&self) -> bool {
+        const PF_IO_WORKER: u64 = 0x10;
+        const PF_USER_WORKER: u64 = 0x4000;
+        self.flags & PF_IO_WORKER != 0 || (self.flags & PF_USER_WORKER != 0 && self.name.starts_with("vhost-"))
+    }
+}
+
+/// `stack`: the kernel functions that a blocked thread is in, innermost first.
+pub fn parse_kernel_stack(text: &[u8]) -> Vec<String> {
+    let function = |line: &str| Some(line.split_once("] ")?.1.split('+').next()?.to_owned());
+    String::from_utf8_lossy(text).lines().filter_map(function).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_may_imitate_the_fields_after_it() {
+        let stat = Stat::parse(b"7 (a) Z 1\n(b) S 1 7 7 0 -1 4194560 0 0").unwrap();
+        assert_eq!((stat.name.as_str(), stat.state, stat.flags), ("a) Z 1\n(b", 'S', 4194560));
+    }
+
+    #[test]
+    fn positions() {
+        assert_eq!(Position::parse(b"running\n"), Some(Position::Runnable));
+        assert_eq!(Position::parse(b"-1 0x10 0x20\n"), Some(Position::Blocked { call: None, sp: 16, pc: 32 }));
+        let call = Some(Syscall { number: 7, args: [1, 2, 3, 4, 5, 6] });
+        let line = b"7 0x1 0x2 0x3 0x4 0x5 0x6 0x10 0x20\n";
+        assert_eq!(Position::parse(line), Some(Position::Blocked { call, sp: 16, pc: 32 }));
+        assert_eq!(Schedule::parse(b"0 0 0\n"), None);
+    }
+}

@@ -1,0 +1,103 @@
+//! Text that comes from the target is untrusted. These functions keep it from acting on a terminal or a file format.
+
+use std::borrow::Cow;
+use std::fmt::Write;
+use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
+
+/// Control characters, line separators and the marks that reorder text.
+fn is_active(c: char) -> bool {
+    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Decodes bytes as UTF-8, and spells those that are not as `\xNN`.
+pub fn from_bytes(bytes: &[u8]) -> String {
+    let mut text = String::with_capacity(bytes.len());
+    for chunk in bytes.utf8_chunks() {
+        text.push_str(chunk.valid());
+        for byte in chunk.invalid() {
+            let _ = write!(text, "\\x{byte:02x}");
+        }
+    }
+    text
+}
+
+pub fn from_path(path: &std::path::Path) -> String {
+    from_bytes(path.as_os_str().as_encoded_bytes())
+}
+
+/// One line of inert text: active characters are spelled out as escapes.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    escape_active(text, |c, out| match c {
+        '\n' => out.write_str("\\n"),
+        '\t' => out.write_str("\\t"),
+        '\0'..='\x7f' => write!(out, "\\x{:02x}", c as u32),
+        _ => write!(out, "\\u{{{:x}}}", c as u32),
+    })
+}
+
+/// A value as one line of JSON. It also escapes the active characters that JSON would allow as they are.
+pub fn json(value: &impl serde::Serialize) -> String {
+    let text = serde_json::to_string(value).expect("our JSON has only string keys");
+    escape_active(&text, |c, out| write!(out, "\\u{:04x}", c as u32)).into_owned()
+}
+
+fn escape_active(text: &str, escape: impl Fn(char, &mut String) -> std::fmt::Result) -> Cow<'_, str> {
+    if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return Cow::Borrowed(text);
+    }
+    let mut out = String::with_capacity(text.len() + 8);
+    for c in text.chars() {
+        if is_active(c) {
+            let _ = escape(c, &mut out);
+        } else {
+            out.push(c);
+        }
+    }
+    Cow::Owned(out)
+}
+
+/// Cuts text to `width` terminal columns, ending in an ellipsis if anything was cut.
+pub fn fit(text: &str, width: usize) -> Cow<'_, str> {
+    if text.width() <= width {
+        return Cow::Borrowed(text);
+    }
+    let mut used = 0;
+    let kept = text.chars().take_while(|c| {
+        used += c.width().unwrap_or(0);
+        used < width
+    });
+    Cow::Owned(kept.chain((width > 0).then_some('…')).collect())
+}
+
+/// The last part of a path.
+pub fn file_name(path: &str) -> &str {
+    path.rsplit('/').next().unwrap_or(path)
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// "1 thread", "2 threads".
+pub fn count(n: usize, noun: &str) -> String {
+    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn hostile_text_is_spelled_out() {
+        let name = from_bytes(b"a\n\x1b[2J\xff\xc2\x9b");
+        assert_eq!(printable(&name), "a\\n\\x1b[2J\\xff\\u{9b}");
+        assert_eq!(json(&name), r#""a\n\u001b[2J\\xff\u009b""#);
+    }
+
+    #[test]
+    fn fitting_counts_columns() {
+        assert_eq!(fit("日本語です", 6), "日本…");
+        assert_eq!(fit("abc", 3), "abc");
+        assert_eq!(fit("abc", 0), "");
+    }
+}

@@ -1,0 +1,70 @@
+//! The kinds of waits, and their names.
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! kinds {
+    ($($kind:ident $code:literal $alone:literal $before_identity:literal,)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        pub enum Kind {
+            $(#[serde(rename = $code)] $kind,)*
+        }
+
+        impl Kind {
+            /// The name in JSON and in recordings.
+            pub fn code(self) -> &'static str {
+                match self { $(Kind::$kind => $code,)* }
+            }
+
+            /// The wait in words: by itself, and before the name of what is waited for.
+            pub(super) fn phrases(self) -> (&'static str, &'static str) {
+                match self { $(Kind::$kind => ($alone, $before_identity),)* }
+            }
+        }
+    };
+}
+
+kinds! {
+    Mutex "mutex" "waiting for a mutex" "waiting for mutex",
+    Rwlock "rwlock" "waiting for an rwlock" "waiting for rwlock",
+    Once "once" "waiting for a one-time initialiser" "waiting for the one-time initialiser of",
+    FileLock "file-lock" "waiting for a file lock" "waiting for a file lock on",
+    Condvar "condvar" "waiting on a condition variable" "waiting on condition variable",
+    Semaphore "semaphore" "waiting on a semaphore" "waiting on semaphore",
+    Barrier "barrier" "waiting at a barrier" "waiting at barrier",
+    Future "future" "waiting for a future" "waiting for future",
+    Channel "channel" "waiting on a channel" "waiting on channel",
+    Park "park" "parked until it is woken" "parked on",
+    Futex "futex" "waiting on a futex" "waiting on futex",
+    Join "join" "waiting to join a thread" "waiting to join",
+    Sleep "sleep" "sleeping" "sleeping in",
+    Signal "signal" "waiting for a signal" "waiting for a signal in",
+    Child "child" "waiting for a child process" "waiting for a child process after",
+    Read "read" "waiting to read" "waiting to read from",
+    Write "write" "waiting to write" "waiting to write to",
+    Accept "accept" "waiting for a connection" "waiting for a connection on",
+    Connect "connect" "connecting" "connecting",
+    Poll "poll" "waiting in poll or select" "waiting in poll on",
+    Epoll "epoll" "waiting for events in epoll" "waiting for events in",
+    Disk "disk" "waiting for the disk or the kernel" "waiting for the disk or the kernel in",
+    PageFault "page-fault" "waiting in a page fault" "waiting in a page fault on",
+    Stopped "stopped" "stopped" "stopped by",
+    Syscall "syscall" "blocked in the kernel" "blocked in",
+}
+
+impl Kind {
+    /// Whether waiting for it is contention. A pool that idles on a condition variable is not.
+    pub fn is_lock(self) -> bool {
+        matches!(self, Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock)
+    }
+
+    pub fn is_io(self) -> bool {
+        matches!(self, Kind::Read | Kind::Write | Kind::Connect | Kind::Disk | Kind::PageFault)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    Read,
+    Write,
+}
