@@ -78,6 +78,25 @@ pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+pub fn from_hex(text: &str) -> Option<Vec<u8>> {
+    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
+}
+
+/// Microseconds in the unit that suits them: "850 us", "12.3 ms", "4.56 s".
+pub fn time(microseconds: f64) -> String {
+    match microseconds.abs() {
+        0.0 => "0".into(),
+        ..999.5 => format!("{microseconds:.0} us"),
+        ..999_950.0 => format!("{:.1} ms", microseconds / 1e3),
+        ..999_995_000.0 => format!("{:.2} s", microseconds / 1e6),
+        _ => format!("{:.0} s", microseconds / 1e6),
+    }
+}
+
+pub fn percent(part: u64, whole: u64) -> f64 {
+    if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
+}
+
 /// "1 thread", "2 threads".
 pub fn count(n: usize, noun: &str) -> String {
     format!("{n} {noun}{}", if n == 1 { "" } else { "s" })

@@ -1,1 +1,92 @@
-fn main() {}
+//! rtop: where the wall-clock time of a live process goes.
+
+mod arguments;
+mod keys;
+mod live;
+mod screen;
+mod state;
+mod views;
+
+use arguments::{Arguments, Export};
+use rstack_tools::export::{self, Format, Report};
+use rstack_tools::profile::Profile;
+use rstack_tools::{Result, cli, recording, text};
+use std::io::{self, IsTerminal};
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Mutex;
+
+const PROGRAM: &str = "rtop";
+
+fn tell(message: impl std::fmt::Display) {
+    cli::tell(PROGRAM, message);
+}
+
+fn main() -> ExitCode {
+    let arguments = Arguments::read();
+    let status = run(&arguments).unwrap_or_else(|error| {
+        tell(error);
+        cli::FAILED
+    });
+    status.into()
+}
+
+fn run(arguments: &Arguments) -> Result<u8> {
+    for Export { format, path } in &arguments.export {
+        export::file::check(path.as_deref().unwrap_or(&format.default_path(0).with_file_name("rtop-export")))?;
+    }
+    let base = arguments.diff.as_deref().map(|path| open(path, arguments)).transpose()?;
+    let has_terminal = !arguments.no_tui
+        && io::stdout().is_terminal()
+        && io::stdin().is_terminal()
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    if arguments.is_live() {
+        return live::run(arguments, base.as_ref(), has_terminal && arguments.command.is_empty());
+    }
+    let path = arguments.open.clone().map_or_else(recording::store::latest, Ok)?;
+    let profile = open(&path, arguments)?;
+    Report::new(&profile, &arguments.choices())?;
+    if has_terminal && arguments.export.is_empty() && base.is_none() {
+        return screen::show(&Mutex::new(profile), None, &arguments.choices(), &Mutex::default()).map(|()| 0);
+    }
+    deliver(&profile, base.as_ref(), arguments, true)
+}
+
+fn open(path: &Path, arguments: &Arguments) -> Result<Profile> {
+    let catalog = arguments.search.catalog(Box::new(tell));
+    // Unless asked to look, a recording reads the same on every machine.
+    let is_asked = !catalog.search.directories.is_empty()
+        || catalog.search.sysroot.is_some()
+        || catalog.search.debuginfod.is_some();
+    recording::open(path, arguments.empty_profile(), is_asked.then_some(&catalog))
+}
+
+/// Writes the exports, or else the text report if `report_by_default`. One that fails does not cost the others.
+fn deliver(profile: &Profile, base: Option<&Profile>, arguments: &Arguments, report_by_default: bool) -> Result<u8> {
+    rstack_tools::sys::signal::survive_size_limit();
+    let choices = arguments.choices();
+    let (report, base) = (Report::new(profile, &choices)?, base.map(|base| Report::new(base, &choices)).transpose()?);
+    let default = [Export { format: Format::Text, path: Some("-".into()) }];
+    let mut status = 0;
+    for Export { format, path } in
+        if arguments.export.is_empty() && report_by_default { &default } else { &arguments.export[..] }
+    {
+        let path = path.clone().unwrap_or_else(|| format.default_path(profile.run.pid));
+        match export::file::write(&path, |out| format.write(&report, base.as_ref(), out)) {
+            Ok(()) if export::file::is_stdout(&path) => {}
+            Ok(()) => tell(format_args!("wrote {}", text::from_path(&path))),
+            Err(error) => {
+                tell(error);
+                status = cli::FAILED;
+            }
+        }
+    }
+    profile.notes.iter().for_each(tell);
+    base.iter().flat_map(|base| &base.profile.notes).for_each(|note| tell(format_args!("in the base: {note}")));
+    if report.cells.is_empty() && !profile.cells.is_empty() {
+        tell("no sample passes the filters");
+    } else if profile.seconds() == 0.0 && !profile.cells.is_empty() {
+        tell("the run has no time between --from and --to");
+    }
+    Ok(status)
+}

@@ -65,7 +65,8 @@ pub struct Capturer {
     stops: Stops,
     holding: bool,
     /// Why threads of a process could not be stopped, by pid.
-    pub refusals: FxHashMap<Tid, Refusal>,
+    refusals: FxHashMap<Tid, Refusal>,
+    new_refusals: Vec<(Tid, Refusal)>,
 }
 
 impl Capturer {
@@ -79,6 +80,7 @@ impl Capturer {
             stops: Stops::new(lifeline),
             holding: false,
             refusals: FxHashMap::default(),
+            new_refusals: Vec::new(),
         }
     }
 
@@ -116,6 +118,11 @@ impl Capturer {
 
     pub fn space(&mut self, pid: Tid) -> Option<&mut AddressSpace> {
         self.subjects.get_mut(&pid).map(|subject| &mut subject.space)
+    }
+
+    /// Why threads could not be stopped, by pid, as far as it has not been told before.
+    pub fn take_new_refusals(&mut self) -> Vec<(Tid, Refusal)> {
+        std::mem::take(&mut self.new_refusals)
     }
 
     /// Has these 32-bit words copied along with each stack of the process.
@@ -316,7 +323,9 @@ impl Capturer {
                 if !is_traced && std::mem::replace(&mut thread.copies, MAX_COPIES) != MAX_COPIES {
                     return Ok(None);
                 }
-                self.refusals.insert(thread.process.pid(), refusal);
+                if self.refusals.insert(thread.process.pid(), refusal.clone()).as_ref() != Some(&refusal) {
+                    self.new_refusals.push((thread.process.pid(), refusal));
+                }
                 Err(if is_traced { End::Traced } else { End::NotPermitted })
             }
         }

@@ -39,7 +39,7 @@ pub fn gather(
         let is_consistent = consistent.then(|| round.hold_still(&tids));
         Gathered {
             captures: round.captures.into_values().collect(),
-            refusal: round.capturer.refusals.remove(&process.pid()),
+            refusal: round.capturer.take_new_refusals().pop().map(|(_, refusal)| refusal),
             is_consistent,
         }
     })

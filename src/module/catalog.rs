@@ -8,7 +8,7 @@ use crate::target::Process;
 use crate::target::maps::FileId;
 use crate::text;
 use rustc_hash::FxHashMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -43,6 +43,14 @@ impl Catalog {
     /// A module that is in no process: a file by itself.
     pub fn adopt(&self, path: PathBuf, elf: Elf) -> &'static Module {
         Box::leak(Box::new(self.describe(path, elf, "/".into())))
+    }
+
+    /// A file with the symbols of the build that a recording names, from where the user said to look.
+    pub fn find_build(&self, path: &Path, id: &[u8], warnings: &mut Vec<String>) -> Option<&'static Module> {
+        let absent = self.describe(path.to_owned(), Elf::absent(id), "/".into());
+        let found = absent.debug_file().cloned().or_else(|| absent.download(id));
+        warnings.extend(absent.warnings().iter().map(|warning| format!("{}: {warning}", absent.name)));
+        found.map(|file| self.adopt(file.path, file.elf))
     }
 
     fn describe(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {

@@ -10,6 +10,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
+/// How many files of the user's directories are searched for a build id.
+const MAX_LISTED: usize = 10_000;
 
 /// Where else to look for files.
 #[derive(Default)]
@@ -45,6 +47,10 @@ impl Place<'_> {
             Ok(elf) => Ok(DebugFile { path, elf }),
         })
     }
+}
+
+fn usefulness(elf: &Elf) -> usize {
+    [".debug_info", ".debug_str", ".symtab"].iter().filter(|name| elf.section(name).is_some()).count()
 }
 
 fn below(directory: &Path, path: &Path) -> PathBuf {
@@ -91,9 +97,30 @@ impl Module {
             });
             let file = checked.map_err(|warning| self.warn(warning)).ok()?;
             // A stripped copy of the module itself is the right build, and no help.
-            (file.elf.has_dwarf() || file.elf.section(".symtab").is_some() || file.elf.section(".debug_str").is_some())
-                .then_some(file)
+            (usefulness(&file.elf) > 0).then_some(file)
         })
+    }
+
+    /// A file of this build that lies directly in one of the user's directories, under whatever name.
+    fn in_any_user_file(&self, id: &[u8]) -> Option<DebugFile> {
+        let entries = self
+            .search
+            .directories
+            .iter()
+            .filter_map(|directory| std::fs::read_dir(directory).ok())
+            .flatten()
+            .flatten();
+        let has_id = |path: &PathBuf| {
+            let mut head = vec![0; 4 * super::elf::HEAD_SIZE];
+            let length = open_regular(path).and_then(|mut file| std::io::Read::read(&mut file, &mut head)).unwrap_or(0);
+            head[..length].windows(id.len().max(1)).any(|bytes| bytes == id)
+        };
+        let paths = entries.take(MAX_LISTED).map(|entry| entry.path()).filter(has_id);
+        paths
+            .filter_map(|path| Place { root: None, path }.open()?.ok())
+            .filter(|file| file.elf.build_id() == Some(id))
+            .max_by_key(|file| usefulness(&file.elf))
+            .filter(|file| usefulness(&file.elf) > 0)
     }
 
     fn directory(&self) -> &Path {
@@ -173,10 +200,11 @@ pub(super) fn find(module: &Module) -> Option<DebugFile> {
         [bare.with_added_extension("debug"), bare].into_iter().flat_map(|name| module.in_user_directories(name));
     let in_sysroot = module.search.sysroot.as_deref().map(|root| Place { root: Some(root), path: module.path.clone() });
     let places = module.by_build_id(id).chain(by_link).chain(copies).chain(in_sysroot);
-    module.first_match(places, |elf| match (id, elf.build_id()) {
+    let found = module.first_match(places, |elf| match (id, elf.build_id()) {
         (Some(ours), Some(theirs)) => ours == theirs,
         _ => link.is_some_and(|(_, crc)| crc32fast::hash(elf.bytes()) == crc) || has_same_code(&module.elf, elf),
-    })
+    });
+    found.or_else(|| module.in_any_user_file(id?))
 }
 
 /// How an unstripped copy without a build id is recognised.

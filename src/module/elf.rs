@@ -96,7 +96,7 @@ impl Section {
     }
 }
 
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub struct Elf {
     bytes: &'static [u8],
     file: Option<&'static Mapped>,
@@ -121,6 +121,11 @@ impl Elf {
     /// `bytes` holds the loaded segments of a process at their file offsets.
     pub fn of_memory(bytes: &'static [u8], bias: u64) -> Result<Elf, String> {
         Ok(Elf { relocated_by: bias, section_error: None, ..Elf::parse(bytes)? })
+    }
+
+    /// Stands for a file of which only the build id is known.
+    pub fn absent(build_id: &[u8]) -> Elf {
+        Elf { build_id: Some(build_id.to_vec().leak()), identity_at_first: build_id.to_vec(), ..Elf::default() }
     }
 
     pub fn parse(bytes: &'static [u8]) -> Result<Elf, String> {

@@ -21,7 +21,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use symtab::SymbolTable;
 
 /// An address as the ELF file states it. [`Placed`] converts to and from addresses in a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Svma(pub u64);
 
 /// One executable or library. Its parts are parsed on first use, and it lives until we exit.

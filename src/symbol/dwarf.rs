@@ -78,6 +78,8 @@ pub struct DebugInfo {
     packages: Option<Vec<DwarfPackage<Bytes>>>,
 }
 
+type Function = (Rc<Unit>, UnitOffset);
+
 fn key_of(dwarf: &Arc<Dwarf>) -> usize {
     Arc::as_ptr(dwarf).addr()
 }
@@ -161,7 +163,7 @@ impl DebugInfo {
     }
 
     /// The unit with the lines for an address, and the function there with the unit that describes it.
-    fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<(Rc<Unit>, UnitOffset)>)> {
+    fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<Function>)> {
         if !self.is_complete && unit::covering(&self.ranges, address).next().is_none() {
             self.complete();
         }

@@ -20,6 +20,9 @@ use resolve::ModuleNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
+/// The name of the frame between a signal handler and the code that it interrupted, as gdb has it.
+pub const SIGNAL_FRAME: &str = "<signal handler called>";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SourceFile {
     pub path: String,
@@ -76,7 +79,7 @@ pub struct Symbolizer {
 impl Symbolizer {
     /// With `names_only`, debug information is not read: there are no lines and no inlined calls.
     pub fn new(names_only: bool) -> Symbolizer {
-        let signal_frame = Arc::new(Resolved::named(Some("<signal handler called>".into())));
+        let signal_frame = Arc::new(Resolved::named(Some(SIGNAL_FRAME.into())));
         Symbolizer { names_only, modules: FxHashMap::default(), perf_maps: FxHashMap::default(), signal_frame }
     }
 

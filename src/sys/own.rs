@@ -12,6 +12,12 @@ pub fn gid() -> u32 {
     unsafe { libc::getegid() }
 }
 
+/// The CPUs of the machine, whether or not we may use them.
+pub fn online_cpus() -> usize {
+    // SAFETY: it takes a plain number.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+}
+
 /// The CPU time that the calling thread has used.
 pub fn thread_cpu_time() -> Duration {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };

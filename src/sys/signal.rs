@@ -59,12 +59,34 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
+#[derive(Clone, Copy, Debug)]
+pub struct Received {
+    pub signal: i32,
+    /// The kernel sent it, as it does to every process of the job for Ctrl-C.
+    pub is_from_terminal: bool,
+}
+
 /// Takes one of these blocked signals, waiting at most `timeout` for it.
-pub fn take(signals: &[i32], timeout: Duration) -> Option<i32> {
+pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
     let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
-    // SAFETY: the set and the timeout are valid, and no `siginfo_t` is asked for.
-    let signal = unsafe { libc::sigtimedwait(&set_of(signals), ptr::null_mut(), &timeout) };
-    (signal > 0).then_some(signal)
+    // SAFETY: the set and the timeout are valid, and all zeros is a valid `siginfo_t` for the kernel to fill.
+    let (signal, info) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        (libc::sigtimedwait(&set_of(signals), &mut info, &timeout), info)
+    };
+    (signal > 0).then_some(Received { signal, is_from_terminal: info.si_code == libc::SI_KERNEL })
+}
+
+/// Passes a signal on to a process that we started and have not yet waited for.
+pub fn forward(child: &std::process::Child, signal: i32) {
+    // SAFETY: it takes plain numbers.
+    unsafe { libc::kill(child.id() as i32, signal) };
+}
+
+/// Has a write beyond the limit on file sizes fail, where it would otherwise end us.
+pub fn survive_size_limit() {
+    // SAFETY: ignoring a signal installs no code.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
 /// Suspends this process as Ctrl-Z would have, and returns when it is continued.

@@ -186,6 +186,16 @@ impl Explainer {
         };
     }
 
+    /// Reads anew who holds the lock, which changes while a waiter sleeps on.
+    pub fn refresh(&mut self, wait: &mut Wait) {
+        if let (Some(OwnerField(address)), Some(call)) = (wait.owner_field, wait.call) {
+            let is_shared = call.int(1) & FUTEX_PRIVATE_FLAG == 0 && wait.object.kind != Kind::Join;
+            wait.holder = self.holder(self.process.read_array(address).map(u32::from_le_bytes), is_shared);
+        } else if let (Kind::FileLock, Some(fd)) = (wait.object.kind, wait.fd) {
+            wait.holder = self.file_lock_holder(fd).map_or(Holder::Unknown, Holder::Process);
+        }
+    }
+
     /// Who the value of an owner field stands for.
     pub fn holder(&mut self, value: Option<u32>, is_shared: bool) -> Holder {
         let Some(id) = value.and_then(OwnerField::owner) else {

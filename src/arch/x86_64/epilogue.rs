@@ -49,11 +49,8 @@ pub fn find_exit<'a>(start: u64, code: impl Fn(u64) -> &'a [u8]) -> Option<Exit>
                 go(i.next_ip());
                 go(i.near_branch_target());
             }
-            FlowControl::Call | FlowControl::IndirectCall => {
-                if i.mnemonic() == Mnemonic::Syscall || !starts_function(code(i.next_ip())) {
-                    go(i.next_ip());
-                }
-            }
+            _ if i.mnemonic() == Mnemonic::Syscall => go(i.next_ip()),
+            FlowControl::Call | FlowControl::IndirectCall if !starts_function(code(i.next_ip())) => go(i.next_ip()),
             FlowControl::Next if i.mnemonic() != Mnemonic::Hlt => go(i.next_ip()),
             _ => {}
         }

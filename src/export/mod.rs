@@ -1,0 +1,118 @@
+//! A profile in other tools' formats, one file for each. All read the same [`Report`].
+
+mod callgrind;
+mod diff;
+pub mod file;
+mod firefox;
+mod flamegraph;
+mod folded;
+mod json;
+mod pprof;
+mod text;
+
+use crate::profile::names::Names;
+use crate::profile::select::Filter;
+use crate::profile::tree::{Shape, Tree};
+use crate::profile::{Id, Profile};
+use crate::sys::Tid;
+use crate::{Error, Result};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Callgrind,
+    Pprof,
+    Folded,
+    Flamegraph,
+    Firefox,
+    Text,
+    Json,
+}
+
+impl Format {
+    pub fn default_path(self, pid: Tid) -> PathBuf {
+        let extension = match self {
+            Format::Callgrind => return format!("callgrind.out.{pid}").into(),
+            Format::Pprof => "pb.gz",
+            Format::Folded => "folded",
+            Format::Flamegraph => "svg",
+            Format::Firefox => "firefox.json",
+            Format::Text => "txt",
+            Format::Json => "json",
+        };
+        format!("rtop.{pid}.{extension}").into()
+    }
+
+    pub fn can_show_diff(self) -> bool {
+        matches!(self, Format::Text | Format::Flamegraph | Format::Json)
+    }
+
+    /// With a `base`, the difference from it, in the formats that can show one.
+    pub fn write(self, report: &Report, base: Option<&Report>, out: &mut dyn Write) -> io::Result<()> {
+        match (self, base) {
+            (Format::Callgrind, _) => callgrind::write(report, out),
+            (Format::Pprof, _) => pprof::write(report, out),
+            (Format::Folded, _) => folded::write(report, out),
+            (Format::Flamegraph, _) => flamegraph::write(report, base, out),
+            (Format::Firefox, _) => firefox::write(report, out),
+            (Format::Text, None) => text::write(report, out),
+            (Format::Text, Some(base)) => diff::write(report, base, out),
+            (Format::Json, _) => json::write(report, base, out),
+        }
+    }
+}
+
+/// What the user chose to see.
+#[derive(Clone, Default)]
+pub struct Choices {
+    pub metric: String,
+    pub filter: Filter,
+    pub by_thread: bool,
+    /// Whole names in tables too.
+    pub full_names: bool,
+}
+
+/// The chosen part of a profile.
+pub struct Report<'a> {
+    pub profile: &'a Profile,
+    pub choices: &'a Choices,
+    pub cells: Vec<usize>,
+    /// For the formats that hold one.
+    pub metric: Id,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(profile: &'a Profile, choices: &'a Choices) -> Result<Report<'a>> {
+        let known = || profile.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
+        let metric = profile
+            .metric_named(&choices.metric)
+            .ok_or_else(|| Error::Other(format!("there is no metric \"{}\"; there are {}", choices.metric, known())))?;
+        Ok(Report { profile, choices, cells: choices.filter.cells(profile), metric })
+    }
+
+    fn tree(&self, metrics: &[Id], by_line: bool) -> Tree {
+        Tree::new(self.profile, &self.cells, metrics, Shape { by_line, by_thread: self.choices.by_thread })
+    }
+
+    fn whole_names(&self) -> Names {
+        Names::new(self.profile, true)
+    }
+
+    fn metric_name(&self) -> String {
+        crate::text::printable(&self.profile.metrics[self.metric as usize].name).into_owned()
+    }
+
+    /// A value of the chosen metric, with its unit.
+    fn amount(&self, value: f64) -> String {
+        match self.profile.metrics[self.metric as usize].unit.as_str() {
+            "microseconds" => crate::text::time(value),
+            _ => format!("{value:.0}"),
+        }
+    }
+
+    /// `"bank" (pid 4311)`, safe to print.
+    fn title(&self) -> String {
+        format!("\"{}\" (pid {})", crate::text::printable(&self.profile.run.command), self.profile.run.pid)
+    }
+}

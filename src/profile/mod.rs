@@ -1,0 +1,421 @@
+//! The one model that every view and export reads: values of named metrics, by thread, stack and state.
+//!
+//! Its size grows with the number of distinct stacks, not with time.
+
+pub mod diff;
+pub mod flat;
+pub mod locks;
+pub mod names;
+pub mod record;
+pub mod select;
+pub mod tree;
+
+pub use record::{Id, Metric, Record, State};
+
+use crate::symbol::{ModuleReport, name};
+use crate::sys::Tid;
+use crate::text;
+use crate::wait::Object;
+use record::{LocationRecord, Run, Stuck};
+use rustc_hash::FxHashMap;
+use std::ops::Range;
+
+pub const WALL: Id = 0;
+pub const CPU: Id = 1;
+pub const OFF_CPU: Id = 2;
+pub const RUN_QUEUE: Id = 3;
+pub const LOCK_WAIT: Id = 4;
+pub const LOCK_BLAME: Id = 5;
+/// The metrics that every profile has, in the order of their ids.
+pub const METRICS: [&str; 6] = ["wall", "cpu", "off-cpu", "run-queue", "lock-wait", "lock-blame"];
+const MAX_METRICS: usize = 64;
+/// No sum of times and no value may pass this, so that sums of them cannot overflow.
+const MAX_TOTAL: u64 = 1 << 56;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub name: String,
+    pub short_name: String,
+    pub module: Option<Id>,
+    /// Where it is defined.
+    pub file: Option<Id>,
+    pub line: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Line {
+    pub function: Id,
+    pub file: Option<Id>,
+    pub line: Option<u32>,
+}
+
+pub struct Location {
+    pub module: Option<Id>,
+    pub address: u64,
+    /// Innermost first, and never empty.
+    pub lines: Vec<Line>,
+    pub guessed: bool,
+    pub cut: Option<String>,
+}
+
+/// Stacks form a tree, in which a caller's id is lower than its callee's.
+#[derive(Clone, Copy)]
+pub struct Stack {
+    pub caller: Option<Id>,
+    pub location: Id,
+}
+
+#[derive(Default)]
+pub struct Thread {
+    pub pid: Tid,
+    pub tid: Tid,
+    pub name: String,
+    pub stopped_us: u64,
+    pub has_exited: bool,
+    /// The cell that its time goes to, and the last that it went to.
+    pub current: Option<usize>,
+    pub last: Option<usize>,
+    /// Up to when that has been done.
+    accrued_to: u64,
+    span: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Cell {
+    pub thread: Id,
+    pub stack: Id,
+    pub state: State,
+}
+
+/// A stretch of one thread's time.
+pub struct Span {
+    pub cell: usize,
+    pub time: Range<u64>,
+    /// For a value at one moment: its metric and amount.
+    pub sample: Option<(Id, u64)>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Waiters {
+    pub now: u32,
+    pub peak: u32,
+}
+
+#[derive(Default)]
+pub struct Profile {
+    pub run: Run,
+    pub metrics: Vec<Metric>,
+    pub modules: Vec<ModuleReport>,
+    pub files: Vec<String>,
+    pub functions: Vec<Function>,
+    pub locations: Vec<Location>,
+    pub stacks: Vec<Stack>,
+    pub objects: Vec<Object>,
+    /// For each object.
+    pub waiters: Vec<Waiters>,
+    pub threads: Vec<Thread>,
+    pub cells: Vec<Cell>,
+    /// Kept only on request, because it grows with time.
+    pub timeline: Option<Vec<Span>>,
+    pub deadlocks: Vec<Vec<Stuck>>,
+    pub notes: Vec<String>,
+    pub lost_samples: u64,
+    /// Whether the run's last record has been seen.
+    pub is_complete: bool,
+    /// By metric, then by cell.
+    values: Vec<Vec<u64>>,
+    total: u64,
+    clock: u64,
+    /// Only what falls in this time is counted.
+    window: Range<u64>,
+    /// Ticks, each counted by the share of threads that it sampled.
+    ticks: f64,
+    /// The objects whose waiters have grown since their peak was last taken.
+    grown: Vec<Id>,
+    file_ids: FxHashMap<String, Id>,
+    function_ids: FxHashMap<Function, Id>,
+    cell_ids: FxHashMap<Cell, usize>,
+}
+
+/// A record that refers to something unknown, or holds an absurd value.
+#[derive(Debug)]
+pub struct Invalid;
+
+fn check(is_valid: bool) -> Result<(), Invalid> {
+    is_valid.then_some(()).ok_or(Invalid)
+}
+
+fn has<T>(list: &[T], id: Id) -> bool {
+    (id as usize) < list.len()
+}
+
+impl Profile {
+    pub fn new(window: Range<u64>, keep_timeline: bool) -> Profile {
+        let metrics = METRICS.map(|name| Metric { name: name.into(), unit: "microseconds".into() }).to_vec();
+        Profile {
+            values: vec![Vec::new(); metrics.len()],
+            metrics,
+            window,
+            timeline: keep_timeline.then(Vec::new),
+            ..Profile::default()
+        }
+    }
+
+    /// `_` may stand for `-`.
+    pub fn metric_named(&self, name: &str) -> Option<Id> {
+        self.metrics.iter().position(|metric| metric.name == name.replace('_', "-")).map(|id| id as Id)
+    }
+
+    pub fn value(&self, metric: Id, cell: usize) -> u64 {
+        self.values[metric as usize].get(cell).copied().unwrap_or(0)
+    }
+
+    pub fn sum(&self, metric: Id, cells: &[usize]) -> u64 {
+        cells.iter().map(|&cell| self.value(metric, cell)).sum()
+    }
+
+    /// The time that the profile covers.
+    pub fn time(&self) -> Range<u64> {
+        self.clip(0..self.clock)
+    }
+
+    pub fn seconds(&self) -> f64 {
+        (self.time().end - self.time().start) as f64 / 1e6
+    }
+
+    /// How often a thread really was sampled, on average.
+    pub fn achieved_hz(&self) -> f64 {
+        if self.seconds() > 0.0 { self.ticks / self.seconds() } else { 0.0 }
+    }
+
+    pub fn object_of(&self, state: State) -> Option<&Object> {
+        state.object().map(|id| &self.objects[id as usize])
+    }
+
+    /// The state in words.
+    pub fn describe(&self, state: State) -> String {
+        self.object_of(state).map_or_else(
+            || if state == State::RUNNING { "running" } else { "waiting for a CPU" }.into(),
+            Object::phrase,
+        )
+    }
+
+    /// Innermost first.
+    pub fn locations_of(&self, stack: Id) -> impl Iterator<Item = Id> {
+        std::iter::successors(Some(stack), |&id| self.stacks[id as usize].caller)
+            .map(|id| self.stacks[id as usize].location)
+    }
+
+    /// Innermost first, with inlined calls.
+    pub fn lines_of(&self, stack: Id) -> impl Iterator<Item = &Line> {
+        self.locations_of(stack).flat_map(|location| &self.locations[location as usize].lines)
+    }
+
+    pub fn file(&self, file: Option<Id>) -> Option<&str> {
+        file.map(|id| self.files[id as usize].as_str())
+    }
+
+    pub fn module_path(&self, module: Option<Id>) -> Option<&str> {
+        module.map(|id| self.modules[id as usize].path.as_str())
+    }
+
+    /// The metrics that time in a state counts towards.
+    pub fn metrics_of(&self, state: State) -> &'static [Id] {
+        match self.object_of(state) {
+            Some(object) if object.kind.is_lock() => &[WALL, OFF_CPU, LOCK_WAIT],
+            Some(_) => &[WALL, OFF_CPU],
+            None if state == State::RUNNING => &[WALL, CPU],
+            None => &[WALL, OFF_CPU, RUN_QUEUE],
+        }
+    }
+
+    /// Brings the values up to the clock. A thread that stays where it is costs nothing until this is called.
+    pub fn settle(&mut self) {
+        for thread in 0..self.threads.len() {
+            self.accrue(thread, self.clock);
+        }
+    }
+
+    pub fn apply(&mut self, record: Record) -> Result<(), Invalid> {
+        match record {
+            Record::Run(run) => {
+                check(run.rate_hz > 0.0)?;
+                self.run = run;
+            }
+            Record::Metric(metric) => {
+                check(self.metrics.len() < MAX_METRICS)?;
+                self.metrics.push(metric);
+                self.values.push(Vec::new());
+            }
+            Record::Module(module) => self.modules.push(module),
+            Record::Location(location) => self.add_location(location)?,
+            Record::Stack(caller, location) => {
+                check(caller.is_none_or(|caller| has(&self.stacks, caller)) && has(&self.locations, location))?;
+                self.stacks.push(Stack { caller, location });
+            }
+            Record::Object(object) => {
+                self.objects.push(object);
+                self.waiters.push(Waiters::default());
+            }
+            Record::Thread { pid, tid, name } => self.threads.push(Thread { pid, tid, name, ..Thread::default() }),
+            Record::Rename(thread, name) => self.thread_mut(thread)?.name = name,
+            Record::Exit(thread) => {
+                self.thread_mut(thread)?.has_exited = true;
+                self.enter(thread as usize, self.clock, None);
+            }
+            Record::Enter(thread, ago, stack, state) => {
+                let cell = self.cell(Cell { thread, stack, state })?;
+                self.enter(thread as usize, self.clock.checked_sub(ago).ok_or(Invalid)?, Some(cell));
+            }
+            Record::Unknown(thread) => {
+                self.thread_mut(thread)?;
+                self.enter(thread as usize, self.clock, None);
+            }
+            Record::Tick(elapsed, taken, due, lost) => {
+                self.tick(elapsed, f64::from(taken) / f64::from(due.max(1)), lost)?
+            }
+            Record::Sample(metric, thread, stack, state, value) => {
+                check(has(&self.metrics, metric))?;
+                let cell = self.cell(Cell { thread, stack, state })?;
+                if self.is_in_window() {
+                    self.add(&[metric], cell, value);
+                    let span =
+                        Span { cell, time: self.clock..self.clock, sample: Some((metric, value.min(MAX_TOTAL))) };
+                    self.timeline.iter_mut().zip([span]).for_each(|(timeline, span)| timeline.push(span));
+                }
+            }
+            Record::Stopped(thread, time) => {
+                let counts = self.is_in_window();
+                let thread = self.thread_mut(thread)?;
+                thread.stopped_us =
+                    thread.stopped_us.saturating_add(if counts { time } else { 0 }).min(u32::MAX as u64 * 1000);
+            }
+            Record::Deadlock(cycle) => {
+                check(cycle.iter().all(|stuck| has(&self.threads, stuck.thread) && has(&self.stacks, stuck.stack)))?;
+                self.deadlocks.push(cycle);
+            }
+            Record::Note(note) => self.notes.push(note),
+            Record::End => self.is_complete = true,
+        }
+        Ok(())
+    }
+
+    fn thread_mut(&mut self, thread: Id) -> Result<&mut Thread, Invalid> {
+        self.threads.get_mut(thread as usize).ok_or(Invalid)
+    }
+
+    fn clip(&self, time: Range<u64>) -> Range<u64> {
+        let start = time.start.max(self.window.start);
+        start..time.end.min(self.window.end).max(start)
+    }
+
+    fn is_in_window(&self) -> bool {
+        self.window.start < self.clock && self.clock <= self.window.end
+    }
+
+    fn tick(&mut self, elapsed: u64, share: f64, lost: u64) -> Result<(), Invalid> {
+        self.clock = self.clock.checked_add(elapsed).filter(|&clock| clock < MAX_TOTAL).ok_or(Invalid)?;
+        if self.is_in_window() && elapsed > 0 {
+            self.ticks += share.min(1.0);
+            self.lost_samples = self.lost_samples.saturating_add(lost);
+            for object in self.grown.drain(..) {
+                let waiters = &mut self.waiters[object as usize];
+                waiters.peak = waiters.peak.max(waiters.now);
+            }
+        } else {
+            self.grown.sort_unstable();
+            self.grown.dedup();
+        }
+        Ok(())
+    }
+
+    fn cell(&mut self, cell: Cell) -> Result<usize, Invalid> {
+        check(
+            has(&self.threads, cell.thread)
+                && has(&self.stacks, cell.stack)
+                && cell.state.object().is_none_or(|id| has(&self.objects, id)),
+        )?;
+        Ok(*self.cell_ids.entry(cell).or_insert_with(|| {
+            self.cells.push(cell);
+            self.cells.len() - 1
+        }))
+    }
+
+    fn enter(&mut self, index: usize, at: u64, cell: Option<usize>) {
+        self.accrue(index, at);
+        let thread = &mut self.threads[index];
+        let object_of = |cell: Option<usize>| self.cells[cell?].state.object();
+        if let Some(left) = object_of(thread.current) {
+            self.waiters[left as usize].now -= 1;
+        }
+        if let Some(entered) = object_of(cell) {
+            self.waiters[entered as usize].now += 1;
+            self.grown.push(entered);
+        }
+        (thread.current, thread.last, thread.accrued_to) = (cell, cell.or(thread.last), at.max(thread.accrued_to));
+        let start = thread.accrued_to.max(self.window.start);
+        thread.span = self.timeline.as_mut().zip(cell).map(|(timeline, cell)| {
+            timeline.push(Span { cell, time: start..start, sample: None });
+            timeline.len() - 1
+        });
+    }
+
+    fn accrue(&mut self, index: usize, until: u64) {
+        let Thread { current: Some(cell), accrued_to, span, .. } = self.threads[index] else { return };
+        let time = self.clip(accrued_to..until);
+        self.threads[index].accrued_to = until.max(accrued_to);
+        if !time.is_empty() {
+            self.add(self.metrics_of(self.cells[cell].state), cell, time.end - time.start);
+            if let Some((timeline, span)) = self.timeline.as_mut().zip(span) {
+                timeline[span].time.end = time.end;
+            }
+        }
+    }
+
+    fn add(&mut self, metrics: &[Id], cell: usize, value: u64) {
+        let value = value.min(MAX_TOTAL - self.total);
+        self.total += value;
+        for &metric in metrics {
+            let column = &mut self.values[metric as usize];
+            column.resize(column.len().max(cell + 1), 0);
+            column[cell] += value;
+        }
+    }
+
+    fn add_location(
+        &mut self,
+        LocationRecord { module, address, start, calls, guessed, cut }: LocationRecord,
+    ) -> Result<(), Invalid> {
+        check(!calls.is_empty() && module.is_none_or(|module| has(&self.modules, module)))?;
+        let mut lines = Vec::with_capacity(calls.len());
+        for call in calls {
+            let name = call.function.unwrap_or_else(|| match self.module_path(module) {
+                Some(path) => format!("{}+{:#x}", text::file_name(path), start.unwrap_or(address)),
+                None => "[generated code]".into(),
+            });
+            let (file, declared_in) =
+                (call.file.map(|path| self.file_id(path)), call.declared_file.map(|path| self.file_id(path)));
+            let function = Function {
+                short_name: name::shorten(&name),
+                name,
+                module,
+                file: declared_in,
+                line: call.declared_line,
+            };
+            let function = *self.function_ids.entry(function).or_insert_with_key(|function| {
+                self.functions.push(function.clone());
+                self.functions.len() as Id - 1
+            });
+            lines.push(Line { function, file, line: call.line });
+        }
+        self.locations.push(Location { module, address, lines, guessed, cut });
+        Ok(())
+    }
+
+    fn file_id(&mut self, path: String) -> Id {
+        *self.file_ids.entry(path).or_insert_with_key(|path| {
+            self.files.push(path.clone());
+            self.files.len() as Id - 1
+        })
+    }
+}

@@ -1,0 +1,140 @@
+//! The steps by which a profile is built. A live run applies them as it goes, and a recording is a list of them.
+//!
+//! Things are numbered from 0 in the order of the records that introduce them. Times are microseconds.
+
+use crate::symbol::{ModuleReport, Resolved};
+use crate::sys::Tid;
+use crate::wait::Object;
+use serde::{Deserialize, Serialize};
+
+pub type Id = u32;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    pub pid: Tid,
+    pub command: String,
+    pub command_line: String,
+    pub rate_hz: f64,
+    pub started_unix_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Metric {
+    pub name: String,
+    /// As pprof spells it: "microseconds", "bytes" or "count".
+    pub unit: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallRecord {
+    pub function: Option<String>,
+    pub file: Option<String>,
+    pub line: Option<u32>,
+    pub declared_file: Option<String>,
+    pub declared_line: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LocationRecord {
+    pub module: Option<Id>,
+    /// Inside the instruction, as the module's file counts addresses.
+    pub address: u64,
+    /// Where the function starts, if it has no name.
+    pub start: Option<u64>,
+    /// Innermost first.
+    pub calls: Vec<CallRecord>,
+    pub guessed: bool,
+    /// Set for the outermost location of a stack that does not reach its root: the reason's code.
+    pub cut: Option<String>,
+}
+
+impl LocationRecord {
+    /// A frame that is not code, but a remark.
+    pub fn remark(text: String) -> LocationRecord {
+        LocationRecord {
+            calls: vec![CallRecord { function: Some(text), ..CallRecord::default() }],
+            ..LocationRecord::default()
+        }
+    }
+
+    pub fn set_names(&mut self, resolved: &Resolved) {
+        let path = |place: &crate::symbol::Place| place.file.as_ref().map(|file| file.path.clone());
+        let calls = resolved.calls.iter().map(|call| CallRecord {
+            function: call.function.clone(),
+            file: path(&call.at),
+            line: call.at.line,
+            declared_file: path(&call.declared),
+            declared_line: call.declared.line,
+        });
+        (self.calls, self.start) = (calls.collect(), resolved.unnamed_start.map(|start| start.0));
+        if let Some(name) =
+            self.calls.last_mut().and_then(|own| own.function.as_mut()).filter(|_| !resolved.shared_with.is_empty())
+        {
+            *name += &format!(" [identical code shared with {}]", resolved.shared_with.join(", "));
+        }
+    }
+}
+
+/// What a thread is doing: running, waiting for a CPU, or waiting for an object.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct State(u32);
+
+impl State {
+    pub const RUNNING: State = State(0);
+    pub const QUEUED: State = State(1);
+
+    pub fn waiting_for(object: Id) -> State {
+        State(object + 2)
+    }
+
+    pub fn object(self) -> Option<Id> {
+        self.0.checked_sub(2)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stuck {
+    pub thread: Id,
+    pub stack: Id,
+    pub description: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Record {
+    Run(Run),
+    /// One beyond those that every profile has.
+    Metric(Metric),
+    Module(ModuleReport),
+    Location(LocationRecord),
+    /// A stack: the stack of its caller, and a location.
+    #[serde(rename = "n")]
+    Stack(Option<Id>, Id),
+    Object(Object),
+    Thread {
+        pid: Tid,
+        tid: Tid,
+        name: String,
+    },
+    Rename(Id, String),
+    Exit(Id),
+    /// A thread, since how long ago, and the stack and state that it has been in. They hold until its next record.
+    #[serde(rename = "e")]
+    Enter(Id, u64, Id, State),
+    /// From now on, nothing is known of a thread.
+    #[serde(rename = "u")]
+    Unknown(Id),
+    /// Time passes: how much, how many threads were sampled, how many were to be, and how many samples were lost.
+    #[serde(rename = "t")]
+    Tick(u64, u32, u32, u64),
+    /// A value at this moment: its metric, thread, stack, state and amount.
+    #[serde(rename = "s")]
+    Sample(Id, Id, Id, State, u64),
+    /// We have held a thread for this much longer.
+    Stopped(Id, u64),
+    Deadlock(Vec<Stuck>),
+    Note(String),
+    End,
+}

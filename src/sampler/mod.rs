@@ -1,0 +1,172 @@
+//! The clock that drives captures into a profile.
+//!
+//! One thread looks at the target and does nothing else. Another turns what it saw into names and records.
+
+mod blame;
+mod family;
+mod pace;
+mod recorder;
+mod stacks;
+mod stint;
+
+use crate::capture::{self, Capture};
+use crate::module::Catalog;
+use crate::profile::Profile;
+use crate::recording::Writer;
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::{Error, Result};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, mpsc};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub rate_hz: f64,
+    pub duration: Option<Duration>,
+    pub children: bool,
+    /// We started the process: its threads have no past, and its end is the end of the run.
+    pub is_ours: bool,
+    pub capture: capture::Settings,
+}
+
+/// What the sampling thread tells the other.
+enum Event {
+    Process(Arc<Process>),
+    ProcessGone(Tid),
+    /// `is_queued`: its time counts as spent waiting for a CPU.
+    Captured {
+        pid: Tid,
+        capture: Box<Capture>,
+        is_queued: bool,
+    },
+    /// A later capture will stand for this time too.
+    Pending {
+        pid: Tid,
+        tid: Tid,
+    },
+    Gone(Tid),
+    /// A watched word of a process, as it was when the tick began.
+    Watched {
+        pid: Tid,
+        address: u64,
+        value: u32,
+    },
+    /// The events since the last tick describe the time up to `at`.
+    Tick {
+        at: u64,
+        taken: u32,
+        due: u32,
+        lost: u64,
+    },
+    /// Nothing is known of any thread from the last tick until this time.
+    Gap {
+        until: u64,
+    },
+    Note(String),
+    /// A tracer that was given up never drops its end of the channel.
+    End,
+}
+
+#[derive(Default)]
+struct Shared {
+    should_end: AtomicBool,
+    should_pause: AtomicBool,
+    is_tracing: AtomicBool,
+    has_target_exited: AtomicBool,
+    /// How many frames wait to be named.
+    backlog: AtomicUsize,
+    /// A new list of words to watch, by pid.
+    to_watch: Mutex<Option<Vec<(Tid, u64)>>>,
+}
+
+pub struct Session {
+    pub profile: Arc<Mutex<Profile>>,
+    shared: Arc<Shared>,
+    catalog: Arc<Catalog>,
+    sampling: JoinHandle<Result<()>>,
+    recording: JoinHandle<Option<Writer>>,
+}
+
+pub struct Finished {
+    pub recording: Option<Writer>,
+    /// Why sampling ended before it should have. The profile is good up to there.
+    pub error: Option<Error>,
+}
+
+impl Session {
+    /// Signals must be blocked: see [`crate::sys::signal::Blocked::while_tracing`].
+    pub fn start(
+        process: Arc<Process>,
+        options: Options,
+        catalog: Arc<Catalog>,
+        profile: Profile,
+        recording: Option<Writer>,
+    ) -> Result<Session> {
+        let (profile, shared) = (Arc::new(Mutex::new(profile)), Arc::new(Shared::default()));
+        let (events, arriving) = mpsc::channel();
+        let run = recorder::describe_run(&process, options.rate_hz);
+        let setup = stint::Setup {
+            root: process,
+            options,
+            catalog: Arc::clone(&catalog),
+            shared: Arc::clone(&shared),
+            events,
+            start: Instant::now(),
+        };
+        let destination = recorder::Destination { profile: Arc::clone(&profile), file: recording };
+        let (their_catalog, their_shared) = (Arc::clone(&catalog), Arc::clone(&shared));
+        let recording =
+            spawn("recorder", move || recorder::record(run, &arriving, destination, their_catalog, their_shared))?;
+        Ok(Session { profile, shared, catalog, sampling: spawn("sampler", move || stint::sample(&setup))?, recording })
+    }
+
+    /// Whether sampling has ended by itself.
+    pub fn has_ended(&self) -> bool {
+        self.sampling.is_finished()
+    }
+
+    pub fn has_target_exited(&self) -> bool {
+        self.shared.has_target_exited.load(Ordering::SeqCst)
+    }
+
+    /// Runs `action` while no thread of the target is seized, as suspending ourselves requires.
+    pub fn while_paused(&self, action: impl FnOnce()) {
+        self.shared.should_pause.store(true, Ordering::SeqCst);
+        while self.shared.is_tracing.load(Ordering::SeqCst) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        action();
+        self.shared.should_pause.store(false, Ordering::SeqCst);
+    }
+
+    /// Asks sampling to end. Names are still being looked up until [`Session::is_drained`].
+    pub fn detach(&self) {
+        self.shared.should_end.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.recording.is_finished()
+    }
+
+    pub fn cancel_downloads(&self) {
+        if let Some(debuginfod) = &self.catalog.search.debuginfod {
+            debuginfod.cancel();
+        }
+    }
+
+    pub fn finish(self) -> Finished {
+        self.detach();
+        let error = join(self.sampling).err();
+        Finished { recording: join(self.recording), error }
+    }
+}
+
+fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    std::thread::Builder::new().name(name.into()).spawn(work).map_err(Error::io("cannot start a thread"))
+}
+
+fn join<T>(thread: JoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}

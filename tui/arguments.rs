@@ -1,0 +1,188 @@
+//! rtop's command line.
+
+use crate::PROGRAM;
+use clap::{ArgGroup, Parser, ValueEnum};
+use regex::Regex;
+use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
+use rstack_tools::export::{Choices, Format};
+use rstack_tools::profile::Profile;
+use rstack_tools::profile::select::Filter;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// Show where the wall-clock time of a live process goes, blocked and lock time included, and export it.
+#[derive(Parser)]
+#[command(name = PROGRAM, version, group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
+#[command(override_usage = "rtop [OPTIONS] [--attach] <PID|NAME>\n       rtop [OPTIONS] -- <COMMAND>...\n       \
+                            rtop [OPTIONS] --open <FILE> [--diff <BASE>]\n       rtop [OPTIONS] --export <FORMAT>")]
+#[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage. With a COMMAND, that of the command.")]
+pub struct Arguments {
+    /// The process to profile, by pid, by the id of one of its threads, or by name
+    #[arg(value_name = "PID|NAME")]
+    target: Option<String>,
+    /// A program to start and profile. It keeps the terminal, so there is no UI
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
+    /// The same as a bare PID or NAME
+    #[arg(short = 'p', long, value_name = "PID|NAME")]
+    attach: Option<String>,
+    /// Read a saved recording
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save"])]
+    pub open: Option<PathBuf>,
+    /// Record without the UI, until --duration, a signal or the target's exit
+    #[arg(long)]
+    pub no_tui: bool,
+
+    /// Detach after this long: 10, 2.5s, 500ms, 5m
+    #[arg(short, long, value_name = "TIME", value_parser = cli::duration, help_heading = "Sampling")]
+    pub duration: Option<Duration>,
+    /// Samples of each thread in a second
+    #[arg(short, long, value_name = "HZ", default_value = "99", value_parser = rate, help_heading = "Sampling")]
+    pub rate: f64,
+    /// Follow child processes, both those that exist and those to come
+    #[arg(long, help_heading = "Sampling")]
+    pub children: bool,
+    /// Never stop a thread. Running threads then have no stack
+    #[arg(long, help_heading = "Sampling")]
+    pub no_stop: bool,
+    /// Where the recording goes [default: under $XDG_STATE_HOME/rtop]
+    #[arg(long, value_name = "FILE", help_heading = "Sampling")]
+    pub save: Option<PathBuf>,
+
+    /// callgrind, pprof, folded, flamegraph, firefox, text or json (repeatable); the path - is standard output.
+    /// Without a target, the latest recording is exported
+    #[arg(long, value_name = "FORMAT[=PATH]", value_parser = export, help_heading = "Output")]
+    pub export: Vec<Export>,
+    /// The path, where there is one export
+    #[arg(short, long, value_name = "PATH", help_heading = "Output")]
+    output: Option<PathBuf>,
+    /// wall, cpu, off-cpu, run-queue, lock-wait or lock-blame, for views and formats that hold one metric
+    #[arg(long, value_name = "NAME", default_value = "wall", help_heading = "Output")]
+    metric: String,
+    /// Show what grew and shrank since this recording, as text, flamegraph or json
+    #[arg(long, value_name = "BASE", help_heading = "Output")]
+    pub diff: Option<PathBuf>,
+    /// Keep threads apart in exports
+    #[arg(long, help_heading = "Output")]
+    by_thread: bool,
+    /// Show parameters and template arguments in tables too
+    #[arg(long, help_heading = "Output")]
+    full_names: bool,
+
+    #[command(flatten, next_help_heading = "Filters")]
+    threads: ThreadFilter,
+    /// Only the stacks with a function that matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
+    focus: Vec<Regex>,
+    /// Not the stacks with a function that matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
+    ignore: Vec<Regex>,
+    /// Only the time from this far into the run
+    #[arg(long, value_name = "TIME", value_parser = cli::duration)]
+    from: Option<Duration>,
+    /// Only the time up to this far into the run
+    #[arg(long, value_name = "TIME", value_parser = cli::duration)]
+    to: Option<Duration>,
+
+    #[command(flatten)]
+    pub search: SearchOptions,
+}
+
+#[derive(Clone)]
+pub struct Export {
+    pub format: Format,
+    pub path: Option<PathBuf>,
+}
+
+fn export(text: &str) -> Result<Export, String> {
+    let (name, path) = text.split_once('=').map_or((text, None), |(name, path)| (name, Some(path)));
+    let names = || {
+        Format::value_variants()
+            .iter()
+            .filter_map(|format| Some(format.to_possible_value()?.get_name().to_owned()))
+            .collect::<Vec<_>>()
+    };
+    let format = Format::from_str(name, true).map_err(|_| format!("the formats are {}", names().join(", ")))?;
+    if path == Some("") {
+        Err("the path after = is empty".into())
+    } else {
+        Ok(Export { format, path: path.map(PathBuf::from) })
+    }
+}
+
+fn rate(text: &str) -> Result<f64, String> {
+    text.parse().ok().filter(|rate| (0.01..=1e6).contains(rate)).ok_or("expected a number from 0.01 to 1000000".into())
+}
+
+impl Arguments {
+    /// Parses and checks the command line, or exits.
+    pub fn read() -> Arguments {
+        let mut arguments: Arguments = cli::parse(PROGRAM);
+        arguments.check().unwrap_or_else(|message| cli::wrong_usage(PROGRAM, &message));
+        arguments
+    }
+
+    fn check(&mut self) -> Result<(), String> {
+        match (self.output.take(), &mut self.export[..]) {
+            (None, _) => {}
+            (path, []) => self.export.push(Export { format: Format::Text, path }),
+            (path, [only @ Export { path: None, .. }]) => only.path = path,
+            _ => {
+                return Err(
+                    "--output needs a single --export without a path; use --export FORMAT=PATH for several".into()
+                );
+            }
+        }
+        let is_clash = |a: &Export, b: &Export| {
+            a.path == b.path && (a.path.is_some() || a.format == b.format) && a.path != Some("-".into())
+        };
+        if self.export.iter().enumerate().any(|(index, a)| self.export[..index].iter().any(|b| is_clash(a, b))) {
+            return Err("two exports would be written to the same file".into());
+        }
+        let is_same_file =
+            |a: &PathBuf, b: &PathBuf| a == b || a.canonicalize().is_ok_and(|a| b.canonicalize().is_ok_and(|b| a == b));
+        let mut written = self.export.iter().filter_map(|export| export.path.as_ref());
+        if written.any(|path| {
+            [&self.save, &self.open, &self.diff].into_iter().flatten().any(|recording| is_same_file(path, recording))
+        }) || self.save.as_ref().zip(self.diff.as_ref()).is_some_and(|(save, base)| is_same_file(save, base))
+        {
+            return Err("a recording would be overwritten; give each file a path of its own".into());
+        }
+        if self.diff.is_some() && self.export.iter().any(|export| !export.format.can_show_diff()) {
+            return Err("--diff can be shown as text, flamegraph or json only".into());
+        }
+        if self.from.zip(self.to).is_some_and(|(from, to)| from >= to) {
+            return Err("--from must be earlier than --to".into());
+        }
+        if !self.is_live()
+            && self.open.is_none()
+            && (self.duration.is_some() || self.save.is_some() || (self.export.is_empty() && self.diff.is_none()))
+        {
+            return Err("give a process (rtop --attach PID), a command after --, or a recording (--open FILE)".into());
+        }
+        // A recording may have more metrics than a live run.
+        let unknown =
+            rstack_tools::export::Report::new(&self.empty_profile(), &self.choices()).err().filter(|_| self.is_live());
+        unknown.map_or(Ok(()), |error| Err(error.to_string()))
+    }
+
+    pub fn target(&self) -> Option<&str> {
+        self.attach.as_deref().or(self.target.as_deref())
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.target().is_some() || !self.command.is_empty()
+    }
+
+    pub fn choices(&self) -> Choices {
+        let filter = Filter { threads: self.threads.clone(), focus: self.focus.clone(), ignore: self.ignore.clone() };
+        Choices { metric: self.metric.clone(), filter, by_thread: self.by_thread, full_names: self.full_names }
+    }
+
+    pub fn empty_profile(&self) -> Profile {
+        let microseconds = |time: Duration| time.as_micros() as u64;
+        let needs_timeline = self.export.iter().any(|export| export.format == Format::Firefox);
+        Profile::new(self.from.map_or(0, microseconds)..self.to.map_or(u64::MAX, microseconds), needs_timeline)
+    }
+}

@@ -1,0 +1,187 @@
+//! A live run, from attaching or starting the target to the exports.
+
+use crate::arguments::Arguments;
+use crate::{deliver, screen, tell};
+use rstack_tools::capture::Settings;
+use rstack_tools::profile::Profile;
+use rstack_tools::recording::{Writer, store};
+use rstack_tools::sampler::{Options, Session};
+use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
+use rstack_tools::sys::{self, Tid};
+use rstack_tools::target::{self, Process};
+use rstack_tools::{Error, Result, cli, text};
+use std::io::{self, IsTerminal, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, Command};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+/// Descriptors that are left for modules, debug files, exports and the like.
+const RESERVED_FILES: u64 = 48;
+const POLL: Duration = Duration::from_millis(20);
+
+pub fn take_signal(timeout: Duration) -> Option<Received> {
+    signal::take(&[ENDING.as_slice(), &SUSPENDING].concat(), timeout)
+}
+
+pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Result<u8> {
+    let attached = arguments.target().map(target::find_process).transpose()?;
+    attached.iter().try_for_each(Process::check_access)?;
+    let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
+    // The command starts before we block any signal or raise any limit, which it would inherit.
+    let mut child = None;
+    let process = match (attached, arguments.command.split_first()) {
+        (Some(process), _) => process,
+        (None, command) => {
+            let (program, rest) = command.expect("a live run has a target or a command");
+            let started = Command::new(program)
+                .args(rest)
+                .spawn()
+                .map_err(Error::io(format!("cannot run {}", program.display())))?;
+            Process::open(child.insert(started).id() as Tid)?
+        }
+    };
+    // They stay blocked to the end, so that a second signal cannot cut an export short.
+    std::mem::forget(Blocked::while_tracing());
+    signal::survive_size_limit();
+    let status = profile(Arc::new(process), saved, child.as_ref(), arguments, base, with_ui);
+    let Some(child) = child else { return status };
+    let status = status.unwrap_or_else(|error| {
+        tell(error);
+        cli::FAILED
+    });
+    wait_for(child).map(|of_child| if of_child == 0 { status } else { of_child })
+}
+
+fn profile(
+    process: Arc<Process>,
+    saved: Option<Writer>,
+    child: Option<&Child>,
+    arguments: &Arguments,
+    base: Option<&Profile>,
+    with_ui: bool,
+) -> Result<u8> {
+    // A command that has already finished gives an empty profile. One that we may not read is an error.
+    if child.is_some()
+        && let Err(error) = process.check_access()
+        && process.find_live_thread()
+    {
+        return Err(error);
+    }
+    let pid = process.pid();
+    let recording = saved.inspect(|saved| store::link(&saved.path, pid)).or_else(|| {
+        store::create(pid)
+            .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))
+            .ok()
+    });
+    let files = sys::own::raise_file_limit();
+    // With --children, each process needs a descriptor of its own.
+    let spare_files =
+        (files.saturating_sub(RESERVED_FILES) / if arguments.children { 2 } else { 1 }).min(1 << 20) as usize;
+    let capture = Settings { no_stop: arguments.no_stop, spare_files, ..Settings::default() };
+    let options = Options {
+        rate_hz: arguments.rate,
+        duration: arguments.duration,
+        children: arguments.children,
+        is_ours: child.is_some(),
+        capture,
+    };
+    let download = Arc::new(Mutex::new(None));
+    let shown = Arc::clone(&download);
+    let catalog = arguments.search.catalog(Box::new(move |line| {
+        if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
+    }));
+    let session = Session::start(process, options, catalog, arguments.empty_profile(), recording)?;
+    let mut failures = Vec::new();
+    if with_ui {
+        failures.extend(screen::show(&session.profile, Some(&session), &arguments.choices(), &download).err());
+        session.cancel_downloads();
+    } else {
+        record(&session, child, arguments.duration);
+    }
+    session.detach();
+    while !session.is_drained() {
+        if take_signal(Duration::from_millis(2)).is_some_and(|received| handle(received, Some(&session), child)) {
+            session.cancel_downloads();
+        }
+    }
+    if session.has_target_exited() && child.is_none() {
+        tell(format_args!("process {pid} has exited"));
+    }
+    let profile = Arc::clone(&session.profile);
+    let finished = session.finish();
+    failures.extend(finished.error);
+    let profile = rstack_tools::lock(&profile);
+    let mut status = deliver(&profile, base, arguments, !with_ui || base.is_some())?;
+    if profile.achieved_hz() < 0.8 * arguments.rate && profile.seconds() * arguments.rate > 20.0 {
+        tell(format_args!(
+            "sampled at {:.0} Hz, lower than the {} Hz asked for; each sample is weighed by its measured time",
+            profile.achieved_hz(),
+            arguments.rate
+        ));
+    }
+    match finished.recording {
+        Some(Writer { path, failure: Some(why), .. }) => {
+            tell(format_args!("the recording {} is cut short: {why}", text::from_path(&path)));
+            status = status.max(u8::from(arguments.save.is_some()));
+        }
+        Some(Writer { path, .. }) if with_ui && arguments.export.is_empty() => {
+            tell(format_args!("recorded to {}; `rtop --export FORMAT` exports it", text::from_path(&path)));
+        }
+        _ => {}
+    }
+    failures.iter().for_each(tell);
+    Ok(if failures.is_empty() { status } else { cli::FAILED })
+}
+
+/// Acts on a signal, and returns whether it asks us to finish.
+fn handle(received: Received, session: Option<&Session>, child: Option<&Child>) -> bool {
+    match (SUSPENDING.contains(&received.signal), session, child) {
+        (true, Some(session), _) => session.while_paused(signal::suspend_self),
+        (true, None, _) => signal::suspend_self(),
+        // The terminal has sent it to the command too.
+        (false, _, Some(child)) if !received.is_from_terminal => signal::forward(child, received.signal),
+        _ => {}
+    }
+    ENDING.contains(&received.signal)
+}
+
+/// Waits for the end of a run without the UI. A command decides for itself what a signal means.
+fn record(session: &Session, child: Option<&Child>, duration: Option<Duration>) {
+    let shows_progress = io::stderr().is_terminal() && child.is_none();
+    let (start, mut shown) = (Instant::now(), 0);
+    let of = duration.map_or(String::new(), |duration| format!(" of {:.0}", duration.as_secs_f64()));
+    while !session.has_ended() {
+        if take_signal(POLL).is_some_and(|received| handle(received, Some(session), child)) && child.is_none() {
+            session.cancel_downloads();
+            break;
+        }
+        if shows_progress && start.elapsed().as_secs() > shown {
+            shown = start.elapsed().as_secs();
+            let profile = rstack_tools::lock(&session.profile);
+            let threads = text::count(profile.threads.iter().filter(|thread| !thread.has_exited).count(), "thread");
+            let deadlock = if profile.deadlocks.is_empty() { "" } else { ", DEADLOCK" };
+            let line = format!(
+                "\r\x1b[Krecording: {shown}{of} s, {threads}, {:.0} Hz{deadlock} (Ctrl-C ends it)",
+                profile.achieved_hz()
+            );
+            drop(profile);
+            let _ = io::stderr().write_all(line.as_bytes());
+        }
+    }
+    if shown > 0 {
+        let _ = io::stderr().write_all(b"\r\x1b[K");
+    }
+}
+
+/// The command's exit status, as a shell gives it.
+fn wait_for(mut child: Child) -> Result<u8> {
+    loop {
+        if let Some(status) = child.try_wait().map_err(Error::io("cannot wait for the command"))? {
+            return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
+        }
+        if let Some(received) = take_signal(POLL) {
+            handle(received, None, Some(&child));
+        }
+    }
+}
