@@ -20,7 +20,9 @@ impl Names {
         let first = functions.iter().map(|function| if whole { &function.name } else { &function.short_name }.clone());
         let threads = profile.threads.iter().map(|thread| format!("{} (LWP {})", thread.name, thread.tid));
         let mut names: Vec<String> = first.chain(threads).collect();
-        let module = |index: usize| profile.module_path(functions[index].module).map(text::file_name);
+        let module = |index: usize| {
+            profile.module_path(functions[index].module).map(|path| text::file_name(path).trim_matches(['[', ']']))
+        };
         let file = |index: usize| profile.file(functions[index].file);
         let refinements: [&dyn Fn(usize) -> Option<String>; 5] = [
             &|index| Some(functions[index].name.clone()),

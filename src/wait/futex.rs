@@ -226,8 +226,14 @@ pub fn interpret(call: &Syscall, evidence: &Evidence, clues: Clues, mut is_threa
         {
             glibc_mutex
         }
-        // glibc waits on one of two neighbouring words. Where the first lies depends on the version.
-        (Family::Pthread, Kind::Condvar) => meaning(kind, Some(-((futex % 8) as i64)), Owner::NotRecorded),
+        // glibc has a futex for each of two groups of waiters. They are at 40 in the layout that counts each group's
+        // waiters 24 bytes before, and at 32 in the later one.
+        (Family::Pthread, Kind::Condvar) => {
+            let group = (futex % 8) as i64;
+            let counts = word(-24).zip(word(-4 - group)).map(|(in_group, all)| (in_group >> 1, all >> 3));
+            let is_older = value == 0 && counts.is_some_and(|(in_group, all)| (1..=all).contains(&in_group));
+            meaning(kind, Some(-group - if is_older { 40 } else { 32 }), Owner::NotRecorded)
+        }
         (Family::Pthread, Kind::Join) => {
             meaning(kind, None, if value > 2 || is_thread(value) { Owner::At(0) } else { Owner::NotRecorded })
         }

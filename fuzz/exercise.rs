@@ -1,0 +1,99 @@
+//! Running everything that parses untrusted bytes. The fuzzer and the property tests share this.
+
+use rstack_tools::arch::Registers;
+use rstack_tools::export::{Choices, Format, Report};
+use rstack_tools::module::elf::Elf;
+use rstack_tools::module::{Catalog, Placed, Site, Svma};
+use rstack_tools::profile::Profile;
+use rstack_tools::symbol::{Symbolizer, name};
+use rstack_tools::target::{maps, thread};
+use rstack_tools::unwind::{CodeMap, Memory, Options, Unwinder};
+use std::io::{Read, Write};
+
+const STACK: u64 = 0x7000_0000;
+
+/// One module, and a stack that is full of addresses in it.
+struct World(Placed, Vec<u64>);
+
+impl Memory for World {
+    fn word(&self, address: u64) -> Option<u64> {
+        self.1.get((address.checked_sub(STACK)? / 8) as usize).copied()
+    }
+}
+
+impl CodeMap for &World {
+    fn site(&mut self, address: u64) -> Site {
+        if self.0.module.elf.is_code(Svma(address)) { Site::Module(self.0) } else { Site::NotCode }
+    }
+}
+
+/// Looks up and unwinds addresses all over the file's code. Returns how many had a name.
+pub fn elf(bytes: Vec<u8>) -> usize {
+    let Ok(elf) = Elf::parse(bytes.leak()) else { return 0 };
+    let code = elf.segments.iter().filter(|segment| segment.is_load() && segment.executable).take(2);
+    let spread = |start: u64, size: u64| (0..64).map(move |step| start.wrapping_add(size / 64 * step));
+    let addresses = code.flat_map(|segment| spread(segment.address, segment.memory_size)).collect();
+    let world = World(Placed { module: Catalog::default().adopt("/nowhere/module".into(), elf), bias: 0 }, addresses);
+    let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
+    let mut named = 0;
+    for &address in &world.1 {
+        named += usize::from(symbols.at(world.0.module, Svma(address)).calls[0].function.is_some());
+        symbols.variable(world.0.module, Svma(address));
+        let stack =
+            unwinder.unwind(Registers::at(address, STACK), &world, &mut &world, Options { fast: true, search: true });
+        stack.frames.iter().take(2).for_each(|frame| drop(symbols.all_names(frame)));
+    }
+    named
+}
+
+/// Opens a recording and writes every format. Returns whether it opened.
+pub fn recording(bytes: &[u8]) -> bool {
+    let Ok(profile) = rstack_tools::recording::read(bytes, Profile::new(0..u64::MAX, true), None) else { return false };
+    for metric in ["wall", "lock-blame"] {
+        let choices = Choices { metric: metric.into(), by_thread: true, ..Choices::default() };
+        let report = Report::new(&profile, &choices).unwrap();
+        for format in [
+            Format::Callgrind,
+            Format::Pprof,
+            Format::Folded,
+            Format::Flamegraph,
+            Format::Firefox,
+            Format::Text,
+            Format::Json,
+        ] {
+            format.write(&report, (metric != "wall").then_some(&report), &mut std::io::sink()).unwrap();
+        }
+    }
+    true
+}
+
+/// A recording with these records in one chunk, made from the documented layout alone.
+pub fn recording_of(records: &[u8]) -> Vec<u8> {
+    let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::none());
+    encoder.write_all(records).unwrap();
+    let packed = encoder.finish().unwrap();
+    let words = [1, packed.len() as u32, records.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
+    [b"\x89RTOP\r\n\x1a", words.as_flattened(), &packed].concat()
+}
+
+/// The reverse, for a recording that is known to be good.
+pub fn records_of(recording: &[u8]) -> Vec<u8> {
+    let (mut rest, mut records) = (&recording[12..], Vec::new());
+    while let Some(size) = rest.first_chunk().map(|size| u32::from_le_bytes(*size) as usize) {
+        flate2::read::DeflateDecoder::new(&rest[12..12 + size]).read_to_end(&mut records).unwrap();
+        rest = &rest[12 + size..];
+    }
+    records
+}
+
+pub fn text(bytes: &[u8]) {
+    let mappings = maps::parse(bytes);
+    assert!(mappings.windows(2).all(|pair| pair[0].range.end <= pair[1].range.start));
+    let _ = (
+        thread::Stat::parse(bytes),
+        thread::Position::parse(bytes),
+        thread::Schedule::parse(bytes),
+        thread::parse_kernel_stack(bytes),
+    );
+    assert!(!rstack_tools::text::printable(&name::shorten(&name::demangle(bytes))).contains(char::is_control));
+}

@@ -1,0 +1,61 @@
+//! Building fixtures from source, once for each recipe.
+
+use super::{command, run};
+use std::collections::HashMap;
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use tempfile::TempDir;
+
+pub fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+}
+
+/// The number of the line that has this comment.
+pub fn line_of(name: &str, comment: &str) -> u64 {
+    let text = fs::read_to_string(source(name)).unwrap();
+    text.lines().position(|line| line.contains(&format!("/* {comment} */"))).expect("no such comment") as u64 + 1
+}
+
+/// A directory that any user can enter.
+pub fn scratch() -> TempDir {
+    let directory = tempfile::tempdir().unwrap();
+    fs::set_permissions(&directory, Permissions::from_mode(0o755)).unwrap();
+    directory
+}
+
+/// Runs shell commands in a directory. `$F` is the directory of the fixtures.
+#[track_caller]
+pub fn shell(directory: &Path, script: &str) -> String {
+    let mut shell = command("sh");
+    shell.args(["-ec", script]).current_dir(directory).env("F", source(""));
+    run(shell.env("GOCACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("go")).env("GOFLAGS", "-buildvcs=false"))
+        .ok()
+        .stdout
+}
+
+/// The file `fixture` that the script makes.
+pub fn built_by(script: &str) -> PathBuf {
+    static BUILT: LazyLock<Mutex<HashMap<String, Arc<OnceLock<PathBuf>>>>> = LazyLock::new(Mutex::default);
+    let slot = Arc::clone(BUILT.lock().unwrap().entry(script.to_owned()).or_default());
+    let build = || {
+        let name = format!("{}-{:08x}", env!("CARGO_CRATE_NAME"), crc32fast::hash(script.as_bytes()));
+        let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let _ = fs::remove_dir_all(&directory);
+        fs::create_dir_all(&directory).unwrap();
+        shell(&directory, script);
+        directory.join("fixture")
+    };
+    slot.get_or_init(build).clone()
+}
+
+/// A C or C++ fixture, optimised and with debug information unless `flags` say otherwise.
+pub fn fixture_with(name: &str, flags: &str) -> PathBuf {
+    let compiler = if name.ends_with(".cpp") { "g++ -std=c++17" } else { "gcc" };
+    built_by(&format!("{compiler} -O2 -g -pthread $F/{name} -o fixture {flags}"))
+}
+
+pub fn fixture(name: &str) -> PathBuf {
+    fixture_with(name, "")
+}

@@ -1,0 +1,65 @@
+//! What tests and benchmarks share: building fixtures, running targets and tools, and reading their output.
+//!
+//! Every wait has a deadline, and every child is ended and reaped.
+
+pub mod audit;
+mod build;
+mod output;
+mod peers;
+mod process;
+pub mod servers;
+
+pub use build::*;
+pub use output::*;
+pub use peers::*;
+pub use process::*;
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+/// Far more than anything takes, even on a busy machine.
+pub const DEADLINE: Duration = Duration::from_secs(120);
+
+#[track_caller]
+pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(value) = attempt() {
+            return value;
+        }
+        assert!(start.elapsed() < DEADLINE / 2, "gave up waiting until {what}");
+        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+    }
+}
+
+#[track_caller]
+pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+/// Returns `is_possible`, and says aloud if it is not. The test runner would swallow `eprintln!`.
+pub fn possible(is_possible: bool, needs: &str) -> bool {
+    if !is_possible {
+        let test = std::thread::current().name().unwrap_or_default().to_owned();
+        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}");
+    }
+    is_possible
+}
+
+pub fn is_root() -> bool {
+    rstack_tools::sys::own::uid() == 0
+}
+
+pub fn with_namespaces() -> bool {
+    possible(is_root() && run(command("unshare").args(["-mpf", "true"])).code == Some(0), "root, and namespaces")
+}
+
+#[track_caller]
+pub fn assert_near(what: &str, value: f64, expected: f64, tolerance: f64) {
+    assert!((value - expected).abs() <= tolerance, "{what} is {value:.2}, not within {tolerance:.2} of {expected:.2}");
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}

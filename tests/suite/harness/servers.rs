@@ -1,0 +1,51 @@
+//! Real programs as targets. Servers listen on loopback only.
+
+use super::{Running, command, source, spawn, until};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+
+pub const PYTHON: &str = "/usr/bin/python3";
+
+/// A command whose process we may attach to under Yama too, as the fixtures arrange for themselves.
+pub fn attachable(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut wrapper = command(super::fixture("attachable.c"));
+    wrapper.arg(program);
+    wrapper
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+pub fn await_port(port: u16) {
+    until("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+}
+
+pub fn redis(directory: &Path) -> (Running, u16) {
+    let port = free_port();
+    let server = spawn(
+        attachable("redis-server")
+            .args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()])
+            .current_dir(directory),
+    );
+    await_port(port);
+    (server, port)
+}
+
+/// It ends by itself after `requests` of each kind, and at the first error.
+pub fn redis_load(port: u16, requests: u64) -> Running {
+    let arguments = format!("-h 127.0.0.1 -p {port} -c 8 -P 16 -r 10000 -n {requests} -t set,get,incr,zadd --csv");
+    spawn(command("redis-benchmark").args(arguments.split(' ')))
+}
+
+/// With threads in several waits, and with `busy` one that computes.
+pub fn python(busy: bool) -> Running {
+    spawn(attachable(PYTHON).arg(source("stacks/threads.py")).args(busy.then_some("busy"))).ready()
+}
+
+pub fn node() -> Running {
+    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let flags = ["--perf-basic-prof", "--no-logfile-per-isolate", "--logfile=/dev/null"];
+    spawn(attachable("node").args(flags).arg(source("stacks/hot.js")).current_dir(directory)).ready()
+}

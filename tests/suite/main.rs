@@ -1,0 +1,19 @@
+//! The built programs against real processes, by behaviour.
+
+pub mod harness;
+
+mod commands;
+mod corrupt;
+mod debug_files;
+mod dumps;
+mod exports;
+mod harm;
+mod locks;
+mod names;
+mod numbers;
+mod real_programs;
+mod recordings;
+mod refusals;
+mod stacks;
+mod ui;
+mod waits;

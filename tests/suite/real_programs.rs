@@ -1,0 +1,51 @@
+//! Debian's own builds, against other tools and against our own slower unwinder.
+
+use crate::harness::audit::audit;
+use crate::harness::*;
+use std::time::Duration;
+
+const LIMIT: Duration = Duration::from_secs(20);
+
+#[test]
+fn blocked_threads_agree_with_eu_stack_and_gdb() {
+    let directory = scratch();
+    let (redis, python) = (servers::redis(directory.path()).0.settled(1), servers::python(false).settled(0));
+    for (target, peer) in [&redis, &python]
+        .into_iter()
+        .flat_map(|target| [(target, by_eu_stack as fn(i32) -> Addresses), (target, by_gdb)])
+    {
+        assert!(agree_with(peer, target.pid()) >= 4);
+    }
+}
+
+#[test]
+fn samples_under_load_reach_the_root() {
+    let directory = scratch();
+    let check = |name: &str, target: &Running| {
+        let audit = audit(&[target.pid()], 1500, LIMIT);
+        audit.assert_exact();
+        assert!(audit.samples > 100 && audit.root_percent() >= 99.5, "{name}: {audit:?}");
+    };
+    let (redis, port) = servers::redis(directory.path());
+    let load = servers::redis_load(port, 20_000_000);
+    check("redis", &redis);
+    drop(load);
+    check("python", &servers::python(true));
+    check(
+        "go",
+        &spawn(servers::attachable(built_by("go build -ldflags='-s -w' -o fixture $F/stacks/go/chain.go")).arg("busy"))
+            .ready(),
+    );
+}
+
+/// Node.js is built with frame pointers throughout, and has some hundred thousand functions.
+#[test]
+fn a_frame_pointer_worked_out_from_the_code_is_never_wrong() {
+    let script = "const work = () => { for (const name of require('module').builtinModules) try { \
+                  new Function(require('util').inspect(require(name), {depth: 1}).replace(/.*/gs, 'return ' + Math.random()))() } catch {} }; \
+                  setInterval(work, 0); console.log('ready')";
+    let target = spawn(servers::attachable("node").args(["--no-warnings", "-e", script])).ready();
+    let audit = audit(&[target.pid()], 4000, LIMIT);
+    audit.assert_exact();
+    possible(audit.checked_sites > 200, "a Node.js that is built with frame pointers");
+}

@@ -1,0 +1,161 @@
+//! Saving a run, and opening it anywhere, later, or in pieces.
+
+use crate::debug_files::stripped;
+use crate::exports::{FORMATS, all_formats};
+use crate::harness::*;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
+
+#[test]
+fn a_reopened_recording_exports_what_the_live_run_did() {
+    let (live, later) = (scratch(), scratch());
+    shell(live.path(), &format!("cp {} demo", fixture("demo.c").display()));
+    let (target, recording) = (start(live.path().join("demo"), ""), live.path().join("run").display().to_string());
+    rtop(&format!("{target} -d 1.5 --from 0.2 --save {recording} {}", all_formats(live.path()))).ok();
+    drop(target);
+    fs::remove_file(live.path().join("demo")).unwrap();
+    rtop(&format!("--open {recording} --from 0.2 {}", all_formats(later.path()))).ok();
+    for format in FORMATS {
+        assert!(
+            fs::read(live.path().join(format)).unwrap() == fs::read(later.path().join(format)).unwrap(),
+            "{format} differs"
+        );
+    }
+    assert_has(&fs::read_to_string(later.path().join("text")).unwrap(), "mutex accounts_lock");
+}
+
+#[test]
+fn the_last_few_runs_are_kept_for_their_user_alone() {
+    let (state, target) = (scratch(), start(fixture("demo.c"), ""));
+    let tool = |arguments: &str| run(command(RTOP).env("XDG_STATE_HOME", state.path()).args(arguments.split(' ')));
+    tool("--export json=-").fails(1, "there is no recording");
+    fs::create_dir_all(state.path().join("other")).unwrap();
+    for rate in 91..=97 {
+        tool(&format!("{target} -d 0.05 -r {rate}")).ok();
+    }
+    assert_eq!(tool("--export json=-").ok().json()["rate_hz"], 97);
+    let modes: Vec<u32> = fs::read_dir(state.path().join("rtop"))
+        .unwrap()
+        .map(|entry| entry.unwrap().metadata().unwrap().permissions().mode() & 0o777)
+        .collect();
+    assert_eq!(modes, [0o600; 5]);
+    tool(&format!("{target} -d 0.05 -r 50 --save {}/other/run", state.path().display())).ok();
+    assert_eq!(tool("--export json=-").ok().json()["rate_hz"], 50);
+}
+
+#[test]
+fn a_killed_run_or_a_full_disk_leaves_a_recording_that_opens() {
+    let (directory, target) = (scratch(), start(fixture("demo.c"), ""));
+    let path = directory.path().join("run").display().to_string();
+    let tool = start_rtop(&format!("{target} --save {path}")).sampling();
+    let seconds = || {
+        Some(rtop(&format!("--open {path} --export json=-")))
+            .filter(|output| output.code == Some(0))
+            .map(|output| number(&output.json()["duration_s"]))
+    };
+    until("a second has been written", || seconds().is_some_and(|seconds| seconds > 1.0));
+    signal(tool.pid(), libc::SIGKILL);
+    tool.finish();
+    let output = rtop(&format!("--open {path}")).ok();
+    assert!(output.stderr.contains("cut short") && output.stdout.contains("compound_interest"), "{output:?}");
+    let script = format!("ulimit -f 8; exec {RTOP} {target} -d 3 -r 1000 --save {path} --export json=-");
+    let limited = run(command("sh").args(["-c", &script])).exits(1);
+    assert!(
+        limited.stderr.contains("is cut short: File too large") && number(&limited.json()["duration_s"]) >= 3.0,
+        "{}",
+        limited.stderr
+    );
+    assert!(seconds().unwrap() < 3.0);
+}
+
+/// Recordings of released formats, in hex. They must open in every later release: never make them anew.
+pub fn released(version: u32) -> Vec<u8> {
+    let text = fs::read_to_string(source(&format!("recordings/version-{version}.hex"))).unwrap();
+    rstack_tools::text::from_hex(&text.replace('\n', "")).unwrap()
+}
+
+#[test]
+fn version_1_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(1)).unwrap();
+    let options = format!("--open {}/run", directory.path().display());
+    let expected = |name: &str| fs::read_to_string(source(&format!("recordings/version-1.{name}"))).unwrap();
+    for metric in ["wall", "lock-blame"] {
+        assert_eq!(
+            rtop(&format!("{options} --by-thread --metric {metric} --export folded=-")).ok().stdout,
+            expected(metric)
+        );
+    }
+    let profile = summary(options);
+    assert!(
+        profile["complete"] == true
+            && profile["locks"][0]["name"] == "accounts_lock"
+            && list(&profile["threads"]).len() == 7,
+        "{profile}"
+    );
+}
+
+#[test]
+fn other_files_get_a_clear_message() {
+    let (directory, good) = (scratch(), released(1));
+    let with = |at: usize, bytes: &[u8]| [&good[..at], bytes, &good[at + bytes.len()..]].concat();
+    let files = [
+        (Vec::new(), "it is empty"),
+        (b"events: wall\n".to_vec(), "not an rtop recording"),
+        (with(8, &[2]), "version 2, and this rtop reads up to version 1"),
+        (with(12, &[255; 4]), "impossible size"),
+        (with(good.len() / 2, b"damage"), "it is corrupt"),
+    ];
+    for (bytes, message) in files {
+        fs::write(directory.path().join("run"), bytes).unwrap();
+        rtop(&format!("--open {}/run", directory.path().display())).fails(1, message);
+    }
+    rtop("--open /dev/zero").fails(1, "not an rtop recording");
+    rtop("--open /tmp").fails(1, "Is a directory");
+}
+
+#[test]
+fn names_that_the_server_lacked_are_added_later() {
+    let (directory, target) = (scratch(), start(stripped(), "").settled(1));
+    let path = directory.path().join("run").display().to_string();
+    assert_eq!(folded(format!("{target} -d 0.3 --save {path}")).under("middle"), 0.0);
+    let output = rtop(&format!(
+        "--open {path} --export folded=- --debuginfo-path {}",
+        stripped().with_file_name("away").display()
+    ))
+    .ok();
+    assert_has(&output.stdout, "outer;middle;folded_in;leaf");
+    assert!(!output.stderr.contains("fixture"), "{}", output.stderr);
+}
+
+#[test]
+fn a_diff_is_by_name_and_by_the_second() {
+    let directory = scratch();
+    let record = |name: &str, flags, phases, seconds| {
+        let path = directory.path().join(name).display().to_string();
+        rtop(&format!("{} -d {seconds} --save {path}", start(fixture_with("numbers/split.c", flags), phases))).ok();
+        path
+    };
+    let options = format!("--diff {} --open {}", record("base", "-O2", "50 150", 1), record("new", "-O1", "150 50", 3));
+    let changes = summary(&options)["diff"].take();
+    let growth = |name| {
+        (number(&named(&changes, name)["total_per_s"][1]) - number(&named(&changes, name)["total_per_s"][0])) / 1e6
+    };
+    [("work", 0.5), ("rest", -0.5), ("main", 0.0)]
+        .into_iter()
+        .for_each(|(name, expected)| assert_near(name, growth(name), expected, 0.15));
+    let text = rtop(&options).ok().stdout;
+    let (grew, shrank) = text.split_once("Grew, by total").unwrap().1.split_once("Shrank").unwrap();
+    assert!(grew.contains("  work\n") && shrank.contains("  rest\n"), "{text}");
+    let svg = rtop(&format!("{options} --export flamegraph=-")).ok().stdout;
+    let graph = roxmltree::Document::parse(&svg).unwrap();
+    let is_red = |name| {
+        let frame = graph.descendants().find(|node| node.attribute("data-name") == Some(name)).unwrap();
+        let fill = frame.children().find_map(|node| node.attribute("fill")).unwrap();
+        fill[1..3] > fill[5..7]
+    };
+    assert!(is_red("work") && !is_red("rest"));
+    rtop(&format!("{options} --export pprof")).fails(2, "--diff can be shown as");
+    assert!(Path::new(&directory.path().join("base")).exists());
+}
