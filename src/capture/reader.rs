@@ -55,7 +55,7 @@ impl Reader {
         };
         // The mappings that we know may be older than the stack. What is there now may also be newer than it.
         let changed = stray.is_some_and(|address| space.has_changed_at(address));
-        if changed || !space.confirm(&stack.modules(), |range| snapshot.bytes(range)) {
+        if changed || !space.confirm(&stack.modules(), |range| snapshot.outcome(range)) {
             return Err(Stack::missing(End::CodeChanged));
         }
         match stack.end {

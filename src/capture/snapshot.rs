@@ -61,6 +61,12 @@ impl Snapshot {
             .get(..(range.end - range.start) as usize)
     }
 
+    /// As [`Snapshot::bytes`], but empty for a range that was asked for and could not be read.
+    pub(super) fn outcome(&self, range: Range<u64>) -> Option<&[u8]> {
+        self.bytes(range.clone())
+            .or_else(|| self.parts.iter().any(|part| part.range.start == range.start).then_some(&[]))
+    }
+
     /// The ranges that ended because we asked for no more, not because the memory did.
     pub(super) fn whole_ranges(&self) -> impl Iterator<Item = &Range<u64>> {
         self.parts.iter().filter(|part| part.is_whole).map(|part| &part.range)

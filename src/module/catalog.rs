@@ -31,6 +31,9 @@ impl Catalog {
         if let Some(&module) = crate::lock(&self.modules).get(&identity).filter(|module| module.elf.is_intact()) {
             return Some(module);
         }
+        if loaded.is_outdated(process) {
+            return None;
+        }
         let file = loaded.open_file(process, &self.search);
         let from_memory = file.is_none();
         let elf = file.or_else(|| loaded.read_image(process))?;

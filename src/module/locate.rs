@@ -9,7 +9,7 @@ use crate::sys::fs::{open_regular, open_regular_in};
 use crate::target::Process;
 use crate::target::maps::Mapping;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 
 /// How many mappings may lie between a module's header and an address in it.
 const LOOK_BACK: usize = 32;
@@ -82,6 +82,20 @@ impl<'a> Loaded<'a> {
         })
     }
 
+    /// Whether the very file that `maps` named is another build than memory holds. The mapping has then been replaced.
+    pub fn is_outdated(&self, process: &Process) -> bool {
+        let Mapping { path, file: Some(id), offset: 0, .. } = self.header else { return false };
+        let file = open_regular_in(&process.path("root"), path).ok();
+        let mapped = file.filter(|file| {
+            file.metadata().is_ok_and(|metadata| (metadata.dev(), metadata.ino()) == (id.device, id.inode))
+        });
+        let mut bytes = vec![0; self.witness.bytes.len()];
+        let offset = self.witness.address.wrapping_sub(self.header.range.start);
+        let is_in_mapping = self.header.range.contains(&self.witness.address);
+        is_in_mapping
+            && mapped.is_some_and(|file| file.read_exact_at(&mut bytes, offset).is_ok() && bytes != self.witness.bytes)
+    }
+
     /// The module's file, if any of the ways to it leads to the right one.
     pub fn open_file(&self, process: &Process, search: &Search) -> Option<Elf> {
         let Mapping { range, path, file: Some(id), offset: 0, .. } = self.header else { return None };
@@ -116,6 +130,10 @@ impl<'a> Loaded<'a> {
             let place = &mut image[segment.offset as usize..][..segment.file_size as usize];
             process.read(self.bias.wrapping_add(segment.address), place);
         }
-        Elf::of_memory(image.leak(), self.bias).ok()
+        // It may have been unloaded, and another put in its place, before or while it was read.
+        let mut now = vec![0; self.witness.bytes.len()];
+        let is_same = process.read(self.witness.address, &mut now) == now.len() && now == self.witness.bytes;
+        let elf = Elf::of_memory(is_same.then(|| image.leak())?, self.bias).ok()?;
+        (!self.witness.is_build_id || elf.build_id() == Some(&now)).then_some(elf)
     }
 }

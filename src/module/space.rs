@@ -11,6 +11,8 @@ use std::time::Instant;
 
 /// Reading the mappings may take one part in this many of our time.
 const REFRESH_SHARE: u32 = 10;
+/// A file that cannot be loaded this often in a row is not one that has just been unloaded.
+const MAX_FAILURES: u32 = 4;
 /// The most witnesses that are copied along with each stack.
 const MAX_VOLATILE: usize = 16;
 
@@ -54,6 +56,9 @@ pub struct AddressSpace {
     first_mappings: Vec<Mapping>,
     tenants: FxHashMap<Placed, Tenant>,
     next_refresh: Instant,
+    /// Code was found missing from where the mappings have it, and how often in a row that has happened.
+    is_outdated: bool,
+    failures: u32,
 }
 
 impl AddressSpace {
@@ -67,6 +72,8 @@ impl AddressSpace {
             mappings,
             tenants: FxHashMap::default(),
             next_refresh: Instant::now(),
+            is_outdated: false,
+            failures: 0,
         }
     }
 
@@ -100,8 +107,16 @@ impl AddressSpace {
     }
 
     fn place(&mut self, index: usize) -> Option<Placed> {
-        let loaded = locate::find(&self.process, &self.mappings, index)?;
-        let module = self.catalog.module(&loaded, &self.process)?;
+        let mapping = &self.mappings[index];
+        let loaded = locate::find(&self.process, &self.mappings, index);
+        let module = loaded.as_ref().and_then(|loaded| self.catalog.module(loaded, &self.process));
+        let is_missing = || loaded.is_some() || self.process.read_array::<1>(mapping.range.start).is_none();
+        if module.is_none() && mapping.executable && mapping.file.is_some() && is_missing() {
+            self.failures += 1;
+            self.is_outdated |= self.failures <= MAX_FAILURES;
+        }
+        let (loaded, module) = loaded.zip(module)?;
+        self.failures = 0;
         let placed = Placed { module, bias: loaded.bias };
         let volatile = loaded.header.file.is_some() && !self.first_mappings.contains(loaded.header);
         self.tenants.insert(placed, Tenant { witness: loaded.witness, volatile });
@@ -121,6 +136,29 @@ impl AddressSpace {
     ///
     /// A module that has left, by `dlclose` or `exec`, is forgotten, and the mappings are read again.
     pub fn confirm<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
+        if std::mem::take(&mut self.is_outdated) {
+            self.refresh();
+            return false;
+        }
+        // Of a library that we have only just met, nothing was copied. It may be newer than the stack.
+        let is_of = |witness: &Range<u64>, placed| {
+            self.tenants.get(placed).is_some_and(|tenant| range_of(&tenant.witness) == *witness)
+        };
+        if self
+            .volatile_witnesses()
+            .any(|witness| modules.iter().any(|placed| is_of(&witness, placed)) && copied(witness).is_none())
+        {
+            return false;
+        }
+        self.are_there(modules, copied)
+    }
+
+    /// Whether a module is in its place at this moment.
+    pub fn is_loaded(&mut self, placed: Placed) -> bool {
+        self.are_there(&[placed], |_| None)
+    }
+
+    fn are_there<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
         let is_there = |placed: &&Placed| {
             let Some(Tenant { witness, .. }) = self.tenants.get(placed) else { return false };
             copied(range_of(witness)).map_or_else(

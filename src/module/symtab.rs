@@ -213,7 +213,9 @@ impl SymbolTable {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.symbols.iter().any(|symbol| symbol.name() == name.as_bytes())
+        let starts_so =
+            |symbol: &Symbol| clipped(symbol.strings, symbol.name.into(), name.len() as u64) == name.as_bytes();
+        self.symbols.iter().any(|symbol| starts_so(symbol) && symbol.name().len() == name.len())
     }
 
     /// The name of the function that a GOT entry points to.

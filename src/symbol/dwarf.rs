@@ -41,8 +41,12 @@ const NEEDED: [SectionId; 11] = {
 
 /// The sections that names and lines need, expanded. `split` asks for those of a `.dwo` or `.dwp`.
 fn sections(elf: &Elf, split: bool) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error> + use<>, String> {
-    let present =
-        NEEDED.iter().filter_map(|&id| Some((id, *elf.section(if split { id.dwo_name()? } else { id.name() })?)));
+    // A package's index has entries for these too, and they must lie within their sections.
+    let indexed = [SectionId::DebugLoc, SectionId::DebugLocLists, SectionId::DebugMacinfo, SectionId::DebugMacro];
+    let present = NEEDED
+        .iter()
+        .chain(indexed.iter().filter(|_| split))
+        .filter_map(|&id| Some((id, *elf.section(if split { id.dwo_name()? } else { id.name() })?)));
     let (large, small): (Vec<_>, Vec<_>) =
         present.partition(|(_, section)| section.is_compressed() && section.bytes.len() > LARGE_SECTION);
     let loaded: Result<FxHashMap<_, _>, String> = std::thread::scope(|scope| {

@@ -117,6 +117,11 @@ impl Symbolizer {
         self.module(module).variable(address)
     }
 
+    /// Whether the module is musl's libc, or has it linked in.
+    pub fn has_musl(&mut self, module: &'static Module) -> bool {
+        self.module(module).has_musl()
+    }
+
     pub fn report(&mut self, module: &'static Module) -> ModuleReport {
         self.module(module).report()
     }

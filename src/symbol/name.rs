@@ -48,12 +48,13 @@ pub fn demangle(linkage_name: &[u8]) -> String {
 
 /// Spells the standard library's types as people write them.
 fn tidy(mut name: String) -> String {
-    const SPELLINGS: [(&str, &str); 5] = [
+    const SPELLINGS: [(&str, &str); 6] = [
         ("std::__cxx11::", "std::"),
         ("std::__1::", "std::"),
         ("[abi:cxx11]", ""),
         ("std::basic_string<char, std::char_traits<char>, std::allocator<char> >", "std::string"),
         ("std::basic_string_view<char, std::char_traits<char> >", "std::string_view"),
+        ("std::string >", "std::string>"),
     ];
     for (long, short) in SPELLINGS {
         if name.contains(long) {
@@ -76,7 +77,7 @@ pub fn shorten(name: &str) -> String {
         let Some(length) = operator.map(str::len).or_else(|| group_length(from)) else { return name.to_owned() };
         let group = &from[..length];
         // Not arguments: `<T as Trait>::f` in Rust, `pkg.(*T).f` in Go, and a place in a name that starts with it.
-        let starts_a_part = short.is_empty() || short.ends_with(['.', ' ', '<', '&']);
+        let starts_a_part = short.is_empty() || short.ends_with(['.', ' ', '&']);
         if operator.is_some() || group == "(anonymous namespace)" {
             short.push_str(group);
         } else if starts_a_part {

@@ -32,6 +32,7 @@ pub struct ModuleNames {
     downloaded_symbols: Option<SymbolTable>,
     debug_info: Option<DebugInfo>,
     variables: OnceCell<SymbolTable>,
+    has_musl: OnceCell<bool>,
     cfi: Cfi,
     resolved: FxHashMap<Svma, Arc<Resolved>>,
     by_caller: FxHashMap<(usize, Svma), Option<Arc<Resolved>>>,
@@ -59,6 +60,7 @@ impl ModuleNames {
             debug_file,
             downloaded_symbols,
             variables: OnceCell::new(),
+            has_musl: OnceCell::new(),
             cfi: Cfi::new(module),
             resolved: FxHashMap::default(),
             by_caller: FxHashMap::default(),
@@ -219,6 +221,11 @@ impl ModuleNames {
             0 => name.to_owned(),
             offset => format!("{name}+{offset:#x}"),
         })
+    }
+
+    pub fn has_musl(&self) -> bool {
+        // The first is exported by its dynamic loader, and the second is in every static program.
+        *self.has_musl.get_or_init(|| ["__dls3", "__init_tp"].iter().any(|name| self.symbols().has(name)))
     }
 
     pub fn report(&self) -> ModuleReport {

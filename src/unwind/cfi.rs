@@ -112,8 +112,9 @@ impl Cfi {
         let by_section = || elf.section(".eh_frame").map(|s| Located { bytes: s.bytes, address: s.address });
         let by_header = header.as_ref().and_then(|header| header.eh_frame_ptr().direct().ok());
         let by_header = by_header.map(|address| Located { bytes: elf.bytes_at(Svma(address)), address });
-        let eh_frame = by_header.filter(|found| !found.bytes.is_empty()).or_else(by_section).unwrap_or_default();
-        let header = header.filter(|header| header.table().is_some());
+        let by_header = by_header.filter(|found| !found.bytes.is_empty());
+        let eh_frame = by_header.or_else(by_section).unwrap_or_default();
+        let header = header.filter(|header| by_header.is_some() && header.table().is_some());
         let (section, bases) = (EhFrame::new(eh_frame.bytes, LittleEndian), bases.set_eh_frame(eh_frame.address));
         Cfi {
             module,

@@ -44,3 +44,18 @@ pub fn by_epilogue(exit: &Exit, registers: &Registers, memory: &impl Memory) -> 
     };
     returning_from(registers.sp().wrapping_add(exit.return_address), fp, memory)
 }
+
+/// Out of Go's `asmcgocall`. It keeps the goroutine, and below that its depth, where the Go version likes.
+pub fn to_goroutine(frame_size: u64, registers: &Registers, memory: &impl Memory) -> Result<Registers, End> {
+    /// Where a goroutine's record has the top of its stack.
+    const STACK_TOP: u64 = 8;
+    let noted = |offset: u64| {
+        let (depth, goroutine) =
+            (memory.word(registers.sp().wrapping_add(offset))?, memory.word(registers.sp().wrapping_add(offset + 8))?);
+        ((8..1 << 30).contains(&depth) && depth % 8 == 0 && (1 << 32..1 << 47).contains(&goroutine))
+            .then_some((depth, goroutine))
+    };
+    let (depth, goroutine) =
+        if frame_size == 0 { [40, 0] } else { [0, 40] }.into_iter().find_map(noted).ok_or(End::NoUnwindData)?;
+    returning_from(memory.read(goroutine + STACK_TOP)?.wrapping_sub(depth).wrapping_add(frame_size), None, memory)
+}

@@ -30,6 +30,10 @@ pub enum Method {
     },
     /// Go code that moves between stacks. Only the frame pointer leads across.
     GoSwitch,
+    /// Go's call into C, which has noted on the system stack how deep the goroutine's was.
+    GoToC {
+        frame_size: u64,
+    },
     /// The return address is this far above the stack pointer.
     Plt {
         depth: u64,
@@ -99,6 +103,9 @@ impl ModulePlans {
             return match function.name().strip_prefix(b"runtime.").unwrap_or_default() {
                 // `mcall` and `morestack` leave the goroutine for good and start the scheduler's stack afresh.
                 b"goexit" | b"mstart" | b"rt0_go" | b"mcall" | b"morestack" => Method::Root,
+                b"asmcgocall" if is_return_address => {
+                    Method::GoToC { frame_size: function.frame_size(instruction).unwrap_or(0) }
+                }
                 _ if function.switches_stack() => Method::GoSwitch,
                 name => Method::Go {
                     frame_size: function.frame_size(instruction).unwrap_or(0),

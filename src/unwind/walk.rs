@@ -204,9 +204,19 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
                 let caller = guess::returning_from(slot, if has_saved { saved } else { fp }, memory)?;
                 Ok(Caller { interrupted: injected, ..Caller::exact(caller) })
             }
-            Method::GoSwitch => match guess::by_frame_pointer(registers, memory) {
+            &Method::GoToC { frame_size } => match guess::to_goroutine(frame_size, registers, memory) {
+                Ok(caller) if self.is_return_address(caller.pc()) => Ok(Caller::exact(caller)),
                 Err(end @ End::Unreadable(_)) => Err(end),
-                by_pointer => self.first_plausible([by_pointer, guess::at_entry(registers, memory)]),
+                _ => self.step(&Method::GoSwitch, placed, instruction, registers),
+            },
+            Method::GoSwitch => match guess::by_frame_pointer(registers, memory) {
+                Err(end @ (End::Unreadable(_) | End::NeedsRegister)) => Err(end),
+                by_pointer => {
+                    let is_innermost = self.frames.last().is_some_and(|frame| !frame.is_return_address);
+                    self.first_plausible(
+                        [by_pointer].into_iter().chain(is_innermost.then(|| guess::at_entry(registers, memory))),
+                    )
+                }
             },
             Method::Plt { depth } => guess::returning_from(sp.wrapping_add(*depth), fp, memory).map(Caller::exact),
             Method::Bare { layout, exit } => {

@@ -256,10 +256,8 @@ impl Explainer {
             // What a signal interrupted is not what waits.
             let waiting = frames.iter().take_while(|frame| !frame.is_signal);
             let names: Vec<String> = waiting.flat_map(|frame| symbols.all_names(frame)).collect();
-            let is_musl = frames
-                .first()
-                .and_then(|frame| frame.placed)
-                .is_some_and(|placed| placed.module.name.contains("musl") && placed.module.name.contains(".so"));
+            let is_musl =
+                frames.first().and_then(|frame| frame.placed).is_some_and(|placed| symbols.has_musl(placed.module));
             Clues::of(&names, is_musl)
         })
     }
@@ -275,7 +273,7 @@ impl Explainer {
             if space.mapping(address).is_none() {
                 space.has_changed_at(address);
             }
-            let placed = space.module_at(address).filter(|&placed| space.confirm(&[placed], |_| None))?;
+            let placed = space.module_at(address).filter(|&placed| space.is_loaded(placed))?;
             symbols.variable(placed.module, placed.svma(address))
         };
         self.names.entry(address).or_insert_with(find).clone()

@@ -125,7 +125,7 @@ impl Clues {
                 .iter()
                 .find_map(outer_of)
                 .filter(|_| rule.is_some_and(|rule| matches!(rule.1, Kind::Condvar | Kind::Park))),
-            is_musl: is_musl || names.iter().any(|name| name == "__timedwait_cp" || name == "__wait"),
+            is_musl,
             is_nameless: names.is_empty(),
             restarted: names.iter().take(12).find_map(restarted).map(|(_, kind)| kind),
         }

@@ -99,7 +99,8 @@ fn a_damaged_module_costs_its_own_names_only() {
         fs::write(directory.path().join("bytes"), bytes).unwrap();
         // Written by another process, since a file that one of our threads has open cannot be run.
         shell(directory.path(), "install bytes program; truncate -s 20G program");
-        let output = rstack(&format!("-j {}", start(directory.path().join("program"), "").settled(1))).ok();
+        let target = start(directory.path().join("program"), "").settled(1);
+        let output = rstack(&format!("-j {target}")).ok();
         assert_has(&output.stderr, warning);
         assert_chain(named(&output.process()["threads"], "blocked"), &["pause"]);
     }

@@ -1,7 +1,7 @@
 //! Debug information, wherever it was put.
 
 use crate::harness::*;
-use crate::stacks::assert_c_chain;
+use crate::stacks::{CHAIN, assert_both_threads, assert_c_chain};
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
@@ -45,22 +45,11 @@ fn shared_by_dwz() {
 
 #[test]
 fn split_into_dwo_and_dwp() {
-    for compiler in ["gcc -gdwarf-4", "gcc -gdwarf-5", "clang -gdwarf-5"] {
-        assert_c_chain(
-            &format!(
-                "{compiler} -O2 -gsplit-dwarf -pthread -c $F/stacks/chain.c; link() {{ gcc chain.o -o fixture; }}; link"
-            ),
-            "",
-        );
+    for (compiler, packer) in [("gcc -gdwarf-4", "dwp"), ("gcc -gdwarf-5", ""), ("clang -gdwarf-5", "llvm-dwp")] {
+        let build = format!("{compiler} -O2 -gsplit-dwarf -c $F/stacks/chain.c; gcc -pthread chain.o -o fixture");
+        let packed = (!packer.is_empty()).then(|| format!("{build}; {packer} chain.dwo -o fixture.dwp; rm chain.dwo"));
+        packed.iter().chain([&build]).for_each(|script| assert_both_threads(script, "stacks/chain.c", CHAIN));
     }
-    assert_c_chain(
-        "clang -gdwarf-5 -O2 -gsplit-dwarf -c $F/stacks/chain.c; link() { gcc chain.o -o fixture; }; link",
-        "llvm-dwp chain.dwo -o fixture.dwp; rm *.dwo",
-    );
-    assert_c_chain(
-        "gcc -gdwarf-4 -O2 -gsplit-dwarf -c $F/stacks/chain.c; link() { gcc chain.o -o fixture; }; link",
-        "dwp chain.dwo -o fixture.dwp; rm *.dwo",
-    );
 }
 
 #[test]

@@ -47,7 +47,8 @@ fn a_deadlock_is_explained_with_source_lines() {
 
 #[test]
 fn a_cycle_with_a_timeout_in_it_is_no_deadlock() {
-    rstack(&format!("--check {}", start(fixture("waits/deadlock.c"), "timed").settled(0))).ok();
+    let target = start(fixture("waits/deadlock.c"), "timed").settled(0);
+    rstack(&format!("--check {target}")).ok();
 }
 
 #[test]

@@ -132,7 +132,8 @@ fn static_functions_of_one_name_stay_apart() {
          gcc -g -I$F -pthread main.c left.c right.c -o fixture; objcopy --strip-debug --keep-file-symbols fixture bare",
     );
     for program in [program.with_file_name("bare"), program] {
-        let profile = folded(format!("{} -d 0.2", start(program, "").settled(0)));
+        let target = start(program, "").settled(0);
+        let profile = folded(format!("{target} -d 0.2"));
         assert!(
             profile.under("idle [left.c]") == profile.under("left") && profile.under("idle [right.c]") > 0.0,
             "{profile:?}"

@@ -30,14 +30,16 @@ fn ninety_to_ten_at_any_rate() {
 
 #[test]
 fn a_thread_that_waits_its_turn_is_seen() {
-    let profile = folded(format!("{} -d 3", start(fixture("numbers/turns.c"), "50000")));
+    let target = start(fixture("numbers/turns.c"), "50000");
+    let profile = folded(format!("{target} -d 3"));
     assert_near("the share of waiting", profile.percent("wait_for_turn", "player"), 48.0, 7.0);
     assert_near("the share of work", profile.percent("use_turn", "player"), 48.0, 7.0);
 }
 
 #[test]
 fn time_in_the_kernel_goes_to_the_call_that_caused_it() {
-    let profile = folded(format!("{} -d 2", start(fixture("numbers/flusher.c"), "")));
+    let target = start(fixture("numbers/flusher.c"), "");
+    let profile = folded(format!("{target} -d 2"));
     assert!(
         profile.percent("write_line", "writer") > 90.0 && profile.percent("fflush", "writer") > 30.0,
         "{profile:?}"
@@ -51,7 +53,8 @@ fn work_in_libraries_counts_like_any_other() {
          $cc -DPART=1 -c $source -o part.o; ar rcs libstatic.a part.o; $cc -DPART=2 -shared -fPIC $source -o libshared.so
          $cc $source -L. -lstatic -lshared -Wl,-z,lazy,-rpath,$PWD -o fixture",
     );
-    let profile = folded(format!("{} -d 4", start(program, "")));
+    let target = start(program, "");
+    let profile = folded(format!("{target} -d 4"));
     for (function, share) in [("in_executable", 20.0), ("in_static_library", 30.0), ("in_shared_library", 50.0)] {
         assert_near(function, profile.percent(function, "worker"), share, 5.0);
     }

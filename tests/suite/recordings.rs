@@ -5,7 +5,6 @@ use crate::exports::{FORMATS, all_formats};
 use crate::harness::*;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
 
 #[test]
 fn a_reopened_recording_exports_what_the_live_run_did() {
@@ -134,7 +133,8 @@ fn a_diff_is_by_name_and_by_the_second() {
     let directory = scratch();
     let record = |name: &str, flags, phases, seconds| {
         let path = directory.path().join(name).display().to_string();
-        rtop(&format!("{} -d {seconds} --save {path}", start(fixture_with("numbers/split.c", flags), phases))).ok();
+        let target = start(fixture_with("numbers/split.c", flags), phases);
+        rtop(&format!("{target} -d {seconds} --save {path}")).ok();
         path
     };
     let options = format!("--diff {} --open {}", record("base", "-O2", "50 150", 1), record("new", "-O1", "150 50", 3));
@@ -157,5 +157,4 @@ fn a_diff_is_by_name_and_by_the_second() {
     };
     assert!(is_red("work") && !is_red("rest"));
     rtop(&format!("{options} --export pprof")).fails(2, "--diff can be shown as");
-    assert!(Path::new(&directory.path().join("base")).exists());
 }

@@ -4,7 +4,7 @@ use crate::harness::*;
 use serde_json::{Value, json};
 use std::time::Duration;
 
-const CHAIN: [&str; 4] = ["leaf", "folded_in", "middle", "outer"];
+pub const CHAIN: [&str; 4] = ["leaf", "folded_in", "middle", "outer"];
 
 /// Checks names, lines and inlining, and that `chain`'s own frames are no guesses.
 #[track_caller]

@@ -102,20 +102,25 @@ fn after_another_debugger_has_restarted_the_calls() {
 fn in_a_pid_namespace_and_without_libcs_symbols() {
     if with_namespaces() {
         let directory = scratch();
-        let outer =
-            spawn(command("unshare").arg("-pf").arg(fixture("waits/waits.c")).arg(directory.path().join("lock")))
-                .ready();
+        let outer = spawn(
+            command("unshare")
+                .args(["-pf", "--mount-proc"])
+                .arg(fixture("waits/waits.c"))
+                .arg(directory.path().join("lock")),
+        )
+        .ready();
         settle(outer.child(), 0);
         // Our own view of the debug files and the target's both have to go, so both run in one mount namespace.
         let script = format!(
-            "mount -t tmpfs none /usr/lib/debug || true; exec unshare -pf {} {}/other-lock",
+            "mount -t tmpfs none /usr/lib/debug || true; unshare -pf --mount-proc {} {}/other-lock; true",
             fixture("waits/waits.c").display(),
             directory.path().display()
         );
         let bare = spawn(command("unshare").args(["-m", "sh", "-c", &script])).ready();
-        settle(bare.child(), 0);
+        let inner = children_of(bare.child())[0];
+        settle(inner, 0);
         let output =
-            run(command("nsenter").args(["-m", "-t", &bare.to_string(), RSTACK, "-j", &bare.child().to_string()])).ok();
+            run(command("nsenter").args(["-m", "-t", &bare.to_string(), RSTACK, "-j", &inner.to_string()])).ok();
         assert_has(&output.stderr, "names are missing for");
         assert_held_by_holder(&output.process(), GLIBC);
         assert_held_by_holder(&dump(outer.child()), GLIBC);

@@ -131,6 +131,11 @@ pub fn threads_of(pid: i32) -> Vec<i32> {
         .collect()
 }
 
+pub fn children_of(parent: i32) -> Vec<i32> {
+    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid| status_of(pid, "PPid") == parent.to_string()).collect()
+}
+
 /// A line of a thread's `status`. Empty if it is gone.
 pub fn status_of(tid: i32, key: &str) -> String {
     let status = String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default()).into_owned();
@@ -195,8 +200,7 @@ impl Running {
 
     /// The process that this one, such as `unshare -f`, has started.
     pub fn child(&self) -> i32 {
-        let pids = || fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-        super::eventually("it has a child", || pids().find(|&pid| status_of(pid, "PPid") == self.pid().to_string()))
+        super::eventually("it has a child", || children_of(self.pid()).first().copied())
     }
 
     pub fn thread_named(&self, name: &str) -> i32 {

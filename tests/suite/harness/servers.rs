@@ -46,6 +46,6 @@ pub fn python(busy: bool) -> Running {
 
 pub fn node() -> Running {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let flags = ["--perf-basic-prof", "--no-logfile-per-isolate", "--logfile=/dev/null"];
+    let flags = ["--perf-basic-prof", "--no-logfile-per-isolate", "--logfile=node.log"];
     spawn(attachable("node").args(flags).arg(source("stacks/hot.js")).current_dir(directory)).ready()
 }

@@ -1,0 +1,50 @@
+CARGO ?= cargo
+TOOLS := target/tools
+SCRIPTS_JS := src/export/flamegraph.js fixtures/stacks/hot.js
+
+.PHONY: build demo test lint bench soak fuzz check-install clean
+
+build:
+	$(CARGO) build --release --locked
+
+# The demo lets the descendants of this shell attach, which is what Yama asks for.
+demo: build
+	$(CC) -O2 -g -pthread fixtures/demo.c -o target/demo
+	@target/demo 3600 & demo=$$!; trap 'kill $$demo' EXIT; \
+	while kill -0 $$demo && [ "$$(ls /proc/$$demo/task | wc -l)" -lt 7 ]; do sleep 0.05; done; \
+	if [ -t 0 ] && [ -t 1 ]; then target/release/rtop --attach $$demo; \
+	else target/release/rtop --attach $$demo --duration 3; fi
+
+test:
+	scripts/install-tools test
+	$(CARGO) test --locked --no-fail-fast
+
+lint:
+	scripts/install-tools lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	shellcheck .ci/run scripts/*
+	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures
+	$(TOOLS)/bin/mypy --strict --cache-dir target/mypy fixtures/stacks/threads.py
+	test -z "$$(gofmt -l fixtures)"
+	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/stacks/go/*.go
+	NODE_PATH=$(TOOLS)/node_modules $(TOOLS)/node_modules/.bin/eslint --config .ci/eslint.config.cjs $(SCRIPTS_JS)
+	$(TOOLS)/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 --skipLibCheck \
+		--moduleResolution node --typeRoots $(TOOLS)/node_modules/@types $(SCRIPTS_JS) .ci/flamegraph.d.ts
+
+bench:
+	scripts/install-tools bench
+	$(CARGO) bench --locked --bench compare
+
+soak:
+	scripts/install-tools test
+	$(CARGO) bench --locked --bench compare -- soak
+
+fuzz:
+	scripts/fuzz
+
+check-install:
+	scripts/check-install
+
+clean:
+	$(CARGO) clean

@@ -1,0 +1,36 @@
+//! `cargo bench [-- PART...]`: rstack and rtop beside other tools, in one run. The parts are listed in `PARTS`.
+
+#[path = "../../tests/suite/harness/mod.rs"]
+pub mod harness;
+
+mod growth;
+mod roots;
+mod soak;
+mod speed;
+
+/// Each part, and whether a bare `cargo bench` runs it.
+const PARTS: [(&str, fn(), bool); 5] = [
+    ("dumps", speed::dumps, true),
+    ("sampling", speed::sampling, true),
+    ("roots", roots::run, true),
+    ("growth", growth::run, true),
+    ("soak", soak::run, false),
+];
+
+fn main() {
+    let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
+    if let Some(unknown) = chosen.iter().find(|name| PARTS.iter().all(|part| part.0 != *name)) {
+        panic!("there is no part {unknown}; there are {:?}", PARTS.map(|part| part.0));
+    }
+    for (name, run, is_default) in PARTS {
+        if chosen.iter().any(|wanted| wanted == name) || (chosen.is_empty() && is_default) {
+            println!("\n== {name} ==");
+            run();
+        }
+    }
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
