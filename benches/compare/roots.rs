@@ -74,10 +74,11 @@ fn postgres(directory: &Path) {
     until("it takes the tables", || {
         crate::harness::run(&mut program("pgbench", &format!("{client} -i postgres"))).code == Some(0)
     });
-    let before = children_of(server.pid()).len();
     let load = spawn(&mut program("pgbench", &format!("{client} -n -c 3 -T 15 postgres")));
-    until("the clients are served", || children_of(server.pid()).len() >= before + 3);
-    std::thread::sleep(Duration::from_millis(300));
+    let serves_client = |pid: &i32| {
+        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|title| title.contains("127.0.0.1("))
+    };
+    until("the clients are served", || children_of(server.pid()).into_iter().filter(serves_client).count() == 3);
     report("PostgreSQL", &children_of(server.pid()));
     drop(load);
     against_gdb(server.pid());

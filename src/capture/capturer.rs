@@ -125,6 +125,14 @@ impl Capturer {
         std::mem::take(&mut self.new_refusals)
     }
 
+    /// The CPU time that the scheduler has booked for a thread.
+    pub fn booked_ns(&mut self, tid: Tid) -> Option<u64> {
+        let thread = self.threads.get_mut(&tid)?;
+        let schedule = thread.files.schedule(&thread.process, tid);
+        thread.files.settle(&mut self.settings.spare_files);
+        Some(schedule?.running_ns)
+    }
+
     /// Has these 32-bit words copied along with each stack of the process.
     pub fn watch(&mut self, pid: Tid, addresses: Vec<u64>) {
         if let Some(subject) = self.subjects.get_mut(&pid) {

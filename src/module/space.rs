@@ -188,7 +188,7 @@ impl AddressSpace {
     }
 
     fn refresh(&mut self) {
-        let (start, cpu_before) = (Instant::now(), crate::sys::own::thread_cpu_time());
+        let (start, cpu_before) = (Instant::now(), crate::sys::clock::own_thread());
         let Ok(mappings) = self.process.mappings() else { return };
         let kept = |new: &Mapping| {
             let index = maps::position(&self.mappings, new.range.start).filter(|&old| self.mappings[old] == *new)?;
@@ -199,7 +199,7 @@ impl AddressSpace {
         self.mappings = mappings;
         let present: Vec<Placed> = self.owners.iter().filter_map(|owner| owner.flatten()).collect();
         self.tenants.retain(|placed, _| present.contains(placed));
-        self.next_refresh = start + (crate::sys::own::thread_cpu_time() - cpu_before) * REFRESH_SHARE;
+        self.next_refresh = start + (crate::sys::clock::own_thread() - cpu_before) * REFRESH_SHARE;
     }
 }
 

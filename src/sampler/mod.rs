@@ -3,6 +3,7 @@
 //! One thread looks at the target and does nothing else. Another turns what it saw into names and records.
 
 mod blame;
+mod dormant;
 mod family;
 mod pace;
 mod recorder;

@@ -1,5 +1,6 @@
 //! The sampling loop. A stint lasts from attaching until a pause, and leaves nothing seized when it ends.
 
+use super::dormant::{Dormancy, Wakefulness};
 use super::family::{Births, LoadFile};
 use super::pace::{Cost, Pace, QueueShare};
 use super::{Event, Options, Shared};
@@ -64,6 +65,7 @@ struct Member {
     /// The number of threads when they were last listed. `None` once one has gone.
     listed: Option<usize>,
     watched: Vec<u64>,
+    dormancy: Dormancy,
     /// It was there before we were.
     is_old: bool,
 }
@@ -71,6 +73,7 @@ struct Member {
 struct Followed {
     tid: Tid,
     share: QueueShare,
+    wakefulness: Wakefulness,
     is_pending: bool,
     /// The last tick that found it pending has been reported.
     was_pending: bool,
@@ -159,7 +162,14 @@ impl Stint {
 
     fn adopt(&mut self, process: Arc<Process>, is_old: bool) {
         self.events.push(Event::Process(Arc::clone(&process)));
-        self.members.push(Member { process, threads: Vec::new(), listed: None, watched: Vec::new(), is_old });
+        self.members.push(Member {
+            process,
+            threads: Vec::new(),
+            listed: None,
+            watched: Vec::new(),
+            dormancy: Dormancy::default(),
+            is_old,
+        });
     }
 
     fn tick(&mut self, began: Instant, is_first: bool) {
@@ -177,14 +187,21 @@ impl Stint {
         }
         self.update_members();
         let mut tally = Tally::default();
-        self.look(&mut tally, |_| true);
+        for Member { process, threads, dormancy, .. } in &mut self.members {
+            let wakeful =
+                threads.iter().filter(|thread| !thread.wakefulness.is_dormant(began)).map(|thread| thread.tid);
+            dormancy.check(process.pid(), threads.len(), &wakeful.collect::<Vec<_>>(), &mut self.capturer);
+        }
+        self.look(began, &mut tally, |thread, dormancy| {
+            !(dormancy.is_undisturbed && thread.wakefulness.is_dormant(began))
+        });
         let limit = Instant::now() + STOP_WAIT.min(self.pace.period() / 2);
         while tally.pending > 0 && Instant::now() < limit {
             self.capturer.wait(Duration::from_micros(250));
-            self.look(&mut tally, |thread| thread.is_pending);
+            self.look(began, &mut tally, |thread, _| thread.is_pending);
         }
         let due = self.close_members();
-        let cpu_now = sys::own::thread_cpu_time();
+        let cpu_now = sys::clock::own_thread();
         let on_machine = load.map_or(0.0, |load| f64::from(load.runnable.saturating_sub(1)) / self.cpus.0 as f64);
         let cost = Cost {
             cpu: cpu_now - std::mem::replace(&mut self.cpu_used, cpu_now),
@@ -208,7 +225,7 @@ impl Stint {
     /// Finds new threads, and reads the words that are watched.
     fn update_members(&mut self) {
         let to_watch = crate::lock(&self.setup.shared.to_watch).take();
-        for Member { process, threads, listed, watched, is_old } in &mut self.members {
+        for Member { process, threads, listed, watched, is_old, .. } in &mut self.members {
             let (pid, count) = (process.pid(), process.thread_count());
             if listed.replace(count) != Some(count) {
                 let known: FxHashSet<Tid> = threads.iter().map(|thread| thread.tid).collect();
@@ -217,6 +234,7 @@ impl Stint {
                     threads.push(Followed {
                         tid,
                         share: QueueShare::default(),
+                        wakefulness: Wakefulness::Unseen,
                         is_pending: false,
                         was_pending: false,
                         is_gone: false,
@@ -235,11 +253,12 @@ impl Stint {
         }
     }
 
-    fn look(&mut self, tally: &mut Tally, is_wanted: impl Fn(&Followed) -> bool) {
+    fn look(&mut self, now: Instant, tally: &mut Tally, is_wanted: impl Fn(&Followed, &Dormancy) -> bool) {
         tally.pending = 0;
         for member in &mut self.members {
-            for thread in member.threads.iter_mut().filter(|thread| is_wanted(thread)) {
+            for thread in member.threads.iter_mut().filter(|thread| is_wanted(thread, &member.dormancy)) {
                 let outcome = self.capturer.look(thread.tid);
+                thread.wakefulness.observe(&outcome, now);
                 thread.is_pending = matches!(outcome, Outcome::Pending);
                 match outcome {
                     Outcome::Unchanged => {}

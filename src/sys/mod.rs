@@ -1,6 +1,7 @@
 //! System calls behind safe functions. This is the only module that may use `unsafe`.
 #![allow(unsafe_code)]
 
+pub mod clock;
 pub mod fs;
 pub mod mapped;
 pub mod memory;

@@ -1,7 +1,5 @@
 //! Facts and settings of our own process.
 
-use std::time::Duration;
-
 pub fn uid() -> u32 {
     // SAFETY: no arguments, and it cannot fail.
     unsafe { libc::geteuid() }
@@ -16,14 +14,6 @@ pub fn gid() -> u32 {
 pub fn online_cpus() -> usize {
     // SAFETY: it takes a plain number.
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
-}
-
-/// The CPU time that the calling thread has used.
-pub fn thread_cpu_time() -> Duration {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is a valid place to write to.
-    unsafe { libc::clock_gettime(libc::CLOCK_THREAD_CPUTIME_ID, &mut time) };
-    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
 }
 
 /// Raises our limit on open files as far as allowed, and returns it. Call it before starting any thread.
