@@ -10,7 +10,7 @@ build:
 # The demo lets the descendants of this shell attach, which is what Yama asks for.
 demo: build
 	$(CC) -O2 -g -pthread fixtures/demo.c -o target/demo
-	@target/demo 3600 & demo=$$!; trap 'kill $$demo' EXIT; \
+	@target/demo 3600 & demo=$$!; trap 'kill $$demo' EXIT; trap exit INT TERM HUP; \
 	while kill -0 $$demo && [ "$$(ls /proc/$$demo/task | wc -l)" -lt 7 ]; do sleep 0.05; done; \
 	if [ -t 0 ] && [ -t 1 ]; then target/release/rtop --attach $$demo; \
 	else target/release/rtop --attach $$demo --duration 3; fi

@@ -19,6 +19,14 @@ pub fn was_waiting(result: i64) -> bool {
     matches!(result, INTERRUPTED | RESTART | RESTART_UNLESS_HANDLED | RESTART_WITH_TIME_LEFT)
 }
 
+/// Whether a thread that is returning from the call with this result has been asleep in it, and was woken.
+pub fn has_slept(call: &Syscall, result: i64) -> bool {
+    let is_futex_wait =
+        call.number == SYS_futex && [FUTEX_WAIT, FUTEX_WAIT_BITSET].contains(&(call.int(1) & FUTEX_CMD_MASK));
+    let only_sleeps = is_futex_wait || [SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall].contains(&call.number);
+    only_sleeps && (result == 0 || result == -i64::from(ETIMEDOUT))
+}
+
 /// Whether the call has failed with `EINTR` having done nothing, so that it can run again. `close` is not among these.
 pub fn needs_restart(call: &Syscall, result: i64) -> bool {
     let waits = [SYS_epoll_wait, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_rt_sigtimedwait, SYS_semop, SYS_semtimedop];

@@ -381,6 +381,7 @@ impl Capturer {
         };
         let call = returning.filter(|&(_, result)| calls::was_waiting(result)).map(|(call, _)| call);
         (capture.name, capture.schedule) = (thread.name_now_and_then(), thread.schedule);
+        capture.is_waking = returning.is_some_and(|(call, result)| calls::has_slept(&call, result));
         // A thread that job control had stopped goes back to that stop once we let go.
         let is_suspended = thread.files.was_blocked() && process.stat(thread.tid).is_some_and(|stat| stat.state == 'T');
         if call.is_some() || is_suspended {

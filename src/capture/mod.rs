@@ -50,6 +50,8 @@ pub struct Capture {
     pub stack: Stack,
     /// What the thread is blocked in. `None` for one that is running or waiting for a CPU.
     pub blocked: Option<Evidence>,
+    /// It is on its way out of a sleep, where a runnable thread is more likely to be queued than running.
+    pub is_waking: bool,
     pub schedule: Option<Schedule>,
     /// How long we held the thread to get this.
     pub stopped: Duration,
@@ -67,6 +69,7 @@ impl Capture {
             name: None,
             stack,
             blocked: None,
+            is_waking: false,
             schedule: None,
             stopped: Duration::ZERO,
             kernel: Vec::new(),

@@ -185,26 +185,20 @@ impl<'a> Printer<'a> {
 
     /// The verdict on the threads of the last of several dumps.
     pub fn progress(&mut self, history: &History, dumps: usize, seconds: f64) -> Result<()> {
-        writeln!(self.out, "\n{}", self.paint(BOLD, format_args!("Over {dumps} dumps in {seconds:.1} s")))?;
+        let title = format!("Over {dumps} dumps in {seconds:.1} s");
+        writeln!(self.out, "\n{} (stuck: it did not run at all)", self.paint(BOLD, title))?;
         let verdicts = [
-            (Some(Progress::Stuck), "stuck", "did not run at all"),
-            (Some(Progress::SamePlace), "moving", "ran, and in the same functions each time"),
-            (Some(Progress::Moving), "moving", "ran"),
-            (None, "new", "only in the last dump"),
+            (Some(Progress::Stuck), "stuck", ""),
+            (Some(Progress::SamePlace), "moving", " (the same functions each time)"),
+            (Some(Progress::Moving), "moving", ""),
+            (None, "new", ""),
         ];
-        for (progress, word, meaning) in verdicts {
+        for (progress, word, remark) in verdicts {
             let all = self.dump.processes.iter().flat_map(ProcessDump::shown);
             for thread in all.filter(|thread| history.progress(thread.tid) == progress) {
-                let place = own_code(thread)
-                    .and_then(|line| line.call.function.as_deref())
-                    .map(|name| format!(" in {}", printable(name)));
-                writeln!(
-                    self.out,
-                    "  {word:<6} {} {meaning}; last seen {}{}",
-                    label(thread),
-                    self.activity(thread),
-                    place.map_or(String::new(), |place| format!(",{place}"))
-                )?;
+                let function = own_code(thread).and_then(|line| line.call.function.as_deref());
+                let place = function.map(|name| format!(" in {}", printable(name))).unwrap_or_default();
+                writeln!(self.out, "  {word:<6} {}{place}{remark}: {}", label(thread), self.activity(thread))?;
             }
         }
         Ok(())

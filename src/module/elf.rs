@@ -43,9 +43,14 @@ impl Segment {
     }
 }
 
-/// The program headers, from the first bytes of a file or of its image in memory.
-pub fn segments(head: &[u8]) -> Option<Vec<Segment>> {
+/// Where in the file the program headers are, from its first bytes.
+pub fn program_headers(head: &[u8]) -> Option<Range<u64>> {
     let header = FileHeader64::<LE>::parse(head).ok().filter(|header| header.e_machine(LE) == arch::ELF_MACHINE)?;
+    let size = u64::from(header.e_phnum.get(LE)) * size_of::<elf::ProgramHeader64<LE>>() as u64;
+    Some(header.e_phoff(LE)..header.e_phoff(LE).checked_add(size)?)
+}
+
+pub fn segments(program_headers: &[u8]) -> Vec<Segment> {
     let segment = |h: &elf::ProgramHeader64<LE>| Segment {
         kind: h.p_type(LE),
         executable: h.p_flags(LE).0 & elf::PF_X.0 != 0,
@@ -56,7 +61,7 @@ pub fn segments(head: &[u8]) -> Option<Vec<Segment>> {
         memory_size: h.p_memsz(LE),
         align: h.p_align(LE),
     };
-    Some(header.program_headers(LE, head).ok()?.iter().map(segment).collect())
+    array(program_headers).iter().map(segment).collect()
 }
 
 fn build_id_in(notes: &[u8], align: u64) -> Option<&[u8]> {
@@ -136,7 +141,10 @@ impl Elf {
             bytes,
             file: None,
             entry: Svma(header.e_entry(LE)),
-            segments: segments(bytes).ok_or_else(not_elf)?,
+            segments: program_headers(bytes)
+                .and_then(|at| bytes.get(at.start as usize..at.end as usize))
+                .map(segments)
+                .ok_or_else(not_elf)?,
             section_error: sections.as_ref().err().map(ToString::to_string),
             sections: sections.unwrap_or_default(),
             build_id: None,

@@ -37,20 +37,36 @@ pub struct Loaded<'a> {
 pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Option<Loaded<'a>> {
     let mapping = &mappings[index];
     if mapping.path.as_os_str() == "[vdso]" {
-        return Loaded::at(process, mapping);
+        return Loaded::at(process, mapping, mappings);
     }
     let earlier = || mappings[..=index].iter().rev().take(LOOK_BACK).filter(|m| m.file.is_some() && m.readable);
     // lld maps a small file's first page several times, so each mapping that starts with a header has to be tried.
     let of_same_file = earlier().filter(|header| header.file == mapping.file && header.offset <= mapping.offset);
     // .bss has no file, nor has code that a server moved to huge pages.
     let of_other_file = earlier().filter(|header| header.file != mapping.file && header.offset == 0).take(4);
-    of_same_file.chain(of_other_file).filter_map(|header| Loaded::at(process, header)).find(|l| l.explains(mapping))
+    of_same_file
+        .chain(of_other_file)
+        .filter_map(|header| Loaded::at(process, header, mappings))
+        .find(|l| l.explains(mapping))
 }
 
 impl<'a> Loaded<'a> {
-    fn at(process: &Process, header: &'a Mapping) -> Option<Loaded<'a>> {
+    fn at(process: &Process, header: &'a Mapping, mappings: &[Mapping]) -> Option<Loaded<'a>> {
         let head: [u8; HEAD_SIZE] = process.read_array(header.range.start)?;
-        let segments = elf::segments(&head)?;
+        let table = elf::program_headers(&head)?;
+        let segments = head.get(table.start as usize..table.end as usize).map(elf::segments).or_else(|| {
+            // BOLT and patchelf move the table into a segment that they add at the end of the file.
+            let later = mappings.iter().skip_while(|mapping| mapping.range.start < header.range.start).take(LOOK_BACK);
+            let file_range = |mapping: &Mapping| {
+                mapping.offset..mapping.offset.saturating_add(mapping.range.end - mapping.range.start)
+            };
+            let holder = later
+                .filter(|mapping| mapping.readable && mapping.file == header.file)
+                .find(|mapping| file_range(mapping).contains(&table.start))?;
+            let mut bytes = vec![0; (table.end - table.start) as usize];
+            (process.read(holder.range.start + (table.start - holder.offset), &mut bytes) == bytes.len())
+                .then(|| elf::segments(&bytes))
+        })?;
         let first = segments.iter().find(|segment| segment.is_load())?;
         let bias = header.range.start.wrapping_sub(first.address.wrapping_sub(first.offset));
         let build_id = segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE).find_map(|segment| {

@@ -6,6 +6,7 @@ mod blame;
 mod dormant;
 mod family;
 mod pace;
+mod queue;
 mod recorder;
 mod stacks;
 mod stint;

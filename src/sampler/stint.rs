@@ -2,7 +2,8 @@
 
 use super::dormant::{Dormancy, Wakefulness};
 use super::family::{Births, LoadFile};
-use super::pace::{Cost, Pace, QueueShare};
+use super::pace::{Cost, Pace};
+use super::queue::QueueShare;
 use super::{Event, Options, Shared};
 use crate::Result;
 use crate::capture::{self, Capturer, Outcome};
@@ -273,7 +274,7 @@ impl Stint {
                         tally.runnable += u32::from(capture.blocked.is_none());
                         (tally.stops, tally.stopped) =
                             (tally.stops + u32::from(!capture.stopped.is_zero()), tally.stopped + capture.stopped);
-                        let is_queued = capture.blocked.is_none() && thread.share.is_queued();
+                        let is_queued = capture.blocked.is_none() && thread.share.is_queued(capture.is_waking);
                         self.events.push(Event::Captured { pid: member.process.pid(), capture, is_queued });
                     }
                 }

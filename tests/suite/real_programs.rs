@@ -38,6 +38,16 @@ fn samples_under_load_reach_the_root() {
     );
 }
 
+/// rustc is rearranged by BOLT, which moves its program headers to the end of the file.
+#[test]
+fn a_waiting_rustc_agrees_with_gdb() {
+    let directory = scratch();
+    let compiler = format!("{}/bin/rustc", shell(directory.path(), "rustc --print sysroot").trim());
+    let target = spawn(servers::attachable(compiler).arg("-").current_dir(directory.path()));
+    until("it has started its threads", || threads_of(target.pid()).len() > 1);
+    assert!(agree_with(by_gdb, target.settled(0).pid()) >= 2);
+}
+
 /// Node.js is built with frame pointers throughout, and has some hundred thousand functions.
 #[test]
 fn a_frame_pointer_worked_out_from_the_code_is_never_wrong() {
