@@ -4,6 +4,7 @@
 pub mod arch;
 pub mod capture;
 pub mod cli;
+pub mod counter;
 pub mod dump;
 mod error;
 pub mod export;

@@ -93,6 +93,12 @@ pub fn time(microseconds: f64) -> String {
     }
 }
 
+/// "1,234,567".
+pub fn thousands(number: u64) -> String {
+    let digits = number.to_string();
+    digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect::<Vec<_>>().join(",")
+}
+
 pub fn percent(part: u64, whole: u64) -> f64 {
     if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
 }

@@ -4,12 +4,16 @@ use crate::PROGRAM;
 use clap::{ArgGroup, Parser, ValueEnum};
 use regex::Regex;
 use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
+use rstack_tools::counter::Event;
+use rstack_tools::counter::event::Preset;
 use rstack_tools::export::{Choices, Format};
 use rstack_tools::profile::Profile;
 use rstack_tools::profile::select::Filter;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
+
+const MAX_EVENTS: usize = 16;
 
 /// Show where the wall-clock time of a live process goes, blocked and lock time included, and export it.
 #[derive(Parser)]
@@ -28,7 +32,7 @@ pub struct Arguments {
     #[arg(short = 'p', long, value_name = "PID|NAME")]
     attach: Option<String>,
     /// Read a saved recording
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save", "event", "preset"])]
     pub open: Option<PathBuf>,
     /// Record without the UI, until --duration, a signal or the target's exit
     #[arg(long)]
@@ -46,6 +50,15 @@ pub struct Arguments {
     /// Never stop a thread. Running threads then have no stack
     #[arg(long, help_heading = "Sampling")]
     pub no_stop: bool,
+    /// Sample stacks on a perf event too, which becomes a metric: page-faults, cache-misses:10000, r01c2 (repeatable)
+    #[arg(short, long, value_name = "NAME[:PERIOD]", value_delimiter = ',', value_parser = Event::parse, help_heading = "Sampling")]
+    pub event: Vec<Event>,
+    /// Sample on a set of events that suits a question
+    #[arg(long, value_name = "NAME", help_heading = "Sampling")]
+    pub preset: Option<Preset>,
+    /// List the events that this machine offers
+    #[arg(long, exclusive = true, help_heading = "Sampling")]
+    pub list_events: bool,
     /// Where the recording goes [default: under $XDG_STATE_HOME/rtop]
     #[arg(long, value_name = "FILE", help_heading = "Sampling")]
     pub save: Option<PathBuf>,
@@ -57,9 +70,13 @@ pub struct Arguments {
     /// The path, where there is one export
     #[arg(short, long, value_name = "PATH", help_heading = "Output")]
     output: Option<PathBuf>,
-    /// wall, cpu, off-cpu, run-queue, lock-wait or lock-blame, for views and formats that hold one metric
-    #[arg(long, value_name = "NAME", default_value = "wall", help_heading = "Output")]
-    metric: String,
+    /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait, lock-blame, or an event
+    /// [default: wall; for --annotate, the first event]
+    #[arg(long, value_name = "NAME", help_heading = "Output")]
+    pub metric: Option<String>,
+    /// Print a function's cost by source line and by instruction
+    #[arg(long, value_name = "FUNCTION", help_heading = "Output")]
+    pub annotate: Option<String>,
     /// Show what grew and shrank since this recording, as text, flamegraph or json
     #[arg(long, value_name = "BASE", help_heading = "Output")]
     pub diff: Option<PathBuf>,
@@ -157,14 +174,33 @@ impl Arguments {
         }
         if !self.is_live()
             && self.open.is_none()
-            && (self.duration.is_some() || self.save.is_some() || (self.export.is_empty() && self.diff.is_none()))
+            && (self.duration.is_some()
+                || self.save.is_some()
+                || (self.export.is_empty() && self.diff.is_none() && self.annotate.is_none() && !self.list_events))
         {
             return Err("give a process (rtop --attach PID), a command after --, or a recording (--open FILE)".into());
         }
-        // A recording may have more metrics than a live run.
-        let unknown =
-            rstack_tools::export::Report::new(&self.empty_profile(), &self.choices()).err().filter(|_| self.is_live());
-        unknown.map_or(Ok(()), |error| Err(error.to_string()))
+        if self.event.len() > MAX_EVENTS
+            || self.event.iter().enumerate().any(|(index, a)| self.event[..index].iter().any(|b| a.name == b.name))
+        {
+            return Err(format!("give each event once, and at most {MAX_EVENTS}"));
+        }
+        // An event's other name stands for it too. A recording's metrics are known only once it is open.
+        let event = self.metric.as_deref().and_then(|name| Event::parse(name).ok());
+        self.metric = event.as_ref().map(|event| event.name.clone()).or(self.metric.take());
+        let in_preset = |name: &str| {
+            self.preset.is_some_and(|preset| {
+                preset.contents().0.iter().flat_map(|names| names.split(' ')).any(|known| known == name)
+            })
+        };
+        match event {
+            _ if !self.is_live() => Ok(()),
+            Some(event) if self.event.iter().any(|asked| asked.name == event.name) || in_preset(&event.name) => Ok(()),
+            Some(event) => Err(format!("--metric {0} needs -e {0}", event.name)),
+            None => rstack_tools::export::Report::new(&self.empty_profile(), &self.choices())
+                .map(drop)
+                .map_err(|error| error.to_string()),
+        }
     }
 
     pub fn target(&self) -> Option<&str> {
@@ -177,7 +213,12 @@ impl Arguments {
 
     pub fn choices(&self) -> Choices {
         let filter = Filter { threads: self.threads.clone(), focus: self.focus.clone(), ignore: self.ignore.clone() };
-        Choices { metric: self.metric.clone(), filter, by_thread: self.by_thread, full_names: self.full_names }
+        Choices {
+            metric: self.metric.as_deref().unwrap_or("wall").into(),
+            filter,
+            by_thread: self.by_thread,
+            full_names: self.full_names,
+        }
     }
 
     pub fn empty_profile(&self) -> Profile {

@@ -14,7 +14,7 @@ pub enum Action {
 }
 
 pub const HELP: [(&str, &str); 11] = [
-    ("Tab, 1-4, h l", "change the view"),
+    ("Tab, 1-5, h l", "change the view"),
     ("Up Down, j k", "move; also PgUp, PgDn, g, G"),
     ("Enter", "show the functions of the selected thread"),
     ("Esc", "back to all threads"),
@@ -44,7 +44,7 @@ pub fn press(key: KeyEvent, state: &mut State, profile: &Profile) -> Option<Acti
         KeyCode::BackTab | KeyCode::Left | KeyCode::Char('h') => {
             state.view = View::ALL[step(state.view as usize, -1, View::ALL.len())]
         }
-        KeyCode::Char(digit @ '1'..='4') => state.view = View::ALL[digit as usize - '1' as usize],
+        KeyCode::Char(digit @ '1'..='5') => state.view = View::ALL[digit as usize - '1' as usize],
         KeyCode::Down | KeyCode::Char('j') => move_by(state, 1),
         KeyCode::Up | KeyCode::Char('k') => move_by(state, -1),
         KeyCode::PageDown => move_by(state, page),

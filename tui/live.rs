@@ -1,11 +1,11 @@
 //! A live run, from attaching or starting the target to the exports.
 
 use crate::arguments::Arguments;
-use crate::{deliver, screen, tell};
+use crate::{deliver, events, screen, tell};
 use rstack_tools::capture::Settings;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::{Writer, store};
-use rstack_tools::sampler::{Options, Session};
+use rstack_tools::sampler::{Options, Sampled, Session};
 use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{self, Process};
@@ -18,6 +18,8 @@ use std::time::{Duration, Instant};
 
 /// Descriptors that are left for modules, debug files, exports and the like.
 const RESERVED_FILES: u64 = 48;
+/// Each event lengthens its thread's context switches a little, and is read twice a second.
+const MAX_EVENT_FILES: usize = 4096;
 const POLL: Duration = Duration::from_millis(20);
 
 pub fn take_signal(timeout: Duration) -> Option<Received> {
@@ -27,6 +29,7 @@ pub fn take_signal(timeout: Duration) -> Option<Received> {
 pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Result<u8> {
     let attached = arguments.target().map(target::find_process).transpose()?;
     attached.iter().try_for_each(Process::check_access)?;
+    let sampled = events::choose(arguments, attached.as_ref().map_or(0, Process::live_thread))?;
     let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
     // The command starts before we block any signal or raise any limit, which it would inherit.
     let mut child = None;
@@ -44,7 +47,7 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let status = profile(Arc::new(process), saved, child.as_ref(), arguments, base, with_ui);
+    let status = profile(Arc::new(process), saved, sampled, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
         tell(error);
@@ -56,6 +59,7 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
 fn profile(
     process: Arc<Process>,
     saved: Option<Writer>,
+    sampled: Sampled,
     child: Option<&Child>,
     arguments: &Arguments,
     base: Option<&Profile>,
@@ -78,6 +82,8 @@ fn profile(
     // With --children, each process needs a descriptor of its own.
     let spare_files =
         (files.saturating_sub(RESERVED_FILES) / if arguments.children { 2 } else { 1 }).min(1 << 20) as usize;
+    let event_files = (spare_files / 2).min(MAX_EVENT_FILES);
+    let spare_files = spare_files - event_files;
     let capture = Settings { no_stop: arguments.no_stop, spare_files, ..Settings::default() };
     let options = Options {
         rate_hz: arguments.rate,
@@ -85,13 +91,15 @@ fn profile(
         children: arguments.children,
         is_ours: child.is_some(),
         capture,
+        sampled,
+        event_files,
     };
     let download = Arc::new(Mutex::new(None));
     let shown = Arc::clone(&download);
     let catalog = arguments.search.catalog(Box::new(move |line| {
         if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
     }));
-    let session = Session::start(process, options, catalog, arguments.empty_profile(), recording)?;
+    let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording)?;
     let mut failures = Vec::new();
     if with_ui {
         failures.extend(screen::show(&session.profile, Some(&session), &arguments.choices(), &download).err());
@@ -112,7 +120,7 @@ fn profile(
     let finished = session.finish();
     failures.extend(finished.error);
     let profile = rstack_tools::lock(&profile);
-    let mut status = deliver(&profile, base, arguments, !with_ui || base.is_some())?;
+    let mut status = deliver(&profile, base, arguments, &catalog, !with_ui || base.is_some())?;
     if profile.achieved_hz() < 0.8 * arguments.rate && profile.seconds() * arguments.rate > 20.0 {
         tell(format_args!(
             "sampled at {:.0} Hz, lower than the {} Hz asked for; each sample is weighed by its measured time",

@@ -1,6 +1,7 @@
 //! rtop: where the wall-clock time of a live process goes.
 
 mod arguments;
+mod events;
 mod keys;
 mod live;
 mod screen;
@@ -8,7 +9,8 @@ mod state;
 mod views;
 
 use arguments::{Arguments, Export};
-use rstack_tools::export::{self, Format, Report};
+use rstack_tools::export::{self, Format, Report, annotate};
+use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::{Result, cli, recording, text};
 use std::io::{self, IsTerminal};
@@ -32,6 +34,9 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments) -> Result<u8> {
+    if arguments.list_events {
+        return events::list().map(|()| 0);
+    }
     for Export { format, path } in &arguments.export {
         export::file::check(path.as_deref().unwrap_or(&format.default_path(0).with_file_name("rtop-export")))?;
     }
@@ -46,10 +51,10 @@ fn run(arguments: &Arguments) -> Result<u8> {
     let path = arguments.open.clone().map_or_else(recording::store::latest, Ok)?;
     let profile = open(&path, arguments)?;
     Report::new(&profile, &arguments.choices())?;
-    if has_terminal && arguments.export.is_empty() && base.is_none() {
+    if has_terminal && arguments.export.is_empty() && base.is_none() && arguments.annotate.is_none() {
         return screen::show(&Mutex::new(profile), None, &arguments.choices(), &Mutex::default()).map(|()| 0);
     }
-    deliver(&profile, base.as_ref(), arguments, true)
+    deliver(&profile, base.as_ref(), arguments, &arguments.search.catalog(Box::new(tell)), true)
 }
 
 fn open(path: &Path, arguments: &Arguments) -> Result<Profile> {
@@ -62,15 +67,23 @@ fn open(path: &Path, arguments: &Arguments) -> Result<Profile> {
 }
 
 /// Writes the exports, or else the text report if `report_by_default`. One that fails does not cost the others.
-fn deliver(profile: &Profile, base: Option<&Profile>, arguments: &Arguments, report_by_default: bool) -> Result<u8> {
+fn deliver(
+    profile: &Profile,
+    base: Option<&Profile>,
+    arguments: &Arguments,
+    catalog: &Catalog,
+    report_by_default: bool,
+) -> Result<u8> {
     rstack_tools::sys::signal::survive_size_limit();
     let choices = arguments.choices();
     let (report, base) = (Report::new(profile, &choices)?, base.map(|base| Report::new(base, &choices)).transpose()?);
     let default = [Export { format: Format::Text, path: Some("-".into()) }];
     let mut status = 0;
-    for Export { format, path } in
-        if arguments.export.is_empty() && report_by_default { &default } else { &arguments.export[..] }
-    {
+    for Export { format, path } in if arguments.export.is_empty() && arguments.annotate.is_none() && report_by_default {
+        &default
+    } else {
+        &arguments.export[..]
+    } {
         let path = path.clone().unwrap_or_else(|| format.default_path(profile.run.pid));
         match export::file::write(&path, |out| format.write(&report, base.as_ref(), out)) {
             Ok(()) if export::file::is_stdout(&path) => {}
@@ -80,6 +93,22 @@ fn deliver(profile: &Profile, base: Option<&Profile>, arguments: &Arguments, rep
                 status = cli::FAILED;
             }
         }
+    }
+    if let Some(name) = &arguments.annotate {
+        let report =
+            report.with_metric(profile.events().next().filter(|_| arguments.metric.is_none()).unwrap_or(report.metric));
+        if let Err(error) = annotate::find(&report, name)
+            .and_then(|functions| cli::print(|out| annotate::write(&report, &functions, catalog, out)))
+        {
+            tell(error);
+            status = cli::FAILED;
+        }
+    }
+    for (&metric, lost) in profile.lost_by_metric.iter().filter(|(_, lost)| **lost > 0) {
+        let name = &profile.metrics[metric as usize].name;
+        tell(format_args!(
+            "{lost} samples of {name} were lost, and are not in its total; -e {name}:PERIOD takes fewer"
+        ));
     }
     profile.notes.iter().for_each(tell);
     base.iter().flat_map(|base| &base.profile.notes).for_each(|note| tell(format_args!("in the base: {note}")));

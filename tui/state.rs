@@ -5,7 +5,7 @@ use rstack_tools::profile::flat::Flat;
 use rstack_tools::profile::locks::{self, Lock};
 use rstack_tools::profile::names::Names;
 use rstack_tools::profile::tree::{Shape, Tree};
-use rstack_tools::profile::{CPU, Cell, Id, LOCK_WAIT, Profile, RUN_QUEUE, WALL, select};
+use rstack_tools::profile::{CPU, Cell, Id, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, select};
 use std::cmp::Reverse;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,10 +14,11 @@ pub enum View {
     Threads,
     Functions,
     Locks,
+    Counters,
 }
 
 impl View {
-    pub const ALL: [View; 4] = [View::Overview, View::Threads, View::Functions, View::Locks];
+    pub const ALL: [View; 5] = [View::Overview, View::Threads, View::Functions, View::Locks, View::Counters];
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +51,8 @@ pub struct Data {
     pub flat: Flat,
     pub locks: Vec<Lock>,
     pub names: Names,
+    /// The value, name and meaning of each counter.
+    pub counters: Vec<(String, String, String)>,
     pub seconds: f64,
     pub achieved_hz: f64,
     /// The profile will not change any more.
@@ -99,6 +102,7 @@ impl State {
                 threads: Vec::new(),
                 flat,
                 locks: Vec::new(),
+                counters: Vec::new(),
                 names,
                 seconds: 0.0,
                 achieved_hz: 0.0,
@@ -135,6 +139,7 @@ impl State {
             flat,
             locks,
             names,
+            counters: counters::rows(profile, &admitted),
             seconds: profile.seconds(),
             achieved_hz: profile.achieved_hz(),
             is_final: profile.is_complete,
@@ -144,7 +149,9 @@ impl State {
     /// The ids in the list that the keys move in, and its cursor.
     pub fn list(&mut self) -> (Vec<Id>, &mut Cursor) {
         match self.view {
-            View::Overview | View::Threads => (self.data.threads.iter().map(|row| row.id).collect(), &mut self.threads),
+            View::Overview | View::Threads | View::Counters => {
+                (self.data.threads.iter().map(|row| row.id).collect(), &mut self.threads)
+            }
             View::Functions => (self.data.flat.rows.iter().map(|row| row.label).collect(), &mut self.functions),
             View::Locks => (self.data.locks.iter().map(|lock| lock.object).collect(), &mut self.locks),
         }

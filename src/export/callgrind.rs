@@ -92,6 +92,8 @@ fn costs(tree: &Tree) -> BTreeMap<Function, BTreeMap<Position, Vec<u64>>> {
         if let Some(caller) = caller.filter(|_| !is_open(function)) {
             let at = tree.nodes[node.parent];
             add(caller, (at.file, at.line.unwrap_or(0), Some(function)), tree.total(index));
+            // `callgrind_annotate` shows a call only on a line that has a cost of its own, be it 0.
+            add(caller, (at.file, at.line.unwrap_or(0), None), &vec![0; tree.total(index).len()]);
         }
         if tree.own(index).iter().any(|&value| value > 0) {
             add(function, (node.file, node.line.unwrap_or(0), None), tree.own(index));

@@ -1,4 +1,4 @@
-//! The Firefox Profiler's format: a timeline for each thread. A sample's weight is its time in milliseconds.
+//! The Firefox Profiler's format: a timeline for each thread. A sample's weight is its milliseconds, or its count.
 
 use super::Report;
 use crate::profile::{Id, State};
@@ -30,6 +30,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         ("Idle", CategoryColor::Transparent),
     ];
     let categories = categories.map(|(name, colour)| firefox.add_category(name, colour));
+    let is_time = profile.metrics[report.metric as usize].is_time();
+    let unit = if is_time { 1000 } else { 1 };
     let selected: FxHashSet<usize> = report.cells.iter().copied().collect();
     let (mut processes, mut threads) = (FxHashMap::default(), FxHashMap::default());
     let mut stacks: FxHashMap<usize, Option<StackHandle>> = FxHashMap::default();
@@ -52,7 +54,10 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
                 .or_insert_with(|| firefox.add_process(&printable(&thread.name), thread.pid as u32, at(0)));
             let handle = firefox.add_thread(process, thread.tid as u32, at(span.time.start), thread.tid == thread.pid);
             firefox.set_thread_name(handle, &printable(&thread.name));
-            firefox.set_thread_samples_weight_type(handle, WeightType::TracingMs);
+            firefox.set_thread_samples_weight_type(
+                handle,
+                if is_time { WeightType::TracingMs } else { WeightType::Samples },
+            );
             handle
         });
         let stack = *stacks.entry(span.cell).or_insert_with(|| {
@@ -78,13 +83,13 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         );
         let length = span.time.end - span.time.start;
         let pieces = ((length + longest / 2) / longest).max(1);
-        let remainder = remainders.entry(span.cell).or_insert(500);
+        let remainder = remainders.entry(span.cell).or_insert(unit / 2);
         for piece in 1..=pieces {
             let share = |whole: u64, piece: u64| (u128::from(whole) * u128::from(piece) / u128::from(pieces)) as u64;
             let time = share(value, piece) - share(value, piece - 1);
-            let weight = (*remainder + time) / 1000;
-            *remainder = (*remainder + time) % 1000;
-            let cpu = CpuDelta::from_micros(if is_running { time } else { 0 });
+            let weight = (*remainder + time) / unit;
+            *remainder = (*remainder + time) % unit;
+            let cpu = CpuDelta::from_micros(if is_running && is_time { time } else { 0 });
             firefox.add_sample(
                 thread,
                 at(span.time.start + share(length, piece)),

@@ -115,7 +115,7 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
             // Under any metric but wall time, all of a frame is of one kind.
             let off_share = match report.metric {
                 crate::profile::WALL => text::percent(off_cpu, wall) / 100.0,
-                metric => f64::from(u8::from(metric != crate::profile::CPU)),
+                metric => f64::from(u8::from(metric != crate::profile::CPU && !profile.events().contains(&metric))),
             };
             details += &format!("; {:.0}% off CPU", 100.0 * off_share);
             let tint = f64::from(crc32fast::hash(whole.as_bytes()) % 40);

@@ -1,6 +1,7 @@
 //! A summary as JSON. Fields are only ever added.
 
 use super::Report;
+use crate::profile::counters::Counter;
 use crate::profile::diff::{self, Side};
 use crate::profile::flat::Flat;
 use crate::profile::{Id, Profile, WALL, locks, select};
@@ -13,25 +14,26 @@ const DEPTH: usize = 64;
 
 /// `{"wall_us": 1, "off_cpu_us": 1, ...}`.
 fn by_metric(profile: &Profile, values: impl IntoIterator<Item = u64>) -> Map<String, Value> {
-    let key = |metric: &crate::profile::Metric| {
-        metric.name.replace('-', "_") + if metric.unit == "microseconds" { "_us" } else { "" }
-    };
+    let key =
+        |metric: &crate::profile::Metric| metric.name.replace('-', "_") + if metric.is_time() { "_us" } else { "" };
     profile.metrics.iter().map(key).zip(values.into_iter().map(Value::from)).collect()
 }
 
 pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Result<()> {
     let (profile, cells, names) = (report.profile, &report.cells, report.whole_names());
     let admitted = report.choices.filter.threads(profile);
-    let threads = profile
-        .threads
-        .iter()
+    let counters = |value: &dyn Fn(&Counter) -> Option<u64>| {
+        profile.counters.iter().map(|counter| (counter.name.clone(), value(counter).into())).collect::<Map<_, _>>()
+    };
+    let threads = (0..)
+        .zip(&profile.threads)
         .zip(select::by_thread(profile, cells))
-        .zip(admitted)
-        .filter(|(_, is_admitted)| *is_admitted);
-    let threads = threads.map(|((thread, values), _)| {
+        .filter(|((id, _), _)| admitted[*id as usize]);
+    let threads = threads.map(|((id, thread), values)| {
         let mut object =
             json!({"tid": thread.tid, "pid": thread.pid, "name": thread.name, "stopped_us": thread.stopped_us});
         object.as_object_mut().into_iter().for_each(|object| object.extend(by_metric(profile, values.iter().copied())));
+        object["counters"] = counters(&|counter| counter.of_thread(id)).into();
         object
     });
     let tree = report.tree(&[report.metric], false);
@@ -74,6 +76,15 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
     let tids = |cycle: &Vec<crate::profile::record::Stuck>| {
         cycle.iter().map(|stuck| profile.threads[stuck.thread as usize].tid).collect::<Value>()
     };
+    let event = |metric: Id| {
+        json!({
+            "name": profile.metrics[metric as usize].name,
+            "total": profile.sum(metric, cells),
+            "in_kernel": select::in_kernel(profile, cells, metric),
+            "lost_samples": profile.lost_by_metric.get(&metric).unwrap_or(&0),
+            "stack_ends": as_object(select::by_end(profile, cells, metric)),
+        })
+    };
     let mut document = json!({
         "version": 1,
         "pid": profile.run.pid,
@@ -86,7 +97,10 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
         "notes": profile.notes,
         "totals": by_metric(profile, (0..profile.metrics.len() as Id).map(|metric| profile.sum(metric, cells))),
         "waits_us": as_object(waits),
-        "stack_ends_us": as_object(select::by_end(profile, cells)),
+        "stack_ends_us": as_object(select::by_end(profile, cells, WALL)),
+        "counters": counters(&|counter| counter.total(&admitted)),
+        "scaled_counters": profile.counters.iter().filter(|counter| counter.is_scaled).map(|counter| counter.name.as_str()).collect::<Value>(),
+        "events": profile.events().map(event).collect::<Value>(),
         "threads": threads.collect::<Value>(),
         "metric": profile.metrics[report.metric as usize],
         "functions": functions.collect::<Value>(),

@@ -1,5 +1,6 @@
 //! A profile in other tools' formats, one file for each. All read the same [`Report`].
 
+pub mod annotate;
 mod callgrind;
 mod diff;
 pub mod file;
@@ -91,6 +92,11 @@ impl<'a> Report<'a> {
         Ok(Report { profile, choices, cells: choices.filter.cells(profile), metric })
     }
 
+    /// The same cells under another metric.
+    pub fn with_metric(&self, metric: Id) -> Report<'a> {
+        Report { cells: self.cells.clone(), metric, ..*self }
+    }
+
     fn tree(&self, metrics: &[Id], by_line: bool) -> Tree {
         Tree::new(self.profile, &self.cells, metrics, Shape { by_line, by_thread: self.choices.by_thread })
     }
@@ -105,10 +111,7 @@ impl<'a> Report<'a> {
 
     /// A value of the chosen metric, with its unit.
     fn amount(&self, value: f64) -> String {
-        match self.profile.metrics[self.metric as usize].unit.as_str() {
-            "microseconds" => crate::text::time(value),
-            _ => format!("{value:.0}"),
-        }
+        self.profile.metrics[self.metric as usize].amount(value)
     }
 
     /// `"bank" (pid 4311)`, safe to print.

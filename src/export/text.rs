@@ -3,7 +3,7 @@
 use super::Report;
 use crate::profile::flat::{Flat, Row};
 use crate::profile::names::Names;
-use crate::profile::{CPU, Id, LOCK_WAIT, RUN_QUEUE, WALL, locks, select};
+use crate::profile::{CPU, Id, LOCK_WAIT, RUN_QUEUE, WALL, counters, locks, select};
 use crate::text::{self, percent, printable, time};
 use std::io::{Result, Write};
 
@@ -40,7 +40,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     ];
     let scope = if report.choices.filter.is_empty() { "Thread time" } else { "Thread time that passes the filters" };
     writeln!(out, "{scope}: {}", parts.map(|(value, what)| format!("{} {what}", time(value as f64))).join(", "))?;
-    for (end, value) in select::by_end(profile, &report.cells).into_iter().filter(|&(end, _)| end != "root") {
+    for (end, value) in select::by_end(profile, &report.cells, WALL).into_iter().filter(|&(end, _)| end != "root") {
         writeln!(
             out,
             "{:.1}% of that time has no stack, or one that is cut: {}",
@@ -58,7 +58,16 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     let flat = Flat::new(&report.tree(&[report.metric], false));
     flat_profile(report, &flat, &names, out)?;
+    for event in profile.events().filter(|&event| event != report.metric).map(|event| report.with_metric(event)) {
+        flat_profile(&event, &Flat::new(&event.tree(&[event.metric], false)), &names, out)?;
+    }
     contention(report, &names, out)?;
+    if !profile.counters.is_empty() {
+        writeln!(out, "\nCounters")?;
+    }
+    for (value, name, meaning) in counters::rows(profile, &report.choices.filter.threads(profile)) {
+        writeln!(out, "{}", format!("{value:>18}  {name:<18} {meaning}").trim_end())?;
+    }
     threads(report, out)?;
     call_graph(report, &flat, &names, out)
 }
@@ -80,6 +89,22 @@ fn flat_profile(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write
         report.metric_name(),
         report.amount(flat.total as f64)
     )?;
+    let Report { profile, cells, metric, .. } = report;
+    if profile.events().contains(metric) {
+        let cut = select::by_end(profile, cells, *metric)
+            .into_iter()
+            .filter(|&(end, _)| end != "root")
+            .map(|(_, value)| value)
+            .sum();
+        let (kernel, lost) =
+            (select::in_kernel(profile, cells, *metric), profile.lost_by_metric.get(metric).copied().unwrap_or(0));
+        let [kernel, cut] = [kernel, cut].map(|value| percent(value, flat.total));
+        writeln!(
+            out,
+            "{kernel:.1}% in the kernel; {cut:.1}% with a cut stack; {} lost",
+            text::count(lost as usize, "sample")
+        )?;
+    }
     writeln!(out, "{:>7} {:>10} {:>7} {:>10}  FUNCTION", "SELF%", "SELF", "TOTAL%", "TOTAL")?;
     // Many small rows of self time must not push out the callers that hold most of the total.
     let mut totals: Vec<u64> = flat.rows.iter().map(|row| row.total).collect();

@@ -4,6 +4,7 @@ use super::Module;
 use super::debug_file::Search;
 use super::elf::Elf;
 use super::locate::Loaded;
+use crate::sys::fs::{open_regular, open_regular_in};
 use crate::target::Process;
 use crate::target::maps::FileId;
 use crate::text;
@@ -54,6 +55,28 @@ impl Catalog {
         let found = absent.debug_file().cloned().or_else(|| absent.download(id));
         warnings.extend(absent.warnings().iter().map(|warning| format!("{}: {warning}", absent.name)));
         found.map(|file| self.adopt(file.path, file.elf))
+    }
+
+    /// A module of this build that has its code, which a debug file does not.
+    pub fn code_of(&self, path: &Path, build_id: Option<&str>) -> Option<&'static Module> {
+        let is_same = |module: &&Module| module.path == path && module.build_id().as_deref() == build_id;
+        let loaded = crate::lock(&self.modules).values().copied().find(is_same);
+        loaded.or_else(|| {
+            let in_sysroot = self.search.sysroot.iter().map(|root| open_regular_in(root, path));
+            let copies = self
+                .search
+                .directories
+                .iter()
+                .map(|directory| open_regular(&directory.join(path.file_name().unwrap_or_default())));
+            let mut files =
+                in_sysroot.chain([open_regular(path)]).chain(copies).filter_map(|file| Elf::open(&file.ok()?).ok());
+            let elf = files.find(|elf| {
+                build_id.is_some()
+                    && elf.build_id().map(text::hex).as_deref() == build_id
+                    && elf.section(".text").is_some()
+            })?;
+            Some(self.adopt(path.to_owned(), elf))
+        })
     }
 
     fn describe(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {

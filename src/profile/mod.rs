@@ -2,6 +2,7 @@
 //!
 //! Its size grows with the number of distinct stacks, not with time.
 
+pub mod counters;
 pub mod diff;
 pub mod flat;
 pub mod locks;
@@ -28,7 +29,10 @@ pub const LOCK_WAIT: Id = 4;
 pub const LOCK_BLAME: Id = 5;
 /// The metrics that every profile has, in the order of their ids.
 pub const METRICS: [&str; 6] = ["wall", "cpu", "off-cpu", "run-queue", "lock-wait", "lock-blame"];
-const MAX_METRICS: usize = 64;
+/// Also the most counters.
+pub const MAX_METRICS: usize = 64;
+/// The module of frames in the kernel.
+pub const KERNEL: &str = "[kernel]";
 /// No sum of times and no value may pass this, so that sums of them cannot overflow.
 const MAX_TOTAL: u64 = 1 << 56;
 
@@ -120,6 +124,9 @@ pub struct Profile {
     pub deadlocks: Vec<Vec<Stuck>>,
     pub notes: Vec<String>,
     pub lost_samples: u64,
+    /// By metric, for those that are sampled on events.
+    pub lost_by_metric: FxHashMap<Id, u64>,
+    pub counters: Vec<counters::Counter>,
     /// Whether the run's last record has been seen.
     pub is_complete: bool,
     /// By metric, then by cell.
@@ -163,7 +170,15 @@ impl Profile {
 
     /// `_` may stand for `-`.
     pub fn metric_named(&self, name: &str) -> Option<Id> {
-        self.metrics.iter().position(|metric| metric.name == name.replace('_', "-")).map(|id| id as Id)
+        self.metrics
+            .iter()
+            .position(|metric| metric.name.eq_ignore_ascii_case(&name.replace('_', "-")))
+            .map(|id| id as Id)
+    }
+
+    /// The metrics that were sampled on events.
+    pub fn events(&self) -> Range<Id> {
+        METRICS.len() as Id..self.metrics.len() as Id
     }
 
     pub fn value(&self, metric: Id, cell: usize) -> u64 {
@@ -294,6 +309,24 @@ impl Profile {
                 check(cycle.iter().all(|stuck| has(&self.threads, stuck.thread) && has(&self.stacks, stuck.stack)))?;
                 self.deadlocks.push(cycle);
             }
+            Record::Lost(metric, samples) => {
+                check(has(&self.metrics, metric))?;
+                let samples = if self.is_in_window() { samples } else { 0 };
+                let lost = self.lost_by_metric.entry(metric).or_insert(0);
+                *lost = lost.saturating_add(samples);
+            }
+            Record::Counter { name, universal } => {
+                check(self.counters.len() < MAX_METRICS)?;
+                self.counters.push(counters::Counter::new(name, universal));
+            }
+            Record::Missing(counter, why) => {
+                self.counters.get_mut(counter as usize).ok_or(Invalid)?.missing = Some(why)
+            }
+            Record::Count(counter, thread, value, is_scaled) => {
+                check(has(&self.counters, counter) && thread.is_none_or(|thread| has(&self.threads, thread)))?;
+                let value = if self.is_in_window() { value } else { 0 };
+                self.counters[counter as usize].add(thread, value, is_scaled, self.clock);
+            }
             Record::Note(note) => self.notes.push(note),
             Record::End => self.is_complete = true,
         }
@@ -310,7 +343,7 @@ impl Profile {
     }
 
     fn is_in_window(&self) -> bool {
-        self.window.start < self.clock && self.clock <= self.window.end
+        (self.window.start < self.clock || self.window.start == 0) && self.clock <= self.window.end
     }
 
     fn tick(&mut self, elapsed: u64, share: f64, lost: u64) -> Result<(), Invalid> {

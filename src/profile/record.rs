@@ -25,6 +25,22 @@ pub struct Metric {
     pub unit: String,
 }
 
+impl Metric {
+    pub fn is_time(&self) -> bool {
+        self.unit == "microseconds"
+    }
+
+    /// A value with its unit.
+    pub fn amount(&self, value: f64) -> String {
+        let sign = if value < 0.0 { "-" } else { "" };
+        if self.is_time() {
+            crate::text::time(value)
+        } else {
+            format!("{sign}{}", crate::text::thousands(value.abs().round() as u64))
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CallRecord {
@@ -132,6 +148,18 @@ pub enum Record {
     /// A value at this moment: its metric, thread, stack, state and amount.
     #[serde(rename = "s")]
     Sample(Id, Id, Id, State, u64),
+    /// Samples of a metric that the kernel had no room for.
+    Lost(Id, u64),
+    /// `universal`: every thread has it.
+    Counter {
+        name: String,
+        universal: bool,
+    },
+    /// Why a counter could not be had.
+    Missing(Id, String),
+    /// A counter has grown: in which thread, if that is known, by how much, and whether that is scaled.
+    #[serde(rename = "c")]
+    Count(Id, Option<Id>, u64, bool),
     /// We have held a thread for this much longer.
     Stopped(Id, u64),
     Deadlock(Vec<Stuck>),

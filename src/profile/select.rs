@@ -62,14 +62,22 @@ pub fn by_thread(profile: &Profile, cells: &[usize]) -> Vec<Vec<u64>> {
     sums
 }
 
-/// Wall time by the reason that stacks ended for, the commonest first.
-pub fn by_end<'a>(profile: &'a Profile, cells: &[usize]) -> Vec<(&'a str, u64)> {
+/// A metric by the reason that stacks ended for, the commonest first.
+pub fn by_end<'a>(profile: &'a Profile, cells: &[usize], metric: Id) -> Vec<(&'a str, u64)> {
     let mut ends: Vec<&str> = Vec::with_capacity(profile.stacks.len());
     for stack in &profile.stacks {
         let own = || profile.locations[stack.location as usize].cut.as_deref().unwrap_or("root");
         ends.push(stack.caller.map_or_else(own, |caller| ends[caller as usize]));
     }
-    ranked(cells.iter().map(|&cell| (ends[profile.cells[cell].stack as usize], profile.value(super::WALL, cell))))
+    ranked(cells.iter().map(|&cell| (ends[profile.cells[cell].stack as usize], profile.value(metric, cell))))
+}
+
+/// How much of a metric fell in the kernel.
+pub fn in_kernel(profile: &Profile, cells: &[usize], metric: Id) -> u64 {
+    let innermost =
+        |cell: usize| &profile.locations[profile.stacks[profile.cells[cell].stack as usize].location as usize];
+    let is_kernels = |&&cell: &&usize| profile.module_path(innermost(cell).module) == Some(super::KERNEL);
+    cells.iter().filter(is_kernels).map(|&cell| profile.value(metric, cell)).sum()
 }
 
 /// Sums the values of equal keys, drops the zeros, and puts the largest first.

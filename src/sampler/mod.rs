@@ -4,6 +4,7 @@
 
 mod blame;
 mod dormant;
+mod events;
 mod family;
 mod pace;
 mod queue;
@@ -11,9 +12,12 @@ mod recorder;
 mod stacks;
 mod stint;
 
+pub use events::Sampled;
+
 use crate::capture::{self, Capture};
+use crate::counter;
 use crate::module::Catalog;
-use crate::profile::Profile;
+use crate::profile::{Profile, Record};
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -23,7 +27,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Options {
     pub rate_hz: f64,
     pub duration: Option<Duration>,
@@ -31,6 +35,9 @@ pub struct Options {
     /// We started the process: its threads have no past, and its end is the end of the run.
     pub is_ours: bool,
     pub capture: capture::Settings,
+    pub sampled: Sampled,
+    /// How many descriptors perf_event may use.
+    pub event_files: usize,
 }
 
 /// What the sampling thread tells the other.
@@ -67,9 +74,24 @@ enum Event {
         until: u64,
     },
     Note(String),
+    Counted(counter::Report),
     /// A tracer that was given up never drops its end of the channel.
     End,
 }
+
+impl Event {
+    /// What it adds to the backlog.
+    fn frames(&self) -> usize {
+        match self {
+            Event::Captured { capture, .. } => capture.stack.frames.len() + 1,
+            Event::Counted(counter::Report::Sample { sample, .. }) => sample.stack.frames.len() + 1,
+            _ => 0,
+        }
+    }
+}
+
+/// With this many frames waiting for their names, sampling waits too.
+const MAX_BACKLOG: usize = 2_000_000;
 
 #[derive(Default)]
 struct Shared {
@@ -108,20 +130,34 @@ impl Session {
     ) -> Result<Session> {
         let (profile, shared) = (Arc::new(Mutex::new(profile)), Arc::new(Shared::default()));
         let (events, arriving) = mpsc::channel();
-        let run = recorder::describe_run(&process, options.rate_hz);
+        let mut destination = recorder::Destination { profile: Arc::clone(&profile), file: recording };
+        let run = Record::Run(recorder::describe_run(&process, options.rate_hz));
+        destination.take(&mut [run].into_iter().chain(options.sampled.introduce()).collect(), true);
+        let (their_options, their_catalog, their_shared) = (options.clone(), Arc::clone(&catalog), Arc::clone(&shared));
+        let recording = spawn("recorder", move || {
+            recorder::record(their_options, &arriving, destination, their_catalog, their_shared)
+        })?;
+        let (hints, counting) = start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
         let setup = stint::Setup {
             root: process,
             options,
             catalog: Arc::clone(&catalog),
             shared: Arc::clone(&shared),
             events,
+            hints,
             start: Instant::now(),
         };
-        let destination = recorder::Destination { profile: Arc::clone(&profile), file: recording };
-        let (their_catalog, their_shared) = (Arc::clone(&catalog), Arc::clone(&shared));
-        let recording =
-            spawn("recorder", move || recorder::record(run, &arriving, destination, their_catalog, their_shared))?;
-        Ok(Session { profile, shared, catalog, sampling: spawn("sampler", move || stint::sample(&setup))?, recording })
+        let sampling = spawn("sampler", move || {
+            let result = stint::sample(&setup);
+            let _ = setup.hints.send(counter::Hint::End);
+            // If the kernel does not answer the tracer, it may not answer this thread either.
+            if result.is_ok() {
+                join(counting);
+            }
+            let _ = setup.events.send(vec![Event::End]);
+            result
+        })?;
+        Ok(Session { profile, shared, catalog, sampling, recording })
     }
 
     /// Whether sampling has ended by itself.
@@ -163,6 +199,23 @@ impl Session {
         let error = join(self.sampling).err();
         Finished { recording: join(self.recording), error }
     }
+}
+
+fn start_counting(
+    options: &Options,
+    catalog: &Arc<Catalog>,
+    shared: Arc<Shared>,
+    events: mpsc::Sender<Vec<Event>>,
+) -> Result<(mpsc::Sender<counter::Hint>, JoinHandle<()>)> {
+    let (hints, arriving) = mpsc::channel();
+    let setup =
+        counter::Setup { sampled: options.sampled.all(), files: options.event_files, catalog: Arc::clone(catalog) };
+    let send = move |reports: Vec<counter::Report>| {
+        let reports: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
+        let backlog = shared.backlog.fetch_add(reports.iter().map(Event::frames).sum(), Ordering::Relaxed);
+        (reports.is_empty() || events.send(reports).is_ok()) && backlog < MAX_BACKLOG / 2
+    };
+    Ok((hints, spawn("counter", move || counter::watch(setup, &arriving, send))?))
 }
 
 fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {

@@ -1,9 +1,11 @@
 //! Turning what the sampling thread saw into records, for the profile and for its file.
 
 use super::blame::{Blame, Charge, Sighting};
+use super::events::Events;
 use super::stacks::Stacks;
-use super::{Event, Shared};
+use super::{Event, Options, Shared};
 use crate::capture::Capture;
+use crate::counter::Report;
 use crate::module::Catalog;
 use crate::profile::record::{Run, Stuck};
 use crate::profile::{Id, LOCK_BLAME, Profile, Record, State};
@@ -72,26 +74,27 @@ struct Recorder {
     watched: FxHashMap<(Tid, u64), u32>,
     deadlocks: FxHashSet<Vec<Tid>>,
     notes: FxHashSet<String>,
+    events: Events,
+    /// The latest thread with each id. Its counts can come after its exit.
+    ids: FxHashMap<Tid, Id>,
+    /// Processes that have exited, until their last counts have come.
+    departed: FxHashMap<Tid, Arc<Process>>,
     clock: u64,
     records: Vec<Record>,
 }
 
 pub fn record(
-    run: Run,
+    options: Options,
     batches: &Receiver<Vec<Event>>,
     mut destination: Destination,
     catalog: Arc<Catalog>,
     shared: Arc<Shared>,
 ) -> Option<Writer> {
-    let rate_hz = run.rate_hz;
-    let mut recorder = Recorder::new(catalog, vec![Record::Run(run)]);
-    destination.take(&mut recorder.records, true);
+    let (rate_hz, mut recorder) = (options.rate_hz, Recorder::new(catalog, Events::new(options.sampled)));
     let (mut flushed, mut searched) = (0, 0);
     for events in batches.iter().take_while(|events| !matches!(events[..], [Event::End])) {
         for event in events {
-            if let Event::Captured { capture, .. } = &event {
-                shared.backlog.fetch_sub(capture.stack.frames.len() + 1, Ordering::Relaxed);
-            }
+            shared.backlog.fetch_sub(event.frames(), Ordering::Relaxed);
             recorder.handle(event, rate_hz);
         }
         if let Some(list) = recorder.blame.new_watch_list() {
@@ -121,7 +124,7 @@ pub fn record(
 }
 
 impl Destination {
-    fn take(&mut self, records: &mut Vec<Record>, flush: bool) {
+    pub fn take(&mut self, records: &mut Vec<Record>, flush: bool) {
         if let Some(file) = &mut self.file {
             records.iter().for_each(|record| file.add(record));
             if flush {
@@ -134,7 +137,7 @@ impl Destination {
 }
 
 impl Recorder {
-    fn new(catalog: Arc<Catalog>, records: Vec<Record>) -> Recorder {
+    fn new(catalog: Arc<Catalog>, events: Events) -> Recorder {
         let (stacks, blame, explainers, threads, objects, captured, watched, deadlocks, notes) = Default::default();
         let symbols = Symbolizer::new(false);
         Recorder {
@@ -151,8 +154,11 @@ impl Recorder {
             watched,
             deadlocks,
             notes,
+            events,
+            ids: FxHashMap::default(),
+            departed: FxHashMap::default(),
             clock: 0,
-            records,
+            records: Vec::new(),
         }
     }
 
@@ -161,7 +167,10 @@ impl Recorder {
             Event::Process(process) => {
                 drop(self.explainers.insert(process.pid(), Explainer::new(process, Arc::clone(&self.catalog))))
             }
-            Event::ProcessGone(pid) => drop(self.explainers.remove(&pid)),
+            Event::ProcessGone(pid) => self
+                .departed
+                .extend(self.explainers.remove(&pid).map(|explainer| (pid, Arc::clone(explainer.process())))),
+            Event::Counted(report) => self.add_report(report),
             Event::Captured { pid, capture, is_queued } => self.add_capture(pid, *capture, is_queued),
             Event::Pending { pid, tid } => {
                 self.follow(pid, tid, None);
@@ -169,6 +178,7 @@ impl Recorder {
             }
             Event::Gone(tid) => {
                 self.leave(tid);
+                self.events.forget(tid);
                 if let Some(mut thread) = self.threads.remove(&tid) {
                     self.records.extend(thread.report_stop().into_iter().chain([Record::Exit(thread.id)]));
                 }
@@ -207,6 +217,7 @@ impl Recorder {
             let name =
                 name.take().or_else(|| Some(self.explainers.get(&pid)?.process().stat(tid)?.name)).unwrap_or_default();
             self.records.push(Record::Thread { pid, tid, name: name.clone() });
+            self.ids.insert(tid, self.thread_count);
             self.thread_count += 1;
             Followed {
                 id: self.thread_count - 1,
@@ -251,7 +262,9 @@ impl Recorder {
         is_queued: bool,
     ) {
         let Some(explainer) = self.explainers.get_mut(&pid) else { return };
-        let id = self.stacks.of(&stack, explainer.process(), &mut self.symbols, &mut self.records);
+        let stand_in = (stack.end == End::NoStop).then(|| self.events.stand_in(tid)).flatten();
+        let id = stand_in
+            .unwrap_or_else(|| self.stacks.of(&stack, explainer.process(), &mut self.symbols, &mut self.records));
         let wait = blocked.map(|evidence| explainer.explain(&evidence, &stack.frames, &mut self.symbols));
         if stack.end == End::NotPermitted && wait.is_some() {
             self.note(crate::target::UNREADABLE_CALLS.into());
@@ -273,6 +286,40 @@ impl Recorder {
         }
         (thread.place, thread.wait) = (Some((id, state)), wait);
         self.captured.insert(tid, watched);
+    }
+
+    fn add_report(&mut self, report: Report) {
+        match report {
+            Report::Counts { pid, tid, counts } => {
+                let thread = tid.map(|tid| self.id_of(pid, tid));
+                self.events.add_counts(thread, counts, &mut self.records);
+                if tid.is_none() {
+                    self.departed.remove(&pid);
+                }
+            }
+            Report::Sample { pid, event, sample } => {
+                let thread = self.id_of(pid, sample.tid);
+                if let Some(process) = self.explainers.get(&pid).map(Explainer::process).or(self.departed.get(&pid)) {
+                    self.events.add_sample(
+                        event,
+                        &sample,
+                        (thread, process),
+                        &mut self.stacks,
+                        &mut self.symbols,
+                        &mut self.records,
+                    );
+                }
+            }
+            Report::Lost { event, samples } => {
+                self.records.extend(self.events.metric(event).map(|metric| Record::Lost(metric, samples)))
+            }
+            Report::Missing { counter, why } => self.records.push(Record::Missing(counter as Id, why)),
+            Report::Note(note) => self.note(note),
+        }
+    }
+
+    fn id_of(&mut self, pid: Tid, tid: Tid) -> Id {
+        self.ids.get(&tid).copied().unwrap_or_else(|| self.follow(pid, tid, None).id)
     }
 
     fn object(&mut self, pid: Tid, object: &Object) -> Id {

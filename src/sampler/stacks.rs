@@ -1,8 +1,9 @@
 //! Numbering the stacks, locations and modules of a run, with a record for each new one.
 
 use crate::profile::record::LocationRecord;
-use crate::profile::{Id, Record};
-use crate::symbol::{Resolved, Symbolizer};
+use crate::profile::{Id, KERNEL, Record};
+use crate::symbol::kernel::KernelSymbols;
+use crate::symbol::{ModuleReport, Resolved, Symbolizer};
 use crate::target::Process;
 use crate::unwind::{End, Frame, Stack};
 use rustc_hash::FxHashMap;
@@ -18,6 +19,7 @@ enum Key {
         guessed: bool,
     },
     Remark(String),
+    Kernel(String),
 }
 
 #[derive(Default)]
@@ -25,6 +27,7 @@ pub struct Stacks {
     modules: FxHashMap<u32, Id>,
     locations: FxHashMap<Key, (Id, Option<Arc<Resolved>>)>,
     stacks: FxHashMap<(Option<Id>, Id), Id>,
+    kernel: KernelSymbols,
 }
 
 impl Stacks {
@@ -52,6 +55,31 @@ impl Stacks {
             (next, None)
         });
         self.stack(None, location, records)
+    }
+
+    /// A stack with the kernel's frames on top, which are given innermost first.
+    pub fn in_kernel(&mut self, mut stack: Id, addresses: &[u64], records: &mut Vec<Record>) -> Id {
+        // All but the first are return addresses.
+        let name = |(depth, &address): (usize, &u64)| {
+            self.kernel
+                .at(address.wrapping_sub(u64::from(depth > 0)))
+                .map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"))
+        };
+        let mut names: Vec<String> = addresses.iter().enumerate().map(name).collect();
+        names.dedup();
+        for name in names.into_iter().rev() {
+            let (next, next_module) = (self.locations.len() as Id, self.modules.len() as Id);
+            let module = Some(*self.modules.entry(u32::MAX).or_insert_with(|| {
+                records.push(Record::Module(ModuleReport { path: KERNEL.into(), build_id: None, debug_file: None }));
+                next_module
+            }));
+            let &mut (location, _) = self.locations.entry(Key::Kernel(name.clone())).or_insert_with(|| {
+                records.push(Record::Location(LocationRecord { module, ..LocationRecord::remark(name) }));
+                (next, None)
+            });
+            stack = self.stack(Some(stack), location, records);
+        }
+        stack
     }
 
     fn stack(&mut self, caller: Option<Id>, location: Id, records: &mut Vec<Record>) -> Id {

@@ -4,9 +4,10 @@ use super::dormant::{Dormancy, Wakefulness};
 use super::family::{Births, LoadFile};
 use super::pace::{Cost, Pace};
 use super::queue::QueueShare;
-use super::{Event, Options, Shared};
+use super::{Event, MAX_BACKLOG, Options, Shared};
 use crate::Result;
 use crate::capture::{self, Capturer, Outcome};
+use crate::counter::Hint;
 use crate::module::Catalog;
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -22,8 +23,6 @@ const BATCH: Duration = Duration::from_millis(50);
 const STOP_WAIT: Duration = Duration::from_millis(2);
 /// A tick that is this late cannot speak for the time since the last one.
 const MAX_LATENESS: Duration = Duration::from_secs(1);
-/// With this many frames waiting for their names, sampling waits too.
-const MAX_BACKLOG: usize = 2_000_000;
 
 #[derive(Clone)]
 pub struct Setup {
@@ -32,6 +31,7 @@ pub struct Setup {
     pub catalog: Arc<Catalog>,
     pub shared: Arc<Shared>,
     pub events: Sender<Vec<Event>>,
+    pub hints: Sender<Hint>,
     pub start: Instant,
 }
 
@@ -39,7 +39,7 @@ pub struct Setup {
 pub fn sample(setup: &Setup) -> Result<()> {
     let shared = &setup.shared;
     let mut stints = 0;
-    let result = loop {
+    loop {
         shared.is_tracing.store(true, Ordering::SeqCst);
         let mut is_over = Ok(shared.should_end.load(Ordering::SeqCst) && stints > 0);
         if !shared.should_pause.load(Ordering::SeqCst) && matches!(is_over, Ok(false)) {
@@ -55,9 +55,7 @@ pub fn sample(setup: &Setup) -> Result<()> {
             Ok(false) => std::thread::sleep(Duration::from_millis(5)),
             over => break over.map(drop),
         }
-    };
-    let _ = setup.events.send(vec![Event::End]);
-    result
+    }
 }
 
 struct Member {
@@ -75,6 +73,8 @@ struct Followed {
     tid: Tid,
     share: QueueShare,
     wakefulness: Wakefulness,
+    /// It has run since we came, and its counters have been asked for.
+    is_counted: bool,
     is_pending: bool,
     /// The last tick that found it pending has been reported.
     was_pending: bool,
@@ -88,7 +88,6 @@ struct Tally {
     runnable: u32,
     stops: u32,
     stopped: Duration,
-    frames: usize,
 }
 
 struct Stint {
@@ -150,19 +149,27 @@ impl Stint {
                 break true;
             }
             if !self.events.is_empty() && (now - sent >= BATCH || sent == start) {
-                let _ = self.setup.events.send(std::mem::take(&mut self.events));
+                self.send();
                 sent = now;
             }
             let due = if self.pace.next > now { self.pace.next } else { now + STOP_WAIT };
             self.capturer
                 .wait(deadline.map_or(due, |deadline| deadline.min(due)).saturating_duration_since(Instant::now()));
         };
-        let _ = self.setup.events.send(self.events);
+        self.send();
         is_over
+    }
+
+    fn send(&mut self) {
+        self.setup.shared.backlog.fetch_add(self.events.iter().map(Event::frames).sum(), Ordering::Relaxed);
+        let _ = self.setup.events.send(std::mem::take(&mut self.events));
     }
 
     fn adopt(&mut self, process: Arc<Process>, is_old: bool) {
         self.events.push(Event::Process(Arc::clone(&process)));
+        // Counters report on another thread, and the recorder must have heard of the process by then.
+        self.send();
+        let _ = self.setup.hints.send(Hint::Process(Arc::clone(&process), is_old));
         self.members.push(Member {
             process,
             threads: Vec::new(),
@@ -220,7 +227,6 @@ impl Stint {
             due,
             lost,
         });
-        self.setup.shared.backlog.fetch_add(tally.frames, Ordering::Relaxed);
     }
 
     /// Finds new threads, and reads the words that are watched.
@@ -232,10 +238,14 @@ impl Stint {
                 let known: FxHashSet<Tid> = threads.iter().map(|thread| thread.tid).collect();
                 for tid in process.live_threads().into_iter().filter(|tid| !known.contains(tid)) {
                     self.capturer.follow(process, tid, *is_old);
+                    if !*is_old {
+                        let _ = self.setup.hints.send(Hint::Active(pid, tid));
+                    }
                     threads.push(Followed {
                         tid,
                         share: QueueShare::default(),
                         wakefulness: Wakefulness::Unseen,
+                        is_counted: !*is_old,
                         is_pending: false,
                         was_pending: false,
                         is_gone: false,
@@ -260,6 +270,9 @@ impl Stint {
             for thread in member.threads.iter_mut().filter(|thread| is_wanted(thread, &member.dormancy)) {
                 let outcome = self.capturer.look(thread.tid);
                 thread.wakefulness.observe(&outcome, now);
+                if !thread.wakefulness.is_dormant(now) && !std::mem::replace(&mut thread.is_counted, true) {
+                    let _ = self.setup.hints.send(Hint::Active(member.process.pid(), thread.tid));
+                }
                 thread.is_pending = matches!(outcome, Outcome::Pending);
                 match outcome {
                     Outcome::Unchanged => {}
@@ -270,7 +283,6 @@ impl Stint {
                     }
                     Outcome::Captured(capture) => {
                         thread.share.observe(capture.schedule);
-                        tally.frames += capture.stack.frames.len() + 1;
                         tally.runnable += u32::from(capture.blocked.is_none());
                         (tally.stops, tally.stopped) =
                             (tally.stops + u32::from(!capture.stopped.is_zero()), tally.stopped + capture.stopped);

@@ -4,6 +4,7 @@
 
 mod dwarf;
 mod jit;
+pub mod kernel;
 mod lines;
 pub mod name;
 mod resolve;

@@ -6,6 +6,7 @@ pub mod fs;
 pub mod mapped;
 pub mod memory;
 pub mod own;
+pub mod perf;
 pub mod ptrace;
 pub mod signal;
 pub mod wait;

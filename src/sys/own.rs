@@ -49,3 +49,13 @@ pub fn prefer_low_latency() {
         }
     }
 }
+
+/// How much memory perf_event's rings may lock for us.
+pub fn lockable_memory() -> usize {
+    /// The usual `kernel.perf_event_mlock_kb`, which counts for each CPU and comes on top of the limit.
+    const ALLOWANCE: usize = 512 << 10;
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: it gets a pointer to a valid `rlimit`.
+    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+    if uid() == 0 { usize::MAX } else { (limit.rlim_cur as usize).saturating_add(ALLOWANCE * online_cpus()) }
+}

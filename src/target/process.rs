@@ -77,6 +77,11 @@ impl Process {
         std::time::Duration::try_from_secs_f64((uptime - self.stat(self.pid)?.started as f64 / 100.0).max(0.0)).ok()
     }
 
+    /// The page faults of all its threads, those that have exited included.
+    pub fn faults(&self) -> Option<u64> {
+        Some(Stat::parse(&self.read_thread_file(self.pid, "../../stat").ok()?)?.faults)
+    }
+
     pub fn command_line(&self) -> String {
         let bytes = self.through_live_thread(|tid| fs::read(format!("/proc/{tid}/cmdline"))).unwrap_or_default();
         text::from_bytes(&bytes[..bytes.len().min(4096)]).replace('\0', " ").trim_end().to_owned()

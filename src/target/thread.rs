@@ -55,6 +55,8 @@ pub struct Stat {
     /// As `ps` shows it: R, S, D, T, t, Z and so on.
     pub state: char,
     pub flags: u64,
+    /// Minor and major together.
+    pub faults: u64,
     /// In hundredths of a second since the machine started.
     pub started: u64,
 }
@@ -69,7 +71,13 @@ impl Stat {
             name: text::from_bytes(text.get(open + 1..close)?),
             state: fields.next()?.chars().next()?,
             flags: fields.nth(5)?.parse().ok()?,
-            started: fields.nth(12).and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
+            faults: fields
+                .by_ref()
+                .take(3)
+                .step_by(2)
+                .filter_map(|count| count.parse().ok())
+                .fold(0, u64::saturating_add),
+            started: fields.nth(9).and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
         })
     }
 

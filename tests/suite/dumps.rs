@@ -116,7 +116,7 @@ fn no_stop_says_which_stacks_it_cost() {
     assert_has(&output.stderr, "--no-stop cost all or part of 1 stack");
     assert_eq!(named(&output.process()["threads"], "running")["end"], "not-stopped");
     assert_chain(named(&output.process()["threads"], "blocked"), &["leaf", "folded_in", "middle"]);
-    assert!(folded(format!("{target} --no-stop -d 0.3")).under("[no stack: not-stopped]") > 250_000.0);
+    assert!(folded(format!("{target} --no-stop -d 0.3")).total() > 750_000.0);
     assert_eq!(switches(), before);
 }
 

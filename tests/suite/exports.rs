@@ -109,7 +109,7 @@ fn callgrind_has_edges_lines_objects_and_events() {
     let directory = exported("");
     let (path, text) = (directory.path(), read(directory.path(), "callgrind"));
     ["events: wall cpu off-cpu", "no call counts", "libc.so.6"].iter().for_each(|part| assert_has(&text, part));
-    assert_has(&shell(path, "callgrind_annotate callgrind $F/numbers/recursion.cpp"), "OWN_FRAME void area(int)");
+    assert_has(&shell(path, "callgrind_annotate callgrind ${F}numbers/recursion.cpp"), "OWN_FRAME void area(int)");
     let gprof2dot = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/bin/gprof2dot");
     assert_has(
         &run(command(gprof2dot).args(["-f", "callgrind"]).arg(path.join("callgrind"))).ok().stdout,

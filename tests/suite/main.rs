@@ -4,6 +4,7 @@ pub mod harness;
 
 mod commands;
 mod corrupt;
+mod counters;
 mod debug_files;
 mod dumps;
 mod exports;

@@ -4,10 +4,10 @@ use crate::harness::*;
 use std::path::Path;
 use std::process::Command;
 
-const NOBODY: &str = "--reuid=65534 --regid=65534 --clear-groups";
+pub const NOBODY: &str = "--reuid=65534 --regid=65534 --clear-groups";
 
 /// Runs a copy of `program`, where any user can reach it, under `setpriv`.
-fn as_other(directory: &Path, privileges: &str, program: impl AsRef<Path>, arguments: &str) -> Command {
+pub fn as_other(directory: &Path, privileges: &str, program: impl AsRef<Path>, arguments: &str) -> Command {
     let copy = directory.join(program.as_ref().file_name().unwrap());
     if !copy.exists() {
         run(command("cp").arg(program.as_ref()).arg(&copy)).ok();

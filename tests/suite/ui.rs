@@ -80,6 +80,8 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     ["attached", "auditor", "SELF%", "clock_nanosleep"].iter().for_each(|part| drop(terminal.shows(part)));
     terminal.press(&["m"]);
     assert!(!terminal.shows("of cpu").contains("janitor  demo"));
+    terminal.press(&["5"]);
+    ["CPUs used", "CONTEXT-SWITCHES", "█"].iter().for_each(|part| drop(terminal.shows(part)));
     terminal.press(&["4"]);
     ["mutex accounts_lock", "write_ledger at demo.c"].iter().for_each(|part| drop(terminal.shows(part)));
     terminal.press(&["C-z"]);

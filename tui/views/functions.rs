@@ -9,7 +9,7 @@ use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::Paragraph;
 use rstack_tools::profile::{Id, Profile};
-use rstack_tools::text::{self, percent, time};
+use rstack_tools::text::{self, percent};
 
 fn selected(state: &State) -> usize {
     state.functions.row(state.data.flat.rows.iter().map(|row| row.label))
@@ -17,9 +17,10 @@ fn selected(state: &State) -> usize {
 
 pub fn table(frame: &mut Frame, area: Rect, state: &mut State, profile: &Profile, has_focus: bool) {
     let (flat, names) = (&state.data.flat, &state.data.names);
+    let amount = |value: u64| profile.metrics[state.metric as usize].amount(value as f64);
     let (order, metric) =
         (if state.by_total { "total" } else { "self" }, text::printable(&profile.metrics[state.metric as usize].name));
-    let area = pane(frame, area, &format!("Functions by {order}, % of all {} of {metric}", time(flat.total as f64)));
+    let area = pane(frame, area, &format!("Functions by {order}, % of all {} of {metric}", amount(flat.total)));
     let rest = usize::from(area.width).saturating_sub(35);
     let name_width = if rest >= 64 { rest - 22 } else { rest };
     let heading = format!(
@@ -40,7 +41,7 @@ pub fn table(frame: &mut Frame, area: Rect, state: &mut State, profile: &Profile
     state.page = list.draw(frame, area, |index| {
         let row = &flat.rows[index];
         let [own, total] =
-            [row.own, row.total].map(|value| format!("{:>6.1} {:>9}", percent(value, flat.total), time(value as f64)));
+            [row.own, row.total].map(|value| format!("{:>6.1} {:>9}", percent(value, flat.total), amount(value)));
         let name = format!("{}{}", names.of(row.label), if row.guessed { " [guessed]" } else { "" });
         let module = profile.module_path(profile.functions[row.label as usize].module).map_or("", text::file_name);
         Line::from(vec![format!("{own} {total}  {} ", column(&name, name_width + 1)).into(), column(module, 21).dim()])

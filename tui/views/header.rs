@@ -27,7 +27,7 @@ pub fn lines(state: &State, profile: &Profile, width: usize) -> Vec<Line<'static
         text::count(threads, "thread"),
         data.achieved_hz,
         run.rate_hz,
-        profile.lost_samples
+        profile.lost_by_metric.values().fold(profile.lost_samples, |sum, &lost| sum.saturating_add(lost))
     );
     let mut lines = vec![Line::from(vec![
         printable(&run.command).into_owned().bold(),

@@ -1,5 +1,6 @@
 //! Drawing. It reads the state and changes only where lists are scrolled to.
 
+mod counters;
 mod functions;
 mod header;
 mod list;
@@ -43,6 +44,7 @@ pub fn draw(frame: &mut Frame, state: &mut State, profile: &Profile) {
             functions::table(frame, upper, state, profile, true);
             functions::relatives(frame, lower, state, profile);
         }
+        View::Counters => counters::draw(frame, body, state, profile),
         View::Locks => {
             let [upper, lower] = split(state.data.locks.len().max(1));
             locks::table(frame, upper, state, profile);

@@ -1,6 +1,6 @@
 //! Recognising short, fixed pieces of machine code: calls, signal trampolines, thread entries and PLT stubs.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register};
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Formatter, Instruction, Mnemonic, OpKind, Register};
 
 /// The longest call instruction that compilers emit, in bytes.
 pub const LONGEST_CALL: usize = 8;
@@ -12,6 +12,21 @@ pub(super) fn decode(code: &[u8], address: u64) -> Option<Instruction> {
 
 fn instructions(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
     Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter().take_while(|i| !i.is_invalid())
+}
+
+/// Each instruction's addresses, its text as `objdump` writes it, and where it jumps or calls to.
+pub fn disassemble(code: &[u8], address: u64) -> impl Iterator<Item = (std::ops::Range<u64>, String, Option<u64>)> {
+    let mut formatter = iced_x86::GasFormatter::new();
+    let options = formatter.options_mut();
+    options.set_uppercase_hex(false);
+    options.set_branch_leading_zeros(false);
+    options.set_first_operand_char_index(7);
+    instructions(code, address).map(move |instruction| {
+        let mut text = String::new();
+        formatter.format(&instruction, &mut text);
+        let target = if let Callee::Direct(target) = callee(&instruction) { Some(target) } else { None };
+        (instruction.ip()..instruction.next_ip().max(instruction.ip()), text, target)
+    })
 }
 
 /// Where a call or a jump goes.

@@ -10,6 +10,8 @@ pub const PC: Register = X86_64::RA;
 /// Registers that keep their value across a call unless a rule says where they were saved.
 pub const CALLEE_SAVED: [Register; 6] = [X86_64::RBX, FP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
 pub const REGISTER_COUNT: usize = 17;
+/// The same registers as a mask for perf_event, which has the flags and the segments between rip and r8.
+pub const PERF_REGISTERS: u64 = 0xff_01ff;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
@@ -54,6 +56,16 @@ impl Registers {
             registers.set(Register(number), Some(read(sp.wrapping_add(CONTEXT + 8 * slot))?));
         }
         Ok(registers)
+    }
+
+    /// From the words that perf_event gives for [`PERF_REGISTERS`].
+    pub fn of_perf_sample(mut next: impl FnMut() -> Option<u64>) -> Option<Registers> {
+        const ORDER: [u16; REGISTER_COUNT] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];
+        let mut registers = Registers::default();
+        for number in ORDER {
+            registers.set(Register(number), Some(next()?));
+        }
+        Some(registers)
     }
 
     pub fn get(&self, register: Register) -> Option<u64> {

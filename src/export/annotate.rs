@@ -1,0 +1,182 @@
+//! One function's cost by source line and by instruction.
+
+use super::Report;
+use crate::arch::code;
+use crate::module::{Catalog, Module, Svma};
+use crate::profile::names::Names;
+use crate::profile::{Id, Location};
+use crate::text::{self, percent, printable};
+use crate::unwind::cfi::Cfi;
+use crate::{Error, Result};
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+use std::ops::Range;
+
+/// How many functions one name may stand for.
+const MAX_FUNCTIONS: usize = 8;
+const MAX_SOURCE: u64 = 16 << 20;
+const MAX_CODE: u64 = 4 << 20;
+/// A listing that is longer than this shows only `CONTEXT` lines around each that has a cost.
+const WHOLE_LISTING: usize = 60;
+const CONTEXT: usize = 3;
+
+#[derive(Clone, Copy, Default)]
+struct Cost {
+    own: u64,
+    total: u64,
+}
+
+/// The functions with samples that a name stands for: exactly, or failing that as a part of theirs.
+pub fn find(report: &Report, name: &str) -> Result<Vec<Id>> {
+    let (functions, names) = (&report.profile.functions, report.whole_names());
+    let rows = crate::profile::flat::Flat::new(&report.tree(&[report.metric], false)).rows;
+    let sampled = || rows.iter().filter_map(|row| Some((row.label, functions.get(row.label as usize)?)));
+    let mut found: Vec<Id> = sampled()
+        .filter(|(id, function)| [function.name.as_str(), &function.short_name, names.of(*id)].contains(&name))
+        .map(|(id, _)| id)
+        .collect();
+    if found.is_empty() {
+        found = sampled().filter(|(_, function)| function.name.contains(name)).map(|(id, _)| id).collect();
+    }
+    match found.len() {
+        0 => Err(Error::Other(format!("no function named \"{name}\" has samples of {}", report.metric_name()))),
+        1..=MAX_FUNCTIONS => Ok(found),
+        count => Err(Error::Other(format!("\"{name}\" is part of the names of {count} functions; give more of it"))),
+    }
+}
+
+pub fn write(report: &Report, functions: &[Id], catalog: &Catalog, out: &mut dyn Write) -> io::Result<()> {
+    let names = report.whole_names();
+    functions.iter().try_for_each(|&function| annotate(report, function, &names, catalog, out))
+}
+
+fn annotate(report: &Report, function: Id, names: &Names, catalog: &Catalog, out: &mut dyn Write) -> io::Result<()> {
+    let profile = report.profile;
+    let mut by_line: BTreeMap<Id, BTreeMap<u64, Cost>> = BTreeMap::new();
+    let (mut by_address, mut whole) = (BTreeMap::<u64, Cost>::new(), 0);
+    for &cell in &report.cells {
+        let value = profile.value(report.metric, cell);
+        // Of a recursion, the innermost call is the one that is executing.
+        let position = |location: &Location| location.lines.iter().position(|line| line.function == function);
+        let mut locations =
+            profile.locations_of(profile.cells[cell].stack).map(|id| &profile.locations[id as usize]).enumerate();
+        let Some((depth, location, index)) =
+            locations.find_map(|(depth, location)| Some((depth, location, position(location)?))).filter(|_| value > 0)
+        else {
+            continue;
+        };
+        let add = |cost: &mut Cost, is_own: bool| {
+            (cost.own, cost.total) = (cost.own + value * u64::from(is_own), cost.total + value)
+        };
+        if let Some((file, line)) = location.lines[index].file.zip(location.lines[index].line) {
+            add(by_line.entry(file).or_default().entry(line.into()).or_default(), depth + index == 0);
+        }
+        add(by_address.entry(location.address).or_default(), depth == 0);
+        whole += value;
+    }
+    let (metric, all) = (report.metric_name(), profile.sum(report.metric, &report.cells));
+    writeln!(
+        out,
+        "{}: {} of {metric}, {:.1}% of all; percentages below are of this function's",
+        names.of(function),
+        report.amount(whole as f64),
+        percent(whole, all)
+    )?;
+    for (&file, costs) in &by_line {
+        writeln!(out, "\n  SELF%  TOTAL%  {}", printable(&profile.files[file as usize]))?;
+        listing(&source(&profile.files[file as usize], costs), whole, out)?;
+    }
+    let module = profile.functions[function as usize].module.map(|id| &profile.modules[id as usize]);
+    let Some(module) = module.filter(|module| module.path != crate::profile::KERNEL) else { return writeln!(out) };
+    let code = catalog.code_of(module.path.as_ref(), module.build_id.as_deref());
+    let remark = if code.is_some() {
+        ""
+    } else {
+        " (no file of this build was found, so there are no instructions; try --sysroot)"
+    };
+    writeln!(out, "\n  SELF%  TOTAL%  {}{remark}", printable(&module.path))?;
+    listing(&instructions(code, by_address), whole, out)?;
+    writeln!(out)
+}
+
+type Lines = Vec<(Cost, String)>;
+
+/// From a little before the first line with a cost to a little after the last. Without the file, just those lines.
+fn source(path: &str, costs: &BTreeMap<u64, Cost>) -> Lines {
+    let mut bytes = Vec::new();
+    let _ = crate::sys::fs::open_regular(path.as_ref()).and_then(|file| file.take(MAX_SOURCE).read_to_end(&mut bytes));
+    let text = text::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes));
+    let (first, last) = (costs.keys().next().copied().unwrap_or(0), costs.keys().next_back().copied().unwrap_or(0));
+    if (text.lines().count() as u64) < last {
+        return costs.iter().map(|(line, &cost)| (cost, format!("{line:>6}  (the source is not here)"))).collect();
+    }
+    let shown = (1_u64..)
+        .zip(text.lines())
+        .filter(|(line, _)| (first.saturating_sub(CONTEXT as u64)..=last + CONTEXT as u64).contains(line));
+    shown
+        .map(|(line, text)| {
+            (
+                costs.get(&line).copied().unwrap_or_default(),
+                format!("{line:>6}  {}", text::fit(&printable(&text.replace('\t', "    ")), 200)),
+            )
+        })
+        .collect()
+}
+
+/// The functions that the addresses lie in. An inlined function has several.
+fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>) -> Lines {
+    let (mut lines, cfi) = (Lines::new(), module.map(Cfi::new));
+    while let Some((&address, &cost)) = costs.first_key_value() {
+        let bounds = |module: &'static Module| -> Option<Range<u64>> {
+            let by_go = || Some(module.go()?.function(Svma(address))?.range);
+            by_go()
+                .or_else(|| cfi.as_ref()?.function(Svma(address)))
+                .or_else(|| Some(module.symbols().at(Svma(address)).next()?.range()))
+        };
+        if let Some((module, range)) = module.and_then(|module| Some((module, bounds(module)?))) {
+            let bytes = crate::module::elf::clipped(
+                module.elf.bytes_at(Svma(range.start)),
+                0,
+                (range.end - range.start).min(MAX_CODE),
+            );
+            for (place, text, target) in code::disassemble(bytes, range.start) {
+                // A caller's address lies in the last byte of its call.
+                let cost = costs.extract_if(place.clone(), |_, _| true).fold(Cost::default(), |sum, (_, cost)| Cost {
+                    own: sum.own + cost.own,
+                    total: sum.total + cost.total,
+                });
+                let callee = target
+                    .filter(|target| !range.contains(target))
+                    .and_then(|target| module.symbols().at(Svma(target)).next());
+                let callee = callee.map(|symbol| {
+                    format!(
+                        "  <{}>",
+                        printable(&crate::symbol::name::shorten(&crate::symbol::name::demangle(symbol.name())))
+                    )
+                });
+                lines.push((cost, format!("{:>8x}  {text}{}", place.start, callee.unwrap_or_default())));
+            }
+        }
+        if costs.remove(&address).is_some() {
+            lines.push((cost, format!("{address:>8x}")));
+        }
+    }
+    lines
+}
+
+fn listing(lines: &Lines, whole: u64, out: &mut dyn Write) -> io::Result<()> {
+    let is_near_cost = |index: usize| {
+        lines[index.saturating_sub(CONTEXT)..lines.len().min(index + CONTEXT + 1)]
+            .iter()
+            .any(|(cost, _)| cost.total > 0)
+    };
+    let share = |value| if value == 0 { String::new() } else { format!("{:.1}%", percent(value, whole)) };
+    for (index, (cost, text)) in lines.iter().enumerate() {
+        if lines.len() <= WHOLE_LISTING || is_near_cost(index) {
+            writeln!(out, "{:>7} {:>7}  {text}", share(cost.own), share(cost.total))?;
+        } else if index == 0 || is_near_cost(index - 1) {
+            writeln!(out, "{:>23}", "...")?;
+        }
+    }
+    Ok(())
+}
