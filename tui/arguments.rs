@@ -166,6 +166,9 @@ impl Arguments {
         {
             return Err("a recording would be overwritten; give each file a path of its own".into());
         }
+        if self.save.as_deref().is_some_and(rstack_tools::export::file::is_stdout) {
+            return Err("--save needs a file".into());
+        }
         if self.diff.is_some() && self.export.iter().any(|export| !export.format.can_show_diff()) {
             return Err("--diff can be shown as text, flamegraph or json only".into());
         }

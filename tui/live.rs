@@ -9,7 +9,7 @@ use rstack_tools::sampler::{Options, Sampled, Session};
 use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{self, Process};
-use rstack_tools::{Error, Result, cli, text};
+use rstack_tools::{Error, Result, cli, export, text};
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, Command};
@@ -30,7 +30,8 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
     let attached = arguments.target().map(target::find_process).transpose()?;
     attached.iter().try_for_each(Process::check_access)?;
     let sampled = events::choose(arguments, attached.as_ref().map_or(0, Process::live_thread))?;
-    let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
+    // The file is not replaced until there is something to record.
+    arguments.save.as_deref().map_or(Ok(()), export::file::check)?;
     // The command starts before we block any signal or raise any limit, which it would inherit.
     let mut child = None;
     let process = match (attached, arguments.command.split_first()) {
@@ -47,7 +48,7 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let status = profile(Arc::new(process), saved, sampled, child.as_ref(), arguments, base, with_ui);
+    let status = profile(Arc::new(process), sampled, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
         tell(error);
@@ -58,7 +59,6 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
 
 fn profile(
     process: Arc<Process>,
-    saved: Option<Writer>,
     sampled: Sampled,
     child: Option<&Child>,
     arguments: &Arguments,
@@ -73,6 +73,7 @@ fn profile(
         return Err(error);
     }
     let pid = process.pid();
+    let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
     let recording = saved.inspect(|saved| store::link(&saved.path, pid)).or_else(|| {
         store::create(pid)
             .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))

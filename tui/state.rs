@@ -51,6 +51,8 @@ pub struct Data {
     pub flat: Flat,
     pub locks: Vec<Lock>,
     pub names: Names,
+    /// How many of the profile's deadlocks `names` covers.
+    pub deadlocks: usize,
     /// The value, name and meaning of each counter.
     pub counters: Vec<(String, String, String)>,
     pub seconds: f64,
@@ -103,6 +105,7 @@ impl State {
                 flat,
                 locks: Vec::new(),
                 counters: Vec::new(),
+                deadlocks: 0,
                 names,
                 seconds: 0.0,
                 achieved_hz: 0.0,
@@ -140,6 +143,7 @@ impl State {
             locks,
             names,
             counters: counters::rows(profile, &admitted),
+            deadlocks: profile.deadlocks.len(),
             seconds: profile.seconds(),
             achieved_hz: profile.achieved_hz(),
             is_final: profile.is_complete,

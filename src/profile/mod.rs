@@ -40,6 +40,8 @@ const MAX_TOTAL: u64 = 1 << 56;
 pub struct Function {
     pub name: String,
     pub short_name: String,
+    /// Otherwise its name is a module and an offset.
+    pub is_named: bool,
     pub module: Option<Id>,
     /// Where it is defined.
     pub file: Option<Id>,
@@ -422,6 +424,7 @@ impl Profile {
         check(!calls.is_empty() && module.is_none_or(|module| has(&self.modules, module)))?;
         let mut lines = Vec::with_capacity(calls.len());
         for call in calls {
+            let is_named = call.function.is_some();
             let name = call.function.unwrap_or_else(|| match self.module_path(module) {
                 Some(path) => format!("{}+{:#x}", text::file_name(path), start.unwrap_or(address)),
                 None => "[generated code]".into(),
@@ -430,6 +433,7 @@ impl Profile {
                 (call.file.map(|path| self.file_id(path)), call.declared_file.map(|path| self.file_id(path)));
             let function = Function {
                 short_name: name::shorten(&name),
+                is_named,
                 name,
                 module,
                 file: declared_in,

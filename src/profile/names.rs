@@ -65,11 +65,10 @@ impl Names {
     pub fn gist(&self, profile: &Profile, stack: Id, calls: usize) -> String {
         let is_own = |line: &&Line| {
             let function = &profile.functions[line.function as usize];
-            !name::is_runtime(
-                &function.name,
-                profile.file(line.file).unwrap_or_default(),
-                profile.module_path(function.module).unwrap_or_default(),
-            )
+            let module = profile.module_path(function.module).unwrap_or_default();
+            // An offset in a stripped library says less than the program's call into it.
+            let says_something = function.is_named || !module.contains(".so");
+            says_something && !name::is_runtime(&function.name, profile.file(line.file).unwrap_or_default(), module)
         };
         let own: Vec<&Line> = profile.lines_of(stack).take(256).filter(is_own).take(calls).collect();
         let shown = if own.is_empty() { profile.lines_of(stack).take(calls).collect() } else { own };

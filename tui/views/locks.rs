@@ -39,7 +39,7 @@ pub fn table(frame: &mut Frame, area: Rect, state: &mut State, profile: &Profile
 
 pub fn stacks(frame: &mut Frame, area: Rect, state: &State, profile: &Profile) {
     let names = &state.data.names;
-    let stuck = profile.deadlocks.iter().flatten().take(area.height.into()).flat_map(|stuck| {
+    let stuck = profile.deadlocks[..state.data.deadlocks].iter().flatten().take(area.height.into()).flat_map(|stuck| {
         let thread = &profile.threads[stuck.thread as usize];
         let what = format!("LWP {} \"{}\" is {}", thread.tid, thread.name, stuck.description);
         [
