@@ -125,7 +125,7 @@ impl Decoder {
             let is_current = unconfirmed
                 .iter()
                 .all(|&placed| space.process().read_array::<1>(registers.sp()).is_none() || space.is_loaded(placed));
-            if is_current && !stray.is_some_and(|address| space.has_changed_at(address)) {
+            if is_current && !space.takes_second_look() && !stray.is_some_and(|address| space.has_changed_at(address)) {
                 self.confirmed.extend(unconfirmed);
                 if let End::Unreadable(_) = stack.end {
                     stack.end = End::CopyLimit;

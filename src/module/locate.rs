@@ -72,7 +72,11 @@ impl<'a> Loaded<'a> {
         let build_id = segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE).find_map(|segment| {
             let start = bias.wrapping_add(segment.address);
             let mut notes = vec![0; segment.file_size.min(HEAD_SIZE as u64) as usize];
-            process.read(start, &mut notes);
+            // The first page is from one instant. A library that is unloaded meanwhile must not seem to lack an id.
+            match head.get(start.wrapping_sub(header.range.start) as usize..).and_then(|rest| rest.get(..notes.len())) {
+                Some(in_head) => notes.copy_from_slice(in_head),
+                None => _ = process.read(start, &mut notes),
+            }
             let id = segment.build_id(&notes)?;
             let address = start.wrapping_add((id.as_ptr().addr() - notes.as_ptr().addr()) as u64);
             Some(Witness { address, bytes: id.to_vec(), is_build_id: true })

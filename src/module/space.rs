@@ -7,12 +7,12 @@ use crate::target::maps::{self, Mapping};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Reading the mappings may take one part in this many of our time.
 const REFRESH_SHARE: u32 = 10;
-/// A file that cannot be loaded this often in a row is not one that has just been unloaded.
-const MAX_FAILURES: u32 = 4;
+/// The longest wait before code in a file that holds no module is looked at again.
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// The most witnesses that are copied along with each stack.
 const MAX_VOLATILE: usize = 16;
 
@@ -56,9 +56,10 @@ pub struct AddressSpace {
     first_mappings: Vec<Mapping>,
     tenants: FxHashMap<Placed, Tenant>,
     next_refresh: Instant,
-    /// Code was found missing from where the mappings have it, and how often in a row that has happened.
-    is_outdated: bool,
-    failures: u32,
+    /// Code was found in a file that holds no module. Either a JIT compiler maps it, or it was being replaced.
+    is_doubtful: bool,
+    next_retry: Instant,
+    retry_delay: Duration,
 }
 
 impl AddressSpace {
@@ -72,8 +73,9 @@ impl AddressSpace {
             mappings,
             tenants: FxHashMap::default(),
             next_refresh: Instant::now(),
-            is_outdated: false,
-            failures: 0,
+            is_doubtful: false,
+            next_retry: Instant::now(),
+            retry_delay: Duration::ZERO,
         }
     }
 
@@ -87,7 +89,11 @@ impl AddressSpace {
 
     pub fn site(&mut self, address: u64) -> Site {
         match maps::position(&self.mappings, address).filter(|&index| self.mappings[index].executable) {
-            Some(index) => self.owner(index).map_or(Site::Generated, Site::Module),
+            Some(index) => {
+                let owner = self.owner(index);
+                self.is_doubtful |= owner.is_none() && self.mappings[index].file.is_some();
+                owner.map_or(Site::Generated, Site::Module)
+            }
             None => Site::NotCode,
         }
     }
@@ -107,16 +113,9 @@ impl AddressSpace {
     }
 
     fn place(&mut self, index: usize) -> Option<Placed> {
-        let mapping = &self.mappings[index];
-        let loaded = locate::find(&self.process, &self.mappings, index);
-        let module = loaded.as_ref().and_then(|loaded| self.catalog.module(loaded, &self.process));
-        let is_missing = || loaded.is_some() || self.process.read_array::<1>(mapping.range.start).is_none();
-        if module.is_none() && mapping.executable && mapping.file.is_some() && is_missing() {
-            self.failures += 1;
-            self.is_outdated |= self.failures <= MAX_FAILURES;
-        }
-        let (loaded, module) = loaded.zip(module)?;
-        self.failures = 0;
+        let loaded = locate::find(&self.process, &self.mappings, index)?;
+        let module = self.catalog.module(&loaded, &self.process)?;
+        (self.next_retry, self.retry_delay) = (Instant::now(), Duration::ZERO);
         let placed = Placed { module, bias: loaded.bias };
         let volatile = loaded.header.file.is_some() && !self.first_mappings.contains(loaded.header);
         self.tenants.insert(placed, Tenant { witness: loaded.witness, volatile });
@@ -136,8 +135,7 @@ impl AddressSpace {
     ///
     /// A module that has left, by `dlclose` or `exec`, is forgotten, and the mappings are read again.
     pub fn confirm<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
-        if std::mem::take(&mut self.is_outdated) {
-            self.refresh();
+        if self.takes_second_look() {
             return false;
         }
         // Of a library that we have only just met, nothing was copied. It may be newer than the stack.
@@ -151,6 +149,17 @@ impl AddressSpace {
             return false;
         }
         self.are_there(modules, copied)
+    }
+
+    /// Reads the mappings again if a walk has met doubtful code, less and less often. Returns whether it did.
+    pub fn takes_second_look(&mut self) -> bool {
+        let is_due = std::mem::take(&mut self.is_doubtful) && Instant::now() >= self.next_retry;
+        if is_due {
+            self.refresh();
+            self.next_retry = Instant::now() + self.retry_delay;
+            self.retry_delay = (2 * self.retry_delay + Duration::from_micros(50)).min(MAX_RETRY_DELAY);
+        }
+        is_due
     }
 
     /// Whether a module is in its place at this moment.

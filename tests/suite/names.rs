@@ -111,6 +111,9 @@ fn a_library_is_read_from_the_targets_mount_namespace() {
 fn libraries_that_take_turns_at_one_address_are_never_confused() {
     let mut target = start(host(), &format!("{} {}", plugin("alpha", "").display(), plugin("gamma", "").display()));
     let tool = start_rtop(&format!("{target} -r 1000 -d 2 --export folded=-")).sampling();
+    let has_read_a_stack =
+        || std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().contains(&*host().to_string_lossy());
+    until("it knows what was there before the libraries", has_read_a_stack);
     target.nudge();
     let profile = Folded::parse(&tool.finish().ok().stdout);
     for (name, other) in [("alpha", "gamma"), ("gamma", "alpha")] {
