@@ -23,10 +23,9 @@ pub fn run() {
         }
         let target = checkers.get(round % 4).unwrap_or(&redis);
         let tool = match random.u8(..4) {
-            0 => spawn(
-                command(RSTACK)
-                    .args([&target.to_string(), "--repeat=100000", "--interval=1ms"])
-                    .args(random.bool().then_some("--consistent")),
+            0 => start_tool(
+                RSTACK,
+                &format!("{target} --repeat=100000 --interval=1ms {}", if random.bool() { "--consistent" } else { "" }),
             ),
             _ => start_rtop(&format!("{target} -d 60 -r {}", random.choice([99, 1000]).unwrap())),
         };

@@ -83,7 +83,7 @@ fn the_target_runs_on_whatever_signal_we_get() {
         let target = &targets[round / 2 % 2];
         let tool = match round % 2 {
             0 => start_rtop(&format!("{target} -r 5000 --export json=-")).sampling(),
-            _ => spawn(command(RSTACK).args([&target.to_string(), "--names-only", "--repeat=1000000", "--interval=0"])),
+            _ => start_tool(RSTACK, &format!("{target} --names-only --repeat=1000000 --interval=0")),
         };
         std::thread::sleep(Duration::from_micros(random.u64(..40_000)));
         signal(tool.pid(), number);

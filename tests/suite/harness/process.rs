@@ -102,7 +102,15 @@ pub fn rtop(arguments: &str) -> Output {
 
 #[track_caller]
 pub fn start_rtop(arguments: &str) -> Running {
-    spawn(command(RTOP).args(arguments.split_whitespace()))
+    start_tool(RTOP, arguments)
+}
+
+/// Starts a tool that heeds signals even if we were told to ignore them, as by `nohup` or a script's `&`.
+#[track_caller]
+pub fn start_tool(program: &str, arguments: &str) -> Running {
+    let tool = spawn(command("env").args(["--default-signal", program]).args(arguments.split_whitespace()));
+    until("the tool runs", || program.ends_with(&format!("/{}", status_of(tool.pid(), "Name"))));
+    tool
 }
 
 /// Starts a fixture, and waits for it to say that it is ready.
