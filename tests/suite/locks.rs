@@ -46,6 +46,14 @@ fn a_deadlock_is_explained_with_source_lines() {
 }
 
 #[test]
+fn a_thread_that_was_refused_an_inheriting_mutex_is_reported() {
+    let target = start(fixture_with("waits/deadlock.c", "-DINHERITING"), "2").settled(0);
+    let text = rstack(&format!("--check {target}")).exits(3).stdout;
+    assert_has(&text, "Deadlock: a thread was refused a lock");
+    assert_has(&text, "\"stuck\" is waiting for a mutex for ever");
+}
+
+#[test]
 fn a_cycle_with_a_timeout_in_it_is_no_deadlock() {
     let target = start(fixture("waits/deadlock.c"), "timed").settled(0);
     rstack(&format!("--check {target}")).ok();
