@@ -17,6 +17,7 @@ pub mod sys;
 pub mod target;
 pub mod text;
 pub mod unwind;
+pub mod value;
 pub mod wait;
 
 pub use error::{Error, Result};

@@ -41,3 +41,14 @@ pub fn registers(tid: Tid) -> io::Result<libc::user_regs_struct> {
     }
     Ok(registers)
 }
+
+/// The thread's floating-point and vector registers, in the standard layout of `XSAVE`.
+pub fn extended_state(tid: Tid) -> io::Result<Vec<u8>> {
+    const NT_X86_XSTATE: usize = 0x202;
+    let mut state = vec![0_u8; 32 << 10];
+    let mut place = libc::iovec { iov_base: state.as_mut_ptr().cast(), iov_len: state.len() };
+    // SAFETY: the kernel writes at most `iov_len` bytes to `state`.
+    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, NT_X86_XSTATE, &raw mut place) })?;
+    state.truncate(place.iov_len);
+    Ok(state)
+}

@@ -3,6 +3,7 @@
 pub mod harness;
 
 mod commands;
+mod cores;
 mod corrupt;
 mod counters;
 mod debug_files;
@@ -15,6 +16,8 @@ mod numbers;
 mod real_programs;
 mod recordings;
 mod refusals;
+mod stack_usage;
 mod stacks;
 mod ui;
+mod values;
 mod waits;

@@ -1,0 +1,1 @@
+//! Arguments, locals and globals, from DWARF.

@@ -1,0 +1,1 @@
+//! `rstack --args`, `--locals`, `--registers` and `--print`.
