@@ -22,6 +22,7 @@ test:
 lint:
 	scripts/install-tools lint
 	$(CARGO) fmt --check
+	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/hoard.rs
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures
@@ -38,7 +39,7 @@ bench:
 
 soak:
 	scripts/install-tools test
-	$(CARGO) bench --locked --bench compare -- soak
+	$(CARGO) bench --locked --bench compare -- soak heap-soak
 
 fuzz:
 	scripts/fuzz

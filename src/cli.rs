@@ -71,15 +71,36 @@ pub fn regex(text: &str) -> Result<Regex, String> {
 pub fn duration(text: &str) -> Result<Duration, String> {
     const UNITS: [(&str, f64); 7] =
         [("", 1.0), ("us", 1e-6), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
-    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-    let scale = UNITS.iter().find(|(name, _)| *name == unit.trim()).map(|(_, scale)| scale);
-    let seconds = number.parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
+    let (number, unit) = split_unit(text);
+    let scale = UNITS.iter().find(|(name, _)| *name == unit).map(|(_, scale)| scale);
+    let seconds = number.zip(scale).map(|(number, scale)| number * scale);
     let seconds = seconds.ok_or("expected a time such as 10, 2.5s, 500ms or 5m")?;
     if seconds <= 366.0 * 86400.0 {
         Ok(Duration::from_secs_f64(seconds))
     } else {
         Err("it is longer than a year".into())
     }
+}
+
+/// `4096`, `512k`, `1MiB`. Every unit is a power of 1024. From 1 byte to 1 TiB.
+pub fn size(text: &str) -> Result<u64, String> {
+    let (number, unit) = split_unit(text);
+    let unit = unit.to_lowercase();
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|prefix| ["", "b", "ib"].iter().any(|end| unit == format!("{prefix}{end}") && unit != "ib"));
+    let bytes = number.zip(power).map(|(number, power)| number * 1024_f64.powi(power as i32));
+    let bytes = bytes.ok_or("expected a size such as 4096, 512k or 1MiB")?;
+    if (1.0..=1024_f64.powi(4)).contains(&bytes) {
+        Ok(bytes as u64)
+    } else {
+        Err("it must be from 1 byte to 1 TiB".into())
+    }
+}
+
+fn split_unit(text: &str) -> (Option<f64>, &str) {
+    let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    (number.parse().ok(), unit.trim())
 }
 
 /// Parses the arguments, or exits. Wrong usage gets one line.

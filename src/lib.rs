@@ -8,6 +8,7 @@ pub mod counter;
 pub mod dump;
 mod error;
 pub mod export;
+pub mod heap;
 pub mod module;
 pub mod profile;
 pub mod recording;

@@ -93,6 +93,21 @@ pub fn time(microseconds: f64) -> String {
     }
 }
 
+/// Bytes in the unit that suits them: "850 B", "12.3 KiB", "4.5 GiB".
+pub fn size(bytes: f64) -> String {
+    const UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];
+    let scaled = UNITS.iter().zip(1..).map(|(unit, power)| (bytes / 1024_f64.powi(power), unit));
+    match scaled.take_while(|(value, _)| value.abs() >= 0.9765).last() {
+        Some((value, unit)) => format!("{value:.1} {unit}"),
+        None => format!("{bytes:.0} B"),
+    }
+}
+
+/// Bytes a second, with a sign: "+1.2 MiB/s". A dash for none.
+pub fn rate(bytes: f64) -> String {
+    if bytes.abs() < 0.5 { "-".into() } else { format!("{}{}/s", if bytes > 0.0 { "+" } else { "" }, size(bytes)) }
+}
+
 /// "1,234,567".
 pub fn thousands(number: u64) -> String {
     let digits = number.to_string();

@@ -7,8 +7,10 @@ use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
 use rstack_tools::counter::Event;
 use rstack_tools::counter::event::Preset;
 use rstack_tools::export::{Choices, Format};
+use rstack_tools::heap;
 use rstack_tools::profile::Profile;
 use rstack_tools::profile::select::Filter;
+use rstack_tools::profile::suppress::Suppressions;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,7 +19,7 @@ const MAX_EVENTS: usize = 16;
 
 /// Show where the wall-clock time of a live process goes, blocked and lock time included, and export it.
 #[derive(Parser)]
-#[command(name = PROGRAM, version, group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
+#[command(name = PROGRAM, version, args_override_self = true, group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
 #[command(override_usage = "rtop [OPTIONS] [--attach] <PID|NAME>\n       rtop [OPTIONS] -- <COMMAND>...\n       \
                             rtop [OPTIONS] --open <FILE> [--diff <BASE>]\n       rtop [OPTIONS] --export <FORMAT>")]
 #[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage. With a COMMAND, that of the command.")]
@@ -32,7 +34,7 @@ pub struct Arguments {
     #[arg(short = 'p', long, value_name = "PID|NAME")]
     attach: Option<String>,
     /// Read a saved recording
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save", "event", "preset"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save", "event", "preset", "heap", "heap_interval", "leaks", "heap_check"])]
     pub open: Option<PathBuf>,
     /// Record without the UI, until --duration, a signal or the target's exit
     #[arg(long)]
@@ -63,15 +65,36 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", help_heading = "Sampling")]
     pub save: Option<PathBuf>,
 
-    /// callgrind, pprof, folded, flamegraph, firefox, text or json (repeatable); the path - is standard output.
+    /// Track allocations. This puts hooks into the process; blocks from before the attach are not seen
+    #[arg(long, help_heading = "Heap")]
+    heap: bool,
+    /// Sample one allocation in this many bytes on average; 1 tracks every one [default: 512k; with --leaks, 1]
+    #[arg(long, value_name = "SIZE", value_parser = cli::size, help_heading = "Heap")]
+    heap_interval: Option<u64>,
+    /// At the end, find the tracked blocks that nothing points to. It pauses the process while its memory is read
+    #[arg(long, help_heading = "Heap")]
+    leaks: bool,
+    /// Report double frees, and a mismatched new, delete or free. It tracks every allocation
+    #[arg(long, help_heading = "Heap")]
+    heap_check: bool,
+    /// Leave out the leaks that match a leak:PATTERN line of this LeakSanitizer file (repeatable)
+    #[arg(long, value_name = "FILE", help_heading = "Heap")]
+    suppressions: Vec<PathBuf>,
+    /// Track the heap even under a seccomp filter, which may kill the process, or if a timeout has to start over
+    #[arg(long, help_heading = "Heap")]
+    force: bool,
+    #[arg(skip)]
+    pub suppressed: Vec<Suppressions>,
+
+    /// callgrind, pprof, folded, flamegraph, firefox, massif, text or json (repeatable); the path - is standard output.
     /// Without a target, the latest recording is exported
     #[arg(long, value_name = "FORMAT[=PATH]", value_parser = export, help_heading = "Output")]
     pub export: Vec<Export>,
     /// The path, where there is one export
     #[arg(short, long, value_name = "PATH", help_heading = "Output")]
     output: Option<PathBuf>,
-    /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait, lock-blame, or an event
-    /// [default: wall; for --annotate, the first event]
+    /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait, lock-blame, an event,
+    /// inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space or leaked-space [default: wall; for --annotate, the first event]
     #[arg(long, value_name = "NAME", help_heading = "Output")]
     pub metric: Option<String>,
     /// Print a function's cost by source line and by instruction
@@ -188,6 +211,26 @@ impl Arguments {
         {
             return Err(format!("give each event once, and at most {MAX_EVENTS}"));
         }
+        if self.heap_check && self.heap_interval.is_some_and(|interval| interval != 1) {
+            return Err("--heap-check tracks every allocation, so --heap-interval can only be 1".into());
+        }
+        if self.is_live() {
+            let massif = self.export.iter().any(|export| export.format == Format::Massif);
+            let metric = self.metric.as_deref().map(|name| name.replace('_', "-").to_lowercase());
+            let metric =
+                metric.filter(|name| rstack_tools::profile::heap::METRICS.iter().any(|(known, _)| known == name));
+            match metric.as_deref() {
+                _ if !self.suppressions.is_empty() && !self.leaks => return Err("--suppressions needs --leaks".into()),
+                _ if self.no_stop && self.tracks_heap() => {
+                    return Err("tracking the heap stops a thread, which --no-stop forbids".into());
+                }
+                _ if massif && !self.tracks_heap() => return Err("--export massif needs --heap".into()),
+                Some("leaked-space") if !self.leaks => return Err("--metric leaked-space needs --leaks".into()),
+                Some(name) if !self.tracks_heap() => return Err(format!("--metric {name} needs --heap")),
+                Some(_) => return Ok(()),
+                None => {}
+            }
+        }
         // An event's other name stands for it too. A recording's metrics are known only once it is open.
         let event = self.metric.as_deref().and_then(|name| Event::parse(name).ok());
         self.metric = event.as_ref().map(|event| event.name.clone()).or(self.metric.take());
@@ -204,6 +247,25 @@ impl Arguments {
                 .map(drop)
                 .map_err(|error| error.to_string()),
         }
+    }
+
+    pub fn tracks_heap(&self) -> bool {
+        self.heap || self.heap_interval.is_some() || self.leaks || self.heap_check
+    }
+
+    pub fn heap_options(&self) -> heap::Options {
+        let usual = if self.leaks || self.heap_check { 1 } else { heap::DEFAULT_INTERVAL };
+        heap::Options {
+            interval: self.heap_interval.unwrap_or(usual),
+            leaks: self.leaks,
+            check: self.heap_check,
+            force: self.force,
+        }
+    }
+
+    pub fn read_suppressions(&mut self) -> rstack_tools::Result<()> {
+        self.suppressed = self.suppressions.iter().map(|path| Suppressions::open(path)).collect::<Result<_, _>>()?;
+        Ok(())
     }
 
     pub fn target(&self) -> Option<&str> {

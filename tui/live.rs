@@ -3,6 +3,8 @@
 use crate::arguments::Arguments;
 use crate::{deliver, events, screen, tell};
 use rstack_tools::capture::Settings;
+use rstack_tools::heap::{self, Hooks};
+use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::{Writer, store};
 use rstack_tools::sampler::{Options, Sampled, Session};
@@ -32,23 +34,21 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
     let sampled = events::choose(arguments, attached.as_ref().map_or(0, Process::live_thread))?;
     // The file is not replaced until there is something to record.
     arguments.save.as_deref().map_or(Ok(()), export::file::check)?;
+    let download = Arc::new(Mutex::new(None));
+    let shown = Arc::clone(&download);
+    let catalog = arguments.search.catalog(Box::new(move |line| {
+        if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
+    }));
     // The command starts before we block any signal or raise any limit, which it would inherit.
-    let mut child = None;
-    let process = match (attached, arguments.command.split_first()) {
-        (Some(process), _) => process,
-        (None, command) => {
-            let (program, rest) = command.expect("a live run has a target or a command");
-            let started = Command::new(program)
-                .args(rest)
-                .spawn()
-                .map_err(Error::io(format!("cannot run {}", program.display())))?;
-            Process::open(child.insert(started).id() as Tid)?
-        }
+    let (child, process, hooks) = match attached {
+        Some(process) => (None, Arc::new(process), None),
+        None => start(arguments, &catalog)?,
     };
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let status = profile(Arc::new(process), sampled, child.as_ref(), arguments, base, with_ui);
+    let run = Run { process, sampled, hooks, catalog, download };
+    let status = profile(run, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
         tell(error);
@@ -57,9 +57,30 @@ pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Resu
     wait_for(child).map(|of_child| if of_child == 0 { status } else { of_child })
 }
 
-fn profile(
+fn start(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<(Option<Child>, Arc<Process>, Option<Hooks>)> {
+    let (program, rest) = arguments.command.split_first().expect("a live run has a target or a command");
+    let mut command = Command::new(program);
+    command.args(rest);
+    if arguments.tracks_heap() {
+        let (child, process, hooks) = heap::start(command, catalog, arguments.heap_options())?;
+        return Ok((Some(child), process, Some(hooks)));
+    }
+    let child = command.spawn().map_err(Error::io(format!("cannot run {}", program.display())))?;
+    let process = Process::open(child.id() as Tid)?;
+    Ok((Some(child), Arc::new(process), None))
+}
+
+struct Run {
     process: Arc<Process>,
     sampled: Sampled,
+    hooks: Option<Hooks>,
+    catalog: Arc<Catalog>,
+    /// The latest word from debuginfod, and when it came.
+    download: Arc<Mutex<Option<(Instant, String)>>>,
+}
+
+fn profile(
+    Run { process, sampled, mut hooks, catalog, download }: Run,
     child: Option<&Child>,
     arguments: &Arguments,
     base: Option<&Profile>,
@@ -72,14 +93,16 @@ fn profile(
     {
         return Err(error);
     }
-    let pid = process.pid();
+    let (pid, files) = (process.pid(), sys::own::raise_file_limit());
+    if arguments.tracks_heap() && hooks.is_none() {
+        hooks = Some(Hooks::install(&process, &catalog, arguments.heap_options())?);
+    }
     let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
     let recording = saved.inspect(|saved| store::link(&saved.path, pid)).or_else(|| {
         store::create(pid)
             .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))
             .ok()
     });
-    let files = sys::own::raise_file_limit();
     // With --children, each process needs a descriptor of its own.
     let spare_files =
         (files.saturating_sub(RESERVED_FILES) / if arguments.children { 2 } else { 1 }).min(1 << 20) as usize;
@@ -95,12 +118,7 @@ fn profile(
         sampled,
         event_files,
     };
-    let download = Arc::new(Mutex::new(None));
-    let shown = Arc::clone(&download);
-    let catalog = arguments.search.catalog(Box::new(move |line| {
-        if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
-    }));
-    let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording)?;
+    let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording, hooks)?;
     let mut failures = Vec::new();
     if with_ui {
         failures.extend(screen::show(&session.profile, Some(&session), &arguments.choices(), &download).err());
@@ -120,7 +138,8 @@ fn profile(
     let profile = Arc::clone(&session.profile);
     let finished = session.finish();
     failures.extend(finished.error);
-    let profile = rstack_tools::lock(&profile);
+    let mut profile = rstack_tools::lock(&profile);
+    arguments.suppressed.iter().for_each(|suppressions| suppressions.apply(&mut profile));
     let mut status = deliver(&profile, base, arguments, &catalog, !with_ui || base.is_some())?;
     if profile.achieved_hz() < 0.8 * arguments.rate && profile.seconds() * arguments.rate > 20.0 {
         tell(format_args!(

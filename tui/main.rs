@@ -12,6 +12,7 @@ use arguments::{Arguments, Export};
 use rstack_tools::export::{self, Format, Report, annotate};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
+use rstack_tools::profile::heap::ALLOC_OBJECTS;
 use rstack_tools::{Result, cli, recording, text};
 use std::io::{self, IsTerminal};
 use std::path::Path;
@@ -25,8 +26,8 @@ fn tell(message: impl std::fmt::Display) {
 }
 
 fn main() -> ExitCode {
-    let arguments = Arguments::read();
-    let status = run(&arguments).unwrap_or_else(|error| {
+    let mut arguments = Arguments::read();
+    let status = arguments.read_suppressions().and_then(|()| run(&arguments)).unwrap_or_else(|error| {
         tell(error);
         cli::FAILED
     });
@@ -63,7 +64,9 @@ fn open(path: &Path, arguments: &Arguments) -> Result<Profile> {
     let is_asked = !catalog.search.directories.is_empty()
         || catalog.search.sysroot.is_some()
         || catalog.search.debuginfod.is_some();
-    recording::open(path, arguments.empty_profile(), is_asked.then_some(&catalog))
+    let mut profile = recording::open(path, arguments.empty_profile(), is_asked.then_some(&catalog))?;
+    arguments.suppressed.iter().for_each(|suppressions| suppressions.apply(&mut profile));
+    Ok(profile)
 }
 
 /// Writes the exports, or else the text report if `report_by_default`. One that fails does not cost the others.
@@ -111,6 +114,21 @@ fn deliver(
         ));
     }
     profile.notes.iter().for_each(tell);
+    if let Some(heap) = &profile.heap {
+        heap.warning().into_iter().for_each(tell);
+        // The text report has said these itself.
+        if !arguments.export.is_empty() || !report_by_default {
+            heap.misuses
+                .iter()
+                .for_each(|misuse| tell(format_args!("{}; --export text has its stacks", misuse.title())));
+            let allocations = profile.sum(heap.metric(ALLOC_OBJECTS), &(0..profile.cells.len()).collect::<Vec<_>>());
+            tell(format_args!(
+                "heap: {}{}",
+                heap.method(),
+                if allocations == 0 { "; no allocation was seen" } else { "" }
+            ));
+        }
+    }
     base.iter().flat_map(|base| &base.profile.notes).for_each(|note| tell(format_args!("in the base: {note}")));
     if report.cells.is_empty() && !profile.cells.is_empty() {
         tell("no sample passes the filters");

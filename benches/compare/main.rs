@@ -3,18 +3,21 @@
 #[path = "../../tests/suite/harness/mod.rs"]
 pub mod harness;
 
+mod allocations;
 mod growth;
 mod roots;
 mod soak;
 mod speed;
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 5] = [
+const PARTS: [(&str, fn(), bool); 7] = [
     ("dumps", speed::dumps, true),
     ("sampling", speed::sampling, true),
     ("roots", roots::run, true),
     ("growth", growth::run, true),
+    ("heap", allocations::cost, true),
     ("soak", soak::run, false),
+    ("heap-soak", allocations::soak, false),
 ];
 
 fn main() {

@@ -8,9 +8,7 @@ const ROUNDS: usize = 1000;
 const TIME_LIMIT: Duration = Duration::from_secs(900);
 
 pub fn run() {
-    let seed = std::env::var("SOAK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
-    println!("SOAK_SEED={seed}");
-    let (mut random, directory, began) = (fastrand::Rng::with_seed(seed), scratch(), Instant::now());
+    let (mut random, directory, began) = (seeded(), scratch(), Instant::now());
     let names = ["harm/blocking_calls.c", "harm/wait_loops.c", "harm/signals.c"];
     let mut checkers = names.map(|name| start(fixture(name), ""));
     settle(checkers[0].pid(), 1);
@@ -56,7 +54,13 @@ pub fn run() {
     println!("redis-server: no client error");
 }
 
-fn assert_no_client_error(load: Running) {
+pub fn seeded() -> fastrand::Rng {
+    let seed = std::env::var("SOAK_SEED").map_or_else(|_| fastrand::u64(..), |seed| seed.parse().unwrap());
+    println!("SOAK_SEED={seed}");
+    fastrand::Rng::with_seed(seed)
+}
+
+pub fn assert_no_client_error(load: Running) {
     let output = load.finish().ok();
     assert!(!(output.stdout + &output.stderr).to_lowercase().contains("error"));
 }

@@ -1,11 +1,12 @@
 //! Samples from the kernel's ring: the registers and the top of the stack at an event, unwound like any other.
 
 use super::event::{FREQUENCY, Granted};
+use super::late::LateUnwinder;
 use crate::arch::{self, Registers};
-use crate::module::{AddressSpace, Placed, Site};
+use crate::module::AddressSpace;
 use crate::sys::Tid;
 use crate::sys::perf::{Ring, bindings as perf};
-use crate::unwind::{End, Memory, Options, Stack, Unwinder};
+use crate::unwind::{End, Memory, Stack};
 use std::io;
 
 /// How much of the stack the kernel copies. A deeper stack is cut.
@@ -75,16 +76,12 @@ impl Memory for Copied<'_> {
 }
 
 #[derive(Default)]
-pub struct Decoder {
-    unwinder: Unwinder,
-    /// The modules that have been found in their places since [`Decoder::begin`].
-    confirmed: Vec<Placed>,
-}
+pub struct Decoder(LateUnwinder);
 
 impl Decoder {
     /// Starts on the records of one ring, which are at most a few milliseconds old.
     pub fn begin(&mut self) {
-        self.confirmed.clear();
+        self.0.begin();
     }
 
     pub fn decode(&mut self, record: &[u8], granted: &Granted, tid: Tid, space: &mut AddressSpace) -> Option<Entry> {
@@ -107,32 +104,7 @@ impl Decoder {
         });
         let stack = registers
             .zip(copied)
-            .map_or(Stack::missing(End::Unsupported), |(registers, copied)| self.unwind(registers, &copied, space));
+            .map_or(Stack::missing(End::Unsupported), |(registers, copied)| self.0.unwind(registers, &copied, space));
         Some(Entry::Sample(Sample { tid, weight, stack, kernel }))
-    }
-
-    fn unwind(&mut self, registers: Registers, copied: &Copied, space: &mut AddressSpace) -> Stack {
-        for _ in 0..3 {
-            let mut stack = self.unwinder.unwind(registers, copied, space, Options::default());
-            let stray = match stack.end {
-                _ if space.site(registers.pc()) == Site::NotCode => Some(registers.pc()),
-                End::BadReturnAddress(address) => Some(address),
-                _ => None,
-            };
-            let unconfirmed: Vec<Placed> =
-                stack.modules().into_iter().filter(|placed| !self.confirmed.contains(placed)).collect();
-            // A process that has exited has changed nothing since its last samples.
-            let is_current = unconfirmed
-                .iter()
-                .all(|&placed| space.process().read_array::<1>(registers.sp()).is_none() || space.is_loaded(placed));
-            if is_current && !space.takes_second_look() && !stray.is_some_and(|address| space.has_changed_at(address)) {
-                self.confirmed.extend(unconfirmed);
-                if let End::Unreadable(_) = stack.end {
-                    stack.end = End::CopyLimit;
-                }
-                return stack;
-            }
-        }
-        Stack::missing(End::CodeChanged)
     }
 }

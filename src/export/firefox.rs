@@ -1,7 +1,7 @@
 //! The Firefox Profiler's format: a timeline for each thread. A sample's weight is its milliseconds, or its count.
 
 use super::Report;
-use crate::profile::{Id, State};
+use crate::profile::{Id, Span, State};
 use crate::text::printable;
 use fxprof_processed_profile::{
     CategoryColor, CpuDelta, Frame, FrameFlags, FrameInfo, Profile, ReferenceTimestamp, SamplingInterval, StackHandle,
@@ -31,13 +31,27 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     ];
     let categories = categories.map(|(name, colour)| firefox.add_category(name, colour));
     let is_time = profile.metrics[report.metric as usize].is_time();
+    let weight_type = match profile.metrics[report.metric as usize].unit.as_str() {
+        _ if is_time => WeightType::TracingMs,
+        "bytes" => WeightType::Bytes,
+        _ => WeightType::Samples,
+    };
     let unit = if is_time { 1000 } else { 1 };
     let selected: FxHashSet<usize> = report.cells.iter().copied().collect();
     let (mut processes, mut threads) = (FxHashMap::default(), FxHashMap::default());
     let mut stacks: FxHashMap<usize, Option<StackHandle>> = FxHashMap::default();
     // What rounding to milliseconds has left over, for each cell.
     let mut remainders: FxHashMap<usize, u64> = FxHashMap::default();
-    for span in profile.timeline.iter().flatten().filter(|span| selected.contains(&span.cell)) {
+    // A level has no moments of its own: all of it is given at the end.
+    let is_level = profile.heap.as_ref().is_some_and(|heap| heap.is_level(report.metric));
+    let end = profile.time().end;
+    let level = |&cell: &usize| Span {
+        cell,
+        time: end..end,
+        sample: Some((report.metric, profile.value(report.metric, cell))),
+    };
+    let levels: Vec<Span> = report.cells.iter().filter(|_| is_level).map(level).collect();
+    for span in profile.timeline.iter().flatten().chain(&levels).filter(|span| selected.contains(&span.cell)) {
         let cell = profile.cells[span.cell];
         let value = match span.sample {
             Some((metric, value)) if metric == report.metric => value,
@@ -54,10 +68,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
                 .or_insert_with(|| firefox.add_process(&printable(&thread.name), thread.pid as u32, at(0)));
             let handle = firefox.add_thread(process, thread.tid as u32, at(span.time.start), thread.tid == thread.pid);
             firefox.set_thread_name(handle, &printable(&thread.name));
-            firefox.set_thread_samples_weight_type(
-                handle,
-                if is_time { WeightType::TracingMs } else { WeightType::Samples },
-            );
+            firefox.set_thread_samples_weight_type(handle, weight_type.clone());
             handle
         });
         let stack = *stacks.entry(span.cell).or_insert_with(|| {
@@ -82,7 +93,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
                 / if is_running { PIECES_OF_RUNNING } else { PIECES_OF_WAITING },
         );
         let length = span.time.end - span.time.start;
-        let pieces = ((length + longest / 2) / longest).max(1);
+        // A weight has 31 bits.
+        let pieces = ((length + longest / 2) / longest).max((value / unit).div_ceil(1 << 30).clamp(1, 1 << 10));
         let remainder = remainders.entry(span.cell).or_insert(unit / 2);
         for piece in 1..=pieces {
             let share = |whole: u64, piece: u64| (u128::from(whole) * u128::from(piece) / u128::from(pieces)) as u64;

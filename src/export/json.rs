@@ -50,10 +50,10 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
             "guessed": row.guessed,
         })
     });
+    let frame = |line: &crate::profile::Line| json!({"function": names.of(line.function), "file": profile.file(line.file), "line": line.line});
+    let frames = |stack: Id| profile.lines_of(stack).take(DEPTH).map(frame).collect::<Value>();
     let stacks = |stacks: &[(Id, u64)]| {
-        let frame = |line: &crate::profile::Line| json!({"function": names.of(line.function), "file": profile.file(line.file), "line": line.line});
-        let stack = |&(stack, time): &(Id, u64)| json!({"us": time, "frames": profile.lines_of(stack).take(DEPTH).map(frame).collect::<Value>()});
-        stacks.iter().take(STACKS).map(stack).collect::<Value>()
+        stacks.iter().take(STACKS).map(|&(stack, time)| json!({"us": time, "frames": frames(stack)})).collect::<Value>()
     };
     let locks = locks::locks(profile, cells).into_iter().map(|lock| {
         let object = &profile.objects[lock.object as usize];
@@ -106,6 +106,7 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
         "functions": functions.collect::<Value>(),
         "locks": locks.collect::<Value>(),
         "deadlocks": profile.deadlocks.iter().map(tids).collect::<Value>(),
+        "heap": super::heap::json(report, frames),
         "modules": profile.modules,
     });
     if let Some(base) = base {

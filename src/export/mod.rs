@@ -7,7 +7,9 @@ pub mod file;
 mod firefox;
 mod flamegraph;
 mod folded;
+mod heap;
 mod json;
+mod massif;
 mod pprof;
 mod text;
 
@@ -27,6 +29,7 @@ pub enum Format {
     Folded,
     Flamegraph,
     Firefox,
+    Massif,
     Text,
     Json,
 }
@@ -35,6 +38,7 @@ impl Format {
     pub fn default_path(self, pid: Tid) -> PathBuf {
         let extension = match self {
             Format::Callgrind => return format!("callgrind.out.{pid}").into(),
+            Format::Massif => return format!("massif.out.{pid}").into(),
             Format::Pprof => "pb.gz",
             Format::Folded => "folded",
             Format::Flamegraph => "svg",
@@ -57,6 +61,7 @@ impl Format {
             (Format::Folded, _) => folded::write(report, out),
             (Format::Flamegraph, _) => flamegraph::write(report, base, out),
             (Format::Firefox, _) => firefox::write(report, out),
+            (Format::Massif, _) => massif::write(report, out),
             (Format::Text, None) => text::write(report, out),
             (Format::Text, Some(base)) => diff::write(report, base, out),
             (Format::Json, _) => json::write(report, base, out),

@@ -56,6 +56,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
             writeln!(out, "      in {}", names.gist(profile, stuck.stack, 1))?;
         }
     }
+    super::heap::write(report, &names, out)?;
     let flat = Flat::new(&report.tree(&[report.metric], false));
     flat_profile(report, &flat, &names, out)?;
     for event in profile.events().filter(|&event| event != report.metric).map(|event| report.with_metric(event)) {
@@ -72,7 +73,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     call_graph(report, &flat, &names, out)
 }
 
-fn more(out: &mut dyn Write, count: usize, shown: usize, noun: &str) -> Result<()> {
+pub fn more(out: &mut dyn Write, count: usize, shown: usize, noun: &str) -> Result<()> {
     match count.saturating_sub(shown) {
         0 => Ok(()),
         more => writeln!(out, "  and {} (--export json has all)", text::count(more, &format!("more {noun}"))),

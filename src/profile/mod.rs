@@ -5,10 +5,14 @@
 pub mod counters;
 pub mod diff;
 pub mod flat;
+pub mod growth;
+pub mod heap;
 pub mod locks;
 pub mod names;
 pub mod record;
 pub mod select;
+pub mod series;
+pub mod suppress;
 pub mod tree;
 
 pub use record::{Id, Metric, Record, State};
@@ -129,6 +133,9 @@ pub struct Profile {
     /// By metric, for those that are sampled on events.
     pub lost_by_metric: FxHashMap<Id, u64>,
     pub counters: Vec<counters::Counter>,
+    pub heap: Option<heap::Heap>,
+    /// The bytes that the process had in memory.
+    pub resident: series::Series,
     /// Whether the run's last record has been seen.
     pub is_complete: bool,
     /// By metric, then by cell.
@@ -180,7 +187,7 @@ impl Profile {
 
     /// The metrics that were sampled on events.
     pub fn events(&self) -> Range<Id> {
-        METRICS.len() as Id..self.metrics.len() as Id
+        METRICS.len() as Id..self.heap.as_ref().map_or(self.metrics.len() as Id, |heap| heap.first_metric)
     }
 
     pub fn value(&self, metric: Id, cell: usize) -> u64 {
@@ -259,11 +266,7 @@ impl Profile {
                 check(run.rate_hz > 0.0)?;
                 self.run = run;
             }
-            Record::Metric(metric) => {
-                check(self.metrics.len() < MAX_METRICS)?;
-                self.metrics.push(metric);
-                self.values.push(Vec::new());
-            }
+            Record::Metric(metric) => check(self.heap.is_none()).and_then(|()| self.add_metric(metric))?,
             Record::Module(module) => self.modules.push(module),
             Record::Location(location) => self.add_location(location)?,
             Record::Stack(caller, location) => {
@@ -295,10 +298,7 @@ impl Profile {
                 check(has(&self.metrics, metric))?;
                 let cell = self.cell(Cell { thread, stack, state })?;
                 if self.is_in_window() {
-                    self.add(&[metric], cell, value);
-                    let span =
-                        Span { cell, time: self.clock..self.clock, sample: Some((metric, value.min(MAX_TOTAL))) };
-                    self.timeline.iter_mut().zip([span]).for_each(|(timeline, span)| timeline.push(span));
+                    self.add_sample(metric, cell, value, self.clock);
                 }
             }
             Record::Stopped(thread, time) => {
@@ -329,10 +329,42 @@ impl Profile {
                 let value = if self.is_in_window() { value } else { 0 };
                 self.counters[counter as usize].add(thread, value, is_scaled, self.clock);
             }
+            Record::Resident(bytes) if self.is_in_window() => self.resident.add(self.clock, bytes),
+            Record::Resident(_) => {}
+            Record::Heap { interval, from_start, checked } => self.start_heap(interval, from_start, checked)?,
+            Record::Blocks(at, changes) => self.change_heap(at.min(MAX_TOTAL), changes)?,
+            Record::Dropped(allocations, frees) => self.add_dropped(allocations, frees)?,
+            Record::Leaks(leaks) => self.add_leaks(leaks)?,
+            Record::Misuse(misuse) => self.add_misuse(misuse)?,
+            Record::HeapEnd => self.stop_heap()?,
             Record::Note(note) => self.notes.push(note),
             Record::End => self.is_complete = true,
         }
         Ok(())
+    }
+
+    fn add_metric(&mut self, metric: Metric) -> Result<(), Invalid> {
+        check(self.metrics.len() < MAX_METRICS)?;
+        self.metrics.push(metric);
+        self.values.push(Vec::new());
+        Ok(())
+    }
+
+    fn add_sample(&mut self, metric: Id, cell: usize, value: u64, at: u64) {
+        self.add(&[metric], cell, value);
+        if let Some(timeline) = &mut self.timeline {
+            timeline.push(Span { cell, time: at..at, sample: Some((metric, value.min(MAX_TOTAL))) });
+        }
+    }
+
+    /// For a metric that is a level, and can fall.
+    fn set(&mut self, metric: Id, cell: usize, value: u64) {
+        if let Some(old) = self.values[metric as usize].get_mut(cell) {
+            self.total -= std::mem::take(old);
+        }
+        if value > 0 {
+            self.add(&[metric], cell, value);
+        }
     }
 
     fn thread_mut(&mut self, thread: Id) -> Result<&mut Thread, Invalid> {

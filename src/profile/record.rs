@@ -2,6 +2,7 @@
 //!
 //! Things are numbered from 0 in the order of the records that introduce them. Times are microseconds.
 
+use super::heap::{Amounts, Leak, Misuse, Place};
 use crate::symbol::{ModuleReport, Resolved};
 use crate::sys::Tid;
 use crate::wait::Object;
@@ -35,6 +36,8 @@ impl Metric {
         let sign = if value < 0.0 { "-" } else { "" };
         if self.is_time() {
             crate::text::time(value)
+        } else if self.unit == "bytes" {
+            crate::text::size(value)
         } else {
             format!("{sign}{}", crate::text::thousands(value.abs().round() as u64))
         }
@@ -163,6 +166,24 @@ pub enum Record {
     /// We have held a thread for this much longer.
     Stopped(Id, u64),
     Deadlock(Vec<Stuck>),
+    /// The bytes that the process has in memory.
+    #[serde(rename = "r")]
+    Resident(u64),
+    /// Tracking of the heap begins, or begins again. The first such record introduces the heap's metrics.
+    Heap {
+        interval: u64,
+        from_start: bool,
+        checked: bool,
+    },
+    /// What has been allocated and freed, up to this time of the run.
+    #[serde(rename = "b")]
+    Blocks(u64, Vec<(Place, Amounts)>),
+    /// Allocations and frees that were not tracked.
+    Dropped(u64, u64),
+    /// The first such record introduces `leaked-space`.
+    Leaks(Vec<Leak>),
+    Misuse(Misuse),
+    HeapEnd,
     Note(String),
     End,
 }

@@ -6,6 +6,7 @@ mod blame;
 mod dormant;
 mod events;
 mod family;
+mod heap;
 mod pace;
 mod queue;
 mod recorder;
@@ -16,6 +17,7 @@ pub use events::Sampled;
 
 use crate::capture::{self, Capture};
 use crate::counter;
+use crate::heap::Hooks;
 use crate::module::Catalog;
 use crate::profile::{Profile, Record};
 use crate::recording::Writer;
@@ -75,6 +77,7 @@ enum Event {
     },
     Note(String),
     Counted(counter::Report),
+    Heap(crate::heap::Report),
     /// A tracer that was given up never drops its end of the channel.
     End,
 }
@@ -101,6 +104,8 @@ struct Shared {
     has_target_exited: AtomicBool,
     /// How many frames wait to be named.
     backlog: AtomicUsize,
+    /// `None` once the run is over, and else the latest tracking of the heap, if there has been any.
+    heap: Mutex<Option<Option<heap::Tracking>>>,
     /// A new list of words to watch, by pid.
     to_watch: Mutex<Option<Vec<(Tid, u64)>>>,
 }
@@ -108,7 +113,10 @@ struct Shared {
 pub struct Session {
     pub profile: Arc<Mutex<Profile>>,
     shared: Arc<Shared>,
-    catalog: Arc<Catalog>,
+    pub process: Arc<Process>,
+    pub catalog: Arc<Catalog>,
+    events: mpsc::Sender<Vec<Event>>,
+    start: Instant,
     sampling: JoinHandle<Result<()>>,
     recording: JoinHandle<Option<Writer>>,
 }
@@ -127,6 +135,7 @@ impl Session {
         catalog: Arc<Catalog>,
         profile: Profile,
         recording: Option<Writer>,
+        hooks: Option<Hooks>,
     ) -> Result<Session> {
         let (profile, shared) = (Arc::new(Mutex::new(profile)), Arc::new(Shared::default()));
         let (events, arriving) = mpsc::channel();
@@ -134,30 +143,56 @@ impl Session {
         let run = Record::Run(recorder::describe_run(&process, options.rate_hz));
         destination.take(&mut [run].into_iter().chain(options.sampled.introduce()).collect(), true);
         let (their_options, their_catalog, their_shared) = (options.clone(), Arc::clone(&catalog), Arc::clone(&shared));
+        let (root, is_from_start) = (Arc::clone(&process), options.is_ours && hooks.is_some());
         let recording = spawn("recorder", move || {
-            recorder::record(their_options, &arriving, destination, their_catalog, their_shared)
+            recorder::record(their_options, root, is_from_start, &arriving, destination, their_catalog, their_shared)
         })?;
         let (hints, counting) = start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
+        let start = Instant::now();
+        let tracking = hooks.map(|hooks| heap::Tracking::start(|| Ok(hooks), start, events.clone())).transpose()?;
+        *crate::lock(&shared.heap) = Some(tracking);
         let setup = stint::Setup {
-            root: process,
+            root: Arc::clone(&process),
             options,
             catalog: Arc::clone(&catalog),
             shared: Arc::clone(&shared),
-            events,
+            events: events.clone(),
             hints,
-            start: Instant::now(),
+            start,
         };
         let sampling = spawn("sampler", move || {
             let result = stint::sample(&setup);
             let _ = setup.hints.send(counter::Hint::End);
             // If the kernel does not answer the tracer, it may not answer this thread either.
+            let tracking = crate::lock(&setup.shared.heap).take().flatten();
             if result.is_ok() {
+                tracking.into_iter().for_each(heap::Tracking::finish);
                 join(counting);
             }
             let _ = setup.events.send(vec![Event::End]);
             result
         })?;
-        Ok(Session { profile, shared, catalog, sampling, recording })
+        Ok(Session { profile, shared, process, catalog, events, start, sampling, recording })
+    }
+
+    /// Starts to track the heap, unless that is under way. A refusal becomes a note of the profile.
+    pub fn track_heap(&self, options: crate::heap::Options) -> Result<()> {
+        if let Some(slot) =
+            crate::lock(&self.shared.heap).as_mut().filter(|slot| slot.as_ref().is_none_or(heap::Tracking::is_over))
+        {
+            let (process, catalog) = (Arc::clone(&self.process), Arc::clone(&self.catalog));
+            let install = move || Hooks::install(&process, &catalog, options);
+            *slot = Some(heap::Tracking::start(install, self.start, self.events.clone())?);
+        }
+        Ok(())
+    }
+
+    pub fn stop_tracking_heap(&self) {
+        crate::lock(&self.shared.heap).iter().flatten().for_each(heap::Tracking::stop);
+    }
+
+    pub fn is_tracking_heap(&self) -> bool {
+        crate::lock(&self.shared.heap).iter().flatten().any(|tracking| !tracking.is_over())
     }
 
     /// Whether sampling has ended by itself.

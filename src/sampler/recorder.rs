@@ -2,6 +2,7 @@
 
 use super::blame::{Blame, Charge, Sighting};
 use super::events::Events;
+use super::heap::{HeapRecords, Numbering};
 use super::stacks::Stacks;
 use super::{Event, Options, Shared};
 use crate::capture::Capture;
@@ -58,6 +59,8 @@ struct Followed {
 }
 
 struct Recorder {
+    root: Arc<Process>,
+    heap: HeapRecords,
     catalog: Arc<Catalog>,
     symbols: Symbolizer,
     stacks: Stacks,
@@ -85,12 +88,15 @@ struct Recorder {
 
 pub fn record(
     options: Options,
+    root: Arc<Process>,
+    is_heap_from_start: bool,
     batches: &Receiver<Vec<Event>>,
     mut destination: Destination,
     catalog: Arc<Catalog>,
     shared: Arc<Shared>,
 ) -> Option<Writer> {
-    let (rate_hz, mut recorder) = (options.rate_hz, Recorder::new(catalog, Events::new(options.sampled)));
+    let (rate_hz, mut recorder) = (options.rate_hz, Recorder::new(root, catalog, Events::new(options.sampled)));
+    recorder.heap.is_from_start = is_heap_from_start;
     let (mut flushed, mut searched) = (0, 0);
     for events in batches.iter().take_while(|events| !matches!(events[..], [Event::End])) {
         for event in events {
@@ -137,10 +143,12 @@ impl Destination {
 }
 
 impl Recorder {
-    fn new(catalog: Arc<Catalog>, events: Events) -> Recorder {
+    fn new(root: Arc<Process>, catalog: Arc<Catalog>, events: Events) -> Recorder {
         let (stacks, blame, explainers, threads, objects, captured, watched, deadlocks, notes) = Default::default();
         let symbols = Symbolizer::new(false);
         Recorder {
+            root,
+            heap: HeapRecords::default(),
             catalog,
             symbols,
             stacks,
@@ -171,6 +179,12 @@ impl Recorder {
                 .departed
                 .extend(self.explainers.remove(&pid).map(|explainer| (pid, Arc::clone(explainer.process())))),
             Event::Counted(report) => self.add_report(report),
+            Event::Heap(report) => {
+                let mut heap = std::mem::take(&mut self.heap);
+                let records = heap.of(report, self);
+                self.records.extend(records);
+                self.heap = heap;
+            }
             Event::Captured { pid, capture, is_queued } => self.add_capture(pid, *capture, is_queued),
             Event::Pending { pid, tid } => {
                 self.follow(pid, tid, None);
@@ -209,6 +223,10 @@ impl Recorder {
     /// Records what need not be recorded at once.
     fn catch_up(&mut self) {
         self.records.extend(self.threads.values_mut().filter_map(Followed::report_stop));
+        let pages = self.root.read_thread_file(self.root.live_thread(), "statm").ok().and_then(|text| {
+            str::from_utf8(&text).ok()?.split(' ').nth(1)?.parse::<u64>().ok().filter(|&pages| pages > 0)
+        });
+        self.records.extend(pages.map(|pages| Record::Resident(pages * 4096)));
         self.symbols.warnings().into_iter().for_each(|warning| self.note(warning));
     }
 
@@ -401,6 +419,23 @@ impl Recorder {
             };
             self.records.push(Record::Deadlock(cycle.iter().filter_map(stuck).collect()));
         }
+    }
+}
+
+impl Numbering for Recorder {
+    fn thread(&mut self, tid: Tid) -> Id {
+        if tid == 0 && !self.ids.contains_key(&0) {
+            self.follow(self.root.pid(), 0, Some("[short-lived threads]".into()));
+            self.handle(Event::Gone(0), 0.0);
+        }
+        self.ids.get(&tid).copied().unwrap_or_else(|| {
+            let name = self.root.stat(tid).map(|stat| stat.name);
+            self.follow(self.root.pid(), tid, name).id
+        })
+    }
+
+    fn stack(&mut self, stack: &crate::unwind::Stack) -> Id {
+        self.stacks.of(stack, &self.root, &mut self.symbols, &mut self.records)
     }
 }
 

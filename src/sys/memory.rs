@@ -1,4 +1,4 @@
-//! Reading another process's memory. It needs no stop, and the process cannot tell.
+//! Another process's memory. Reading it needs no stop, and the process cannot tell.
 
 use super::{Tid, check};
 use std::io;
@@ -29,4 +29,14 @@ pub fn read_ranges(tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Re
 pub fn read(tid: Tid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     let range = address..address.saturating_add(buffer.len() as u64);
     read_ranges(tid, &[range], buffer)
+}
+
+/// Writes to memory that the process itself could write to. Only the heap agent's region and a borrowed thread's free
+/// stack are ever written.
+pub fn write(tid: Tid, address: u64, bytes: &[u8]) -> io::Result<()> {
+    let local = libc::iovec { iov_base: bytes.as_ptr().cast_mut().cast(), iov_len: bytes.len() };
+    let remote = libc::iovec { iov_base: address as *mut _, iov_len: bytes.len() };
+    // SAFETY: the kernel only reads `bytes`. The remote address is not ours.
+    let written = check(unsafe { libc::process_vm_writev(tid, &local, 1, &remote, 1, 0) })?;
+    if written as usize == bytes.len() { Ok(()) } else { Err(io::Error::from_raw_os_error(libc::EFAULT)) }
 }

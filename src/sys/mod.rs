@@ -1,13 +1,15 @@
-//! System calls behind safe functions. This is the only module that may use `unsafe`.
+//! System calls behind safe functions. With the heap agent, this is the only code that may use `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod clock;
+pub mod descriptor;
 pub mod fs;
 pub mod mapped;
 pub mod memory;
 pub mod own;
 pub mod perf;
 pub mod ptrace;
+pub mod shared;
 pub mod signal;
 pub mod wait;
 

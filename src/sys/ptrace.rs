@@ -52,3 +52,45 @@ pub fn extended_state(tid: Tid) -> io::Result<Vec<u8>> {
     state.truncate(place.iov_len);
     Ok(state)
 }
+
+pub fn set_registers(tid: Tid, registers: &libc::user_regs_struct) -> io::Result<()> {
+    // SAFETY: the kernel only reads `registers`.
+    check(unsafe { libc::ptrace(libc::PTRACE_SETREGS, tid, 0, std::ptr::from_ref(registers)) }).map(drop)
+}
+
+/// The signals that the thread blocks. In a call such as `sigsuspend`, those that it will block afterwards.
+pub fn signal_mask(tid: Tid) -> io::Result<u64> {
+    let mut mask = 0_u64;
+    // SAFETY: the kernel writes the 8 bytes that it is told of.
+    check(unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, 8_usize, &raw mut mask) }).map(|_| mask)
+}
+
+pub fn set_signal_mask(tid: Tid, mask: u64) -> io::Result<()> {
+    // SAFETY: the kernel reads the 8 bytes that it is told of.
+    check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, 8_usize, &raw const mask) }).map(drop)
+}
+
+/// Where the thread has registered for restartable sequences, if the kernel says.
+pub fn rseq_area(tid: Tid) -> Option<u64> {
+    const PTRACE_GET_RSEQ_CONFIGURATION: u32 = 0x420f;
+    let mut words = [0_u64; 3];
+    // SAFETY: the kernel writes at most the size that it is told.
+    let size = unsafe { libc::ptrace(PTRACE_GET_RSEQ_CONFIGURATION as _, tid, size_of_val(&words), &raw mut words) };
+    Some(words[0]).filter(|&address| size > 0 && address != 0)
+}
+
+/// What a stop at the entry or the exit of a system call gives as its signal. It is no real one, so the thread comes to
+/// no harm if we die before we resume it.
+pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+
+/// Lets a stopped thread run until it next enters or leaves a system call, with `signal` (0 for none).
+pub fn run_to_syscall(tid: Tid, signal: i32) -> io::Result<()> {
+    request(libc::PTRACE_SETOPTIONS as _, tid, 0, libc::PTRACE_O_TRACESYSGOOD as usize)?;
+    request(libc::PTRACE_SYSCALL as _, tid, 0, signal as usize)
+}
+
+/// Has the command stop before its first instruction, traced by the thread that starts it.
+pub fn trace_from_birth(command: &mut std::process::Command) {
+    // SAFETY: the closure makes one system call, which is safe between `fork` and `exec`.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, || request(libc::PTRACE_TRACEME as _, 0, 0, 0)) };
+}

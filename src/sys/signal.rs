@@ -89,9 +89,15 @@ pub fn survive_size_limit() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
+/// Until the guard is dropped, [`suspend_self`] waits. It is for holding a thread of the target outside the sampler.
+pub fn defer_suspension() -> std::sync::MutexGuard<'static, ()> {
+    static HOLDING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    crate::lock(&HOLDING)
+}
+
 /// Suspends this process as Ctrl-Z would have, and returns when it is continued.
 pub fn suspend_self() {
-    let set = set_of(&[libc::SIGTSTP]);
+    let (set, _none_is_held) = (set_of(&[libc::SIGTSTP]), defer_suspension());
     // SAFETY: the set is valid. The raised signal is delivered as soon as it is unblocked.
     unsafe {
         libc::raise(libc::SIGTSTP);

@@ -10,6 +10,7 @@ mod debug_files;
 mod dumps;
 mod exports;
 mod harm;
+mod heap;
 mod locks;
 mod names;
 mod numbers;

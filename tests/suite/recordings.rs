@@ -102,7 +102,7 @@ fn other_files_get_a_clear_message() {
     let files = [
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
-        (with(8, &[2]), "version 2, and this rtop reads up to version 1"),
+        (with(8, &[3]), "version 3, and this rtop reads up to version 2"),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),
     ];

@@ -2,6 +2,7 @@
 
 pub mod code;
 pub mod epilogue;
+pub mod frame;
 pub mod prologue;
 mod registers;
 pub mod syscall;

@@ -4,6 +4,7 @@
 
 pub mod audit;
 mod build;
+pub mod heap;
 mod output;
 mod peers;
 mod process;

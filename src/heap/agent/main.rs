@@ -1,0 +1,92 @@
+//! The code that runs inside the target: the allocator hooks, and the errands that put them in and take them out.
+//!
+//! It is copied into place as it is, so it has no data, no relocations and no imports; `layout.ld` checks that. It
+//! must not panic, allocate, touch `errno` or thread-local storage, or hold a lock while a hook runs.
+#![no_std]
+#![deny(clippy::undocumented_unsafe_blocks)]
+
+mod errand;
+mod hooks;
+mod kernel;
+mod patch;
+#[path = "../protocol.rs"]
+mod protocol;
+mod ring;
+mod stack;
+
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::Relaxed;
+use protocol::{Control, Slot, Switch, Table};
+
+/// Multiplying by it spreads an address into the top bits.
+const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+
+#[inline(always)]
+fn region() -> usize {
+    let address;
+    // SAFETY: it only computes an address.
+    unsafe { core::arch::asm!("lea {}, [rip + rtop_region]", out(reg) address, options(pure, nomem, nostack)) };
+    address
+}
+
+/// `T` consists of atomics, or of bytes that rtop wrote before any hook ran.
+#[inline(always)]
+fn at<T>(offset: usize) -> &'static T {
+    // SAFETY: the region stays mapped for the life of the process, and callers pass aligned offsets within it.
+    unsafe { &*((region() + offset) as *const T) }
+}
+
+fn table() -> &'static Table {
+    at(protocol::TABLE)
+}
+
+fn switch() -> &'static Switch {
+    at(protocol::SWITCH)
+}
+
+fn control() -> &'static Control {
+    at(protocol::SHARED)
+}
+
+fn get(word: &AtomicU64) -> u64 {
+    word.load(Relaxed)
+}
+
+fn set(word: &AtomicU64, value: u64) {
+    word.store(value, Relaxed);
+}
+
+/// The address of glibc's control block of this thread.
+#[inline(always)]
+fn thread_pointer() -> u64 {
+    let address;
+    // SAFETY: a thread that calls the allocator has a control block, which starts with its own address.
+    unsafe { core::arch::asm!("mov {}, fs:[0]", out(reg) address, options(pure, readonly, nostack)) };
+    address
+}
+
+fn slot() -> &'static Slot {
+    let index = thread_pointer().wrapping_mul(SPREAD) >> (64 - protocol::SLOT_BITS);
+    at(protocol::SLOTS + index as usize * size_of::<Slot>())
+}
+
+/// Whether rtop still listens. Once it does not, the hooks pass every call straight through.
+fn is_heard() -> bool {
+    if get(&switch().is_on) == 0 {
+        return false;
+    }
+    let is_there = get(&control().owner) & protocol::OWNER_MASK != 0;
+    if !is_there {
+        set(&switch().is_on, 0);
+    }
+    is_there
+}
+
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo) -> ! {
+    unsafe extern "C" {
+        /// Defined nowhere, so the agent links only if no path leads here.
+        safe fn the_agent_must_not_panic() -> !;
+    }
+    the_agent_must_not_panic()
+}

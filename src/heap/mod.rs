@@ -1,0 +1,78 @@
+//! Tracking a live process's allocations. docs/heap.md says what that does to the process.
+//!
+//! An agent is copied into the target, where it hooks the allocator and writes records, with the raw stack, to a ring
+//! in shared memory. Here they are unwound and entered in a ledger of live blocks.
+
+mod birth;
+pub mod borrow;
+mod channel;
+mod exports;
+mod functions;
+mod inject;
+mod leaks;
+mod ledger;
+mod misuse;
+mod moment;
+mod pause;
+pub mod protocol;
+mod sites;
+mod tracker;
+
+pub use birth::start;
+pub use inject::Hooks;
+pub use tracker::track;
+
+use crate::profile::heap::{Amounts, Misuse};
+use crate::sys::Tid;
+use crate::unwind::Stack;
+use crate::{Error, text};
+
+pub const DEFAULT_INTERVAL: u64 = 512 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    /// The mean number of bytes between samples. With 1, every allocation is tracked.
+    pub interval: u64,
+    pub leaks: bool,
+    pub check: bool,
+    /// Go ahead under a seccomp filter, and at the price of a timeout that starts over.
+    pub force: bool,
+}
+
+impl Options {
+    fn is_exact(&self) -> bool {
+        self.interval == 1
+    }
+}
+
+/// A thread, or 0 for any that was gone before we knew it, and a stack by the order in which it was reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Site {
+    pub tid: Tid,
+    pub stack: u32,
+}
+
+pub enum Report {
+    /// Stacks are numbered anew, and no block is live.
+    Started(Options),
+    Stack(Stack),
+    /// What has happened since the last such report, up to this many microseconds into the run.
+    Changes(u64, Vec<(Site, Amounts)>),
+    /// Unreachable blocks: their site, that of the block which they hang from if there is one, their bytes and number.
+    Leaks(Vec<(Site, Option<Site>, u64, u64)>),
+    Misuse(Misuse<Site>),
+    Dropped {
+        allocations: u64,
+        frees: u64,
+    },
+    Note(String),
+    Stopped,
+}
+
+fn refusal(pid: Tid, why: impl std::fmt::Display) -> Error {
+    Error::Other(format!(
+        "cannot track the heap of process {pid}: {}; `-e page-faults` shows where memory is first touched, without \
+         injection",
+        text::printable(&why.to_string())
+    ))
+}

@@ -1,0 +1,85 @@
+//! Starting and ending rtop's heap tracking, and looking for what it has left in a process.
+
+use super::*;
+use rstack_tools::target::Process;
+use std::path::PathBuf;
+
+/// In a container, every process is under the container's seccomp filter.
+pub fn flag() -> &'static str {
+    if status_of(std::process::id() as i32, "Seccomp") == "2" { "--heap --force" } else { "--heap" }
+}
+
+/// Returns once the hooks are in place.
+#[track_caller]
+pub fn track(target: &impl std::fmt::Display, flags: &str) -> Running {
+    let tool = start_rtop(&format!("{target} {} {flags}", flag()));
+    until("rtop tracks the heap", || {
+        !tool.is_alive() || threads_of(tool.pid()).iter().any(|&tid| status_of(tid, "Name") == "heap")
+    });
+    assert!(tool.is_alive(), "{:?}", tool.finish());
+    tool
+}
+
+#[track_caller]
+pub fn end(tool: Running) -> Output {
+    signal(tool.pid(), libc::SIGINT);
+    let output = tool.finish().ok();
+    assert!(!output.stderr.contains("stay in place"), "{}", output.stderr);
+    output
+}
+
+pub fn plugin() -> PathBuf {
+    fixture_with("heap/plugin.c", "-shared -fPIC")
+}
+
+/// Two threads that allocate, and one that loads and unloads a library.
+pub fn restless(argument: &str) -> Running {
+    start(fixture("heap/restless.c"), &format!("{} {argument}", plugin().display()))
+}
+
+/// How many words of the process's modules lead to a hook, as an address or as the value of a symbol.
+pub fn hooked_words(pid: i32) -> usize {
+    let process = Process::open(pid).unwrap();
+    let (agents, others): (Vec<_>, Vec<_>) =
+        process.mappings().unwrap().into_iter().partition(|mapping| mapping.path.ends_with("memfd:rtop-heap"));
+    let Some(agent) = agents.iter().find(|mapping| mapping.executable) else { return 0 };
+    let count = |mapping: &rstack_tools::target::maps::Mapping| {
+        let mut bytes = vec![0; (mapping.range.end - mapping.range.start) as usize];
+        let (length, bias) =
+            (process.read(mapping.range.start, &mut bytes), if mapping.offset == 0 { mapping.range.start } else { 0 });
+        let words = bytes[..length].as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word).wrapping_add(bias));
+        words.filter(|&word| agent.range.contains(&word) && word % 128 == 0).count()
+    };
+    others.iter().filter(|mapping| mapping.file.is_some() && !mapping.executable).map(count).sum()
+}
+
+/// Attaches and detaches, and in a third of the rounds kills rtop at a random moment of its start or its end.
+pub fn come_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
+    let flags = if random.bool() { "--heap-interval 1" } else { "" };
+    if !round.is_multiple_of(3) {
+        let output = rtop(&format!("{target} {} {flags} -d 10ms --export json=-", flag())).ok();
+        return assert!(!output.stderr.contains("stay in place"), "round {round}: {}", output.stderr);
+    }
+    let tool = if random.bool() {
+        let tool = start_rtop(&format!("{target} {} {flags}", flag()));
+        // The injection is the first thing that takes a tracer.
+        while tool.is_alive() && threads_of(tool.pid()).len() < 2 {}
+        tool
+    } else {
+        let tool = track(target, flags);
+        signal(tool.pid(), libc::SIGINT);
+        tool
+    };
+    std::thread::sleep(std::time::Duration::from_micros(random.u64(..1 << random.clone().u32(8..14))));
+    signal(tool.pid(), libc::SIGKILL);
+    tool.finish();
+    assert!(target.is_free(), "round {round}: the target is held, or has ended");
+    // A thread that was on an errand finishes it by itself, and closes the descriptor that it offered.
+    let offers = || {
+        let files = std::fs::read_dir(format!("/proc/{target}/fd")).unwrap().flatten();
+        files
+            .filter_map(|file| std::fs::read_link(file.path()).ok())
+            .any(|path| path.to_string_lossy().contains("rtop-heap"))
+    };
+    until("the agent has closed its memfd", || !offers());
+}
