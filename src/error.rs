@@ -23,6 +23,10 @@ pub enum Error {
          (a hung file system, or a memory lock that is never released)"
     )]
     Unresponsive { pid: Tid, seconds: u64 },
+    #[error("cannot read the core file {path}: {why}")]
+    BadCore { path: String, why: String },
+    #[error("cannot print {expression}: {why}")]
+    Unprintable { expression: String, why: String },
     #[error("{0}")]
     Other(String),
     #[error("{what}: {}", sys::reason(.source))]

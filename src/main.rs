@@ -1,11 +1,14 @@
-//! rstack: what every thread of a live process is doing and waiting for.
+//! rstack: what every thread of a process is doing and waiting for, live or in a core file.
 
 use clap::Parser;
 use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
 use rstack_tools::dump::progress::History;
 use rstack_tools::dump::{self, Dumper};
-use rstack_tools::target::{self, Process};
+use rstack_tools::target::{self, CorePaths, Process};
+use rstack_tools::value::Wanted;
+use rstack_tools::value::expression::Expression;
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -19,7 +22,7 @@ const DEADLOCK: u8 = 3;
 #[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock.")]
 struct Arguments {
     /// Processes, by pid, by the id of one of their threads, or by name
-    #[arg(value_name = "PID|NAME", required = true)]
+    #[arg(value_name = "PID|NAME", required_unless_present = "core")]
     targets: Vec<String>,
     /// Print identical stacks once, with their threads, most common first
     #[arg(short, long)]
@@ -53,15 +56,79 @@ struct Arguments {
     /// Exit with status 3 if there is a deadlock
     #[arg(long)]
     check: bool,
+    /// Read a core file, written by the kernel or by gcore, instead of a live process
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["targets", "repeat", "kernel", "consistent"])]
+    core: Option<PathBuf>,
+    /// The core's program, if it is no longer where it ran
+    #[arg(long, value_name = "FILE", requires = "core", conflicts_with = "targets", value_parser = file)]
+    exe: Option<PathBuf>,
+    #[command(flatten)]
+    values: ValueOptions,
     #[command(flatten)]
     search: SearchOptions,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Values")]
+struct ValueOptions {
+    /// Show the arguments of each frame. Unlike a plain dump, this stops a sleeping thread for a moment, to learn its
+    /// registers, where its call comes through that unchanged; --no-stop forbids it
+    #[arg(long, conflicts_with = "names_only")]
+    args: bool,
+    /// Show the local variables of each frame. It stops threads as --args does
+    #[arg(long, conflicts_with = "names_only")]
+    locals: bool,
+    /// Show the registers of each thread. It stops threads as --args does
+    #[arg(long)]
+    registers: bool,
+    /// Print a global or static, such as 'server.clients[0]->name' (repeatable). By itself it shows no stacks and
+    /// stops nothing; with --repeat it is a watch
+    #[arg(short, long, value_name = "EXPR", conflicts_with = "names_only")]
+    print: Vec<Expression>,
+    /// Show the bytes of stack that each frame and each thread uses, and fold recursion
+    #[arg(long)]
+    stack_usage: bool,
+}
+
+fn file(text: &str) -> Result<PathBuf, String> {
+    let opened = rstack_tools::sys::fs::open_regular(text.as_ref());
+    opened.map(|_| text.into()).map_err(|error| rstack_tools::sys::reason(&error))
+}
+
+impl Arguments {
+    fn dump_options(&self) -> dump::Options {
+        let &Arguments { group, names_only, no_stop, consistent, kernel, check, .. } = self;
+        let ValueOptions { args, locals, registers, stack_usage, ref print } = self.values;
+        let is_about_threads = [group, consistent, kernel, check, args, locals, registers, stack_usage].contains(&true)
+            || !self.threads.is_empty()
+            || self.depth.is_some();
+        dump::Options {
+            threads: self.threads.clone(),
+            depth: self.depth.map(|depth| depth as usize),
+            names_only,
+            no_stop,
+            consistent,
+            kernel,
+            variables: Wanted { arguments: args, locals },
+            registers,
+            stack_usage,
+            expressions: print.clone(),
+            skips_threads: !print.is_empty() && !is_about_threads,
+        }
+    }
+
+    fn open_targets(&self) -> impl Iterator<Item = rstack_tools::Result<Process>> {
+        let (program, sysroot) = (self.exe.as_deref(), self.search.sysroot.as_deref());
+        let core = self.core.iter().map(move |core| Process::of_core(CorePaths { core, program, sysroot }));
+        core.chain(self.targets.iter().map(|target| target::find_process(target)))
+    }
 }
 
 fn main() -> ExitCode {
     let arguments: Arguments = cli::parse(PROGRAM);
     let mut status = 0;
     let mut processes: Vec<Arc<Process>> = Vec::new();
-    for found in arguments.targets.iter().map(|target| target::find_process(target)) {
+    for found in arguments.open_targets() {
         match found {
             Ok(process) if processes.iter().any(|known| known.pid() == process.pid()) => {}
             Ok(process) => processes.push(Arc::new(process)),
@@ -81,9 +148,9 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools::Result<u8> {
-    let &Arguments { group, json, names_only, no_stop, consistent, kernel, repeat, interval, .. } = arguments;
-    let depth = arguments.depth.map(|depth| depth as usize);
-    let options = dump::Options { threads: arguments.threads.clone(), depth, names_only, no_stop, consistent, kernel };
+    let &Arguments { group, json, repeat, interval, .. } = arguments;
+    let options = arguments.dump_options();
+    let is_watch = options.skips_threads && repeat > 1;
     let mut dumper = Dumper::new(options, arguments.search.catalog(Box::new(|line| cli::tell(PROGRAM, line))));
     let (mut history, mut told, mut status) = (History::default(), HashSet::new(), 0);
     let (start, colour) = (Instant::now(), cli::stdout_takes_colour());
@@ -101,6 +168,10 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
             || cli::print(|out| {
                 if json {
                     return writeln!(out, "{}", dump::json::render(&dump, group));
+                }
+                if is_watch {
+                    let seconds = (began - start).as_secs_f64();
+                    return dump::text::Printer::new(out, &dump, colour).watch(seconds, arguments.targets.len() > 1);
                 }
                 if repeat > 1 {
                     let gap = if number > 1 { "\n" } else { "" };

@@ -47,6 +47,8 @@ struct Tracked {
     served: Option<Served>,
     held: Option<Stopped>,
     remembered: Option<Remembered>,
+    /// The kernel's frames of a blocked thread, from just before we asked it to stop.
+    kernel: Vec<String>,
     /// We stopped it asleep without knowing its call, so its next run or two are only the call's restart.
     restarting: bool,
     /// Stopped time that no capture has reported yet.
@@ -103,6 +105,7 @@ impl Capturer {
                 served: None,
                 held: None,
                 remembered: None,
+                kernel: Vec::new(),
                 restarting: false,
                 stopped: Duration::ZERO,
                 copies: 0,
@@ -187,6 +190,9 @@ impl Capturer {
         if thread.held.is_some() {
             return Some(Outcome::Unchanged);
         }
+        if thread.process.core().is_some() {
+            return self.read_dumped(thread);
+        }
         let schedule = thread.files.schedule(&thread.process, thread.tid);
         if schedule.is_some() && schedule == thread.resting {
             return Some(Outcome::Unchanged);
@@ -197,6 +203,16 @@ impl Capturer {
             Ok(Position::Runnable) => self.read_running(thread, schedule),
             Err(_) => self.read_blind(thread, schedule),
         }
+    }
+
+    /// To us, a thread in a core file is one that is stopped for good.
+    fn read_dumped(&mut self, thread: &mut Tracked) -> Option<Outcome> {
+        let Some(dumped) = thread.process.core()?.thread(thread.tid) else { return Some(Outcome::Gone) };
+        let subject = self.subjects.get(&thread.process.pid())?;
+        let mut snapshot = self.reader.copy(thread.tid, dumped.registers, &thread.reach, subject);
+        snapshot.other_registers = self.settings.all_registers.then(|| Box::new(dumped.other_registers));
+        let returning = dumped.returning;
+        self.read_served(thread, Served { snapshot, returning })
     }
 
     fn read_blocked(
@@ -229,6 +245,17 @@ impl Capturer {
             return None;
         }
         thread.caution.saw_blocked(evidence.state == 'S' && call.as_ref().is_some_and(calls::is_transfer), schedule);
+        thread.kernel = kernel.map(|text| thread::parse_kernel_stack(&text)).unwrap_or_default();
+        let is_harmless = || match evidence.state {
+            'S' => call.is_some_and(|call| calls::survives_stop(&call, &process)),
+            state => state == 'T',
+        };
+        let may_stop =
+            !self.settings.no_stop && !self.refusals.contains_key(&process.pid()) && !self.stops.is_asked(tid);
+        if self.settings.all_registers && may_stop && !stat.is_kernel_worker() && is_harmless() {
+            self.reader.recycle(snapshot);
+            return self.stop(thread, schedule).ok()?;
+        }
         let mut unwind =
             |snapshot: &Snapshot, search| self.reader.unwind(snapshot, search, &mut thread.reach, &mut subject.space);
         let mut stack =
@@ -240,13 +267,7 @@ impl Capturer {
                 snapshot.registers = known.registers;
                 unwind(&snapshot, false).ok().filter(|stack| stack.addresses().eq(known.addresses.iter().copied()))
             });
-            let is_harmless = || match evidence.state {
-                'S' => call.is_some_and(|call| calls::survives_stop(&call, &process)),
-                state => state == 'T',
-            };
             snapshot.registers = registers;
-            let may_stop =
-                !self.settings.no_stop && !self.refusals.contains_key(&process.pid()) && !self.stops.is_asked(tid);
             stack = match recalled {
                 Some(stack) => Ok(stack),
                 None if may_stop && is_harmless() => {
@@ -258,7 +279,7 @@ impl Capturer {
             };
         }
         let mut capture = self.finish(thread, stack, snapshot)?;
-        capture.kernel = kernel.map(|text| thread::parse_kernel_stack(&text)).unwrap_or_default();
+        capture.kernel = std::mem::take(&mut thread.kernel);
         (capture.name, capture.blocked, capture.schedule) = (Some(stat.name), Some(evidence), schedule);
         thread.resting = schedule.filter(|_| capture.stack.end != End::CodeChanged);
         Some(Outcome::Captured(capture))
@@ -357,7 +378,9 @@ impl Capturer {
         if let (true, Some(registers), Some(subject)) =
             (thread.wants_stop, stopped.registers, self.subjects.get(&thread.process.pid()))
         {
-            let snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
+            let mut snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
+            snapshot.other_registers =
+                self.settings.all_registers.then(|| stopped.other_registers().map(Box::new)).flatten();
             thread.served = Some(Served { snapshot, returning: stopped.returning });
             if self.holding {
                 return thread.held = Some(stopped);
@@ -384,7 +407,9 @@ impl Capturer {
         capture.is_waking = returning.is_some_and(|(call, result)| calls::has_slept(&call, result));
         // A thread that job control had stopped goes back to that stop once we let go.
         let is_suspended = thread.files.was_blocked() && process.stat(thread.tid).is_some_and(|stat| stat.state == 'T');
+        let kernel = std::mem::take(&mut thread.kernel);
         if call.is_some() || is_suspended {
+            capture.kernel = kernel;
             capture.blocked =
                 Some(Evidence::gather(&process, if is_suspended { 'T' } else { 'S' }, call, registers.sp()));
             thread.remembered = Some(Remembered { registers, addresses: capture.stack.addresses().collect() });

@@ -31,6 +31,8 @@ pub struct Settings {
     pub kernel: bool,
     /// Hand out the registers and bytes that each stack was unwound from.
     pub keep_snapshots: bool,
+    /// Learn all registers: a blocked thread is stopped for them too, if its call comes through that unchanged.
+    pub all_registers: bool,
     /// How many files may be kept open between looks.
     pub spare_files: usize,
 }

@@ -6,6 +6,7 @@
 use super::Snapshot;
 use crate::arch::{FP, RED_ZONE};
 use crate::sys::Tid;
+use crate::target::Process;
 use crate::unwind::{Memory, Stack};
 use std::ops::Range;
 
@@ -31,23 +32,27 @@ impl Default for Reach {
 
 impl Reach {
     /// Copies the small `extras`, and the stack that the snapshot's registers point to.
-    pub fn copy(&self, tid: Tid, mut extras: Vec<Range<u64>>, snapshot: &mut Snapshot) {
+    pub fn copy(&self, process: &Process, tid: Tid, mut extras: Vec<Range<u64>>, snapshot: &mut Snapshot) {
         let from = |start: u64| start..start.saturating_add(self.length);
         let sp = snapshot.registers.sp();
         for &page in &self.elsewhere {
             extras.extend([page.saturating_sub(SLACK)..page, from(page)]);
         }
         extras.push(from(sp.saturating_sub(RED_ZONE)));
-        snapshot.copy(tid, &extras);
+        snapshot.copy(process, tid, &extras);
         // Once a stack has overflowed, its red zone, or even its first words, lie in the guard page.
         if snapshot.word(sp).is_none() {
-            snapshot.copy(tid, &[from(sp.saturating_add(1).checked_next_multiple_of(PAGE).unwrap_or(sp)), from(sp)]);
+            snapshot.copy(
+                process,
+                tid,
+                &[from(sp.saturating_add(1).checked_next_multiple_of(PAGE).unwrap_or(sp)), from(sp)],
+            );
         }
         // Go's system stack leads to another goroutine's stack each time, so no place can be remembered for it.
         if !self.elsewhere.is_empty()
             && let Some(exit) = where_frame_pointers_leave(snapshot)
         {
-            snapshot.copy(tid, &[from(exit)]);
+            snapshot.copy(process, tid, &[from(exit)]);
         }
     }
 

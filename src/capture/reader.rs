@@ -28,7 +28,12 @@ impl Reader {
         let mut snapshot = self.spare.pop().unwrap_or_default();
         snapshot.restart(registers);
         let words = subject.watched.iter().map(|&address| address..address.saturating_add(4));
-        reach.copy(tid, subject.space.volatile_witnesses().chain(words).collect(), &mut snapshot);
+        reach.copy(
+            subject.space.process(),
+            tid,
+            subject.space.volatile_witnesses().chain(words).collect(),
+            &mut snapshot,
+        );
         snapshot
     }
 
@@ -64,7 +69,8 @@ impl Reader {
                 return Err(stack);
             }
             End::Unreadable(address) if space.mapping(address).is_some_and(|mapping| mapping.writable) => {
-                stack.end = End::CopyLimit
+                let is_lost = space.process().core().is_some() && space.process().read_array::<8>(address).is_none();
+                stack.end = if is_lost { End::NotInCore } else { End::CopyLimit }
             }
             End::Root => reach.narrow(&stack, snapshot),
             _ => {}

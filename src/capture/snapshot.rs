@@ -1,7 +1,8 @@
 //! A thread's registers and some of its memory, from one instant.
 
-use crate::arch::Registers;
-use crate::sys::{self, Tid};
+use crate::arch::{OtherRegisters, Registers};
+use crate::sys::Tid;
+use crate::target::Process;
 use crate::unwind::Memory;
 use std::ops::Range;
 
@@ -17,6 +18,8 @@ struct Part {
 #[derive(Default)]
 pub struct Snapshot {
     pub registers: Registers,
+    /// Only under [`super::Settings::all_registers`].
+    pub other_registers: Option<Box<OtherRegisters>>,
     parts: Vec<Part>,
     buffer: Vec<u8>,
     used: usize,
@@ -26,11 +29,11 @@ impl Snapshot {
     /// Empties it, and keeps the buffer.
     pub(super) fn restart(&mut self, registers: Registers) {
         self.parts.clear();
-        (self.registers, self.used) = (registers, 0);
+        (self.registers, self.other_registers, self.used) = (registers, None, 0);
     }
 
     /// Adds as much as can be read from the start of each range. It takes one system call per range that falls short.
-    pub(super) fn copy(&mut self, tid: Tid, mut ranges: &[Range<u64>]) {
+    pub(super) fn copy(&mut self, process: &Process, tid: Tid, mut ranges: &[Range<u64>]) {
         let length = |range: &Range<u64>| range.end.saturating_sub(range.start) as usize;
         let needed = self.used + ranges.iter().map(length).sum::<usize>();
         if needed > self.buffer.len() {
@@ -40,7 +43,7 @@ impl Snapshot {
             self.buffer = larger;
         }
         while !ranges.is_empty() {
-            let mut left = sys::memory::read_ranges(tid, ranges, &mut self.buffer[self.used..]).unwrap_or(0);
+            let mut left = process.read_ranges(tid, ranges, &mut self.buffer[self.used..]);
             for (index, range) in ranges.iter().enumerate() {
                 let copied = left.min(length(range));
                 let is_whole = copied == length(range);
@@ -61,6 +64,11 @@ impl Snapshot {
             .get(..(range.end - range.start) as usize)
     }
 
+    /// The bytes from `address` to the end of the copy that has it.
+    pub fn bytes_from(&self, address: u64) -> Option<&[u8]> {
+        self.bytes(address..self.parts.iter().rfind(|part| part.range.contains(&address))?.range.end)
+    }
+
     /// As [`Snapshot::bytes`], but empty for a range that was asked for and could not be read.
     pub(super) fn outcome(&self, range: Range<u64>) -> Option<&[u8]> {
         self.bytes(range.clone())
@@ -74,7 +82,12 @@ impl Snapshot {
 
     /// A copy without the spare room.
     pub(super) fn compact(&self) -> Snapshot {
-        Snapshot { parts: self.parts.clone(), buffer: self.buffer[..self.used].to_vec(), ..*self }
+        Snapshot {
+            other_registers: self.other_registers.clone(),
+            parts: self.parts.clone(),
+            buffer: self.buffer[..self.used].to_vec(),
+            ..*self
+        }
     }
 }
 

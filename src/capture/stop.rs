@@ -1,8 +1,8 @@
 //! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
 
 use super::{Lifeline, calls, tracer};
-use crate::arch::Registers;
 use crate::arch::syscall::{RESULT_REGISTER, Syscall};
+use crate::arch::{OtherRegisters, Registers};
 use crate::sys::wait::Event;
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -36,6 +36,12 @@ impl Stopped {
             let _ = sys::ptrace::set_register(tid, RESULT_REGISTER, calls::RESTART_UNLESS_HANDLED as u64);
         }
         Stopped { tid, registers: registers.as_ref().map(Registers::of_stopped), returning, signal, since }
+    }
+
+    pub fn other_registers(&self) -> Option<OtherRegisters> {
+        let mut other = OtherRegisters::of_stopped(&sys::ptrace::registers(self.tid).ok()?);
+        other.set_vectors(&sys::ptrace::extended_state(self.tid).unwrap_or_default());
+        Some(other)
     }
 
     /// Lets the thread go, and returns how long it was held.

@@ -1,7 +1,11 @@
 //! A dump as JSON. Fields are only ever added.
 
+use super::details::Printed;
+use super::usage::Usage;
 use super::{Dump, Line, ProcessDump, Thread};
 use crate::sys::Tid;
+use crate::target::FatalSignal;
+use crate::value::Variable;
 use crate::wait::{Holder, Wait};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -18,21 +22,34 @@ struct Frame<'a> {
     guessed: bool,
     signal: bool,
     shared_with: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    args: Option<&'a [Variable]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    locals: Option<&'a [Variable]>,
+    /// Absent unless asked for, and then `null` if unknown. So it is with the other nested options.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stack_bytes: Option<Option<u64>>,
 }
 
-impl<'a> From<Line<'a>> for Frame<'a> {
-    fn from(Line { frame, call, is_inlined, shared_with }: Line<'a>) -> Frame<'a> {
+impl<'a> Frame<'a> {
+    fn new(
+        Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: Line<'a>,
+        has_usage: bool,
+    ) -> Frame<'a> {
         Frame {
-            address: Some(format!("{:#x}", frame.address)),
+            address: Some(hex(frame.address)),
             function: call.function.as_deref(),
             module: frame.placed.map(|placed| placed.module.name.as_str()),
-            offset: frame.placed.map(|placed| format!("{:#x}", placed.svma(frame.address).0)),
+            offset: frame.placed.map(|placed| hex(placed.svma(frame.address).0)),
             file: call.at.file.as_ref().map(|file| file.path.as_str()),
             line: call.at.line,
             inlined: is_inlined,
             guessed: frame.guessed,
             signal: frame.is_signal,
             shared_with,
+            args: variables.map(|variables| variables.arguments.as_deref().unwrap_or_default()),
+            locals: variables.map(|variables| variables.locals.as_deref().unwrap_or_default()),
+            stack_bytes: has_usage.then_some(stack_bytes),
         }
     }
 }
@@ -40,12 +57,16 @@ impl<'a> From<Line<'a>> for Frame<'a> {
 #[derive(Serialize)]
 struct ThreadJson<'a> {
     tid: Tid,
-    name: &'a str,
+    name: Option<&'a str>,
     state: char,
     stopped_us: u128,
     end: &'static str,
     stuck: Option<bool>,
     wait: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    registers: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    stack: Option<Option<Value>>,
     frames: Vec<Frame<'a>>,
 }
 
@@ -54,6 +75,12 @@ struct ProcessJson<'a> {
     pid: Tid,
     command: &'a str,
     consistent: Option<bool>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    core: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    signal: Option<Option<Value>>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    values: Vec<Value>,
     modules: &'a [crate::symbol::ModuleReport],
     deadlocks: Vec<&'a Vec<Tid>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -70,7 +97,7 @@ struct DumpJson<'a> {
 fn wait(wait: &Wait) -> Value {
     json!({
         "kind": wait.object.kind,
-        "address": wait.object.address.map(|address| format!("{address:#x}")),
+        "address": wait.object.address.map(hex),
         "name": wait.object.name,
         "owner": wait.owner(),
         "owner_exited": matches!(wait.holder, Holder::Gone(_)),
@@ -80,7 +107,28 @@ fn wait(wait: &Wait) -> Value {
     })
 }
 
-fn thread(thread: &Thread) -> ThreadJson<'_> {
+fn signal(FatalSignal { number, name, tid, address, sender, .. }: FatalSignal) -> Value {
+    json!({"number": number, "name": name, "tid": tid, "address": address.map(hex), "sender": sender})
+}
+
+fn printed(Printed { expression, value }: &Printed) -> Value {
+    json!({"expression": expression, "value": value.as_ref().ok(), "error": value.as_ref().err().map(ToString::to_string)})
+}
+
+fn usage(usage: &Usage) -> Value {
+    json!({
+        "used_bytes": usage.used,
+        "size_bytes": usage.size,
+        "near_overflow": usage.is_near_overflow(),
+        "overflowed": usage.has_overflowed,
+    })
+}
+
+fn hex(number: u64) -> String {
+    format!("{number:#x}")
+}
+
+fn thread(thread: &Thread, has_usage: bool) -> ThreadJson<'_> {
     let kernel = thread.kernel.iter().map(|function| Frame {
         function: Some(function),
         module: Some("[kernel]"),
@@ -88,13 +136,19 @@ fn thread(thread: &Thread) -> ThreadJson<'_> {
     });
     ThreadJson {
         tid: thread.tid,
-        name: &thread.name,
+        name: thread.name.as_deref(),
         state: thread.state,
         stopped_us: thread.stopped.as_nanos().div_ceil(1000),
         end: thread.end.code(),
         stuck: thread.is_stuck,
         wait: thread.wait.as_ref().map(wait),
-        frames: kernel.chain(thread.lines().map(Frame::from)).collect(),
+        registers: thread
+            .details
+            .registers
+            .as_ref()
+            .map(|all| all.iter().map(|&(name, value)| (name, value.map(hex))).collect()),
+        stack: has_usage.then(|| thread.details.usage.as_ref().map(usage)),
+        frames: kernel.chain(thread.lines().map(|line| Frame::new(line, has_usage))).collect(),
     }
 }
 
@@ -103,6 +157,9 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
         pid: dumped.process.pid(),
         command: &dumped.command,
         consistent: dumped.is_consistent,
+        core: dumped.process.core().map(|core| crate::text::from_path(&core.path)),
+        signal: dumped.process.core().map(|core| core.signal.map(signal)),
+        values: dumped.printed.iter().map(printed).collect(),
         modules: &dumped.modules,
         deadlocks: dump
             .deadlocks
@@ -111,7 +168,7 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
             .collect(),
         groups: grouped
             .then(|| dumped.groups().iter().map(|group| group.iter().map(|thread| thread.tid).collect()).collect()),
-        threads: dumped.shown().map(thread).collect(),
+        threads: dumped.shown().map(|shown| thread(shown, dump.has_usage)).collect(),
     }
 }
 

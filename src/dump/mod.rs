@@ -1,9 +1,12 @@
 //! A dump: what every thread of some processes is doing and waiting for.
 
+mod details;
 mod gather;
 pub mod json;
 pub mod progress;
+mod recursion;
 pub mod text;
+mod usage;
 
 use crate::capture::{Capture, Settings};
 use crate::cli::ThreadFilter;
@@ -11,11 +14,14 @@ use crate::module::Catalog;
 use crate::symbol::{Call, ModuleReport, Resolved, Symbolizer};
 use crate::sys::Tid;
 use crate::target::thread::Schedule;
-use crate::target::{Process, Refusal};
+use crate::target::{Core, FatalSignal, Process, Refusal};
 use crate::unwind::{End, Frame, Stack};
+use crate::value::expression::Expression;
+use crate::value::{Knowledge, Variables, Wanted};
 use crate::wait::deadlock::{self, Deadlock, Waiter};
 use crate::wait::{Explainer, Holder, Wait};
 use crate::{Error, Result};
+use details::{Details, Material, Printed};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -28,13 +34,20 @@ pub struct Options {
     pub no_stop: bool,
     pub consistent: bool,
     pub kernel: bool,
+    pub variables: Wanted,
+    pub registers: bool,
+    pub stack_usage: bool,
+    pub expressions: Vec<Expression>,
+    /// Only the expressions are wanted, so no thread is looked at.
+    pub skips_threads: bool,
 }
 
 pub struct Thread {
     /// Its place among the process's threads, from 1, in the order of their creation.
     pub number: usize,
     pub tid: Tid,
-    pub name: String,
+    /// `None` for a thread of a core, which keeps only the main thread's name.
+    pub name: Option<String>,
     pub state: char,
     pub stopped: Duration,
     pub wait: Option<Wait>,
@@ -48,6 +61,7 @@ pub struct Thread {
     pub is_hidden: bool,
     /// Whether it has stayed where it was in all dumps so far. `None` in its first.
     pub is_stuck: Option<bool>,
+    details: Details,
 }
 
 /// One line of a stack: a frame's own function, or a call that was inlined into it.
@@ -56,18 +70,24 @@ pub struct Line<'a> {
     pub call: &'a Call,
     pub is_inlined: bool,
     pub shared_with: &'a [String],
+    pub variables: Option<&'a Variables>,
+    /// How much stack the frame takes. An inlined call has no frame of its own.
+    pub stack_bytes: Option<u64>,
 }
 
 impl Thread {
     /// Innermost first.
     pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        let lines = self.frames.iter().flat_map(|(frame, resolved)| {
+        let lines = self.frames.iter().enumerate().flat_map(move |(number, (frame, resolved))| {
             resolved.calls.iter().enumerate().map(move |(index, call)| {
                 let is_inlined = index + 1 < resolved.calls.len();
-                Line { frame, call, is_inlined, shared_with: if is_inlined { &[] } else { &resolved.shared_with } }
+                let shared_with = if is_inlined { &[][..] } else { &resolved.shared_with };
+                let stack_bytes =
+                    self.details.usage.as_ref().filter(|_| !is_inlined).and_then(|usage| usage.frames[number]);
+                Line { frame, call, is_inlined, shared_with, variables: None, stack_bytes }
             })
         });
-        lines.take(self.depth)
+        (0..self.depth).zip(lines).map(|(index, line)| Line { variables: self.details.variables.get(index), ..line })
     }
 }
 
@@ -78,22 +98,45 @@ pub struct ProcessDump {
     pub modules: Vec<ModuleReport>,
     /// Under `--consistent`, whether all stacks are from one instant.
     pub is_consistent: Option<bool>,
+    printed: Vec<Printed>,
 }
 
 impl ProcessDump {
+    fn new(process: &Arc<Process>, threads: Vec<Thread>) -> ProcessDump {
+        let (modules, printed) = Default::default();
+        ProcessDump {
+            process: Arc::clone(process),
+            command: process.command(),
+            threads,
+            modules,
+            is_consistent: None,
+            printed,
+        }
+    }
+
+    /// The signal that ended the process, if this is the thread that got it.
+    fn signal_of(&self, thread: &Thread) -> Option<FatalSignal> {
+        self.process.core()?.signal.filter(|signal| signal.tid == thread.tid)
+    }
+
     pub fn shown(&self) -> impl Iterator<Item = &Thread> {
         self.threads.iter().filter(|thread| !thread.is_hidden)
     }
 
-    /// The threads whose stacks read the same, most common first.
+    /// The threads whose stacks read the same, values and all. The most common come first, after one that crashed.
     pub fn groups(&self) -> Vec<Vec<&Thread>> {
         let mut groups: FxHashMap<_, Vec<&Thread>> = FxHashMap::default();
         for thread in self.shown() {
             let addresses: Vec<u64> = thread.lines().map(|line| line.frame.address).collect();
-            groups.entry((addresses, &thread.kernel, thread.end.code())).or_default().push(thread);
+            let has_crashed = self.signal_of(thread).is_some();
+            groups
+                .entry((addresses, &thread.kernel, thread.end.code(), &thread.details, has_crashed))
+                .or_default()
+                .push(thread);
         }
         let mut groups: Vec<_> = groups.into_values().collect();
-        groups.sort_by_key(|group| (std::cmp::Reverse(group.len()), group[0].number));
+        groups
+            .sort_by_key(|group| (self.signal_of(group[0]).is_none(), std::cmp::Reverse(group.len()), group[0].number));
         groups
     }
 }
@@ -105,6 +148,8 @@ pub struct Dump {
     /// A process that is named here may still be in `processes`, with what could be learnt of it.
     pub errors: Vec<Error>,
     pub warnings: Vec<String>,
+    /// Stack usage was asked for.
+    has_usage: bool,
 }
 
 impl Dump {
@@ -117,19 +162,28 @@ pub struct Dumper {
     options: Options,
     catalog: Arc<Catalog>,
     symbols: Symbolizer,
+    knowledge: Knowledge,
 }
 
 impl Dumper {
     pub fn new(options: Options, catalog: Arc<Catalog>) -> Dumper {
-        Dumper { symbols: Symbolizer::new(options.names_only), options, catalog }
+        let wants_values = options.wants_variables() || !options.expressions.is_empty();
+        let symbols = if wants_values { Symbolizer::for_values() } else { Symbolizer::new(options.names_only) };
+        Dumper { symbols, options, catalog, knowledge: Knowledge::default() }
     }
 
     pub fn dump(&mut self, processes: &[Arc<Process>]) -> Dump {
-        let mut dump = Dump::default();
+        let mut dump = Dump { has_usage: self.options.stack_usage, ..Dump::default() };
         for process in processes {
-            let dumped = process.check_access().and_then(|()| self.dump_process(process, &mut dump.warnings));
+            dump.warnings.extend(process.core().and_then(Core::warning));
+            let dumped = process.check_access().and_then(|()| match self.options.skips_threads {
+                true => Ok(ProcessDump::new(process, Vec::new())),
+                false => self.dump_process(process, &mut dump.warnings),
+            });
             match dumped {
-                Ok(dumped) => dump.processes.push(dumped),
+                Ok(dumped) => dump
+                    .processes
+                    .push(ProcessDump { printed: self.print_expressions(process, &mut dump.errors), ..dumped }),
                 Err(error) => {
                     dump.processes.extend(self.without_stacks(process, &error));
                     dump.errors.push(error);
@@ -153,8 +207,10 @@ impl Dumper {
     }
 
     fn dump_process(&mut self, process: &Arc<Process>, warnings: &mut Vec<String>) -> Result<ProcessDump> {
-        let (pid, Options { no_stop, kernel, consistent, .. }) = (process.pid(), self.options.clone());
-        let settings = Settings { no_stop, kernel, ..Settings::default() };
+        let (pid, &Options { no_stop, kernel, consistent, .. }) = (process.pid(), &self.options);
+        let all_registers = self.options.wants_registers();
+        let settings =
+            Settings { no_stop, kernel, all_registers, keep_snapshots: all_registers, ..Settings::default() };
         // The threads that were listed can all be gone in a process that replaces them quickly, or calls `exec`.
         let mut tries = 0..16;
         let (numbers, gathered) = loop {
@@ -175,12 +231,14 @@ impl Dumper {
             }
         };
         let mut explainer = Explainer::new(Arc::clone(process), Arc::clone(&self.catalog));
-        let mut threads: Vec<Thread> = gathered
+        let (mut threads, materials): (Vec<Thread>, Vec<Material>) = gathered
             .captures
             .into_iter()
             .map(|capture| self.describe(numbers[&capture.tid], capture, &mut explainer))
-            .collect();
-        threads.sort_by_key(|thread| thread.number);
+            .unzip();
+        self.add_details(process, &mut threads, &materials);
+        let crashed = process.core().and_then(|core| core.signal).map(|signal| signal.tid);
+        threads.sort_by_key(|thread| (Some(thread.tid) != crashed, thread.number));
         // A deadlock that a chosen thread is part of runs through threads that were not chosen.
         let mut known: FxHashSet<Tid> = numbers.into_keys().collect();
         while !self.options.threads.is_empty() {
@@ -193,7 +251,7 @@ impl Dumper {
             for capture in
                 gather::gather(process, holders, Settings { no_stop: true, ..settings }, false, &self.catalog)?.captures
             {
-                threads.push(Thread { is_hidden: true, ..self.describe(0, capture, &mut explainer) });
+                threads.push(Thread { is_hidden: true, ..self.describe(0, capture, &mut explainer).0 });
             }
         }
         let mut seen = FxHashSet::default();
@@ -202,22 +260,19 @@ impl Dumper {
             .filter(|placed| seen.insert(placed.module.id))
             .map(|placed| self.symbols.report(placed.module))
             .collect();
-        let dumped = ProcessDump {
-            process: Arc::clone(process),
-            command: process.command(),
-            threads,
-            modules,
-            is_consistent: gathered.is_consistent,
-        };
+        let dumped =
+            ProcessDump { modules, is_consistent: gathered.is_consistent, ..ProcessDump::new(process, threads) };
         warnings.extend(
             self.shortfalls(&dumped, gathered.refusal).into_iter().map(|warning| format!("process {pid}: {warning}")),
         );
         Ok(dumped)
     }
 
-    fn describe(&mut self, number: usize, capture: Capture, explainer: &mut Explainer) -> Thread {
+    fn describe(&mut self, number: usize, capture: Capture, explainer: &mut Explainer) -> (Thread, Material) {
         let (process, state) = (Arc::clone(explainer.process()), capture.state());
-        let Capture { tid, name, stack: Stack { frames, end }, blocked, schedule, stopped, mut kernel, .. } = capture;
+        let Capture {
+            tid, name, stack: Stack { frames, end }, blocked, schedule, stopped, mut kernel, snapshot, ..
+        } = capture;
         let limit = self.options.depth.unwrap_or(usize::MAX);
         kernel.truncate(limit);
         let depth = limit - kernel.len();
@@ -226,10 +281,11 @@ impl Dumper {
             .collect();
         let is_cut =
             frames.len() > depth || named.iter().map(|(_, resolved)| resolved.calls.len()).sum::<usize>() > depth;
-        Thread {
+        let thread = Thread {
             number,
             tid,
-            name: name.or_else(|| Some(process.stat(tid)?.name)).unwrap_or_default(),
+            name: Some(name.or_else(|| Some(process.stat(tid)?.name)).unwrap_or_default())
+                .filter(|name| process.core().is_none() || !name.is_empty()),
             state,
             stopped,
             wait: blocked.map(|evidence| explainer.explain(&evidence, &frames, &mut self.symbols)),
@@ -240,12 +296,15 @@ impl Dumper {
             schedule,
             is_hidden: false,
             is_stuck: None,
-        }
+            details: Details::default(),
+        };
+        (thread, Material { stack: Stack { frames, end }, snapshot })
     }
 
     /// What anyone may know of a process that we may not read: its threads, their names and their states.
     fn without_stacks(&mut self, process: &Arc<Process>, error: &Error) -> Option<ProcessDump> {
         let end = match error {
+            _ if self.options.skips_threads => return None,
             Error::Refused {
                 refusal: Refusal::Ourselves | Refusal::KernelThread | Refusal::Zombie { .. } | Refusal::ForeignProc,
                 ..
@@ -257,15 +316,9 @@ impl Dumper {
         let mut explainer = Explainer::new(Arc::clone(process), Arc::clone(&self.catalog));
         let threads = self.select(process).into_iter().filter_map(|(number, tid)| {
             let state = process.stat(tid)?.state;
-            Some(Thread { state, ..self.describe(number, Capture::new(tid, Stack::missing(end)), &mut explainer) })
+            Some(Thread { state, ..self.describe(number, Capture::new(tid, Stack::missing(end)), &mut explainer).0 })
         });
-        Some(ProcessDump {
-            threads: threads.collect(),
-            process: Arc::clone(process),
-            command: process.command(),
-            modules: Vec::new(),
-            is_consistent: None,
-        })
+        Some(ProcessDump::new(process, threads.collect()))
     }
 
     /// What the dump lacks, and why.
@@ -290,4 +343,25 @@ impl Dumper {
         }
         warnings
     }
+}
+
+/// One thread's stack as it is now, with arguments, as the lines that `rstack --args` prints below a thread's title.
+///
+/// The lines are inert text. It stops the thread for a moment where `--args` would, and may take as long as reading
+/// the debug information does.
+pub fn frames_with_arguments(process: &Arc<Process>, tid: Tid, catalog: &Arc<Catalog>) -> Result<Vec<String>> {
+    const MAX_LINES: usize = 1000;
+    let options = Options {
+        threads: ThreadFilter { tid: vec![tid], ..ThreadFilter::default() },
+        depth: Some(MAX_LINES),
+        variables: Wanted { arguments: true, locals: false },
+        ..Options::default()
+    };
+    let mut dump = Dumper::new(options, Arc::clone(catalog)).dump(std::slice::from_ref(process));
+    if let Some(error) = dump.errors.pop() {
+        return Err(error);
+    }
+    let (thread, mut out) = (dump.thread(tid).ok_or(Error::Exited(tid))?, Vec::new());
+    text::Printer::new(&mut out, &dump, false).stack(thread).map_err(Error::io("cannot write a stack"))?;
+    Ok(String::from_utf8_lossy(&out).lines().map(str::to_owned).collect())
 }

@@ -1,11 +1,14 @@
 //! A dump as text, in the shape of gdb's `thread apply all bt`.
 
+use super::details::Printed;
 use super::progress::{History, Progress};
+use super::recursion::{self, Fold};
 use super::{Dump, Line, ProcessDump, Thread};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::text::{self, printable};
 use crate::unwind::End;
+use crate::value::{Failure, Missing, Variable};
 use crate::wait::Holder;
 use rustc_hash::FxHashMap;
 use std::fmt::Display;
@@ -19,6 +22,7 @@ const DIM: &str = "2";
 const RED: &str = "1;31";
 const GREEN: &str = "32";
 const YELLOW: &str = "33";
+const CYAN: &str = "36";
 
 pub struct Printer<'a> {
     out: &'a mut dyn Write,
@@ -39,13 +43,18 @@ impl<T: Display> Display for Painted<T> {
 }
 
 fn label(thread: &Thread) -> String {
-    format!("LWP {} \"{}\"", thread.tid, printable(&thread.name))
+    list(&[thread])
 }
 
 impl<'a> Printer<'a> {
     pub fn new(out: &'a mut dyn Write, dump: &'a Dump, colour: bool) -> Printer<'a> {
         let threads = dump.processes.iter().flat_map(|process| &process.threads);
-        Printer { out, dump, colour, names: threads.map(|thread| (thread.tid, thread.name.as_str())).collect() }
+        Printer {
+            out,
+            dump,
+            colour,
+            names: threads.filter_map(|thread| Some((thread.tid, thread.name.as_deref()?))).collect(),
+        }
     }
 
     fn paint<T>(&self, style: &'static str, text: T) -> Painted<T> {
@@ -58,9 +67,33 @@ impl<'a> Printer<'a> {
                 let title = format!("Process {} \"{}\"", dumped.process.pid(), printable(&dumped.command));
                 writeln!(self.out, "{}{}\n", if index > 0 { "\n" } else { "" }, self.paint(BOLD, title))?;
             }
+            self.summary(dumped)?;
             self.process(dumped, grouped)?;
         }
         self.dump.deadlocks.iter().try_for_each(|cycle| self.deadlock(cycle))
+    }
+
+    /// What comes before the threads: the signal that ended a core's process, and the values of expressions.
+    fn summary(&mut self, dumped: &ProcessDump) -> Result<()> {
+        let signal = dumped.process.core().and_then(|core| core.signal).filter(|_| !dumped.threads.is_empty());
+        let (pid, command) = (dumped.process.pid(), printable(&dumped.command));
+        let ending =
+            signal.map(|signal| format!("Process {pid} \"{command}\" received {signal}, in LWP {}", signal.tid));
+        let mut lines: Vec<String> = ending.map(|ending| self.paint(RED, ending).to_string()).into_iter().collect();
+        lines.extend(dumped.printed.iter().filter_map(assignment));
+        lines.extend((!lines.is_empty() && !dumped.threads.is_empty()).then(String::new));
+        lines.iter().try_for_each(|line| writeln!(self.out, "{line}"))
+    }
+
+    /// One round of a watch: the values of expressions alone, each with the time.
+    pub fn watch(&mut self, seconds: f64, with_pids: bool) -> Result<()> {
+        for dumped in &self.dump.processes {
+            let pid = if with_pids { format!("process {}: ", dumped.process.pid()) } else { String::new() };
+            for line in dumped.printed.iter().filter_map(assignment) {
+                writeln!(self.out, "{} {pid}{line}", self.paint(DIM, format_args!("[{seconds:.3} s]")))?;
+            }
+        }
+        Ok(())
     }
 
     fn process(&mut self, dumped: &ProcessDump, grouped: bool) -> Result<()> {
@@ -76,19 +109,23 @@ impl<'a> Printer<'a> {
                 }
                 _ => self.group_header(group)?,
             }
+            self.usage(group[0])?;
+            self.registers(group[0])?;
             self.stack(group[0])?;
         }
         Ok(())
     }
 
     fn activity(&self, thread: &Thread) -> String {
-        let name_of = |id| {
-            self.names.get(&id).map(|&name| name.to_owned()).or_else(|| Some(Process::open(id).ok()?.stat(id)?.name))
-        };
-        match (&thread.wait, thread.state) {
-            (Some(wait), _) => printable(&wait.describe(name_of)).into_owned(),
-            (None, 'R') => "running".into(),
-            (None, state) => format!("in state {state}"),
+        let core = self.dump.processes.first().and_then(|dumped| dumped.process.core());
+        let live_name = |id| core.is_none().then(|| Some(Process::open(id).ok()?.stat(id)?.name))?;
+        let name_of = |id| self.names.get(&id).map(|&name| name.to_owned()).or_else(|| live_name(id));
+        let signal = core.and_then(|core| core.signal).filter(|signal| signal.tid == thread.tid);
+        match (&thread.wait, signal, thread.state) {
+            (Some(wait), ..) => printable(&wait.describe(name_of)).into_owned(),
+            (None, Some(signal), _) => format!("received {}", signal.name),
+            (None, None, 'R') => "running".into(),
+            (None, None, state) => format!("in state {state}"),
         }
     }
 
@@ -112,7 +149,38 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn stack(&mut self, thread: &Thread) -> Result<()> {
+    fn usage(&mut self, thread: &Thread) -> Result<()> {
+        let Some(usage) = &thread.details.usage else { return Ok(()) };
+        let used = text::thousands(usage.used);
+        let Some(size) = usage.size else {
+            return writeln!(self.out, "    stack: {used} bytes used, of an unknown size");
+        };
+        let percent = text::percent(usage.used, size);
+        write!(self.out, "    stack: {used} of {} bytes used ({percent:.1}%)", text::thousands(size))?;
+        if usage.is_near_overflow() == Some(true) {
+            write!(
+                self.out,
+                ", {}",
+                self.paint(RED, if usage.has_overflowed { "overflowed" } else { "near overflow" })
+            )?;
+        }
+        writeln!(self.out)
+    }
+
+    fn registers(&mut self, thread: &Thread) -> Result<()> {
+        let cell = |(name, value): &(&str, Option<u64>)| {
+            format!(
+                "{name:<7} {:<18}",
+                value.map_or(Missing::Unavailable.to_string(), |value| format!("{value:#018x}"))
+            )
+        };
+        for row in thread.details.registers.iter().flat_map(|all| all.chunks(4)) {
+            writeln!(self.out, "    {}", row.iter().map(cell).collect::<Vec<_>>().join("  ").trim_end())?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn stack(&mut self, thread: &Thread) -> Result<()> {
         for (number, function) in thread.kernel.iter().enumerate() {
             writeln!(
                 self.out,
@@ -121,9 +189,21 @@ impl<'a> Printer<'a> {
                 self.paint(YELLOW, printable(function))
             )?;
         }
-        for (number, line) in (thread.kernel.len()..).zip(thread.lines()) {
+        let calls = || thread.lines().map(|line| (line.frame.address, line.call)).collect::<Vec<_>>();
+        let mut folds = self.dump.has_usage.then(|| recursion::folds(&calls())).into_iter().flatten().peekable();
+        let mut lines = (thread.kernel.len()..).zip(thread.lines());
+        while let Some((number, line)) = lines.next() {
+            if let Some(fold) = folds.next_if(|fold| fold.hidden.start + thread.kernel.len() == number) {
+                let rest = lines.by_ref().take(fold.hidden.len() - 1).map(|(_, line)| line);
+                let bytes: u64 = [line].into_iter().chain(rest).filter_map(|line| line.stack_bytes).sum();
+                self.fold(&fold, number, bytes)?;
+                continue;
+            }
             write!(self.out, "#{number:<2} {} in ", self.paint(DIM, format_args!("{:#018x}", line.frame.address)))?;
             self.frame(&line)?;
+            for local in line.variables.iter().filter_map(|variables| variables.locals.as_ref()).flatten() {
+                writeln!(self.out, "        {}", self.variable(local, " = "))?;
+            }
         }
         match thread.end {
             End::Root => Ok(()),
@@ -134,7 +214,27 @@ impl<'a> Printer<'a> {
         }
     }
 
-    fn frame(&mut self, Line { frame, call, is_inlined, shared_with }: &Line) -> Result<()> {
+    /// `first` is the number of the first frame that is left out.
+    fn fold(&mut self, fold: &Fold, first: usize, bytes: u64) -> Result<()> {
+        let cycle = if fold.period == 1 {
+            "the frame above repeats".into()
+        } else {
+            format!("the {} frames above repeat", fold.period)
+        };
+        let (last, bytes) = (first + fold.hidden.len() - 1, text::thousands(bytes));
+        let note = format!(
+            "... recursion: {cycle} {} times in all; #{first} to #{last} ({bytes} bytes) are left out",
+            fold.rounds
+        );
+        writeln!(self.out, "    {}", self.paint(BOLD, note))
+    }
+
+    fn variable(&self, Variable { name, value, read_later }: &Variable, between: &str) -> String {
+        let remark = if *read_later { " [read later]" } else { "" };
+        format!("{}{between}{value}{remark}", self.paint(CYAN, printable(name)))
+    }
+
+    fn frame(&mut self, Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: &Line) -> Result<()> {
         let name = call.function.as_deref().map(printable).unwrap_or_else(|| match frame.placed {
             Some(placed) => {
                 format!("{}+{:#x}", printable(text::file_name(&placed.module.name)), placed.svma(frame.address).0)
@@ -143,16 +243,21 @@ impl<'a> Printer<'a> {
             None => "??".into(),
         });
         write!(self.out, "{}", self.paint(YELLOW, name))?;
+        let arguments = variables.iter().filter_map(|variables| variables.arguments.as_ref()).flatten();
+        let arguments = arguments.map(|argument| self.variable(argument, "=")).collect::<Vec<_>>().join(", ");
         match (call.at.file.as_ref().zip(call.at.line), frame.placed) {
             _ if frame.is_signal => {}
             (Some((file, line)), _) => {
-                write!(self.out, " () at {}:{line}", self.paint(GREEN, printable(file.as_compiled())))?
+                write!(self.out, " ({arguments}) at {}:{line}", self.paint(GREEN, printable(file.as_compiled())))?
             }
-            (_, Some(placed)) => write!(self.out, " () from {}", printable(&placed.module.name))?,
+            (_, Some(placed)) => write!(self.out, " ({arguments}) from {}", printable(&placed.module.name))?,
             _ => write!(self.out, " ()")?,
         }
         if *is_inlined {
             write!(self.out, " {}", self.paint(DIM, "[inlined]"))?;
+        }
+        if let Some(bytes) = stack_bytes {
+            write!(self.out, " [{} bytes]", text::thousands(*bytes))?;
         }
         if frame.guessed {
             write!(self.out, " [guessed]")?;
@@ -205,11 +310,22 @@ impl<'a> Printer<'a> {
     }
 }
 
+/// `None` for an expression that can never have a value. Standard error has the reason.
+fn assignment(Printed { expression, value }: &Printed) -> Option<String> {
+    let value = match value {
+        Ok(value) => value,
+        Err(Failure::Unreadable(_)) => &Missing::Unavailable.to_string(),
+        Err(Failure::Meaningless(_)) => return None,
+    };
+    Some(format!("{} = {value}", printable(expression)))
+}
+
 /// `LWP 11 12 13 "worker", LWP 14 "flusher"`.
 fn list(threads: &[&Thread]) -> String {
     let run = |run: &[&Thread]| {
         let tids: Vec<String> = run.iter().map(|thread| thread.tid.to_string()).collect();
-        format!("LWP {} \"{}\"", tids.join(" "), printable(&run[0].name))
+        let name = run[0].name.as_deref().map(|name| format!(" \"{}\"", printable(name)));
+        format!("LWP {}{}", tids.join(" "), name.unwrap_or_default())
     };
     threads.chunk_by(|a, b| a.name == b.name).map(run).collect::<Vec<_>>().join(", ")
 }

@@ -35,10 +35,15 @@ impl Catalog {
         if loaded.is_outdated(process) {
             return None;
         }
-        let file = loaded.open_file(process, &self.search);
+        let mut warnings = Vec::new();
+        let file = match process.core() {
+            Some(core) => loaded.open_file_of_core(core, &self.search, &mut warnings),
+            None => loaded.open_file(process, &self.search),
+        };
         let from_memory = file.is_none();
         let elf = file.or_else(|| loaded.read_image(process))?;
         let module = Module { from_memory, ..self.describe(loaded.header.path.clone(), elf, process.path("root")) };
+        warnings.into_iter().for_each(|warning| module.warn(warning));
         let module = &*Box::leak(Box::new(module));
         crate::lock(&self.modules).insert(identity, module);
         Some(module)

@@ -37,6 +37,11 @@ impl Segment {
         self.address..self.address.saturating_add(self.memory_size)
     }
 
+    /// Of a file's first loaded segment: what is added to the file's addresses if its header is at `start`.
+    pub fn bias(&self, start: u64) -> u64 {
+        start.wrapping_sub(self.address.wrapping_sub(self.offset))
+    }
+
     /// The build id in the bytes of a note segment.
     pub fn build_id<'a>(&self, notes: &'a [u8]) -> Option<&'a [u8]> {
         build_id_in(notes, self.align)
@@ -201,6 +206,14 @@ impl Elf {
     pub fn bytes_at(&self, address: Svma) -> &'static [u8] {
         let segment = self.segments.iter().find(|s| s.is_load() && s.addresses().contains(&address.0));
         segment.map_or(&[], |segment| clipped(self.segment_bytes(segment), address.0 - segment.address, u64::MAX))
+    }
+
+    /// What a process sees of the file in the page at `start`, if it is one that the process cannot write to.
+    pub fn constant_page(&self, start: Svma, size: u64) -> &'static [u8] {
+        let is_there =
+            |s: &&Segment| s.is_load() && s.address < start.0.saturating_add(size) && start.0 < s.addresses().end;
+        let segment = self.segments.iter().rfind(is_there).filter(|segment| !segment.writable);
+        segment.map_or(&[], |s| clipped(self.bytes, s.offset.wrapping_add(start.0.wrapping_sub(s.address)), size))
     }
 
     /// Up to `length` bytes that end at `address`.

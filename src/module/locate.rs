@@ -6,8 +6,9 @@
 use super::debug_file::Search;
 use super::elf::{self, Elf, HEAD_SIZE, Segment};
 use crate::sys::fs::{open_regular, open_regular_in};
-use crate::target::Process;
 use crate::target::maps::Mapping;
+use crate::target::{Core, Process};
+use crate::text;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 
@@ -68,7 +69,7 @@ impl<'a> Loaded<'a> {
                 .then(|| elf::segments(&bytes))
         })?;
         let first = segments.iter().find(|segment| segment.is_load())?;
-        let bias = header.range.start.wrapping_sub(first.address.wrapping_sub(first.offset));
+        let bias = first.bias(header.range.start);
         let build_id = segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE).find_map(|segment| {
             let start = bias.wrapping_add(segment.address);
             let mut notes = vec![0; segment.file_size.min(HEAD_SIZE as u64) as usize];
@@ -133,12 +134,45 @@ impl<'a> Loaded<'a> {
             // The device is left out: overlayfs and btrfs report one in `maps` and another in `stat`.
             let same_inode = file.metadata().is_ok_and(|metadata| metadata.ino() == id.inode);
             let elf = Elf::open(&file).ok()?;
-            let agrees = match self.witness.is_build_id {
-                true => elf.build_id() == Some(&self.witness.bytes),
-                false => same_inode && self.witness.bytes.iter().zip(elf.bytes()).all(|(a, b)| a == b),
-            };
-            agrees.then_some(elf)
+            ((self.witness.is_build_id || same_inode) && self.agrees_with(&elf)).then_some(elf)
         })
+    }
+
+    fn agrees_with(&self, elf: &Elf) -> bool {
+        match self.witness.is_build_id {
+            true => elf.build_id() == Some(&self.witness.bytes),
+            false => self.witness.bytes.iter().zip(elf.bytes()).all(|(a, b)| a == b),
+        }
+    }
+
+    /// As [`Loaded::open_file`]. A core lacks the code, so a file that is missing or in doubt gets a warning.
+    pub fn open_file_of_core(&self, core: &Core, search: &Search, warnings: &mut Vec<String>) -> Option<Elf> {
+        let Mapping { range, path, file: Some(_), offset: 0, .. } = self.header else { return None };
+        let copies = search.directories.iter().filter_map(|directory| {
+            let copy = directory.join(path.file_name()?);
+            let elf = Elf::open(&open_regular(&copy).ok()?).ok().filter(|elf| elf.section(".text").is_some())?;
+            Some((copy, Ok(elf)))
+        });
+        let found =
+            core.candidates(path).map(|(path, file)| (path, Elf::open(&file))).chain(copies).find_map(|(path, elf)| {
+                let same_build =
+                    |elf| if self.agrees_with(&elf) { Ok(elf) } else { Err("from another build".to_owned()) };
+                let warn = |why| warnings.push(format!("ignored {}: it is {why}", text::from_path(&path)));
+                elf.and_then(same_build).map_err(warn).ok()
+            });
+        let id = self.witness.is_build_id.then(|| text::hex(&self.witness.bytes));
+        warnings.extend(match (&found, id) {
+            (None, id) => Some(format!(
+                "no file of this build ({}) was found, so stacks may end in it; give --exe FILE or --sysroot DIR",
+                id.map_or("no build id".into(), |id| format!("build id {id}"))
+            )),
+            _ if core.is_borrowed(range.start) => {
+                Some("the core lacks its build id, so the file found for it could not be checked".into())
+            }
+            (_, None) => Some("it has no build id, so only the first page of the file found for it was checked".into()),
+            _ => None,
+        });
+        found
     }
 
     /// Rebuilds the loaded parts of the file from memory. They hold the unwind tables and the exported names.

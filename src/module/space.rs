@@ -91,7 +91,8 @@ impl AddressSpace {
         match maps::position(&self.mappings, address).filter(|&index| self.mappings[index].executable) {
             Some(index) => {
                 let owner = self.owner(index);
-                self.is_doubtful |= owner.is_none() && self.mappings[index].file.is_some();
+                self.is_doubtful |=
+                    owner.is_none() && self.mappings[index].file.is_some() && self.process.core().is_none();
                 owner.map_or(Site::Generated, Site::Module)
             }
             None => Site::NotCode,
@@ -103,6 +104,15 @@ impl AddressSpace {
         let placed = self.owner(maps::position(&self.mappings, address)?)?;
         let mut loads = placed.module.elf.segments.iter().filter(|segment| segment.is_load());
         loads.any(|segment| segment.addresses().contains(&placed.svma(address).0)).then_some(placed)
+    }
+
+    /// The modules that have code, in the order of their addresses.
+    pub fn modules(&mut self) -> Vec<Placed> {
+        let has_code = |&index: &usize| self.mappings[index].executable && self.mappings[index].file.is_some();
+        let indexes: Vec<usize> = (0..self.mappings.len()).filter(has_code).collect();
+        let mut modules: Vec<Placed> = indexes.into_iter().filter_map(|index| self.owner(index)).collect();
+        modules.dedup();
+        modules
     }
 
     fn owner(&mut self, index: usize) -> Option<Placed> {

@@ -213,9 +213,17 @@ impl SymbolTable {
     }
 
     pub fn has(&self, name: &str) -> bool {
-        let starts_so =
-            |symbol: &Symbol| clipped(symbol.strings, symbol.name.into(), name.len() as u64) == name.as_bytes();
-        self.symbols.iter().any(|symbol| starts_so(symbol) && symbol.name().len() == name.len())
+        self.named(name.as_bytes()).next().is_some()
+    }
+
+    pub fn named(&self, name: &[u8]) -> impl Iterator<Item = &Symbol> {
+        let starts_so = move |symbol: &Symbol| clipped(symbol.strings, symbol.name.into(), name.len() as u64) == name;
+        self.symbols.iter().filter(move |symbol| starts_so(symbol) && symbol.name().len() == name.len())
+    }
+
+    /// The symbols that have `word` anywhere in their name, as a mangled name has the plain one.
+    pub fn mentioning(&self, word: &[u8]) -> impl Iterator<Item = &Symbol> {
+        self.symbols.iter().filter(move |symbol| symbol.name().windows(word.len().max(1)).any(|part| part == word))
     }
 
     /// The name of the function that a GOT entry points to.

@@ -2,6 +2,7 @@
 //!
 //! Only the units that an address leads to are read, so the cost does not grow with the size of the program.
 
+use super::index::{Index, UnitId};
 use super::unit::{self, Dwarf, Entry, Unit};
 use super::{Call, Place, name};
 use crate::module::debug_file::DebugFile;
@@ -9,7 +10,10 @@ use crate::module::elf::Elf;
 use crate::module::{Module, Svma};
 use crate::text;
 use crate::unwind::cfi::Bytes;
-use gimli::{AttributeValue, DebugInfoOffset, DwarfPackage, LittleEndian, SectionId, UnitOffset, constants as dw};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, LittleEndian, SectionId, UnitHeader, UnitOffset,
+    UnitType, constants as dw,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::rc::Rc;
@@ -17,7 +21,7 @@ use std::sync::Arc;
 
 pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
 /// How many references are followed from one entry, and how many scopes outwards.
-const MAX_HOPS: usize = 16;
+pub const MAX_HOPS: usize = 16;
 const MAX_INLINE_DEPTH: usize = 256;
 /// A compressed section of this size is worth a thread of its own.
 const LARGE_SECTION: usize = 128 << 10;
@@ -39,12 +43,20 @@ const NEEDED: [SectionId; 11] = {
     ]
 };
 
-/// The sections that names and lines need, expanded. `split` asks for those of a `.dwo` or `.dwp`.
-fn sections(elf: &Elf, split: bool) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error> + use<>, String> {
+/// What variables need besides.
+const FOR_VALUES: [SectionId; 3] = [SectionId::DebugLoc, SectionId::DebugLocLists, SectionId::DebugTypes];
+
+/// The sections that are needed, expanded. `split` asks for those of a `.dwo` or `.dwp`.
+fn sections(
+    elf: &Elf,
+    split: bool,
+    values: bool,
+) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error> + use<>, String> {
     // A package's index has entries for these too, and they must lie within their sections.
-    let indexed = [SectionId::DebugLoc, SectionId::DebugLocLists, SectionId::DebugMacinfo, SectionId::DebugMacro];
+    let indexed = [SectionId::DebugMacinfo, SectionId::DebugMacro, SectionId::DebugTuIndex];
     let present = NEEDED
         .iter()
+        .chain(FOR_VALUES.iter().filter(|_| split || values))
         .chain(indexed.iter().filter(|_| split))
         .filter_map(|&id| Some((id, *elf.section(if split { id.dwo_name()? } else { id.name() })?)));
     let (large, small): (Vec<_>, Vec<_>) =
@@ -64,8 +76,8 @@ fn sections(elf: &Elf, split: bool) -> Result<impl Fn(SectionId) -> Result<Bytes
     Ok(move |id| Ok(Bytes::new(loaded.get(&id).copied().unwrap_or_default(), LittleEndian)))
 }
 
-fn load(elf: &Elf, split: bool) -> Result<Dwarf, String> {
-    Dwarf::load(sections(elf, split)?).map_err(|error| error.to_string())
+fn load(elf: &Elf, split: bool, values: bool) -> Result<Dwarf, String> {
+    Dwarf::load(sections(elf, split, values)?).map_err(|error| error.to_string())
 }
 
 pub struct DebugInfo {
@@ -80,19 +92,25 @@ pub struct DebugInfo {
     unit_starts: FxHashMap<usize, Vec<DebugInfoOffset>>,
     split_units: FxHashMap<DebugInfoOffset, Option<Rc<Unit>>>,
     packages: Option<Vec<DwarfPackage<Bytes>>>,
+    /// Keyed as `units` is.
+    type_headers: FxHashMap<usize, FxHashMap<DebugTypeSignature, UnitHeader<Bytes>>>,
+    type_units: FxHashMap<DebugTypeSignature, Option<Located>>,
+    pub(super) index: Index,
 }
 
-type Function = (Rc<Unit>, UnitOffset);
+/// An entry, and the unit that it is in.
+type Located = (Rc<Unit>, UnitOffset);
 
 fn key_of(dwarf: &Arc<Dwarf>) -> usize {
     Arc::as_ptr(dwarf).addr()
 }
 
 impl DebugInfo {
-    pub fn open(module: &'static Module, file: &DebugFile) -> Option<DebugInfo> {
+    /// With `values`, it is ready to tell of variables too.
+    pub fn open(module: &'static Module, file: &DebugFile, values: bool) -> Option<DebugInfo> {
         let warn = |why: String| module.warn(format!("its debug information cannot be read: {why}"));
-        let mut dwarf = load(&file.elf, false).map_err(warn).ok()?;
-        match module.supplement_of(file).map(|found| load(&found?, false)) {
+        let mut dwarf = load(&file.elf, false, values).map_err(warn).ok()?;
+        match module.supplement_of(file).map(|found| load(&found?, false, values)) {
             Some(Ok(supplement)) => dwarf.set_sup(supplement),
             Some(Err(why)) => module.warn(why),
             None => {}
@@ -113,7 +131,7 @@ impl DebugInfo {
             }
         }
         ranges.sort_by_key(|(range, _)| range.start);
-        let (units, unit_starts, split_units) = Default::default();
+        let (units, unit_starts, split_units, type_headers, type_units, index) = Default::default();
         Some(DebugInfo {
             module,
             dwarf: Arc::new(dwarf),
@@ -123,6 +141,9 @@ impl DebugInfo {
             unit_starts,
             split_units,
             packages: None,
+            type_headers,
+            type_units,
+            index,
         })
     }
 
@@ -167,7 +188,7 @@ impl DebugInfo {
     }
 
     /// The unit with the lines for an address, and the function there with the unit that describes it.
-    fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<Function>)> {
+    fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<Located>)> {
         if !self.is_complete && unit::covering(&self.ranges, address).next().is_none() {
             self.complete();
         }
@@ -204,7 +225,7 @@ impl DebugInfo {
     /// The function that the source says is called just before `return_address`.
     pub fn callee(&mut self, Svma(return_address): Svma) -> Option<Call> {
         let (unit, function) = self.locate(return_address.checked_sub(1)?)?.1?;
-        let &(_, call) = unit.body(function).calls.iter().find(|(address, _)| *address == return_address)?;
+        let &(_, call) = unit.body(function).calls.iter().find(|(address, _)| *address == Some(return_address))?;
         let call = unit.unit.entry(call).ok()?;
         let (unit, callee) = self.follow(
             &unit,
@@ -213,11 +234,15 @@ impl DebugInfo {
         Some(self.describe(unit, callee))
     }
 
-    fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Bytes>) -> Option<(Rc<Unit>, Entry)> {
+    pub(super) fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Bytes>) -> Option<(Rc<Unit>, Entry)> {
         let (dwarf, offset) = match reference {
             AttributeValue::UnitRef(offset) => return Some((Rc::clone(from), from.unit.entry(offset).ok()?)),
             AttributeValue::DebugInfoRef(offset) => (Arc::clone(&from.dwarf), offset),
             AttributeValue::DebugInfoRefSup(offset) => (from.dwarf.sup.clone()?, offset),
+            AttributeValue::DebugTypesRef(signature) => {
+                let (unit, offset) = self.type_unit(&from.dwarf, signature)?;
+                return unit.unit.entry(offset).ok().map(|entry| (unit, entry));
+            }
             _ => return None,
         };
         let starts = self.unit_starts(&dwarf);
@@ -225,6 +250,72 @@ impl DebugInfo {
         let unit = self.unit(&dwarf, start)?;
         let entry = unit.unit.entry(offset.to_unit_offset(&unit.unit.header)?).ok()?;
         Some((unit, entry))
+    }
+
+    /// The type that `-fdebug-types-section` has put into a unit of its own.
+    fn type_unit(&mut self, dwarf: &Arc<Dwarf>, signature: DebugTypeSignature) -> Option<Located> {
+        let described = |header: &UnitHeader<Bytes>| match header.type_() {
+            UnitType::Type { type_signature, type_offset } | UnitType::SplitType { type_signature, type_offset } => {
+                Some((type_signature, type_offset))
+            }
+            _ => None,
+        };
+        let headers_in = |dwarf: &Dwarf| {
+            let (mut newer, mut older) = (dwarf.units(), dwarf.type_units());
+            let headers =
+                std::iter::from_fn(move || newer.next().ok()?).chain(std::iter::from_fn(move || older.next().ok()?));
+            headers.filter_map(|header| Some((described(&header)?.0, header))).collect::<FxHashMap<_, _>>()
+        };
+        let read = || {
+            let packaged =
+                self.packages.iter().flatten().find_map(|package| package.find_tu(signature, &self.dwarf).ok()?);
+            let (header, dwarf) = match packaged {
+                Some(packaged) => (*headers_in(&packaged).get(&signature)?, Arc::new(packaged)),
+                None => {
+                    let headers = self.type_headers.entry(key_of(dwarf)).or_insert_with(|| headers_in(dwarf));
+                    (*headers.get(&signature)?, Arc::clone(dwarf))
+                }
+            };
+            let unit = dwarf.unit(header).ok()?;
+            Some((Rc::new(Unit::new(self.module, dwarf, unit, None)), described(&header)?.1))
+        };
+        self.type_units.entry(signature).or_insert_with(read).clone()
+    }
+
+    pub(super) fn function_at(&mut self, Svma(address): Svma) -> Option<Located> {
+        self.locate(address)?.1
+    }
+
+    fn file_of(&self, (is_supplement, _): UnitId) -> Option<Arc<Dwarf>> {
+        if is_supplement { self.dwarf.sup.clone() } else { Some(Arc::clone(&self.dwarf)) }
+    }
+
+    pub(super) fn unit_ids(&mut self) -> Vec<UnitId> {
+        let files = [(false, Some(Arc::clone(&self.dwarf))), (true, self.dwarf.sup.clone())];
+        let mut ids = Vec::new();
+        for (is_supplement, dwarf) in files.into_iter().filter_map(|(which, dwarf)| Some((which, dwarf?))) {
+            ids.extend(self.unit_starts(&dwarf).iter().map(|&offset| (is_supplement, offset)));
+        }
+        ids
+    }
+
+    /// The unit, or the split unit that it stands for.
+    pub(super) fn whole_unit(&mut self, id: UnitId) -> Option<Rc<Unit>> {
+        let unit = self.unit(&self.file_of(id)?, id.1)?;
+        self.split_unit(&unit, id.1).or(Some(unit))
+    }
+
+    /// Frees a unit that no entry refers to.
+    pub(super) fn release(&mut self, id: UnitId) {
+        if let Some(key) = self.file_of(id).map(|dwarf| (key_of(&dwarf), id.1))
+            && self.units.get(&key).is_some_and(|unit| unit.as_ref().is_some_and(|unit| Rc::strong_count(unit) == 1))
+        {
+            self.units.remove(&key);
+        }
+    }
+
+    pub(super) fn warn_of_corruption(&self) {
+        self.module.warn(CORRUPT.into());
     }
 
     /// A function's name and the place of its definition, which may lie some references away.
@@ -236,7 +327,7 @@ impl DebugInfo {
                 linkage_name.or_else(|| string(dw::DW_AT_linkage_name)).or_else(|| string(dw::DW_AT_MIPS_linkage_name));
             named = string(dw::DW_AT_name).map(|name| (name, Rc::clone(&unit), entry.offset())).or(named);
             let here = unit.place_in(&entry, dw::DW_AT_decl_file, dw::DW_AT_decl_line);
-            declared = Place { file: declared.file.or(here.file), line: declared.line.or(here.line) };
+            declared = declared.or(here);
             let next =
                 entry.attr_value(dw::DW_AT_abstract_origin).or_else(|| entry.attr_value(dw::DW_AT_specification));
             let Some(next) = next.and_then(|next| self.follow(&unit, next)) else { break };
@@ -244,8 +335,9 @@ impl DebugInfo {
         }
         // In C a linkage name is an alias such as `__GI_memcpy`, and the plain name is the better one.
         let mangled = linkage_name.filter(|name| named.is_none() || name.starts_with(b"_Z") || name.starts_with(b"_R"));
-        let function =
-            mangled.map(name::demangle).or_else(|| named.map(|(name, unit, offset)| qualified(name, &unit, offset)));
+        let function = mangled
+            .map(name::demangle)
+            .or_else(|| named.map(|(name, unit, offset)| qualified(name, &unit, unit.scope_of(offset))));
         Call { function, at: Place::default(), declared }
     }
 
@@ -254,13 +346,13 @@ impl DebugInfo {
         let (id, module) = (skeleton.unit.dwo_id?, self.module);
         let find = || {
             let read_package =
-                |elf: Elf| DwarfPackage::load(sections(&elf, true).ok()?, Bytes::new(&[], LittleEndian)).ok();
+                |elf: Elf| DwarfPackage::load(sections(&elf, true, true).ok()?, Bytes::new(&[], LittleEndian)).ok();
             let packages =
                 self.packages.get_or_insert_with(|| module.package_files().filter_map(read_package).collect());
             let packaged = packages.iter().filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
             let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?.slice();
             let files = module.split_files(skeleton.unit.comp_dir.map_or(&[], |directory| directory.slice()), name);
-            let loose = files.filter_map(|elf| load(&elf, true).ok()).map(|mut dwarf| {
+            let loose = files.filter_map(|elf| load(&elf, true, true).ok()).map(|mut dwarf| {
                 dwarf.make_dwo(&self.dwarf);
                 dwarf
             });
@@ -281,8 +373,8 @@ impl DebugInfo {
 }
 
 /// A plain name with the namespaces and types around it. gcc gives no linkage name to an inlined static function.
-fn qualified(name: &[u8], unit: &Unit, entry: UnitOffset) -> String {
-    let scopes = std::iter::successors(unit.scope_of(entry), |&scope| unit.scope_of(scope)).take(MAX_HOPS);
+pub(super) fn qualified(name: &[u8], unit: &Unit, innermost: Option<UnitOffset>) -> String {
+    let scopes = std::iter::successors(innermost, |&scope| unit.scope_of(scope)).take(MAX_HOPS);
     let name_of = |scope| {
         let scope = unit.unit.entry(scope).ok()?;
         let name = scope.attr_value(dw::DW_AT_name).and_then(|name| unit.reference().attr_string(name).ok());

@@ -51,7 +51,8 @@ impl PerfMap {
             self.path = format!("/tmp/perf-{}.map", process.own_tid(process.pid()).unwrap_or(process.pid()));
             self.file = open_regular_in(&process.path("root"), self.path.as_ref())
                 .ok()
-                .filter(|file| is_written_by(file, process));
+                // Nothing tells whether a map is that of a core's process.
+                .filter(|file| process.core().is_none() && is_written_by(file, process));
         }
         let Some((file, size)) =
             self.file.as_ref().and_then(|file| Some((file, file.metadata().ok()?.len().min(MAX_SIZE))))

@@ -18,12 +18,14 @@ pub struct Row {
 pub struct Lines {
     /// Runs of code, by address, each with its rows.
     sequences: Vec<(Range<u64>, Vec<Row>)>,
+    /// Sorted. gcc marks none.
+    prologue_ends: Vec<u64>,
 }
 
 impl Lines {
     /// `is_live` tells the addresses of real code from those that the linker gave to code that it dropped.
     pub fn read(program: IncompleteLineProgram<Bytes>, is_live: impl Fn(u64) -> bool) -> gimli::Result<Lines> {
-        let (mut sequences, mut rows) = (Vec::new(), Vec::<Row>::new());
+        let (mut sequences, mut rows, mut prologue_ends) = (Vec::new(), Vec::<Row>::new(), Vec::new());
         let mut program = program.rows();
         while let Some((_, row)) = program.next_row()? {
             if row.end_sequence() {
@@ -32,6 +34,7 @@ impl Lines {
                 rows.clear();
                 continue;
             }
+            prologue_ends.extend(row.prologue_end().then(|| row.address()));
             // Of several rows for one address, the last describes the instruction.
             rows.pop_if(|last| last.address == row.address());
             rows.push(Row {
@@ -41,7 +44,19 @@ impl Lines {
             });
         }
         sequences.sort_by_key(|(range, _)| range.start);
-        Ok(Lines { sequences })
+        prologue_ends.sort_unstable();
+        Ok(Lines { sequences, prologue_ends })
+    }
+
+    /// Where the compiler says that a function's prologue ends, or else where its second row starts.
+    pub fn prologue_end(&self, function: Range<u64>) -> Option<u64> {
+        let marked = self.prologue_ends.get(self.prologue_ends.partition_point(|&end| end < function.start));
+        let second_row = || {
+            let rows = super::unit::covering(&self.sequences, function.start).next()?;
+            rows.get(rows.partition_point(|row| row.address <= function.start)).map(|row| &row.address)
+        };
+        let is_inside = |address: &&u64| function.contains(address);
+        marked.filter(is_inside).or_else(second_row).filter(is_inside).copied()
     }
 
     /// `None` also where sequences disagree, as they do for functions that were folded into one.

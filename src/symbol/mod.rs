@@ -2,7 +2,9 @@
 //!
 //! A name is given only where a table says that it covers the address. Otherwise there is none.
 
+mod die;
 mod dwarf;
+mod index;
 mod jit;
 pub mod kernel;
 mod lines;
@@ -10,8 +12,10 @@ pub mod name;
 mod resolve;
 mod unit;
 
+pub use die::Die;
 pub use resolve::ModuleReport;
 
+use crate::module::symtab::SymbolTable;
 use crate::module::{Module, Svma};
 use crate::sys::Tid;
 use crate::target::Process;
@@ -43,6 +47,13 @@ pub struct Place {
     pub line: Option<u32>,
 }
 
+impl Place {
+    /// With what it lacks taken from `other`.
+    fn or(self, other: Place) -> Place {
+        Place { file: self.file.or(other.file), line: self.line.or(other.line) }
+    }
+}
+
 /// One function in a frame: the frame's own, or one that was inlined there.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Call {
@@ -70,8 +81,16 @@ impl Resolved {
     }
 }
 
+/// How much of the debug information is read.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Detail {
+    Names,
+    Lines,
+    Values,
+}
+
 pub struct Symbolizer {
-    names_only: bool,
+    detail: Detail,
     modules: FxHashMap<u32, ModuleNames>,
     perf_maps: FxHashMap<Tid, PerfMap>,
     signal_frame: Arc<Resolved>,
@@ -81,11 +100,17 @@ impl Symbolizer {
     /// With `names_only`, debug information is not read: there are no lines and no inlined calls.
     pub fn new(names_only: bool) -> Symbolizer {
         let signal_frame = Arc::new(Resolved::named(Some(SIGNAL_FRAME.into())));
-        Symbolizer { names_only, modules: FxHashMap::default(), perf_maps: FxHashMap::default(), signal_frame }
+        let detail = if names_only { Detail::Names } else { Detail::Lines };
+        Symbolizer { detail, modules: FxHashMap::default(), perf_maps: FxHashMap::default(), signal_frame }
+    }
+
+    /// One that also reads where variables are.
+    pub fn for_values() -> Symbolizer {
+        Symbolizer { detail: Detail::Values, ..Symbolizer::new(false) }
     }
 
     fn module(&mut self, module: &'static Module) -> &mut ModuleNames {
-        self.modules.entry(module.id).or_insert_with(|| ModuleNames::new(module, self.names_only))
+        self.modules.entry(module.id).or_insert_with(|| ModuleNames::new(module, self.detail))
     }
 
     pub fn at(&mut self, module: &'static Module, address: Svma) -> Arc<Resolved> {
@@ -116,6 +141,37 @@ impl Symbolizer {
     /// The global variable at an address: `accounts_lock`, or `server+0x40`.
     pub fn variable(&mut self, module: &'static Module, address: Svma) -> Option<String> {
         self.module(module).variable(address)
+    }
+
+    /// The function or global variable that a pointer leads into.
+    pub fn pointee(&mut self, module: &'static Module, address: Svma) -> Option<String> {
+        self.module(module).pointee(address)
+    }
+
+    /// What DWARF says of the C, C++ or Rust function whose code is at an address.
+    pub fn function_entry(&mut self, module: &'static Module, address: Svma) -> Option<Die> {
+        self.module(module).function_entry(address)
+    }
+
+    /// What DWARF says of the globals and statics with this plain name. The search ends at one that `is_final`.
+    pub fn variable_entries(
+        &mut self,
+        module: &'static Module,
+        name: &str,
+        is_final: impl Fn(&Die) -> bool,
+    ) -> Vec<Die> {
+        self.module(module)
+            .debug_info()
+            .map(|info| index::variables(info, name.as_bytes(), is_final))
+            .unwrap_or_default()
+    }
+
+    pub fn function_symbols(&mut self, module: &'static Module) -> &SymbolTable {
+        self.module(module).symbols()
+    }
+
+    pub fn has_debug_info(&mut self, module: &'static Module) -> bool {
+        self.module(module).debug_info().is_some()
     }
 
     /// Whether the module is musl's libc, or has it linked in.

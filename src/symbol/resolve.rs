@@ -1,7 +1,7 @@
 //! The names of one module, put together from its symbols, its DWARF and Go's tables.
 
 use super::dwarf::DebugInfo;
-use super::{Call, Place, Resolved, SourceFile, name};
+use super::{Call, Detail, Die, Place, Resolved, SourceFile, name};
 use crate::arch::code::{self, Callee};
 use crate::module::debug_file::DebugFile;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
@@ -11,7 +11,8 @@ use crate::unwind::Frame;
 use crate::unwind::cfi::Cfi;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 
 /// The most functions that are listed as sharing one piece of code.
@@ -30,7 +31,7 @@ pub struct ModuleNames {
     debug_file: Option<DebugFile>,
     /// Set if a downloaded file has symbols that the module's own table lacks.
     downloaded_symbols: Option<SymbolTable>,
-    debug_info: Option<DebugInfo>,
+    debug_info: Option<Rc<RefCell<DebugInfo>>>,
     variables: OnceCell<SymbolTable>,
     has_musl: OnceCell<bool>,
     cfi: Cfi,
@@ -41,7 +42,8 @@ pub struct ModuleNames {
 }
 
 impl ModuleNames {
-    pub fn new(module: &'static Module, names_only: bool) -> ModuleNames {
+    pub fn new(module: &'static Module, detail: Detail) -> ModuleNames {
+        let names_only = detail == Detail::Names;
         let local = module.debug_file().cloned();
         let has_dwarf = module.elf.has_dwarf() || local.as_ref().is_some_and(|file| file.elf.has_dwarf());
         let lacks = if names_only { !module.symbols().is_full } else { !has_dwarf };
@@ -54,9 +56,10 @@ impl ModuleNames {
         // Go's own tables say all that its DWARF does, and need no expanding. Only C code in it needs DWARF.
         let is_wanted =
             !names_only && with_dwarf.elf.has_dwarf() && (module.go().is_none() || module.symbols().has("x_cgo_init"));
+        let debug_info = is_wanted.then(|| DebugInfo::open(module, &with_dwarf, detail == Detail::Values)).flatten();
         ModuleNames {
             module,
-            debug_info: is_wanted.then(|| DebugInfo::open(module, &with_dwarf)).flatten(),
+            debug_info: debug_info.map(|info| Rc::new(RefCell::new(info))),
             debug_file,
             downloaded_symbols,
             variables: OnceCell::new(),
@@ -69,7 +72,22 @@ impl ModuleNames {
         }
     }
 
-    fn symbols(&self) -> &SymbolTable {
+    pub fn debug_info(&self) -> Option<&Rc<RefCell<DebugInfo>>> {
+        self.debug_info.as_ref()
+    }
+
+    pub fn function_entry(&self, address: Svma) -> Option<Die> {
+        let is_go = self.module.go().is_some_and(|table| table.function(address).is_some());
+        let info = Rc::clone(self.debug_info.as_ref().filter(|_| !is_go && self.is_intact())?);
+        let (unit, offset) = info.borrow_mut().function_at(address)?;
+        Some(Die { info, entry: unit.unit.entry(offset).ok()?, unit })
+    }
+
+    fn is_intact(&self) -> bool {
+        self.module.elf.is_intact() && self.debug_file.as_ref().is_none_or(|file| file.elf.is_intact())
+    }
+
+    pub fn symbols(&self) -> &SymbolTable {
         self.downloaded_symbols.as_ref().unwrap_or_else(|| self.module.symbols())
     }
 
@@ -78,7 +96,7 @@ impl ModuleNames {
             return Arc::clone(resolved);
         }
         let mut resolved = self.by_go_table(address).unwrap_or_else(|| self.by_symbols_and_dwarf(address));
-        if !self.module.elf.is_intact() || self.debug_file.as_ref().is_some_and(|file| !file.elf.is_intact()) {
+        if !self.is_intact() {
             self.module.warn(
                 "its file or its debug file was truncated or overwritten as we read it, so names are missing".into(),
             );
@@ -122,8 +140,11 @@ impl ModuleNames {
         if let Some(stub) = aliases.first().filter(|symbol| symbol.binding == Binding::Stub) {
             return Resolved::named(Some(format!("{}@plt", name::demangle(stub.name()))));
         }
-        let mut calls =
-            self.debug_info.as_mut().and_then(|info| info.calls(address)).unwrap_or_else(|| vec![Call::default()]);
+        let mut calls = self
+            .debug_info
+            .as_ref()
+            .and_then(|info| info.borrow_mut().calls(address))
+            .unwrap_or_else(|| vec![Call::default()]);
         let own = calls.last_mut().expect("there is always the frame's own function");
         let mut rivals = self.rivals(&aliases);
         // Of folded functions, the one that DWARF describes goes with its lines.
@@ -170,7 +191,7 @@ impl ModuleNames {
     /// Settles which of several folded functions a frame is, by what its caller's debug information says it calls.
     pub fn as_called_from(&mut self, shared: &Arc<Resolved>, return_address: Svma) -> Option<Arc<Resolved>> {
         let settle = || {
-            let callee = self.debug_info.as_mut()?.callee(return_address)?;
+            let callee = self.debug_info.as_ref()?.borrow_mut().callee(return_address)?;
             let is_callee =
                 |name: &&String| callee.function.as_ref().is_some_and(|callee| is_same_function(name, callee));
             if shared.calls.last()?.function.iter().any(|name| is_callee(&name)) {
@@ -217,10 +238,14 @@ impl ModuleNames {
         // gcc numbers the static variables of functions.
         let name =
             name.rsplit_once('.').filter(|(_, number)| number.parse::<u32>().is_ok()).map_or(&*name, |(name, _)| name);
-        Some(match address.0 - symbol.start {
-            0 => name.to_owned(),
-            offset => format!("{name}+{offset:#x}"),
-        })
+        Some(with_offset(name, address.0 - symbol.start))
+    }
+
+    pub fn pointee(&self, address: Svma) -> Option<String> {
+        match self.aliases(address).first() {
+            Some(function) => Some(with_offset(&name::demangle(function.name()), address.0 - function.start)),
+            None => self.variable(address),
+        }
     }
 
     pub fn has_musl(&self) -> bool {
@@ -249,6 +274,10 @@ impl ModuleNames {
         }
         warnings
     }
+}
+
+fn with_offset(name: &str, offset: u64) -> String {
+    if offset == 0 { name.to_owned() } else { format!("{name}+{offset:#x}") }
 }
 
 fn is_mangled(name: &[u8]) -> bool {

@@ -19,6 +19,14 @@ const MAX_RANGES: usize = 1 << 20;
 /// How many ranges back one that encloses an address is looked for.
 const MAX_OVERLAP: usize = 8;
 
+pub const SCOPES: [gimli::DwTag; 5] = [
+    dw::DW_TAG_namespace,
+    dw::DW_TAG_class_type,
+    dw::DW_TAG_structure_type,
+    dw::DW_TAG_union_type,
+    dw::DW_TAG_subprogram,
+];
+
 /// Whether a range starts in real code. The linker leaves what it discards at address 0 or 1.
 pub fn is_live(module: &Module, start: u64) -> bool {
     start > 1 && module.elf.is_code(Svma(start))
@@ -42,8 +50,8 @@ struct Outline {
 pub struct Body {
     /// Each range of each inlined call, outer calls before those that they contain.
     pub inlined: Vec<(Range<u64>, UnitOffset)>,
-    /// Calls by their return address.
-    pub calls: Vec<(u64, UnitOffset)>,
+    /// Calls by their return address, which clang does not give for a tail call.
+    pub calls: Vec<(Option<u64>, UnitOffset)>,
 }
 
 pub struct Unit {
@@ -94,10 +102,17 @@ impl Unit {
             .clone()
     }
 
-    pub fn place_at(&self, address: u64) -> Place {
+    fn lines(&self) -> &Lines {
         let read = |program| self.or_warn(Lines::read(program, |start| is_live(self.module, start)));
-        let row = self.lines.get_or_init(|| self.unit.line_program.clone().map(read).unwrap_or_default()).at(address);
-        row.map_or_else(Place::default, |row| Place {
+        self.lines.get_or_init(|| self.unit.line_program.clone().map(read).unwrap_or_default())
+    }
+
+    pub fn prologue_end(&self, function: Range<u64>) -> Option<u64> {
+        self.skeleton.as_deref().unwrap_or(self).lines().prologue_end(function)
+    }
+
+    pub fn place_at(&self, address: u64) -> Place {
+        self.lines().at(address).map_or_else(Place::default, |row| Place {
             file: self.file(row.file.into()),
             line: Some(row.line).filter(|&line| line != 0),
         })
@@ -142,13 +157,6 @@ impl Unit {
     }
 
     fn read_outline(&self) -> gimli::Result<Outline> {
-        const SCOPES: [gimli::DwTag; 5] = [
-            dw::DW_TAG_namespace,
-            dw::DW_TAG_class_type,
-            dw::DW_TAG_structure_type,
-            dw::DW_TAG_union_type,
-            dw::DW_TAG_subprogram,
-        ];
         let mut outline = Outline::default();
         let mut open: Vec<(isize, UnitOffset)> = Vec::new();
         let mut entries = self.unit.entries_raw(None)?;
@@ -200,11 +208,9 @@ impl Unit {
                 }
                 dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => {
                     let entry = self.unit.entry(offset)?;
-                    if let Some(value) =
-                        entry.attr_value(dw::DW_AT_call_return_pc).or_else(|| entry.attr_value(dw::DW_AT_low_pc))
-                    {
-                        body.calls.extend(self.reference().attr_address(value)?.map(|address| (address, offset)));
-                    }
+                    let value =
+                        entry.attr_value(dw::DW_AT_call_return_pc).or_else(|| entry.attr_value(dw::DW_AT_low_pc));
+                    body.calls.push((value.map_or(Ok(None), |value| self.reference().attr_address(value))?, offset));
                 }
                 _ => {}
             }

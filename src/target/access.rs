@@ -164,6 +164,9 @@ pub(super) fn absent(pid: Tid) -> Error {
 impl Process {
     /// Checks that the process's stacks can be read. It does not touch the process.
     pub fn check_access(&self) -> Result<()> {
+        if self.core().is_some() {
+            return Ok(());
+        }
         let pid = self.pid();
         let refused = |refusal| Err(Error::Refused { pid, refusal });
         let us = std::process::id();

@@ -1,11 +1,13 @@
 //! One process: its threads, its memory and its view of the file system.
 
+use super::core::{Core, CorePaths};
 use super::maps::{self, Mapping};
 use super::thread::Stat;
 use crate::sys::{self, Tid};
 use crate::{Error, Result, text};
 use std::fs::{self, File};
 use std::io::{self, Read};
+use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicI32, Ordering};
@@ -28,10 +30,16 @@ impl Status {
     }
 }
 
+enum Source {
+    /// `/proc/PID/task`. Reading through it fails once the process is gone, even if its pid is used again.
+    Live(File),
+    /// Its ids may be those of other processes by now, so nothing is ever looked up by them.
+    Core(Box<Core>),
+}
+
 pub struct Process {
     pid: Tid,
-    /// `/proc/PID/task`. Reading through it fails once the process is gone, even if its pid is used again.
-    tasks: File,
+    source: Source,
     /// A thread that was alive when last tried. A main thread that has exited has no memory and no files.
     live: AtomicI32,
     in_pid_namespace: bool,
@@ -49,9 +57,30 @@ impl Process {
         let pid = status.number("Tgid").unwrap_or(id);
         let tasks = File::open(format!("/proc/{pid}/task")).map_err(failed)?;
         let (in_pid_namespace, parent) = (status.words("NSpid").count() > 1, status.number("PPid").unwrap_or(0));
-        let process = Process { pid, tasks, live: pid.into(), in_pid_namespace, parent };
+        let process = Process { pid, source: Source::Live(tasks), live: pid.into(), in_pid_namespace, parent };
         process.find_live_thread();
         Ok(process)
+    }
+
+    /// Opens the process that a core file holds.
+    pub fn of_core(paths: CorePaths) -> Result<Process> {
+        let core = Box::new(Core::open(paths)?);
+        let (pid, in_pid_namespace) = (core.pid, !core.own_ids.is_empty());
+        Ok(Process { pid, source: Source::Core(core), live: pid.into(), in_pid_namespace, parent: 0 })
+    }
+
+    pub fn core(&self) -> Option<&Core> {
+        match &self.source {
+            Source::Live(_) => None,
+            Source::Core(core) => Some(core),
+        }
+    }
+
+    fn tasks(&self) -> io::Result<&File> {
+        match &self.source {
+            Source::Live(tasks) => Ok(tasks),
+            Source::Core(_) => Err(io::ErrorKind::Unsupported.into()),
+        }
     }
 
     pub fn pid(&self) -> Tid {
@@ -69,10 +98,11 @@ impl Process {
 
     /// The process's name as `ps` shows it.
     pub fn command(&self) -> String {
-        self.stat(self.pid).map(|stat| stat.name).unwrap_or_default()
+        self.core().map(|core| core.command.clone()).or_else(|| Some(self.stat(self.pid)?.name)).unwrap_or_default()
     }
 
     pub fn age(&self) -> Option<std::time::Duration> {
+        self.tasks().ok()?;
         let uptime: f64 = fs::read_to_string("/proc/uptime").ok()?.split(' ').next()?.parse().ok()?;
         std::time::Duration::try_from_secs_f64((uptime - self.stat(self.pid)?.started as f64 / 100.0).max(0.0)).ok()
     }
@@ -83,12 +113,18 @@ impl Process {
     }
 
     pub fn command_line(&self) -> String {
+        if let Some(core) = self.core() {
+            return core.command_line.clone();
+        }
         let bytes = self.through_live_thread(|tid| fs::read(format!("/proc/{tid}/cmdline"))).unwrap_or_default();
         text::from_bytes(&bytes[..bytes.len().min(4096)]).replace('\0', " ").trim_end().to_owned()
     }
 
     /// The threads in the order of their creation. Empty once the process is gone.
     pub fn threads(&self) -> Vec<Tid> {
+        if let Some(core) = self.core() {
+            return core.tids();
+        }
         let Ok(entries) = fs::read_dir(format!("/proc/{}/task", self.pid)) else { return Vec::new() };
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
     }
@@ -101,11 +137,14 @@ impl Process {
 
     /// Far cheaper than listing the threads: the directory has a link for each.
     pub fn thread_count(&self) -> usize {
-        self.tasks.metadata().map_or(0, |metadata| metadata.nlink().saturating_sub(2) as usize)
+        match &self.source {
+            Source::Live(tasks) => tasks.metadata().map_or(0, |metadata| metadata.nlink().saturating_sub(2) as usize),
+            Source::Core(core) => core.tids().len(),
+        }
     }
 
     pub fn open_thread_file(&self, tid: Tid, name: &str) -> io::Result<File> {
-        sys::fs::open_at(&self.tasks, &format!("{tid}/{name}"))
+        sys::fs::open_at(self.tasks()?, &format!("{tid}/{name}"))
     }
 
     pub fn read_thread_file(&self, tid: Tid, name: &str) -> io::Result<Vec<u8>> {
@@ -116,10 +155,14 @@ impl Process {
     }
 
     pub fn stat(&self, tid: Tid) -> Option<Stat> {
+        if let Some(core) = self.core() {
+            return core.stat(tid);
+        }
         Stat::parse(&self.read_thread_file(tid, "stat").ok()?)
     }
 
     pub fn status(&self, tid: Tid) -> Option<Status> {
+        self.tasks().ok()?;
         Status::read(&format!("/proc/{}/task/{tid}/status", self.pid)).ok()
     }
 
@@ -127,6 +170,9 @@ impl Process {
     pub fn own_tid(&self, tid: Tid) -> Option<Tid> {
         if !self.in_pid_namespace {
             return Some(tid);
+        }
+        if let Some(core) = self.core() {
+            return core.own_ids.get(&tid).copied();
         }
         self.status(tid)?.words("NSpid").last()?.parse().ok()
     }
@@ -157,11 +203,32 @@ impl Process {
     }
 
     /// The path of an entry such as `root`, `exe` or `fd/3`, by way of a live thread.
+    ///
+    /// A core has our root. Its other entries lead nowhere, since they lie below a regular file.
     pub fn path(&self, entry: &str) -> PathBuf {
-        format!("/proc/{}/{entry}", self.live_thread()).into()
+        match self.core() {
+            None => format!("/proc/{}/{entry}", self.live_thread()).into(),
+            Some(_) if entry == "root" => "/".into(),
+            Some(core) => core.path.join(entry),
+        }
+    }
+
+    /// The address of the program's first instruction.
+    pub fn entry(&self) -> Option<u64> {
+        let live = || super::auxiliary_value(&self.read_thread_file(self.live_thread(), "auxv").ok()?, libc::AT_ENTRY);
+        self.core().map_or_else(live, |core| core.entry)
+    }
+
+    /// How far the main thread's stack may grow. `None` if without limit, and for a core, which does not say.
+    pub fn stack_limit(&self) -> Option<u64> {
+        let limits = String::from_utf8(self.read_thread_file(self.live_thread(), "limits").ok()?).ok()?;
+        limits.lines().find_map(|line| line.strip_prefix("Max stack size"))?.split_whitespace().next()?.parse().ok()
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {
+        if let Some(core) = self.core() {
+            return Ok(core.mappings.clone());
+        }
         self.through_live_thread(|tid| match self.read_thread_file(tid, "maps")? {
             text if text.is_empty() => Err(io::Error::from_raw_os_error(libc::ESRCH)),
             text => Ok(maps::parse(&text)),
@@ -170,7 +237,25 @@ impl Process {
 
     /// Reads as much as can be read from `address` on, and returns how much that was.
     pub fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        if let Some(core) = self.core() {
+            return core.read(address, buffer);
+        }
         self.through_live_thread(|tid| sys::memory::read(tid, address, buffer)).unwrap_or(0)
+    }
+
+    /// Copies `ranges` into `buffer`, back to back, up to the first byte that cannot be read. Returns their number.
+    pub fn read_ranges(&self, tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> usize {
+        let Some(core) = self.core() else { return sys::memory::read_ranges(tid, ranges, buffer).unwrap_or(0) };
+        let mut done = 0;
+        for range in ranges {
+            let length = (range.end.saturating_sub(range.start) as usize).min(buffer.len() - done);
+            let copied = core.read(range.start, &mut buffer[done..][..length]);
+            done += copied;
+            if copied < length {
+                break;
+            }
+        }
+        done
     }
 
     pub fn read_array<const N: usize>(&self, address: u64) -> Option<[u8; N]> {

@@ -8,9 +8,11 @@ mod fast;
 mod full;
 mod guess;
 mod plan;
+mod recover;
 mod stack;
 mod walk;
 
+pub use recover::Recovered;
 pub use stack::{End, Frame, Stack};
 pub use walk::{MAX_FRAMES, Options, Unwinder};
 

@@ -45,6 +45,8 @@ pub enum End {
     Unreadable(u64),
     /// The stack goes on at a place that was not copied.
     CopyLimit,
+    /// The stack goes on at a place that the core file lacks.
+    NotInCore,
     NoProgress,
     /// The next step needs a register that only a stop can tell.
     NeedsRegister,
@@ -84,6 +86,7 @@ impl End {
             }
             End::Unreadable(_) => ("unreadable-stack", "the stack memory cannot be read (corrupt stack?)"),
             End::CopyLimit => ("copy-limit", "the rest of the stack was not copied"),
+            End::NotInCore => ("not-in-core", "the rest of the stack is not in the core file"),
             End::NoProgress => ("no-progress", "the next frame is not above this one (corrupt stack?)"),
             End::NeedsRegister => ("needs-stop", "going on needs a register that only a stop can tell"),
             End::CodeChanged => ("code-changed", "the code was unloaded while the stack was read"),

@@ -85,7 +85,7 @@ impl Unwinder {
         frame.sp.checked_add_signed(layout.sp?.checked_sub(fp)?)
     }
 
-    fn plans(&mut self, module: &'static Module) -> &mut ModulePlans {
+    pub(super) fn plans(&mut self, module: &'static Module) -> &mut ModulePlans {
         self.modules.entry(module.id).or_insert_with(|| ModulePlans::new(module))
     }
 }

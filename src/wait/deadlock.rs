@@ -73,6 +73,10 @@ pub fn find(waiters: &[Waiter]) -> Vec<Deadlock> {
 /// A thread that we had to stop goes back into its wait a moment later, so a proof that fails is tried again.
 fn is_proven(waiters: &[&Waiter], involved: &FxHashSet<Tid>) -> bool {
     const TRIES: u32 = 8;
+    // A core is of one moment.
+    if waiters.iter().all(|waiter| waiter.process.core().is_some()) {
+        return waiters.iter().all(|waiter| waiter.has_same_holder(involved));
+    }
     for attempt in 0..TRIES {
         let switches = |waiter: &&Waiter| {
             let status = waiter.process.status(waiter.tid)?;

@@ -207,8 +207,11 @@ impl Explainer {
         };
         match self.thread_with_own_id(id) {
             Some(tid) => Holder::Thread(tid),
+            None if self.process.core().is_some_and(|core| !core.has_all_threads()) => Holder::Unknown,
             None if !is_shared => Holder::Gone(id),
-            None if self.process.in_pid_namespace() => Holder::Foreign { tid: id, pid: None },
+            None if self.process.in_pid_namespace() || self.process.core().is_some() => {
+                Holder::Foreign { tid: id, pid: None }
+            }
             None => {
                 Process::open(id).map_or(Holder::Gone(id), |other| Holder::Foreign { tid: id, pid: Some(other.pid()) })
             }
@@ -239,7 +242,7 @@ impl Explainer {
             None => self.process.threads().into_iter().find(|&tid| self.own_id(tid) == Some(id))?,
         };
         // A main thread that has exited stays listed.
-        let is_live = match tid == self.process.pid() {
+        let is_live = match tid == self.process.pid() || self.process.core().is_some() {
             true => self.process.stat(tid).is_some_and(|stat| !stat.is_exiting()),
             false => self.process.open_thread_file(tid, "").is_ok(),
         };

@@ -93,3 +93,60 @@ impl Registers {
         self.values[usize::from(SP.0)]
     }
 }
+
+/// The registers that no unwind rule restores. They are known only where a thread was interrupted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OtherRegisters {
+    pub flags: u64,
+    pub thread_pointer: u64,
+    vectors: Option<[u128; VECTOR_COUNT]>,
+}
+
+const VECTOR_COUNT: usize = 16;
+/// How many bytes of the layout of `FXSAVE` reach to the end of the vector registers, and where those start.
+pub const VECTOR_STATE_SIZE: usize = VECTORS_AT + 16 * VECTOR_COUNT;
+const VECTORS_AT: usize = 160;
+/// Where a signal frame has the pointer to that state, as seen from the signal trampoline.
+pub const SIGNAL_FRAME_VECTOR_STATE: u64 = 224;
+
+impl OtherRegisters {
+    pub fn of_stopped(r: &libc::user_regs_struct) -> OtherRegisters {
+        OtherRegisters { flags: r.eflags, thread_pointer: r.fs_base, vectors: None }
+    }
+
+    /// From the layout of `FXSAVE`, with which that of `XSAVE` starts.
+    pub fn set_vectors(&mut self, state: &[u8]) {
+        let vectors = state.get(VECTORS_AT..).and_then(|rest| rest.as_chunks().0.first_chunk());
+        self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
+    }
+
+    pub fn vector(&self, register: Register) -> Option<u128> {
+        self.vectors?.get(usize::from(register.0.checked_sub(X86_64::XMM0.0)?)).copied()
+    }
+}
+
+/// The registers that are shown to people, by gdb's names and in its order.
+pub fn named_registers(general: &Registers, other: Option<&OtherRegisters>) -> Vec<(&'static str, Option<u64>)> {
+    const NAMES: [&str; REGISTER_COUNT] = [
+        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
+        "rip",
+    ];
+    let numbers = [0, 3, 2, 1].into_iter().chain(4..REGISTER_COUNT);
+    let others = [("eflags", other.map(|other| other.flags)), ("fs_base", other.map(|other| other.thread_pointer))];
+    numbers.map(|number| (NAMES[number], general.get(Register(number as u16)))).chain(others).collect()
+}
+
+/// The registers from their bytes in a core file.
+pub fn saved_registers(bytes: &[u8]) -> Option<libc::user_regs_struct> {
+    let words: &[[u8; 8]; 27] = bytes.as_chunks().0.first_chunk()?;
+    macro_rules! in_order {
+        ($($name:ident)*) => {{
+            let [$($name),*] = words.map(u64::from_le_bytes);
+            libc::user_regs_struct { $($name),* }
+        }};
+    }
+    Some(in_order!(
+        r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss fs_base gs_base
+        ds es fs gs
+    ))
+}

@@ -1,0 +1,60 @@
+//! The signal that ended a core's process.
+
+use crate::sys::Tid;
+use libc::*;
+use std::fmt;
+
+/// The signals that make the kernel write a core.
+const FATAL: [(i32, &str, &str); 10] = [
+    (SIGQUIT, "SIGQUIT", "Quit"),
+    (SIGILL, "SIGILL", "Illegal instruction"),
+    (SIGTRAP, "SIGTRAP", "Trace/breakpoint trap"),
+    (SIGABRT, "SIGABRT", "Aborted"),
+    (SIGBUS, "SIGBUS", "Bus error"),
+    (SIGFPE, "SIGFPE", "Arithmetic exception"),
+    (SIGSEGV, "SIGSEGV", "Segmentation fault"),
+    (SIGXCPU, "SIGXCPU", "CPU time limit exceeded"),
+    (SIGXFSZ, "SIGXFSZ", "File size limit exceeded"),
+    (SIGSYS, "SIGSYS", "Bad system call"),
+];
+
+#[derive(Clone, Copy, Debug)]
+pub struct FatalSignal {
+    pub number: i32,
+    pub name: &'static str,
+    meaning: &'static str,
+    /// The thread that got it.
+    pub tid: Tid,
+    /// The address of a fault.
+    pub address: Option<u64>,
+    /// The process that sent it, if one did.
+    pub sender: Option<Tid>,
+}
+
+impl FatalSignal {
+    /// `None` for any other signal, such as the `SIGSTOP` with which `gcore` attaches.
+    pub(super) fn new(number: i32, tid: Tid) -> Option<FatalSignal> {
+        let &(_, name, meaning) = FATAL.iter().find(|&&(fatal, ..)| fatal == number)?;
+        Some(FatalSignal { number, name, meaning, tid, address: None, sender: None })
+    }
+
+    /// Takes in `si_code`, and the first word of the union whose meaning it gives.
+    pub(super) fn explain(&mut self, code: i32, word: u64) {
+        match code {
+            SI_USER | SI_QUEUE | SI_TKILL => self.sender = Some(word as Tid).filter(|&pid| pid > 0),
+            1..SI_KERNEL if [SIGILL, SIGBUS, SIGFPE, SIGSEGV].contains(&self.number) => self.address = Some(word),
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Display for FatalSignal {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "{}, {}", self.name, self.meaning)?;
+        match (self.address, self.sender) {
+            (Some(address), _) => write!(f, ", at address {address:#x}"),
+            (_, Some(sender)) => write!(f, ", sent by process {sender}"),
+            _ => Ok(()),
+        }
+    }
+}

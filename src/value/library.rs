@@ -1,0 +1,189 @@
+//! What the types of the standard libraries hold: libstdc++'s and Rust's.
+//!
+//! Members are found by name, so a layout that we do not know is shown as the struct that it is.
+
+use super::data::{Place, Value};
+use super::types::{Kind, Type};
+use super::{Inspector, Missing};
+
+pub enum Contents {
+    /// The place of the first byte, and how many there are.
+    Text(Place, u64),
+    /// The first element, how many there are, and what stands before the bracket.
+    Elements(Value, u64, &'static str),
+    /// A pointer that owns or borrows this.
+    Pointee(Value),
+    /// A wrapper that adds nothing to this.
+    Inner(Value),
+    Word(&'static str),
+}
+
+/// `Err(None)`: the layout is not the one that we know.
+type Found<T> = Result<T, Option<Missing>>;
+type Reader = fn(&mut Inspector, &Value) -> Found<Contents>;
+
+/// By namespace and name. A final `*` stands for any rest.
+const READERS: [(&str, &str, Reader); 29] = [
+    ("std::__cxx11::", "basic_string<char,*", cpp_string),
+    ("std::", "basic_string_view<char,*", |it, view| it.text(view, "_M_str", "_M_len")),
+    ("std::", "vector<*", cpp_vector),
+    ("std::", "array<*", |it, array| it.field(array, "_M_elems").map(Contents::Inner)),
+    ("std::", "unique_ptr<*", cpp_unique),
+    ("std::", "shared_ptr<*", |it, shared| it.behind(shared, "_M_ptr").map(Contents::Pointee)),
+    ("std::", "optional<*", cpp_optional),
+    ("std::", "atomic<*", |it, atomic| {
+        it.field(atomic, "_M_i").or_else(|_| it.field(atomic, "_M_p")).map(Contents::Inner)
+    }),
+    ("", "&str", rust_str),
+    ("", "&mut str", rust_str),
+    ("", "&std::path::Path", rust_str),
+    ("", "&std::ffi::os_str::OsStr", rust_str),
+    ("", "alloc::boxed::Box<str,*", rust_str),
+    ("", "&[*", rust_slice),
+    ("", "&mut [*", rust_slice),
+    ("", "alloc::boxed::Box<[*", rust_slice),
+    ("alloc::string::", "String", rust_string),
+    ("std::path::", "PathBuf", rust_string),
+    ("std::ffi::os_str::", "OsString", rust_string),
+    ("alloc::vec::", "Vec<*", rust_vec),
+    ("alloc::rc::", "Rc<*", |it, counted| rust_counted(it, counted, "value")),
+    ("alloc::sync::", "Arc<*", |it, counted| rust_counted(it, counted, "data")),
+    ("core::sync::atomic::", "Atomic*", rust_atomic),
+    ("core::cell::", "Cell<*", rust_wrapper),
+    ("core::cell::", "UnsafeCell<*", rust_wrapper),
+    ("core::ptr::non_null::", "NonNull<*", rust_wrapper),
+    ("core::num::nonzero::", "NonZero<*", rust_wrapper),
+    ("core::num::niche_types::", "*", rust_wrapper),
+    ("core::mem::manually_drop::", "ManuallyDrop<*", rust_wrapper),
+];
+
+impl Inspector<'_> {
+    /// `None` for a type that is not one of these.
+    pub(super) fn contents(&mut self, value: &Value) -> Option<Result<Contents, Missing>> {
+        let of = &value.of;
+        let found = match of.kind {
+            Kind::Pointer { .. } if of.name.starts_with('&') || of.name.starts_with("alloc::boxed::Box<") => {
+                Ok(Contents::Pointee(self.target(value)?))
+            }
+            Kind::Record(_) | Kind::Incomplete => {
+                let is_it = |(space, name, _): &&(&str, &str, Reader)| {
+                    name.strip_suffix('*').map_or(of.name == *name, |start| of.name.starts_with(start))
+                        && of.qualified_name().strip_suffix(&of.name) == Some(space)
+                };
+                READERS.iter().find(is_it)?.2(self, value)
+            }
+            _ => return None,
+        };
+        found.map_or_else(|why| why.map(Err), |contents| Some(Ok(contents)))
+    }
+
+    fn field(&mut self, value: &Value, name: &str) -> Found<Value> {
+        self.search(value, |_| true, |member, _| member.name.as_deref() == Some(name)).ok_or(None)
+    }
+
+    fn count(&mut self, value: &Value, name: &str) -> Found<u64> {
+        let field = self.field(value, name)?;
+        Ok(self.number(&field)? as u64)
+    }
+
+    /// What the pointer in a field leads to.
+    fn behind(&mut self, value: &Value, name: &str) -> Found<Value> {
+        let field = self.field(value, name)?;
+        self.target(&field).ok_or(None)
+    }
+
+    fn text(&mut self, value: &Value, pointer: &str, length: &str) -> Found<Contents> {
+        Ok(Contents::Text(self.behind(value, pointer)?.place, self.count(value, length)?))
+    }
+}
+
+/// A container that contradicts itself has not been constructed yet, or is being changed.
+fn require(is_sound: bool) -> Found<()> {
+    if is_sound { Ok(()) } else { Err(Some(Missing::Unavailable)) }
+}
+
+/// Read by its ABI: clang describes this type only in the library itself.
+fn cpp_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+    const INLINE_CAPACITY: u64 = 15;
+    let mut word = |index: u64| it.bits(&string.place.plus(8 * index), 0, 64).map(|word| word as u64);
+    let (start, length) = (word(0)?, word(1)?);
+    let is_inline = matches!(string.place, Place::Memory(address) if address.wrapping_add(16) == start);
+    require(length <= if is_inline { INLINE_CAPACITY } else { word(2).unwrap_or(u64::MAX) })?;
+    Ok(Contents::Text(Place::Memory(start), length))
+}
+
+fn cpp_vector(it: &mut Inspector, vector: &Value) -> Found<Contents> {
+    let first = it.behind(vector, "_M_start")?;
+    let size = first.of.size.filter(|&size| size > 0).ok_or(None)?;
+    let (start, end) = (it.count(vector, "_M_start")?, it.count(vector, "_M_finish")?);
+    let room_end = it.count(vector, "_M_end_of_storage").unwrap_or(end);
+    require(start <= end && end <= room_end && (end - start) % size == 0)?;
+    Ok(Contents::Elements(first, (end - start) / size, ""))
+}
+
+/// It holds a tuple of the pointer and the deleter, which may be a pointer too.
+fn cpp_unique(it: &mut Inspector, unique: &Value) -> Found<Contents> {
+    let head = it.search(unique, |_| true, |_, of| of.name.starts_with("_Head_base<0")).ok_or(None)?;
+    it.behind(&head, "_M_head_impl").map(Contents::Pointee)
+}
+
+fn cpp_optional(it: &mut Inspector, optional: &Value) -> Found<Contents> {
+    match it.count(optional, "_M_engaged")? {
+        0 => Ok(Contents::Word("std::nullopt")),
+        engaged => require(engaged == 1).and_then(|()| it.field(optional, "_M_value")).map(Contents::Inner),
+    }
+}
+
+fn rust_str(it: &mut Inspector, text: &Value) -> Found<Contents> {
+    it.text(text, "data_ptr", "length")
+}
+
+fn rust_slice(it: &mut Inspector, slice: &Value) -> Found<Contents> {
+    Ok(Contents::Elements(it.behind(slice, "data_ptr")?, it.count(slice, "length")?, ""))
+}
+
+/// The buffer and the length of the `Vec` that a value is or has.
+fn rust_buffer(it: &mut Inspector, value: &Value) -> Found<(Place, u64)> {
+    let (start, length) = (it.search(value, |_| true, is_pointer).ok_or(None)?, it.count(value, "len")?);
+    Ok((it.target(&start).ok_or(None)?.place, length))
+}
+
+fn is_pointer(_: &super::types::Member, of: &Type) -> bool {
+    matches!(of.kind, Kind::Pointer { .. })
+}
+
+fn rust_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+    let (start, length) = rust_buffer(it, string)?;
+    require(length <= it.count(string, "cap").unwrap_or(length))?;
+    Ok(Contents::Text(start, length))
+}
+
+fn rust_vec(it: &mut Inspector, vector: &Value) -> Found<Contents> {
+    let of = it
+        .known
+        .types
+        .get(Some(vector.of.record().and_then(|record| record.first_type_argument.as_ref()).ok_or(None)?));
+    let (place, length) = rust_buffer(it, vector)?;
+    require(of.size == Some(0) || length <= it.count(vector, "cap").unwrap_or(length))?;
+    Ok(Contents::Elements(Value { of, place }, length, "vec!"))
+}
+
+/// One of something unsized has a wide pointer, which is a struct, and is shown as it is.
+fn rust_counted(it: &mut Inspector, counted: &Value, name: &str) -> Found<Contents> {
+    let shared = it.behind(counted, "pointer")?;
+    it.field(&shared, name).map(Contents::Pointee)
+}
+
+fn rust_atomic(it: &mut Inspector, atomic: &Value) -> Found<Contents> {
+    if !["AtomicBool", "Atomic<bool>"].contains(&atomic.of.name.as_str()) {
+        return rust_wrapper(it, atomic);
+    }
+    Ok(Contents::Word(if it.bits(&atomic.place, 0, 8)? == 0 { "false" } else { "true" }))
+}
+
+fn rust_wrapper(it: &mut Inspector, wrapper: &Value) -> Found<Contents> {
+    match wrapper.of.record().map(|record| &record.members[..]) {
+        Some([only]) => Ok(Contents::Inner(it.member(wrapper, only))),
+        _ => Err(None),
+    }
+}

@@ -1,1 +1,0 @@
-//! `rstack --args`, `--locals`, `--registers` and `--print`.

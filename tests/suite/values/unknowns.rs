@@ -1,0 +1,95 @@
+//! What cannot be known is said to be so, and no thread is harmed to learn it.
+
+use super::{assert_values, frame_of};
+use crate::harness::*;
+
+#[test]
+fn a_call_that_a_stop_would_break_is_left_alone() {
+    let target = start(fixture("values/moments.c"), "").settled(0);
+    let switches = || status_of(target.thread_named("polling"), "voluntary_ctxt_switches");
+    let before = switches();
+    let process = dump(format!("--args --locals --registers --print harm {target}"));
+    let polling = named(&process["threads"], "polling");
+    assert_values(polling, "polls in_register = <unavailable>");
+    assert!(polling["registers"]["rbx"].is_null() && polling["registers"]["rdx"] == "0x1", "{polling}");
+    assert_eq!((switches(), &polling["stopped_us"], &process["values"][0]["value"]), (before, &0.into(), &"0".into()));
+}
+
+#[test]
+fn sleeping_calls_come_through_unharmed() {
+    let mut target = start(fixture("harm/blocking_calls.c"), "");
+    for _ in 0..5 {
+        dump(format!("--args --locals --registers {target}"));
+    }
+    assert!(target.ask()[0] == 0.0 && target.is_free());
+}
+
+#[test]
+fn without_a_stop_the_stack_still_tells_much() {
+    let target = start(super::c_program("gcc -O0"), "").settled(0);
+    let process = dump(format!("--args --locals --no-stop {target}"));
+    assert!(list(&process["threads"]).iter().all(|thread| thread["stopped_us"] == 0));
+    assert_values(named(&process["threads"], "worker"), super::C_AT_ANY_LEVEL);
+}
+
+#[test]
+fn a_callers_word_does_not_count_across_tail_calls() {
+    let target = start(fixture("values/moments.c"), "").settled(0);
+    assert_values(named(&dump(format!("--args {target}"))["threads"], "bouncing"), "ping depth = <optimized out>");
+    let target = start(super::c_program("gcc -O2"), "").settled(0);
+    assert_values(
+        named(&dump(format!("--args {target}"))["threads"], "worker"),
+        "after_tail_call changed = <optimized out>",
+    );
+}
+
+#[test]
+fn a_half_built_frame_shows_no_leftovers() {
+    for compiler in ["gcc", "clang"] {
+        let target = start(built_by(&format!("{compiler} -O0 -g -pthread $F/values/moments.c -o fixture")), "calling")
+            .settled(1);
+        let (mut known, mut unknown) = (0, 0);
+        until("it was seen both within and without a function's body", || {
+            let output = rstack(&format!("-j --args -n 1 --thread calling --repeat 200 --interval 0 {target}")).ok();
+            for line in output.stdout.lines() {
+                let dump: serde_json::Value = serde_json::from_str(line).unwrap();
+                let frame = &dump["processes"][0]["threads"][0]["frames"][0];
+                let Some(expected) = ["takes_one", "takes_two"].iter().position(|&name| frame["function"] == name)
+                else {
+                    continue;
+                };
+                for value in list(&frame["args"]).iter().map(|argument| &argument["value"]) {
+                    assert!(*value == "<unavailable>" || *value == (expected + 1).to_string(), "{compiler}: {frame}");
+                    *if *value == "<unavailable>" { &mut unknown } else { &mut known } += 1;
+                }
+            }
+            known > 10 && unknown > 10
+        });
+    }
+}
+
+#[test]
+fn vector_registers_are_known_where_a_thread_was_interrupted() {
+    let target = start(fixture("values/moments.c"), "spinning").settled(1);
+    let spinning = eventually("it spins", || {
+        Some(dump(format!("--args {target}")))
+            .filter(|process| functions(named(&process["threads"], "spinning"))[0] == "spins")
+    });
+    assert_values(named(&spinning["threads"], "trapped"), "traps ratio = 1.75\ntraps count = 7");
+    assert_values(named(&spinning["threads"], "spinning"), "spins ratio = 3.5\nspins on_heap = 0x_ \"may change\"");
+    // The thread ran on, so what it points to on the heap is from a later moment than the pointer.
+    let arguments = &frame_of(named(&spinning["threads"], "spinning"), "spins")["args"];
+    assert_eq!(
+        ["ratio", "on_heap", "constant"].map(|name| named(arguments, name)["read_later"].clone()),
+        [false, true, false]
+    );
+    assert_eq!(rstack(&format!("--args {target}")).ok().stdout.matches("\"may change\" [read later], ").count(), 1);
+}
+
+#[test]
+fn threads_with_different_values_are_not_grouped() {
+    let target = start(fixture("values/moments.c"), "").settled(0);
+    assert!(rstack(&format!("-g --thread alike {target}")).ok().stdout.starts_with("2 threads"));
+    let text = rstack(&format!("-g --args --thread alike {target}")).ok().stdout;
+    assert!(text.contains("alike (argument=0x1)") && text.contains("alike (argument=0x2)"), "{text}");
+}
