@@ -1,14 +1,18 @@
 //! Running everything that parses untrusted bytes. The fuzzer and the property tests share this.
 
 use rstack_tools::arch::Registers;
+use rstack_tools::dump::{self, Dumper};
 use rstack_tools::export::{Choices, Format, Report};
 use rstack_tools::module::elf::Elf;
 use rstack_tools::module::{Catalog, Placed, Site, Svma};
 use rstack_tools::profile::Profile;
 use rstack_tools::symbol::{Symbolizer, name};
-use rstack_tools::target::{maps, thread};
+use rstack_tools::target::{CorePaths, Process, maps, thread};
 use rstack_tools::unwind::{CodeMap, Memory, Options, Unwinder};
+use rstack_tools::value::Wanted;
+use rstack_tools::value::expression::Expression;
 use std::io::{Read, Write};
+use std::path::Path;
 
 const STACK: u64 = 0x7000_0000;
 
@@ -44,6 +48,24 @@ pub fn elf(bytes: Vec<u8>) -> usize {
         stack.frames.iter().take(2).for_each(|frame| drop(symbols.all_names(frame)));
     }
     named
+}
+
+/// Dumps a core with every option, as text and JSON. Returns how many frames it had.
+pub fn core(core: &Path, program: Option<&Path>) -> usize {
+    let Ok(process) = Process::of_core(CorePaths { core, program, sysroot: None }) else { return 0 };
+    let expressions = ["server", "*server.clients[chosen]", "shop::till", "CONFIG"].map(|text| text.parse().unwrap());
+    let options = dump::Options {
+        variables: Wanted { arguments: true, locals: true },
+        registers: true,
+        stack_usage: true,
+        expressions: expressions.into(),
+        ..dump::Options::default()
+    };
+    let dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
+    let mut text = dump::json::render(&dump, true).into_bytes();
+    dump::text::Printer::new(&mut text, &dump, false).stacks(true, true).unwrap();
+    assert!(!str::from_utf8(&text).unwrap().contains(|c: char| c.is_control() && c != '\n'));
+    dump.processes.iter().flat_map(|process| &process.threads).map(|thread| thread.frames.len()).sum()
 }
 
 /// Opens a recording and writes every format. Returns whether it opened.
@@ -94,6 +116,7 @@ pub fn text(bytes: &[u8]) {
         thread::Position::parse(bytes),
         thread::Schedule::parse(bytes),
         thread::parse_kernel_stack(bytes),
+        String::from_utf8_lossy(bytes).parse::<Expression>(),
     );
     assert!(!rstack_tools::text::printable(&name::shorten(&name::demangle(bytes))).contains(char::is_control));
 }

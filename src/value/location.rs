@@ -4,7 +4,7 @@ use super::data::{Bit, Place, Value, bits_of, little_endian};
 use super::types::{self, Kind, Length, Type};
 use super::{Inspector, Missing};
 use crate::arch::{self, OtherRegisters};
-use crate::module::Placed;
+use crate::module::{Placed, Svma};
 use crate::symbol::Die;
 use crate::unwind::cfi::Bytes;
 use crate::unwind::{Frame, Recovered};
@@ -22,6 +22,9 @@ const MAX_NESTING: u32 = 32;
 /// The largest value that is put together from pieces.
 const MAX_BITS: u64 = 8 * 4096;
 
+/// How far into a function its code is read for a register's copy.
+const MAX_SEARCHED_CODE: usize = 16 << 10;
+
 /// Where an expression is worked out.
 #[derive(Clone, Copy)]
 pub struct Context<'c> {
@@ -31,17 +34,26 @@ pub struct Context<'c> {
     pub recovered: &'c [Recovered],
     /// The frame inside this one.
     pub callee: Option<&'c Frame>,
+    /// Where the variable will be once the frame's call has returned.
+    after_call: Option<(Expression<Bytes>, gimli::Encoding)>,
     nesting: u32,
 }
 
 impl<'c> Context<'c> {
     pub fn global(placed: Placed) -> Context<'c> {
-        Context { placed, frames: &[], recovered: &[], callee: None, nesting: 0 }
+        Context { placed, frames: &[], recovered: &[], callee: None, after_call: None, nesting: 0 }
     }
 
     pub fn of_frame(frames: &'c [Frame], recovered: &'c [Recovered], index: usize) -> Option<Context<'c>> {
         let (placed, callee) = (frames.get(index)?.placed?, index.checked_sub(1).map(|inner| &frames[inner]));
-        Some(Context { placed, frames: &frames[index..], recovered: &recovered[index..], callee, nesting: 0 })
+        Some(Context {
+            placed,
+            frames: &frames[index..],
+            recovered: &recovered[index..],
+            callee,
+            after_call: None,
+            nesting: 0,
+        })
     }
 
     pub fn caller(&self) -> Option<Context<'c>> {
@@ -112,6 +124,9 @@ impl Locator<'_, '_> {
     }
 
     fn attribute(&mut self, die: &Die, name: DwAt, context: Context) -> Result<Place, Missing> {
+        let returns_to = context.frames.first().filter(|frame| frame.is_return_address).map(|frame| frame.address);
+        let after_call = returns_to.and_then(|address| die.expression(name, Some(context.placed.svma(address).0)));
+        let context = Context { after_call: after_call.map(|place| (place, die.unit().encoding())), ..context };
         self.locate(die, die.expression(name, context.instruction()).ok_or(Missing::OptimizedOut)?, context)
     }
 
@@ -149,6 +164,9 @@ impl Locator<'_, '_> {
     }
 
     fn whole(&mut self, die: &Die, expression: Expression<Bytes>, context: Context) -> Result<Place, Missing> {
+        if narrows_stack_address(die, expression) {
+            return Err(Missing::OptimizedOut);
+        }
         let (location, _) = self.evaluate(die, expression, context)?;
         self.place_at(location, context)
     }
@@ -168,7 +186,25 @@ impl Locator<'_, '_> {
 
     fn register(&mut self, register: Register, context: Context) -> Result<u128, Missing> {
         let general = context.recovered.first().and_then(|recovered| recovered.registers.get(register));
+        let general = general.or_else(|| self.copy_of(register, context));
         general.map(u128::from).or_else(|| self.other_registers(context)?.vector(register)).ok_or(Missing::Unavailable)
+    }
+
+    /// LLVM leaves a variable in a register that a call destroys until the call returns, and only then names the copy
+    /// that it made. That could also be the variable's next value, so the code has to show the copy being made.
+    fn copy_of(&mut self, lost: Register, context: Context) -> Option<u64> {
+        let ((after_call, encoding), instruction) = (context.after_call?, context.instruction()?);
+        let ranges = self.inspector.function(context)?.die.ranges()?;
+        let start = ranges.iter().find(|range| range.contains(&instruction))?.start;
+        let code = context.placed.module.elf.bytes_at(Svma(start)).get(..=(instruction - start) as usize)?;
+        let mut operations = after_call.operations(encoding);
+        std::iter::from_fn(|| operations.next().ok()?).take(MAX_NESTING as usize).find_map(|operation| {
+            let (Operation::Register { register } | Operation::RegisterOffset { register, .. }) = operation else {
+                return None;
+            };
+            let value = context.recovered.first()?.registers.get(register)?;
+            (code.len() <= MAX_SEARCHED_CODE && arch::holds_copy_at_call(code, register, lost)).then_some(value)
+        })
     }
 
     /// No call preserves these, so they are known only in the innermost frame and under a signal handler.
@@ -194,7 +230,7 @@ impl Locator<'_, '_> {
         use EvaluationResult::*;
         self.left = self.left.checked_sub(1).filter(|_| context.nesting < MAX_NESTING).ok_or(Missing::OptimizedOut)?;
         let context = Context { nesting: context.nesting + 1, ..context };
-        let relocated = |address: u64| context.placed.address(crate::module::Svma(address));
+        let relocated = |address: u64| context.placed.address(Svma(address));
         // The linker leaves what it has dropped at address 0, or at the highest.
         let is_kept = |address: u64| address != 0 && address != u64::MAX;
         let mut evaluation = expression.evaluation(die.unit().encoding());
@@ -252,7 +288,7 @@ impl Locator<'_, '_> {
         if only_register(&function.die, base).is_some()
             && let Some(frame) = context.frames.first().filter(|frame| !frame.is_return_address)
         {
-            let body = function.die.prologue_end().map(|end| context.placed.address(crate::module::Svma(end)));
+            let body = function.die.prologue_end().map(|end| context.placed.address(Svma(end)));
             if !body.is_some_and(|body| self.inspector.known.unwinder.has_layout_of(frame, body)) {
                 return Err(Missing::Unavailable);
             }
@@ -269,6 +305,14 @@ pub fn only_register(die: &Die, expression: Expression<Bytes>) -> Option<(Regist
         (Operation::RegisterOffset { register, offset: 0, base_type }, None) => Some((register, base_type)),
         _ => None,
     }
+}
+
+/// When clang 14 spills a `bool`, it forgets to say that the slot must be read, and describes a bit of its address.
+fn narrows_stack_address(die: &Die, expression: Expression<Bytes>) -> bool {
+    let mut operations = expression.operations(die.unit().encoding());
+    let [first, second, third] = [(); 3].map(|()| operations.next().ok().flatten());
+    matches!(first, Some(Operation::RegisterOffset { register: arch::SP, .. } | Operation::FrameOffset { .. }))
+        && matches!((second, third), (Some(Operation::Convert { .. }), _) | (_, Some(Operation::And)))
 }
 
 fn value_type(die: &Die, offset: UnitOffset) -> Result<ValueType, Missing> {

@@ -209,6 +209,7 @@ impl Printer<'_, '_> {
             // As for a flexible array member, all that is known is where it starts.
             (_, &Place::Memory(address)) => {
                 self.address(address);
+                self.put(" {...}");
                 return Ok(());
             }
             _ => return Err(Missing::Unavailable),

@@ -4,10 +4,12 @@
 mod exercise;
 
 use crate::harness::*;
+use crate::values::{c_program, cpp_program};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use std::fs;
 use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 /// Runs `test` on seeded variations of `original`, with some bytes in `places` overwritten and sometimes its end cut.
 fn with_damage(original: &[u8], places: &[Range<usize>], cases: u32, test: impl Fn(Vec<u8>)) {
@@ -53,6 +55,48 @@ fn any_damage_to_an_elf_file() {
     }
 }
 
+/// A core of a static program, so that no case waits for a library's debug information.
+fn small_core(program: &Path) -> (tempfile::TempDir, PathBuf) {
+    let target = spawn(command(program).env("MALLOC_ARENA_MAX", "1").env("RUST_MIN_STACK", "65536")).ready().settled(0);
+    crate::cores::gcore(target.pid())
+}
+
+#[test]
+fn any_damage_to_a_core() {
+    let (_directory, core) = small_core(&cpp_program("g++ -O0 -static"));
+    let file = &*fs::read(&core).unwrap().leak();
+    assert!(exercise::core(&core, None) > 10);
+    // The headers, the notes that we read, and all memory that is not zero.
+    let used = (0..file.len() - 64).step_by(64).map(|at| at..at + 64).filter(|place| file[place.clone()] != [0; 64]);
+    let notes = (0..file.len() - 400).filter(|&at| file[at..].starts_with(b"CORE\0")).map(|at| at - 12..at + 360);
+    for places in [notes.chain([0..64, 64..1024]).collect::<Vec<_>>(), used.collect()] {
+        with_damage(file, &places, 300, |bytes| {
+            fs::write(&core, bytes).unwrap();
+            exercise::core(&core, None);
+        });
+    }
+}
+
+#[test]
+fn any_damage_to_the_description_of_variables() {
+    let rust =
+        built_by("rustc --edition 2021 -g -C opt-level=1 -C target-feature=+crt-static $F/values/values.rs -o fixture");
+    for (program, cases) in [(c_program("gcc -O2 -static"), 500), (cpp_program("clang++ -O2 -static"), 200), (rust, 30)]
+    {
+        let (directory, core) = small_core(&program);
+        let (file, copy) = (&*fs::read(program).unwrap().leak(), directory.path().join("program"));
+        let is_about_variables = |name: &[u8]| {
+            [&b".debug_info"[..], b".debug_abbrev", b".debug_loc"].iter().any(|start| name.starts_with(start))
+        };
+        let places: Vec<_> =
+            parts(file).into_iter().filter(|(name, _)| is_about_variables(name)).map(|(_, place)| place).collect();
+        with_damage(file, &places, cases, |bytes| {
+            fs::write(&copy, bytes).unwrap();
+            assert!(exercise::core(&core, Some(&copy)) > 0);
+        });
+    }
+}
+
 #[test]
 fn any_damage_to_a_recording() {
     let file = crate::recordings::released(1);
@@ -72,7 +116,8 @@ fn any_damage_to_a_recording() {
 
 #[test]
 fn any_text_from_proc_or_a_symbol_table() {
-    let samples: [&[u8]; 5] = [
+    let samples: [&[u8]; 6] = [
+        b"*('a.c'::b::c)->d[e.f[0x1]].0",
         b"1000-2000 r-xp 00003000 fe:01 42    /a b/x\\012y (deleted)\n3000-4000 rw-p 0 00:00 0 \n",
         b"7 (a) Z 1\n(b) S 1 7 7 0 -1 4194560 0 0 0 0 0 0 0 0 20 0 1 0 5",
         b"7 0x1 0x2 0x3 0x4 0x5 0x6 0x10 0x20\n",

@@ -150,3 +150,60 @@ pub fn saved_registers(bytes: &[u8]) -> Option<libc::user_regs_struct> {
         ds es fs gs
     ))
 }
+
+/// Whether one register holds a copy of another at the call that `code` ends with. `code` starts at an instruction.
+pub fn holds_copy_at_call(code: &[u8], one: Register, other: Register) -> bool {
+    use iced_x86::{FlowControl, Mnemonic, OpAccess, OpKind, Register as R};
+    const BY_NUMBER: [R; 16] = [
+        R::RAX,
+        R::RDX,
+        R::RCX,
+        R::RBX,
+        R::RSI,
+        R::RDI,
+        R::RBP,
+        R::RSP,
+        R::R8,
+        R::R9,
+        R::R10,
+        R::R11,
+        R::R12,
+        R::R13,
+        R::R14,
+        R::R15,
+    ];
+    let [Some(&one), Some(&other)] = [one, other].map(|register| BY_NUMBER.get(usize::from(register.0))) else {
+        return false;
+    };
+    let (mut facts, mut is_copy) = (iced_x86::InstructionInfoFactory::new(), false);
+    for instruction in iced_x86::Decoder::new(64, code, iced_x86::DecoderOptions::NONE) {
+        if instruction.next_ip() == code.len() as u64 {
+            return is_copy && (instruction.is_call_near() || instruction.is_call_near_indirect());
+        }
+        let operands = [instruction.op0_register(), instruction.op1_register()];
+        let moves_one_to_other = instruction.mnemonic() == Mnemonic::Mov
+            && [instruction.op0_kind(), instruction.op1_kind()] == [OpKind::Register; 2]
+            && operands[0].size() >= 4
+            && [[one, other], [other, one]].contains(&operands.map(R::full_register));
+        let writes_either = facts.info(&instruction).used_registers().iter().any(|used| {
+            [one, other].contains(&used.register().full_register())
+                && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+        });
+        let goes_on = matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
+        is_copy = moves_one_to_other || (is_copy && goes_on && !writes_either);
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_lasts_until_either_register_changes() {
+        let (copy, increment, call): (&[u8], &[u8], &[u8]) = (&[0x89, 0xfb], &[0xff, 0xc7], &[0xe8, 0, 0, 0, 0]);
+        let holds = |code: &[&[u8]]| holds_copy_at_call(&code.concat(), X86_64::RBX, X86_64::RDI);
+        assert!(holds(&[increment, copy, call]));
+        assert!(!holds(&[copy, increment, call]) && !holds(&[copy, call, call]) && !holds(&[call]));
+    }
+}

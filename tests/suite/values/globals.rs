@@ -75,7 +75,8 @@ fn cpp_and_rust_globals() {
 
 #[test]
 fn a_long_value_is_cut_and_says_so() {
-    let text = rstack(&format!("--print counting {}", start(c_program("gcc -O2"), ""))).ok().stdout;
+    let target = start(c_program("gcc -O2"), "");
+    let text = rstack(&format!("--print counting {target}")).ok().stdout;
     assert!(text.starts_with("counting = {0, 1, 2, ") && text.ends_with(", 999, ... (3000 elements)}\n"), "{text}");
 }
 

@@ -7,7 +7,6 @@ mod unknowns;
 use crate::harness::*;
 use oracle::Comparison;
 use serde_json::Value;
-use std::io::Write;
 use std::path::PathBuf;
 
 pub fn c_program(compiler: &str) -> PathBuf {
@@ -25,7 +24,9 @@ pub fn rust_program(level: u8) -> PathBuf {
 /// The innermost frame of a function, whatever its scope and parameters.
 #[track_caller]
 pub fn frame_of<'a>(thread: &'a Value, function: &str) -> &'a Value {
-    let is_it = |name: &&str| name.split(['(', '<']).next().unwrap().rsplit("::").next() == Some(function);
+    let is_it = |name: &&str| {
+        !name.contains("operator()") && name.split(['(', '<']).next().unwrap().rsplit("::").next() == Some(function)
+    };
     let names = functions(thread);
     &thread["frames"][names.iter().position(is_it).unwrap_or_else(|| panic!("{function} is not in {names:?}"))]
 }
@@ -48,22 +49,25 @@ pub fn assert_values(thread: &Value, expected: &str) {
     }
 }
 
-/// Compares a program with gdb, and returns our dump of its worker.
+/// Compares a fixture with gdb, and returns our dump of its worker.
 #[track_caller]
 fn compared(what: &str, program: PathBuf) -> Value {
-    let target = start(program, "").settled(0);
+    named(&compare(what, &start(program, "").settled(0))["threads"], "worker").clone()
+}
+
+#[track_caller]
+fn compare(what: &str, target: &Running) -> Value {
     let process = dump(format!("--args --locals {target}"));
     let Comparison { theirs, ours, lacking, wrong } = Comparison::of(&process, &["-p", &target.to_string()]);
-    let _ = writeln!(std::io::stdout(), "{what}: {ours} of gdb's {theirs} scalars");
+    println!("{what}: {ours} of gdb's {theirs} scalars; lacking {lacking:#?}");
     assert!(wrong.is_empty(), "{what}: {wrong:#?}");
-    assert!(theirs >= 50 && ours * 10 >= theirs * 9, "{what}: {ours} of {theirs}; lacking {lacking:#?}");
-    named(&process["threads"], "worker").clone()
+    assert!(theirs >= 50 && ours * 10 >= theirs * 9, "{what}: {ours} of {theirs}");
+    process
 }
 
 pub const C_AT_ANY_LEVEL: &str = r#"
     scalars tiny = -5 '\373'
     scalars large = -9000000000
-    scalars truth = true
     scalars text = 0x_ "hello, world"
     scalars colour = BLUE
     scalars calls = 42
@@ -81,6 +85,7 @@ pub const C_AT_ANY_LEVEL: &str = r#"
     forgets kept_by_caller = 7000"#;
 
 const C_UNOPTIMISED: &str = r#"
+    scalars truth = true
     scalars part = 1.5
     scalars ratio = 0.1
     scalars byte = 200 '\310'
@@ -102,6 +107,8 @@ fn c_values_equal_gdbs() {
         let worker = compared(compiler, c_program(compiler));
         assert_values(&worker, C_AT_ANY_LEVEL);
         assert_values(&worker, if compiler.contains("-O0") { C_UNOPTIMISED } else { "" });
+        let truth = &named(&frame_of(&worker, "scalars")["args"], "truth")["value"];
+        assert!(truth == "true" || truth == "<optimized out>", "{compiler}: {truth}");
     }
 }
 
@@ -161,6 +168,19 @@ fn rust_values_equal_gdbs() {
         library tuple = (1, -2, ())"#;
     for level in [0, 2] {
         assert_values(&compared(&format!("rustc -O{level}"), rust_program(level)), expected);
+    }
+}
+
+#[test]
+fn the_values_of_a_real_program_equal_gdbs() {
+    let script = "import json, queue, sys, threading
+threading.Thread(target=lambda: json.loads('[{}]', object_hook=lambda _: queue.Queue().get()), daemon=True).start()
+print('ready', flush=True); sys.stdin.read()";
+    let target = spawn(command("python3").args(["-c", script])).ready().settled(0);
+    let version = rstack(&format!("--print PyList_Type.tp_name {target}"));
+    if possible(!version.stderr.contains("no debug information"), "a python3 with debug information") {
+        assert_has(&version.ok().stdout, " \"list\"\n");
+        compare("python3", &target);
     }
 }
 

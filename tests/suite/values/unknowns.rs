@@ -17,11 +17,12 @@ fn a_call_that_a_stop_would_break_is_left_alone() {
 
 #[test]
 fn sleeping_calls_come_through_unharmed() {
-    let mut target = start(fixture("harm/blocking_calls.c"), "");
+    let mut target = start(fixture("harm/blocking_calls.c"), "").settled(1);
     for _ in 0..5 {
         dump(format!("--args --locals --registers {target}"));
     }
-    assert!(target.ask()[0] == 0.0 && target.is_free());
+    assert!(target.is_free());
+    assert_eq!(target.ask(), [0.0, 7.0]);
 }
 
 #[test]
