@@ -131,6 +131,7 @@ impl Stops {
     }
 
     /// A thread that has stopped by now.
+    #[expect(clippy::should_implement_trait, reason = "`None` is not the end: more stops may arrive")]
     pub fn next(&mut self) -> Option<Stopped> {
         self.lifeline.beat();
         for tid in KILLED.take() {

@@ -6,9 +6,14 @@ use crate::capture::Snapshot;
 use crate::target::Process;
 use crate::target::thread::Position;
 use crate::unwind::Stack;
+use crate::value::expression::Expression;
 use crate::value::{Failure, Inspector, Variable, Variables};
 use crate::{Error, arch};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// How long, for a whole dump, we wait for sleepers that we stopped to go back to sleep.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Details {
@@ -45,10 +50,11 @@ impl Dumper {
         if self.options.stack_usage {
             let (mappings, limit) = (process.mappings().unwrap_or_default(), process.stack_limit());
             for (thread, Material { stack, .. }) in threads.iter_mut().zip(materials) {
-                thread.details.usage = Usage::of(&stack.frames, stack.end, &mappings, limit);
+                let fault = process.fatal_signal_of(thread.tid).and_then(|signal| signal.address);
+                thread.details.usage = Usage::of(&stack.frames, stack.end, &mappings, limit, fault);
             }
         }
-        let wanted = self.options.variables;
+        let (wanted, mut patience) = (self.options.variables, PATIENCE);
         let mut inspector = self
             .options
             .wants_variables()
@@ -59,7 +65,9 @@ impl Dumper {
             thread.details.registers = self.options.registers.then(registers);
             if let Some(inspector) = &mut inspector {
                 let mut variables = inspector.variables(snapshot, &stack.frames, &thread.frames, wanted);
-                if all_of(&mut variables).any(|it| it.read_later) && is_still_there(process, thread, snapshot, stack) {
+                if all_of(&mut variables).any(|it| it.read_later)
+                    && is_still_there(process, thread, snapshot, stack, &mut patience)
+                {
                     all_of(&mut variables).for_each(|variable| variable.read_later = false);
                 }
                 thread.details.variables = variables;
@@ -72,7 +80,7 @@ impl Dumper {
             return Vec::new();
         }
         let mut inspector = Inspector::new(process, &self.catalog, &mut self.knowledge, &mut self.symbols);
-        let print = |expression: &crate::value::expression::Expression| {
+        let print = |expression: &Expression| {
             let printed = Printed { expression: expression.text.clone(), value: inspector.evaluate(expression) };
             if let Err(failure) = &printed.value {
                 errors.push(Error::Unprintable { expression: expression.text.clone(), why: failure.to_string() });
@@ -88,12 +96,27 @@ fn all_of(calls: &mut [Variables]) -> impl Iterator<Item = &mut Variable> {
 }
 
 /// Whether the thread is blocked where it was, with the same stack. Its pointers then mean now what they meant then.
-fn is_still_there(process: &Process, thread: &Thread, snapshot: &Snapshot, stack: &Stack) -> bool {
+fn is_still_there(
+    process: &Process,
+    thread: &Thread,
+    snapshot: &Snapshot,
+    stack: &Stack,
+    patience: &mut Duration,
+) -> bool {
     if process.core().is_some() {
         return true;
     }
     let (pc, sp) = (snapshot.registers.pc(), snapshot.registers.sp());
-    let position = process.read_thread_file(thread.tid, "syscall").ok().and_then(|text| Position::parse(&text));
+    let look = || process.read_thread_file(thread.tid, "syscall").ok().and_then(|text| Position::parse(&text));
+    let mut position = look();
+    while position == Some(Position::Runnable)
+        && thread.wait.is_some()
+        && !thread.stopped.is_zero()
+        && !patience.is_zero()
+    {
+        std::thread::sleep(PATIENCE / 100);
+        (position, *patience) = (look(), patience.saturating_sub(PATIENCE / 100));
+    }
     let then = snapshot.bytes_from(sp).unwrap_or_default();
     let used = stack.frames.last().map_or(0, |root| root.sp.wrapping_sub(sp));
     let mut now = vec![0; then.len().min(used as usize)];

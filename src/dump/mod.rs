@@ -14,7 +14,7 @@ use crate::module::Catalog;
 use crate::symbol::{Call, ModuleReport, Resolved, Symbolizer};
 use crate::sys::Tid;
 use crate::target::thread::Schedule;
-use crate::target::{Core, FatalSignal, Process, Refusal};
+use crate::target::{Core, Process, Refusal};
 use crate::unwind::{End, Frame, Stack};
 use crate::value::expression::Expression;
 use crate::value::{Knowledge, Variables, Wanted};
@@ -114,11 +114,6 @@ impl ProcessDump {
         }
     }
 
-    /// The signal that ended the process, if this is the thread that got it.
-    fn signal_of(&self, thread: &Thread) -> Option<FatalSignal> {
-        self.process.core()?.signal.filter(|signal| signal.tid == thread.tid)
-    }
-
     pub fn shown(&self) -> impl Iterator<Item = &Thread> {
         self.threads.iter().filter(|thread| !thread.is_hidden)
     }
@@ -128,15 +123,16 @@ impl ProcessDump {
         let mut groups: FxHashMap<_, Vec<&Thread>> = FxHashMap::default();
         for thread in self.shown() {
             let addresses: Vec<u64> = thread.lines().map(|line| line.frame.address).collect();
-            let has_crashed = self.signal_of(thread).is_some();
+            let has_crashed = self.process.fatal_signal_of(thread.tid).is_some();
             groups
                 .entry((addresses, &thread.kernel, thread.end.code(), &thread.details, has_crashed))
                 .or_default()
                 .push(thread);
         }
         let mut groups: Vec<_> = groups.into_values().collect();
-        groups
-            .sort_by_key(|group| (self.signal_of(group[0]).is_none(), std::cmp::Reverse(group.len()), group[0].number));
+        groups.sort_by_key(|group| {
+            (self.process.fatal_signal_of(group[0].tid).is_none(), std::cmp::Reverse(group.len()), group[0].number)
+        });
         groups
     }
 }
@@ -237,8 +233,7 @@ impl Dumper {
             .map(|capture| self.describe(numbers[&capture.tid], capture, &mut explainer))
             .unzip();
         self.add_details(process, &mut threads, &materials);
-        let crashed = process.core().and_then(|core| core.signal).map(|signal| signal.tid);
-        threads.sort_by_key(|thread| (Some(thread.tid) != crashed, thread.number));
+        threads.sort_by_key(|thread| (process.fatal_signal_of(thread.tid).is_none(), thread.number));
         // A deadlock that a chosen thread is part of runs through threads that were not chosen.
         let mut known: FxHashSet<Tid> = numbers.into_keys().collect();
         while !self.options.threads.is_empty() {

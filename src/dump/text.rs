@@ -117,10 +117,10 @@ impl<'a> Printer<'a> {
     }
 
     fn activity(&self, thread: &Thread) -> String {
-        let core = self.dump.processes.first().and_then(|dumped| dumped.process.core());
+        let core = self.dump.processes.first().map(|dumped| &dumped.process).filter(|process| process.core().is_some());
         let live_name = |id| core.is_none().then(|| Some(Process::open(id).ok()?.stat(id)?.name))?;
         let name_of = |id| self.names.get(&id).map(|&name| name.to_owned()).or_else(|| live_name(id));
-        let signal = core.and_then(|core| core.signal).filter(|signal| signal.tid == thread.tid);
+        let signal = core.and_then(|core| core.fatal_signal_of(thread.tid));
         match (&thread.wait, signal, thread.state) {
             (Some(wait), ..) => printable(&wait.describe(name_of)).into_owned(),
             (None, Some(signal), _) => format!("received {}", signal.name),

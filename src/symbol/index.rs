@@ -12,24 +12,24 @@ use std::rc::Rc;
 const MAX_NAMESAKES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Sort {
+pub enum Sort {
+    /// A global or a static.
     Variable,
+    /// An `extern` declaration.
+    Declaration,
     Type,
 }
 
 /// A unit, by whether it is in the `dwz` file and by its offset.
 pub type UnitId = (bool, DebugInfoOffset);
 
+type EntryId = (UnitId, UnitOffset);
+
 #[derive(Default)]
 pub struct Index {
     /// `None` before the first search.
     unread: Option<std::vec::IntoIter<UnitId>>,
-    names: FxHashMap<(Sort, &'static [u8]), Vec<(UnitId, UnitOffset)>>,
-}
-
-/// The variables with static storage that have this plain name. With `is_final`, the search ends at one that passes.
-pub fn variables(info: &Rc<RefCell<DebugInfo>>, name: &[u8], is_final: impl Fn(&Die) -> bool) -> Vec<Die> {
-    search(info, Sort::Variable, name, is_final)
+    names: FxHashMap<(Sort, &'static [u8]), Vec<EntryId>>,
 }
 
 pub fn definition_of(declaration: &Die) -> Option<Die> {
@@ -42,13 +42,14 @@ pub fn definition_of(declaration: &Die) -> Option<Die> {
     found.first().filter(|first| found.iter().all(|other| shape(other) == shape(first))).cloned()
 }
 
-fn search(info: &Rc<RefCell<DebugInfo>>, sort: Sort, name: &[u8], is_final: impl Fn(&Die) -> bool) -> Vec<Die> {
+/// The entries that have this plain name. The search ends early at one that `is_final`.
+pub fn search(info: &Rc<RefCell<DebugInfo>>, sort: Sort, name: &[u8], is_final: impl Fn(&Die) -> bool) -> Vec<Die> {
     // Reading an entry borrows `info`, so the index is taken out of it meanwhile.
     let mut index = std::mem::take(&mut info.borrow_mut().index);
     let (mut found, mut seen) = (Vec::new(), 0);
     loop {
         let known = index.names.get(&(sort, name)).map_or(&[][..], Vec::as_slice);
-        let open = |&(id, offset): &(UnitId, UnitOffset)| {
+        let open = |&(id, offset): &EntryId| {
             let unit = info.borrow_mut().whole_unit(id)?;
             Some(Die { info: Rc::clone(info), entry: unit.unit.entry(offset).ok()?, unit })
         };
@@ -90,6 +91,7 @@ impl Index {
                 {
                     Sort::Variable
                 }
+                dw::DW_TAG_variable if function.is_none() => Sort::Declaration,
                 dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type
                     if function.is_none() && has(dw::DW_AT_byte_size) && !has(dw::DW_AT_declaration) =>
                 {

@@ -13,6 +13,7 @@ mod resolve;
 mod unit;
 
 pub use die::Die;
+pub use index::Sort;
 pub use resolve::ModuleReport;
 
 use crate::module::symtab::SymbolTable;
@@ -153,16 +154,17 @@ impl Symbolizer {
         self.module(module).function_entry(address)
     }
 
-    /// What DWARF says of the globals and statics with this plain name. The search ends at one that `is_final`.
-    pub fn variable_entries(
+    /// What DWARF has under this plain name. The search ends early at an entry that `is_final`.
+    pub fn entries_named(
         &mut self,
         module: &'static Module,
+        sort: Sort,
         name: &str,
         is_final: impl Fn(&Die) -> bool,
     ) -> Vec<Die> {
         self.module(module)
             .debug_info()
-            .map(|info| index::variables(info, name.as_bytes(), is_final))
+            .map(|info| index::search(info, sort, name.as_bytes(), is_final))
             .unwrap_or_default()
     }
 

@@ -1,6 +1,6 @@
 //! One process: its threads, its memory and its view of the file system.
 
-use super::core::{Core, CorePaths};
+use super::core::{Core, CorePaths, FatalSignal};
 use super::maps::{self, Mapping};
 use super::thread::Stat;
 use crate::sys::{self, Tid};
@@ -74,6 +74,11 @@ impl Process {
             Source::Live(_) => None,
             Source::Core(core) => Some(core),
         }
+    }
+
+    /// The signal that ended a core's process, if this is the thread that got it.
+    pub fn fatal_signal_of(&self, tid: Tid) -> Option<FatalSignal> {
+        self.core()?.signal.filter(|signal| signal.tid == tid)
     }
 
     fn tasks(&self) -> io::Result<&File> {

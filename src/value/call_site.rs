@@ -1,17 +1,82 @@
 //! What a function was given when it was entered, from what its caller says that it passed.
 //!
-//! The caller's word counts only if it called this very function, and no tail call can have entered the function
-//! again since with other arguments.
+//! Tail calls leave no frame, so the function that the caller called may be another, or this one with other arguments.
+//! The caller's word counts only where there is provably one way from its call to here.
 
 use super::Missing;
 use super::location::{Context, Locator, only_register};
 use crate::arch::code::{self, Callee};
 use crate::module::{Module, Svma};
-use crate::symbol::Die;
+use crate::symbol::{Die, Symbolizer};
 use gimli::{Register, constants as dw};
+use rustc_hash::FxHashMap;
+use std::rc::Rc;
 
-/// How many functions a chain of tail calls is followed through.
-const MAX_TAIL_CALLEES: usize = 64;
+/// How many tail calls are followed from one function.
+const MAX_TAIL_CALLS: usize = 256;
+
+/// The sites of the tail calls that lead from one function's entry to another's, the last first.
+type Way = Rc<[Die]>;
+
+#[derive(Default)]
+pub struct TailCalls(FxHashMap<(u32, u64, u64), Option<Way>>);
+
+struct TailCall {
+    from: u64,
+    site: Die,
+    to: u64,
+}
+
+impl TailCalls {
+    fn only_way(&mut self, symbols: &mut Symbolizer, module: &'static Module, from: u64, to: u64) -> Option<Way> {
+        let find = || {
+            let (calls, mut way, mut at) = (reachable(symbols, module, from)?, Vec::new(), to);
+            loop {
+                match calls.iter().filter(|call| call.to == at).collect::<Vec<_>>()[..] {
+                    [] if at == from => return Some(way.into()),
+                    [only] if at != from && way.len() < calls.len() => {
+                        way.push(only.site.clone());
+                        at = only.from;
+                    }
+                    _ => return None,
+                }
+            }
+        };
+        self.0.entry((module.id, from, to)).or_insert_with(find).clone()
+    }
+}
+
+/// Every tail call that can follow the entry of a function. `None` if one goes we know not where.
+fn reachable(symbols: &mut Symbolizer, module: &'static Module, entry: u64) -> Option<Vec<TailCall>> {
+    let (mut calls, mut work) = (Vec::<TailCall>::new(), vec![entry]);
+    while let Some(from) = work.pop() {
+        let function =
+            symbols.function_entry(module, Svma(from)).filter(|function| entry_of(function) == Some(from))?;
+        let sites = function.call_sites().filter_map(|(_, site)| function.at(site));
+        for site in sites.filter(|site| site.flag(dw::DW_AT_call_tail_call) || site.flag(dw::DW_AT_GNU_tail_call)) {
+            let callee = named_callee(&site).filter(|_| calls.len() < MAX_TAIL_CALLS)?;
+            let to = entry_of(&callee).or_else(|| {
+                // Static functions of several files can have one name.
+                let mut starts =
+                    symbols.function_symbols(module).named(callee.linkage_name()?).map(|symbol| symbol.start);
+                starts.next().filter(|&first| starts.all(|other| other == first))
+            })?;
+            if to != entry && calls.iter().all(|call| call.to != to) {
+                work.push(to);
+            }
+            calls.push(TailCall { from, site, to });
+        }
+    }
+    Some(calls)
+}
+
+fn named_callee(site: &Die) -> Option<Die> {
+    site.follow(dw::DW_AT_call_origin).or_else(|| site.follow(dw::DW_AT_abstract_origin))
+}
+
+fn entry_of(function: &Die) -> Option<u64> {
+    Some(function.ranges()?.first()?.start)
+}
 
 impl Locator<'_, '_> {
     /// The value that a register had at the function's entry.
@@ -43,6 +108,7 @@ impl Locator<'_, '_> {
         self.computed(die, name, context)
     }
 
+    /// The call that entered the context's function, and the context that it was made in.
     fn call_site<'c>(&mut self, context: Context<'c>) -> Option<(Die, Context<'c>)> {
         let caller =
             context.caller().filter(|caller| caller.frames[0].is_return_address && !caller.frames[0].guessed)?;
@@ -50,9 +116,11 @@ impl Locator<'_, '_> {
         let returns_to = caller.placed.svma(caller.frames[0].address);
         let (_, site) = calling.die.call_sites().find(|&(address, _)| address == Some(returns_to.0))?;
         let site = calling.die.at(site)?;
-        let entry = context.placed.address(Svma(entry_of(&function.die)?));
-        let is_ours = self.called(&site, returns_to, caller) == Some(entry);
-        (is_ours && self.is_entered_once(&function.die, context.placed.module)).then_some((site, caller))
+        let (Svma(called), entry) =
+            (context.placed.svma(self.called(&site, returns_to, caller)?), entry_of(&function.die)?);
+        let way =
+            self.inspector.known.tail_calls.only_way(self.inspector.symbols, context.placed.module, called, entry)?;
+        Some(way.get(context.tail_calls_back).map_or((site, caller), |site| (site.clone(), context.before_tail_call())))
     }
 
     /// Where the call before `returns_to` went.
@@ -66,11 +134,7 @@ impl Locator<'_, '_> {
                 }
                 _ => return Some(caller.placed.address(Svma(target))),
             },
-            Callee::Slot(slot)
-                if site.attribute(dw::DW_AT_call_origin).or(site.attribute(dw::DW_AT_abstract_origin)).is_some() =>
-            {
-                slot
-            }
+            Callee::Slot(slot) if named_callee(site).is_some() => slot,
             _ => {
                 return self
                     .first_computed(site, &[dw::DW_AT_call_target, dw::DW_AT_GNU_call_site_target], caller)
@@ -84,38 +148,4 @@ impl Locator<'_, '_> {
         memory.went_beyond_snapshot = went_beyond;
         target
     }
-
-    fn is_entered_once(&mut self, function: &Die, module: &'static Module) -> bool {
-        if let Some(&known) = self.inspector.known.functions.is_entered_once.get(&function.key()) {
-            return known;
-        }
-        let is_proven = self.tail_callees(function, module).is_some_and(|all| !all.contains(&entry_of(function)));
-        self.inspector.known.functions.is_entered_once.insert(function.key(), is_proven);
-        is_proven
-    }
-
-    /// The entries of all functions that tail calls can lead to from this one. `None` if they cannot all be told.
-    fn tail_callees(&mut self, function: &Die, module: &'static Module) -> Option<Vec<Option<u64>>> {
-        let (mut entries, mut work) = (Vec::new(), vec![function.clone()]);
-        while let Some(function) = work.pop() {
-            let sites = function.call_sites().filter_map(|(_, site)| function.at(site));
-            for site in sites.filter(|site| site.flag(dw::DW_AT_call_tail_call) || site.flag(dw::DW_AT_GNU_tail_call)) {
-                let callee = site.follow(dw::DW_AT_call_origin).or_else(|| site.follow(dw::DW_AT_abstract_origin))?;
-                let symbols = &mut *self.inspector.symbols;
-                let by_name = || Some(symbols.function_symbols(module).named(callee.linkage_name()?).next()?.start);
-                let entry = entry_of(&callee).or_else(by_name)?;
-                if !entries.contains(&Some(entry)) {
-                    entries.push(Some(entry));
-                    work.push(
-                        symbols.function_entry(module, Svma(entry)).filter(|_| entries.len() <= MAX_TAIL_CALLEES)?,
-                    );
-                }
-            }
-        }
-        Some(entries)
-    }
-}
-
-fn entry_of(function: &Die) -> Option<u64> {
-    Some(function.ranges()?.first()?.start)
 }

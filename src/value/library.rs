@@ -1,9 +1,9 @@
-//! What the types of the standard libraries hold: libstdc++'s and Rust's.
+//! What the types of the standard libraries hold: libstdc++'s, libc++'s and Rust's.
 //!
 //! Members are found by name, so a layout that we do not know is shown as the struct that it is.
 
 use super::data::{Place, Value};
-use super::types::{Kind, Type};
+use super::types::{Kind, Member, Type};
 use super::{Inspector, Missing};
 
 pub enum Contents {
@@ -23,17 +23,29 @@ type Found<T> = Result<T, Option<Missing>>;
 type Reader = fn(&mut Inspector, &Value) -> Found<Contents>;
 
 /// By namespace and name. A final `*` stands for any rest.
-const READERS: [(&str, &str, Reader); 29] = [
+const READERS: &[(&str, &str, Reader)] = &[
     ("std::__cxx11::", "basic_string<char,*", cpp_string),
     ("std::", "basic_string_view<char,*", |it, view| it.text(view, "_M_str", "_M_len")),
-    ("std::", "vector<*", cpp_vector),
+    ("std::", "vector<*", |it, vector| cpp_vector(it, vector, ["_M_start", "_M_finish", "_M_end_of_storage"])),
     ("std::", "array<*", |it, array| it.field(array, "_M_elems").map(Contents::Inner)),
     ("std::", "unique_ptr<*", cpp_unique),
     ("std::", "shared_ptr<*", |it, shared| it.behind(shared, "_M_ptr").map(Contents::Pointee)),
-    ("std::", "optional<*", cpp_optional),
+    ("std::", "optional<*", |it, optional| cpp_optional(it, optional, "_M_engaged", "_M_value")),
     ("std::", "atomic<*", |it, atomic| {
         it.field(atomic, "_M_i").or_else(|_| it.field(atomic, "_M_p")).map(Contents::Inner)
     }),
+    ("std::__1::", "basic_string<char,*", libcxx_string),
+    ("std::__1::", "basic_string_view<char,*", |it, view| {
+        it.text(view, "__data_", "__size_").or_else(|_| it.text(view, "__data", "__size"))
+    }),
+    ("std::__1::", "vector<*", |it, vector| cpp_vector(it, vector, ["__begin_", "__end_", "__cap_"])),
+    ("std::__1::", "array<*", |it, array| it.field(array, "__elems_").map(Contents::Inner)),
+    ("std::__1::", "unique_ptr<*", |it, unique| {
+        it.behind(unique, "__ptr_").or_else(|_| it.behind(unique, "__value_")).map(Contents::Pointee)
+    }),
+    ("std::__1::", "shared_ptr<*", |it, shared| it.behind(shared, "__ptr_").map(Contents::Pointee)),
+    ("std::__1::", "optional<*", |it, optional| cpp_optional(it, optional, "__engaged_", "__val_")),
+    ("std::__1::", "atomic<*", |it, atomic| it.field(atomic, "__a_value").map(Contents::Inner)),
     ("", "&str", rust_str),
     ("", "&mut str", rust_str),
     ("", "&std::path::Path", rust_str),
@@ -86,6 +98,10 @@ impl Inspector<'_> {
         Ok(self.number(&field)? as u64)
     }
 
+    fn word(&mut self, value: &Value, index: u64) -> Found<u64> {
+        Ok(self.bits(&value.place.plus(8 * index), 0, 64)? as u64)
+    }
+
     /// What the pointer in a field leads to.
     fn behind(&mut self, value: &Value, name: &str) -> Found<Value> {
         let field = self.field(value, name)?;
@@ -105,18 +121,34 @@ fn require(is_sound: bool) -> Found<()> {
 /// Read by its ABI: clang describes this type only in the library itself.
 fn cpp_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
     const INLINE_CAPACITY: u64 = 15;
-    let mut word = |index: u64| it.bits(&string.place.plus(8 * index), 0, 64).map(|word| word as u64);
-    let (start, length) = (word(0)?, word(1)?);
+    let (start, length) = (it.word(string, 0)?, it.word(string, 1)?);
     let is_inline = matches!(string.place, Place::Memory(address) if address.wrapping_add(16) == start);
-    require(length <= if is_inline { INLINE_CAPACITY } else { word(2).unwrap_or(u64::MAX) })?;
+    require(length <= if is_inline { INLINE_CAPACITY } else { it.word(string, 2).unwrap_or(u64::MAX) })?;
     Ok(Contents::Text(Place::Memory(start), length))
 }
 
-fn cpp_vector(it: &mut Inspector, vector: &Value) -> Found<Contents> {
-    let first = it.behind(vector, "_M_start")?;
+/// The lowest bit tells a capacity, a length and a pointer from a length in one byte with the text after it.
+fn libcxx_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+    const INLINE_CAPACITY: u64 = 22;
+    let first = it.bits(&string.place, 0, 8)? as u64;
+    if first & 1 == 0 {
+        return require(first / 2 <= INLINE_CAPACITY).map(|()| Contents::Text(string.place.plus(1), first / 2));
+    }
+    let (capacity, length, start) = (it.word(string, 0)?, it.word(string, 1)?, it.word(string, 2)?);
+    require(length <= capacity).map(|()| Contents::Text(Place::Memory(start), length))
+}
+
+/// The size of a type that we can read without its definition.
+pub fn size_by_abi(qualified_name: &str) -> Option<u64> {
+    let sizes = [("std::__cxx11::basic_string<char,", 32), ("std::__1::basic_string<char,", 24)];
+    sizes.into_iter().find(|(start, _)| qualified_name.starts_with(start)).map(|(_, size)| size)
+}
+
+fn cpp_vector(it: &mut Inspector, vector: &Value, [start, end, room_end]: [&str; 3]) -> Found<Contents> {
+    let first = it.behind(vector, start)?;
     let size = first.of.size.filter(|&size| size > 0).ok_or(None)?;
-    let (start, end) = (it.count(vector, "_M_start")?, it.count(vector, "_M_finish")?);
-    let room_end = it.count(vector, "_M_end_of_storage").unwrap_or(end);
+    let (start, end) = (it.count(vector, start)?, it.count(vector, end)?);
+    let room_end = it.count(vector, room_end).unwrap_or(end);
     require(start <= end && end <= room_end && (end - start) % size == 0)?;
     Ok(Contents::Elements(first, (end - start) / size, ""))
 }
@@ -127,10 +159,10 @@ fn cpp_unique(it: &mut Inspector, unique: &Value) -> Found<Contents> {
     it.behind(&head, "_M_head_impl").map(Contents::Pointee)
 }
 
-fn cpp_optional(it: &mut Inspector, optional: &Value) -> Found<Contents> {
-    match it.count(optional, "_M_engaged")? {
+fn cpp_optional(it: &mut Inspector, optional: &Value, flag: &str, value: &str) -> Found<Contents> {
+    match it.count(optional, flag)? {
         0 => Ok(Contents::Word("std::nullopt")),
-        engaged => require(engaged == 1).and_then(|()| it.field(optional, "_M_value")).map(Contents::Inner),
+        engaged => require(engaged == 1).and_then(|()| it.field(optional, value)).map(Contents::Inner),
     }
 }
 
@@ -144,11 +176,11 @@ fn rust_slice(it: &mut Inspector, slice: &Value) -> Found<Contents> {
 
 /// The buffer and the length of the `Vec` that a value is or has.
 fn rust_buffer(it: &mut Inspector, value: &Value) -> Found<(Place, u64)> {
-    let (start, length) = (it.search(value, |_| true, is_pointer).ok_or(None)?, it.count(value, "len")?);
-    Ok((it.target(&start).ok_or(None)?.place, length))
+    let (start, length) = (it.field(value, "ptr")?, it.count(value, "len")?);
+    Ok((it.search(&start, |_| true, is_pointer).and_then(|pointer| it.target(&pointer)).ok_or(None)?.place, length))
 }
 
-fn is_pointer(_: &super::types::Member, of: &Type) -> bool {
+fn is_pointer(_: &Member, of: &Type) -> bool {
     matches!(of.kind, Kind::Pointer { .. })
 }
 

@@ -34,6 +34,8 @@ pub struct Context<'c> {
     pub recovered: &'c [Recovered],
     /// The frame inside this one.
     pub callee: Option<&'c Frame>,
+    /// Above 0, the function meant is not the frame's, but the one so many tail calls earlier, whose frame is gone.
+    pub tail_calls_back: usize,
     /// Where the variable will be once the frame's call has returned.
     after_call: Option<(Expression<Bytes>, gimli::Encoding)>,
     nesting: u32,
@@ -41,23 +43,20 @@ pub struct Context<'c> {
 
 impl<'c> Context<'c> {
     pub fn global(placed: Placed) -> Context<'c> {
-        Context { placed, frames: &[], recovered: &[], callee: None, after_call: None, nesting: 0 }
+        Context { placed, frames: &[], recovered: &[], callee: None, tail_calls_back: 0, after_call: None, nesting: 0 }
     }
 
     pub fn of_frame(frames: &'c [Frame], recovered: &'c [Recovered], index: usize) -> Option<Context<'c>> {
         let (placed, callee) = (frames.get(index)?.placed?, index.checked_sub(1).map(|inner| &frames[inner]));
-        Some(Context {
-            placed,
-            frames: &frames[index..],
-            recovered: &recovered[index..],
-            callee,
-            after_call: None,
-            nesting: 0,
-        })
+        Some(Context { frames: &frames[index..], recovered: &recovered[index..], callee, ..Context::global(placed) })
     }
 
     pub fn caller(&self) -> Option<Context<'c>> {
         Some(Context { nesting: self.nesting, ..Context::of_frame(self.frames, self.recovered, 1)? })
+    }
+
+    pub fn before_tail_call(&self) -> Context<'c> {
+        Context { tail_calls_back: self.tail_calls_back + 1, after_call: None, ..*self }
     }
 
     /// The address that location lists are asked for.
@@ -174,6 +173,7 @@ impl Locator<'_, '_> {
     fn place_at(&mut self, location: Location<Bytes>, context: Context) -> Result<Place, Missing> {
         match location {
             Location::Address { address } => Ok(Place::Memory(address)),
+            Location::Register { .. } if context.tail_calls_back > 0 => Err(Missing::OptimizedOut),
             Location::Register { register } => {
                 let size = if usize::from(register.0) < arch::REGISTER_COUNT { 8 } else { 16 };
                 Ok(Place::of_bytes(&self.register(register, context)?.to_le_bytes()[..size]))
@@ -239,6 +239,9 @@ impl Locator<'_, '_> {
         loop {
             state = match state.map_err(|_| Missing::OptimizedOut)? {
                 Complete => break,
+                RequiresRegister { .. } | RequiresFrameBase | RequiresCallFrameCfa if context.tail_calls_back > 0 => {
+                    return Err(Missing::OptimizedOut);
+                }
                 RequiresMemory { address, size, base_type, space: None } => {
                     let bits = little_endian(&self.inspector.memory.read(address, size.into())?);
                     evaluation.resume_with_memory(typed(die, base_type, bits)?)

@@ -5,6 +5,7 @@
 
 mod call_site;
 mod data;
+mod evaluate;
 pub mod expression;
 mod frames;
 mod global;
@@ -17,8 +18,8 @@ mod scope;
 mod types;
 
 pub use data::Missing;
+pub use evaluate::Failure;
 pub use frames::{Variable, Variables, Wanted};
-pub use global::Failure;
 
 use crate::capture::Snapshot;
 use crate::module::{AddressSpace, Catalog};
@@ -33,6 +34,7 @@ use std::sync::Arc;
 pub struct Knowledge {
     types: types::Types,
     functions: scope::Functions,
+    tail_calls: call_site::TailCalls,
     globals: global::Globals,
     unwinder: Unwinder,
 }

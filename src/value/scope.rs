@@ -29,11 +29,7 @@ pub struct Function {
 }
 
 #[derive(Default)]
-pub struct Functions {
-    by_address: FxHashMap<(u32, Svma), Option<Rc<Function>>>,
-    /// Whether a function is proven never to be entered again by its own tail calls.
-    pub is_entered_once: FxHashMap<(usize, usize), bool>,
-}
+pub struct Functions(FxHashMap<(u32, Svma), Option<Rc<Function>>>);
 
 impl Functions {
     pub fn at(&mut self, symbols: &mut Symbolizer, module: &'static Module, address: Svma) -> Option<Rc<Function>> {
@@ -48,7 +44,7 @@ impl Functions {
             }
             Some(Rc::new(Function { die, scopes }))
         };
-        self.by_address.entry((module.id, address)).or_insert_with(read).clone()
+        self.0.entry((module.id, address)).or_insert_with(read).clone()
     }
 }
 

@@ -148,10 +148,11 @@ impl Types {
             _ if is_alias(die) => return self.within(type_of(die).as_ref(), layers),
             dw::DW_TAG_array_type => return self.array(die, layers),
             _ if is_declaration && (size.is_none() || die.tag() != dw::DW_TAG_enumeration_type) => {
-                match die.definition() {
-                    Some(definition) => return self.within(Some(&definition), layers),
-                    None => Kind::Incomplete,
+                size = die.qualified_name().and_then(|name| super::library::size_by_abi(&name));
+                if let Some(definition) = size.is_none().then(|| die.definition()).flatten() {
+                    return self.within(Some(&definition), layers);
                 }
+                Kind::Incomplete
             }
             dw::DW_TAG_base_type => base_kind(die),
             dw::DW_TAG_enumeration_type => {

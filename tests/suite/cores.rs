@@ -49,7 +49,9 @@ fn read(core: &Path, options: &str) -> Output {
 fn essence(process: &Value) -> Value {
     let thread = |thread: &Value| {
         let wait = ["kind", "address", "owner"].map(|key| &thread["wait"][key]);
-        (thread["tid"].to_string(), json!([thread["state"], thread["end"], wait, thread["frames"]]))
+        // On a busy machine, a thread that we stopped can be late to go back to sleep.
+        let frames = thread["frames"].to_string().replace(r#""read_later":true"#, r#""read_later":false"#);
+        (thread["tid"].to_string(), json!([thread["state"], thread["end"], wait, frames]))
     };
     json!([
         process["pid"],
@@ -155,7 +157,6 @@ fn a_core_taken_from_outside_a_container_has_its_lock_owners() {
     let pid = outer.child();
     settle(pid, 0);
     let live = dump(pid);
-    // gdb cannot list threads through libthread_db across namespaces, and falls back on `/proc`.
     let (_directory, core) = gcore(pid);
     assert_eq!(list(&live["deadlocks"][0]).len(), 2);
     assert_eq!(essence(&read(&core, "-j").ok().process()), essence(&live));

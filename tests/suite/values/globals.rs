@@ -110,6 +110,10 @@ fn names_across_files_and_libraries() {
                   gcc -O2 -g $F/values/linked.c second.o -L. -llinked -Wl,-rpath,$PWD -o fixture";
     let target = start(built_by(script), "");
     assert_prints(&target, "copied = 2\nin_library = 30\n'linked.c'::twin = 10\nhandle->secret = 44");
+    // Without the library's debug information, the program's declaration serves.
+    let bare = start(built_by(&format!("{script}; strip liblinked.so")), "");
+    assert_prints(&bare, "copied = 2");
+    rstack(&format!("--print in_library {bare}")).fails(1, "liblinked.so, which has no debug information");
     rstack(&format!("--print twin {target}")).fails(1, "2 variables have that name; give one: '");
 }
 

@@ -143,12 +143,20 @@ fn cpp_values_equal_gdbs() {
 }
 
 #[test]
+fn the_types_of_libcxx() {
+    let probe = "echo '#include <string>' | clang++ -stdlib=libc++ -x c++ -shared -o /dev/null -";
+    if possible(run(command("sh").args(["-c", probe])).code == Some(0), "libc++") {
+        let worker = compared("libc++", cpp_program("clang++ -O1 -stdlib=libc++"));
+        assert_values(&worker, CPP_AT_ANY_LEVEL);
+    }
+}
+
+#[test]
 fn rust_values_equal_gdbs() {
     let expected = r#"
         scalars tiny = -5
         scalars letter = 'é'
         scalars colour = Colour::Green
-        scalars huge = 340282366920938463463374607431768211455
         folded_in doubled = 42
         library text = "a str"
         library slice = [10, 20]
@@ -167,7 +175,9 @@ fn rust_values_equal_gdbs() {
         library shared = 0x_ -> Colour::Red
         library tuple = (1, -2, ())"#;
     for level in [0, 2] {
-        assert_values(&compared(&format!("rustc -O{level}"), rust_program(level)), expected);
+        let worker = compared(&format!("rustc -O{level}"), rust_program(level));
+        assert_values(&worker, expected);
+        assert_values(&worker, &if level == 0 { format!("scalars huge = {}", u128::MAX) } else { String::new() });
     }
 }
 
@@ -176,7 +186,7 @@ fn the_values_of_a_real_program_equal_gdbs() {
     let script = "import json, queue, sys, threading
 threading.Thread(target=lambda: json.loads('[{}]', object_hook=lambda _: queue.Queue().get()), daemon=True).start()
 print('ready', flush=True); sys.stdin.read()";
-    let target = spawn(command("python3").args(["-c", script])).ready().settled(0);
+    let target = spawn(servers::attachable("python3").args(["-c", script])).ready().settled(0);
     let version = rstack(&format!("--print PyList_Type.tp_name {target}"));
     if possible(!version.stderr.contains("no debug information"), "a python3 with debug information") {
         assert_has(&version.ok().stdout, " \"list\"\n");

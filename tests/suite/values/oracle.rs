@@ -7,6 +7,7 @@ use serde_json::Value;
 ///
 /// The types of the standard libraries have no scalars here, since we show their meaning and not their members.
 /// Nor has a variable in a register that a call destroys: gdb prints whatever the callee has left there.
+/// Nor has one with an entry value in an inlined call, for which gdb 13 can print garbage.
 const SCRIPT: &str = r#"python
 import json, re
 def scalars(value):
@@ -31,13 +32,14 @@ def scalars(value):
         if name == 'char' and kind.sizeof == 4: return [chr(int(value))]
         return [value.format_string(format='d' if kind.is_signed else 'u') if kind.code != gdb.TYPE_CODE_BOOL else str(value)]
     return []
-def is_destroyed(name, frame):
+def is_misread(name, frame):
     inner = frame.newer()
     while inner and inner.type() == gdb.INLINE_FRAME: inner = inner.newer()
     if not inner or inner.type() == gdb.SIGTRAMP_FRAME: return False
     head, *ranges = gdb.execute('info address ' + name, to_string=True).split('Range ')
     covers = lambda text: int(text.split('-')[0], 16) < frame.pc() <= int(re.split('[-:]', text)[1], 16)
     place = ''.join(text for text in ranges if covers(text)) if ranges else head
+    if frame.type() == gdb.INLINE_FRAME and 'entry_value' in place: return True
     return bool(re.search(r'[$](r(ax|dx|cx|si|di|8|9|10|11)\b|xmm)', re.sub(r'entry_value\s.*', '', place)))
 for thread in gdb.selected_inferior().threads():
     thread.switch()
@@ -50,7 +52,7 @@ for thread in gdb.selected_inferior().threads():
             while block:
                 for symbol in block:
                     if symbol.is_argument or symbol.is_variable:
-                        try: leaves = [None] if is_destroyed(symbol.name, frame) else scalars(symbol.value(frame))
+                        try: leaves = [None] if is_misread(symbol.name, frame) else scalars(symbol.value(frame))
                         except (gdb.error, ValueError): leaves = [None]
                         print('@' + json.dumps([thread.ptid[1], level, hex(frame.pc()), symbol.name, leaves]))
                 block = None if block.function else block.superblock

@@ -34,14 +34,12 @@ fn without_a_stop_the_stack_still_tells_much() {
 }
 
 #[test]
-fn a_callers_word_does_not_count_across_tail_calls() {
+fn a_callers_word_counts_only_by_the_one_way_from_its_call() {
     let target = start(fixture("values/moments.c"), "").settled(0);
     assert_values(named(&dump(format!("--args {target}"))["threads"], "bouncing"), "ping depth = <optimized out>");
+    assert_values(named(&dump(format!("--args {target}"))["threads"], "forking"), "joined number = <optimized out>");
     let target = start(super::c_program("gcc -O2"), "").settled(0);
-    assert_values(
-        named(&dump(format!("--args {target}"))["threads"], "worker"),
-        "after_tail_call changed = <optimized out>",
-    );
+    assert_values(named(&dump(format!("--args {target}"))["threads"], "worker"), "after_tail_call changed = 107");
 }
 
 #[test]
@@ -55,12 +53,11 @@ fn a_half_built_frame_shows_no_leftovers() {
             for line in output.stdout.lines() {
                 let dump: serde_json::Value = serde_json::from_str(line).unwrap();
                 let frame = &dump["processes"][0]["threads"][0]["frames"][0];
-                let Some(expected) = ["takes_one", "takes_two"].iter().position(|&name| frame["function"] == name)
-                else {
+                let Some(expected) = frame["function"].as_str().and_then(|name| name.strip_prefix("takes_")) else {
                     continue;
                 };
                 for value in list(&frame["args"]).iter().map(|argument| &argument["value"]) {
-                    assert!(*value == "<unavailable>" || *value == (expected + 1).to_string(), "{compiler}: {frame}");
+                    assert!(*value == "<unavailable>" || *value == expected, "{compiler}: {frame}");
                     *if *value == "<unavailable>" { &mut unknown } else { &mut known } += 1;
                 }
             }
