@@ -93,3 +93,117 @@ impl Registers {
         self.values[usize::from(SP.0)]
     }
 }
+
+/// The registers that no unwind rule restores. They are known only where a thread was interrupted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OtherRegisters {
+    pub flags: u64,
+    pub thread_pointer: u64,
+    vectors: Option<[u128; VECTOR_COUNT]>,
+}
+
+const VECTOR_COUNT: usize = 16;
+/// How many bytes of the layout of `FXSAVE` reach to the end of the vector registers, and where those start.
+pub const VECTOR_STATE_SIZE: usize = VECTORS_AT + 16 * VECTOR_COUNT;
+const VECTORS_AT: usize = 160;
+/// Where a signal frame has the pointer to that state, as seen from the signal trampoline.
+pub const SIGNAL_FRAME_VECTOR_STATE: u64 = 224;
+
+impl OtherRegisters {
+    pub fn of_stopped(r: &libc::user_regs_struct) -> OtherRegisters {
+        OtherRegisters { flags: r.eflags, thread_pointer: r.fs_base, vectors: None }
+    }
+
+    /// From the layout of `FXSAVE`, with which that of `XSAVE` starts.
+    pub fn set_vectors(&mut self, state: &[u8]) {
+        let vectors = state.get(VECTORS_AT..).and_then(|rest| rest.as_chunks().0.first_chunk());
+        self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
+    }
+
+    pub fn vector(&self, register: Register) -> Option<u128> {
+        self.vectors?.get(usize::from(register.0.checked_sub(X86_64::XMM0.0)?)).copied()
+    }
+}
+
+/// The registers that are shown to people, by gdb's names and in its order.
+pub fn named_registers(general: &Registers, other: Option<&OtherRegisters>) -> Vec<(&'static str, Option<u64>)> {
+    const NAMES: [&str; REGISTER_COUNT] = [
+        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
+        "rip",
+    ];
+    let numbers = [0, 3, 2, 1].into_iter().chain(4..REGISTER_COUNT);
+    let others = [("eflags", other.map(|other| other.flags)), ("fs_base", other.map(|other| other.thread_pointer))];
+    numbers.map(|number| (NAMES[number], general.get(Register(number as u16)))).chain(others).collect()
+}
+
+/// The registers from their bytes in a core file.
+pub fn saved_registers(bytes: &[u8]) -> Option<libc::user_regs_struct> {
+    let words: &[[u8; 8]; 27] = bytes.as_chunks().0.first_chunk()?;
+    macro_rules! in_order {
+        ($($name:ident)*) => {{
+            let [$($name),*] = words.map(u64::from_le_bytes);
+            libc::user_regs_struct { $($name),* }
+        }};
+    }
+    Some(in_order!(
+        r15 r14 r13 r12 rbp rbx r11 r10 r9 r8 rax rcx rdx rsi rdi orig_rax rip cs eflags rsp ss fs_base gs_base
+        ds es fs gs
+    ))
+}
+
+/// Whether one register holds a copy of another at the call that `code` ends with. `code` starts at an instruction.
+pub fn holds_copy_at_call(code: &[u8], one: Register, other: Register) -> bool {
+    use iced_x86::{FlowControl, Mnemonic, OpAccess, OpKind, Register as R};
+    const BY_NUMBER: [R; 16] = [
+        R::RAX,
+        R::RDX,
+        R::RCX,
+        R::RBX,
+        R::RSI,
+        R::RDI,
+        R::RBP,
+        R::RSP,
+        R::R8,
+        R::R9,
+        R::R10,
+        R::R11,
+        R::R12,
+        R::R13,
+        R::R14,
+        R::R15,
+    ];
+    let [Some(&one), Some(&other)] = [one, other].map(|register| BY_NUMBER.get(usize::from(register.0))) else {
+        return false;
+    };
+    let (mut facts, mut is_copy) = (iced_x86::InstructionInfoFactory::new(), false);
+    for instruction in iced_x86::Decoder::new(64, code, iced_x86::DecoderOptions::NONE) {
+        if instruction.next_ip() == code.len() as u64 {
+            return is_copy && (instruction.is_call_near() || instruction.is_call_near_indirect());
+        }
+        let operands = [instruction.op0_register(), instruction.op1_register()];
+        let moves_one_to_other = instruction.mnemonic() == Mnemonic::Mov
+            && [instruction.op0_kind(), instruction.op1_kind()] == [OpKind::Register; 2]
+            && operands[0].size() >= 4
+            && [[one, other], [other, one]].contains(&operands.map(R::full_register));
+        let writes_either = facts.info(&instruction).used_registers().iter().any(|used| {
+            [one, other].contains(&used.register().full_register())
+                && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+        });
+        let goes_on = matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
+        is_copy = moves_one_to_other || (is_copy && goes_on && !writes_either);
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_copy_lasts_until_either_register_changes() {
+        let (copy, increment, call): (&[u8], &[u8], &[u8]) = (&[0x89, 0xfb], &[0xff, 0xc7], &[0xe8, 0, 0, 0, 0]);
+        let holds = |code: &[&[u8]]| holds_copy_at_call(&code.concat(), X86_64::RBX, X86_64::RDI);
+        assert!(holds(&[increment, copy, call]));
+        assert!(!holds(&[copy, increment, call]) && !holds(&[copy, call, call]) && !holds(&[call]));
+    }
+}
