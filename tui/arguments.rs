@@ -12,6 +12,7 @@ use rstack_tools::profile::Profile;
 use rstack_tools::profile::select::Filter;
 use rstack_tools::profile::suppress::Suppressions;
 use std::ffi::OsString;
+use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -20,11 +21,13 @@ const MAX_EVENTS: usize = 16;
 /// Show where the wall-clock time of a live process goes, blocked and lock time included, and export it.
 #[derive(Parser)]
 #[command(name = PROGRAM, version, args_override_self = true, group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
-#[command(override_usage = "rtop [OPTIONS] [--attach] <PID|NAME>\n       rtop [OPTIONS] -- <COMMAND>...\n       \
-                            rtop [OPTIONS] --open <FILE> [--diff <BASE>]\n       rtop [OPTIONS] --export <FORMAT>")]
+#[command(
+    override_usage = "rtop [OPTIONS]\n       rtop [OPTIONS] [--attach] <PID|NAME>\n       rtop [OPTIONS] -- <COMMAND>...\n       \
+                            rtop [OPTIONS] --open <FILE> [--diff <BASE>]\n       rtop [OPTIONS] --export <FORMAT>"
+)]
 #[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage. With a COMMAND, that of the command.")]
 pub struct Arguments {
-    /// The process to profile, by pid, by the id of one of its threads, or by name
+    /// The process to profile, by pid, by the id of one of its threads, or by name. Without one, a list to choose from
     #[arg(value_name = "PID|NAME")]
     target: Option<String>,
     /// A program to start and profile. It keeps the terminal, so there is no UI
@@ -100,7 +103,7 @@ pub struct Arguments {
     /// Print a function's cost by source line and by instruction
     #[arg(long, value_name = "FUNCTION", help_heading = "Output")]
     pub annotate: Option<String>,
-    /// Show what grew and shrank since this recording, as text, flamegraph or json
+    /// Show what grew and shrank since this recording, in the UI or as text, flamegraph or json
     #[arg(long, value_name = "BASE", help_heading = "Output")]
     pub diff: Option<PathBuf>,
     /// Keep threads apart in exports
@@ -273,7 +276,36 @@ impl Arguments {
     }
 
     pub fn is_live(&self) -> bool {
-        self.target().is_some() || !self.command.is_empty()
+        self.target().is_some() || !self.command.is_empty() || self.wants_picker()
+    }
+
+    fn has_terminal(&self) -> bool {
+        !self.no_tui
+            && io::stdout().is_terminal()
+            && io::stdin().is_terminal()
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+    }
+
+    /// Nothing says what to look at. An export, a diff or an annotation alone is about the latest recording.
+    pub fn wants_picker(&self) -> bool {
+        let has_source = self.target().is_some() || !self.command.is_empty() || self.open.is_some();
+        !has_source
+            && self.export.is_empty()
+            && self.diff.is_none()
+            && self.annotate.is_none()
+            && !self.list_events
+            && self.has_terminal()
+    }
+
+    pub fn attach_to(&mut self, pid: rstack_tools::sys::Tid) {
+        self.attach = Some(pid.to_string());
+    }
+
+    /// A command keeps the terminal, and an export of a recording is written at once.
+    pub fn shows_ui(&self) -> bool {
+        self.has_terminal()
+            && self.command.is_empty()
+            && (self.is_live() || (self.export.is_empty() && self.annotate.is_none()))
     }
 
     pub fn choices(&self) -> Choices {
@@ -289,6 +321,8 @@ impl Arguments {
     pub fn empty_profile(&self) -> Profile {
         let microseconds = |time: Duration| time.as_micros() as u64;
         let needs_timeline = self.export.iter().any(|export| export.format == Format::Firefox);
-        Profile::new(self.from.map_or(0, microseconds)..self.to.map_or(u64::MAX, microseconds), needs_timeline)
+        let profile =
+            Profile::new(self.from.map_or(0, microseconds)..self.to.map_or(u64::MAX, microseconds), needs_timeline);
+        if self.shows_ui() { profile.with_recent() } else { profile }
     }
 }

@@ -1,7 +1,7 @@
 //! A live run, from attaching or starting the target to the exports.
 
 use crate::arguments::Arguments;
-use crate::{deliver, events, screen, tell};
+use crate::{deliver, events, tell, ui};
 use rstack_tools::capture::Settings;
 use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
@@ -28,7 +28,8 @@ pub fn take_signal(timeout: Duration) -> Option<Received> {
     signal::take(&[ENDING.as_slice(), &SUSPENDING].concat(), timeout)
 }
 
-pub fn run(arguments: &Arguments, base: Option<&Profile>, with_ui: bool) -> Result<u8> {
+pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
+    let with_ui = arguments.shows_ui();
     let attached = arguments.target().map(target::find_process).transpose()?;
     attached.iter().try_for_each(Process::check_access)?;
     let sampled = events::choose(arguments, attached.as_ref().map_or(0, Process::live_thread))?;
@@ -83,7 +84,7 @@ fn profile(
     Run { process, sampled, mut hooks, catalog, download }: Run,
     child: Option<&Child>,
     arguments: &Arguments,
-    base: Option<&Profile>,
+    base: Option<Arc<Profile>>,
     with_ui: bool,
 ) -> Result<u8> {
     // A command that has already finished gives an empty profile. One that we may not read is an error.
@@ -121,7 +122,15 @@ fn profile(
     let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording, hooks)?;
     let mut failures = Vec::new();
     if with_ui {
-        failures.extend(screen::show(&session.profile, Some(&session), &arguments.choices(), &download).err());
+        let (profile, catalog) = (Arc::clone(&session.profile), Arc::clone(&catalog));
+        let source = ui::Source { profile, base: base.clone(), choices: arguments.choices(), catalog };
+        let live = ui::Live {
+            session: &session,
+            heap: arguments.heap_options(),
+            may_stop: !arguments.no_stop,
+            download: &download,
+        };
+        failures.extend(ui::show(source, Some(live)).err());
         session.cancel_downloads();
     } else {
         record(&session, child, arguments.duration);
@@ -140,7 +149,15 @@ fn profile(
     failures.extend(finished.error);
     let mut profile = rstack_tools::lock(&profile);
     arguments.suppressed.iter().for_each(|suppressions| suppressions.apply(&mut profile));
-    let mut status = deliver(&profile, base, arguments, &catalog, !with_ui || base.is_some())?;
+    // The UI is gone by the time of the scan for leaks.
+    let heap = arguments.heap_options();
+    let mut status = deliver(
+        &profile,
+        base.as_deref(),
+        arguments,
+        &catalog,
+        !with_ui || base.is_some() || heap.leaks || heap.check,
+    )?;
     if profile.achieved_hz() < 0.8 * arguments.rate && profile.seconds() * arguments.rate > 20.0 {
         tell(format_args!(
             "sampled at {:.0} Hz, lower than the {} Hz asked for; each sample is weighed by its measured time",

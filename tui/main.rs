@@ -2,11 +2,8 @@
 
 mod arguments;
 mod events;
-mod keys;
 mod live;
-mod screen;
-mod state;
-mod views;
+mod ui;
 
 use arguments::{Arguments, Export};
 use rstack_tools::export::{self, Format, Report, annotate};
@@ -14,10 +11,9 @@ use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::profile::heap::ALLOC_OBJECTS;
 use rstack_tools::{Result, cli, recording, text};
-use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::process::ExitCode;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 const PROGRAM: &str = "rtop";
 
@@ -27,35 +23,36 @@ fn tell(message: impl std::fmt::Display) {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::read();
-    let status = arguments.read_suppressions().and_then(|()| run(&arguments)).unwrap_or_else(|error| {
+    let status = arguments.read_suppressions().and_then(|()| run(&mut arguments)).unwrap_or_else(|error| {
         tell(error);
         cli::FAILED
     });
     status.into()
 }
 
-fn run(arguments: &Arguments) -> Result<u8> {
+fn run(arguments: &mut Arguments) -> Result<u8> {
     if arguments.list_events {
         return events::list().map(|()| 0);
     }
     for Export { format, path } in &arguments.export {
         export::file::check(path.as_deref().unwrap_or(&format.default_path(0).with_file_name("rtop-export")))?;
     }
-    let base = arguments.diff.as_deref().map(|path| open(path, arguments)).transpose()?;
-    let has_terminal = !arguments.no_tui
-        && io::stdout().is_terminal()
-        && io::stdin().is_terminal()
-        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let base = arguments.diff.as_deref().map(|path| open(path, arguments).map(Arc::new)).transpose()?;
+    if arguments.wants_picker() {
+        let Some(pid) = ui::picker::choose()? else { return Ok(0) };
+        arguments.attach_to(pid);
+    }
     if arguments.is_live() {
-        return live::run(arguments, base.as_ref(), has_terminal && arguments.command.is_empty());
+        return live::run(arguments, base);
     }
     let path = arguments.open.clone().map_or_else(recording::store::latest, Ok)?;
-    let profile = open(&path, arguments)?;
-    Report::new(&profile, &arguments.choices())?;
-    if has_terminal && arguments.export.is_empty() && base.is_none() && arguments.annotate.is_none() {
-        return screen::show(&Mutex::new(profile), None, &arguments.choices(), &Mutex::default()).map(|()| 0);
+    let (profile, choices) = (open(&path, arguments)?, arguments.choices());
+    Report::new(&profile, &choices)?;
+    if arguments.shows_ui() {
+        let (profile, catalog) = (Arc::new(Mutex::new(profile)), arguments.search.catalog(Box::new(drop)));
+        return ui::show(ui::Source { profile, base, choices, catalog }, None).map(|()| 0);
     }
-    deliver(&profile, base.as_ref(), arguments, &arguments.search.catalog(Box::new(tell)), true)
+    deliver(&profile, base.as_deref(), arguments, &arguments.search.catalog(Box::new(tell)), true)
 }
 
 fn open(path: &Path, arguments: &Arguments) -> Result<Profile> {

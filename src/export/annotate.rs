@@ -3,7 +3,6 @@
 use super::Report;
 use crate::arch::code;
 use crate::module::{Catalog, Module, Svma};
-use crate::profile::names::Names;
 use crate::profile::{Id, Location};
 use crate::text::{self, percent, printable};
 use crate::unwind::cfi::Cfi;
@@ -16,14 +15,36 @@ use std::ops::Range;
 const MAX_FUNCTIONS: usize = 8;
 const MAX_SOURCE: u64 = 16 << 20;
 const MAX_CODE: u64 = 4 << 20;
-/// A listing that is longer than this shows only `CONTEXT` lines around each that has a cost.
+/// A printed listing that is longer than this shows only `CONTEXT` lines around each that has a cost.
 const WHOLE_LISTING: usize = 60;
 const CONTEXT: usize = 3;
 
 #[derive(Clone, Copy, Default)]
-struct Cost {
-    own: u64,
-    total: u64,
+pub struct Cost {
+    pub own: u64,
+    pub total: u64,
+}
+
+pub struct Row {
+    pub cost: Cost,
+    /// The line's number, or the instruction's address.
+    pub number: u64,
+    /// It starts with that number, and is safe to print.
+    pub text: String,
+}
+
+pub struct Listing {
+    /// Safe to print.
+    pub title: String,
+    pub rows: Vec<Row>,
+}
+
+pub struct Annotation {
+    /// The function's total.
+    pub whole: u64,
+    /// One for each source file.
+    pub sources: Vec<Listing>,
+    pub instructions: Option<Listing>,
 }
 
 /// The functions with samples that a name stands for: exactly, or failing that as a part of theirs.
@@ -47,10 +68,22 @@ pub fn find(report: &Report, name: &str) -> Result<Vec<Id>> {
 
 pub fn write(report: &Report, functions: &[Id], catalog: &Catalog, out: &mut dyn Write) -> io::Result<()> {
     let names = report.whole_names();
-    functions.iter().try_for_each(|&function| annotate(report, function, &names, catalog, out))
+    let (metric, all) = (report.metric_name(), report.profile.sum(report.metric, &report.cells));
+    for &function in functions {
+        let Annotation { whole, sources, instructions } = annotate(report, function, CONTEXT as u64, catalog);
+        let (name, amount, share) = (names.of(function), report.amount(whole as f64), percent(whole, all));
+        writeln!(out, "{name}: {amount} of {metric}, {share:.1}% of all; percentages below are of this function's")?;
+        for Listing { title, rows } in sources.iter().chain(&instructions) {
+            writeln!(out, "\n  SELF%  TOTAL%  {title}")?;
+            listing(rows, whole, out)?;
+        }
+        writeln!(out)?;
+    }
+    Ok(())
 }
 
-fn annotate(report: &Report, function: Id, names: &Names, catalog: &Catalog, out: &mut dyn Write) -> io::Result<()> {
+/// The source reaches `margin` lines beyond the first and the last that have a cost.
+pub fn annotate(report: &Report, function: Id, margin: u64, catalog: &Catalog) -> Annotation {
     let profile = report.profile;
     let mut by_line: BTreeMap<Id, BTreeMap<u64, Cost>> = BTreeMap::new();
     let (mut by_address, mut whole) = (BTreeMap::<u64, Cost>::new(), 0);
@@ -74,58 +107,46 @@ fn annotate(report: &Report, function: Id, names: &Names, catalog: &Catalog, out
         add(by_address.entry(location.address).or_default(), depth == 0);
         whole += value;
     }
-    let (metric, all) = (report.metric_name(), profile.sum(report.metric, &report.cells));
-    writeln!(
-        out,
-        "{}: {} of {metric}, {:.1}% of all; percentages below are of this function's",
-        names.of(function),
-        report.amount(whole as f64),
-        percent(whole, all)
-    )?;
-    for (&file, costs) in &by_line {
-        writeln!(out, "\n  SELF%  TOTAL%  {}", printable(&profile.files[file as usize]))?;
-        listing(&source(&profile.files[file as usize], costs), whole, out)?;
-    }
-    let module = profile.functions[function as usize].module.map(|id| &profile.modules[id as usize]);
-    let Some(module) = module.filter(|module| module.path != crate::profile::KERNEL) else { return writeln!(out) };
-    let code = catalog.code_of(module.path.as_ref(), module.build_id.as_deref());
-    let remark = if code.is_some() {
-        ""
-    } else {
-        " (no file of this build was found, so there are no instructions; try --sysroot)"
+    let of_file = |(&file, costs): (&Id, _)| {
+        let path = &profile.files[file as usize];
+        Listing { title: printable(path).into(), rows: source(path, costs, margin) }
     };
-    writeln!(out, "\n  SELF%  TOTAL%  {}{remark}", printable(&module.path))?;
-    listing(&instructions(code, by_address), whole, out)?;
-    writeln!(out)
+    let module = profile.functions[function as usize].module.map(|id| &profile.modules[id as usize]);
+    let instructions = module.filter(|module| module.path != crate::profile::KERNEL).map(|module| {
+        let code = catalog.code_of(module.path.as_ref(), module.build_id.as_deref());
+        let remark =
+            code.map_or(" (no file of this build was found, so there are no instructions; try --sysroot)", |_| "");
+        Listing { title: format!("{}{remark}", printable(&module.path)), rows: instructions(code, by_address) }
+    });
+    Annotation { whole, sources: by_line.iter().map(of_file).collect(), instructions }
 }
 
-type Lines = Vec<(Cost, String)>;
-
 /// From a little before the first line with a cost to a little after the last. Without the file, just those lines.
-fn source(path: &str, costs: &BTreeMap<u64, Cost>) -> Lines {
+fn source(path: &str, costs: &BTreeMap<u64, Cost>, margin: u64) -> Vec<Row> {
     let mut bytes = Vec::new();
     let _ = crate::sys::fs::open_regular(path.as_ref()).and_then(|file| file.take(MAX_SOURCE).read_to_end(&mut bytes));
     let text = text::from_bytes(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes));
     let (first, last) = (costs.keys().next().copied().unwrap_or(0), costs.keys().next_back().copied().unwrap_or(0));
     if (text.lines().count() as u64) < last {
-        return costs.iter().map(|(line, &cost)| (cost, format!("{line:>6}  (the source is not here)"))).collect();
+        return costs
+            .iter()
+            .map(|(&number, &cost)| Row { cost, number, text: format!("{number:>6}  (the source is not here)") })
+            .collect();
     }
-    let shown = (1_u64..)
-        .zip(text.lines())
-        .filter(|(line, _)| (first.saturating_sub(CONTEXT as u64)..=last + CONTEXT as u64).contains(line));
+    let shown =
+        (1_u64..).zip(text.lines()).filter(|(line, _)| (first.saturating_sub(margin)..=last + margin).contains(line));
     shown
-        .map(|(line, text)| {
-            (
-                costs.get(&line).copied().unwrap_or_default(),
-                format!("{line:>6}  {}", text::fit(&printable(&text.replace('\t', "    ")), 200)),
-            )
+        .map(|(number, text)| Row {
+            cost: costs.get(&number).copied().unwrap_or_default(),
+            number,
+            text: format!("{number:>6}  {}", text::fit(&printable(&text.replace('\t', "    ")), 200)),
         })
         .collect()
 }
 
 /// The functions that the addresses lie in. An inlined function has several.
-fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>) -> Lines {
-    let (mut lines, cfi) = (Lines::new(), module.map(Cfi::new));
+fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>) -> Vec<Row> {
+    let (mut lines, cfi) = (Vec::new(), module.map(Cfi::new));
     while let Some((&address, &cost)) = costs.first_key_value() {
         let bounds = |module: &'static Module| -> Option<Range<u64>> {
             let by_go = || Some(module.go()?.function(Svma(address))?.range);
@@ -154,24 +175,26 @@ fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>)
                         printable(&crate::symbol::name::shorten(&crate::symbol::name::demangle(symbol.name())))
                     )
                 });
-                lines.push((cost, format!("{:>8x}  {text}{}", place.start, callee.unwrap_or_default())));
+                lines.push(Row {
+                    cost,
+                    number: place.start,
+                    text: format!("{:>8x}  {text}{}", place.start, callee.unwrap_or_default()),
+                });
             }
         }
         if costs.remove(&address).is_some() {
-            lines.push((cost, format!("{address:>8x}")));
+            lines.push(Row { cost, number: address, text: format!("{address:>8x}") });
         }
     }
     lines
 }
 
-fn listing(lines: &Lines, whole: u64, out: &mut dyn Write) -> io::Result<()> {
+fn listing(lines: &[Row], whole: u64, out: &mut dyn Write) -> io::Result<()> {
     let is_near_cost = |index: usize| {
-        lines[index.saturating_sub(CONTEXT)..lines.len().min(index + CONTEXT + 1)]
-            .iter()
-            .any(|(cost, _)| cost.total > 0)
+        lines[index.saturating_sub(CONTEXT)..lines.len().min(index + CONTEXT + 1)].iter().any(|row| row.cost.total > 0)
     };
     let share = |value| if value == 0 { String::new() } else { format!("{:.1}%", percent(value, whole)) };
-    for (index, (cost, text)) in lines.iter().enumerate() {
+    for (index, Row { cost, text, .. }) in lines.iter().enumerate() {
         if lines.len() <= WHOLE_LISTING || is_near_cost(index) {
             writeln!(out, "{:>7} {:>7}  {text}", share(cost.own), share(cost.total))?;
         } else if index == 0 || is_near_cost(index - 1) {

@@ -72,11 +72,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
             handle
         });
         let stack = *stacks.entry(span.cell).or_insert_with(|| {
-            let category = match profile.object_of(cell.state).map(|object| object.kind) {
-                None => usize::from(cell.state == State::QUEUED),
-                Some(kind) if kind.is_lock() => 2,
-                Some(kind) => 4 - usize::from(kind.is_io()),
-            };
+            let category = profile.activity(cell.state) as usize;
             // A sample has the category of its innermost frame.
             let functions: Vec<Id> = profile.lines_of(cell.stack).map(|line| line.function).collect();
             functions.iter().enumerate().rev().fold(None, |caller, (depth, &function)| {

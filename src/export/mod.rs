@@ -103,7 +103,12 @@ impl<'a> Report<'a> {
     }
 
     fn tree(&self, metrics: &[Id], by_line: bool) -> Tree {
-        Tree::new(self.profile, &self.cells, metrics, Shape { by_line, by_thread: self.choices.by_thread })
+        Tree::new(
+            self.profile,
+            &self.cells,
+            metrics,
+            Shape { by_line, by_thread: self.choices.by_thread, bottom_up: false },
+        )
     }
 
     fn whole_names(&self) -> Names {

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 /// How many seconds of history are kept.
 const HISTORY: usize = 300;
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Counter {
     pub name: String,
     /// Why it could not be had.

@@ -30,6 +30,8 @@ impl Side<'_> {
 #[derive(Default)]
 pub struct Change {
     pub name: String,
+    /// What it is in the later run, if it is there.
+    pub label: Option<Id>,
     /// In the base, and now.
     pub own: [f64; 2],
     pub total: [f64; 2],
@@ -45,6 +47,7 @@ pub fn changes(base: &Side, now: &Side, whole_names: bool) -> Vec<Change> {
             let is_merged = change.total[index] > 0.0 || row.label as usize >= side.profile.functions.len();
             change.name =
                 if is_merged { crate::text::printable(side.key(row.label)).into() } else { names.of(row.label).into() };
+            change.label = change.label.or((index == 1).then_some(row.label));
             change.own[index] += side.per_second(row.own);
             change.total[index] += side.per_second(row.total);
         }

@@ -9,6 +9,7 @@ pub mod growth;
 pub mod heap;
 pub mod locks;
 pub mod names;
+pub mod recent;
 pub mod record;
 pub mod select;
 pub mod series;
@@ -59,6 +60,7 @@ pub struct Line {
     pub line: Option<u32>,
 }
 
+#[derive(Clone)]
 pub struct Location {
     pub module: Option<Id>,
     pub address: u64,
@@ -75,7 +77,7 @@ pub struct Stack {
     pub location: Id,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Thread {
     pub pid: Tid,
     pub tid: Tid,
@@ -85,7 +87,10 @@ pub struct Thread {
     /// The cell that its time goes to, and the last that it went to.
     pub current: Option<usize>,
     pub last: Option<usize>,
-    /// Up to when that has been done.
+    /// Since when it has gone there, and when the thread was last found to have used a CPU.
+    pub since: u64,
+    pub ran_at: u64,
+    /// Up to when its time has been added.
     accrued_to: u64,
     span: Option<usize>,
 }
@@ -98,6 +103,7 @@ pub struct Cell {
 }
 
 /// A stretch of one thread's time.
+#[derive(Clone)]
 pub struct Span {
     pub cell: usize,
     pub time: Range<u64>,
@@ -111,7 +117,7 @@ pub struct Waiters {
     pub peak: u32,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Profile {
     pub run: Run,
     pub metrics: Vec<Metric>,
@@ -127,6 +133,7 @@ pub struct Profile {
     pub cells: Vec<Cell>,
     /// Kept only on request, because it grows with time.
     pub timeline: Option<Vec<Span>>,
+    recent: Option<recent::Recent>,
     pub deadlocks: Vec<Vec<Stuck>>,
     pub notes: Vec<String>,
     pub lost_samples: u64,
@@ -327,6 +334,9 @@ impl Profile {
             Record::Count(counter, thread, value, is_scaled) => {
                 check(has(&self.counters, counter) && thread.is_none_or(|thread| has(&self.threads, thread)))?;
                 let value = if self.is_in_window() { value } else { 0 };
+                if let Some(thread) = thread.filter(|_| value > 0) {
+                    self.threads[thread as usize].ran_at = self.clock;
+                }
                 self.counters[counter as usize].add(thread, value, is_scaled, self.clock);
             }
             Record::Resident(bytes) if self.is_in_window() => self.resident.add(self.clock, bytes),
@@ -352,6 +362,9 @@ impl Profile {
 
     fn add_sample(&mut self, metric: Id, cell: usize, value: u64, at: u64) {
         self.add(&[metric], cell, value);
+        if let Some(recent) = &mut self.recent {
+            recent.add(cell, Some(metric), value, at);
+        }
         if let Some(timeline) = &mut self.timeline {
             timeline.push(Span { cell, time: at..at, sample: Some((metric, value.min(MAX_TOTAL))) });
         }
@@ -411,6 +424,13 @@ impl Profile {
     fn enter(&mut self, index: usize, at: u64, cell: Option<usize>) {
         self.accrue(index, at);
         let thread = &mut self.threads[index];
+        if let Some((recent, cell)) =
+            self.recent.as_mut().zip(thread.current).filter(|_| thread.since < self.window.end)
+        {
+            let end = thread.accrued_to.min(self.window.end);
+            recent.add(cell, None, end - thread.since, end);
+        }
+        thread.since = at.max(thread.accrued_to);
         let object_of = |cell: Option<usize>| self.cells[cell?].state.object();
         if let Some(left) = object_of(thread.current) {
             self.waiters[left as usize].now -= 1;

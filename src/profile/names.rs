@@ -63,16 +63,21 @@ impl Names {
 
     /// The few innermost calls that are the program's own: "transfer at bank.c:41 < worker at bank.c:60".
     pub fn gist(&self, profile: &Profile, stack: Id, calls: usize) -> String {
-        let is_own = |line: &&Line| {
-            let function = &profile.functions[line.function as usize];
-            let module = profile.module_path(function.module).unwrap_or_default();
-            // An offset in a stripped library says less than the program's call into it.
-            let says_something = function.is_named || !module.contains(".so");
-            says_something && !name::is_runtime(&function.name, profile.file(line.file).unwrap_or_default(), module)
-        };
+        let is_own = |line: &&Line| profile.is_own(line);
         let own: Vec<&Line> = profile.lines_of(stack).take(256).filter(is_own).take(calls).collect();
         let shown = if own.is_empty() { profile.lines_of(stack).take(calls).collect() } else { own };
         shown.iter().map(|line| self.line(profile, line)).collect::<Vec<_>>().join(" < ")
+    }
+}
+
+impl Profile {
+    /// Whether a call is in the program's own code, as against a language's runtime or its locks.
+    pub fn is_own(&self, line: &Line) -> bool {
+        let function = &self.functions[line.function as usize];
+        let module = self.module_path(function.module).unwrap_or_default();
+        // An offset in a stripped library says less than the program's call into it.
+        let says_something = function.is_named || !module.contains(".so");
+        says_something && !name::is_runtime(&function.name, self.file(line.file).unwrap_or_default(), module)
     }
 }
 

@@ -5,6 +5,8 @@ use super::{Id, Line, Profile};
 use rustc_hash::FxHashMap;
 
 pub const ROOT: usize = 0;
+/// Stacks share few of their inner ends, so a tree that starts from those is cut at this depth.
+const BOTTOM_UP_DEPTH: usize = 128;
 
 #[derive(Clone, Copy, Default)]
 pub struct Shape {
@@ -12,6 +14,8 @@ pub struct Shape {
     pub by_line: bool,
     /// Each thread is a node below the root.
     pub by_thread: bool,
+    /// The innermost functions are below the root, and their callers below them.
+    pub bottom_up: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
@@ -61,7 +65,11 @@ impl Tree {
                 false => ROOT,
             };
             let mut node = base;
-            for stack in std::iter::successors(Some(cell.stack), |&id| profile.stacks[id as usize].caller) {
+            for line in profile.lines_of(cell.stack).take(if shape.bottom_up { BOTTOM_UP_DEPTH } else { 0 }) {
+                node = tree.node(&mut ids, Node { parent: node, label: line.function, ..Node::default() });
+            }
+            let innermost = Some(cell.stack).filter(|_| !shape.bottom_up);
+            for stack in std::iter::successors(innermost, |&id| profile.stacks[id as usize].caller) {
                 if let Some(&known) = node_of_stack.get(&(base, stack)) {
                     node = known;
                     break;
@@ -113,6 +121,14 @@ impl Tree {
     /// Orders each node's children.
     pub fn sort_by_key<K: Ord>(&mut self, key: impl Fn(&Node) -> K) {
         self.children.iter_mut().for_each(|children| children.sort_by_key(|&child| key(&self.nodes[child])));
+    }
+
+    /// Puts the child with the highest total of the first metric first.
+    pub fn sort_by_total(&mut self) {
+        let (total, width) = (&self.total, self.width);
+        self.children
+            .iter_mut()
+            .for_each(|children| children.sort_by_key(|&child| std::cmp::Reverse(total[child * width])));
     }
 
     /// Every node but the root, depth first. It does not recurse, since a stack may be a million frames deep.

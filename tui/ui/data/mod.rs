@@ -1,0 +1,30 @@
+//! What the views show, worked out from a copy of the profile on a thread of its own.
+//!
+//! The thread that draws never touches the live profile and never sums it up, so a key is answered at once however
+//! large the profile is. Until the new figures come, it shows the old ones.
+
+pub mod detail;
+pub mod findings;
+pub mod summary;
+mod worker;
+
+pub use worker::{Source, Worker};
+
+use detail::{Detail, Subject};
+use std::sync::Arc;
+use summary::{Scope, Summary};
+
+#[derive(Clone, PartialEq)]
+pub struct Query {
+    pub scope: Scope,
+    pub subject: Option<Subject>,
+    /// The profile is not looked at anew.
+    pub is_paused: bool,
+}
+
+#[derive(Clone)]
+pub struct Data {
+    pub query: Query,
+    pub summary: Arc<Summary>,
+    pub detail: Arc<Detail>,
+}
