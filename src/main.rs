@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 const PROGRAM: &str = "rstack";
 const DEADLOCK: u8 = 3;
 
-/// Show what every thread of a live process is doing and waiting for, without disturbing it.
+/// Show what every thread of a live process is doing and waiting for, without disturbing it, or read a core file.
 #[derive(Parser)]
 #[command(name = PROGRAM, version)]
 #[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock.")]

@@ -143,6 +143,12 @@ impl Capturer {
         }
     }
 
+    /// Turns [`Settings::all_registers`] on, also for the threads that have not moved since they were captured.
+    pub fn learn_all_registers(&mut self) {
+        self.settings.all_registers = true;
+        self.threads.values_mut().for_each(|thread| thread.resting = None);
+    }
+
     /// Keeps the threads that are stopped from now on stopped, until [`Capturer::release`].
     pub fn hold(&mut self) {
         self.holding = true;

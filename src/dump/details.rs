@@ -45,8 +45,13 @@ impl Options {
 }
 
 impl Dumper {
-    /// `materials` go with `threads`, one each.
-    pub(super) fn add_details(&mut self, process: &Arc<Process>, threads: &mut [Thread], materials: &[Material]) {
+    /// `materials` go with `threads`, one each. It may return a warning.
+    pub(super) fn add_details(
+        &mut self,
+        process: &Arc<Process>,
+        threads: &mut [Thread],
+        materials: &[Material],
+    ) -> Option<String> {
         if self.options.stack_usage {
             let (mappings, limit) = (process.mappings().unwrap_or_default(), process.stack_limit());
             for (thread, Material { stack, .. }) in threads.iter_mut().zip(materials) {
@@ -73,6 +78,7 @@ impl Dumper {
                 thread.details.variables = variables;
             }
         }
+        inspector?.warning(materials.iter().flat_map(|material| &material.stack.frames))
     }
 
     pub(super) fn print_expressions(&mut self, process: &Arc<Process>, errors: &mut Vec<Error>) -> Vec<Printed> {
@@ -92,7 +98,7 @@ impl Dumper {
 }
 
 fn all_of(calls: &mut [Variables]) -> impl Iterator<Item = &mut Variable> {
-    calls.iter_mut().flat_map(|call| call.arguments.iter_mut().chain(&mut call.locals).flatten())
+    calls.iter_mut().flat_map(|call| call.arguments.iter_mut().chain(&mut call.locals))
 }
 
 /// Whether the thread is blocked where it was, with the same stack. Its pointers then mean now what they meant then.

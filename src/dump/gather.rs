@@ -32,9 +32,14 @@ pub fn gather(
     let _signals = Blocked::while_tracing();
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
     capture::trace(process.pid(), move |lifeline| {
-        let mut round = Round { capturer: Capturer::new(settings, catalog, lifeline), captures: FxHashMap::default() };
+        // A sleeper is stopped once at most, so only in the round that counts.
+        let at_first = Settings { all_registers: settings.all_registers && !consistent, ..settings };
+        let mut round = Round { capturer: Capturer::new(at_first, catalog, lifeline), captures: FxHashMap::default() };
         tids.iter().for_each(|&tid| round.capturer.follow(&process, tid, true));
         round.look_at(&tids, None);
+        if settings.all_registers {
+            round.capturer.learn_all_registers();
+        }
         // The first round has loaded all that unwinding needs, so the second holds the threads only briefly.
         let is_consistent = consistent.then(|| round.hold_still(&tids));
         Gathered {

@@ -47,8 +47,8 @@ impl<'a> Frame<'a> {
             guessed: frame.guessed,
             signal: frame.is_signal,
             shared_with,
-            args: variables.map(|variables| variables.arguments.as_deref().unwrap_or_default()),
-            locals: variables.map(|variables| variables.locals.as_deref().unwrap_or_default()),
+            args: variables.map(|variables| &variables.arguments[..]),
+            locals: variables.map(|variables| &variables.locals[..]),
             stack_bytes: has_usage.then_some(stack_bytes),
         }
     }
@@ -129,9 +129,13 @@ fn hex(number: u64) -> String {
 }
 
 fn thread(thread: &Thread, has_usage: bool) -> ThreadJson<'_> {
+    let no_variables = (!thread.details.variables.is_empty()).then_some(&[][..]);
     let kernel = thread.kernel.iter().map(|function| Frame {
         function: Some(function),
         module: Some("[kernel]"),
+        args: no_variables,
+        locals: no_variables,
+        stack_bytes: has_usage.then_some(None),
         ..Frame::default()
     });
     ThreadJson {

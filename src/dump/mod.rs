@@ -232,7 +232,7 @@ impl Dumper {
             .into_iter()
             .map(|capture| self.describe(numbers[&capture.tid], capture, &mut explainer))
             .unzip();
-        self.add_details(process, &mut threads, &materials);
+        warnings.extend(self.add_details(process, &mut threads, &materials));
         threads.sort_by_key(|thread| (process.fatal_signal_of(thread.tid).is_none(), thread.number));
         // A deadlock that a chosen thread is part of runs through threads that were not chosen.
         let mut known: FxHashSet<Tid> = numbers.into_keys().collect();

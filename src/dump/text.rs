@@ -201,7 +201,7 @@ impl<'a> Printer<'a> {
             }
             write!(self.out, "#{number:<2} {} in ", self.paint(DIM, format_args!("{:#018x}", line.frame.address)))?;
             self.frame(&line)?;
-            for local in line.variables.iter().filter_map(|variables| variables.locals.as_ref()).flatten() {
+            for local in line.variables.iter().flat_map(|variables| &variables.locals) {
                 writeln!(self.out, "        {}", self.variable(local, " = "))?;
             }
         }
@@ -243,7 +243,7 @@ impl<'a> Printer<'a> {
             None => "??".into(),
         });
         write!(self.out, "{}", self.paint(YELLOW, name))?;
-        let arguments = variables.iter().filter_map(|variables| variables.arguments.as_ref()).flatten();
+        let arguments = variables.iter().flat_map(|variables| &variables.arguments);
         let arguments = arguments.map(|argument| self.variable(argument, "=")).collect::<Vec<_>>().join(", ");
         match (call.at.file.as_ref().zip(call.at.line), frame.placed) {
             _ if frame.is_signal => {}

@@ -27,11 +27,11 @@ pub struct Variable {
     pub read_later: bool,
 }
 
-/// Those of one call. A list that was not wanted is `None`.
+/// Those of one call. A list that was not wanted is empty.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Variables {
-    pub arguments: Option<Vec<Variable>>,
-    pub locals: Option<Vec<Variable>>,
+    pub arguments: Vec<Variable>,
+    pub locals: Vec<Variable>,
 }
 
 impl<'a> Inspector<'a> {
@@ -50,22 +50,40 @@ impl<'a> Inspector<'a> {
             let context = Context::of_frame(frames, &recovered, index).filter(|_| !frame.is_signal);
             let found = context.and_then(|context| Some((context, self.function_as_named(context, resolved)?)));
             for (level, call) in resolved.calls.iter().enumerate() {
-                let mut list = |is_wanted: bool, is_arguments: bool| {
-                    let Some((context, function)) = found.as_ref().filter(|_| is_wanted) else {
-                        return is_wanted.then(Vec::new);
+                let variables = found.as_ref().map(|(context, function)| {
+                    let mut list = |is_wanted: bool, list: &[Declared], limits| {
+                        list.iter()
+                            .filter(|_| is_wanted)
+                            .map(|declared| self.show(declared, function, call, *context, limits))
+                            .collect()
                     };
                     let scope = &function.scopes[level];
-                    let (list, limits) = if is_arguments {
-                        (&scope.arguments, Limits::ARGUMENT)
-                    } else {
-                        (&scope.locals, Limits::LOCAL)
-                    };
-                    Some(list.iter().map(|declared| self.show(declared, function, call, *context, limits)).collect())
-                };
-                all.push(Variables { arguments: list(wanted.arguments, true), locals: list(wanted.locals, false) });
+                    Variables {
+                        arguments: list(wanted.arguments, &scope.arguments, Limits::ARGUMENT),
+                        locals: list(wanted.locals, &scope.locals, Limits::LOCAL),
+                    }
+                });
+                all.push(variables.unwrap_or_default());
             }
         }
         all
+    }
+
+    /// Says so if the program has frames among these, and none of them can have variables.
+    pub fn warning<'f>(&mut self, frames: impl Iterator<Item = &'f Frame>) -> Option<String> {
+        let program = self.program()?;
+        let mut addresses = frames.filter(|frame| frame.placed == Some(program)).filter_map(Frame::svma).peekable();
+        addresses.peek()?;
+        // Debug information that is only for lines names functions too, but gives them no frame base.
+        let is_described = |address| {
+            let function = self.known.functions.at(self.symbols, program.module, address);
+            function.is_some_and(|function| function.die.attribute(dw::DW_AT_frame_base).is_some())
+        };
+        let why = match program.module.go() {
+            Some(_) => "Go's cannot be read",
+            None => "that takes full debug information (-g, or `debug = true` in Cargo)",
+        };
+        (!addresses.any(is_described)).then(|| format!("no variables are shown for {}: {why}", program.module.name))
     }
 
     pub(super) fn function(&mut self, context: Context) -> Option<Rc<Function>> {

@@ -52,8 +52,7 @@ impl Inspector<'_> {
     /// It is looked for in the program, then in the libraries whose symbols have the name. Where none of them
     /// describes it, a declaration in the program gives its type and the symbol its address.
     pub(super) fn global(&mut self, name: &Name) -> Result<(Value, bool), Failure> {
-        let space = &mut self.memory.space;
-        let program = space.process().entry().and_then(|entry| space.module_at(entry));
+        let program = self.program();
         let mut found = program.map(|program| self.candidates(program, Sort::Variable, name)).unwrap_or_default();
         let mut holders = if found.is_empty() { self.memory.space.modules() } else { Vec::new() };
         let is_it = |mangled: &[u8]| name.is_end_of(name::demangle(mangled).split('.').next().unwrap_or_default());
@@ -91,6 +90,7 @@ impl Inspector<'_> {
         let remedy = "build it with -g, install its debug package, or give --debuginfo-path DIR";
         let scoped = &name.scoped;
         match (undescribed, bare_program) {
+            _ if program.is_some_and(|program| program.module.go().is_some()) => "Go's variables cannot be read".into(),
             (Some(module), _) => format!("`{scoped}` is in {}, which has no debug information; {remedy}", module.name),
             (_, Some(module)) => {
                 format!("`{scoped}` was not found, and {} has no debug information; {remedy}", module.name)

@@ -22,7 +22,7 @@ pub use evaluate::Failure;
 pub use frames::{Variable, Variables, Wanted};
 
 use crate::capture::Snapshot;
-use crate::module::{AddressSpace, Catalog};
+use crate::module::{AddressSpace, Catalog, Placed};
 use crate::symbol::Symbolizer;
 use crate::target::Process;
 use crate::unwind::Unwinder;
@@ -55,6 +55,12 @@ impl<'a> Inspector<'a> {
         symbols: &'a mut Symbolizer,
     ) -> Inspector<'a> {
         Inspector { known, symbols, memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))) }
+    }
+
+    /// The main program, as opposed to its libraries.
+    fn program(&mut self) -> Option<Placed> {
+        let space = &mut self.memory.space;
+        space.module_at(space.process().entry()?)
     }
 
     fn snapshot(&self) -> Option<&'a Snapshot> {

@@ -183,8 +183,14 @@ impl Types {
         };
         let mut ranges = die.children();
         ranges.retain(|child| child.tag() == dw::DW_TAG_subrange_type);
-        let element = self.within(type_of(die).as_ref(), layers.saturating_sub(ranges.len()));
-        ranges.iter().take(layers).rev().map(length).fold(element, Type::array)
+        let element = self.within(type_of(die).as_ref(), layers);
+        let inner = std::iter::successors(Some(&element), |of| {
+            if let Kind::Array { element, .. } = &of.kind { Some(element) } else { None }
+        });
+        if inner.count() + ranges.len() > MAX_LAYERS {
+            return Type::unnamed(Kind::Opaque, None);
+        }
+        ranges.iter().rev().map(length).fold(element, Type::array)
     }
 }
 

@@ -224,6 +224,21 @@ fn a_huge_core_is_not_read_into_memory() {
 }
 
 #[test]
+fn more_segments_than_the_header_can_count() {
+    let target = start(c_program("gcc -O2"), "").settled(0);
+    let (_directory, core) = gcore(target.pid());
+    let (before, mut bytes) = (read(&core, "").ok().stdout, fs::read(&core).unwrap());
+    // `e_phnum` moves to `sh_info` of a first section, which `e_shoff` leads to.
+    let (mut section, end) = ([0; 64], bytes.len() as u64);
+    section[44..46].copy_from_slice(&bytes[56..58]);
+    bytes[56..58].fill(0xff);
+    bytes[40..48].copy_from_slice(&end.to_le_bytes());
+    fs::write(&core, [&bytes[..], &section].concat()).unwrap();
+    assert_has(&before, " in scalars ");
+    assert_eq!(read(&core, "").ok().stdout, before);
+}
+
+#[test]
 fn what_is_no_core_says_what_it_is() {
     let target = start(fixture("cores/crash.c"), "").settled(1);
     let (directory, core) = gcore(target.pid());

@@ -91,3 +91,31 @@ fn threads_with_different_values_are_not_grouped() {
     let text = rstack(&format!("-g --args --thread alike {target}")).ok().stdout;
     assert!(text.contains("alike (argument=0x1)") && text.contains("alike (argument=0x2)"), "{text}");
 }
+
+#[test]
+fn our_own_stops_do_not_make_a_thread_move() {
+    let target = start(super::c_program("gcc -O2"), "").settled(0);
+    for options in ["--args", "--args --consistent", "--registers --kernel"] {
+        // On a busy machine it can be preempted on its way back to sleep, which is a run too.
+        let (output, worker) = eventually("it is found stuck", || {
+            let output = rstack(&format!("-j {options} --repeat 2 --interval 20ms {target}")).ok();
+            let last: serde_json::Value = serde_json::from_str(output.stdout.lines().last().unwrap()).unwrap();
+            let worker = named(&last["processes"][0]["threads"], "worker").clone();
+            (worker["stuck"] == true).then_some((output, worker))
+        });
+        assert!(worker["stopped_us"] != 0 && worker["wait"]["kind"] == "signal", "{worker}");
+        let has_kernel_frames = options.contains("--kernel") && !output.stderr.contains("no kernel frames");
+        assert_eq!(worker["frames"][0]["module"] == "[kernel]", has_kernel_frames);
+    }
+}
+
+#[test]
+fn a_program_without_variables_gets_a_warning() {
+    for (build, is_warned) in [("gcc -O2 -s", true), ("gcc -O2", false)] {
+        let target = start(super::c_program(build), "").settled(0);
+        let output = rstack(&format!("--args {target}")).ok();
+        assert_eq!(output.stderr.contains("no variables are shown for "), is_warned, "{}", output.stderr);
+    }
+    let target = start(built_by("clang -O2 -gline-tables-only -pthread $F/values/values.c -o fixture"), "").settled(0);
+    assert_has(&rstack(&format!("--locals {target}")).ok().stderr, "that takes full debug information");
+}
