@@ -75,15 +75,14 @@ impl<'a> Inspector<'a> {
         let mut addresses = frames.filter(|frame| frame.placed == Some(program)).filter_map(Frame::svma).peekable();
         addresses.peek()?;
         // Debug information that is only for lines names functions too, but gives them no frame base.
-        let is_described = |address| {
-            let function = self.known.functions.at(self.symbols, program.module, address);
-            function.is_some_and(|function| function.die.attribute(dw::DW_AT_frame_base).is_some())
-        };
+        let functions = addresses.filter_map(|address| self.known.functions.at(self.symbols, program.module, address));
+        let has_base = functions.map(|function| function.die.attribute(dw::DW_AT_frame_base).is_some()).max();
+        let is_described = has_base.unwrap_or_else(|| self.symbols.has_debug_info(program.module));
         let why = match program.module.go() {
             Some(_) => "Go's cannot be read",
             None => "that takes full debug information (-g, or `debug = true` in Cargo)",
         };
-        (!addresses.any(is_described)).then(|| format!("no variables are shown for {}: {why}", program.module.name))
+        (!is_described).then(|| format!("no variables are shown for {}: {why}", program.module.name))
     }
 
     pub(super) fn function(&mut self, context: Context) -> Option<Rc<Function>> {

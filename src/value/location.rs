@@ -14,6 +14,8 @@ use gimli::{
 };
 use std::rc::Rc;
 
+type Slice<'e> = gimli::EndianSlice<'e, gimli::LittleEndian>;
+
 const MAX_OPERATIONS: u32 = 1000;
 /// How many expressions one variable may need: its pieces, its frame's base, and the callers' for entry values.
 const MAX_EXPRESSIONS: u32 = 512;
@@ -132,11 +134,14 @@ impl Locator<'_, '_> {
     /// An attribute whose expression stands for a number, and not for a place.
     pub fn computed(&mut self, die: &Die, name: DwAt, context: Context) -> Result<u64, Missing> {
         let expression = die.expression(name, context.instruction()).ok_or(Missing::OptimizedOut)?;
-        let place = match self.evaluate(die, expression, context)? {
-            // What is left on the stack may be a float, which is no address.
-            (_, Some(value)) => place_of_value(value),
-            (location, None) => self.place_at(location, context)?,
-        };
+        let mut operations = expression.operations(die.unit().encoding());
+        let last = std::iter::from_fn(|| operations.next().ok()?).last();
+        // gimli takes what is left on the stack for an address, and refuses a float, unless told that it is a value.
+        let is_told =
+            matches!(last, Some(Operation::Register { .. } | Operation::StackValue | Operation::ImplicitValue { .. }));
+        let code = [&expression.0[..], if is_told { &[] } else { &[dw::DW_OP_stack_value.0] }].concat();
+        let location = self.evaluate(die, Expression(Slice::new(&code, gimli::LittleEndian)), context)?;
+        let place = self.place_at(location, context)?;
         let width = if let Place::Bits(bits, _) = &place { bits.len().min(64) } else { 64 };
         Ok(self.inspector.bits(&place, 0, width as u64)? as u64)
     }
@@ -166,11 +171,11 @@ impl Locator<'_, '_> {
         if narrows_stack_address(die, expression) {
             return Err(Missing::OptimizedOut);
         }
-        let (location, _) = self.evaluate(die, expression, context)?;
+        let location = self.evaluate(die, expression, context)?;
         self.place_at(location, context)
     }
 
-    fn place_at(&mut self, location: Location<Bytes>, context: Context) -> Result<Place, Missing> {
+    fn place_at(&mut self, location: Location<Slice>, context: Context) -> Result<Place, Missing> {
         match location {
             Location::Address { address } => Ok(Place::Memory(address)),
             Location::Register { .. } if context.tail_calls_back > 0 => Err(Missing::OptimizedOut),
@@ -220,13 +225,13 @@ impl Locator<'_, '_> {
         Some(registers)
     }
 
-    /// The location that an expression without pieces gives, and the value that it left on its stack if it did.
-    fn evaluate(
+    /// The location that an expression without pieces gives.
+    fn evaluate<'e>(
         &mut self,
         die: &Die,
-        expression: Expression<Bytes>,
+        expression: Expression<Slice<'e>>,
         context: Context,
-    ) -> Result<(Location<Bytes>, Option<gimli::Value>), Missing> {
+    ) -> Result<Location<Slice<'e>>, Missing> {
         use EvaluationResult::*;
         self.left = self.left.checked_sub(1).filter(|_| context.nesting < MAX_NESTING).ok_or(Missing::OptimizedOut)?;
         let context = Context { nesting: context.nesting + 1, ..context };
@@ -279,7 +284,7 @@ impl Locator<'_, '_> {
             };
         }
         match evaluation.as_result() {
-            [only] => Ok((only.location, evaluation.value_result())),
+            [only] => Ok(only.location),
             _ => Err(Missing::OptimizedOut),
         }
     }
@@ -301,7 +306,7 @@ impl Locator<'_, '_> {
 }
 
 /// The register that an expression consists of, and the type that it is read as.
-pub fn only_register(die: &Die, expression: Expression<Bytes>) -> Option<(Register, UnitOffset)> {
+pub fn only_register(die: &Die, expression: Expression<Slice>) -> Option<(Register, UnitOffset)> {
     let mut operations = expression.operations(die.unit().encoding());
     match (operations.next().ok()??, operations.next().ok()?) {
         (Operation::Register { register }, None) => Some((register, UnitOffset(0))),
@@ -326,7 +331,7 @@ fn value_type(die: &Die, offset: UnitOffset) -> Result<ValueType, Missing> {
 fn typed(die: &Die, base_type: UnitOffset, bits: u128) -> Result<gimli::Value, Missing> {
     match value_type(die, base_type)? {
         ValueType::Generic => Ok(gimli::Value::Generic(bits as u64)),
-        other => gimli::Value::parse(other, gimli::EndianSlice::new(&bits.to_le_bytes(), gimli::LittleEndian))
+        other => gimli::Value::parse(other, Slice::new(&bits.to_le_bytes(), gimli::LittleEndian))
             .map_err(|_| Missing::OptimizedOut),
     }
 }

@@ -109,7 +109,10 @@ fn names_across_files_and_libraries() {
                   gcc -O2 -g -c -DSECOND -x c - -I$F/values -o second.o < $F/values/linked.c
                   gcc -O2 -g $F/values/linked.c second.o -L. -llinked -Wl,-rpath,$PWD -o fixture";
     let target = start(built_by(script), "");
-    assert_prints(&target, "copied = 2\nin_library = 30\n'liblinked.so'::in_library = 30\n'linked.c'::twin = 10\nhandle->secret = 44");
+    assert_prints(
+        &target,
+        "copied = 2\nin_library = 30\n'liblinked.so'::in_library = 30\n'linked.c'::twin = 10\nhandle->secret = 44",
+    );
     // Without the library's debug information, the program's declaration serves.
     let bare = start(built_by(&format!("{script}; strip liblinked.so")), "");
     assert_prints(&bare, "copied = 2");

@@ -191,6 +191,7 @@ print('ready', flush=True); sys.stdin.read()";
     if possible(!version.stderr.contains("no debug information"), "a python3 with debug information") {
         assert_has(&version.ok().stdout, " \"list\"\n");
         compare("python3", &target);
+        assert!(!rstack(&format!("--args {target}")).ok().stderr.contains("no variables are shown"));
     }
 }
 

@@ -38,6 +38,7 @@ fn a_callers_word_counts_only_by_the_one_way_from_its_call() {
     let target = start(fixture("values/moments.c"), "").settled(0);
     assert_values(named(&dump(format!("--args {target}"))["threads"], "bouncing"), "ping depth = <optimized out>");
     assert_values(named(&dump(format!("--args {target}"))["threads"], "forking"), "joined number = <optimized out>");
+    assert_values(named(&dump(format!("--args {target}"))["threads"], "floating"), "given_float ratio = 2.25");
     let target = start(super::c_program("gcc -O2"), "").settled(0);
     assert_values(named(&dump(format!("--args {target}"))["threads"], "worker"), "after_tail_call changed = 107");
 }
