@@ -1,11 +1,26 @@
 CARGO ?= cargo
+PREFIX ?= /usr/local
+BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 TOOLS := target/tools
 SCRIPTS_JS := src/export/flamegraph.js fixtures/stacks/hot.js
 
-.PHONY: build demo test lint bench soak fuzz check-install clean
+.PHONY: build install uninstall demo test lint bench soak fuzz check-install clean
 
 build:
 	$(CARGO) build --release --locked
+
+# Each entry is a kind for --generate, and where it goes below PREFIX/share, with % for the program.
+GENERATED := man:man/man1/%.1 bash:bash-completion/completions/% zsh:zsh/site-functions/_% fish:fish/vendor_completions.d/%.fish
+each_file = set -e; root="$(DESTDIR)$(PREFIX)"; for program in rstack rtop; do $(1); for entry in $(GENERATED); do \
+	file="$$root/share/$$(echo "$${entry\#*:}" | sed "s/%/$$program/")"; $(2); done; done
+
+# Under sudo there is often no cargo, and then it installs what `make` has built.
+install: $(if $(shell command -v $(CARGO)),build)
+	$(call each_file,install -D "$(BUILT)/$$program" "$$root/bin/$$program",\
+		"$(BUILT)/$$program" --generate "$${entry%%:*}" >"$(BUILT)/generated"; install -D -m 644 "$(BUILT)/generated" "$$file"; rm "$(BUILT)/generated")
+
+uninstall:
+	$(call each_file,rm -f "$$root/bin/$$program",rm -f "$$file")
 
 # The demo lets the descendants of this shell attach, which is what Yama asks for.
 demo: build

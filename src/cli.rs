@@ -4,7 +4,7 @@ use crate::module::Catalog;
 use crate::module::debug_file::Search;
 use crate::module::debuginfod::{Debuginfod, Progress};
 use crate::sys::Tid;
-use crate::{Error, Result, text};
+use crate::{Error, Result, manual, text};
 use regex::Regex;
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::path::PathBuf;
@@ -105,7 +105,15 @@ fn split_unit(text: &str) -> (Option<f64>, &str) {
 
 /// Parses the arguments, or exits. Wrong usage gets one line.
 pub fn parse<T: clap::Parser>(program: &str) -> T {
-    T::try_parse().unwrap_or_else(|error| {
+    let command = || manual::with_option(T::command());
+    let parsed = command().try_get_matches().and_then(|matches| match manual::asked_for(&matches) {
+        Some(kind) => {
+            let printed = print(|out| manual::write(kind, command(), out));
+            std::process::exit(printed.map_err(|error| tell(program, error)).map_or(FAILED.into(), |_| 0))
+        }
+        None => T::from_arg_matches(&matches),
+    });
+    parsed.unwrap_or_else(|error| {
         if !error.use_stderr() {
             error.exit();
         }

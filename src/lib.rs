@@ -9,6 +9,7 @@ pub mod dump;
 mod error;
 pub mod export;
 pub mod heap;
+mod manual;
 pub mod module;
 pub mod profile;
 pub mod recording;

@@ -41,6 +41,18 @@ pub fn cost() {
     println!("  {:<24} {theirs:>7.1} ns   exact tracking takes {:.2}x of that", "heaptrack", exact / theirs);
 }
 
+pub fn pause() {
+    println!("The pause of --leaks, as the target's own clock sees it");
+    for (blocks, size) in [(1 << 10, 1 << 20), (1 << 20, 1 << 10), (4 << 20, 64)] {
+        let mut target = start(fixture("heap/holder.c"), &format!("{blocks} {size}"));
+        let tool = heap::track(&target, "--leaks --export json=-");
+        target.ask();
+        let (profile, [longest, _]) = (heap::end(tool).json(), target.ask());
+        assert_eq!(number(&profile["totals"]["leaked_space"]), f64::from(size), "the one lost block was not found");
+        println!("  {blocks:>8} live blocks of {size:>8} bytes: {:>6.0} ms", longest / 1e3);
+    }
+}
+
 pub fn soak() {
     let (mut random, directory) = (seeded(), scratch());
     let (redis, port) = servers::redis(directory.path());

@@ -4,18 +4,26 @@
 pub mod harness;
 
 mod allocations;
+mod dumps;
 mod growth;
+mod keys;
 mod roots;
+mod sampling;
 mod soak;
-mod speed;
+
+/// For `fixtures/parked.c`: the threads, and the depth that gives each 25 frames.
+const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 7] = [
-    ("dumps", speed::dumps, true),
-    ("sampling", speed::sampling, true),
+const PARTS: [(&str, fn(), bool); 10] = [
+    ("dumps", dumps::run, true),
+    ("sampling", sampling::own_cost, true),
+    ("target", sampling::cost_to_the_target, true),
+    ("keys", keys::run, true),
     ("roots", roots::run, true),
     ("growth", growth::run, true),
     ("heap", allocations::cost, true),
+    ("leaks", allocations::pause, true),
     ("soak", soak::run, false),
     ("heap-soak", allocations::soak, false),
 ];

@@ -112,15 +112,9 @@ fn rustc(directory: &Path) {
     )
     };
     std::fs::write(directory.join("large.rs"), (0..400).map(item).collect::<String>()).unwrap();
-    let compiler = format!("{}/bin/rustc", shell(directory, "rustc --print sysroot").trim());
-    let compiling = spawn(
-        attachable(&compiler).args(["-O", "--crate-type=lib", "-Ccodegen-units=2", "large.rs"]).current_dir(directory),
-    );
+    let compiling = spawn(servers::rustc(directory).args(["-O", "--crate-type=lib", "-Ccodegen-units=2", "large.rs"]));
     compiling.thread_named("rustc");
     report("rustc", &[compiling.pid()]);
     drop(compiling);
-    let waiting = spawn(attachable(&compiler).arg("-").current_dir(directory));
-    until("it has started its threads", || threads_of(waiting.pid()).len() > 1);
-    settle(waiting.pid(), 0);
-    against_gdb(waiting.pid());
+    against_gdb(servers::waiting_rustc(directory).pid());
 }

@@ -3,7 +3,6 @@
 //! Events are opened for each thread once it is seen to run, so that thousands of sleeping threads cost nothing.
 
 pub mod event;
-pub mod late;
 mod samples;
 mod tally;
 mod watcher;

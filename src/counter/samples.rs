@@ -1,12 +1,11 @@
 //! Samples from the kernel's ring: the registers and the top of the stack at an event, unwound like any other.
 
 use super::event::{FREQUENCY, Granted};
-use super::late::LateUnwinder;
 use crate::arch::{self, Registers};
 use crate::module::AddressSpace;
 use crate::sys::Tid;
 use crate::sys::perf::{Ring, bindings as perf};
-use crate::unwind::{End, Memory, Stack};
+use crate::unwind::{End, LateUnwinder, Memory, Stack};
 use std::io;
 
 /// How much of the stack the kernel copies. A deeper stack is cut.

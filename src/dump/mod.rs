@@ -340,7 +340,7 @@ impl Dumper {
     }
 }
 
-/// One thread's stack as it is now, with arguments, as the lines that `rstack --args` prints below a thread's title.
+/// One thread's stack as it is now, with arguments, as `rstack --args` prints it but without addresses.
 ///
 /// The lines are inert text. It stops the thread for a moment where `--args` would, and may take as long as reading
 /// the debug information does.
@@ -357,6 +357,6 @@ pub fn frames_with_arguments(process: &Arc<Process>, tid: Tid, catalog: &Arc<Cat
         return Err(error);
     }
     let (thread, mut out) = (dump.thread(tid).ok_or(Error::Exited(tid))?, Vec::new());
-    text::Printer::new(&mut out, &dump, false).stack(thread).map_err(Error::io("cannot write a stack"))?;
+    text::Printer::new(&mut out, &dump, false).stack(thread, false).map_err(Error::io("cannot write a stack"))?;
     Ok(String::from_utf8_lossy(&out).lines().map(str::to_owned).collect())
 }

@@ -111,7 +111,7 @@ impl<'a> Printer<'a> {
             }
             self.usage(group[0])?;
             self.registers(group[0])?;
-            self.stack(group[0])?;
+            self.stack(group[0], true)?;
         }
         Ok(())
     }
@@ -180,7 +180,7 @@ impl<'a> Printer<'a> {
         Ok(())
     }
 
-    pub(super) fn stack(&mut self, thread: &Thread) -> Result<()> {
+    pub(super) fn stack(&mut self, thread: &Thread, with_addresses: bool) -> Result<()> {
         for (number, function) in thread.kernel.iter().enumerate() {
             writeln!(
                 self.out,
@@ -199,7 +199,10 @@ impl<'a> Printer<'a> {
                 self.fold(&fold, number, bytes)?;
                 continue;
             }
-            write!(self.out, "#{number:<2} {} in ", self.paint(DIM, format_args!("{:#018x}", line.frame.address)))?;
+            write!(self.out, "#{number:<2} ")?;
+            if with_addresses {
+                write!(self.out, "{} in ", self.paint(DIM, format_args!("{:#018x}", line.frame.address)))?;
+            }
             self.frame(&line)?;
             for local in line.variables.iter().flat_map(|variables| &variables.locals) {
                 writeln!(self.out, "        {}", self.variable(local, " = "))?;

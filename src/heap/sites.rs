@@ -6,9 +6,8 @@
 use super::channel::Entry;
 use super::functions::FUNCTIONS;
 use super::{Report, exports};
-use crate::counter::late::LateUnwinder;
 use crate::module::{AddressSpace, Placed};
-use crate::unwind::{End, Memory, Stack};
+use crate::unwind::{End, LateUnwinder, Memory, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 use std::ops::Range;

@@ -26,6 +26,53 @@ pub fn expand_section(bytes: &[u8]) -> Result<Vec<u8>, String> {
     }
 }
 
+/// A section that is expanded piece by piece, from its start.
+pub struct Expanding {
+    stream: flate2::Decompress,
+    packed: &'static [u8],
+    /// For all that has not been taken. Its pages cost nothing until they are written.
+    room: &'static mut [u8],
+    filled: usize,
+}
+
+impl Expanding {
+    /// zlib is fast only with room to write to.
+    const STEP: usize = 64 << 10;
+
+    /// Of a section with `SHF_COMPRESSED`, if its method is zlib and its size within the limit.
+    pub fn new(bytes: &'static [u8]) -> Option<Expanding> {
+        let (header, packed) = object::from_bytes::<CompressionHeader64<LE>>(bytes).ok()?;
+        let size = header.ch_size.get(LE);
+        (header.ch_type.get(LE) == elf::ELFCOMPRESS_ZLIB && size <= limit(packed)).then(|| Expanding {
+            stream: flate2::Decompress::new(true),
+            packed,
+            room: vec![0; size as usize].leak(),
+            filled: 0,
+        })
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.room.is_empty()
+    }
+
+    /// The next bytes. `None` if the data is corrupt, or has fewer.
+    pub fn peek(&mut self, length: usize) -> Option<&[u8]> {
+        if self.filled < length && length <= self.room.len() {
+            let (end, before) = ((length + Expanding::STEP).min(self.room.len()), self.stream.total_out());
+            let rest = self.packed.get(self.stream.total_in() as usize..)?;
+            self.stream.decompress(rest, &mut self.room[self.filled..end], flate2::FlushDecompress::None).ok()?;
+            self.filled += (self.stream.total_out() - before) as usize;
+        }
+        self.room[..self.filled].get(..length)
+    }
+
+    pub fn take(&mut self, length: usize) -> Option<&'static [u8]> {
+        self.peek(length)?;
+        self.filled -= length;
+        self.room.split_off_mut(..length).map(|taken| &*taken)
+    }
+}
+
 /// A `.zdebug_*` section, the older GNU form.
 pub fn expand_zdebug(bytes: &[u8]) -> Result<Vec<u8>, String> {
     let (size, packed) = bytes.strip_prefix(b"ZLIB").and_then(<[u8]>::split_first_chunk).ok_or("it is cut short")?;

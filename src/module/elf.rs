@@ -95,6 +95,10 @@ impl Section {
         self.compressed || self.name.starts_with(b".zdebug")
     }
 
+    pub fn expanding(&self) -> Option<compress::Expanding> {
+        self.compressed.then(|| compress::Expanding::new(self.bytes))?
+    }
+
     /// The contents. A compressed section is expanded anew by each call, so keep the result.
     pub fn data(&self) -> Result<&'static [u8], String> {
         let expanded = match (self.compressed, self.is_compressed()) {

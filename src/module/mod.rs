@@ -1,7 +1,7 @@
 //! ELF images: which one holds an address, where its file is, and where its debug information can be found.
 
 mod catalog;
-mod compress;
+pub mod compress;
 pub mod debug_file;
 pub mod debuginfod;
 pub mod elf;

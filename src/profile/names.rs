@@ -79,6 +79,10 @@ impl Profile {
         let says_something = function.is_named || !module.contains(".so");
         says_something && !name::is_runtime(&function.name, self.file(line.file).unwrap_or_default(), module)
     }
+
+    pub fn is_own_function(&self, function: Id) -> bool {
+        self.is_own(&Line { function, file: self.functions[function as usize].file, line: None })
+    }
 }
 
 /// Those of `among` whose name another of them has too.

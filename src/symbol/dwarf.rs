@@ -2,18 +2,15 @@
 //!
 //! Only the units that an address leads to are read, so the cost does not grow with the size of the program.
 
+use super::headers::{Header, Headers};
 use super::index::{Index, UnitId};
 use super::unit::{self, Dwarf, Entry, Unit};
-use super::{Call, Place, name};
+use super::{Call, Place, name, sections};
 use crate::module::debug_file::DebugFile;
-use crate::module::elf::Elf;
 use crate::module::{Module, Svma};
 use crate::text;
 use crate::unwind::cfi::Bytes;
-use gimli::{
-    AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, LittleEndian, SectionId, UnitHeader, UnitOffset,
-    UnitType, constants as dw,
-};
+use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, UnitOffset, UnitType, constants as dw};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::rc::Rc;
@@ -23,62 +20,6 @@ pub const CORRUPT: &str = "its debug information is corrupt, so some lines and i
 /// How many references are followed from one entry, and how many scopes outwards.
 pub const MAX_HOPS: usize = 16;
 const MAX_INLINE_DEPTH: usize = 256;
-/// A compressed section of this size is worth a thread of its own.
-const LARGE_SECTION: usize = 128 << 10;
-
-const NEEDED: [SectionId; 11] = {
-    use SectionId::*;
-    [
-        DebugInfo,
-        DebugAbbrev,
-        DebugLine,
-        DebugStr,
-        DebugLineStr,
-        DebugAranges,
-        DebugRanges,
-        DebugRngLists,
-        DebugAddr,
-        DebugStrOffsets,
-        DebugCuIndex,
-    ]
-};
-
-/// What variables need besides.
-const FOR_VALUES: [SectionId; 3] = [SectionId::DebugLoc, SectionId::DebugLocLists, SectionId::DebugTypes];
-
-/// The sections that are needed, expanded. `split` asks for those of a `.dwo` or `.dwp`.
-fn sections(
-    elf: &Elf,
-    split: bool,
-    values: bool,
-) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error> + use<>, String> {
-    // A package's index has entries for these too, and they must lie within their sections.
-    let indexed = [SectionId::DebugMacinfo, SectionId::DebugMacro, SectionId::DebugTuIndex];
-    let present = NEEDED
-        .iter()
-        .chain(FOR_VALUES.iter().filter(|_| split || values))
-        .chain(indexed.iter().filter(|_| split))
-        .filter_map(|&id| Some((id, *elf.section(if split { id.dwo_name()? } else { id.name() })?)));
-    let (large, small): (Vec<_>, Vec<_>) =
-        present.partition(|(_, section)| section.is_compressed() && section.bytes.len() > LARGE_SECTION);
-    let loaded: Result<FxHashMap<_, _>, String> = std::thread::scope(|scope| {
-        let spawn = |&(id, section): &(SectionId, crate::module::elf::Section)| {
-            (id, section, std::thread::Builder::new().spawn_scoped(scope, move || section.data()))
-        };
-        let others: Vec<_> = large.iter().skip(1).map(spawn).collect();
-        let here = large.iter().take(1).chain(&small).map(|(id, section)| (*id, section.data()));
-        let there = others.into_iter().map(|(id, section, thread)| {
-            (id, thread.ok().and_then(|thread| thread.join().ok()).unwrap_or_else(|| section.data()))
-        });
-        here.chain(there).map(|(id, data)| Ok((id, data?))).collect()
-    });
-    let loaded = loaded?;
-    Ok(move |id| Ok(Bytes::new(loaded.get(&id).copied().unwrap_or_default(), LittleEndian)))
-}
-
-fn load(elf: &Elf, split: bool, values: bool) -> Result<Dwarf, String> {
-    Dwarf::load(sections(elf, split, values)?).map_err(|error| error.to_string())
-}
 
 pub struct DebugInfo {
     module: &'static Module,
@@ -89,11 +30,11 @@ pub struct DebugInfo {
     is_complete: bool,
     /// These are keyed by the address of a file's `.debug_info`.
     units: FxHashMap<(usize, DebugInfoOffset), Option<Rc<Unit>>>,
-    unit_starts: FxHashMap<usize, Vec<DebugInfoOffset>>,
+    headers: FxHashMap<usize, Headers>,
     split_units: FxHashMap<DebugInfoOffset, Option<Rc<Unit>>>,
     packages: Option<Vec<DwarfPackage<Bytes>>>,
     /// Keyed as `units` is.
-    type_headers: FxHashMap<usize, FxHashMap<DebugTypeSignature, UnitHeader<Bytes>>>,
+    type_headers: FxHashMap<usize, FxHashMap<DebugTypeSignature, Header>>,
     type_units: FxHashMap<DebugTypeSignature, Option<Located>>,
     pub(super) index: Index,
 }
@@ -109,12 +50,17 @@ impl DebugInfo {
     /// With `values`, it is ready to tell of variables too.
     pub fn open(module: &'static Module, file: &DebugFile, values: bool) -> Option<DebugInfo> {
         let warn = |why: String| module.warn(format!("its debug information cannot be read: {why}"));
-        let mut dwarf = load(&file.elf, false, values).map_err(warn).ok()?;
-        match module.supplement_of(file).map(|found| load(&found?, false, values)) {
-            Some(Ok(supplement)) => dwarf.set_sup(supplement),
+        let ((mut dwarf, own_headers), mut all_headers) =
+            (sections::whole(&file.elf, values).map_err(warn).ok()?, FxHashMap::default());
+        match module.supplement_of(file).map(|found| sections::whole(&found?, values)) {
+            Some(Ok((supplement, headers))) => {
+                _ = all_headers.insert(key_of(dwarf.sup.insert(Arc::new(supplement))), headers)
+            }
             Some(Err(why)) => module.warn(why),
             None => {}
         }
+        let dwarf = Arc::new(dwarf);
+        all_headers.insert(key_of(&dwarf), own_headers);
         let mut ranges = Vec::new();
         let mut headers = dwarf.debug_aranges.headers();
         while let Ok(Some(header)) = headers.next() {
@@ -131,14 +77,14 @@ impl DebugInfo {
             }
         }
         ranges.sort_by_key(|(range, _)| range.start);
-        let (units, unit_starts, split_units, type_headers, type_units, index) = Default::default();
+        let (units, split_units, type_headers, type_units, index) = Default::default();
         Some(DebugInfo {
             module,
-            dwarf: Arc::new(dwarf),
+            dwarf,
             ranges,
             is_complete: false,
             units,
-            unit_starts,
+            headers: all_headers,
             split_units,
             packages: None,
             type_headers,
@@ -148,26 +94,29 @@ impl DebugInfo {
     }
 
     fn unit(&mut self, dwarf: &Arc<Dwarf>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
-        let module = self.module;
-        let read = || {
-            let unit = dwarf
-                .unit_header(offset)
-                .and_then(|header| dwarf.unit(header))
-                .map_err(|_| module.warn(CORRUPT.into()))
-                .ok()?;
-            Some(Rc::new(Unit::new(module, Arc::clone(dwarf), unit, None)))
-        };
-        self.units.entry((key_of(dwarf), offset)).or_insert_with(read).clone()
+        if let Some(known) = self.units.get(&(key_of(dwarf), offset)) {
+            return known.clone();
+        }
+        let read = self.with_headers(dwarf, |headers| dwarf.unit(headers.starting_at(offset)?).ok());
+        let unit = read.map(|unit| Rc::new(Unit::new(self.module, Arc::clone(dwarf), unit, None)));
+        if unit.is_none() {
+            self.warn_of_corruption();
+        }
+        self.units.insert((key_of(dwarf), offset), unit.clone());
+        unit
     }
 
-    fn unit_starts(&mut self, dwarf: &Arc<Dwarf>) -> &[DebugInfoOffset] {
-        self.unit_starts.entry(key_of(dwarf)).or_insert_with(|| {
-            let mut headers = dwarf.units();
-            std::iter::from_fn(|| {
-                headers.next().map_err(|_| self.module.warn(CORRUPT.into())).ok()??.debug_info_offset()
-            })
-            .collect()
-        })
+    fn with_headers<T>(&mut self, dwarf: &Arc<Dwarf>, read: impl FnOnce(&mut Headers) -> T) -> T {
+        let headers = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(dwarf.debug_info));
+        let result = read(headers);
+        if headers.is_corrupt {
+            self.warn_of_corruption();
+        }
+        result
+    }
+
+    fn unit_starts(&mut self, dwarf: &Arc<Dwarf>) -> Vec<DebugInfoOffset> {
+        self.with_headers(dwarf, |headers| headers.all().iter().filter_map(Header::debug_info_offset).collect())
     }
 
     /// Adds the units that `.debug_aranges` does not list. clang writes none at all.
@@ -175,7 +124,7 @@ impl DebugInfo {
         let dwarf = Arc::clone(&self.dwarf);
         let mut headers = dwarf.debug_aranges.headers();
         let listed: FxHashSet<_> = std::iter::from_fn(|| Some(headers.next().ok()??.debug_info_offset())).collect();
-        for offset in self.unit_starts(&dwarf).to_vec().into_iter().filter(|offset| !listed.contains(offset)) {
+        for offset in self.unit_starts(&dwarf).into_iter().filter(|offset| !listed.contains(offset)) {
             let ranges = self
                 .unit(&dwarf, offset)
                 .and_then(|unit| unit.ranges(&unit.unit.entry(unit.unit.header.root_offset()).ok()?).ok());
@@ -245,8 +194,7 @@ impl DebugInfo {
             }
             _ => return None,
         };
-        let starts = self.unit_starts(&dwarf);
-        let start = starts[starts.partition_point(|&start| start <= offset).checked_sub(1)?];
+        let start = self.with_headers(&dwarf, |headers| headers.start_around(offset))?;
         let unit = self.unit(&dwarf, start)?;
         let entry = unit.unit.entry(offset.to_unit_offset(&unit.unit.header)?).ok()?;
         Some((unit, entry))
@@ -254,25 +202,28 @@ impl DebugInfo {
 
     /// The type that `-fdebug-types-section` has put into a unit of its own.
     fn type_unit(&mut self, dwarf: &Arc<Dwarf>, signature: DebugTypeSignature) -> Option<Located> {
-        let described = |header: &UnitHeader<Bytes>| match header.type_() {
+        let described = |header: &Header| match header.type_() {
             UnitType::Type { type_signature, type_offset } | UnitType::SplitType { type_signature, type_offset } => {
                 Some((type_signature, type_offset))
             }
             _ => None,
         };
-        let headers_in = |dwarf: &Dwarf| {
-            let (mut newer, mut older) = (dwarf.units(), dwarf.type_units());
-            let headers =
-                std::iter::from_fn(move || newer.next().ok()?).chain(std::iter::from_fn(move || older.next().ok()?));
+        let headers_in = |dwarf: &Dwarf, newer: &mut Headers| {
+            let mut older = dwarf.type_units();
+            let headers = newer.all().iter().copied().chain(std::iter::from_fn(move || older.next().ok()?));
             headers.filter_map(|header| Some((described(&header)?.0, header))).collect::<FxHashMap<_, _>>()
         };
         let read = || {
             let packaged =
                 self.packages.iter().flatten().find_map(|package| package.find_tu(signature, &self.dwarf).ok()?);
             let (header, dwarf) = match packaged {
-                Some(packaged) => (*headers_in(&packaged).get(&signature)?, Arc::new(packaged)),
+                Some(packaged) => (
+                    *headers_in(&packaged, &mut Headers::plain(packaged.debug_info)).get(&signature)?,
+                    Arc::new(packaged),
+                ),
                 None => {
-                    let headers = self.type_headers.entry(key_of(dwarf)).or_insert_with(|| headers_in(dwarf));
+                    let newer = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(dwarf.debug_info));
+                    let headers = self.type_headers.entry(key_of(dwarf)).or_insert_with(|| headers_in(dwarf, newer));
                     (*headers.get(&signature)?, Arc::clone(dwarf))
                 }
             };
@@ -294,7 +245,7 @@ impl DebugInfo {
         let files = [(false, Some(Arc::clone(&self.dwarf))), (true, self.dwarf.sup.clone())];
         let mut ids = Vec::new();
         for (is_supplement, dwarf) in files.into_iter().filter_map(|(which, dwarf)| Some((which, dwarf?))) {
-            ids.extend(self.unit_starts(&dwarf).iter().map(|&offset| (is_supplement, offset)));
+            ids.extend(self.unit_starts(&dwarf).into_iter().map(|offset| (is_supplement, offset)));
         }
         ids
     }
@@ -345,14 +296,13 @@ impl DebugInfo {
     fn split_unit(&mut self, skeleton: &Rc<Unit>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
         let (id, module) = (skeleton.unit.dwo_id?, self.module);
         let find = || {
-            let read_package =
-                |elf: Elf| DwarfPackage::load(sections(&elf, true, true).ok()?, Bytes::new(&[], LittleEndian)).ok();
-            let packages =
-                self.packages.get_or_insert_with(|| module.package_files().filter_map(read_package).collect());
+            let packages = self
+                .packages
+                .get_or_insert_with(|| module.package_files().filter_map(|elf| sections::package(&elf)).collect());
             let packaged = packages.iter().filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
             let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?.slice();
             let files = module.split_files(skeleton.unit.comp_dir.map_or(&[], |directory| directory.slice()), name);
-            let loose = files.filter_map(|elf| load(&elf, true, true).ok()).map(|mut dwarf| {
+            let loose = files.filter_map(|elf| sections::split(&elf)).map(|mut dwarf| {
                 dwarf.make_dwo(&self.dwarf);
                 dwarf
             });

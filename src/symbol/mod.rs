@@ -4,12 +4,14 @@
 
 mod die;
 mod dwarf;
+mod headers;
 mod index;
 mod jit;
 pub mod kernel;
 mod lines;
 pub mod name;
 mod resolve;
+mod sections;
 mod unit;
 
 pub use die::Die;

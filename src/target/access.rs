@@ -133,7 +133,7 @@ impl Facts {
         } else if self.our_uid == 0 {
             Refusal::RootWithoutCapability
         } else if let Some(&uid) = self.uids.iter().find(|&&uid| uid != self.our_uid) {
-            Refusal::OtherUser { owner: user_name(uid) }
+            Refusal::OtherUser { owner: user_title(uid) }
         } else if let Some(&gid) = self.gids.iter().find(|&&gid| gid != self.our_gid) {
             Refusal::OtherGroup { gid }
         } else if !self.dumpable {
@@ -148,10 +148,14 @@ impl Facts {
     }
 }
 
-fn user_name(uid: u32) -> String {
-    let users = fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let entry = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()));
-    entry.and_then(|line| line.split(':').next()).map_or(format!("uid {uid}"), |name| format!("{name}, uid {uid}"))
+pub fn user_name(uid: u32) -> Option<String> {
+    let users = fs::read_to_string("/etc/passwd").ok()?;
+    let entry = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()))?;
+    entry.split(':').next().map(str::to_owned)
+}
+
+fn user_title(uid: u32) -> String {
+    user_name(uid).map_or(format!("uid {uid}"), |name| format!("{name}, uid {uid}"))
 }
 
 /// The error for a pid that `/proc` does not show.

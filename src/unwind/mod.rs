@@ -7,11 +7,13 @@ pub mod cfi;
 mod fast;
 mod full;
 mod guess;
+mod late;
 mod plan;
 mod recover;
 mod stack;
 mod walk;
 
+pub use late::LateUnwinder;
 pub use recover::Recovered;
 pub use stack::{End, Frame, Stack};
 pub use walk::{MAX_FRAMES, Options, Unwinder};

@@ -12,6 +12,7 @@ mod exports;
 mod harm;
 mod heap;
 mod locks;
+mod manual;
 mod names;
 mod numbers;
 mod real_programs;

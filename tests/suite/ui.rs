@@ -44,11 +44,18 @@ impl Terminal {
         })
     }
 
+    #[track_caller]
+    fn shows_all(&self, parts: &[&str]) {
+        for part in parts {
+            self.shows(part);
+        }
+    }
+
     /// Checks that the shell has its screen and its line discipline back.
     #[track_caller]
     fn is_restored(&self, mark: u32) {
         until("the screen is restored", || {
-            self.tmux(&["display", "-p", "#{alternate_on}#{cursor_flag}"]).trim() == "01"
+            self.tmux(&["display", "-p", "#{alternate_on}#{mouse_any_flag}#{cursor_flag}"]).trim() == "001"
         });
         self.press(&[&format!("echo status=$?,$(({mark}+1)),$(stty -a | grep -c -e -icanon)"), "Enter"]);
         self.shows(&format!(",{},0", mark + 1));
@@ -77,20 +84,27 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     }
     let target = start(fixture("demo.c"), "");
     let terminal = Terminal::new(&format!("{RTOP} --attach {target} --export callgrind"));
-    ["attached", "auditor", "SELF%", "clock_nanosleep"].iter().for_each(|part| drop(terminal.shows(part)));
-    terminal.press(&["m"]);
-    assert!(!terminal.shows("of cpu").contains("janitor  demo"));
-    terminal.press(&["5"]);
-    ["CPUs used", "CONTEXT-SWITCHES", "█"].iter().for_each(|part| drop(terminal.shows(part)));
-    terminal.press(&["4"]);
-    ["mutex accounts_lock", "write_ledger at demo.c"].iter().for_each(|part| drop(terminal.shows(part)));
+    terminal.shows_all(&["attached", "auditor", "threads wait for accounts_lock, held in write_ledger"]);
+    terminal.press(&["2", "m"]);
+    terminal.shows_all(&["of cpu", "compound_interest"]);
+    terminal.press(&["4", "/", "round_c", "Enter"]);
+    terminal.shows_all(&["Flame graph", "% matches", "*round_cents"]);
+    terminal.press(&["8"]);
+    terminal.shows_all(&["void round_cents(void)", "Instructions in fixture"]);
+    terminal.press(&["7"]);
+    terminal.shows_all(&["CPUs used", "CONTEXT-SWITCHES", "█"]);
+    // A click on the fifth tab, as a terminal reports it.
+    let screen = terminal.shows("5 Locks");
+    let (row, column) = screen.lines().enumerate().find_map(|(row, line)| Some((row, line.find("5 Locks")?))).unwrap();
+    terminal.press(&["-l", &format!("\x1b[<0;{};{}M", column + 1, row + 1)]);
+    terminal.shows_all(&["mutex accounts_lock", "write_ledger at demo.c"]);
     terminal.press(&["C-z"]);
     terminal.is_restored(10);
     assert!(target.is_free());
     terminal.press(&["fg", "Enter"]);
-    terminal.shows("Locks by time waited");
+    terminal.shows("MEAN WAITERS");
     terminal.tmux(&["resize-window", "-x", "20", "-y", "3"]);
-    terminal.press(&["1", "2", "3", "4", "?", "x"]);
+    terminal.press(&["1", "2", "3", "4", "5", "?", "x"]);
     terminal.tmux(&["resize-window", "-x", "100", "-y", "30"]);
     terminal.shows("Held in");
     terminal.press(&["q"]);
@@ -104,11 +118,63 @@ fn a_deadlock_raises_a_banner_and_the_data_outlives_the_target() {
     if may_attach() {
         let target = start(fixture("waits/deadlock.c"), "2");
         let terminal = Terminal::new(&format!("{RTOP} {target}"));
-        terminal.shows("DEADLOCK: LWP");
+        terminal.shows("DEADLOCK  LWP");
         drop(target);
-        terminal.press(&["4"]);
-        assert_has(&terminal.shows("EXITED"), "take at deadlock.c");
+        terminal.press(&["!"]);
+        terminal.shows_all(&["EXITED", "take at deadlock.c"]);
         terminal.press(&["C-c"]);
+        terminal.is_restored(1);
+    }
+}
+
+#[test]
+fn a_picked_process_has_its_leak_found_exported_and_reopened() {
+    if !may_attach() {
+        return;
+    }
+    let target = start(fixture("heap/forgetful.cpp"), "");
+    let force = heap::flag().trim_start_matches("--heap");
+    let terminal = Terminal::new(&format!("{RTOP} --save run {force}"));
+    terminal.shows("Choose a process");
+    terminal.press(&["/", &target.to_string()]);
+    terminal.shows(&format!(">{:>7} ", target.pid()));
+    terminal.press(&["Enter"]);
+    terminal.shows(&format!("(pid {target})  attached"));
+    terminal.press(&["H"]);
+    terminal.shows("Track the heap?");
+    assert_eq!(heap::hooked_words(target.pid()), 0);
+    terminal.press(&["y"]);
+    terminal.shows("/s from remember at forgetful.cpp");
+    terminal.press(&["Enter", "Enter"]);
+    terminal.shows_all(&["/* the leak */", "m:inuse-space"]);
+    terminal.press(&["e", "j", "j", "j", "Enter", "C-u", "leak", "Enter"]);
+    terminal.shows("Wrote leak");
+    assert!(Folded::parse(&std::fs::read_to_string(terminal.0.path().join("leak")).unwrap()).under("remember(long)") > 1e5);
+    terminal.press(&["6", "H", "y"]);
+    terminal.shows("Stopped. Heap");
+    until("the hooks are out", || heap::hooked_words(target.pid()) == 0);
+    terminal.press(&["d"]);
+    terminal.shows("detached");
+    terminal.press(&["q"]);
+    terminal.is_restored(1);
+    terminal.press(&[&format!("{RTOP} --open run --diff run"), "Enter"]);
+    terminal.shows_all(&["recording", "Functions against the base"]);
+    terminal.press(&["6"]);
+    terminal.shows("remember at forgetful.cpp");
+}
+
+#[test]
+fn a_frame_shows_its_arguments_and_a_signal_restores_the_terminal() {
+    if may_attach() {
+        let target = start(fixture_with("parked.c", "-O0"), "1 3 0").settled(0);
+        let terminal = Terminal::new(&format!("NO_COLOR=1 {RTOP} {target}"));
+        terminal.shows("condition variable");
+        terminal.press(&["/", "condition", "Enter", "a"]);
+        terminal.shows_all(&["descend (depth=1)", "descend (depth=3)"]);
+        let (screen, colour) = (terminal.tmux(&["capture-pane", "-p", "-e"]), regex::Regex::new("\x1b\\[[349][0-8]").unwrap());
+        assert!(screen.contains('\x1b') && !colour.is_match(&screen), "{screen:?}");
+        let shell = terminal.tmux(&["display", "-p", "#{pane_pid}"]).trim().parse().unwrap();
+        signal(children_of(shell)[0], libc::SIGTERM);
         terminal.is_restored(1);
     }
 }

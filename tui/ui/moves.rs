@@ -77,7 +77,9 @@ impl State {
 
     pub fn switch_to(&mut self, view: View) {
         if view == View::Source && self.place.view != view {
-            let hottest = self.summary().flat.rows.first().map(|row| (row.label, None));
+            let (profile, rows) = (&self.summary().profile, &self.summary().flat.rows);
+            let hottest = rows.iter().find(|row| profile.is_own_function(row.label)).or(rows.first());
+            let hottest = hottest.map(|row| (row.label, None));
             self.aim_source(self.pointed_at().or(self.place.source).or(hottest));
         }
         (self.place.view, self.place.pane) = (view, 0);

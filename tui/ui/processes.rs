@@ -2,7 +2,7 @@
 
 use rstack_tools::Error;
 use rstack_tools::sys::{self, Tid};
-use rstack_tools::target::{Process, Refusal};
+use rstack_tools::target::{Process, Refusal, user_name};
 use rustc_hash::FxHashMap;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
@@ -50,7 +50,10 @@ pub fn watch() -> std::io::Result<Receiver<Vec<Entry>>> {
                     .map(|&(at, time): &(Instant, Duration)| now.1.saturating_sub(time).div_duration_f64(now.0 - at));
                 let command =
                     Some(process.command_line()).filter(|line| !line.is_empty()).unwrap_or_else(|| process.command());
-                let user = users.entry(status.number("Uid")?).or_insert_with_key(|&uid| user_name(uid)).clone();
+                let user = users
+                    .entry(status.number("Uid")?)
+                    .or_insert_with_key(|&uid| user_name(uid).unwrap_or_else(|| uid.to_string()))
+                    .clone();
                 let resident = 1024 * status.number("VmRSS").unwrap_or(0);
                 Some(Entry {
                     pid,
@@ -73,10 +76,4 @@ pub fn watch() -> std::io::Result<Receiver<Vec<Entry>>> {
         }
     };
     std::thread::Builder::new().name("processes".into()).spawn(work).map(|_| lists)
-}
-
-fn user_name(uid: u32) -> String {
-    let users = std::fs::read_to_string("/etc/passwd").unwrap_or_default();
-    let entry = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()));
-    entry.and_then(|line| line.split(':').next()).map_or(uid.to_string(), str::to_owned)
 }

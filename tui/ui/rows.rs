@@ -133,9 +133,11 @@ impl State {
                 rows.sort_by_cached_key(|row| Reverse(counter.and_then(|counter| counter.of_thread(row.id as Id))));
             }
             (_, "TOTAL") => rows.sort_by_key(|row| Reverse(summary.flat.rows[row.index].total)),
-            (_, "ΔTOTAL/s") => {
-                rows.sort_by_key(|row| change(row).map(|change| (change.total[0] - change.total[1]) as i64))
-            }
+            (_, "ΔSELF/s" | "ΔTOTAL/s") => rows.sort_by_key(|row| {
+                let size = |[before, now]: [f64; 2]| (now - before).abs() as u64;
+                let sizes = change(row).map(|change| [size(change.own), size(change.total)]);
+                Reverse(sizes.map(|sizes| (sizes[self.sort()], sizes)))
+            }),
             (_, "FUNCTION") => rows
                 .sort_by_key(|row| change(row).map_or_else(|| summary.names.of(row.id as Id), |change| &change.name)),
             (_, "PEAK") => rows.sort_by_key(|row| Reverse(summary.locks[row.index].peak_waiters)),

@@ -199,11 +199,14 @@ impl Running {
 
     /// Sends a line, and reads the numbers from an answer such as `harm=0 rounds=7`.
     #[track_caller]
-    pub fn ask(&mut self) -> [f64; 2] {
+    pub fn ask_all(&mut self) -> Vec<f64> {
         self.nudge();
-        let numbers: Vec<f64> =
-            self.line().split_whitespace().map(|pair| pair.split_once('=').unwrap().1.parse().unwrap()).collect();
-        numbers.try_into().unwrap()
+        self.line().split_whitespace().map(|pair| pair.split_once('=').unwrap().1.parse().unwrap()).collect()
+    }
+
+    #[track_caller]
+    pub fn ask(&mut self) -> [f64; 2] {
+        self.ask_all().try_into().unwrap()
     }
 
     /// The process that this one, such as `unshare -f`, has started.

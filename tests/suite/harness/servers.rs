@@ -1,6 +1,6 @@
 //! Real programs as targets. Servers listen on loopback only.
 
-use super::{Running, command, source, spawn, until};
+use super::{Running, command, shell, source, spawn, threads_of, until};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
@@ -42,6 +42,20 @@ pub fn redis_load(port: u16, requests: u64) -> Running {
 /// With threads in several waits, and with `busy` one that computes.
 pub fn python(busy: bool) -> Running {
     spawn(attachable(PYTHON).arg(source("stacks/threads.py")).args(busy.then_some("busy"))).ready()
+}
+
+/// The compiler itself, not rustup's stand-in.
+pub fn rustc(directory: &Path) -> Command {
+    let mut compiler = attachable(format!("{}/bin/rustc", shell(directory, "rustc --print sysroot").trim()));
+    compiler.current_dir(directory);
+    compiler
+}
+
+/// It waits for its source on standard input.
+pub fn waiting_rustc(directory: &Path) -> Running {
+    let waiting = spawn(rustc(directory).arg("-"));
+    until("it has started its threads", || threads_of(waiting.pid()).len() > 1);
+    waiting.settled(0)
 }
 
 pub fn node() -> Running {

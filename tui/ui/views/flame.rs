@@ -44,11 +44,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
             Some([before, now]) if now - before > UNCHANGED * now => ("+", Color::LightRed),
             Some([before, now]) if before - now > UNCHANGED * now => ("-", Color::LightCyan),
             _ if at.node == ROOT || rates.is_some() => ("", Color::Gray),
-            _ => {
-                let function = &summary.profile.functions[label as usize];
-                let line = rstack_tools::profile::Line { function: label, file: function.file, line: None };
-                ("", pick(if summary.profile.is_own(&line) { &OWN } else { &RUNTIME }))
-            }
+            _ => ("", pick(if summary.profile.is_own_function(label) { &OWN } else { &RUNTIME })),
         };
         let style = match at.node == selected.node {
             true => Style::new().reversed().bold(),

@@ -12,7 +12,7 @@ use rstack_tools::text;
 /// A change since the base, with its sign and a colour to match.
 pub fn change(summary: &Summary, rates: [f64; 2]) -> Line<'static> {
     let text = summary.change(rates);
-    if rates[1] > rates[0] { text.red() } else { text.blue() }.into()
+    if rates[1] > rates[0] { text.red() } else { text.light_blue() }.into()
 }
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {

@@ -42,8 +42,8 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
     note.into_iter().for_each(|note| row(canvas, plain(vec![format!(" note: {note}").italic()])));
     let tab = |(number, view): (usize, View)| {
         let title =
-            if width >= 80 || view == state.place.view { format!(" {number} {view:?}") } else { format!(" {number}") };
-        let title = title + if width >= 88 { " " } else { "" };
+            if width >= 72 || view == state.place.view { format!(" {number} {view:?}") } else { format!(" {number}") };
+        let title = title + if width >= 80 { " " } else { "" };
         (if view == state.place.view { title.bold().reversed() } else { title.into() }, Some(Target::Tab(view)))
     };
     row(canvas, (1..).zip(View::TABS).map(tab).collect());
@@ -114,7 +114,7 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         line(&cpu, SECOND).green(),
         "  RSS".bold(),
         format!(" {} ", profile.resident.latest().map_or("?".into(), |bytes| text::size(bytes as f64))).into(),
-        line(&resident, 1).cyan(),
+        line(&resident, parts::ceiling(resident.iter().copied())).cyan(),
         "  rtop".bold(),
         format!(" stops ≤{busiest:.2}%{}", own.unwrap_or_default()).into(),
     ]

@@ -56,7 +56,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     let optional = |is_there: bool, width: u16| if is_there { width } else { u16::MAX };
     let columns = [
         Column::number("GROWTH", 12),
-        Column::text("HISTORY", usize::from(area.width / 10).min(24)).from(70),
+        Column::picture("HISTORY", usize::from(area.width / 10).min(24)).from(70),
         Column::number("IN USE", 10),
         Column::number("BLOCKS", 10).from(if state.sort_name() == "BLOCKS" { 0 } else { 110 }),
         Column::number("ALLOCATED", 10),
@@ -91,17 +91,17 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     stacks::frames(canvas, lower, "Allocated in");
 }
 
-/// A value over the run's time, from zero up to its highest.
+/// A value over the run's time, from zero up.
 fn chart(canvas: &mut Canvas, area: Rect, name: &str, points: &[(u64, u64)], time: Range<u64>, colour: Color) {
     let highest = points.iter().map(|&(_, value)| value).max().unwrap_or(0);
     let title = points
         .last()
         .map_or(name.into(), |&(_, now)| format!("{name} {}, at most {}", size(now as f64), size(highest as f64)));
-    let area = canvas.titled(area, &title);
+    let (area, ceiling) = (canvas.titled(area, &title), parts::ceiling(points.iter().map(|&(_, value)| value)));
     let share = |column: u16| {
         let at = time.start + (time.end - time.start) * u64::from(column + 1) / u64::from(area.width);
         let known = points[..points.partition_point(|&(when, _)| when <= at)].last();
-        known.map_or(0.0, |&(_, value)| value as f64 / highest.max(1) as f64)
+        known.map_or(0.0, |&(_, value)| value as f64 / ceiling as f64)
     };
     let row = |below: u16| {
         (0..area.width)

@@ -57,11 +57,14 @@ pub fn draw(canvas: &mut Canvas, footer: Rect) {
             "y yes  n no",
             parts::wrapped(START_HEAP, BOX_WIDTH.min(footer.width).saturating_sub(4)),
         ),
-        Some(Overlay::Text(title, lines)) => (
-            title,
-            "Esc close",
-            lines.iter().flat_map(|line| parts::wrapped(line, footer.width.saturating_sub(4))).collect(),
-        ),
+        Some(Overlay::Text(title, lines)) => {
+            let hanging = |line: &String| {
+                let mut parts = parts::wrapped(line, footer.width.saturating_sub(8));
+                parts.iter_mut().skip(1).for_each(|part| part.spans.insert(0, "    ".into()));
+                parts
+            };
+            (title, "Esc close", lines.iter().flat_map(hanging).collect())
+        }
         _ => return,
     };
     let width =
@@ -130,7 +133,7 @@ fn hints(state: &State) -> Vec<(&'static str, &'static str)> {
     };
     let offered = [
         (!state.summary().findings.is_empty() && state.history.is_empty(), "!", "finding"),
-        (view != View::Source, "Enter", enter),
+        (view != View::Source && (view != View::Heap || !state.summary().sites.is_empty()), "Enter", enter),
         (!state.history.is_empty(), "Esc", "back"),
         (view == View::Heap && is_attached, "H", if state.is_tracking_heap { "stop" } else { "track" }),
         (view == View::Tree, "b", if state.scope.bottom_up { "top-down" } else { "bottom-up" }),

@@ -64,6 +64,11 @@ pub fn sparkline(values: &[u64], highest: u64, width: usize) -> String {
     (0..columns).map(|index| bar(column(index).copied().unwrap_or(0) as f64 / highest.max(1) as f64)).collect()
 }
 
+/// The top of the scale for a level. One that hardly changes fills half of the height, and so does not look full.
+pub fn ceiling(values: impl Iterator<Item = u64> + Clone) -> u64 {
+    values.clone().max().max(values.min().map(|lowest| lowest.saturating_mul(2))).unwrap_or(0).max(1)
+}
+
 /// The part of one row's height that a share from 0 to 1 fills.
 pub fn bar(share: f64) -> char {
     BARS[(8.0 * share.clamp(0.0, 1.0)).ceil() as usize]

@@ -14,17 +14,23 @@ pub struct Column {
     /// Its share of the room that the others leave, if it has no width of its own.
     weight: usize,
     is_number: bool,
+    /// Its marks would read as their opposite in reverse video, so the selection leaves them alone.
+    is_picture: bool,
     /// It is left out of a table that is narrower than this.
     needs: u16,
 }
 
 impl Column {
     pub fn number(title: &str, width: usize) -> Column {
-        Column { title: title.into(), width, weight: 0, is_number: true, needs: 0 }
+        Column { title: title.into(), width, weight: 0, is_number: true, is_picture: false, needs: 0 }
     }
 
     pub fn text(title: &str, width: usize) -> Column {
         Column { is_number: false, ..Column::number(title, width) }
+    }
+
+    pub fn picture(title: &str, width: usize) -> Column {
+        Column { is_picture: true, ..Column::text(title, width) }
     }
 
     pub fn rest(title: &str, weight: usize) -> Column {
@@ -68,7 +74,7 @@ impl Table<'_> {
             if column.needs <= area.width { column.width + spare * column.weight / weights } else { 0 }
         };
         let widths: Vec<usize> = self.columns.iter().map(width).collect();
-        let joined = |mark: char, cells: Vec<Line>| {
+        let joined = |mark: char, is_reversed: bool, cells: Vec<Line>| {
             let mut spans = Vec::new();
             for ((cell, column), &width) in
                 cells.into_iter().zip(self.columns).zip(&widths).filter(|(_, width)| **width > 0)
@@ -76,10 +82,16 @@ impl Table<'_> {
                 let cell = parts::fitted(cell, width);
                 let (padding, style) = (Span::from(" ".repeat(width.saturating_sub(cell.width()))), cell.style);
                 let (before, after) = if column.is_number { (Some(padding), None) } else { (None, Some(padding)) };
+                let first = spans.len();
                 spans.push(Span::from(if spans.is_empty() { mark } else { ' ' }.to_string()));
                 spans.extend(
                     before.into_iter().chain(cell.spans.into_iter().map(|span| span.patch_style(style))).chain(after),
                 );
+                if is_reversed {
+                    // Colours would turn into backgrounds.
+                    let end = if column.is_picture { first + 1 } else { spans.len() };
+                    spans[first..end].iter_mut().for_each(|span| span.style = Style::new().reversed());
+                }
             }
             Line::from(spans)
         };
@@ -90,7 +102,7 @@ impl Table<'_> {
                 true => Line::from(format!("{}▼", column.title)),
                 false => column.title.clone().into(),
             };
-            frame.render_widget(joined(' ', self.columns.iter().map(title).collect()).bold(), place);
+            frame.render_widget(joined(' ', false, self.columns.iter().map(title).collect()).bold(), place);
             for (column, &width) in self.columns.iter().zip(&widths).filter(|(_, width)| **width > 0) {
                 drawn.titles.push((Rect { x, width: width as u16 + 1, ..place }, column.title.clone()));
                 x += width as u16 + 1;
@@ -108,21 +120,8 @@ impl Table<'_> {
         for (index, place) in (self.top.get()..self.count).zip(body.rows()) {
             let (cells, is_match) = row(index, &widths);
             let is_selected = index == self.selected;
-            let mut line = joined(
-                if is_match {
-                    '*'
-                } else if is_selected {
-                    '>'
-                } else {
-                    ' '
-                },
-                cells,
-            );
-            if is_selected && self.has_focus {
-                // Colours would turn into backgrounds.
-                line.spans.iter_mut().for_each(|span| span.style = Style::new());
-                line = line.reversed();
-            }
+            let mark = [(is_match, '*'), (is_selected, '>')].into_iter().find(|(is_so, _)| *is_so);
+            let line = joined(mark.map_or(' ', |(_, mark)| mark), is_selected && self.has_focus, cells);
             frame.render_widget(if is_match { line.bold().underlined() } else { line }, place);
             drawn.rows.push((place, index));
         }

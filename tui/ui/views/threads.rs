@@ -14,7 +14,7 @@ const MARKS: [(&str, Color, &str); 5] = [
     ("█", Color::Green, "running"),
     ("░", Color::Magenta, "runnable"),
     ("×", Color::Red, "lock"),
-    ("~", Color::Blue, "I/O"),
+    ("~", Color::LightBlue, "I/O"),
     ("·", Color::Reset, "idle"),
 ];
 
@@ -43,7 +43,8 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         Column::number("CPU%", 5),
         Column::number("QUEUE%", 7).from(100),
         Column::number("LOCK%", 6),
-        Column::text(&format!("LAST {seconds:.0} s"), usize::from(area.width / 4).saturating_sub(6).min(60)).from(60),
+        Column::picture(&format!("LAST {seconds:.0} s"), usize::from(area.width / 4).saturating_sub(6).min(60))
+            .from(60),
         Column::rest("NOW", 1),
         Column::rest("IN", 1).from(140),
     ];

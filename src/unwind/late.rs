@@ -1,8 +1,8 @@
 //! Unwinding a stack that something else copied a few milliseconds ago: the kernel for an event, or the heap agent.
 
+use super::{End, Memory, Options, Stack, Unwinder};
 use crate::arch::Registers;
 use crate::module::{AddressSpace, Placed, Site};
-use crate::unwind::{End, Memory, Options, Stack, Unwinder};
 
 #[derive(Default)]
 pub struct LateUnwinder {
