@@ -126,6 +126,7 @@ impl Arguments {
 
 fn main() -> ExitCode {
     let arguments: Arguments = cli::parse(PROGRAM);
+    rstack_tools::sys::own::grow_heap_in_large_steps();
     let mut status = 0;
     let mut processes: Vec<Arc<Process>> = Vec::new();
     for found in arguments.open_targets() {

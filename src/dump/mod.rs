@@ -5,6 +5,7 @@ mod gather;
 pub mod json;
 pub mod progress;
 mod recursion;
+mod sleepers;
 pub mod text;
 mod usage;
 
@@ -209,31 +210,40 @@ impl Dumper {
             Settings { no_stop, kernel, all_registers, keep_snapshots: all_registers, ..Settings::default() };
         // The threads that were listed can all be gone in a process that replaces them quickly, or calls `exec`.
         let mut tries = 0..16;
+        let (mut explainer, catalog) =
+            (Explainer::new(Arc::clone(process), Arc::clone(&self.catalog)), Arc::clone(&self.catalog));
+        let (mut described, mut captures) = (Vec::new(), Vec::new());
         let (numbers, gathered) = loop {
             let selected = self.select(process);
-            let gathered = gather::gather(
-                process,
-                selected.iter().map(|&(_, tid)| tid).collect(),
-                settings,
-                consistent,
-                &self.catalog,
-            )?;
-            if !gathered.captures.is_empty() {
-                break (selected.into_iter().map(|(number, tid)| (tid, number)).collect::<FxHashMap<_, _>>(), gathered);
+            let numbers: FxHashMap<Tid, usize> = selected.iter().map(|&(number, tid)| (tid, number)).collect();
+            let (mut tids, mut read): (Vec<Tid>, _) =
+                (selected.iter().map(|&(_, tid)| tid).collect(), FxHashSet::default());
+            if !consistent {
+                sleepers::read(process, &tids, settings, &catalog, |capture| {
+                    read.insert(capture.tid);
+                    // A download must not come between the sleeping threads and the others.
+                    match catalog.search.debuginfod {
+                        Some(_) => captures.push(capture),
+                        None => described.push(self.describe(numbers[&capture.tid], capture, &mut explainer)),
+                    }
+                })?;
+            }
+            tids.retain(|tid| !read.contains(tid));
+            let mut gathered = gather::gather(process, tids, settings, consistent, &catalog)?;
+            captures.append(&mut gathered.captures);
+            if !(captures.is_empty() && described.is_empty()) {
+                break (numbers, gathered);
             } else if !process.find_live_thread() {
                 return Err(Error::Exited(pid));
             } else if tries.next().is_none() || (selected.is_empty() && !self.options.threads.is_empty()) {
                 return Err(Error::NoThreadMatches(pid));
             }
         };
-        let mut explainer = Explainer::new(Arc::clone(process), Arc::clone(&self.catalog));
-        let (mut threads, materials): (Vec<Thread>, Vec<Material>) = gathered
-            .captures
-            .into_iter()
-            .map(|capture| self.describe(numbers[&capture.tid], capture, &mut explainer))
-            .unzip();
+        described
+            .extend(captures.into_iter().map(|capture| self.describe(numbers[&capture.tid], capture, &mut explainer)));
+        let (mut threads, materials): (Vec<Thread>, Vec<Material>) = described.into_iter().unzip();
         warnings.extend(self.add_details(process, &mut threads, &materials));
-        threads.sort_by_key(|thread| (process.fatal_signal_of(thread.tid).is_none(), thread.number));
+        threads.sort_by_cached_key(|thread| (process.fatal_signal_of(thread.tid).is_none(), thread.number));
         // A deadlock that a chosen thread is part of runs through threads that were not chosen.
         let mut known: FxHashSet<Tid> = numbers.into_keys().collect();
         while !self.options.threads.is_empty() {
@@ -293,6 +303,7 @@ impl Dumper {
             is_stuck: None,
             details: Details::default(),
         };
+        let frames = if self.options.stack_usage || snapshot.is_some() { frames } else { Vec::new() };
         (thread, Material { stack: Stack { frames, end }, snapshot })
     }
 

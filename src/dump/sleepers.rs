@@ -47,7 +47,8 @@ pub fn read(
         };
         std::thread::Builder::new().spawn(move || done.send(Message::Done(capture::trace(pid, work)))).is_ok()
     };
-    let mut readers = (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from))).filter(start).count();
+    let mut readers =
+        (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from))).filter(start).count();
     drop(sender);
     while readers > 0 {
         match messages.recv() {

@@ -4,6 +4,7 @@ use super::details::Printed;
 use super::progress::{History, Progress};
 use super::recursion::{self, Fold};
 use super::{Dump, Line, ProcessDump, Thread};
+use crate::symbol::Call;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::text::{self, printable};
@@ -16,6 +17,7 @@ use std::io::{Result, Write};
 
 /// How many threads are listed by id for each thing that a group waits for, and how many such things.
 const LISTED: usize = 12;
+const MAX_RENDERED: usize = 1 << 16;
 
 const BOLD: &str = "1";
 const DIM: &str = "2";
@@ -29,6 +31,8 @@ pub struct Printer<'a> {
     dump: &'a Dump,
     colour: bool,
     names: FxHashMap<Tid, &'a str>,
+    /// The text of lines without values, which many threads have in common: by address, call, number, and whether guessed.
+    rendered: FxHashMap<(u64, *const Call, usize, bool), String>,
 }
 
 struct Painted<T>(Option<&'static str>, T);
@@ -53,6 +57,7 @@ impl<'a> Printer<'a> {
             out,
             dump,
             colour,
+            rendered: FxHashMap::default(),
             names: threads.filter_map(|thread| Some((thread.tid, thread.name.as_deref()?))).collect(),
         }
     }
@@ -199,11 +204,16 @@ impl<'a> Printer<'a> {
                 self.fold(&fold, number, bytes)?;
                 continue;
             }
-            write!(self.out, "#{number:<2} ")?;
-            if with_addresses {
-                write!(self.out, "{} in ", self.paint(DIM, format_args!("{:#018x}", line.frame.address)))?;
+            let key = (line.frame.address, std::ptr::from_ref(line.call), number, line.frame.guessed);
+            let is_plain = line.variables.is_none() && line.stack_bytes.is_none();
+            if let Some(text) = self.rendered.get(&key).filter(|_| is_plain) {
+                self.out.write_all(text.as_bytes())?;
+                continue;
             }
-            self.frame(&line)?;
+            let address = with_addresses.then(|| format!("{} in ", self.paint(DIM, format_args!("{:#018x}", key.0))));
+            let text = format!("#{number:<2} {}{}\n", address.unwrap_or_default(), self.frame(&line));
+            self.out.write_all(text.as_bytes())?;
+            self.rendered.extend((is_plain && self.rendered.len() < MAX_RENDERED).then_some((key, text)));
             for local in line.variables.iter().flat_map(|variables| &variables.locals) {
                 writeln!(self.out, "        {}", self.variable(local, " = "))?;
             }
@@ -237,7 +247,7 @@ impl<'a> Printer<'a> {
         format!("{}{between}{value}{remark}", self.paint(CYAN, printable(name)))
     }
 
-    fn frame(&mut self, Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: &Line) -> Result<()> {
+    fn frame(&self, Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: &Line) -> String {
         let name = call.function.as_deref().map(printable).unwrap_or_else(|| match frame.placed {
             Some(placed) => {
                 format!("{}+{:#x}", printable(text::file_name(&placed.module.name)), placed.svma(frame.address).0)
@@ -245,30 +255,26 @@ impl<'a> Printer<'a> {
             }
             None => "??".into(),
         });
-        write!(self.out, "{}", self.paint(YELLOW, name))?;
         let arguments = variables.iter().flat_map(|variables| &variables.arguments);
         let arguments = arguments.map(|argument| self.variable(argument, "=")).collect::<Vec<_>>().join(", ");
-        match (call.at.file.as_ref().zip(call.at.line), frame.placed) {
-            _ if frame.is_signal => {}
+        let place = match (call.at.file.as_ref().zip(call.at.line), frame.placed) {
+            _ if frame.is_signal => None,
             (Some((file, line)), _) => {
-                write!(self.out, " ({arguments}) at {}:{line}", self.paint(GREEN, printable(file.as_compiled())))?
+                Some(format!("({arguments}) at {}:{line}", self.paint(GREEN, printable(file.as_compiled()))))
             }
-            (_, Some(placed)) => write!(self.out, " ({arguments}) from {}", printable(&placed.module.name))?,
-            _ => write!(self.out, " ()")?,
-        }
-        if *is_inlined {
-            write!(self.out, " {}", self.paint(DIM, "[inlined]"))?;
-        }
-        if let Some(bytes) = stack_bytes {
-            write!(self.out, " [{} bytes]", text::thousands(*bytes))?;
-        }
-        if frame.guessed {
-            write!(self.out, " [guessed]")?;
-        }
-        if !shared_with.is_empty() {
-            write!(self.out, " [identical code shared with {}]", printable(&shared_with.join(", ")))?;
-        }
-        writeln!(self.out)
+            (_, Some(placed)) => Some(format!("({arguments}) from {}", printable(&placed.module.name))),
+            _ => Some("()".into()),
+        };
+        let parts = [
+            Some(self.paint(YELLOW, name).to_string()),
+            place,
+            is_inlined.then(|| self.paint(DIM, "[inlined]").to_string()),
+            stack_bytes.map(|bytes| format!("[{} bytes]", text::thousands(bytes))),
+            frame.guessed.then(|| "[guessed]".into()),
+            (!shared_with.is_empty())
+                .then(|| format!("[identical code shared with {}]", printable(&shared_with.join(", ")))),
+        ];
+        parts.into_iter().flatten().collect::<Vec<_>>().join(" ")
     }
 
     fn deadlock(&mut self, cycle: &[Tid]) -> Result<()> {
@@ -284,8 +290,7 @@ impl<'a> Printer<'a> {
         for thread in threads {
             writeln!(self.out, "  {} is {}", label(thread), self.activity(thread))?;
             if let Some(line) = own_code(thread) {
-                write!(self.out, "      in ")?;
-                self.frame(&line)?;
+                writeln!(self.out, "      in {}", self.frame(&line))?;
             }
         }
         Ok(())

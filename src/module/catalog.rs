@@ -44,8 +44,11 @@ impl Catalog {
         let elf = file.or_else(|| loaded.read_image(process))?;
         let module = Module { from_memory, ..self.describe(loaded.header.path.clone(), elf, process.path("root")) };
         warnings.into_iter().for_each(|warning| module.warn(warning));
-        let module = &*Box::leak(Box::new(module));
-        crate::lock(&self.modules).insert(identity, module);
+        // Another thread may have loaded it meanwhile.
+        let mut modules = crate::lock(&self.modules);
+        let known = modules.get(&identity).copied().filter(|known| known.elf.is_intact());
+        let module = known.unwrap_or_else(|| Box::leak(Box::new(module)));
+        modules.insert(identity, module);
         Some(module)
     }
 

@@ -227,7 +227,11 @@ impl Elf {
     }
 
     pub fn is_code(&self, address: Svma) -> bool {
-        self.segments.iter().any(|s| s.is_load() && s.executable && s.addresses().contains(&address.0))
+        self.code().any(|range| range.contains(&address.0))
+    }
+
+    pub fn code(&self) -> impl Iterator<Item = Range<u64>> {
+        self.segments.iter().filter(|segment| segment.is_load() && segment.executable).map(Segment::addresses)
     }
 
     /// The value of an entry of the dynamic section.

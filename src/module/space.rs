@@ -4,7 +4,7 @@ use super::locate::{self, Witness};
 use super::{Catalog, Module, Svma};
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -53,6 +53,9 @@ pub struct AddressSpace {
     mappings: Vec<Mapping>,
     /// For each mapping: whether it has been looked at, and the module found there.
     owners: Vec<Option<Option<Placed>>>,
+    /// The mapping of the last address that was asked for. Most frames are in the same one as their callee.
+    latest: usize,
+    /// Sorted, like `mappings`.
     first_mappings: Vec<Mapping>,
     tenants: FxHashMap<Placed, Tenant>,
     next_refresh: Instant,
@@ -71,6 +74,7 @@ impl AddressSpace {
             owners: vec![None; mappings.len()],
             first_mappings: mappings.iter().filter(|mapping| mapping.file.is_some()).cloned().collect(),
             mappings,
+            latest: 0,
             tenants: FxHashMap::default(),
             next_refresh: Instant::now(),
             is_doubtful: false,
@@ -88,8 +92,14 @@ impl AddressSpace {
     }
 
     pub fn site(&mut self, address: u64) -> Site {
-        match maps::position(&self.mappings, address).filter(|&index| self.mappings[index].executable) {
+        let latest =
+            self.mappings.get(self.latest).filter(|mapping| mapping.range.contains(&address)).map(|_| self.latest);
+        match latest
+            .or_else(|| maps::position(&self.mappings, address))
+            .filter(|&index| self.mappings[index].executable)
+        {
             Some(index) => {
+                self.latest = index;
                 let owner = self.owner(index);
                 self.is_doubtful |=
                     owner.is_none() && self.mappings[index].file.is_some() && self.process.core().is_none();
@@ -127,7 +137,9 @@ impl AddressSpace {
         let module = self.catalog.module(&loaded, &self.process)?;
         (self.next_retry, self.retry_delay) = (Instant::now(), Duration::ZERO);
         let placed = Placed { module, bias: loaded.bias };
-        let volatile = loaded.header.file.is_some() && !self.first_mappings.contains(loaded.header);
+        let at_first = maps::position(&self.first_mappings, loaded.header.range.start);
+        let volatile =
+            loaded.header.file.is_some() && at_first.is_none_or(|index| self.first_mappings[index] != *loaded.header);
         self.tenants.insert(placed, Tenant { witness: loaded.witness, volatile });
         Some(placed)
     }
@@ -178,17 +190,19 @@ impl AddressSpace {
     }
 
     fn are_there<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
-        let is_there = |placed: &&Placed| {
-            let Some(Tenant { witness, .. }) = self.tenants.get(placed) else { return false };
-            copied(range_of(witness)).map_or_else(
-                || {
-                    let now = &mut [0; super::elf::HEAD_SIZE][..witness.bytes.len()];
-                    self.process.read(witness.address, now) == now.len() && *now == witness.bytes
-                },
-                |then| then == witness.bytes,
-            )
+        let witness = |placed| self.tenants.get(placed).map(|tenant| &tenant.witness);
+        let unread: Vec<Range<u64>> =
+            modules.iter().filter_map(witness).map(range_of).filter(|range| copied(range.clone()).is_none()).collect();
+        let mut now = vec![0; unread.iter().map(|range| (range.end - range.start) as usize).sum()];
+        let length = self.process.read_all(&unread, &mut now);
+        let mut now = &now[..length];
+        let mut is_there = |witness: &Witness| match copied(range_of(witness)) {
+            Some(then) => then == witness.bytes,
+            None => now.split_off(..witness.bytes.len()) == Some(&witness.bytes),
         };
-        let Some(&gone) = modules.iter().find(|placed| !is_there(placed)) else { return true };
+        let Some(&gone) = modules.iter().find(|placed| !witness(placed).is_some_and(&mut is_there)) else {
+            return true;
+        };
         self.owners.iter_mut().filter(|owner| **owner == Some(Some(gone))).for_each(|owner| *owner = None);
         // Should it come back to the same place, it is no longer one of the settled ones.
         self.first_mappings.retain(|mapping| mapping.path != gone.module.path);
@@ -216,7 +230,7 @@ impl AddressSpace {
         };
         self.owners = mappings.iter().map(kept).collect();
         self.mappings = mappings;
-        let present: Vec<Placed> = self.owners.iter().filter_map(|owner| owner.flatten()).collect();
+        let present: FxHashSet<Placed> = self.owners.iter().filter_map(|owner| owner.flatten()).collect();
         self.tenants.retain(|placed, _| present.contains(placed));
         self.next_refresh = start + (crate::sys::clock::own_thread() - cpu_before) * REFRESH_SHARE;
     }

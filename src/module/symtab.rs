@@ -140,8 +140,11 @@ pub struct SymbolTable {
 
 impl SymbolTable {
     pub fn functions(elf: &Elf, debug: Option<&Elf>) -> SymbolTable {
-        let mut table = SymbolTable::gather(elf, debug, &[elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE]);
-        table.symbols.retain(|symbol| elf.is_code(Svma(symbol.start)) && (symbol.sized || table.is_full));
+        let code: Vec<Range<u64>> = elf.code().collect();
+        let kinds = [elf::STT_FUNC, elf::STT_GNU_IFUNC, elf::STT_NOTYPE];
+        let mut table = SymbolTable::gather(elf, debug, &kinds, |symbol, is_full| {
+            (symbol.sized || is_full) && code.iter().any(|range| range.contains(&symbol.start))
+        });
         if let Some(dynamic) = Table::dynamic(elf) {
             (table.imports, table.import_names) = (imports(elf, dynamic), dynamic.strings);
             table.add_stubs(elf);
@@ -152,14 +155,23 @@ impl SymbolTable {
     }
 
     pub fn variables(elf: &Elf, debug: Option<&Elf>) -> SymbolTable {
-        let mut table = SymbolTable::gather(elf, debug, &[elf::STT_OBJECT]);
+        let mut table = SymbolTable::gather(elf, debug, &[elf::STT_OBJECT], |_, _| true);
         table.symbols.sort_unstable_by_key(|symbol| symbol.start);
         table
     }
 
-    fn gather(elf: &Elf, debug: Option<&Elf>, kinds: &[elf::SymbolType]) -> SymbolTable {
+    /// `is_wanted` is told whether there is a full table.
+    fn gather(
+        elf: &Elf,
+        debug: Option<&Elf>,
+        kinds: &[elf::SymbolType],
+        is_wanted: impl Fn(&Symbol, bool) -> bool,
+    ) -> SymbolTable {
         let full = debug.and_then(Table::full).or_else(|| Table::full(elf)).or_else(|| Table::mini(elf));
-        let symbols = full.into_iter().chain(Table::dynamic(elf)).flat_map(|table| table.defined(kinds)).collect();
+        let tables = || full.into_iter().chain(Table::dynamic(elf));
+        let mut symbols = Vec::with_capacity(tables().map(|table| table.symbols.len()).sum());
+        tables()
+            .for_each(|table| symbols.extend(table.defined(kinds).filter(|symbol| is_wanted(symbol, full.is_some()))));
         SymbolTable { symbols, is_full: full.is_some(), ..SymbolTable::default() }
     }
 

@@ -4,9 +4,14 @@ use super::Id;
 use crate::text;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
+use std::ops::Range;
 
 /// How many seconds of history are kept.
 const HISTORY: usize = 300;
+const SECOND: u64 = 1_000_000;
+/// The time for which a reading stands: that since the last one, within these bounds.
+const SHORTEST_READING: u64 = SECOND / 2;
+const LONGEST_READING: u64 = 2 * SECOND;
 
 #[derive(Clone, Default)]
 pub struct Counter {
@@ -21,6 +26,8 @@ pub struct Counter {
     /// The count in each second, up to the one numbered `last_second`.
     history: VecDeque<u64>,
     last_second: u64,
+    /// The time that the latest reading stands for.
+    reading: Range<u64>,
 }
 
 impl Counter {
@@ -31,13 +38,30 @@ impl Counter {
     pub(super) fn add(&mut self, thread: Option<Id>, value: u64, is_scaled: bool, clock: u64) {
         let sum = self.by_thread.entry(thread).or_insert(0);
         (*sum, self.is_scaled) = (sum.saturating_add(value), self.is_scaled || is_scaled);
-        let second = clock / 1_000_000;
-        let passed = (second - std::mem::replace(&mut self.last_second, second)).min(HISTORY as u64) as usize;
-        self.history.resize((self.history.len() + passed).max(1), 0);
-        self.history.drain(..self.history.len().saturating_sub(HISTORY));
-        if let Some(latest) = self.history.back_mut().filter(|_| thread.is_some()) {
-            *latest = latest.saturating_add(value);
+        if clock > self.reading.end {
+            self.reading =
+                clock.saturating_sub((clock - self.reading.end).clamp(SHORTEST_READING, LONGEST_READING))..clock;
         }
+        self.extend_history(clock / SECOND);
+        // Readings do not fall on whole seconds, so each is shared among the seconds that it covers.
+        let Range { start, end } = self.reading;
+        let seconds = (start / SECOND..=self.last_second).rev().zip(self.history.iter_mut().rev());
+        for (second, count) in seconds.filter(|_| thread.is_some()) {
+            let covered = end.min((second + 1) * SECOND).saturating_sub(start.max(second * SECOND));
+            *count = count.saturating_add((value as f64 * covered as f64 / (end - start).max(1) as f64).round() as u64);
+        }
+    }
+
+    /// A counter that does not grow has no readings, and its history goes on with zeros.
+    pub(super) fn pass_time(&mut self, clock: u64) {
+        self.extend_history(clock.saturating_sub(LONGEST_READING) / SECOND);
+    }
+
+    fn extend_history(&mut self, second: u64) {
+        let passed = second.saturating_sub(self.last_second).min(HISTORY as u64) as usize;
+        self.last_second = self.last_second.max(second);
+        self.history.resize(self.history.len().max(1) + passed, 0);
+        self.history.drain(..self.history.len().saturating_sub(HISTORY));
     }
 
     /// `None` if it did not count.
@@ -109,6 +133,21 @@ pub fn rows(profile: &super::Profile, admitted: &[bool]) -> Vec<(String, String,
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_steady_rate_has_a_level_history_that_falls_to_zero_after_it() {
+        let mut counter = Counter::default();
+        for (before, now) in [0, 490, 1010, 1510, 1995, 2500, 2999, 3510, 4020]
+            .map(|ms| 1000 * ms)
+            .windows(2)
+            .map(|pair| (pair[0], pair[1]))
+        {
+            counter.add(Some(0), (now - before) / 1000, false, now);
+        }
+        assert!(counter.history().len() == 4 && counter.history().all(|count| count.abs_diff(1000) < 20));
+        counter.pass_time(9 * SECOND);
+        assert_eq!(counter.history().skip(5).collect::<Vec<_>>(), [0, 0]);
+    }
 
     #[test]
     fn ratios_need_both_counts() {

@@ -395,6 +395,7 @@ impl Profile {
 
     fn tick(&mut self, elapsed: u64, share: f64, lost: u64) -> Result<(), Invalid> {
         self.clock = self.clock.checked_add(elapsed).filter(|&clock| clock < MAX_TOTAL).ok_or(Invalid)?;
+        self.counters.iter_mut().for_each(|counter| counter.pass_time(self.clock));
         if self.is_in_window() && elapsed > 0 {
             self.ticks += share.min(1.0);
             self.lost_samples = self.lost_samples.saturating_add(lost);

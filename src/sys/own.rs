@@ -50,6 +50,15 @@ pub fn prefer_low_latency() {
     }
 }
 
+/// Has the allocator take address space in large steps. By default a thread's heap grows by a system call for each page.
+pub fn grow_heap_in_large_steps() {
+    // SAFETY: it takes plain numbers.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_TOP_PAD, 16 << 20)
+    };
+}
+
 /// How much memory perf_event's rings may lock for us.
 pub fn lockable_memory() -> usize {
     /// The usual `kernel.perf_event_mlock_kb`, which counts for each CPU and comes on top of the limit.

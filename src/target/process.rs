@@ -163,7 +163,10 @@ impl Process {
         if let Some(core) = self.core() {
             return core.stat(tid);
         }
-        Stat::parse(&self.read_thread_file(tid, "stat").ok()?)
+        // One read has all that we use of it.
+        let mut text = [0; 1024];
+        let length = self.open_thread_file(tid, "stat").ok()?.read(&mut text).ok()?;
+        Stat::parse(&text[..length])
     }
 
     pub fn status(&self, tid: Tid) -> Option<Status> {
@@ -257,6 +260,23 @@ impl Process {
             let copied = core.read(range.start, &mut buffer[done..][..length]);
             done += copied;
             if copied < length {
+                break;
+            }
+        }
+        done
+    }
+
+    /// As [`Process::read_ranges`], through any live thread and for any number of ranges.
+    pub fn read_all(&self, ranges: &[Range<u64>], buffer: &mut [u8]) -> usize {
+        if self.core().is_some() {
+            return self.read_ranges(self.pid, ranges, buffer);
+        }
+        let mut done = 0;
+        for ranges in ranges.chunks(sys::memory::MAX_RANGES) {
+            let copied =
+                self.through_live_thread(|tid| sys::memory::read_ranges(tid, ranges, &mut buffer[done..])).unwrap_or(0);
+            done += copied;
+            if (copied as u64) < ranges.iter().map(|range| range.end - range.start).sum() {
                 break;
             }
         }

@@ -120,12 +120,10 @@ impl Stack {
 
     /// The modules that the frames are in, each once.
     pub fn modules(&self) -> Vec<Placed> {
-        let mut modules = Vec::new();
-        for placed in self.frames.iter().filter_map(|frame| frame.placed) {
-            if !modules.contains(&placed) {
-                modules.push(placed);
-            }
-        }
+        let runs = self.frames.chunk_by(|a, b| a.placed == b.placed);
+        let mut modules: Vec<Placed> = runs.filter_map(|run| run[0].placed).collect();
+        modules.sort_unstable_by_key(|placed| (placed.bias, placed.module.id));
+        modules.dedup();
         modules
     }
 }

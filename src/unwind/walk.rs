@@ -48,7 +48,8 @@ impl Unwinder {
         code: &mut impl CodeMap,
         options: Options,
     ) -> Stack {
-        let mut walk = Walk { unwinder: self, memory, code, options, frames: Vec::new(), trials: 0, doubt: None };
+        let mut walk =
+            Walk { unwinder: self, memory, code, options, frames: Vec::with_capacity(32), trials: 0, doubt: None };
         let first = Caller { registers, interrupted: true, guessed: false };
         let mut end = walk.go(first);
         // The fast steps dropped the registers that a rule further out turned out to need.

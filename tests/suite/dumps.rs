@@ -155,3 +155,21 @@ fn repeated_dumps_tell_stuck_from_moving() {
         [true, false]
     );
 }
+
+#[test]
+fn many_sleepers_are_read_side_by_side_and_a_running_thread_after_them() {
+    let target = start(fixture("parked.c"), "600 3 1").settled(1);
+    let process = dump(target.to_string());
+    let (threads, modules) = (list(&process["threads"]), list(&process["modules"]));
+    assert_eq!(
+        threads.iter().map(|thread| number(&thread["tid"]) as i32).collect::<Vec<_>>(),
+        threads_of(target.pid())
+    );
+    assert!(
+        threads
+            .iter()
+            .all(|thread| thread["end"] == "root" && (thread["stopped_us"] != 0) == (thread["name"] == "busy"))
+    );
+    assert_eq!(modules.len(), 2, "{modules:?}");
+    assert_eq!(agree_with(by_eu_stack, target.pid()), 601);
+}

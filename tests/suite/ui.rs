@@ -144,12 +144,14 @@ fn a_picked_process_has_its_leak_found_exported_and_reopened() {
     terminal.shows("Track the heap?");
     assert_eq!(heap::hooked_words(target.pid()), 0);
     terminal.press(&["y"]);
-    terminal.shows("/s from remember at forgetful.cpp");
+    terminal.shows("so far, from remember at forgetful.cpp");
     terminal.press(&["Enter", "Enter"]);
     terminal.shows_all(&["/* the leak */", "m:inuse-space"]);
     terminal.press(&["e", "j", "j", "j", "Enter", "C-u", "leak", "Enter"]);
     terminal.shows("Wrote leak");
-    assert!(Folded::parse(&std::fs::read_to_string(terminal.0.path().join("leak")).unwrap()).under("remember(long)") > 1e5);
+    assert!(
+        Folded::parse(&std::fs::read_to_string(terminal.0.path().join("leak")).unwrap()).under("remember(long)") > 1e5
+    );
     terminal.press(&["6", "H", "y"]);
     terminal.shows("Stopped. Heap");
     until("the hooks are out", || heap::hooked_words(target.pid()) == 0);
@@ -171,7 +173,8 @@ fn a_frame_shows_its_arguments_and_a_signal_restores_the_terminal() {
         terminal.shows("condition variable");
         terminal.press(&["/", "condition", "Enter", "a"]);
         terminal.shows_all(&["descend (depth=1)", "descend (depth=3)"]);
-        let (screen, colour) = (terminal.tmux(&["capture-pane", "-p", "-e"]), regex::Regex::new("\x1b\\[[349][0-8]").unwrap());
+        let (screen, colour) =
+            (terminal.tmux(&["capture-pane", "-p", "-e"]), regex::Regex::new("\x1b\\[[349][0-8]").unwrap());
         assert!(screen.contains('\x1b') && !colour.is_match(&screen), "{screen:?}");
         let shell = terminal.tmux(&["display", "-p", "#{pane_pid}"]).trim().parse().unwrap();
         signal(children_of(shell)[0], libc::SIGTERM);

@@ -221,7 +221,7 @@ fn debug_information_in_every_packaging() {
 fn text_has_arguments_in_the_frame_and_locals_below() {
     let target = start(c_program("gcc -O0"), "").settled(0);
     let text = rstack(&format!("--args --locals --thread worker {target}")).ok().stdout;
-    assert_has(&text, " in forgets (constant=250, kept_by_caller=7000) at ");
+    assert_has(&text, " forgets (constant=250, kept_by_caller=7000) at ");
     assert_has(&without_addresses(&text), " in folded_in (depth=7, where=0x_) at ");
     assert_has(&text, " [inlined]\n        doubled = 14\n#");
     let only_locals = rstack(&format!("--locals {target}")).ok().stdout;
@@ -256,7 +256,7 @@ fn the_ui_gets_one_threads_frames_with_arguments() {
     let target = start(c_program("gcc -O2"), "").settled(0);
     let (process, catalog) = (Process::open(target.pid()).unwrap().into(), Catalog::new(Default::default()));
     let lines = frames_with_arguments(&process, target.thread_named("worker"), &catalog).unwrap();
-    assert!(lines[0].starts_with("#0  0x") && target.is_free(), "{lines:?}");
-    assert_has(&lines.join("\n"), " in forgets (constant=250, kept_by_caller=7000) at ");
+    assert!(lines[0].starts_with("#0  pause ()") && target.is_free(), "{lines:?}");
+    assert_has(&lines.join("\n"), " forgets (constant=250, kept_by_caller=7000) at ");
     assert!(frames_with_arguments(&process, 1, &catalog).is_err());
 }

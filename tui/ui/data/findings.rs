@@ -70,8 +70,12 @@ pub fn find(profile: &Profile, cells: &[usize], names: &Names, sites: &[Site]) -
         findings.push(mild("LOCK", text, Some(Subject::Lock(lock.object))));
     }
     if let Some(site) = sites.iter().find(|site| site.is_steady) {
-        let text =
-            format!("{} from {}, {} so far", text::rate(site.growth), gist(site.stack), size(site.live[0] as f64));
+        let text = format!(
+            "{}, {} so far, from {}",
+            text::rate(site.growth),
+            size(site.live[0] as f64),
+            names.gist(profile, site.stack, 3)
+        );
         findings.push(mild("GROWING", text, Some(Subject::Site(site.stack))));
     } else if let Some(rate) = resident_growth(profile).filter(|_| profile.heap.is_none()) {
         findings.push(mild("GROWING", format!("RSS {}; H tracks the heap, to find where", text::rate(rate)), None));

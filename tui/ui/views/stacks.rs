@@ -35,9 +35,11 @@ pub fn frames(canvas: &mut Canvas, area: Rect, title: &str) {
     let state = canvas.state;
     let (summary, profile, frames) = (state.summary(), &*state.summary().profile, state.frames());
     let place = usize::from(area.width / 3).min(40);
+    // On a wide screen, the places stay close to the names.
+    let longest = frames.iter().map(|line| summary.names.of(line.function).len()).max().unwrap_or(0).max(40);
     let columns = [
         Column::text("", 3 + usize::from(frames.len() > 100)),
-        Column::rest("", 1),
+        if longest + 80 < area.width.into() { Column::text("", longest + 2) } else { Column::rest("", 1) },
         Column::text("", place),
         Column::text("", 24).from(140),
     ];
