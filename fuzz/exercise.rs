@@ -1,5 +1,6 @@
 //! Running everything that parses untrusted bytes. The fuzzer and the property tests share this.
 
+use clap::ValueEnum;
 use rstack_tools::arch::Registers;
 use rstack_tools::dump::{self, Dumper};
 use rstack_tools::export::{Choices, Format, Report};
@@ -71,19 +72,12 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
 /// Opens a recording and writes every format. Returns whether it opened.
 pub fn recording(bytes: &[u8]) -> bool {
     let Ok(profile) = rstack_tools::recording::read(bytes, Profile::new(0..u64::MAX, true), None) else { return false };
-    for metric in ["wall", "lock-blame"] {
+    for metric in ["wall", "lock-blame", "inuse-space", "leaked-space"] {
         let choices = Choices { metric: metric.into(), by_thread: true, ..Choices::default() };
-        let report = Report::new(&profile, &choices).unwrap();
-        for format in [
-            Format::Callgrind,
-            Format::Pprof,
-            Format::Folded,
-            Format::Flamegraph,
-            Format::Firefox,
-            Format::Text,
-            Format::Json,
-        ] {
-            format.write(&report, (metric != "wall").then_some(&report), &mut std::io::sink()).unwrap();
+        let Ok(report) = Report::new(&profile, &choices) else { continue };
+        for format in Format::value_variants() {
+            // A format may refuse a profile, as massif does one without a heap.
+            let _ = format.write(&report, (metric == "lock-blame").then_some(&report), &mut std::io::sink());
         }
     }
     true
@@ -94,7 +88,7 @@ pub fn recording_of(records: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::none());
     encoder.write_all(records).unwrap();
     let packed = encoder.finish().unwrap();
-    let words = [1, packed.len() as u32, records.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
+    let words = [2, packed.len() as u32, records.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
     [b"\x89RTOP\r\n\x1a", words.as_flattened(), &packed].concat()
 }
 

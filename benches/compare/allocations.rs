@@ -48,7 +48,9 @@ pub fn pause() {
         let tool = heap::track(&target, "--leaks --export json=-");
         target.ask();
         let (profile, [longest, _]) = (heap::end(tool).json(), target.ask());
-        assert_eq!(number(&profile["totals"]["leaked_space"]), f64::from(size), "the one lost block was not found");
+        // The scan is conservative, and the loser's dead stack may still point to some.
+        let found = number(&profile["totals"]["leaked_space"]) / f64::from(size);
+        assert!((5.0..=10.0).contains(&found), "{found} of the 10 lost blocks were found");
         println!("  {blocks:>8} live blocks of {size:>8} bytes: {:>6.0} ms", longest / 1e3);
     }
 }

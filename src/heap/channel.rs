@@ -16,6 +16,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 /// The agent is told of new room after this many bytes.
 const PUBLISH_EVERY: u64 = 256 << 10;
+/// The records are in another core's cache, so they are fetched this many bytes ahead.
+const FETCH_AHEAD: u64 = 2048;
 
 pub struct Entry<'a> {
     pub event: u8,
@@ -119,9 +121,14 @@ impl Channel {
     /// Hands over the records before the position `end`, and returns how many bytes that was. It stops at one that is
     /// still being written, unless it `is_last`.
     pub fn take(&mut self, end: u64, is_last: bool, mut handle: impl FnMut(&Entry)) -> u64 {
-        let (start, mut published) = (self.tail, self.tail);
+        let (start, mut published, mut fetched) = (self.tail, self.tail, self.tail);
         let end = start + end.saturating_sub(start).min(RING_SIZE as u64);
         while self.tail < end {
+            fetched = fetched.max(self.tail);
+            while fetched < end.min(self.tail + FETCH_AHEAD) {
+                self.shared.prefetch(RING + fetched as usize % RING_SIZE);
+                fetched += 64;
+            }
             let words = &self.shared.words()[(RING + self.tail as usize % RING_SIZE) / 8..];
             let field = |offset: usize| words[offset / 8].load(Relaxed);
             let stamp = words[0].load(Acquire) ^ self.tail;

@@ -68,3 +68,10 @@ pub fn lockable_memory() -> usize {
     unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
     if uid() == 0 { usize::MAX } else { (limit.rlim_cur as usize).saturating_add(ALLOWANCE * online_cpus()) }
 }
+
+/// Sleeps until there is something to read on standard input, a signal has been handled, or the time is up.
+pub fn await_input(timeout: std::time::Duration) {
+    let mut input = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
+    // SAFETY: it is given one entry, which outlives the call.
+    unsafe { libc::poll(&mut input, 1, timeout.as_millis() as i32) };
+}

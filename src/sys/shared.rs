@@ -31,6 +31,16 @@ impl Shared {
         unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.map.len() / 8) }
     }
 
+    /// Starts to fetch the cache line of this byte.
+    pub fn prefetch(&self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 has it.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.map.as_ptr().wrapping_add(offset).cast());
+        }
+    }
+
     /// Takes the pages from `offset` on, so that they are charged to our cgroup and not to the target's.
     pub fn allocate(&self, offset: usize) {
         self.fallocate(0, offset);

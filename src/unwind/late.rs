@@ -3,12 +3,13 @@
 use super::{End, Memory, Options, Stack, Unwinder};
 use crate::arch::Registers;
 use crate::module::{AddressSpace, Placed, Site};
+use rustc_hash::FxHashSet;
 
 #[derive(Default)]
 pub struct LateUnwinder {
     unwinder: Unwinder,
     /// The modules that have been found in their places since [`LateUnwinder::begin`].
-    confirmed: Vec<Placed>,
+    confirmed: FxHashSet<Placed>,
 }
 
 impl LateUnwinder {

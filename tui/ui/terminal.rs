@@ -7,6 +7,7 @@ use crossterm::{cursor, execute, style, terminal};
 use ratatui::backend::CrosstermBackend;
 use ratatui::style::Color;
 use ratatui::{Frame, Terminal};
+use rstack_tools::sys::own;
 use rstack_tools::sys::signal::{Blocked, ENDING};
 use rstack_tools::{Error, Result};
 use std::io::{self, BufWriter, Stdout};
@@ -17,6 +18,9 @@ use std::time::Duration;
 /// Buttons and the wheel only. crossterm's own request would have every movement of the pointer reported.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
+
+/// crossterm spins through the last millisecond of every wait, and reads nothing if given no time at all.
+const GLANCE: Duration = Duration::from_micros(50);
 
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
 
@@ -86,7 +90,12 @@ impl Screen {
                 Action::Suspend
             })));
         }
-        let event = event::poll(timeout)?.then(event::read).transpose()?;
+        let mut is_ready = event::poll(GLANCE)?;
+        if !is_ready {
+            own::await_input(timeout);
+            is_ready = event::poll(GLANCE)?;
+        }
+        let event = is_ready.then(event::read).transpose()?;
         Ok(event
             .filter(|event| !matches!(event, Event::Key(key) if key.kind == KeyEventKind::Release))
             .map(Input::Event))

@@ -109,7 +109,7 @@ pub fn start_rtop(arguments: &str) -> Running {
 #[track_caller]
 pub fn start_tool(program: &str, arguments: &str) -> Running {
     let tool = spawn(command("env").args(["--default-signal", program]).args(arguments.split_whitespace()));
-    until("the tool runs", || program.ends_with(&format!("/{}", status_of(tool.pid(), "Name"))));
+    until("the tool runs", || std::path::Path::new(program).ends_with(status_of(tool.pid(), "Name")));
     tool
 }
 
