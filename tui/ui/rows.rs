@@ -61,7 +61,14 @@ impl State {
     }
 
     pub fn list(&self, pane: usize) -> List {
-        let rows = if pane == 0 { self.first_rows() } else { self.other_rows(pane) };
+        let rows = match (pane, self.sort_names()) {
+            (0, []) => self.first_rows(),
+            (0, _) => self.sorted.borrow_mut()[self.place.view as usize]
+                .entry(self.sort())
+                .or_insert_with(|| self.first_rows())
+                .clone(),
+            _ => self.other_rows(pane),
+        };
         let chosen = self.cursor(pane).chosen.and_then(|id| rows.iter().position(|row| row.id == id));
         List { selected: chosen.or_else(|| self.first_choice(pane, &rows)).unwrap_or(0), rows }
     }

@@ -3,6 +3,7 @@
 use super::data::detail::{Detail, Subject};
 use super::data::summary::{self, Scope, Summary};
 use super::data::{Data, Query};
+use super::rows::Row;
 use ratatui::layout::Rect;
 use regex::Regex;
 use rstack_tools::export::Format;
@@ -131,6 +132,8 @@ pub struct State {
     pub cursors: [[Cursor; 3]; 9],
     /// By view: the column that its list is sorted by.
     pub sorts: [usize; 9],
+    /// By view and column: the rows of this summary, once sorted. A drawing asks for them many times.
+    pub sorted: RefCell<[FxHashMap<usize, Vec<Row>>; 9]>,
     /// The nodes of the tree that the user has opened or closed.
     pub folds: FxHashMap<u64, bool>,
     /// From the last drawing: the rows of the list in focus, the screen's width, and what can be clicked.
@@ -161,6 +164,7 @@ impl State {
             matching: Vec::new(),
             cursors: Default::default(),
             sorts: [0; 9],
+            sorted: RefCell::default(),
             folds: FxHashMap::default(),
             page: Cell::new(1),
             width: Cell::new(80),
@@ -195,6 +199,7 @@ impl State {
     pub fn show(&mut self, data: Data) {
         let is_new = !std::sync::Arc::ptr_eq(&std::mem::replace(&mut self.data, data).summary, &self.data.summary);
         if is_new {
+            self.sorted.take();
             self.search_for(self.search.clone());
         }
     }
