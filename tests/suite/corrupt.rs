@@ -99,7 +99,11 @@ fn any_damage_to_the_description_of_variables() {
 
 #[test]
 fn any_damage_to_a_recording() {
-    let file = crate::recordings::released(1);
+    [1, 2].into_iter().for_each(damage_recording);
+}
+
+fn damage_recording(version: u32) {
+    let file = crate::recordings::released(version);
     with_damage(&file, &[0..64, 0..file.len()], 200, |bytes| _ = exercise::recording(&bytes));
     // A checksum stops accidents, so the records themselves are varied too.
     let records = exercise::records_of(&file);

@@ -95,6 +95,35 @@ fn version_1_opens_whole() {
     );
 }
 
+/// Its program keeps 10 blocks of 1,000 bytes, loses 5 of 200, frees 100 of 64, gives one of `new[]` to `free`, and
+/// touches a mapping of 1 MiB.
+#[test]
+fn version_2_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(2)).unwrap();
+    let options = format!("--open {}/run", directory.path().display());
+    let expected = [
+        ("inuse-space", "keep", 10_000.0),
+        ("inuse-objects", "keep", 10.0),
+        ("inuse-space", "churn", 0.0),
+        ("alloc-space", "churn", 6400.0),
+        ("alloc-objects", "churn", 100.0),
+        ("leaked-space", "main", 1000.0),
+        ("leaked-space", "lose", 1000.0),
+        ("mmap-space", "map", 1_048_576.0),
+        ("page-faults", "map", 256.0),
+        ("wall", "main", 596_035.0),
+    ];
+    for (metric, function, value) in expected {
+        assert_eq!(folded(format!("{options} --metric {metric}")).under(function), value, "{metric} of {function}");
+    }
+    assert_has(&rtop(&format!("{options} --export massif=-")).ok().stdout, "mem_heap_B=83768\n");
+    let profile = summary(options);
+    let misuse = &profile["heap"]["misuses"][0];
+    assert!(profile["complete"] == true && profile["counters"]["context-switches"] == 169, "{profile}");
+    assert!(misuse["allocated_with"] == "new[]" && misuse["free"]["frames"][0]["function"] == "mix", "{misuse}");
+}
+
 #[test]
 fn other_files_get_a_clear_message() {
     let (directory, good) = (scratch(), released(1));
