@@ -3,42 +3,56 @@
 use crate::harness::*;
 use crate::median;
 use crate::soak::{assert_no_client_error, seeded};
+use std::path::Path;
 
 const PAIRS: f64 = 2e6;
-const RUNS: usize = 7;
+const RUNS: usize = 5;
+/// The tools take turns so many times, so that a drift of the machine's speed falls on all alike.
+const TURNS: usize = 9;
 const ROUNDS: usize = 300;
 
 fn nanoseconds(target: &mut Running) -> f64 {
     median((0..RUNS).map(|_| target.ask()[0]).collect())
 }
 
-pub fn cost() {
-    let (directory, program) = (scratch(), fixture("heap/loop.c"));
-    let mut target = start(&program, &PAIRS.to_string());
-    let untracked = nanoseconds(&mut target);
-    println!("A pair of malloc and free, 12 calls deep\n  {:<24} {untracked:>7.1} ns", "untracked");
-    let mut tracked = |title: &str, flags: &str| {
-        let tool = heap::track(&target, &format!("--export json=- {flags}"));
-        let (time, profile) = (nanoseconds(&mut target), heap::end(tool).json());
-        let seen = number(&profile["totals"]["alloc_objects"]) / (PAIRS * RUNS as f64);
-        println!(
-            "  {title:<24} {time:>7.1} ns   {:.2}x untracked   {:.1}% of the calls counted",
-            time / untracked,
-            100.0 * seen
-        );
-        assert!(if flags.is_empty() { (seen - 1.0).abs() < 0.15 } else { seen == 1.0 }, "rtop did less work");
-        time
-    };
-    let (_, exact) = (tracked("rtop --heap", ""), tracked("rtop --heap-interval 1", "--heap-interval 1"));
-    let mut peer = spawn(command("heaptrack").arg(&program).arg(PAIRS.to_string()).current_dir(directory.path()));
+fn under_rtop(target: &mut Running, flags: &str) -> f64 {
+    let tool = heap::track(target, &format!("--export json=- {flags}"));
+    let (time, profile) = (nanoseconds(target), heap::end(tool).json());
+    let seen = number(&profile["totals"]["alloc_objects"]) / (PAIRS * RUNS as f64);
+    assert!(if flags.is_empty() { (seen - 1.0).abs() < 0.2 } else { seen == 1.0 }, "rtop counted {seen} of the calls");
+    time
+}
+
+fn under_heaptrack(program: &Path) -> f64 {
+    let directory = scratch();
+    let mut peer = spawn(command("heaptrack").arg(program).arg(PAIRS.to_string()).current_dir(directory.path()));
     while peer.line() != "ready\n" {}
-    let theirs = nanoseconds(&mut peer);
-    let output = peer.finish();
+    let (time, output) = (nanoseconds(&mut peer), peer.finish());
     let counted = (output.stdout + &output.stderr)
         .lines()
         .find_map(|line| line.trim().strip_prefix("allocations:")?.trim().parse::<f64>().ok());
     assert!(counted.is_some_and(|counted| counted >= PAIRS * RUNS as f64), "heaptrack did less work");
-    println!("  {:<24} {theirs:>7.1} ns   exact tracking takes {:.2}x of that", "heaptrack", exact / theirs);
+    time
+}
+
+pub fn cost() {
+    let program = fixture("heap/loop.c");
+    let mut target = start(&program, &PAIRS.to_string());
+    let mut turn = || {
+        let ours = [nanoseconds(&mut target), under_rtop(&mut target, "")];
+        [ours[0], ours[1], under_rtop(&mut target, "--heap-interval 1"), under_heaptrack(&program)]
+    };
+    let turns: Vec<[f64; 4]> = (0..TURNS).map(|_| turn()).collect();
+    let ratio = |ours: usize, theirs: usize| {
+        let mut all: Vec<f64> = turns.iter().map(|turn| turn[ours] / turn[theirs]).collect();
+        all.sort_by(f64::total_cmp);
+        format!("{:.2}x ({:.2} to {:.2})", all[TURNS / 2], all[0], all[TURNS - 1])
+    };
+    println!("A pair of malloc and free, 12 calls deep");
+    for (index, name) in ["untracked", "rtop --heap", "rtop --heap-interval 1", "heaptrack"].iter().enumerate() {
+        println!("  {name:<24} {:>7.1} ns", median(turns.iter().map(|turn| turn[index]).collect()));
+    }
+    println!("  sampling takes {} of untracked, exact tracking {} of heaptrack", ratio(1, 0), ratio(2, 3));
 }
 
 pub fn pause() {

@@ -114,10 +114,13 @@ impl Ui {
     fn report(&mut self, title: &str) {
         let times: Vec<[f64; 2]> = KEYS.bytes().map(|key| self.press(key)).collect();
         let [answers, figures] = [0, 1].map(|which| times.iter().map(|time| time[which]).collect::<Vec<_>>());
-        let slowest = |times: &[f64]| times.iter().copied().fold(0.0, f64::max);
+        let slowest = |times: &[f64]| {
+            let index = (0..times.len()).max_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap();
+            format!("{:.0} ms (after {:?})", times[index], &KEYS[index.saturating_sub(3)..=index])
+        };
         println!("{title}: {} keys at 250x70", times.len());
         println!(
-            "  answered in {:.1} ms (median), at most {:.1} ms; new figures after at most {:.0} ms",
+            "  answered in {:.1} ms (median), at most {}; new figures after at most {}",
             median(answers.clone()),
             slowest(&answers),
             slowest(&figures)

@@ -76,8 +76,8 @@ pub fn find(
     let known = ledger
         .blocks
         .iter()
-        .filter(|&(&start, block)| granules.has(start) && granules.has(start.saturating_add(block.size)));
-    let mut blocks: Vec<(u64, Block)> = known.map(|(&start, &block)| (start, block)).collect();
+        .filter(|&(start, block)| granules.has(start) && granules.has(start.saturating_add(block.size)));
+    let mut blocks: Vec<(u64, Block)> = known.map(|(start, &block)| (start, block)).collect();
     blocks.sort_unstable_by_key(|&(start, _)| start);
     let graph = Graph { blocks, pointers: &scan.pointers };
     let is_resizing = |range: &Range<u64>| ledger.resizing.values().any(|&(address, _)| address == range.start);

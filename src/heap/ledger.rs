@@ -1,5 +1,6 @@
 //! The blocks and anonymous mappings that are live, and what each site has allocated and freed since the last report.
 
+use super::by_address::ByAddress;
 use super::functions::Family;
 use super::{Report, Site};
 use crate::profile::heap::Amounts;
@@ -26,7 +27,7 @@ pub struct Block {
 
 pub struct Ledger {
     interval: u64,
-    pub blocks: FxHashMap<u64, Block>,
+    pub blocks: ByAddress<Block>,
     /// The block that each thread is passing to `realloc`.
     pub resizing: FxHashMap<Tid, (u64, Block)>,
     /// By start: the end and the site.
@@ -109,7 +110,7 @@ impl Ledger {
     }
 
     pub fn free(&mut self, address: u64) -> Option<Block> {
-        self.blocks.remove(&address).inspect(|block| self.count(block, -1))
+        self.blocks.remove(address).inspect(|block| self.count(block, -1))
     }
 
     fn count(&mut self, block: &Block, sign: i64) {

@@ -1,6 +1,7 @@
 //! Remembering freed blocks, and finding double frees and frees by the wrong family. A doubt means no report.
 
 use super::Site;
+use super::by_address::ByAddress;
 use super::functions::Family;
 use super::ledger::{Block, Ledger};
 use super::sites::Caller;
@@ -23,22 +24,25 @@ struct Freed {
 
 /// The latest free of each address that has not been allocated since.
 #[derive(Default)]
-pub struct Graveyard([FxHashMap<u64, Freed>; 2]);
+pub struct Graveyard([ByAddress<Freed>; 2]);
 
 impl Graveyard {
     pub fn add(&mut self, address: u64, block: Option<Block>, site: Option<Site>) {
         if self.0[0].len() >= REMEMBERED {
-            self.0 = [FxHashMap::default(), std::mem::take(&mut self.0[0])];
+            self.0 = [ByAddress::default(), std::mem::take(&mut self.0[0])];
         }
         self.0[0].insert(address, Freed { block, site });
     }
 
     pub fn reuse(&mut self, address: u64) {
-        self.0.iter_mut().filter(|freed| !freed.is_empty()).for_each(|freed| _ = freed.remove(&address));
+        self.0.iter_mut().for_each(|freed| _ = freed.remove(address));
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0.iter().flatten().filter_map(|(&start, freed)| Some(start..start.checked_add(freed.block?.size)?))
+        self.0
+            .iter()
+            .flat_map(ByAddress::iter)
+            .filter_map(|(start, freed)| Some(start..start.checked_add(freed.block?.size)?))
     }
 }
 
@@ -93,9 +97,9 @@ impl Checker {
     /// Each pair of stacks is reported once.
     pub fn check(&mut self, release: &Release, ledger: &Ledger, graveyard: &Graveyard) -> Option<Misuse<Site>> {
         let Release { address, site, family } = *release;
-        let freed = graveyard.0.iter().find_map(|freed| freed.get(&address));
+        let freed = graveyard.0.iter().find_map(|freed| freed.get(address));
         let live =
-            ledger.blocks.get(&address).or_else(|| beside_cookie(address, family?, ledger).filter(|_| freed.is_none()));
+            ledger.blocks.get(address).or_else(|| beside_cookie(address, family?, ledger).filter(|_| freed.is_none()));
         let (kind, block, first_free) = match (live, freed) {
             (Some(block), _) => {
                 let (allocator, releaser) = block.family.zip(family).filter(|(a, b)| a != b)?;
@@ -117,7 +121,7 @@ impl Checker {
 
 /// An array of objects with destructors starts with its length, so the wrong `delete` frees a little beside the block.
 fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block> {
-    let block_at = |start: u64| ledger.blocks.get(&start);
+    let block_at = |start: u64| ledger.blocks.get(start);
     match family {
         Family::NewArray => block_at(address.wrapping_add(8)).filter(|block| address % 16 == 8 && block.size >= 16),
         _ => [8, 16].into_iter().find_map(|cookie| {

@@ -5,6 +5,7 @@
 
 mod birth;
 pub mod borrow;
+mod by_address;
 mod channel;
 mod exports;
 mod functions;

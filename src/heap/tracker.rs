@@ -243,7 +243,7 @@ impl Tracker {
     fn find_leaks(&mut self, hooks: &mut Hooks) -> Result<Report, String> {
         self.take(hooks, hooks.channel.head().get(), false);
         let granules = Arc::new(Granules::new(
-            self.ledger.blocks.iter().map(|(&start, block)| start..start.saturating_add(block.size)),
+            self.ledger.blocks.iter().map(|(start, block)| start..start.saturating_add(block.size)),
         ));
         let (end, is_there) = (Arc::new(AtomicU64::new(u64::MAX)), hooks.are_in_place());
         let (process, theirs, their_end) = (Arc::clone(&self.process), Arc::clone(&granules), Arc::clone(&end));

@@ -1,8 +1,10 @@
 //! Expanding compressed debug sections, within limits that a forged size cannot raise.
 
+use crate::sys::inflate::Inflater;
 use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64};
 use std::io::Read;
+use std::ops::Range;
 
 /// The most that one section may expand to.
 const MAX_SIZE: u64 = 4 << 30;
@@ -26,50 +28,58 @@ pub fn expand_section(bytes: &[u8]) -> Result<Vec<u8>, String> {
     }
 }
 
-/// A section that is expanded piece by piece, from its start.
+/// A section of which any part can be expanded without keeping what comes before it.
 pub struct Expanding {
-    stream: flate2::Decompress,
-    packed: &'static [u8],
-    /// For all that has not been taken. Its pages cost nothing until they are written.
-    room: &'static mut [u8],
-    filled: usize,
+    pub size: usize,
+    /// The decoder as it was before every `BLOCKS_FOR_A_MARK`th block, as far as it has got.
+    marks: Vec<Inflater>,
+    /// The decoder and the number of its next block, with the block before that in `block`.
+    cursor: Option<(Inflater, usize)>,
+    block: Vec<u8>,
 }
 
 impl Expanding {
-    /// zlib is fast only with room to write to.
-    const STEP: usize = 64 << 10;
+    const BLOCK: usize = 64 << 10;
+    /// A mark takes about 47 KB, and going on from one takes up to a millisecond or two.
+    const BLOCKS_FOR_A_MARK: usize = 16;
 
     /// Of a section with `SHF_COMPRESSED`, if its method is zlib and its size within the limit.
     pub fn new(bytes: &'static [u8]) -> Option<Expanding> {
         let (header, packed) = object::from_bytes::<CompressionHeader64<LE>>(bytes).ok()?;
         let size = header.ch_size.get(LE);
-        (header.ch_type.get(LE) == elf::ELFCOMPRESS_ZLIB && size <= limit(packed)).then(|| Expanding {
-            stream: flate2::Decompress::new(true),
-            packed,
-            room: vec![0; size as usize].leak(),
-            filled: 0,
-        })
+        let is_fit = header.ch_type.get(LE) == elf::ELFCOMPRESS_ZLIB && size <= limit(packed);
+        let start = is_fit.then(|| Inflater::new(packed))??;
+        Some(Expanding { size: size as usize, marks: vec![start], cursor: None, block: Vec::new() })
     }
 
-    pub fn is_over(&self) -> bool {
-        self.room.is_empty()
-    }
-
-    /// The next bytes. `None` if the data is corrupt, or has fewer.
-    pub fn peek(&mut self, length: usize) -> Option<&[u8]> {
-        if self.filled < length && length <= self.room.len() {
-            let (end, before) = ((length + Expanding::STEP).min(self.room.len()), self.stream.total_out());
-            let rest = self.packed.get(self.stream.total_in() as usize..)?;
-            self.stream.decompress(rest, &mut self.room[self.filled..end], flate2::FlushDecompress::None).ok()?;
-            self.filled += (self.stream.total_out() - before) as usize;
+    /// `None` if the data is corrupt, or ends before.
+    pub fn read(&mut self, range: Range<usize>) -> Option<Vec<u8>> {
+        let mut bytes = Vec::with_capacity((range.end <= self.size).then_some(range.len())?);
+        while bytes.len() < range.len() {
+            let at = range.start + bytes.len();
+            let rest = &self.block(at / Self::BLOCK)?[at % Self::BLOCK..];
+            bytes.extend_from_slice(&rest[..rest.len().min(range.end - at)]);
         }
-        self.room[..self.filled].get(..length)
+        Some(bytes)
     }
 
-    pub fn take(&mut self, length: usize) -> Option<&'static [u8]> {
-        self.peek(length)?;
-        self.filled -= length;
-        self.room.split_off_mut(..length).map(|taken| &*taken)
+    fn block(&mut self, number: usize) -> Option<&[u8]> {
+        let mark = (number / Self::BLOCKS_FOR_A_MARK).min(self.marks.len() - 1);
+        let marked = mark * Self::BLOCKS_FOR_A_MARK;
+        let (mut decoder, mut next) = match self.cursor.take() {
+            Some(cursor) if (marked..=number + 1).contains(&cursor.1) => cursor,
+            _ => (self.marks[mark].try_clone()?, marked),
+        };
+        while next <= number {
+            if next == self.marks.len() * Self::BLOCKS_FOR_A_MARK {
+                self.marks.push(decoder.try_clone()?);
+            }
+            self.block.resize(Self::BLOCK.min(self.size - next * Self::BLOCK), 0);
+            decoder.fill(&mut self.block)?;
+            next += 1;
+        }
+        self.cursor = Some((decoder, next));
+        Some(&self.block)
     }
 }
 
@@ -101,4 +111,28 @@ fn inflate(packed: &[u8], out: &mut [u8]) -> Option<usize> {
     let mut stream = flate2::Decompress::new(true);
     let status = stream.decompress(packed, out, flate2::FlushDecompress::Finish).ok()?;
     (status == flate2::Status::StreamEnd).then(|| stream.total_out() as usize)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::io::Write;
+
+    #[test]
+    fn any_part_of_a_section_can_be_read_in_any_order() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let plain: Vec<u8> = std::iter::repeat_with(|| random.u8(..4)).take((3 << 20) + 77).collect();
+        let header = [1, plain.len() as u64, 1].map(u64::to_le_bytes).concat();
+        let mut encoder = flate2::write::ZlibEncoder::new(header, flate2::Compression::fast());
+        encoder.write_all(&plain).unwrap();
+        let packed = &*encoder.finish().unwrap().leak();
+        let mut section = Expanding::new(packed).unwrap();
+        let starts = std::iter::repeat_with(|| (random.usize(..plain.len()), random.usize(..200_000))).take(50);
+        for (start, length) in starts.chain([(0, plain.len()), ((1 << 20) - 1, 2), (1 << 20, 1)]) {
+            let range = start..start + length;
+            assert!(section.read(range.clone()).as_deref() == plain.get(range));
+        }
+        let mut cut = Expanding::new(&packed[..packed.len() / 2]).unwrap();
+        assert_eq!((cut.read(3 << 20..(3 << 20) + 9), cut.read(5..9).as_deref()), (None, Some(&plain[5..9])));
+    }
 }

@@ -116,7 +116,7 @@ impl DebugInfo {
     }
 
     fn unit_starts(&mut self, dwarf: &Arc<Dwarf>) -> Vec<DebugInfoOffset> {
-        self.with_headers(dwarf, |headers| headers.all().iter().filter_map(Header::debug_info_offset).collect())
+        self.with_headers(dwarf, |headers| headers.all().filter_map(|header| header.debug_info_offset()).collect())
     }
 
     /// Adds the units that `.debug_aranges` does not list. clang writes none at all.
@@ -210,7 +210,7 @@ impl DebugInfo {
         };
         let headers_in = |dwarf: &Dwarf, newer: &mut Headers| {
             let mut older = dwarf.type_units();
-            let headers = newer.all().iter().copied().chain(std::iter::from_fn(move || older.next().ok()?));
+            let headers = newer.all().chain(std::iter::from_fn(move || older.next().ok()?));
             headers.filter_map(|header| Some((described(&header)?.0, header))).collect::<FxHashMap<_, _>>()
         };
         let read = || {

@@ -1,12 +1,19 @@
 //! The unit headers of one `.debug_info`, read only as far as they are asked for.
 //!
 //! Expanding libc's compressed section would be most of a small dump, and its threads' code comes early in it.
+//! In a large program, the units that no stack leads to would take most of the memory.
 
 use crate::module::compress::Expanding;
 use crate::unwind::cfi::Bytes;
 use gimli::{DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId, UnitSectionOffset};
+use std::ops::Range;
 
 pub type Header = gimli::UnitHeader<Bytes>;
+
+/// The units in the first so many bytes of a compressed section are kept as they are passed.
+const KEPT: usize = 8 << 20;
+/// The size of the smallest header.
+const MIN_UNIT: usize = 11;
 
 enum Source {
     Plain(DebugInfo<Bytes>, DebugInfoUnitHeadersIter<Bytes>),
@@ -15,7 +22,8 @@ enum Source {
 
 pub struct Headers {
     source: Source,
-    read: Vec<Header>,
+    /// Where each unit starts, and its header unless it was passed over.
+    read: Vec<(usize, Option<Header>)>,
     /// Where the next one starts.
     end: usize,
     pub is_corrupt: bool,
@@ -44,36 +52,54 @@ impl Headers {
     }
 
     fn around(&mut self, DebugInfoOffset(offset): DebugInfoOffset) -> Option<Header> {
-        self.read_up_to(offset);
-        Some(self.read[self.read.partition_point(|header| header.offset().0 <= offset).checked_sub(1)?])
+        self.read_up_to(offset, KEPT);
+        self.header(self.read.partition_point(|&(start, _)| start <= offset).checked_sub(1)?)
     }
 
-    pub fn all(&mut self) -> &[Header] {
-        self.read_up_to(usize::MAX);
-        &self.read
+    pub fn all(&mut self) -> impl Iterator<Item = Header> {
+        self.read_up_to(usize::MAX, usize::MAX);
+        (0..self.read.len()).filter_map(|index| self.header(index))
     }
 
-    fn read_up_to(&mut self, offset: usize) {
+    fn header(&mut self, index: usize) -> Option<Header> {
+        let end = self.read.get(index + 1).map_or(self.end, |&(next, _)| next);
+        if let (Source::Packed(section), (start, header @ None)) = (&mut self.source, &mut self.read[index]) {
+            *header = expand_unit(section, *start..end);
+            self.is_corrupt |= header.is_none();
+        }
+        self.read[index].1
+    }
+
+    fn read_up_to(&mut self, offset: usize, kept: usize) {
         while self.end <= offset && !self.is_corrupt {
             let next = match &mut self.source {
-                Source::Plain(_, headers) => headers.next().ok(),
-                Source::Packed(section) if section.is_over() => Some(None),
-                Source::Packed(section) => expand_unit(section, self.end).map(Some),
+                Source::Plain(_, headers) => {
+                    headers.next().ok().map(|next| next.map(|header| (header.length_including_self(), Some(header))))
+                }
+                Source::Packed(section) if self.end == section.size => Some(None),
+                Source::Packed(section) => unit_length(section, self.end).map(|length| Some((length, None))),
             };
             self.is_corrupt = next.is_none();
-            let Some(header) = next.flatten() else { return };
-            self.end += header.length_including_self();
-            self.read.push(header);
+            let Some((length, header)) = next.flatten() else { return };
+            self.read.push((self.end, header));
+            self.end += length;
+            if self.end <= kept {
+                self.header(self.read.len() - 1);
+            }
         }
     }
 }
 
-fn expand_unit(section: &mut Expanding, offset: usize) -> Option<Header> {
-    let length = match u32::from_le_bytes(*section.peek(4)?.first_chunk()?) {
-        u32::MAX => usize::from_le_bytes(*section.peek(12)?.last_chunk()?).checked_add(12)?,
+fn unit_length(section: &mut Expanding, start: usize) -> Option<usize> {
+    let length = match u32::from_le_bytes(*section.read(start..start + 4)?.first_chunk()?) {
+        u32::MAX => usize::from_le_bytes(*section.read(start + 4..start + 12)?.first_chunk()?).checked_add(12)?,
         length => length as usize + 4,
     };
-    let bytes = section.take(length)?;
+    (MIN_UNIT..=section.size - start).contains(&length).then_some(length)
+}
+
+fn expand_unit(section: &mut Expanding, range: Range<usize>) -> Option<Header> {
+    let (offset, bytes) = (range.start, &*section.read(range)?.leak());
     let alone = DebugInfo::new(bytes, LittleEndian).header_from_offset(DebugInfoOffset(0)).ok()?;
     Some(Header::new(
         alone.encoding(),

@@ -1,9 +1,10 @@
-//! System calls behind safe functions. With the heap agent, this is the only code that may use `unsafe`.
+//! System calls and C interfaces behind safe functions. With the heap agent, this is the only code that may use `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod clock;
 pub mod descriptor;
 pub mod fs;
+pub mod inflate;
 pub mod mapped;
 pub mod memory;
 pub mod own;
