@@ -116,7 +116,7 @@ impl DebugInfo {
     }
 
     fn unit_starts(&mut self, dwarf: &Arc<Dwarf>) -> Vec<DebugInfoOffset> {
-        self.with_headers(dwarf, |headers| headers.all().filter_map(|header| header.debug_info_offset()).collect())
+        self.with_headers(dwarf, Headers::starts)
     }
 
     /// Adds the units that `.debug_aranges` does not list. clang writes none at all.

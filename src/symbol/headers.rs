@@ -56,6 +56,11 @@ impl Headers {
         self.header(self.read.partition_point(|&(start, _)| start <= offset).checked_sub(1)?)
     }
 
+    pub fn starts(&mut self) -> Vec<DebugInfoOffset> {
+        self.read_up_to(usize::MAX, KEPT);
+        self.read.iter().map(|&(start, _)| DebugInfoOffset(start)).collect()
+    }
+
     pub fn all(&mut self) -> impl Iterator<Item = Header> {
         self.read_up_to(usize::MAX, usize::MAX);
         (0..self.read.len()).filter_map(|index| self.header(index))

@@ -128,12 +128,15 @@ fn a_function_without_source_is_annotated_by_instruction() {
 fn samples_that_the_kernel_drops_are_counted() {
     if with_perf() {
         let mut target = start(fixture(TOUCHER), "").settled(0);
-        let tool = start_rtop(&format!("{target} -e page-faults:1 --export json=-")).sampling();
+        // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
+        let tool = start_rtop(&format!("{target} --no-stop -e page-faults:1 --export json=-")).sampling();
         until("its rings are mapped", || {
             std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count() >= 2
         });
         for number in [libc::SIGSTOP, libc::SIGCONT] {
             signal(tool.pid(), number);
+            let has_obeyed = |tid| status_of(tid, "State").starts_with('T') == (number == libc::SIGSTOP);
+            until("rtop has obeyed", || threads_of(tool.pid()).into_iter().all(has_obeyed));
             target.nudge();
             target.line();
         }
