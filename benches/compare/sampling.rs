@@ -12,7 +12,8 @@ use std::time::{Duration, Instant};
 const ROUNDS: usize = 40;
 const WARM_UP: Duration = Duration::from_millis(400);
 const WINDOW: Duration = Duration::from_millis(500);
-const TOOLS: [&str; 4] = ["nothing", "rtop", "rtop --no-stop", "perf record"];
+/// The last is only for the thread that never sleeps.
+const TOOLS: [&str; 5] = ["nothing", "rtop", "rtop --no-stop", "perf record", "a bare stop"];
 
 pub struct Usage {
     pub achieved_hz: f64,
@@ -50,18 +51,23 @@ pub fn own_cost() {
 /// Runs `measure` while a tool samples at 99 Hz, and checks that it did.
 fn under<T>(tool: &str, target: i32, directory: &Path, measure: impl FnOnce() -> T) -> T {
     let data = directory.join("perf.data").display().to_string();
-    let running = match tool.strip_prefix("rtop") {
-        Some(flags) => Some(start_rtop(&format!("{target} {flags} --export json=-"))),
-        None => tool
-            .starts_with("perf")
-            .then(|| start_tool("perf", &format!("record -N -F 99 --call-graph dwarf -o {data} -p {target}"))),
+    let running = match (tool, tool.strip_prefix("rtop")) {
+        (_, Some(flags)) => Some(start_rtop(&format!("{target} {flags} --export json=-"))),
+        ("perf record", _) => {
+            Some(start_tool("perf", &format!("record -N -F 99 --call-graph dwarf -o {data} -p {target}")))
+        }
+        ("a bare stop", _) => {
+            let busy = threads_of(target).into_iter().find(|&tid| tid != target).unwrap();
+            Some(spawn(command(fixture("numbers/bare_stop.c")).arg(busy.to_string())))
+        }
+        _ => None,
     };
     sleep(WARM_UP);
     let measured = measure();
     if let Some(running) = running {
         signal(running.pid(), libc::SIGINT);
         let output = running.finish();
-        let samples = match output.stderr.split_once(" samples) ]") {
+        let samples = match output.stderr.split_once(" samples)") {
             Some((before, _)) => before.rsplit_once('(').unwrap().1.parse().unwrap(),
             None => number(&output.json()["achieved_hz"]) * number(&output.json()["duration_s"]),
         };
@@ -71,10 +77,10 @@ fn under<T>(tool: &str, target: i32, directory: &Path, measure: impl FnOnce() ->
 }
 
 /// For each tool, what `measure` gave in each round.
-fn by_turns<T>(target: i32, mut measure: impl FnMut() -> T) -> [Vec<T>; 4] {
-    let (directory, mut results) = (scratch(), [const { Vec::new() }; 4]);
+fn by_turns<T, const N: usize>(target: i32, mut measure: impl FnMut() -> T) -> [Vec<T>; N] {
+    let (directory, mut results) = (scratch(), [const { Vec::new() }; N]);
     for round in 0..ROUNDS {
-        for index in (0..TOOLS.len()).map(|turn| (round + turn) % TOOLS.len()) {
+        for index in (0..N).map(|turn| (round + turn) % N) {
             results[index].push(under(TOOLS[index], target, directory.path(), &mut measure));
         }
     }
@@ -95,7 +101,7 @@ fn lost(ours: f64, plain: f64) -> f64 {
 
 pub fn cost_to_the_target() {
     let mut target = start(fixture("numbers/gaps.c"), "");
-    let results = by_turns(target.pid(), || {
+    let results: [_; 5] = by_turns(target.pid(), || {
         let (_, start) = (target.ask_all(), Instant::now());
         sleep(WINDOW);
         let (seen, seconds) = (target.ask_all(), start.elapsed().as_secs_f64());
@@ -119,7 +125,7 @@ pub fn cost_to_the_target() {
         command("redis-benchmark")
             .args(format!("-h 127.0.0.1 -p {port} -c 8 -P 16 -r 10000 -n 2000000000 -q -t set").split(' ')),
     );
-    let results = by_turns(redis.pid(), || {
+    let results: [_; 4] = by_turns(redis.pid(), || {
         let (before, start) = (commands_served(port), Instant::now());
         sleep(WINDOW);
         (commands_served(port) - before) / start.elapsed().as_secs_f64()

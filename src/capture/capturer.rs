@@ -47,6 +47,8 @@ struct Tracked {
     served: Option<Served>,
     held: Option<Stopped>,
     remembered: Option<Remembered>,
+    /// Where the last look stopped it, if it did.
+    stopped_at: Option<Registers>,
     /// The kernel's frames of a blocked thread, from just before we asked it to stop.
     kernel: Vec<String>,
     /// We stopped it asleep without knowing its call, so its next run or two are only the call's restart.
@@ -97,7 +99,7 @@ impl Capturer {
                 tid,
                 process: Arc::clone(process),
                 files: ThreadFiles::default(),
-                reach: Reach::default(),
+                reach: Reach::new(!self.settings.keep_snapshots),
                 caution: Caution::new(is_old && !self.settings.no_stop),
                 resting: None,
                 schedule: None,
@@ -105,6 +107,7 @@ impl Capturer {
                 served: None,
                 held: None,
                 remembered: None,
+                stopped_at: None,
                 kernel: Vec::new(),
                 restarting: false,
                 stopped: Duration::ZERO,
@@ -204,10 +207,20 @@ impl Capturer {
             return Some(Outcome::Unchanged);
         }
         thread.resting = None;
+        self.rehearse(thread);
         match thread.files.position(&thread.process, thread.tid) {
             Ok(Position::Blocked { call, sp, pc }) => self.read_blocked(thread, schedule, call, sp, pc),
             Ok(Position::Runnable) => self.read_running(thread, schedule),
             Err(_) => self.read_blind(thread, schedule),
+        }
+    }
+
+    /// A copy takes three times as long with cold caches, so one that is likely to need a stop is made once before it.
+    fn rehearse(&mut self, thread: &mut Tracked) {
+        let registers = thread.stopped_at.take().filter(|registers| thread.reach.is_short(registers.sp()));
+        if let Some((registers, subject)) = registers.zip(self.subjects.get(&thread.process.pid())) {
+            let snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
+            self.reader.recycle(snapshot);
         }
     }
 
@@ -387,7 +400,8 @@ impl Capturer {
             let mut snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
             snapshot.other_registers =
                 self.settings.all_registers.then(|| stopped.other_registers().map(Box::new)).flatten();
-            thread.served = Some(Served { snapshot, returning: stopped.returning });
+            (thread.served, thread.stopped_at) =
+                (Some(Served { snapshot, returning: stopped.returning }), Some(registers));
             if self.holding {
                 return thread.held = Some(stopped);
             }

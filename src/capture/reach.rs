@@ -7,7 +7,7 @@ use super::Snapshot;
 use crate::arch::{FP, RED_ZONE};
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::unwind::{Memory, Stack};
+use crate::unwind::{End, Memory, Stack};
 use std::ops::Range;
 
 const FIRST_LENGTH: u64 = 32 << 10;
@@ -17,20 +17,24 @@ const MAX_OTHER_STACKS: usize = 3;
 /// How far the stack pointer of another stack may sink and still be within the copy.
 const SLACK: u64 = 16 << 10;
 const PAGE: u64 = 4096;
+/// How much is copied of the outermost frame.
+const ROOT_FRAME: u64 = 512;
 
 pub struct Reach {
     length: u64,
     /// Pages where the stack went on, as it does below a handler on an alternate signal stack. Oldest first.
     elsewhere: Vec<u64>,
-}
-
-impl Default for Reach {
-    fn default() -> Reach {
-        Reach { length: FIRST_LENGTH, elsewhere: Vec::new() }
-    }
+    /// Where the last stack ended. Other memory often follows it with no gap, and copying that lengthens a stop.
+    top: Option<u64>,
+    may_trim: bool,
 }
 
 impl Reach {
+    /// Snapshots that are kept are also read for variables, which may lie beyond the root, so they may not be trimmed.
+    pub fn new(may_trim: bool) -> Reach {
+        Reach { length: FIRST_LENGTH, elsewhere: Vec::new(), top: None, may_trim }
+    }
+
     /// Copies the small `extras`, and the stack that the snapshot's registers point to.
     pub fn copy(&self, process: &Process, tid: Tid, mut extras: Vec<Range<u64>>, snapshot: &mut Snapshot) {
         let from = |start: u64| start..start.saturating_add(self.length);
@@ -38,7 +42,11 @@ impl Reach {
         for &page in &self.elsewhere {
             extras.extend([page.saturating_sub(SLACK)..page, from(page)]);
         }
-        extras.push(from(sp.saturating_sub(RED_ZONE)));
+        let own = from(sp.saturating_sub(RED_ZONE));
+        extras.push(
+            own.start
+                ..self.top.filter(|&top| (sp.saturating_add(ROOT_FRAME)..own.end).contains(&top)).unwrap_or(own.end),
+        );
         snapshot.copy(process, tid, &extras);
         // Once a stack has overflowed, its red zone, or even its first words, lie in the guard page.
         if snapshot.word(sp).is_none() {
@@ -58,6 +66,9 @@ impl Reach {
 
     /// Takes in that a walk needed `address`. Returns whether a new copy might have it.
     pub fn widen(&mut self, address: u64, snapshot: &Snapshot) -> bool {
+        if self.top.take().is_some_and(|top| snapshot.whole_ranges().any(|range| range.end == top)) {
+            return true;
+        }
         let just_beyond = |range: &Range<u64>| {
             range.end - range.start == self.length
                 && address.saturating_add(8).wrapping_sub(range.end) < 4 * self.length
@@ -78,9 +89,20 @@ impl Reach {
         true
     }
 
-    /// Shrinks a little after a copy that was much longer than the stack, as happens to stacks on the heap.
+    /// Whether the next copy is likely to be a short one.
+    pub fn is_short(&self, sp: u64) -> bool {
+        self.top.is_some_and(|top| top.wrapping_sub(sp) <= FIRST_LENGTH)
+    }
+
+    /// Takes in where a walk ended. The length shrinks a little after a copy that was much longer than the stack, as
+    /// happens to stacks on the heap.
     pub fn narrow(&mut self, stack: &Stack, snapshot: &Snapshot) {
+        if stack.end != End::Root {
+            return self.top = None;
+        }
         let used = stack.frames.last().map_or(0, |root| root.sp.wrapping_sub(snapshot.registers.sp()));
+        let is_plain = self.may_trim && self.elsewhere.is_empty() && stack.frames.iter().all(|frame| !frame.guessed);
+        self.top = stack.frames.last().filter(|_| is_plain).and_then(|root| root.sp.checked_add(ROOT_FRAME));
         let was_filled = snapshot.whole_ranges().any(|range| range.end - range.start == self.length);
         if was_filled && used < self.length / 4 {
             self.length = (self.length - self.length / 16).max(FIRST_LENGTH);

@@ -72,9 +72,9 @@ impl Reader {
                 let is_lost = space.process().core().is_some() && space.process().read_array::<8>(address).is_none();
                 stack.end = if is_lost { End::NotInCore } else { End::CopyLimit }
             }
-            End::Root => reach.narrow(&stack, snapshot),
             _ => {}
         }
+        reach.narrow(&stack, snapshot);
         Ok(stack)
     }
 }

@@ -15,7 +15,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// A thread on another CPU stops within this time. Going to sleep for it would hold it for longer.
-const SPIN: Duration = Duration::from_micros(40);
+const SPIN: Duration = Duration::from_micros(60);
 
 pub struct Stopped {
     pub tid: Tid,
