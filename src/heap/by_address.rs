@@ -22,7 +22,7 @@ impl<T> Default for ByAddress<T> {
 fn shard_of(address: u64) -> usize {
     // The higher bits are mixed in, for blocks that are all aligned to much more than a region.
     let region = address >> REGION_BITS;
-    (region ^ region >> 8 ^ region >> 16) as usize % SHARDS
+    (region ^ (region >> 8) ^ (region >> 16)) as usize % SHARDS
 }
 
 impl<T> ByAddress<T> {

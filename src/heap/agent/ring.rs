@@ -32,7 +32,7 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
         if adds { &control().dropped_allocations } else { &control().dropped_frees }.0.fetch_add(1, Relaxed);
         return false;
     };
-    let record: &Record = at(RING + (position as usize % RING_SIZE & !63));
+    let record: &Record = at(RING + ((position as usize % RING_SIZE) & !63));
     set(&record.lengths, length);
     record.stamp.store(position ^ BEGUN, Release);
     let copied = extent.copy(sp, tid, core::ptr::from_ref(record).addr() + size_of::<Record>());
