@@ -170,7 +170,7 @@ pub fn borrow<T: Send + 'static>(
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
     let traced = capture::trace(process.pid(), move |lifeline| {
         let (mut stops, mut watch, mut unwinder) = (Stops::new(lifeline), Watch::default(), Unwinder::default());
-        let (start, mut best, mut refusals) = (Instant::now(), Moment::Gone, 0);
+        let (start, mut best, mut refusals, mut was_unfit) = (Instant::now(), Moment::Gone, 0, false);
         let mut space = AddressSpace::new(Arc::clone(&process), Arc::clone(&catalog));
         while start.elapsed() < PATIENCE {
             // A thread that stops late is let go at once.
@@ -204,6 +204,7 @@ pub fn borrow<T: Send + 'static>(
                 };
                 if !is_fit(&stopped, &errand, &mut space, &mut unwinder) {
                     drop(stopped);
+                    was_unfit = true;
                     space = AddressSpace::new(Arc::clone(&process), Arc::clone(&catalog));
                     continue;
                 }
@@ -226,6 +227,7 @@ pub fn borrow<T: Send + 'static>(
             }
             Moment::Suspended => "it is stopped",
             Moment::Engaged | Moment::Gone => "all its threads are in system calls that must not be interrupted",
+            _ if !was_unfit => "no thread could be caught at a harmless moment in 5 s (--force accepts more of them)",
             _ => "for 5 s, no thread was outside the dynamic loader and on its own stack, with room to spare",
         }
         .into())

@@ -33,6 +33,8 @@ pub enum Moment {
 #[derive(Default)]
 pub struct Watch {
     seen: FxHashMap<Tid, (Option<Schedule>, Instant)>,
+    /// The last time at which each had not yet run anew.
+    woke_after: FxHashMap<Tid, Instant>,
     transferring: FxHashSet<Tid>,
 }
 
@@ -47,7 +49,8 @@ impl Watch {
         };
         let (now, schedule) = (Instant::now(), schedule(process, tid));
         let before = self.seen.insert(tid, (schedule, now));
-        let has_woken = before.is_some_and(|(earlier, at)| earlier != schedule && now - at < FRESH);
+        self.woke_after.extend(before.filter(|&(earlier, _)| earlier != schedule).map(|(_, at)| (tid, at)));
+        let has_woken = self.woke_after.get(&tid).is_some_and(|&at| now - at < FRESH);
         let position = process.read_thread_file(tid, "syscall").ok().and_then(|text| Position::parse(&text));
         match (stat.state, position) {
             ('T', _) => Moment::Suspended,

@@ -130,8 +130,8 @@ fn samples_that_the_kernel_drops_are_counted() {
         let mut target = start(fixture(TOUCHER), "").settled(0);
         // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
         let tool = start_rtop(&format!("{target} --no-stop -e page-faults:1 --export json=-")).sampling();
-        until("its rings are mapped", || {
-            std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count() >= 2
+        until("both threads have a ring for the faults, and one for the clock that stands in for stops", || {
+            std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count() >= 4
         });
         for number in [libc::SIGSTOP, libc::SIGCONT] {
             signal(tool.pid(), number);
@@ -143,7 +143,7 @@ fn samples_that_the_kernel_drops_are_counted() {
         signal(tool.pid(), libc::SIGINT);
         let output = tool.finish().ok();
         assert_has(&output.stderr, "samples of page-faults were lost");
-        assert!(number(&output.json()["events"][0]["lost_samples"]) > 15_000.0);
+        assert!(number(&output.json()["events"][0]["lost_samples"]) > 15_000.0, "{}", output.json()["events"]);
     }
 }
 

@@ -211,7 +211,8 @@ fn every_instruction_of_stubs_the_vdso_signals_and_throws() {
 
 #[test]
 fn a_stack_that_goes_on_beyond_the_end_of_the_last_one_is_whole() {
-    let profile = folded(format!("{} -d 1.5", start(fixture("stacks/shifting.c"), "")));
+    let target = start(fixture("stacks/shifting.c"), "");
+    let profile = folded(format!("{target} -d 1.5"));
     assert!(profile.under("small") > 0.0 && profile.under("wide_frame") > 0.0);
     assert_eq!(profile.under("large"), profile.under("wide_frame"));
 }

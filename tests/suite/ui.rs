@@ -86,7 +86,7 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     let terminal = Terminal::new(&format!("{RTOP} --attach {target} --export callgrind"));
     terminal.shows_all(&["attached", "auditor", "threads wait for accounts_lock, held in write_ledger"]);
     terminal.press(&["2", "m"]);
-    terminal.shows_all(&["of cpu", "compound_interest"]);
+    terminal.shows_all(&["of cpu", "compound_interest", "round_cents"]);
     terminal.press(&["4", "/", "round_c", "Enter"]);
     terminal.shows_all(&["Flame graph", "% matches", "*round_cents"]);
     terminal.press(&["8"]);
