@@ -52,7 +52,7 @@ pub struct Arguments {
     /// Follow child processes, both those that exist and those to come
     #[arg(long, help_heading = "Sampling")]
     pub children: bool,
-    /// Never stop a thread. Running threads then have no stack
+    /// Never stop a thread. Running threads then get their stacks from perf events, where those are allowed
     #[arg(long, help_heading = "Sampling")]
     pub no_stop: bool,
     /// Sample stacks on a perf event too, which becomes a metric: page-faults, cache-misses:10000, r01c2 (repeatable)

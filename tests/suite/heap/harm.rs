@@ -77,14 +77,7 @@ fn disturbed_sleep(call: &str, length: u32, mut disturb: impl FnMut(&Running)) -
 #[test]
 fn a_sleep_goes_on_with_the_time_that_is_left() {
     for call in ["nanosleep", "poll", "epoll_wait"] {
-        let attach = |target: &Running| {
-            let output = rtop(&format!("{target} {} -d 10ms", heap::flag()));
-            // On a busy machine, rtop may be kept from its CPU each time that this one wakes.
-            let is_missed =
-                call == "epoll_wait" && output.code == Some(1) && output.stderr.contains(" in 5 s (--force");
-            (!is_missed).then(|| _ = output.ok())
-        };
-        let took = disturbed_sleep(call, 1500, |target| eventually("rtop finds its moment", || attach(target)));
+        let took = disturbed_sleep(call, 1500, |target| _ = rtop(&format!("{target} {} -d 10ms", heap::flag())).ok());
         assert!(took >= 1499.0, "{call} took {took} ms");
     }
 }
