@@ -14,6 +14,7 @@ pub mod module;
 pub mod profile;
 pub mod recording;
 pub mod sampler;
+pub mod stop;
 pub mod symbol;
 pub mod sys;
 pub mod target;

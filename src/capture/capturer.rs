@@ -1,14 +1,13 @@
 //! Choosing how to read each thread, and remembering what makes the next look cheap.
 
-use super::caution::{Advice, Caution};
 use super::files::ThreadFiles;
 use super::reach::Reach;
 use super::reader::{Reader, Subject};
-use super::stop::{Stopped, Stops};
-use super::{Capture, Lifeline, Outcome, Settings, Snapshot, calls};
+use super::{Capture, Outcome, Settings, Snapshot};
 use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
 use crate::module::{AddressSpace, Catalog};
+use crate::stop::{Advice, Caution, Lifeline, Stopped, Stops, calls};
 use crate::sys::{self, Tid};
 use crate::target::thread::{self, Position, Schedule};
 use crate::target::{Process, Refusal, why_not_stoppable};
@@ -59,7 +58,7 @@ struct Tracked {
     running_looks: u32,
 }
 
-/// Lives on the tracer thread: see [`super::trace`].
+/// Lives on the tracer thread: see [`crate::stop::trace`].
 pub struct Capturer {
     settings: Settings,
     catalog: Arc<Catalog>,
@@ -100,7 +99,7 @@ impl Capturer {
                 process: Arc::clone(process),
                 files: ThreadFiles::default(),
                 reach: Reach::new(!self.settings.keep_snapshots),
-                caution: Caution::new(is_old && !self.settings.no_stop),
+                caution: Caution::new(tid, is_old && !self.settings.no_stop),
                 resting: None,
                 schedule: None,
                 wants_stop: false,
@@ -263,10 +262,10 @@ impl Capturer {
             self.reader.recycle(snapshot);
             return None;
         }
-        thread.caution.saw_blocked(evidence.state == 'S' && call.as_ref().is_some_and(calls::is_transfer), schedule);
+        thread.caution.saw_blocked(&process, call.as_ref().filter(|_| evidence.state == 'S'), schedule);
         thread.kernel = kernel.map(|text| thread::parse_kernel_stack(&text)).unwrap_or_default();
         let is_harmless = || match evidence.state {
-            'S' => call.is_some_and(|call| calls::survives_stop(&call, &process)),
+            'S' => call.is_some_and(|call| thread.caution.may_stop_asleep(&process, &call)),
             state => state == 'T',
         };
         let may_stop =
@@ -310,7 +309,7 @@ impl Capturer {
             return Some(Outcome::Pending);
         }
         let is_kernel_worker = || thread.process.stat(thread.tid).is_some_and(|stat| stat.is_kernel_worker());
-        let why_not = match thread.caution.advise(schedule) {
+        let why_not = match thread.caution.advise(&thread.process, schedule) {
             _ if self.settings.no_stop => End::NoStop,
             Advice::Wait => return Some(Outcome::Pending),
             Advice::Refrain => End::InTransfer,
@@ -411,9 +410,7 @@ impl Capturer {
 
     fn read_served(&mut self, thread: &mut Tracked, Served { snapshot, returning }: Served) -> Option<Outcome> {
         let (process, registers) = (Arc::clone(&thread.process), snapshot.registers);
-        if returning.is_some_and(|(call, result)| calls::was_cut_short(&call, result, &process)) {
-            thread.caution.cut_a_transfer(thread.schedule);
-        }
+        thread.caution.saw_stop(&process, returning, thread.schedule);
         let space = &mut self.subjects.get_mut(&process.pid())?.space;
         let stack = self.reader.unwind(&snapshot, false, &mut thread.reach, space);
         let Some(mut capture) = self.finish(thread, stack, snapshot) else {

@@ -3,20 +3,14 @@
 //! A thread that has not run since the last look costs one small read. A blocked thread is read where it sleeps.
 //! Only a running thread is stopped, and only while its stack is copied.
 
-pub mod calls;
 mod capturer;
-mod caution;
 mod files;
 mod reach;
 mod reader;
 mod snapshot;
-mod stop;
-mod tracer;
 
 pub use capturer::Capturer;
 pub use snapshot::Snapshot;
-pub use stop::{Stopped, Stops};
-pub use tracer::{Lifeline, trace};
 
 use crate::sys::Tid;
 use crate::target::thread::Schedule;

@@ -1,7 +1,7 @@
 //! Capturing a list of threads once, within a deadline.
 
 use crate::Result;
-use crate::capture::{self, Capture, Capturer, Outcome, Settings};
+use crate::capture::{Capture, Capturer, Outcome, Settings};
 use crate::module::Catalog;
 use crate::sys::Tid;
 use crate::sys::signal::Blocked;
@@ -31,7 +31,7 @@ pub fn gather(
 ) -> Result<Gathered> {
     let _signals = Blocked::while_tracing();
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
-    capture::trace(process.pid(), move |lifeline| {
+    crate::stop::trace(process.pid(), move |lifeline| {
         // A sleeper is stopped once at most, so only in the round that counts.
         let at_first = Settings { all_registers: settings.all_registers && !consistent, ..settings };
         let mut round = Round { capturer: Capturer::new(at_first, catalog, lifeline), captures: FxHashMap::default() };

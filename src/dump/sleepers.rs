@@ -1,7 +1,7 @@
 //! A head start on a process with many threads: those that can be read without a stop, on several CPUs at once.
 
 use crate::Result;
-use crate::capture::{self, Capture, Capturer, Outcome, Settings};
+use crate::capture::{Capture, Capturer, Outcome, Settings};
 use crate::module::Catalog;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -45,7 +45,7 @@ pub fn read(
                 let _ = captured.send(Message::Captured(captures.collect()));
             }
         };
-        std::thread::Builder::new().spawn(move || done.send(Message::Done(capture::trace(pid, work)))).is_ok()
+        std::thread::Builder::new().spawn(move || done.send(Message::Done(crate::stop::trace(pid, work)))).is_ok()
     };
     let mut readers =
         (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from))).filter(start).count();

@@ -7,8 +7,8 @@ use super::moment::{Moment, Watch};
 use crate::arch::frame::{self, Frame};
 use crate::arch::syscall::Syscall;
 use crate::arch::{Registers, code};
-use crate::capture::{self, Stopped, Stops, calls};
 use crate::module::{AddressSpace, Catalog, Placed, Svma};
+use crate::stop::{self, Stopped, Stops, calls};
 use crate::sys::wait::Event;
 use crate::sys::{self, Tid, ptrace};
 use crate::target::{Process, why_not_stoppable};
@@ -168,7 +168,7 @@ pub fn borrow<T: Send + 'static>(
     mut work: impl FnMut(&Borrowed) -> io::Result<T> + Send + 'static,
 ) -> Result<T, String> {
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
-    let traced = capture::trace(process.pid(), move |lifeline| {
+    let traced = stop::trace(process.pid(), move |lifeline| {
         let (mut stops, mut watch, mut unwinder) = (Stops::new(lifeline), Watch::default(), Unwinder::default());
         let (start, mut best, mut refusals, mut was_unfit) = (Instant::now(), Moment::Gone, 0, false);
         let mut space = AddressSpace::new(Arc::clone(&process), Arc::clone(&catalog));

@@ -1,7 +1,7 @@
 //! When a thread can be stopped, and its system call restarted, without its noticing.
 
 use crate::arch::syscall::Syscall;
-use crate::capture::calls;
+use crate::stop::calls;
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use crate::target::thread::{Position, Schedule};

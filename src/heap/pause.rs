@@ -3,7 +3,7 @@
 use super::borrow;
 use super::moment::{self, Moment, Watch};
 use crate::arch::{RED_ZONE, REGISTER_COUNT};
-use crate::capture::{Lifeline, Stopped, Stops};
+use crate::stop::{Lifeline, Stopped, Stops};
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};

@@ -11,7 +11,7 @@ use super::{Hooks, Options, Report, Site, leaks};
 use crate::module::AddressSpace;
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::{capture, text};
+use crate::{stop, text};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::sync::Arc;
@@ -255,7 +255,7 @@ impl Tracker {
                 }
                 false => Err("the process has exited (with `-- COMMAND`, the scan is made as it calls exit)".into()),
             };
-            let scanning = scope.spawn(move || capture::trace(pid, scan));
+            let scanning = scope.spawn(move || stop::trace(pid, scan));
             while !scanning.is_finished() {
                 let head = hooks.channel.head().get();
                 if self.take(hooks, head.min(end.load(Ordering::SeqCst)), false) == 0 {

@@ -6,7 +6,7 @@ use super::pace::{Cost, Pace};
 use super::queue::QueueShare;
 use super::{Event, MAX_BACKLOG, Options, Shared};
 use crate::Result;
-use crate::capture::{self, Capturer, Outcome};
+use crate::capture::{Capturer, Outcome};
 use crate::counter::Hint;
 use crate::module::Catalog;
 use crate::sys::{self, Tid};
@@ -44,7 +44,7 @@ pub fn sample(setup: &Setup) -> Result<()> {
         let mut is_over = Ok(shared.should_end.load(Ordering::SeqCst) && stints > 0);
         if !shared.should_pause.load(Ordering::SeqCst) && matches!(is_over, Ok(false)) {
             let (theirs, is_first) = (setup.clone(), stints == 0);
-            is_over = capture::trace(setup.root.pid(), move |lifeline| {
+            is_over = crate::stop::trace(setup.root.pid(), move |lifeline| {
                 Stint::new(Capturer::new(theirs.options.capture, Arc::clone(&theirs.catalog), lifeline), theirs)
                     .run(is_first)
             });

@@ -1,7 +1,7 @@
 //! Sampling a process through the library, and checking each sample's unwinding against a slower, surer way.
 
 use rstack_tools::arch::{FP, Registers};
-use rstack_tools::capture::{self, Capturer, Outcome, Settings};
+use rstack_tools::capture::{Capturer, Outcome, Settings};
 use rstack_tools::module::Catalog;
 use rstack_tools::target::Process;
 use rstack_tools::unwind::{End, Options, Unwinder};
@@ -91,5 +91,5 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
         }
         Audit { checked_sites: sites.len(), ..audit }
     };
-    capture::trace(pids[0], work).unwrap()
+    rstack_tools::stop::trace(pids[0], work).unwrap()
 }

@@ -1,0 +1,11 @@
+//! Stopping threads with ptrace, and the one policy on when that is safe. Captures and injection both go through it.
+
+pub mod calls;
+mod caution;
+pub mod cuts;
+mod stopped;
+mod tracer;
+
+pub use caution::{Advice, Caution};
+pub use stopped::{Stopped, Stops};
+pub use tracer::{Lifeline, trace};
