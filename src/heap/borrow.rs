@@ -26,7 +26,6 @@ const CANDIDATES: usize = 24;
 /// What the frame and the agent need of a thread's stack.
 const STACK_NEEDED: u64 = 20 << 10;
 const SYSCALL_LENGTH: u64 = 2;
-const RESTART_WITH_TIME_LEFT: i64 = -516;
 
 /// Two pieces of code that every glibc has.
 #[derive(Clone, Copy)]
@@ -64,7 +63,7 @@ pub struct Borrowed {
 impl Borrowed {
     pub fn new(tid: Tid, gadgets: Gadgets) -> io::Result<Borrowed> {
         let (mut resumed, mask) = (ptrace::registers(tid)?, ptrace::signal_mask(tid)?);
-        let interrupted = Syscall::returning(&resumed).filter(|&(_, result)| (-516..=-512).contains(&result));
+        let interrupted = Syscall::returning(&resumed).filter(|&(_, result)| calls::will_restart(result));
         if let Some((call, _)) = interrupted {
             (resumed.rip, resumed.rax) = (resumed.rip - SYSCALL_LENGTH, call.number as u64);
         }
@@ -74,7 +73,7 @@ impl Borrowed {
                 .ok_or(io::Error::other("its vector registers cannot be saved"))?;
         sys::memory::write(tid, address, &bytes)?;
         // The frame, which serves only if we die, starts such a sleep over. We and the agent have it go on.
-        if interrupted.is_some_and(|(_, result)| result == RESTART_WITH_TIME_LEFT) {
+        if interrupted.is_some_and(|(_, result)| result == calls::RESTART_WITH_TIME_LEFT) {
             resumed.rax = libc::SYS_restart_syscall as u64;
         }
         Ok(Borrowed { tid, gadgets, resumed, mask, frame: address })
@@ -184,7 +183,11 @@ pub fn borrow<T: Send + 'static>(
                 threads.iter().take(CANDIDATES).map(|&tid| (watch.look(&process, tid), tid)).collect();
             moments.sort_by_key(|&(moment, _)| moment);
             best = moments.first().map_or(best, |&(moment, _)| best.min(moment));
-            let worst = if errand.force && start.elapsed() > PATIENCE / 2 { Moment::Timed } else { Moment::Running };
+            let worst = match start.elapsed() > PATIENCE / 2 {
+                false => Moment::Running,
+                true if errand.force => Moment::Timed,
+                true => Moment::AsleepAfterCut,
+            };
             for (_, tid) in moments.into_iter().filter(|&(moment, _)| moment <= worst) {
                 if stops.is_asked(tid) || watch.look(&process, tid) > worst {
                     continue;
@@ -203,7 +206,9 @@ pub fn borrow<T: Send + 'static>(
                     },
                 };
                 if !is_fit(&stopped, &errand, &mut space, &mut unwinder) {
+                    let returning = stopped.returning;
                     drop(stopped);
+                    watch.saw_stop(&process, tid, returning);
                     was_unfit = true;
                     space = AddressSpace::new(Arc::clone(&process), Arc::clone(&catalog));
                     continue;

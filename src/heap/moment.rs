@@ -1,12 +1,12 @@
 //! When a thread can be stopped, and its system call restarted, without its noticing.
 
 use crate::arch::syscall::Syscall;
-use crate::stop::calls;
-use crate::sys::{self, Tid};
+use crate::stop::calls::{self, Sleep};
+use crate::stop::{Advice, Caution, cuts};
+use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::{Position, Schedule};
-use libc::*;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use std::time::{Duration, Instant};
 
 /// A timeout that began at most this long ago may start over.
@@ -20,11 +20,14 @@ pub enum Moment {
     /// In another call that loses nothing, or one that it has only just entered.
     Asleep,
     Running,
+    /// In a call that loses nothing, but a stop has cut an earlier call of this thread. It is the last resort, because
+    /// the hooks of a process with one thread could not be removed otherwise.
+    AsleepAfterCut,
     /// In a call whose timeout would start over.
     Timed,
     /// Stopped by job control.
     Suspended,
-    /// In a transfer, or in a sleep that nothing interrupts.
+    /// In a call that a stop would cut, likely to be in one, or in a sleep that nothing interrupts.
     Engaged,
     Gone,
 }
@@ -35,7 +38,7 @@ pub struct Watch {
     seen: FxHashMap<Tid, (Option<Schedule>, Instant)>,
     /// The last time at which each had not yet run anew.
     woke_after: FxHashMap<Tid, Instant>,
-    transferring: FxHashSet<Tid>,
+    cautions: FxHashMap<Tid, Caution>,
 }
 
 pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
@@ -44,26 +47,42 @@ pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
 
 impl Watch {
     pub fn look(&mut self, process: &Process, tid: Tid) -> Moment {
+        match self.look_at_present(process, tid) {
+            moment @ (Moment::Gone | Moment::Suspended) => moment,
+            moment if !cuts::has_suffered(tid) => moment,
+            Moment::Parked | Moment::Asleep => Moment::AsleepAfterCut,
+            _ => Moment::Engaged,
+        }
+    }
+
+    /// Takes note of the call that a thread was leaving when it was stopped.
+    pub fn saw_stop(&mut self, process: &Process, tid: Tid, returning: Option<(Syscall, i64)>) {
+        self.caution(tid).saw_stop(process, returning, schedule(process, tid));
+    }
+
+    fn look_at_present(&mut self, process: &Process, tid: Tid) -> Moment {
         let Some(stat) = process.stat(tid).filter(|stat| !stat.is_exiting() && !stat.is_kernel_worker()) else {
             return Moment::Gone;
         };
-        let (now, schedule) = (Instant::now(), schedule(process, tid));
+
+        let now = Instant::now();
+        let schedule = schedule(process, tid);
         let before = self.seen.insert(tid, (schedule, now));
         self.woke_after.extend(before.filter(|&(earlier, _)| earlier != schedule).map(|(_, at)| (tid, at)));
         let has_woken = self.woke_after.get(&tid).is_some_and(|&at| now - at < FRESH);
+
         let position = process.read_thread_file(tid, "syscall").ok().and_then(|text| Position::parse(&text));
         match (stat.state, position) {
             ('T', _) => Moment::Suspended,
-            ('S', Some(Position::Blocked { call: Some(call), .. })) => match of_call(&call, process) {
-                Moment::Timed if has_woken => Moment::Asleep,
-                Moment::Engaged if calls::is_transfer(&call) => {
-                    self.transferring.insert(tid);
-                    Moment::Engaged
-                }
-                moment => moment,
-            },
+            ('S', Some(Position::Blocked { call: Some(call), .. })) => {
+                self.caution(tid).saw_blocked(process, Some(&call), schedule);
+                of_call(tid, &call, has_woken)
+            }
             // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
-            ('R', _) if before.is_some() && !self.transferring.contains(&tid) => Moment::Running,
+            ('R', _) if before.is_some() => match self.caution(tid).advise(process, schedule) {
+                Advice::Stop => Moment::Running,
+                Advice::Wait | Advice::Refrain => Moment::Engaged,
+            },
             ('S', None) => {
                 let wchan = process.read_thread_file(tid, "wchan").unwrap_or_default();
                 if calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan)) {
@@ -75,25 +94,18 @@ impl Watch {
             _ => Moment::Engaged,
         }
     }
+
+    fn caution(&mut self, tid: Tid) -> &mut Caution {
+        self.cautions.entry(tid).or_insert_with(|| Caution::new(tid, false))
+    }
 }
 
-#[expect(non_upper_case_globals, reason = "libc's names for system calls")]
-fn of_call(call: &Syscall, process: &Process) -> Moment {
-    let is_timed = match call.number {
-        SYS_futex => return Moment::Parked,
-        _ if calls::survives_stop(call, process) => false,
-        _ if calls::is_transfer(call) => return Moment::Engaged,
-        SYS_epoll_wait | SYS_epoll_pwait => call.int(3) >= 0,
-        SYS_epoll_pwait2 | SYS_semtimedop => call.args[3] != 0,
-        SYS_rt_sigtimedwait => call.args[2] != 0,
-        SYS_semop | SYS_msgrcv => false,
-        SYS_read | SYS_readv | SYS_recvfrom | SYS_recvmsg | SYS_accept | SYS_accept4 => {
-            let target = std::fs::read_link(process.path(&format!("fd/{}", call.int(0)))).unwrap_or_default();
-            target.as_os_str().as_encoded_bytes().starts_with(b"socket:")
-                && sys::descriptor::copy(process.pid(), call.int(0))
-                    .map_or(true, |socket| sys::descriptor::has_receive_timeout(&socket))
-        }
-        _ => return Moment::Engaged,
-    };
-    if is_timed { Moment::Timed } else { Moment::Asleep }
+fn of_call(tid: Tid, call: &Syscall, has_just_woken: bool) -> Moment {
+    match calls::sleep(tid, call) {
+        Sleep::Survives if call.number == libc::SYS_futex => Moment::Parked,
+        Sleep::Survives | Sleep::Repairable => Moment::Asleep,
+        Sleep::TimeoutStartsOver if has_just_woken => Moment::Asleep,
+        Sleep::TimeoutStartsOver => Moment::Timed,
+        Sleep::Vulnerable | Sleep::Unknown => Moment::Engaged,
+    }
 }

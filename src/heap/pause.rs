@@ -132,7 +132,7 @@ fn hold(
                     held.extend(borrow::stop(stops, process, tid).ok().flatten().map(|stopped| (tid, stopped)));
                     is_settled = false;
                 }
-                Moment::Timed | Moment::Engaged => {
+                Moment::AsleepAfterCut | Moment::Timed | Moment::Engaged => {
                     is_settled &= process.stat(tid).is_none_or(|stat| stat.state != 'R');
                     asleep.insert(tid, schedule);
                 }

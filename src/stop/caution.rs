@@ -1,10 +1,14 @@
-//! When a running thread had better not be stopped.
+//! When a thread had better not be stopped.
 //!
-//! `/proc` does not say which call a running thread is in, and a stop cuts a large transfer short. So a thread that
-//! was seen in one is left alone until it has run for a while without, and a new thread gets a moment to show itself.
+//! `/proc` does not say which call a running thread is in. So a thread that shows a sign of calls that a stop can cut
+//! is left alone until it has run for a while without one, and a new thread gets a moment to show itself. A thread
+//! whose call we did cut is never stopped again.
 
-use super::calls;
-use super::cuts::{self, Cut};
+use super::calls::{self, INTERRUPTED};
+use super::request::Request;
+use super::table::{self, Effect};
+use super::traffic::Traffic;
+use super::{cuts, history};
 use crate::arch::syscall::Syscall;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -13,9 +17,18 @@ use std::time::{Duration, Instant};
 
 /// How long a thread that we know nothing of is watched, in case it blocks, before its first stop.
 const GRACE: Duration = Duration::from_millis(1);
-/// How much CPU time a thread must use after a transfer before it is stopped again.
-const QUIET_NS: u64 = 20_000_000;
 
+/// How much CPU time a thread must use after a sign before it is stopped again.
+const QUIET: Duration = Duration::from_millis(200);
+/// The same after a small call that went through whole. Every program that prints to a terminal makes those.
+const BRIEF_QUIET: Duration = Duration::from_millis(20);
+const SMALL_CALL: u64 = libc::PIPE_BUF as u64;
+
+/// A call that we made start over gets this much CPU time for each byte, so that it ends before the next stop. The
+/// kernel makes random bytes about ten times as fast.
+const RETRY_NS_PER_BYTE: u64 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
     Stop,
     Wait,
@@ -27,9 +40,7 @@ pub struct Caution {
     tid: Tid,
     wants_grace: bool,
     grace_ends: Option<Instant>,
-    /// The thread's CPU time at which stops may resume.
-    quiet_until_ns: Option<u64>,
-    cuts: u32,
+    traffic: Traffic,
 }
 
 impl Caution {
@@ -37,39 +48,80 @@ impl Caution {
         Caution { tid, wants_grace, ..Caution::default() }
     }
 
-    pub fn advise(&mut self, _process: &Process, schedule: Option<Schedule>) -> Advice {
-        let is_quiet = self.quiet_until_ns.is_none_or(|until| schedule.is_some_and(|now| now.running_ns >= until));
+    /// Whether the thread, which is running, may be stopped now.
+    pub fn advise(&mut self, process: &Process, schedule: Option<Schedule>) -> Advice {
+        if self.traffic.is_heavy(process, self.tid) {
+            self.keep_away(schedule, QUIET);
+        }
+
+        let record = history::of(self.tid);
+        if record.is_cut {
+            return Advice::Refrain;
+        }
+
+        // A thread that we keep away from gets its grace each time, since it often blocks and can then be read.
+        let may_stop = record.allows_stop(schedule);
         if self.wants_grace && Instant::now() < *self.grace_ends.get_or_insert_with(|| Instant::now() + GRACE) {
             return Advice::Wait;
         }
-        (self.wants_grace, self.grace_ends) = (!is_quiet, None);
-        if is_quiet { Advice::Stop } else { Advice::Refrain }
+        self.wants_grace = !may_stop;
+        self.grace_ends = None;
+
+        if may_stop { Advice::Stop } else { Advice::Refrain }
     }
 
-    pub fn saw_blocked(&mut self, _process: &Process, call: Option<&Syscall>, schedule: Option<Schedule>) {
-        (self.wants_grace, self.grace_ends) = (false, None);
-        if call.is_some_and(calls::is_transfer) {
-            self.keep_away(schedule);
+    /// `call` is the one that the thread sleeps in, if a signal would wake it.
+    pub fn saw_blocked(&mut self, process: &Process, call: Option<&Syscall>, schedule: Option<Schedule>) {
+        self.wants_grace = false;
+        self.grace_ends = None;
+
+        let Some(call) = call.filter(|_| process.core().is_none()) else { return };
+        if is_vulnerable(&Request::new(self.tid, call), call) {
+            self.wants_grace = true;
+            self.keep_away(schedule, QUIET);
         }
     }
 
-    /// Each transfer that we did cut makes us keep away four times as long.
+    /// Looks for a sign in the call that a stop found the thread leaving. The stop itself has recorded any cut.
     pub fn saw_stop(&mut self, process: &Process, returning: Option<(Syscall, i64)>, schedule: Option<Schedule>) {
-        if returning.is_some_and(|(call, result)| calls::was_cut_short(&call, result, process)) {
-            cuts::add(Cut { tid: self.tid, call: "a transfer" });
-            self.cuts = (self.cuts + 1).min(16);
-            self.keep_away(schedule);
+        let Some((call, result)) = returning.filter(|_| process.core().is_none()) else { return };
+
+        if let Some(quiet) = quiet_after(self.tid, &call, result) {
+            self.keep_away(schedule, quiet);
         }
     }
 
     /// Whether the thread, which sleeps in this call, may be stopped for its registers.
     pub fn may_stop_asleep(&self, process: &Process, call: &Syscall) -> bool {
-        calls::survives_stop(call, process)
+        process.core().is_none() && !cuts::has_suffered(self.tid) && calls::survives_stop(self.tid, call)
     }
 
-    fn keep_away(&mut self, schedule: Option<Schedule>) {
-        self.wants_grace = true;
-        self.quiet_until_ns =
-            Some(schedule.map_or(0, |now| now.running_ns).saturating_add(QUIET_NS << (2 * self.cuts)));
+    fn keep_away(&self, schedule: Option<Schedule>, cpu_time: Duration) {
+        history::update(self.tid, |record| record.keep_away(schedule, cpu_time));
     }
+}
+
+fn is_vulnerable(request: &Request, call: &Syscall) -> bool {
+    let mut rows = table::candidates(call).filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::Breaks));
+    rows.any(|row| request.fits(row))
+}
+
+/// For how much CPU time a thread is left alone after a stop has found it leaving this call.
+fn quiet_after(tid: Tid, call: &Syscall, result: i64) -> Option<Duration> {
+    let request = Request::new(tid, call);
+
+    let has_ended_early = || result == INTERRUPTED || u64::try_from(result).is_ok_and(|count| request.is_short(count));
+    let mut repeatable = table::candidates(call).filter(|row| row.effect == Effect::LosesWork);
+    if repeatable.any(|row| has_ended_early() && request.fits(row)) {
+        let retry = Duration::from_nanos(request.size()?.saturating_mul(RETRY_NS_PER_BYTE));
+        return Some(retry.max(BRIEF_QUIET));
+    }
+
+    // The thread runs again by now, and has often closed a file that it has just written.
+    if !is_vulnerable(&request, call) || request.is_on_unknown_descriptor() {
+        return None;
+    }
+
+    let is_small_and_done = result >= 0 && request.size().is_some_and(|size| size <= SMALL_CALL);
+    Some(if is_small_and_done { BRIEF_QUIET } else { QUIET })
 }

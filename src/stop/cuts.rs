@@ -1,7 +1,12 @@
-//! The system calls that our stops have cut short. The list is kept for the whole program, whoever made the stop.
+//! The system calls that our stops have cut, or may have. The list is kept for the whole program, whoever made the stop.
 
+use super::history;
+use crate::arch::syscall::{self, Syscall};
 use crate::sys::Tid;
 use std::sync::Mutex;
+
+/// Further cuts are not listed until someone takes these.
+const MAX_UNREPORTED: usize = 1 << 16;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
@@ -12,11 +17,21 @@ pub struct Cut {
 
 static UNREPORTED: Mutex<Vec<Cut>> = Mutex::new(Vec::new());
 
-pub(super) fn add(cut: Cut) {
-    crate::lock(&UNREPORTED).push(cut);
+pub(super) fn add(tid: Tid, call: &Syscall) {
+    history::update(tid, |record| record.is_cut = true);
+
+    let mut unreported = crate::lock(&UNREPORTED);
+    if unreported.len() < MAX_UNREPORTED {
+        unreported.push(Cut { tid, call: syscall::name(call.number).unwrap_or("unknown") });
+    }
 }
 
 /// The cuts that have been made since the last call.
 pub fn take_new() -> Vec<Cut> {
     std::mem::take(&mut crate::lock(&UNREPORTED))
+}
+
+/// Whether a call of this thread has been cut since we started. Such a thread must not be stopped again.
+pub fn has_suffered(tid: Tid) -> bool {
+    history::of(tid).is_cut
 }

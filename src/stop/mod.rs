@@ -3,8 +3,14 @@
 pub mod calls;
 mod caution;
 pub mod cuts;
+mod descriptor;
+mod history;
+mod repair;
+mod request;
 mod stopped;
+pub mod table;
 mod tracer;
+mod traffic;
 
 pub use caution::{Advice, Caution};
 pub use stopped::{Stopped, Stops};

@@ -1,7 +1,7 @@
 //! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
 
-use super::{Lifeline, calls, tracer};
-use crate::arch::syscall::{RESULT_REGISTER, Syscall};
+use super::{Lifeline, repair, tracer};
+use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::wait::Event;
 use crate::sys::{self, Tid};
@@ -31,10 +31,12 @@ impl Stopped {
     fn new(tid: Tid, signal: i32, since: Instant) -> Stopped {
         let registers = sys::ptrace::registers(tid).ok();
         let returning = registers.as_ref().and_then(Syscall::returning);
+
         // This comes before all else: if we are killed until it is done, the program sees the `EINTR`.
-        if returning.is_some_and(|(call, result)| calls::needs_restart(&call, result)) {
-            let _ = sys::ptrace::set_register(tid, RESULT_REGISTER, calls::RESTART_UNLESS_HANDLED as u64);
+        if let Some((call, result)) = returning {
+            repair::repair_or_record(tid, &call, result);
         }
+
         Stopped { tid, registers: registers.as_ref().map(Registers::of_stopped), returning, signal, since }
     }
 

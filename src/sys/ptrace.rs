@@ -42,6 +42,18 @@ pub fn registers(tid: Tid) -> io::Result<libc::user_regs_struct> {
     Ok(registers)
 }
 
+/// Whether job control has stopped the thread, as by `SIGSTOP`, so that it would be stopped without us too.
+pub fn is_group_stop(tid: Tid) -> bool {
+    // SAFETY: all zeros is a valid `siginfo_t`, and the kernel writes only to that.
+    let (result, info) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        (libc::ptrace(libc::PTRACE_GETSIGINFO, tid, 0_usize, &raw mut info), info)
+    };
+
+    // Our own interrupt is the same event, but with `SIGTRAP` as its signal.
+    result == 0 && info.si_code >> 8 == libc::PTRACE_EVENT_STOP && info.si_signo != libc::SIGTRAP
+}
+
 /// The thread's floating-point and vector registers, in the standard layout of `XSAVE`.
 pub fn extended_state(tid: Tid) -> io::Result<Vec<u8>> {
     const NT_X86_XSTATE: usize = 0x202;

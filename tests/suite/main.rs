@@ -2,6 +2,7 @@
 
 pub mod harness;
 
+mod calls;
 mod commands;
 mod cores;
 mod corrupt;

@@ -30,11 +30,15 @@ impl Syscall {
     }
 }
 
-/// The name of a call that can block, among those that have no kind of wait of their own.
+/// The name of a call that can block, among those that a stop can cut or that have no kind of wait of their own.
 pub fn name(number: i64) -> Option<&'static str> {
     macro_rules! names {
         ($($call:ident)*) => { [$((libc::$call, stringify!($call))),*] };
     }
+    if number == SYS_IO_PGETEVENTS {
+        return Some("io_pgetevents");
+    }
+
     let names = names!(
         SYS_open SYS_openat SYS_openat2 SYS_close SYS_stat SYS_fstat SYS_lstat SYS_newfstatat SYS_statx SYS_statfs
         SYS_access SYS_faccessat SYS_getdents64 SYS_readlink SYS_rename SYS_renameat SYS_renameat2 SYS_unlink
@@ -43,6 +47,8 @@ pub fn name(number: i64) -> Option<&'static str> {
         SYS_copy_file_range SYS_mmap SYS_munmap SYS_mremap SYS_mprotect SYS_madvise SYS_brk SYS_mlock SYS_mlockall
         SYS_fork SYS_vfork SYS_clone SYS_clone3 SYS_execve SYS_exit SYS_exit_group SYS_msgrcv SYS_msgsnd
         SYS_io_getevents SYS_io_submit SYS_io_uring_enter SYS_getrandom SYS_mount SYS_umount2 SYS_membarrier
+        SYS_read SYS_readv SYS_pread64 SYS_preadv SYS_preadv2 SYS_recvfrom SYS_recvmsg SYS_recvmmsg
+        SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_sendto SYS_sendmsg SYS_sendmmsg SYS_sendfile
     );
     names.iter().find(|&&(known, _)| known == number).map(|(_, name)| &name["SYS_".len()..])
 }
