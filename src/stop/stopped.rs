@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 
 /// A thread on another CPU stops within this time. Going to sleep for it would hold it for longer.
 const SPIN: Duration = Duration::from_micros(60);
+/// How long we wait at the end for the stops that are still on their way.
+const LAST_STOPS: Duration = Duration::from_millis(250);
 
 pub struct Stopped {
     pub tid: Tid,
@@ -37,6 +39,7 @@ impl Stopped {
             repair::repair_or_record(tid, &call, result);
         }
 
+        HELD.set(HELD.get() + 1);
         Stopped { tid, registers: registers.as_ref().map(Registers::of_stopped), returning, signal, since }
     }
 
@@ -54,6 +57,8 @@ impl Stopped {
 
 impl Drop for Stopped {
     fn drop(&mut self) {
+        HELD.set(HELD.get().saturating_sub(1));
+
         // It fails only for a thread that was killed, and that one waits for us to collect it.
         if sys::ptrace::detach(self.tid, self.signal).is_err() {
             KILLED.with_borrow_mut(|killed| killed.push(self.tid));
@@ -64,6 +69,8 @@ impl Drop for Stopped {
 thread_local! {
     /// Threads that died while this tracer held them. Being a tracee is tied to our thread, and so is this.
     static KILLED: std::cell::RefCell<Vec<Tid>> = const { std::cell::RefCell::new(Vec::new()) };
+    /// How many threads this tracer holds.
+    static HELD: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
 }
 
 /// The threads that have been asked to stop, and have not yet.
@@ -143,13 +150,23 @@ impl Stops {
             return None;
         }
         let now = Instant::now();
-        let Some((tid, Event::Stopped { signal })) = sys::wait::peek_any_stop() else {
+        let Some((tid, Event::Stopped { signal })) = self.find_stop() else {
             self.swept = now;
             return None;
         };
         crate::lock(&self.lifeline.to_reap).remove(&tid);
         let since = self.asked.remove(&tid).map_or(self.swept, |asked| asked.max(self.swept));
         Some(Stopped::new(tid, signal, since))
+    }
+
+    /// We never consume a stop, so a wait for any thread would find those that we already hold once more.
+    fn find_stop(&self) -> Option<(Tid, Event)> {
+        if HELD.get() == 0 {
+            return sys::wait::peek_any_stop();
+        }
+
+        let mut events = self.asked.keys().filter_map(|&tid| Some((tid, sys::wait::peek(tid)?)));
+        events.find(|(_, event)| matches!(event, Event::Stopped { .. }))
     }
 
     /// Gives up on a thread that has exited.
@@ -184,5 +201,22 @@ impl Stops {
         let mut text = [0; 96];
         let length = self.own_schedule.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
         Schedule::parse(&text[..length]).map_or(0, |schedule| schedule.queued_ns)
+    }
+}
+
+impl Drop for Stops {
+    /// A request interrupts the thread's call even if we leave before the thread stops. Nobody would then repair the
+    /// call, or know that it was cut.
+    fn drop(&mut self) {
+        let start = Instant::now();
+        while !self.asked.is_empty() && start.elapsed() < LAST_STOPS {
+            if self.next().is_some() {
+                continue;
+            }
+
+            let is_alive = |tid: Tid| std::path::Path::new(&format!("/proc/{tid}")).exists();
+            self.asked.retain(|&tid, _| sys::wait::peek(tid) != Some(Event::Exited) && is_alive(tid));
+            std::thread::sleep(Duration::from_micros(100));
+        }
     }
 }

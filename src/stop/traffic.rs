@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 const READ_INTERVAL: Duration = Duration::from_millis(100);
 /// Writes are large if their mean size is above this.
 const LARGE_WRITE: u64 = libc::PIPE_BUF as u64;
-/// Fewer clock ticks than this say too little of where a thread spends its time.
+/// The kernel samples where a thread is at each clock tick, so a lead of fewer ticks than this may be chance.
 const MIN_TICKS: u64 = 4;
 /// An event loop is set up early, so its descriptor is among the first.
 const DESCRIPTORS_SEARCHED: usize = 256;
@@ -39,7 +39,7 @@ struct Ticks {
 }
 
 impl Traffic {
-    /// Whether the thread has lately made large writes, and spent at least half of its CPU time in the kernel.
+    /// Whether the thread has lately made large writes, and spent most of its CPU time in the kernel.
     pub fn is_heavy(&mut self, process: &Process, tid: Tid) -> bool {
         if self.has_event_loop || self.read_at.is_some_and(|at| at.elapsed() < READ_INTERVAL) {
             return self.is_heavy;
@@ -79,7 +79,7 @@ impl Traffic {
         self.ticks = ticks;
 
         // A call is counted when it returns, so a heavy writer without a new one may be in the middle of a long one.
-        Some(system >= user && (are_large || calls == 0))
+        Some(system >= user + MIN_TICKS && (are_large || calls == 0))
     }
 }
 

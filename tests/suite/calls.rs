@@ -175,6 +175,40 @@ fn our_stop_repairs_a_call_or_knows_that_it_has_cut_it() {
 }
 
 #[test]
+fn a_stop_that_arrives_after_we_have_finished_is_repaired() {
+    let mut target = start(fixture("harm/calls.c"), "zero");
+    let pid = target.pid();
+    let caller = target.thread_named("caller");
+
+    for _ in 0..100 {
+        let ask_and_leave = move |lifeline| Stops::new(lifeline).ask(&Process::open(pid).unwrap(), caller).map(drop);
+        stop::trace(pid, ask_and_leave).unwrap().unwrap();
+    }
+
+    assert_eq!(harm_so_far(&mut target), 0.0);
+}
+
+#[test]
+fn a_held_thread_is_not_handed_out_again() {
+    let target = start(fixture("parked.c"), "8 1 0");
+    let pid = target.pid();
+
+    let work = move |lifeline| {
+        let process = Process::open(pid).unwrap();
+        let threads = threads_of(pid);
+        let mut stops = Stops::new(lifeline);
+
+        let mut held: Vec<_> = threads.iter().filter_map(|&tid| stops.ask(&process, tid).unwrap()).collect();
+        while held.len() < threads.len() {
+            held.push(eventually("another thread has stopped", || stops.next()));
+        }
+
+        assert!(threads.iter().all(|&tid| held.iter().any(|stopped| stopped.tid == tid)));
+    };
+    stop::trace(pid, work).unwrap();
+}
+
+#[test]
 fn without_perf_events_at_most_one_call_is_cut_and_it_is_reported() {
     let mut unreported = Vec::new();
 
