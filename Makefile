@@ -41,7 +41,7 @@ lint:
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures
-	$(TOOLS)/bin/mypy --strict --cache-dir target/mypy fixtures/stacks/threads.py
+	$(TOOLS)/bin/mypy --strict --cache-dir target/mypy fixtures/stacks/threads.py fixtures/harm/tcdrain.py
 	test -z "$$(gofmt -l fixtures)"
 	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/stacks/go/*.go
 	NODE_PATH=$(TOOLS)/node_modules $(TOOLS)/node_modules/.bin/eslint --config .ci/eslint.config.cjs $(SCRIPTS_JS)

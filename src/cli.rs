@@ -1,5 +1,6 @@
 //! What the two command lines have in common: shared options, value syntax, and the ways of printing and exiting.
 
+use crate::capture::Choice;
 use crate::module::Catalog;
 use crate::module::debug_file::Search;
 use crate::module::debuginfod::{Debuginfod, Progress};
@@ -54,6 +55,13 @@ impl ThreadFilter {
             self.thread.iter().any(|pattern| pattern.is_match(name.as_ref()))
         };
         self.is_empty() || self.tid.contains(&tid) || (!self.thread.is_empty() && by_name())
+    }
+}
+
+pub fn check_capture(choice: Choice, no_stop: bool) -> Result<(), String> {
+    match choice {
+        Choice::Ptrace if no_stop => Err("--capture ptrace stops threads, which --no-stop forbids".into()),
+        _ => Ok(()),
     }
 }
 

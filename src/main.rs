@@ -1,6 +1,7 @@
 //! rstack: what every thread of a process is doing and waiting for, live or in a core file.
 
 use clap::Parser;
+use rstack_tools::capture::Choice;
 use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
 use rstack_tools::dump::progress::History;
 use rstack_tools::dump::{self, Dumper};
@@ -38,7 +39,10 @@ struct Arguments {
     /// Skip source lines and inlined calls, which is faster
     #[arg(long)]
     names_only: bool,
-    /// Never stop a thread. Running threads then have no stack
+    /// How running threads are read
+    #[arg(long, value_name = "HOW", default_value = "auto")]
+    capture: Choice,
+    /// Never stop a thread. Where perf events are not allowed, running threads then have no stack
     #[arg(long)]
     no_stop: bool,
     /// Show all threads at one instant, by holding the running ones until all are read
@@ -57,7 +61,7 @@ struct Arguments {
     #[arg(long)]
     check: bool,
     /// Read a core file, written by the kernel or by gcore, instead of a live process
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["targets", "repeat", "kernel", "consistent"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["targets", "repeat", "kernel", "consistent", "capture"])]
     core: Option<PathBuf>,
     /// The core's program, if it is no longer where it ran
     #[arg(long, value_name = "FILE", requires = "core", conflicts_with = "targets", value_parser = file)]
@@ -106,6 +110,7 @@ impl Arguments {
             threads: self.threads.clone(),
             depth: self.depth.map(|depth| depth as usize),
             names_only,
+            capture: self.capture,
             no_stop,
             consistent,
             kernel,
@@ -126,6 +131,12 @@ impl Arguments {
 
 fn main() -> ExitCode {
     let arguments: Arguments = cli::parse(PROGRAM);
+    if let Err(message) = cli::check_capture(arguments.capture, arguments.no_stop) {
+        cli::wrong_usage(PROGRAM, &message);
+    }
+    if arguments.consistent && arguments.capture == Choice::Perf {
+        cli::wrong_usage(PROGRAM, "--consistent holds running threads, which --capture perf forbids");
+    }
     rstack_tools::sys::own::grow_heap_in_large_steps();
     let mut status = 0;
     let mut processes: Vec<Arc<Process>> = Vec::new();

@@ -3,6 +3,7 @@
 use crate::PROGRAM;
 use clap::{ArgGroup, Parser, ValueEnum};
 use regex::Regex;
+use rstack_tools::capture::Choice;
 use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
 use rstack_tools::counter::Event;
 use rstack_tools::counter::event::Preset;
@@ -37,7 +38,7 @@ pub struct Arguments {
     #[arg(short = 'p', long, value_name = "PID|NAME")]
     attach: Option<String>,
     /// Read a saved recording
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "no_stop", "save", "event", "preset", "heap", "heap_interval", "leaks", "heap_check"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["duration", "rate", "children", "capture", "no_stop", "save", "event", "preset", "heap", "heap_interval", "leaks", "heap_check"])]
     pub open: Option<PathBuf>,
     /// Record without the UI, until --duration, a signal or the target's exit
     #[arg(long)]
@@ -52,7 +53,10 @@ pub struct Arguments {
     /// Follow child processes, both those that exist and those to come
     #[arg(long, help_heading = "Sampling")]
     pub children: bool,
-    /// Never stop a thread. Running threads then get their stacks from perf events, where those are allowed
+    /// How running threads are read
+    #[arg(long, value_name = "HOW", default_value = "auto", help_heading = "Sampling")]
+    pub capture: Choice,
+    /// Never stop a thread. Where perf events are not allowed, running threads then have no stack
     #[arg(long, help_heading = "Sampling")]
     pub no_stop: bool,
     /// Sample stacks on a perf event too, which becomes a metric: page-faults, cache-misses:10000, r01c2 (repeatable)
@@ -167,6 +171,7 @@ impl Arguments {
     }
 
     fn check(&mut self) -> Result<(), String> {
+        cli::check_capture(self.capture, self.no_stop)?;
         match (self.output.take(), &mut self.export[..]) {
             (None, _) => {}
             (path, []) => self.export.push(Export { format: Format::Text, path }),

@@ -43,13 +43,7 @@ pub fn choose(arguments: &Arguments, tid: Tid) -> Result<Sampled> {
     if let Some(metric) = metric.filter(|metric| events.iter().all(|granted| granted.event.name != metric.name)) {
         return Err(Error::Other(format!("--metric {}: the preset does not sample on that here", metric.name)));
     }
-    let clock =
-        || Event::parse(&format!("cpu-clock:{}", ((1e9 / arguments.rate) as u64).max(100_000)))?.probe(tid, true);
-    let stand_in = arguments
-        .no_stop
-        .then(clock)
-        .and_then(|clock| clock.map_err(|why| tell(format_args!("running threads have no stack: {why}"))).ok());
-    Ok(Sampled { events, stand_in })
+    Ok(Sampled { events })
 }
 
 pub fn list() -> Result<()> {

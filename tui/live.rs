@@ -2,12 +2,12 @@
 
 use crate::arguments::Arguments;
 use crate::{deliver, events, tell, ui};
-use rstack_tools::capture::Settings;
+use rstack_tools::capture::{Plan, Settings};
 use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::{Writer, store};
-use rstack_tools::sampler::{Options, Sampled, Session};
+use rstack_tools::sampler::{Options, Sampled, Session, Start};
 use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{self, Process};
@@ -22,6 +22,8 @@ use std::time::{Duration, Instant};
 const RESERVED_FILES: u64 = 48;
 /// Each event lengthens its thread's context switches a little, and is read twice a second.
 const MAX_EVENT_FILES: usize = 4096;
+/// For each CPU, a feed of samples takes two rings and two events at least.
+const LEAST_FEED_FILES: usize = 4;
 const POLL: Duration = Duration::from_millis(20);
 
 pub fn take_signal(timeout: Duration) -> Option<Received> {
@@ -32,7 +34,9 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     let with_ui = arguments.shows_ui();
     let attached = arguments.target().map(target::find_process).transpose()?;
     attached.iter().try_for_each(Process::check_access)?;
-    let sampled = events::choose(arguments, attached.as_ref().map_or(0, Process::live_thread))?;
+    let tried_on = attached.as_ref().map_or(0, Process::live_thread);
+    let sampled = events::choose(arguments, tried_on)?;
+    let plan = Plan::new(arguments.capture, arguments.no_stop, tried_on)?;
     // The file is not replaced until there is something to record.
     arguments.save.as_deref().map_or(Ok(()), export::file::check)?;
     let download = Arc::new(Mutex::new(None));
@@ -41,6 +45,7 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
         if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
     }));
     // The command starts before we block any signal or raise any limit, which it would inherit.
+    let born = attached.is_none().then(Start::now);
     let (child, process, hooks) = match attached {
         Some(process) => (None, Arc::new(process), None),
         None => start(arguments, &catalog)?,
@@ -48,7 +53,7 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let run = Run { process, sampled, hooks, catalog, download };
+    let run = Run { process, born, plan, sampled, hooks, catalog, download };
     let status = profile(run, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
@@ -73,6 +78,9 @@ fn start(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<(Option<Child>
 
 struct Run {
     process: Arc<Process>,
+    /// When we started the process, if we did.
+    born: Option<Start>,
+    plan: Plan,
     sampled: Sampled,
     hooks: Option<Hooks>,
     catalog: Arc<Catalog>,
@@ -81,7 +89,7 @@ struct Run {
 }
 
 fn profile(
-    Run { process, sampled, mut hooks, catalog, download }: Run,
+    Run { process, born, plan, sampled, mut hooks, catalog, download }: Run,
     child: Option<&Child>,
     arguments: &Arguments,
     base: Option<Arc<Profile>>,
@@ -104,21 +112,7 @@ fn profile(
             .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))
             .ok()
     });
-    // With --children, each process needs a descriptor of its own.
-    let spare_files =
-        (files.saturating_sub(RESERVED_FILES) / if arguments.children { 2 } else { 1 }).min(1 << 20) as usize;
-    let event_files = (spare_files / 2).min(MAX_EVENT_FILES);
-    let spare_files = spare_files - event_files;
-    let capture = Settings { no_stop: arguments.no_stop, spare_files, ..Settings::default() };
-    let options = Options {
-        rate_hz: arguments.rate,
-        duration: arguments.duration,
-        children: arguments.children,
-        is_ours: child.is_some(),
-        capture,
-        sampled,
-        event_files,
-    };
+    let options = session_options(arguments, born, plan, sampled, files);
     let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording, hooks)?;
     let mut failures = Vec::new();
     if with_ui {
@@ -160,7 +154,7 @@ fn profile(
     )?;
     if profile.achieved_hz() < 0.8 * arguments.rate && profile.seconds() * arguments.rate > 20.0 {
         tell(format_args!(
-            "sampled at {:.0} Hz, lower than the {} Hz asked for; each sample is weighed by its measured time",
+            "sampled at {:.0} Hz, lower than the {} Hz asked for; times are still measured",
             profile.achieved_hz(),
             arguments.rate
         ));
@@ -177,6 +171,35 @@ fn profile(
     }
     failures.iter().for_each(tell);
     Ok(if failures.is_empty() { status } else { cli::FAILED })
+}
+
+/// It shares out our descriptors, of which there are `files`.
+fn session_options(arguments: &Arguments, born: Option<Start>, plan: Plan, sampled: Sampled, files: u64) -> Options {
+    let mut left = files.saturating_sub(RESERVED_FILES).min(1 << 20) as usize;
+    let mut take = |wanted: usize| {
+        let taken = wanted.min(left);
+        left -= taken;
+        (taken, left)
+    };
+
+    let (least_for_feed, rest) = take(plan.perf.map_or(0, |_| LEAST_FEED_FILES * sys::own::online_cpus()));
+    let (for_children, rest) = take(if arguments.children { rest / 2 } else { 0 });
+    let (event_files, rest) = take((rest / 2).min(MAX_EVENT_FILES));
+    let (more_for_feed, spare_files) = take(if plan.perf.is_some_and(|access| !access.by_cpu) { rest / 2 } else { 0 });
+
+    Options {
+        start: born.unwrap_or_else(Start::now),
+        rate_hz: arguments.rate,
+        duration: arguments.duration,
+        children: arguments.children,
+        is_ours: born.is_some(),
+        capture: Settings { no_stop: arguments.no_stop, keep_verdict: true, spare_files, ..Settings::default() },
+        plan,
+        sampled,
+        event_files,
+        feed_files: least_for_feed + more_for_feed,
+        max_processes: 1 + for_children,
+    }
 }
 
 /// Acts on a signal, and returns whether it asks us to finish.
@@ -197,7 +220,9 @@ fn record(session: &Session, child: Option<&Child>, duration: Option<Duration>) 
     let (start, mut shown) = (Instant::now(), 0);
     let of = duration.map_or(String::new(), |duration| format!(" of {:.0}", duration.as_secs_f64()));
     while !session.has_ended() {
-        if take_signal(POLL).is_some_and(|received| handle(received, Some(session), child)) && child.is_none() {
+        // A signal ends the wait at once. The end of a long run need not be noticed as quickly as that of a short one.
+        let patience = (start.elapsed() / 50).clamp(POLL / 4, 5 * POLL);
+        if take_signal(patience).is_some_and(|received| handle(received, Some(session), child)) && child.is_none() {
             session.cancel_downloads();
             break;
         }

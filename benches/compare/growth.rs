@@ -29,14 +29,14 @@ fn tenfold(title: &str, targets: [Running; 2]) {
         signal(targets[index].pid(), libc::SIGCONT);
         settle(targets[index].pid(), 1);
         let [dump] = time([(&format!("{RSTACK} {}", targets[index]), 11)]);
-        (dump, usage(&targets[index]))
+        (dump, usage(&targets[index], ""))
     };
     let both = [0, 1].map(alone);
     println!("{title}");
     row("rstack, frames", both.each_ref().map(|(dump, _)| dump.frames as f64));
     row("rstack, ms", both.each_ref().map(|(dump, _)| dump.milliseconds));
     row("rstack, MB", both.each_ref().map(|(dump, _)| dump.megabytes));
-    row("rtop for 10 s, Hz", both.each_ref().map(|(_, usage)| usage.achieved_hz));
+    row("rtop after 2 s, Hz", both.each_ref().map(|(_, usage)| usage.achieved_hz));
     row("rtop for 10 s, % of a core", both.each_ref().map(|(_, usage)| usage.cpu[0]));
     row("rtop for 10 s, MB", both.each_ref().map(|(_, usage)| usage.megabytes));
 }

@@ -2,7 +2,7 @@
 
 use crate::harness::*;
 use crate::median;
-use rstack_tools::profile::record::{CallRecord, LocationRecord, Run};
+use rstack_tools::model::record::{CallRecord, LocationRecord, Run};
 use rstack_tools::profile::{Id, Record, State};
 use rstack_tools::recording::Writer;
 use rustix::pty::{self, OpenptFlags};

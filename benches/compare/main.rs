@@ -7,18 +7,22 @@ mod allocations;
 mod dumps;
 mod growth;
 mod keys;
+mod postgres;
 mod roots;
 mod sampling;
+mod shares;
 mod soak;
 
 /// For `fixtures/parked.c`: the threads, and the depth that gives each 25 frames.
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 10] = [
+const PARTS: [(&str, fn(), bool); 12] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
+    ("switches", sampling::cost_to_a_ping_pong, true),
+    ("shares", shares::run, true),
     ("keys", keys::run, true),
     ("roots", roots::run, true),
     ("growth", growth::run, true),

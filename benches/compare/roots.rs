@@ -3,22 +3,30 @@
 use crate::harness::audit::audit;
 use crate::harness::servers::{self, attachable};
 use crate::harness::*;
-use std::os::unix::fs::PermissionsExt;
+use crate::postgres::Postgres;
 use std::path::Path;
 use std::time::Duration;
 
 fn report(name: &str, pids: &[i32]) {
+    let by_perf = root_percent_by_perf(pids[pids.len() - 1]);
     let audit = audit(pids, 10_000, Duration::from_secs(10));
     let others: Vec<String> =
         audit.ends.iter().filter(|(end, _)| **end != "root").map(|(end, count)| format!("{count} {end}")).collect();
     let (samples, rate, differ, sites) =
         (audit.samples, audit.root_percent(), audit.disagreements, audit.checked_sites);
     println!(
-        "{name:<13} {samples:>7} {rate:>7.2}% {differ:>10} {sites:>7} {:>5}  {}",
+        "{name:<13} {by_perf:>7.2}% {samples:>7} {rate:>7.2}% {differ:>10} {sites:>7} {:>5}  {}",
         audit.wrong_frame_pointers.len(),
         others.join(", ")
     );
     audit.assert_exact();
+}
+
+/// Of the CPU time that has a sample.
+fn root_percent_by_perf(pid: i32) -> f64 {
+    let profile = folded(format!("{pid} --capture perf -r 1000 -d 3 --metric cpu"));
+    let cut: f64 = profile.0.iter().filter(|(stack, _)| stack[0].starts_with("[stack cut")).map(|(_, time)| time).sum();
+    100.0 * (1.0 - cut / (profile.total() - profile.under("[no stack: not-sampled]")))
 }
 
 fn against_gdb(pid: i32) {
@@ -27,8 +35,8 @@ fn against_gdb(pid: i32) {
 
 pub fn run() {
     println!(
-        "{:<13} {:>7} {:>8} {:>10} {:>7} {:>5}  other ends",
-        "", "samples", "root", "fast!=full", "rbp at", "wrong"
+        "{:<13} {:>8} {:>7} {:>8} {:>10} {:>7} {:>5}  other ends",
+        "", "by perf", "stops", "root", "fast!=full", "rbp at", "wrong"
     );
     let directory = scratch();
     let path = directory.path();
@@ -56,35 +64,11 @@ fn redis(directory: &Path) {
 }
 
 fn postgres(directory: &Path) {
-    let programs =
-        std::fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path().join("bin")).max().unwrap();
-    let (data, port) = (directory.join("postgres"), servers::free_port());
-    std::fs::create_dir(&data).unwrap();
-    std::fs::set_permissions(&data, std::fs::Permissions::from_mode(0o777)).unwrap();
-    // It refuses to run as root.
-    let program = |name: &str, arguments: &str| {
-        let mut setpriv = command("setpriv");
-        setpriv.args(if is_root() { &["--reuid=65534", "--regid=65534", "--clear-groups"][..] } else { &[] });
-        setpriv.arg(programs.join(name)).args(arguments.split(' ')).current_dir(&data);
-        setpriv
-    };
-    crate::harness::run(&mut program("initdb", "-N -A trust -U bench -D db")).ok();
-    let server = spawn(&mut program("postgres", &format!("-D db -F -h 127.0.0.1 -p {port} -k {}", data.display())));
-    let client = format!("-h 127.0.0.1 -p {port} -U bench");
-    until("it takes the tables", || {
-        crate::harness::run(&mut program("pgbench", &format!("{client} -i postgres"))).code == Some(0)
-    });
-    let load = spawn(&mut program("pgbench", &format!("{client} -n -c 3 -T 15 postgres")));
-    let serves_client = |pid: &i32| {
-        std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|title| title.contains("127.0.0.1("))
-    };
-    until("the clients are served", || children_of(server.pid()).into_iter().filter(serves_client).count() == 3);
-    report("PostgreSQL", &children_of(server.pid()));
+    let postgres = Postgres::start(directory);
+    let load = postgres.load(3, 20);
+    report("PostgreSQL", &children_of(postgres.pid()));
     drop(load);
-    against_gdb(server.pid());
-    // Its processes have sessions of their own, so only it can end them.
-    signal(server.pid(), libc::SIGINT);
-    server.finish();
+    against_gdb(postgres.pid());
 }
 
 fn nginx(directory: &Path) {
@@ -97,7 +81,7 @@ fn nginx(directory: &Path) {
     std::fs::write(directory.join("nginx.conf"), settings).unwrap();
     let server = spawn(attachable("/usr/sbin/nginx").args(["-e", "stderr", "-c", "nginx.conf", "-p"]).arg(directory));
     servers::await_port(port);
-    let load = spawn(command("wrk").args(["-t1", "-c16", "-d15s", &format!("http://127.0.0.1:{port}/nginx.conf")]));
+    let load = spawn(command("wrk").args(["-t1", "-c16", "-d20s", &format!("http://127.0.0.1:{port}/nginx.conf")]));
     report("nginx", &[server.pid()]);
     drop(load);
     against_gdb(server.pid());

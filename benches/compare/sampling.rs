@@ -13,9 +13,10 @@ const ROUNDS: usize = 40;
 const WARM_UP: Duration = Duration::from_millis(400);
 const WINDOW: Duration = Duration::from_millis(500);
 /// The last is only for the thread that never sleeps.
-const TOOLS: [&str; 5] = ["nothing", "rtop", "rtop --no-stop", "perf record", "a bare stop"];
+const TOOLS: [&str; 5] = ["nothing", "rtop", "rtop --capture ptrace", "perf record", "a bare stop"];
 
 pub struct Usage {
+    /// Once it has settled.
     pub achieved_hz: f64,
     /// In percent of a core: over the whole run, and once it has settled.
     pub cpu: [f64; 2],
@@ -23,8 +24,8 @@ pub struct Usage {
 }
 
 /// Of an rtop at 99 Hz, for 10 s.
-pub fn usage(target: &Running) -> Usage {
-    let (start, tool) = (Instant::now(), start_rtop(&format!("{target} --export json=-")));
+pub fn usage(target: &Running, options: &str) -> Usage {
+    let (start, tool) = (Instant::now(), start_rtop(&format!("{target} {options} --from 2 --export json=-")));
     let after = |seconds| {
         sleep(Duration::from_secs(seconds));
         (start.elapsed(), rstack_tools::sys::clock::of_process(tool.pid()).unwrap())
@@ -42,10 +43,17 @@ pub fn peak_megabytes(pid: i32) -> f64 {
 }
 
 pub fn own_cost() {
-    let Usage { achieved_hz, cpu: [all, settled], megabytes } =
-        usage(&start(fixture("parked.c"), &format!("{PARKED} 1")).settled(1));
-    println!("rtop at 99 Hz on 1,000 parked threads and a busy one, for 10 s");
-    println!("  {achieved_hz:.1} Hz, {megabytes:.0} MB, {all:.1}% of a core; {settled:.1}% after the first 2 s");
+    for (threads, arguments) in [("1,000", PARKED), ("10,000", "10000 20")] {
+        let target = start(fixture("parked.c"), &format!("{arguments} 1")).settled(1);
+        println!("rtop at 99 Hz on {threads} parked threads and a busy one, for 10 s");
+
+        for capture in CAPTURES {
+            let Usage { achieved_hz, cpu: [all, settled], megabytes } = usage(&target, &format!("--capture {capture}"));
+            println!(
+                "  {capture:<7} {megabytes:.0} MB, {all:.1}% of a core; after the first 2 s, {settled:.1}% and {achieved_hz:.1} Hz"
+            );
+        }
+    }
 }
 
 /// Runs `measure` while a tool samples at 99 Hz, and checks that it did.
@@ -71,7 +79,9 @@ fn under<T>(tool: &str, target: i32, directory: &Path, measure: impl FnOnce() ->
             Some((before, _)) => before.rsplit_once('(').unwrap().1.parse().unwrap(),
             None => number(&output.json()["achieved_hz"]) * number(&output.json()["duration_s"]),
         };
-        assert!(samples >= 99.0 * WINDOW.as_secs_f64() * 0.7, "{tool} took only {samples} samples");
+        // perf's clock runs only while a thread does, and stands still during each of its switches.
+        let share = if tool == "perf record" { 0.3 } else { 0.7 };
+        assert!(samples >= 99.0 * WINDOW.as_secs_f64() * share, "{tool} took only {samples} samples");
     }
     measured
 }
@@ -100,6 +110,11 @@ fn lost(ours: f64, plain: f64) -> f64 {
 }
 
 pub fn cost_to_the_target() {
+    cost_to_a_busy_thread();
+    cost_to_redis();
+}
+
+fn cost_to_a_busy_thread() {
     let mut target = start(fixture("numbers/gaps.c"), "");
     let results: [_; 5] = by_turns(target.pid(), || {
         let (_, start) = (target.ask_all(), Instant::now());
@@ -113,12 +128,14 @@ pub fn cost_to_the_target() {
         let work = difference(&column(tool, 0), &column(0, 0), lost);
         let time = difference(&column(tool, 1), &column(0, 1), |ours, plain| ours - plain);
         println!(
-            "  {name:<15} {work}  {time}  {:>3.0} a second, median {:.0} us",
+            "  {name:<22} {work}  {time}  {:>3.0} a second, median {:.0} us",
             median(column(tool, 2)),
             median(column(tool, 3))
         );
     }
-    drop(target);
+}
+
+fn cost_to_redis() {
     let directory = scratch();
     let (redis, port) = servers::redis(directory.path());
     let _load = spawn(
@@ -131,11 +148,25 @@ pub fn cost_to_the_target() {
         (commands_served(port) - before) / start.elapsed().as_secs_f64()
     });
     println!("redis-server at {:.0} commands a second: commands lost", median(results[0].clone()));
-    TOOLS
-        .iter()
-        .zip(&results)
-        .skip(1)
-        .for_each(|(name, rates)| println!("  {name:<15} {}", difference(rates, &results[0], lost)));
+    print_losses(&results);
+}
+
+/// Nothing switches more often, so this is the worst case for the records of switches.
+pub fn cost_to_a_ping_pong() {
+    let mut target = start(fixture("numbers/ping_pong.c"), "");
+    let results: [_; 4] = by_turns(target.pid(), || {
+        let (before, start) = (target.ask_all()[0], Instant::now());
+        sleep(WINDOW);
+        (target.ask_all()[0] - before) / start.elapsed().as_secs_f64()
+    });
+    println!("A pipe ping-pong at {:.0} rounds a second: rounds lost", median(results[0].clone()));
+    print_losses(&results);
+}
+
+fn print_losses(results: &[Vec<f64>]) {
+    for (name, rates) in TOOLS.iter().zip(results).skip(1) {
+        println!("  {name:<22} {}", difference(rates, &results[0], lost));
+    }
 }
 
 fn commands_served(port: u16) -> f64 {

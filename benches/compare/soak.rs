@@ -20,12 +20,16 @@ pub fn run() {
             assert_no_client_error(std::mem::replace(&mut load, servers::redis_load(port, 1_000_000)));
         }
         let target = checkers.get(round % 4).unwrap_or(&redis);
+        let capture = random.choice(CAPTURES).unwrap();
         let tool = match random.u8(..4) {
             0 => start_tool(
                 RSTACK,
-                &format!("{target} --repeat=100000 --interval=1ms {}", if random.bool() { "--consistent" } else { "" }),
+                &format!(
+                    "{target} --capture {capture} --repeat=100000 --interval=1ms {}",
+                    if random.bool() { "--consistent" } else { "" }
+                ),
             ),
-            _ => start_rtop(&format!("{target} -d 60 -r {}", random.choice([99, 1000]).unwrap())),
+            _ => start_rtop(&format!("{target} --capture {capture} -d 60 -r {}", random.choice([99, 1000]).unwrap())),
         };
         std::thread::sleep(Duration::from_micros(random.u64(..150_000)));
         let number = random.choice([SIGINT, SIGTERM, SIGHUP, SIGTSTP, SIGKILL]).unwrap();

@@ -44,8 +44,10 @@ impl ThreadFiles {
         *spare = affordable - self.counted;
     }
 
-    pub fn close(self, spare: &mut usize) {
-        *spare += self.counted;
+    pub fn close(&mut self, spare: &mut usize) {
+        self.schedule = None;
+        self.position = None;
+        *spare += std::mem::take(&mut self.counted);
     }
 }
 

@@ -1,18 +1,26 @@
 //! One thread's stack, by the cheapest way that cannot harm it.
 //!
-//! A thread that has not run since the last look costs one small read. A blocked thread is read where it sleeps.
-//! Only a running thread is stopped, and only while its stack is copied.
+//! A thread that has not run since the last look costs one small read. A blocked thread is read where it sleeps. A
+//! running thread's stack comes from a perf sample, or where that is not allowed from a stop.
 
+mod blocked;
 mod capturer;
 mod files;
+mod holders;
+mod join;
 mod reach;
 mod reader;
+mod running;
 mod snapshot;
+mod source;
 
 pub use capturer::Capturer;
+pub use holders::{HolderProbes, read_words};
 pub use snapshot::Snapshot;
+pub use source::{Choice, Plan, Source};
 
-use crate::sys::Tid;
+use crate::model::Nanos;
+use crate::sys::{self, Tid};
 use crate::target::thread::Schedule;
 use crate::unwind::Stack;
 use crate::wait::Evidence;
@@ -20,6 +28,7 @@ use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Settings {
+    /// Not even a sleeping thread is stopped for a register.
     pub no_stop: bool,
     /// Read the kernel's frames of blocked threads too.
     pub kernel: bool,
@@ -27,6 +36,8 @@ pub struct Settings {
     pub keep_snapshots: bool,
     /// Learn all registers: a blocked thread is stopped for them too, if its call comes through that unchanged.
     pub all_registers: bool,
+    /// A thread that wakes as it is read still counts as blocked. Looking again would hide brief sleeps from a profile.
+    pub keep_verdict: bool,
     /// How many files may be kept open between looks.
     pub spare_files: usize,
 }
@@ -34,28 +45,48 @@ pub struct Settings {
 pub enum Outcome {
     /// The thread has not run since its last capture.
     Unchanged,
+    /// The thread can run, and its stack is left to [`Source::Caller`].
+    Runnable,
     Captured(Box<Capture>),
     /// Look again later.
     Pending,
     Gone,
 }
 
+/// What a thread was doing when it was asked for its stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verdict {
+    Blocked,
+    Running,
+    /// It was waiting for a CPU, since about this time.
+    Queued {
+        since: Nanos,
+    },
+    /// It was waiting for a CPU on its way out of a sleep.
+    Woken,
+    /// It was running or waiting for a CPU, and nothing tells which.
+    Runnable,
+}
+
+/// Addresses of 32-bit words, with their values.
+pub type Words = Vec<(u64, u32)>;
+
 pub struct Capture {
     pub tid: Tid,
+    pub at: Nanos,
+    pub verdict: Verdict,
     /// `None` if it was not read this time.
     pub name: Option<String>,
     pub stack: Stack,
     /// What the thread is blocked in. `None` for one that is running or waiting for a CPU.
     pub blocked: Option<Evidence>,
-    /// It is on its way out of a sleep, where a runnable thread is more likely to be queued than running.
-    pub is_waking: bool,
     pub schedule: Option<Schedule>,
     /// How long we held the thread to get this.
     pub stopped: Duration,
-    /// Kernel functions, innermost first.
-    pub kernel: Vec<String>,
-    /// The addresses given to [`Capturer::watch`], with the values that they had when the stack was copied.
-    pub watched: Vec<(u64, u32)>,
+    /// The words given to [`Capturer::watch`], as they were when the stack was copied.
+    pub watched: Words,
+    /// A perf sample gave the stack.
+    pub is_sampled: bool,
     pub snapshot: Option<Snapshot>,
 }
 
@@ -63,14 +94,15 @@ impl Capture {
     pub fn new(tid: Tid, stack: Stack) -> Capture {
         Capture {
             tid,
+            at: sys::clock::now(),
+            verdict: Verdict::Runnable,
             name: None,
             stack,
             blocked: None,
-            is_waking: false,
             schedule: None,
             stopped: Duration::ZERO,
-            kernel: Vec::new(),
             watched: Vec::new(),
+            is_sampled: false,
             snapshot: None,
         }
     }

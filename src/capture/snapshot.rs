@@ -1,6 +1,7 @@
 //! A thread's registers and some of its memory, from one instant.
 
 use crate::arch::{OtherRegisters, Registers};
+use crate::perf::RawSample;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Memory;
@@ -26,6 +27,16 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    pub(super) fn of_sample(sample: RawSample) -> Option<Snapshot> {
+        Some(Snapshot {
+            registers: sample.registers?,
+            other_registers: None,
+            parts: vec![Part { range: sample.copied(), is_whole: false, at: 0 }],
+            used: sample.stack.len(),
+            buffer: sample.stack,
+        })
+    }
+
     /// Empties it, and keeps the buffer.
     pub(super) fn restart(&mut self, registers: Registers) {
         self.parts.clear();

@@ -1,8 +1,8 @@
 //! Events by perf's names, and whether this machine lets us have them.
 
-use crate::sys::perf::PerfEvent;
+use crate::sys::Tid;
 use crate::sys::perf::bindings::{self as perf, perf_event_attr};
-use crate::sys::{self, Tid};
+use crate::sys::perf::{PerfEvent, Scope};
 use std::io;
 use std::sync::LazyLock;
 
@@ -154,23 +154,11 @@ impl Event {
         let is_denied = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
         let granted = attempt(true)
             .or_else(|error| if is_denied(&error) && !self.needs_kernel() { attempt(false) } else { Err(error) });
-        granted.map_err(|error| {
-            let paranoid = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
-                .ok()
-                .and_then(|level| level.trim().parse::<i32>().ok());
-            match (error.raw_os_error(), paranoid) {
-                (Some(libc::EACCES), Some(level)) if level > 2 || (level == 2 && self.needs_kernel()) => {
-                    format!("kernel.perf_event_paranoid is {level}, so it takes CAP_PERFMON")
-                }
-                (Some(libc::EACCES | libc::EPERM), _) => {
-                    "perf_event_open is forbidden here, as by a container's seccomp filter".into()
-                }
-                (Some(libc::ENOSYS), _) => "this kernel has no perf_event".into(),
-                (Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV | libc::EINVAL), _) if self.is_hardware() => {
-                    "this machine has no such hardware counter, as is usual in a VM".into()
-                }
-                _ => sys::reason(&error),
+        granted.map_err(|error| match error.raw_os_error() {
+            Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV | libc::EINVAL) if self.is_hardware() => {
+                "this machine has no such hardware counter, as is usual in a VM".into()
             }
+            _ => crate::perf::why_refused(&error, self.needs_kernel()),
         })
     }
 }
@@ -180,7 +168,7 @@ impl Granted {
     pub fn open(&self, tid: Tid, adjust: impl Fn(&mut perf_event_attr)) -> io::Result<Vec<PerfEvent>> {
         let open = |mut attributes| {
             adjust(&mut attributes);
-            PerfEvent::open(attributes, tid)
+            PerfEvent::open(attributes, Scope::Thread(tid))
         };
         let (opened, mut failed): (Vec<_>, Vec<_>) =
             self.event.attributes(self.with_kernel, &UNITS).into_iter().map(open).partition(Result::is_ok);

@@ -23,6 +23,11 @@ pub const COUNTERS: [&str; 10] = [
     "branch-misses",
 ];
 pub const SOFTWARE: usize = 4;
+const TASK_CLOCK: usize = 0;
+const CONTEXT_SWITCHES: usize = 1;
+
+const MANY_SWITCHES: u64 = 200;
+const BRIEF_RUN_NS: u64 = 1_000_000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
@@ -73,11 +78,14 @@ impl Tally {
 
     /// `granted` is by counter. Returns whether all of them could be opened.
     pub fn open(&mut self, tid: Tid, granted: &[Option<Granted>]) -> bool {
+        let [running_ns, switches, ..] = self.last.map(|count| count.unwrap_or(0));
+        let wanted = granted.iter().enumerate().skip(if switches_often(switches, running_ns) { SOFTWARE } else { 0 });
+
         let open = |(counter, granted): (usize, &Option<Granted>)| {
             Some(Opened { counter, events: granted.as_ref()?.open(tid, |_| ()).ok()?, last: Reading::default() })
         };
-        self.opened = granted.iter().enumerate().filter_map(open).collect();
-        self.opened.len() == granted.iter().flatten().count()
+        self.opened = wanted.clone().filter_map(open).collect();
+        self.opened.len() == wanted.filter(|(_, granted)| granted.is_some()).count()
     }
 
     pub fn files(&self) -> usize {
@@ -104,8 +112,19 @@ impl Tally {
                 counts.push(Count { counter: *counter, value, is_scaled });
             }
         }
+
+        let grown = |counter| counts.iter().find(|count| count.counter == counter).map_or(0, |count| count.value);
+        if switches_often(grown(CONTEXT_SWITCHES), grown(TASK_CLOCK)) {
+            self.opened.retain(|opened| opened.counter >= SOFTWARE);
+        }
         (counts, now.is_some())
     }
+}
+
+/// Whether the software events would cost a thread too much. They add microseconds to each of its switches, and give
+/// only its last moments.
+fn switches_often(switches: u64, running_ns: u64) -> bool {
+    switches >= MANY_SWITCHES && running_ns / switches < BRIEF_RUN_NS
 }
 
 /// On a hybrid CPU each unit is wanted all the time, and runs while the thread is on its kind of core.

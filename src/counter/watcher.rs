@@ -1,12 +1,14 @@
 //! The thread that opens events, reads counters and empties rings, within a budget of descriptors, memory and time.
 
 use super::event::{Event, Granted};
-use super::samples::{self, Decoder, Entry, SMALLEST_RING, Sample};
+use super::samples::{self, SMALLEST_RING, Sample};
 use super::tally::{self, COUNTERS, Count, SOFTWARE, Software, Tally};
 use crate::module::{AddressSpace, Catalog};
+use crate::perf::Change;
 use crate::sys::perf::{self, Ring};
 use crate::sys::{self, Tid};
 use crate::target::Process;
+use crate::unwind::LateUnwinder;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -85,7 +87,7 @@ struct Watcher {
     counted: Vec<Option<Granted>>,
     processes: FxHashMap<Tid, Watched>,
     sources: Vec<Source>,
-    decoder: Decoder,
+    unwinder: LateUnwinder,
     reports: Vec<Report>,
 }
 
@@ -96,7 +98,7 @@ pub fn watch(setup: Setup, hints: &Receiver<Hint>, mut send: impl FnMut(Vec<Repo
         counted: Vec::new(),
         processes: FxHashMap::default(),
         sources: Vec::new(),
-        decoder: Decoder::default(),
+        unwinder: LateUnwinder::default(),
         reports: Vec::new(),
     };
     let (mut next_reading, mut is_over, mut has_room) = (Instant::now() + READ_INTERVAL, false, true);
@@ -160,7 +162,9 @@ impl Watcher {
         let space = (!self.setup.sampled.is_empty())
             .then(|| AddressSpace::new(Arc::clone(&process), Arc::clone(&self.setup.catalog)));
         self.processes.insert(pid, Watched { process, space, baselines, active: FxHashMap::default(), whole });
-        if threads.len() <= FEW_THREADS {
+        // Most new children are gone before their counters would be open, and their totals are read all the same.
+        let is_new_child = !is_old && self.processes.len() > 1 && self.setup.sampled.is_empty();
+        if threads.len() <= FEW_THREADS && !is_new_child {
             threads.into_iter().for_each(|tid| self.activate(pid, tid));
         }
     }
@@ -189,7 +193,6 @@ impl Watcher {
         // Samples were asked for by name, so counters leave half of the descriptors to them.
         let reserved = if self.setup.sampled.is_empty() { 0 } else { self.setup.files / 2 + self.sources.len() };
         let is_counted = self.setup.files >= reserved + 3 * COUNTERS.len() && tally.open(tid, &self.counted);
-        self.setup.files = self.setup.files.saturating_sub(tally.files());
         let (process, is_alive) =
             (Arc::clone(&watched.process), || watched.process.stat(tid).is_some_and(|stat| !stat.is_exiting()));
         if !is_counted && self.counted.iter().skip(SOFTWARE).any(Option::is_some) && is_alive() {
@@ -199,6 +202,7 @@ impl Watcher {
         }
         // What a new thread has done so far is in `/proc` only, and is lost if it exits before the next reading.
         let counts = tally.read(&process, tid).0;
+        self.setup.files = self.setup.files.saturating_sub(tally.files());
         watched.active.insert(tid, tally);
         watched.report(tid, counts, &mut self.reports);
         (0..self.setup.sampled.len()).for_each(|event| self.open_rings(&process, tid, event));
@@ -240,25 +244,24 @@ impl Watcher {
 
     /// `exited` is by source, as far as it goes.
     fn drain(&mut self, exited: &[bool]) {
-        let (mut record, mut exited) = (Vec::new(), exited.iter());
-        self.sources.retain_mut(|Source { pid, tid, event, ring, size }| {
+        let mut exited = exited.iter();
+        self.sources.retain_mut(|&mut Source { pid, tid, event, ref mut ring, .. }| {
             let is_over = exited.next() == Some(&true);
-            let Some(space) = self.processes.get_mut(pid).and_then(|watched| watched.space.as_mut()) else {
+            let Some(space) = self.processes.get_mut(&pid).and_then(|watched| watched.space.as_mut()) else {
                 return false;
             };
-            self.decoder.begin();
-            // A thread that fills its ring as fast as we empty it must not keep us from the others.
-            let mut taken = 0;
-            while taken < *size && ring.take(&mut record) {
-                taken += record.len();
-                match self.decoder.decode(&record, &self.setup.sampled[*event], *tid, space) {
-                    Some(Entry::Sample(sample)) => {
-                        self.reports.push(Report::Sample { pid: *pid, event: *event, sample })
-                    }
-                    Some(Entry::Lost(samples)) => self.reports.push(Report::Lost { event: *event, samples }),
-                    None => {}
+
+            let granted = &self.setup.sampled[event];
+            self.unwinder.begin();
+            ring.drain(|fields| match samples::format(granted).parse(fields, |_| true).map(|record| record.change) {
+                Some(Change::Sample(raw)) => {
+                    let sample = Sample::unwind(&raw, tid, granted, &mut self.unwinder, space);
+                    self.reports.push(Report::Sample { pid, event, sample });
                 }
-            }
+                Some(Change::Lost(samples)) => self.reports.push(Report::Lost { event, samples }),
+                _ => {}
+            });
+
             self.setup.files += usize::from(is_over);
             !is_over
         });
@@ -268,14 +271,13 @@ impl Watcher {
         self.processes.retain(|&pid, watched| {
             let whole = whole_counts(&watched.process);
             for tid in watched.active.keys().copied().collect::<Vec<_>>() {
-                let Some((counts, is_there)) =
-                    watched.active.get_mut(&tid).map(|tally| tally.read(&watched.process, tid))
-                else {
-                    continue;
-                };
+                let Some(mut tally) = watched.active.remove(&tid) else { continue };
+                self.setup.files += tally.files();
+                let (counts, is_there) = tally.read(&watched.process, tid);
                 watched.report(tid, counts, &mut self.reports);
-                if !is_there {
-                    self.setup.files += watched.active.remove(&tid).map_or(0, |tally| tally.files());
+                if is_there {
+                    self.setup.files -= tally.files();
+                    watched.active.insert(tid, tally);
                 }
             }
             watched

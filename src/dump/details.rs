@@ -39,6 +39,11 @@ impl Options {
         self.variables.arguments || self.variables.locals
     }
 
+    /// Whether a running thread has to be stopped, though a perf sample could give its stack.
+    pub(super) fn needs_stops(&self) -> bool {
+        self.consistent || self.wants_registers()
+    }
+
     pub(super) fn wants_registers(&self) -> bool {
         self.wants_variables() || self.registers
     }
@@ -69,7 +74,7 @@ impl Dumper {
             let registers = || arch::named_registers(&snapshot.registers, snapshot.other_registers.as_deref());
             thread.details.registers = self.options.registers.then(registers);
             if let Some(inspector) = &mut inspector {
-                let mut variables = inspector.variables(snapshot, &stack.frames, &thread.frames, wanted);
+                let mut variables = inspector.variables(snapshot, &stack.frames, thread.split_frames().1, wanted);
                 if all_of(&mut variables).any(|it| it.read_later)
                     && is_still_there(process, thread, snapshot, stack, &mut patience)
                 {

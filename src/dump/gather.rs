@@ -1,7 +1,8 @@
 //! Capturing a list of threads once, within a deadline.
 
 use crate::Result;
-use crate::capture::{Capture, Capturer, Outcome, Settings};
+use crate::capture::{Capture, Capturer, Choice, Outcome, Plan, Settings, Source};
+use crate::model::record;
 use crate::module::Catalog;
 use crate::sys::Tid;
 use crate::sys::signal::Blocked;
@@ -11,7 +12,7 @@ use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long we wait when none of the threads that were asked to stop does.
+/// How long we wait when none of the threads that were asked for a stop or a sample gives it.
 const STOP_DEADLINE: Duration = Duration::from_secs(1);
 /// How long `--consistent` may hold threads while it waits for the others.
 const HOLD_DEADLINE: Duration = Duration::from_millis(500);
@@ -20,21 +21,37 @@ pub struct Gathered {
     pub captures: Vec<Capture>,
     pub refusal: Option<Refusal>,
     pub is_consistent: Option<bool>,
+    /// How the stacks of running threads were read. `None` if there were none.
+    pub capture: Option<record::Capture>,
+    pub why_no_perf: Option<String>,
 }
 
 pub fn gather(
     process: &Arc<Process>,
     tids: Vec<Tid>,
     settings: Settings,
+    choice: Choice,
     consistent: bool,
     catalog: &Arc<Catalog>,
 ) -> Result<Gathered> {
+    // Only a stop can hold a thread, and a core has nothing to sample.
+    let choice = if consistent || process.core().is_some() { Choice::Ptrace } else { choice };
+    // The first perf event in a while takes the kernel some 20 ms, which a process that sleeps should not cost.
+    let plan =
+        (choice == Choice::Perf).then(|| Plan::new(choice, settings.no_stop, process.live_thread())).transpose()?;
+
     let _signals = Blocked::while_tracing();
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
     crate::stop::trace(process.pid(), move |lifeline| {
         // A sleeper is stopped once at most, so only in the round that counts.
         let at_first = Settings { all_registers: settings.all_registers && !consistent, ..settings };
-        let mut round = Round { capturer: Capturer::new(at_first, catalog, lifeline), captures: FxHashMap::default() };
+        let mut round = Round {
+            capturer: Capturer::new(at_first, catalog, lifeline),
+            choice,
+            settings,
+            plan,
+            captures: FxHashMap::default(),
+        };
         tids.iter().for_each(|&tid| round.capturer.follow(&process, tid, true));
         round.look_at(&tids, None);
         if settings.all_registers {
@@ -42,7 +59,10 @@ pub fn gather(
         }
         // The first round has loaded all that unwinding needs, so the second holds the threads only briefly.
         let is_consistent = consistent.then(|| round.hold_still(&tids));
+        let running = round.captures.values().filter(|capture| capture.blocked.is_none());
         Gathered {
+            capture: running.filter_map(way_of).reduce(|earlier, way| way.with(Some(earlier))),
+            why_no_perf: round.plan.and_then(|plan| plan.why_no_perf),
             captures: round.captures.into_values().collect(),
             refusal: round.capturer.take_new_refusals().pop().map(|(_, refusal)| refusal),
             is_consistent,
@@ -50,8 +70,17 @@ pub fn gather(
     })
 }
 
+fn way_of(capture: &Capture) -> Option<record::Capture> {
+    let stopped = (!capture.stopped.is_zero()).then_some(record::Capture::Ptrace);
+    capture.is_sampled.then_some(record::Capture::Perf).or(stopped)
+}
+
 struct Round {
     capturer: Capturer,
+    choice: Choice,
+    settings: Settings,
+    /// `None` until a running thread has been met.
+    plan: Option<Plan>,
     captures: FxHashMap<Tid, Capture>,
 }
 
@@ -62,8 +91,8 @@ impl Round {
         let mut last_progress = Instant::now();
         loop {
             let before = pending.len();
-            pending.retain(|&tid| match self.capturer.look(tid) {
-                Outcome::Unchanged => false,
+            pending.retain(|&tid| match self.look(tid) {
+                Outcome::Unchanged | Outcome::Runnable => false,
                 Outcome::Pending => true,
                 Outcome::Gone => {
                     self.captures.remove(&tid);
@@ -83,8 +112,20 @@ impl Round {
             }
             self.capturer.wait((last_progress.elapsed() / 8).max(Duration::from_micros(50)));
         }
-        pending.iter().for_each(|&tid| self.keep(Capture::new(tid, Stack::missing(End::StopTimedOut))));
+        pending.iter().for_each(|&tid| self.keep(Capture::new(tid, Stack::missing(self.capturer.why_pending(tid)))));
         moved
+    }
+
+    fn look(&mut self, tid: Tid) -> Outcome {
+        if self.plan.is_none() {
+            match self.capturer.look(tid, &[Source::Caller]) {
+                Outcome::Runnable => self.plan = Plan::new(self.choice, self.settings.no_stop, tid).ok(),
+                outcome => return outcome,
+            }
+        }
+
+        let sources = self.plan.iter().flat_map(|plan| plan.sources(self.settings.all_registers));
+        self.capturer.look(tid, &sources.collect::<Vec<_>>())
     }
 
     fn keep(&mut self, mut capture: Capture) {

@@ -75,6 +75,8 @@ struct ProcessJson<'a> {
     pid: Tid,
     command: &'a str,
     consistent: Option<bool>,
+    capture: Option<crate::model::record::Capture>,
+    cut_calls: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     core: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -130,7 +132,7 @@ fn hex(number: u64) -> String {
 
 fn thread(thread: &Thread, has_usage: bool) -> ThreadJson<'_> {
     let no_variables = (!thread.details.variables.is_empty()).then_some(&[][..]);
-    let kernel = thread.kernel.iter().map(|function| Frame {
+    let kernel = thread.kernel_functions().map(|function| Frame {
         function: Some(function),
         module: Some("[kernel]"),
         args: no_variables,
@@ -161,6 +163,8 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
         pid: dumped.process.pid(),
         command: &dumped.command,
         consistent: dumped.is_consistent,
+        capture: dumped.capture,
+        cut_calls: dumped.cuts.len(),
         core: dumped.process.core().map(|core| crate::text::from_path(&core.path)),
         signal: dumped.process.core().map(|core| core.signal.map(signal)),
         values: dumped.printed.iter().map(printed).collect(),

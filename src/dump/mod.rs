@@ -9,13 +9,15 @@ mod sleepers;
 pub mod text;
 mod usage;
 
-use crate::capture::{Capture, Settings};
+use crate::capture::{Capture, Choice, Settings};
 use crate::cli::ThreadFilter;
+use crate::model::record;
 use crate::module::Catalog;
+use crate::stop::cuts;
 use crate::symbol::{Call, ModuleReport, Resolved, Symbolizer};
 use crate::sys::Tid;
 use crate::target::thread::Schedule;
-use crate::target::{Core, Process, Refusal};
+use crate::target::{Core, Process, Refusal, Shortage};
 use crate::unwind::{End, Frame, Stack};
 use crate::value::expression::Expression;
 use crate::value::{Knowledge, Variables, Wanted};
@@ -32,6 +34,7 @@ pub struct Options {
     pub threads: ThreadFilter,
     pub depth: Option<usize>,
     pub names_only: bool,
+    pub capture: Choice,
     pub no_stop: bool,
     pub consistent: bool,
     pub kernel: bool,
@@ -43,6 +46,8 @@ pub struct Options {
     pub skips_threads: bool,
 }
 
+pub type NamedFrame = (Frame, Arc<Resolved>);
+
 pub struct Thread {
     /// Its place among the process's threads, from 1, in the order of their creation.
     pub number: usize,
@@ -52,8 +57,8 @@ pub struct Thread {
     pub state: char,
     pub stopped: Duration,
     pub wait: Option<Wait>,
-    pub kernel: Vec<String>,
-    pub frames: Vec<(Frame, Arc<Resolved>)>,
+    /// With the kernel's first, if they were asked for.
+    pub frames: Vec<NamedFrame>,
     /// How many of the calls in `frames` are shown.
     depth: usize,
     pub end: End,
@@ -77,9 +82,20 @@ pub struct Line<'a> {
 }
 
 impl Thread {
+    /// The kernel's frames, and those of the process.
+    fn split_frames(&self) -> (&[NamedFrame], &[NamedFrame]) {
+        self.frames.split_at(self.frames.partition_point(|(frame, _)| !frame.is_native()))
+    }
+
     /// Innermost first.
+    pub fn kernel_functions(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.split_frames().0.iter().map(|(_, resolved)| resolved.calls[0].function.as_deref().unwrap_or_default())
+    }
+
+    /// The calls in the process, innermost first.
     pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
-        let lines = self.frames.iter().enumerate().flat_map(move |(number, (frame, resolved))| {
+        let (kernel, native) = self.split_frames();
+        let lines = native.iter().enumerate().flat_map(move |(number, (frame, resolved))| {
             resolved.calls.iter().enumerate().map(move |(index, call)| {
                 let is_inlined = index + 1 < resolved.calls.len();
                 let shared_with = if is_inlined { &[][..] } else { &resolved.shared_with };
@@ -88,7 +104,9 @@ impl Thread {
                 Line { frame, call, is_inlined, shared_with, variables: None, stack_bytes }
             })
         });
-        (0..self.depth).zip(lines).map(|(index, line)| Line { variables: self.details.variables.get(index), ..line })
+        (0..self.depth - kernel.len())
+            .zip(lines)
+            .map(|(index, line)| Line { variables: self.details.variables.get(index), ..line })
     }
 }
 
@@ -99,6 +117,10 @@ pub struct ProcessDump {
     pub modules: Vec<ModuleReport>,
     /// Under `--consistent`, whether all stacks are from one instant.
     pub is_consistent: Option<bool>,
+    /// How the stacks of running threads were read. `None` if there were none.
+    pub capture: Option<record::Capture>,
+    /// The system calls that our stops cut short.
+    pub cuts: Vec<cuts::Cut>,
     printed: Vec<Printed>,
 }
 
@@ -111,6 +133,8 @@ impl ProcessDump {
             threads,
             modules,
             is_consistent: None,
+            capture: None,
+            cuts: Vec::new(),
             printed,
         }
     }
@@ -124,9 +148,10 @@ impl ProcessDump {
         let mut groups: FxHashMap<_, Vec<&Thread>> = FxHashMap::default();
         for thread in self.shown() {
             let addresses: Vec<u64> = thread.lines().map(|line| line.frame.address).collect();
+            let kernel: Vec<&str> = thread.kernel_functions().collect();
             let has_crashed = self.process.fatal_signal_of(thread.tid).is_some();
             groups
-                .entry((addresses, &thread.kernel, thread.end.code(), &thread.details, has_crashed))
+                .entry((addresses, kernel, thread.end.code(), &thread.details, has_crashed))
                 .or_default()
                 .push(thread);
         }
@@ -173,10 +198,12 @@ impl Dumper {
         let mut dump = Dump { has_usage: self.options.stack_usage, ..Dump::default() };
         for process in processes {
             dump.warnings.extend(process.core().and_then(Core::warning));
+            let shortage = Shortage::watch();
             let dumped = process.check_access().and_then(|()| match self.options.skips_threads {
                 true => Ok(ProcessDump::new(process, Vec::new())),
                 false => self.dump_process(process, &mut dump.warnings),
             });
+            let dumped = shortage.check().and(dumped);
             match dumped {
                 Ok(dumped) => dump
                     .processes
@@ -229,7 +256,7 @@ impl Dumper {
                 })?;
             }
             tids.retain(|tid| !read.contains(tid));
-            let mut gathered = gather::gather(process, tids, settings, consistent, &catalog)?;
+            let mut gathered = gather::gather(process, tids, settings, self.options.capture, consistent, &catalog)?;
             captures.append(&mut gathered.captures);
             if !(captures.is_empty() && described.is_empty()) {
                 break (numbers, gathered);
@@ -253,8 +280,15 @@ impl Dumper {
             if holders.is_empty() {
                 break;
             }
-            for capture in
-                gather::gather(process, holders, Settings { no_stop: true, ..settings }, false, &self.catalog)?.captures
+            for capture in gather::gather(
+                process,
+                holders,
+                Settings { no_stop: true, ..settings },
+                Choice::Ptrace,
+                false,
+                &self.catalog,
+            )?
+            .captures
             {
                 threads.push(Thread { is_hidden: true, ..self.describe(0, capture, &mut explainer).0 });
             }
@@ -265,22 +299,26 @@ impl Dumper {
             .filter(|placed| seen.insert(placed.module.id))
             .map(|placed| self.symbols.report(placed.module))
             .collect();
-        let dumped =
-            ProcessDump { modules, is_consistent: gathered.is_consistent, ..ProcessDump::new(process, threads) };
+        let dumped = ProcessDump {
+            modules,
+            is_consistent: gathered.is_consistent,
+            capture: gathered.capture,
+            cuts: cuts::take_new(),
+            ..ProcessDump::new(process, threads)
+        };
         warnings.extend(
-            self.shortfalls(&dumped, gathered.refusal).into_iter().map(|warning| format!("process {pid}: {warning}")),
+            self.shortfalls(&dumped, gathered.refusal, gathered.why_no_perf)
+                .into_iter()
+                .map(|warning| format!("process {pid}: {warning}")),
         );
         Ok(dumped)
     }
 
     fn describe(&mut self, number: usize, capture: Capture, explainer: &mut Explainer) -> (Thread, Material) {
         let (process, state) = (Arc::clone(explainer.process()), capture.state());
-        let Capture {
-            tid, name, stack: Stack { frames, end }, blocked, schedule, stopped, mut kernel, snapshot, ..
-        } = capture;
-        let limit = self.options.depth.unwrap_or(usize::MAX);
-        kernel.truncate(limit);
-        let depth = limit - kernel.len();
+        let Capture { tid, name, stack, blocked, schedule, stopped, snapshot, .. } = capture;
+        let (frames, end) = (&stack.frames, stack.end);
+        let depth = self.options.depth.unwrap_or(usize::MAX);
         let named: Vec<_> = (0..frames.len().min(depth))
             .map(|index| (frames[index], self.symbols.frame(&process, &frames[index..])))
             .collect();
@@ -293,8 +331,7 @@ impl Dumper {
                 .filter(|name| process.core().is_none() || !name.is_empty()),
             state,
             stopped,
-            wait: blocked.map(|evidence| explainer.explain(&evidence, &frames, &mut self.symbols)),
-            kernel,
+            wait: blocked.map(|evidence| explainer.explain(&evidence, stack.native(), &mut self.symbols)),
             frames: named,
             depth,
             end: if is_cut { End::DepthLimit } else { end },
@@ -303,7 +340,7 @@ impl Dumper {
             is_stuck: None,
             details: Details::default(),
         };
-        let frames = if self.options.stack_usage || snapshot.is_some() { frames } else { Vec::new() };
+        let frames = if self.options.stack_usage || snapshot.is_some() { stack.native().to_vec() } else { Vec::new() };
         (thread, Material { stack: Stack { frames, end }, snapshot })
     }
 
@@ -328,7 +365,7 @@ impl Dumper {
     }
 
     /// What the dump lacks, and why.
-    fn shortfalls(&self, dumped: &ProcessDump, refusal: Option<Refusal>) -> Vec<String> {
+    fn shortfalls(&self, dumped: &ProcessDump, refusal: Option<Refusal>, why_no_perf: Option<String>) -> Vec<String> {
         let count = |test: &dyn Fn(&Thread) -> bool| dumped.shown().filter(|thread| test(thread)).count();
         let mut warnings: Vec<String> =
             refusal.iter().map(|refusal| format!("running threads cannot be stopped: {refusal}")).collect();
@@ -336,6 +373,10 @@ impl Dumper {
         if self.options.no_stop && unstopped > 0 {
             warnings.push(format!("--no-stop cost all or part of {}", crate::text::count(unstopped, "stack")));
         }
+        if let Some(why) = why_no_perf.filter(|_| dumped.capture.is_some() && !self.options.needs_stops()) {
+            warnings.push(format!("running threads were stopped for a moment, because {why}"));
+        }
+        warnings.extend(dumped.cuts.iter().map(ToString::to_string));
         if refusal.is_none() && count(&|thread| thread.end == End::NotPermitted) > 0 {
             warnings.push(crate::target::UNREADABLE_CALLS.into());
         }

@@ -62,6 +62,6 @@ pub fn read(
 
 fn whole(capturer: &mut Capturer, process: &Arc<Process>, tid: Tid) -> Option<Capture> {
     capturer.follow(process, tid, true);
-    let Outcome::Captured(capture) = capturer.look(tid) else { return None };
+    let Outcome::Captured(capture) = capturer.look(tid, &[]) else { return None };
     (capture.stack.end == End::Root && capture.stack.frames.iter().all(|frame| !frame.guessed)).then_some(*capture)
 }

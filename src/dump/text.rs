@@ -186,7 +186,7 @@ impl<'a> Printer<'a> {
     }
 
     pub(super) fn stack(&mut self, thread: &Thread, with_addresses: bool) -> Result<()> {
-        for (number, function) in thread.kernel.iter().enumerate() {
+        for (number, function) in thread.kernel_functions().enumerate() {
             writeln!(
                 self.out,
                 "#{number:<2} {:18} in {} () from [kernel]",
@@ -196,9 +196,9 @@ impl<'a> Printer<'a> {
         }
         let calls = || thread.lines().map(|line| (line.frame.address, line.call)).collect::<Vec<_>>();
         let mut folds = self.dump.has_usage.then(|| recursion::folds(&calls())).into_iter().flatten().peekable();
-        let mut lines = (thread.kernel.len()..).zip(thread.lines());
+        let mut lines = (thread.kernel_functions().len()..).zip(thread.lines());
         while let Some((number, line)) = lines.next() {
-            if let Some(fold) = folds.next_if(|fold| fold.hidden.start + thread.kernel.len() == number) {
+            if let Some(fold) = folds.next_if(|fold| fold.hidden.start + thread.kernel_functions().len() == number) {
                 let rest = lines.by_ref().take(fold.hidden.len() - 1).map(|(_, line)| line);
                 let bytes: u64 = [line].into_iter().chain(rest).filter_map(|line| line.stack_bytes).sum();
                 self.fold(&fold, number, bytes)?;
@@ -220,7 +220,7 @@ impl<'a> Printer<'a> {
         }
         match thread.end {
             End::Root => Ok(()),
-            end if thread.frames.is_empty() && end != End::DepthLimit => {
+            end if thread.split_frames().1.is_empty() && end != End::DepthLimit => {
                 writeln!(self.out, "    (no stack: {})", end.explanation())
             }
             end => writeln!(self.out, "    (the stack ends early: {})", end.explanation()),

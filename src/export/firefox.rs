@@ -51,7 +51,10 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         sample: Some((report.metric, profile.value(report.metric, cell))),
     };
     let levels: Vec<Span> = report.cells.iter().filter(|_| is_level).map(level).collect();
-    for span in profile.timeline.iter().flatten().chain(&levels).filter(|span| selected.contains(&span.cell)) {
+    let mut spans: Vec<&Span> =
+        profile.timeline.iter().flatten().filter(|span| selected.contains(&span.cell)).collect();
+    spans.sort_by_key(|span| span.time.start);
+    for span in spans.into_iter().chain(&levels) {
         let cell = profile.cells[span.cell];
         let value = match span.sample {
             Some((metric, value)) if metric == report.metric => value,

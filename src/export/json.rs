@@ -73,7 +73,7 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
     let as_object = |pairs: Vec<(&str, u64)>| {
         pairs.into_iter().map(|(key, value)| (key.to_owned(), value.into())).collect::<Map<_, _>>()
     };
-    let tids = |cycle: &Vec<crate::profile::record::Stuck>| {
+    let tids = |cycle: &Vec<crate::model::record::Stuck>| {
         cycle.iter().map(|stuck| profile.threads[stuck.thread as usize].tid).collect::<Value>()
     };
     let event = |metric: Id| {
@@ -93,6 +93,8 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
         "rate_hz": if profile.run.rate_hz.fract() == 0.0 { json!(profile.run.rate_hz as u64) } else { json!(profile.run.rate_hz) },
         "achieved_hz": (profile.achieved_hz() * 10.0).round() / 10.0,
         "lost_samples": profile.lost_samples,
+        "capture": profile.capture,
+        "cut_calls": profile.cut_calls,
         "complete": profile.is_complete,
         "notes": profile.notes,
         "totals": by_metric(profile, (0..profile.metrics.len() as Id).map(|metric| profile.sum(metric, cells))),

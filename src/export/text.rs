@@ -3,7 +3,7 @@
 use super::Report;
 use crate::profile::flat::{Flat, Row};
 use crate::profile::names::Names;
-use crate::profile::{CPU, Id, LOCK_WAIT, RUN_QUEUE, WALL, counters, locks, select};
+use crate::profile::{CPU, Id, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, locks, select};
 use crate::text::{self, percent, printable, time};
 use std::io::{Result, Write};
 
@@ -24,13 +24,7 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         profile.seconds(),
         text::count(profile.threads.len(), "thread")
     )?;
-    writeln!(
-        out,
-        "Sampled at {:.1} Hz of {} asked for; {} lost",
-        profile.achieved_hz(),
-        profile.run.rate_hz,
-        text::count(profile.lost_samples as usize, "sample")
-    )?;
+    method(profile, out)?;
     let (wall, cpu, queue, lock) = (sum(WALL), sum(CPU), sum(RUN_QUEUE), sum(LOCK_WAIT));
     let parts = [
         (cpu, "running"),
@@ -40,7 +34,8 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     ];
     let scope = if report.choices.filter.is_empty() { "Thread time" } else { "Thread time that passes the filters" };
     writeln!(out, "{scope}: {}", parts.map(|(value, what)| format!("{} {what}", time(value as f64))).join(", "))?;
-    for (end, value) in select::by_end(profile, &report.cells, WALL).into_iter().filter(|&(end, _)| end != "root") {
+    let is_worth_a_line = |&(end, value): &(&str, u64)| end != "root" && percent(value, wall) >= 0.05;
+    for (end, value) in select::by_end(profile, &report.cells, WALL).into_iter().filter(is_worth_a_line) {
         writeln!(
             out,
             "{:.1}% of that time has no stack, or one that is cut: {}",
@@ -71,6 +66,23 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     threads(report, out)?;
     call_graph(report, &flat, &names, out)
+}
+
+/// How the run was sampled, and what that did to the target.
+fn method(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+    write!(out, "Sampled at {:.1} Hz of {} asked for", profile.achieved_hz(), profile.run.rate_hz)?;
+    if let Some(capture) = profile.capture {
+        write!(out, "; running threads were read {}", capture.phrase())?;
+    }
+    if profile.lost_samples > 0 {
+        write!(out, "; {} lost", text::count(profile.lost_samples as usize, "sample"))?;
+    }
+    writeln!(out)?;
+
+    match profile.cut_calls.unwrap_or(0) {
+        0 => Ok(()),
+        cut => writeln!(out, "Our stops cut {} short", text::count(cut as usize, "system call")),
+    }
 }
 
 pub fn more(out: &mut dyn Write, count: usize, shown: usize, noun: &str) -> Result<()> {

@@ -10,19 +10,19 @@ pub mod heap;
 pub mod locks;
 pub mod names;
 pub mod recent;
-pub mod record;
 pub mod select;
 pub mod series;
 pub mod suppress;
+mod time;
 pub mod tree;
 
-pub use record::{Id, Metric, Record, State};
+pub use crate::model::record::{Id, Metric, Record, State};
 
+use crate::model::record::{Capture, LocationRecord, Run, Stuck};
 use crate::symbol::{ModuleReport, name};
 use crate::sys::Tid;
 use crate::text;
 use crate::wait::Object;
-use record::{LocationRecord, Run, Stuck};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -84,7 +84,7 @@ pub struct Thread {
     pub name: String,
     pub stopped_us: u64,
     pub has_exited: bool,
-    /// The cell that its time goes to, and the last that it went to.
+    /// The cell of the episode that it is in, and the last cell that any of its time went to.
     pub current: Option<usize>,
     pub last: Option<usize>,
     /// Since when it has gone there, and when the thread was last found to have used a CPU.
@@ -136,6 +136,10 @@ pub struct Profile {
     recent: Option<recent::Recent>,
     pub deadlocks: Vec<Vec<Stuck>>,
     pub notes: Vec<String>,
+    /// `None` if running threads could not be read, and in a recording from before this was noted.
+    pub capture: Option<Capture>,
+    /// The system calls that our stops cut short. `None` in a recording from before they were counted.
+    pub cut_calls: Option<u64>,
     pub lost_samples: u64,
     /// By metric, for those that are sampled on events.
     pub lost_by_metric: FxHashMap<Id, u64>,
@@ -294,6 +298,23 @@ impl Profile {
                 let cell = self.cell(Cell { thread, stack, state })?;
                 self.enter(thread as usize, self.clock.checked_sub(ago).ok_or(Invalid)?, Some(cell));
             }
+            Record::Leave(thread, ago) => {
+                self.thread_mut(thread)?;
+                self.leave(thread as usize, self.clock.checked_sub(ago).ok_or(Invalid)?);
+            }
+            Record::Spent(thread, ago, length, stack, state) => {
+                let end = self.clock.checked_sub(ago).ok_or(Invalid)?;
+                let start = end.checked_sub(length).ok_or(Invalid)?;
+                let cell = self.cell(Cell { thread, stack, state })?;
+                self.spend(cell, start..end);
+            }
+            Record::Waiters(object, count) => {
+                let count = if self.is_in_window() { count } else { 0 };
+                let waiters = self.waiters.get_mut(object as usize).ok_or(Invalid)?;
+                waiters.peak = waiters.peak.max(count);
+            }
+            Record::Capture(capture) => self.capture = Some(capture.with(self.capture)),
+            Record::CutCalls(count) => self.cut_calls = Some(count.saturating_add(self.cut_calls.unwrap_or(0))),
             Record::Unknown(thread) => {
                 self.thread_mut(thread)?;
                 self.enter(thread as usize, self.clock, None);
@@ -420,44 +441,6 @@ impl Profile {
             self.cells.push(cell);
             self.cells.len() - 1
         }))
-    }
-
-    fn enter(&mut self, index: usize, at: u64, cell: Option<usize>) {
-        self.accrue(index, at);
-        let thread = &mut self.threads[index];
-        if let Some((recent, cell)) =
-            self.recent.as_mut().zip(thread.current).filter(|_| thread.since < self.window.end)
-        {
-            let end = thread.accrued_to.min(self.window.end);
-            recent.add(cell, None, end - thread.since, end);
-        }
-        thread.since = at.max(thread.accrued_to);
-        let object_of = |cell: Option<usize>| self.cells[cell?].state.object();
-        if let Some(left) = object_of(thread.current) {
-            self.waiters[left as usize].now -= 1;
-        }
-        if let Some(entered) = object_of(cell) {
-            self.waiters[entered as usize].now += 1;
-            self.grown.push(entered);
-        }
-        (thread.current, thread.last, thread.accrued_to) = (cell, cell.or(thread.last), at.max(thread.accrued_to));
-        let start = thread.accrued_to.max(self.window.start);
-        thread.span = self.timeline.as_mut().zip(cell).map(|(timeline, cell)| {
-            timeline.push(Span { cell, time: start..start, sample: None });
-            timeline.len() - 1
-        });
-    }
-
-    fn accrue(&mut self, index: usize, until: u64) {
-        let Thread { current: Some(cell), accrued_to, span, .. } = self.threads[index] else { return };
-        let time = self.clip(accrued_to..until);
-        self.threads[index].accrued_to = until.max(accrued_to);
-        if !time.is_empty() {
-            self.add(self.metrics_of(self.cells[cell].state), cell, time.end - time.start);
-            if let Some((timeline, span)) = self.timeline.as_mut().zip(span) {
-                timeline[span].time.end = time.end;
-            }
-        }
     }
 
     fn add(&mut self, metrics: &[Id], cell: usize, value: u64) {

@@ -34,7 +34,7 @@ impl Renamer<'_> {
                 let is_signal =
                     location.calls.iter().any(|call| call.function.as_deref() == Some(crate::symbol::SIGNAL_FRAME));
                 if !is_signal && resolved.calls.iter().all(|call| call.function.is_some()) {
-                    location.set_names(&resolved);
+                    resolved.write_to(location);
                 }
             }
             _ => {}

@@ -1,32 +1,17 @@
 //! Records for what the counter thread reports.
 
-use super::stacks::Stacks;
 use crate::counter::event::Granted;
-use crate::counter::{COUNTERS, Count, SOFTWARE, Sample};
+use crate::counter::{COUNTERS, Count, SOFTWARE};
 use crate::profile::{Id, METRICS, Metric, Record, State};
-use crate::symbol::Symbolizer;
-use crate::sys::Tid;
-use crate::target::Process;
-use rustc_hash::{FxHashMap, FxHashSet};
-use std::collections::VecDeque;
+use rustc_hash::FxHashSet;
 
-/// How many of a thread's samples wait to stand in for its stack under `--no-stop`.
-const STAND_INS: usize = 16;
-
-/// What a run samples on.
+/// The events that a run samples on. Each is a metric.
 #[derive(Clone, Default)]
 pub struct Sampled {
-    /// Each is a metric.
     pub events: Vec<Granted>,
-    /// The clock whose samples give the stacks of running threads, where those may not be stopped.
-    pub stand_in: Option<Granted>,
 }
 
 impl Sampled {
-    pub fn all(&self) -> Vec<Granted> {
-        self.events.iter().chain(&self.stand_in).cloned().collect()
-    }
-
     /// The records that introduce the counters and the metrics.
     pub fn introduce(&self) -> impl Iterator<Item = Record> {
         let counters = COUNTERS
@@ -37,7 +22,7 @@ impl Sampled {
             name: event.name.clone(),
             unit: if event.is_clock() { "microseconds" } else { "count" }.into(),
         };
-        let user_only = self.all().iter().any(|granted| !granted.with_kernel);
+        let user_only = self.events.iter().any(|granted| !granted.with_kernel);
         let note = user_only.then(|| {
             Record::Note("events are sampled in user space only; the kernel's share takes CAP_PERFMON".into())
         });
@@ -47,19 +32,17 @@ impl Sampled {
 
 pub struct Events {
     sampled: Sampled,
-    stand_ins: FxHashMap<Tid, VecDeque<Id>>,
     /// The counters that have been recorded for each thread. Their zeros need not be again.
     counted: FxHashSet<(Option<Id>, usize)>,
 }
 
 impl Events {
     pub fn new(sampled: Sampled) -> Events {
-        Events { sampled, stand_ins: FxHashMap::default(), counted: FxHashSet::default() }
+        Events { sampled, counted: FxHashSet::default() }
     }
 
-    /// `None` for the stand-in clock.
-    pub fn metric(&self, event: usize) -> Option<Id> {
-        (event < self.sampled.events.len()).then_some((METRICS.len() + event) as Id)
+    pub fn metric(event: usize) -> Id {
+        (METRICS.len() + event) as Id
     }
 
     pub fn add_counts(&mut self, thread: Option<Id>, counts: Vec<Count>, records: &mut Vec<Record>) {
@@ -74,33 +57,8 @@ impl Events {
         );
     }
 
-    pub fn add_sample(
-        &mut self,
-        event: usize,
-        sample: &Sample,
-        (thread, process): (Id, &Process),
-        stacks: &mut Stacks,
-        symbols: &mut Symbolizer,
-        records: &mut Vec<Record>,
-    ) {
-        let stack = stacks.of(&sample.stack, process, symbols, records);
-        let Some(metric) = self.metric(event) else {
-            let queue = self.stand_ins.entry(sample.tid).or_default();
-            queue.drain(..(queue.len() + 1).saturating_sub(STAND_INS));
-            return queue.push_back(stack);
-        };
-        let value = if self.sampled.events[event].event.is_clock() { sample.weight / 1000 } else { sample.weight };
-        let stack = stacks.in_kernel(stack, &sample.kernel, records);
-        records.push(Record::Sample(metric, thread, stack, State::RUNNING, value));
-    }
-
-    /// Where a running thread has lately been. Each sample is used once, and the last until there is another.
-    pub fn stand_in(&mut self, tid: Tid) -> Option<Id> {
-        let queue = self.stand_ins.get_mut(&tid)?;
-        if queue.len() > 1 { queue.pop_front() } else { queue.front().copied() }
-    }
-
-    pub fn forget(&mut self, tid: Tid) {
-        self.stand_ins.remove(&tid);
+    pub fn sample(&self, event: usize, thread: Id, stack: Id, weight: u64) -> Record {
+        let value = if self.sampled.events[event].event.is_clock() { weight / 1000 } else { weight };
+        Record::Sample(Events::metric(event), thread, stack, State::RUNNING, value)
     }
 }

@@ -1,6 +1,6 @@
 //! Records for what the heap tracker reports, and the thread that runs it.
 
-use super::Event;
+use super::observation::Event;
 use crate::heap::{self, Hooks, Report, Site};
 use crate::profile::heap::{Leak, Place};
 use crate::profile::{Id, Record};
@@ -63,10 +63,14 @@ pub struct HeapRecords {
     /// The profile's id of each stack that the tracker has reported.
     stacks: Vec<Id>,
     /// The hooks were in place before the program began.
-    pub is_from_start: bool,
+    is_from_start: bool,
 }
 
 impl HeapRecords {
+    pub fn new(is_from_start: bool) -> HeapRecords {
+        HeapRecords { stacks: Vec::new(), is_from_start }
+    }
+
     pub fn of(&mut self, report: Report, numbering: &mut impl Numbering) -> Vec<Record> {
         let mut place = |site: Site| -> Place { (numbering.thread(site.tid), self.stacks[site.stack as usize]) };
         match report {

@@ -1,29 +1,28 @@
-//! The clock that drives captures into a profile.
+//! A live run: the clock that drives captures into a profile.
 //!
-//! One thread looks at the target and does nothing else. Another turns what it saw into names and records.
+//! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns its observations into
+//! names, measured time and records.
 
-mod blame;
-mod dormant;
 mod events;
-mod family;
 mod heap;
-mod pace;
-mod queue;
+mod observation;
 mod recorder;
-mod stacks;
-mod stint;
+mod ticker;
 
 pub use events::Sampled;
 
-use crate::capture::{self, Capture};
+use crate::capture::{self, Plan};
 use crate::counter;
 use crate::heap::Hooks;
+use crate::model::Nanos;
 use crate::module::Catalog;
 use crate::profile::{Profile, Record};
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::{Error, Result};
+use observation::Event;
+use recorder::Recorder;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
@@ -31,65 +30,32 @@ use std::time::{Duration, Instant};
 
 #[derive(Clone)]
 pub struct Options {
+    pub start: Start,
     pub rate_hz: f64,
     pub duration: Option<Duration>,
     pub children: bool,
     /// We started the process: its threads have no past, and its end is the end of the run.
     pub is_ours: bool,
     pub capture: capture::Settings,
+    pub plan: Plan,
     pub sampled: Sampled,
-    /// How many descriptors perf_event may use.
+    /// How many descriptors the counters and events may use, and how many the feed of samples may.
     pub event_files: usize,
+    pub feed_files: usize,
+    /// Each process that is followed takes a descriptor too.
+    pub max_processes: usize,
 }
 
-/// What the sampling thread tells the other.
-enum Event {
-    Process(Arc<Process>),
-    ProcessGone(Tid),
-    /// `is_queued`: its time counts as spent waiting for a CPU.
-    Captured {
-        pid: Tid,
-        capture: Box<Capture>,
-        is_queued: bool,
-    },
-    /// A later capture will stand for this time too.
-    Pending {
-        pid: Tid,
-        tid: Tid,
-    },
-    Gone(Tid),
-    /// A watched word of a process, as it was when the tick began.
-    Watched {
-        pid: Tid,
-        address: u64,
-        value: u32,
-    },
-    /// The events since the last tick describe the time up to `at`.
-    Tick {
-        at: u64,
-        taken: u32,
-        due: u32,
-        lost: u64,
-    },
-    /// Nothing is known of any thread from the last tick until this time.
-    Gap {
-        until: u64,
-    },
-    Note(String),
-    Counted(counter::Report),
-    Heap(crate::heap::Report),
-    /// A tracer that was given up never drops its end of the channel.
-    End,
+/// When a run began, on both of the clocks that it uses.
+#[derive(Clone, Copy)]
+pub struct Start {
+    instant: Instant,
+    at: Nanos,
 }
 
-impl Event {
-    /// What it adds to the backlog.
-    fn frames(&self) -> usize {
-        match self {
-            Event::Captured { capture, .. } => capture.stack.frames.len() + 1,
-            Event::Counted(counter::Report::Sample { sample, .. }) => sample.stack.frames.len() + 1,
-            _ => 0,
-        }
+impl Start {
+    pub fn now() -> Start {
+        Start { instant: Instant::now(), at: crate::sys::clock::now() }
     }
 }
 
@@ -141,27 +107,30 @@ impl Session {
         let (events, arriving) = mpsc::channel();
         let mut destination = recorder::Destination { profile: Arc::clone(&profile), file: recording };
         let run = Record::Run(recorder::describe_run(&process, options.rate_hz));
-        destination.take(&mut [run].into_iter().chain(options.sampled.introduce()).collect(), true);
-        let (their_options, their_catalog, their_shared) = (options.clone(), Arc::clone(&catalog), Arc::clone(&shared));
-        let (root, is_from_start) = (Arc::clone(&process), options.is_ours && hooks.is_some());
+        destination
+            .take(&mut [run, Record::CutCalls(0)].into_iter().chain(options.sampled.introduce()).collect(), true);
+
+        let recorder_parts = (Arc::clone(&process), Arc::clone(&catalog), options.clone(), Arc::clone(&shared));
+        let is_heap_from_start = options.is_ours && hooks.is_some();
         let recording = spawn("recorder", move || {
-            recorder::record(their_options, root, is_from_start, &arriving, destination, their_catalog, their_shared)
+            let (root, catalog, options, shared) = recorder_parts;
+            Recorder::new(root, catalog, &options, is_heap_from_start).run(&arriving, destination, &shared)
         })?;
+
         let (hints, counting) = start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
-        let start = Instant::now();
+        let start = options.start.instant;
         let tracking = hooks.map(|hooks| heap::Tracking::start(|| Ok(hooks), start, events.clone())).transpose()?;
         *crate::lock(&shared.heap) = Some(tracking);
-        let setup = stint::Setup {
+        let setup = ticker::Setup {
             root: Arc::clone(&process),
             options,
             catalog: Arc::clone(&catalog),
             shared: Arc::clone(&shared),
             events: events.clone(),
             hints,
-            start,
         };
         let sampling = spawn("sampler", move || {
-            let result = stint::sample(&setup);
+            let result = ticker::sample(&setup);
             let _ = setup.hints.send(counter::Hint::End);
             // If the kernel does not answer the tracer, it may not answer this thread either.
             let tracking = crate::lock(&setup.shared.heap).take().flatten();
@@ -169,6 +138,8 @@ impl Session {
                 tracking.into_iter().for_each(heap::Tracking::finish);
                 join(counting);
             }
+            // Taking the heap's hooks out makes stops too.
+            let _ = setup.events.send(crate::stop::cuts::take_new().into_iter().map(Event::Cut).collect());
             let _ = setup.events.send(vec![Event::End]);
             result
         })?;
@@ -243,8 +214,11 @@ fn start_counting(
     events: mpsc::Sender<Vec<Event>>,
 ) -> Result<(mpsc::Sender<counter::Hint>, JoinHandle<()>)> {
     let (hints, arriving) = mpsc::channel();
-    let setup =
-        counter::Setup { sampled: options.sampled.all(), files: options.event_files, catalog: Arc::clone(catalog) };
+    let setup = counter::Setup {
+        sampled: options.sampled.events.clone(),
+        files: options.event_files,
+        catalog: Arc::clone(catalog),
+    };
     let send = move |reports: Vec<counter::Report>| {
         let reports: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
         let backlog = shared.backlog.fetch_add(reports.iter().map(Event::frames).sum(), Ordering::Relaxed);

@@ -35,3 +35,10 @@ pub fn take_new() -> Vec<Cut> {
 pub fn has_suffered(tid: Tid) -> bool {
     history::of(tid).is_cut
 }
+
+impl std::fmt::Display for Cut {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let Cut { tid, call } = self;
+        write!(f, "a stop cut a call of {call} short in LWP {tid}, or may have; that thread is not stopped again")
+    }
+}

@@ -1,17 +1,29 @@
 //! The kernel's function names, from `/proc/kallsyms`.
 
+use super::Resolved;
+use rustc_hash::FxHashMap;
 use std::cell::OnceCell;
+use std::sync::Arc;
 
 /// The table gives no sizes. An address that is further than this from any symbol is in generated code.
 const LARGEST_FUNCTION: u64 = 128 << 10;
 
 #[derive(Default)]
-pub struct KernelSymbols(OnceCell<Vec<(u64, Box<str>)>>);
+pub struct KernelSymbols {
+    table: OnceCell<Vec<(u64, Box<str>)>>,
+    resolved: FxHashMap<Option<String>, Arc<Resolved>>,
+}
 
 impl KernelSymbols {
+    /// The function with this name, or without one the function at the address.
+    pub fn resolve(&mut self, name: Option<&str>, address: u64) -> Arc<Resolved> {
+        let name = name.or_else(|| self.at(address)).map(str::to_owned);
+        Arc::clone(self.resolved.entry(name).or_insert_with_key(|name| Arc::new(Resolved::named(name.clone()))))
+    }
+
     /// `None` also where the table hides its addresses from us.
-    pub fn at(&self, address: u64) -> Option<&str> {
-        let symbols = self.0.get_or_init(|| {
+    fn at(&self, address: u64) -> Option<&str> {
+        let symbols = self.table.get_or_init(|| {
             let parse = |line: &str| {
                 let mut fields = line.split_ascii_whitespace();
                 let (start, kind, name) =

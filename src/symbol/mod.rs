@@ -7,23 +7,25 @@ mod dwarf;
 mod headers;
 mod index;
 mod jit;
-pub mod kernel;
+mod kernel;
 mod lines;
 pub mod name;
 mod resolve;
 mod sections;
 mod unit;
 
+pub use crate::model::record::ModuleReport;
 pub use die::Die;
 pub use index::Sort;
-pub use resolve::ModuleReport;
 
+use crate::model::record::{CallRecord, LocationRecord};
 use crate::module::symtab::SymbolTable;
 use crate::module::{Module, Svma};
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::unwind::Frame;
+use crate::unwind::{Frame, FrameKind};
 use jit::PerfMap;
+use kernel::KernelSymbols;
 use resolve::ModuleNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -79,6 +81,25 @@ pub struct Resolved {
 }
 
 impl Resolved {
+    /// Gives these names to a location of a recording.
+    pub fn write_to(&self, location: &mut LocationRecord) {
+        let path = |place: &Place| place.file.as_ref().map(|file| file.path.clone());
+        let calls = self.calls.iter().map(|call| CallRecord {
+            function: call.function.clone(),
+            file: path(&call.at),
+            line: call.at.line,
+            declared_file: path(&call.declared),
+            declared_line: call.declared.line,
+        });
+        location.calls = calls.collect();
+        location.start = self.unnamed_start.map(|start| start.0);
+
+        let own_name = location.calls.last_mut().and_then(|own| own.function.as_mut());
+        if let Some(name) = own_name.filter(|_| !self.shared_with.is_empty()) {
+            *name += &format!(" [identical code shared with {}]", self.shared_with.join(", "));
+        }
+    }
+
     fn named(function: Option<String>) -> Resolved {
         Resolved { calls: vec![Call { function, ..Call::default() }], ..Resolved::default() }
     }
@@ -96,6 +117,7 @@ pub struct Symbolizer {
     detail: Detail,
     modules: FxHashMap<u32, ModuleNames>,
     perf_maps: FxHashMap<Tid, PerfMap>,
+    kernel: KernelSymbols,
     signal_frame: Arc<Resolved>,
 }
 
@@ -104,7 +126,13 @@ impl Symbolizer {
     pub fn new(names_only: bool) -> Symbolizer {
         let signal_frame = Arc::new(Resolved::named(Some(SIGNAL_FRAME.into())));
         let detail = if names_only { Detail::Names } else { Detail::Lines };
-        Symbolizer { detail, modules: FxHashMap::default(), perf_maps: FxHashMap::default(), signal_frame }
+        Symbolizer {
+            detail,
+            modules: FxHashMap::default(),
+            perf_maps: FxHashMap::default(),
+            kernel: KernelSymbols::default(),
+            signal_frame,
+        }
     }
 
     /// One that also reads where variables are.
@@ -123,6 +151,9 @@ impl Symbolizer {
     /// The first of `frames`. Its caller, the second, can tell which of several folded functions was meant.
     pub fn frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
         let frame = &frames[0];
+        if let FrameKind::Kernel { name } = frame.kind {
+            return self.kernel.resolve(name, frame.instruction());
+        }
         if frame.is_signal {
             return Arc::clone(&self.signal_frame);
         }

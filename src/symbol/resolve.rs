@@ -3,6 +3,7 @@
 use super::dwarf::DebugInfo;
 use super::{Call, Detail, Die, Place, Resolved, SourceFile, name};
 use crate::arch::code::{self, Callee};
+use crate::model::record::ModuleReport;
 use crate::module::debug_file::DebugFile;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
 use crate::module::{Module, Placed, Svma};
@@ -10,20 +11,12 @@ use crate::text;
 use crate::unwind::Frame;
 use crate::unwind::cfi::Cfi;
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 use std::cell::{OnceCell, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// The most functions that are listed as sharing one piece of code.
 const MAX_SHARERS: usize = 8;
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ModuleReport {
-    pub path: String,
-    pub build_id: Option<String>,
-    pub debug_file: Option<String>,
-}
 
 pub struct ModuleNames {
     module: &'static Module,

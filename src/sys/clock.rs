@@ -1,6 +1,7 @@
-//! Clocks of CPU time.
+//! The monotonic clock, and clocks of CPU time.
 
 use super::Tid;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 fn read(clock: libc::clockid_t) -> Option<Duration> {
@@ -8,6 +9,20 @@ fn read(clock: libc::clockid_t) -> Option<Duration> {
     // SAFETY: `time` is a valid place to write to.
     let result = unsafe { libc::clock_gettime(clock, &mut time) };
     (result == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
+}
+
+/// The monotonic clock in nanoseconds, as perf_event stamps its records: without the offset of a time namespace.
+pub fn now() -> u64 {
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| namespace_offset().unwrap_or(0));
+
+    let shifted = read(libc::CLOCK_MONOTONIC).unwrap_or_default();
+    (shifted.as_nanos() as u64).saturating_add_signed(-*OFFSET)
+}
+
+fn namespace_offset() -> Option<i64> {
+    let offsets = std::fs::read_to_string("/proc/self/timens_offsets").ok()?;
+    let mut numbers = offsets.strip_prefix("monotonic")?.split_whitespace().map(|word| word.parse::<i64>().ok());
+    Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
 }
 
 /// What the calling thread has used.

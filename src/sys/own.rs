@@ -16,6 +16,18 @@ pub fn online_cpus() -> usize {
     unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
 }
 
+/// One more than the highest number that a CPU can have. Some of those may be offline.
+pub fn configured_cpus() -> usize {
+    // SAFETY: it takes a plain number.
+    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize
+}
+
+/// The CPU that the calling thread is on.
+pub fn cpu() -> Option<u32> {
+    // SAFETY: it takes no arguments.
+    u32::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
 /// Raises our limit on open files as far as allowed, and returns it. Call it before starting any thread.
 ///
 /// It also grows the table of descriptors. In a process with threads, each doubling stalls for milliseconds.

@@ -168,6 +168,11 @@ pub(super) fn absent(pid: Tid) -> Error {
 impl Process {
     /// Checks that the process's stacks can be read. It does not touch the process.
     pub fn check_access(&self) -> Result<()> {
+        let shortage = super::Shortage::watch();
+        self.check_readable().or_else(|error| shortage.check().and(Err(error)))
+    }
+
+    fn check_readable(&self) -> Result<()> {
         if self.core().is_some() {
             return Ok(());
         }

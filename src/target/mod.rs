@@ -5,6 +5,7 @@ mod core;
 mod find;
 pub mod maps;
 mod process;
+mod shortage;
 pub mod thread;
 
 pub use self::core::{Core, CorePaths, FatalSignal};
@@ -17,3 +18,4 @@ fn auxiliary_value(vector: &[u8], key: u64) -> Option<u64> {
     let pairs = vector.as_chunks().0.as_chunks().0.iter().map(|pair: &[_; 2]| pair.map(u64::from_le_bytes));
     pairs.filter_map(|[found, value]| (found == key).then_some(value)).next()
 }
+pub use shortage::Shortage;

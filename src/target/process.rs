@@ -2,6 +2,7 @@
 
 use super::core::{Core, CorePaths, FatalSignal};
 use super::maps::{self, Mapping};
+use super::shortage;
 use super::thread::Stat;
 use crate::sys::{self, Tid};
 use crate::{Error, Result, text};
@@ -17,7 +18,7 @@ pub struct Status(String);
 
 impl Status {
     pub fn read(path: &str) -> io::Result<Status> {
-        Ok(Status(String::from_utf8_lossy(&fs::read(path)?).into_owned()))
+        Ok(Status(String::from_utf8_lossy(&fs::read(path).inspect_err(shortage::note)?).into_owned()))
     }
 
     pub fn words(&self, key: &str) -> std::str::SplitAsciiWhitespace<'_> {
@@ -55,7 +56,7 @@ impl Process {
         };
         let status = Status::read(&format!("/proc/{id}/status")).map_err(failed)?;
         let pid = status.number("Tgid").unwrap_or(id);
-        let tasks = File::open(format!("/proc/{pid}/task")).map_err(failed)?;
+        let tasks = File::open(format!("/proc/{pid}/task")).inspect_err(shortage::note).map_err(failed)?;
         let (in_pid_namespace, parent) = (status.words("NSpid").count() > 1, status.number("PPid").unwrap_or(0));
         let process = Process { pid, source: Source::Live(tasks), live: pid.into(), in_pid_namespace, parent };
         process.find_live_thread();
@@ -130,7 +131,9 @@ impl Process {
         if let Some(core) = self.core() {
             return core.tids();
         }
-        let Ok(entries) = fs::read_dir(format!("/proc/{}/task", self.pid)) else { return Vec::new() };
+        let Ok(entries) = fs::read_dir(format!("/proc/{}/task", self.pid)).inspect_err(shortage::note) else {
+            return Vec::new();
+        };
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok()).collect()
     }
 
@@ -149,7 +152,7 @@ impl Process {
     }
 
     pub fn open_thread_file(&self, tid: Tid, name: &str) -> io::Result<File> {
-        sys::fs::open_at(self.tasks()?, &format!("{tid}/{name}"))
+        sys::fs::open_at(self.tasks()?, &format!("{tid}/{name}")).inspect_err(shortage::note)
     }
 
     pub fn read_thread_file(&self, tid: Tid, name: &str) -> io::Result<Vec<u8>> {

@@ -3,6 +3,9 @@
 use crate::arch::syscall::Syscall;
 use crate::text;
 
+/// The unit of the times in `stat`.
+const NS_PER_TICK: u64 = 10_000_000;
+
 /// `schedstat`: the scheduler's account of a thread. While it stays the same, the thread has not been given a CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
@@ -57,8 +60,14 @@ pub struct Stat {
     pub flags: u64,
     /// Minor and major together.
     pub faults: u64,
+    /// The CPU time spent in the kernel, which it counts in hundredths of a second.
+    pub system_ns: u64,
+    /// The CPU time of the children that the process has waited for, and of theirs.
+    pub children_ns: u64,
     /// In hundredths of a second since the machine started.
     pub started: u64,
+    /// The CPU that it last ran on.
+    pub cpu: u32,
 }
 
 impl Stat {
@@ -66,18 +75,20 @@ impl Stat {
         // The name is not escaped and may hold anything, so it ends at the *last* parenthesis.
         let open = text.iter().position(|&byte| byte == b'(')?;
         let close = text.iter().rposition(|&byte| byte == b')')?;
-        let mut fields = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace();
+        let fields: Vec<&str> = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace().take(37).collect();
+
+        // The fields have the numbers that proc_pid_stat(5) gives them. The state is the third.
+        let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
+        let sum = |fields: &[usize]| fields.iter().filter_map(|&field| number(field)).fold(0, u64::saturating_add);
         Some(Stat {
             name: text::from_bytes(text.get(open + 1..close)?),
-            state: fields.next()?.chars().next()?,
-            flags: fields.nth(5)?.parse().ok()?,
-            faults: fields
-                .by_ref()
-                .take(3)
-                .step_by(2)
-                .filter_map(|count| count.parse().ok())
-                .fold(0, u64::saturating_add),
-            started: fields.nth(9).and_then(|ticks| ticks.parse().ok()).unwrap_or(0),
+            state: fields.first()?.chars().next()?,
+            flags: number(9)?,
+            faults: sum(&[10, 12]),
+            system_ns: sum(&[15]).saturating_mul(NS_PER_TICK),
+            children_ns: sum(&[16, 17]).saturating_mul(NS_PER_TICK),
+            started: sum(&[22]),
+            cpu: sum(&[39]) as u32,
         })
     }
 

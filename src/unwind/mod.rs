@@ -13,9 +13,10 @@ mod recover;
 mod stack;
 mod walk;
 
+pub use crate::model::frame::{End, FrameKind};
 pub use late::LateUnwinder;
 pub use recover::Recovered;
-pub use stack::{End, Frame, Stack};
+pub use stack::{Frame, Stack};
 pub use walk::{MAX_FRAMES, Options, Unwinder};
 
 use crate::arch::Registers;

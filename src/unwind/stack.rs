@@ -1,14 +1,16 @@
 //! What a walk yields.
 
+use crate::model::frame::{End, FrameKind};
 use crate::module::{Placed, Svma};
 
-/// One frame on the machine's stack. Inlined calls are added later, with the names.
+/// One frame of a stack. Inlined calls are added later, with the names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
+    pub kind: FrameKind,
     pub address: u64,
     /// `address` is where a call returns to, not an instruction that was interrupted.
     pub is_return_address: bool,
-    /// `None` for generated code.
+    /// `None` for generated code and for the kernel.
     pub placed: Option<Placed>,
     pub sp: u64,
     /// The frame-pointer register, if its value here is known.
@@ -20,6 +22,14 @@ pub struct Frame {
 }
 
 impl Frame {
+    fn in_kernel(kind: FrameKind, address: u64, is_return_address: bool) -> Frame {
+        Frame { kind, address, is_return_address, placed: None, sp: 0, fp: None, guessed: false, is_signal: false }
+    }
+
+    pub fn is_native(&self) -> bool {
+        self.kind == FrameKind::Native
+    }
+
     /// An address inside the instruction that the frame is executing.
     ///
     /// A return address may already belong to the next line, or after a `noreturn` call to the next function.
@@ -29,75 +39,6 @@ impl Frame {
 
     pub fn svma(&self) -> Option<Svma> {
         Some(self.placed?.svma(self.instruction()))
-    }
-}
-
-/// Why a stack has no further frames.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum End {
-    /// The thread's, or the coroutine's, first function was reached.
-    Root,
-    DepthLimit,
-    NoUnwindData,
-    /// The return address found is not in any code.
-    BadReturnAddress(u64),
-    /// The memory at this address was not to be had.
-    Unreadable(u64),
-    /// The stack goes on at a place that was not copied.
-    CopyLimit,
-    /// The stack goes on at a place that the core file lacks.
-    NotInCore,
-    NoProgress,
-    /// The next step needs a register that only a stop can tell.
-    NeedsRegister,
-    /// The code at the next address was unloaded or replaced as the stack was read.
-    CodeChanged,
-    /// The thread was running, and stops were forbidden.
-    NoStop,
-    /// The thread was running in a large read or write, which a stop would cut short.
-    InTransfer,
-    /// The thread did not stop within the time allowed.
-    StopTimedOut,
-    Traced,
-    NotPermitted,
-    /// The thread runs 32-bit code.
-    Unsupported,
-    /// The kernel runs this thread, and it has no user-space stack.
-    KernelWorker,
-}
-
-impl End {
-    /// The name in JSON.
-    pub fn code(self) -> &'static str {
-        self.names().0
-    }
-
-    pub fn explanation(self) -> &'static str {
-        self.names().1
-    }
-
-    fn names(self) -> (&'static str, &'static str) {
-        match self {
-            End::Root => ("root", "the thread's first function"),
-            End::DepthLimit => ("depth-limit", "the depth limit was reached"),
-            End::NoUnwindData => ("no-unwind-data", "this code has no unwind data"),
-            End::BadReturnAddress(_) => {
-                ("bad-return-address", "the return address is not in any code (corrupt stack?)")
-            }
-            End::Unreadable(_) => ("unreadable-stack", "the stack memory cannot be read (corrupt stack?)"),
-            End::CopyLimit => ("copy-limit", "the rest of the stack was not copied"),
-            End::NotInCore => ("not-in-core", "the rest of the stack is not in the core file"),
-            End::NoProgress => ("no-progress", "the next frame is not above this one (corrupt stack?)"),
-            End::NeedsRegister => ("needs-stop", "going on needs a register that only a stop can tell"),
-            End::CodeChanged => ("code-changed", "the code was unloaded while the stack was read"),
-            End::NoStop => ("not-stopped", "running, and --no-stop forbids stopping it"),
-            End::InTransfer => ("in-transfer", "running in a large read or write, which a stop would cut short"),
-            End::StopTimedOut => ("stop-timed-out", "the thread did not stop in time"),
-            End::Traced => ("traced", "running, and another tracer keeps us from stopping it"),
-            End::NotPermitted => ("not-permitted", "we have no permission to read it"),
-            End::Unsupported => ("unsupported", "32-bit code is not supported"),
-            End::KernelWorker => ("kernel-worker", "a kernel worker, without a user-space stack"),
-        }
     }
 }
 
@@ -112,6 +53,24 @@ impl Stack {
     /// For a thread whose registers could not be had.
     pub fn missing(why: End) -> Stack {
         Stack { frames: Vec::new(), end: why }
+    }
+
+    /// Puts the kernel's frames on top, from their addresses. The innermost comes first.
+    pub fn add_kernel_addresses(&mut self, addresses: &[u64]) {
+        let kind = FrameKind::Kernel { name: None };
+        let frames = addresses.iter().enumerate().map(|(depth, &address)| Frame::in_kernel(kind, address, depth > 0));
+        self.frames.splice(..0, frames);
+    }
+
+    /// Puts the kernel's frames on top, from their names. The innermost comes first.
+    pub fn add_kernel_functions(&mut self, names: &[String]) {
+        let frames = names.iter().map(|name| Frame::in_kernel(FrameKind::kernel_function(name), 0, false));
+        self.frames.splice(..0, frames);
+    }
+
+    /// The frames of the process itself, without the kernel's.
+    pub fn native(&self) -> &[Frame] {
+        &self.frames[self.frames.partition_point(|frame| !frame.is_native())..]
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = u64> {

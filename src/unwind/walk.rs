@@ -2,7 +2,7 @@
 
 use super::cfi::Row;
 use super::plan::{Method, ModulePlans, Plan};
-use super::{Caller, CodeMap, End, Frame, Memory, Stack, fast, full, guess};
+use super::{Caller, CodeMap, End, Frame, FrameKind, Memory, Stack, fast, full, guess};
 use crate::arch::code::{self, Callee};
 use crate::arch::{FP, Registers};
 use crate::module::{Module, Placed, Site, Svma};
@@ -86,6 +86,31 @@ impl Unwinder {
         frame.sp.checked_add_signed(layout.sp?.checked_sub(fp)?)
     }
 
+    /// The frames of these return addresses up to a root, if all are in Go code. Their stack pointers are not known.
+    pub(super) fn go_frames(&mut self, addresses: &[u64], code: &mut impl CodeMap) -> Option<Vec<Frame>> {
+        let mut frames = Vec::new();
+        for &address in addresses {
+            let Site::Module(placed) = code.site(address.wrapping_sub(1)) else { return None };
+            placed.module.go()?.function(placed.svma(address.wrapping_sub(1)))?;
+            let plan = self.plans(placed.module).plan(placed.svma(address), true);
+
+            frames.push(Frame {
+                kind: FrameKind::Native,
+                address,
+                is_return_address: true,
+                placed: Some(placed),
+                sp: 0,
+                fp: None,
+                guessed: !plan.is_plausible,
+                is_signal: false,
+            });
+            if matches!(plan.method, Method::Root) {
+                return Some(frames);
+            }
+        }
+        None
+    }
+
     pub(super) fn plans(&mut self, module: &'static Module) -> &mut ModulePlans {
         self.modules.entry(module.id).or_insert_with(|| ModulePlans::new(module))
     }
@@ -112,6 +137,7 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
             }
             let registers = next.registers;
             let mut frame = Frame {
+                kind: FrameKind::Native,
                 address: registers.pc(),
                 is_return_address: !next.interrupted,
                 placed: None,
@@ -220,6 +246,14 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
                 }
             },
             Method::Plt { depth } => guess::returning_from(sp.wrapping_add(*depth), fp, memory).map(Caller::exact),
+            Method::Bare { .. }
+                if code::is_new_thread(
+                    placed.module.elf.bytes_before(instruction, code::CLONE_CALL_LENGTH),
+                    registers,
+                ) =>
+            {
+                Err(End::Root)
+            }
             Method::Bare { layout, exit } => {
                 let by_prologue = layout.iter().map(|layout| guess::by_prologue(layout, registers, memory));
                 let by_epilogue = exit.iter().map(|exit| guess::by_epilogue(exit, registers, memory));

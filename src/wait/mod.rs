@@ -7,53 +7,14 @@ mod evidence;
 mod explain;
 mod file;
 mod futex;
-mod kind;
 mod socket;
 
+pub use crate::model::wait::{Access, Kind, Object};
 pub use evidence::Evidence;
 pub use explain::Explainer;
-pub use kind::{Access, Kind};
 
 use crate::arch::syscall::Syscall;
 use crate::sys::Tid;
-use serde::{Deserialize, Serialize};
-
-/// The thing that is waited for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Object {
-    pub kind: Kind,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub address: Option<u64>,
-    /// A variable, a path, a socket's addresses or a system call.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub name: Option<String>,
-}
-
-impl Object {
-    pub fn of_kind(kind: Kind) -> Object {
-        Object { kind, address: None, name: None }
-    }
-
-    /// "accounts_lock (0x55d0c2a04040)", or as much of it as is known.
-    pub fn identity(&self) -> Option<String> {
-        match (&self.name, self.address) {
-            (Some(name), Some(address)) => Some(format!("{name} ({address:#x})")),
-            (None, Some(address)) => Some(format!("{address:#x}")),
-            (name, None) => name.clone(),
-        }
-    }
-
-    /// "mutex accounts_lock (0x55d0c2a04040)".
-    pub fn title(&self) -> String {
-        [Some(self.kind.code().to_owned()), self.identity()].into_iter().flatten().collect::<Vec<_>>().join(" ")
-    }
-
-    /// "waiting for mutex accounts_lock (0x55d0c2a04040)".
-    pub fn phrase(&self) -> String {
-        let (alone, before_identity) = self.kind.phrases();
-        self.identity().map_or(alone.to_owned(), |identity| format!("{before_identity} {identity}"))
-    }
-}
 
 /// Who can end a wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

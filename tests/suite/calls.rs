@@ -2,7 +2,7 @@
 
 use crate::cores::gcore;
 use crate::harness::*;
-use rstack_tools::capture::{Capturer, Outcome, Settings};
+use rstack_tools::capture::{Capturer, Outcome, Settings, Source};
 use rstack_tools::module::Catalog;
 use rstack_tools::stop::table::{Effect, ROWS};
 use rstack_tools::stop::{self, Advice, Caution, Stops, cuts};
@@ -65,10 +65,6 @@ fn harm_after_plain_stops(target: &mut Running) -> f64 {
     harm_so_far(target)
 }
 
-fn without_perf(program: &str, arguments: &str) -> Output {
-    run(command(fixture("counters/no_perf.c")).arg(program).args(arguments.split_whitespace())).ok()
-}
-
 /// The sum of `cut_calls` in rtop's report, or in all of rstack's dumps.
 fn reported_cuts(output: &Output) -> f64 {
     let count = |report: &Value| match &report["cut_calls"] {
@@ -110,7 +106,7 @@ fn looks_without_stack(pid: i32, tid: i32) -> usize {
 
         let mut look = || {
             capturer.wait(Duration::from_millis(1));
-            match capturer.look(tid) {
+            match capturer.look(tid, &[Source::Stop]) {
                 Outcome::Captured(capture) => Some(capture.stack.frames.is_empty()),
                 _ => None,
             }
@@ -215,7 +211,7 @@ fn without_perf_events_at_most_one_call_is_cut_and_it_is_reported() {
     for mode in modes() {
         for (program, options) in [(RTOP, PROFILE), (RSTACK, DUMPS)] {
             let Some(mut target) = mode.start() else { continue };
-            let output = without_perf(program, &format!("{target} {options}"));
+            let output = without_perf(program, &format!("{target} {options}")).ok();
             let harm = harm_so_far(&mut target);
             let reported = reported_cuts(&output);
 
@@ -233,7 +229,7 @@ fn without_perf_events_at_most_one_call_is_cut_and_it_is_reported() {
 
 #[test]
 fn by_default_no_call_is_harmed() {
-    if !has_perf_events() {
+    if !with_perf_samples() {
         return;
     }
 
@@ -248,23 +244,15 @@ fn by_default_no_call_is_harmed() {
     }
 }
 
-fn has_perf_events() -> bool {
-    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-    let is_allowed = level.trim().parse().is_ok_and(|level: i32| level <= 2 || is_root());
-    let is_filtered = status_of(std::process::id() as i32, "Seccomp") == "2";
-
-    possible(is_allowed && !is_filtered, "perf events")
-}
-
 #[test]
 fn dd_and_a_python_program_that_drains_a_terminal_are_unharmed() {
     let dd = "-r 1000 -- env LC_ALL=C dd if=/dev/urandom of=/dev/null bs=1M count=200";
     let python = format!("-r 1000 -- {} {}", servers::PYTHON, source("harm/tcdrain.py").display());
 
-    for output in [rtop(dd).ok(), without_perf(RTOP, dd)] {
+    for output in [rtop(dd).ok(), without_perf(RTOP, dd).ok()] {
         assert_has(&output.stderr, "200+0 records in");
     }
-    for output in [rtop(&python).ok(), without_perf(RTOP, &python)] {
+    for output in [rtop(&python).ok(), without_perf(RTOP, &python).ok()] {
         assert_has(&(output.stdout + &output.stderr), "drained\n");
     }
 }
@@ -277,7 +265,7 @@ fn large_writes_are_noticed_before_any_stop() {
         let process = Process::open(target.pid()).unwrap();
 
         until("its counters give it away", || Caution::new(caller, false).advise(&process, None) == Advice::Refrain);
-        without_perf(RTOP, &format!("{target} {PROFILE}"));
+        without_perf(RTOP, &format!("{target} {PROFILE}")).ok();
         assert_eq!(harm_so_far(&mut target), 0.0, "{name}");
     }
 }

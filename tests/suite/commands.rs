@@ -59,9 +59,7 @@ fn children_that_exist_already_are_taken_in() {
 fn exports_are_written_when_the_target_exits_first() {
     let target = start(fixture("demo.c"), "");
     let tool = start_rtop(&format!("--attach {target} --export folded=-")).sampling();
-    let switches = || status_of(target.thread_named("interest"), "voluntary_ctxt_switches").parse::<u32>().unwrap();
-    let before = switches();
-    until("it has been sampled", || switches() > before + 5);
+    tool.await_ticks(10);
     target.finish();
     let output = tool.finish().ok();
     assert!(output.stdout.contains("janitor") && output.stderr.contains("has exited"), "{output:?}");

@@ -25,7 +25,11 @@ fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
             .filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
         links.filter(|link| link.to_string_lossy().contains("perf_event")).count()
     };
+    // The ticker's events come first, and the counters' are opened when it has begun.
     until("its events are open", || count_events() >= threads);
+    if status_of(tool.pid(), "Name") == "rtop" {
+        tool.await_ticks(3);
+    }
     // Whichever of its threads opens them is asleep when it has finished.
     let openers = || {
         threads_of(tool.pid()).into_iter().filter(|&tid| ["counter", "perf"].contains(&status_of(tid, "Name").as_str()))
@@ -130,8 +134,9 @@ fn samples_that_the_kernel_drops_are_counted() {
         let mut target = start(fixture(TOUCHER), "").settled(0);
         // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
         let tool = start_rtop(&format!("{target} --no-stop -e page-faults:1 --export json=-")).sampling();
-        until("both threads have a ring for the faults, and one for the clock that stands in for stops", || {
-            std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count() >= 4
+        until("both threads have a ring for the faults, beside the two of each CPU", || {
+            let rings = std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count();
+            rings >= 2 + 2 * rstack_tools::sys::own::online_cpus()
         });
         for number in [libc::SIGSTOP, libc::SIGCONT] {
             signal(tool.pid(), number);
@@ -229,11 +234,7 @@ fn hardware_counters_count_or_say_that_they_do_not() {
 #[test]
 fn without_perf_event_proc_still_counts() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
-    let forbidden = |options: &str| {
-        run(command(fixture("counters/no_perf.c"))
-            .args([RTOP, &target.to_string(), "-d", "0.5"])
-            .args(options.split_whitespace()))
-    };
+    let forbidden = |options: &str| without_perf(RTOP, &format!("{target} -d 0.5 {options}"));
     let text = forbidden("").ok().stdout;
     assert!(
         text.matches("perf_event_open is forbidden").count() == 1

@@ -14,11 +14,12 @@ fn text_has_gdbs_shape() {
 }
 
 #[test]
-fn only_a_running_thread_is_stopped() {
+fn where_stops_are_used_only_a_running_thread_is_stopped() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
     let switches = || status_of(target.thread_named("blocked"), "voluntary_ctxt_switches");
     let before = switches();
-    let (process, profile) = (dump(&target), summary(format!("{target} -d 0.3")));
+    let (process, profile) =
+        (dump(format!("--capture ptrace {target}")), summary(format!("{target} --capture ptrace -d 0.3")));
     for threads in [&process["threads"], &profile["threads"]] {
         assert_eq!(named(threads, "blocked")["stopped_us"], 0);
         assert!(number(&named(threads, "running")["stopped_us"]) > 0.0);
@@ -80,6 +81,9 @@ fn wrong_usage_is_one_line_and_status_2() {
         "1 --thread (",
         "1 --interval soon",
         "1 --no-stop --consistent",
+        "1 --no-stop --capture ptrace",
+        "1 --consistent --capture perf",
+        "1 --capture gdb",
         "1 --sysroot /nowhere",
     ] {
         rstack(arguments).fails(2, "rstack --help");
@@ -112,7 +116,7 @@ fn no_stop_says_which_stacks_it_cost() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
     let switches = || status_of(target.thread_named("running"), "voluntary_ctxt_switches");
     let before = switches();
-    let output = rstack(&format!("-j --no-stop {target}")).ok();
+    let output = without_perf(RSTACK, &format!("-j --no-stop {target}")).ok();
     assert_has(&output.stderr, "--no-stop cost all or part of 1 stack");
     assert_eq!(named(&output.process()["threads"], "running")["end"], "not-stopped");
     assert_chain(named(&output.process()["threads"], "blocked"), &["leaf", "folded_in", "middle"]);
@@ -159,7 +163,7 @@ fn repeated_dumps_tell_stuck_from_moving() {
 #[test]
 fn many_sleepers_are_read_side_by_side_and_a_running_thread_after_them() {
     let target = start(fixture("parked.c"), "600 3 1").settled(1);
-    let process = dump(target.to_string());
+    let process = dump(format!("--capture ptrace {target}"));
     let (threads, modules) = (list(&process["threads"]), list(&process["modules"]));
     assert_eq!(
         threads.iter().map(|thread| number(&thread["tid"]) as i32).collect::<Vec<_>>(),

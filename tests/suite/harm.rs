@@ -8,11 +8,14 @@ fn plain_stop(target: &Running) {
     run(command(fixture("harm/plain_stop.c")).args(threads_of(target.pid()).iter().map(i32::to_string))).ok();
 }
 
-/// Both tools, several times and at a high rate.
+/// Both tools in both ways, several times and at a high rate. The profile is the one that was made with stops.
 fn inspect(target: &Running) -> serde_json::Value {
-    rstack(&format!("{target} --names-only --repeat 10 --interval 1ms")).ok();
+    for capture in CAPTURES {
+        rstack(&format!("{target} --capture {capture} --names-only --repeat 10 --interval 1ms")).ok();
+    }
     rstack(&format!("{target} --names-only --consistent")).ok();
-    let profile = summary(format!("{target} -r 1000 -d 1.2"));
+    summary(format!("{target} -r 1000 -d 0.6"));
+    let profile = summary(format!("{target} --capture ptrace -r 1000 -d 1.2"));
     assert!(target.is_free());
     profile
 }
@@ -58,7 +61,7 @@ fn a_stop_that_lands_on_the_way_into_a_call_is_repaired() {
 #[test]
 fn a_thread_that_was_seen_in_a_large_write_is_left_alone() {
     let mut target = start(fixture("harm/stream.c"), "");
-    summary(format!("{target} -r 1000 -d 1.5"));
+    summary(format!("{target} --capture ptrace -r 1000 -d 1.5"));
     // The very first look can find the writer running and know nothing of it.
     let [harm, rounds] = target.ask();
     assert!(harm <= 1.0 && rounds > 10.0, "{harm} of {rounds}");
@@ -81,9 +84,12 @@ fn the_target_runs_on_whatever_signal_we_get() {
     let mut random = fastrand::Rng::with_seed(1);
     for (round, number) in [SIGINT, SIGTERM, SIGHUP, SIGTSTP, SIGKILL].into_iter().cycle().take(40).enumerate() {
         let target = &targets[round / 2 % 2];
+        let capture = if round % 3 == 0 { "auto" } else { "ptrace" };
         let tool = match round % 2 {
-            0 => start_rtop(&format!("{target} -r 5000 --export json=-")).sampling(),
-            _ => start_tool(RSTACK, &format!("{target} --names-only --repeat=1000000 --interval=0")),
+            0 => start_rtop(&format!("{target} --capture {capture} -r 5000 --export json=-")).sampling(),
+            _ => {
+                start_tool(RSTACK, &format!("{target} --capture {capture} --names-only --repeat=1000000 --interval=0"))
+            }
         };
         std::thread::sleep(Duration::from_micros(random.u64(..40_000)));
         signal(tool.pid(), number);
@@ -122,8 +128,8 @@ fn a_storm_of_stop_and_cont_ends_in_the_state_that_its_last_signal_asks_for() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
     for last in [SIGCONT, SIGSTOP] {
         let tools = [
-            start_rtop(&format!("{target} -r 1000 -d 0.7 --export folded=-")),
-            spawn(command(RSTACK).args([&target.to_string(), "--repeat=20", "--interval=0"])),
+            start_rtop(&format!("{target} --capture ptrace -r 1000 -d 0.7 --export folded=-")),
+            spawn(command(RSTACK).args([&target.to_string(), "--capture=ptrace", "--repeat=20", "--interval=0"])),
         ];
         while tools.iter().any(Running::is_alive) {
             for number in [SIGSTOP + SIGCONT - last, last] {
@@ -181,13 +187,14 @@ fn a_thread_that_does_not_stop_costs_a_bounded_wait_and_is_released() {
     let target = start(fixture("harm/lifecycle.c"), "endless-call");
     let tid = target.thread_named("in_long_call");
     let process = eventually("the call outlasts the deadline", || {
-        Some(dump(&target)).filter(|process| named(&process["threads"], "in_long_call")["end"] == "stop-timed-out")
+        Some(dump(format!("--capture ptrace {target}")))
+            .filter(|process| named(&process["threads"], "in_long_call")["end"] == "stop-timed-out")
     });
     assert_chain(named(&process["threads"], "busy"), &["busy"]);
     assert_eq!(status_of(tid, "TracerPid"), "0");
-    let profile = summary(format!("{target} -d 0.5"));
+    let profile = summary(format!("{target} --capture ptrace -d 0.5"));
     assert!(
-        number(&profile["lost_samples"]) > 0.0
+        number(&named(&profile["threads"], "in_long_call")["run_queue_us"]) > 250_000.0
             && number(&named(&profile["threads"], "busy")["wall_us"]) > 0.0
             && target.is_free(),
         "{profile}"
@@ -208,7 +215,7 @@ fn threads_that_come_and_go_are_no_error() {
     let complaints = rstack(&format!("{target} --repeat 100 --interval 0")).ok().stderr;
     let profile = inspect(&target);
     assert!(!format!("{complaints}{}", profile["notes"]).contains("cannot"), "{complaints}{}", profile["notes"]);
-    assert!(list(&profile["threads"]).len() > 3);
+    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0);
     assert_eq!(target.ask()[0], 0.0);
 }
 
@@ -217,9 +224,14 @@ fn no_stack_mixes_the_programs_before_and_after_exec() {
     let [first, other] =
         ["first", "other"].map(|era| fixture_with("harm/lifecycle.c", &format!("-static -DERA={era}")));
     let target = start(&first, &format!("exec {}", other.display()));
-    rstack(&format!("{target} --repeat 100 --interval 0")).ok();
+    CAPTURES.into_iter().for_each(|capture| check_eras(&target, capture));
+    assert!(target.is_free());
+}
+
+fn check_eras(target: &Running, capture: &str) {
+    rstack(&format!("{target} --capture {capture} --repeat 100 --interval 0")).ok();
     until("both programs have been sampled", || {
-        let profile = folded(format!("{target} -r 1000 -d 1"));
+        let profile = folded(format!("{target} --capture {capture} -r 1000 -d 1"));
         for (stack, _) in &profile.0 {
             assert!(
                 !["first_", "other_"].iter().all(|era| stack.iter().any(|name| name.starts_with(era))),
@@ -228,13 +240,12 @@ fn no_stack_mixes_the_programs_before_and_after_exec() {
         }
         profile.under("first_inner") > 0.0 && profile.under("other_inner") > 0.0
     });
-    assert!(target.is_free());
 }
 
 #[test]
 fn a_large_fork_completes() {
     let mut target = start(fixture("harm/lifecycle.c"), "fork");
-    let tool = start_rtop(&format!("{target} -r 1000")).sampling();
+    let tool = start_rtop(&format!("{target} --capture ptrace -r 1000")).sampling();
     let before = target.ask()[1];
     until("forks complete while it is sampled", || target.ask()[1] >= before + 5.0);
     signal(tool.pid(), SIGINT);
@@ -266,10 +277,10 @@ fn thousands_of_threads_need_few_descriptors() {
 fn under_overload_the_rate_is_lowered_and_the_weights_stay_right() {
     // Being nice, the 64 threads queue without starving the other tests.
     let target = spawn(command("nice").args(["-n", "19"]).arg(fixture("parked.c")).args(["1", "1", "64"])).ready();
-    let output = rtop(&format!("{target} -r 2000 -d 4 --export json=-")).ok();
+    let output = rtop(&format!("{target} --capture ptrace -r 2000 -d 4 --export json=-")).ok();
     let profile = output.json();
     assert_has(&output.stderr, "lower");
-    assert!(number(&profile["achieved_hz"]) < 1000.0);
+    assert!(number(&profile["achieved_hz"]) < 1000.0 && profile["lost_samples"] == 0, "{}", profile["lost_samples"]);
     assert_near(
         "the parked thread's seconds",
         number(&named(&profile["threads"], "parked")["wall_us"]) / 1e6,
@@ -278,7 +289,7 @@ fn under_overload_the_rate_is_lowered_and_the_weights_stay_right() {
     );
     let cpus = std::thread::available_parallelism().unwrap().get() as f64;
     assert!(
-        number(&profile["totals"]["cpu_us"]) / 1e6 < 2.0 * cpus * number(&profile["duration_s"]),
+        number(&profile["totals"]["cpu_us"]) / 1e6 < 1.05 * cpus * number(&profile["duration_s"]),
         "{}",
         profile["totals"]
     );

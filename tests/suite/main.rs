@@ -3,6 +3,7 @@
 pub mod harness;
 
 mod calls;
+mod capture;
 mod commands;
 mod cores;
 mod corrupt;
@@ -21,6 +22,7 @@ mod recordings;
 mod refusals;
 mod stack_usage;
 mod stacks;
+mod times;
 mod ui;
 mod values;
 mod waits;

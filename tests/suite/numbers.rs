@@ -28,14 +28,17 @@ fn ninety_to_ten_at_any_rate() {
     }
 }
 
-/// Sleeping threads are not looked at one by one while the process's CPU clock shows that none has run.
+/// Sleeping threads are not looked at one by one while the records of switches, or the process's CPU clock, show that
+/// none has run.
 #[test]
 fn a_thread_that_wakes_among_many_sleepers_is_seen() {
+    CAPTURES.into_iter().for_each(wake_among_sleepers);
+}
+
+fn wake_among_sleepers(capture: &str) {
     let mut target = start(fixture("parked.c"), "200 1 1").settled(1);
-    let tool = start_rtop(&format!("{target} --export folded=-")).sampling();
-    let stops = || status_of(target.thread_named("busy"), "voluntary_ctxt_switches").parse::<u32>().unwrap();
-    let before = stops();
-    until("the sleepers are taken to be dormant", || stops() > before + 20);
+    let tool = start_rtop(&format!("{target} --capture {capture} --export folded=-")).sampling();
+    tool.await_ticks(20);
     target.nudge();
     assert_eq!(target.line(), "moved\n");
     std::thread::sleep(std::time::Duration::from_millis(500));

@@ -74,12 +74,12 @@ pub fn released(version: u32) -> Vec<u8> {
     rstack_tools::text::from_hex(&text.replace('\n', "")).unwrap()
 }
 
-#[test]
-fn version_1_opens_whole() {
+/// Checks a recording of the demo against the exports of its release, and returns its summary.
+fn assert_demo_opens_whole(version: u32) -> serde_json::Value {
     let directory = scratch();
-    fs::write(directory.path().join("run"), released(1)).unwrap();
+    fs::write(directory.path().join("run"), released(version)).unwrap();
     let options = format!("--open {}/run", directory.path().display());
-    let expected = |name: &str| fs::read_to_string(source(&format!("recordings/version-1.{name}"))).unwrap();
+    let expected = |name: &str| fs::read_to_string(source(&format!("recordings/version-{version}.{name}"))).unwrap();
     for metric in ["wall", "lock-blame"] {
         assert_eq!(
             rtop(&format!("{options} --by-thread --metric {metric} --export folded=-")).ok().stdout,
@@ -93,6 +93,21 @@ fn version_1_opens_whole() {
             && list(&profile["threads"]).len() == 7,
         "{profile}"
     );
+    profile
+}
+
+#[test]
+fn version_1_opens_whole() {
+    let profile = assert_demo_opens_whole(1);
+    assert!(profile["capture"].is_null() && profile["cut_calls"].is_null(), "{profile}");
+}
+
+#[test]
+fn version_3_opens_whole() {
+    let profile = assert_demo_opens_whole(3);
+    assert!(profile["capture"] == "perf" && profile["cut_calls"] == 0, "{profile}");
+    assert_eq!(profile["locks"][0]["peak_waiters"], 3);
+    assert!(list(&profile["threads"]).iter().all(|thread| (number(&thread["wall_us"]) - 1.2e6).abs() < 1e4));
 }
 
 /// Its program keeps 10 blocks of 1,000 bytes, loses 5 of 200, frees 100 of 64, gives one of `new[]` to `free`, and
@@ -131,7 +146,7 @@ fn other_files_get_a_clear_message() {
     let files = [
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
-        (with(8, &[3]), "version 3, and this rtop reads up to version 2"),
+        (with(8, &[4]), "version 4, and this rtop reads up to version 3"),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),
     ];

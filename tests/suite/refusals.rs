@@ -59,11 +59,17 @@ fn permissions() {
 fn under_another_tracer_blocked_threads_are_still_shown() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
     let tracer = start(fixture("harm/plain_stop.c"), &format!("--stay {}", target.thread_named("running")));
-    let output = rstack(&format!("-j {target}")).ok();
+    let output = rstack(&format!("-j --capture ptrace {target}")).ok();
     assert_has(&output.stderr, &format!("already traced by pid {tracer}"));
     assert_eq!(named(&output.process()["threads"], "running")["end"], "traced");
     assert_chain(named(&output.process()["threads"], "blocked"), &["middle", "outer"]);
-    assert_has(&rtop(&format!("{target} -d 0.2")).ok().stderr, &format!("already traced by pid {tracer}"));
+    assert_has(
+        &rtop(&format!("{target} --capture ptrace -d 0.2")).ok().stderr,
+        &format!("already traced by pid {tracer}"),
+    );
+    if with_perf_samples() {
+        assert_chain(named(&dump(&target)["threads"], "running"), &["middle", "outer"]);
+    }
 }
 
 #[test]

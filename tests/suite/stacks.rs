@@ -28,9 +28,10 @@ fn assert_lines(thread: &Value, file: &str, chain: [&str; 4], how: &str) {
 #[track_caller]
 pub fn assert_both_threads(script: &str, file: &str, chain: [&str; 4]) {
     let target = start(built_by(script), "").settled(1);
-    let process = dump(&target);
-    for name in ["blocked", "running"] {
-        assert_lines(named(&process["threads"], name), file, chain, script);
+    let (process, by_stop) = (dump(&target), dump(format!("--capture ptrace --thread running {target}")));
+    for thread in [named(&process["threads"], "blocked"), named(&process["threads"], "running"), &by_stop["threads"][0]]
+    {
+        assert_lines(thread, file, chain, script);
     }
     assert!(
         named(&process["threads"], "blocked")["stopped_us"] == 0
@@ -212,9 +213,12 @@ fn every_instruction_of_stubs_the_vdso_signals_and_throws() {
 #[test]
 fn a_stack_that_goes_on_beyond_the_end_of_the_last_one_is_whole() {
     let target = start(fixture("stacks/shifting.c"), "");
-    let profile = folded(format!("{target} -d 1.5"));
-    assert!(profile.under("small") > 0.0 && profile.under("wide_frame") > 0.0);
-    assert_eq!(profile.under("large"), profile.under("wide_frame"));
+    // The kernel's copy ends at a page that nobody has touched yet, as the stops' copies then have.
+    for capture in ["ptrace", "auto"] {
+        let profile = folded(format!("{target} --capture {capture} -d 1.5"));
+        assert!(profile.under("small") > 0.0 && profile.under("wide_frame") > 0.0);
+        assert_eq!(profile.under("large"), profile.under("wide_frame"), "{capture}");
+    }
 }
 
 #[test]

@@ -83,6 +83,17 @@ pub fn is_thread_entry(code: &[u8], return_address: u64) -> bool {
     })
 }
 
+/// How many bytes [`is_new_thread`] needs.
+pub const CLONE_CALL_LENGTH: usize = 7;
+
+/// Whether a thread with these registers, right after this code, has only just been made by `clone`. The C library has
+/// no unwind data for that spot, since the parent passes it too.
+pub fn is_new_thread(code_before: &[u8], registers: &super::Registers) -> bool {
+    let [.., 0xb8, a, b, c, d, 0x0f, 0x05] = *code_before else { return false };
+    let number = i64::from(u32::from_le_bytes([a, b, c, d]));
+    [libc::SYS_clone, libc::SYS_clone3].contains(&number) && registers.get(gimli::X86_64::RAX) == Some(0)
+}
+
 /// The GOT entry that the PLT stub at the start of `code` jumps through.
 pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
     let jump = instructions(code, address).take(3).find(|i| i.flow_control() != FlowControl::Next)?;

@@ -189,7 +189,16 @@ impl Core {
     /// A core keeps no name but the main thread's.
     pub(super) fn stat(&self, tid: Tid) -> Option<Stat> {
         let name = if tid == self.pid { self.command.clone() } else { String::new() };
-        self.thread(tid).map(|_| Stat { name, state: 'R', flags: 0, faults: 0, started: 0 })
+        self.thread(tid).map(|_| Stat {
+            name,
+            state: 'R',
+            flags: 0,
+            faults: 0,
+            system_ns: 0,
+            children_ns: 0,
+            started: 0,
+            cpu: 0,
+        })
     }
 
     /// What the user should know about the file.

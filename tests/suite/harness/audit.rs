@@ -1,7 +1,7 @@
 //! Sampling a process through the library, and checking each sample's unwinding against a slower, surer way.
 
 use rstack_tools::arch::{FP, Registers};
-use rstack_tools::capture::{Capturer, Outcome, Settings};
+use rstack_tools::capture::{Capturer, Outcome, Settings, Source};
 use rstack_tools::module::Catalog;
 use rstack_tools::target::Process;
 use rstack_tools::unwind::{End, Options, Unwinder};
@@ -53,7 +53,7 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
                 processes.iter().flat_map(|process| process.live_threads().into_iter().map(move |tid| (process, tid)))
             {
                 capturer.follow(process, tid, true);
-                let Outcome::Captured(capture) = capturer.look(tid) else { continue };
+                let Outcome::Captured(capture) = capturer.look(tid, &[Source::Stop]) else { continue };
                 audit.samples += 1;
                 *audit.ends.entry(capture.stack.end.code()).or_default() += 1;
                 let (Some(snapshot), Some(space)) = (&capture.snapshot, capturer.space(process.pid())) else {

@@ -18,6 +18,9 @@ pub use process::*;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+/// The values of `--capture` for the two ways of reading running threads, as far as this machine has both.
+pub const CAPTURES: [&str; 2] = ["auto", "ptrace"];
+
 /// Far more than anything takes, even on a busy machine.
 pub const DEADLINE: Duration = Duration::from_secs(120);
 
@@ -49,6 +52,21 @@ pub fn possible(is_possible: bool, needs: &str) -> bool {
 
 pub fn is_root() -> bool {
     rstack_tools::sys::own::uid() == 0
+}
+
+/// Whether perf events can give us stacks.
+pub fn with_perf_samples() -> bool {
+    possible(rstack_tools::perf::Access::find(0).is_ok(), "perf_event")
+}
+
+/// Whether they may watch whole CPUs, the kernel included.
+pub fn with_perf_by_cpu() -> bool {
+    possible(rstack_tools::perf::Access::find(0).is_ok_and(|access| access.by_cpu), "root or CAP_PERFMON")
+}
+
+/// A program for which `perf_event_open` is forbidden. `arguments` are split at spaces.
+pub fn without_perf(program: &str, arguments: &str) -> Output {
+    run(command(fixture("counters/no_perf.c")).arg(program).args(arguments.split_whitespace()))
 }
 
 pub fn with_namespaces() -> bool {

@@ -226,6 +226,14 @@ impl Running {
         self
     }
 
+    /// Waits until an rtop has slept so many times between its looks.
+    pub fn await_ticks(&self, count: u32) {
+        let tracer = self.thread_named("tracer");
+        let sleeps = || status_of(tracer, "voluntary_ctxt_switches").parse::<u32>().unwrap();
+        let before = sleeps();
+        until("it has sampled for a while", || sleeps() > before + count);
+    }
+
     pub fn is_alive(&self) -> bool {
         threads_of(self.pid()).into_iter().any(|tid| !status_of(tid, "State").starts_with('Z'))
     }

@@ -6,6 +6,7 @@ use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
+use rstack_tools::model::record::Capture;
 use rstack_tools::profile::CPU;
 use rstack_tools::text::{self, printable};
 
@@ -108,6 +109,11 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         .own_cpu
         .filter(|_| state.connection == Connection::Attached)
         .map(|share| format!(", {:.0}% CPU", 100.0 * share));
+    let stops = match (profile.capture, profile.cut_calls.unwrap_or(0)) {
+        (Some(Capture::Perf), 0) if busiest == 0.0 => "no stops".to_owned(),
+        (_, 0) => format!("stops ≤{busiest:.2}%"),
+        (_, cut) => format!("cut {}", text::count(cut as usize, "call")),
+    };
     vec![
         "CPU".bold(),
         format!(" {:>3.0}% ", 100.0 * now).into(),
@@ -116,7 +122,7 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         format!(" {} ", profile.resident.latest().map_or("?".into(), |bytes| text::size(bytes as f64))).into(),
         line(&resident, parts::ceiling(resident.iter().copied())).cyan(),
         "  rtop".bold(),
-        format!(" stops ≤{busiest:.2}%{}", own.unwrap_or_default()).into(),
+        format!(" {stops}{}", own.unwrap_or_default()).into(),
     ]
 }
 

@@ -1,13 +1,15 @@
 //! Numbering the stacks, locations and modules of a run, with a record for each new one.
 
-use crate::profile::record::LocationRecord;
+use crate::model::record::LocationRecord;
 use crate::profile::{Id, KERNEL, Record};
-use crate::symbol::kernel::KernelSymbols;
 use crate::symbol::{ModuleReport, Resolved, Symbolizer};
 use crate::target::Process;
-use crate::unwind::{End, Frame, Stack};
+use crate::unwind::{End, Frame, FrameKind, Stack};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
+
+/// An id that no module of a process has.
+const KERNEL_MODULE: u32 = u32::MAX;
 
 #[derive(PartialEq, Eq, Hash)]
 enum Key {
@@ -19,7 +21,8 @@ enum Key {
         guessed: bool,
     },
     Remark(String),
-    Kernel(String),
+    /// The address of the [`Resolved`] that names a function of the kernel.
+    Kernel(usize),
 }
 
 #[derive(Default)]
@@ -27,19 +30,28 @@ pub struct Stacks {
     modules: FxHashMap<u32, Id>,
     locations: FxHashMap<Key, (Id, Option<Arc<Resolved>>)>,
     stacks: FxHashMap<(Option<Id>, Id), Id>,
-    kernel: KernelSymbols,
 }
 
 impl Stacks {
     pub fn of(&mut self, stack: &Stack, process: &Process, symbols: &mut Symbolizer, records: &mut Vec<Record>) -> Id {
-        let mut id = match (stack.end, stack.frames.is_empty()) {
+        let mut id = match (stack.end, stack.native().is_empty()) {
             (End::Root, false) => None,
+            (End::InKernel, true) => Some(self.remark("[in the kernel]".into(), Some(End::InKernel), records)),
             (end, true) => Some(self.remark(format!("[no stack: {}]", end.code()), Some(end), records)),
             (end, false) => Some(self.remark(format!("[stack cut: {}]", end.code()), Some(end), records)),
         };
-        for index in (0..stack.frames.len()).rev() {
-            let location = self.location(&stack.frames[index..], process, symbols, records);
-            id = Some(self.stack(id, location, records));
+
+        let mut outer = None;
+        for (index, frame) in stack.frames.iter().enumerate().rev() {
+            let resolved = symbols.frame(process, &stack.frames[index..]);
+            let location = match frame.kind {
+                FrameKind::Native => self.location(frame, resolved, symbols, records),
+                FrameKind::Kernel { .. } => self.kernel_location(resolved, records),
+            };
+            // A run of the kernel's frames that have one name, or none, is shown once.
+            if outer.replace(location) != Some(location) || frame.is_native() {
+                id = Some(self.stack(id, location, records));
+            }
         }
         id.expect("a stack without frames has a remark")
     }
@@ -57,31 +69,6 @@ impl Stacks {
         self.stack(None, location, records)
     }
 
-    /// A stack with the kernel's frames on top, which are given innermost first.
-    pub fn in_kernel(&mut self, mut stack: Id, addresses: &[u64], records: &mut Vec<Record>) -> Id {
-        // All but the first are return addresses.
-        let name = |(depth, &address): (usize, &u64)| {
-            self.kernel
-                .at(address.wrapping_sub(u64::from(depth > 0)))
-                .map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"))
-        };
-        let mut names: Vec<String> = addresses.iter().enumerate().map(name).collect();
-        names.dedup();
-        for name in names.into_iter().rev() {
-            let (next, next_module) = (self.locations.len() as Id, self.modules.len() as Id);
-            let module = Some(*self.modules.entry(u32::MAX).or_insert_with(|| {
-                records.push(Record::Module(ModuleReport { path: KERNEL.into(), build_id: None, debug_file: None }));
-                next_module
-            }));
-            let &mut (location, _) = self.locations.entry(Key::Kernel(name.clone())).or_insert_with(|| {
-                records.push(Record::Location(LocationRecord { module, ..LocationRecord::remark(name) }));
-                (next, None)
-            });
-            stack = self.stack(Some(stack), location, records);
-        }
-        stack
-    }
-
     fn stack(&mut self, caller: Option<Id>, location: Id, records: &mut Vec<Record>) -> Id {
         let next = self.stacks.len() as Id;
         *self.stacks.entry((caller, location)).or_insert_with(|| {
@@ -90,14 +77,30 @@ impl Stacks {
         })
     }
 
+    fn kernel_location(&mut self, resolved: Arc<Resolved>, records: &mut Vec<Record>) -> Id {
+        let next_module = self.modules.len() as Id;
+        let module = Some(*self.modules.entry(KERNEL_MODULE).or_insert_with(|| {
+            records.push(Record::Module(ModuleReport { path: KERNEL.into(), build_id: None, debug_file: None }));
+            next_module
+        }));
+
+        let next = self.locations.len() as Id;
+        let key = Key::Kernel(Arc::as_ptr(&resolved).addr());
+        let add = || {
+            let name = resolved.calls[0].function.as_ref().map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"));
+            records.push(Record::Location(LocationRecord { module, ..LocationRecord::remark(name) }));
+            (next, Some(resolved))
+        };
+        self.locations.entry(key).or_insert_with(add).0
+    }
+
     fn location(
         &mut self,
-        frames: &[Frame],
-        process: &Process,
+        frame: &Frame,
+        resolved: Arc<Resolved>,
         symbols: &mut Symbolizer,
         records: &mut Vec<Record>,
     ) -> Id {
-        let (frame, resolved) = (&frames[0], symbols.frame(process, frames));
         // Generated code moves, and its addresses mean nothing afterwards.
         let (module, address) = (frame.placed.map(|placed| placed.module), frame.svma().map_or(0, |svma| svma.0));
         let key = Key::Code {
@@ -116,7 +119,7 @@ impl Stacks {
                 })
             });
             let mut location = LocationRecord { module, address, guessed: frame.guessed, ..LocationRecord::default() };
-            location.set_names(&resolved);
+            resolved.write_to(&mut location);
             records.push(Record::Location(location));
             (next, Some(resolved))
         };

@@ -3,9 +3,8 @@
 //! Things are numbered from 0 in the order of the records that introduce them. Times are microseconds.
 
 use super::heap::{Amounts, Leak, Misuse, Place};
-use crate::symbol::{ModuleReport, Resolved};
+use super::wait::Object;
 use crate::sys::Tid;
-use crate::wait::Object;
 use serde::{Deserialize, Serialize};
 
 pub type Id = u32;
@@ -17,6 +16,13 @@ pub struct Run {
     pub command_line: String,
     pub rate_hz: f64,
     pub started_unix_ms: u64,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModuleReport {
+    pub path: String,
+    pub build_id: Option<String>,
+    pub debug_file: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,23 +83,6 @@ impl LocationRecord {
             ..LocationRecord::default()
         }
     }
-
-    pub fn set_names(&mut self, resolved: &Resolved) {
-        let path = |place: &crate::symbol::Place| place.file.as_ref().map(|file| file.path.clone());
-        let calls = resolved.calls.iter().map(|call| CallRecord {
-            function: call.function.clone(),
-            file: path(&call.at),
-            line: call.at.line,
-            declared_file: path(&call.declared),
-            declared_line: call.declared.line,
-        });
-        (self.calls, self.start) = (calls.collect(), resolved.unnamed_start.map(|start| start.0));
-        if let Some(name) =
-            self.calls.last_mut().and_then(|own| own.function.as_mut()).filter(|_| !resolved.shared_with.is_empty())
-        {
-            *name += &format!(" [identical code shared with {}]", resolved.shared_with.join(", "));
-        }
-    }
 }
 
 /// What a thread is doing: running, waiting for a CPU, or waiting for an object.
@@ -110,6 +99,30 @@ impl State {
 
     pub fn object(self) -> Option<Id> {
         self.0.checked_sub(2)
+    }
+}
+
+/// How the stacks of running threads were read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Capture {
+    Perf,
+    Ptrace,
+    Mixed,
+}
+
+impl Capture {
+    /// The way of a run that has used this one and `earlier`.
+    pub fn with(self, earlier: Option<Capture>) -> Capture {
+        if earlier.is_none_or(|earlier| earlier == self) { self } else { Capture::Mixed }
+    }
+
+    pub fn phrase(self) -> &'static str {
+        match self {
+            Capture::Perf => "from perf samples, without a stop",
+            Capture::Ptrace => "by ptrace stops",
+            Capture::Mixed => "from perf samples and by ptrace stops",
+        }
     }
 }
 
@@ -142,6 +155,19 @@ pub enum Record {
     /// A thread, since how long ago, and the stack and state that it has been in. They hold until its next record.
     #[serde(rename = "e")]
     Enter(Id, u64, Id, State),
+    /// A thread, and how long ago it left the stack and state of its last `Enter`.
+    #[serde(rename = "l")]
+    Leave(Id, u64),
+    /// Measured time that is over: its thread, how long ago it ended, its length, and its stack and state.
+    #[serde(rename = "d")]
+    Spent(Id, u64, u64, Id, State),
+    /// So many threads have been seen to wait for an object at once.
+    #[serde(rename = "w")]
+    Waiters(Id, u32),
+    /// Stacks of running threads are read in this way, beside any that an earlier record names.
+    Capture(Capture),
+    /// Our stops have cut so many more system calls short.
+    CutCalls(u64),
     /// From now on, nothing is known of a thread.
     #[serde(rename = "u")]
     Unknown(Id),

@@ -4,9 +4,11 @@ use crate::sys::Tid;
 use crate::target::{Process, Status};
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
 
 /// With more new ids than this, listing all processes is cheaper than trying each.
 const MAX_TRIED: Tid = 512;
+const LOAD_INTERVAL: Duration = Duration::from_millis(40);
 
 #[derive(Clone, Copy)]
 pub struct Load {
@@ -15,16 +17,28 @@ pub struct Load {
     pub newest: Tid,
 }
 
-pub struct LoadFile(Option<File>);
+pub struct LoadFile {
+    file: Option<File>,
+    /// How many threads could run at the last check, and when the next is due.
+    runnable: (u32, Instant),
+}
 
 impl LoadFile {
     pub fn open() -> LoadFile {
-        LoadFile(File::open("/proc/loadavg").ok())
+        LoadFile { file: File::open("/proc/loadavg").ok(), runnable: (0, Instant::now()) }
+    }
+
+    /// How many threads of the machine could run a moment ago, our own included.
+    pub fn runnable_lately(&mut self, now: Instant) -> u32 {
+        if now >= self.runnable.1 {
+            self.runnable = (self.read().map_or(0, |load| load.runnable), now + LOAD_INTERVAL);
+        }
+        self.runnable.0
     }
 
     pub fn read(&self) -> Option<Load> {
         let mut text = [0; 128];
-        let length = self.0.as_ref()?.read_at(&mut text, 0).ok()?;
+        let length = self.file.as_ref()?.read_at(&mut text, 0).ok()?;
         let mut fields = str::from_utf8(&text[..length]).ok()?.split([' ', '/', '\n']).skip(3);
         Some(Load { runnable: fields.next()?.parse().ok()?, newest: fields.nth(1)?.parse().ok()? })
     }

@@ -1,0 +1,15 @@
+//! Stacks and scheduling from perf_event. The kernel copies a running thread's registers and stack in an interrupt, so
+//! the thread is not stopped and none of its system calls notices.
+//!
+//! A [`Feed`] tells all that happens to a set of threads. A [`Probe`] takes one sample of one thread.
+
+mod access;
+mod cgroup;
+mod feed;
+mod probe;
+pub mod record;
+
+pub use access::{Access, why_refused};
+pub use feed::{Feed, FeedOptions};
+pub use probe::{Probe, Probed};
+pub use record::{Change, RawSample, Record};

@@ -1,0 +1,378 @@
+//! One thread's time: how long is measured, and where is sampled.
+//!
+//! The [`Timer`] tells how long the thread ran, waited for a CPU and was blocked. A sleep that is too long to be missed
+//! is an episode with its own start and length. All other time goes into a pool for its state, and the samples of that
+//! state share it.
+
+mod pool;
+mod timer;
+
+pub use pool::{Limits, Pool, Share};
+
+use crate::model::record::{Id, State};
+use crate::model::{MILLISECOND, Nanos, SECOND};
+use crate::sampler::observation::{Activity, Origin, Purpose, Reading, Spacing, Switched};
+use crate::target::thread::Schedule;
+use crate::unwind::End;
+use timer::{Timer, Times};
+
+/// A sample stands for at most this many times the usual distance between two. By chance alone, a wider gap comes once
+/// in 400 times. Otherwise it means that samples are missing, and its time gets no stack.
+const REACH: u64 = 6;
+/// On an overloaded machine, a thread can wait for a CPU this long before it has run enough for its first sample.
+const LONGEST_UNPLACED_WAIT: Nanos = 3 * SECOND;
+/// So little blocked time without a sample is only the edges of the thread's episodes.
+const EDGES: Nanos = MILLISECOND;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    pub stack: Id,
+    pub state: State,
+}
+
+/// What a look found.
+#[derive(Clone, Copy)]
+pub enum Look {
+    Unchanged,
+    Runnable,
+    Blocked(Place),
+}
+
+/// A sleep with its own start and length.
+#[derive(Clone, Copy, Debug)]
+pub struct Episode {
+    pub place: Place,
+    pub since: Nanos,
+    /// Its start is in the profile already.
+    pub is_entered: bool,
+}
+
+/// Time from a pool, with its place.
+#[derive(Debug)]
+pub struct Stretch {
+    /// `Err` says why it has no stack.
+    pub stack: Result<Id, End>,
+    /// `None` for a sleep of which nothing is known.
+    pub state: Option<State>,
+    pub at: Nanos,
+    pub length: Nanos,
+}
+
+#[derive(Default)]
+pub struct Pools {
+    running: Pool<Id>,
+    queued: Pool<Id>,
+    /// Waiting for a CPU at the end of a sleep that no look has found.
+    woken: Pool<Id>,
+    /// The same for sleeps that were found, and the time for which we held the thread. Each sample weighs its own length.
+    after_sleep: Pool<Id>,
+    held: Pool<Id>,
+    blocked: Pool<Place>,
+    /// Running time that is known to be the kernel's, where no sample can fall.
+    in_kernel: Nanos,
+    last_sleep: Option<Place>,
+    /// For how long we have held the thread in its sleeps, and where it last had to restart its call for that.
+    held_asleep: Nanos,
+    restarted_in: Option<Id>,
+}
+
+impl Pools {
+    pub fn add_running(&mut self, length: Nanos, at: Nanos) {
+        self.running.add_time(length, at);
+    }
+
+    fn add(&mut self, times: Times, at: Nanos) {
+        self.running.add_time(times.running, at);
+        self.queued.add_time(times.queued, at);
+        self.woken.add_time(times.woken, at);
+        self.blocked.add_time(times.blocked, at);
+    }
+
+    pub fn pour_into(&mut self, other: &mut Pools) {
+        self.running.pour_into(&mut other.running);
+        self.queued.pour_into(&mut other.queued);
+        self.woken.pour_into(&mut other.woken);
+        self.after_sleep.pour_into(&mut other.after_sleep);
+        self.held.pour_into(&mut other.held);
+        self.blocked.pour_into(&mut other.blocked);
+        other.in_kernel += std::mem::take(&mut self.in_kernel);
+    }
+
+    /// Shares out the time, oldest first. Unless it `is_final`, a little that has no sample waits for one.
+    ///
+    /// `reach` is as [`Pools::usual_reach`], or less.
+    pub fn settle(&mut self, spacing: Spacing, reach: Nanos, now: Nanos, is_final: bool) -> Vec<Stretch> {
+        let limits = |per_sample: Option<Nanos>| {
+            let carried = per_sample.unwrap_or(LONGEST_UNPLACED_WAIT).max(REACH * spacing.looks);
+            Limits { per_sample, carried: if is_final { 0 } else { carried } }
+        };
+        let mut stretches = Vec::new();
+
+        let length = self.running.take_time(self.in_kernel);
+        self.in_kernel -= length;
+        stretches.push(Stretch { stack: Err(End::InKernel), state: Some(State::RUNNING), at: now, length });
+
+        // A thread is preempted where it runs, and woken where it sleeps, unless its own samples say otherwise.
+        let slept_in = self.after_sleep.places();
+        let restarted_in = self.restarted_in.filter(|_| is_final && self.running.time() < EDGES);
+        let restarted_in = Vec::from_iter(restarted_in.map(|place| pool::Sample { place, at: now, weight: 1 }));
+        let known_places = [self.running.places(), self.queued.places(), slept_in.clone()];
+        let preempted_in = known_places.into_iter().find(|places| !places.is_empty()).unwrap_or_default();
+        let pools = [
+            (&mut self.running, State::RUNNING, Some(reach), &restarted_in),
+            (&mut self.queued, State::QUEUED, None, &preempted_in),
+            (&mut self.woken, State::QUEUED, None, if slept_in.is_empty() { &preempted_in } else { &slept_in }),
+            (&mut self.after_sleep, State::QUEUED, None, &slept_in),
+            (&mut self.held, State::QUEUED, None, &preempted_in),
+        ];
+        for (pool, state, per_sample, stand_ins) in pools {
+            stretches.extend(pool.settle(limits(per_sample), stand_ins).into_iter().map(
+                |Share { place, at, length }| Stretch {
+                    stack: place.ok_or(End::NotSampled),
+                    state: Some(state),
+                    at,
+                    length,
+                },
+            ));
+        }
+
+        let edges_of = self.last_sleep.filter(|_| is_final && self.blocked.time() < EDGES + self.held_asleep);
+        let stand_ins = Vec::from_iter(edges_of.map(|place| pool::Sample { place, at: now, weight: 1 }));
+        for Share { place, at, length } in self.blocked.settle(limits(Some(REACH * spacing.looks)), &stand_ins) {
+            let stack = place.map(|place| place.stack).ok_or(End::NotSampled);
+            stretches.push(Stretch { stack, state: place.map(|place| place.state), at, length });
+        }
+
+        stretches.retain(|stretch| stretch.length > 0);
+        stretches.sort_by_key(|stretch| (stretch.at, stretch.length));
+        stretches
+    }
+
+    /// The most CPU time that a sample of a running thread stands for.
+    pub fn usual_reach(spacing: Spacing) -> Nanos {
+        REACH * spacing.running
+    }
+}
+
+/// The sleep that the last look found.
+struct Sleep {
+    episode: Episode,
+    /// Its start comes from a record of the switch. Otherwise it is the time of the first look.
+    is_exact: bool,
+    looks: u64,
+    is_long: bool,
+}
+
+pub struct Account {
+    origin: Origin,
+    /// When the thread is followed from, if it is old.
+    since: Nanos,
+    /// `None` until the thread's start is known.
+    timer: Option<Timer>,
+    sleep: Option<Sleep>,
+    /// The stack of the last sample, for as long as the thread has not run since.
+    stopped_in: Option<Id>,
+    in_kernel: Option<Nanos>,
+    pub pools: Pools,
+    /// The episodes that have ended, each with the time of that.
+    pub over: Vec<(Episode, Nanos)>,
+    /// All the CPU time that has been measured and not yet taken by the caller.
+    pub used: Nanos,
+}
+
+impl Account {
+    /// `since` is when the run began, or went on after a gap.
+    pub fn new(origin: Origin, since: Nanos) -> Account {
+        Account {
+            origin,
+            since,
+            timer: if let Origin::Born(at) = origin { Some(Timer::new(at, Some(Schedule::default()))) } else { None },
+            sleep: None,
+            stopped_in: None,
+            in_kernel: (origin != Origin::Old).then_some(0),
+            pools: Pools::default(),
+            over: Vec::new(),
+            used: 0,
+        }
+    }
+
+    pub fn has_time(&self) -> bool {
+        self.used > 0 || !self.over.is_empty() || self.pools.running.time() + self.pools.blocked.time() > 0
+    }
+
+    /// The episode that the thread is in.
+    pub fn episode(&mut self) -> Option<&mut Episode> {
+        self.sleep.as_mut().filter(|sleep| sleep.is_long).map(|sleep| &mut sleep.episode)
+    }
+
+    /// Where the thread is, as far as the last look can vouch for it.
+    pub fn resting_stack(&self) -> Option<Id> {
+        self.sleep.as_ref().map(|sleep| sleep.episode.place.stack).or(self.stopped_in)
+    }
+
+    pub fn add_sample(&mut self, stack: Id, at: Nanos, weight: u64, purpose: Purpose) {
+        if matches!(purpose, Purpose::Running | Purpose::Runnable) {
+            self.pools.running.add_sample(stack, at, weight);
+        }
+        if matches!(purpose, Purpose::Queued | Purpose::Runnable) {
+            self.pools.queued.add_sample(stack, at, weight);
+        }
+        if purpose == Purpose::Woken {
+            self.pools.woken.add_sample(stack, at, weight);
+        }
+    }
+
+    /// Takes in that we have held the thread. It stays in this stack until it runs again.
+    pub fn stop_in(&mut self, stack: Id, at: Nanos, length: Nanos) {
+        self.stopped_in = Some(stack);
+        if let Some(timer) = self.timer.as_mut().filter(|_| self.sleep.is_none()) {
+            timer.add_stop(length);
+            self.pools.held.add_exact(stack, at, length);
+        }
+    }
+
+    /// Takes in that we have stopped the thread in its sleep.
+    pub fn restart_in(&mut self, stack: Id, held: Nanos) {
+        self.pools.held_asleep += held;
+        self.pools.restarted_in = Some(stack);
+    }
+
+    /// `last_tick` is when the tick before this one ended.
+    pub fn look(&mut self, reading: &Reading, look: Look, spacing: Spacing, last_tick: Nanos) {
+        if let Some(total) = reading.in_kernel {
+            self.pools.in_kernel += total.saturating_sub(self.in_kernel.replace(total).unwrap_or(total));
+        }
+
+        let mut timer = self.timer.take().unwrap_or_else(|| self.start(reading, look, spacing));
+        let goes_on = matches!(look, Look::Unchanged) && self.sleep.is_some();
+        timer.add_switches(reading.switched);
+        timer.read(reading.at, reading.schedule, !goes_on && !matches!(look, Look::Blocked(_)));
+
+        match look {
+            _ if goes_on || self.sleep.as_ref().is_some_and(|sleep| sleep.looks == 0) => {}
+            Look::Blocked(place) => self.begin_sleep(&mut timer, reading, place, spacing, last_tick),
+            Look::Runnable | Look::Unchanged => {
+                if let Some(stack) = self.stopped_in.take().filter(|_| matches!(look, Look::Unchanged)) {
+                    self.add_sample(stack, reading.at, 1, Purpose::Queued);
+                    self.stopped_in = Some(stack);
+                }
+                self.end_sleep(&mut timer, reading.switched, reading.at, spacing, last_tick);
+                self.add(timer.advance(reading.at, false), reading.at);
+            }
+        }
+        self.timer = Some(timer);
+
+        if let Some(sleep) = &mut self.sleep {
+            sleep.looks += 1;
+            let age = reading.at.saturating_sub(sleep.episode.since);
+            sleep.is_long |= if sleep.is_exact { age >= spacing.long_sleep() } else { sleep.looks > 1 };
+        }
+    }
+
+    /// The timer of a thread whose first look this is.
+    fn start(&mut self, reading: &Reading, look: Look, spacing: Spacing) -> Timer {
+        let totals = reading.schedule.unwrap_or_default();
+        match (self.origin, look) {
+            // Its birth is as likely to be anywhere in the time since the last tick.
+            (Origin::After(after), _) if totals.running_ns <= reading.at.saturating_sub(after) + spacing.looks => {
+                let slept = if matches!(look, Look::Blocked(_)) { spacing.looks / 2 } else { 0 };
+                let age = totals.running_ns + totals.queued_ns + slept;
+                Timer::born_about(reading.at.saturating_sub(age), after)
+            }
+            // The first look stands for the moments that it took us to get to it.
+            (Origin::Old, Look::Blocked(place)) => {
+                let episode = Episode { place, since: self.since, is_entered: false };
+                self.sleep = Some(Sleep { episode, is_exact: true, looks: 0, is_long: true });
+                Timer::new(self.since, reading.schedule)
+            }
+            (Origin::Old, _) => {
+                let missed = reading.at.saturating_sub(self.since);
+                self.pools.add(timer::in_proportion(missed, totals.running_ns, totals.queued_ns, 0), reading.at);
+                Timer::new(reading.at, reading.schedule)
+            }
+            // It has taken over its id by `exec`, and has the totals of a longer life.
+            _ => Timer::new(reading.at, reading.schedule),
+        }
+    }
+
+    fn begin_sleep(&mut self, timer: &mut Timer, reading: &Reading, place: Place, spacing: Spacing, last_tick: Nanos) {
+        // The records end a moment before the look, and may still be in the sleep before this one.
+        let is_this_one = |switched: &Switched| {
+            switched.activity == Activity::Asleep && (self.sleep.is_none() || switched.woke.is_some())
+        };
+        let since = reading.switched.filter(is_this_one).map_or(reading.at, |switched| switched.since);
+
+        self.end_sleep(timer, reading.switched, since, spacing, last_tick);
+        let since = since.max(timer.accounted_to() + timer.unpaid().running).min(reading.at);
+        self.add(timer.advance(since, true), since);
+
+        let episode = Episode { place, since: since.max(timer.accounted_to()).min(reading.at), is_entered: false };
+        self.sleep = Some(Sleep { episode, is_exact: reading.switched.is_some(), looks: 0, is_long: false });
+        self.stopped_in = None;
+    }
+
+    /// Ends the last look's sleep. The thread has done all that the timer has read by `latest`.
+    fn end_sleep(
+        &mut self,
+        timer: &mut Timer,
+        switched: Option<Switched>,
+        latest: Nanos,
+        spacing: Spacing,
+        last_tick: Nanos,
+    ) {
+        let Some(Sleep { episode, is_exact, looks, is_long }) = self.sleep.take() else { return };
+        let by_totals = latest.saturating_sub(timer.unpaid().total());
+
+        // A look cannot tell a thread that has been woken from one that sleeps, until it is given a CPU.
+        let waited = timer.first_wake_up(last_tick.saturating_sub(by_totals), switched);
+        let got_cpu = switched.map_or(last_tick, |it| it.woke.filter(|&woke| woke >= episode.since).unwrap_or(latest));
+        let until =
+            got_cpu.saturating_sub(if switched.is_some() { waited } else { 0 }).min(by_totals).max(episode.since);
+        timer.add_wake_up(waited);
+        self.pools.after_sleep.add_exact(episode.place.stack, until, waited);
+
+        let is_long = is_long || (is_exact && until - episode.since >= spacing.long_sleep());
+        if is_long {
+            timer.add_sleep(until - episode.since);
+            self.over.push((episode, until));
+        }
+
+        // The time before the first look and after the last is in the pool, and one sample stands for that.
+        let weight = if is_long { u64::from(!is_exact || switched.is_none()) } else { looks };
+        self.pools.blocked.add_sample(episode.place, episode.since, weight);
+        self.pools.last_sleep = Some(episode.place);
+    }
+
+    fn add(&mut self, times: Times, at: Nanos) {
+        self.used += times.running;
+        self.pools.add(times, at);
+    }
+
+    /// Accounts for the rest of a thread that has exited.
+    pub fn end(&mut self, at: Nanos, switched: Option<Switched>, spacing: Spacing, last_tick: Nanos) {
+        let Some(mut timer) = self.timer.take() else { return };
+        let was_blocked = self.sleep.is_some();
+
+        timer.add_switches(switched);
+        self.end_sleep(&mut timer, switched, at, spacing, last_tick.min(at));
+        let rest = timer.close(at, was_blocked);
+
+        // An estimate of its last CPU time is left out, since the clock of the process has the real one.
+        self.add(Times { running: if switched.is_some() { rest.running } else { 0 }, ..rest }, at);
+    }
+
+    /// Accounts for all time up to the end of the run, or up to a gap in it.
+    pub fn close(&mut self, at: Nanos) {
+        match (&mut self.sleep, self.timer.take()) {
+            (Some(sleep), _) => {
+                sleep.is_long = true;
+                self.pools.last_sleep = Some(sleep.episode.place);
+            }
+            (None, Some(mut timer)) => self.add(timer.close(at, false), at),
+            (None, None) => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests;
