@@ -7,7 +7,7 @@ use crate::model::{Nanos, SECOND};
 use crate::module::AddressSpace;
 use crate::perf::{Change, Record};
 use crate::sys::Tid;
-use crate::unwind::Stack;
+use crate::unwind::{Frame, Stack};
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -63,12 +63,13 @@ impl Remappings {
         let is_earlier = |it: &&Remapping| it.pid == space.process().pid() && it.at <= sampled_at;
         let earlier: Vec<&Remapping> = self.0.iter().rev().filter(is_earlier).collect();
 
-        let is_contradicted = |address: u64| {
-            let then = earlier.iter().find(|it| it.addresses.contains(&address))?.file.as_ref()?;
-            Some(!have_same_name(then, &space.mapping(address)?.path))
+        // The module was identified from memory, which can be newer than the list of mappings.
+        let is_contradicted = |frame: &Frame| {
+            let then = earlier.iter().find(|it| it.addresses.contains(&frame.address))?.file.as_ref()?;
+            let now = [&frame.placed?.module.path, &space.mapping(frame.address)?.path];
+            Some(now.into_iter().any(|path| !have_same_name(then, path)))
         };
-        let mut in_modules = stack.frames.iter().filter(|frame| frame.placed.is_some());
-        !earlier.is_empty() && in_modules.any(|frame| is_contradicted(frame.address) == Some(true))
+        !earlier.is_empty() && stack.frames.iter().any(|frame| is_contradicted(frame) == Some(true))
     }
 
     /// Whether code has been mapped over a stack since its sample. `unread` are records that have not been added yet.
