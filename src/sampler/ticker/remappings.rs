@@ -67,7 +67,7 @@ impl Remappings {
         let is_contradicted = |frame: &Frame| {
             let then = earlier.iter().find(|it| it.addresses.contains(&frame.address))?.file.as_ref()?;
             let now = [&frame.placed?.module.path, &space.mapping(frame.address)?.path];
-            Some(now.into_iter().any(|path| !have_same_name(then, path)))
+            Some(now.into_iter().any(|path| !is_same_file(then, path)))
         };
         !earlier.is_empty() && stack.frames.iter().any(|frame| is_contradicted(frame) == Some(true))
     }
@@ -79,9 +79,9 @@ impl Remappings {
     }
 }
 
-/// Only the last parts are compared, since the process may have another root than ours. One of the two may end in
-/// " (deleted)".
-fn have_same_name(one: &Path, other: &Path) -> bool {
-    let [one, other] = [one, other].map(|path| path.file_name().unwrap_or_default().as_bytes());
-    one.strip_suffix(b" (deleted)").unwrap_or(one) == other.strip_suffix(b" (deleted)").unwrap_or(other)
+/// One path may have more in front, since the process may have another root than ours. Either may end in " (deleted)".
+fn is_same_file(one: &Path, other: &Path) -> bool {
+    let [one, other] = [one, other].map(|path| path.as_os_str().as_bytes());
+    let [one, other] = [one, other].map(|path| path.strip_suffix(b" (deleted)").unwrap_or(path));
+    one.ends_with(other) || other.ends_with(one)
 }
