@@ -55,6 +55,8 @@ pub enum End {
     InKernel,
     /// The time was measured, and no sample fell in it.
     NotSampled,
+    /// The thread was new, and had not been given a CPU yet.
+    NotStarted,
     /// The thread woke before its stack was copied.
     Moved,
     /// The process had exited before its code could be looked at.
@@ -97,6 +99,7 @@ impl End {
             End::NotScheduled => ("not-scheduled", "waiting for a CPU, and it was given none in time"),
             End::InKernel => ("in-kernel", "running in the kernel, where no sample could be taken"),
             End::NotSampled => ("not-sampled", "no sample fell in this time"),
+            End::NotStarted => ("not-started", "the thread was new, and waited for its first CPU"),
             End::Moved => ("moved", "the thread woke before its stack was copied"),
             End::Exited => ("exited", "the process had exited before its code could be read"),
             End::Traced => ("traced", "running, and another tracer keeps us from stopping it"),

@@ -9,6 +9,7 @@ use super::Access;
 use super::access::explain_ring;
 use super::cgroup::Cgroup;
 use super::record::{self, Change, Format, MAX_STACK_BYTES, Record};
+use super::switch_sampler::SwitchSampler;
 use crate::model::{MILLISECOND, Nanos, SECOND};
 use crate::sys::perf::bindings::perf_event_attr;
 use crate::sys::perf::{PerfEvent, Ring, Scope};
@@ -52,6 +53,9 @@ struct Cpu {
     switches: Ring,
     /// How many records of switches it has made in the present window.
     switch_records: u64,
+    /// A thread that we follow has been preempted on it in the present window.
+    has_preempted: bool,
+    switch_sampler: Option<SwitchSampler>,
 }
 
 /// The events of one thread, or of all threads, on one CPU.
@@ -70,6 +74,11 @@ pub struct Feed {
     cpus: Vec<Cpu>,
     /// By thread and CPU. Those of a whole CPU have the thread 0.
     events: FxHashMap<(Tid, u32), Events>,
+    /// By thread: an event that does nothing and is not inherited. See [`Feed::anchor`].
+    anchors: FxHashMap<Tid, PerfEvent>,
+    /// Whether the caller wants samples from switches, and the size of each ring for them.
+    wants_switch_samples: bool,
+    switch_sample_ring: usize,
     /// Records that have left their rings, in the order of time.
     pulled: Vec<Record>,
     window_began: Nanos,
@@ -107,6 +116,9 @@ impl Feed {
             cgroup: is_limited.then(|| Cgroup::of(options.pid)).flatten(),
             cpus: rings,
             events: FxHashMap::default(),
+            anchors: FxHashMap::default(),
+            wants_switch_samples: false,
+            switch_sample_ring: (size / 2).max(SMALLEST_RING),
             pulled: Vec::new(),
             window_began: sys::clock::now(),
             rests_until: None,
@@ -148,10 +160,42 @@ impl Feed {
 
     /// The events stay when the thread has exited, because its offspring would lose theirs with them.
     pub fn attach(&mut self, tid: Tid) -> io::Result<()> {
-        if 2 * self.events.len() + 2 * self.files_for_a_thread() > self.options.files {
+        if self.spare_files() < self.files_for_a_thread() {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
         self.add_events(tid)
+    }
+
+    /// The rings take as many descriptors as a thread does.
+    fn spare_files(&self) -> usize {
+        self.options.files.saturating_sub(2 * self.events.len() + self.anchors.len() + self.files_for_a_thread())
+    }
+
+    /// Keeps the clock of a thread that starts others from leaving with one of them.
+    ///
+    /// If a child has inherited all of its parent's events, the kernel swaps the two sets at a switch between them,
+    /// to save time. What the parent's clock has counted towards its next sample is then lost when the child exits, and
+    /// a parent that forks more than once in a period is never sampled. One event that is not inherited prevents that.
+    pub fn anchor(&mut self, tid: Tid) {
+        if self.is_by_cpu() || self.anchors.contains_key(&tid) || self.spare_files() == 0 {
+            return;
+        }
+
+        let mut attributes = record::dummy();
+        attributes.set_disabled(1);
+        // The thread may have exited since.
+        self.anchors.extend(PerfEvent::open(attributes, Scope::Thread(tid)).ok().map(|event| (tid, event)));
+    }
+
+    /// Takes in that a thread has exited.
+    pub fn forget(&mut self, tid: Tid) {
+        self.anchors.remove(&tid);
+    }
+
+    /// Asks for [`Change::Leaving`] records, about as many as the clock takes samples. They come only from events on
+    /// whole CPUs, and only while switches are recorded.
+    pub fn want_switch_samples(&mut self, is_wanted: bool) {
+        self.wants_switch_samples = is_wanted && self.is_by_cpu();
     }
 
     fn add_events(&mut self, tid: Tid) -> io::Result<()> {
@@ -180,8 +224,7 @@ impl Feed {
 
     fn open_event(&self, mut attributes: perf_event_attr, tid: Tid, cpu: u32) -> io::Result<PerfEvent> {
         if self.is_by_cpu() {
-            let in_cgroup = self.cgroup.as_ref().map(|cgroup| Scope::CgroupOnCpu(&cgroup.directory, cpu));
-            return PerfEvent::open(attributes, in_cgroup.unwrap_or(Scope::Cpu(cpu)));
+            return PerfEvent::open(attributes, whole_cpu(self.cgroup.as_ref(), cpu));
         }
 
         attributes.set_inherit(1);
@@ -203,6 +246,9 @@ impl Feed {
         let (format, before) = (self.format, self.pulled.len());
         for cpu in &mut self.cpus {
             cpu.samples.drain(|fields| self.pulled.extend(format.parse(fields, &wanted).filter(is_kept)));
+            if let Some(sampler) = &mut cpu.switch_sampler {
+                sampler.pull(&wanted, &mut self.pulled);
+            }
         }
         let is_lost = |record: &Record| matches!(record.change, Change::Lost(_));
         let mut has_overflowed = false;
@@ -211,7 +257,11 @@ impl Feed {
                 cpu.switch_records += 1;
                 match format.parse(fields, &wanted).filter(is_kept) {
                     Some(record) if is_lost(&record) => has_overflowed = true,
-                    record => self.pulled.extend(record),
+                    Some(record) => {
+                        cpu.has_preempted |= matches!(record.change, Change::Preempted);
+                        self.pulled.push(record);
+                    }
+                    None => {}
                 }
             });
         }
@@ -273,10 +323,35 @@ impl Feed {
         }
 
         if elapsed >= SWITCH_RATE_WINDOW {
+            self.adjust_switch_samplers(elapsed);
             self.window_began = now;
             self.cpus.iter_mut().for_each(|cpu| cpu.switch_records = 0);
         }
     }
+
+    /// Opens, adjusts or closes the samplers of switches, by the records of a window that has lasted for `elapsed`.
+    fn adjust_switch_samplers(&mut self, elapsed: Nanos) {
+        let is_wanted = self.wants_switch_samples && self.has_switches();
+        for cpu in &mut self.cpus {
+            // A switch makes two records.
+            let period = cpu.switch_records as f64 / 2.0 * self.period as f64 / elapsed as f64;
+            match &mut cpu.switch_sampler {
+                _ if !is_wanted => cpu.switch_sampler = None,
+                Some(sampler) => sampler.adjust(period),
+                // Where the target has not been preempted, no ring is spent. Without one, probes serve alone.
+                None if cpu.has_preempted => {
+                    let scope = whole_cpu(self.cgroup.as_ref(), cpu.number);
+                    cpu.switch_sampler = SwitchSampler::open(self.format, scope, self.switch_sample_ring, period).ok();
+                }
+                None => {}
+            }
+            cpu.has_preempted = false;
+        }
+    }
+}
+
+fn whole_cpu(cgroup: Option<&Cgroup>, cpu: u32) -> Scope<'_> {
+    cgroup.map_or(Scope::Cpu(cpu), |cgroup| Scope::CgroupOnCpu(&cgroup.directory, cpu))
 }
 
 /// The rings belong to events on our own thread, which record nothing themselves and last as long as we do.
@@ -290,7 +365,14 @@ fn map_rings(size: usize) -> io::Result<Vec<Cpu>> {
         };
         if is_online(number) {
             let switches = map((size / 4).min(LARGEST_SWITCH_RING))?;
-            cpus.push(Cpu { number, samples: map(size)?, switches, switch_records: 0 });
+            cpus.push(Cpu {
+                number,
+                samples: map(size)?,
+                switches,
+                switch_records: 0,
+                has_preempted: false,
+                switch_sampler: None,
+            });
         }
     }
     Ok(cpus)

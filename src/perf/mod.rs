@@ -8,6 +8,7 @@ mod cgroup;
 mod feed;
 mod probe;
 pub mod record;
+mod switch_sampler;
 
 pub use access::{Access, why_refused};
 pub use feed::{Feed, FeedOptions};

@@ -57,6 +57,8 @@ pub struct Record {
 #[derive(Debug)]
 pub enum Change {
     Sample(Box<RawSample>),
+    /// A sample from a switch. The thread's next record tells whether it was preempted or went to sleep.
+    Leaving(Box<RawSample>),
     /// The thread was given a CPU.
     SwitchedIn,
     /// It lost its CPU, and could go on.
@@ -65,6 +67,7 @@ pub enum Change {
     Slept,
     Born {
         parent_pid: Tid,
+        parent_tid: Tid,
     },
     Exited,
     /// Its process has replaced its program.
@@ -122,6 +125,14 @@ impl Format {
         attributes
     }
 
+    /// An event that samples the thread that leaves a CPU, once in `period` switches. It needs the kernel's share.
+    pub(super) fn switches(self, period: u64) -> perf_event_attr {
+        let mut attributes = software(perf::PERF_COUNT_SW_CONTEXT_SWITCHES, true);
+        attributes.sample_period = period;
+        self.apply(&mut attributes);
+        attributes
+    }
+
     /// `None` for a record of no interest. The samples of a process that is not `wanted` are dropped unread.
     pub fn parse(self, mut fields: Fields, wanted: impl Fn(Tid) -> bool) -> Option<Record> {
         let header = fields.word()?;
@@ -147,10 +158,10 @@ impl Format {
             },
             // The trailer of a birth names the parent.
             perf::PERF_RECORD_FORK => {
-                let parent_pid;
+                let (parent_pid, parent_tid);
                 (pid, parent_pid) = pair(fields.word()?);
-                tid = pair(fields.word()?).0;
-                Change::Born { parent_pid }
+                (tid, parent_tid) = pair(fields.word()?);
+                Change::Born { parent_pid, parent_tid }
             }
             perf::PERF_RECORD_EXIT => Change::Exited,
             perf::PERF_RECORD_COMM if has(perf::PERF_RECORD_MISC_COMM_EXEC) => Change::Executed,

@@ -2,7 +2,7 @@
 
 use crate::capture::Words;
 use crate::counter;
-use crate::model::{Nanos, record};
+use crate::model::{MILLISECOND, Nanos, record};
 use crate::stop::cuts::Cut;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -11,6 +11,10 @@ use crate::unwind::Stack;
 use crate::wait::Evidence;
 use std::sync::Arc;
 use std::time::Duration;
+
+/// Waits for a CPU that are shorter than this are measured and sampled apart from the others. A thread's many brief
+/// waits and its few long ones are often in different code, and the samples of one kind must not speak for the other.
+pub const BRIEF_WAIT: Nanos = MILLISECOND;
 
 pub enum Event {
     Process(Arc<Process>),
@@ -132,6 +136,10 @@ pub struct Reading {
 pub struct Switched {
     pub running: Nanos,
     pub preempted: Nanos,
+    /// The whole length of those preemptions that have ended within [`BRIEF_WAIT`].
+    pub briefly_preempted: Nanos,
+    /// The part of `preempted` in which a new thread waited for its first CPU.
+    pub unstarted: Nanos,
     /// From giving up a CPU until getting one again, so with the wait for it after the wake-up.
     pub asleep: Nanos,
     /// How often it got a CPU after a sleep, and when it first did.
@@ -183,6 +191,8 @@ pub struct Sample {
 pub enum Purpose {
     Running,
     Queued,
+    /// Preempted for less than [`BRIEF_WAIT`].
+    BrieflyQueued,
     /// Waiting for a CPU at the end of a sleep that no look has found.
     Woken,
     /// Running and queued alike.

@@ -78,10 +78,7 @@ fn check_with_perf(crowded: &str) {
         let queued = number(&run.summary["totals"]["run_queue_us"]) / 1e6 / number(&run.summary["duration_s"]);
         for function in ["first", "second", "waiting"] {
             run.assert_function(function, "cpu", 1000.0);
-            // A thread that unlocks is preempted too briefly for a probe, and that wait can land in the locked code.
-            if mode != "locks" || function == "waiting" {
-                run.assert_function(function, "wall", run.look_us() * queued.max(1.0));
-            }
+            run.assert_function(function, "wall", run.look_us() * queued.max(1.0));
         }
     }
 }
@@ -128,12 +125,8 @@ fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
         let (own, cpu) = (own_account(&output), Folded::parse(&output.stdout));
 
         assert_near(&format!("{mode}: the CPU time"), cpu.total(), own["cpu"], 0.05 * own["cpu"]);
-        let by_chance = |time: f64| 4.0 * (time * 1e4).sqrt();
-        // A parent can lose samples to the children that it forks, and that time then has no stack.
-        let unsampled = if mode == "forks" { own["second.cpu"] } else { 0.0 };
-        let (found, expected) = (cpu.under("second"), own["second.cpu"]);
-        let allowed = expected - unsampled - by_chance(expected)..=expected + by_chance(expected);
-        assert!(allowed.contains(&found), "{mode}: {found} is not in {allowed:?}");
+        let by_chance = 4.0 * (own["second.cpu"] * 1e4).sqrt();
+        assert_near(&format!("{mode}: the CPU time of second"), cpu.under("second"), own["second.cpu"], by_chance);
         if mode == "naps" {
             assert_has(&output.stderr, "time in the kernel has no stack");
         } else {

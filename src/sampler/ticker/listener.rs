@@ -2,6 +2,7 @@
 //! are unwound.
 
 use super::budget::Expense;
+use super::preemptions::Preemptions;
 use super::remappings::{Remapping, Remappings};
 use super::roster::Roster;
 use crate::capture::{Capturer, Words};
@@ -43,6 +44,7 @@ pub struct Listener {
     pub has_missed_births: bool,
     pub lost_samples: u64,
     pub taken: Vec<Taken>,
+    pub preemptions: Preemptions,
     /// The threads that have exited, with the time. They stay on the roster until their samples are unwound.
     exits: BTreeMap<Tid, Nanos>,
     remappings: Remappings,
@@ -63,6 +65,7 @@ impl Listener {
             has_missed_births: false,
             lost_samples: 0,
             taken: Vec::new(),
+            preemptions: Preemptions::default(),
             exits: BTreeMap::new(),
             remappings: Remappings::default(),
             may_have_remapped: false,
@@ -88,6 +91,24 @@ impl Listener {
         }
         self.has_switches = has_switches;
         self.heard_to = now;
+
+        self.take_sampled_waits(roster);
+        self.feed.want_switch_samples(self.preemptions.are_worth_sampling(now));
+    }
+
+    fn take_sampled_waits(&mut self, roster: &Roster) {
+        for wait in self.preemptions.take(self.heard_to) {
+            let Some(thread) = roster.threads.get(&wait.tid) else { continue };
+            self.taken.push(Taken {
+                pid: thread.pid,
+                tid: wait.tid,
+                code_of: roster.code_of(thread.pid),
+                purpose: wait.purpose(),
+                weight: wait.length,
+                raw: wait.sample,
+                watched: Words::new(),
+            });
+        }
     }
 
     /// Whether the thread's exit has been heard of, and not yet delivered.
@@ -101,6 +122,7 @@ impl Listener {
         self.feed.pull(|pid| roster.follows(pid) || (self.children && !self.strangers.contains(&pid)));
         if had_switches && !self.feed.has_switches() {
             self.has_switches = false;
+            self.preemptions.forget();
             roster.lose_switches();
         }
     }
@@ -114,9 +136,16 @@ impl Listener {
         let activity = match change {
             Change::Lost(samples) => return self.lose(samples, roster),
             Change::Throttled => return self.lost_samples += 1,
-            Change::Born { parent_pid } => return self.take_birth(pid, tid, parent_pid, at, roster),
+            Change::Born { parent_pid, parent_tid } => {
+                if roster.follows(parent_pid) {
+                    self.anchor(parent_tid, roster);
+                }
+                return self.take_birth(pid, tid, parent_pid, at, roster);
+            }
             _ if !roster.follows(pid) => return self.add_stranger(pid),
             Change::Sample(raw) => return self.take_sample(pid, tid, *raw, roster),
+            Change::Leaving(raw) if self.has_switches => return self.preemptions.hold(tid, *raw),
+            Change::Leaving(_) => return,
             Change::Mapped(..) => return self.may_have_remapped = true,
             Change::Executed => {
                 // The thread that called `exec` has taken over the id of the process.
@@ -133,6 +162,7 @@ impl Listener {
         };
 
         if let Some(thread) = roster.threads.get_mut(&tid).filter(|_| self.has_switches && !self.has_exited(tid)) {
+            self.preemptions.switch(tid, thread.switches.activity(), activity, at);
             thread.switches.switch(activity, at);
             roster.due.insert(tid);
         }
@@ -144,6 +174,12 @@ impl Listener {
         self.remappings = Remappings::default();
         self.may_have_remapped = true;
         roster.members.values_mut().for_each(|member| member.listed = None);
+    }
+
+    fn anchor(&mut self, tid: Tid, roster: &Roster) {
+        if roster.threads.contains_key(&tid) {
+            self.feed.anchor(tid);
+        }
     }
 
     fn add_stranger(&mut self, pid: Tid) {
@@ -182,6 +218,7 @@ impl Listener {
         let cost = if self.taken.is_empty() { 0 } else { self.unwind(roster, capturer) };
 
         for (tid, at) in std::mem::take(&mut self.exits) {
+            self.feed.forget(tid);
             let Some(mut thread) = roster.remove_thread(tid) else { continue };
             roster.observe(thread.pid, tid, Seen::Ended { at, switched: thread.switches.take(at) });
             capturer.forget(tid);
@@ -199,13 +236,15 @@ impl Listener {
             capturer.doubt_modules();
         }
         for mut taken in self.taken.drain(..).filter(|taken| roster.threads.contains_key(&taken.tid)) {
-            if taken.purpose == Purpose::Running {
-                let spent = if unwound.is_empty() { 0 } else { expense.so_far() };
-                if spent as i64 > self.unwinding_credit {
-                    *self.passed_over.entry(taken.tid).or_default() += 1;
-                    continue;
-                }
-                taken.weight += self.passed_over.remove(&taken.tid).unwrap_or(0);
+            let spent = if unwound.is_empty() { 0 } else { expense.so_far() };
+            let is_passed_over = spent as i64 > self.unwinding_credit && taken.watched.is_empty();
+            match taken.purpose {
+                Purpose::Running if is_passed_over => *self.passed_over.entry(taken.tid).or_default() += 1,
+                Purpose::Running => taken.weight += self.passed_over.remove(&taken.tid).unwrap_or(0),
+                _ => {}
+            }
+            if is_passed_over {
+                continue;
             }
 
             let stack = capturer.unwind_sample(taken.code_of, taken.tid, &taken.raw);

@@ -7,6 +7,7 @@ mod intake;
 mod listener;
 mod looks;
 mod pace;
+mod preemptions;
 mod probing;
 mod remappings;
 mod roster;
@@ -335,7 +336,7 @@ impl Ticker {
         let runnable = Runnable { tids: &tally.fed, woke, interval: self.spacing().looks };
         if let Some((listener, probing)) = &mut self.perf {
             probing.probe_holders(&runnable, &mut self.roster, listener);
-            probing.probe_queued(&runnable, &mut self.roster, &self.capturer);
+            probing.probe_queued(&runnable, &mut self.roster, &self.capturer, &listener.preemptions);
         }
         self.deliver();
     }

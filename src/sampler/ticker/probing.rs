@@ -1,11 +1,12 @@
 //! The samples that a clock cannot give: where threads wait for a CPU, and where the holders of locks are.
 
 use super::listener::{Listener, Taken};
+use super::preemptions::Preemptions;
 use super::roster::{Followed, Roster};
 use crate::capture::{Capturer, HolderProbes, Words, read_words};
 use crate::model::{MICROSECOND, Nanos};
 use crate::perf::{Access, Probe};
-use crate::sampler::observation::{Activity, Purpose, Sample, Seen};
+use crate::sampler::observation::{Activity, BRIEF_WAIT, Purpose, Sample, Seen};
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use crate::target::thread::Position;
@@ -28,8 +29,9 @@ struct Waiting {
     probe: Probe,
     pid: Tid,
     purpose: Purpose,
-    /// How many samples it counts for.
-    weight: u64,
+    /// How much waiting it stands for.
+    weight: Nanos,
+    armed_at: Nanos,
     /// The watched words from after the probe was armed, and when they had been read.
     words: Words,
     read_at: Nanos,
@@ -68,13 +70,16 @@ impl Probing {
 
     /// Hands the listener the samples of threads that have been given their CPU.
     pub fn collect(&mut self, roster: &Roster, listener: &mut Listener) {
-        self.waiting.retain(|&tid, Waiting { probe, pid, purpose, weight, words, read_at }| {
+        self.waiting.retain(|&tid, Waiting { probe, pid, purpose, weight, armed_at, words, read_at }| {
             let Some(probed) = probe.take() else { return roster.threads.contains_key(&tid) };
 
             // Without a switch, the thread was running after all. With one, it has done nothing since the words.
             if let Some(switched_in) = probed.switched_in {
                 let watched = if *read_at < switched_in { std::mem::take(words) } else { Words::new() };
-                let (pid, weight, raw) = (*pid, *weight, probed.sample);
+                // If the chosen wait was over before the probe was armed, the sample is from another, of any kind.
+                let is_late = roster.threads.get(&tid).is_some_and(|thread| thread.switches.had_got_cpu(*armed_at));
+                let weight = if is_late { 0 } else { *weight };
+                let (pid, raw) = (*pid, probed.sample);
                 listener.taken.push(Taken {
                     pid,
                     tid,
@@ -92,7 +97,13 @@ impl Probing {
     /// Chooses one of the threads that wait for a CPU, and asks for its stack as it gets one.
     ///
     /// Only a sample in the kernel can come before the thread has moved on, so without those it does nothing.
-    pub fn probe_queued(&mut self, runnable: &Runnable, roster: &mut Roster, capturer: &Capturer) {
+    pub fn probe_queued(
+        &mut self,
+        runnable: &Runnable,
+        roster: &mut Roster,
+        capturer: &Capturer,
+        sampled: &Preemptions,
+    ) {
         if !self.access.with_kernel {
             return;
         }
@@ -102,6 +113,7 @@ impl Probing {
         let is_candidate = |tid: &Tid| {
             roster.threads.get(tid).is_some_and(|thread| match runnable.waited(thread) {
                 Some(0) => false,
+                _ if thread.switches.is_unstarted() => false,
                 waited => {
                     thread.looks == 1 || queued(*tid) + waited.unwrap_or(0) >= thread.probed_to + runnable.interval
                 }
@@ -109,9 +121,14 @@ impl Probing {
         };
         let candidates: Vec<Tid> = runnable.tids.iter().copied().filter(is_candidate).collect();
 
-        // It was chosen out of so many, and counts for as many samples.
-        if let Some(&tid) = fastrand::choice(&candidates) {
-            self.ask(tid, candidates.len() as u64, roster);
+        // A wait that has just begun is too often one that we caused by waking.
+        let is_long = |tid: &Tid| runnable.waited(&roster.threads[tid]).is_none_or(|waited| waited >= BRIEF_WAIT);
+        let unplaced: Vec<Tid> =
+            candidates.iter().copied().filter(|tid| is_long(tid) && !sampled.has_sample(*tid)).collect();
+
+        // It was chosen out of so many, and stands for an interval of each.
+        if let Some(&tid) = fastrand::choice(&unplaced) {
+            self.ask(tid, unplaced.len() as u64 * runnable.interval, roster);
             roster.threads.entry(tid).and_modify(|thread| {
                 let lagging = queued(tid).saturating_sub(MAX_UNPROBED * runnable.interval);
                 thread.probed_to = lagging.max(thread.probed_to + runnable.interval);
@@ -124,15 +141,16 @@ impl Probing {
         }
     }
 
-    fn ask(&mut self, tid: Tid, weight: u64, roster: &Roster) {
+    fn ask(&mut self, tid: Tid, weight: Nanos, roster: &mut Roster) {
         if let Some(waiting) = self.waiting.get_mut(&tid) {
             waiting.weight += weight;
             return;
         }
 
-        let Some(thread) = roster.threads.get(&tid).filter(|_| self.waiting.len() < MAX_WAITING) else { return };
+        let Some(thread) = roster.threads.get_mut(&tid).filter(|_| self.waiting.len() < MAX_WAITING) else { return };
         let Some(member) = roster.members.get(&thread.pid) else { return };
         let Ok(probe) = Probe::at_once(tid, self.access) else { return };
+        let armed_at = sys::clock::now();
         // One that has gone to sleep since the look would give the stack of that sleep.
         if is_asleep(&member.process, tid) {
             return;
@@ -141,7 +159,8 @@ impl Probing {
         let is_woken = matches!(thread.switches.activity(), Some((Activity::Asleep, _)));
         let purpose = if is_woken { Purpose::Woken } else { Purpose::Queued };
         let words = read_words(&member.process, &member.watched);
-        let waiting = Waiting { probe, pid: thread.pid, purpose, weight, words, read_at: sys::clock::now() };
+        let waiting = Waiting { probe, pid: thread.pid, purpose, weight, armed_at, words, read_at: sys::clock::now() };
+        thread.switches.await_cpu();
         self.waiting.insert(tid, waiting);
     }
 

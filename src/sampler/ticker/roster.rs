@@ -4,7 +4,7 @@ use super::budget::{Budget, Expense};
 use super::dormant::Dormancy;
 use super::switches::Switches;
 use crate::model::{Nanos, SECOND};
-use crate::sampler::observation::{Activity, Observation, Origin, Seen};
+use crate::sampler::observation::{Observation, Origin, Seen};
 use crate::sys::Tid;
 use crate::target::Process;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -152,7 +152,7 @@ impl Roster {
 
         self.add_thread(pid, tid, Origin::Born(at), Coverage::Covered);
         if let Some(thread) = self.threads.get_mut(&tid).filter(|_| has_switches) {
-            thread.switches = Switches::starting(Activity::Preempted, at);
+            thread.switches = Switches::born(at);
         }
     }
 

@@ -62,6 +62,12 @@ pub struct Stretch {
 pub struct Pools {
     running: Pool<Id>,
     queued: Pool<Id>,
+    briefly_queued: Pool<Id>,
+    /// Waiting for the first CPU of the thread's life, when it has no stack yet.
+    unstarted: Nanos,
+    /// How much of these two kinds the switches have shown, and the timer has yet to hand out.
+    brief_to_come: Nanos,
+    unstarted_to_come: Nanos,
     /// Waiting for a CPU at the end of a sleep that no look has found.
     woken: Pool<Id>,
     /// The same for sleeps that were found, and the time for which we held the thread. Each sample weighs its own length.
@@ -83,7 +89,16 @@ impl Pools {
 
     fn add(&mut self, times: Times, at: Nanos) {
         self.running.add_time(times.running, at);
-        self.queued.add_time(times.queued, at);
+
+        let unstarted = self.unstarted_to_come.min(times.queued);
+        self.unstarted_to_come -= unstarted;
+        self.unstarted += unstarted;
+
+        let brief = self.brief_to_come.min(times.queued - unstarted);
+        self.brief_to_come -= brief;
+        self.briefly_queued.add_time(brief, at);
+        self.queued.add_time(times.queued - unstarted - brief, at);
+
         self.woken.add_time(times.woken, at);
         self.blocked.add_time(times.blocked, at);
     }
@@ -91,10 +106,12 @@ impl Pools {
     pub fn pour_into(&mut self, other: &mut Pools) {
         self.running.pour_into(&mut other.running);
         self.queued.pour_into(&mut other.queued);
+        self.briefly_queued.pour_into(&mut other.briefly_queued);
         self.woken.pour_into(&mut other.woken);
         self.after_sleep.pour_into(&mut other.after_sleep);
         self.held.pour_into(&mut other.held);
         self.blocked.pour_into(&mut other.blocked);
+        other.unstarted += std::mem::take(&mut self.unstarted);
         other.in_kernel += std::mem::take(&mut self.in_kernel);
     }
 
@@ -112,6 +129,9 @@ impl Pools {
         self.in_kernel -= length;
         stretches.push(Stretch { stack: Err(End::InKernel), state: Some(State::RUNNING), at: now, length });
 
+        let length = std::mem::take(&mut self.unstarted);
+        stretches.push(Stretch { stack: Err(End::NotStarted), state: Some(State::QUEUED), at: now, length });
+
         // A thread is preempted where it runs, and woken where it sleeps, unless its own samples say otherwise.
         let slept_in = self.after_sleep.places();
         let restarted_in = self.restarted_in.filter(|_| is_final && self.running.time() < EDGES);
@@ -121,6 +141,7 @@ impl Pools {
         let pools = [
             (&mut self.running, State::RUNNING, Some(reach), &restarted_in),
             (&mut self.queued, State::QUEUED, None, &preempted_in),
+            (&mut self.briefly_queued, State::QUEUED, None, &preempted_in),
             (&mut self.woken, State::QUEUED, None, if slept_in.is_empty() { &preempted_in } else { &slept_in }),
             (&mut self.after_sleep, State::QUEUED, None, &slept_in),
             (&mut self.held, State::QUEUED, None, &preempted_in),
@@ -217,6 +238,9 @@ impl Account {
         if matches!(purpose, Purpose::Queued | Purpose::Runnable) {
             self.pools.queued.add_sample(stack, at, weight);
         }
+        if purpose == Purpose::BrieflyQueued {
+            self.pools.briefly_queued.add_sample(stack, at, weight);
+        }
         if purpose == Purpose::Woken {
             self.pools.woken.add_sample(stack, at, weight);
         }
@@ -245,7 +269,7 @@ impl Account {
 
         let mut timer = self.timer.take().unwrap_or_else(|| self.start(reading, look, spacing));
         let goes_on = matches!(look, Look::Unchanged) && self.sleep.is_some();
-        timer.add_switches(reading.switched);
+        self.add_switches(&mut timer, reading.switched);
         timer.read(reading.at, reading.schedule, !goes_on && !matches!(look, Look::Blocked(_)));
 
         match look {
@@ -343,6 +367,12 @@ impl Account {
         self.pools.last_sleep = Some(episode.place);
     }
 
+    fn add_switches(&mut self, timer: &mut Timer, switched: Option<Switched>) {
+        timer.add_switches(switched);
+        self.pools.brief_to_come = switched.map_or(0, |it| self.pools.brief_to_come + it.briefly_preempted);
+        self.pools.unstarted_to_come += switched.map_or(0, |it| it.unstarted);
+    }
+
     fn add(&mut self, times: Times, at: Nanos) {
         self.used += times.running;
         self.pools.add(times, at);
@@ -353,7 +383,7 @@ impl Account {
         let Some(mut timer) = self.timer.take() else { return };
         let was_blocked = self.sleep.is_some();
 
-        timer.add_switches(switched);
+        self.add_switches(&mut timer, switched);
         self.end_sleep(&mut timer, switched, at, spacing, last_tick.min(at));
         let rest = timer.close(at, was_blocked);
 

@@ -1,9 +1,11 @@
 //! Sharing the measured time of one state among the samples that were taken of it.
 
-use crate::model::Nanos;
+use crate::model::{MILLISECOND, Nanos};
 
 /// Without a limit, a sample goes on standing for so many times the share that it got, in case no other follows.
 const AFTERMATH: u64 = 8;
+/// It stands for this much at least, since it is a better guess than a sample of another state.
+const LEAST_AFTERMATH: Nanos = 500 * MILLISECOND;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample<P> {
@@ -110,7 +112,8 @@ impl<P: Copy + PartialEq> Pool<P> {
             divide(shared, &samples, &mut shares);
 
             let usual = shared / samples.len() as u64;
-            let credit = limits.per_sample.map_or(usual * AFTERMATH, |most| most - shared / weight);
+            let credit =
+                limits.per_sample.map_or(LEAST_AFTERMATH.max(usual * AFTERMATH), |most| most - shared / weight);
             self.last = Some((latest.place, credit));
         } else if let Some((place, credit)) = self.last {
             let length = self.take_time(credit);
