@@ -7,7 +7,7 @@ use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::{Writer, store};
-use rstack_tools::sampler::{Options, Sampled, Session, Start};
+use rstack_tools::sampler::{EarlyFeed, Options, Sampled, Session, Start};
 use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{self, Process};
@@ -44,6 +44,10 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     let catalog = arguments.search.catalog(Box::new(move |line| {
         if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
     }));
+    // With the heap's hooks, a command is held at its start for longer than the rings last.
+    let starts_at_once = attached.is_none() && !arguments.tracks_heap();
+    let early_feed =
+        if starts_at_once { EarlyFeed::open(&plan, arguments.rate, arguments.children) } else { EarlyFeed::default() };
     // The command starts before we block any signal or raise any limit, which it would inherit.
     let born = attached.is_none().then(Start::now);
     let (child, process, hooks) = match attached {
@@ -53,7 +57,7 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let run = Run { process, born, plan, sampled, hooks, catalog, download };
+    let run = Run { process, born, plan, early_feed, sampled, hooks, catalog, download };
     let status = profile(run, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
@@ -81,6 +85,7 @@ struct Run {
     /// When we started the process, if we did.
     born: Option<Start>,
     plan: Plan,
+    early_feed: EarlyFeed,
     sampled: Sampled,
     hooks: Option<Hooks>,
     catalog: Arc<Catalog>,
@@ -89,7 +94,7 @@ struct Run {
 }
 
 fn profile(
-    Run { process, born, plan, sampled, mut hooks, catalog, download }: Run,
+    Run { process, born, plan, early_feed, sampled, mut hooks, catalog, download }: Run,
     child: Option<&Child>,
     arguments: &Arguments,
     base: Option<Arc<Profile>>,
@@ -112,7 +117,7 @@ fn profile(
             .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))
             .ok()
     });
-    let options = session_options(arguments, born, plan, sampled, files);
+    let options = Options { early_feed, ..session_options(arguments, born, plan, sampled, files) };
     let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording, hooks)?;
     let mut failures = Vec::new();
     if with_ui {
@@ -195,6 +200,7 @@ fn session_options(arguments: &Arguments, born: Option<Start>, plan: Plan, sampl
         is_ours: born.is_some(),
         capture: Settings { no_stop: arguments.no_stop, keep_verdict: true, spare_files, ..Settings::default() },
         plan,
+        early_feed: EarlyFeed::default(),
         sampled,
         event_files,
         feed_files: least_for_feed + more_for_feed,

@@ -9,7 +9,8 @@ const MOUNTS: [&str; 3] = ["/sys/fs/cgroup/perf_event", "/sys/fs/cgroup/unified"
 
 pub struct Cgroup {
     pub directory: File,
-    pid: Tid,
+    /// The process that is expected to stay in it.
+    pub pid: Tid,
     path: String,
 }
 

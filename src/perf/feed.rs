@@ -153,6 +153,11 @@ impl Feed {
         2 * self.cpus.len()
     }
 
+    /// For a feed that was opened with the id of the target's parent.
+    pub fn set_target(&mut self, pid: Tid) {
+        self.cgroup.iter_mut().for_each(|cgroup| cgroup.pid = pid);
+    }
+
     /// Whether the target has left the cgroup that the events are limited to.
     pub fn has_lost_target(&self) -> bool {
         self.cgroup.as_ref().is_some_and(Cgroup::is_left)

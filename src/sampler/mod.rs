@@ -3,12 +3,14 @@
 //! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns its observations into
 //! names, measured time and records.
 
+mod early_feed;
 mod events;
 mod heap;
 mod observation;
 mod recorder;
 mod ticker;
 
+pub use early_feed::EarlyFeed;
 pub use events::Sampled;
 
 use crate::capture::{self, Plan};
@@ -38,6 +40,7 @@ pub struct Options {
     pub is_ours: bool,
     pub capture: capture::Settings,
     pub plan: Plan,
+    pub early_feed: EarlyFeed,
     pub sampled: Sampled,
     /// How many descriptors the counters and events may use, and how many the feed of samples may.
     pub event_files: usize,

@@ -24,6 +24,8 @@ pub enum Event {
     Gap {
         until: Nanos,
     },
+    /// As [`Tick::used`], once all the processes have exited.
+    Used(Nanos),
     /// Running threads are read in this way from now on, some of them at least.
     Capture(record::Capture),
     Cut(Cut),

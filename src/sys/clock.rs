@@ -36,3 +36,19 @@ pub fn of_process(pid: Tid) -> Option<Duration> {
     const SCHEDULER_TIME: libc::clockid_t = 2;
     read(!pid << 3 | SCHEDULER_TIME)
 }
+
+/// All that a child of ours has used, with the children that it has collected. It has exited, and is left a zombie.
+pub fn of_exited_child(pid: Tid) -> Option<Duration> {
+    let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+    // SAFETY: all zeros are valid for both structures, and the kernel writes to nothing else. Only the raw call gives
+    // the usage without collecting the child.
+    let (found, usage) = unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        let mut usage: libc::rusage = std::mem::zeroed();
+        libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, flags, &raw mut usage);
+        (info.si_pid(), usage)
+    };
+
+    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    (found == pid).then(|| duration(usage.ru_utime) + duration(usage.ru_stime))
+}

@@ -50,7 +50,8 @@ impl Run {
     fn assert_function(&self, function: &str, metric: &str, sample_us: f64) {
         let expected = self.own[&format!("{function}.{metric}")];
         let found = if metric == "cpu" { &self.cpu } else { &self.wall }.under(function);
-        let tolerance = (0.1 * expected).max(4.0 * (expected * sample_us).sqrt());
+        // A count of a few samples errs further upwards than downwards, so its spread is taken between the two.
+        let tolerance = (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
         assert_near(&format!("{}: the {metric} time of {function}", self.title), found, expected, tolerance);
     }
 
@@ -157,8 +158,12 @@ fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
             let thread = list(&profile["threads"]).iter().find(|thread| thread["tid"] == *tid).unwrap();
             assert_near("a thread's life", number(&thread["wall_us"]), duration, 0.01 * duration);
 
-            for (index, key) in ["cpu_us", "run_queue_us"].into_iter().enumerate() {
-                let range = after[index] - before[index] - outside - 20_000.0..=after[index] - before[index] + 60_000.0;
+            // Our own stops count as waiting for a CPU, and to the scheduler as sleep.
+            for (index, (key, stopped)) in
+                [("cpu_us", 0.0), ("run_queue_us", number(&thread["stopped_us"]))].into_iter().enumerate()
+            {
+                let booked = after[index] - before[index];
+                let range = booked - outside - 20_000.0..=booked + stopped + 60_000.0;
                 assert!(range.contains(&number(&thread[key])), "{key} by {capture} is not in {range:?}: {thread}");
             }
         }

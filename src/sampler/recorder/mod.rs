@@ -155,6 +155,7 @@ impl Recorder {
             Event::ProcessGone(pid) => drop(self.explainers.remove(&pid)),
             Event::Tick(tick) => self.tick(tick),
             Event::Gap { until } => self.skip_to(until),
+            Event::Used(used) => self.threads.add_unseen(used, self.books.now()),
             Event::Capture(capture) => self.books.records.push(Record::Capture(capture)),
             Event::Cut(cut) => {
                 self.books.records.push(Record::CutCalls(1));

@@ -153,7 +153,10 @@ impl Ticker {
     fn open_feed(&mut self) -> Result<()> {
         let Options { ref plan, rate_hz, children, feed_files, .. } = self.setup.options;
         let pid = self.setup.root.pid();
-        let open = |access| Feed::open(FeedOptions { access, rate_hz, pid, children, files: feed_files });
+        let open = |access| match self.setup.options.early_feed.take(pid) {
+            Some(feed) => Ok(feed),
+            None => Feed::open(FeedOptions { access, rate_hz, pid, children, files: feed_files }),
+        };
 
         let why_not = match plan.perf.map(open) {
             Some(Ok(feed)) => {
@@ -410,6 +413,11 @@ impl Ticker {
         });
 
         if members.is_empty() || (self.setup.options.is_ours && !members.contains_key(&self.setup.root.pid())) {
+            // `/proc` rounds the time of collected children to hundredths of a second, and may not have been read lately.
+            let is_whole_family = self.setup.options.is_ours && self.setup.options.children && members.is_empty();
+            let used = is_whole_family.then(|| sys::clock::of_exited_child(self.setup.root.pid())).flatten();
+            self.events.extend(used.map(|used| Event::Used(used.as_nanos() as Nanos)));
+
             self.setup.shared.has_target_exited.store(true, Ordering::SeqCst);
             return Some(Ending::RunIsOver);
         }
