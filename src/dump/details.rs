@@ -4,6 +4,7 @@ use super::usage::Usage;
 use super::{Dumper, Options, Thread};
 use crate::capture::Snapshot;
 use crate::target::Process;
+use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
 use crate::unwind::Stack;
 use crate::value::expression::Expression;
@@ -61,7 +62,8 @@ impl Dumper {
             let (mappings, limit) = (process.mappings().unwrap_or_default(), process.stack_limit());
             for (thread, Material { stack, .. }) in threads.iter_mut().zip(materials) {
                 let fault = process.fatal_signal_of(thread.tid).and_then(|signal| signal.address);
-                thread.details.usage = Usage::of(&stack.frames, stack.end, &mappings, limit, fault);
+                let own_stack = |address| ThreadStack::holding(address, process, thread.tid, &mappings);
+                thread.details.usage = Usage::of(&stack.frames, stack.end, &mappings, own_stack, limit, fault);
             }
         }
         let (wanted, mut patience) = (self.options.variables, PATIENCE);

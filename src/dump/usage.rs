@@ -1,13 +1,13 @@
 //! How much stack a thread uses, and how much each of its frames does.
 
 use crate::arch::RED_ZONE;
-use crate::target::maps::{self, Mapping};
+use crate::target::maps::Mapping;
+use crate::target::stack::{StackSource, ThreadStack};
 use crate::unwind::{End, Frame};
 
 /// From this share on, in percent, a stack is near overflow.
 const NEAR: u64 = 80;
-/// The largest guard below a thread's stack, and the most that its descriptor and thread-locals take at the top.
-const MAX_GUARD: u64 = 1 << 20;
+/// The most that a thread's descriptor and thread-locals are expected to take at the top of its stack.
 const MAX_ABOVE_ROOT: u64 = 1 << 20;
 
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -22,47 +22,53 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// `limit` is how far the main thread's stack may grow, and `fault` the address that the thread crashed on.
+    /// `own_stack` gives the thread's stack if an address lies in it. `limit` is how far the main thread's stack may grow, and
+    /// `fault` the address that the thread crashed on.
     pub fn of(
         frames: &[Frame],
         end: End,
         mappings: &[Mapping],
+        own_stack: impl Fn(u64) -> Option<ThreadStack>,
         limit: Option<u64>,
         fault: Option<u64>,
     ) -> Option<Usage> {
+        let outermost = frames.last()?;
+        let stack = own_stack(outermost.sp);
+
         // A stack pointer that has run off its stack lies in a guard or in a gap, and belongs to what is above.
-        let stack_of = |frame: &Frame| {
+        let mapping_of = |frame: &Frame| {
             let above = mappings.partition_point(|mapping| mapping.range.end <= frame.sp);
             (above..mappings.len()).take(2).find(|&index| mappings[index].writable)
         };
-        let size_of =
-            |pair: &[Frame]| pair[1].sp.checked_sub(pair[0].sp).filter(|_| stack_of(&pair[0]) == stack_of(&pair[1]));
+        // An alternate signal stack can share a mapping with the thread's own.
+        let ends_other_stack =
+            |frame: &Frame| frame.is_signal && stack.as_ref().is_some_and(|it| !it.range.contains(&frame.sp));
+        let size_of = |pair: &[Frame]| {
+            let is_one_stack = mapping_of(&pair[0]) == mapping_of(&pair[1]) && !ends_other_stack(&pair[0]);
+            pair[1].sp.checked_sub(pair[0].sp).filter(|_| is_one_stack)
+        };
         let sizes: Vec<Option<u64>> = frames.windows(2).map(size_of).chain([None]).collect();
-        let outermost = frames.last()?;
         let innermost =
             &frames[sizes[..frames.len() - 1].iter().rposition(Option::is_none).map_or(0, |other| other + 1)];
-        let has_run_out = |stack: &Mapping| {
+        let has_run_out = |stack: &ThreadStack| {
             fault.is_some_and(|fault| (innermost.sp.saturating_sub(RED_ZONE)..stack.range.start).contains(&fault))
         };
-        let bounds = maps::position(mappings, outermost.sp).and_then(|index| {
-            let (stack, below) = (&mappings[index], index.checked_sub(1).map(|below| &mappings[below]));
-            let length = |mapping: &Mapping| mapping.range.end - mapping.range.start;
-            let is_guard = |below: &Mapping| {
-                below.range.end == stack.range.start
-                    && !below.writable
-                    && below.file.is_none()
-                    && length(below) <= MAX_GUARD
-            };
+
+        let is_stack_alone = |stack: &ThreadStack| {
             let is_at_top = end != End::Root || stack.range.end - outermost.sp <= MAX_ABOVE_ROOT;
-            match stack.path.as_os_str() == "[stack]" {
-                true => Some((stack, limit.or(has_run_out(stack).then(|| length(stack))))),
-                false => (below.is_some_and(is_guard) && is_at_top).then(|| (stack, Some(length(stack)))),
+            stack.source != StackSource::GuardedMapping || is_at_top
+        };
+        let stack = stack.filter(is_stack_alone);
+        let size = stack.as_ref().and_then(|stack| {
+            let length = stack.range.end - stack.range.start;
+            match stack.source {
+                StackSource::Main => limit.or(has_run_out(stack).then_some(length)),
+                _ => Some(length),
             }
         });
-        let used = bounds.map_or(outermost.sp, |(stack, _)| stack.range.end) - innermost.sp;
-        let size = bounds.and_then(|(_, size)| size);
-        let has_overflowed =
-            size.is_some_and(|size| used > size) || bounds.is_some_and(|(stack, _)| has_run_out(stack));
+
+        let used = stack.as_ref().map_or(outermost.sp, |stack| stack.range.end) - innermost.sp;
+        let has_overflowed = size.is_some_and(|size| used > size) || stack.as_ref().is_some_and(has_run_out);
         Some(Usage { used, size, has_overflowed, frames: sizes })
     }
 

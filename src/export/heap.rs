@@ -1,9 +1,10 @@
 //! The heap's part of the text report and of the JSON.
 
 use super::Report;
+use super::leaks::blocks;
 use crate::profile::growth::{self, Site};
 use crate::profile::heap::{
-    ALLOC_OBJECTS, ALLOC_SPACE, Heap, INUSE_OBJECTS, INUSE_SPACE, Leak, MMAP_SPACE, Misuse, MisuseKind,
+    ALLOC_OBJECTS, ALLOC_SPACE, Heap, INUSE_OBJECTS, INUSE_SPACE, MMAP_SPACE, Misuse, MisuseKind,
 };
 use crate::profile::names::Names;
 use crate::profile::{Id, select};
@@ -25,23 +26,6 @@ fn peak(report: &Report, heap: &Heap) -> u64 {
     cells.filter(|(cell, _)| report.cells.binary_search(cell).is_ok()).map(|(_, bytes)| bytes).sum()
 }
 
-/// By stack and by whether they hang from another leak: bytes and objects, the largest first.
-fn leaks(report: &Report, leaks: &[Leak]) -> Vec<((Id, bool), u64, u64)> {
-    let chosen: rustc_hash::FxHashSet<_> = report
-        .cells
-        .iter()
-        .map(|&cell| (report.profile.cells[cell].thread, report.profile.cells[cell].stack))
-        .collect();
-    let mut sums = std::collections::BTreeMap::<_, (u64, u64)>::new();
-    for leak in leaks.iter().filter(|leak| chosen.contains(&leak.place)) {
-        let sum = sums.entry((leak.place.1, leak.head.is_some())).or_default();
-        *sum = (sum.0.saturating_add(leak.bytes), sum.1.saturating_add(leak.objects));
-    }
-    let mut sums: Vec<_> = sums.into_iter().map(|(key, (bytes, objects))| (key, bytes, objects)).collect();
-    sums.sort_by_key(|&((_, is_indirect), bytes, _)| (is_indirect, std::cmp::Reverse(bytes)));
-    sums
-}
-
 pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> {
     let profile = report.profile;
     let Some(heap) = &profile.heap else { return Ok(()) };
@@ -60,30 +44,8 @@ pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> 
     if heap.is_checked && heap.misuses.is_empty() {
         writeln!(out, "\nNo double free and no mismatched free was seen")?;
     }
-    let blocks = |bytes: u64, objects: u64| {
-        format!("{} in {} block{}", size(bytes as f64), thousands(objects), if objects == 1 { "" } else { "s" })
-    };
-    if let Some(found) = heap.leaks.as_ref().map(|all| leaks(report, all)) {
-        let (bytes, objects) =
-            found.iter().fold((0_u64, 0_u64), |sum, leak| (sum.0.saturating_add(leak.1), sum.1.saturating_add(leak.2)));
-        let suppressed =
-            (heap.suppressed_bytes > 0).then(|| format!("; {} suppressed", size(heap.suppressed_bytes as f64)));
-        writeln!(
-            out,
-            "\nLeaks: {} that nothing reachable points to{}",
-            blocks(bytes, objects),
-            suppressed.unwrap_or_default()
-        )?;
-        for &((id, is_indirect), bytes, objects) in found.iter().take(SITES) {
-            writeln!(
-                out,
-                "  {}{}",
-                blocks(bytes, objects),
-                if is_indirect { ", held only by other leaked blocks" } else { "" }
-            )?;
-            stack(out, id)?;
-        }
-        super::text::more(out, found.len(), SITES, "site")?;
+    if let Some(all) = &heap.leaks {
+        super::leaks::write(report, all, heap.suppressed_bytes, stack, out)?;
     }
     let total = |which| sum(report, heap, which);
     writeln!(out, "\nHeap: {}", heap.method())?;
@@ -138,7 +100,6 @@ pub fn json(report: &Report, frames: impl Fn(Id) -> Value) -> Value {
             "frames": frames(site.stack),
         })
     };
-    let leak = |((stack, is_indirect), bytes, objects)| json!({"bytes": bytes, "objects": objects, "indirect": is_indirect, "frames": frames(stack)});
     let place = |place: Option<(Id, Id)>| {
         place.map(|(thread, stack)| json!({"tid": profile.threads[thread as usize].tid, "frames": frames(stack)}))
     };
@@ -167,7 +128,8 @@ pub fn json(report: &Report, frames: impl Fn(Id) -> Value) -> Value {
         "dropped_frees": heap.dropped_frees,
         "peak_space": peak(report, heap),
         "sites": growth::sites(profile, &report.cells).iter().take(JSON_SITES).map(site).collect::<Value>(),
-        "leaks": heap.leaks.as_ref().map(|all| leaks(report, all).into_iter().map(leak).collect::<Value>()),
+        "leaks": heap.leaks.as_ref().map(|all| super::leaks::json(report, all, false, &frames)),
+        "possible_leaks": heap.leaks.as_ref().map(|all| super::leaks::json(report, all, true, &frames)),
         "suppressed_space": heap.suppressed_bytes,
         "misuses": heap.is_checked.then(|| heap.misuses.iter().map(misuse).collect::<Value>()),
     })

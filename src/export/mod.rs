@@ -9,6 +9,7 @@ mod flamegraph;
 mod folded;
 mod heap;
 mod json;
+mod leaks;
 mod massif;
 mod pprof;
 mod text;

@@ -14,7 +14,6 @@ mod leaks;
 mod ledger;
 mod misuse;
 mod moment;
-mod pause;
 pub mod protocol;
 mod sites;
 mod tracker;
@@ -59,8 +58,7 @@ pub enum Report {
     Stack(Stack),
     /// What has happened since the last such report, up to this many microseconds into the run.
     Changes(u64, Vec<(Site, Amounts)>),
-    /// Unreachable blocks: their site, that of the block which they hang from if there is one, their bytes and number.
-    Leaks(Vec<(Site, Option<Site>, u64, u64)>),
+    Leaks(Vec<leaks::Found>),
     Misuse(Misuse<Site>),
     Dropped {
         allocations: u64,

@@ -117,6 +117,10 @@ impl Sites {
         }
     }
 
+    pub fn space(&mut self) -> &mut AddressSpace {
+        &mut self.space
+    }
+
     fn forget(&mut self) {
         self.nodes.clear();
         self.roots.clear();

@@ -2,9 +2,9 @@
 
 use super::channel::Entry;
 use super::functions::Family;
+use super::leaks::Granules;
 use super::ledger::Ledger;
 use super::misuse::{Checker, Graveyard, Release};
-use super::pause::{self, Granules};
 use super::protocol::{RING_SIZE, event};
 use super::sites::Sites;
 use super::{Hooks, Options, Report, Site, leaks};
@@ -251,7 +251,7 @@ impl Tracker {
         let scan = std::thread::scope(|scope| {
             let scan = move |lifeline| match is_there {
                 true => {
-                    pause::scan(&process, lifeline, &theirs, region, || their_end.store(head.get(), Ordering::SeqCst))
+                    leaks::scan(&process, lifeline, &theirs, region, || their_end.store(head.get(), Ordering::SeqCst))
                 }
                 false => Err("the process has exited (with `-- COMMAND`, the scan is made as it calls exit)".into()),
             };
@@ -271,15 +271,11 @@ impl Tracker {
         if !was_complete {
             return Err("records were dropped, so freed blocks would pass for leaks".into());
         }
-        let mut note =
-            format!("the scan for leaks paused the process for {}", text::time(scan.pause.as_secs_f64() * 1e6));
-        if scan.undisturbed > 0 {
-            note += &format!(
-                "; {} slept on, so a block that only a register of one points to is listed as leaked",
-                text::count(scan.undisturbed, "thread")
-            );
-        }
-        self.reports.push(Report::Note(note));
-        Ok(Report::Leaks(leaks::find(&scan, &self.ledger, &granules, self.graveyard.ranges(), hooks.plan.libc)))
+
+        let pause = text::time(scan.pause.as_secs_f64() * 1e6);
+        self.reports.push(Report::Note(format!("the scan for leaks paused the process for {pause}")));
+
+        let freed = self.graveyard.ranges();
+        Ok(Report::Leaks(leaks::find(&scan, &self.ledger, &granules, freed, self.sites.space(), hooks.plan.libc)))
     }
 }

@@ -86,4 +86,32 @@ pub struct Leak {
     pub head: Option<Place>,
     pub bytes: u64,
     pub objects: u64,
+    /// Why they may still be in use. `None` for blocks that are leaked.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<Doubt>,
+}
+
+/// Why a block to which no plain pointer leads may still be in use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Doubt {
+    Interior,
+    Disguised,
+    BelowStackPointer,
+    Registers,
+    Unread,
+    IoUring,
+}
+
+impl Doubt {
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Doubt::Interior => "a pointer leads into the middle or to the edge",
+            Doubt::Disguised => "a value may be a tagged, inverted or unaligned pointer",
+            Doubt::BelowStackPointer => "a pointer lies below a stack pointer, where a call may be suspended",
+            Doubt::Registers => "a thread slept on, and its registers are unknown",
+            Doubt::Unread => "some memory could not be read",
+            Doubt::IoUring => "io_uring may keep a pointer for a request",
+        }
+    }
 }

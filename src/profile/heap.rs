@@ -3,7 +3,7 @@
 //! `alloc-*` add up like any metric. `inuse-*` and `mmap-space` are levels: what was allocated within the profile's
 //! time, less what was freed in it, for each cell and never below zero.
 
-pub use crate::model::heap::{Amounts, Leak, Misuse, MisuseKind, Place};
+pub use crate::model::heap::{Amounts, Doubt, Leak, Misuse, MisuseKind, Place};
 
 use super::{Cell, Id, Invalid, Metric, Profile, State, check, has};
 use rustc_hash::FxHashMap;
@@ -207,7 +207,7 @@ impl Profile {
         };
         let (kept, dropped): (Vec<Leak>, Vec<Leak>) = leaks.into_iter().partition(|leak| keeps(self, leak));
         (0..self.cells.len()).for_each(|cell| self.set(metric, cell, 0));
-        for leak in &kept {
+        for leak in kept.iter().filter(|leak| leak.doubt.is_none()) {
             let cell = self.cell_ids[&Cell { thread: leak.place.0, stack: leak.place.1, state: State::RUNNING }];
             self.add(&[metric], cell, leak.bytes);
         }

@@ -10,6 +10,6 @@ pub use write::Writer;
 
 const MAGIC: [u8; 8] = *b"\x89RTOP\r\n\x1a";
 /// Raise it when an older release could no longer read what we write. Every older version must stay readable.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 /// The most that a chunk may hold, compressed or not.
 const MAX_CHUNK: usize = 16 << 20;

@@ -88,13 +88,14 @@ impl HeapRecords {
                 in_parts(changes, |part| Record::Blocks(at, part))
             }
             Report::Leaks(leaks) => {
-                let leak = |(site, head, bytes, objects): (Site, Option<Site>, u64, u64)| Leak {
-                    place: place(site),
-                    head: head.map(&mut place),
-                    bytes,
-                    objects,
-                };
-                in_parts(leaks.into_iter().map(leak).collect(), Record::Leaks)
+                let leaks = leaks.into_iter().map(|found| Leak {
+                    place: place(found.site),
+                    head: found.head.map(&mut place),
+                    bytes: found.bytes,
+                    objects: found.objects,
+                    doubt: found.doubt,
+                });
+                in_parts(leaks.collect(), Record::Leaks)
             }
             Report::Misuse(misuse) => vec![Record::Misuse(misuse.map(place))],
             Report::Dropped { allocations, frees } => vec![Record::Dropped(allocations, frees)],

@@ -31,6 +31,15 @@ pub fn read(tid: Tid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
     read_ranges(tid, &[range], buffer)
 }
 
+/// The address that the thread has registered for its list of robust mutexes, or 0.
+pub fn robust_list_head(tid: Tid) -> io::Result<u64> {
+    let mut head = 0_u64;
+    let mut length = 0_usize;
+    // SAFETY: the kernel writes one word through each of the two pointers.
+    check(unsafe { libc::syscall(libc::SYS_get_robust_list, tid, &raw mut head, &raw mut length) })?;
+    Ok(head)
+}
+
 /// Writes to memory that the process itself could write to. Only the heap agent's region and a borrowed thread's free
 /// stack are ever written.
 pub fn write(tid: Tid, address: u64, bytes: &[u8]) -> io::Result<()> {

@@ -8,6 +8,7 @@ pub mod inflate;
 pub mod mapped;
 pub mod memory;
 pub mod own;
+pub mod pagemap;
 pub mod perf;
 pub mod ptrace;
 pub mod shared;

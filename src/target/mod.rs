@@ -5,7 +5,9 @@ mod core;
 mod find;
 pub mod maps;
 mod process;
+pub mod resident;
 mod shortage;
+pub mod stack;
 pub mod thread;
 
 pub use self::core::{Core, CorePaths, FatalSignal};

@@ -73,3 +73,15 @@ fn an_overflow_is_plain_in_its_core() {
         );
     }
 }
+
+#[test]
+fn stacks_that_share_a_mapping_have_their_own_sizes() {
+    let target = start(fixture("heap/reachable.c"), "").settled(0);
+    let process = dump(format!("--stack-usage --thread shares_mapping {target}"));
+
+    assert_eq!(list(&process["threads"]).len(), 4);
+    for thread in list(&process["threads"]) {
+        let stack = &thread["stack"];
+        assert!(stack["size_bytes"] == 256 << 10 && number(&stack["used_bytes"]) < 16_384.0, "{stack}");
+    }
+}

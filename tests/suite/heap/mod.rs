@@ -3,6 +3,7 @@
 mod checks;
 mod counts;
 mod harm;
+mod leaks;
 mod refusals;
 
 use crate::harness::*;

@@ -1,0 +1,111 @@
+//! Picking out of memory the values that may point to a tracked block, plainly or in disguise.
+
+use rustc_hash::FxHashSet;
+use std::ops::Range;
+
+/// A pointer may lie this far before its block, as for an array that is indexed from 1.
+pub const MAX_BEFORE_START: u64 = 8;
+/// A user-space address has this many bits. Programs keep counters, types and NaN boxes in the others.
+const ADDRESS_BITS: u32 = 48;
+
+/// The parts of the address space that have tracked blocks, coarsely.
+pub struct Granules {
+    numbers: FxHashSet<u64>,
+    /// Most values fail this test, and most others the next, which is by the low bits of the number.
+    span: Range<u64>,
+    filter: Box<[bool; Granules::FILTER_SIZE]>,
+}
+
+impl Granules {
+    const BITS: u32 = 18;
+    const FILTER_SIZE: usize = 1 << 16;
+
+    pub fn new(blocks: impl Iterator<Item = Range<u64>>) -> Granules {
+        let of_block =
+            |block: Range<u64>| block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS..=block.end >> Self::BITS;
+        let numbers: FxHashSet<u64> = blocks.flat_map(of_block).collect();
+        let span = numbers.iter().min().map_or(0, |&first| first)..numbers.iter().max().map_or(0, |last| last + 1);
+
+        let mut filter = Box::new([false; Self::FILTER_SIZE]);
+        numbers.iter().for_each(|&number| filter[number as usize % Self::FILTER_SIZE] = true);
+        Granules { numbers, span, filter }
+    }
+
+    pub fn has(&self, address: u64) -> bool {
+        let number = address >> Self::BITS;
+        self.is_in_span(address) && self.filter[number as usize % Self::FILTER_SIZE] && self.numbers.contains(&number)
+    }
+
+    fn is_in_span(&self, address: u64) -> bool {
+        (address >> Self::BITS).wrapping_sub(self.span.start) < self.span.end - self.span.start
+    }
+}
+
+/// An aligned word whose value is near a tracked block.
+#[derive(Clone, Copy)]
+pub struct Pointer {
+    /// Where it is. That is 0 for a register, and for what the kernel keeps.
+    pub at: u64,
+    pub value: u64,
+}
+
+#[derive(Default)]
+pub struct Pointers {
+    /// In the order of their places.
+    pub plain: Vec<Pointer>,
+    /// The addresses that other values give if they are read as tagged, shifted, inverted or unaligned pointers.
+    pub disguised: FxHashSet<u64>,
+}
+
+impl Pointers {
+    pub fn len(&self) -> usize {
+        self.plain.len() + self.disguised.len()
+    }
+
+    /// Takes in a value that is not in memory. Call it before [`Pointers::add_memory`].
+    pub fn add_root(&mut self, value: u64, granules: &Granules) {
+        self.add_word(0, value, 0, granules);
+    }
+
+    /// Takes in the words that start in `bytes`, but for the last, which is only there for values that straddle two.
+    pub fn add_memory(&mut self, address: u64, bytes: &[u8], granules: &Granules) {
+        for (&[word, next], at) in bytes.as_chunks().0.array_windows().zip((address..).step_by(8)) {
+            let word = u64::from_le_bytes(word);
+            let next = u64::from_le_bytes(next);
+            if word != 0 || next != 0 {
+                self.add_word(at, word, next, granules);
+            }
+        }
+    }
+
+    #[inline]
+    fn add_word(&mut self, at: u64, word: u64, next: u64, granules: &Granules) {
+        if granules.has(word) {
+            return self.plain.push(Pointer { at, value: word });
+        }
+
+        let untagged = word & ((1 << ADDRESS_BITS) - 1);
+        for value in [untagged, word >> (64 - ADDRESS_BITS), !word, word.wrapping_neg()] {
+            self.add_disguised(value, granules);
+        }
+
+        // An address ends in a zero byte, which has to be in the next word.
+        if has_zero_byte(next) {
+            for shift in (8..64).step_by(8) {
+                self.add_disguised(word >> shift | next << (64 - shift), granules);
+            }
+        }
+    }
+
+    #[inline]
+    fn add_disguised(&mut self, value: u64, granules: &Granules) {
+        if granules.has(value) {
+            self.disguised.insert(value);
+        }
+    }
+}
+
+fn has_zero_byte(word: u64) -> bool {
+    const ONES: u64 = u64::MAX / 0xff;
+    word.wrapping_sub(ONES) & !word & (ONES << 7) != 0
+}

@@ -1,0 +1,173 @@
+//! Finding the pages of a live process that have contents, at a cost that does not grow with what it has only reserved.
+//!
+//! Linux 6.7 lists them. Before it, `pagemap` has to be read for every page, which takes a second for each TiB, and a
+//! build with AddressSanitizer reserves twenty. So large mappings are surveyed once while the process runs. Later the
+//! windows that had pages are read first, and the search ends when it has as many pages as `smaps` counts.
+
+use super::Process;
+use super::maps::Mapping;
+use crate::sys::pagemap::{PAGE, Pagemap, Pages};
+use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::ops::Range;
+use std::time::Instant;
+
+/// `pagemap` is read for this much address space at a time. A mapping that is larger is searched as said above.
+const WINDOW: u64 = 64 << 20;
+
+pub struct Resident<'a> {
+    process: &'a Process,
+    pagemap: Option<Pagemap>,
+    can_scan: bool,
+    /// The numbers of the windows in which pages have been found.
+    occupied: BTreeSet<u64>,
+    /// By the start of each mapping: how many of its bytes are in memory or in swap. It is read when first needed.
+    sizes: Option<FxHashMap<u64, u64>>,
+}
+
+/// The pages of one mapping, in the order of their addresses.
+pub struct Runs {
+    pub ranges: Vec<Range<u64>>,
+    /// Otherwise there may be more.
+    pub are_all: bool,
+}
+
+impl<'a> Resident<'a> {
+    pub fn new(process: &'a Process) -> Resident<'a> {
+        let pagemap = File::open(process.path("pagemap")).ok().map(Pagemap);
+        let can_scan = pagemap.as_ref().is_some_and(|it| it.scan(0..PAGE, Pages::All, &mut Vec::new()).is_ok());
+        Resident { process, pagemap, can_scan, occupied: BTreeSet::new(), sizes: None }
+    }
+
+    /// Makes later calls of [`Resident::runs`] quick, where that needs preparing.
+    pub fn survey<'m>(&mut self, mappings: impl Iterator<Item = &'m Mapping>, deadline: Instant) {
+        if !self.can_scan {
+            for mapping in mappings.filter(|mapping| is_large(&mapping.range)) {
+                self.runs(mapping, Pages::All, deadline);
+            }
+        }
+    }
+
+    /// Call it when the process has run since the last call of [`Resident::runs`].
+    pub fn forget_sizes(&mut self) {
+        self.sizes = None;
+    }
+
+    /// The search of a large mapping is given up at the deadline.
+    pub fn runs(&mut self, mapping: &Mapping, pages: Pages, deadline: Instant) -> Runs {
+        let range = mapping.range.clone();
+        let mut ranges = Vec::new();
+
+        let are_all = match &self.pagemap {
+            Some(pagemap) if self.can_scan => pagemap.scan(range, pages, &mut ranges).is_ok(),
+            Some(pagemap) if !is_large(&range) => pagemap.read(range, pages, &mut ranges).is_ok(),
+            Some(_) => self.search(range, pages, deadline, &mut ranges),
+            None => self.guess(mapping, &mut ranges),
+        };
+        Runs { ranges, are_all }
+    }
+
+    /// Without `pagemap`, as under gVisor, any page of a mapping that has some may be one of them. Reading the others
+    /// would make them resident, so a large mapping that is mostly empty is left out.
+    fn guess(&mut self, mapping: &Mapping, runs: &mut Vec<Range<u64>>) -> bool {
+        let range = mapping.range.clone();
+        let size = self.size_of(&range);
+        if size == Some(0) || (mapping.file.is_some() && !mapping.writable) {
+            return true;
+        }
+
+        let is_sparse = is_large(&range) && size.is_none_or(|size| size < (range.end - range.start) / 4);
+        runs.extend((!is_sparse).then_some(range));
+        !is_sparse
+    }
+
+    /// Returns whether it has found all.
+    fn search(&mut self, range: Range<u64>, pages: Pages, deadline: Instant, runs: &mut Vec<Range<u64>>) -> bool {
+        let expected = self.size_of(&range).unwrap_or(u64::MAX);
+        let Some(pagemap) = &self.pagemap else { return false };
+
+        let windows = range.start / WINDOW..range.end.div_ceil(WINDOW);
+        let known: BTreeSet<u64> = self.occupied.range(windows.clone()).copied().collect();
+        let others = windows.filter(|window| !known.contains(window));
+
+        let mut found = 0;
+        let mut is_whole = true;
+        for window in known.iter().copied().chain(others) {
+            if found >= expected {
+                break;
+            }
+
+            let part = range.start.max(window * WINDOW)..range.end.min((window + 1) * WINDOW);
+            let is_in_time = known.contains(&window) || Instant::now() < deadline;
+            let Some(Ok(bytes)) = is_in_time.then(|| pagemap.read(part, pages, runs)) else {
+                is_whole = false;
+                break;
+            };
+            self.occupied.extend((bytes > 0).then_some(window));
+            found += bytes;
+        }
+
+        runs.sort_unstable_by_key(|run| run.start);
+        is_whole
+    }
+
+    fn size_of(&mut self, range: &Range<u64>) -> Option<u64> {
+        let read =
+            || parse_sizes(&self.process.read_thread_file(self.process.live_thread(), "smaps").unwrap_or_default());
+        self.sizes.get_or_insert_with(read).get(&range.start).copied()
+    }
+}
+
+fn is_large(range: &Range<u64>) -> bool {
+    range.end - range.start > WINDOW
+}
+
+fn parse_sizes(smaps: &[u8]) -> FxHashMap<u64, u64> {
+    const COUNTED: [&str; 4] = ["Rss:", "Swap:", "Shared_Hugetlb:", "Private_Hugetlb:"];
+    let mut sizes = FxHashMap::default();
+    let mut start = 0;
+
+    for line in String::from_utf8_lossy(smaps).lines() {
+        let mut words = line.split_ascii_whitespace();
+        let first = words.next().unwrap_or_default();
+        if let Some(address) = first.split_once('-').and_then(|(digits, _)| u64::from_str_radix(digits, 16).ok()) {
+            start = address;
+        } else if let Some(Ok(kib)) = words.next().filter(|_| COUNTED.contains(&first)).map(str::parse::<u64>) {
+            *sizes.entry(start).or_default() += kib << 10;
+        }
+    }
+    sizes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use std::time::Duration;
+
+    #[test]
+    fn the_few_pages_of_a_large_reservation_are_found_on_any_kernel() {
+        let mut memory = memmap2::MmapOptions::new().len(8 << 30).no_reserve_swap().map_anon().unwrap();
+        let offsets = [1 << 20, 3 << 30, 7 << 30];
+        offsets.into_iter().for_each(|offset| memory[offset] = 1);
+        // This keeps it from merging with its neighbours.
+        memory.advise(memmap2::Advice::Random).unwrap();
+
+        let process = Process::open(std::process::id() as i32).unwrap();
+        let start = memory.as_ptr() as u64;
+        let mapping = process.mappings().unwrap().into_iter().find(|it| it.range.start == start).unwrap();
+        let has_all = |runs: &Runs| {
+            let is_found = |offset: &usize| runs.ranges.iter().any(|run| run.contains(&(start + *offset as u64)));
+            let bytes: u64 = runs.ranges.iter().map(|run| run.end - run.start).sum();
+            runs.are_all && offsets.iter().all(is_found) && bytes <= 6 << 20
+        };
+
+        let later = Instant::now() + Duration::from_secs(600);
+        assert!(has_all(&Resident::new(&process).runs(&mapping, Pages::All, later)));
+
+        let mut on_old_kernel = Resident { can_scan: false, ..Resident::new(&process) };
+        assert!(!on_old_kernel.runs(&mapping, Pages::All, Instant::now()).are_all);
+        on_old_kernel.survey([&mapping].into_iter(), later);
+        assert!(has_all(&on_old_kernel.runs(&mapping, Pages::All, Instant::now())));
+    }
+}
