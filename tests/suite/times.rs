@@ -5,9 +5,17 @@ use crate::refusals::{NOBODY, as_other};
 use rstack_tools::profile::Profile;
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::{Mutex, MutexGuard};
 
 const ACCOUNTS: &str = "numbers/accounts.c";
 const MODES: [&str; 7] = ["requests", "forks", "naps", "ping-pong", "locks", "crowd", "in-step"];
+
+/// Any process that switches without end has rtop turn the records of switches off. The tests that start one must not
+/// run beside those that expect the accuracy of the records.
+fn take_turn() -> MutexGuard<'static, ()> {
+    static TURN: Mutex<()> = Mutex::new(());
+    rstack_tools::lock(&TURN)
+}
 
 /// One run of the fixture: what it measured of itself, and what rtop made of it.
 struct Run {
@@ -72,6 +80,7 @@ fn check_with_perf(crowded: &str) {
         return;
     }
     for mode in MODES {
+        let _turn = take_turn();
         let run = Run::new("perf", mode, crowded);
         run.assert_total_cpu();
 
@@ -92,6 +101,29 @@ fn time_by_function_agrees_with_the_programs_clocks() {
 #[test]
 fn so_it_does_on_a_crowded_cpu() {
     check_with_perf("crowded");
+}
+
+/// The records of switches are off then, so looks alone place the waits, and brief ones where the longer ones are.
+#[test]
+fn lives_add_up_beside_a_neighbour_that_switches_without_end() {
+    if !with_perf_by_cpu() {
+        return;
+    }
+    let _turn = take_turn();
+    let _neighbour = start(fixture("numbers/ping_pong.c"), "");
+
+    for crowded in ["", "crowded"] {
+        let run = Run::new("perf", "requests", crowded);
+        run.assert_total_cpu();
+        ["first", "second"].into_iter().for_each(|function| run.assert_function(function, "cpu", 1000.0));
+
+        // The program's clocks leave out the start and the end of each request. The main thread lives throughout.
+        let measured = run.own["first.wall"] + run.own["waiting.wall"];
+        let requests = list(&run.summary["threads"]).iter().filter(|thread| thread["name"] != "steady");
+        let duration = 1e6 * number(&run.summary["duration_s"]);
+        let lives = requests.map(|thread| number(&thread["wall_us"])).sum::<f64>() - duration;
+        assert!((0.95 * measured..1.05 * duration).contains(&lives), "{crowded}: {lives} of {measured}");
+    }
 }
 
 #[test]
@@ -139,6 +171,7 @@ fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
 
 #[test]
 fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
+    let _turn = take_turn();
     let mut targets = [start(fixture("demo.c"), ""), start(fixture("numbers/ping_pong.c"), "")];
     for (target, capture) in targets.iter_mut().flat_map(|target| CAPTURES.map(|capture| (&*target, capture))) {
         let booked = |tid: i32| -> Vec<f64> {

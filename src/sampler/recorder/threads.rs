@@ -178,7 +178,7 @@ impl Threads {
     pub fn add_unseen(&mut self, total: Nanos, now: Nanos) {
         let unseen = total.saturating_sub(self.used);
         if unseen >= LEAST_UNSEEN || self.shared_row.is_some() {
-            self.shared.add_running(unseen, now);
+            self.shared.add_unseen(unseen, now);
             self.used += unseen;
         }
     }
@@ -280,6 +280,8 @@ impl Threads {
 
     fn settle_shared(&mut self, spacing: Spacing, is_final: bool, books: &mut Books) {
         let reach = if spacing.misses_brief_threads { spacing.running } else { Pools::usual_reach(spacing) };
+        self.shared.explain(books.now());
+
         let stretches: Vec<Stretch> = self.shared.settle(spacing, reach, books.now(), is_final);
         for stretch in stretches {
             let row = self.shared_row(books);

@@ -52,6 +52,11 @@ impl<P: Copy + PartialEq> Pool<P> {
         self.time
     }
 
+    /// That of the samples which wait for their share.
+    pub fn weight(&self) -> u64 {
+        self.samples.iter().map(|sample| sample.weight).sum()
+    }
+
     pub fn has_samples(&self) -> bool {
         !self.samples.is_empty()
     }
@@ -104,8 +109,8 @@ impl<P: Copy + PartialEq> Pool<P> {
     /// Shares out the time. `stand_ins` get what the pool's own samples cannot stand for.
     pub fn settle(&mut self, limits: Limits, stand_ins: &[Sample<P>]) -> Vec<Share<P>> {
         let mut shares = Vec::new();
+        let weight = self.weight();
         let samples = std::mem::take(&mut self.samples);
-        let weight: u64 = samples.iter().map(|sample| sample.weight).sum();
 
         if let Some(latest) = samples.iter().max_by_key(|sample| sample.at) {
             let shared = self.take_time(limits.per_sample.map_or(Nanos::MAX, |most| most.saturating_mul(weight)));

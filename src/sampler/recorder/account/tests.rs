@@ -1,6 +1,8 @@
 //! Accounts of made-up threads, with looks 10 ms apart.
 
 use super::*;
+use crate::model::MILLISECOND;
+use crate::unwind::End;
 
 const SPACING: Spacing = Spacing { looks: 10 * MILLISECOND, running: 10 * MILLISECOND, misses_brief_threads: false };
 const NAP: Place = Place { stack: 7, state: State::QUEUED };

@@ -167,7 +167,10 @@ impl Timer {
             let surely_booked_to = self.changed.0.saturating_sub(BOOKING_LAG);
             let explained = self.start + self.booked_running + self.booked_queued + self.handed_out.blocked;
             times.blocked = surely_booked_to.saturating_sub(explained).min(rest);
-            times.queued += self.unbooked_wait(until, &times).min(rest - times.blocked);
+
+            let wait = self.unbooked_wait(until, &times).min(rest - times.blocked);
+            let is_woken = self.shown.is_some_and(|shown| shown.activity == Activity::Asleep);
+            *if is_woken { &mut times.woken } else { &mut times.queued } += wait;
         }
 
         // What no sleep explains was taken by the hypervisor.
