@@ -202,3 +202,30 @@ fn a_diff_is_by_name_and_by_the_second() {
     assert!(is_red("work") && !is_red("rest"));
     rtop(&format!("{options} --export pprof")).fails(2, "--diff can be shown as");
 }
+
+/// Its program is `heap/reachable.c`.
+#[test]
+fn version_4_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(4)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    let entries = |name: &str| -> Vec<String> {
+        let describe =
+            |leak: &serde_json::Value| format!("{} {} {}", functions(leak)[0], leak["bytes"], leak["reason"]);
+        list(&profile["heap"][name]).iter().map(describe).collect()
+    };
+    assert_eq!(entries("leaks"), ["lose_plain 10000 null", "lose_in_thread 2976 null"]);
+
+    let doubtful = entries("possible_leaks");
+    let first = [
+        r#"keep_while_suspended 2000 "below-stack-pointer""#,
+        r#"keep_past_end 1024 "interior""#,
+        r#"keep_tagged 1000 "disguised""#,
+    ];
+    assert!(doubtful.len() == 8 && doubtful[..3] == first, "{doubtful:?}");
+
+    let totals = ["leaked_space", "inuse_space", "wall_us"].map(|name| number(&profile["totals"][name]));
+    assert_eq!(totals, [12_976.0, 29_000.0, 11_616_461.0]);
+    assert_eq!(profile["complete"], true);
+}
