@@ -9,6 +9,7 @@ pub mod dump;
 mod error;
 pub mod export;
 pub mod heap;
+pub mod inject;
 mod manual;
 pub mod model;
 pub mod module;

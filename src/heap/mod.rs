@@ -4,23 +4,21 @@
 //! in shared memory. Here they are unwound and entered in a ledger of live blocks.
 
 mod birth;
-pub mod borrow;
 mod by_address;
 mod channel;
 mod exports;
 mod functions;
-mod inject;
+mod hooks;
 mod leaks;
 mod ledger;
 mod misuse;
-mod moment;
 mod pause;
 pub mod protocol;
 mod sites;
 mod tracker;
 
 pub use birth::start;
-pub use inject::Hooks;
+pub use hooks::Hooks;
 pub use tracker::track;
 
 use crate::profile::heap::{Amounts, Misuse};

@@ -1,8 +1,8 @@
 //! The pause of a leak scan: holding the threads still, and collecting every word that may point to a tracked block.
 
-use super::borrow;
-use super::moment::{self, Moment, Watch};
 use crate::arch::{RED_ZONE, REGISTER_COUNT};
+use crate::inject::borrow;
+use crate::inject::moment::{self, Moment, Watch};
 use crate::stop::{Lifeline, Stopped, Stops};
 use crate::sys::{self, Tid};
 use crate::target::Process;

@@ -5,7 +5,7 @@
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
-mod errand;
+mod command;
 mod hooks;
 mod kernel;
 mod patch;

@@ -2,7 +2,7 @@
 
 use super::{tracked, under};
 use crate::harness::*;
-use rstack_tools::heap::borrow::{self, Errand, Gadgets};
+use rstack_tools::inject::borrow::{self, Errand, Gadgets};
 use rstack_tools::module::{AddressSpace, Catalog, Placed};
 use rstack_tools::target::Process;
 use std::sync::Arc;

@@ -118,7 +118,7 @@ impl Borrowed {
 }
 
 /// Waits for a traced thread to stop, and returns the signal that it stopped with.
-pub(super) fn next_stop(tid: Tid, patience: Duration) -> io::Result<i32> {
+pub fn next_stop(tid: Tid, patience: Duration) -> io::Result<i32> {
     let start = Instant::now();
     loop {
         match sys::wait::peek(tid) {
@@ -132,7 +132,7 @@ pub(super) fn next_stop(tid: Tid, patience: Duration) -> io::Result<i32> {
 }
 
 /// Stops a thread. `None` if it has exited, or has not stopped in time.
-pub(super) fn stop(stops: &mut Stops, process: &Process, tid: Tid) -> io::Result<Option<Stopped>> {
+pub fn stop(stops: &mut Stops, process: &Process, tid: Tid) -> io::Result<Option<Stopped>> {
     let stopped = stops.ask(process, tid)?;
     Ok(stopped.or_else(|| {
         let _ = next_stop(tid, STOP_PATIENCE).inspect_err(|_| stops.forget(tid));

@@ -3,12 +3,12 @@
 //! The agent is not loaded with `dlopen`. That would allocate, would wait for any constructor that hangs, and would
 //! need a path that the target can open. Two system calls map it, and it stays for the next attach.
 
-use super::borrow::{self, Borrowed, Errand, Gadgets};
 use super::channel::Channel;
 use super::functions::{self, FUNCTIONS, Plan};
 use super::protocol::{self, CODE_SIZE, Control, Function, REGION_SIZE, Switch, TABLE, Table, errand};
 use super::{Options, refusal};
 use crate::Result;
+use crate::inject::borrow::{self, Borrowed, Errand, Gadgets};
 use crate::module::{AddressSpace, Catalog};
 use crate::sys::{self, Tid};
 use crate::target::Process;

@@ -1,0 +1,4 @@
+//! Running our code in a thread of the target.
+
+pub mod borrow;
+pub mod moment;
