@@ -87,7 +87,8 @@ pub struct Arguments {
     /// Leave out the leaks that match a leak:PATTERN line of this LeakSanitizer file (repeatable)
     #[arg(long, value_name = "FILE", help_heading = "Heap")]
     suppressions: Vec<PathBuf>,
-    /// Track the heap even under a seccomp filter, which may kill the process, or if a timeout has to start over
+    /// Track the heap even under a seccomp filter that cannot be read and may kill the process, if a timeout has to
+    /// start over, or if a descriptor has to be taken for a moment
     #[arg(long, help_heading = "Heap")]
     force: bool,
     #[arg(skip)]

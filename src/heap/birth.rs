@@ -20,8 +20,8 @@ pub fn start(mut command: Command, catalog: &Arc<Catalog>, options: Options) -> 
     let mut child = command.spawn().map_err(Error::io(format!("cannot run {}", command.get_program().display())))?;
     let pid = child.id() as Tid;
     let hooked = Process::open(pid).map(Arc::new).and_then(|process| {
-        let hooks =
-            run_loader(&process, catalog).and_then(|()| Hooks::install_with(&process, catalog, options, Some(pid)));
+        run_loader(&process, catalog).map_err(|why| refusal(pid, why.into()))?;
+        let hooks = Hooks::install_with(&process, catalog, options, Some(pid));
         Ok((hooks.map_err(|why| refusal(pid, why))?, process))
     });
     match hooked {

@@ -1,18 +1,18 @@
 //! Our end of the memory that is shared with the agent. Nothing in it is trusted.
 
 use super::Options;
-use super::protocol::{self, BEGUN, Control, RING, RING_SIZE, Record, SHARED, Slot, WHOLE};
+use super::protocol::{self, BEGUN, Control, PAGE, RING, RING_SIZE, Record, WAITING, WHOLE};
 use crate::arch::Registers;
 use crate::sys::Tid;
 use crate::sys::shared::{Presence, Shared};
+use crate::target::Process;
 use crate::unwind::Memory;
-use std::fs::File;
 use std::io;
 use std::mem::offset_of;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::{Duration, Instant};
 
 /// The agent is told of new room after this many bytes.
 const PUBLISH_EVERY: u64 = 256 << 10;
@@ -29,19 +29,30 @@ pub struct Entry<'a> {
     pub pc: u64,
     pub sp: u64,
     pub fp: u64,
-    pub stack: &'a [AtomicU64],
+    /// The stack as far as the hook has copied it, and what we have read of the rest while the hook waited.
+    copied: &'a [AtomicU64],
+    rest: &'a [u8],
 }
 
 impl Entry<'_> {
     pub fn registers(&self) -> Registers {
         Registers::at(self.pc, self.sp).with_fp(Some(self.fp))
     }
+
+    pub fn stack_size(&self) -> u64 {
+        (size_of_val(self.copied) + self.rest.len()) as u64
+    }
 }
 
 impl Memory for Entry<'_> {
     fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.sp).filter(|offset| offset % 8 == 0)?;
-        Some(self.stack.get((offset / 8) as usize)?.load(Relaxed))
+        let index = (offset / 8) as usize;
+
+        match self.copied.get(index) {
+            Some(word) => Some(word.load(Relaxed)),
+            None => self.rest.as_chunks().0.get(index - self.copied.len()).copied().map(u64::from_ne_bytes),
+        }
     }
 }
 
@@ -50,56 +61,82 @@ pub struct Head(Arc<Shared>);
 
 impl Head {
     pub fn get(&self) -> u64 {
-        self.0.words()[(SHARED + offset_of!(Control, head)) / 8].load(Acquire)
+        self.0.words()[offset_of!(Control, head) / 8].load(Acquire)
     }
 }
 
 pub struct Channel {
+    process: Arc<Process>,
     shared: Arc<Shared>,
     presence: Option<Presence>,
     tail: u64,
+    /// The rest of the current record's stack.
+    rest: Vec<u8>,
+    /// When a hook last wanted us to read its stack.
+    pub last_request: Option<Instant>,
 }
 
 impl Channel {
-    /// Fills a new memfd.
-    pub fn new(file: File, agent: &[u8], options: Options) -> io::Result<Channel> {
-        let shared = Arc::new(Shared::new(file, protocol::REGION_SIZE)?);
-        let put = |offset: usize, bytes: &[u8]| shared.file().write_all_at(bytes, offset as u64);
-        put(0, agent)?;
-        if options.is_exact() {
-            put(protocol::FILTER, &vec![protocol::REPORT_ALL; 1 << protocol::BUCKET_BITS])?;
-        } else {
-            // Evenly spaced quantiles of the exponential distribution, by which sampling has no memory.
-            let draw = |index: usize| {
-                (-((index as f64 + 0.5) / protocol::DRAW_COUNT as f64).ln() * options.interval as f64) as u64
-            };
-            let draws: Vec<u64> = (0..protocol::DRAW_COUNT).map(draw).collect();
-            put(protocol::DRAWS, &draws.iter().flat_map(|draw| draw.to_ne_bytes()).collect::<Vec<_>>())?;
-            let mut slots = vec![[0; size_of::<Slot>()]; 1 << protocol::SLOT_BITS];
-            for slot in &mut slots {
-                slot[offset_of!(Slot, countdown)..][..8]
-                    .copy_from_slice(&draws[fastrand::usize(..draws.len())].to_ne_bytes());
-                slot[offset_of!(Slot, random)..][..8].copy_from_slice(&fastrand::u64(..).to_ne_bytes());
-            }
-            put(protocol::SLOTS, slots.as_flattened())?;
+    /// Fills new memory, for the command with this ticket.
+    pub fn new(process: &Arc<Process>, shared: Shared, options: Options, ticket: u64) -> io::Result<Channel> {
+        let shared = Arc::new(shared);
+        let presence =
+            Some(Presence::new(Arc::clone(&shared), offset_of!(Control, owner), offset_of!(Control, pulse))?);
+        let process = Arc::clone(process);
+        let channel = Channel { process, shared, presence, tail: 0, rest: Vec::new(), last_request: None };
+
+        // Evenly spaced quantiles of the exponential distribution, by which sampling has no memory.
+        for (index, draw) in channel.shared.words()[protocol::DRAWS / 8..][..protocol::DRAW_COUNT].iter().enumerate() {
+            let quantile = (index as f64 + 0.5) / protocol::DRAW_COUNT as f64;
+            draw.store((-quantile.ln() * options.interval as f64) as u64, Relaxed);
         }
-        let presence = Some(Presence::new(Arc::clone(&shared), SHARED + offset_of!(Control, owner))?);
-        let channel = Channel { shared, presence, tail: 0 };
-        channel.control(offset_of!(Control, is_exact)).store(options.is_exact().into(), Relaxed);
-        channel.control(offset_of!(Control, wants_free_stacks)).store(options.check.into(), Relaxed);
+
+        let settings = [
+            (offset_of!(Control, is_exact), options.is_exact().into()),
+            (offset_of!(Control, wants_free_stacks), options.check.into()),
+            (offset_of!(Control, ticket), ticket),
+            (offset_of!(Control, seed), fastrand::u64(..)),
+            (offset_of!(Control, pauses_per_tick), pauses_per_tick()),
+        ];
+        for (offset, value) in settings {
+            channel.control(offset).store(value, Release);
+        }
+        channel.note_guards();
         Ok(channel)
     }
 
     fn control(&self, offset: usize) -> &AtomicU64 {
-        &self.shared.words()[(SHARED + offset) / 8]
+        &self.shared.words()[offset / 8]
+    }
+
+    /// Tells the hooks of the unreadable pages that are there by now. They see later ones being made.
+    pub fn note_guards(&self) {
+        for mapping in self.process.mappings().unwrap_or_default().iter().filter(|mapping| !mapping.readable) {
+            let (offset, bit) = protocol::guard_bit(mapping.range.start);
+            self.shared.words()[offset / 8].fetch_or(bit, Release);
+        }
     }
 
     pub fn take_memory(&self) {
-        self.shared.allocate(SHARED);
+        self.shared.allocate();
     }
 
     pub fn head(&self) -> Head {
         Head(Arc::clone(&self.shared))
+    }
+
+    /// Spins until there is a record to take, for at most `patience`. Returns whether there is one.
+    pub fn spin_for_record(&self, patience: Duration) -> bool {
+        let start = Instant::now();
+        let stamp = &self.shared.words()[(RING + self.tail as usize % RING_SIZE) / 8];
+
+        while ![WHOLE, WAITING].contains(&(stamp.load(Acquire) ^ self.tail)) {
+            if start.elapsed() > patience {
+                return false;
+            }
+            std::hint::spin_loop();
+        }
+        true
     }
 
     /// From now on the hooks pass every call straight through.
@@ -136,8 +173,22 @@ impl Channel {
             let (copied, length) = ((lengths >> 32) as usize, lengths as u32 as usize);
             let is_sane = length.is_multiple_of(64)
                 && (size_of::<Record>() + copied..=size_of::<Record>() + protocol::MAX_STACK).contains(&length);
-            if stamp == WHOLE && is_sane {
+            if (stamp == WHOLE || stamp == WAITING) && is_sane {
                 let what = field(offset_of!(Record, what));
+                let missing = usize::from((what >> 16) as u16) * PAGE;
+                let mut rest = 0;
+                if missing > 0 {
+                    self.last_request = Some(Instant::now());
+                }
+                if stamp == WAITING {
+                    self.rest.resize(missing.min(protocol::MAX_STACK), 0);
+                    rest = self.process.read(field(offset_of!(Record, sp)).wrapping_add(copied as u64), &mut self.rest);
+
+                    // This lets the hook go on. If it has already, then its stack may have changed under the read.
+                    if words[0].compare_exchange(self.tail ^ WAITING, self.tail ^ WHOLE, AcqRel, Relaxed).is_err() {
+                        rest = 0;
+                    }
+                }
                 handle(&Entry {
                     event: what as u8,
                     function: usize::from((what >> 8) as u8),
@@ -147,13 +198,14 @@ impl Channel {
                     pc: field(offset_of!(Record, pc)),
                     sp: field(offset_of!(Record, sp)),
                     fp: field(offset_of!(Record, fp)),
-                    stack: &words[size_of::<Record>() / 8..][..copied / 8],
+                    copied: &words[size_of::<Record>() / 8..][..copied / 8],
+                    rest: &self.rest[..rest],
                 });
             } else if !is_last {
                 break;
             }
             // Without a length, the next record is found by its stamp.
-            self.tail += if is_sane && (stamp == WHOLE || stamp == BEGUN) { length as u64 } else { 64 };
+            self.tail += if is_sane && [BEGUN, WAITING, WHOLE].contains(&stamp) { length as u64 } else { 64 };
             if self.tail - published >= PUBLISH_EVERY {
                 self.control(offset_of!(Control, tail)).store(self.tail, Release);
                 published = self.tail;
@@ -167,6 +219,20 @@ impl Channel {
 impl Drop for Channel {
     fn drop(&mut self) {
         self.stop_listening();
-        self.shared.release(SHARED);
+        self.shared.release();
     }
+}
+
+/// A hook may neither sleep nor ask for the time, so it counts these. Their length differs tenfold between CPUs.
+fn pauses_per_tick() -> u64 {
+    const PAUSES: u64 = 200;
+    const TRIALS: usize = 5;
+
+    let trial = |_| {
+        let start = Instant::now();
+        (0..PAUSES).for_each(|_| std::hint::spin_loop());
+        start.elapsed().as_nanos() as u64
+    };
+    let nanoseconds = (0..TRIALS).map(trial).min().unwrap_or(0);
+    (PAUSES * protocol::TICK_US * 1000 / nanoseconds.max(PAUSES)).max(1)
 }

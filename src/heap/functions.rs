@@ -55,6 +55,8 @@ pub const FUNCTIONS: [(&str, u64); FUNCTION_COUNT] = [
     ("mmap64", role::MMAP),
     ("munmap", role::MUNMAP),
     ("mremap", role::MREMAP),
+    ("mprotect", role::MPROTECT),
+    ("madvise", role::MADVISE),
 ];
 /// These are hooked only in a library that replaces libc's allocator. Anywhere else they end in `malloc` or `free`.
 const EXTENSIONS: [&str; 7] =

@@ -1,4 +1,4 @@
-//! Tracking a live process's allocations. docs/heap.md says what that does to the process.
+//! Tracking a live process's allocations. docs/injection.md says what that does to the process.
 //!
 //! An agent is copied into the target, where it hooks the allocator and writes records, with the raw stack, to a ring
 //! in shared memory. Here they are unwound and entered in a ledger of live blocks.
@@ -13,7 +13,11 @@ mod leaks;
 mod ledger;
 mod misuse;
 pub mod protocol;
+mod region;
+mod sharing;
 mod sites;
+mod syscalls;
+mod table;
 mod tracker;
 
 pub use birth::start;
@@ -23,7 +27,7 @@ pub use tracker::track;
 use crate::profile::heap::{Amounts, Misuse};
 use crate::sys::Tid;
 use crate::unwind::Stack;
-use crate::{Error, text};
+use crate::{Error, inject, text};
 
 pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 
@@ -33,7 +37,8 @@ pub struct Options {
     pub interval: u64,
     pub leaks: bool,
     pub check: bool,
-    /// Go ahead under a seccomp filter, and at the price of a timeout that starts over.
+    /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that starts over or of a
+    /// descriptor that is taken for a moment.
     pub force: bool,
 }
 
@@ -66,10 +71,10 @@ pub enum Report {
     Stopped,
 }
 
-fn refusal(pid: Tid, why: impl std::fmt::Display) -> Error {
-    Error::Other(format!(
-        "cannot track the heap of process {pid}: {}; `-e page-faults` shows where memory is first touched, without \
-         injection",
-        text::printable(&why.to_string())
-    ))
+fn refusal(pid: Tid, why: inject::Error) -> Error {
+    let advice = match why {
+        inject::Error::ThreadLost(_) => "",
+        _ => "; `-e page-faults` shows where memory is first touched, without injection",
+    };
+    Error::Other(format!("cannot track the heap of process {pid}: {}{advice}", text::printable(&why.to_string())))
 }

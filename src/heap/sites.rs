@@ -75,7 +75,7 @@ pub struct Sites {
 /// What matters of a word that is no return address: where in the stack it points, if it does.
 fn gist(entry: &Entry, word: u64) -> u64 {
     let offset = word.wrapping_sub(entry.sp);
-    if offset <= 8 * entry.stack.len() as u64 { offset + 1 } else { 0 }
+    if offset <= entry.stack_size() { offset + 1 } else { 0 }
 }
 
 fn value(entry: &Entry, offset: u32, is_return_address: bool) -> u64 {

@@ -5,7 +5,7 @@ use super::functions::Family;
 use super::leaks::Granules;
 use super::ledger::Ledger;
 use super::misuse::{Checker, Graveyard, Release};
-use super::protocol::{RING_SIZE, event};
+use super::protocol::{RING_SIZE, STACK_RESERVE, event};
 use super::sites::Sites;
 use super::{Hooks, Options, Report, Site, leaks};
 use crate::module::AddressSpace;
@@ -22,6 +22,10 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// The longest sleep between two looks at the ring, when tracking is exact and when it is not.
 const LONGEST_NAPS: [Duration; 2] = [Duration::from_millis(1), Duration::from_millis(5)];
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
+/// A hook on a coroutine's stack waits for us. After such a request we spin for the next one for a moment, and take
+/// only the shortest naps for a while.
+const REQUEST_SPIN: Duration = Duration::from_micros(30);
+const REQUEST_ALERT: Duration = Duration::from_secs(1);
 /// Beyond this many, the target's thread ids are looked up afresh.
 const MAX_THREAD_IDS: usize = 100_000;
 
@@ -68,6 +72,8 @@ struct Tracker {
     /// Allocations and frees that we know nothing of, as far as they have been reported, and those we had no room for.
     dropped: [u64; 2],
     refused: u64,
+    /// Those of threads whose stacks were nearly full.
+    skipped: [u64; 2],
     is_exiting: bool,
     reports: Vec<Report>,
 }
@@ -80,7 +86,7 @@ impl Tracker {
         let notes = hooks.plan.notes.iter().cloned().map(Report::Note);
         let mut tracker = Tracker {
             reports: [Report::Started(options)].into_iter().chain(notes).collect(),
-            sites: Sites::new(std::mem::replace(&mut hooks.space, spare), hooks.region(), &hooks.plan.modules),
+            sites: Sites::new(std::mem::replace(&mut hooks.space, spare), hooks.agent(), &hooks.plan.modules),
             ledger: Ledger::new(options.interval),
             graveyard: Graveyard::default(),
             checker: Checker::default(),
@@ -89,6 +95,7 @@ impl Tracker {
             remapping: FxHashSet::default(),
             dropped: [0; 2],
             refused: 0,
+            skipped: [0; 2],
             is_exiting: false,
             options,
             process,
@@ -101,7 +108,11 @@ impl Tracker {
                 tracker.flush(send);
                 (next_report, is_there) = (Instant::now() + REPORT_INTERVAL, hooks.are_in_place());
             }
-            let longest = LONGEST_NAPS[usize::from(!options.is_exact())];
+            let is_awaited = hooks.channel.last_request.is_some_and(|time| time.elapsed() < REQUEST_ALERT);
+            if is_awaited && taken > 0 && hooks.channel.spin_for_record(REQUEST_SPIN) {
+                continue;
+            }
+            let longest = if is_awaited { SHORTEST_NAP } else { LONGEST_NAPS[usize::from(!options.is_exact())] };
             nap = if taken > RING_SIZE as u64 / 64 { SHORTEST_NAP } else { (2 * nap).min(longest) };
             if taken < RING_SIZE as u64 / 16 {
                 std::thread::sleep(nap);
@@ -119,14 +130,8 @@ impl Tracker {
         }
         hooks.channel.stop_listening();
         tracker.flush(send);
-        if !tracker.is_exiting
-            && hooks.are_in_place()
-            && let Err(why) = hooks.remove()
-            && hooks.are_in_place()
-        {
-            send(vec![Report::Note(format!(
-                "the heap hooks stay in place, and pass every call straight through: {why}"
-            ))]);
+        if !tracker.is_exiting && hooks.are_in_place() {
+            send(hooks.remove().map(Report::Note).into_iter().collect());
         }
         was_replaced
     }
@@ -143,7 +148,9 @@ impl Tracker {
     fn take(&mut self, hooks: &mut Hooks, end: u64, is_last: bool) -> u64 {
         hooks.channel.beat();
         let [allocations, frees] = hooks.channel.dropped();
-        let now = [allocations.saturating_add(self.refused), frees];
+        self.note_skipped(hooks);
+        let allocations = allocations.saturating_add(self.refused).saturating_add(self.skipped[0]);
+        let now = [allocations, frees.saturating_add(self.skipped[1])];
         if now != self.dropped {
             let [allocations, frees] = [0, 1].map(|index| now[index].saturating_sub(self.dropped[index]));
             self.reports.push(Report::Dropped { allocations, frees });
@@ -154,6 +161,17 @@ impl Tracker {
         }
         self.sites.begin();
         hooks.channel.take(end, is_last, |entry| self.handle(entry))
+    }
+
+    fn note_skipped(&mut self, hooks: &Hooks) {
+        let Some(skipped) = hooks.skipped().filter(|&now| now != self.skipped) else { return };
+        if self.skipped == [0; 2] {
+            self.reports.push(Report::Note(format!(
+                "a thread had less than {} KiB of its stack left, so its calls were not tracked, and count as dropped",
+                STACK_RESERVE >> 10
+            )));
+        }
+        self.skipped = skipped;
     }
 
     fn site(&mut self, entry: &Entry) -> Site {

@@ -39,6 +39,8 @@ pub struct Watch {
     /// The last time at which each had not yet run anew.
     woke_after: FxHashMap<Tid, Instant>,
     cautions: FxHashMap<Tid, Caution>,
+    /// Why a thread was taken to sleep with a timeout, although it may have none.
+    pub unknown_timeout: Option<std::io::Error>,
 }
 
 pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
@@ -76,7 +78,11 @@ impl Watch {
             ('T', _) => Moment::Suspended,
             ('S', Some(Position::Blocked { call: Some(call), .. })) => {
                 self.caution(tid).saw_blocked(process, Some(&call), schedule);
-                of_call(tid, &call, has_woken)
+                let moment = of_call(tid, &call, has_woken);
+                if moment >= Moment::Timed && self.unknown_timeout.is_none() {
+                    self.unknown_timeout = calls::why_timeout_is_unknown(tid, &call);
+                }
+                moment
             }
             // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
             ('R', _) if before.is_some() => match self.caution(tid).advise(process, schedule) {

@@ -42,7 +42,7 @@ impl Catalog {
         };
         let from_memory = file.is_none();
         let elf = file.or_else(|| loaded.read_image(process))?;
-        let module = Module { from_memory, ..self.describe(loaded.header.path.clone(), elf, process.path("root")) };
+        let module = Module { from_memory, ..self.describe(loaded.path(), elf, process.path("root")) };
         warnings.into_iter().for_each(|warning| module.warn(warning));
         // Another thread may have loaded it meanwhile.
         let mut modules = crate::lock(&self.modules);

@@ -11,11 +11,14 @@ use crate::target::{Core, Process};
 use crate::text;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::PathBuf;
 
 /// How many mappings may lie between a module's header and an address in it.
 const LOOK_BACK: usize = 32;
 /// The largest image that we rebuild from memory.
 const MAX_IMAGE: u64 = 1 << 30;
+/// The largest anonymous mapping that is taken for a copy of a file.
+const MAX_INJECTED: u64 = 1 << 20;
 
 /// Bytes in the process that are there only while a module is: its build id, or else its first page.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,6 +43,9 @@ pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Opt
     if mapping.path.as_os_str() == "[vdso]" {
         return Loaded::at(process, mapping, mappings);
     }
+    if let Some(copy) = Loaded::injected(process, mapping, mappings) {
+        return Some(copy);
+    }
     let earlier = || mappings[..=index].iter().rev().take(LOOK_BACK).filter(|m| m.file.is_some() && m.readable);
     // lld maps a small file's first page several times, so each mapping that starts with a header has to be tried.
     let of_same_file = earlier().filter(|header| header.file == mapping.file && header.offset <= mapping.offset);
@@ -51,7 +57,27 @@ pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Opt
         .find(|l| l.explains(mapping))
 }
 
+fn is_anonymous(mapping: &Mapping) -> bool {
+    mapping.file.is_none() && mapping.path.as_os_str().is_empty()
+}
+
 impl<'a> Loaded<'a> {
+    /// A file of one segment that was copied whole into anonymous memory, as the heap agent is.
+    fn injected(process: &Process, mapping: &'a Mapping, mappings: &[Mapping]) -> Option<Loaded<'a>> {
+        let is_small = mapping.range.end - mapping.range.start <= MAX_INJECTED;
+        if !is_small || !mapping.executable || !is_anonymous(mapping) {
+            return None;
+        }
+
+        let loaded = Loaded::at(process, mapping, mappings)?;
+        (loaded.segments.iter().filter(|segment| segment.is_load()).count() == 1).then_some(loaded)
+    }
+
+    /// The path that the module is known by.
+    pub fn path(&self) -> PathBuf {
+        if is_anonymous(self.header) { "[injected]".into() } else { self.header.path.clone() }
+    }
+
     fn at(process: &Process, header: &'a Mapping, mappings: &[Mapping]) -> Option<Loaded<'a>> {
         let head: [u8; HEAD_SIZE] = process.read_array(header.range.start)?;
         let table = elf::program_headers(&head)?;
@@ -183,6 +209,11 @@ impl<'a> Loaded<'a> {
         for segment in loads() {
             let place = &mut image[segment.offset as usize..][..segment.file_size as usize];
             process.read(self.bias.wrapping_add(segment.address), place);
+        }
+        // A copy of the whole file has its symbols too, beyond the segment.
+        if is_anonymous(self.header) {
+            image.resize(image.len().max((self.header.range.end - self.header.range.start) as usize), 0);
+            process.read(self.header.range.start, &mut image);
         }
         // It may have been unloaded, and another put in its place, before or while it was read.
         let mut now = vec![0; self.witness.bytes.len()];

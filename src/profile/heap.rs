@@ -100,7 +100,7 @@ impl Heap {
             let [allocations, frees] = [self.dropped_allocations, self.dropped_frees].map(crate::text::thousands);
             format!(
                 "{allocations} allocations and {frees} frees were dropped, because rtop was suspended or could not keep \
-                 up; the heap's figures lack them"
+                 up, or a stack was nearly full; the heap's figures lack them"
             )
         })
     }

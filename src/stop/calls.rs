@@ -1,7 +1,7 @@
 //! What the [table](super::table) says of a call that a thread sleeps in, or that it was leaving when we stopped it.
 
 use super::request::Request;
-use super::table::{self, Effect};
+use super::table::{self, Effect, Timeout};
 use crate::arch::syscall::Syscall;
 use crate::sys::Tid;
 use libc::*;
@@ -43,6 +43,16 @@ pub fn sleep(tid: Tid, call: &Syscall) -> Sleep {
         Some(Effect::Shortens { .. } | Effect::Breaks) => Sleep::Vulnerable,
         Some(Effect::LosesWork) | None => Sleep::Unknown,
     }
+}
+
+/// Why [`sleep`] had to assume the worst of the call's socket or terminal, if it had to.
+pub fn why_timeout_is_unknown(tid: Tid, call: &Syscall) -> Option<std::io::Error> {
+    let request = Request::new(tid, call);
+    let depends_on_settings = table::candidates(call).any(|row| match row.effect {
+        Effect::Restarts(Timeout::Terminal) | Effect::Fails(Timeout::Socket(_)) => request.fits(row),
+        _ => false,
+    });
+    depends_on_settings.then(|| request.descriptor.why_timeouts_are_unknown())?
 }
 
 /// Whether [`sleep`] would say `Survives`. It spares the look at a socket's options.

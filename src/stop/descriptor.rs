@@ -5,7 +5,9 @@ use crate::sys::{self, Tid};
 use crate::target::Status;
 use std::cell::OnceCell;
 use std::ffi::CString;
-use std::fs::{self, File};
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::os::unix::fs::OpenOptionsExt;
 
 /// Device numbers, from the kernel's `Documentation/admin-guide/devices.txt`.
 const MEMORY_MAJOR: u32 = 1;
@@ -14,6 +16,7 @@ const NULL_MINOR: u32 = 3;
 const GENERATOR_MINORS: [u32; 4] = [5, 7, 8, 9];
 /// Consoles and serial ports, `/dev/tty`, pseudo-terminals, USB modems and USB serial ports.
 const TERMINAL_MAJORS: [u32; 5] = [4, 5, 136, 166, 188];
+const PTY_SLAVE_MAJOR: u32 = 136;
 const PTY_MASTER: (u32, u32) = (5, 2);
 
 /// A Unix socket is not among these, because older kernels give all its types one name.
@@ -86,7 +89,12 @@ impl Descriptor {
             return Some(ANY_INPUT);
         }
 
-        let settings = sys::descriptor::terminal_settings(&self.copy()?).ok()?;
+        // Where descriptors cannot be copied, a pseudo-terminal is opened anew. A serial port would notice that.
+        let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
+        let reopen = || OpenOptions::new().read(true).custom_flags(flags).open(self.path()).ok();
+        let terminal = self.copy().or_else(|| (status.stx_rdev_major == PTY_SLAVE_MAJOR).then(reopen)?)?;
+
+        let settings = sys::descriptor::terminal_settings(&terminal).ok()?;
         if settings.c_lflag & libc::ICANON != 0 {
             return Some(ANY_INPUT);
         }
@@ -95,8 +103,22 @@ impl Descriptor {
 
     /// Our own descriptor for it. This is for sockets and terminals only: to close a copy of a file would flush it.
     pub fn copy(&self) -> Option<File> {
-        let pid = Status::read(&format!("/proc/{}/status", self.tid)).ok()?.number("Tgid")?;
-        sys::descriptor::copy(pid, self.number).ok()
+        self.try_copy().ok()
+    }
+
+    /// Why the timeouts of this socket or terminal cannot be read, if they cannot.
+    pub fn why_timeouts_are_unknown(&self) -> Option<io::Error> {
+        let needs_copy = match self.kind()? {
+            Kind::Terminal => self.terminal_read().is_none(),
+            kind => kind == Kind::Socket,
+        };
+        needs_copy.then(|| self.try_copy().err())?
+    }
+
+    fn try_copy(&self) -> io::Result<File> {
+        let status = Status::read(&format!("/proc/{}/status", self.tid))?;
+        let pid = status.number("Tgid").ok_or(io::ErrorKind::InvalidData)?;
+        sys::descriptor::copy(pid, self.number)
     }
 
     fn read_kind(&self) -> Option<Kind> {

@@ -70,7 +70,8 @@ pub fn set_registers(tid: Tid, registers: &libc::user_regs_struct) -> io::Result
     check(unsafe { libc::ptrace(libc::PTRACE_SETREGS, tid, 0, std::ptr::from_ref(registers)) }).map(drop)
 }
 
-/// The signals that the thread blocks. In a call such as `sigsuspend`, those that it will block afterwards.
+/// The signals that the thread blocks. In a call such as `ppoll`, older kernels give the call's temporary mask, and
+/// those since 5.1 the one that comes back afterwards.
 pub fn signal_mask(tid: Tid) -> io::Result<u64> {
     let mut mask = 0_u64;
     // SAFETY: the kernel writes the 8 bytes that it is told of.
@@ -80,6 +81,22 @@ pub fn signal_mask(tid: Tid) -> io::Result<u64> {
 pub fn set_signal_mask(tid: Tid, mask: u64) -> io::Result<()> {
     // SAFETY: the kernel reads the 8 bytes that it is told of.
     check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, 8_usize, &raw const mask) }).map(drop)
+}
+
+/// One of the thread's seccomp filters, counted from the oldest. `ENOENT` says that there are no more.
+pub fn seccomp_filter(tid: Tid, index: usize) -> io::Result<Vec<libc::sock_filter>> {
+    const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
+    let mut filter = vec![libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 }; libc::BPF_MAXINSNS as usize];
+
+    // SAFETY: the kernel writes one filter, and accepts none of more than `BPF_MAXINSNS` instructions.
+    let length = check(unsafe { libc::ptrace(PTRACE_SECCOMP_GET_FILTER as _, tid, index, filter.as_mut_ptr()) })?;
+    filter.truncate(length as usize);
+    Ok(filter)
+}
+
+/// Writes a word. Unlike `process_vm_writev`, this makes the main stack grow to the address on every kernel.
+pub fn write_word(tid: Tid, address: u64, value: u64) -> io::Result<()> {
+    request(libc::PTRACE_POKEDATA as _, tid, address as usize, value as usize)
 }
 
 /// Where the thread has registered for restartable sequences, if the kernel says.

@@ -7,28 +7,68 @@ use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
+
+const PULSE_INTERVAL: Duration = Duration::from_millis(50);
 
 pub struct Shared {
-    file: File,
-    map: memmap2::MmapRaw,
+    backing: Backing,
+    size: usize,
+}
+
+enum Backing {
+    File(File, memmap2::MmapRaw),
+    /// A System V segment, by the address at which we have attached it.
+    Segment(usize),
 }
 
 impl Shared {
     /// Gives a new memfd its size, and seals it so that neither side can cut the other's mapping short.
-    pub fn new(file: File, size: usize) -> io::Result<Shared> {
+    pub fn of_memfd(file: File, size: usize) -> io::Result<Shared> {
         file.set_len(size as u64)?;
         // SAFETY: it takes plain numbers.
         check(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_ADD_SEALS, libc::F_SEAL_SHRINK | libc::F_SEAL_GROW) })?;
-        Ok(Shared { map: memmap2::MmapOptions::new().len(size).map_raw(&file)?, file })
+        Shared::of_file(file, size)
     }
 
-    pub fn file(&self) -> &File {
-        &self.file
+    /// Maps a file in memory that has the size already, and that the target has no descriptor to shorten with.
+    pub fn of_file(file: File, size: usize) -> io::Result<Shared> {
+        let map = memmap2::MmapOptions::new().len(size).map_raw(&file)?;
+        Ok(Shared { backing: Backing::File(file, map), size })
+    }
+
+    /// Makes a System V segment that the user `owner` may attach too, and returns its id with it.
+    ///
+    /// It is marked as removed at once, so that it ends with its last mapping. Linux still lets others attach it.
+    pub fn new_segment(size: usize, owner: u32) -> io::Result<(Shared, i32)> {
+        const OWNER_ONLY: u16 = 0o600;
+
+        // SAFETY: the kernel chooses the address, and reads only `status`, of which all zeros is a valid value.
+        unsafe {
+            let id = check(libc::shmget(libc::IPC_PRIVATE, size, libc::IPC_CREAT | i32::from(OWNER_ONLY)))?;
+            let address = check(libc::shmat(id, std::ptr::null(), 0) as isize);
+            libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
+            let shared = Shared { backing: Backing::Segment(address? as usize), size };
+
+            let mut status: libc::shmid_ds = std::mem::zeroed();
+            status.shm_perm.uid = owner;
+            status.shm_perm.gid = libc::getegid();
+            status.shm_perm.mode = OWNER_ONLY;
+            check(libc::shmctl(id, libc::IPC_SET, &mut status))?;
+            Ok((shared, id))
+        }
+    }
+
+    fn start(&self) -> *mut u8 {
+        match &self.backing {
+            Backing::File(_, map) => map.as_mut_ptr(),
+            Backing::Segment(address) => *address as *mut u8,
+        }
     }
 
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, cannot shrink, and lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.map.as_ptr().cast(), self.map.len() / 8) }
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.size / 8) }
     }
 
     /// Starts to fetch the cache line of this byte.
@@ -37,23 +77,36 @@ impl Shared {
         // SAFETY: a prefetch never faults, and every x86-64 has it.
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.map.as_ptr().wrapping_add(offset).cast());
+            _mm_prefetch::<_MM_HINT_T0>(self.start().wrapping_add(offset).cast());
         }
     }
 
-    /// Takes the pages from `offset` on, so that they are charged to our cgroup and not to the target's.
-    pub fn allocate(&self, offset: usize) {
-        self.fallocate(0, offset);
+    /// Takes every page, so that it is charged to our cgroup and not to the target's.
+    pub fn allocate(&self) {
+        const WORDS_PER_PAGE: usize = 512;
+
+        match &self.backing {
+            // SAFETY: it takes plain numbers.
+            Backing::File(file, _) => _ = unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, self.size as i64) },
+            Backing::Segment(_) => {
+                self.words().iter().step_by(WORDS_PER_PAGE).for_each(|word| _ = word.fetch_add(0, Ordering::SeqCst));
+            }
+        }
     }
 
-    /// Gives back the pages from `offset` on. They read as zeros afterwards.
-    pub fn release(&self, offset: usize) {
-        self.fallocate(libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_KEEP_SIZE, offset);
+    /// Gives back every page. They read as zeros afterwards.
+    pub fn release(&self) {
+        // SAFETY: the memory is only seen as atomics, which may change at any time.
+        unsafe { libc::madvise(self.start().cast(), self.size, libc::MADV_REMOVE) };
     }
+}
 
-    fn fallocate(&self, mode: i32, offset: usize) {
-        // SAFETY: it takes plain numbers.
-        unsafe { libc::fallocate(self.file.as_raw_fd(), mode, offset as i64, (self.map.len() - offset) as i64) };
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if let Backing::Segment(address) = self.backing {
+            // SAFETY: nothing refers to the memory any more.
+            unsafe { libc::shmdt(address as *const _) };
+        }
     }
 }
 
@@ -66,7 +119,8 @@ pub struct Presence {
 }
 
 impl Presence {
-    pub fn new(shared: Arc<Shared>, offset: usize) -> io::Result<Presence> {
+    /// The word at `pulse_offset` keeps changing unless we are suspended.
+    pub fn new(shared: Arc<Shared>, offset: usize, pulse_offset: usize) -> io::Result<Presence> {
         let ((leave, until_left), (report, registered)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::Builder::new().name("presence".into()).spawn(move || {
             let word = &shared.words()[offset / 8];
@@ -82,7 +136,9 @@ impl Presence {
                 check(libc::syscall(libc::SYS_set_robust_list, list.as_ptr(), 24_usize)).map(|_| libc::gettid())
             };
             let _ = report.send(result.map(|tid| word.store(tid as u64, Ordering::SeqCst)));
-            let _ = until_left.recv();
+            while until_left.recv_timeout(PULSE_INTERVAL) == Err(mpsc::RecvTimeoutError::Timeout) {
+                shared.words()[pulse_offset / 8].fetch_add(1, Ordering::Relaxed);
+            }
             word.store(0, Ordering::SeqCst);
             // SAFETY: the list is emptied, since the word may be unmapped before this thread has ended.
             unsafe { list.as_mut_ptr().write_volatile(head) };

@@ -38,8 +38,7 @@ pub enum StackSource {
 impl ThreadStack {
     /// The thread's own stack, if `address` lies in it. It needs no stop.
     pub fn holding(address: u64, process: &Process, tid: Tid, mappings: &[Mapping]) -> Option<ThreadStack> {
-        let recorded = thread_pointer(process, tid).and_then(|block| in_control_block(process, block));
-        if let Some(range) = recorded {
+        if let Some(range) = recorded(process, tid) {
             return range.contains(&address).then_some(ThreadStack { range, source: StackSource::ControlBlock });
         }
 
@@ -54,6 +53,11 @@ impl ThreadStack {
         (is_guard && below.range.end == range.start)
             .then_some(ThreadStack { range, source: StackSource::GuardedMapping })
     }
+}
+
+/// The bounds that glibc has for the thread, without the guard. It has none for the main thread.
+pub fn recorded(process: &Process, tid: Tid) -> Option<Range<u64>> {
+    in_control_block(process, thread_pointer(process, tid)?)
 }
 
 /// Only a stop tells the register of a live thread. But glibc gives the kernel an address within the same block.

@@ -1,11 +1,13 @@
 //! The x86-64 back end.
 
+pub mod call;
 pub mod code;
 pub mod epilogue;
 pub mod frame;
 pub mod prologue;
 mod registers;
 pub mod syscall;
+mod xsave;
 
 pub use registers::*;
 

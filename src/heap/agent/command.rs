@@ -1,126 +1,223 @@
 //! What a borrowed thread does here, untraced and with its signals blocked, and how it finds its way back.
 
-use crate::kernel::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
-use crate::protocol::{CODE_SIZE, PAGE, REGION_SIZE, SHARED, SWITCH, errand, event};
-use crate::{control, get, is_heard, patch, region, ring, set, stack, switch, table};
+use crate::kernel::{self, PROT_READ, PROT_WRITE};
+use crate::protocol::{Control, REGION_SIZE, SHARED_SIZE, SWITCH, TICK_US, command, event, sharing};
+use crate::shared::Shared;
+use crate::{get, patch, region, ring, sampling, set, stack, switch, table};
 use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
-/// How long the thread waits for rtop to take the memfd.
+/// How long the thread waits for rtop to take the shared memory.
 const OFFER_MS: u64 = 100;
 const OFFER_AT_BIRTH_MS: u64 = 5000;
+/// How long it waits for the last hooks to leave that memory.
+const DRAIN_MS: u64 = 20;
 /// How long an exiting process waits for an rtop that shows no sign of life.
-const EXIT_MS: u64 = 2000;
+const EXIT_PATIENCE: u64 = 2_000_000 / TICK_US;
+/// More stack than any command uses.
+const USED_STACK: usize = 4 << 10;
+
+const MADV_DONTFORK: u64 = 10;
+const MADV_DONTDUMP: u64 = 16;
+const MADV_WIPEONFORK: u64 = 18;
+const MAP_SHARED: u64 = 0x1;
+const MAP_ANONYMOUS: u64 = 0x20;
+const MFD_CLOEXEC_AND_SEALING: u64 = 3;
+const SIG_SETMASK: u64 = 2;
+/// The x87, SSE, AVX, AVX-512 and APX registers, which are all that a command can have changed.
+const CHANGED_COMPONENTS: u32 = 0x8_00e7;
+
+/// Offsets in `ucontext_t`.
+mod context {
+    pub const R8: usize = 40;
+    pub const RSP: usize = 160;
+    pub const RIP: usize = 168;
+    pub const FLAGS: usize = 176;
+    pub const XSAVE_AREA: usize = 224;
+    pub const MASK: usize = 296;
+}
 
 // Entered as a signal handler would be: it returns into `rt_sigreturn`, below a frame with the thread's own state.
-// That call makes the kernel forget how much of an interrupted sleep is left. So if rdx says that the thread resumes
-// with `restart_syscall`, the same frame is restored by hand.
+// That call makes the kernel forget how much of an interrupted sleep is left. So if r8 says that the thread resumes
+// with `restart_syscall`, the same frame is restored by hand. The thread's next instruction is then a `syscall`, which
+// overwrites rcx, so that register is free for the jump.
 core::arch::global_asm!(
     ".text",
-    ".globl rtop_errand",
-    ".type rtop_errand, @function",
-    "rtop_errand:",
+    ".globl rtop_command",
+    ".type rtop_command, @function",
+    "rtop_command:",
     ".cfi_startproc",
-    "   push rdx",
+    "   mov rbx, r8",
+    "   sub rsp, 8",
     "   .cfi_adjust_cfa_offset 8",
     "   call {run}",
-    "   pop rdx",
+    "   add rsp, 8",
     "   .cfi_adjust_cfa_offset -8",
-    "   cmp rdx, {restart_syscall}",
-    "   je 2f",
+    "   lea rdi, [rsp - {used_stack}]",
+    "   mov ecx, {used_stack}",
+    "   xor eax, eax",
+    "   rep stosb",
+    "   test rbx, rbx",
+    "   jnz 2f",
     "   ret",
     "2: lea rbx, [rsp + 8]",
-    "   mov rcx, [rbx + 224]",
-    "   mov eax, 0xe7",
+    "   mov rcx, [rbx + {xsave_area}]",
+    "   mov eax, {components}",
     "   xor edx, edx",
     "   xrstor64 [rcx]",
-    "   mov edi, 2",
-    "   lea rsi, [rbx + 296]",
+    "   push qword ptr [rbx + {flags}]",
+    "   .cfi_adjust_cfa_offset 8",
+    "   popfq",
+    "   .cfi_adjust_cfa_offset -8",
+    "   mov qword ptr [rsp - 8], 0",
+    "   mov edi, {setmask}",
+    "   lea rsi, [rbx + {mask}]",
     "   mov r10d, 8",
     "   mov eax, {sigprocmask}",
     "   syscall",
-    "   mov rax, ss",
-    "   mov rcx, cs",
-    ".irp source, rax, [rbx+160], [rbx+176], rcx, [rbx+168]",
-    "   push \\source",
-    "   .cfi_adjust_cfa_offset 8",
-    ".endr",
-    "   lea rax, [rbx + 40]",
+    "   mov rax, rbx",
+    ".set .Loffset, {r8}",
     ".irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx",
-    "   mov \\register, [rax]",
-    "   add rax, 8",
+    "   mov \\register, [rax + .Loffset]",
+    "   .set .Loffset, .Loffset + 8",
     ".endr",
-    "   mov rcx, [rax + 8]",
+    "   mov rcx, [rax + {rip}]",
+    "   mov rsp, [rax + {rsp}]",
+    "   .cfi_def_cfa_offset 0",
+    "   .cfi_register rip, rcx",
     "   mov eax, {restart_syscall}",
-    "   iretq",
+    "   jmp rcx",
     ".cfi_endproc",
-    ".size rtop_errand, . - rtop_errand",
+    ".size rtop_command, . - rtop_command",
     run = sym run,
-    restart_syscall = const 219,
-    sigprocmask = const 14,
+    used_stack = const USED_STACK,
+    components = const CHANGED_COMPONENTS,
+    setmask = const SIG_SETMASK,
+    sigprocmask = const kernel::RT_SIGPROCMASK,
+    restart_syscall = const kernel::RESTART_SYSCALL,
+    r8 = const context::R8,
+    rsp = const context::RSP,
+    rip = const context::RIP,
+    flags = const context::FLAGS,
+    xsave_area = const context::XSAVE_AREA,
+    mask = const context::MASK,
 );
 
-extern "C" fn run(what: u64, ticket: u64) {
-    let is_alone = switch().is_on_errand.swap(1, Acquire) == 0;
+extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
+    let is_alone = switch().is_running_command.swap(1, Acquire) == 0;
     let result = match what {
         _ if !is_alone => Err(kernel::EAGAIN),
-        errand::INSTALL => install(ticket, OFFER_MS),
-        errand::INSTALL_AT_BIRTH => install(ticket, OFFER_AT_BIRTH_MS).map(|()| ask_to_hear_of_exit()),
-        errand::REMOVE => remove(),
+        command::INSTALL => install(ticket, way, segment, OFFER_MS),
+        command::INSTALL_AT_BIRTH => install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| ask_to_hear_of_exit()),
+        command::REMOVE => remove(),
         _ => Ok(()),
     };
+
     if is_alone {
-        switch().is_on_errand.store(0, Release);
+        switch().is_running_command.store(0, Release);
     }
     table().outcome.store(ticket << 32 | result.err().unwrap_or(0) & 0xffff, Release);
+
     // A short program would be over before rtop had looked at its libraries.
-    if what == errand::INSTALL_AT_BIRTH {
-        kernel::wait(OFFER_AT_BIRTH_MS, || !is_heard() || get(&control().heartbeat.0) != 0);
+    if what == command::INSTALL_AT_BIRTH {
+        kernel::wait(OFFER_AT_BIRTH_MS, || {
+            Shared::enter().is_none_or(|shared| get(&shared.control().heartbeat.0) != 0)
+        });
     }
 }
 
-fn install(ticket: u64, patience_ms: u64) -> Result<(), u64> {
-    const MADV_WIPEONFORK: u64 = 18;
-    const MADV_DONTDUMP: u64 = 16;
-    const CLOEXEC_AND_SEALING: u64 = 3;
-    const SHARED_FIXED: u64 = 0x11;
-    const PRIVATE_FIXED: u64 = 0x12;
-    const EBUSY: u64 = 16;
-    if is_heard() {
-        return Err(EBUSY);
+fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), u64> {
+    if Shared::enter().is_some() {
+        return Err(kernel::EBUSY);
     }
-    let (base, shared, shared_size) = (region() as u64, SHARED as u64, (REGION_SIZE - SHARED) as u64);
-    // SAFETY: these calls concern only our own region and our own descriptor. The code is replaced by the same bytes,
-    // so that it has a name in the process's mappings.
-    unsafe {
-        kernel::call(kernel::MADVISE, [base + SWITCH as u64, PAGE as u64, MADV_WIPEONFORK, 0, 0, 0])?;
-        let name = c"rtop-heap".as_ptr() as u64;
-        let file = kernel::call(kernel::MEMFD_CREATE, [name, CLOEXEC_AND_SEALING, 0, 0, 0, 0])?;
-        table().offer.store(ticket << 32 | file, SeqCst);
-        let map = |offset, size, rights, flags| {
-            kernel::call(kernel::MMAP, [base + offset, size, rights, flags, file, offset])
-        };
-        let mapped = match kernel::wait(patience_ms, || table().answer.load(Acquire) == ticket) {
-            true => map(0, CODE_SIZE as u64, PROT_READ | PROT_EXEC, PRIVATE_FIXED)
-                .and_then(|_| map(shared, shared_size, PROT_READ | PROT_WRITE, SHARED_FIXED)),
-            false => Err(kernel::EAGAIN),
-        };
-        table().offer.store(0, SeqCst);
-        let _ = kernel::call(kernel::CLOSE, [file, 0, 0, 0, 0, 0]);
-        mapped?;
-        let _ = kernel::call(kernel::MADVISE, [base + shared, shared_size, MADV_DONTDUMP, 0, 0, 0]);
-        set(&switch().pid, kernel::call(kernel::GETPID, [0; 6])?);
-    }
-    stack::find_tid();
-    patch::all(true).inspect_err(|_| _ = patch::all(false))?;
+    advise((region() + SWITCH) as u64, REGION_SIZE - SWITCH, MADV_WIPEONFORK)?;
+
+    // The memory of an rtop that was killed. If a hook is stuck in it, it is abandoned.
+    let _ = unmap_shared();
+    set(&switch().shared, 0);
+
+    let installed = map_shared(ticket, way, segment, patience_ms).and_then(|control| {
+        sampling::reset(get(&control.is_exact) != 0);
+        set(&switch().skipped_allocations.0, 0);
+        set(&switch().skipped_frees.0, 0);
+        stack::find_offsets((&raw const ticket) as u64);
+        patch::all(true).inspect_err(|_| _ = patch::all(false))
+    });
+    installed.inspect_err(|_| _ = unmap_shared())?;
+
     set(&table().session, ticket);
     // Only now is every free seen.
     switch().is_on.store(1, SeqCst);
     Ok(())
 }
 
+/// Returns once rtop has filled the memory.
+fn map_shared(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<&'static Control, u64> {
+    // SAFETY: each of these calls makes something new, at a place that the kernel chooses.
+    let make = |number, arguments| unsafe { kernel::call(number, arguments) };
+    let map = |flags, file| make(kernel::MMAP, [0, SHARED_SIZE as u64, PROT_READ | PROT_WRITE, flags, file, 0]);
+    let offer = |descriptor: u64| {
+        table().offer.store(ticket << 32 | descriptor, SeqCst);
+        let is_taken = kernel::wait(patience_ms, || table().answer.load(Acquire) == ticket);
+        table().offer.store(0, SeqCst);
+        if is_taken { Ok(()) } else { Err(kernel::EAGAIN) }
+    };
+
+    let start = match way {
+        sharing::ANONYMOUS => map(MAP_SHARED | MAP_ANONYMOUS, u64::MAX)?,
+        sharing::SEGMENT => make(kernel::SHMAT, [segment, 0, 0, 0, 0, 0])?,
+        sharing::MEMFD => {
+            let file = make(kernel::MEMFD_CREATE, [c"rtop-heap".as_ptr() as u64, MFD_CLOEXEC_AND_SEALING, 0, 0, 0, 0])?;
+            let mapped = offer(file).and_then(|()| map(MAP_SHARED, file));
+            // SAFETY: the descriptor is ours.
+            let _ = unsafe { kernel::call(kernel::CLOSE, [file, 0, 0, 0, 0, 0]) };
+            mapped?
+        }
+        _ => return Err(kernel::EINVAL),
+    };
+    set(&switch().shared, start);
+    let _ = advise(start, SHARED_SIZE, MADV_DONTFORK);
+    let _ = advise(start, SHARED_SIZE, MADV_DONTDUMP);
+
+    // SAFETY: it has just been mapped, and only a command unmaps it.
+    let control = unsafe { &*(start as *const Control) };
+    if way == sharing::ANONYMOUS {
+        set(&control.ticket, ticket);
+        offer(0)?;
+    }
+    if get(&control.ticket) == ticket { Ok(control) } else { Err(kernel::EINVAL) }
+}
+
+/// Fails with `ETIMEDOUT` if a hook still uses the memory.
+fn unmap_shared() -> Result<(), u64> {
+    let start = get(&switch().shared);
+    if start == 0 {
+        return Ok(());
+    }
+
+    // A hook counts itself before it looks at the switch, so any that we miss here stays out.
+    switch().is_on.store(0, SeqCst);
+    if !kernel::wait(DRAIN_MS, || sampling::slots().iter().all(|slot| slot.users.load(SeqCst) == 0)) {
+        return Err(kernel::ETIMEDOUT);
+    }
+
+    set(&switch().shared, 0);
+    // SAFETY: the mapping is ours, and no hook uses it.
+    unsafe { kernel::call(kernel::MUNMAP, [start, SHARED_SIZE as u64, 0, 0, 0, 0]) }.map(drop)
+}
+
+fn advise(start: u64, size: usize, advice: u64) -> Result<u64, u64> {
+    // SAFETY: the memory is ours, and the advice concerns only forks and core dumps.
+    unsafe { kernel::call(kernel::MADVISE, [start, size as u64, advice, 0, 0, 0]) }
+}
+
 fn remove() -> Result<(), u64> {
     // Another rtop may have come in the meantime.
-    if is_heard() { Ok(()) } else { patch::all(false) }
+    if Shared::enter().is_some() {
+        return Ok(());
+    }
+
+    let unmapped = unmap_shared();
+    patch::all(false).and(unmapped)
 }
 
 /// As the first handler of the process, ours runs last.
@@ -130,10 +227,12 @@ fn ask_to_hear_of_exit() {
     unsafe { core::mem::transmute::<u64, Register>(get(&table().at_exit))(at_exit, 0, 0) };
 }
 
+/// Like a hook, it runs under whatever filter the program has by then.
 extern "C" fn at_exit() {
     let mut is_alive = ring::report(event::EXITING, 0, 0, 0);
-    while is_alive && is_heard() {
-        let beat = get(&control().heartbeat.0);
-        is_alive = kernel::wait(EXIT_MS, || !is_heard() || get(&control().heartbeat.0) != beat);
+    while is_alive && let Some(shared) = Shared::enter() {
+        let heartbeat = &shared.control().heartbeat.0;
+        let beat = get(heartbeat);
+        is_alive = shared.spin_until(EXIT_PATIENCE, || get(heartbeat) != beat);
     }
 }

@@ -3,13 +3,14 @@
 //! The C++ runtime does not know this code, so no exception may pass through a frame of it. A `new` that can throw is
 //! therefore always jumped to, and only the form that cannot is called.
 
-use crate::protocol::{self, BUCKET_BITS, Function, REPORT_ALL, SLOT_BITS, event, role};
-use crate::{SPREAD, at, control, get, is_heard, ring, set, slot, table};
-use core::sync::atomic::Ordering::{Acquire, Release};
-use core::sync::atomic::{AtomicU8, AtomicU64};
+use crate::kernel::PROT_READ;
+use crate::protocol::{self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event, role};
+use crate::sampling::{forget, is_sampled, remember};
+use crate::{get, ring, stack, table};
+use core::mem::offset_of;
 
 const STRIDE: usize = 128;
-const PLACES: u32 = 7;
+const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_ANONYMOUS: u64 = 0x20;
 const MAP_FIXED: u64 = 0x10;
 const MAP_FAILED: u64 = u64::MAX;
@@ -53,7 +54,14 @@ core::arch::global_asm!(
     "   .balign {stride}",
     "   .set .Lindex, .Lindex + 1",
     ".endr",
-    "4:",
+    // The room on the thread's own stack is the stack pointer less the stack's base and the size of its guard. On any
+    // other stack, and while the offset is not known, that gives a huge number.
+    "4: mov r10, [rip + rtop_region + {bounds_offset}]",
+    "   mov rax, rsp",
+    "   sub rax, qword ptr fs:[r10]",
+    "   sub rax, qword ptr fs:[r10 + 16]",
+    "   cmp rax, {stack_reserve}",
+    "   jb 6f",
     ".irp register, r11, r9, r8, rcx, rdx, rsi, rdi",
     "   push \\register",
     "   .cfi_adjust_cfa_offset 8",
@@ -68,6 +76,10 @@ core::arch::global_asm!(
     ".endr",
     "   jz 5f",
     "   ret",
+    "6: mov rax, [r11 + {allocates}]",
+    "   lock add [rip + rtop_region + {skipped_allocations}], rax",
+    "   mov rax, [r11 + {frees}]",
+    "   lock add [rip + rtop_region + {skipped_frees}], rax",
     "5: jmp qword ptr [r11]",
     ".cfi_endproc",
     ".size rtop_hooks, . - rtop_hooks",
@@ -80,6 +92,12 @@ core::arch::global_asm!(
     slots = const protocol::SLOTS,
     filter = const protocol::FILTER,
     function_size = const size_of::<Function>(),
+    bounds_offset = const protocol::TABLE + offset_of!(Table, bounds_offset),
+    stack_reserve = const protocol::STACK_RESERVE,
+    allocates = const offset_of!(Function, allocates),
+    frees = const offset_of!(Function, frees),
+    skipped_allocations = const protocol::SWITCH + offset_of!(Switch, skipped_allocations),
+    skipped_frees = const protocol::SWITCH + offset_of!(Switch, skipped_frees),
     spread = const SPREAD,
     slot_bits = const SLOT_BITS,
     bucket_bits = const BUCKET_BITS,
@@ -100,139 +118,169 @@ struct Outcome {
     is_done: u64,
 }
 
-extern "C" fn dispatch(function: &Function, arguments: &[u64; 6]) -> Outcome {
-    let result = if is_heard() { handle(function, arguments) } else { None };
-    Outcome { result: result.unwrap_or(0), is_done: result.is_some().into() }
+const PASS_ON: Outcome = Outcome { result: 0, is_done: 0 };
+
+fn done(result: u64) -> Outcome {
+    Outcome { result, is_done: 1 }
+}
+
+type Arguments = [u64; 6];
+
+/// It jumps to the handler of the role. As one function, they would all need the stack of the largest.
+extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
+    match get(&function.role) {
+        role::SIZE_FIRST => allocate(function, arguments, arguments[0]),
+        role::SIZE_SECOND => allocate(function, arguments, arguments[1]),
+        role::PRODUCT => {
+            arguments[0].checked_mul(arguments[1]).map_or(PASS_ON, |size| allocate(function, arguments, size))
+        }
+        role::POSIX_MEMALIGN => posix_memalign(function, arguments),
+        role::REALLOC => resize(function, arguments[0], arguments[1], arguments[2]),
+        // The real one may go on to `realloc` through a hook, or may not.
+        role::REALLOCARRAY => match arguments[1].checked_mul(arguments[2]) {
+            Some(size) => resize(&table().functions[protocol::FIRST_OTHER], arguments[0], size, 0),
+            None => PASS_ON,
+        },
+        role::FREE => free(function, arguments[0]),
+        role::INTENT => intend(function, arguments[0]),
+        role::MMAP => map(function, arguments),
+        role::MUNMAP => unmap(function, arguments),
+        role::MREMAP => remap(function, arguments),
+        role::MPROTECT => protect(arguments),
+        role::MADVISE => advise(arguments),
+        _ => PASS_ON,
+    }
 }
 
 #[inline(always)]
-fn call(function: &Function, &[a, b, c, d, e, f]: &[u64; 6]) -> u64 {
+fn call(function: &Function, &[a, b, c, d, e, f]: &Arguments) -> u64 {
     type Any = extern "C" fn(u64, u64, u64, u64, u64, u64) -> u64;
     // SAFETY: it is the address of a function that takes at most six integers.
     unsafe { core::mem::transmute::<u64, Any>(get(&function.callee))(a, b, c, d, e, f) }
 }
 
 #[inline(always)]
-fn handle(function: &Function, arguments: &[u64; 6]) -> Option<u64> {
-    let index = (core::ptr::from_ref(function).addr() - table().functions.as_ptr().addr()) / size_of::<Function>();
-    let report = |event, address, size| ring::report(event, index, address, size);
-    let allocated = |address, size| {
-        // The block is noted before the program can hand it to a thread that frees it.
-        if address != 0 && report(event::ALLOCATED, address, size) {
-            remember(address);
-        }
-    };
-    let allocate = |size| {
-        let address = is_sampled(size).then(|| call(function, arguments))?;
-        allocated(address, size);
-        // What must throw gets its chance to.
-        (address != 0 || get(&function.callee) == get(&function.real)).then_some(address)
-    };
-    let resize = |function, arguments: &[u64; 6]| {
-        let &[old, size, ..] = arguments;
-        let (was_sampled, is_sampled) = (forget(old) && report(event::RESIZING, old, 0), is_sampled(size));
-        let address = call(function, arguments);
-        if address == 0 && size != 0 && was_sampled {
-            report(event::KEPT, old, 0);
-            remember(old);
-        } else if is_sampled {
-            allocated(address, size);
-        }
-        Some(address)
-    };
-    let &[first, second, third, flags, ..] = arguments;
-    match get(&function.role) {
-        role::SIZE_FIRST => allocate(first),
-        role::SIZE_SECOND => allocate(second),
-        role::PRODUCT => allocate(first.checked_mul(second)?),
-        role::POSIX_MEMALIGN => {
-            let error = is_sampled(third).then(|| call(function, arguments))?;
-            if error as i32 == 0 {
-                // SAFETY: the function has just written the block's address there.
-                allocated(unsafe { (first as *const u64).read_unaligned() }, third);
-            }
-            Some(error)
-        }
-        role::REALLOC => resize(function, arguments),
-        // The real one may go on to `realloc` through a hook, or may not.
-        role::REALLOCARRAY => {
-            resize(&table().functions[protocol::FIRST_OTHER], &[first, second.checked_mul(third)?, 0, 0, 0, 0])
-        }
-        role::FREE => {
-            if forget(first) {
-                report(event::FREED, first, 0);
-            }
-            None
-        }
-        role::INTENT => {
-            if first != 0 || index < protocol::FIRST_FREE {
-                report(event::INTENT, first, 0);
-            }
-            None
-        }
-        role::MMAP if flags & (MAP_ANONYMOUS | MAP_FIXED) != 0 => {
-            let address = call(function, arguments);
-            if address != MAP_FAILED {
-                report(if flags & MAP_ANONYMOUS != 0 { event::MAPPED } else { event::UNMAPPED }, address, second);
-            }
-            Some(address)
-        }
-        role::MUNMAP => {
-            report(event::UNMAPPED, first, second);
-            None
-        }
-        role::MREMAP => {
-            report(event::UNMAPPED, first, second);
-            let address = call(function, arguments);
-            let (place, size) = if address == MAP_FAILED { (first, second) } else { (address, third) };
-            report(event::REMAPPED, place, size);
-            Some(address)
-        }
-        _ => None,
+fn index_of(function: &Function) -> usize {
+    (core::ptr::from_ref(function).addr() - table().functions.as_ptr().addr()) / size_of::<Function>()
+}
+
+#[inline(always)]
+fn report(event: u8, function: &Function, address: u64, size: u64) -> bool {
+    ring::report(event, index_of(function), address, size)
+}
+
+/// The block is noted before the program can hand it to a thread that frees it.
+#[inline(always)]
+fn report_block(function: &Function, address: u64, size: u64) {
+    if address != 0 && report(event::ALLOCATED, function, address, size) {
+        remember(address);
     }
 }
 
-/// A block counts one byte more than its size, so that an empty one can be sampled too. The stubs do the same.
-fn is_sampled(size: u64) -> bool {
-    let slot = slot();
-    let left = get(&slot.countdown);
-    if left > size {
-        set(&slot.countdown, left - size - 1);
-        return false;
+#[inline(never)]
+extern "C" fn allocate(function: &Function, arguments: &Arguments, size: u64) -> Outcome {
+    if !is_sampled(size) {
+        return PASS_ON;
     }
-    let random = get(&slot.random).wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-    set(&slot.random, random);
-    if get(&control().is_exact) == 0 {
-        set(&slot.countdown, get(at(protocol::DRAWS + 8 * ((random >> 40) as usize % protocol::DRAW_COUNT))));
-    }
-    true
+
+    let address = call(function, arguments);
+    report_block(function, address, size);
+
+    // What must throw gets its chance to.
+    if address == 0 && get(&function.callee) != get(&function.real) { PASS_ON } else { done(address) }
 }
 
-fn bucket(address: u64) -> (&'static AtomicU8, impl Fn(u32) -> &'static AtomicU64) {
-    let index = (address.wrapping_mul(SPREAD) >> (64 - BUCKET_BITS)) as usize;
-    (at(protocol::FILTER + index), move |place| at(protocol::BUCKETS + 64 * index + 8 * place as usize))
+#[inline(never)]
+extern "C" fn posix_memalign(function: &Function, arguments: &Arguments) -> Outcome {
+    if !is_sampled(arguments[2]) {
+        return PASS_ON;
+    }
+
+    let error = call(function, arguments);
+    if error as i32 == 0 {
+        // SAFETY: the function has just written the block's address there.
+        report_block(function, unsafe { (arguments[0] as *const u64).read_unaligned() }, arguments[2]);
+    }
+    done(error)
 }
 
-fn remember(address: u64) {
-    let (taken, place) = bucket(address);
-    if taken.load(Acquire) & REPORT_ALL != 0 || (0..PLACES).any(|index| get(place(index)) == address) {
-        return;
+/// Only `rallocx` has `flags`.
+#[inline(never)]
+extern "C" fn resize(function: &Function, old: u64, size: u64, flags: u64) -> Outcome {
+    let was_tracked = forget(old) && report(event::RESIZING, function, old, 0);
+    let address = call(function, &[old, size, flags, 0, 0, 0]);
+
+    if address == 0 && size != 0 && was_tracked {
+        report(event::KEPT, function, old, 0);
+        remember(old);
+    } else if is_sampled(size) {
+        report_block(function, address, size);
     }
-    match (0..PLACES).find(|index| taken.fetch_or(1 << index, Acquire) >> index & 1 == 0) {
-        Some(index) => set(place(index), address),
-        None => _ = taken.fetch_or(REPORT_ALL, Release),
-    }
+    done(address)
 }
 
-/// Returns whether rtop may know the block.
-fn forget(address: u64) -> bool {
-    let (taken, place) = bucket(address);
-    let bits = taken.load(Acquire);
-    if address == 0 || bits == 0 || bits & REPORT_ALL != 0 {
-        return address != 0 && bits != 0;
+#[inline(never)]
+extern "C" fn free(function: &Function, address: u64) -> Outcome {
+    if forget(address) {
+        report(event::FREED, function, address, 0);
     }
-    let Some(index) = (0..PLACES).find(|&index| get(place(index)) == address) else { return false };
-    set(place(index), 0);
-    taken.fetch_and(!(1 << index), Release);
-    true
+    PASS_ON
+}
+
+#[inline(never)]
+extern "C" fn intend(function: &Function, first_argument: u64) -> Outcome {
+    if first_argument != 0 || index_of(function) < protocol::FIRST_FREE {
+        report(event::INTENT, function, first_argument, 0);
+    }
+    PASS_ON
+}
+
+#[inline(never)]
+extern "C" fn map(function: &Function, arguments: &Arguments) -> Outcome {
+    let &[wanted, size, rights, flags, ..] = arguments;
+    if flags & (MAP_ANONYMOUS | MAP_FIXED) == 0 {
+        return PASS_ON;
+    }
+    if flags & MAP_FIXED != 0 && rights & PROT_READ == 0 {
+        stack::note_guard(wanted);
+    }
+
+    let address = call(function, arguments);
+    if address != MAP_FAILED {
+        report(if flags & MAP_ANONYMOUS != 0 { event::MAPPED } else { event::UNMAPPED }, function, address, size);
+    }
+    done(address)
+}
+
+#[inline(never)]
+extern "C" fn unmap(function: &Function, &[address, size, ..]: &Arguments) -> Outcome {
+    report(event::UNMAPPED, function, address, size);
+    PASS_ON
+}
+
+#[inline(never)]
+extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
+    let &[old, old_size, new_size, ..] = arguments;
+    report(event::UNMAPPED, function, old, old_size);
+
+    let address = call(function, arguments);
+    let (place, size) = if address == MAP_FAILED { (old, old_size) } else { (address, new_size) };
+    report(event::REMAPPED, function, place, size);
+    done(address)
+}
+
+#[inline(never)]
+extern "C" fn protect(&[start, size, rights, ..]: &Arguments) -> Outcome {
+    // Opening a part of a guard makes the rest of it start anew.
+    let end = start.wrapping_add(size).wrapping_add(PAGE as u64 - 1);
+    stack::note_guard(if rights & PROT_READ == 0 { start } else { end });
+    PASS_ON
+}
+
+#[inline(never)]
+extern "C" fn advise(&[start, _, advice, ..]: &Arguments) -> Outcome {
+    if advice as u32 == MADV_GUARD_INSTALL {
+        stack::note_guard(start);
+    }
+    PASS_ON
 }

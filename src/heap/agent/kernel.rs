@@ -1,20 +1,28 @@
-//! System calls made directly, since libc's wrappers would change `errno`.
+//! System calls made directly, since libc's wrappers would change `errno`. Only a borrowed thread makes them.
+//!
+//! Each one must be listed in `../syscalls.rs` with its arguments, which is what seccomp filters are asked about.
 
 pub const CLOSE: u64 = 3;
 pub const MMAP: u64 = 9;
 pub const MPROTECT: u64 = 10;
+pub const MUNMAP: u64 = 11;
+pub const RT_SIGPROCMASK: u64 = 14;
 pub const MADVISE: u64 = 28;
-pub const GETPID: u64 = 39;
+pub const SHMAT: u64 = 30;
 pub const GETTID: u64 = 186;
 pub const FUTEX: u64 = 202;
+pub const RESTART_SYSCALL: u64 = 219;
 const PSELECT: u64 = 270;
-pub const PROCESS_VM_READV: u64 = 310;
 pub const MEMFD_CREATE: u64 = 319;
 
 pub const PROT_READ: u64 = 1;
 pub const PROT_WRITE: u64 = 2;
 pub const PROT_EXEC: u64 = 4;
+
 pub const EAGAIN: u64 = 11;
+pub const EBUSY: u64 = 16;
+pub const EINVAL: u64 = 22;
+pub const ETIMEDOUT: u64 = 110;
 
 /// The result, or an `errno`.
 ///

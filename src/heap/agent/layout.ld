@@ -1,5 +1,5 @@
 /* One read-only segment whose addresses are its file offsets, so that a plain copy of the file runs anywhere. */
-ENTRY(rtop_errand)
+ENTRY(rtop_command)
 
 PHDRS {
     code PT_LOAD FILEHDR PHDRS FLAGS(5);

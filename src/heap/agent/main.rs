@@ -1,7 +1,8 @@
-//! The code that runs inside the target: the allocator hooks, and the errands that put them in and take them out.
+//! The code that runs inside the target: the allocator hooks, and the commands that put them in and take them out.
 //!
 //! It is copied into place as it is, so it has no data, no relocations and no imports; `layout.ld` checks that. It
-//! must not panic, allocate, touch `errno` or thread-local storage, or hold a lock while a hook runs.
+//! must not panic, allocate, touch `errno` or thread-local storage, or hold a lock while a hook runs. A hook
+//! makes no system call of its own either, since the program may forbid any of them at any time.
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
@@ -12,14 +13,13 @@ mod patch;
 #[path = "../protocol.rs"]
 mod protocol;
 mod ring;
+mod sampling;
+mod shared;
 mod stack;
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
-use protocol::{Control, Slot, Switch, Table};
-
-/// Multiplying by it spreads an address into the top bits.
-const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+use protocol::{SPREAD, Slot, Switch, Table};
 
 #[inline(always)]
 fn region() -> usize {
@@ -44,10 +44,6 @@ fn switch() -> &'static Switch {
     at(protocol::SWITCH)
 }
 
-fn control() -> &'static Control {
-    at(protocol::SHARED)
-}
-
 fn get(word: &AtomicU64) -> u64 {
     word.load(Relaxed)
 }
@@ -68,18 +64,6 @@ fn thread_pointer() -> u64 {
 fn slot() -> &'static Slot {
     let index = thread_pointer().wrapping_mul(SPREAD) >> (64 - protocol::SLOT_BITS);
     at(protocol::SLOTS + index as usize * size_of::<Slot>())
-}
-
-/// Whether rtop still listens. Once it does not, the hooks pass every call straight through.
-fn is_heard() -> bool {
-    if get(&switch().is_on) == 0 {
-        return false;
-    }
-    let is_there = get(&control().owner) & protocol::OWNER_MASK != 0;
-    if !is_there {
-        set(&switch().is_on, 0);
-    }
-    is_there
 }
 
 #[panic_handler]

@@ -1,73 +1,116 @@
 //! Writing records for rtop. The order of the records is the order in which their room was taken.
 
-use crate::protocol::{BEGUN, RING, RING_SIZE, Record, WHOLE, event};
+use crate::protocol::{BEGUN, RING, RING_SIZE, Record, TICK_US, WAITING, WHOLE, event};
+use crate::shared::Shared;
 use crate::stack::{self, Extent};
-use crate::{at, control, get, is_heard, kernel, set};
+use crate::{get, set};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-/// How long exact tracking waits for an rtop that takes nothing from the ring. It does not wait again until it has.
-const PATIENCE_MS: u64 = 300;
+/// How long a hook waits for an rtop that takes nothing from the ring. None waits again until it has.
+const EXACT_PATIENCE: u64 = 300_000 / TICK_US;
+const SAMPLED_PATIENCE: u64 = 20_000 / TICK_US;
+/// Waiting threads take CPU time from rtop, so exact tracking has this many times the patience unless it is suspended.
+const EXTENSIONS: u32 = 10;
 
 /// Returns whether the record was written.
 #[inline(never)]
 pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     // The real function may have taken long, or may have been entered in the parent of this process.
-    if !is_heard() {
+    let Some(shared) = Shared::enter() else { return false };
+    let control = shared.control();
+
+    let adds = what == event::ALLOCATED || what == event::MAPPED || what == event::REMAPPED;
+    let frees = what == event::FREED || what == event::RESIZING;
+    let wants_stack = adds || (frees && get(&control.wants_free_stacks) != 0);
+    let extent = if wants_stack { Extent::above(registers().1, &shared) } else { Extent::NONE };
+    let length = (size_of::<Record>() as u64 + extent.readable).next_multiple_of(64);
+
+    // A lost free would pass for a leak, so allocations leave part of the ring to them.
+    let Some(position) = reserve(&shared, length, if adds { RING_SIZE / 8 * 7 } else { RING_SIZE } as u64) else {
+        if adds { &control.dropped_allocations } else { &control.dropped_frees }.0.fetch_add(1, Relaxed);
         return false;
+    };
+    let record: &Record = shared.at(RING + ((position as usize % RING_SIZE) & !63));
+    set(&record.lengths, extent.readable << 32 | length);
+    record.stamp.store(position ^ BEGUN, Release);
+
+    set(&record.what, stack::tid() << 32 | extent.missing_pages << 16 | (function as u64) << 8 | u64::from(what));
+    set(&record.address, address);
+    set(&record.size, size);
+
+    let (pc, sp, fp) = registers();
+    set(&record.pc, pc);
+    set(&record.sp, sp);
+    set(&record.fp, fp);
+    extent.copy(sp, core::ptr::from_ref(record).addr() + size_of::<Record>());
+
+    if extent.missing_pages == 0 {
+        record.stamp.store(position ^ WHOLE, Release);
+    } else {
+        await_read(&shared, record, position);
     }
-    let (pc, sp, fp): (u64, u64, u64);
-    // SAFETY: it only reads registers. The frames above `sp` stay as they are until this function returns.
+    true
+}
+
+/// The program counter, the stack pointer and the frame pointer.
+#[inline(always)]
+fn registers() -> (u64, u64, u64) {
+    let (pc, sp, fp);
+    // SAFETY: it only reads registers. Without `nostack`, the calling function has its whole frame in place by now.
     unsafe {
         core::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") pc, out("rcx") sp,
             out("rdx") fp, options(nomem, preserves_flags));
     }
-    let adds = what == event::ALLOCATED || what == event::MAPPED || what == event::REMAPPED;
-    let frees = what == event::FREED || what == event::RESIZING;
-    let tid = stack::tid();
-    let extent =
-        if adds || (frees && get(&control().wants_free_stacks) != 0) { Extent::above(sp, tid) } else { Extent::NONE };
-    let length = (size_of::<Record>() as u64 + extent.length).next_multiple_of(64);
-    // A lost free would pass for a leak, so allocations leave part of the ring to them.
-    let Some(position) = reserve(length, if adds { RING_SIZE / 8 * 7 } else { RING_SIZE } as u64) else {
-        if adds { &control().dropped_allocations } else { &control().dropped_frees }.0.fetch_add(1, Relaxed);
-        return false;
-    };
-    let record: &Record = at(RING + ((position as usize % RING_SIZE) & !63));
-    set(&record.lengths, length);
-    record.stamp.store(position ^ BEGUN, Release);
-    let copied = extent.copy(sp, tid, core::ptr::from_ref(record).addr() + size_of::<Record>());
-    set(&record.lengths, copied << 32 | length);
-    set(&record.what, tid << 32 | (function as u64) << 8 | u64::from(what));
-    set(&record.address, address);
-    set(&record.size, size);
-    set(&record.pc, pc);
-    set(&record.sp, sp);
-    set(&record.fp, fp);
-    record.stamp.store(position ^ WHOLE, Release);
-    true
+    (pc, sp, fp)
 }
 
 #[inline(always)]
-fn reserve(length: u64, room: u64) -> Option<u64> {
-    let control = control();
+fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
+    let control = shared.control();
     loop {
-        let (tail, head) = (control.tail.0.load(Acquire), get(&control.head.0));
+        let tail = control.tail.0.load(Acquire);
+        let head = get(&control.head.0);
+
         if head.wrapping_sub(tail).saturating_add(length) <= room {
             if control.head.0.compare_exchange_weak(head, head.wrapping_add(length), AcqRel, Relaxed).is_ok() {
                 return Some(head);
             }
-        } else if !awaits_room(tail) {
+        } else if get(&control.is_exact) == 0 || !await_progress(shared, tail, || false) {
             return None;
         }
     }
 }
 
-#[cold]
-fn awaits_room(tail: u64) -> bool {
-    let control = control();
-    let is_given_up = || get(&control.stalled_at.0) == tail.wrapping_add(1) || !is_heard();
-    if get(&control.is_exact) != 0 && !kernel::wait(PATIENCE_MS, || get(&control.tail.0) != tail || is_given_up()) {
-        set(&control.stalled_at.0, tail.wrapping_add(1));
+/// Stands still while rtop reads the rest of the stack. Whichever side changes the stamp first decides whether it did.
+#[inline(always)]
+fn await_read(shared: &Shared, record: &Record, position: u64) {
+    record.stamp.store(position ^ WAITING, Release);
+
+    let is_read = || get(&record.stamp) != position ^ WAITING;
+    while !is_read() && await_progress(shared, get(&shared.control().tail.0), is_read) {}
+
+    let _ = record.stamp.compare_exchange(position ^ WAITING, position ^ WHOLE, AcqRel, Relaxed);
+}
+
+/// Waits until rtop has moved on from `tail`, or until `is_done`. Returns whether either came about.
+#[inline(always)]
+fn await_progress(shared: &Shared, tail: u64, is_done: impl Fn() -> bool) -> bool {
+    let control = shared.control();
+    let has_progressed = || is_done() || get(&control.tail.0) != tail;
+    let is_given_up = || get(&control.stalled_at.0) == tail.wrapping_add(1);
+
+    let is_exact = get(&control.is_exact) != 0;
+    let patience = if is_exact { EXACT_PATIENCE } else { SAMPLED_PATIENCE };
+    for _ in 0..EXTENSIONS {
+        let pulse = get(&control.pulse.0);
+        if shared.spin_until(patience, || has_progressed() || is_given_up()) {
+            return has_progressed();
+        }
+        if !is_exact || get(&control.pulse.0) == pulse {
+            break;
+        }
     }
-    get(&control.tail.0) != tail
+
+    set(&control.stalled_at.0, tail.wrapping_add(1));
+    false
 }

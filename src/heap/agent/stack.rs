@@ -1,15 +1,24 @@
-//! Copying the calling thread's stack without ever touching a page that is not there.
+//! How much of the calling thread's stack can be copied without touching a page that is not there.
 //!
-//! The kernel makes the copy, and stops at a guard page. A plain copy is used only for a part of the thread's own
-//! stack that the kernel has copied before: a coroutine's stack may be unmapped at any time, with its neighbours.
+//! A thread's own stack is readable up to its top, unless the program has put a guard page into it. Of any other
+//! stack, only the page that we run on is sure. What is not sure is left to rtop, whose reads cannot fault.
 
-use crate::protocol::{MAX_STACK, PAGE};
-use crate::{get, kernel, set, slot, switch, table, thread_pointer};
+use crate::kernel;
+use crate::protocol::{MAX_STACK, PAGE, guard_bit};
+use crate::shared::Shared;
+use crate::{get, set, table, thread_pointer};
+use core::sync::atomic::AtomicU64;
+use core::sync::atomic::Ordering::SeqCst;
 
-/// How much is copied of a stack whose end is not known.
+/// How much is read of a stack whose end is not known.
 const FOREIGN_LENGTH: u64 = 32 << 10;
 /// The kernel keeps other mappings at least twice this far from the top of the main stack.
 const MAIN_STACK: u64 = 64 << 20;
+/// glibc's `PTHREAD_STACK_MIN`.
+const MIN_STACK: u64 = 16 << 10;
+/// The part of glibc's `struct pthread` that has `stackblock`, `stackblock_size` and `guardsize`, side by side.
+const BOUNDS_FROM: u64 = 0x400;
+const BOUNDS_TO: u64 = 0x800;
 
 /// # Safety
 /// The offset lies within glibc's `struct pthread`, which is over 2 KiB in every version.
@@ -19,12 +28,12 @@ unsafe fn in_control_block<T>(offset: u64) -> T {
 }
 
 pub fn tid() -> u64 {
-    // SAFETY: the offset is 0, or one that `find_tid` has read.
+    // SAFETY: the offset is 0, or one that `find_offsets` has read.
     unsafe { in_control_block::<u32>(get(&table().tid_offset)).into() }
 }
 
-/// Learns where glibc keeps a thread's id, which spares each record a system call.
-pub fn find_tid() {
+/// Learns where glibc keeps a thread's id and the bounds of its stack. The caller runs on its thread's own stack.
+pub fn find_offsets(sp: u64) {
     const USUAL: u64 = 0x2d0;
     // SAFETY: the call takes no arguments, and the offsets are small enough.
     let offset = unsafe {
@@ -32,74 +41,98 @@ pub fn find_tid() {
         (0..0x100).map(|index| (USUAL + 4 * index) % 0x400).find(|&offset| in_control_block::<u32>(offset) == tid)
     };
     set(&table().tid_offset, offset.unwrap_or(USUAL));
+
+    // The main thread has no base, and the top of its stack in place of a size.
+    find_bounds(|offset| holds(offset, sp) || bounds(offset) == (0, get(&table().stack_top)));
+}
+
+#[inline(always)]
+fn find_bounds(are_at: impl Fn(u64) -> bool) {
+    if let Some(offset) = (BOUNDS_FROM / 8..BOUNDS_TO / 8).map(|index| 8 * index).find(|&offset| are_at(offset)) {
+        set(&table().bounds_offset, offset);
+    }
+}
+
+#[inline(always)]
+fn bounds(offset: u64) -> (u64, u64) {
+    // SAFETY: the offset is below `BOUNDS_TO`.
+    unsafe { (in_control_block(offset), in_control_block(offset + 8)) }
+}
+
+/// Whether the words there are the base and size of a stack that has `sp` in it, and the control block at its top.
+#[inline(always)]
+fn holds(offset: u64, sp: u64) -> bool {
+    let (base, size) = bounds(offset);
+    let block = thread_pointer();
+
+    let ends_with_block = base.wrapping_add(size).wrapping_sub(block) < MIN_STACK;
+    ends_with_block && base >= MIN_STACK && size >= MIN_STACK && (base..block).contains(&sp)
 }
 
 /// The top of the thread's own stack, if `sp` is on it.
+#[inline(always)]
 fn own_top(sp: u64) -> Option<u64> {
-    let (main, block) = (get(&table().stack_top), thread_pointer());
+    let main = get(&table().stack_top);
     if main.wrapping_sub(sp) < MAIN_STACK {
         return Some(main);
     }
-    // Any other thread's control block is at the top of its stack, and has the stack's base and size side by side.
-    let holds_both = |offset: u64| {
-        // SAFETY: the offsets are small enough.
-        let (base, size) = unsafe { (in_control_block::<u64>(offset), in_control_block::<u64>(offset + 8)) };
-        base != 0 && base <= sp && sp < block && base.wrapping_add(size).wrapping_sub(block) < 4 * PAGE as u64
-    };
+
+    // Before glibc 2.34, the main thread's bounds are set only once libpthread has started.
     if get(&table().bounds_offset) == 0 {
-        set(&table().bounds_offset, (0x80..0x100).map(|index| 8 * index).find(|&offset| holds_both(offset))?);
+        find_bounds(|offset| holds(offset, sp));
     }
-    holds_both(get(&table().bounds_offset)).then_some(block)
+    let offset = get(&table().bounds_offset);
+    (offset != 0 && holds(offset, sp)).then(thread_pointer)
+}
+
+/// The program is about to make memory unreadable from this page on.
+#[inline(never)]
+pub fn note_guard(address: u64) {
+    if let Some(shared) = Shared::enter() {
+        let (offset, bit) = guard_bit(address);
+        shared.at::<AtomicU64>(offset).fetch_or(bit, SeqCst);
+    }
 }
 
 #[derive(Clone, Copy)]
 pub struct Extent {
-    pub length: u64,
-    /// It reaches the top of the thread's own stack.
-    is_own: bool,
-    is_proved: bool,
+    /// So many bytes are sure to be readable.
+    pub readable: u64,
+    /// So many more pages are wanted.
+    pub missing_pages: u64,
 }
 
 impl Extent {
-    pub const NONE: Extent = Extent { length: 0, is_own: false, is_proved: true };
+    pub const NONE: Extent = Extent { readable: 0, missing_pages: 0 };
 
     #[inline(always)]
-    pub fn above(sp: u64, tid: u64) -> Extent {
-        let Some(top) = own_top(sp) else { return Extent { length: FOREIGN_LENGTH, is_own: false, is_proved: false } };
-        let (length, proved) = (top - sp, get(&slot().proved));
-        let is_proved = proved >> 32 == tid && length <= proved & 0xffff_ffff;
-        Extent { length: length.min(MAX_STACK as u64), is_own: length <= MAX_STACK as u64, is_proved }
-    }
+    pub fn above(sp: u64, shared: &Shared) -> Extent {
+        const PAGE_SIZE: u64 = PAGE as u64;
 
-    /// Returns how many bytes were copied.
-    #[inline(always)]
-    pub fn copy(self, sp: u64, tid: u64, destination: usize) -> u64 {
-        let mut length = self.length;
-        if !self.is_proved {
-            let (local, remote) = ([destination as u64, length], [sp, length]);
-            let arguments = [get(&switch().pid), (&raw const local) as u64, 1, (&raw const remote) as u64, 1, 0];
-            // SAFETY: it writes to the room that was reserved for the stack.
-            let Ok(copied) = (unsafe { kernel::call(kernel::PROCESS_VM_READV, arguments) }) else {
-                length = length.min(PAGE as u64 - sp % PAGE as u64);
-                return Extent { length, ..self }.copy_plainly(sp, destination);
-            };
-            if self.is_own && copied == length {
-                set(&slot().proved, tid << 32 | length);
+        let mut page = (sp | (PAGE_SIZE - 1)) + 1;
+        let Some(top) = own_top(sp) else {
+            return Extent { readable: page - sp, missing_pages: FOREIGN_LENGTH / PAGE_SIZE };
+        };
+
+        let end = top.min(sp + MAX_STACK as u64);
+        while page < end {
+            let (offset, bit) = guard_bit(page);
+            if get(shared.at(offset)) & bit != 0 {
+                return Extent { readable: page - sp, missing_pages: (end - page).div_ceil(PAGE_SIZE) };
             }
-            return copied;
+            page += PAGE_SIZE;
         }
-        self.copy_plainly(sp, destination)
+        Extent { readable: end - sp, missing_pages: 0 }
     }
 
     #[inline(always)]
-    fn copy_plainly(self, sp: u64, destination: usize) -> u64 {
-        if self.length != 0 {
-            // SAFETY: the source has proved readable or is the page that we run on, and the room is reserved.
+    pub fn copy(self, sp: u64, destination: usize) {
+        if self.readable != 0 {
+            // SAFETY: the source is readable, and the caller has reserved the room.
             unsafe {
                 core::arch::asm!("rep movsb", inout("rsi") sp => _, inout("rdi") destination => _,
-                    inout("rcx") self.length => _, options(nostack, preserves_flags));
+                    inout("rcx") self.readable => _, options(nostack, preserves_flags));
             }
         }
-        self.length
     }
 }

@@ -2,6 +2,7 @@
 
 use super::*;
 use rstack_tools::target::Process;
+use rstack_tools::target::maps::Mapping;
 use std::path::PathBuf;
 
 /// In a container, every process is under the container's seccomp filter.
@@ -37,20 +38,31 @@ pub fn restless(argument: &str) -> Running {
     start(fixture("heap/restless.c"), &format!("{} {argument}", plugin().display()))
 }
 
+/// Where the process has the code of an agent.
+pub fn agents(pid: i32) -> Vec<std::ops::Range<u64>> {
+    let process = Process::open(pid).unwrap();
+    let mappings = process.mappings().unwrap().into_iter();
+    let anonymous_code = mappings.filter(|mapping| mapping.executable && mapping.path.as_os_str().is_empty());
+    anonymous_code
+        .map(|mapping| mapping.range)
+        .filter(|code| process.read_array(code.start) == Some(*b"\x7fELF"))
+        .collect()
+}
+
 /// How many words of the process's modules lead to a hook, as an address or as the value of a symbol.
 pub fn hooked_words(pid: i32) -> usize {
     let process = Process::open(pid).unwrap();
-    let (agents, others): (Vec<_>, Vec<_>) =
-        process.mappings().unwrap().into_iter().partition(|mapping| mapping.path.ends_with("memfd:rtop-heap"));
-    let Some(agent) = agents.iter().find(|mapping| mapping.executable) else { return 0 };
-    let count = |mapping: &rstack_tools::target::maps::Mapping| {
+    let Some(agent) = agents(pid).pop() else { return 0 };
+    let count = |mapping: &Mapping| {
         let mut bytes = vec![0; (mapping.range.end - mapping.range.start) as usize];
         let (length, bias) =
             (process.read(mapping.range.start, &mut bytes), if mapping.offset == 0 { mapping.range.start } else { 0 });
         let words = bytes[..length].as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word).wrapping_add(bias));
-        words.filter(|&word| agent.range.contains(&word) && word % 128 == 0).count()
+        words.filter(|&word| agent.contains(&word) && word % 128 == 0).count()
     };
-    others.iter().filter(|mapping| mapping.file.is_some() && !mapping.executable).map(count).sum()
+    let is_shared_with_rtop = |mapping: &Mapping| mapping.deleted && mapping.range.end - mapping.range.start > 13 << 20;
+    let is_data = |mapping: &&Mapping| mapping.file.is_some() && !mapping.executable && !is_shared_with_rtop(mapping);
+    process.mappings().unwrap().iter().filter(is_data).map(count).sum()
 }
 
 /// Attaches and detaches, and in a third of the rounds kills rtop at a random moment of its start or its end.
@@ -74,7 +86,7 @@ pub fn come_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
     signal(tool.pid(), libc::SIGKILL);
     tool.finish();
     assert!(target.is_free(), "round {round}: the target is held, or has ended");
-    // A thread that was on an errand finishes it by itself, and closes the descriptor that it offered.
+    // A thread that was in the agent finishes by itself, and closes the descriptor that it offered.
     let offers = || {
         let files = std::fs::read_dir(format!("/proc/{target}/fd")).unwrap().flatten();
         files

@@ -2,7 +2,7 @@
 
 use super::{tracked, under};
 use crate::harness::*;
-use rstack_tools::inject::borrow::{self, Errand, Gadgets};
+use rstack_tools::inject::{self, Gadgets, Requirements};
 use rstack_tools::module::{AddressSpace, Catalog, Placed};
 use rstack_tools::target::Process;
 use std::sync::Arc;
@@ -28,13 +28,14 @@ fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     let target = start(fixture("heap/registers.c"), "signals");
     let process = Arc::new(Process::open(target.pid()).unwrap());
     let gadgets = Gadgets::find(module(&process, "/libc.so")).unwrap();
-    let errand = Errand { gadgets, loader: module(&process, "/ld-linux"), avoided: Vec::new(), force: false };
+    let loader = module(&process, "/ld-");
+    let requirements = Requirements { gadgets, loader, avoided: Vec::new(), calls: Vec::new(), force: true };
     for _ in 0..20 {
         // It is neither given back nor sent anywhere.
-        let pid = borrow::borrow(&process, &Arc::default(), errand.clone(), |thread| {
-            thread.syscall(libc::SYS_getpid, [0; 6])
+        let pid = inject::borrow(&process, &Arc::default(), requirements.clone(), |thread| {
+            Ok(thread.syscall(libc::SYS_getpid, [0; 6])?)
         });
-        assert_eq!(pid, Ok(target.pid() as u64));
+        assert_eq!(pid.unwrap(), target.pid() as u64);
     }
     assert_eq!(target.finish().ok().stdout, UNHARMED);
 }
@@ -87,8 +88,9 @@ fn threads_that_allocate_and_load_libraries_come_through() {
     let (mut target, mut random) = (heap::restless(""), fastrand::Rng::with_seed(2));
     (0..30).for_each(|round| heap::come_and_go(&target, round, &mut random));
     assert_eq!(target.ask()[0], 0.0);
+    assert_eq!(heap::agents(target.pid()).len(), 1);
     let maps = std::fs::read_to_string(format!("/proc/{target}/maps")).unwrap();
-    assert_eq!(maps.matches("rtop-heap").count(), 2, "{maps}");
+    assert!(!maps.contains(" rw-s "), "{maps}");
 }
 
 #[test]

@@ -4,7 +4,10 @@ mod checks;
 mod counts;
 mod harm;
 mod leaks;
+mod memory;
 mod refusals;
+mod sandboxes;
+mod systems;
 
 use crate::harness::*;
 use serde_json::Value;

@@ -1,16 +1,13 @@
 //! Targets that are hard to get into: it works, or is refused with the reason and the target unharmed.
 
-use super::{play, tracked, under};
+use super::play;
 use crate::harness::*;
 
 #[track_caller]
 fn assert_refused(mut target: Running, why: &str) {
-    let output =
-        rtop(&format!("{target} {} -d 1", if why.contains("seccomp") { "--heap" } else { heap::flag() })).fails(1, why);
+    let output = rtop(&format!("{target} {} -d 1", heap::flag())).fails(1, why);
     assert_has(&output.stderr, "-e page-faults");
-    assert!(
-        target.is_free() && !std::fs::read_to_string(format!("/proc/{target}/maps")).unwrap().contains("rtop-heap")
-    );
+    assert!(target.is_free() && heap::agents(target.pid()).is_empty());
     play(&mut target);
 }
 
@@ -22,13 +19,6 @@ fn what_cannot_be_hooked_is_refused() {
     let own = built_by("gcc -O2 -fno-builtin -pthread $F/heap/plain.c $F/heap/strict_allocator.c -o fixture");
     assert_refused(start(own, ""), "built into the program");
     assert_refused(start(built_by("musl-gcc -O2 $F/heap/plain.c -o fixture"), ""), "musl");
-}
-
-#[test]
-fn a_seccomp_filter_is_respected_unless_the_user_insists() {
-    assert_refused(start(fixture("heap/scenes.c"), "lethal"), "seccomp filter");
-    let profile = tracked(&mut start(fixture("heap/scenes.c"), "filtered"), "--heap-interval 1 --force", play);
-    assert_eq!(under(&profile["heap"]["sites"], "keep_one", "inuse_space"), 1234.0);
 }
 
 #[test]

@@ -1,0 +1,76 @@
+//! A hook's use of the memory that is shared with rtop, and its waits for rtop.
+
+use crate::protocol::{Control, OWNER_MASK};
+use crate::{get, set, slot, switch};
+use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+
+/// The memory stays mapped while this lives. It is never held across a call of the program's allocator, which may
+/// take any time or never return.
+pub struct Shared {
+    start: usize,
+}
+
+impl Shared {
+    /// `None` unless rtop listens. Once it does not, the hooks pass every call straight through.
+    #[inline(always)]
+    pub fn enter() -> Option<Shared> {
+        slot().users.fetch_add(1, SeqCst);
+        let is_on = switch().is_on.load(SeqCst) != 0;
+        let shared = Shared { start: get(&switch().shared) as usize };
+
+        if is_on && !shared.is_heard() {
+            set(&switch().is_on, 0);
+            return None;
+        }
+        is_on.then_some(shared)
+    }
+
+    /// `T` consists of atomics.
+    #[inline(always)]
+    pub fn at<T>(&self, offset: usize) -> &T {
+        // SAFETY: the memory is mapped while `self` lives, and callers pass aligned offsets within it.
+        unsafe { &*((self.start + offset) as *const T) }
+    }
+
+    #[inline(always)]
+    pub fn control(&self) -> &Control {
+        self.at(0)
+    }
+
+    #[inline(always)]
+    fn is_heard(&self) -> bool {
+        get(&self.control().owner) & OWNER_MASK != 0
+    }
+
+    /// Spins until `is_done`, for about so many ticks at most, and while rtop listens. Returns whether it came true.
+    ///
+    /// Even the time stamp counter can be forbidden, so the waiting threads keep a clock between them. Those that wait
+    /// side by side advance it only once.
+    #[inline(always)]
+    pub fn spin_until(&self, ticks: u64, is_done: impl Fn() -> bool) -> bool {
+        let clock = &self.control().clock.0;
+        let end = get(clock).wrapping_add(ticks);
+
+        loop {
+            let now = get(clock);
+            if now >= end || !self.is_heard() {
+                return false;
+            }
+
+            for _ in 0..get(&self.control().pauses_per_tick) {
+                if is_done() {
+                    return true;
+                }
+                core::hint::spin_loop();
+            }
+            let _ = clock.compare_exchange(now, now + 1, Relaxed, Relaxed);
+        }
+    }
+}
+
+impl Drop for Shared {
+    #[inline(always)]
+    fn drop(&mut self) {
+        slot().users.fetch_sub(1, Release);
+    }
+}

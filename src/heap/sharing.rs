@@ -1,0 +1,106 @@
+//! The ways of getting memory that both we and the target have mapped.
+//!
+//! The obvious one, a memfd, is the last resort. A new descriptor always gets the lowest free number, which another
+//! thread may be counting on, as one does that has closed its standard input in order to open another.
+
+use super::protocol::{Control, SHARED_SIZE, sharing};
+use crate::sys::shared::Shared;
+use crate::target::Process;
+use std::fs::{self, File, OpenOptions};
+use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::PathBuf;
+
+/// The names that the kernel gives the files behind the agent's two offers.
+const ANONYMOUS_NAME: &str = "/dev/zero (deleted)";
+const MEMFD_NAME: &str = "/memfd:rtop-heap (deleted)";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Sharing {
+    /// We open the target's mapping in `/proc/PID/map_files`, which needs `CAP_SYS_ADMIN` or `CAP_CHECKPOINT_RESTORE`.
+    Anonymous = sharing::ANONYMOUS,
+    /// A System V segment, which needs a common IPC namespace.
+    Segment = sharing::SEGMENT,
+    Memfd = sharing::MEMFD,
+}
+
+impl Sharing {
+    pub fn choose(process: &Process, force: bool) -> Result<Sharing, String> {
+        let mappings = process.mappings().unwrap_or_default();
+        let first_file = mappings.iter().find(|mapping| mapping.file.is_some());
+        if first_file.is_some_and(|mapping| fs::metadata(mapped_file(process, &mapping.range)).is_ok()) {
+            return Ok(Sharing::Anonymous);
+        }
+
+        let own_namespace = fs::read_link("/proc/self/ns/ipc").ok();
+        let shares_namespace = fs::read_link(process.path("ns/ipc")).is_ok_and(|theirs| Some(theirs) == own_namespace);
+        if shares_namespace && new_segment(process).is_ok() {
+            return Ok(Sharing::Segment);
+        }
+
+        // The borrowed thread has its signals blocked, so if it is the only one, nothing can notice.
+        if force || process.thread_count() == 1 {
+            return Ok(Sharing::Memfd);
+        }
+        Err("without CAP_SYS_ADMIN or a System V segment in a common IPC namespace, the agent would have to take its \
+             lowest free descriptor for a moment (--force accepts that)"
+            .into())
+    }
+}
+
+/// A segment that the process may attach, and its id.
+pub fn new_segment(process: &Process) -> io::Result<(Shared, i32)> {
+    let status = process.status(process.live_thread());
+    let effective_user = status.and_then(|status| status.words("Uid").nth(1)?.parse().ok());
+    Shared::new_segment(SHARED_SIZE, effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?)
+}
+
+/// The anonymous memory that the agent offers. It may have given up by now, and the place may be the program's.
+pub fn take_anonymous(process: &Process, addresses: &Range<u64>, ticket: u64) -> io::Result<Shared> {
+    let handle = open_handle(mapped_file(process, addresses))?;
+    let file = reopen(&handle, ANONYMOUS_NAME, SHARED_SIZE as u64)?;
+
+    let mut theirs = [0; 8];
+    file.read_exact_at(&mut theirs, offset_of!(Control, ticket) as u64)?;
+    if u64::from_ne_bytes(theirs) != ticket {
+        return Err(not_ours());
+    }
+    Shared::of_file(file, SHARED_SIZE)
+}
+
+/// The memfd that the agent offers. The number may by now be that of one of the program's own files.
+pub fn take_memfd(process: &Process, descriptor: i32) -> io::Result<Shared> {
+    let file = match crate::sys::descriptor::copy(process.pid(), descriptor) {
+        Ok(copy) => check_identity(&copy, MEMFD_NAME, 0).map(|_| copy)?,
+        Err(_) => reopen(&open_handle(process.path(&format!("fd/{descriptor}")))?, MEMFD_NAME, 0)?,
+    };
+    Shared::of_memfd(file, SHARED_SIZE)
+}
+
+fn mapped_file(process: &Process, addresses: &Range<u64>) -> PathBuf {
+    process.path(&format!("map_files/{:x}-{:x}", addresses.start, addresses.end))
+}
+
+/// It does nothing to the file, whatever that is.
+fn open_handle(path: PathBuf) -> io::Result<File> {
+    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+}
+
+fn reopen(handle: &File, name: &str, size: u64) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open(check_identity(handle, name, size)?)
+}
+
+/// Returns a path that leads to this very file.
+fn check_identity(file: &File, name: &str, size: u64) -> io::Result<String> {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    let is_ours = fs::read_link(&path)?.as_os_str() == name && file.metadata()?.len() == size;
+    if is_ours { Ok(path) } else { Err(not_ours()) }
+}
+
+fn not_ours() -> io::Error {
+    io::Error::from_raw_os_error(libc::EBADF)
+}
