@@ -13,9 +13,12 @@ use crate::target::Process;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
-/// How often a command is tried.
-const ATTEMPTS: usize = 30;
+/// For how long a command is tried again, and the rest between two attempts. What is in its way may be a thread that
+/// needs a CPU to get out of the loader or of a hook, or one that waits in the agent for an rtop that was killed.
+const PATIENCE: Duration = Duration::from_secs(5);
+const REST: Duration = Duration::from_millis(5);
 
 /// Hooks that are in place.
 pub struct Hooks {
@@ -45,6 +48,13 @@ fn new_ticket() -> u64 {
     fastrand::u64(1..1 << 31)
 }
 
+/// Yields once for each attempt.
+fn attempts() -> impl Iterator<Item = ()> {
+    let start = Instant::now();
+    let again = move || (start.elapsed() < PATIENCE).then(|| std::thread::sleep(REST));
+    std::iter::once(()).chain(std::iter::from_fn(again))
+}
+
 impl Hooks {
     pub fn install(process: &Arc<Process>, catalog: &Arc<Catalog>, options: Options) -> crate::Result<Hooks> {
         Hooks::install_with(process, catalog, options, None).map_err(|why| refusal(process.pid(), why))
@@ -72,7 +82,7 @@ impl Hooks {
         };
         let installer = Installer { process, catalog, options, plan, sharing, requirements };
 
-        for _ in 0..ATTEMPTS {
+        for () in attempts() {
             let ticket = new_ticket();
             if let Some((region, channel)) = installer.attempt(ticket, newborn.take())? {
                 return Ok(installer.finish(region, channel, ticket));
@@ -112,7 +122,7 @@ impl Hooks {
         self.channel.stop_listening();
 
         let mut result = Ok(Outcome::TryAgain);
-        for _ in 0..ATTEMPTS {
+        for () in attempts() {
             result = self.try_to_remove();
             if !matches!(result, Ok(Outcome::TryAgain | Outcome::StillMapped)) {
                 break;
