@@ -201,7 +201,10 @@ fn every_instruction_of_stubs_the_vdso_signals_and_throws() {
         let target = spawn(command(program).env("LD_BIND_NOT", bind_not)).ready();
         let audit = audit::audit(&[target.pid()], 1500, Duration::from_secs(20));
         audit.assert_exact();
-        assert!(audit.root_percent() >= 99.5, "{flags} {bind_not}: {audit:?}");
+
+        // Before libgcc jumps to a handler, it overwrites its own return address. About one sample in 200 falls there.
+        let is_cut_in_libgcc_alone = audit.cut_in.iter().all(|module| module.contains("libgcc_s"));
+        assert!(is_cut_in_libgcc_alone && audit.root_percent() >= 98.0, "{flags} {bind_not}: {audit:?}");
         if bind_not.is_empty() {
             until("a stub is sampled", || {
                 folded(format!("{target} -r 2000 -d 0.3")).under("pthread_getconcurrency@plt") > 0.0

@@ -14,6 +14,8 @@ pub struct Audit {
     /// Fresh captures. A thread that has not run is not counted again.
     pub samples: u64,
     pub ends: BTreeMap<&'static str, u64>,
+    /// The module of the innermost frame of each sample that did not reach its root.
+    pub cut_in: Vec<String>,
     /// Samples on which the fast unwinder and the full one differ.
     pub disagreements: u64,
     /// The distinct call sites at which rbp was worked out from the code and compared with its real value.
@@ -56,6 +58,10 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
                 let Outcome::Captured(capture) = capturer.look(tid, &[Source::Stop]) else { continue };
                 audit.samples += 1;
                 *audit.ends.entry(capture.stack.end.code()).or_default() += 1;
+                if capture.stack.end != End::Root {
+                    let innermost = capture.stack.frames.first().and_then(|frame| frame.placed);
+                    audit.cut_in.push(innermost.map(|placed| placed.module.name.clone()).unwrap_or_default());
+                }
                 let (Some(snapshot), Some(space)) = (&capture.snapshot, capturer.space(process.pid())) else {
                     continue;
                 };
