@@ -88,7 +88,7 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", help_heading = "Heap")]
     suppressions: Vec<PathBuf>,
     /// Track the heap even under a seccomp filter that cannot be read and may kill the process, if a timeout has to
-    /// start over, or if a descriptor has to be taken for a moment
+    /// start over, if a descriptor has to be taken for a moment, or if address space is scarce
     #[arg(long, help_heading = "Heap")]
     force: bool,
     #[arg(skip)]

@@ -48,6 +48,20 @@ fn new_ticket() -> u64 {
     fastrand::u64(1..1 << 31)
 }
 
+/// What we map counts against the program's limit, and must not be what makes its own allocations fail.
+fn check_address_space(process: &Process) -> Result<(), String> {
+    const LEAST_SPARE: u64 = 10 * SHARED_SIZE as u64;
+
+    match process.spare_address_space().filter(|&spare| spare < LEAST_SPARE) {
+        Some(spare) => Err(format!(
+            "its limit on address space (RLIMIT_AS) leaves it {} MiB, of which tracking would take {} (--force goes ahead)",
+            spare >> 20,
+            SHARED_SIZE >> 20
+        )),
+        None => Ok(()),
+    }
+}
+
 /// Yields once for each attempt.
 fn attempts() -> impl Iterator<Item = ()> {
     let start = Instant::now();
@@ -69,6 +83,9 @@ impl Hooks {
     ) -> Result<Hooks, Error> {
         let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
         let plan = functions::plan(&mut space, options.check)?;
+        if !options.force {
+            check_address_space(process)?;
+        }
         inject::check_process(process, options.force)?;
 
         let sharing = Sharing::choose(process, options.force)?;

@@ -37,8 +37,8 @@ pub struct Options {
     pub interval: u64,
     pub leaks: bool,
     pub check: bool,
-    /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that starts over or of a
-    /// descriptor that is taken for a moment.
+    /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that starts over, of a
+    /// descriptor that is taken for a moment, or of scarce address space.
     pub force: bool,
 }
 

@@ -232,8 +232,18 @@ impl Process {
 
     /// How far the main thread's stack may grow. `None` if without limit, and for a core, which does not say.
     pub fn stack_limit(&self) -> Option<u64> {
+        self.soft_limit("Max stack size")
+    }
+
+    /// How many more bytes it may map. `None` if without limit.
+    pub fn spare_address_space(&self) -> Option<u64> {
+        let used_kib: u64 = self.status(self.live_thread())?.number("VmSize")?;
+        Some(self.soft_limit("Max address space")?.saturating_sub(used_kib << 10))
+    }
+
+    fn soft_limit(&self, name: &str) -> Option<u64> {
         let limits = String::from_utf8(self.read_thread_file(self.live_thread(), "limits").ok()?).ok()?;
-        limits.lines().find_map(|line| line.strip_prefix("Max stack size"))?.split_whitespace().next()?.parse().ok()
+        limits.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
     }
 
     pub fn mappings(&self) -> io::Result<Vec<Mapping>> {

@@ -22,6 +22,18 @@ fn what_cannot_be_hooked_is_refused() {
 }
 
 #[test]
+fn scarce_address_space_is_left_to_the_program_unless_the_user_insists() {
+    let script = format!("ulimit -v 40000; exec {} one", fixture("heap/scenes.c").display());
+    let mut target = spawn(command("sh").args(["-c", &script])).ready();
+
+    rtop(&format!("{target} --heap -d 10ms")).fails(1, "RLIMIT_AS");
+    assert!(heap::agents(target.pid()).is_empty());
+
+    rtop(&format!("{target} --heap --force -d 10ms")).ok();
+    play(&mut target);
+}
+
+#[test]
 fn a_timeout_is_not_restarted_unless_the_user_insists() {
     let target = start(fixture("heap/sleeper.c"), "epoll_wait 600000").settled(0);
     if possible(heap::flag() == "--heap", "to run without a seccomp filter") {
