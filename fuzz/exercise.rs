@@ -3,9 +3,9 @@
 use clap::ValueEnum;
 use rstack_tools::arch::Registers;
 use rstack_tools::dump::{self, Dumper};
+use rstack_tools::elf::{Elf, Svma};
 use rstack_tools::export::{Choices, Format, Report};
-use rstack_tools::module::elf::Elf;
-use rstack_tools::module::{Catalog, Placed, Site, Svma};
+use rstack_tools::module::{Catalog, Placed, Site};
 use rstack_tools::profile::Profile;
 use rstack_tools::symbol::{Symbolizer, name};
 use rstack_tools::target::{CorePaths, Process, maps, thread};

@@ -1,13 +1,15 @@
 //! What the two command lines have in common: shared options, value syntax, and the ways of printing and exiting.
 
 use crate::capture::Choice;
+use crate::model::filter::ThreadFilter;
 use crate::module::Catalog;
 use crate::module::debug_file::Search;
 use crate::module::debuginfod::{Debuginfod, Progress};
+use crate::stdout::print;
 use crate::sys::Tid;
-use crate::{Error, Result, manual, text};
+use crate::{Result, manual, text};
 use regex::Regex;
-use std::io::{self, BufWriter, IsTerminal, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -34,7 +36,7 @@ impl SearchOptions {
 }
 
 #[derive(clap::Args, Clone, Default)]
-pub struct ThreadFilter {
+pub struct ThreadOptions {
     /// Only the thread with this id (repeatable, or separated by commas)
     #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = clap::value_parser!(Tid).range(1..))]
     pub tid: Vec<Tid>,
@@ -43,18 +45,9 @@ pub struct ThreadFilter {
     pub thread: Vec<Regex>,
 }
 
-impl ThreadFilter {
-    pub fn is_empty(&self) -> bool {
-        self.tid.is_empty() && self.thread.is_empty()
-    }
-
-    /// A thread passes if any of the options names it.
-    pub fn admits<S: AsRef<str>>(&self, tid: Tid, name: impl FnOnce() -> S) -> bool {
-        let by_name = || {
-            let name = name();
-            self.thread.iter().any(|pattern| pattern.is_match(name.as_ref()))
-        };
-        self.is_empty() || self.tid.contains(&tid) || (!self.thread.is_empty() && by_name())
+impl ThreadOptions {
+    pub fn filter(&self) -> ThreadFilter {
+        ThreadFilter { tid: self.tid.clone(), thread: self.thread.clone() }
     }
 }
 
@@ -150,15 +143,6 @@ pub fn colour_is_allowed() -> bool {
 
 pub fn stdout_takes_colour() -> bool {
     io::stdout().is_terminal() && colour_is_allowed()
-}
-
-/// Writes a result to standard output. Returns whether anyone still reads it.
-pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<bool> {
-    let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
-    match write(&mut out).and_then(|()| out.flush()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).map_err(Error::io("cannot write to standard output")),
-    }
 }
 
 #[cfg(test)]

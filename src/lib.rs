@@ -6,6 +6,7 @@ pub mod capture;
 pub mod cli;
 pub mod counter;
 pub mod dump;
+pub mod elf;
 mod error;
 pub mod export;
 pub mod heap;
@@ -17,6 +18,7 @@ pub mod perf;
 pub mod profile;
 pub mod recording;
 pub mod sampler;
+pub mod stdout;
 pub mod stop;
 pub mod symbol;
 pub mod sys;
@@ -26,7 +28,7 @@ pub mod unwind;
 pub mod value;
 pub mod wait;
 
-pub use error::{Error, Result};
+pub use error::{Error, Refusal, Result};
 
 /// Locks a mutex. A panic on another thread has been reported there, and need not be repeated here.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -2,9 +2,10 @@
 
 use clap::Parser;
 use rstack_tools::capture::Choice;
-use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
+use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
 use rstack_tools::dump::progress::History;
 use rstack_tools::dump::{self, Dumper};
+use rstack_tools::stdout;
 use rstack_tools::target::{self, CorePaths, Process};
 use rstack_tools::value::Wanted;
 use rstack_tools::value::expression::Expression;
@@ -32,7 +33,7 @@ struct Arguments {
     #[arg(short, long)]
     json: bool,
     #[command(flatten)]
-    threads: ThreadFilter,
+    threads: ThreadOptions,
     /// At most N frames for each thread
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     depth: Option<u32>,
@@ -104,10 +105,10 @@ impl Arguments {
         let &Arguments { group, names_only, no_stop, consistent, kernel, check, .. } = self;
         let ValueOptions { args, locals, registers, stack_usage, ref print } = self.values;
         let is_about_threads = [group, consistent, kernel, check, args, locals, registers, stack_usage].contains(&true)
-            || !self.threads.is_empty()
+            || !self.threads.filter().is_empty()
             || self.depth.is_some();
         dump::Options {
-            threads: self.threads.clone(),
+            threads: self.threads.filter(),
             depth: self.depth.map(|depth| depth as usize),
             names_only,
             capture: self.capture,
@@ -177,7 +178,7 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
             dump.errors.retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
         }
         let is_read = dump.processes.is_empty()
-            || cli::print(|out| {
+            || stdout::print(|out| {
                 if json {
                     return writeln!(out, "{}", dump::json::render(&dump, group));
                 }

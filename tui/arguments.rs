@@ -4,7 +4,7 @@ use crate::PROGRAM;
 use clap::{ArgGroup, Parser, ValueEnum};
 use regex::Regex;
 use rstack_tools::capture::Choice;
-use rstack_tools::cli::{self, SearchOptions, ThreadFilter};
+use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
 use rstack_tools::counter::Event;
 use rstack_tools::counter::event::Preset;
 use rstack_tools::export::{Choices, Format};
@@ -119,7 +119,7 @@ pub struct Arguments {
     full_names: bool,
 
     #[command(flatten, next_help_heading = "Filters")]
-    threads: ThreadFilter,
+    threads: ThreadOptions,
     /// Only the stacks with a function that matches (repeatable)
     #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
     focus: Vec<Regex>,
@@ -315,7 +315,7 @@ impl Arguments {
     }
 
     pub fn choices(&self) -> Choices {
-        let filter = Filter { threads: self.threads.clone(), focus: self.focus.clone(), ignore: self.ignore.clone() };
+        let filter = Filter { threads: self.threads.filter(), focus: self.focus.clone(), ignore: self.ignore.clone() };
         Choices {
             metric: self.metric.as_deref().unwrap_or("wall").into(),
             filter,

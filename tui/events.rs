@@ -4,6 +4,7 @@ use crate::arguments::Arguments;
 use crate::tell;
 use rstack_tools::counter::Event;
 use rstack_tools::sampler::Sampled;
+use rstack_tools::stdout;
 use rstack_tools::sys::Tid;
 use rstack_tools::{Error, Result, cli};
 
@@ -48,7 +49,7 @@ pub fn choose(arguments: &Arguments, tid: Tid) -> Result<Sampled> {
 
 pub fn list() -> Result<()> {
     let mut refused: Vec<(String, Vec<String>)> = Vec::new();
-    let printed = cli::print(|out| {
+    let printed = stdout::print(|out| {
         writeln!(out, "Events that can be sampled here, with -e NAME[:PERIOD]")?;
         for event in Event::all() {
             match event.probe(0, true) {

@@ -10,6 +10,7 @@ use rstack_tools::export::{self, Format, Report, annotate};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::profile::heap::ALLOC_OBJECTS;
+use rstack_tools::stdout;
 use rstack_tools::{Result, cli, recording, text};
 use std::path::Path;
 use std::process::ExitCode;
@@ -98,7 +99,7 @@ fn deliver(
         let report =
             report.with_metric(profile.events().next().filter(|_| arguments.metric.is_none()).unwrap_or(report.metric));
         if let Err(error) = annotate::find(&report, name)
-            .and_then(|functions| cli::print(|out| annotate::write(&report, &functions, catalog, out)))
+            .and_then(|functions| stdout::print(|out| annotate::write(&report, &functions, catalog, out)))
         {
             tell(error);
             status = cli::FAILED;

@@ -3,14 +3,12 @@
 //! A thread that has not run since the last look costs one small read. A blocked thread is read where it sleeps. A
 //! running thread's stack comes from a perf sample, or where that is not allowed from a stop.
 
-mod blocked;
 mod capturer;
 mod files;
 mod holders;
 mod join;
 mod reach;
 mod reader;
-mod running;
 mod snapshot;
 mod source;
 

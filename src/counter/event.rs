@@ -1,5 +1,6 @@
 //! Events by perf's names, and whether this machine lets us have them.
 
+use crate::perf::record::{Callchain, Format};
 use crate::sys::Tid;
 use crate::sys::perf::bindings::{self as perf, perf_event_attr};
 use crate::sys::perf::{PerfEvent, Scope};
@@ -35,7 +36,9 @@ const CACHE_OPERATIONS: [[&str; 2]; 3] =
     [["loads", "load-misses"], ["stores", "store-misses"], ["prefetches", "prefetch-misses"]];
 
 /// Clocks and hardware events are sampled about this often in a second of CPU time, unless given a period.
-pub(super) const FREQUENCY: u64 = 999;
+const FREQUENCY: u64 = 999;
+/// How much of the stack the kernel copies. A deeper stack is cut.
+const STACK_BYTES: u32 = 32 << 10;
 /// Minor faults come by the hundred thousand in a second. Other software events are sampled every time.
 const FAULT_PERIOD: u64 = 64;
 /// The kernel's shortest period for a clock, in nanoseconds.
@@ -146,7 +149,7 @@ impl Event {
             let granted = Granted { event: self.clone(), with_kernel };
             let adjust = |attributes: &mut perf_event_attr| {
                 if sampled {
-                    super::samples::configure(&granted, attributes)
+                    granted.configure_sampling(attributes)
                 }
             };
             granted.open(tid, adjust).map(|_| granted.clone())
@@ -164,6 +167,23 @@ impl Event {
 }
 
 impl Granted {
+    /// Asking a software event for its period would sample each occurrence, so only a frequency's samples say theirs.
+    pub fn sample_format(&self) -> Format {
+        Format {
+            stack_bytes: STACK_BYTES,
+            with_period: self.period().is_none(),
+            callchain: if self.with_kernel { Callchain::Kernel } else { Callchain::None },
+        }
+    }
+
+    /// Makes the event one that takes samples.
+    pub fn configure_sampling(&self, attributes: &mut perf_event_attr) {
+        self.sample_format().apply(attributes);
+        // The frequency shares the period's field.
+        attributes.sample_period = self.period().unwrap_or(FREQUENCY);
+        attributes.set_freq(self.period().is_none().into());
+    }
+
     /// Succeeds if any of the units that count it does.
     pub fn open(&self, tid: Tid, adjust: impl Fn(&mut perf_event_attr)) -> io::Result<Vec<PerfEvent>> {
         let open = |mut attributes| {

@@ -253,7 +253,7 @@ impl Watcher {
 
             let granted = &self.setup.sampled[event];
             self.unwinder.begin();
-            ring.drain(|fields| match samples::format(granted).parse(fields, |_| true).map(|record| record.change) {
+            ring.drain(|fields| match granted.sample_format().parse(fields, |_| true).map(|record| record.change) {
                 Some(Change::Sample(raw)) => {
                     let sample = Sample::unwind(&raw, tid, granted, &mut self.unwinder, space);
                     self.reports.push(Report::Sample { pid, event, sample });

@@ -1,12 +1,13 @@
 //! Capturing a list of threads once, within a deadline.
 
+use crate::Refusal;
 use crate::Result;
 use crate::capture::{Capture, Capturer, Choice, Outcome, Plan, Settings, Source};
 use crate::model::record;
 use crate::module::Catalog;
 use crate::sys::Tid;
 use crate::sys::signal::Blocked;
-use crate::target::{Process, Refusal};
+use crate::target::Process;
 use crate::unwind::{End, Stack};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;

@@ -2,7 +2,8 @@
 
 use super::Report;
 use crate::arch::code;
-use crate::module::{Catalog, Module, Svma};
+use crate::elf::Svma;
+use crate::module::{Catalog, Module};
 use crate::profile::{Id, Location};
 use crate::text::{self, percent, printable};
 use crate::unwind::cfi::Cfi;
@@ -155,11 +156,8 @@ fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>)
                 .or_else(|| Some(module.symbols().at(Svma(address)).next()?.range()))
         };
         if let Some((module, range)) = module.and_then(|module| Some((module, bounds(module)?))) {
-            let bytes = crate::module::elf::clipped(
-                module.elf.bytes_at(Svma(range.start)),
-                0,
-                (range.end - range.start).min(MAX_CODE),
-            );
+            let bytes =
+                crate::elf::clipped(module.elf.bytes_at(Svma(range.start)), 0, (range.end - range.start).min(MAX_CODE));
             for (place, text, target) in code::disassemble(bytes, range.start) {
                 // A caller's address lies in the last byte of its call.
                 let cost = costs.extract_if(place.clone(), |_, _| true).fold(Cost::default(), |sum, (_, cost)| Cost {

@@ -1,6 +1,6 @@
 //! Writing an export whole or not at all.
 
-use crate::{Error, Result, cli, text};
+use crate::{Error, Result, stdout, text};
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
@@ -51,7 +51,7 @@ pub fn check(path: &Path) -> Result<()> {
 
 pub fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
     if is_stdout(path) {
-        return cli::print(contents).map(drop);
+        return stdout::print(contents).map(drop);
     }
     let fill = |file: File| {
         let mut out = BufWriter::new(file);

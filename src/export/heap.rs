@@ -70,7 +70,7 @@ pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> 
         let gist = names.gist(profile, site.stack, 2);
         writeln!(out, "{growth:>13} {live:>10} {:>10} {allocated:>10}  {gist}", thousands(site.live[1]))?;
     }
-    super::text::more(out, count, SITES, "site")?;
+    super::more(out, count, SITES, "site")?;
     if total(MMAP_SPACE) > 0 {
         writeln!(out, "  Anonymous mmap, apart from the allocator's: {}", size(total(MMAP_SPACE) as f64))?;
     }

@@ -69,7 +69,7 @@ pub fn write(
             writeln!(out, "  {}{remark}", blocks(row.bytes, row.objects))?;
             write_stack(out, row.stack)?;
         }
-        super::text::more(out, rows.len(), most, "site")
+        super::more(out, rows.len(), most, "site")
     };
 
     let leaked = rows(report, leaks, false);

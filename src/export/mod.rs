@@ -130,3 +130,10 @@ impl<'a> Report<'a> {
         format!("\"{}\" (pid {})", crate::text::printable(&self.profile.run.command), self.profile.run.pid)
     }
 }
+
+fn more(out: &mut dyn std::io::Write, count: usize, shown: usize, noun: &str) -> std::io::Result<()> {
+    match count.saturating_sub(shown) {
+        0 => Ok(()),
+        more => writeln!(out, "  and {} (--export json has all)", crate::text::count(more, &format!("more {noun}"))),
+    }
+}

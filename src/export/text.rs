@@ -1,6 +1,6 @@
 //! The text report: deadlocks, a flat profile, locks, threads, and callers and callees.
 
-use super::Report;
+use super::{Report, more};
 use crate::profile::flat::{Flat, Row};
 use crate::profile::names::Names;
 use crate::profile::{CPU, Id, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, locks, select};
@@ -82,13 +82,6 @@ fn method(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     match profile.cut_calls.unwrap_or(0) {
         0 => Ok(()),
         cut => writeln!(out, "Our stops cut {} short", text::count(cut as usize, "system call")),
-    }
-}
-
-pub fn more(out: &mut dyn Write, count: usize, shown: usize, noun: &str) -> Result<()> {
-    match count.saturating_sub(shown) {
-        0 => Ok(()),
-        more => writeln!(out, "  and {} (--export json has all)", text::count(more, &format!("more {noun}"))),
     }
 }
 

@@ -1,7 +1,7 @@
 //! Starting a command with the hooks in place before any of its code, or its libraries' constructors, has run.
 
 use super::{Hooks, Options, functions, refusal};
-use crate::inject::borrow::next_stop;
+use crate::inject::stopping::next_stop;
 use crate::module::{AddressSpace, Catalog};
 use crate::sys::{self, Tid, ptrace};
 use crate::target::Process;

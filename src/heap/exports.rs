@@ -1,7 +1,7 @@
 //! Looking up a module's exported symbols as the dynamic loader does, through its hash table.
 
-use crate::module::elf::{Elf, array, string_at};
-use crate::module::{Placed, Svma};
+use crate::elf::{Elf, Svma, array, string_at};
+use crate::module::Placed;
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use std::ops::Range;

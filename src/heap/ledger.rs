@@ -3,7 +3,7 @@
 use super::by_address::ByAddress;
 use super::functions::Family;
 use super::{Report, Site};
-use crate::profile::heap::Amounts;
+use crate::model::heap::Amounts;
 use crate::sys::Tid;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;

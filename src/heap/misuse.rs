@@ -5,8 +5,8 @@ use super::by_address::ByAddress;
 use super::functions::Family;
 use super::ledger::{Block, Ledger};
 use super::sites::Caller;
+use crate::model::heap::{Misuse, MisuseKind};
 use crate::module::{Module, Placed};
-use crate::profile::heap::{Misuse, MisuseKind};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
@@ -134,7 +134,7 @@ fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block
 /// A module that defines the operators, or that handles exceptions and imports none.
 fn hides_operators(module: &'static Module) -> bool {
     let names = module.elf.dynamic_table(object::elf::DT_STRTAB);
-    let names = crate::module::elf::clipped(names, 0, module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0));
+    let names = crate::elf::clipped(names, 0, module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0));
     let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
     let is_libc = mentions(b"\0gnu_get_libc_version\0");
     let imports = [&b"_ZdlPv"[..], b"_ZdaPv", b"_Znwm", b"_Znam"].into_iter().any(mentions);

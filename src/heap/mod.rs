@@ -24,7 +24,7 @@ pub use birth::start;
 pub use hooks::Hooks;
 pub use tracker::track;
 
-use crate::profile::heap::{Amounts, Misuse};
+use crate::model::heap::{Amounts, Misuse};
 use crate::sys::Tid;
 use crate::unwind::Stack;
 use crate::{Error, inject, text};

@@ -4,7 +4,8 @@ use super::exports;
 use super::functions::{FUNCTIONS, Hook, Plan};
 use super::protocol::{FIRST_FREE, Function, TABLE, Table, role};
 use super::region::Region;
-use crate::module::{Placed, Svma};
+use crate::elf::Svma;
+use crate::module::Placed;
 use crate::target::Process;
 use std::mem::offset_of;
 

@@ -1,10 +1,10 @@
 //! Choosing a thread that can run our code without harm, and stopping it.
 
 use super::moment::{Moment, Watch};
-use super::seccomp::{self, Call};
-use super::{BorrowedThread, Error, Gadgets};
+use super::stopping::stop;
+use super::{BorrowedThread, Error, Requirements, seccomp};
 use crate::arch::Registers;
-use crate::module::{AddressSpace, Catalog, Placed};
+use crate::module::{AddressSpace, Catalog};
 use crate::stop::{self, Stopped, Stops, calls};
 use crate::sys::wait::Event;
 use crate::sys::{self, Tid, ptrace};
@@ -12,13 +12,11 @@ use crate::target::{Process, Status, why_not_stoppable};
 use crate::unwind::{Memory, Options, Unwinder};
 use rustc_hash::FxHashSet;
 use std::io;
-use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long a thread that can be borrowed is waited for, and one that has been asked to stop.
+/// How long a thread that can be borrowed is waited for.
 const PATIENCE: Duration = Duration::from_secs(5);
-pub(super) const STOP_PATIENCE: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// So many threads are considered at a time.
 const CANDIDATES: usize = 24;
@@ -27,19 +25,6 @@ const MAX_FAILED_STOPS: u32 = 20;
 /// How much of a stack is searched for the loader. Further out, the loader holds its locks only while it runs the
 /// program's code, and they are recursive.
 const SEARCHED_DEPTH: u64 = 8 << 10;
-
-/// What a borrowed thread is about to do, as far as it limits the choice of the thread.
-#[derive(Clone)]
-pub struct Requirements {
-    pub gadgets: Gadgets,
-    /// It takes the loader's lock, so it must not be in the loader, nor in any of the `avoided` code.
-    pub loader: Placed,
-    pub avoided: Vec<Range<u64>>,
-    /// Every system call that it will make.
-    pub calls: Vec<Call>,
-    /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is accepted.
-    pub force: bool,
-}
 
 /// Refuses, without a stop, a process that our system calls or our way of returning might end.
 pub fn check_process(process: &Process, force: bool) -> Result<(), Error> {
@@ -275,27 +260,4 @@ impl Memory for InnermostFrames<'_> {
         let is_near = address.abs_diff(self.sp) < SEARCHED_DEPTH;
         is_near.then(|| self.process.read_array(address))?.map(u64::from_ne_bytes)
     }
-}
-
-/// Waits for a traced thread to stop, and returns the signal that it stopped with.
-pub fn next_stop(tid: Tid, patience: Duration) -> io::Result<i32> {
-    let start = Instant::now();
-    loop {
-        match sys::wait::peek(tid) {
-            Some(Event::Stopped { signal }) => return Ok(signal),
-            Some(Event::Exited) => return Err(io::Error::from_raw_os_error(libc::ESRCH)),
-            None if start.elapsed() > patience => return Err(io::ErrorKind::TimedOut.into()),
-            None if start.elapsed() < Duration::from_micros(100) => std::thread::yield_now(),
-            None => std::thread::sleep(start.elapsed().min(Duration::from_millis(4)) / 4),
-        }
-    }
-}
-
-/// Stops a thread. `None` if it has exited, or has not stopped in time.
-pub fn stop(stops: &mut Stops, process: &Process, tid: Tid) -> io::Result<Option<Stopped>> {
-    let stopped = stops.ask(process, tid)?;
-    Ok(stopped.or_else(|| {
-        let _ = next_stop(tid, STOP_PATIENCE).inspect_err(|_| stops.forget(tid));
-        std::iter::from_fn(|| stops.next()).find(|stopped| stopped.tid == tid)
-    }))
 }

@@ -1,7 +1,8 @@
 //! The pieces of libc's code that a borrowed thread runs before any of ours is mapped.
 
 use crate::arch::{call, code};
-use crate::module::{Placed, Svma};
+use crate::elf::Svma;
+use crate::module::Placed;
 
 /// The longest sequence that is looked for.
 const MAX_LENGTH: usize = 9;

@@ -3,7 +3,7 @@
 //! A thread is stopped at a harmless [moment], and its whole state is saved as a signal frame in a part of its stack
 //! that is proved to be unused. Whatever it is then made to run returns into `rt_sigreturn`.
 
-pub mod borrow;
+mod borrow;
 mod bpf;
 mod code;
 mod comeback;
@@ -11,13 +11,14 @@ mod free_stack;
 mod gadgets;
 pub mod moment;
 pub mod seccomp;
+pub mod stopping;
 mod thread;
 
-pub use borrow::{Requirements, borrow, check_process};
+pub use borrow::{borrow, check_process};
 pub use code::{map_code, map_code_calls};
 pub use comeback::{await_comeback, check_alive};
 pub use gadgets::Gadgets;
-pub use thread::BorrowedThread;
+pub use thread::{BorrowedThread, Requirements};
 
 use crate::sys;
 use std::io;

@@ -1,20 +1,35 @@
 //! A stopped thread whose state is saved, and the calls that it can be made to run.
 #![expect(non_upper_case_globals, reason = "libc's names for system calls")]
 
-use super::borrow::{STOP_PATIENCE, next_stop};
 use super::free_stack::{FramePlace, HEADROOM};
 use super::seccomp::{ANY, Call, Filters, Verdict};
-use super::{Error, Gadgets, Requirements};
+use super::stopping::{STOP_PATIENCE, next_stop};
+use super::{Error, Gadgets};
 use crate::arch::syscall::{SYS_IO_PGETEVENTS, Syscall};
 use crate::arch::{call, frame};
+use crate::module::Placed;
 use crate::stop::calls;
 use crate::sys::{Tid, ptrace};
 use crate::target::Process;
 use libc::*;
 use std::io;
+use std::ops::Range;
 
 const ALL_SIGNALS: u64 = u64::MAX;
 const MAX_ERRNO: i64 = 4095;
+
+/// What a borrowed thread is about to do, as far as it limits the choice of the thread.
+#[derive(Clone)]
+pub struct Requirements {
+    pub gadgets: Gadgets,
+    /// It takes the loader's lock, so it must not be in the loader, nor in any of the `avoided` code.
+    pub loader: Placed,
+    pub avoided: Vec<Range<u64>>,
+    /// Every system call that it will make.
+    pub calls: Vec<Call>,
+    /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is accepted.
+    pub force: bool,
+}
 
 /// At every step, the thread would restore itself if we died. Whoever stopped it lets it go.
 pub struct BorrowedThread {

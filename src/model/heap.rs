@@ -1,6 +1,6 @@
 //! What the records of the heap hold.
 
-use super::record::Id;
+use super::Id;
 use serde::{Deserialize, Serialize};
 
 /// A thread and a stack.

@@ -2,12 +2,12 @@
 //!
 //! Things are numbered from 0 in the order of the records that introduce them. Times are microseconds.
 
+pub use super::Id;
+
 use super::heap::{Amounts, Leak, Misuse, Place};
 use super::wait::Object;
 use crate::sys::Tid;
 use serde::{Deserialize, Serialize};
-
-pub type Id = u32;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Run {

@@ -2,8 +2,8 @@
 
 use super::Module;
 use super::debug_file::Search;
-use super::elf::Elf;
 use super::locate::Loaded;
+use crate::elf::Elf;
 use crate::sys::fs::{open_regular, open_regular_in};
 use crate::target::Process;
 use crate::target::maps::FileId;

@@ -2,7 +2,7 @@
 
 use super::Module;
 use super::debuginfod::Debuginfod;
-use super::elf::{Elf, string_at};
+use crate::elf::{Elf, string_at};
 use crate::sys::fs::{open_regular, open_regular_in};
 use crate::text;
 use std::ffi::OsStr;
@@ -111,7 +111,7 @@ impl Module {
             .flatten()
             .flatten();
         let has_id = |path: &PathBuf| {
-            let mut head = vec![0; 4 * super::elf::HEAD_SIZE];
+            let mut head = vec![0; 4 * crate::elf::HEAD_SIZE];
             let length = open_regular(path).and_then(|mut file| std::io::Read::read(&mut file, &mut head)).unwrap_or(0);
             head[..length].windows(id.len().max(1)).any(|bytes| bytes == id)
         };

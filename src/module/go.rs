@@ -2,8 +2,7 @@
 //!
 //! They survive stripping, and give names, lines, inlined calls and the size of each frame at each instruction.
 
-use super::Svma;
-use super::elf::{Elf, array, string_at};
+use crate::elf::{Elf, Svma, array, string_at};
 use object::{LittleEndian as LE, U32, U64};
 use std::ops::Range;
 

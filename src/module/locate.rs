@@ -4,7 +4,7 @@
 //! comes from the process's memory, and a file is used only if it agrees.
 
 use super::debug_file::Search;
-use super::elf::{self, Elf, HEAD_SIZE, Segment};
+use crate::elf::{self, Elf, HEAD_SIZE, Segment};
 use crate::sys::fs::{open_regular, open_regular_in};
 use crate::target::maps::Mapping;
 use crate::target::{Core, Process};

@@ -1,10 +1,8 @@
 //! ELF images: which one holds an address, where its file is, and where its debug information can be found.
 
 mod catalog;
-pub mod compress;
 pub mod debug_file;
 pub mod debuginfod;
-pub mod elf;
 pub mod go;
 mod locate;
 mod space;
@@ -13,16 +11,12 @@ pub mod symtab;
 pub use catalog::Catalog;
 pub use space::{AddressSpace, Placed, Site};
 
+use crate::elf::Elf;
 use debug_file::{DebugFile, Search};
-use elf::Elf;
 use go::GoTable;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, OnceLock};
 use symtab::SymbolTable;
-
-/// An address as the ELF file states it. [`Placed`] converts to and from addresses in a process.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Svma(pub u64);
 
 /// One executable or library. Its parts are parsed on first use, and it lives until we exit.
 pub struct Module {

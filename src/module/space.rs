@@ -1,7 +1,8 @@
 //! What is at an address in a process, kept right while libraries come and go.
 
 use super::locate::{self, Witness};
-use super::{Catalog, Module, Svma};
+use super::{Catalog, Module};
+use crate::elf::Svma;
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -1,8 +1,7 @@
 //! ELF symbols by address, gathered from every table that a module has. Names stay mangled here.
 
-use super::elf::{Elf, array, clipped, string_at};
-use super::{Svma, compress};
 use crate::arch::code;
+use crate::elf::{Elf, Svma, array, clipped, compress, string_at};
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64, Sym64};
 use rustc_hash::FxHashMap;

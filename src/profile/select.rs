@@ -1,7 +1,7 @@
 //! Which part of a profile a view or an export is about.
 
 use super::{Id, Profile};
-use crate::cli::ThreadFilter;
+use crate::model::filter::ThreadFilter;
 use regex::Regex;
 
 #[derive(Clone, Default)]

@@ -1,6 +1,7 @@
 //! Giving a recording the names that the machine it was made on did not have.
 
-use crate::module::{Catalog, Module, Svma};
+use crate::elf::Svma;
+use crate::module::{Catalog, Module};
 use crate::profile::Record;
 use crate::symbol::Symbolizer;
 

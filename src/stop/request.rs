@@ -2,7 +2,7 @@
 #![expect(non_upper_case_globals, reason = "libc's names for system calls")]
 
 use super::descriptor::Descriptor;
-use super::table::{self, Effect, Kind, Row, Timeout};
+use super::table::{self, Effect, Kind, Row, Timeout, message_flags};
 use crate::arch::syscall::{SYS_IO_PGETEVENTS, Syscall};
 use crate::sys::{self, Tid};
 use libc::*;
@@ -176,14 +176,5 @@ impl<'a> Request<'a> {
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
         (sys::memory::read(self.tid, address, bytes).ok()? == bytes.len()).then_some(())
-    }
-}
-
-/// The `MSG_` flags of a socket call, and none for any other.
-pub fn message_flags(call: &Syscall) -> i32 {
-    match call.number {
-        SYS_sendmsg | SYS_recvmsg => call.int(2),
-        SYS_sendto | SYS_recvfrom | SYS_sendmmsg | SYS_recvmmsg => call.int(3),
-        _ => 0,
     }
 }

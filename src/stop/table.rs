@@ -159,7 +159,7 @@ pub(super) fn candidates(call: &Syscall) -> impl Iterator<Item = &'static Row> {
 }
 
 fn waits_for_all(call: &Syscall) -> bool {
-    super::request::message_flags(call) & MSG_WAITALL != 0
+    message_flags(call) & MSG_WAITALL != 0
 }
 
 fn hides_interrupted_wait(call: &Syscall) -> bool {
@@ -186,5 +186,14 @@ fn sends_break(call: &Syscall) -> bool {
     match call.int(1) as Ioctl {
         TCSBRK => call.args[2] == 0,
         request => request == TCSBRKP,
+    }
+}
+
+/// The `MSG_` flags of a socket call, and none for any other.
+pub fn message_flags(call: &Syscall) -> i32 {
+    match call.number {
+        SYS_sendmsg | SYS_recvmsg => call.int(2),
+        SYS_sendto | SYS_recvfrom | SYS_sendmmsg | SYS_recvmmsg => call.int(3),
+        _ => 0,
     }
 }

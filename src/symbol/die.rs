@@ -1,10 +1,10 @@
 //! One entry of a module's DWARF, with all that it takes to read its attributes and to follow them.
 
+use super::Place;
 use super::dwarf::{self, DebugInfo, MAX_HOPS};
-use super::unit::{Entry, SCOPES, Unit};
-use super::{Place, index};
+use super::unit::{Entry, SCOPES, Unit, scope_around};
+use crate::elf::Bytes;
 use crate::text;
-use crate::unwind::cfi::Bytes;
 use gimli::{AttributeValue, DwAt, DwTag, Expression, UnitOffset, UnitRef, constants as dw};
 use std::cell::RefCell;
 use std::ops::Range;
@@ -90,8 +90,7 @@ impl Die {
     pub fn qualified_name(&self) -> Option<String> {
         let named = self.holder_of(dw::DW_AT_name)?;
         let (unit, offset) = (&named.unit, named.entry.offset());
-        let scope =
-            if SCOPES.contains(&named.tag()) { unit.scope_of(offset) } else { index::scope_around(unit, offset) };
+        let scope = if SCOPES.contains(&named.tag()) { unit.scope_of(offset) } else { scope_around(unit, offset) };
         Some(dwarf::qualified(named.string(dw::DW_AT_name)?, unit, scope))
     }
 
@@ -143,10 +142,5 @@ impl Die {
     pub fn call_sites(&self) -> impl Iterator<Item = (Option<u64>, UnitOffset)> + use<> {
         let body = self.unit.body(self.entry.offset());
         (0..body.calls.len()).map(move |index| body.calls[index])
-    }
-
-    /// Of a type that is only declared here: its definition, from wherever in the module.
-    pub fn definition(&self) -> Option<Die> {
-        self.follow(dw::DW_AT_signature).or_else(|| index::definition_of(self))
     }
 }

@@ -4,19 +4,19 @@
 
 use super::headers::{Header, Headers};
 use super::index::{Index, UnitId};
-use super::unit::{self, Dwarf, Entry, Unit};
+use super::ranges::covering;
+use super::unit::{self, CORRUPT, Dwarf, Entry, Unit};
 use super::{Call, Place, name, sections};
+use crate::elf::{Bytes, Svma};
+use crate::module::Module;
 use crate::module::debug_file::DebugFile;
-use crate::module::{Module, Svma};
 use crate::text;
-use crate::unwind::cfi::Bytes;
 use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, UnitOffset, UnitType, constants as dw};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
 /// How many references are followed from one entry, and how many scopes outwards.
 pub const MAX_HOPS: usize = 16;
 const MAX_INLINE_DEPTH: usize = 256;
@@ -138,11 +138,11 @@ impl DebugInfo {
 
     /// The unit with the lines for an address, and the function there with the unit that describes it.
     fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<Located>)> {
-        if !self.is_complete && unit::covering(&self.ranges, address).next().is_none() {
+        if !self.is_complete && covering(&self.ranges, address).next().is_none() {
             self.complete();
         }
         // Several units can claim one copy of an inline function. The linker kept the first unit's.
-        let offset = *unit::covering(&self.ranges, address).min()?;
+        let offset = *covering(&self.ranges, address).min()?;
         let unit = self.unit(&Arc::clone(&self.dwarf), offset)?;
         let full = self.split_unit(&unit, offset).unwrap_or_else(|| Rc::clone(&unit));
         Some((unit, full.function_at(address).map(|function| (full, function))))

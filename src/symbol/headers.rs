@@ -3,8 +3,8 @@
 //! Expanding libc's compressed section would be most of a small dump, and its threads' code comes early in it.
 //! In a large program, the units that no stack leads to would take most of the memory.
 
-use crate::module::compress::Expanding;
-use crate::unwind::cfi::Bytes;
+use crate::elf::Bytes;
+use crate::elf::compress::Expanding;
 use gimli::{DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId, UnitSectionOffset};
 use std::ops::Range;
 

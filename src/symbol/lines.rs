@@ -1,8 +1,9 @@
 //! One unit's table from addresses to source lines, and the paths of its files.
 
 use super::SourceFile;
+use super::ranges::covering;
+use crate::elf::Bytes;
 use crate::text;
-use crate::unwind::cfi::Bytes;
 use gimli::{IncompleteLineProgram, UnitRef};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
@@ -52,7 +53,7 @@ impl Lines {
     pub fn prologue_end(&self, function: Range<u64>) -> Option<u64> {
         let marked = self.prologue_ends.get(self.prologue_ends.partition_point(|&end| end < function.start));
         let second_row = || {
-            let rows = super::unit::covering(&self.sequences, function.start).next()?;
+            let rows = covering(&self.sequences, function.start).next()?;
             rows.get(rows.partition_point(|row| row.address <= function.start)).map(|row| &row.address)
         };
         let is_inside = |address: &&u64| function.contains(address);

@@ -10,7 +10,9 @@ mod jit;
 mod kernel;
 mod lines;
 pub mod name;
+mod ranges;
 mod resolve;
+mod search;
 mod sections;
 mod unit;
 
@@ -18,9 +20,10 @@ pub use crate::model::record::ModuleReport;
 pub use die::Die;
 pub use index::Sort;
 
+use crate::elf::Svma;
 use crate::model::record::{CallRecord, LocationRecord};
+use crate::module::Module;
 use crate::module::symtab::SymbolTable;
-use crate::module::{Module, Svma};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{Frame, FrameKind};
@@ -197,7 +200,7 @@ impl Symbolizer {
     ) -> Vec<Die> {
         self.module(module)
             .debug_info()
-            .map(|info| index::search(info, sort, name.as_bytes(), is_final))
+            .map(|info| search::search(info, sort, name.as_bytes(), is_final))
             .unwrap_or_default()
     }
 

@@ -3,10 +3,11 @@
 use super::dwarf::DebugInfo;
 use super::{Call, Detail, Die, Place, Resolved, SourceFile, name};
 use crate::arch::code::{self, Callee};
+use crate::elf::Svma;
 use crate::model::record::ModuleReport;
 use crate::module::debug_file::DebugFile;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
-use crate::module::{Module, Placed, Svma};
+use crate::module::{Module, Placed};
 use crate::text;
 use crate::unwind::Frame;
 use crate::unwind::cfi::Cfi;

@@ -2,8 +2,7 @@
 
 use super::headers::Headers;
 use super::unit::Dwarf;
-use crate::module::elf::{Elf, Section};
-use crate::unwind::cfi::Bytes;
+use crate::elf::{Bytes, Elf, Section};
 use gimli::{DwarfPackage, LittleEndian, SectionId};
 use rustc_hash::FxHashMap;
 use std::thread;

@@ -1,9 +1,10 @@
 //! One DWARF unit: its functions and what is inlined in them. Each part is read when first needed.
 
 use super::lines::{self, Lines};
+use super::ranges::covering;
 use super::{Place, SourceFile};
-use crate::module::{Module, Svma};
-use crate::unwind::cfi::Bytes;
+use crate::elf::{Bytes, Svma};
+use crate::module::Module;
 use gimli::{AttributeValue, DebuggingInformationEntry, UnitOffset, UnitRef, constants as dw};
 use rustc_hash::FxHashMap;
 use std::cell::{OnceCell, RefCell};
@@ -12,12 +13,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub type Entry = DebuggingInformationEntry<Bytes>;
+pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
+
 pub type Dwarf = gimli::Dwarf<Bytes>;
 
 /// The most address ranges that one entry may have.
 const MAX_RANGES: usize = 1 << 20;
-/// How many ranges back one that encloses an address is looked for.
-const MAX_OVERLAP: usize = 8;
 
 pub const SCOPES: [gimli::DwTag; 5] = [
     dw::DW_TAG_namespace,
@@ -30,12 +31,6 @@ pub const SCOPES: [gimli::DwTag; 5] = [
 /// Whether a range starts in real code. The linker leaves what it discards at address 0 or 1.
 pub fn is_live(module: &Module, start: u64) -> bool {
     start > 1 && module.elf.is_code(Svma(start))
-}
-
-/// The values whose range covers `address`, from a list sorted by start.
-pub fn covering<T>(sorted: &[(Range<u64>, T)], address: u64) -> impl Iterator<Item = &T> {
-    let before = &sorted[..sorted.partition_point(|(range, _)| range.start <= address)];
-    before.iter().rev().take(MAX_OVERLAP).filter(move |(range, _)| address < range.end).map(|(_, value)| value)
 }
 
 #[derive(Default)]
@@ -90,7 +85,7 @@ impl Unit {
     }
 
     fn or_warn<T: Default>(&self, result: gimli::Result<T>) -> T {
-        result.map_err(|_| self.module.warn(super::dwarf::CORRUPT.into())).unwrap_or_default()
+        result.map_err(|_| self.module.warn(CORRUPT.into())).unwrap_or_default()
     }
 
     pub fn file(&self, index: u64) -> Option<Arc<SourceFile>> {
@@ -216,5 +211,22 @@ impl Unit {
             }
         }
         Ok(body)
+    }
+}
+
+/// The innermost namespace, type or function around any entry. It reads the unit up to there.
+pub fn scope_around(unit: &Unit, entry: UnitOffset) -> Option<UnitOffset> {
+    let mut open: Vec<(isize, UnitOffset)> = Vec::new();
+    let mut entries = unit.unit.entries_raw(None).ok()?;
+    loop {
+        let (offset, depth) = (entries.next_offset(), entries.next_depth());
+        while open.pop_if(|(outer, _)| *outer >= depth).is_some() {}
+        if offset >= entry {
+            return open.last().map(|&(_, scope)| scope);
+        }
+        if let Some(abbreviation) = entries.read_abbreviation().ok()? {
+            entries.skip_attributes(abbreviation.attributes()).ok()?;
+            open.extend(SCOPES.contains(&abbreviation.tag()).then_some((depth, offset)));
+        }
     }
 }

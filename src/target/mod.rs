@@ -11,7 +11,7 @@ pub mod stack;
 pub mod thread;
 
 pub use self::core::{Core, CorePaths, FatalSignal};
-pub use access::{Refusal, UNREADABLE_CALLS, user_name, why_not_stoppable};
+pub use access::{UNREADABLE_CALLS, user_name, why_not_stoppable};
 pub use find::find_process;
 pub use process::{Process, Status};
 

@@ -5,7 +5,7 @@ use super::maps::{self, Mapping};
 use super::shortage;
 use super::thread::Stat;
 use crate::sys::{self, Tid};
-use crate::{Error, Result, text};
+use crate::{Error, Refusal, Result, text};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
@@ -51,7 +51,7 @@ impl Process {
     /// Opens the process that has the thread `id`.
     pub fn open(id: Tid) -> Result<Process> {
         let failed = |error: io::Error| match sys::is_gone(&error) {
-            true => super::access::absent(id),
+            true => absent(id),
             false => Error::io(format!("cannot read /proc/{id}"))(error),
         };
         let status = Status::read(&format!("/proc/{id}/status")).map_err(failed)?;
@@ -300,4 +300,11 @@ impl Process {
         let mut bytes = [0; N];
         (self.read(address, &mut bytes) == N).then_some(bytes)
     }
+}
+
+/// The error for a pid that `/proc` does not show.
+fn absent(pid: Tid) -> Error {
+    let exists = sys::memory::read(pid, 0, &mut [0]).is_err_and(|error| error.raw_os_error() == Some(libc::EPERM));
+    let hides = || fs::read_to_string("/proc/self/mounts").is_ok_and(|mounts| mounts.contains("hidepid="));
+    if exists && hides() { Error::Refused { pid, refusal: Refusal::Hidden } } else { Error::NoSuchPid(pid.to_string()) }
 }

@@ -1,17 +1,15 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
 use crate::arch::REGISTER_COUNT;
-use crate::module::elf::Elf;
-use crate::module::{Module, Svma};
+use crate::elf::{Bytes, Elf, Svma};
+use crate::module::Module;
 use gimli::{
-    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, Encoding, EndianSlice, Expression,
-    FrameDescriptionEntry, LittleEndian, ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindExpression,
-    UnwindSection,
+    BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, Encoding, Expression, FrameDescriptionEntry,
+    LittleEndian, ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 use std::cell::OnceCell;
 use std::ops::Range;
 
-pub type Bytes = EndianSlice<'static, LittleEndian>;
 type Entry = FrameDescriptionEntry<Bytes>;
 
 /// The rules that lead from one instruction's registers to the caller's.

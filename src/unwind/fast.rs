@@ -6,7 +6,7 @@
 use super::Memory;
 use super::cfi::{Cfi, Row};
 use crate::arch::{FP, PC, Registers, SP};
-use crate::module::Svma;
+use crate::elf::Svma;
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{ExplicitModuleSectionInfo, FrameAddress, Unwinder};
 use gimli::{CfaRule, RegisterRule};

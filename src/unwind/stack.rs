@@ -1,7 +1,8 @@
 //! What a walk yields.
 
+use crate::elf::Svma;
 use crate::model::frame::{End, FrameKind};
-use crate::module::{Placed, Svma};
+use crate::module::Placed;
 
 /// One frame of a stack. Inlined calls are added later, with the names.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

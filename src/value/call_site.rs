@@ -6,7 +6,8 @@
 use super::Missing;
 use super::location::{Context, Locator, only_register};
 use crate::arch::code::{self, Callee};
-use crate::module::{Module, Svma};
+use crate::elf::Svma;
+use crate::module::Module;
 use crate::symbol::{Die, Symbolizer};
 use gimli::{Register, constants as dw};
 use rustc_hash::FxHashMap;

@@ -1,7 +1,7 @@
 //! A value: a type, and where its bits are. Taking one apart reads only the parts that are asked for.
 
-use super::Inspector;
 use super::types::{Kind, Member, Type};
+use super::{Inspector, little_endian};
 use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
@@ -35,10 +35,6 @@ pub enum Place {
     /// Put together from registers and constants, lowest bit first. The value starts at the index.
     Bits(Rc<[Bit]>, usize),
     Nowhere(Missing),
-}
-
-pub fn little_endian(bytes: &[u8]) -> u128 {
-    bytes.iter().take(16).rfold(0, |number, &byte| number << 8 | u128::from(byte))
 }
 
 pub fn bits_of(bytes: &[u8]) -> impl Iterator<Item = Bit> {

@@ -138,12 +138,6 @@ fn libcxx_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
     require(length <= capacity).map(|()| Contents::Text(Place::Memory(start), length))
 }
 
-/// The size of a type that we can read without its definition.
-pub fn size_by_abi(qualified_name: &str) -> Option<u64> {
-    let sizes = [("std::__cxx11::basic_string<char,", 32), ("std::__1::basic_string<char,", 24)];
-    sizes.into_iter().find(|(start, _)| qualified_name.starts_with(start)).map(|(_, size)| size)
-}
-
 fn cpp_vector(it: &mut Inspector, vector: &Value, [start, end, room_end]: [&str; 3]) -> Found<Contents> {
     let first = it.behind(vector, start)?;
     let size = first.of.size.filter(|&size| size > 0).ok_or(None)?;

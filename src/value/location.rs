@@ -1,12 +1,13 @@
 //! From DWARF's location expressions to places, in one frame or in none.
 
-use super::data::{Bit, Place, Value, bits_of, little_endian};
+use super::data::{Bit, Place, Value, bits_of};
+use super::little_endian;
 use super::types::{self, Kind, Length, Type};
 use super::{Inspector, Missing};
 use crate::arch::{self, OtherRegisters};
-use crate::module::{Placed, Svma};
+use crate::elf::{Bytes, Svma};
+use crate::module::Placed;
 use crate::symbol::Die;
-use crate::unwind::cfi::Bytes;
 use crate::unwind::{Frame, Recovered};
 use gimli::{
     AttributeValue, DwAt, EvaluationResult, Expression, Location, Operation, Reader as _, Register, UnitOffset,

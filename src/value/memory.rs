@@ -50,7 +50,7 @@ impl<'a> Memory<'a> {
     }
 
     pub fn word(&mut self, address: u64) -> Result<u64, Missing> {
-        Ok(super::data::little_endian(&self.read(address, 8)?) as u64)
+        Ok(super::little_endian(&self.read(address, 8)?) as u64)
     }
 
     /// The bytes before a NUL, at most `limit`, and whether the NUL was reached. `None` if there is nothing to read.

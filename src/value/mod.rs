@@ -67,3 +67,7 @@ impl<'a> Inspector<'a> {
         self.memory.snapshot
     }
 }
+
+fn little_endian(bytes: &[u8]) -> u128 {
+    bytes.iter().take(16).rfold(0, |number, &byte| number << 8 | u128::from(byte))
+}

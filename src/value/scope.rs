@@ -1,6 +1,7 @@
 //! Which variables are in scope at an address, in the function there and in each call that is inlined into it.
 
-use crate::module::{Module, Svma};
+use crate::elf::Svma;
+use crate::module::Module;
 use crate::symbol::{Die, Place, Symbolizer};
 use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -148,7 +148,7 @@ impl Types {
             _ if is_alias(die) => return self.within(type_of(die).as_ref(), layers),
             dw::DW_TAG_array_type => return self.array(die, layers),
             _ if is_declaration && (size.is_none() || die.tag() != dw::DW_TAG_enumeration_type) => {
-                size = die.qualified_name().and_then(|name| super::library::size_by_abi(&name));
+                size = die.qualified_name().and_then(|name| size_by_abi(&name));
                 if let Some(definition) = size.is_none().then(|| die.definition()).flatten() {
                     return self.within(Some(&definition), layers);
                 }
@@ -216,11 +216,11 @@ fn type_of(die: &Die) -> Option<Die> {
 }
 
 /// An attribute that is a number, in two's complement.
-pub fn constant(value: &AttributeValue<crate::unwind::cfi::Bytes>) -> Option<u128> {
+pub fn constant(value: &AttributeValue<crate::elf::Bytes>) -> Option<u128> {
     match *value {
         AttributeValue::Sdata(signed) => Some(signed as u128),
         AttributeValue::Data16(wide) => Some(wide),
-        AttributeValue::Block(bytes) if bytes.len() <= 16 => Some(super::data::little_endian(&bytes)),
+        AttributeValue::Block(bytes) if bytes.len() <= 16 => Some(super::little_endian(&bytes)),
         _ => value.udata_value().map(u128::from),
     }
 }
@@ -299,4 +299,10 @@ fn member(die: &Die) -> Member {
         bit_size,
         is_base: die.tag() == dw::DW_TAG_inheritance,
     }
+}
+
+/// The size of a type that we can read without its definition.
+fn size_by_abi(qualified_name: &str) -> Option<u64> {
+    let sizes = [("std::__cxx11::basic_string<char,", 32), ("std::__1::basic_string<char,", 24)];
+    sizes.into_iter().find(|(start, _)| qualified_name.starts_with(start)).map(|(_, size)| size)
 }

@@ -34,7 +34,7 @@ fn with_damage(original: &[u8], places: &[Range<usize>], cases: u32, test: impl 
 
 /// Where the headers and each section of an ELF file are.
 fn parts(file: &'static [u8]) -> Vec<(&'static [u8], Range<usize>)> {
-    let elf = rstack_tools::module::elf::Elf::parse(file).unwrap();
+    let elf = rstack_tools::elf::Elf::parse(file).unwrap();
     let sections = elf.sections.iter().filter(|section| !section.bytes.is_empty()).map(|section| {
         let start = section.bytes.as_ptr().addr() - file.as_ptr().addr();
         (section.name, start..start + section.bytes.len())

@@ -1,6 +1,6 @@
 //! What each key and each click does.
 
-use super::data::detail::Subject;
+use super::data::Subject;
 use super::state::{Connection, Overlay, Prompt, State, Target, View};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
 use rstack_tools::export::Format;

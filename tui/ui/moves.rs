@@ -1,6 +1,6 @@
 //! Getting about: within a list, to the next match, into a row and back out.
 
-use super::data::detail::Subject;
+use super::data::Subject;
 use super::state::{Cursor, State, View, Visit};
 use rstack_tools::profile::heap::{ALLOC_SPACE, INUSE_SPACE, MMAP_SPACE};
 use rstack_tools::profile::tree::ROOT;

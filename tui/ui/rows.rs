@@ -1,7 +1,7 @@
 //! The rows of each view's lists, in their order. Keys and drawing both go by these.
 
 use super::data::summary::Paths;
-use super::state::{State, View};
+use super::state::{Row, State, View};
 use rstack_tools::export::annotate;
 use rstack_tools::profile::tree::ROOT;
 use rstack_tools::profile::{CPU, Id, LOCK_WAIT, Line, RUN_QUEUE, WALL, select};
@@ -12,16 +12,6 @@ const MAX_FRAMES: usize = 10_000;
 const MAX_STACKS: usize = 500;
 /// A node of the tree starts out open if it has one part in this many of the whole.
 const OPEN_FROM: u64 = 20;
-
-#[derive(Clone, Copy)]
-pub struct Row {
-    /// Its identity.
-    pub id: u64,
-    /// Where its data is: an index into the summary's or the detail's list, a node, a function or a stack.
-    pub index: usize,
-    /// Its value where that is not to be found there, or its indentation in the tree.
-    pub extra: u64,
-}
 
 pub struct List {
     pub rows: Vec<Row>,

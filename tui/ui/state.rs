@@ -1,9 +1,8 @@
 //! What the user has chosen. A selection follows its thread, function or lock, not its row.
 
-use super::data::detail::{Detail, Subject};
+use super::data::detail::Detail;
 use super::data::summary::{self, Scope, Summary};
-use super::data::{Data, Query};
-use super::rows::Row;
+use super::data::{Data, Query, Subject};
 use ratatui::layout::Rect;
 use regex::Regex;
 use rstack_tools::export::Format;
@@ -242,4 +241,14 @@ impl State {
     pub fn sort(&self) -> usize {
         self.sorts[self.place.view as usize]
     }
+}
+
+#[derive(Clone, Copy)]
+pub struct Row {
+    /// Its identity.
+    pub id: u64,
+    /// Where its data is: an index into the summary's or the detail's list, a node, a function or a stack.
+    pub index: usize,
+    /// Its value where that is not to be found there, or its indentation in the tree.
+    pub extra: u64,
 }

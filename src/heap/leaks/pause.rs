@@ -4,8 +4,8 @@ use super::in_kernel::Keepers;
 use super::pointers::{Granules, Pointers};
 use super::stacks::PausedStack;
 use crate::arch::{REGISTER_COUNT, Registers};
-use crate::inject::borrow;
 use crate::inject::moment::{self, Moment, Watch};
+use crate::inject::stopping;
 use crate::model::heap::Doubt;
 use crate::stop::{Lifeline, Stopped, Stops};
 use crate::sys::pagemap::Pages;
@@ -133,7 +133,7 @@ fn hold(
             match watch.look(process, tid) {
                 Moment::Gone => {}
                 Moment::Parked | Moment::Asleep | Moment::Running | Moment::Suspended => {
-                    held.extend(borrow::stop(stops, process, tid).ok().flatten().map(|stopped| (tid, stopped)));
+                    held.extend(stopping::stop(stops, process, tid).ok().flatten().map(|stopped| (tid, stopped)));
                     is_settled = false;
                 }
                 Moment::AsleepAfterCut | Moment::Timed | Moment::Engaged => {

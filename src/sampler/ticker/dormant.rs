@@ -3,8 +3,8 @@
 //! The process's CPU clock is the sum of its threads', to the nanosecond. If it has grown by exactly what the threads
 //! that we look at have used, the others have used nothing.
 
-use super::budget::{Budget, Expense};
-use super::roster::Roster;
+use super::budget::Expense;
+use super::roster::{Dormancy, Roster};
 use crate::capture::Capturer;
 use crate::sys::{self, Tid};
 
@@ -14,14 +14,6 @@ const MIN_DORMANT: usize = 32;
 const CLOCK_SHARE: u64 = 200;
 /// The same for looking at every thread, once the clock has shown that one has run.
 const SWEEP_SHARE: u64 = 20;
-
-#[derive(Default)]
-pub struct Dormancy {
-    pub budget: Budget,
-    /// The last two values of the CPU time that no thread accounted for. That of exited threads is always in it. A
-    /// sweep takes out the rest, so the value after one is the value from before the disturbance.
-    unaccounted: [Option<u64>; 2],
-}
 
 /// The threads of a member that may have run though they are not due. The caller must look at all of them, and then
 /// call [`end_sweep`].

@@ -1,7 +1,6 @@
 //! The processes and threads that we follow, and which of the threads the next tick has to look at.
 
 use super::budget::{Budget, Expense};
-use super::dormant::Dormancy;
 use super::switches::Switches;
 use crate::model::{Nanos, SECOND};
 use crate::sampler::observation::{Observation, Origin, Seen};
@@ -32,6 +31,15 @@ pub struct Member {
     origin: Origin,
     churns_until: Nanos,
     listing: Budget,
+}
+
+/// What is known of the threads of a member that no tick looks at.
+#[derive(Default)]
+pub struct Dormancy {
+    pub budget: Budget,
+    /// The last two values of the CPU time that no thread accounted for. That of exited threads is always in it. A
+    /// sweep takes out the rest, so the value after one is the value from before the disturbance.
+    pub unaccounted: [Option<u64>; 2],
 }
 
 /// Whether a feed tells of a thread.

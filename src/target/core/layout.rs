@@ -5,7 +5,7 @@
 
 use super::Core;
 use super::notes::Notes;
-use crate::module::elf::{self, HEAD_SIZE, Segment};
+use crate::elf::{self, HEAD_SIZE, Segment};
 use crate::target::maps::{FileId, Mapping};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;

@@ -10,7 +10,7 @@ use super::maps::Mapping;
 use super::thread::Stat;
 use crate::arch::syscall::Syscall;
 use crate::arch::{self, OtherRegisters, Registers};
-use crate::module::elf::{self, HEAD_SIZE, Segment};
+use crate::elf::{self, HEAD_SIZE, Segment};
 use crate::sys::fs::{open_regular, open_regular_in};
 use crate::sys::{self, Tid};
 use crate::{Error, Result, text};

@@ -3,7 +3,7 @@
 use super::{CoreThread, FatalSignal};
 use crate::arch::syscall::Syscall;
 use crate::arch::{self, OtherRegisters, Registers};
-use crate::module::elf::{clipped, string_at};
+use crate::elf::{clipped, string_at};
 use crate::sys::Tid;
 use crate::target::auxiliary_value;
 use crate::text;

@@ -1,5 +1,6 @@
 //! What the user has drilled into: the stacks of a thread, a lock or an allocation site, or a function's source.
 
+use super::Subject;
 use super::summary::Summary;
 use rstack_tools::export::annotate::{self, Annotation};
 use rstack_tools::export::{Choices, Report};
@@ -11,16 +12,6 @@ use std::hash::{Hash, Hasher};
 /// How many of the heaviest stacks are listed, and how many lines of source are shown around those with a cost.
 const STACKS: usize = 2000;
 const MARGIN: u64 = 40;
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
-    Thread(Id),
-    /// By its object.
-    Lock(Id),
-    /// By its stack.
-    Site(Id),
-    Function(Id),
-}
 
 pub struct StackRow {
     /// The same for stacks of the same calls.

@@ -1,6 +1,6 @@
 //! What an expert would point at first, in plain words. The gravest comes first.
 
-use super::detail::Subject;
+use super::Subject;
 use rstack_tools::profile::growth::Site;
 use rstack_tools::profile::names::Names;
 use rstack_tools::profile::{CPU, Id, Profile, RUN_QUEUE, locks, select};

@@ -10,9 +10,20 @@ mod worker;
 
 pub use worker::{Source, Worker};
 
-use detail::{Detail, Subject};
+use detail::Detail;
+use rstack_tools::profile::Id;
 use std::sync::Arc;
 use summary::{Scope, Summary};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Subject {
+    Thread(Id),
+    /// By its object.
+    Lock(Id),
+    /// By its stack.
+    Site(Id),
+    Function(Id),
+}
 
 #[derive(Clone, PartialEq)]
 pub struct Query {

@@ -1,12 +1,14 @@
 //! Looking at threads, and remembering what makes the next look cheap.
 
-use super::blocked::KnownSleeps;
+mod blocked;
+mod running;
+
 use super::files::ThreadFiles;
 use super::join::Joins;
 use super::reach::Reach;
 use super::reader::{Reader, Subject};
-use super::running::{Request, Served};
 use super::{Capture, Outcome, Settings, Snapshot, Source, Verdict};
+use crate::Refusal;
 use crate::arch::Registers;
 use crate::model::Nanos;
 use crate::module::{AddressSpace, Catalog};
@@ -14,8 +16,10 @@ use crate::perf::{Probe, RawSample};
 use crate::stop::{Caution, Lifeline, Stopped, Stops};
 use crate::sys::{self, Tid};
 use crate::target::thread::{Position, Schedule};
-use crate::target::{Process, Refusal, Shortage};
+use crate::target::{Process, Shortage};
 use crate::unwind::{End, LateUnwinder, Stack};
+use blocked::KnownSleeps;
+use running::{Request, Served};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use std::time::Duration;

@@ -1,10 +1,10 @@
 //! Reading a blocked thread where it sleeps, from `/proc` and its memory. It is not woken.
 
-use super::capturer::{Capturer, Tracked};
 use super::running::Request;
-use super::{Capture, Outcome, Snapshot, Source, Verdict};
+use super::{Capturer, Tracked};
 use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
+use crate::capture::{Capture, Outcome, Snapshot, Source, Verdict};
 use crate::stop::{calls, cuts};
 use crate::target::thread::{self, Position, Schedule, Stat};
 use crate::unwind::{End, Stack};
@@ -131,7 +131,7 @@ impl Capturer {
         text.map(|text| thread::parse_kernel_stack(&text)).unwrap_or_default()
     }
 
-    /// `None` if the process is no longer followed. The rest is as for [`super::reader::Reader::unwind`].
+    /// `None` if the process is no longer followed. The rest is as for [`crate::capture::reader::Reader::unwind`].
     pub(super) fn unwind(
         &mut self,
         thread: &mut Tracked,

@@ -1,7 +1,10 @@
 //! Why a job could not be done. Each message is one line that names the cause, and the remedy where there is one.
 
+mod refusal;
+
+pub use refusal::Refusal;
+
 use crate::sys::{self, Tid};
-use crate::target::Refusal;
 use std::io;
 
 #[derive(Debug, thiserror::Error)]

@@ -3,7 +3,8 @@
 //! Only the program headers are required. A process runs well with its section headers stripped or corrupt, and an
 //! image rebuilt from memory has none.
 
-use super::{Svma, compress};
+pub mod compress;
+
 use crate::arch;
 use crate::sys::mapped::Mapped;
 use object::LittleEndian as LE;
@@ -15,6 +16,13 @@ use std::ops::Range;
 /// How much of a file's start stands for its identity when it has no build id.
 pub const HEAD_SIZE: usize = 4096;
 const MAX_BUILD_ID: usize = 64;
+
+/// An address as the ELF file states it. A placed module converts to and from addresses in a process.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Svma(pub u64);
+
+/// A part of a file, as gimli reads it.
+pub type Bytes = gimli::EndianSlice<'static, gimli::LittleEndian>;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {

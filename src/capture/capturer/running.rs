@@ -1,14 +1,15 @@
 //! Reading a thread that can run: from a perf sample, or by a stop.
 
-use super::capturer::{Capturer, MAX_COPIES, Tracked};
-use super::{Capture, Outcome, Snapshot, Source, Verdict};
+use super::{Capturer, MAX_COPIES, Tracked};
+use crate::Refusal;
 use crate::arch::syscall::Syscall;
+use crate::capture::{Capture, Outcome, Snapshot, Source, Verdict};
 use crate::model::{MILLISECOND, Nanos};
 use crate::perf::{Access, Probe, RawSample};
 use crate::stop::{Advice, Stopped, calls};
 use crate::sys;
 use crate::target::thread::Schedule;
-use crate::target::{Refusal, why_not_stoppable};
+use crate::target::why_not_stoppable;
 use crate::unwind::{End, Stack};
 use crate::wait::Evidence;
 use std::sync::Arc;
