@@ -1,6 +1,6 @@
 //! Building fixtures from source, once for each recipe.
 
-use super::{command, run};
+use super::{command, run, system};
 use std::collections::HashMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
@@ -35,13 +35,23 @@ pub fn shell(directory: &Path, script: &str) -> String {
         .stdout
 }
 
+/// Where built fixtures go. `scripts/test-on` keeps those of each system apart.
+fn fixtures_directory() -> PathBuf {
+    std::env::var_os("RSTACK_TEST_FIXTURES").map_or_else(|| env!("CARGO_TARGET_TMPDIR").into(), PathBuf::from)
+}
+
 /// The file `fixture` that the script makes.
 pub fn built_by(script: &str) -> PathBuf {
     static BUILT: LazyLock<Mutex<HashMap<String, Arc<OnceLock<PathBuf>>>>> = LazyLock::new(Mutex::default);
     let slot = Arc::clone(BUILT.lock().unwrap().entry(script.to_owned()).or_default());
     let build = || {
         let name = format!("{}-{:08x}", env!("CARGO_CRATE_NAME"), crc32fast::hash(script.as_bytes()));
-        let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
+        let directory = fixtures_directory().join(name);
+        if system::is_guest() {
+            assert!(directory.exists(), "a guest has no compiler, and the run on the host did not build: {script}");
+            return directory.join("fixture");
+        }
+
         let _ = fs::remove_dir_all(&directory);
         fs::create_dir_all(&directory).unwrap();
         shell(&directory, script);

@@ -9,6 +9,7 @@ mod output;
 mod peers;
 mod process;
 pub mod servers;
+pub mod system;
 
 pub use build::*;
 pub use output::*;

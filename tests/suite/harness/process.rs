@@ -1,6 +1,6 @@
 //! Running targets and tools.
 
-use super::{DEADLINE, until};
+use super::{DEADLINE, system, until};
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -63,6 +63,8 @@ pub struct Running {
 
 #[track_caller]
 pub fn spawn(command: &mut Command) -> Running {
+    system::verify();
+
     let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn();
     let mut child = started.unwrap_or_else(|error| {
         panic!("cannot run {:?} ({error}); scripts/install-tools installs what is needed", command.get_program())
@@ -183,6 +185,7 @@ impl Running {
     #[track_caller]
     pub fn ready(mut self) -> Running {
         assert_eq!(self.line(), "ready\n");
+        system::verify_process(self.pid());
         self
     }
 

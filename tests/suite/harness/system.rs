@@ -1,0 +1,119 @@
+//! The other system that `scripts/test-on` claims to run the tests on, and the proof that it does.
+//!
+//! A wrapper that fell back on the machine's own compiler or kernel would make every test pass and show nothing. So
+//! each test checks the claim as it starts a program, and fails if the claim is false.
+
+use std::env::var;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::{LazyLock, Once};
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum System {
+    /// The machine itself, of which nothing is claimed.
+    Host,
+    /// Fixtures are linked with the glibc below `root`.
+    Glibc {
+        version: String,
+        root: PathBuf,
+    },
+    /// A guest. A `restricted` one runs the tests as a user, under Yama and with `perf_event_paranoid` at 3.
+    Linux {
+        version: String,
+        restricted: bool,
+    },
+    Gvisor,
+    Go {
+        version: String,
+    },
+}
+
+pub static NAME: LazyLock<String> = LazyLock::new(|| var("RSTACK_TEST_SYSTEM").unwrap_or_default());
+
+pub static SYSTEM: LazyLock<System> = LazyLock::new(|| match NAME.split('-').collect::<Vec<_>>()[..] {
+    [""] => System::Host,
+    ["glibc", version] => {
+        let root = var("RSTACK_TEST_SYSROOT").expect("a glibc needs RSTACK_TEST_SYSROOT");
+        System::Glibc { version: version.into(), root: fs::canonicalize(root).unwrap() }
+    }
+    ["linux", version] => System::Linux { version: version.into(), restricted: false },
+    ["linux", version, "user"] => System::Linux { version: version.into(), restricted: true },
+    ["gvisor"] => System::Gvisor,
+    ["go", version] => System::Go { version: version.into() },
+    _ => panic!("no system is called {}", *NAME),
+});
+
+/// A guest has no compiler. It uses the fixtures that a run of the same tests on the host has left.
+pub fn is_guest() -> bool {
+    matches!(*SYSTEM, System::Linux { .. } | System::Gvisor)
+}
+
+pub fn is_gvisor() -> bool {
+    *SYSTEM == System::Gvisor
+}
+
+/// Panics unless we are on the system that is claimed. After one failure, every later call panics too.
+pub(super) fn verify() {
+    static VERIFIED: Once = Once::new();
+    VERIFIED.call_once(|| match &*SYSTEM {
+        System::Host => {}
+        System::Glibc { version, .. } => verify_glibc(version),
+        System::Linux { version, restricted } => verify_linux(version, *restricted),
+        System::Gvisor => super::assert_has(&output_of(&mut Command::new("dmesg")), "Starting gVisor"),
+        System::Go { version } => {
+            super::assert_has(&output_of(Command::new("go").arg("version")), &format!(" go{version}"));
+        }
+    });
+}
+
+/// Panics if a running fixture has loaded another glibc than the one that is claimed.
+pub(super) fn verify_process(pid: i32) {
+    let System::Glibc { root, .. } = &*SYSTEM else { return };
+
+    let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let names: Vec<&Path> = files.collect();
+
+    // A launcher such as `unshare` is the machine's own, and the fixture is its child.
+    if names.first().is_some_and(|program| program.starts_with("/usr/bin")) {
+        return super::children_of(pid).into_iter().for_each(verify_process);
+    }
+    for file in names {
+        let name = file.file_name().unwrap_or_default().to_string_lossy();
+        let is_glibc = name == "libc.so.6" || name.starts_with("libc-2.");
+        assert!(!is_glibc || file.starts_with(root), "the fixture runs with {}, not with {}", file.display(), *NAME);
+    }
+}
+
+fn verify_glibc(version: &str) {
+    let directory = super::scratch();
+    let program = directory.path().join("version");
+
+    for linking in ["-pie", "-static"] {
+        let source = super::source("platforms/libc_version.c");
+        output_of(Command::new("gcc").arg(linking).arg(source).arg("-o").arg(&program));
+        assert_eq!(output_of(&mut Command::new(&program)).trim(), version, "the glibc of a program built {linking}");
+    }
+}
+
+fn verify_linux(version: &str, restricted: bool) {
+    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap().trim().to_owned();
+
+    let release = setting("osrelease");
+    assert!(release.starts_with(&format!("{version}.")), "this is Linux {release}, not {version}");
+    assert_eq!(super::is_root(), !restricted, "whether the tests run as root");
+
+    if restricted {
+        assert_eq!(setting("yama/ptrace_scope"), "1");
+        assert_eq!(setting("perf_event_paranoid"), "3");
+    }
+}
+
+/// The harness's own `run` would call `verify` again.
+fn output_of(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    String::from_utf8_lossy(&output.stdout).into_owned()
+}
