@@ -23,6 +23,8 @@ pub enum Error {
          (a hung file system, or a memory lock that is never released)"
     )]
     Unresponsive { pid: Tid, seconds: u64 },
+    #[error("cannot tell whether process {0} has a deadlock: the waits of its sleeping threads cannot be read")]
+    Unchecked(Tid),
     #[error("ran out of file descriptors; raise the limit with ulimit -n")]
     OutOfDescriptors,
     #[error("cannot read the core file {path}: {why}")]

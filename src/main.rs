@@ -57,7 +57,7 @@ struct Arguments {
     /// The time from one dump to the next
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = cli::duration)]
     interval: Duration,
-    /// Exit with status 3 if there is a deadlock
+    /// Exit with status 3 if there is a deadlock, and with 1 if that cannot be told
     #[arg(long)]
     check: bool,
     /// Read a core file, written by the kernel or by gcore, instead of a live process
@@ -175,6 +175,9 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
         // An id that belongs to one of several processes is no error in the others.
         if !dump.processes.is_empty() {
             dump.errors.retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
+        }
+        if arguments.check {
+            dump.require_deadlock_check();
         }
         let is_read = dump.processes.is_empty()
             || cli::print(|out| {

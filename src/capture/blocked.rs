@@ -179,7 +179,8 @@ impl Capturer {
         !self.settings.no_stop && !is_refused && !self.stops.is_asked(thread.tid) && is_harmless()
     }
 
-    /// For when `syscall` cannot be read, which takes more than `CAP_SYS_PTRACE` for another user's process.
+    /// For when `syscall` cannot be read, which takes more than `CAP_SYS_PTRACE` for another user's process,
+    /// and for a kernel that has no such file.
     pub(super) fn read_blind(&mut self, thread: &mut Tracked, sources: &[Source]) -> Option<Outcome> {
         let (tid, process) = (thread.tid, Arc::clone(&thread.process));
         let Some(stat) = process.stat(tid).filter(|stat| !stat.is_exiting()) else { return Some(Outcome::Gone) };
@@ -204,12 +205,13 @@ impl Capturer {
             return outcome;
         }
 
+        let end = if crate::sys::kernel::shows_positions() { End::NotPermitted } else { End::NotInProc };
         Some(Outcome::Captured(Box::new(Capture {
             verdict: Verdict::Blocked,
             blocked: Some(Evidence::gather(&process, stat.state, None, 0)),
             name: Some(stat.name),
             schedule: thread.schedule,
-            ..Capture::new(tid, Stack::missing(End::NotPermitted))
+            ..Capture::new(tid, Stack::missing(end))
         })))
     }
 }

@@ -15,7 +15,7 @@ use crate::model::record;
 use crate::module::Catalog;
 use crate::stop::cuts;
 use crate::symbol::{Call, ModuleReport, Resolved, Symbolizer};
-use crate::sys::Tid;
+use crate::sys::{Tid, kernel};
 use crate::target::thread::Schedule;
 use crate::target::{Core, Process, Refusal, Shortage};
 use crate::unwind::{End, Frame, Stack};
@@ -26,6 +26,7 @@ use crate::wait::{Explainer, Holder, Wait};
 use crate::{Error, Result};
 use details::{Details, Material, Printed};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::io::ErrorKind;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -143,6 +144,17 @@ impl ProcessDump {
         self.threads.iter().filter(|thread| !thread.is_hidden)
     }
 
+    /// Whether a deadlock among its threads would have been found. That takes the calls of those that sleep, both to
+    /// see the cycle and to prove it.
+    fn is_checked(&self) -> bool {
+        let mut sleepers = self.threads.iter().filter(|thread| thread.wait.is_some());
+        let is_hidden = |thread: &Thread| {
+            let call = self.process.open_thread_file(thread.tid, "syscall");
+            !kernel::shows_positions() || call.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
+        };
+        self.process.core().is_some() || !sleepers.next().is_some_and(is_hidden)
+    }
+
     /// The threads whose stacks read the same, values and all. The most common come first, after one that crashed.
     pub fn groups(&self) -> Vec<Vec<&Thread>> {
         let mut groups: FxHashMap<_, Vec<&Thread>> = FxHashMap::default();
@@ -175,6 +187,12 @@ pub struct Dump {
 }
 
 impl Dump {
+    /// Adds an error for each process in which a deadlock could have gone unnoticed.
+    pub fn require_deadlock_check(&mut self) {
+        let unchecked = self.processes.iter().filter(|dumped| !dumped.is_checked());
+        self.errors.extend(unchecked.map(|dumped| Error::Unchecked(dumped.process.pid())));
+    }
+
     pub fn thread(&self, tid: Tid) -> Option<&Thread> {
         self.processes.iter().flat_map(|process| &process.threads).find(|thread| thread.tid == tid)
     }
@@ -379,6 +397,9 @@ impl Dumper {
         warnings.extend(dumped.cuts.iter().map(ToString::to_string));
         if refusal.is_none() && count(&|thread| thread.end == End::NotPermitted) > 0 {
             warnings.push(crate::target::UNREADABLE_CALLS.into());
+        }
+        if count(&|thread| thread.end == End::NotInProc) > 0 {
+            warnings.push(crate::target::NO_POSITIONS.into());
         }
         if self.options.kernel && dumped.process.read_thread_file(dumped.process.live_thread(), "stack").is_err() {
             warnings.push(

@@ -61,6 +61,8 @@ pub enum End {
     Exited,
     Traced,
     NotPermitted,
+    /// The thread sleeps, and this kernel's `/proc` does not say where.
+    NotInProc,
     /// The thread runs 32-bit code.
     Unsupported,
     /// The kernel runs this thread, and it has no user-space stack.
@@ -101,6 +103,7 @@ impl End {
             End::Exited => ("exited", "the process had exited before its code could be read"),
             End::Traced => ("traced", "running, and another tracer keeps us from stopping it"),
             End::NotPermitted => ("not-permitted", "we have no permission to read it"),
+            End::NotInProc => ("not-in-proc", "asleep, and this kernel's /proc does not say where"),
             End::Unsupported => ("unsupported", "32-bit code is not supported"),
             End::KernelWorker => ("kernel-worker", "a kernel worker, without a user-space stack"),
         }

@@ -19,6 +19,15 @@ const UNIT: usize = 8;
 const INLINE_INDEXES: usize = 2;
 const INLINE_TREE: usize = 3;
 
+/// Positions in `moduledata`, in pointers.
+const TEXT: usize = 22;
+/// Where `gofunc`, the base of function data, may be. It is at 38 in Go 1.18, at 40 in 1.20 and at 43 in 1.27, whose
+/// table has the same header as 1.20's. So each place is tried, until the inlined calls that it leads to make sense.
+const GOFUNC: Range<usize> = 38..56;
+/// How many functions with inlined calls must agree on `gofunc`, and among how many they are looked for.
+const GOFUNC_WITNESSES: usize = 16;
+const GOFUNC_SEARCH: usize = 1024;
+
 /// What differs between the formats of Go 1.18 and Go 1.20.
 #[derive(Clone, Copy)]
 struct Format {
@@ -28,17 +37,15 @@ struct Format {
     inline_size: usize,
     inline_name: usize,
     inline_parent: usize,
-    /// Which pointer of `moduledata` is the base of function data.
-    data_base: usize,
 }
 
 fn format_of(table: &[u8]) -> Option<Format> {
     match table.first_chunk()? {
         [0xf0, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
-            Some(Format { flags: 9, inline_size: 5, inline_name: 3, inline_parent: 4, data_base: 38 })
+            Some(Format { flags: 9, inline_size: 5, inline_name: 3, inline_parent: 4 })
         }
         [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
-            Some(Format { flags: 10, inline_size: 4, inline_name: 1, inline_parent: 2, data_base: 40 })
+            Some(Format { flags: 10, inline_size: 4, inline_name: 1, inline_parent: 2 })
         }
         _ => None,
     }
@@ -62,7 +69,7 @@ pub struct GoTable {
     records: &'static [u8],
     /// Pairs of code offset and record offset, with one more pair that marks the end.
     index: &'static [[U32<LE>; 2]],
-    /// Empty if `moduledata` was not found.
+    /// Empty if `moduledata`, or `gofunc` in it, was not found.
     function_data: &'static [u8],
 }
 
@@ -108,11 +115,11 @@ impl GoTable {
                 data.get(8 * pairs.position(|pair| pair[0].get(LE) == address && pair[1].get(LE) == names_at)?..)
             });
         let in_module_data = |index| pointer(module_data?, index);
-        let text = [pointer(bytes, 3), in_module_data(22)]
+        let text = [pointer(bytes, 3), in_module_data(TEXT)]
             .into_iter()
             .flatten()
             .find(|&text| text != 0 && elf.is_code(Svma(text)))?;
-        Some(GoTable {
+        let mut table = GoTable {
             format,
             text,
             names: part(4)?,
@@ -121,8 +128,21 @@ impl GoTable {
             values: part(7)?,
             records,
             index: array(records).get(..=pointer(bytes, 1)? as usize)?,
-            function_data: in_module_data(format.data_base).map_or(&[], |base| elf.bytes_at(Svma(base))),
-        })
+            function_data: &[],
+        };
+
+        let mut candidates = GOFUNC.filter_map(in_module_data).map(|base| elf.bytes_at(Svma(base)));
+        let found = candidates.find(|&function_data| GoTable { function_data, ..table }.has_sound_inline_trees());
+        table.function_data = found.unwrap_or_default();
+        Some(table)
+    }
+
+    fn has_sound_inline_trees(&self) -> bool {
+        let starts = self.index.iter().take(GOFUNC_SEARCH).map(|[start, _]| start.get(LE));
+        let functions = starts.filter_map(|start| self.function(Svma(self.text.checked_add(start.into())?)));
+        let mut witnesses = functions.filter(|function| function.inline_tree().is_some()).take(GOFUNC_WITNESSES);
+
+        witnesses.all(|function| function.inlined_call(0).is_some())
     }
 
     pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
@@ -182,10 +202,18 @@ impl GoFunction<'_> {
         has_table.then(|| self.value(self.table.format.flags + 1 + INLINE_INDEXES, address))?
     }
 
+    /// The offset of the function's inlined calls in the function data.
+    fn inline_tree(&self) -> Option<u32> {
+        let flags = self.table.format.flags;
+        let data_count = word(self.record, flags)? >> 24;
+        let offset = word(self.record, flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE)?;
+        (data_count as usize > INLINE_TREE && offset != u32::MAX).then_some(offset)
+    }
+
     /// The name of an inlined function, and an address that has the position of its call.
     fn inlined_call(&self, index: u32) -> Option<(&'static [u8], u64)> {
         let GoTable { format, names, function_data, .. } = *self.table;
-        let tree = word(self.record, format.flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE)?;
+        let tree = self.inline_tree()?;
         let entry = function_data.get(tree as usize + 4 * format.inline_size * index as usize..)?;
         let name = word(entry, format.inline_name)? as usize;
         let parent = self.range.start.checked_add(word(entry, format.inline_parent)?.into())?;

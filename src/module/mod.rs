@@ -6,10 +6,12 @@ pub mod debug_file;
 pub mod debuginfod;
 pub mod elf;
 pub mod go;
+mod libc;
 mod locate;
 mod space;
 pub mod symtab;
 
+pub use self::libc::Libc;
 pub use catalog::Catalog;
 pub use space::{AddressSpace, Placed, Site};
 

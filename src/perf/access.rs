@@ -41,10 +41,14 @@ impl Access {
 
 /// Why an event could not be opened. `needs_kernel` says that it is of no use without the kernel's share.
 pub fn why_refused(error: &io::Error, needs_kernel: bool) -> String {
-    let setting = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-    match (error.raw_os_error(), setting.trim().parse::<i32>()) {
-        (Some(libc::EACCES), Ok(level)) if level > 2 || (level == 2 && needs_kernel) => {
-            format!("kernel.perf_event_paranoid is {level}, so it takes CAP_PERFMON")
+    let level = sys::kernel::setting("perf_event_paranoid").and_then(|text| text.parse::<i32>().ok());
+    match (error.raw_os_error(), level) {
+        // Debian and Ubuntu add levels at which CAP_PERFMON is not enough. Other kernels treat them as 2.
+        (Some(libc::EACCES), Some(level @ 3..)) if !needs_kernel || is_all_forbidden() => {
+            format!("kernel.perf_event_paranoid is {level}, so it takes CAP_SYS_ADMIN")
+        }
+        (Some(libc::EACCES), Some(level @ 2..)) if needs_kernel => {
+            format!("kernel.perf_event_paranoid is {level}, so it takes {}", capability())
         }
         (Some(libc::EACCES | libc::EPERM), _) => {
             "perf_event_open is forbidden here, as by a container's seccomp filter".into()
@@ -53,6 +57,20 @@ pub fn why_refused(error: &io::Error, needs_kernel: bool) -> String {
         _ if sys::is_out_of_descriptors(error) => "there are too few descriptors (ulimit -n)".into(),
         _ => sys::reason(error),
     }
+}
+
+/// Whether even the least of events is refused: one on ourselves, in user space.
+fn is_all_forbidden() -> bool {
+    let mut attributes = Format::STACKS.clock(SECOND, false);
+    attributes.set_disabled(1);
+    PerfEvent::open(attributes, Scope::Thread(0)).is_err()
+}
+
+/// The capability that lifts the limits of `perf_event_paranoid` 2. `CAP_PERFMON` came with Linux 5.8.
+fn capability() -> &'static str {
+    const CAP_PERFMON: u32 = 38;
+    let last = sys::kernel::setting("cap_last_cap").and_then(|text| text.parse::<u32>().ok());
+    if last.is_some_and(|last| last < CAP_PERFMON) { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" }
 }
 
 /// As [`why_refused`], for an error in mapping a ring.

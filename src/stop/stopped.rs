@@ -16,6 +16,8 @@ use std::time::{Duration, Instant};
 
 /// A thread on another CPU stops within this time. Going to sleep for it would hold it for longer.
 const SPIN: Duration = Duration::from_micros(60);
+/// How often each thread whose stop is due is asked by itself, in case a wait for any thread overlooks it.
+const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(10);
 /// How long we wait at the end for the stops that are still on their way.
 const LAST_STOPS: Duration = Duration::from_millis(250);
 
@@ -86,6 +88,7 @@ pub struct Stops {
     may_have_strays: bool,
     /// When the last sweep found no thread stopped.
     swept: Instant,
+    last_roll_call: Instant,
 }
 
 impl Stops {
@@ -99,6 +102,7 @@ impl Stops {
             own_schedule,
             may_have_strays: false,
             swept: Instant::now(),
+            last_roll_call: Instant::now(),
         }
     }
 
@@ -160,13 +164,20 @@ impl Stops {
     }
 
     /// We never consume a stop, so a wait for any thread would find those that we already hold once more.
-    fn find_stop(&self) -> Option<(Tid, Event)> {
+    fn find_stop(&mut self) -> Option<(Tid, Event)> {
         if HELD.get() == 0 {
-            return sys::wait::peek_any_stop();
+            let found = sys::wait::peek_any_stop();
+            if found.is_some() || self.last_roll_call.elapsed() < ROLL_CALL_INTERVAL {
+                return found;
+            }
         }
 
         let mut events = self.asked.keys().filter_map(|&tid| Some((tid, sys::wait::peek(tid)?)));
-        events.find(|(_, event)| matches!(event, Event::Stopped { .. }))
+        let found = events.find(|(_, event)| matches!(event, Event::Stopped { .. }));
+        if found.is_none() {
+            self.last_roll_call = Instant::now();
+        }
+        found
     }
 
     /// Gives up on a thread that has exited.

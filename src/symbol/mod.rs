@@ -20,7 +20,7 @@ pub use index::Sort;
 
 use crate::model::record::{CallRecord, LocationRecord};
 use crate::module::symtab::SymbolTable;
-use crate::module::{Module, Svma};
+use crate::module::{Libc, Module, Svma};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{Frame, FrameKind};
@@ -210,8 +210,8 @@ impl Symbolizer {
     }
 
     /// Whether the module is musl's libc, or has it linked in.
-    pub fn has_musl(&mut self, module: &'static Module) -> bool {
-        self.module(module).has_musl()
+    pub fn libc(&mut self, module: &'static Module) -> Libc {
+        self.module(module).libc()
     }
 
     pub fn report(&mut self, module: &'static Module) -> ModuleReport {

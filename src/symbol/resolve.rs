@@ -6,7 +6,7 @@ use crate::arch::code::{self, Callee};
 use crate::model::record::ModuleReport;
 use crate::module::debug_file::DebugFile;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
-use crate::module::{Module, Placed, Svma};
+use crate::module::{Libc, Module, Placed, Svma};
 use crate::text;
 use crate::unwind::Frame;
 use crate::unwind::cfi::Cfi;
@@ -26,7 +26,7 @@ pub struct ModuleNames {
     downloaded_symbols: Option<SymbolTable>,
     debug_info: Option<Rc<RefCell<DebugInfo>>>,
     variables: OnceCell<SymbolTable>,
-    has_musl: OnceCell<bool>,
+    libc: OnceCell<Libc>,
     cfi: Cfi,
     resolved: FxHashMap<Svma, Arc<Resolved>>,
     by_caller: FxHashMap<(usize, Svma), Option<Arc<Resolved>>>,
@@ -56,7 +56,7 @@ impl ModuleNames {
             debug_file,
             downloaded_symbols,
             variables: OnceCell::new(),
-            has_musl: OnceCell::new(),
+            libc: OnceCell::new(),
             cfi: Cfi::new(module),
             resolved: FxHashMap::default(),
             by_caller: FxHashMap::default(),
@@ -241,9 +241,8 @@ impl ModuleNames {
         }
     }
 
-    pub fn has_musl(&self) -> bool {
-        // The first is exported by its dynamic loader, and the second is in every static program.
-        *self.has_musl.get_or_init(|| ["__dls3", "__init_tp"].iter().any(|name| self.symbols().has(name)))
+    pub fn libc(&self) -> Libc {
+        *self.libc.get_or_init(|| Libc::of(&self.module.path, self.symbols()))
     }
 
     pub fn report(&self) -> ModuleReport {

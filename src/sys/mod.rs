@@ -5,6 +5,7 @@ pub mod clock;
 pub mod descriptor;
 pub mod fs;
 pub mod inflate;
+pub mod kernel;
 pub mod mapped;
 pub mod memory;
 pub mod own;

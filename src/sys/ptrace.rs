@@ -42,16 +42,34 @@ pub fn registers(tid: Tid) -> io::Result<libc::user_regs_struct> {
     Ok(registers)
 }
 
+/// Why the thread is stopped. It fails with `ESRCH` unless the calling thread traces it and it is stopped.
+fn stop_reason(tid: Tid) -> io::Result<libc::siginfo_t> {
+    // SAFETY: all zeros is a valid `siginfo_t`, and the kernel writes only to that.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        check(libc::ptrace(libc::PTRACE_GETSIGINFO, tid, 0_usize, &raw mut info)).map(|_| info)
+    }
+}
+
+fn is_event_stop(info: &libc::siginfo_t) -> bool {
+    info.si_code == libc::PTRACE_EVENT_STOP << 8 | info.si_signo
+}
+
+/// The signal that a stopped thread was about to receive, 0 for none, or [`SYSCALL_STOP`]. `None` if it is not stopped.
+pub fn stop_signal(tid: Tid) -> Option<i32> {
+    match stop_reason(tid) {
+        Ok(info) if is_event_stop(&info) => Some(0),
+        Ok(info) if info.si_signo == libc::SIGTRAP && info.si_code == SYSCALL_STOP => Some(SYSCALL_STOP),
+        Ok(info) => Some(info.si_signo),
+        // A job-control stop of a thread that was not seized has no reason on record.
+        Err(error) => (error.raw_os_error() == Some(libc::EINVAL)).then_some(0),
+    }
+}
+
 /// Whether job control has stopped the thread, as by `SIGSTOP`, so that it would be stopped without us too.
 pub fn is_group_stop(tid: Tid) -> bool {
-    // SAFETY: all zeros is a valid `siginfo_t`, and the kernel writes only to that.
-    let (result, info) = unsafe {
-        let mut info: libc::siginfo_t = std::mem::zeroed();
-        (libc::ptrace(libc::PTRACE_GETSIGINFO, tid, 0_usize, &raw mut info), info)
-    };
-
     // Our own interrupt is the same event, but with `SIGTRAP` as its signal.
-    result == 0 && info.si_code >> 8 == libc::PTRACE_EVENT_STOP && info.si_signo != libc::SIGTRAP
+    stop_reason(tid).is_ok_and(|info| is_event_stop(&info) && info.si_signo != libc::SIGTRAP)
 }
 
 /// The thread's floating-point and vector registers, in the standard layout of `XSAVE`.

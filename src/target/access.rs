@@ -12,6 +12,10 @@ const CAP_SYS_PTRACE: u32 = 19;
 pub const UNREADABLE_CALLS: &str = "some stacks are missing: to read another user's sleeping threads without waking \
                                     them takes CAP_DAC_READ_SEARCH as well as CAP_SYS_PTRACE";
 
+/// For a kernel that has no `syscall` files.
+pub const NO_POSITIONS: &str = "sleeping threads have no stack, and their waits are unknown: this kernel (gVisor?) has \
+                                no /proc/PID/task/TID/syscall, and waking them blindly could cut their calls short";
+
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error("that is this program itself")]

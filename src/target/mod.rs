@@ -9,7 +9,7 @@ mod shortage;
 pub mod thread;
 
 pub use self::core::{Core, CorePaths, FatalSignal};
-pub use access::{Refusal, UNREADABLE_CALLS, user_name, why_not_stoppable};
+pub use access::{NO_POSITIONS, Refusal, UNREADABLE_CALLS, user_name, why_not_stoppable};
 pub use find::find_process;
 pub use process::{Process, Status};
 

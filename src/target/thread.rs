@@ -1,6 +1,7 @@
 //! The small files under `/proc/PID/task/TID`, parsed.
 
 use crate::arch::syscall::Syscall;
+use crate::sys::kernel;
 use crate::text;
 
 /// The unit of the times in `stat`.
@@ -102,9 +103,20 @@ impl Stat {
 
     /// Whether the kernel runs this thread on the process's behalf, as it does for io_uring. It has no user stack.
     pub fn is_kernel_worker(&self) -> bool {
+        self.is_kernel_worker_on(kernel::version())
+    }
+
+    /// The kernel reuses its flags. Before 5.10 the bit of `PF_IO_WORKER` was `PF_VCPU`, which marks an ordinary thread
+    /// while it runs a KVM guest, and the bit of `PF_USER_WORKER` has had another use too.
+    fn is_kernel_worker_on(&self, version: Option<kernel::Version>) -> bool {
         const PF_IO_WORKER: u64 = 0x10;
         const PF_USER_WORKER: u64 = 0x4000;
-        self.flags & PF_IO_WORKER != 0 || (self.flags & PF_USER_WORKER != 0 && self.name.starts_with("vhost-"))
+        /// Before this release, io_uring's workers were no threads of the process.
+        const FIRST_WITH_IO_THREADS: kernel::Version = (5, 12);
+
+        let may_be_io_worker = version >= Some(FIRST_WITH_IO_THREADS) || self.name.starts_with("iou-");
+        let is_io_worker = self.flags & PF_IO_WORKER != 0 && may_be_io_worker;
+        is_io_worker || (self.flags & PF_USER_WORKER != 0 && self.name.starts_with("vhost-"))
     }
 }
 
@@ -122,6 +134,18 @@ mod tests {
     fn a_name_may_imitate_the_fields_after_it() {
         let stat = Stat::parse(b"7 (a) Z 1\n(b) S 1 7 7 0 -1 4194560 0 0").unwrap();
         assert_eq!((stat.name.as_str(), stat.state, stat.flags), ("a) Z 1\n(b", 'S', 4194560));
+    }
+
+    #[test]
+    fn a_thread_that_runs_a_kvm_guest_is_no_kernel_worker() {
+        let flagged = |name: &str| Stat::parse(format!("7 ({name}) R 1 7 7 0 -1 4194384 0 0").as_bytes()).unwrap();
+
+        for version in [Some((4, 18)), Some((5, 4)), None] {
+            assert!(!flagged("CPU 0/KVM").is_kernel_worker_on(version));
+            assert!(flagged("iou-wrk-7").is_kernel_worker_on(version));
+        }
+        // A new worker has its parent's name for a moment.
+        assert!(flagged("server").is_kernel_worker_on(Some((6, 1))));
     }
 
     #[test]

@@ -5,8 +5,8 @@ use crate::target::Process;
 use libc::*;
 use std::path::PathBuf;
 
-/// How many bytes are read on each side of a futex. Every lock that we know keeps its holder within them.
-const AROUND: u64 = 32;
+/// How many bytes are read on each side of a futex. Every lock and condition variable that we know lies within them.
+const AROUND: u64 = 48;
 const PAGE: u64 = 4096;
 
 #[derive(Clone, Debug)]

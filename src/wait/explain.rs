@@ -1,11 +1,13 @@
 //! From the evidence of a wait to its meaning.
 
+use super::clues::Clues;
 use super::evidence::{Evidence, READS, WRITES};
-use super::futex::{self, Clues, Owner};
+use super::futex::{self, Futex, Owner};
+use super::glibc::Layouts;
 use super::socket::Sockets;
 use super::{Holder, Kind, Object, OwnerField, Wait, file};
 use crate::arch::syscall::{self, Syscall};
-use crate::module::{AddressSpace, Catalog};
+use crate::module::{AddressSpace, Catalog, Libc};
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -29,6 +31,7 @@ pub struct Explainer {
     catalog: Arc<Catalog>,
     space: Option<AddressSpace>,
     sockets: Sockets,
+    layouts: Layouts,
     clues: FxHashMap<Vec<(u32, u64)>, Clues>,
     names: FxHashMap<u64, Option<String>>,
     /// From the ids that threads have in their pid namespace to ours, and back.
@@ -44,6 +47,7 @@ impl Explainer {
             catalog,
             space: None,
             sockets: Sockets::default(),
+            layouts: Layouts::default(),
             clues: FxHashMap::default(),
             names: FxHashMap::default(),
             outer_ids: FxHashMap::default(),
@@ -80,6 +84,12 @@ impl Explainer {
                     Some(kind) => wait.object.kind = kind,
                     None => self.explain_futex(call, evidence, clues, symbols, &mut wait),
                 }
+            }
+            // Older releases of glibc sleep in `pause` when the kernel has refused them a mutex.
+            (_, Some(call)) if call.number == SYS_pause && self.clues(frames, symbols).is_in_glibc_mutex() => {
+                wait.object.kind = Kind::Mutex;
+                wait.holder = Holder::Refused;
+                wait.timed = false;
             }
             (_, Some(call)) => self.explain_call(call, evidence, &mut wait),
         }
@@ -164,21 +174,24 @@ impl Explainer {
         symbols: &mut Symbolizer,
         wait: &mut Wait,
     ) {
-        let window = evidence.window.as_ref();
-        let meaning = futex::interpret(call, evidence, clues, |id| {
+        let process = Arc::clone(&self.process);
+        let futex = Futex::new(&process, call, evidence);
+        let mut layouts = self.layouts;
+        let meaning = futex::interpret(&futex, clues, &mut layouts, |id| {
             OwnerField::owner(id).and_then(|id| self.thread_with_own_id(id)).is_some()
         });
-        (wait.access, wait.timed) = (meaning.access, call.args[3] != 0);
+        self.layouts = layouts;
+
+        wait.access = clues.rule.and_then(|rule| rule.2).filter(|_| meaning.kind == Kind::Rwlock);
+        wait.timed = call.args[3] != 0;
         let name = meaning.address.and_then(|address| self.variable(address, symbols));
         wait.object = Object { kind: meaning.kind, address: meaning.address, name };
         wait.holder = match meaning.owner {
-            Owner::At(offset) => {
-                wait.owner_field = Some(OwnerField(call.args[0].wrapping_add_signed(offset)));
-                self.holder(
-                    window.and_then(|window| window.word(offset)),
-                    meaning.is_shared && meaning.kind != Kind::Join,
-                )
+            Owner::At(address) => {
+                wait.owner_field = Some(OwnerField(address));
+                self.holder(futex.word_at(address), futex.is_shared && meaning.kind != Kind::Join)
             }
+            Owner::Unknown => Holder::Unknown,
             Owner::Readers => Holder::Readers,
             Owner::Refused => Holder::Refused,
             Owner::NotRecorded if meaning.kind.is_lock() => Holder::Unknown,
@@ -259,9 +272,8 @@ impl Explainer {
             // What a signal interrupted is not what waits.
             let waiting = frames.iter().take_while(|frame| !frame.is_signal);
             let names: Vec<String> = waiting.flat_map(|frame| symbols.all_names(frame)).collect();
-            let is_musl =
-                frames.first().and_then(|frame| frame.placed).is_some_and(|placed| symbols.has_musl(placed.module));
-            Clues::of(&names, is_musl)
+            let innermost = frames.first().and_then(|frame| frame.placed);
+            Clues::of(&names, innermost.map_or(Libc::Unknown, |placed| symbols.libc(placed.module)))
         })
     }
 

@@ -2,11 +2,14 @@
 //!
 //! No code runs in the target for this. A holder is named only where the lock itself records one.
 
+mod clues;
 pub mod deadlock;
 mod evidence;
 mod explain;
 mod file;
 mod futex;
+mod glibc;
+mod musl;
 mod socket;
 
 pub use crate::model::wait::{Access, Kind, Object};
@@ -80,6 +83,7 @@ impl Wait {
         match (self.object.kind, self.holder) {
             (Kind::Join, Holder::Thread(tid)) => format!("waiting to join {}", named("LWP", tid)),
             (Kind::Child, Holder::Process(pid)) => format!("waiting for child {}", named("process", pid)),
+            (Kind::Join, Holder::Unknown) => text + " (which one is unknown)",
             (Kind::Join, _) | (_, Holder::Nobody) => text,
             (_, Holder::Unknown) => text + ", holder unknown",
             (_, Holder::Changing) => text + ", which is changing hands",

@@ -2,6 +2,7 @@
 
 use crate::harness::*;
 use serde_json::Value;
+use std::path::Path;
 
 fn sorted_tids(tids: impl IntoIterator<Item = Value>) -> Vec<i64> {
     let mut tids: Vec<i64> = tids.into_iter().map(|tid| tid.as_i64().unwrap()).collect();
@@ -32,6 +33,45 @@ fn deadlocks_are_named_exactly() {
                 "{kind} {flags}: {deadlocks}, not {stuck:?}"
             );
         }
+    }
+}
+
+/// Checks each scene of `joins.c`. `launch` starts one, and also gives the pid of the fixture itself.
+fn assert_joins(launch: impl Fn(&Path, &str) -> (Running, i32)) {
+    let scenes =
+        [("healthy", ""), ("cycle", ""), ("broadcast", ""), ("healthy", "-static -s"), ("cycle", "-static -s")];
+    for (scene, flags) in scenes {
+        let (_running, pid) = launch(&fixture_with("waits/joins.c", flags), scene);
+        settle(pid, 0);
+
+        let is_stuck = scene != "healthy";
+        let process = rstack(&format!("--json --check {pid}")).exits(if is_stuck { 3 } else { 0 }).process();
+        let [supervisor, worker] = ["supervisor", "worker"].map(|name| named(&process["threads"], name));
+        assert_eq!(supervisor["wait"]["owner"], worker["tid"], "{scene} {flags}: {supervisor}");
+
+        let cycle = sorted_tids([supervisor["tid"].clone(), worker["tid"].clone()]);
+        let found: Vec<_> = list(&process["deadlocks"]).iter().map(|tids| sorted_tids(list(tids).to_vec())).collect();
+        assert_eq!(found, Vec::from_iter(is_stuck.then_some(cycle)), "{scene} {flags}");
+    }
+}
+
+#[test]
+fn a_join_names_its_thread_and_takes_part_in_deadlocks() {
+    assert_joins(|program, scene| {
+        let target = start(program, scene);
+        let pid = target.pid();
+        (target, pid)
+    });
+}
+
+#[test]
+fn a_join_names_its_thread_in_a_pid_namespace_where_small_numbers_are_thread_ids() {
+    if with_namespaces() {
+        assert_joins(|program, scene| {
+            let outer = spawn(command("unshare").args(["-pf", "--mount-proc"]).arg(program).arg(scene)).ready();
+            let pid = outer.child();
+            (outer, pid)
+        });
     }
 }
 

@@ -17,6 +17,7 @@ mod locks;
 mod manual;
 mod names;
 mod numbers;
+mod platforms;
 mod real_programs;
 mod recordings;
 mod refusals;

@@ -121,7 +121,10 @@ fn in_a_pid_namespace_and_without_libcs_symbols() {
         settle(inner, 0);
         let output =
             run(command("nsenter").args(["-m", "-t", &bare.to_string(), RSTACK, "-j", &inner.to_string()])).ok();
-        assert_has(&output.stderr, "names are missing for");
+        // Some of the other builds of glibc keep their symbols in the library itself.
+        if *system::SYSTEM == system::System::Host {
+            assert_has(&output.stderr, "names are missing for");
+        }
         assert_held_by_holder(&output.process(), GLIBC);
         assert_held_by_holder(&dump(outer.child()), GLIBC);
     }
@@ -136,6 +139,44 @@ fn in_a_stripped_static_program_the_lock_itself_tells() {
         &process,
         mutexes.into_iter().chain([("join", "join", None, true), ("condvar", "futex", None, false)]),
     );
+}
+
+#[test]
+fn a_condition_variable_is_named_whatever_its_past_and_its_neighbours() {
+    const CELL_SIZE: usize = 64;
+    const CONDVAR_OFFSET: usize = 8;
+    let target = start(fixture("waits/condvars.c"), "").settled(0);
+
+    for index in 0..48 {
+        // Each has a dump of its own, so that the layout of one cannot stand in for that of another.
+        let name = format!("waiter {index}");
+        let tids = threads_of(target.pid()).into_iter().filter(|&tid| status_of(tid, "Name") == name);
+        let tids: Vec<i32> = tids.collect();
+        assert!(!tids.is_empty(), "{name}");
+
+        for tid in tids {
+            let wait = dump(format!("--names-only {target} --tid {tid}"))["threads"][0]["wait"].take();
+            let variable = format!("cells+{:#x}", index * CELL_SIZE + CONDVAR_OFFSET);
+            assert!(wait["kind"] == "condvar" && wait["name"] == variable, "{name}: {wait}");
+        }
+    }
+}
+
+#[test]
+fn the_objects_of_an_unknown_libc_are_not_guessed_at() {
+    for flags in ["", "-DOWN_SYSCALL"] {
+        let target = start(fixture_with("waits/strange_libc.c", flags), "").settled(0);
+        let process = rstack(&format!("--json --check {target}")).ok().process();
+
+        for kind in ["mutex", "rwlock", "join", "condvar", "barrier"] {
+            let wait = &named(&process["threads"], kind)["wait"];
+            assert!(wait["kind"] == kind && wait["owner"].is_null(), "{flags}: {wait}");
+            assert!(kind == "mutex" || wait["address"].is_null(), "{flags}: {wait}");
+
+            let has_holder = !["condvar", "barrier"].contains(&kind);
+            assert_eq!(wait["description"].as_str().unwrap().contains("unknown"), has_holder, "{flags}: {wait}");
+        }
+    }
 }
 
 #[test]

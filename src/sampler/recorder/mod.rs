@@ -245,6 +245,8 @@ impl Recorder {
         let wait = self.explainers.get_mut(&pid)?.explain(&evidence, frames.native(), &mut self.books.symbols);
         if frames.end == End::NotPermitted {
             self.books.note(crate::target::UNREADABLE_CALLS.into());
+        } else if frames.end == End::NotInProc {
+            self.books.note(crate::target::NO_POSITIONS.into());
         }
 
         let (stack, object) = (self.books.stack(pid, &frames), self.books.object(pid, &wait.object));

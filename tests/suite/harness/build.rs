@@ -48,6 +48,7 @@ pub fn built_by(script: &str) -> PathBuf {
         let name = format!("{}-{:08x}", env!("CARGO_CRATE_NAME"), crc32fast::hash(script.as_bytes()));
         let directory = fixtures_directory().join(name);
         if system::is_guest() {
+            system::verify();
             assert!(directory.exists(), "a guest has no compiler, and the run on the host did not build: {script}");
             return directory.join("fixture");
         }
