@@ -57,7 +57,9 @@ fn compilers_and_linkers() {
 #[test]
 fn link_modes() {
     for flags in ["-no-pie", "-static", "-static-pie", "-Wl,-z,noseparate-code", "-fno-plt -Wl,--build-id=none"] {
-        assert_c_chain(&format!("gcc -O2 -g {flags}"), "");
+        if flags != "-static-pie" || possible(system::can_link("rcrt1.o"), "a glibc with -static-pie") {
+            assert_c_chain(&format!("gcc -O2 -g {flags}"), "");
+        }
     }
 }
 

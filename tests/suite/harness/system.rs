@@ -53,6 +53,19 @@ pub fn is_gvisor() -> bool {
     *SYSTEM == System::Gvisor
 }
 
+/// Whether the C library has this start file or archive.
+pub fn can_link(file: &str) -> bool {
+    let System::Glibc { .. } = &*SYSTEM else { return true };
+    output_of(Command::new("gcc").arg(format!("-print-file-name={file}"))).starts_with('/')
+}
+
+/// Whether fixtures can load the machine's own libraries, which need a glibc that is as new as the machine's.
+pub fn can_load_host_libraries() -> bool {
+    let System::Glibc { version, .. } = &*SYSTEM else { return true };
+    let minor = |version: &str| version.trim().split('.').nth(1).unwrap().parse::<u32>().unwrap();
+    minor(version) >= minor(&output_of(Command::new("getconf").arg("GNU_LIBC_VERSION")))
+}
+
 /// Panics unless we are on the system that is claimed. After one failure, every later call panics too.
 pub(super) fn verify() {
     static VERIFIED: Once = Once::new();
