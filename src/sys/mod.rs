@@ -9,6 +9,7 @@ pub mod kernel;
 pub mod mapped;
 pub mod memory;
 pub mod own;
+pub mod pagemap;
 pub mod perf;
 pub mod ptrace;
 pub mod shared;
