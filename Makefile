@@ -4,10 +4,13 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 TOOLS := target/tools
 SCRIPTS_JS := src/export/flamegraph.js fixtures/stacks/hot.js
 
-.PHONY: build install uninstall demo test lint bench soak fuzz check-install clean
+.PHONY: build dist install uninstall demo test test-platforms lint bench soak fuzz check-install clean
 
 build:
 	$(CARGO) build --release --locked
+
+dist:
+	CARGO="$(CARGO)" scripts/dist
 
 # Each entry is a kind for --generate, and where it goes below PREFIX/share, with % for the program.
 GENERATED := man:man/man1/%.1 bash:bash-completion/completions/% zsh:zsh/site-functions/_% fish:fish/vendor_completions.d/%.fish
@@ -33,6 +36,11 @@ demo: build
 test:
 	scripts/install-tools test
 	$(CARGO) test --locked --no-fail-fast
+
+# SYSTEMS picks some of them, as in: make test-platforms SYSTEMS="glibc-2.17 linux-6.1"
+test-platforms:
+	scripts/install-tools test
+	CARGO="$(CARGO)" scripts/test-platforms $(SYSTEMS)
 
 lint:
 	scripts/install-tools lint

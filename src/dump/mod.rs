@@ -278,7 +278,7 @@ impl Dumper {
             captures.append(&mut gathered.captures);
             if !(captures.is_empty() && described.is_empty()) {
                 break (numbers, gathered);
-            } else if !process.find_live_thread() {
+            } else if !process.await_live_thread() {
                 return Err(Error::Exited(pid));
             } else if tries.next().is_none() || (selected.is_empty() && !self.options.threads.is_empty()) {
                 return Err(Error::NoThreadMatches(pid));
@@ -367,7 +367,12 @@ impl Dumper {
         let end = match error {
             _ if self.options.skips_threads => return None,
             Error::Refused {
-                refusal: Refusal::Ourselves | Refusal::KernelThread | Refusal::Zombie { .. } | Refusal::ForeignProc,
+                refusal:
+                    Refusal::Ourselves
+                    | Refusal::KernelThread
+                    | Refusal::Zombie { .. }
+                    | Refusal::UnlistedThreads
+                    | Refusal::ForeignProc,
                 ..
             } => return None,
             Error::Refused { refusal: Refusal::Not64Bit, .. } => End::Unsupported,

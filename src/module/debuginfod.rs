@@ -173,6 +173,8 @@ fn transfer(url: &str, max_time: Duration, parts: &mpsc::SyncSender<Part>) -> Re
         let length = file.metadata().ok().map(|metadata| metadata.len());
         (Box::new(file), length)
     } else {
+        crate::sys::own::avoid_name_service_modules();
+
         #[expect(deprecated, reason = "ring lacks post-quantum key exchange; its successor is a far larger C build")]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)

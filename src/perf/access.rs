@@ -54,6 +54,8 @@ pub fn why_refused(error: &io::Error, needs_kernel: bool) -> String {
             "perf_event_open is forbidden here, as by a container's seccomp filter".into()
         }
         (Some(libc::ENOSYS), _) => "this kernel has no perf_event".into(),
+        // gVisor.
+        (Some(libc::ENODEV), None) => "this kernel has no perf_event".into(),
         _ if sys::is_out_of_descriptors(error) => "there are too few descriptors (ulimit -n)".into(),
         _ => sys::reason(error),
     }

@@ -1,6 +1,6 @@
 //! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
 
-use super::{Lifeline, repair, tracer};
+use super::{Lifeline, gvisor, repair, tracer};
 use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::wait::Event;
@@ -34,7 +34,8 @@ pub struct Stopped {
 impl Stopped {
     fn new(tid: Tid, signal: i32, since: Instant) -> Stopped {
         let registers = sys::ptrace::registers(tid).ok();
-        let returning = registers.as_ref().and_then(Syscall::returning);
+        let returning =
+            registers.as_ref().and_then(|saved| Syscall::returning(saved).or_else(|| gvisor::returning(tid, saved)));
 
         // This comes before all else: if we are killed until it is done, the program sees the `EINTR`.
         if let Some((call, result)) = returning {

@@ -23,7 +23,8 @@ pub struct Lifeline {
 }
 
 impl Lifeline {
-    pub(super) fn beat(&self) {
+    /// Tells the watch that the tracer is not stuck in a system call.
+    pub fn beat(&self) {
         self.moved.store(true, Ordering::Relaxed);
     }
 }

@@ -209,7 +209,7 @@ impl Symbolizer {
         self.module(module).debug_info().is_some()
     }
 
-    /// Whether the module is musl's libc, or has it linked in.
+    /// Which C library the module is, or has linked in.
     pub fn libc(&mut self, module: &'static Module) -> Libc {
         self.module(module).libc()
     }

@@ -71,6 +71,28 @@ pub fn grow_heap_in_large_steps() {
     };
 }
 
+/// In a static program, has host names looked up in `/etc/hosts` and DNS alone, which are built in.
+///
+/// For any other source in `nsswitch.conf`, glibc would load the machine's module and with it the machine's libc. That
+/// works only if it is the very release that we were linked with.
+pub fn avoid_name_service_modules() {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            fn __nss_configure_lookup(database: *const libc::c_char, sources: *const libc::c_char) -> libc::c_int;
+        }
+        static CONFIGURED: std::sync::Once = std::sync::Once::new();
+
+        // SAFETY: `getauxval` takes a plain number. Both strings are terminated, and other lookups of ours wait here.
+        CONFIGURED.call_once(|| unsafe {
+            let has_loader = libc::getauxval(libc::AT_BASE) != 0;
+            if !has_loader {
+                __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr());
+            }
+        });
+    }
+}
+
 /// How much memory perf_event's rings may lock for us.
 pub fn lockable_memory() -> usize {
     /// The usual `kernel.perf_event_mlock_kb`, which counts for each CPU and comes on top of the limit.

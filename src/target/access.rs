@@ -24,6 +24,8 @@ pub enum Refusal {
     KernelThread,
     #[error("it is a zombie: it has exited, and its parent (pid {parent}) has not yet collected it")]
     Zombie { parent: Tid },
+    #[error("its main thread has exited, and this kernel (gVisor?) then lists none of its other threads in /proc")]
+    UnlistedThreads,
     #[error("it is a 32-bit program, and only 64-bit programs are supported")]
     Not64Bit,
     #[error("it is already traced by pid {pid} ({name}); detach that tool first")]
@@ -192,9 +194,10 @@ impl Process {
         if self.stat(pid).ok_or(Error::Exited(pid))?.is_kernel_thread() {
             return refused(Refusal::KernelThread);
         }
-        if !self.find_live_thread() {
+        if !self.await_live_thread() {
             let parent = self.status(pid).and_then(|status| status.number("PPid")).ok_or(Error::Exited(pid))?;
-            return refused(Refusal::Zombie { parent });
+            let is_unlisted = self.counts_several_threads() && self.threads().is_empty();
+            return refused(if is_unlisted { Refusal::UnlistedThreads } else { Refusal::Zombie { parent } });
         }
         // The kernel checks permission before it looks at the address.
         let probe = sys::memory::read(self.live_thread(), 0, &mut [0]);

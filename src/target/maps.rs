@@ -29,14 +29,23 @@ pub struct Mapping {
 /// Parses the file, leaving out lines that make no sense. The result is sorted and free of overlaps.
 pub fn parse(text: &[u8]) -> Vec<Mapping> {
     let mut mappings: Vec<Mapping> = Vec::new();
-    for mapping in text.split(|&byte| byte == b'\n').filter_map(parse_line) {
+    for mut mapping in text.split(|&byte| byte == b'\n').filter_map(parse_line) {
         // The kernel writes a page at a time, and mappings can change in between. The later line is the newer.
         while mappings.last().is_some_and(|last| last.range.end > mapping.range.start) {
             mappings.pop();
         }
+        if mappings.last().is_some_and(|last| is_nameless_vdso(&mapping, last)) {
+            mapping.path = "[vdso]".into();
+        }
         mappings.push(mapping);
     }
     mappings
+}
+
+/// gVisor names the vDSO's data, but not the code that follows it.
+fn is_nameless_vdso(mapping: &Mapping, previous: &Mapping) -> bool {
+    let follows_data = previous.path.as_os_str() == "[vvar]" && previous.range.end == mapping.range.start;
+    follows_data && mapping.executable && !mapping.writable && mapping.path.as_os_str().is_empty()
 }
 
 fn parse_line(line: &[u8]) -> Option<Mapping> {

@@ -201,6 +201,29 @@ impl Process {
         found.inspect(|&tid| self.live.store(tid, Ordering::Relaxed)).is_some()
     }
 
+    /// As [`Self::find_live_thread`], but it waits for an `exec` by another thread than the main one. Meanwhile the
+    /// main thread is a zombie, and gVisor lists no thread at all.
+    pub fn await_live_thread(&self) -> bool {
+        const PATIENCE_MS: u32 = 500;
+
+        for _ in 0..PATIENCE_MS {
+            if self.find_live_thread() {
+                return true;
+            }
+            if !self.counts_several_threads() {
+                break;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+        self.find_live_thread()
+    }
+
+    /// The kernel's count includes threads that have exited, and those that `/proc` does not list.
+    pub(super) fn counts_several_threads(&self) -> bool {
+        let status = Status::read(&format!("/proc/{}/status", self.pid));
+        status.ok().and_then(|status| status.number::<u32>("Threads")).is_some_and(|count| count > 1)
+    }
+
     /// Runs `action` on a live thread, and again on another if that one turns out to have exited.
     fn through_live_thread<T>(&self, mut action: impl FnMut(Tid) -> io::Result<T>) -> io::Result<T> {
         let mut result = action(self.live_thread());

@@ -15,12 +15,15 @@ use std::time::Instant;
 
 /// `pagemap` is read for this much address space at a time. A mapping that is larger is searched as said above.
 const WINDOW: u64 = 64 << 20;
+/// AddressSanitizer keeps a byte for every eight of the program's, from here on. Its few pages are looked for there
+/// first. That decides only the order of the search.
+const ASAN_SHADOW: u64 = 0x7fff_8000;
 
 pub struct Resident<'a> {
     process: &'a Process,
     pagemap: Option<Pagemap>,
     can_scan: bool,
-    /// The numbers of the windows in which pages have been found.
+    /// The numbers of the windows in which pages have been found, or are likely.
     occupied: BTreeSet<u64>,
     /// By the start of each mapping: how many of its bytes are in memory or in swap. It is read when first needed.
     sizes: Option<FxHashMap<u64, u64>>,
@@ -40,12 +43,24 @@ impl<'a> Resident<'a> {
         Resident { process, pagemap, can_scan, occupied: BTreeSet::new(), sizes: None }
     }
 
-    /// Makes later calls of [`Resident::runs`] quick, where that needs preparing.
-    pub fn survey<'m>(&mut self, mappings: impl Iterator<Item = &'m Mapping>, deadline: Instant) {
-        if !self.can_scan {
-            for mapping in mappings.filter(|mapping| is_large(&mapping.range)) {
-                self.runs(mapping, Pages::All, deadline);
-            }
+    /// Makes later calls of [`Resident::runs`] quick, where that needs preparing. It can take until the deadline, and
+    /// calls `on_progress` all along.
+    pub fn survey<'m>(
+        &mut self,
+        mappings: impl Iterator<Item = &'m Mapping>,
+        deadline: Instant,
+        on_progress: &dyn Fn(),
+    ) {
+        if self.can_scan || self.pagemap.is_none() {
+            return;
+        }
+
+        let (large, small): (Vec<_>, Vec<_>) = mappings.map(|mapping| mapping.range.clone()).partition(is_large);
+        let shadows = small.iter().flat_map(|range| [range.start, range.end]).map(|address| address / 8 + ASAN_SHADOW);
+        self.occupied.extend(shadows.map(|address| address / WINDOW));
+
+        for range in large {
+            self.search(range, Pages::All, deadline, on_progress, &mut Vec::new());
         }
     }
 
@@ -62,7 +77,7 @@ impl<'a> Resident<'a> {
         let are_all = match &self.pagemap {
             Some(pagemap) if self.can_scan => pagemap.scan(range, pages, &mut ranges).is_ok(),
             Some(pagemap) if !is_large(&range) => pagemap.read(range, pages, &mut ranges).is_ok(),
-            Some(_) => self.search(range, pages, deadline, &mut ranges),
+            Some(_) => self.search(range, pages, deadline, &|| {}, &mut ranges),
             None => self.guess(mapping, &mut ranges),
         };
         Runs { ranges, are_all }
@@ -83,7 +98,14 @@ impl<'a> Resident<'a> {
     }
 
     /// Returns whether it has found all.
-    fn search(&mut self, range: Range<u64>, pages: Pages, deadline: Instant, runs: &mut Vec<Range<u64>>) -> bool {
+    fn search(
+        &mut self,
+        range: Range<u64>,
+        pages: Pages,
+        deadline: Instant,
+        on_progress: &dyn Fn(),
+        runs: &mut Vec<Range<u64>>,
+    ) -> bool {
         let expected = self.size_of(&range).unwrap_or(u64::MAX);
         let Some(pagemap) = &self.pagemap else { return false };
 
@@ -106,6 +128,7 @@ impl<'a> Resident<'a> {
             };
             self.occupied.extend((bytes > 0).then_some(window));
             found += bytes;
+            on_progress();
         }
 
         runs.sort_unstable_by_key(|run| run.start);
@@ -167,7 +190,11 @@ mod tests {
 
         let mut on_old_kernel = Resident { can_scan: false, ..Resident::new(&process) };
         assert!(!on_old_kernel.runs(&mapping, Pages::All, Instant::now()).are_all);
-        on_old_kernel.survey([&mapping].into_iter(), later);
+
+        // Without signs of life, the watch on the tracer would give up on a long survey.
+        let signs = std::cell::Cell::new(0);
+        on_old_kernel.survey([&mapping].into_iter(), later, &|| signs.set(signs.get() + 1));
+        assert!(signs.get() >= (7 << 30) / WINDOW);
         assert!(has_all(&on_old_kernel.runs(&mapping, Pages::All, Instant::now())));
     }
 }

@@ -27,7 +27,15 @@ fn blocked_calls_neither_fail_nor_return_short() {
         for thread in list(&dump(&target)["threads"]).iter().filter(|thread| thread["name"] != "busy") {
             assert!(thread["end"] == "root" && thread["stopped_us"] == 0, "{flags}: {thread}");
             let is_guessed = list(&thread["frames"]).iter().any(|frame| frame["guessed"] == true);
-            assert_eq!(is_guessed, thread["name"] == "below_alloca", "{flags}: {thread}");
+            let is_below_alloca = thread["name"] == "below_alloca";
+
+            // In some releases `epoll_wait` saves the frame pointer, and then there is nothing to guess.
+            if is_below_alloca && !is_guessed && matches!(*system::SYSTEM, system::System::Glibc { .. }) {
+                assert_eq!(functions(thread).len(), 4, "{flags}: {thread}");
+                assert_chain(thread, &["epoll_wait", "below_alloca"]);
+            } else {
+                assert_eq!(is_guessed, is_below_alloca, "{flags}: {thread}");
+            }
         }
         inspect(&target);
         assert_eq!(target.ask(), [0.0, 7.0], "{flags}");
@@ -205,6 +213,12 @@ fn a_thread_that_does_not_stop_costs_a_bounded_wait_and_is_released() {
 fn threads_outlive_the_main_thread() {
     let target = start(fixture("harm/lifecycle.c"), "main-exits");
     until("the main thread has exited", || status_of(target.pid(), "State").starts_with('Z'));
+
+    // A thread has its name before it has first had a CPU.
+    let schedstat = format!("/proc/{}/schedstat", target.thread_named("busy"));
+    let cpu_ns = || std::fs::read_to_string(&schedstat).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
+    until("the other thread has begun", || cpu_ns() > 10_000_000);
+
     assert_chain(named(&dump(&target)["threads"], "busy"), &["busy"]);
     assert!(folded(format!("{target} -d 0.5")).under("reporter") > 250_000.0);
 }
@@ -223,6 +237,13 @@ fn threads_that_come_and_go_are_no_error() {
 fn no_stack_mixes_the_programs_before_and_after_exec() {
     let [first, other] =
         ["first", "other"].map(|era| fixture_with("harm/lifecycle.c", &format!("-static -DERA={era}")));
+
+    // An `exec` by another thread than the main one ends the permission that the fixture has given us.
+    let has_yama = rstack_tools::sys::kernel::setting("yama/ptrace_scope").is_some_and(|scope| scope != "0");
+    if !possible(is_root() || !has_yama, "root, or a kernel without Yama") {
+        return;
+    }
+
     let target = start(&first, &format!("exec {}", other.display()));
     CAPTURES.into_iter().for_each(|capture| check_eras(&target, capture));
     assert!(target.is_free());

@@ -145,7 +145,8 @@ fn the_hot_lock_is_first_and_its_slow_holder_is_blamed() {
         assert!((3.0..=4.0).contains(&number(&lock["peak_waiters"])) && number(&lock["mean_waiters"]) > 1.5, "{lock}");
         let [waited, blamed] = ["lock-wait", "lock_blame"]
             .map(|metric| folded(format!("--open {recording} --metric {metric} --ignore ^cold")));
-        assert!(waited.percent("quick_section", "start_thread") > 90.0 && waited.under("idler") < 0.01 * hot);
+        assert!(waited.under("quick_section") > 0.9 * waited.total(), "{waited:?}");
+        assert!(waited.under("idler") < 0.01 * hot, "{waited:?}");
         assert!(blamed.under("slow_section") > 0.9 * number(&lock["wait_us"]), "{blamed:?}");
     }
 }

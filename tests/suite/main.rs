@@ -9,6 +9,7 @@ mod cores;
 mod corrupt;
 mod counters;
 mod debug_files;
+mod dist;
 mod dumps;
 mod exports;
 mod harm;

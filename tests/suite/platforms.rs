@@ -3,8 +3,15 @@
 use crate::harness::system::{self, SYSTEM, System};
 use crate::harness::*;
 use crate::refusals::{NOBODY, as_other};
+use std::path::PathBuf;
 
 const NO_POSITIONS: &str = "has no /proc/PID/task/TID/syscall";
+
+/// `None` anywhere but under gVisor. The fixtures are built all the same, since the guest takes them from the host.
+fn for_gvisor<const COUNT: usize>(sources: [&str; COUNT]) -> Option<[PathBuf; COUNT]> {
+    let fixtures = sources.map(fixture);
+    possible(system::is_gvisor(), "gVisor").then_some(fixtures)
+}
 
 #[test]
 fn a_test_fails_on_another_system_than_the_one_that_it_claims() {
@@ -64,13 +71,14 @@ fn a_check_does_not_pass_where_we_may_not_read_the_waits() {
 #[test]
 fn at_paranoid_3_the_capability_that_is_named_is_the_one_that_helps() {
     const SETTING: &str = "/proc/sys/kernel/perf_event_paranoid";
+    let program = fixture("stacks/chain.c");
     let is_own_kernel = matches!(*SYSTEM, System::Linux { restricted: false, .. });
     if !possible(is_own_kernel, "root in a guest, whose settings it may change") {
         return;
     }
 
     let directory = scratch();
-    let target = spawn(&mut as_other(directory.path(), NOBODY, fixture("stacks/chain.c"), "")).ready().settled(1);
+    let target = spawn(&mut as_other(directory.path(), NOBODY, program, "")).ready().settled(1);
     let with = |capability: &str| {
         let privileges = format!("{NOBODY} --inh-caps=+{capability} --ambient-caps=+{capability}");
         run(&mut as_other(directory.path(), &privileges, RSTACK, &format!("--capture perf {target}")))
@@ -87,10 +95,8 @@ fn at_paranoid_3_the_capability_that_is_named_is_the_one_that_helps() {
 
 #[test]
 fn under_gvisor_running_threads_have_stacks_and_the_lack_of_the_others_is_explained() {
-    if !possible(system::is_gvisor(), "gVisor") {
-        return;
-    }
-    let target = start(fixture("stacks/chain.c"), "").settled(1);
+    let Some([chain]) = for_gvisor(["stacks/chain.c"]) else { return };
+    let target = start(chain, "").settled(1);
 
     let output = rstack(&format!("--json {target}")).ok();
     let threads = &output.process()["threads"];
@@ -111,17 +117,37 @@ fn under_gvisor_running_threads_have_stacks_and_the_lack_of_the_others_is_explai
 
 #[test]
 fn under_gvisor_a_check_does_not_pass_and_no_sleeper_is_woken() {
-    if !possible(system::is_gvisor(), "gVisor") {
-        return;
-    }
+    let Some([deadlock, blocking_calls]) = for_gvisor(["waits/deadlock.c", "harm/blocking_calls.c"]) else { return };
 
-    let stuck = start(fixture("waits/deadlock.c"), "2").settled(0);
+    let stuck = start(deadlock, "2").settled(0);
     let complaints = rstack(&format!("--check {stuck}")).exits(1).stderr;
     assert_has(&complaints, "cannot tell whether process");
     assert_has(&complaints, NO_POSITIONS);
 
-    let mut blocked = start(fixture("harm/blocking_calls.c"), "").settled(1);
+    let mut blocked = start(blocking_calls, "").settled(1);
     rstack(&format!("{blocked} --consistent --args --repeat 10 --interval 1ms")).ok();
     rtop(&format!("{blocked} -r 1000 -d 1")).ok();
     assert_eq!(blocked.ask(), [0.0, 7.0]);
+}
+
+#[test]
+fn under_gvisor_a_stack_goes_through_the_vdso() {
+    let Some([reader]) = for_gvisor(["platforms/clock_reader.c"]) else { return };
+    let target = start(reader, "");
+
+    let thread = eventually("it is found in the vDSO", || {
+        let thread = dump(format!("--thread reader {target}"))["threads"][0].take();
+        let module = thread["frames"][0]["module"].as_str().unwrap_or_default().to_owned();
+        (module == "[vdso]").then_some(thread)
+    });
+    assert_chain(&thread, &["reader"]);
+}
+
+#[test]
+fn under_gvisor_a_process_that_outlives_its_main_thread_is_not_called_a_zombie() {
+    let Some([lifecycle]) = for_gvisor(["harm/lifecycle.c"]) else { return };
+    let target = start(lifecycle, "main-exits");
+
+    until("the main thread has exited", || status_of(target.pid(), "State").starts_with('Z'));
+    rstack(&target.to_string()).fails(1, "lists none of its other threads");
 }

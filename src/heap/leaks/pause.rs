@@ -54,7 +54,7 @@ pub fn scan(
     let read_mappings = || process.mappings().map_err(|error| sys::reason(&error));
     let is_scanned = |mapping: &&Mapping| !skipped.contains(&mapping.range.start) && !is_special(mapping);
     let mut resident = Resident::new(process);
-    resident.survey(read_mappings()?.iter().filter(is_scanned), Instant::now() + MAX_SURVEY);
+    resident.survey(read_mappings()?.iter().filter(is_scanned), Instant::now() + MAX_SURVEY, &|| lifeline.beat());
     let keepers = Keepers::list(process);
     let mut reader = Reader { process, memory: File::open(process.path("mem")).ok(), buffer: vec![0; CHUNK + 16] };
 

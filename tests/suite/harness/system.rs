@@ -27,6 +27,10 @@ pub enum System {
     Go {
         version: String,
     },
+    /// The machine itself, with the programs of `make dist` in `directory`.
+    Static {
+        directory: PathBuf,
+    },
 }
 
 pub static NAME: LazyLock<String> = LazyLock::new(|| var("RSTACK_TEST_SYSTEM").unwrap_or_default());
@@ -41,6 +45,7 @@ pub static SYSTEM: LazyLock<System> = LazyLock::new(|| match NAME.split('-').col
     ["linux", version, "user"] => System::Linux { version: version.into(), restricted: true },
     ["gvisor"] => System::Gvisor,
     ["go", version] => System::Go { version: version.into() },
+    ["static"] => System::Static { directory: var("RSTACK_TEST_DIST").expect("static needs RSTACK_TEST_DIST").into() },
     _ => panic!("no system is called {}", *NAME),
 });
 
@@ -70,7 +75,7 @@ pub fn can_load_host_libraries() -> bool {
 pub(super) fn verify() {
     static VERIFIED: Once = Once::new();
     VERIFIED.call_once(|| match &*SYSTEM {
-        System::Host => {}
+        System::Host | System::Static { .. } => {}
         System::Glibc { version, .. } => verify_glibc(version),
         System::Linux { version, restricted } => verify_linux(version, *restricted),
         System::Gvisor => super::assert_has(&output_of(&mut Command::new("dmesg")), "Starting gVisor"),

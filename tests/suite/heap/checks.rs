@@ -66,7 +66,8 @@ fn a_scan_finds_no_leak_in_a_busy_program_and_harms_no_blocked_call() {
 fn misuses(error: &str, preload: &str) -> (Vec<Value>, Option<i32>) {
     let target = spawn(command(fixture("heap/misuse.cpp")).arg(error).env("LD_PRELOAD", preload)).ready();
     let tool = heap::track(&target, "--heap-check --export json=-");
-    let signal = target.finish().signal;
+    let Output { signal, stderr, .. } = target.finish();
+    assert!(!stderr.contains("cannot be preloaded"), "{stderr}");
     let gist = |misuse: &Value| {
         let place = |key: &str| misuse[key]["frames"][0]["function"].clone();
         json!([
@@ -95,6 +96,9 @@ fn a_double_free_is_reported_with_three_stacks_although_the_program_aborts() {
 #[test]
 fn mismatches_are_reported_and_correct_code_is_not() {
     for allocator in ["", "libtcmalloc_minimal.so.4"] {
+        if !allocator.is_empty() && !possible(system::can_load_host_libraries(), "a glibc that can load tcmalloc") {
+            continue;
+        }
         let expected = [
             json!(["mismatch", "new[]", "delete", "make_array()", null, "plain_delete()"]),
             json!(["mismatch", "new", "free", "make_one()", null, "first_owner()"]),
