@@ -43,6 +43,14 @@ pub struct Requirements {
 
 /// Refuses, without a stop, a process that our system calls or our way of returning might end.
 pub fn check_process(process: &Process, force: bool) -> Result<(), Error> {
+    // A thread that we borrowed there has come back with other settings than it had.
+    if !sys::kernel::shows_positions() {
+        return Err(
+            "this kernel (gVisor?) has no /proc/PID/task/TID/syscall, without which no thread can be borrowed safely"
+                .into(),
+        );
+    }
+
     let statuses: Vec<Status> = process.live_threads().into_iter().filter_map(|tid| process.status(tid)).collect();
     if statuses.iter().any(|status| status.words("x86_Thread_features").any(|feature| feature == "shstk")) {
         return Err("it uses a shadow stack, which forbids borrowing a thread".into());

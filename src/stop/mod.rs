@@ -4,7 +4,6 @@ pub mod calls;
 mod caution;
 pub mod cuts;
 mod descriptor;
-mod gvisor;
 mod history;
 mod repair;
 mod request;

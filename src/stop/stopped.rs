@@ -1,6 +1,6 @@
 //! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
 
-use super::{Lifeline, gvisor, repair, tracer};
+use super::{Lifeline, repair, tracer};
 use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::wait::Event;
@@ -34,8 +34,7 @@ pub struct Stopped {
 impl Stopped {
     fn new(tid: Tid, signal: i32, since: Instant) -> Stopped {
         let registers = sys::ptrace::registers(tid).ok();
-        let returning =
-            registers.as_ref().and_then(|saved| Syscall::returning(saved).or_else(|| gvisor::returning(tid, saved)));
+        let returning = registers.as_ref().and_then(|registers| returning(tid, registers));
 
         // This comes before all else: if we are killed until it is done, the program sees the `EINTR`.
         if let Some((call, result)) = returning {
@@ -56,6 +55,19 @@ impl Stopped {
     pub fn release(self) -> Duration {
         self.since.elapsed()
     }
+}
+
+/// The call that a stopped thread is returning from, and its result.
+fn returning(tid: Tid, registers: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
+    let usual = Syscall::returning(registers);
+    if usual.is_some() || sys::kernel::shows_positions() {
+        return usual;
+    }
+
+    let mut code = [0; _];
+    let start = Registers::of_stopped(registers).pc().checked_sub(code.len() as u64)?;
+    sys::memory::read(tid, start, &mut code).ok()?;
+    Syscall::returning_from_stub(registers, code)
 }
 
 impl Drop for Stopped {

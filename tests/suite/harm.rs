@@ -69,10 +69,16 @@ fn a_stop_that_lands_on_the_way_into_a_call_is_repaired() {
 #[test]
 fn a_thread_that_was_seen_in_a_large_write_is_left_alone() {
     let mut target = start(fixture("harm/stream.c"), "");
-    summary(format!("{target} --capture ptrace -r 1000 -d 1.5"));
+    let tool = start_rtop(&format!("{target} --capture ptrace -r 1000")).sampling();
+    let [_, before] = target.ask();
+    std::thread::sleep(Duration::from_millis(1500));
+    until("it has written ten times meanwhile", || target.ask()[1] > before + 10.0);
+    signal(tool.pid(), SIGINT);
+    tool.finish().ok();
+
     // The very first look can find the writer running and know nothing of it.
     let [harm, rounds] = target.ask();
-    assert!(harm <= 1.0 && rounds > 10.0, "{harm} of {rounds}");
+    assert!(harm <= 1.0, "{harm} of {rounds}");
 }
 
 #[test]
@@ -229,7 +235,7 @@ fn threads_that_come_and_go_are_no_error() {
     let complaints = rstack(&format!("{target} --repeat 100 --interval 0")).ok().stderr;
     let profile = inspect(&target);
     assert!(!format!("{complaints}{}", profile["notes"]).contains("cannot"), "{complaints}{}", profile["notes"]);
-    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0);
+    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0, "{}", profile["threads"]);
     assert_eq!(target.ask()[0], 0.0);
 }
 

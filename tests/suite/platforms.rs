@@ -151,3 +151,17 @@ fn under_gvisor_a_process_that_outlives_its_main_thread_is_not_called_a_zombie()
     until("the main thread has exited", || status_of(target.pid(), "State").starts_with('Z'));
     rstack(&target.to_string()).fails(1, "lists none of its other threads");
 }
+
+#[test]
+fn under_gvisor_heap_tracking_is_refused_before_any_thread_is_borrowed() {
+    let Some([registers, leaky]) = for_gvisor(["heap/registers.c", "heap/leaky.c"]) else { return };
+    let target = start(registers, "signals");
+
+    for flags in ["--heap", "--heap --force", "--leaks", "--heap-check"] {
+        rtop(&format!("{target} {flags} -d 10ms")).fails(1, NO_POSITIONS);
+    }
+    rtop(&format!("--leaks -- {} once", leaky.display())).fails(1, NO_POSITIONS);
+
+    assert!(target.is_free() && heap::agents(target.pid()).is_empty());
+    assert_eq!(target.finish().ok().stdout, "vectors=0 red-zone=0 errno=0 signals=0 settings=0\n");
+}

@@ -181,6 +181,10 @@ fn hard_shapes() {
             (Some(&"smash"), &json!("bad-return-address")),
             "{flags}"
         );
+
+        if !possible(!system::is_emulated(), "a real CPU, for the part that measures time") {
+            continue;
+        }
         let profile = summary(format!("{target} -d 0.5"));
         let ends: Vec<&String> = profile["stack_ends_us"].as_object().unwrap().keys().collect();
         assert_eq!(ends, ["root", "bad-return-address"]);

@@ -24,6 +24,14 @@ impl Syscall {
         ))
     }
 
+    /// As [`Syscall::returning`], for a call that gVisor has rewritten. `code` is the bytes before the program counter.
+    ///
+    /// gVisor replaces `mov $NUMBER, %eax; syscall` with `jmp *ADDRESS`, to a stub of its own that leaves rcx alone.
+    pub fn returning_from_stub(r: &libc::user_regs_struct, code: [u8; 7]) -> Option<(Syscall, i64)> {
+        const JUMP: [u8; 3] = [0xff, 0x24, 0x25];
+        Syscall::returning(&libc::user_regs_struct { rcx: r.rip, ..*r }).filter(|_| code.starts_with(&JUMP))
+    }
+
     /// An argument of C type `int`, whose upper half is garbage.
     pub fn int(&self, index: usize) -> i32 {
         self.args[index] as i32

@@ -54,6 +54,11 @@ pub fn is_guest() -> bool {
     matches!(*SYSTEM, System::Linux { .. } | System::Gvisor)
 }
 
+/// Everything takes ten to a hundred times as long there, so how time is shared out shows nothing.
+pub fn is_emulated() -> bool {
+    matches!(*SYSTEM, System::Linux { .. })
+}
+
 pub fn is_gvisor() -> bool {
     *SYSTEM == System::Gvisor
 }

@@ -47,6 +47,11 @@ fn exact_tracking_matches_the_programs_own_count_however_it_is_linked() {
 fn exact_tracking_matches_over_other_allocators() {
     let strict = fixture_with("heap/strict_allocator.c", "-shared -fPIC -fno-builtin -fsemantic-interposition");
     for allocator in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", strict.to_str().unwrap()] {
+        let is_loadable = allocator.starts_with('/') || system::can_load_host_libraries();
+        if !possible(is_loadable, &format!("a glibc that can load {allocator}")) {
+            continue;
+        }
+
         let program = fixture("heap/counted.cpp");
         assert_eq!(
             run(command(&program).arg("once").env("LD_PRELOAD", allocator)).stderr.matches("preloaded").count(),

@@ -10,9 +10,13 @@ use std::time::Duration;
 
 const UNHARMED: &str = "vectors=0 red-zone=0 errno=0 signals=0 settings=0\n";
 
-fn module(process: &Arc<Process>, name: &str) -> Placed {
+/// Before 2.34 the library's file had its version in its name.
+const LIBC: &[&str] = &["/libc.so", "/libc-2."];
+
+fn module(process: &Arc<Process>, names: &[&str]) -> Placed {
     let mappings = process.mappings().unwrap();
-    let mapping = mappings.iter().find(|mapping| mapping.path.to_string_lossy().contains(name)).unwrap();
+    let mapping =
+        mappings.iter().find(|mapping| names.iter().any(|name| mapping.path.to_string_lossy().contains(name))).unwrap();
     AddressSpace::new(Arc::clone(process), Arc::new(Catalog::default())).module_at(mapping.range.start).unwrap()
 }
 
@@ -27,8 +31,8 @@ fn registers_errno_and_signals_come_through_attaches_and_kills() {
 fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     let target = start(fixture("heap/registers.c"), "signals");
     let process = Arc::new(Process::open(target.pid()).unwrap());
-    let gadgets = Gadgets::find(module(&process, "/libc.so")).unwrap();
-    let loader = module(&process, "/ld-");
+    let gadgets = Gadgets::find(module(&process, LIBC)).unwrap();
+    let loader = module(&process, &["/ld-"]);
     let requirements = Requirements { gadgets, loader, avoided: Vec::new(), calls: Vec::new(), force: true };
     for _ in 0..20 {
         // It is neither given back nor sent anywhere.
@@ -42,7 +46,7 @@ fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
 
 /// Calls `strtod` on a number that is out of range, the usual way. Returns whether the call ended as it should.
 fn call_plainly(pid: i32) -> bool {
-    let libc = module(&Arc::new(Process::open(pid).unwrap()), "/libc.so");
+    let libc = module(&Arc::new(Process::open(pid).unwrap()), LIBC);
     let symbols = shell("/".as_ref(), &format!("nm -D {} | grep ' strtod@'", libc.module.name));
     let strtod = libc.bias + u64::from_str_radix(&symbols[..16], 16).unwrap();
     let mut frame = ptrace_do::TracedProcess::attach(pid).unwrap().next_frame().unwrap();
