@@ -10,6 +10,8 @@ pub enum Refusal {
     KernelThread,
     #[error("it is a zombie: it has exited, and its parent (pid {parent}) has not yet collected it")]
     Zombie { parent: Tid },
+    #[error("its main thread has exited, and this kernel (gVisor?) then lists none of its other threads in /proc")]
+    UnlistedThreads,
     #[error("it is a 32-bit program, and only 64-bit programs are supported")]
     Not64Bit,
     #[error("it is already traced by pid {pid} ({name}); detach that tool first")]

@@ -22,7 +22,7 @@ pub use index::Sort;
 
 use crate::elf::Svma;
 use crate::model::record::{CallRecord, LocationRecord};
-use crate::module::Module;
+use crate::module::{Libc, Module};
 use crate::module::symtab::SymbolTable;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -212,9 +212,9 @@ impl Symbolizer {
         self.module(module).debug_info().is_some()
     }
 
-    /// Whether the module is musl's libc, or has it linked in.
-    pub fn has_musl(&mut self, module: &'static Module) -> bool {
-        self.module(module).has_musl()
+    /// Which C library the module is, or has linked in.
+    pub fn libc(&mut self, module: &'static Module) -> Libc {
+        self.module(module).libc()
     }
 
     pub fn report(&mut self, module: &'static Module) -> ModuleReport {

@@ -12,6 +12,10 @@ const CAP_SYS_PTRACE: u32 = 19;
 pub const UNREADABLE_CALLS: &str = "some stacks are missing: to read another user's sleeping threads without waking \
                                     them takes CAP_DAC_READ_SEARCH as well as CAP_SYS_PTRACE";
 
+/// For a kernel that has no `syscall` files.
+pub const NO_POSITIONS: &str = "sleeping threads have no stack, and their waits are unknown: this kernel (gVisor?) has \
+                                no /proc/PID/task/TID/syscall, and waking them blindly could cut their calls short";
+
 /// What the kernel's access check looks at.
 #[derive(Clone, Default)]
 struct Facts {
@@ -117,9 +121,10 @@ impl Process {
         if self.stat(pid).ok_or(Error::Exited(pid))?.is_kernel_thread() {
             return refused(Refusal::KernelThread);
         }
-        if !self.find_live_thread() {
+        if !self.await_live_thread() {
             let parent = self.status(pid).and_then(|status| status.number("PPid")).ok_or(Error::Exited(pid))?;
-            return refused(Refusal::Zombie { parent });
+            let is_unlisted = self.counts_several_threads() && self.threads().is_empty();
+            return refused(if is_unlisted { Refusal::UnlistedThreads } else { Refusal::Zombie { parent } });
         }
         // The kernel checks permission before it looks at the address.
         let probe = sys::memory::read(self.live_thread(), 0, &mut [0]);

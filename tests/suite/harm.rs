@@ -27,7 +27,15 @@ fn blocked_calls_neither_fail_nor_return_short() {
         for thread in list(&dump(&target)["threads"]).iter().filter(|thread| thread["name"] != "busy") {
             assert!(thread["end"] == "root" && thread["stopped_us"] == 0, "{flags}: {thread}");
             let is_guessed = list(&thread["frames"]).iter().any(|frame| frame["guessed"] == true);
-            assert_eq!(is_guessed, thread["name"] == "below_alloca", "{flags}: {thread}");
+            let is_below_alloca = thread["name"] == "below_alloca";
+
+            // In some releases `epoll_wait` saves the frame pointer, and then there is nothing to guess.
+            if is_below_alloca && !is_guessed && matches!(*system::SYSTEM, system::System::Glibc { .. }) {
+                assert_eq!(functions(thread).len(), 4, "{flags}: {thread}");
+                assert_chain(thread, &["epoll_wait", "below_alloca"]);
+            } else {
+                assert_eq!(is_guessed, is_below_alloca, "{flags}: {thread}");
+            }
         }
         inspect(&target);
         assert_eq!(target.ask(), [0.0, 7.0], "{flags}");
@@ -61,10 +69,16 @@ fn a_stop_that_lands_on_the_way_into_a_call_is_repaired() {
 #[test]
 fn a_thread_that_was_seen_in_a_large_write_is_left_alone() {
     let mut target = start(fixture("harm/stream.c"), "");
-    summary(format!("{target} --capture ptrace -r 1000 -d 1.5"));
+    let tool = start_rtop(&format!("{target} --capture ptrace -r 1000")).sampling();
+    let [_, before] = target.ask();
+    std::thread::sleep(Duration::from_millis(1500));
+    until("it has written ten times meanwhile", || target.ask()[1] > before + 10.0);
+    signal(tool.pid(), SIGINT);
+    tool.finish().ok();
+
     // The very first look can find the writer running and know nothing of it.
     let [harm, rounds] = target.ask();
-    assert!(harm <= 1.0 && rounds > 10.0, "{harm} of {rounds}");
+    assert!(harm <= 1.0, "{harm} of {rounds}");
 }
 
 #[test]
@@ -205,6 +219,12 @@ fn a_thread_that_does_not_stop_costs_a_bounded_wait_and_is_released() {
 fn threads_outlive_the_main_thread() {
     let target = start(fixture("harm/lifecycle.c"), "main-exits");
     until("the main thread has exited", || status_of(target.pid(), "State").starts_with('Z'));
+
+    // A thread has its name before it has first had a CPU.
+    let schedstat = format!("/proc/{}/schedstat", target.thread_named("busy"));
+    let cpu_ns = || std::fs::read_to_string(&schedstat).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
+    until("the other thread has begun", || cpu_ns() > 10_000_000);
+
     assert_chain(named(&dump(&target)["threads"], "busy"), &["busy"]);
     assert!(folded(format!("{target} -d 0.5")).under("reporter") > 250_000.0);
 }
@@ -215,7 +235,7 @@ fn threads_that_come_and_go_are_no_error() {
     let complaints = rstack(&format!("{target} --repeat 100 --interval 0")).ok().stderr;
     let profile = inspect(&target);
     assert!(!format!("{complaints}{}", profile["notes"]).contains("cannot"), "{complaints}{}", profile["notes"]);
-    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0);
+    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0, "{}", profile["threads"]);
     assert_eq!(target.ask()[0], 0.0);
 }
 
@@ -223,6 +243,13 @@ fn threads_that_come_and_go_are_no_error() {
 fn no_stack_mixes_the_programs_before_and_after_exec() {
     let [first, other] =
         ["first", "other"].map(|era| fixture_with("harm/lifecycle.c", &format!("-static -DERA={era}")));
+
+    // An `exec` by another thread than the main one ends the permission that the fixture has given us.
+    let has_yama = rstack_tools::sys::kernel::setting("yama/ptrace_scope").is_some_and(|scope| scope != "0");
+    if !possible(is_root() || !has_yama, "root, or a kernel without Yama") {
+        return;
+    }
+
     let target = start(&first, &format!("exec {}", other.display()));
     CAPTURES.into_iter().for_each(|capture| check_eras(&target, capture));
     assert!(target.is_free());

@@ -57,7 +57,9 @@ fn compilers_and_linkers() {
 #[test]
 fn link_modes() {
     for flags in ["-no-pie", "-static", "-static-pie", "-Wl,-z,noseparate-code", "-fno-plt -Wl,--build-id=none"] {
-        assert_c_chain(&format!("gcc -O2 -g {flags}"), "");
+        if flags != "-static-pie" || possible(system::can_link("rcrt1.o"), "a glibc with -static-pie") {
+            assert_c_chain(&format!("gcc -O2 -g {flags}"), "");
+        }
     }
 }
 
@@ -179,6 +181,10 @@ fn hard_shapes() {
             (Some(&"smash"), &json!("bad-return-address")),
             "{flags}"
         );
+
+        if !possible(!system::is_emulated(), "a real CPU, for the part that measures time") {
+            continue;
+        }
         let profile = summary(format!("{target} -d 0.5"));
         let ends: Vec<&String> = profile["stack_ends_us"].as_object().unwrap().keys().collect();
         assert_eq!(ends, ["root", "bad-return-address"]);
