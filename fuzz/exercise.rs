@@ -28,13 +28,13 @@ impl Memory for World {
 
 impl CodeMap for &World {
     fn site(&mut self, address: u64) -> Site {
-        if self.0.module.elf.is_code(Svma(address)) { Site::Module(self.0) } else { Site::NotCode }
+        if self.0.module.elf.is_code(Svma(address)) { Site::Module(self.0.clone()) } else { Site::NotCode }
     }
 }
 
 /// Looks up and unwinds addresses all over the file's code. Returns how many had a name.
 pub fn elf(bytes: Vec<u8>) -> usize {
-    let Ok(elf) = Elf::parse(bytes.leak()) else { return 0 };
+    let Ok(elf) = Elf::parse(bytes.into()) else { return 0 };
     let code = elf.segments.iter().filter(|segment| segment.is_load() && segment.executable).take(2);
     let spread = |start: u64, size: u64| (0..64).map(move |step| start.wrapping_add(size / 64 * step));
     let addresses = code.flat_map(|segment| spread(segment.address, segment.memory_size)).collect();
@@ -42,8 +42,8 @@ pub fn elf(bytes: Vec<u8>) -> usize {
     let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
     let mut named = 0;
     for &address in &world.1 {
-        named += usize::from(symbols.at(world.0.module, Svma(address)).calls[0].function.is_some());
-        symbols.variable(world.0.module, Svma(address));
+        named += usize::from(symbols.at(&world.0.module, Svma(address)).calls[0].function.is_some());
+        symbols.variable(&world.0.module, Svma(address));
         let stack =
             unwinder.unwind(Registers::at(address, STACK), &world, &mut &world, Options { fast: true, search: true });
         stack.frames.iter().take(2).for_each(|frame| drop(symbols.all_names(frame)));

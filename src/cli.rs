@@ -36,6 +36,14 @@ impl SearchOptions {
 }
 
 #[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Diagnostics")]
+pub struct LogOptions {
+    /// Log each file that is tried, and each fallback with its cause, on standard error. Give it twice for more
+    #[arg(short, long, action = clap::ArgAction::Count)]
+    pub verbose: u8,
+}
+
+#[derive(clap::Args, Clone, Default)]
 pub struct ThreadOptions {
     /// Only the thread with this id (repeatable, or separated by commas)
     #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = clap::value_parser!(Tid).range(1..))]

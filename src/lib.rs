@@ -4,20 +4,22 @@
 pub mod arch;
 pub mod capture;
 pub mod cli;
-pub mod counter;
+pub mod counters;
 pub mod dump;
 pub mod elf;
 mod error;
 pub mod export;
 pub mod heap;
 pub mod inject;
+pub mod inspect;
+pub mod logging;
 mod manual;
 pub mod model;
 pub mod module;
 pub mod perf;
 pub mod profile;
 pub mod recording;
-pub mod sampler;
+pub mod session;
 pub mod stdout;
 pub mod stop;
 pub mod symbol;
@@ -26,7 +28,6 @@ pub mod target;
 pub mod text;
 pub mod unwind;
 pub mod value;
-pub mod wait;
 
 pub use error::{Error, Refusal, Result};
 

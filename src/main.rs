@@ -71,6 +71,8 @@ struct Arguments {
     values: ValueOptions,
     #[command(flatten)]
     search: SearchOptions,
+    #[command(flatten)]
+    log: cli::LogOptions,
 }
 
 #[derive(clap::Args)]
@@ -138,6 +140,7 @@ fn main() -> ExitCode {
     if arguments.consistent && arguments.capture == Choice::Perf {
         cli::wrong_usage(PROGRAM, "--consistent holds running threads, which --capture perf forbids");
     }
+    let _log = rstack_tools::logging::start(PROGRAM, arguments.log.verbose);
     rstack_tools::sys::own::grow_heap_in_large_steps();
     let mut status = 0;
     let mut processes: Vec<Arc<Process>> = Vec::new();

@@ -5,8 +5,8 @@ use clap::{ArgGroup, Parser, ValueEnum};
 use regex::Regex;
 use rstack_tools::capture::Choice;
 use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
-use rstack_tools::counter::Event;
-use rstack_tools::counter::event::Preset;
+use rstack_tools::counters::Event;
+use rstack_tools::counters::event::Preset;
 use rstack_tools::export::{Choices, Format};
 use rstack_tools::heap;
 use rstack_tools::profile::Profile;
@@ -135,6 +135,8 @@ pub struct Arguments {
 
     #[command(flatten)]
     pub search: SearchOptions,
+    #[command(flatten)]
+    pub log: cli::LogOptions,
 }
 
 #[derive(Clone)]

@@ -2,11 +2,11 @@
 
 use crate::arguments::Arguments;
 use crate::tell;
-use rstack_tools::counter::Event;
-use rstack_tools::sampler::Sampled;
+use rstack_tools::counters::Event;
+use rstack_tools::session::Sampled;
 use rstack_tools::stdout;
 use rstack_tools::sys::Tid;
-use rstack_tools::{Error, Result, cli};
+use rstack_tools::{Error, Result};
 
 /// Tries the events on a thread of the target, or with 0 on ourselves.
 pub fn choose(arguments: &Arguments, tid: Tid) -> Result<Sampled> {

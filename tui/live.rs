@@ -7,7 +7,7 @@ use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::{Writer, store};
-use rstack_tools::sampler::{EarlyFeed, Options, Sampled, Session, Start};
+use rstack_tools::session::{EarlyFeed, Options, Sampled, Session, Start};
 use rstack_tools::sys::signal::{self, Blocked, ENDING, Received, SUSPENDING};
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{self, Process};

@@ -24,6 +24,7 @@ fn tell(message: impl std::fmt::Display) {
 
 fn main() -> ExitCode {
     let mut arguments = Arguments::read();
+    let _log = rstack_tools::logging::start(PROGRAM, arguments.log.verbose);
     let status = arguments.read_suppressions().and_then(|()| run(&mut arguments)).unwrap_or_else(|error| {
         tell(error);
         cli::FAILED

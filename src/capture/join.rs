@@ -10,6 +10,7 @@ use crate::arch::{self, RED_ZONE};
 use crate::model::{MILLISECOND, Nanos};
 use crate::module::AddressSpace;
 use crate::perf::RawSample;
+use crate::sys::page_size;
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use crate::unwind::{End, Frame, LateUnwinder, Memory, Stack};
@@ -21,7 +22,6 @@ const FIRST_READ: u64 = 32 << 10;
 const MAX_READ: u64 = 64 << 20;
 const MAX_PIECES: usize = 24;
 const SAVED_REGISTERS: u64 = 256;
-const PAGE: u64 = 4096;
 /// A first joined frame that is further than this from the copy is on another stack.
 const LARGEST_USUAL_FRAME: u64 = 256 << 10;
 /// How many of the copy's outermost return addresses are compared with the live stack.
@@ -160,10 +160,10 @@ impl<'a> LiveStack<'a> {
         }
 
         // A frame's saved registers are read after its return address, and lie below it.
-        let start = address.saturating_sub(SAVED_REGISTERS).max(address & !(PAGE - 1));
+        let start = address.saturating_sub(SAVED_REGISTERS).max(address & !(page_size() - 1));
         let mut bytes = vec![0; (3 * read).clamp(FIRST_READ, MAX_READ - read) as usize];
         let range = start..start.saturating_add(bytes.len() as u64);
-        let length = self.process.read_ranges(self.tid, &[range], &mut bytes);
+        let length = self.process.read_ranges(self.tid, &[range], &mut bytes).unwrap_or(0);
         bytes.truncate(length);
 
         pieces.push(Piece { start, bytes, read_at: sys::clock::now() });

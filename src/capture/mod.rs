@@ -4,6 +4,7 @@
 //! running thread's stack comes from a perf sample, or where that is not allowed from a stop.
 
 mod capturer;
+pub mod evidence;
 mod files;
 mod holders;
 mod join;
@@ -13,6 +14,7 @@ mod snapshot;
 mod source;
 
 pub use capturer::Capturer;
+pub use evidence::Evidence;
 pub use holders::{HolderProbes, read_words};
 pub use snapshot::Snapshot;
 pub use source::{Choice, Plan, Source};
@@ -21,7 +23,6 @@ use crate::model::Nanos;
 use crate::sys::{self, Tid};
 use crate::target::thread::Schedule;
 use crate::unwind::Stack;
-use crate::wait::Evidence;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default)]

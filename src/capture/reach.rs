@@ -6,6 +6,7 @@
 use super::Snapshot;
 use crate::arch::{FP, RED_ZONE};
 use crate::sys::Tid;
+use crate::sys::page_size;
 use crate::target::Process;
 use crate::unwind::{End, Memory, Stack};
 use std::ops::Range;
@@ -16,7 +17,6 @@ const MAX_LENGTH: u64 = 64 << 20;
 const MAX_OTHER_STACKS: usize = 3;
 /// How far the stack pointer of another stack may sink and still be within the copy.
 const SLACK: u64 = 16 << 10;
-const PAGE: u64 = 4096;
 /// How much is copied of the outermost frame.
 const ROOT_FRAME: u64 = 512;
 
@@ -53,7 +53,7 @@ impl Reach {
             snapshot.copy(
                 process,
                 tid,
-                &[from(sp.saturating_add(1).checked_next_multiple_of(PAGE).unwrap_or(sp)), from(sp)],
+                &[from(sp.saturating_add(1).checked_next_multiple_of(page_size()).unwrap_or(sp)), from(sp)],
             );
         }
         // Go's system stack leads to another goroutine's stack each time, so no place can be remembered for it.
@@ -78,7 +78,7 @@ impl Reach {
             self.length = (16 * before).min(MAX_LENGTH);
             return self.length > before;
         }
-        let page = address & !(PAGE - 1);
+        let page = address & !(page_size() - 1);
         if self.elsewhere.contains(&page) {
             return false;
         }
@@ -112,5 +112,5 @@ impl Reach {
 
 fn where_frame_pointers_leave(snapshot: &Snapshot) -> Option<u64> {
     let chain = std::iter::successors(snapshot.registers.get(FP), |&fp| snapshot.word(fp));
-    chain.take(256).find(|&fp| snapshot.word(fp).is_none()).filter(|&fp| fp >= PAGE && fp % 8 == 0)
+    chain.take(256).find(|&fp| snapshot.word(fp).is_none()).filter(|&fp| fp >= page_size() && fp % 8 == 0)
 }

@@ -69,7 +69,7 @@ impl Reader {
                 return Err(stack);
             }
             End::Unreadable(address) if space.mapping(address).is_some_and(|mapping| mapping.writable) => {
-                let is_lost = space.process().core().is_some() && space.process().read_array::<8>(address).is_none();
+                let is_lost = !space.process().has_all_memory() && space.process().read_array::<8>(address).is_none();
                 stack.end = if is_lost { End::NotInCore } else { End::CopyLimit }
             }
             _ => {}

@@ -54,7 +54,7 @@ impl Snapshot {
             self.buffer = larger;
         }
         while !ranges.is_empty() {
-            let mut left = process.read_ranges(tid, ranges, &mut self.buffer[self.used..]);
+            let mut left = process.read_ranges(tid, ranges, &mut self.buffer[self.used..]).unwrap_or(0);
             for (index, range) in ranges.iter().enumerate() {
                 let copied = left.min(length(range));
                 let is_whole = copied == length(range);

@@ -8,7 +8,7 @@ use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
 use crate::unwind::Stack;
 use crate::value::expression::Expression;
-use crate::value::{Failure, Inspector, Variable, Variables};
+use crate::value::{Failure, ValueReader, Variable, Variables};
 use crate::{Error, arch};
 use std::sync::Arc;
 use std::time::Duration;
@@ -70,7 +70,7 @@ impl Dumper {
         let mut inspector = self
             .options
             .wants_variables()
-            .then(|| Inspector::new(process, &self.catalog, &mut self.knowledge, &mut self.symbols));
+            .then(|| ValueReader::new(process, &self.catalog, &mut self.knowledge, &mut self.symbols));
         for (thread, Material { stack, snapshot }) in threads.iter_mut().zip(materials) {
             let Some(snapshot) = snapshot else { continue };
             let registers = || arch::named_registers(&snapshot.registers, snapshot.other_registers.as_deref());
@@ -92,7 +92,7 @@ impl Dumper {
         if self.options.expressions.is_empty() {
             return Vec::new();
         }
-        let mut inspector = Inspector::new(process, &self.catalog, &mut self.knowledge, &mut self.symbols);
+        let mut inspector = ValueReader::new(process, &self.catalog, &mut self.knowledge, &mut self.symbols);
         let print = |expression: &Expression| {
             let printed = Printed { expression: expression.text.clone(), value: inspector.evaluate(expression) };
             if let Err(failure) = &printed.value {
@@ -116,7 +116,7 @@ fn is_still_there(
     stack: &Stack,
     patience: &mut Duration,
 ) -> bool {
-    if process.core().is_some() {
+    if !process.can_run() {
         return true;
     }
     let (pc, sp) = (snapshot.registers.pc(), snapshot.registers.sp());

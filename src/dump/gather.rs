@@ -36,18 +36,18 @@ pub fn gather(
     catalog: &Arc<Catalog>,
 ) -> Result<Gathered> {
     // Only a stop can hold a thread, and a core has nothing to sample.
-    let choice = if consistent || process.core().is_some() { Choice::Ptrace } else { choice };
+    let choice = if consistent || !process.can_run() { Choice::Ptrace } else { choice };
     // The first perf event in a while takes the kernel some 20 ms, which a process that sleeps should not cost.
     let plan =
         (choice == Choice::Perf).then(|| Plan::new(choice, settings.no_stop, process.live_thread())).transpose()?;
 
     let _signals = Blocked::while_tracing();
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
-    crate::stop::trace(process.pid(), move |lifeline| {
+    crate::stop::trace(process.pid(), move |watchdog| {
         // A sleeper is stopped once at most, so only in the round that counts.
         let at_first = Settings { all_registers: settings.all_registers && !consistent, ..settings };
         let mut round = Round {
-            capturer: Capturer::new(at_first, catalog, lifeline),
+            capturer: Capturer::new(at_first, catalog, watchdog),
             choice,
             settings,
             plan,

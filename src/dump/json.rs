@@ -3,10 +3,10 @@
 use super::details::Printed;
 use super::usage::Usage;
 use super::{Dump, Line, ProcessDump, Thread};
+use crate::inspect::wait::{Holder, Wait};
 use crate::sys::Tid;
 use crate::target::FatalSignal;
 use crate::value::Variable;
-use crate::wait::{Holder, Wait};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -39,8 +39,8 @@ impl<'a> Frame<'a> {
         Frame {
             address: Some(hex(frame.address)),
             function: call.function.as_deref(),
-            module: frame.placed.map(|placed| placed.module.name.as_str()),
-            offset: frame.placed.map(|placed| hex(placed.svma(frame.address).0)),
+            module: frame.placed.as_ref().map(|placed| placed.module.name.as_str()),
+            offset: frame.placed.as_ref().map(|placed| hex(placed.svma(frame.address).0)),
             file: call.at.file.as_ref().map(|file| file.path.as_str()),
             line: call.at.line,
             inlined: is_inlined,
@@ -165,8 +165,8 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
         consistent: dumped.is_consistent,
         capture: dumped.capture,
         cut_calls: dumped.cuts.len(),
-        core: dumped.process.core().map(|core| crate::text::from_path(&core.path)),
-        signal: dumped.process.core().map(|core| core.signal.map(signal)),
+        core: dumped.process.saved_in().map(crate::text::from_path),
+        signal: dumped.process.saved_in().map(|_| dumped.process.fatal_signal().map(signal)),
         values: dumped.printed.iter().map(printed).collect(),
         modules: &dumped.modules,
         deadlocks: dump

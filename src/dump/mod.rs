@@ -10,6 +10,8 @@ pub mod text;
 mod usage;
 
 use crate::capture::{Capture, Choice, Settings};
+use crate::inspect::deadlock::{self, Deadlock, Waiter};
+use crate::inspect::wait::{Explainer, Holder, Wait};
 use crate::model::filter::ThreadFilter;
 use crate::model::record;
 use crate::module::Catalog;
@@ -17,12 +19,10 @@ use crate::stop::cuts;
 use crate::symbol::{Call, ModuleReport, Resolved, Symbolizer};
 use crate::sys::{Tid, kernel};
 use crate::target::thread::Schedule;
-use crate::target::{Core, Process, Shortage};
+use crate::target::{Process, Shortage};
 use crate::unwind::{End, Frame, Stack};
 use crate::value::expression::Expression;
 use crate::value::{Knowledge, Variables, Wanted};
-use crate::wait::deadlock::{self, Deadlock, Waiter};
-use crate::wait::{Explainer, Holder, Wait};
 use crate::{Error, Refusal, Result};
 use details::{Details, Material, Printed};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -152,7 +152,7 @@ impl ProcessDump {
             let call = self.process.open_thread_file(thread.tid, "syscall");
             !kernel::shows_positions() || call.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
         };
-        self.process.core().is_some() || !sleepers.next().is_some_and(is_hidden)
+        !self.process.can_run() || !sleepers.next().is_some_and(is_hidden)
     }
 
     /// The threads whose stacks read the same, values and all. The most common come first, after one that crashed.
@@ -215,7 +215,7 @@ impl Dumper {
     pub fn dump(&mut self, processes: &[Arc<Process>]) -> Dump {
         let mut dump = Dump { has_usage: self.options.stack_usage, ..Dump::default() };
         for process in processes {
-            dump.warnings.extend(process.core().and_then(Core::warning));
+            dump.warnings.extend(process.warning());
             let shortage = Shortage::watch();
             let dumped = process.check_access().and_then(|()| match self.options.skips_threads {
                 true => Ok(ProcessDump::new(process, Vec::new())),
@@ -238,7 +238,7 @@ impl Dumper {
             })
         });
         dump.deadlocks = deadlock::find(&waiters.collect::<Vec<_>>());
-        dump.warnings.extend(self.symbols.warnings());
+        dump.warnings.extend(self.symbols.take_warnings());
         dump
     }
 
@@ -312,10 +312,10 @@ impl Dumper {
             }
         }
         let mut seen = FxHashSet::default();
-        let placed = threads.iter().flat_map(|thread| &thread.frames).filter_map(|(frame, _)| frame.placed);
+        let placed = threads.iter().flat_map(|thread| &thread.frames).filter_map(|(frame, _)| frame.placed.as_ref());
         let modules = placed
             .filter(|placed| seen.insert(placed.module.id))
-            .map(|placed| self.symbols.report(placed.module))
+            .map(|placed| self.symbols.report(&placed.module))
             .collect();
         let dumped = ProcessDump {
             modules,
@@ -338,7 +338,7 @@ impl Dumper {
         let (frames, end) = (&stack.frames, stack.end);
         let depth = self.options.depth.unwrap_or(usize::MAX);
         let named: Vec<_> = (0..frames.len().min(depth))
-            .map(|index| (frames[index], self.symbols.frame(&process, &frames[index..])))
+            .map(|index| (frames[index].clone(), self.symbols.frame(&process, &frames[index..])))
             .collect();
         let is_cut =
             frames.len() > depth || named.iter().map(|(_, resolved)| resolved.calls.len()).sum::<usize>() > depth;
@@ -346,7 +346,7 @@ impl Dumper {
             number,
             tid,
             name: Some(name.or_else(|| Some(process.stat(tid)?.name)).unwrap_or_default())
-                .filter(|name| process.core().is_none() || !name.is_empty()),
+                .filter(|name| process.has_thread_names() || !name.is_empty()),
             state,
             stopped,
             wait: blocked.map(|evidence| explainer.explain(&evidence, stack.native(), &mut self.symbols)),

@@ -30,7 +30,7 @@ pub fn read(
     mut take: impl FnMut(Capture),
 ) -> Result<()> {
     let wanted = (tids.len() / THREADS_FOR_A_READER).min(MAX_READERS);
-    if wanted == 0 || settings.all_registers || process.core().is_some() {
+    if wanted == 0 || settings.all_registers || !process.can_run() {
         return Ok(());
     }
     let (sender, messages) = mpsc::channel();
@@ -38,8 +38,8 @@ pub fn read(
     let start = |_: &usize| {
         let (pid, process, catalog) = (process.pid(), Arc::clone(process), Arc::clone(catalog));
         let (due, captured, done) = (Arc::clone(&due), sender.clone(), sender.clone());
-        let work = move |lifeline| {
-            let mut capturer = Capturer::new(Settings { no_stop: true, ..settings }, catalog, lifeline);
+        let work = move |watchdog| {
+            let mut capturer = Capturer::new(Settings { no_stop: true, ..settings }, catalog, watchdog);
             while let Some(batch) = due.0.chunks(BATCH).nth(due.1.fetch_add(1, Ordering::Relaxed)) {
                 let captures = batch.iter().filter_map(|&tid| whole(&mut capturer, &process, tid));
                 let _ = captured.send(Message::Captured(captures.collect()));

@@ -4,13 +4,13 @@ use super::details::Printed;
 use super::progress::{History, Progress};
 use super::recursion::{self, Fold};
 use super::{Dump, Line, ProcessDump, Thread};
+use crate::inspect::wait::Holder;
 use crate::symbol::Call;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::text::{self, printable};
 use crate::unwind::End;
 use crate::value::{Failure, Missing, Variable};
-use crate::wait::Holder;
 use rustc_hash::FxHashMap;
 use std::fmt::Display;
 use std::io::{Result, Write};
@@ -80,7 +80,7 @@ impl<'a> Printer<'a> {
 
     /// What comes before the threads: the signal that ended a core's process, and the values of expressions.
     fn summary(&mut self, dumped: &ProcessDump) -> Result<()> {
-        let signal = dumped.process.core().and_then(|core| core.signal).filter(|_| !dumped.threads.is_empty());
+        let signal = dumped.process.fatal_signal().filter(|_| !dumped.threads.is_empty());
         let (pid, command) = (dumped.process.pid(), printable(&dumped.command));
         let ending =
             signal.map(|signal| format!("Process {pid} \"{command}\" received {signal}, in LWP {}", signal.tid));
@@ -122,10 +122,14 @@ impl<'a> Printer<'a> {
     }
 
     fn activity(&self, thread: &Thread) -> String {
-        let core = self.dump.processes.first().map(|dumped| &dumped.process).filter(|process| process.core().is_some());
-        let live_name = |id| core.is_none().then(|| Some(Process::open(id).ok()?.stat(id)?.name))?;
+        let process = self.dump.processes.first().map(|dumped| &dumped.process);
+        let live_name = |id| {
+            process
+                .is_none_or(|process| process.has_current_ids())
+                .then(|| Some(Process::open(id).ok()?.stat(id)?.name))?
+        };
         let name_of = |id| self.names.get(&id).map(|&name| name.to_owned()).or_else(|| live_name(id));
-        let signal = core.and_then(|core| core.fatal_signal_of(thread.tid));
+        let signal = process.and_then(|process| process.fatal_signal_of(thread.tid));
         match (&thread.wait, signal, thread.state) {
             (Some(wait), ..) => printable(&wait.describe(name_of)).into_owned(),
             (None, Some(signal), _) => format!("received {}", signal.name),
@@ -248,7 +252,7 @@ impl<'a> Printer<'a> {
     }
 
     fn frame(&self, Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: &Line) -> String {
-        let name = call.function.as_deref().map(printable).unwrap_or_else(|| match frame.placed {
+        let name = call.function.as_deref().map(printable).unwrap_or_else(|| match &frame.placed {
             Some(placed) => {
                 format!("{}+{:#x}", printable(text::file_name(&placed.module.name)), placed.svma(frame.address).0)
                     .into()
@@ -257,7 +261,7 @@ impl<'a> Printer<'a> {
         });
         let arguments = variables.iter().flat_map(|variables| &variables.arguments);
         let arguments = arguments.map(|argument| self.variable(argument, "=")).collect::<Vec<_>>().join(", ");
-        let place = match (call.at.file.as_ref().zip(call.at.line), frame.placed) {
+        let place = match (call.at.file.as_ref().zip(call.at.line), &frame.placed) {
             _ if frame.is_signal => None,
             (Some((file, line)), _) => {
                 Some(format!("({arguments}) at {}:{line}", self.paint(GREEN, printable(file.as_compiled()))))
@@ -341,7 +345,7 @@ fn list(threads: &[&Thread]) -> String {
 /// The innermost call that is the program's own, and not a runtime library's.
 fn own_code(thread: &Thread) -> Option<Line<'_>> {
     let is_own = |line: &Line| {
-        let module = line.frame.placed.map_or("", |placed| &placed.module.name);
+        let module = line.frame.placed.as_ref().map_or("", |placed| &placed.module.name);
         let file = line.call.at.file.as_ref().map_or("", |file| &file.path);
         !crate::symbol::name::is_runtime(line.call.function.as_deref().unwrap_or_default(), file, module)
     };

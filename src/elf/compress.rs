@@ -1,6 +1,7 @@
 //! Expanding compressed debug sections, within limits that a forged size cannot raise.
 
 use crate::sys::inflate::Inflater;
+use bytes::Bytes;
 use object::LittleEndian as LE;
 use object::elf::{self, CompressionHeader64};
 use std::io::Read;
@@ -44,11 +45,11 @@ impl Expanding {
     const BLOCKS_FOR_A_MARK: usize = 16;
 
     /// Of a section with `SHF_COMPRESSED`, if its method is zlib and its size within the limit.
-    pub fn new(bytes: &'static [u8]) -> Option<Expanding> {
+    pub fn new(bytes: &Bytes) -> Option<Expanding> {
         let (header, packed) = object::from_bytes::<CompressionHeader64<LE>>(bytes).ok()?;
         let size = header.ch_size.get(LE);
         let is_fit = header.ch_type.get(LE) == elf::ELFCOMPRESS_ZLIB && size <= limit(packed);
-        let start = is_fit.then(|| Inflater::new(packed))??;
+        let start = is_fit.then(|| Inflater::new(bytes.slice_ref(packed)))??;
         Some(Expanding { size: size as usize, marks: vec![start], cursor: None, block: Vec::new() })
     }
 
@@ -125,14 +126,14 @@ mod tests {
         let header = [1, plain.len() as u64, 1].map(u64::to_le_bytes).concat();
         let mut encoder = flate2::write::ZlibEncoder::new(header, flate2::Compression::fast());
         encoder.write_all(&plain).unwrap();
-        let packed = &*encoder.finish().unwrap().leak();
-        let mut section = Expanding::new(packed).unwrap();
+        let packed = Bytes::from(encoder.finish().unwrap());
+        let mut section = Expanding::new(&packed).unwrap();
         let starts = std::iter::repeat_with(|| (random.usize(..plain.len()), random.usize(..200_000))).take(50);
         for (start, length) in starts.chain([(0, plain.len()), ((1 << 20) - 1, 2), (1 << 20, 1)]) {
             let range = start..start + length;
             assert!(section.read(range.clone()).as_deref() == plain.get(range));
         }
-        let mut cut = Expanding::new(&packed[..packed.len() / 2]).unwrap();
+        let mut cut = Expanding::new(&packed.slice(..packed.len() / 2)).unwrap();
         assert_eq!((cut.read(3 << 20..(3 << 20) + 9), cut.read(5..9).as_deref()), (None, Some(&plain[5..9])));
     }
 }

@@ -6,7 +6,9 @@
 pub mod compress;
 
 use crate::arch;
-use crate::sys::mapped::Mapped;
+use crate::sys::mapped::{self, Damage};
+use crate::sys::stable::StableBytes;
+use bytes::Bytes;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader};
@@ -21,8 +23,12 @@ const MAX_BUILD_ID: usize = 64;
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Svma(pub u64);
 
-/// A part of a file, as gimli reads it.
-pub type Bytes = gimli::EndianSlice<'static, gimli::LittleEndian>;
+/// A part of a file, as gimli reads it. It keeps the file's bytes alive.
+pub type Reader = gimli::EndianReader<gimli::LittleEndian, StableBytes>;
+
+pub fn reader(bytes: Bytes) -> Reader {
+    Reader::new(bytes.into(), gimli::LittleEndian)
+}
 
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
@@ -83,14 +89,14 @@ fn build_id_in(notes: &[u8], align: u64) -> Option<&[u8]> {
     ids.next().map(|note| note.desc()).filter(|id| (2..=MAX_BUILD_ID).contains(&id.len()))
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Section {
-    pub name: &'static [u8],
+    pub name: Bytes,
     pub kind: elf::SectionType,
     pub address: u64,
     pub link: u32,
     /// As stored, so possibly compressed. Empty if the file does not hold the section.
-    pub bytes: &'static [u8],
+    pub bytes: Bytes,
     compressed: bool,
 }
 
@@ -104,30 +110,30 @@ impl Section {
     }
 
     pub fn expanding(&self) -> Option<compress::Expanding> {
-        self.compressed.then(|| compress::Expanding::new(self.bytes))?
+        self.compressed.then(|| compress::Expanding::new(&self.bytes))?
     }
 
     /// The contents. A compressed section is expanded anew by each call, so keep the result.
-    pub fn data(&self) -> Result<&'static [u8], String> {
+    pub fn data(&self) -> Result<Bytes, String> {
         let expanded = match (self.compressed, self.is_compressed()) {
-            (true, _) => compress::expand_section(self.bytes),
-            (_, true) => compress::expand_zdebug(self.bytes),
-            _ => return Ok(self.bytes),
+            (true, _) => compress::expand_section(&self.bytes),
+            (_, true) => compress::expand_zdebug(&self.bytes),
+            _ => return Ok(self.bytes.clone()),
         };
-        expanded.map(|bytes| &*bytes.leak()).map_err(|why| format!("{}: {why}", crate::text::from_bytes(self.name)))
+        expanded.map(Bytes::from).map_err(|why| format!("{}: {why}", crate::text::from_bytes(&self.name)))
     }
 }
 
 #[derive(Clone, Default)]
 pub struct Elf {
-    bytes: &'static [u8],
-    file: Option<&'static Mapped>,
+    bytes: Bytes,
+    damage: Damage,
     pub entry: Svma,
     pub segments: Vec<Segment>,
     pub sections: Vec<Section>,
     /// Why there are no sections although the header promises some.
     pub section_error: Option<String>,
-    build_id: Option<&'static [u8]>,
+    build_id: Option<Bytes>,
     /// A copy of [`Elf::identity`], to notice a file that is overwritten in place.
     identity_at_first: Vec<u8>,
     /// In memory, the loader has added this to the pointers in the dynamic section.
@@ -136,70 +142,76 @@ pub struct Elf {
 
 impl Elf {
     pub fn open(file: &File) -> Result<Elf, String> {
-        let mapped = Mapped::new(file).map_err(|error| crate::sys::reason(&error))?;
-        Ok(Elf { file: Some(mapped), ..Elf::parse(mapped.bytes())? })
+        let (bytes, damage) = mapped::map(file).map_err(|error| crate::sys::reason(&error))?;
+        Ok(Elf { damage, ..Elf::parse(bytes)? })
     }
 
     /// `bytes` holds the loaded segments of a process at their file offsets.
-    pub fn of_memory(bytes: &'static [u8], bias: u64) -> Result<Elf, String> {
+    pub fn of_memory(bytes: Bytes, bias: u64) -> Result<Elf, String> {
         Ok(Elf { relocated_by: bias, section_error: None, ..Elf::parse(bytes)? })
     }
 
     /// Stands for a file of which only the build id is known.
     pub fn absent(build_id: &[u8]) -> Elf {
-        Elf { build_id: Some(build_id.to_vec().leak()), identity_at_first: build_id.to_vec(), ..Elf::default() }
+        Elf { build_id: Some(Bytes::copy_from_slice(build_id)), identity_at_first: build_id.to_vec(), ..Elf::default() }
     }
 
-    pub fn parse(bytes: &'static [u8]) -> Result<Elf, String> {
+    pub fn parse(bytes: Bytes) -> Result<Elf, String> {
         let not_elf = || "not a 64-bit ELF file for this machine".to_owned();
-        let header = FileHeader64::<LE>::parse(bytes).map_err(|_| not_elf())?;
-        let sections = read_sections(header, bytes);
+        let header = FileHeader64::<LE>::parse(&*bytes).map_err(|_| not_elf())?;
+        let table = program_headers(&bytes).and_then(|at| bytes.get(at.start as usize..at.end as usize));
+        let sections = read_sections(header, &bytes);
+
         let mut elf = Elf {
-            bytes,
-            file: None,
             entry: Svma(header.e_entry(LE)),
-            segments: program_headers(bytes)
-                .and_then(|at| bytes.get(at.start as usize..at.end as usize))
-                .map(segments)
-                .ok_or_else(not_elf)?,
+            segments: segments(table.ok_or_else(not_elf)?),
             section_error: sections.as_ref().err().map(ToString::to_string),
             sections: sections.unwrap_or_default(),
-            build_id: None,
-            identity_at_first: Vec::new(),
-            relocated_by: 0,
+            bytes,
+            ..Elf::default()
         };
-        // In a debug file the program headers are those of the original, so its sections are asked first.
-        let notes = elf.sections.iter().filter(|section| section.kind == elf::SHT_NOTE);
-        elf.build_id = notes.filter_map(|section| build_id_in(section.bytes, 4)).next().or_else(|| {
-            let mut notes = elf.segments.iter().filter(|segment| segment.kind == elf::PT_NOTE);
-            notes.find_map(|segment| segment.build_id(elf.segment_bytes(segment)))
-        });
+        elf.build_id = elf.find_build_id().map(|id| elf.share(id));
         elf.identity_at_first = elf.identity().to_vec();
         Ok(elf)
     }
 
-    pub fn bytes(&self) -> &'static [u8] {
-        self.bytes
+    /// In a debug file the program headers are those of the original, so its sections are asked first.
+    fn find_build_id(&self) -> Option<&[u8]> {
+        let mut sections = self.sections.iter().filter(|section| section.kind == elf::SHT_NOTE);
+        let mut segments = self.segments.iter().filter(|segment| segment.kind == elf::PT_NOTE);
+
+        sections
+            .find_map(|section| build_id_in(&section.bytes, 4))
+            .or_else(|| segments.find_map(|segment| segment.build_id(self.segment_bytes(segment))))
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// A part of this file that may outlive the `Elf`, without a copy. `part` must come from one of its methods.
+    pub fn share(&self, part: &[u8]) -> Bytes {
+        self.bytes.slice_ref(part)
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
-        self.build_id.map(|_| self.identity_at_first.as_slice())
+        self.build_id.as_ref().map(|_| self.identity_at_first.as_slice())
     }
 
-    fn identity(&self) -> &'static [u8] {
-        self.build_id.unwrap_or(&self.bytes[..self.bytes.len().min(HEAD_SIZE)])
+    fn identity(&self) -> &[u8] {
+        self.build_id.as_deref().unwrap_or(&self.bytes[..self.bytes.len().min(HEAD_SIZE)])
     }
 
     /// False once the file has been truncated or overwritten under us. What was read from it is then worthless.
     pub fn is_intact(&self) -> bool {
-        self.identity() == self.identity_at_first && !self.file.is_some_and(Mapped::is_damaged)
+        self.identity() == self.identity_at_first && !self.damage.has_occurred()
     }
 
     /// A section that has contents. `.zdebug_x` answers to `.debug_x`.
     pub fn section(&self, name: &str) -> Option<&Section> {
         let name = name.as_bytes();
         let is_old_spelling = |found: &[u8]| found.starts_with(b".zdebug") && name.get(1..) == Some(&found[2..]);
-        self.sections.iter().find(|s| !s.bytes.is_empty() && (s.name == name || is_old_spelling(s.name)))
+        self.sections.iter().find(|s| !s.bytes.is_empty() && (s.name == name || is_old_spelling(&s.name)))
     }
 
     pub fn has_dwarf(&self) -> bool {
@@ -210,26 +222,26 @@ impl Elf {
         self.segments.iter().find(|segment| segment.kind == kind)
     }
 
-    pub fn segment_bytes(&self, segment: &Segment) -> &'static [u8] {
-        clipped(self.bytes, segment.offset, segment.file_size)
+    pub fn segment_bytes(&self, segment: &Segment) -> &[u8] {
+        clipped(&self.bytes, segment.offset, segment.file_size)
     }
 
     /// The bytes from `address` to the end of its segment. Empty if the file has none there.
-    pub fn bytes_at(&self, address: Svma) -> &'static [u8] {
+    pub fn bytes_at(&self, address: Svma) -> &[u8] {
         let segment = self.segments.iter().find(|s| s.is_load() && s.addresses().contains(&address.0));
         segment.map_or(&[], |segment| clipped(self.segment_bytes(segment), address.0 - segment.address, u64::MAX))
     }
 
     /// What a process sees of the file in the page at `start`, if it is one that the process cannot write to.
-    pub fn constant_page(&self, start: Svma, size: u64) -> &'static [u8] {
+    pub fn constant_page(&self, start: Svma, size: u64) -> &[u8] {
         let is_there =
             |s: &&Segment| s.is_load() && s.address < start.0.saturating_add(size) && start.0 < s.addresses().end;
         let segment = self.segments.iter().rfind(is_there).filter(|segment| !segment.writable);
-        segment.map_or(&[], |s| clipped(self.bytes, s.offset.wrapping_add(start.0.wrapping_sub(s.address)), size))
+        segment.map_or(&[], |s| clipped(&self.bytes, s.offset.wrapping_add(start.0.wrapping_sub(s.address)), size))
     }
 
     /// Up to `length` bytes that end at `address`.
-    pub fn bytes_before(&self, address: Svma, length: usize) -> &'static [u8] {
+    pub fn bytes_before(&self, address: Svma, length: usize) -> &[u8] {
         let before = |length: usize| self.bytes_at(Svma(address.0.checked_sub(length as u64)?)).get(..length);
         (1..=length).rev().find_map(before).unwrap_or_default()
     }
@@ -250,21 +262,21 @@ impl Elf {
     }
 
     /// The bytes from where an entry of the dynamic section points.
-    pub fn dynamic_table(&self, tag: elf::DynamicTag) -> &'static [u8] {
+    pub fn dynamic_table(&self, tag: elf::DynamicTag) -> &[u8] {
         let unrelocated = |address: u64| address.checked_sub(self.relocated_by).unwrap_or(address);
         self.dynamic(tag).map_or(&[], |address| self.bytes_at(Svma(unrelocated(address))))
     }
 }
 
-fn read_sections(header: &FileHeader64<LE>, bytes: &'static [u8]) -> object::Result<Vec<Section>> {
-    let table = header.sections(LE, bytes)?;
-    let section = |h: &'static elf::SectionHeader64<LE>| Section {
-        name: table.section_name(LE, h).unwrap_or_default(),
-        kind: h.sh_type(LE),
-        address: h.sh_addr(LE),
-        link: h.sh_link(LE),
-        bytes: h.data(LE, bytes).unwrap_or_default(),
-        compressed: h.sh_flags(LE).0 & elf::SHF_COMPRESSED.0 != 0,
+fn read_sections(header: &FileHeader64<LE>, bytes: &Bytes) -> object::Result<Vec<Section>> {
+    let table = header.sections(LE, &**bytes)?;
+    let section = |header: &elf::SectionHeader64<LE>| Section {
+        name: bytes.slice_ref(table.section_name(LE, header).unwrap_or_default()),
+        kind: header.sh_type(LE),
+        address: header.sh_addr(LE),
+        link: header.sh_link(LE),
+        bytes: bytes.slice_ref(header.data(LE, &**bytes).unwrap_or_default()),
+        compressed: header.sh_flags(LE).0 & elf::SHF_COMPRESSED.0 != 0,
     };
     Ok(table.iter().map(section).collect())
 }

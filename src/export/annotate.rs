@@ -11,6 +11,7 @@ use crate::{Error, Result};
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// How many functions one name may stand for.
 const MAX_FUNCTIONS: usize = 8;
@@ -115,9 +116,10 @@ pub fn annotate(report: &Report, function: Id, margin: u64, catalog: &Catalog) -
     let module = profile.functions[function as usize].module.map(|id| &profile.modules[id as usize]);
     let instructions = module.filter(|module| module.path != crate::profile::KERNEL).map(|module| {
         let code = catalog.code_of(module.path.as_ref(), module.build_id.as_deref());
-        let remark =
-            code.map_or(" (no file of this build was found, so there are no instructions; try --sysroot)", |_| "");
-        Listing { title: format!("{}{remark}", printable(&module.path)), rows: instructions(code, by_address) }
+        let remark = code
+            .as_ref()
+            .map_or(" (no file of this build was found, so there are no instructions; try --sysroot)", |_| "");
+        Listing { title: format!("{}{remark}", printable(&module.path)), rows: instructions(code.as_ref(), by_address) }
     });
     Annotation { whole, sources: by_line.iter().map(of_file).collect(), instructions }
 }
@@ -146,10 +148,10 @@ fn source(path: &str, costs: &BTreeMap<u64, Cost>, margin: u64) -> Vec<Row> {
 }
 
 /// The functions that the addresses lie in. An inlined function has several.
-fn instructions(module: Option<&'static Module>, mut costs: BTreeMap<u64, Cost>) -> Vec<Row> {
+fn instructions(module: Option<&Arc<Module>>, mut costs: BTreeMap<u64, Cost>) -> Vec<Row> {
     let (mut lines, cfi) = (Vec::new(), module.map(Cfi::new));
     while let Some((&address, &cost)) = costs.first_key_value() {
-        let bounds = |module: &'static Module| -> Option<Range<u64>> {
+        let bounds = |module: &Module| -> Option<Range<u64>> {
             let by_go = || Some(module.go()?.function(Svma(address))?.range);
             by_go()
                 .or_else(|| cfi.as_ref()?.function(Svma(address)))

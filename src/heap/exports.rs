@@ -19,7 +19,7 @@ pub struct Export {
     pub is_indirect: bool,
 }
 
-pub fn find(placed: Placed, name: &str) -> Option<Export> {
+pub fn find(placed: &Placed, name: &str) -> Option<Export> {
     let elf = &placed.module.elf;
     let (symbols, names) = (array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB)), elf.dynamic_table(elf::DT_STRTAB));
     let (index, symbol) = candidates(elf, name.as_bytes()).into_iter().find_map(|index| {
@@ -31,7 +31,7 @@ pub fn find(placed: Placed, name: &str) -> Option<Export> {
     let table = elf.dynamic(elf::DT_SYMTAB)?;
     let table = if placed.module.from_memory && table >= placed.bias { table } else { placed.address(Svma(table)) };
     Some(Export {
-        placed,
+        placed: placed.clone(),
         code: start..start.saturating_add(symbol.st_size.get(LE)),
         value_at: table.wrapping_add(index * size_of::<Sym64<LE>>() as u64 + 8),
         is_indirect: symbol.st_type() == elf::STT_GNU_IFUNC,

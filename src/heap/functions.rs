@@ -122,7 +122,7 @@ pub fn loader(space: &mut AddressSpace) -> Result<Placed, String> {
 }
 
 /// In the order in which the loader looks for symbols.
-fn modules(space: &mut AddressSpace, loader: Placed) -> Option<Vec<Placed>> {
+fn modules(space: &mut AddressSpace, loader: &Placed) -> Option<Vec<Placed>> {
     let process = std::sync::Arc::clone(space.process());
     let word = |address: u64| process.read_array(address).map(u64::from_ne_bytes).filter(|&word| word != 0);
     // A `link_map` has its dynamic section at 16, and the next one at 24.
@@ -131,35 +131,36 @@ fn modules(space: &mut AddressSpace, loader: Placed) -> Option<Vec<Placed>> {
     Some(links.filter_map(|link| space.module_at(word(link.wrapping_add(16))?)).collect())
 }
 
-fn file_name(placed: Placed) -> &'static str {
+fn file_name(placed: &Placed) -> &str {
     text::file_name(&placed.module.name)
 }
 
 pub fn plan(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, String> {
     const NOT_GLIBC: &str = "its C library is not glibc (musl?), and only glibc's loader is supported";
     let loader = loader(space)?;
-    let modules = modules(space, loader).ok_or(NOT_GLIBC)?;
-    let find = |name: &str| modules.iter().find_map(|&placed| exports::find(placed, name));
+    let modules = modules(space, &loader).ok_or(NOT_GLIBC)?;
+    let find = |name: &str| modules.iter().find_map(|placed| exports::find(placed, name));
     let libc = find("gnu_get_libc_version").ok_or(NOT_GLIBC)?.placed;
-    let in_libc = |name| exports::find(libc, name).ok_or(format!("its libc has no {name}"));
+    let in_libc = |name| exports::find(&libc, name).ok_or(format!("its libc has no {name}"));
     let allocator = find("malloc").ok_or("it has no malloc")?.placed;
     if allocator == modules[0] {
         return Err("its allocator is built into the program, where calls to it cannot be hooked".into());
     }
     let exports: Vec<Option<Export>> = FUNCTIONS.iter().map(|(name, _)| find(name)).collect();
-    let is_runtime =
-        |placed| ["libstdc++.", "libc++.", "libc++abi."].iter().any(|name| file_name(placed).starts_with(name));
+    let is_runtime = |placed: &Placed| {
+        ["libstdc++.", "libc++.", "libc++abi."].iter().any(|name| file_name(placed).starts_with(name))
+    };
     let operators = exports.iter().zip(FUNCTIONS).filter(|(_, (name, _))| name.starts_with("_Z"));
     let replacer = operators
-        .filter_map(|(export, _)| Some(export.as_ref()?.placed))
-        .find(|&placed| placed != allocator && !is_runtime(placed));
+        .filter_map(|(export, _)| Some(export.as_ref()?.placed.clone()))
+        .find(|placed| *placed != allocator && !is_runtime(placed));
     let hook = |(export, (name, role)): (Option<Export>, (&str, u64))| {
         let export = export.filter(|export| !export.is_indirect)?;
         let (real, is_own) = (export.code.start, export.placed == allocator);
         let (callee, role, is_wanted) = match name.get(..3) {
             Some("_Zn" | "_Zd") if !is_own => (real, role::INTENT, wants_intents && replacer.is_none()),
             Some("_Zn") if !name.ends_with(NOTHROW) => {
-                (exports::find(allocator, &format!("{name}{NOTHROW}"))?.code.start, role, true)
+                (exports::find(&allocator, &format!("{name}{NOTHROW}"))?.code.start, role, true)
             }
             _ => (real, role, !EXTENSIONS.contains(&name) || (is_own && allocator != libc)),
         };
@@ -172,17 +173,17 @@ pub fn plan(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, Strin
     {
         return Err(format!(
             "{} does not define all of malloc, free and realloc as plain functions",
-            file_name(allocator)
+            file_name(&allocator)
         ));
     }
-    let replaced = replacer.map(|placed| {
+    let replaced = replacer.as_ref().map(|placed| {
         format!(
             "{} has its own operator new: it is tracked only where it calls malloc, and is not checked for mismatches",
             file_name(placed)
         )
     });
     Ok(Plan {
-        notes: replaced.into_iter().chain(own_allocator(modules[0])).collect(),
+        notes: replaced.into_iter().chain(own_allocator(&modules[0])).collect(),
         iterate: in_libc("dl_iterate_phdr")?.code,
         at_exit: in_libc("__cxa_atexit")?.code.start,
         has_plain_new: replacer.is_none(),
@@ -194,8 +195,8 @@ pub fn plan(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, Strin
     })
 }
 
-fn own_allocator(program: Placed) -> Option<String> {
-    let module = program.module;
+fn own_allocator(program: &Placed) -> Option<String> {
+    let module = &program.module;
     let name = match module.go() {
         Some(_) => "Go's",
         None => OWN_ALLOCATORS.into_iter().find(|name| module.symbols().has(name))?,

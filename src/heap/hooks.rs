@@ -90,9 +90,9 @@ impl Hooks {
 
         let sharing = Sharing::choose(process, options.force)?;
         let requirements = Requirements {
-            gadgets: Gadgets::find(plan.libc)
+            gadgets: Gadgets::find(&plan.libc)
                 .ok_or("its libc lacks the code that a borrowed thread returns through")?,
-            loader: plan.loader,
+            loader: plan.loader.clone(),
             avoided: vec![plan.iterate.clone()],
             calls: syscalls::of_install(&plan, sharing),
             force: options.force,

@@ -6,10 +6,11 @@ use super::functions::Family;
 use super::ledger::{Block, Ledger};
 use super::sites::Caller;
 use crate::model::heap::{Misuse, MisuseKind};
-use crate::module::{Module, Placed};
+use crate::module::{Module, ModuleCache, Placed};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 /// At least this many of the latest frees are remembered, and at most twice as many.
 const REMEMBERED: usize = 1_000_000;
@@ -57,7 +58,7 @@ pub struct Release {
 pub struct Checker {
     /// The outermost `new` or `delete` that each thread is in, with its argument.
     intents: FxHashMap<Tid, (Family, u64)>,
-    hides_operators: FxHashMap<Placed, bool>,
+    hides_operators: ModuleCache<bool>,
     reported: FxHashSet<(Option<u32>, u32)>,
 }
 
@@ -71,7 +72,7 @@ impl Checker {
     }
 
     /// The family of an allocation that came through a hook of the family `hooked`.
-    pub fn allocating(&mut self, tid: Tid, hooked: Family, caller: Caller) -> Option<Family> {
+    pub fn allocating(&mut self, tid: Tid, hooked: Family, caller: &Caller) -> Option<Family> {
         match (self.intents.remove(&tid), hooked) {
             (Some((family, _)), _) if caller.is_new || hooked != Family::Malloc => Some(family),
             (None, Family::Malloc) if caller.is_new || self.is_doubtful(caller) => None,
@@ -80,7 +81,7 @@ impl Checker {
         }
     }
 
-    pub fn freeing(&mut self, tid: Tid, hooked: Family, address: u64, caller: Caller) -> Option<Family> {
+    pub fn freeing(&mut self, tid: Tid, hooked: Family, address: u64, caller: &Caller) -> Option<Family> {
         match self.intents.remove(&tid).filter(|&(_, intended)| intended == address) {
             Some((family, _)) => Some(family),
             None => (hooked != Family::Malloc || !self.is_doubtful(caller)).then_some(hooked),
@@ -88,10 +89,9 @@ impl Checker {
     }
 
     /// Whether a `malloc` or `free` from there may be a `new` or `delete` that is linked in, and so has no hook.
-    fn is_doubtful(&mut self, caller: Caller) -> bool {
-        caller
-            .module
-            .is_none_or(|placed| *self.hides_operators.entry(placed).or_insert_with(|| hides_operators(placed.module)))
+    fn is_doubtful(&mut self, caller: &Caller) -> bool {
+        let Some(Placed { module, .. }) = &caller.module else { return true };
+        *self.hides_operators.get_or_insert_with(module, || hides_operators(module))
     }
 
     /// Each pair of stacks is reported once.
@@ -132,7 +132,7 @@ fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block
 }
 
 /// A module that defines the operators, or that handles exceptions and imports none.
-fn hides_operators(module: &'static Module) -> bool {
+fn hides_operators(module: &Arc<Module>) -> bool {
     let names = module.elf.dynamic_table(object::elf::DT_STRTAB);
     let names = crate::elf::clipped(names, 0, module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0));
     let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
@@ -140,7 +140,7 @@ fn hides_operators(module: &'static Module) -> bool {
     let imports = [&b"_ZdlPv"[..], b"_ZdaPv", b"_Znwm", b"_Znam"].into_iter().any(mentions);
     // A PLT stub has the name of what it imports.
     let defines = ["_Znwm", "_ZdlPv"].into_iter().any(|name| match imports {
-        true => super::exports::find(Placed { module, bias: 0 }, name).is_some(),
+        true => super::exports::find(&Placed { module: Arc::clone(module), bias: 0 }, name).is_some(),
         false => module.symbols().has(name),
     });
     !is_libc && (defines || (!imports && module.elf.section(".gcc_except_table").is_some()))

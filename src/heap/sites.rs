@@ -6,7 +6,7 @@
 use super::channel::Entry;
 use super::functions::FUNCTIONS;
 use super::{Report, exports};
-use crate::module::{AddressSpace, Placed};
+use crate::module::{AddressSpace, ModuleId, Placed};
 use crate::unwind::{End, LateUnwinder, Memory, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
@@ -31,7 +31,7 @@ enum Node {
 }
 
 /// Who called the allocator.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Caller {
     pub module: Option<Placed>,
     /// It was an `operator new`, whose frames are left out of the stack.
@@ -51,7 +51,7 @@ impl Memory for Noting<'_> {
 }
 
 /// A frame's address, and the id of its module.
-type Key = (Vec<(u64, Option<u32>)>, End);
+type Key = (Vec<(u64, Option<ModuleId>)>, End);
 
 pub struct Sites {
     space: AddressSpace,
@@ -86,7 +86,7 @@ fn value(entry: &Entry, offset: u32, is_return_address: bool) -> u64 {
 impl Sites {
     pub fn new(space: AddressSpace, agent: Range<u64>, settled: &[Placed]) -> Sites {
         let (unwinder, nodes, roots, branches, ids, callers, operators, guests, stray_pages) = Default::default();
-        let (settled, checked) = (settled.iter().copied().collect(), Instant::now());
+        let (settled, checked) = (settled.iter().cloned().collect(), Instant::now());
         Sites {
             space,
             unwinder,
@@ -112,7 +112,7 @@ impl Sites {
         self.checked = Instant::now();
         self.unwinder.begin();
         let is_alive = |space: &AddressSpace| space.process().read_array::<1>(self.agent.start).is_some();
-        if self.guests.iter().any(|&guest| is_alive(&self.space) && !self.space.is_loaded(guest)) {
+        if self.guests.iter().any(|guest| is_alive(&self.space) && !self.space.is_loaded(guest)) {
             self.forget();
         }
     }
@@ -212,10 +212,14 @@ impl Sites {
 
     fn number(&mut self, mut stack: Stack, reports: &mut Vec<Report>) -> u32 {
         stack.frames.retain(|frame| !self.agent.contains(&frame.address));
-        let module = stack.frames.first().and_then(|frame| frame.placed);
+        let module = stack.frames.first().and_then(|frame| frame.placed.clone());
         let key = |stack: &Stack| -> Key {
             (
-                stack.frames.iter().map(|frame| (frame.address, frame.placed.map(|placed| placed.module.id))).collect(),
+                stack
+                    .frames
+                    .iter()
+                    .map(|frame| (frame.address, frame.placed.as_ref().map(|placed| placed.module.id)))
+                    .collect(),
                 stack.end,
             )
         };
@@ -225,10 +229,14 @@ impl Sites {
         let next = self.callers.len() as u32;
         *self.ids.entry(key(&stack)).or_insert_with(|| {
             let is_operator = |frame: &&crate::unwind::Frame| {
-                let Some(placed) = frame.placed else { return false };
+                let Some(placed) = &frame.placed else { return false };
                 let names = FUNCTIONS.iter().filter(|(name, _)| name.starts_with("_Zn"));
                 let find = || names.filter_map(|(name, _)| Some(exports::find(placed, name)?.code)).collect();
-                self.operators.entry(placed).or_insert_with(find).iter().any(|code| code.contains(&frame.instruction()))
+                self.operators
+                    .entry(placed.clone())
+                    .or_insert_with(find)
+                    .iter()
+                    .any(|code| code.contains(&frame.instruction()))
             };
             let operators = stack.frames.iter().take_while(is_operator).count();
             stack.frames.drain(..operators);

@@ -32,8 +32,8 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
     let fields = [
         (offset_of!(Table, iterate), plan.iterate.start),
         (offset_of!(Table, at_exit), plan.at_exit),
-        (offset_of!(Table, loader), address_in(plan.loader)),
-        (offset_of!(Table, allocator), if plan.allocator == plan.libc { 0 } else { address_in(plan.allocator) }),
+        (offset_of!(Table, loader), address_in(&plan.loader)),
+        (offset_of!(Table, allocator), if plan.allocator == plan.libc { 0 } else { address_in(&plan.allocator) }),
         (offset_of!(Table, stack_top), stack_top(plan, process).ok_or("its main stack cannot be found")?),
     ];
     for (field, value) in fields {
@@ -44,7 +44,7 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
 
 /// `None` if the function's symbol leads to a hook that is not ours.
 fn function_fields(hook: &Hook, index: usize, process: &Process, earlier: Option<&Region>) -> Option<Fields> {
-    let placed = hook.export.placed;
+    let placed = &hook.export.placed;
     let is_ours = |address: u64| earlier.is_some_and(|region| region.addresses().contains(&address));
 
     // A module that is known from memory alone shows the hook as the symbol's value.
@@ -77,7 +77,7 @@ fn function_fields(hook: &Hook, index: usize, process: &Process, earlier: Option
     ])
 }
 
-fn address_in(placed: Placed) -> u64 {
+fn address_in(placed: &Placed) -> u64 {
     let first = placed.module.elf.segments.iter().find(|segment| segment.is_load());
     first.map_or(0, |segment| placed.address(Svma(segment.address)))
 }
@@ -85,6 +85,7 @@ fn address_in(placed: Placed) -> u64 {
 /// Above this are only the arguments and the environment. The agent copies up to it, so it must be on the main stack.
 fn stack_top(plan: &Plan, process: &Process) -> Option<u64> {
     let stack = process.mappings().ok()?.into_iter().find(|mapping| mapping.path.as_os_str() == "[stack]")?.range;
-    let noted = exports::find(plan.loader, "__libc_stack_end").and_then(|export| process.read_array(export.code.start));
+    let noted =
+        exports::find(&plan.loader, "__libc_stack_end").and_then(|export| process.read_array(export.code.start));
     Some(noted.map(u64::from_ne_bytes).filter(|top| stack.contains(top)).unwrap_or(stack.end))
 }

@@ -227,7 +227,7 @@ impl Tracker {
     fn allocate(&mut self, entry: &Entry) {
         let site = self.site(entry);
         let family = (self.is_checking() && self.checks_families).then(|| {
-            self.checker.allocating(entry.tid, Family::of(entry.function), self.sites.callers[site.stack as usize])
+            self.checker.allocating(entry.tid, Family::of(entry.function), &self.sites.callers[site.stack as usize])
         });
         if !self.ledger.resizing.is_empty() {
             self.ledger.resizing.remove(&entry.tid);
@@ -240,7 +240,7 @@ impl Tracker {
     fn free(&mut self, entry: &Entry) {
         let site = self.is_checking().then(|| self.site(entry));
         if let Some(site) = site {
-            let caller = self.sites.callers[site.stack as usize];
+            let caller = &self.sites.callers[site.stack as usize];
             let family = self.checker.freeing(entry.tid, Family::of(entry.function), entry.address, caller);
             let release = Release { address: entry.address, site, family };
             self.reports.extend(self.checker.check(&release, &self.ledger, &self.graveyard).map(Report::Misuse));
@@ -267,9 +267,9 @@ impl Tracker {
         let (process, theirs, their_end) = (Arc::clone(&self.process), Arc::clone(&granules), Arc::clone(&end));
         let (head, region, pid) = (hooks.channel.head(), hooks.region(), process.pid());
         let scan = std::thread::scope(|scope| {
-            let scan = move |lifeline| match is_there {
+            let scan = move |watchdog| match is_there {
                 true => {
-                    leaks::scan(&process, lifeline, &theirs, region, || their_end.store(head.get(), Ordering::SeqCst))
+                    leaks::scan(&process, watchdog, &theirs, region, || their_end.store(head.get(), Ordering::SeqCst))
                 }
                 false => Err("the process has exited (with `-- COMMAND`, the scan is made as it calls exit)".into()),
             };
@@ -294,6 +294,6 @@ impl Tracker {
         self.reports.push(Report::Note(format!("the scan for leaks paused the process for {pause}")));
 
         let freed = self.graveyard.ranges();
-        Ok(Report::Leaks(leaks::find(&scan, &self.ledger, &granules, freed, self.sites.space(), hooks.plan.libc)))
+        Ok(Report::Leaks(leaks::find(&scan, &self.ledger, &granules, freed, self.sites.space(), &hooks.plan.libc)))
     }
 }

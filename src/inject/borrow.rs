@@ -56,13 +56,13 @@ pub fn borrow<T: Send + 'static>(
     let pid = process.pid();
     let process = Arc::clone(process);
     let catalog = Arc::clone(catalog);
-    let traced = stop::trace(pid, move |lifeline| {
+    let traced = stop::trace(pid, move |watchdog| {
         let mut search = Search {
             space: AddressSpace::new(Arc::clone(&process), Arc::clone(&catalog)),
             process,
             catalog,
             requirements,
-            stops: Stops::new(lifeline),
+            stops: Stops::new(watchdog),
             watch: Watch::default(),
             unwinder: Unwinder::default(),
             best: Moment::Gone,
@@ -207,7 +207,7 @@ impl Search {
         let stack = self.unwinder.unwind(registers, &memory, &mut self.space, Options::default());
         let Requirements { loader, avoided, .. } = &self.requirements;
         !stack.frames.iter().any(|frame| {
-            frame.placed == Some(*loader) || avoided.iter().any(|code| code.contains(&frame.instruction()))
+            frame.placed.as_ref() == Some(loader) || avoided.iter().any(|code| code.contains(&frame.instruction()))
         })
     }
 

@@ -7,7 +7,7 @@
 //! the stack pointer or a return address below it. Hence nothing is live in the run of zeros at the far end.
 
 use crate::arch::{RED_ZONE, frame};
-use crate::sys::pagemap::PAGE;
+use crate::sys::page_size;
 use crate::sys::{self, Tid, ptrace};
 use crate::target::maps::{self, Mapping};
 use crate::target::{Process, stack};
@@ -64,8 +64,8 @@ impl FramePlace {
 impl FarEnd {
     /// A runtime may add a guard of its own, and of a kind that the list of mappings does not show. So it is found by reading.
     fn of_thread(process: &Process, stack: Range<u64>) -> Option<FarEnd> {
-        let candidates = stack.start.next_multiple_of(PAGE)..stack.end.min(stack.start + MAX_GUARD);
-        let start = candidates.step_by(PAGE as usize).find(|&page| process.read_array::<1>(page).is_some())?;
+        let candidates = stack.start.next_multiple_of(page_size())..stack.end.min(stack.start + MAX_GUARD);
+        let start = candidates.step_by(page_size() as usize).find(|&page| process.read_array::<1>(page).is_some())?;
 
         // A stack that the program supplied need not start at a page, and may have live frames in that first piece.
         let start =

@@ -15,7 +15,7 @@ pub struct Gadgets {
 }
 
 impl Gadgets {
-    pub fn find(libc: Placed) -> Option<Gadgets> {
+    pub fn find(libc: &Placed) -> Option<Gadgets> {
         Some(Gadgets {
             syscall_and_return: find_code(libc, |code| code.starts_with(&call::SYSCALL_AND_RETURN))?,
             sigreturn: find_code(libc, code::is_signal_trampoline)?,
@@ -23,7 +23,7 @@ impl Gadgets {
     }
 }
 
-fn find_code(placed: Placed, matches: impl Fn(&[u8]) -> bool) -> Option<u64> {
+fn find_code(placed: &Placed, matches: impl Fn(&[u8]) -> bool) -> Option<u64> {
     let elf = &placed.module.elf;
     let mut segments = elf.segments.iter().filter(|segment| segment.is_load() && segment.executable);
 

@@ -2,7 +2,7 @@
 
 use crate::arch::syscall::Syscall;
 use crate::stop::calls::{self, Sleep};
-use crate::stop::{Advice, Caution, cuts};
+use crate::stop::{Advice, Backoff, cuts};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::{Position, Schedule};
@@ -38,7 +38,7 @@ pub struct Watch {
     seen: FxHashMap<Tid, (Option<Schedule>, Instant)>,
     /// The last time at which each had not yet run anew.
     woke_after: FxHashMap<Tid, Instant>,
-    cautions: FxHashMap<Tid, Caution>,
+    backoffs: FxHashMap<Tid, Backoff>,
     /// Why a thread was taken to sleep with a timeout, although it may have none.
     pub unknown_timeout: Option<std::io::Error>,
 }
@@ -59,7 +59,7 @@ impl Watch {
 
     /// Takes note of the call that a thread was leaving when it was stopped.
     pub fn saw_stop(&mut self, process: &Process, tid: Tid, returning: Option<(Syscall, i64)>) {
-        self.caution(tid).saw_stop(process, returning, schedule(process, tid));
+        self.backoff(tid).saw_stop(process, returning, schedule(process, tid));
     }
 
     fn look_at_present(&mut self, process: &Process, tid: Tid) -> Moment {
@@ -77,7 +77,7 @@ impl Watch {
         match (stat.state, position) {
             ('T', _) => Moment::Suspended,
             ('S', Some(Position::Blocked { call: Some(call), .. })) => {
-                self.caution(tid).saw_blocked(process, Some(&call), schedule);
+                self.backoff(tid).saw_blocked(process, Some(&call), schedule);
                 let moment = of_call(tid, &call, has_woken);
                 if moment >= Moment::Timed && self.unknown_timeout.is_none() {
                     self.unknown_timeout = calls::why_timeout_is_unknown(tid, &call);
@@ -85,7 +85,7 @@ impl Watch {
                 moment
             }
             // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
-            ('R', _) if before.is_some() => match self.caution(tid).advise(process, schedule) {
+            ('R', _) if before.is_some() => match self.backoff(tid).advise(process, schedule) {
                 Advice::Stop => Moment::Running,
                 Advice::Wait | Advice::Refrain => Moment::Engaged,
             },
@@ -101,8 +101,8 @@ impl Watch {
         }
     }
 
-    fn caution(&mut self, tid: Tid) -> &mut Caution {
-        self.cautions.entry(tid).or_insert_with(|| Caution::new(tid, false))
+    fn backoff(&mut self, tid: Tid) -> &mut Backoff {
+        self.backoffs.entry(tid).or_insert_with(|| Backoff::new(tid, false))
     }
 }
 

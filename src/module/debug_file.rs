@@ -5,6 +5,7 @@ use super::debuginfod::Debuginfod;
 use crate::elf::{Elf, string_at};
 use crate::sys::fs::{open_regular, open_regular_in};
 use crate::text;
+use bytes::Bytes;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
@@ -130,7 +131,8 @@ impl Module {
     /// The file that `dwz` moved the shared parts of `owner`'s DWARF to. `None` if it names none.
     pub fn supplement_of(&self, owner: &DebugFile) -> Option<Result<Elf, String>> {
         let (name, id) = supplement_link(&owner.elf)?;
-        let name = path_of(name);
+        let name = path_of(&name);
+        let id = &*id;
         // A relative name counts from where the file really is, and `.build-id` holds only links.
         let real = owner.path.canonicalize().unwrap_or_else(|_| owner.path.clone());
         let named = self.in_each_root(real.parent().unwrap_or(Path::new("/")).join(name));
@@ -167,18 +169,24 @@ impl Module {
 }
 
 /// The name and id in `.gnu_debugaltlink`, or in DWARF 5's `.debug_sup`.
-fn supplement_link(elf: &Elf) -> Option<(&'static [u8], &'static [u8])> {
+fn supplement_link(elf: &Elf) -> Option<(Bytes, Bytes)> {
     let (bytes, length_bytes) = match elf.section(".gnu_debugaltlink") {
-        Some(section) => (section.bytes, 0),
-        None => (elf.section(".debug_sup")?.data().ok()?.get(3..)?, 1),
+        Some(section) => (section.bytes.clone(), 0),
+        None => {
+            // A version and a flag come before the name, and the id has its length in front.
+            let section = elf.section(".debug_sup")?.data().ok()?;
+            (section.slice_ref(section.get(3..)?), 1)
+        }
     };
-    let name = string_at(bytes, 0);
-    Some((name, bytes.get(name.len() + 1 + length_bytes..)?))
+
+    let name = string_at(&bytes, 0);
+    let id = bytes.get(name.len() + 1 + length_bytes..)?;
+    Some((bytes.slice_ref(name), bytes.slice_ref(id)))
 }
 
 /// The name and CRC in `.gnu_debuglink`.
-fn debug_link(elf: &Elf) -> Option<(&'static Path, u32)> {
-    let bytes = elf.section(".gnu_debuglink")?.bytes;
+fn debug_link(elf: &Elf) -> Option<(&Path, u32)> {
+    let bytes = &elf.section(".gnu_debuglink")?.bytes;
     let name = path_of(string_at(bytes, 0)).file_name()?;
     Some((Path::new(name), u32::from_le_bytes(*bytes.last_chunk()?)))
 }
@@ -209,6 +217,6 @@ pub(super) fn find(module: &Module) -> Option<DebugFile> {
 
 /// How an unstripped copy without a build id is recognised.
 fn has_same_code(module: &Elf, copy: &Elf) -> bool {
-    let code = |elf: &Elf| elf.section(".text").map(|section| (section.address, section.bytes));
+    let code = |elf: &Elf| elf.section(".text").map(|section| (section.address, section.bytes.clone()));
     code(module).is_some() && code(module) == code(copy)
 }

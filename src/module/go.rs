@@ -3,6 +3,7 @@
 //! They survive stripping, and give names, lines, inlined calls and the size of each frame at each instruction.
 
 use crate::elf::{Elf, Svma, array, string_at};
+use bytes::Bytes;
 use object::{LittleEndian as LE, U32, U64};
 use std::ops::Range;
 
@@ -58,29 +59,33 @@ fn pointer(bytes: &[u8], index: usize) -> Option<u64> {
     Some(array::<U64<LE>>(bytes).get(index)?.get(LE))
 }
 
+#[derive(Clone)]
 pub struct GoTable {
     format: Format,
     text: u64,
-    names: &'static [u8],
-    units: &'static [u8],
-    files: &'static [u8],
-    values: &'static [u8],
-    records: &'static [u8],
-    /// Pairs of code offset and record offset, with one more pair that marks the end.
-    index: &'static [[U32<LE>; 2]],
+    names: Bytes,
+    units: Bytes,
+    files: Bytes,
+    values: Bytes,
+    records: Bytes,
+    /// The [`IndexEntry`] of each function, and one more that marks the end.
+    index: Bytes,
     /// Empty if `moduledata`, or `gofunc` in it, was not found.
-    function_data: &'static [u8],
+    function_data: Bytes,
 }
+
+/// The offsets of a function's code and of its record.
+type IndexEntry = [U32<LE>; 2];
 
 pub struct GoFunction<'a> {
     table: &'a GoTable,
-    record: &'static [u8],
+    record: &'a [u8],
     pub range: Range<u64>,
 }
 
-pub struct GoLine {
-    pub function: &'static [u8],
-    pub file: Option<&'static [u8]>,
+pub struct GoLine<'a> {
+    pub function: &'a [u8],
+    pub file: Option<&'a [u8]>,
     pub line: Option<u32>,
 }
 
@@ -104,7 +109,7 @@ impl GoTable {
     fn parse(elf: &Elf, address: u64) -> Option<GoTable> {
         let bytes = elf.bytes_at(Svma(address));
         let format = format_of(bytes)?;
-        let part = |index| bytes.get(pointer(bytes, index)? as usize..);
+        let part = |index| Some(elf.share(bytes.get(pointer(bytes, index)? as usize..)?));
         let (names_at, records) = (address.checked_add(pointer(bytes, 4)?)?, part(8)?);
         // `moduledata` starts with pointers to this table and to its names.
         let module_data =
@@ -125,19 +130,25 @@ impl GoTable {
             units: part(5)?,
             files: part(6)?,
             values: part(7)?,
+            index: elf
+                .share(object::bytes_of_slice(array::<IndexEntry>(&records).get(..=pointer(bytes, 1)? as usize)?)),
             records,
-            index: array(records).get(..=pointer(bytes, 1)? as usize)?,
-            function_data: &[],
+            function_data: Bytes::new(),
         };
 
-        let mut candidates = GOFUNC.filter_map(in_module_data).map(|base| elf.bytes_at(Svma(base)));
-        let found = candidates.find(|&function_data| GoTable { function_data, ..table }.has_sound_inline_trees());
+        let mut candidates = GOFUNC.filter_map(in_module_data).map(|base| elf.share(elf.bytes_at(Svma(base))));
+        let found =
+            candidates.find(|data| GoTable { function_data: data.clone(), ..table.clone() }.has_sound_inline_trees());
         table.function_data = found.unwrap_or_default();
         Some(table)
     }
 
+    fn index(&self) -> &[IndexEntry] {
+        array(&self.index)
+    }
+
     fn has_sound_inline_trees(&self) -> bool {
-        let starts = self.index.iter().take(GOFUNC_SEARCH).map(|[start, _]| start.get(LE));
+        let starts = self.index().iter().take(GOFUNC_SEARCH).map(|[start, _]| start.get(LE));
         let functions = starts.filter_map(|start| self.function(Svma(self.text.checked_add(start.into())?)));
         let mut witnesses = functions.filter(|function| function.inline_tree().is_some()).take(GOFUNC_WITNESSES);
 
@@ -146,8 +157,8 @@ impl GoTable {
 
     pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
         let offset = u32::try_from(address.0.checked_sub(self.text)?).ok()?;
-        let next = self.index.partition_point(|[start, _]| start.get(LE) <= offset);
-        let ([start, record], [end, _]) = (self.index.get(next.checked_sub(1)?)?, self.index.get(next)?);
+        let next = self.index().partition_point(|[start, _]| start.get(LE) <= offset);
+        let ([start, record], [end, _]) = (self.index().get(next.checked_sub(1)?)?, self.index().get(next)?);
         let in_text = |offset: &U32<LE>| self.text.checked_add(offset.get(LE).into());
         let record = self.records.get(record.get(LE) as usize..)?;
         let function = GoFunction { table: self, record, range: in_text(start)?..in_text(end)? };
@@ -156,9 +167,9 @@ impl GoTable {
     }
 }
 
-impl GoFunction<'_> {
-    pub fn name(&self) -> &'static [u8] {
-        word(self.record, NAME).map_or(&[], |offset| string_at(self.table.names, offset.into()))
+impl<'a> GoFunction<'a> {
+    pub fn name(&self) -> &'a [u8] {
+        word(self.record, NAME).map_or(&[], |offset| string_at(&self.table.names, offset.into()))
     }
 
     /// Whether the function moves to another stack, which its frame sizes know nothing of.
@@ -172,7 +183,7 @@ impl GoFunction<'_> {
     }
 
     /// The source position at `address`, innermost inlined call first.
-    pub fn lines(&self, address: Svma) -> Vec<GoLine> {
+    pub fn lines(&self, address: Svma) -> Vec<GoLine<'a>> {
         let mut lines = Vec::new();
         let mut address = address.0;
         while let Some(index) = self.inline_index(address) {
@@ -188,10 +199,10 @@ impl GoFunction<'_> {
         lines
     }
 
-    fn line(&self, function: &'static [u8], address: u64) -> GoLine {
+    fn line(&self, function: &'a [u8], address: u64) -> GoLine<'a> {
         let file = || {
             let index = word(self.record, UNIT)?.checked_add(self.value(FILES, address)?)?;
-            Some(string_at(self.table.files, word(self.table.units, index as usize)?.into()))
+            Some(string_at(&self.table.files, word(&self.table.units, index as usize)?.into()))
         };
         GoLine { function, file: file().filter(|file| !file.is_empty()), line: self.value(LINES, address) }
     }
@@ -210,8 +221,8 @@ impl GoFunction<'_> {
     }
 
     /// The name of an inlined function, and an address that has the position of its call.
-    fn inlined_call(&self, index: u32) -> Option<(&'static [u8], u64)> {
-        let GoTable { format, names, function_data, .. } = *self.table;
+    fn inlined_call(&self, index: u32) -> Option<(&'a [u8], u64)> {
+        let GoTable { format, names, function_data, .. } = self.table;
         let tree = self.inline_tree()?;
         let entry = function_data.get(tree as usize + 4 * format.inline_size * index as usize..)?;
         let name = word(entry, format.inline_name)? as usize;

@@ -6,8 +6,8 @@
 use super::debug_file::Search;
 use crate::elf::{self, Elf, HEAD_SIZE, Segment};
 use crate::sys::fs::{open_regular, open_regular_in};
+use crate::target::Process;
 use crate::target::maps::Mapping;
-use crate::target::{Core, Process};
 use crate::text;
 use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
@@ -120,7 +120,7 @@ impl<'a> Loaded<'a> {
     fn explains(&self, mapping: &Mapping) -> bool {
         let start = mapping.range.start.wrapping_sub(self.bias);
         self.segments.iter().filter(|segment| segment.is_load()).any(|segment| {
-            let page = segment.address & !0xfff;
+            let page = segment.address - segment.address % crate::sys::page_size();
             let offset = segment.offset.wrapping_add(start.wrapping_sub(segment.address));
             (page..segment.addresses().end).contains(&start)
                 && (segment.executable || !mapping.executable)
@@ -172,7 +172,7 @@ impl<'a> Loaded<'a> {
     }
 
     /// As [`Loaded::open_file`]. A core lacks the code, so a file that is missing or in doubt gets a warning.
-    pub fn open_file_of_core(&self, core: &Core, search: &Search, warnings: &mut Vec<String>) -> Option<Elf> {
+    pub fn open_stand_in(&self, process: &Process, search: &Search, warnings: &mut Vec<String>) -> Option<Elf> {
         let Mapping { range, path, file: Some(_), offset: 0, .. } = self.header else { return None };
         let copies = search.directories.iter().filter_map(|directory| {
             let copy = directory.join(path.file_name()?);
@@ -180,19 +180,21 @@ impl<'a> Loaded<'a> {
             Some((copy, Ok(elf)))
         });
         let found =
-            core.candidates(path).map(|(path, file)| (path, Elf::open(&file))).chain(copies).find_map(|(path, elf)| {
-                let same_build =
-                    |elf| if self.agrees_with(&elf) { Ok(elf) } else { Err("from another build".to_owned()) };
-                let warn = |why| warnings.push(format!("ignored {}: it is {why}", text::from_path(&path)));
-                elf.and_then(same_build).map_err(warn).ok()
-            });
+            process.stand_ins(path).into_iter().map(|(path, file)| (path, Elf::open(&file))).chain(copies).find_map(
+                |(path, elf)| {
+                    let same_build =
+                        |elf| if self.agrees_with(&elf) { Ok(elf) } else { Err("from another build".to_owned()) };
+                    let warn = |why| warnings.push(format!("ignored {}: it is {why}", text::from_path(&path)));
+                    elf.and_then(same_build).map_err(warn).ok()
+                },
+            );
         let id = self.witness.is_build_id.then(|| text::hex(&self.witness.bytes));
         warnings.extend(match (&found, id) {
             (None, id) => Some(format!(
                 "no file of this build ({}) was found, so stacks may end in it; give --exe FILE or --sysroot DIR",
                 id.map_or("no build id".into(), |id| format!("build id {id}"))
             )),
-            _ if core.is_borrowed(range.start) => {
+            _ if process.is_header_from_stand_in(range.start) => {
                 Some("the core lacks its build id, so the file found for it could not be checked".into())
             }
             (_, None) => Some("it has no build id, so only the first page of the file found for it was checked".into()),
@@ -218,7 +220,7 @@ impl<'a> Loaded<'a> {
         // It may have been unloaded, and another put in its place, before or while it was read.
         let mut now = vec![0; self.witness.bytes.len()];
         let is_same = process.read(self.witness.address, &mut now) == now.len() && now == self.witness.bytes;
-        let elf = Elf::of_memory(is_same.then(|| image.leak())?, self.bias).ok()?;
+        let elf = Elf::of_memory(is_same.then(|| image.into())?, self.bias).ok()?;
         (!self.witness.is_build_id || elf.build_id() == Some(&now)).then_some(elf)
     }
 }

@@ -1,5 +1,6 @@
 //! ELF images: which one holds an address, where its file is, and where its debug information can be found.
 
+mod cache;
 mod catalog;
 pub mod debug_file;
 pub mod debuginfod;
@@ -10,6 +11,7 @@ mod space;
 pub mod symtab;
 
 pub use self::libc::Libc;
+pub use cache::ModuleCache;
 pub use catalog::Catalog;
 pub use space::{AddressSpace, Placed, Site};
 
@@ -17,13 +19,17 @@ use crate::elf::Elf;
 use debug_file::{DebugFile, Search};
 use go::GoTable;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use symtab::SymbolTable;
 
-/// One executable or library. Its parts are parsed on first use, and it lives until we exit.
+/// Distinct among all modules that we load. A file that is loaded again after it was retired gets a new one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct ModuleId(u32);
+
+/// One executable or library. Its parts are parsed on first use, and its files are unmapped when it is dropped.
 pub struct Module {
-    /// Distinct among all modules that we load.
-    pub id: u32,
+    pub id: ModuleId,
     /// As the target's `maps` gives it.
     pub path: PathBuf,
     /// The same as text.
@@ -38,6 +44,7 @@ pub struct Module {
     symbols: OnceLock<SymbolTable>,
     go: OnceLock<Option<GoTable>>,
     warnings: Mutex<Vec<String>>,
+    is_retired: AtomicBool,
 }
 
 impl Module {
@@ -56,6 +63,11 @@ impl Module {
 
     pub fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
+    }
+
+    /// Whether the catalog has let go of it. It still works, but caches should let go of it too.
+    fn is_retired(&self) -> bool {
+        self.is_retired.load(Ordering::Relaxed)
     }
 
     /// Notes a problem that costs this module something, to be told to the user once.

@@ -1,5 +1,6 @@
 //! What is at an address in a process, kept right while libraries come and go.
 
+use super::catalog::Lease;
 use super::locate::{self, Witness};
 use super::{Catalog, Module};
 use crate::elf::Svma;
@@ -18,9 +19,9 @@ const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 const MAX_VOLATILE: usize = 16;
 
 /// A module at its place in a process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Placed {
-    pub module: &'static Module,
+    pub module: Arc<Module>,
     pub bias: u64,
 }
 
@@ -34,7 +35,7 @@ impl Placed {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Site {
     Module(Placed),
     /// Executable memory that belongs to no ELF image, as a JIT compiler makes.
@@ -43,6 +44,7 @@ pub enum Site {
 }
 
 struct Tenant {
+    _lease: Lease,
     witness: Witness,
     /// It arrived after we did, so it may well leave again.
     volatile: bool,
@@ -102,8 +104,7 @@ impl AddressSpace {
             Some(index) => {
                 self.latest = index;
                 let owner = self.owner(index);
-                self.is_doubtful |=
-                    owner.is_none() && self.mappings[index].file.is_some() && self.process.core().is_none();
+                self.is_doubtful |= owner.is_none() && self.mappings[index].file.is_some() && self.process.can_run();
                 owner.map_or(Site::Generated, Site::Module)
             }
             None => Site::NotCode,
@@ -130,18 +131,18 @@ impl AddressSpace {
         if self.owners[index].is_none() {
             self.owners[index] = Some(self.place(index));
         }
-        self.owners[index].flatten()
+        self.owners[index].clone().flatten()
     }
 
     fn place(&mut self, index: usize) -> Option<Placed> {
         let loaded = locate::find(&self.process, &self.mappings, index)?;
-        let module = self.catalog.module(&loaded, &self.process)?;
+        let lease = self.catalog.lease(&loaded, &self.process)?;
         (self.next_retry, self.retry_delay) = (Instant::now(), Duration::ZERO);
-        let placed = Placed { module, bias: loaded.bias };
+        let placed = Placed { module: Arc::clone(lease.module()), bias: loaded.bias };
         let at_first = maps::position(&self.first_mappings, loaded.header.range.start);
         let volatile =
             loaded.header.file.is_some() && at_first.is_none_or(|index| self.first_mappings[index] != *loaded.header);
-        self.tenants.insert(placed, Tenant { witness: loaded.witness, volatile });
+        self.tenants.insert(placed.clone(), Tenant { _lease: lease, witness: loaded.witness, volatile });
         Some(placed)
     }
 
@@ -186,8 +187,8 @@ impl AddressSpace {
     }
 
     /// Whether a module is in its place at this moment.
-    pub fn is_loaded(&mut self, placed: Placed) -> bool {
-        self.are_there(&[placed], |_| None)
+    pub fn is_loaded(&mut self, placed: &Placed) -> bool {
+        self.are_there(std::slice::from_ref(placed), |_| None)
     }
 
     fn are_there<'a>(&mut self, modules: &[Placed], copied: impl Fn(Range<u64>) -> Option<&'a [u8]>) -> bool {
@@ -201,10 +202,13 @@ impl AddressSpace {
             Some(then) => then == witness.bytes,
             None => now.split_off(..witness.bytes.len()) == Some(&witness.bytes),
         };
-        let Some(&gone) = modules.iter().find(|placed| !witness(placed).is_some_and(&mut is_there)) else {
+        let Some(gone) = modules.iter().find(|placed| !witness(placed).is_some_and(&mut is_there)) else {
             return true;
         };
-        self.owners.iter_mut().filter(|owner| **owner == Some(Some(gone))).for_each(|owner| *owner = None);
+        self.owners
+            .iter_mut()
+            .filter(|owner| owner.iter().flatten().any(|placed| placed == gone))
+            .for_each(|owner| *owner = None);
         // Should it come back to the same place, it is no longer one of the settled ones.
         self.first_mappings.retain(|mapping| mapping.path != gone.module.path);
         self.refresh();
@@ -227,11 +231,11 @@ impl AddressSpace {
         let kept = |new: &Mapping| {
             let index = maps::position(&self.mappings, new.range.start).filter(|&old| self.mappings[old] == *new)?;
             // A file that was half loaded when we first looked gets another chance.
-            self.owners[index].filter(|owner| owner.is_some() || new.file.is_none())
+            self.owners[index].clone().filter(|owner| owner.is_some() || new.file.is_none())
         };
         self.owners = mappings.iter().map(kept).collect();
         self.mappings = mappings;
-        let present: FxHashSet<Placed> = self.owners.iter().filter_map(|owner| owner.flatten()).collect();
+        let present: FxHashSet<&Placed> = self.owners.iter().flatten().flatten().collect();
         self.tenants.retain(|placed, _| present.contains(placed));
         self.next_refresh = start + (crate::sys::clock::own_thread() - cpu_before) * REFRESH_SHARE;
     }

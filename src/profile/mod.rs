@@ -18,11 +18,11 @@ pub mod tree;
 
 pub use crate::model::record::{Id, Metric, Record, State};
 
+use crate::inspect::wait::Object;
 use crate::model::record::{Capture, LocationRecord, Run, Stuck};
 use crate::symbol::{ModuleReport, name};
 use crate::sys::Tid;
 use crate::text;
-use crate::wait::Object;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 

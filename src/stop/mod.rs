@@ -1,7 +1,7 @@
 //! Stopping threads with ptrace, and the one policy on when that is safe. Captures and injection both go through it.
 
+mod backoff;
 pub mod calls;
-mod caution;
 pub mod cuts;
 mod descriptor;
 mod history;
@@ -12,6 +12,6 @@ pub mod table;
 mod tracer;
 mod traffic;
 
-pub use caution::{Advice, Caution};
+pub use backoff::{Advice, Backoff};
 pub use stopped::{Stopped, Stops};
-pub use tracer::{Lifeline, trace};
+pub use tracer::{Watchdog, trace};

@@ -1,6 +1,6 @@
 //! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
 
-use super::{Lifeline, repair, tracer};
+use super::{Watchdog, repair, tracer};
 use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::wait::Event;
@@ -92,7 +92,7 @@ thread_local! {
 pub struct Stops {
     /// For each, the last time at which it is known not to have been stopped.
     asked: FxHashMap<Tid, Instant>,
-    lifeline: Arc<Lifeline>,
+    watchdog: Arc<Watchdog>,
     /// Our own child. Collecting it would take its exit status from the code that started it.
     child: Option<Tid>,
     own_pid: Tid,
@@ -105,11 +105,11 @@ pub struct Stops {
 }
 
 impl Stops {
-    pub fn new(lifeline: Arc<Lifeline>) -> Stops {
+    pub fn new(watchdog: Arc<Watchdog>) -> Stops {
         let own_schedule = File::open("/proc/thread-self/schedstat").ok();
         Stops {
             asked: FxHashMap::default(),
-            lifeline,
+            watchdog,
             child: None,
             own_pid: std::process::id() as Tid,
             own_schedule,
@@ -152,14 +152,14 @@ impl Stops {
     /// Has the watch collect the thread if it exits.
     fn entrust(&self, tid: Tid) {
         if self.child != Some(tid) {
-            crate::lock(&self.lifeline.to_reap).insert(tid);
+            crate::lock(&self.watchdog.to_reap).insert(tid);
         }
     }
 
     /// A thread that has stopped by now.
     #[expect(clippy::should_implement_trait, reason = "`None` is not the end: more stops may arrive")]
     pub fn next(&mut self) -> Option<Stopped> {
-        self.lifeline.beat();
+        self.watchdog.beat();
         for tid in KILLED.take() {
             self.entrust(tid);
         }
@@ -171,7 +171,7 @@ impl Stops {
             self.swept = now;
             return None;
         };
-        crate::lock(&self.lifeline.to_reap).remove(&tid);
+        crate::lock(&self.watchdog.to_reap).remove(&tid);
         let since = self.asked.remove(&tid).map_or(self.swept, |asked| asked.max(self.swept));
         Some(Stopped::new(tid, signal, since))
     }

@@ -3,6 +3,8 @@
 //! To the call, a stop looks like a signal without a handler: the kernel's `signal_pending` is true. The comments name
 //! the kernel functions that test for it. Each row has a mode in `fixtures/harm/calls.c`, which shows that it is right.
 
+#![expect(non_upper_case_globals, reason = "libc names the calls `SYS_read` and so on")]
+
 use crate::arch::syscall::{SYS_FUTEX_WAIT, SYS_IO_PGETEVENTS, Syscall};
 use libc::*;
 

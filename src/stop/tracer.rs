@@ -17,12 +17,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 
 /// What the tracer and its watch share.
 #[derive(Default)]
-pub struct Lifeline {
+pub struct Watchdog {
     moved: AtomicBool,
     pub(super) to_reap: Mutex<FxHashSet<Tid>>,
 }
 
-impl Lifeline {
+impl Watchdog {
     /// Tells the watch that the tracer is not stuck in a system call.
     pub fn beat(&self) {
         self.moved.store(true, Ordering::Relaxed);
@@ -30,10 +30,10 @@ impl Lifeline {
 }
 
 /// Runs `work` on a new tracer thread. When this returns `Ok`, no thread of any target is seized.
-pub fn trace<T: Send + 'static>(pid: Tid, work: impl FnOnce(Arc<Lifeline>) -> T + Send + 'static) -> Result<T> {
-    let lifeline = Arc::new(Lifeline::default());
+pub fn trace<T: Send + 'static>(pid: Tid, work: impl FnOnce(Arc<Watchdog>) -> T + Send + 'static) -> Result<T> {
+    let watchdog = Arc::new(Watchdog::default());
     let (sender, result) = mpsc::channel();
-    let theirs = Arc::clone(&lifeline);
+    let theirs = Arc::clone(&watchdog);
     let tracer = std::thread::Builder::new().name("tracer".into()).spawn(move || {
         sys::own::prefer_low_latency();
         let _ = sender.send((work(theirs), std::fs::read_link("/proc/thread-self")));
@@ -46,7 +46,7 @@ pub fn trace<T: Send + 'static>(pid: Tid, work: impl FnOnce(Arc<Lifeline>) -> T 
             Ok((value, entry)) => {
                 let _ = tracer.join();
                 // A join returns a moment before the kernel lets the thread's tracees go.
-                let entry = entry.ok().filter(|_| !crate::lock(&lifeline.to_reap).is_empty());
+                let entry = entry.ok().filter(|_| !crate::lock(&watchdog.to_reap).is_empty());
                 while entry.as_ref().is_some_and(|entry| std::path::Path::new("/proc").join(entry).exists()) {
                     std::thread::yield_now();
                 }
@@ -57,11 +57,11 @@ pub fn trace<T: Send + 'static>(pid: Tid, work: impl FnOnce(Arc<Lifeline>) -> T 
             }
             Err(RecvTimeoutError::Timeout) => stalled += CHECK_INTERVAL,
         }
-        if lifeline.moved.swap(false, Ordering::Relaxed) {
+        if watchdog.moved.swap(false, Ordering::Relaxed) {
             stalled = Duration::ZERO;
         }
         // An `exec` waits for its process's other threads to be reaped, and a seize waits for the `exec`.
-        crate::lock(&lifeline.to_reap).retain(|&tid| {
+        crate::lock(&watchdog.to_reap).retain(|&tid| {
             sys::wait::reap(tid);
             std::path::Path::new(&format!("/proc/{tid}")).exists()
         });

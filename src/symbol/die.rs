@@ -3,7 +3,7 @@
 use super::Place;
 use super::dwarf::{self, DebugInfo, MAX_HOPS};
 use super::unit::{Entry, SCOPES, Unit, scope_around};
-use crate::elf::Bytes;
+use crate::elf::Reader;
 use crate::text;
 use gimli::{AttributeValue, DwAt, DwTag, Expression, UnitOffset, UnitRef, constants as dw};
 use std::cell::RefCell;
@@ -31,11 +31,11 @@ impl Die {
         self.entry.tag()
     }
 
-    pub fn unit(&self) -> UnitRef<'_, Bytes> {
+    pub fn unit(&self) -> UnitRef<'_, Reader> {
         self.unit.reference()
     }
 
-    pub fn attribute(&self, name: DwAt) -> Option<AttributeValue<Bytes>> {
+    pub fn attribute(&self, name: DwAt) -> Option<AttributeValue<Reader>> {
         self.entry.attr_value(name)
     }
 
@@ -47,8 +47,8 @@ impl Die {
         self.attribute(name) == Some(AttributeValue::Flag(true))
     }
 
-    pub fn string(&self, name: DwAt) -> Option<&'static [u8]> {
-        Some(self.unit().attr_string(self.attribute(name)?).ok()?.slice())
+    pub fn string(&self, name: DwAt) -> Option<Reader> {
+        self.unit().attr_string(self.attribute(name)?).ok()
     }
 
     /// Another entry of the same unit.
@@ -77,11 +77,11 @@ impl Die {
     }
 
     pub fn name(&self) -> Option<String> {
-        self.holder_of(dw::DW_AT_name)?.string(dw::DW_AT_name).map(text::from_bytes)
+        self.holder_of(dw::DW_AT_name)?.string(dw::DW_AT_name).map(|name| text::from_bytes(&name))
     }
 
     /// The name of its symbol.
-    pub fn linkage_name(&self) -> Option<&'static [u8]> {
+    pub fn linkage_name(&self) -> Option<Reader> {
         let names = [dw::DW_AT_linkage_name, dw::DW_AT_MIPS_linkage_name, dw::DW_AT_name];
         names.into_iter().find_map(|name| self.holder_of(name)?.string(name))
     }
@@ -91,7 +91,7 @@ impl Die {
         let named = self.holder_of(dw::DW_AT_name)?;
         let (unit, offset) = (&named.unit, named.entry.offset());
         let scope = if SCOPES.contains(&named.tag()) { unit.scope_of(offset) } else { scope_around(unit, offset) };
-        Some(dwarf::qualified(named.string(dw::DW_AT_name)?, unit, scope))
+        Some(dwarf::qualified(&named.string(dw::DW_AT_name)?, unit, scope))
     }
 
     pub fn declared(&self) -> Place {
@@ -124,7 +124,7 @@ impl Die {
     }
 
     /// The expression of an attribute, or the one of its location list that holds at `address`.
-    pub fn expression(&self, name: DwAt, address: Option<u64>) -> Option<Expression<Bytes>> {
+    pub fn expression(&self, name: DwAt, address: Option<u64>) -> Option<Expression<Reader>> {
         let value = self.attribute(name)?;
         value.exprloc_value().or_else(|| {
             let (address, mut list) = (address?, self.unit().attr_locations(value).ok()??);

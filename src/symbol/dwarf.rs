@@ -2,12 +2,14 @@
 //!
 //! Only the units that an address leads to are read, so the cost does not grow with the size of the program.
 
+#![expect(clippy::arc_with_non_send_sync, reason = "gimli wants the supplement in an `Arc`")]
+
 use super::headers::{Header, Headers};
 use super::index::{Index, UnitId};
 use super::ranges::covering;
 use super::unit::{self, CORRUPT, Dwarf, Entry, Unit};
 use super::{Call, Place, name, sections};
-use crate::elf::{Bytes, Svma};
+use crate::elf::{Reader, Svma};
 use crate::module::Module;
 use crate::module::debug_file::DebugFile;
 use crate::text;
@@ -22,7 +24,7 @@ pub const MAX_HOPS: usize = 16;
 const MAX_INLINE_DEPTH: usize = 256;
 
 pub struct DebugInfo {
-    module: &'static Module,
+    module: Arc<Module>,
     dwarf: Arc<Dwarf>,
     /// Which unit has the code of each range, sorted.
     ranges: Vec<(Range<u64>, DebugInfoOffset)>,
@@ -32,7 +34,7 @@ pub struct DebugInfo {
     units: FxHashMap<(usize, DebugInfoOffset), Option<Rc<Unit>>>,
     headers: FxHashMap<usize, Headers>,
     split_units: FxHashMap<DebugInfoOffset, Option<Rc<Unit>>>,
-    packages: Option<Vec<DwarfPackage<Bytes>>>,
+    packages: Option<Vec<DwarfPackage<Reader>>>,
     /// Keyed as `units` is.
     type_headers: FxHashMap<usize, FxHashMap<DebugTypeSignature, Header>>,
     type_units: FxHashMap<DebugTypeSignature, Option<Located>>,
@@ -48,7 +50,7 @@ fn key_of(dwarf: &Arc<Dwarf>) -> usize {
 
 impl DebugInfo {
     /// With `values`, it is ready to tell of variables too.
-    pub fn open(module: &'static Module, file: &DebugFile, values: bool) -> Option<DebugInfo> {
+    pub fn open(module: &Arc<Module>, file: &DebugFile, values: bool) -> Option<DebugInfo> {
         let warn = |why: String| module.warn(format!("its debug information cannot be read: {why}"));
         let ((mut dwarf, own_headers), mut all_headers) =
             (sections::whole(&file.elf, values).map_err(warn).ok()?, FxHashMap::default());
@@ -79,7 +81,7 @@ impl DebugInfo {
         ranges.sort_by_key(|(range, _)| range.start);
         let (units, split_units, type_headers, type_units, index) = Default::default();
         Some(DebugInfo {
-            module,
+            module: Arc::clone(module),
             dwarf,
             ranges,
             is_complete: false,
@@ -98,7 +100,7 @@ impl DebugInfo {
             return known.clone();
         }
         let read = self.with_headers(dwarf, |headers| dwarf.unit(headers.starting_at(offset)?).ok());
-        let unit = read.map(|unit| Rc::new(Unit::new(self.module, Arc::clone(dwarf), unit, None)));
+        let unit = read.map(|unit| Rc::new(Unit::new(&self.module, Arc::clone(dwarf), unit, None)));
         if unit.is_none() {
             self.warn_of_corruption();
         }
@@ -107,7 +109,7 @@ impl DebugInfo {
     }
 
     fn with_headers<T>(&mut self, dwarf: &Arc<Dwarf>, read: impl FnOnce(&mut Headers) -> T) -> T {
-        let headers = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(dwarf.debug_info));
+        let headers = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(&dwarf.debug_info));
         let result = read(headers);
         if headers.is_corrupt {
             self.warn_of_corruption();
@@ -183,7 +185,7 @@ impl DebugInfo {
         Some(self.describe(unit, callee))
     }
 
-    pub(super) fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Bytes>) -> Option<(Rc<Unit>, Entry)> {
+    pub(super) fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Reader>) -> Option<(Rc<Unit>, Entry)> {
         let (dwarf, offset) = match reference {
             AttributeValue::UnitRef(offset) => return Some((Rc::clone(from), from.unit.entry(offset).ok()?)),
             AttributeValue::DebugInfoRef(offset) => (Arc::clone(&from.dwarf), offset),
@@ -218,17 +220,17 @@ impl DebugInfo {
                 self.packages.iter().flatten().find_map(|package| package.find_tu(signature, &self.dwarf).ok()?);
             let (header, dwarf) = match packaged {
                 Some(packaged) => (
-                    *headers_in(&packaged, &mut Headers::plain(packaged.debug_info)).get(&signature)?,
+                    headers_in(&packaged, &mut Headers::plain(&packaged.debug_info)).remove(&signature)?,
                     Arc::new(packaged),
                 ),
                 None => {
-                    let newer = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(dwarf.debug_info));
+                    let newer = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(&dwarf.debug_info));
                     let headers = self.type_headers.entry(key_of(dwarf)).or_insert_with(|| headers_in(dwarf, newer));
-                    (*headers.get(&signature)?, Arc::clone(dwarf))
+                    (headers.get(&signature)?.clone(), Arc::clone(dwarf))
                 }
             };
-            let unit = dwarf.unit(header).ok()?;
-            Some((Rc::new(Unit::new(self.module, dwarf, unit, None)), described(&header)?.1))
+            let unit = dwarf.unit(header.clone()).ok()?;
+            Some((Rc::new(Unit::new(&self.module, dwarf, unit, None)), described(&header)?.1))
         };
         self.type_units.entry(signature).or_insert_with(read).clone()
     }
@@ -273,7 +275,7 @@ impl DebugInfo {
     fn describe(&mut self, mut unit: Rc<Unit>, mut entry: Entry) -> Call {
         let (mut linkage_name, mut named, mut declared) = (None, None, Place::default());
         for _ in 0..MAX_HOPS {
-            let string = |name| Some(unit.reference().attr_string(entry.attr_value(name)?).ok()?.slice());
+            let string = |name| unit.reference().attr_string(entry.attr_value(name)?).ok();
             linkage_name =
                 linkage_name.or_else(|| string(dw::DW_AT_linkage_name)).or_else(|| string(dw::DW_AT_MIPS_linkage_name));
             named = string(dw::DW_AT_name).map(|name| (name, Rc::clone(&unit), entry.offset())).or(named);
@@ -287,21 +289,21 @@ impl DebugInfo {
         // In C a linkage name is an alias such as `__GI_memcpy`, and the plain name is the better one.
         let mangled = linkage_name.filter(|name| named.is_none() || name.starts_with(b"_Z") || name.starts_with(b"_R"));
         let function = mangled
-            .map(name::demangle)
-            .or_else(|| named.map(|(name, unit, offset)| qualified(name, &unit, unit.scope_of(offset))));
+            .map(|name| name::demangle(&name))
+            .or_else(|| named.map(|(name, unit, offset)| qualified(&name, &unit, unit.scope_of(offset))));
         Call { function, at: Place::default(), declared }
     }
 
     /// The rest of a unit that was built with `-gsplit-dwarf`.
     fn split_unit(&mut self, skeleton: &Rc<Unit>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
-        let (id, module) = (skeleton.unit.dwo_id?, self.module);
+        let (id, module) = (skeleton.unit.dwo_id?, &self.module);
         let find = || {
             let packages = self
                 .packages
                 .get_or_insert_with(|| module.package_files().filter_map(|elf| sections::package(&elf)).collect());
             let packaged = packages.iter().filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
-            let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?.slice();
-            let files = module.split_files(skeleton.unit.comp_dir.map_or(&[], |directory| directory.slice()), name);
+            let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?;
+            let files = module.split_files(skeleton.unit.comp_dir.as_deref().unwrap_or_default(), &name);
             let loose = files.filter_map(|elf| sections::split(&elf)).map(|mut dwarf| {
                 dwarf.make_dwo(&self.dwarf);
                 dwarf
@@ -328,7 +330,7 @@ pub(super) fn qualified(name: &[u8], unit: &Unit, innermost: Option<UnitOffset>)
     let name_of = |scope| {
         let scope = unit.unit.entry(scope).ok()?;
         let name = scope.attr_value(dw::DW_AT_name).and_then(|name| unit.reference().attr_string(name).ok());
-        name.map(|name| text::from_bytes(name.slice())).or_else(|| match scope.tag() {
+        name.map(|name| text::from_bytes(&name)).or_else(|| match scope.tag() {
             dw::DW_TAG_namespace => Some("(anonymous namespace)".into()),
             dw::DW_TAG_subprogram => None,
             _ => Some("{unnamed type}".into()),

@@ -3,12 +3,13 @@
 //! Expanding libc's compressed section would be most of a small dump, and its threads' code comes early in it.
 //! In a large program, the units that no stack leads to would take most of the memory.
 
-use crate::elf::Bytes;
 use crate::elf::compress::Expanding;
+use crate::elf::{Reader, reader};
+use bytes::Bytes;
 use gimli::{DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId, UnitSectionOffset};
 use std::ops::Range;
 
-pub type Header = gimli::UnitHeader<Bytes>;
+pub type Header = gimli::UnitHeader<Reader>;
 
 /// The units in the first so many bytes of a compressed section are kept as they are passed.
 const KEPT: usize = 8 << 20;
@@ -16,7 +17,7 @@ const KEPT: usize = 8 << 20;
 const MIN_UNIT: usize = 11;
 
 enum Source {
-    Plain(DebugInfo<Bytes>, DebugInfoUnitHeadersIter<Bytes>),
+    Plain(DebugInfo<Reader>, DebugInfoUnitHeadersIter<Reader>),
     Packed(Expanding),
 }
 
@@ -30,8 +31,8 @@ pub struct Headers {
 }
 
 impl Headers {
-    pub fn plain(section: DebugInfo<Bytes>) -> Headers {
-        Headers { source: Source::Plain(section, section.units()), read: Vec::new(), end: 0, is_corrupt: false }
+    pub fn plain(section: &DebugInfo<Reader>) -> Headers {
+        Headers { source: Source::Plain(section.clone(), section.units()), read: Vec::new(), end: 0, is_corrupt: false }
     }
 
     pub fn packed(section: Expanding) -> Headers {
@@ -72,7 +73,7 @@ impl Headers {
             *header = expand_unit(section, *start..end);
             self.is_corrupt |= header.is_none();
         }
-        self.read[index].1
+        self.read[index].1.clone()
     }
 
     fn read_up_to(&mut self, offset: usize, kept: usize) {
@@ -104,8 +105,8 @@ fn unit_length(section: &mut Expanding, start: usize) -> Option<usize> {
 }
 
 fn expand_unit(section: &mut Expanding, range: Range<usize>) -> Option<Header> {
-    let (offset, bytes) = (range.start, &*section.read(range)?.leak());
-    let alone = DebugInfo::new(bytes, LittleEndian).header_from_offset(DebugInfoOffset(0)).ok()?;
+    let (offset, bytes) = (range.start, Bytes::from(section.read(range)?));
+    let alone = DebugInfo::new(&bytes, LittleEndian).header_from_offset(DebugInfoOffset(0)).ok()?;
     Some(Header::new(
         alone.encoding(),
         alone.unit_length(),
@@ -113,6 +114,6 @@ fn expand_unit(section: &mut Expanding, range: Range<usize>) -> Option<Header> {
         alone.debug_abbrev_offset(),
         SectionId::DebugInfo,
         UnitSectionOffset(offset),
-        Bytes::new(bytes.get(alone.header_size()..)?, LittleEndian),
+        reader(bytes.slice_ref(bytes.get(alone.header_size()..)?)),
     ))
 }

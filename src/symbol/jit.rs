@@ -52,7 +52,7 @@ impl PerfMap {
             self.file = open_regular_in(&process.path("root"), self.path.as_ref())
                 .ok()
                 // Nothing tells whether a map is that of a core's process.
-                .filter(|file| process.core().is_none() && is_written_by(file, process));
+                .filter(|file| process.has_current_ids() && is_written_by(file, process));
         }
         let Some((file, size)) =
             self.file.as_ref().and_then(|file| Some((file, file.metadata().ok()?.len().min(MAX_SIZE))))

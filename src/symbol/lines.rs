@@ -2,7 +2,7 @@
 
 use super::SourceFile;
 use super::ranges::covering;
-use crate::elf::Bytes;
+use crate::elf::Reader;
 use crate::text;
 use gimli::{IncompleteLineProgram, UnitRef};
 use std::ops::Range;
@@ -25,7 +25,7 @@ pub struct Lines {
 
 impl Lines {
     /// `is_live` tells the addresses of real code from those that the linker gave to code that it dropped.
-    pub fn read(program: IncompleteLineProgram<Bytes>, is_live: impl Fn(u64) -> bool) -> gimli::Result<Lines> {
+    pub fn read(program: IncompleteLineProgram<Reader>, is_live: impl Fn(u64) -> bool) -> gimli::Result<Lines> {
         let (mut sequences, mut rows, mut prologue_ends) = (Vec::new(), Vec::<Row>::new(), Vec::new());
         let mut program = program.rows();
         while let Some((_, row)) = program.next_row()? {
@@ -74,11 +74,11 @@ impl Lines {
 }
 
 /// The file with this index in the unit's line table.
-pub fn source_file(unit: UnitRef<Bytes>, index: u64) -> Option<SourceFile> {
+pub fn source_file(unit: UnitRef<Reader>, index: u64) -> Option<SourceFile> {
     let header = unit.line_program.as_ref()?.header();
     let file = header.file(index).filter(|_| index > 0 || header.version() >= 5)?;
-    let string = |value| Some(text::from_bytes(unit.attr_string(value).ok()?.slice()));
-    let built_in = unit.comp_dir.map(|directory| text::from_bytes(directory.slice())).unwrap_or_default();
+    let string = |value| Some(text::from_bytes(&unit.attr_string(value).ok()?));
+    let built_in = unit.comp_dir.as_deref().map(text::from_bytes).unwrap_or_default();
     // Directory 0 is the directory of the build itself.
     let directory = file.directory(header).filter(|_| file.directory_index() != 0).and_then(string).unwrap_or_default();
     let path = normalised(&Path::new(&built_in).join(directory).join(string(file.path_name())?));

@@ -22,8 +22,8 @@ pub use index::Sort;
 
 use crate::elf::Svma;
 use crate::model::record::{CallRecord, LocationRecord};
-use crate::module::{Libc, Module};
 use crate::module::symtab::SymbolTable;
+use crate::module::{Libc, Module, ModuleCache};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{Frame, FrameKind};
@@ -118,7 +118,9 @@ enum Detail {
 
 pub struct Symbolizer {
     detail: Detail,
-    modules: FxHashMap<u32, ModuleNames>,
+    modules: ModuleCache<ModuleNames>,
+    /// The warnings about modules that have been retired since [`Symbolizer::take_warnings`] was last called.
+    retired_warnings: Vec<String>,
     perf_maps: FxHashMap<Tid, PerfMap>,
     kernel: KernelSymbols,
     signal_frame: Arc<Resolved>,
@@ -131,7 +133,8 @@ impl Symbolizer {
         let detail = if names_only { Detail::Names } else { Detail::Lines };
         Symbolizer {
             detail,
-            modules: FxHashMap::default(),
+            modules: ModuleCache::default(),
+            retired_warnings: Vec::new(),
             perf_maps: FxHashMap::default(),
             kernel: KernelSymbols::default(),
             signal_frame,
@@ -143,11 +146,15 @@ impl Symbolizer {
         Symbolizer { detail: Detail::Values, ..Symbolizer::new(false) }
     }
 
-    fn module(&mut self, module: &'static Module) -> &mut ModuleNames {
-        self.modules.entry(module.id).or_insert_with(|| ModuleNames::new(module, self.detail))
+    fn module(&mut self, module: &Arc<Module>) -> &mut ModuleNames {
+        if self.modules.get(module).is_none() {
+            let retired = self.modules.take_retired();
+            self.retired_warnings.extend(retired.flat_map(|names| names.warnings()));
+        }
+        self.modules.get_or_insert_with(module, || ModuleNames::new(module, self.detail))
     }
 
-    pub fn at(&mut self, module: &'static Module, address: Svma) -> Arc<Resolved> {
+    pub fn at(&mut self, module: &Arc<Module>, address: Svma) -> Arc<Resolved> {
         self.module(module).resolve(address)
     }
 
@@ -160,40 +167,40 @@ impl Symbolizer {
         if frame.is_signal {
             return Arc::clone(&self.signal_frame);
         }
-        let Some((placed, address)) = frame.placed.zip(frame.svma()) else {
+        let Some((placed, address)) = frame.placed.as_ref().zip(frame.svma()) else {
             return self.perf_maps.entry(process.pid()).or_default().resolve(process, frame.instruction());
         };
-        let names = self.module(placed.module);
+        let names = self.module(&placed.module);
         let resolved = names.resolve(address);
-        let caller = frames.get(1).filter(|caller| !resolved.shared_with.is_empty() && caller.placed == Some(placed));
+        let caller = frames.get(1).filter(|caller| !resolved.shared_with.is_empty() && caller.placed == frame.placed);
         caller.and_then(|caller| names.as_called_from(&resolved, placed.svma(caller.address))).unwrap_or(resolved)
     }
 
     /// Every name that tells what a frame is doing, innermost first: the imported function that it calls, which may
     /// have left no frame, then what is inlined, then the frame's own names.
     pub fn all_names(&mut self, frame: &Frame) -> Vec<String> {
-        frame.placed.map(|placed| self.module(placed.module).all_names(placed, frame)).unwrap_or_default()
+        frame.placed.as_ref().map(|placed| self.module(&placed.module).all_names(placed, frame)).unwrap_or_default()
     }
 
     /// The global variable at an address: `accounts_lock`, or `server+0x40`.
-    pub fn variable(&mut self, module: &'static Module, address: Svma) -> Option<String> {
+    pub fn variable(&mut self, module: &Arc<Module>, address: Svma) -> Option<String> {
         self.module(module).variable(address)
     }
 
     /// The function or global variable that a pointer leads into.
-    pub fn pointee(&mut self, module: &'static Module, address: Svma) -> Option<String> {
+    pub fn pointee(&mut self, module: &Arc<Module>, address: Svma) -> Option<String> {
         self.module(module).pointee(address)
     }
 
     /// What DWARF says of the C, C++ or Rust function whose code is at an address.
-    pub fn function_entry(&mut self, module: &'static Module, address: Svma) -> Option<Die> {
+    pub fn function_entry(&mut self, module: &Arc<Module>, address: Svma) -> Option<Die> {
         self.module(module).function_entry(address)
     }
 
     /// What DWARF has under this plain name. The search ends early at an entry that `is_final`.
     pub fn entries_named(
         &mut self,
-        module: &'static Module,
+        module: &Arc<Module>,
         sort: Sort,
         name: &str,
         is_final: impl Fn(&Die) -> bool,
@@ -204,28 +211,28 @@ impl Symbolizer {
             .unwrap_or_default()
     }
 
-    pub fn function_symbols(&mut self, module: &'static Module) -> &SymbolTable {
+    pub fn function_symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {
         self.module(module).symbols()
     }
 
-    pub fn has_debug_info(&mut self, module: &'static Module) -> bool {
+    pub fn has_debug_info(&mut self, module: &Arc<Module>) -> bool {
         self.module(module).debug_info().is_some()
     }
 
     /// Which C library the module is, or has linked in.
-    pub fn libc(&mut self, module: &'static Module) -> Libc {
+    pub fn libc(&mut self, module: &Arc<Module>) -> Libc {
         self.module(module).libc()
     }
 
-    pub fn report(&mut self, module: &'static Module) -> ModuleReport {
+    pub fn report(&mut self, module: &Arc<Module>) -> ModuleReport {
         self.module(module).report()
     }
 
-    /// What the user should know about the modules that were asked for, a line each.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut modules: Vec<_> = self.modules.iter().collect();
-        modules.sort_by_key(|(id, _)| **id);
-        let jit = self.perf_maps.values().filter_map(PerfMap::warning);
-        modules.into_iter().flat_map(|(_, names)| names.warnings()).chain(jit).collect()
+    /// What the user should know about the modules that were asked for, a line each. Later calls repeat most.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        let mut warnings = std::mem::take(&mut self.retired_warnings);
+        warnings.extend(self.modules.values().flat_map(ModuleNames::warnings));
+        warnings.extend(self.perf_maps.values().filter_map(PerfMap::warning));
+        warnings
     }
 }

@@ -20,7 +20,7 @@ use std::sync::Arc;
 const MAX_SHARERS: usize = 8;
 
 pub struct ModuleNames {
-    module: &'static Module,
+    module: Arc<Module>,
     /// The separate debug file, on this machine or downloaded.
     debug_file: Option<DebugFile>,
     /// Set if a downloaded file has symbols that the module's own table lacks.
@@ -36,7 +36,7 @@ pub struct ModuleNames {
 }
 
 impl ModuleNames {
-    pub fn new(module: &'static Module, detail: Detail) -> ModuleNames {
+    pub fn new(module: &Arc<Module>, detail: Detail) -> ModuleNames {
         let names_only = detail == Detail::Names;
         let local = module.debug_file().cloned();
         let has_dwarf = module.elf.has_dwarf() || local.as_ref().is_some_and(|file| file.elf.has_dwarf());
@@ -52,7 +52,7 @@ impl ModuleNames {
             !names_only && with_dwarf.elf.has_dwarf() && (module.go().is_none() || module.symbols().has("x_cgo_init"));
         let debug_info = is_wanted.then(|| DebugInfo::open(module, &with_dwarf, detail == Detail::Values)).flatten();
         ModuleNames {
-            module,
+            module: Arc::clone(module),
             debug_info: debug_info.map(|info| Rc::new(RefCell::new(info))),
             debug_file,
             downloaded_symbols,
@@ -115,12 +115,12 @@ impl ModuleNames {
     }
 
     /// The symbols that cover an address, the one that reads best first.
-    fn aliases(&self, address: Svma) -> Vec<Symbol> {
+    fn aliases(&self, address: Svma) -> Vec<Symbol<'_>> {
         // A symbol without a size must not run on into the next function, which may have lost its own symbol.
         let is_cut_off =
             |symbol: &Symbol| self.cfi.function(address).is_some_and(|function| function.start > symbol.start);
         let mut aliases: Vec<Symbol> =
-            self.symbols().at(address).filter(|symbol| symbol.sized || !is_cut_off(symbol)).copied().collect();
+            self.symbols().at(address).filter(|symbol| symbol.sized || !is_cut_off(symbol)).collect();
         aliases.sort_by_cached_key(|symbol| {
             let name = symbol.name();
             let underscores = if is_mangled(name) { 0 } else { name.iter().take_while(|&&byte| byte == b'_').count() };
@@ -202,7 +202,10 @@ impl ModuleNames {
         self.by_caller.entry((Arc::as_ptr(shared).addr(), return_address)).or_insert_with(settle).clone()
     }
 
-    pub fn all_names(&mut self, placed: Placed, frame: &Frame) -> Vec<String> {
+    pub fn all_names(&mut self, placed: &Placed, frame: &Frame) -> Vec<String> {
+        let instruction = placed.svma(frame.instruction());
+        let resolved = self.resolve(instruction);
+
         let (elf, address) = (&self.module.elf, placed.svma(frame.address));
         let callee = code::call_before(elf.bytes_before(address, code::LONGEST_CALL), address.0)
             .filter(|_| frame.is_return_address);
@@ -214,8 +217,6 @@ impl ModuleNames {
             Some(Callee::Slot(slot)) => self.symbols().import(Svma(slot)),
             _ => None,
         };
-        let instruction = placed.svma(frame.instruction());
-        let resolved = self.resolve(instruction);
         let own = resolved.calls.iter().filter_map(|call| call.function.clone());
         let aliases =
             self.aliases(instruction).into_iter().skip(1).take(MAX_SHARERS).map(|symbol| name::demangle(symbol.name()));
@@ -252,7 +253,7 @@ impl ModuleNames {
     }
 
     pub fn warnings(&self) -> Vec<String> {
-        let Module { name, from_memory, .. } = self.module;
+        let Module { name, from_memory, .. } = &*self.module;
         let mut warnings: Vec<String> =
             self.module.warnings().iter().map(|warning| format!("{name}: {warning}")).collect();
         if self.has_unnamed && !self.symbols().is_full && self.module.path.is_absolute() {

@@ -2,7 +2,7 @@
 
 use super::Die;
 use super::dwarf::DebugInfo;
-use super::index::{EntryId, Index, Sort, UnitId};
+use super::index::{EntryId, Index, Name, Sort, UnitId};
 use super::unit::Unit;
 use gimli::constants as dw;
 use std::cell::RefCell;
@@ -22,7 +22,7 @@ fn definition_of(declaration: &Die) -> Option<Die> {
     let (name, whole) = (declaration.string(dw::DW_AT_name)?, declaration.qualified_name()?);
     let is_same = |die: &Die| die.qualified_name().as_ref() == Some(&whole);
     // In C, each file may have its own `struct state`. A name with a scope is not C's, and stands for one type.
-    let mut found = search(&declaration.info, Sort::Type, name, |die| whole.contains("::") && is_same(die));
+    let mut found = search(&declaration.info, Sort::Type, &name, |die| whole.contains("::") && is_same(die));
     found.retain(is_same);
     let shape = |die: &Die| (die.number(dw::DW_AT_byte_size), die.number(dw::DW_AT_decl_line));
     found.first().filter(|first| found.iter().all(|other| shape(other) == shape(first))).cloned()
@@ -34,7 +34,7 @@ pub fn search(info: &Rc<RefCell<DebugInfo>>, sort: Sort, name: &[u8], is_final: 
     let mut index = std::mem::take(&mut info.borrow_mut().index);
     let (mut found, mut seen) = (Vec::new(), 0);
     loop {
-        let known = index.names.get(&(sort, name)).map_or(&[][..], Vec::as_slice);
+        let known = index.names.get(&sort).and_then(|names| names.get(name)).map_or(&[][..], Vec::as_slice);
         let open = |&(id, offset): &EntryId| {
             let unit = info.borrow_mut().whole_unit(id)?;
             Some(Die { info: Rc::clone(info), entry: unit.unit.entry(offset).ok()?, unit })
@@ -89,7 +89,7 @@ impl Index {
             if (function.is_none() || has_fixed_address(&die))
                 && let Some(name) = die.holder_of(dw::DW_AT_name).and_then(|named| named.string(dw::DW_AT_name))
             {
-                let namesakes = self.names.entry((sort, name)).or_default();
+                let namesakes = self.names.entry(sort).or_default().entry(Name(name)).or_default();
                 namesakes.extend((namesakes.len() < MAX_NAMESAKES).then_some((id, offset)));
             }
         }

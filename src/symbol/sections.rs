@@ -2,8 +2,9 @@
 
 use super::headers::Headers;
 use super::unit::Dwarf;
-use crate::elf::{Bytes, Elf, Section};
-use gimli::{DwarfPackage, LittleEndian, SectionId};
+use crate::elf::{Elf, Reader, Section, reader};
+use bytes::Bytes;
+use gimli::{DwarfPackage, SectionId};
 use rustc_hash::FxHashMap;
 use std::thread;
 
@@ -38,9 +39,9 @@ pub fn whole(elf: &Elf, values: bool) -> Result<(Dwarf, Headers), String> {
         .iter()
         .chain(FOR_VALUES.iter().filter(|_| values))
         .chain(packed.is_none().then_some(&SectionId::DebugInfo));
-    let dwarf = Dwarf::load(expand(ids.filter_map(|&id| Some((id, *elf.section(id.name())?))))?)
+    let dwarf = Dwarf::load(expand(ids.filter_map(|&id| Some((id, elf.section(id.name())?))))?)
         .map_err(|error| error.to_string())?;
-    let headers = packed.map_or_else(|| Headers::plain(dwarf.debug_info), Headers::packed);
+    let headers = packed.map_or_else(|| Headers::plain(&dwarf.debug_info), Headers::packed);
     Ok((dwarf, headers))
 }
 
@@ -50,21 +51,21 @@ pub fn split(elf: &Elf) -> Option<Dwarf> {
 }
 
 /// Of a `.dwp` file.
-pub fn package(elf: &Elf) -> Option<DwarfPackage<Bytes>> {
-    DwarfPackage::load(expand(of_split(elf)).ok()?, Bytes::new(&[], LittleEndian)).ok()
+pub fn package(elf: &Elf) -> Option<DwarfPackage<Reader>> {
+    DwarfPackage::load(expand(of_split(elf)).ok()?, reader(Bytes::new())).ok()
 }
 
-fn of_split(elf: &Elf) -> impl Iterator<Item = (SectionId, Section)> {
-    NEEDED.into_iter().chain(FOR_VALUES).chain(FOR_SPLIT).filter_map(|id| Some((id, *elf.section(id.dwo_name()?)?)))
+fn of_split(elf: &Elf) -> impl Iterator<Item = (SectionId, &Section)> {
+    NEEDED.into_iter().chain(FOR_VALUES).chain(FOR_SPLIT).filter_map(|id| Some((id, elf.section(id.dwo_name()?)?)))
 }
 
-fn expand(
-    sections: impl Iterator<Item = (SectionId, Section)>,
-) -> Result<impl Fn(SectionId) -> Result<Bytes, gimli::Error>, String> {
+fn expand<'a>(
+    sections: impl Iterator<Item = (SectionId, &'a Section)>,
+) -> Result<impl Fn(SectionId) -> Result<Reader, gimli::Error>, String> {
     let (large, small): (Vec<_>, Vec<_>) =
         sections.partition(|(_, section)| section.is_compressed() && section.bytes.len() > LARGE_SECTION);
     let loaded: Result<FxHashMap<_, _>, String> = thread::scope(|scope| {
-        let spawn = |&(id, section): &(SectionId, Section)| {
+        let spawn = |&(id, section): &(SectionId, &'a Section)| {
             (id, section, thread::Builder::new().spawn_scoped(scope, move || section.data()))
         };
         let others: Vec<_> = large.iter().map(spawn).collect();
@@ -75,5 +76,5 @@ fn expand(
         here.chain(there).map(|(id, data)| Ok((id, data?))).collect()
     });
     let loaded = loaded?;
-    Ok(move |id| Ok(Bytes::new(loaded.get(&id).copied().unwrap_or_default(), LittleEndian)))
+    Ok(move |id| Ok(reader(loaded.get(&id).cloned().unwrap_or_default())))
 }

@@ -3,7 +3,7 @@
 use super::lines::{self, Lines};
 use super::ranges::covering;
 use super::{Place, SourceFile};
-use crate::elf::{Bytes, Svma};
+use crate::elf::{Reader, Svma};
 use crate::module::Module;
 use gimli::{AttributeValue, DebuggingInformationEntry, UnitOffset, UnitRef, constants as dw};
 use rustc_hash::FxHashMap;
@@ -12,10 +12,10 @@ use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
 
-pub type Entry = DebuggingInformationEntry<Bytes>;
+pub type Entry = DebuggingInformationEntry<Reader>;
 pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
 
-pub type Dwarf = gimli::Dwarf<Bytes>;
+pub type Dwarf = gimli::Dwarf<Reader>;
 
 /// The most address ranges that one entry may have.
 const MAX_RANGES: usize = 1 << 20;
@@ -50,9 +50,9 @@ pub struct Body {
 }
 
 pub struct Unit {
-    module: &'static Module,
+    module: Arc<Module>,
     pub dwarf: Arc<Dwarf>,
-    pub unit: gimli::Unit<Bytes>,
+    pub unit: gimli::Unit<Reader>,
     /// For a split unit, the one in the module, which has its line table.
     skeleton: Option<Rc<Unit>>,
     lines: OnceCell<Lines>,
@@ -62,14 +62,9 @@ pub struct Unit {
 }
 
 impl Unit {
-    pub fn new(
-        module: &'static Module,
-        dwarf: Arc<Dwarf>,
-        unit: gimli::Unit<Bytes>,
-        skeleton: Option<Rc<Unit>>,
-    ) -> Unit {
+    pub fn new(module: &Arc<Module>, dwarf: Arc<Dwarf>, unit: gimli::Unit<Reader>, skeleton: Option<Rc<Unit>>) -> Unit {
         Unit {
-            module,
+            module: Arc::clone(module),
             dwarf,
             unit,
             skeleton,
@@ -80,7 +75,7 @@ impl Unit {
         }
     }
 
-    pub fn reference(&self) -> UnitRef<'_, Bytes> {
+    pub fn reference(&self) -> UnitRef<'_, Reader> {
         self.unit.unit_ref(&self.dwarf)
     }
 
@@ -98,7 +93,7 @@ impl Unit {
     }
 
     fn lines(&self) -> &Lines {
-        let read = |program| self.or_warn(Lines::read(program, |start| is_live(self.module, start)));
+        let read = |program| self.or_warn(Lines::read(program, |start| is_live(&self.module, start)));
         self.lines.get_or_init(|| self.unit.line_program.clone().map(read).unwrap_or_default())
     }
 
@@ -130,7 +125,7 @@ impl Unit {
         let mut ranges = Vec::new();
         for _ in 0..MAX_RANGES {
             let Some(range) = list.next()? else { break };
-            if range.begin < range.end && is_live(self.module, range.begin) {
+            if range.begin < range.end && is_live(&self.module, range.begin) {
                 ranges.push(range.begin..range.end);
             }
         }

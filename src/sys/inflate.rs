@@ -1,16 +1,17 @@
 //! A zlib decoder whose state can be copied, which flate2 does not offer.
 
+use bytes::{Buf, Bytes};
 use libz_rs_sys as zlib;
 use std::ptr::NonNull;
 
 pub struct Inflater {
     /// It is boxed because zlib's interface forbids moving it.
     stream: Box<zlib::z_stream>,
-    rest: &'static [u8],
+    rest: Bytes,
 }
 
 impl Inflater {
-    pub fn new(packed: &'static [u8]) -> Option<Inflater> {
+    pub fn new(packed: Bytes) -> Option<Inflater> {
         // Only a stream that has somewhere to write to can be copied.
         let mut stream = Box::new(zlib::z_stream { next_out: NonNull::dangling().as_ptr(), ..Default::default() });
         // SAFETY: the stream is new, and has the default allocator.
@@ -22,7 +23,7 @@ impl Inflater {
         let mut stream = Box::<zlib::z_stream>::default();
         // SAFETY: the source was initialised, and the copy gets a state of its own.
         let status = unsafe { zlib::inflateCopy(&mut *stream, &*self.stream) };
-        (status == zlib::Z_OK).then(|| Inflater { stream, rest: self.rest })
+        (status == zlib::Z_OK).then(|| Inflater { stream, rest: self.rest.clone() })
     }
 
     /// Expands the next bytes. `None` if the data is corrupt, or has fewer.
@@ -32,7 +33,7 @@ impl Inflater {
         (self.stream.next_out, self.stream.avail_out) = (out.as_mut_ptr(), out.len().try_into().ok()?);
         // SAFETY: the stream was initialised, and both buffers are valid for the lengths just set.
         let status = unsafe { zlib::inflate(&mut *self.stream, zlib::Z_NO_FLUSH) };
-        self.rest = &self.rest[(offered - self.stream.avail_in) as usize..];
+        self.rest.advance((offered - self.stream.avail_in) as usize);
         let missing = std::mem::take(&mut self.stream.avail_out);
         (matches!(status, zlib::Z_OK | zlib::Z_STREAM_END) && missing == 0).then_some(())
     }

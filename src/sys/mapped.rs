@@ -3,50 +3,65 @@
 //! Touching a mapped page beyond the end of its file raises `SIGBUS`. For the mappings made here, a handler puts
 //! zeros in place of the lost pages and marks the mapping as damaged, so that callers can drop what they read.
 
+use super::page_size;
+use bytes::Bytes;
+use memmap2::Mmap;
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::ptr;
-use std::sync::Once;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Once};
 
-const PAGE: usize = 4096;
+/// The mappings that exist, by their start.
+///
+/// The signal handler may lock this. It runs only for a read of mapped bytes, which nobody makes under the lock.
+static MAPPINGS: Mutex<BTreeMap<usize, Registered>> = Mutex::new(BTreeMap::new());
 
-/// A file that stays mapped until we exit, which lets parsers borrow from it freely.
-pub struct Mapped {
-    bytes: &'static [u8],
-    damaged: AtomicBool,
-    older: AtomicPtr<Mapped>,
+struct Registered {
+    end: usize,
+    damage: Damage,
 }
 
-/// The newest mapping. The list only grows, so the signal handler walks it without a lock.
-static NEWEST: AtomicPtr<Mapped> = AtomicPtr::new(ptr::null_mut());
+/// Tells whether a read has run into a part of a mapped file that is gone.
+#[derive(Clone, Default)]
+pub struct Damage(Arc<AtomicBool>);
 
-impl Mapped {
-    pub fn new(file: &File) -> io::Result<&'static Mapped> {
-        static HANDLER: Once = Once::new();
-        HANDLER.call_once(install_handler);
-        // SAFETY: another process can still change the file. Every reader treats the bytes as untrusted and checks
-        // its bounds, and the handler below deals with truncation.
-        let map = unsafe { memmap2::Mmap::map(file)? };
-        let mapped: &'static Mapped = Box::leak(Box::new(Mapped {
-            bytes: Box::leak(Box::new(map)),
-            damaged: AtomicBool::new(false),
-            older: AtomicPtr::default(),
-        }));
-        let _ = NEWEST.fetch_update(Ordering::AcqRel, Ordering::Acquire, |older| {
-            mapped.older.store(older, Ordering::Release);
-            Some(ptr::from_ref(mapped).cast_mut())
-        });
-        Ok(mapped)
+impl Damage {
+    pub fn has_occurred(&self) -> bool {
+        self.0.load(Ordering::Acquire)
     }
+}
 
-    pub fn bytes(&self) -> &'static [u8] {
-        self.bytes
+/// Maps a whole file. It stays mapped until the last slice of the bytes is dropped.
+pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
+    static HANDLER: Once = Once::new();
+    HANDLER.call_once(install_handler);
+
+    // SAFETY: another process can still change the file. Every reader treats the bytes as untrusted and checks its
+    // bounds, and the handler below deals with truncation.
+    let mapping = Mapping(unsafe { Mmap::map(file)? });
+
+    let damage = Damage::default();
+    let range = mapping.0.as_ptr_range();
+    let registered = Registered { end: range.end.addr(), damage: damage.clone() };
+    crate::lock(&MAPPINGS).insert(range.start.addr(), registered);
+
+    Ok((Bytes::from_owner(mapping), damage))
+}
+
+struct Mapping(Mmap);
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
     }
+}
 
-    /// Whether a read has run into a part of the file that is gone.
-    pub fn is_damaged(&self) -> bool {
-        self.damaged.load(Ordering::Acquire)
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        crate::lock(&MAPPINGS).remove(&self.0.as_ptr().addr());
     }
 }
 
@@ -62,23 +77,11 @@ fn install_handler() {
 
 extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_void) {
     // SAFETY: the kernel passes a valid `siginfo_t` to an `SA_SIGINFO` handler.
-    let address = unsafe { (*info).si_addr() } as usize;
-    let mut next = NEWEST.load(Ordering::Acquire);
-    // SAFETY: every pointer in the list is null or comes from a leaked box.
-    while let Some(mapped) = unsafe { next.as_ref() } {
-        let range = mapped.bytes.as_ptr_range();
-        if (range.start as usize..range.end as usize).contains(&address) {
-            mapped.damaged.store(true, Ordering::Release);
-            let page = address & !(PAGE - 1);
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-            // SAFETY: this replaces the tail of our own mapping, which can no longer be read, by readable zeros.
-            let zeros = unsafe { libc::mmap(page as *mut _, range.end as usize - page, libc::PROT_READ, flags, -1, 0) };
-            if zeros != libc::MAP_FAILED {
-                return;
-            }
-        }
-        next = mapped.older.load(Ordering::Acquire);
+    let (code, address) = unsafe { ((*info).si_code, (*info).si_addr().addr()) };
+    if code == libc::BUS_ADRERR && replace_with_zeros(address) {
+        return;
     }
+
     // SAFETY: both calls are async-signal-safe. The fault is not ours to mend, so it ends the process as usual.
     unsafe {
         libc::signal(libc::SIGBUS, libc::SIG_DFL);
@@ -86,20 +89,37 @@ extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_v
     }
 }
 
+/// Replaces the rest of the mapping that has `address`. Returns whether there was one, and that worked.
+fn replace_with_zeros(address: usize) -> bool {
+    let mappings = crate::lock(&MAPPINGS);
+    let below = mappings.range(..=address).next_back();
+    let Some((_, mapping)) = below.filter(|(_, mapping)| address < mapping.end) else { return false };
+    mapping.damage.0.store(true, Ordering::Release);
+
+    let page = address - address % page_size() as usize;
+    let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+    // SAFETY: this replaces the tail of our own mapping, which can no longer be read, by readable zeros.
+    unsafe { mmap_anonymous(page as *mut _, mapping.end - page, ProtFlags::READ, flags) }.is_ok()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+    use std::hint::black_box;
     use std::io::Write;
 
     #[test]
     fn a_truncated_file_reads_as_zeros_and_is_marked() {
+        let page = page_size() as usize;
         let mut file = tempfile::tempfile().unwrap();
-        file.write_all(&[7; 4 * PAGE]).unwrap();
-        let mapped = Mapped::new(&file).unwrap();
-        file.set_len(PAGE as u64).unwrap();
-        assert_eq!(std::hint::black_box(mapped.bytes())[10], 7);
-        assert!(!mapped.is_damaged());
-        assert_eq!(std::hint::black_box(mapped.bytes())[3 * PAGE], 0);
-        assert!(mapped.is_damaged());
+        file.write_all(&vec![7; 4 * page]).unwrap();
+        let (bytes, damage) = map(&file).unwrap();
+
+        file.set_len(page as u64).unwrap();
+        assert_eq!(black_box(&bytes)[10], 7);
+        assert!(!damage.has_occurred());
+
+        assert_eq!(black_box(&bytes)[3 * page], 0);
+        assert!(damage.has_occurred());
     }
 }

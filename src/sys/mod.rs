@@ -14,12 +14,18 @@ pub mod perf;
 pub mod ptrace;
 pub mod shared;
 pub mod signal;
+pub mod stable;
 pub mod wait;
 
 use std::io;
 
 /// A thread id as our pid namespace sees it. A process id is the id of its first thread.
 pub type Tid = i32;
+
+/// The size of a page of memory on this machine.
+pub fn page_size() -> u64 {
+    rustix::param::page_size() as u64
+}
 
 /// Turns the C convention of "-1 and errno" into a result.
 fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {

@@ -1,13 +1,12 @@
 //! `/proc/PID/pagemap`: which pages of another process have contents.
 
 use super::check;
+use crate::sys::page_size;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
-
-pub const PAGE: u64 = 4096;
 
 /// `_IOWR('f', 16, struct pm_scan_arg)`, and the categories of a page for it.
 const PAGEMAP_SCAN: u32 = 0xc060_6610;
@@ -91,20 +90,20 @@ impl Pagemap {
     ///
     /// Returns how many of its bytes are in swap, or in memory and mapped by this process alone.
     pub fn read(&self, range: Range<u64>, pages: Pages, runs: &mut Vec<Range<u64>>) -> io::Result<u64> {
-        let mut entries = vec![[0; 8]; ((range.end - range.start) / PAGE) as usize];
-        self.0.read_exact_at(entries.as_flattened_mut(), range.start / PAGE * 8)?;
+        let mut entries = vec![[0; 8]; ((range.end - range.start) / page_size()) as usize];
+        self.0.read_exact_at(entries.as_flattened_mut(), range.start / page_size() * 8)?;
 
         let mut private_bytes = 0;
-        for (entry, address) in entries.into_iter().map(u64::from_ne_bytes).zip(range.step_by(PAGE as usize)) {
+        for (entry, address) in entries.into_iter().map(u64::from_ne_bytes).zip(range.step_by(page_size() as usize)) {
             if entry & (PM_PRESENT | PM_SWAP) == 0 {
                 continue;
             }
 
-            private_bytes += if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 { PAGE } else { 0 };
+            private_bytes += if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 { page_size() } else { 0 };
             match runs.last_mut() {
                 _ if pages == Pages::Anonymous && entry & PM_FILE != 0 => {}
-                Some(run) if run.end == address => run.end += PAGE,
-                _ => runs.push(address..address + PAGE),
+                Some(run) if run.end == address => run.end += page_size(),
+                _ => runs.push(address..address + page_size()),
             }
         }
         Ok(private_bytes)

@@ -1,6 +1,7 @@
 //! `perf_event_open`: an event, its count, and the ring in which the kernel leaves its records.
 
 use super::{Tid, check};
+use crate::sys::page_size;
 pub use perf_event_open_sys::bindings;
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,7 +9,6 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-const PAGE: usize = 4096;
 const HEAD: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_head);
 const TAIL: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_tail);
 
@@ -96,7 +96,7 @@ pub struct Ring {
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: PerfEvent, size: usize) -> io::Result<Ring> {
-        Ok(Ring { map: memmap2::MmapOptions::new().len(PAGE + size).map_raw(&event.0)?, event })
+        Ok(Ring { map: memmap2::MmapOptions::new().len(page_size() as usize + size).map_raw(&event.0)?, event })
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
@@ -111,7 +111,7 @@ impl Ring {
     /// How many bytes wait to be taken.
     pub fn waiting(&self) -> usize {
         let head = self.word(HEAD).load(Ordering::Acquire);
-        (head.wrapping_sub(self.word(TAIL).load(Ordering::Relaxed)) as usize).min(self.map.len() - PAGE)
+        (head.wrapping_sub(self.word(TAIL).load(Ordering::Relaxed)) as usize).min(self.map.len() - page_size() as usize)
     }
 
     /// Hands over the records that are there now, oldest first. Those that come meanwhile stay for the next call.
@@ -153,14 +153,20 @@ impl Fields<'_> {
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Option<()> {
-        let size = self.ring.map.len() - PAGE;
+        let size = self.ring.map.len() - page_size() as usize;
         let start = self.position & (size - 1);
         self.skip(buffer.len())?;
 
         let (before_wrap, after_wrap) = buffer.split_at_mut(buffer.len().min(size - start));
         for (offset, part) in [(start, before_wrap), (0, after_wrap)] {
             // SAFETY: the range is within the mapping, and between tail and head, where the kernel does not write.
-            unsafe { self.ring.map.as_ptr().add(PAGE + offset).copy_to_nonoverlapping(part.as_mut_ptr(), part.len()) };
+            unsafe {
+                self.ring
+                    .map
+                    .as_ptr()
+                    .add(page_size() as usize + offset)
+                    .copy_to_nonoverlapping(part.as_mut_ptr(), part.len())
+            };
         }
         Some(())
     }

@@ -10,7 +10,7 @@ mod shortage;
 pub mod stack;
 pub mod thread;
 
-pub use self::core::{Core, CorePaths, FatalSignal};
+pub use self::core::{CorePaths, FatalSignal, SavedThread};
 pub use access::{NO_POSITIONS, UNREADABLE_CALLS, user_name, why_not_stoppable};
 pub use find::find_process;
 pub use process::{Process, Status};

@@ -1,6 +1,6 @@
 //! One process: its threads, its memory and its view of the file system.
 
-use super::core::{Core, CorePaths, FatalSignal};
+use super::core::{Core, CorePaths, FatalSignal, SavedThread};
 use super::maps::{self, Mapping};
 use super::shortage;
 use super::thread::Stat;
@@ -10,7 +10,7 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicI32, Ordering};
 
 /// The `Key: value` lines of a `status` file.
@@ -70,16 +70,71 @@ impl Process {
         Ok(Process { pid, source: Source::Core(core), live: pid.into(), in_pid_namespace, parent: 0 })
     }
 
-    pub fn core(&self) -> Option<&Core> {
+    pub(super) fn core(&self) -> Option<&Core> {
         match &self.source {
             Source::Live(_) => None,
             Source::Core(core) => Some(core),
         }
     }
 
-    /// The signal that ended a core's process, if this is the thread that got it.
+    /// Whether its threads can run, so that two reads may see different moments.
+    pub fn can_run(&self) -> bool {
+        self.core().is_none()
+    }
+
+    /// Whether its ids, and those in its memory, can be looked up on this machine.
+    pub fn has_current_ids(&self) -> bool {
+        self.core().is_none()
+    }
+
+    /// Whether all that it has mapped can be read. A core leaves out what files hold, and may be cut short.
+    pub fn has_all_memory(&self) -> bool {
+        self.core().is_none()
+    }
+
+    /// Whether a thread that it does not list is certain to have exited.
+    pub fn has_all_threads(&self) -> bool {
+        self.core().is_none_or(Core::has_all_threads)
+    }
+
+    /// Whether every thread has a name. A core keeps only that of the main thread.
+    pub fn has_thread_names(&self) -> bool {
+        self.core().is_none()
+    }
+
+    /// The registers of a thread that cannot run.
+    pub fn saved_thread(&self, tid: Tid) -> Option<&SavedThread> {
+        self.core()?.thread(tid)
+    }
+
+    /// The file that it is read from.
+    pub fn saved_in(&self) -> Option<&Path> {
+        self.core().map(|core| core.path.as_path())
+    }
+
+    /// The files on this machine that may hold the memory that it lacks of the file at `path`, the likeliest first.
+    pub fn stand_ins(&self, path: &Path) -> Vec<(PathBuf, File)> {
+        self.core().map(|core| core.candidates(path).collect()).unwrap_or_default()
+    }
+
+    /// Whether the ELF header at this address comes from such a file, and so proves nothing about it.
+    pub fn is_header_from_stand_in(&self, address: u64) -> bool {
+        self.core().is_some_and(|core| core.is_borrowed(address))
+    }
+
+    /// What the user should know about how much of it can be read.
+    pub fn warning(&self) -> Option<String> {
+        self.core()?.warning()
+    }
+
+    /// The signal that ended it.
+    pub fn fatal_signal(&self) -> Option<FatalSignal> {
+        self.core()?.signal
+    }
+
+    /// The signal that ended it, if this is the thread that got it.
     pub fn fatal_signal_of(&self, tid: Tid) -> Option<FatalSignal> {
-        self.core()?.signal.filter(|signal| signal.tid == tid)
+        self.fatal_signal().filter(|signal| signal.tid == tid)
     }
 
     fn tasks(&self) -> io::Result<&File> {
@@ -288,8 +343,15 @@ impl Process {
     }
 
     /// Copies `ranges` into `buffer`, back to back, up to the first byte that cannot be read. Returns their number.
-    pub fn read_ranges(&self, tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> usize {
-        let Some(core) = self.core() else { return sys::memory::read_ranges(tid, ranges, buffer).unwrap_or(0) };
+    ///
+    /// An address that is not mapped is no error. A thread that has exited is one, and so is a lack of permission.
+    pub fn read_ranges(&self, tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Result<usize> {
+        let Some(core) = self.core() else {
+            return match sys::memory::read_ranges(tid, ranges, buffer) {
+                Err(error) if error.raw_os_error() == Some(libc::EFAULT) => Ok(0),
+                result => result,
+            };
+        };
         let mut done = 0;
         for range in ranges {
             let length = (range.end.saturating_sub(range.start) as usize).min(buffer.len() - done);
@@ -299,13 +361,13 @@ impl Process {
                 break;
             }
         }
-        done
+        Ok(done)
     }
 
     /// As [`Process::read_ranges`], through any live thread and for any number of ranges.
     pub fn read_all(&self, ranges: &[Range<u64>], buffer: &mut [u8]) -> usize {
         if self.core().is_some() {
-            return self.read_ranges(self.pid, ranges, buffer);
+            return self.read_ranges(self.pid, ranges, buffer).unwrap_or(0);
         }
         let mut done = 0;
         for ranges in ranges.chunks(sys::memory::MAX_RANGES) {

@@ -6,7 +6,8 @@
 
 use super::Process;
 use super::maps::Mapping;
-use crate::sys::pagemap::{PAGE, Pagemap, Pages};
+use crate::sys::page_size;
+use crate::sys::pagemap::{Pagemap, Pages};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -39,7 +40,7 @@ pub struct Runs {
 impl<'a> Resident<'a> {
     pub fn new(process: &'a Process) -> Resident<'a> {
         let pagemap = File::open(process.path("pagemap")).ok().map(Pagemap);
-        let can_scan = pagemap.as_ref().is_some_and(|it| it.scan(0..PAGE, Pages::All, &mut Vec::new()).is_ok());
+        let can_scan = pagemap.as_ref().is_some_and(|it| it.scan(0..page_size(), Pages::All, &mut Vec::new()).is_ok());
         Resident { process, pagemap, can_scan, occupied: BTreeSet::new(), sizes: None }
     }
 

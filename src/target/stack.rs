@@ -5,7 +5,7 @@
 
 use super::Process;
 use super::maps::{self, Mapping};
-use crate::sys::pagemap::PAGE;
+use crate::sys::page_size;
 use crate::sys::{self, Tid};
 use std::ops::Range;
 
@@ -82,7 +82,7 @@ fn in_control_block(process: &Process, block: u64) -> Option<Range<u64>> {
         let range = start.checked_add(guard)?..start.checked_add(size)?;
         let room_above = range.end.checked_sub(block)?;
         let fits = (8 * index as u64..CONTROL_BLOCK_BYTES as u64 + MAX_ALIGNMENT).contains(&room_above);
-        (fits && start >= PAGE && guard.is_multiple_of(PAGE) && range.start < block).then_some(range)
+        (fits && start >= page_size() && guard.is_multiple_of(page_size()) && range.start < block).then_some(range)
     };
     // The thread's `pthread_setspecific` values come earlier, and could look the same.
     words.array_windows().enumerate().rev().find_map(as_stack)

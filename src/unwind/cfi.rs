@@ -1,16 +1,18 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
 use crate::arch::REGISTER_COUNT;
-use crate::elf::{Bytes, Elf, Svma};
+use crate::elf::{Elf, Reader, Svma, reader};
 use crate::module::Module;
+use bytes::Bytes;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, Encoding, Expression, FrameDescriptionEntry,
-    LittleEndian, ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
+    ParsedEhFrameHdr, Register, RegisterRule, UnwindContext, UnwindExpression, UnwindSection,
 };
 use std::cell::OnceCell;
 use std::ops::Range;
+use std::sync::Arc;
 
-type Entry = FrameDescriptionEntry<Bytes>;
+type Entry = FrameDescriptionEntry<Reader>;
 
 /// The rules that lead from one instruction's registers to the caller's.
 #[derive(Debug)]
@@ -22,7 +24,7 @@ pub struct Row {
     pub encoding: Encoding,
     /// Whether the row is from the section that the fast unwinder was given.
     pub is_primary: bool,
-    section: &'static [u8],
+    section: Bytes,
 }
 
 impl Row {
@@ -30,28 +32,28 @@ impl Row {
         self.rules.iter().find(|(number, _)| *number == register).map(|(_, rule)| rule)
     }
 
-    pub fn expression(&self, expression: UnwindExpression<usize>) -> Option<Expression<Bytes>> {
+    pub fn expression(&self, expression: UnwindExpression<usize>) -> Option<Expression<Reader>> {
         let bytes = self.section.get(expression.offset..)?.get(..expression.length)?;
-        Some(Expression(Bytes::new(bytes, LittleEndian)))
+        Some(Expression(reader(self.section.slice_ref(bytes))))
     }
 }
 
 /// A section's bytes and its address.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Default)]
 pub struct Located {
-    pub bytes: &'static [u8],
+    pub bytes: Bytes,
     pub address: u64,
 }
 
 struct Table<S> {
     section: S,
-    bytes: &'static [u8],
+    bytes: Bytes,
     bases: BaseAddresses,
     /// Start address and offset of each entry, for a section that comes without an index.
     index: OnceCell<Vec<(u64, usize)>>,
 }
 
-impl<S: UnwindSection<Bytes>> Table<S> {
+impl<S: UnwindSection<Reader>> Table<S> {
     fn entry(&self, elf: &Elf, address: Svma) -> Option<Entry> {
         let index = self.index.get_or_init(|| {
             let mut entries = self.section.entries(&self.bases);
@@ -85,41 +87,42 @@ impl<S: UnwindSection<Bytes>> Table<S> {
             is_signal: entry.is_signal_trampoline(),
             encoding: entry.cie().encoding(),
             is_primary,
-            section: self.bytes,
+            section: self.bytes.clone(),
         })
     }
 }
 
 pub struct Cfi {
-    module: &'static Module,
+    module: Arc<Module>,
     pub eh_frame: Located,
     /// Empty unless it has a search table.
     pub eh_frame_hdr: Located,
-    header: Option<ParsedEhFrameHdr<Bytes>>,
-    eh_table: Table<EhFrame<Bytes>>,
-    debug_table: OnceCell<Option<Table<DebugFrame<Bytes>>>>,
+    header: Option<ParsedEhFrameHdr<Reader>>,
+    eh_table: Table<EhFrame<Reader>>,
+    debug_table: OnceCell<Option<Table<DebugFrame<Reader>>>>,
 }
 
 impl Cfi {
-    pub fn new(module: &'static Module) -> Cfi {
+    pub fn new(module: &Arc<Module>) -> Cfi {
         let elf = &module.elf;
         let segment = elf.segment(object::elf::PT_GNU_EH_FRAME);
-        let hdr = segment.map(|s| Located { bytes: elf.segment_bytes(s), address: s.address }).unwrap_or_default();
+        let hdr =
+            segment.map(|s| Located { bytes: elf.share(elf.segment_bytes(s)), address: s.address }).unwrap_or_default();
         let bases = BaseAddresses::default().set_eh_frame_hdr(hdr.address);
-        let header = EhFrameHdr::new(hdr.bytes, LittleEndian).parse(&bases, 8).ok();
-        let by_section = || elf.section(".eh_frame").map(|s| Located { bytes: s.bytes, address: s.address });
+        let header = EhFrameHdr::from(reader(hdr.bytes.clone())).parse(&bases, 8).ok();
+        let by_section = || elf.section(".eh_frame").map(|s| Located { bytes: s.bytes.clone(), address: s.address });
         let by_header = header.as_ref().and_then(|header| header.eh_frame_ptr().direct().ok());
-        let by_header = by_header.map(|address| Located { bytes: elf.bytes_at(Svma(address)), address });
+        let by_header = by_header.map(|address| Located { bytes: elf.share(elf.bytes_at(Svma(address))), address });
         let by_header = by_header.filter(|found| !found.bytes.is_empty());
-        let eh_frame = by_header.or_else(by_section).unwrap_or_default();
         let header = header.filter(|header| by_header.is_some() && header.table().is_some());
-        let (section, bases) = (EhFrame::new(eh_frame.bytes, LittleEndian), bases.set_eh_frame(eh_frame.address));
+        let eh_frame = by_header.or_else(by_section).unwrap_or_default();
+        let (section, bases) = (EhFrame::from(reader(eh_frame.bytes.clone())), bases.set_eh_frame(eh_frame.address));
         Cfi {
-            module,
-            eh_frame,
+            module: Arc::clone(module),
             eh_frame_hdr: if header.is_some() { hdr } else { Located::default() },
             header,
-            eh_table: Table { section, bytes: eh_frame.bytes, bases, index: OnceCell::new() },
+            eh_table: Table { section, bytes: eh_frame.bytes.clone(), bases, index: OnceCell::new() },
+            eh_frame,
             debug_table: OnceCell::new(),
         }
     }
@@ -134,12 +137,12 @@ impl Cfi {
         entry.contains(address.0).then_some(entry)
     }
 
-    fn debug_table(&self) -> Option<&Table<DebugFrame<Bytes>>> {
+    fn debug_table(&self) -> Option<&Table<DebugFrame<Reader>>> {
         let load = || {
             let own = self.module.elf.section(".debug_frame");
             let section = own.or_else(|| self.module.debug_file()?.elf.section(".debug_frame"))?;
             let bytes = section.data().map_err(|warning| self.module.warn(warning)).ok()?;
-            let section = DebugFrame::new(bytes, LittleEndian);
+            let section = DebugFrame::from(reader(bytes.clone()));
             Some(Table { section, bytes, bases: BaseAddresses::default(), index: OnceCell::new() })
         };
         self.debug_table.get_or_init(load).as_ref()

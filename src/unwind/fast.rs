@@ -41,19 +41,19 @@ impl FastRule {
 }
 
 /// framehop for one module. It works in the file's addresses, so it does not care where the module is loaded.
-pub struct FastUnwinder(UnwinderX86_64<&'static [u8]>);
+pub struct FastUnwinder(UnwinderX86_64<bytes::Bytes>);
 
 impl FastUnwinder {
     pub fn new(cfi: &Cfi) -> FastUnwinder {
         let mut unwinder = UnwinderX86_64::new();
         if !cfi.eh_frame_hdr.bytes.is_empty() {
             let range =
-                |part: super::cfi::Located| Some(part.address..part.address.saturating_add(part.bytes.len() as u64));
+                |part: &super::cfi::Located| Some(part.address..part.address.saturating_add(part.bytes.len() as u64));
             let sections = ExplicitModuleSectionInfo {
-                eh_frame: Some(cfi.eh_frame.bytes),
-                eh_frame_svma: range(cfi.eh_frame),
-                eh_frame_hdr: Some(cfi.eh_frame_hdr.bytes),
-                eh_frame_hdr_svma: range(cfi.eh_frame_hdr),
+                eh_frame: Some(cfi.eh_frame.bytes.clone()),
+                eh_frame_svma: range(&cfi.eh_frame),
+                eh_frame_hdr: Some(cfi.eh_frame_hdr.bytes.clone()),
+                eh_frame_hdr_svma: range(&cfi.eh_frame_hdr),
                 ..Default::default()
             };
             unwinder.add_module(framehop::Module::new(String::new(), 0..u64::MAX, 0, sections));

@@ -44,11 +44,11 @@ impl LateUnwinder {
                 _ => None,
             };
             let unconfirmed: Vec<Placed> =
-                stack.modules().into_iter().filter(|placed| !self.confirmed.contains(&(pid, *placed))).collect();
+                stack.modules().into_iter().filter(|placed| !self.confirmed.contains(&(pid, placed.clone()))).collect();
             // A process that has exited has changed nothing since its last samples.
             let is_current = unconfirmed
                 .iter()
-                .all(|&placed| space.process().read_array::<1>(registers.sp()).is_none() || space.is_loaded(placed));
+                .all(|placed| space.process().read_array::<1>(registers.sp()).is_none() || space.is_loaded(placed));
             if is_current && !space.takes_second_look() && !stray.is_some_and(|address| space.has_changed_at(address)) {
                 self.confirmed.extend(unconfirmed.into_iter().map(|placed| (pid, placed)));
                 // The code has left its place since, or the whole process has.

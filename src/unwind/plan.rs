@@ -12,6 +12,7 @@ use gimli::RegisterRule;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How far after a file's entry point its start-up code, which often has no unwind data, is taken to reach.
 const ENTRY_CODE: u64 = 64;
@@ -55,7 +56,7 @@ pub struct Plan {
 }
 
 pub struct ModulePlans {
-    module: &'static Module,
+    module: Arc<Module>,
     pub cfi: Cfi,
     pub fast: FastUnwinder,
     plans: FxHashMap<(Svma, bool), Rc<Plan>>,
@@ -65,10 +66,17 @@ pub struct ModulePlans {
 }
 
 impl ModulePlans {
-    pub fn new(module: &'static Module) -> ModulePlans {
+    pub fn new(module: &Arc<Module>) -> ModulePlans {
         let cfi = Cfi::new(module);
         let fast = FastUnwinder::new(&cfi);
-        ModulePlans { module, cfi, fast, plans: FxHashMap::default(), layouts: FxHashMap::default(), analysed: None }
+        ModulePlans {
+            module: Arc::clone(module),
+            cfi,
+            fast,
+            plans: FxHashMap::default(),
+            layouts: FxHashMap::default(),
+            analysed: None,
+        }
     }
 
     pub fn plan(&mut self, address: Svma, is_return_address: bool) -> Rc<Plan> {
@@ -98,7 +106,8 @@ impl ModulePlans {
     }
 
     fn method(&mut self, address: Svma, is_return_address: bool) -> Method {
-        let elf = &self.module.elf;
+        let module = Arc::clone(&self.module);
+        let elf = &module.elf;
         let instruction = Svma(address.0.wrapping_sub(is_return_address.into()));
         if let Some(function) = self.module.go().and_then(|table| table.function(instruction)) {
             return match function.name().strip_prefix(b"runtime.").unwrap_or_default() {
@@ -122,7 +131,7 @@ impl ModulePlans {
         }
         let mut plts = PLT_SECTIONS.iter().filter_map(|name| elf.section(name));
         if let Some(plt) = plts.find(|plt| plt.addresses().contains(&instruction.0)) {
-            return Method::Plt { depth: code::plt_depth(plt.bytes, (instruction.0 - plt.address) as usize) };
+            return Method::Plt { depth: code::plt_depth(&plt.bytes, (instruction.0 - plt.address) as usize) };
         }
         let is_thread_entry = is_return_address && code::is_thread_entry(elf.bytes_before(address, 48), address.0);
         if is_thread_entry || self.is_entry_code(instruction) {

@@ -38,8 +38,8 @@ impl Unwinder {
         registers: &mut Registers,
         memory: &impl Memory,
     ) -> Option<Registers> {
-        let placed = frame.placed?;
-        match &self.plans(placed.module).plan(placed.svma(frame.address), frame.is_return_address).method {
+        let placed = frame.placed.as_ref()?;
+        match &self.plans(&placed.module).plan(placed.svma(frame.address), frame.is_return_address).method {
             Method::Signal => Registers::of_signal_frame(frame.sp, |address| memory.read(address)).ok(),
             Method::Cfi { row, .. } => {
                 // The walk has worked out a frame pointer that it was not given, and the caller's place tells which.
@@ -54,8 +54,8 @@ impl Unwinder {
 
     /// Whether the frame is laid out as it is at `other`, an address in the same function.
     pub fn has_layout_of(&mut self, frame: &Frame, other: u64) -> bool {
-        let Some(placed) = frame.placed else { return false };
-        let cfi = &self.plans(placed.module).cfi;
+        let Some(placed) = frame.placed.as_ref() else { return false };
+        let cfi = &self.plans(&placed.module).cfi;
         let rule = |address| cfi.row(placed.svma(address)).map(|row| row.cfa);
         rule(frame.instruction()) == rule(other)
     }

@@ -5,7 +5,7 @@ use crate::model::frame::{End, FrameKind};
 use crate::module::Placed;
 
 /// One frame of a stack. Inlined calls are added later, with the names.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Frame {
     pub kind: FrameKind,
     pub address: u64,
@@ -39,7 +39,7 @@ impl Frame {
     }
 
     pub fn svma(&self) -> Option<Svma> {
-        Some(self.placed?.svma(self.instruction()))
+        Some(self.placed.as_ref()?.svma(self.instruction()))
     }
 }
 
@@ -81,7 +81,7 @@ impl Stack {
     /// The modules that the frames are in, each once.
     pub fn modules(&self) -> Vec<Placed> {
         let runs = self.frames.chunk_by(|a, b| a.placed == b.placed);
-        let mut modules: Vec<Placed> = runs.filter_map(|run| run[0].placed).collect();
+        let mut modules: Vec<Placed> = runs.filter_map(|run| run[0].placed.clone()).collect();
         modules.sort_unstable_by_key(|placed| (placed.bias, placed.module.id));
         modules.dedup();
         modules

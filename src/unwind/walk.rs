@@ -6,10 +6,10 @@ use super::{Caller, CodeMap, End, Frame, FrameKind, Memory, Stack, fast, full, g
 use crate::arch::code::{self, Callee};
 use crate::arch::{FP, Registers};
 use crate::elf::Svma;
-use crate::module::{Module, Placed, Site};
+use crate::module::{Module, ModuleCache, Placed, Site};
 use gimli::CfaRule;
-use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// More frames than fit on a stack of the usual 8 MiB.
 pub const MAX_FRAMES: usize = 1 << 20;
@@ -37,7 +37,7 @@ impl Default for Options {
 
 #[derive(Default)]
 pub struct Unwinder {
-    modules: FxHashMap<u32, ModulePlans>,
+    modules: ModuleCache<ModulePlans>,
     cache: fast::Cache,
 }
 
@@ -75,9 +75,9 @@ impl Unwinder {
 
     /// The frame pointer of a frame whose unwind rule rests on it, from its stack pointer and the function's code.
     pub fn frame_pointer_from_code(&mut self, frame: &Frame) -> Option<u64> {
-        let placed = frame.placed?;
+        let placed = frame.placed.as_ref()?;
         let address = placed.svma(frame.address);
-        let plans = self.plans(placed.module);
+        let plans = self.plans(&placed.module);
         let plan = plans.plan(address, frame.is_return_address);
         let Method::Cfi { row, .. } = &plan.method else { return None };
         let CfaRule::RegisterAndOffset { register: FP, offset } = row.cfa else { return None };
@@ -93,7 +93,7 @@ impl Unwinder {
         for &address in addresses {
             let Site::Module(placed) = code.site(address.wrapping_sub(1)) else { return None };
             placed.module.go()?.function(placed.svma(address.wrapping_sub(1)))?;
-            let plan = self.plans(placed.module).plan(placed.svma(address), true);
+            let plan = self.plans(&placed.module).plan(placed.svma(address), true);
 
             frames.push(Frame {
                 kind: FrameKind::Native,
@@ -112,8 +112,8 @@ impl Unwinder {
         None
     }
 
-    pub(super) fn plans(&mut self, module: &'static Module) -> &mut ModulePlans {
-        self.modules.entry(module.id).or_insert_with(|| ModulePlans::new(module))
+    pub(super) fn plans(&mut self, module: &Arc<Module>) -> &mut ModulePlans {
+        self.modules.get_or_insert_with(module, || ModulePlans::new(module))
     }
 }
 
@@ -149,15 +149,15 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
             };
             let stepped = match self.code.site(frame.instruction()) {
                 Site::Module(placed) => {
-                    let plan = self.plan(placed, frame.address, frame.is_return_address);
-                    frame.placed = Some(placed);
+                    let plan = self.plan(&placed, frame.address, frame.is_return_address);
+                    frame.placed = Some(placed.clone());
                     frame.guessed |= !plan.is_plausible;
                     frame.is_signal =
                         matches!(&plan.method, Method::Signal | Method::Cfi { row: Row { is_signal: true, .. }, .. });
                     let instruction = placed.svma(frame.instruction());
                     frame.is_return_address &= !plan.is_entry && !frame.is_signal;
                     self.frames.push(frame);
-                    self.step(&plan.method, placed, instruction, &registers)
+                    self.step(&plan.method, &placed, instruction, &registers)
                 }
                 Site::Generated => {
                     self.frames.push(frame);
@@ -175,24 +175,24 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
                 Err(end) => return end,
             };
             // The stack pointer stays put only where the return address is in a register, as in `vfork`.
-            let stays = next.registers.sp() == frame.sp;
-            if next.registers.sp() <= frame.sp {
+            let stays = next.registers.sp() == registers.sp();
+            if next.registers.sp() <= registers.sp() {
                 switches += 1;
-                if switches > MAX_STACK_SWITCHES || (stays && next.registers.pc() == frame.address) {
+                if switches > MAX_STACK_SWITCHES || (stays && next.registers.pc() == registers.pc()) {
                     return End::NoProgress;
                 }
             }
         }
     }
 
-    fn plan(&mut self, placed: Placed, address: u64, is_return_address: bool) -> Rc<Plan> {
-        self.unwinder.plans(placed.module).plan(placed.svma(address), is_return_address)
+    fn plan(&mut self, placed: &Placed, address: u64, is_return_address: bool) -> Rc<Plan> {
+        self.unwinder.plans(&placed.module).plan(placed.svma(address), is_return_address)
     }
 
     fn step(
         &mut self,
         method: &Method,
-        placed: Placed,
+        placed: &Placed,
         instruction: Svma,
         registers: &Registers,
     ) -> Result<Caller, End> {
@@ -206,7 +206,7 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
             }
             Method::Cfi { row, fast } => {
                 let Unwinder { modules, cache } = &mut *self.unwinder;
-                let hop = |rule| modules[&placed.module.id].fast.step(rule, instruction, registers, memory, cache);
+                let hop = |rule| modules.get(&placed.module)?.fast.step(rule, instruction, registers, memory, cache);
                 let caller = match fast.filter(|_| self.options.fast).and_then(hop) {
                     Some(caller) => caller,
                     None => match full::step(row, registers, memory) {
@@ -268,10 +268,10 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
     }
 
     /// Steps by a rule that rests on the frame pointer, which `/proc` does not tell of a blocked thread.
-    fn without_fp(&mut self, row: &Row, placed: Placed, registers: &Registers) -> Result<Caller, End> {
+    fn without_fp(&mut self, row: &Row, placed: &Placed, registers: &Registers) -> Result<Caller, End> {
         let memory = self.memory;
         let with_fp = |fp| full::step(row, &registers.with_fp(Some(fp)), memory);
-        let frame = *self.frames.last().ok_or(End::NeedsRegister)?;
+        let frame = self.frames.last().ok_or(End::NeedsRegister)?.clone();
         if let Some(fp) = self.unwinder.frame_pointer_from_code(&frame) {
             let caller = with_fp(fp)?;
             if self.is_return_address(caller.pc()) {
@@ -357,7 +357,7 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
     fn is_return_address(&mut self, address: u64) -> bool {
         match self.code.site(address.wrapping_sub(1)) {
             Site::Module(placed) => {
-                let plan = self.plan(placed, address, true);
+                let plan = self.plan(&placed, address, true);
                 plan.is_plausible && !plan.is_entry
             }
             Site::Generated => true,

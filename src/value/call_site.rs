@@ -4,14 +4,16 @@
 //! The caller's word counts only where there is provably one way from its call to here.
 
 use super::Missing;
-use super::location::{Context, Locator, only_register};
+use super::location::{Context, Locator, borrowed, only_register};
 use crate::arch::code::{self, Callee};
 use crate::elf::Svma;
 use crate::module::Module;
+use crate::module::ModuleId;
 use crate::symbol::{Die, Symbolizer};
 use gimli::{Register, constants as dw};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How many tail calls are followed from one function.
 const MAX_TAIL_CALLS: usize = 256;
@@ -20,7 +22,7 @@ const MAX_TAIL_CALLS: usize = 256;
 type Way = Rc<[Die]>;
 
 #[derive(Default)]
-pub struct TailCalls(FxHashMap<(u32, u64, u64), Option<Way>>);
+pub struct TailCalls(FxHashMap<(ModuleId, u64, u64), Option<Way>>);
 
 struct TailCall {
     from: u64,
@@ -29,7 +31,7 @@ struct TailCall {
 }
 
 impl TailCalls {
-    fn only_way(&mut self, symbols: &mut Symbolizer, module: &'static Module, from: u64, to: u64) -> Option<Way> {
+    fn only_way(&mut self, symbols: &mut Symbolizer, module: &Arc<Module>, from: u64, to: u64) -> Option<Way> {
         let find = || {
             let (calls, mut way, mut at) = (reachable(symbols, module, from)?, Vec::new(), to);
             loop {
@@ -48,7 +50,7 @@ impl TailCalls {
 }
 
 /// Every tail call that can follow the entry of a function. `None` if one goes we know not where.
-fn reachable(symbols: &mut Symbolizer, module: &'static Module, entry: u64) -> Option<Vec<TailCall>> {
+fn reachable(symbols: &mut Symbolizer, module: &Arc<Module>, entry: u64) -> Option<Vec<TailCall>> {
     let (mut calls, mut work) = (Vec::<TailCall>::new(), vec![entry]);
     while let Some(from) = work.pop() {
         let function =
@@ -58,8 +60,8 @@ fn reachable(symbols: &mut Symbolizer, module: &'static Module, entry: u64) -> O
             let callee = named_callee(&site).filter(|_| calls.len() < MAX_TAIL_CALLS)?;
             let to = entry_of(&callee).or_else(|| {
                 // Static functions of several files can have one name.
-                let mut starts =
-                    symbols.function_symbols(module).named(callee.linkage_name()?).map(|symbol| symbol.start);
+                let name = callee.linkage_name()?;
+                let mut starts = symbols.function_symbols(module).named(&name).map(|symbol| symbol.start);
                 starts.next().filter(|&first| starts.all(|other| other == first))
             })?;
             if to != entry && calls.iter().all(|call| call.to != to) {
@@ -84,7 +86,9 @@ impl Locator<'_, '_> {
     pub fn passed_in(&mut self, register: Register, context: Context) -> Result<u64, Missing> {
         self.passed(context, |parameter| {
             let location = parameter.expression(dw::DW_AT_location, None);
-            location.and_then(|location| only_register(parameter, location)).is_some_and(|(used, _)| used == register)
+            location
+                .and_then(|location| only_register(parameter, borrowed(&location)))
+                .is_some_and(|(used, _)| used == register)
         })
     }
 
@@ -120,7 +124,7 @@ impl Locator<'_, '_> {
         let (Svma(called), entry) =
             (context.placed.svma(self.called(&site, returns_to, caller)?), entry_of(&function.die)?);
         let way =
-            self.inspector.known.tail_calls.only_way(self.inspector.symbols, context.placed.module, called, entry)?;
+            self.inspector.known.tail_calls.only_way(self.inspector.symbols, &context.placed.module, called, entry)?;
         Some(way.get(context.tail_calls_back).map_or((site, caller), |site| (site.clone(), context.before_tail_call())))
     }
 
@@ -130,7 +134,7 @@ impl Locator<'_, '_> {
         let slot = match code::call_before(elf.bytes_before(returns_to, code::LONGEST_CALL), returns_to.0)? {
             Callee::Direct(target) => match code::stub_slot(elf.bytes_at(Svma(target)), target) {
                 // A function that is nothing but a jump through the GOT looks like a stub, and may change arguments.
-                Some(slot) if self.inspector.symbols.function_entry(caller.placed.module, Svma(target)).is_none() => {
+                Some(slot) if self.inspector.symbols.function_entry(&caller.placed.module, Svma(target)).is_none() => {
                     slot
                 }
                 _ => return Some(caller.placed.address(Svma(target))),

@@ -1,7 +1,7 @@
 //! A value: a type, and where its bits are. Taking one apart reads only the parts that are asked for.
 
 use super::types::{Kind, Member, Type};
-use super::{Inspector, little_endian};
+use super::{ValueReader, little_endian};
 use std::collections::VecDeque;
 use std::fmt;
 use std::rc::Rc;
@@ -86,7 +86,7 @@ impl Value {
     }
 }
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     /// `count` bits, at most 128, that start `skip` bits into a place.
     pub(super) fn bits(&mut self, place: &Place, skip: u64, count: u64) -> Result<u128, Missing> {
         match place {

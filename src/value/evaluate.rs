@@ -5,7 +5,7 @@ use super::expression::{Expression, Path, Step};
 use super::library::Contents;
 use super::print::Limits;
 use super::types::{Kind, Length, Member};
-use super::{Inspector, Missing};
+use super::{Missing, ValueReader};
 use std::rc::Rc;
 
 /// How many pointers and wrappers one step sees through.
@@ -27,7 +27,7 @@ impl From<Missing> for Failure {
     }
 }
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     /// The value of an expression as it is now.
     pub fn evaluate(&mut self, expression: &Expression) -> Result<String, Failure> {
         self.memory.start_over(None);

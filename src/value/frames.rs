@@ -4,7 +4,7 @@ use super::data::{Place, Value};
 use super::location::Context;
 use super::print::Limits;
 use super::scope::{Declared, Function};
-use super::{Inspector, Missing};
+use super::{Missing, ValueReader};
 use crate::capture::Snapshot;
 use crate::symbol::{Call, Resolved};
 use crate::unwind::Frame;
@@ -34,7 +34,7 @@ pub struct Variables {
     pub locals: Vec<Variable>,
 }
 
-impl<'a> Inspector<'a> {
+impl<'a> ValueReader<'a> {
     /// One entry for each call in `named`, which are the first of the `frames` that were unwound from `snapshot`.
     pub fn variables(
         &mut self,
@@ -72,12 +72,13 @@ impl<'a> Inspector<'a> {
     /// Says so if the program has frames among these, and none of them can have variables.
     pub fn warning<'f>(&mut self, frames: impl Iterator<Item = &'f Frame>) -> Option<String> {
         let program = self.program()?;
-        let mut addresses = frames.filter(|frame| frame.placed == Some(program)).filter_map(Frame::svma).peekable();
+        let mut addresses =
+            frames.filter(|frame| frame.placed.as_ref() == Some(&program)).filter_map(Frame::svma).peekable();
         addresses.peek()?;
         // Debug information that is only for lines names functions too, but gives them no frame base.
-        let functions = addresses.filter_map(|address| self.known.functions.at(self.symbols, program.module, address));
+        let functions = addresses.filter_map(|address| self.known.functions.at(self.symbols, &program.module, address));
         let has_base = functions.map(|function| function.die.attribute(dw::DW_AT_frame_base).is_some()).max();
-        let is_described = has_base.unwrap_or_else(|| self.symbols.has_debug_info(program.module));
+        let is_described = has_base.unwrap_or_else(|| self.symbols.has_debug_info(&program.module));
         let why = match program.module.go() {
             Some(_) => "Go's cannot be read",
             None => "that takes full debug information (-g, or `debug = true` in Cargo)",
@@ -86,12 +87,12 @@ impl<'a> Inspector<'a> {
     }
 
     pub(super) fn function(&mut self, context: Context) -> Option<Rc<Function>> {
-        self.known.functions.at(self.symbols, context.placed.module, context.frames.first()?.svma()?)
+        self.known.functions.at(self.symbols, &context.placed.module, context.frames.first()?.svma()?)
     }
 
     /// Where the linker has folded functions into one, the debug information may be that of another.
     fn function_as_named(&mut self, context: Context, named: &Resolved) -> Option<Rc<Function>> {
-        let described = self.symbols.at(context.placed.module, context.frames[0].svma()?);
+        let described = self.symbols.at(&context.placed.module, context.frames[0].svma()?);
         self.function(context)
             .filter(|function| function.scopes.len() == named.calls.len() && described.calls == named.calls)
     }

@@ -3,8 +3,9 @@
 use super::data::{Place, Value};
 use super::expression::Name;
 use super::location::Context;
-use super::{Failure, Inspector};
+use super::{Failure, ValueReader};
 use crate::elf::Svma;
+use crate::module::ModuleId;
 use crate::module::symtab::{Binding, SymbolTable};
 use crate::module::{Module, Placed};
 use crate::symbol::{Die, Sort, name};
@@ -12,6 +13,7 @@ use crate::text;
 use gimli::{Operation, constants as dw};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How many of the variables that a name could mean are listed.
 const LISTED: usize = 6;
@@ -21,13 +23,13 @@ type Entries = Rc<[(String, Die)]>;
 
 #[derive(Default)]
 pub struct Globals {
-    symbols: FxHashMap<u32, Rc<SymbolTable>>,
-    entries: FxHashMap<(u32, Sort, Name), Entries>,
+    symbols: FxHashMap<ModuleId, Rc<SymbolTable>>,
+    entries: FxHashMap<(ModuleId, Sort, Name), Entries>,
 }
 
 impl Globals {
     /// These need no DWARF, so they tell cheaply which library is worth opening.
-    fn symbols(&mut self, module: &'static Module) -> Rc<SymbolTable> {
+    fn symbols(&mut self, module: &Arc<Module>) -> Rc<SymbolTable> {
         let read = || Rc::new(SymbolTable::variables(&module.elf, module.debug_file().map(|file| &file.elf)));
         Rc::clone(self.symbols.entry(module.id).or_insert_with(read))
     }
@@ -47,24 +49,25 @@ impl Name {
     }
 }
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     /// The variable, and whether it is Rust's.
     ///
     /// It is looked for in the program, then in the libraries whose symbols have the name. Where none of them
     /// describes it, a declaration in the program gives its type and the symbol its address.
     pub(super) fn global(&mut self, name: &Name) -> Result<(Value, bool), Failure> {
         let program = self.program();
+        let program = program.as_ref();
         let mut found = program.map(|program| self.candidates(program, Sort::Variable, name)).unwrap_or_default();
         let mut holders = if found.is_empty() { self.memory.space.modules() } else { Vec::new() };
         let is_it = |mangled: &[u8]| name.is_end_of(name::demangle(mangled).split('.').next().unwrap_or_default());
         holders.retain(|placed| {
             self.known
                 .globals
-                .symbols(placed.module)
+                .symbols(&placed.module)
                 .mentioning(name.plain().as_bytes())
                 .any(|symbol| is_it(symbol.name()))
         });
-        found.extend(holders.iter().flat_map(|&placed| self.candidates(placed, Sort::Variable, name)));
+        found.extend(holders.iter().flat_map(|placed| self.candidates(placed, Sort::Variable, name)));
         if let Some(program) = program.filter(|_| found.is_empty() && !holders.is_empty()) {
             found.extend(self.candidates(program, Sort::Declaration, name).pop());
         }
@@ -74,20 +77,20 @@ impl Inspector<'_> {
         if is_thread_local(&die) {
             return Err(Failure::Meaningless(format!("`{}` is thread-local, and those cannot be read", name.scoped)));
         }
-        let mut value = self.variable(&die, Context::global(placed));
+        let mut value = self.variable(&die, Context::global(&placed));
         // A program that uses a library's variable has a copy of it, and the library then uses that one too.
         let elsewhere = holders.iter().filter(|_| !is_placed(&die));
-        let mut owners = program.iter().filter(|&&program| program != placed || !is_placed(&die)).chain(elsewhere);
-        if let Some(address) = owners.find_map(|&owner| self.exported_by(owner, &die)) {
+        let mut owners = program.into_iter().filter(|&program| *program != placed || !is_placed(&die)).chain(elsewhere);
+        if let Some(address) = owners.find_map(|owner| self.exported_by(owner, &die)) {
             value.place = Place::Memory(address);
         }
         Ok((value, die.is_rust()))
     }
 
-    fn why_not_found(&mut self, name: &Name, holders: &[Placed], program: Option<Placed>) -> String {
+    fn why_not_found(&mut self, name: &Name, holders: &[Placed], program: Option<&Placed>) -> String {
         let undescribed =
-            holders.iter().map(|placed| placed.module).find(|module| !self.symbols.has_debug_info(module));
-        let bare_program = program.map(|program| program.module).filter(|module| !self.symbols.has_debug_info(module));
+            holders.iter().map(|placed| &placed.module).find(|module| !self.symbols.has_debug_info(module));
+        let bare_program = program.map(|program| &program.module).filter(|module| !self.symbols.has_debug_info(module));
         let remedy = "build it with -g, install its debug package, or give --debuginfo-path DIR";
         let scoped = &name.scoped;
         match (undescribed, bare_program) {
@@ -100,15 +103,15 @@ impl Inspector<'_> {
         }
     }
 
-    fn exported_by(&mut self, owner: Placed, die: &Die) -> Option<u64> {
+    fn exported_by(&mut self, owner: &Placed, die: &Die) -> Option<u64> {
         let name = die.linkage_name().filter(|_| is_external(die))?;
-        let symbols = self.known.globals.symbols(owner.module);
-        let symbol = symbols.named(name).find(|symbol| symbol.binding != Binding::Local)?;
+        let symbols = self.known.globals.symbols(&owner.module);
+        let symbol = symbols.named(&name).find(|symbol| symbol.binding != Binding::Local)?;
         Some(owner.address(Svma(symbol.start)))
     }
 
-    fn candidates(&mut self, placed: Placed, sort: Sort, name: &Name) -> Vec<Candidate> {
-        let module = placed.module;
+    fn candidates(&mut self, placed: &Placed, sort: Sort, name: &Name) -> Vec<Candidate> {
+        let module = &placed.module;
         let search = || {
             let is_final = |die: &Die| {
                 name.file.is_none()
@@ -131,7 +134,7 @@ impl Inspector<'_> {
             } else {
                 None
             };
-            Candidate { placed, die: die.clone(), whole: whole.clone(), address }
+            Candidate { placed: placed.clone(), die: die.clone(), whole: whole.clone(), address }
         };
         entries.iter().map(candidate).collect()
     }

@@ -4,7 +4,7 @@
 
 use super::data::{Place, Value};
 use super::types::{Kind, Member, Type};
-use super::{Inspector, Missing};
+use super::{Missing, ValueReader};
 
 pub enum Contents {
     /// The place of the first byte, and how many there are.
@@ -20,7 +20,7 @@ pub enum Contents {
 
 /// `Err(None)`: the layout is not the one that we know.
 type Found<T> = Result<T, Option<Missing>>;
-type Reader = fn(&mut Inspector, &Value) -> Found<Contents>;
+type Reader = fn(&mut ValueReader, &Value) -> Found<Contents>;
 
 /// By namespace and name. A final `*` stands for any rest.
 const READERS: &[(&str, &str, Reader)] = &[
@@ -69,7 +69,7 @@ const READERS: &[(&str, &str, Reader)] = &[
     ("core::mem::manually_drop::", "ManuallyDrop<*", rust_wrapper),
 ];
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     /// `None` for a type that is not one of these.
     pub(super) fn contents(&mut self, value: &Value) -> Option<Result<Contents, Missing>> {
         let of = &value.of;
@@ -119,7 +119,7 @@ fn require(is_sound: bool) -> Found<()> {
 }
 
 /// Read by its ABI: clang describes this type only in the library itself.
-fn cpp_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+fn cpp_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
     const INLINE_CAPACITY: u64 = 15;
     let (start, length) = (it.word(string, 0)?, it.word(string, 1)?);
     let is_inline = matches!(string.place, Place::Memory(address) if address.wrapping_add(16) == start);
@@ -128,7 +128,7 @@ fn cpp_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
 }
 
 /// The lowest bit tells a capacity, a length and a pointer from a length in one byte with the text after it.
-fn libcxx_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+fn libcxx_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
     const INLINE_CAPACITY: u64 = 22;
     let first = it.bits(&string.place, 0, 8)? as u64;
     if first & 1 == 0 {
@@ -138,7 +138,7 @@ fn libcxx_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
     require(length <= capacity).map(|()| Contents::Text(Place::Memory(start), length))
 }
 
-fn cpp_vector(it: &mut Inspector, vector: &Value, [start, end, room_end]: [&str; 3]) -> Found<Contents> {
+fn cpp_vector(it: &mut ValueReader, vector: &Value, [start, end, room_end]: [&str; 3]) -> Found<Contents> {
     let first = it.behind(vector, start)?;
     let size = first.of.size.filter(|&size| size > 0).ok_or(None)?;
     let (start, end) = (it.count(vector, start)?, it.count(vector, end)?);
@@ -148,28 +148,28 @@ fn cpp_vector(it: &mut Inspector, vector: &Value, [start, end, room_end]: [&str;
 }
 
 /// It holds a tuple of the pointer and the deleter, which may be a pointer too.
-fn cpp_unique(it: &mut Inspector, unique: &Value) -> Found<Contents> {
+fn cpp_unique(it: &mut ValueReader, unique: &Value) -> Found<Contents> {
     let head = it.search(unique, |_| true, |_, of| of.name.starts_with("_Head_base<0")).ok_or(None)?;
     it.behind(&head, "_M_head_impl").map(Contents::Pointee)
 }
 
-fn cpp_optional(it: &mut Inspector, optional: &Value, flag: &str, value: &str) -> Found<Contents> {
+fn cpp_optional(it: &mut ValueReader, optional: &Value, flag: &str, value: &str) -> Found<Contents> {
     match it.count(optional, flag)? {
         0 => Ok(Contents::Word("std::nullopt")),
         engaged => require(engaged == 1).and_then(|()| it.field(optional, value)).map(Contents::Inner),
     }
 }
 
-fn rust_str(it: &mut Inspector, text: &Value) -> Found<Contents> {
+fn rust_str(it: &mut ValueReader, text: &Value) -> Found<Contents> {
     it.text(text, "data_ptr", "length")
 }
 
-fn rust_slice(it: &mut Inspector, slice: &Value) -> Found<Contents> {
+fn rust_slice(it: &mut ValueReader, slice: &Value) -> Found<Contents> {
     Ok(Contents::Elements(it.behind(slice, "data_ptr")?, it.count(slice, "length")?, ""))
 }
 
 /// The buffer and the length of the `Vec` that a value is or has.
-fn rust_buffer(it: &mut Inspector, value: &Value) -> Found<(Place, u64)> {
+fn rust_buffer(it: &mut ValueReader, value: &Value) -> Found<(Place, u64)> {
     let (start, length) = (it.field(value, "ptr")?, it.count(value, "len")?);
     Ok((it.search(&start, |_| true, is_pointer).and_then(|pointer| it.target(&pointer)).ok_or(None)?.place, length))
 }
@@ -178,13 +178,13 @@ fn is_pointer(_: &Member, of: &Type) -> bool {
     matches!(of.kind, Kind::Pointer { .. })
 }
 
-fn rust_string(it: &mut Inspector, string: &Value) -> Found<Contents> {
+fn rust_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
     let (start, length) = rust_buffer(it, string)?;
     require(length <= it.count(string, "cap").unwrap_or(length))?;
     Ok(Contents::Text(start, length))
 }
 
-fn rust_vec(it: &mut Inspector, vector: &Value) -> Found<Contents> {
+fn rust_vec(it: &mut ValueReader, vector: &Value) -> Found<Contents> {
     let of = it
         .known
         .types
@@ -195,19 +195,19 @@ fn rust_vec(it: &mut Inspector, vector: &Value) -> Found<Contents> {
 }
 
 /// One of something unsized has a wide pointer, which is a struct, and is shown as it is.
-fn rust_counted(it: &mut Inspector, counted: &Value, name: &str) -> Found<Contents> {
+fn rust_counted(it: &mut ValueReader, counted: &Value, name: &str) -> Found<Contents> {
     let shared = it.behind(counted, "pointer")?;
     it.field(&shared, name).map(Contents::Pointee)
 }
 
-fn rust_atomic(it: &mut Inspector, atomic: &Value) -> Found<Contents> {
+fn rust_atomic(it: &mut ValueReader, atomic: &Value) -> Found<Contents> {
     if !["AtomicBool", "Atomic<bool>"].contains(&atomic.of.name.as_str()) {
         return rust_wrapper(it, atomic);
     }
     Ok(Contents::Word(if it.bits(&atomic.place, 0, 8)? == 0 { "false" } else { "true" }))
 }
 
-fn rust_wrapper(it: &mut Inspector, wrapper: &Value) -> Found<Contents> {
+fn rust_wrapper(it: &mut ValueReader, wrapper: &Value) -> Found<Contents> {
     match wrapper.of.record().map(|record| &record.members[..]) {
         Some([only]) => Ok(Contents::Inner(it.member(wrapper, only))),
         _ => Err(None),

@@ -3,9 +3,9 @@
 use super::data::{Bit, Place, Value, bits_of};
 use super::little_endian;
 use super::types::{self, Kind, Length, Type};
-use super::{Inspector, Missing};
+use super::{Missing, ValueReader};
 use crate::arch::{self, OtherRegisters};
-use crate::elf::{Bytes, Svma};
+use crate::elf::{Reader, Svma};
 use crate::module::Placed;
 use crate::symbol::Die;
 use crate::unwind::{Frame, Recovered};
@@ -31,7 +31,7 @@ const MAX_SEARCHED_CODE: usize = 16 << 10;
 /// Where an expression is worked out.
 #[derive(Clone, Copy)]
 pub struct Context<'c> {
-    pub placed: Placed,
+    pub placed: &'c Placed,
     /// The frames from this one outwards. Empty for a global.
     pub frames: &'c [Frame],
     pub recovered: &'c [Recovered],
@@ -40,17 +40,17 @@ pub struct Context<'c> {
     /// Above 0, the function meant is not the frame's, but the one so many tail calls earlier, whose frame is gone.
     pub tail_calls_back: usize,
     /// Where the variable will be once the frame's call has returned.
-    after_call: Option<(Expression<Bytes>, gimli::Encoding)>,
+    after_call: Option<(Expression<Slice<'c>>, gimli::Encoding)>,
     nesting: u32,
 }
 
 impl<'c> Context<'c> {
-    pub fn global(placed: Placed) -> Context<'c> {
+    pub fn global(placed: &'c Placed) -> Context<'c> {
         Context { placed, frames: &[], recovered: &[], callee: None, tail_calls_back: 0, after_call: None, nesting: 0 }
     }
 
     pub fn of_frame(frames: &'c [Frame], recovered: &'c [Recovered], index: usize) -> Option<Context<'c>> {
-        let (placed, callee) = (frames.get(index)?.placed?, index.checked_sub(1).map(|inner| &frames[inner]));
+        let (placed, callee) = (frames.get(index)?.placed.as_ref()?, index.checked_sub(1).map(|inner| &frames[inner]));
         Some(Context { frames: &frames[index..], recovered: &recovered[index..], callee, ..Context::global(placed) })
     }
 
@@ -70,11 +70,11 @@ impl<'c> Context<'c> {
 
 /// Works out the expressions that one variable needs, within a budget.
 pub struct Locator<'l, 'a> {
-    pub inspector: &'l mut Inspector<'a>,
+    pub inspector: &'l mut ValueReader<'a>,
     left: u32,
 }
 
-impl<'a> Inspector<'a> {
+impl<'a> ValueReader<'a> {
     pub(super) fn variable(&mut self, die: &Die, context: Context) -> Value {
         let of = self.known.types.of(die);
         let mut locator = Locator { inspector: self, left: MAX_EXPRESSIONS };
@@ -90,11 +90,11 @@ impl Locator<'_, '_> {
             }
             match die.attribute(dw::DW_AT_const_value) {
                 Some(AttributeValue::Block(bytes)) => {
-                    return Ok(Place::of_bytes(&bytes[..bytes.len().min(MAX_BITS as usize / 8)]));
+                    return Ok(Place::of_bytes(&bytes.bytes()[..bytes.len().min(MAX_BITS as usize / 8)]));
                 }
                 Some(value) => {
                     let number = types::constant(&value).map(|number| number.to_le_bytes().to_vec());
-                    let text = || Some([die.string(dw::DW_AT_const_value)?, &[0]].concat());
+                    let text = || Some([die.string(dw::DW_AT_const_value)?.bytes(), &[0]].concat());
                     return number.or_else(text).map(|bytes| Place::of_bytes(&bytes)).ok_or(Missing::OptimizedOut);
                 }
                 None => {}
@@ -128,19 +128,24 @@ impl Locator<'_, '_> {
     fn attribute(&mut self, die: &Die, name: DwAt, context: Context) -> Result<Place, Missing> {
         let returns_to = context.frames.first().filter(|frame| frame.is_return_address).map(|frame| frame.address);
         let after_call = returns_to.and_then(|address| die.expression(name, Some(context.placed.svma(address).0)));
-        let context = Context { after_call: after_call.map(|place| (place, die.unit().encoding())), ..context };
-        self.locate(die, die.expression(name, context.instruction()).ok_or(Missing::OptimizedOut)?, context)
+        let context = Context {
+            after_call: after_call.as_ref().map(|place| (borrowed(place), die.unit().encoding())),
+            ..context
+        };
+        let expression = die.expression(name, context.instruction()).ok_or(Missing::OptimizedOut)?;
+        self.locate(die, borrowed(&expression), context)
     }
 
     /// An attribute whose expression stands for a number, and not for a place.
     pub fn computed(&mut self, die: &Die, name: DwAt, context: Context) -> Result<u64, Missing> {
         let expression = die.expression(name, context.instruction()).ok_or(Missing::OptimizedOut)?;
+        let expression = borrowed(&expression);
         let mut operations = expression.operations(die.unit().encoding());
         let last = std::iter::from_fn(|| operations.next().ok()?).last();
         // gimli takes what is left on the stack for an address, and refuses a float, unless told that it is a value.
         let is_told =
             matches!(last, Some(Operation::Register { .. } | Operation::StackValue | Operation::ImplicitValue { .. }));
-        let code = [&expression.0[..], if is_told { &[] } else { &[dw::DW_OP_stack_value.0] }].concat();
+        let code = [expression.0.slice(), if is_told { &[] } else { &[dw::DW_OP_stack_value.0] }].concat();
         let location = self.evaluate(die, Expression(Slice::new(&code, gimli::LittleEndian)), context)?;
         let place = self.place_at(location, context)?;
         let width = if let Place::Bits(bits, _) = &place { bits.len().min(64) } else { 64 };
@@ -148,7 +153,7 @@ impl Locator<'_, '_> {
     }
 
     /// Each piece is worked out by itself, so that one which is lost does not cost the others.
-    fn locate(&mut self, die: &Die, expression: Expression<Bytes>, context: Context) -> Result<Place, Missing> {
+    fn locate(&mut self, die: &Die, expression: Expression<Slice>, context: Context) -> Result<Place, Missing> {
         let mut operations = expression.operations(die.unit().encoding());
         let (mut bits, mut start, mut end) = (Vec::<Bit>::new(), 0, 0);
         while let Some(operation) = operations.next().map_err(|_| Missing::OptimizedOut)? {
@@ -168,7 +173,7 @@ impl Locator<'_, '_> {
         if start == 0 { self.whole(die, expression, context) } else { Ok(Place::Bits(bits.into(), 0)) }
     }
 
-    fn whole(&mut self, die: &Die, expression: Expression<Bytes>, context: Context) -> Result<Place, Missing> {
+    fn whole(&mut self, die: &Die, expression: Expression<Slice>, context: Context) -> Result<Place, Missing> {
         if narrows_stack_address(die, expression) {
             return Err(Missing::OptimizedOut);
         }
@@ -294,7 +299,7 @@ impl Locator<'_, '_> {
         let function = self.inspector.function(context).ok_or(Missing::OptimizedOut)?;
         let base = function.die.expression(dw::DW_AT_frame_base, context.instruction()).ok_or(Missing::OptimizedOut)?;
         // LLVM names a register for the whole function, though in the prologue and the epilogue it points elsewhere.
-        if only_register(&function.die, base).is_some()
+        if only_register(&function.die, borrowed(&base)).is_some()
             && let Some(frame) = context.frames.first().filter(|frame| !frame.is_return_address)
         {
             let body = function.die.prologue_end().map(|end| context.placed.address(Svma(end)));
@@ -317,7 +322,7 @@ pub fn only_register(die: &Die, expression: Expression<Slice>) -> Option<(Regist
 }
 
 /// When clang 14 spills a `bool`, it forgets to say that the slot must be read, and describes a bit of its address.
-fn narrows_stack_address(die: &Die, expression: Expression<Bytes>) -> bool {
+fn narrows_stack_address(die: &Die, expression: Expression<Slice>) -> bool {
     let mut operations = expression.operations(die.unit().encoding());
     let [first, second, third] = [(); 3].map(|()| operations.next().ok().flatten());
     matches!(first, Some(Operation::RegisterOffset { register: arch::SP, .. } | Operation::FrameOffset { .. }))
@@ -347,4 +352,9 @@ fn place_of_value(value: gimli::Value) -> Place {
             .map_err(|_| Missing::OptimizedOut)
             .into(),
     }
+}
+
+/// The same expression, in a form that can be copied and cut without counting references.
+pub fn borrowed(expression: &Expression<Reader>) -> Expression<Slice<'_>> {
+    Expression(Slice::new(&expression.0, gimli::LittleEndian))
 }

@@ -3,9 +3,9 @@
 use super::Missing;
 use crate::capture::Snapshot;
 use crate::module::AddressSpace;
+use crate::sys::page_size;
 use rustc_hash::FxHashMap;
 
-const PAGE: u64 = 4096;
 const MAX_PAGES: usize = 4096;
 
 struct Page {
@@ -78,7 +78,7 @@ impl<'a> Memory<'a> {
         if self.pages.len() >= MAX_PAGES {
             self.pages.clear();
         }
-        let start = address - address % PAGE;
+        let start = address - address % page_size();
         let page = self.pages.entry(start).or_insert_with(|| read_page(&mut self.space, start));
         self.went_beyond_snapshot |= !page.is_constant && !page.bytes.is_empty();
         page.bytes.get((address - start) as usize..).unwrap_or_default()
@@ -87,16 +87,16 @@ impl<'a> Memory<'a> {
 
 fn read_page(space: &mut AddressSpace, start: u64) -> Page {
     let is_constant = space.mapping(start).is_some_and(|mapping| mapping.file.is_some() && !mapping.writable);
-    let mut bytes = vec![0; PAGE as usize];
+    let mut bytes = vec![0; page_size() as usize];
     let length = space.process().read(start, &mut bytes);
     bytes.truncate(length);
     // A core leaves out what a process cannot have changed. A writable segment may have been relocated.
     if length == 0
-        && space.process().core().is_some()
-        && let Some(placed) = space.module_at(start + PAGE - 1).or_else(|| space.module_at(start))
+        && !space.process().has_all_memory()
+        && let Some(placed) = space.module_at(start + page_size() - 1).or_else(|| space.module_at(start))
         && !placed.module.from_memory
     {
-        bytes = placed.module.elf.constant_page(placed.svma(start), PAGE).to_vec();
+        bytes = placed.module.elf.constant_page(placed.svma(start), page_size()).to_vec();
     }
     Page { bytes, is_constant }
 }

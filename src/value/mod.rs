@@ -40,21 +40,21 @@ pub struct Knowledge {
 }
 
 /// Reads the values of one process, for one dump.
-pub struct Inspector<'a> {
+pub struct ValueReader<'a> {
     known: &'a mut Knowledge,
     symbols: &'a mut Symbolizer,
     memory: Memory<'a>,
 }
 
-impl<'a> Inspector<'a> {
+impl<'a> ValueReader<'a> {
     /// `symbols` must come from [`Symbolizer::for_values`].
     pub fn new(
         process: &Arc<Process>,
         catalog: &Arc<Catalog>,
         known: &'a mut Knowledge,
         symbols: &'a mut Symbolizer,
-    ) -> Inspector<'a> {
-        Inspector { known, symbols, memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))) }
+    ) -> ValueReader<'a> {
+        ValueReader { known, symbols, memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))) }
     }
 
     /// The main program, as opposed to its libraries.

@@ -5,7 +5,7 @@
 use super::data::{Place, Value, extend};
 use super::library::Contents;
 use super::types::{Kind, Length, Record, Type};
-use super::{Inspector, Missing, number};
+use super::{Missing, ValueReader, number};
 use crate::text;
 use std::rc::Rc;
 
@@ -31,7 +31,7 @@ impl Limits {
 }
 
 struct Printer<'p, 'a> {
-    inspector: &'p mut Inspector<'a>,
+    inspector: &'p mut ValueReader<'a>,
     out: String,
     limits: Limits,
     is_rust: bool,
@@ -41,7 +41,7 @@ struct Printer<'p, 'a> {
 
 type Printed = Result<(), Missing>;
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     pub(super) fn print(&mut self, value: &Value, is_rust: bool, limits: Limits) -> String {
         let mut printer = Printer { inspector: self, out: String::new(), limits, is_rust, path: Vec::new() };
         printer.value(value, 0);
@@ -161,7 +161,7 @@ impl Printer<'_, '_> {
     fn address(&mut self, address: u64) {
         self.put(format!("{address:#x}"));
         if let Some(placed) = self.inspector.memory.space.module_at(address)
-            && let Some(name) = self.inspector.symbols.pointee(placed.module, placed.svma(address))
+            && let Some(name) = self.inspector.symbols.pointee(&placed.module, placed.svma(address))
         {
             self.put(format!(" <{}>", text::fit(&name, self.limits.text)));
         }
@@ -328,7 +328,7 @@ fn enumerator(bits: u128, width: u64, names: &[(u128, String)], scope: &str) -> 
     (left == 0 && !parts.is_empty()).then(|| format!("({})", parts.join(" | ")))
 }
 
-impl Inspector<'_> {
+impl ValueReader<'_> {
     /// It does not read the target's type if that is a struct, whose definition may take a search of the module.
     fn points_to_text(&mut self, pointer: &Value) -> bool {
         let Kind::Pointer { target: Some(target), .. } = &pointer.of.kind else { return false };

@@ -2,10 +2,12 @@
 
 use crate::elf::Svma;
 use crate::module::Module;
+use crate::module::ModuleId;
 use crate::symbol::{Die, Place, Symbolizer};
 use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How deeply blocks and inlined calls may nest, and how many of them are entered for one address.
 const MAX_BLOCKS: usize = 1024;
@@ -30,10 +32,10 @@ pub struct Function {
 }
 
 #[derive(Default)]
-pub struct Functions(FxHashMap<(u32, Svma), Option<Rc<Function>>>);
+pub struct Functions(FxHashMap<(ModuleId, Svma), Option<Rc<Function>>>);
 
 impl Functions {
-    pub fn at(&mut self, symbols: &mut Symbolizer, module: &'static Module, address: Svma) -> Option<Rc<Function>> {
+    pub fn at(&mut self, symbols: &mut Symbolizer, module: &Arc<Module>, address: Svma) -> Option<Rc<Function>> {
         let read = || {
             let die = symbols.function_entry(module, address)?;
             let mut scopes = Vec::new();

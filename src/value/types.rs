@@ -216,11 +216,11 @@ fn type_of(die: &Die) -> Option<Die> {
 }
 
 /// An attribute that is a number, in two's complement.
-pub fn constant(value: &AttributeValue<crate::elf::Bytes>) -> Option<u128> {
+pub fn constant(value: &AttributeValue<crate::elf::Reader>) -> Option<u128> {
     match *value {
         AttributeValue::Sdata(signed) => Some(signed as u128),
         AttributeValue::Data16(wide) => Some(wide),
-        AttributeValue::Block(bytes) if bytes.len() <= 16 => Some(super::little_endian(&bytes)),
+        AttributeValue::Block(ref bytes) if bytes.len() <= 16 => Some(super::little_endian(bytes)),
         _ => value.udata_value().map(u128::from),
     }
 }
@@ -228,7 +228,7 @@ pub fn constant(value: &AttributeValue<crate::elf::Bytes>) -> Option<u128> {
 fn base_kind(die: &Die) -> Kind {
     let Some(AttributeValue::Encoding(encoding)) = die.attribute(dw::DW_AT_encoding) else { return Kind::Opaque };
     match encoding {
-        _ if die.string(dw::DW_AT_name) == Some(b"wchar_t") => Kind::Character { is_signed: true },
+        _ if die.string(dw::DW_AT_name).as_deref() == Some(b"wchar_t") => Kind::Character { is_signed: true },
         dw::DW_ATE_signed | dw::DW_ATE_unsigned => Kind::Integer { is_signed: encoding == dw::DW_ATE_signed },
         dw::DW_ATE_signed_char => Kind::Character { is_signed: true },
         dw::DW_ATE_unsigned_char | dw::DW_ATE_UTF => Kind::Character { is_signed: false },

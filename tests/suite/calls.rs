@@ -5,7 +5,7 @@ use crate::harness::*;
 use rstack_tools::capture::{Capturer, Outcome, Settings, Source};
 use rstack_tools::module::Catalog;
 use rstack_tools::stop::table::{Effect, ROWS};
-use rstack_tools::stop::{self, Advice, Caution, Stops, cuts};
+use rstack_tools::stop::{self, Advice, Backoff, Stops, cuts};
 use rstack_tools::target::Process;
 use serde_json::Value;
 use std::sync::Arc;
@@ -81,9 +81,9 @@ fn reported_cuts(output: &Output) -> f64 {
 
 /// Stops a thread whatever the policy advises, but with our repairs and our judgement.
 fn stop_regardless(pid: i32, tid: i32, times: usize) {
-    let work = move |lifeline| {
+    let work = move |watchdog| {
         let process = Process::open(pid).unwrap();
-        let mut stops = Stops::new(lifeline);
+        let mut stops = Stops::new(watchdog);
 
         for _ in 0..times {
             let stopped = stops.ask(&process, tid).unwrap();
@@ -99,9 +99,9 @@ fn stop_regardless(pid: i32, tid: i32, times: usize) {
 
 /// Of 200 looks at a running thread, how many gave no stack. They are made with stops, as without perf events.
 fn looks_without_stack(pid: i32, tid: i32) -> usize {
-    let work = move |lifeline| {
+    let work = move |watchdog| {
         let process = Arc::new(Process::open(pid).unwrap());
-        let mut capturer = Capturer::new(Settings::default(), Arc::new(Catalog::default()), lifeline);
+        let mut capturer = Capturer::new(Settings::default(), Arc::new(Catalog::default()), watchdog);
         capturer.follow(&process, tid, true);
 
         let mut look = || {
@@ -166,7 +166,7 @@ fn our_stop_repairs_a_call_or_knows_that_it_has_cut_it() {
         assert!(cuts::take_new().iter().any(|cut| cut.tid == caller && cut.call != "unknown"), "{}", mode.name);
 
         let process = Process::open(target.pid()).unwrap();
-        assert_eq!(Caution::new(caller, false).advise(&process, None), Advice::Refrain, "{}", mode.name);
+        assert_eq!(Backoff::new(caller, false).advise(&process, None), Advice::Refrain, "{}", mode.name);
     }
 }
 
@@ -177,7 +177,7 @@ fn a_stop_that_arrives_after_we_have_finished_is_repaired() {
     let caller = target.thread_named("caller");
 
     for _ in 0..100 {
-        let ask_and_leave = move |lifeline| Stops::new(lifeline).ask(&Process::open(pid).unwrap(), caller).map(drop);
+        let ask_and_leave = move |watchdog| Stops::new(watchdog).ask(&Process::open(pid).unwrap(), caller).map(drop);
         stop::trace(pid, ask_and_leave).unwrap().unwrap();
     }
 
@@ -189,10 +189,10 @@ fn a_held_thread_is_not_handed_out_again() {
     let target = start(fixture("parked.c"), "8 1 0");
     let pid = target.pid();
 
-    let work = move |lifeline| {
+    let work = move |watchdog| {
         let process = Process::open(pid).unwrap();
         let threads = threads_of(pid);
-        let mut stops = Stops::new(lifeline);
+        let mut stops = Stops::new(watchdog);
 
         let mut held: Vec<_> = threads.iter().filter_map(|&tid| stops.ask(&process, tid).unwrap()).collect();
         while held.len() < threads.len() {
@@ -264,7 +264,7 @@ fn large_writes_are_noticed_before_any_stop() {
         let caller = target.thread_named("caller");
         let process = Process::open(target.pid()).unwrap();
 
-        until("its counters give it away", || Caution::new(caller, false).advise(&process, None) == Advice::Refrain);
+        until("its counters give it away", || Backoff::new(caller, false).advise(&process, None) == Advice::Refrain);
         without_perf(RTOP, &format!("{target} {PROFILE}")).ok();
         assert_eq!(harm_so_far(&mut target), 0.0, "{name}");
     }

@@ -33,13 +33,13 @@ fn with_damage(original: &[u8], places: &[Range<usize>], cases: u32, test: impl 
 }
 
 /// Where the headers and each section of an ELF file are.
-fn parts(file: &'static [u8]) -> Vec<(&'static [u8], Range<usize>)> {
-    let elf = rstack_tools::elf::Elf::parse(file).unwrap();
+fn parts(file: &[u8]) -> Vec<(Vec<u8>, Range<usize>)> {
+    let elf = rstack_tools::elf::Elf::parse(file.to_vec().into()).unwrap();
     let sections = elf.sections.iter().filter(|section| !section.bytes.is_empty()).map(|section| {
-        let start = section.bytes.as_ptr().addr() - file.as_ptr().addr();
-        (section.name, start..start + section.bytes.len())
+        let start = section.bytes.as_ptr().addr() - elf.bytes().as_ptr().addr();
+        (section.name.to_vec(), start..start + section.bytes.len())
     });
-    sections.chain([(&b""[..], 0..800), (b"", file.len() - 64 * elf.sections.len()..file.len())]).collect()
+    sections.chain([(Vec::new(), 0..800), (Vec::new(), file.len() - 64 * elf.sections.len()..file.len())]).collect()
 }
 
 #[test]

@@ -20,7 +20,7 @@ use data::summary::Scope;
 use data::{Query, Worker};
 use keys::Action;
 use rstack_tools::export::{self, Choices, Report};
-use rstack_tools::sampler::Session;
+use rstack_tools::session::Session;
 use rstack_tools::sys::{self, Tid, signal};
 use rstack_tools::target::Process;
 use rstack_tools::{Result, cli, dump, heap, lock, text};

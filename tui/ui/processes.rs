@@ -1,8 +1,8 @@
 //! The machine's processes, for the picker. They are read on a thread of their own, since a read can hang.
 
-use rstack_tools::Error;
 use rstack_tools::sys::{self, Tid};
-use rstack_tools::target::{Process, Refusal, user_name};
+use rstack_tools::target::{Process, user_name};
+use rstack_tools::{Error, Refusal};
 use rustc_hash::FxHashMap;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};

@@ -9,8 +9,8 @@ use ratatui::style::Color;
 use ratatui::{Frame, Terminal};
 use rstack_tools::sys::own;
 use rstack_tools::sys::signal::{Blocked, ENDING};
-use rstack_tools::{Error, Result};
-use std::io::{self, BufWriter, Stdout};
+use rstack_tools::{Error, Result, logging};
+use std::io::{self, BufWriter, IsTerminal, Stdout};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
@@ -28,6 +28,7 @@ fn leave() {
     if IS_ENTERED.swap(false, Ordering::SeqCst) {
         let _ = execute!(io::stdout(), style::Print(MOUSE_OFF), terminal::LeaveAlternateScreen, cursor::Show);
         let _ = terminal::disable_raw_mode();
+        logging::hold(false);
     }
 }
 
@@ -45,6 +46,7 @@ pub struct Screen {
 impl Screen {
     fn enter() -> io::Result<Screen> {
         IS_ENTERED.store(true, Ordering::SeqCst);
+        logging::hold(io::stderr().is_terminal());
         terminal::enable_raw_mode()?;
         let clear = terminal::Clear(terminal::ClearType::All);
         execute!(io::stdout(), terminal::EnterAlternateScreen, clear, cursor::Hide, style::Print(MOUSE_ON))?;

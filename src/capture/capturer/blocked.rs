@@ -4,11 +4,11 @@ use super::running::Request;
 use super::{Capturer, Tracked};
 use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
+use crate::capture::Evidence;
 use crate::capture::{Capture, Outcome, Snapshot, Source, Verdict};
 use crate::stop::{calls, cuts};
 use crate::target::thread::{self, Position, Schedule, Stat};
 use crate::unwind::{End, Stack};
-use crate::wait::Evidence;
 use std::sync::Arc;
 
 /// How many of the stacks in which a thread has slept are kept, and how deep they may be.
@@ -92,7 +92,7 @@ impl Capturer {
             self.reader.recycle(snapshot);
             return None;
         }
-        thread.caution.saw_blocked(&process, call.as_ref().filter(|_| evidence.state == 'S'), thread.schedule);
+        thread.backoff.saw_blocked(&process, call.as_ref().filter(|_| evidence.state == 'S'), thread.schedule);
 
         let stack = if has_moved {
             let unwound = self.unwind_asleep(thread, &mut snapshot, &stat)?;
@@ -172,7 +172,7 @@ impl Capturer {
 
     fn may_stop_asleep(&self, thread: &Tracked, evidence: &Evidence) -> bool {
         let is_harmless = || match evidence.state {
-            'S' => evidence.call.is_some_and(|call| thread.caution.may_stop_asleep(&thread.process, &call)),
+            'S' => evidence.call.is_some_and(|call| thread.backoff.may_stop_asleep(&thread.process, &call)),
             state => state == 'T',
         };
         let is_refused = self.refusals.contains_key(&thread.process.pid());

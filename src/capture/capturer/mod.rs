@@ -13,7 +13,7 @@ use crate::arch::Registers;
 use crate::model::Nanos;
 use crate::module::{AddressSpace, Catalog};
 use crate::perf::{Probe, RawSample};
-use crate::stop::{Caution, Lifeline, Stopped, Stops};
+use crate::stop::{Backoff, Stopped, Stops, Watchdog};
 use crate::sys::{self, Tid};
 use crate::target::thread::{Position, Schedule};
 use crate::target::{Process, Shortage};
@@ -25,15 +25,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// How often one capture may copy the stack anew, each time reaching further.
-pub(super) const MAX_COPIES: u8 = 6;
+const MAX_COPIES: u8 = 6;
 
 /// What is known of one thread.
-pub(super) struct Tracked {
+struct Tracked {
     pub tid: Tid,
     pub process: Arc<Process>,
     pub files: ThreadFiles,
     pub reach: Reach,
-    pub caution: Caution,
+    pub backoff: Backoff,
     pub sleeps: KnownSleeps,
     pub joins: Joins,
     /// The schedule at the latest look, and the time of that.
@@ -62,23 +62,23 @@ pub(super) struct Tracked {
 
 /// Lives on the tracer thread: see [`crate::stop::trace`].
 pub struct Capturer {
-    pub(super) settings: Settings,
+    settings: Settings,
     catalog: Arc<Catalog>,
-    pub(super) subjects: FxHashMap<Tid, Subject>,
-    pub(super) threads: FxHashMap<Tid, Box<Tracked>>,
-    pub(super) reader: Reader,
-    pub(super) late: LateUnwinder,
-    pub(super) stops: Stops,
-    pub(super) holding: bool,
+    subjects: FxHashMap<Tid, Subject>,
+    threads: FxHashMap<Tid, Box<Tracked>>,
+    reader: Reader,
+    late: LateUnwinder,
+    stops: Stops,
+    holding: bool,
     /// How many threads have a probe open.
-    pub(super) probes: usize,
+    probes: usize,
     /// Why threads of a process could not be stopped, by pid.
-    pub(super) refusals: FxHashMap<Tid, Refusal>,
-    pub(super) new_refusals: Vec<(Tid, Refusal)>,
+    refusals: FxHashMap<Tid, Refusal>,
+    new_refusals: Vec<(Tid, Refusal)>,
 }
 
 impl Capturer {
-    pub fn new(settings: Settings, catalog: Arc<Catalog>, lifeline: Arc<Lifeline>) -> Capturer {
+    pub fn new(settings: Settings, catalog: Arc<Catalog>, watchdog: Arc<Watchdog>) -> Capturer {
         Capturer {
             settings,
             catalog,
@@ -86,7 +86,7 @@ impl Capturer {
             threads: FxHashMap::default(),
             reader: Reader::default(),
             late: LateUnwinder::default(),
-            stops: Stops::new(lifeline),
+            stops: Stops::new(watchdog),
             holding: false,
             probes: 0,
             refusals: FxHashMap::default(),
@@ -110,7 +110,7 @@ impl Capturer {
                 process: Arc::clone(process),
                 files: ThreadFiles::default(),
                 reach: Reach::new(!self.settings.keep_snapshots),
-                caution: Caution::new(tid, is_old && !self.settings.no_stop),
+                backoff: Backoff::new(tid, is_old && !self.settings.no_stop),
                 sleeps: KnownSleeps::default(),
                 joins: Joins::default(),
                 schedule: None,
@@ -269,7 +269,7 @@ impl Capturer {
         if thread.held.is_some() {
             return Some(Outcome::Unchanged);
         }
-        if thread.process.core().is_some() {
+        if !thread.process.can_run() {
             return self.read_dumped(thread);
         }
 
@@ -300,7 +300,7 @@ impl Capturer {
 
     /// To us, a thread in a core file is one that is stopped for good.
     fn read_dumped(&mut self, thread: &mut Tracked) -> Option<Outcome> {
-        let Some(dumped) = thread.process.core()?.thread(thread.tid) else { return Some(Outcome::Gone) };
+        let Some(dumped) = thread.process.saved_thread(thread.tid) else { return Some(Outcome::Gone) };
         let subject = self.subjects.get(&thread.process.pid())?;
 
         let mut snapshot = self.reader.copy(thread.tid, dumped.registers, &thread.reach, subject);
@@ -311,7 +311,7 @@ impl Capturer {
     }
 
     /// `None` if another copy is worth making. `stack` is as [`Reader::unwind`] gives it.
-    pub(super) fn finish(
+    fn finish(
         &mut self,
         thread: &mut Tracked,
         stack: Result<Stack, Stack>,

@@ -3,6 +3,7 @@
 use super::{Capturer, MAX_COPIES, Tracked};
 use crate::Refusal;
 use crate::arch::syscall::Syscall;
+use crate::capture::Evidence;
 use crate::capture::{Capture, Outcome, Snapshot, Source, Verdict};
 use crate::model::{MILLISECOND, Nanos};
 use crate::perf::{Access, Probe, RawSample};
@@ -11,7 +12,6 @@ use crate::sys;
 use crate::target::thread::Schedule;
 use crate::target::why_not_stoppable;
 use crate::unwind::{End, Stack};
-use crate::wait::Evidence;
 use std::sync::Arc;
 
 /// Each probe takes a descriptor and locked memory. Further threads wait their turn.
@@ -118,7 +118,7 @@ impl Capturer {
     }
 
     fn stop_running(&mut self, thread: &mut Tracked) -> Attempt {
-        match thread.caution.advise(&thread.process, thread.schedule) {
+        match thread.backoff.advise(&thread.process, thread.schedule) {
             Advice::Wait => Ok(Some(Outcome::Pending)),
             Advice::Refrain => Err(End::InTransfer),
             Advice::Stop => self.stop(thread, false),
@@ -196,7 +196,7 @@ impl Capturer {
     pub(super) fn read_served(&mut self, thread: &mut Tracked, served: Served) -> Option<Outcome> {
         let Served { snapshot, returning, verdict, schedule, at } = served;
         let (process, registers) = (Arc::clone(&thread.process), snapshot.registers);
-        thread.caution.saw_stop(&process, returning, thread.schedule);
+        thread.backoff.saw_stop(&process, returning, thread.schedule);
 
         let stack = self.unwind(thread, &snapshot, false)?;
         let Some(mut capture) = self.finish(thread, stack, snapshot) else {

@@ -188,7 +188,7 @@ pub fn find(
     granules: &Granules,
     freed: impl Iterator<Item = Range<u64>>,
     space: &mut AddressSpace,
-    libc: Placed,
+    libc: &Placed,
 ) -> Vec<Found> {
     // Pointers to a block that came after the granules were chosen have not been collected.
     let is_covered =

@@ -7,7 +7,8 @@ use crate::arch::{REGISTER_COUNT, Registers};
 use crate::inject::moment::{self, Moment, Watch};
 use crate::inject::stopping;
 use crate::model::heap::Doubt;
-use crate::stop::{Lifeline, Stopped, Stops};
+use crate::stop::{Stopped, Stops, Watchdog};
+use crate::sys::page_size;
 use crate::sys::pagemap::Pages;
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -46,7 +47,7 @@ pub struct Scan {
 /// Calls `on_still` after the last read, while the threads are still held. `skipped` is the agent's memory.
 pub fn scan(
     process: &Process,
-    lifeline: Arc<Lifeline>,
+    watchdog: Arc<Watchdog>,
     granules: &Granules,
     skipped: Range<u64>,
     on_still: impl FnOnce(),
@@ -54,12 +55,12 @@ pub fn scan(
     let read_mappings = || process.mappings().map_err(|error| sys::reason(&error));
     let is_scanned = |mapping: &&Mapping| !skipped.contains(&mapping.range.start) && !is_special(mapping);
     let mut resident = Resident::new(process);
-    resident.survey(read_mappings()?.iter().filter(is_scanned), Instant::now() + MAX_SURVEY, &|| lifeline.beat());
+    resident.survey(read_mappings()?.iter().filter(is_scanned), Instant::now() + MAX_SURVEY, &|| watchdog.beat());
     let keepers = Keepers::list(process);
     let mut reader = Reader { process, memory: File::open(process.path("mem")).ok(), buffer: vec![0; CHUNK + 16] };
 
     let _awake = sys::signal::defer_suspension();
-    let mut stops = Stops::new(lifeline);
+    let mut stops = Stops::new(watchdog);
     let mut held = FxHashMap::default();
     let mut watch = Watch::default();
     let start = Instant::now();
@@ -230,7 +231,7 @@ impl Reader<'_> {
             if taken < length && !mapping.readable {
                 scan.doubt.get_or_insert(Doubt::Unread);
             }
-            range.start += taken as u64 + sys::pagemap::PAGE;
+            range.start += taken as u64 + page_size();
         }
     }
 }

@@ -39,15 +39,15 @@ impl PausedStack {
     }
 
     /// Whether the thread's calls lead all the way up to where glibc started it. Then none is suspended further down.
-    pub fn is_dead_below(&self, unwinder: &mut Unwinder, space: &mut AddressSpace, libc: Placed) -> bool {
+    pub fn is_dead_below(&self, unwinder: &mut Unwinder, space: &mut AddressSpace, libc: &Placed) -> bool {
         let stack = unwinder.unwind(self.registers, self, space, Options::default());
 
         // The root is `_start` or `clone`, and calls glibc. The root of a coroutine calls the program's code.
-        let is_glibc = |placed: Placed| {
+        let is_glibc = |placed: &Placed| {
             placed == libc
                 || placed.module.path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"libpthread"))
         };
-        let starter = stack.frames.iter().rev().nth(1).and_then(|frame| frame.placed);
+        let starter = stack.frames.iter().rev().nth(1).and_then(|frame| frame.placed.as_ref());
         stack.end == End::Root && starter.is_some_and(is_glibc)
     }
 }

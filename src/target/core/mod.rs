@@ -28,7 +28,7 @@ const MAX_SEGMENTS: u64 = 1 << 22;
 const MAX_NOTE_BYTES: u64 = 1 << 30;
 
 /// A thread as the core has it.
-pub struct CoreThread {
+pub struct SavedThread {
     pub registers: Registers,
     pub other_registers: OtherRegisters,
     /// The call that it was returning from, and its result.
@@ -57,7 +57,7 @@ pub struct Core {
     file: File,
     /// Sorted, and cut to what the file really holds.
     loads: Vec<Segment>,
-    threads: BTreeMap<Tid, CoreThread>,
+    threads: BTreeMap<Tid, SavedThread>,
     /// The program's path in the core, and the file that the user gave for it.
     program: Option<(PathBuf, PathBuf)>,
     sysroot: Option<PathBuf>,
@@ -158,7 +158,7 @@ impl Core {
     fn find_own_ids(&self) -> Option<FxHashMap<Tid, Tid>> {
         const OFFSETS: [u64; 2] = [0x2d0, 0x30];
         let ids_at = |offset: u64| -> Option<FxHashMap<Tid, Tid>> {
-            let id_of = |(&tid, thread): (&Tid, &CoreThread)| {
+            let id_of = |(&tid, thread): (&Tid, &SavedThread)| {
                 let mut id = [0; 4];
                 self.read(thread.other_registers.thread_pointer.checked_add(offset)?, &mut id);
                 Some((tid, Tid::from_le_bytes(id))).filter(|(_, id)| (1..=1 << 22).contains(id))
@@ -177,7 +177,7 @@ impl Core {
         tids
     }
 
-    pub fn thread(&self, tid: Tid) -> Option<&CoreThread> {
+    pub fn thread(&self, tid: Tid) -> Option<&SavedThread> {
         self.threads.get(&tid)
     }
 

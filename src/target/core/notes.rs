@@ -1,6 +1,6 @@
 //! The notes of a core: its threads, its mapped files and its signal.
 
-use super::{CoreThread, FatalSignal};
+use super::{FatalSignal, SavedThread};
 use crate::arch::syscall::Syscall;
 use crate::arch::{self, OtherRegisters, Registers};
 use crate::elf::{clipped, string_at};
@@ -30,7 +30,7 @@ pub struct Notes {
     pub pid: Option<Tid>,
     pub command: String,
     pub command_line: String,
-    pub threads: BTreeMap<Tid, CoreThread>,
+    pub threads: BTreeMap<Tid, SavedThread>,
     /// The one that got the signal, if there is one.
     pub first_thread: Option<Tid>,
     pub signal: Option<FatalSignal>,
@@ -71,7 +71,7 @@ impl Notes {
                 self.current = None;
                 let tid = Some(Tid::from_le_bytes(field(bytes, 32)?)).filter(|&tid| tid > 0)?;
                 let saved = arch::saved_registers(bytes.get(112..)?)?;
-                let thread = CoreThread {
+                let thread = SavedThread {
                     registers: Registers::of_stopped(&saved),
                     other_registers: OtherRegisters::of_stopped(&saved),
                     returning: Syscall::returning(&saved),

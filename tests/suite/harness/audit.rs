@@ -42,10 +42,10 @@ impl Audit {
 /// Samples until it has `wanted` fresh captures, the processes end, or `limit` has passed.
 pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
     let processes: Vec<Arc<Process>> = pids.iter().filter_map(|&pid| Process::open(pid).ok()).map(Arc::new).collect();
-    let work = move |lifeline| {
+    let work = move |watchdog| {
         let settings = Settings { keep_snapshots: true, ..Settings::default() };
         let (mut capturer, mut unwinder) =
-            (Capturer::new(settings, Arc::new(Catalog::default()), lifeline), Unwinder::default());
+            (Capturer::new(settings, Arc::new(Catalog::default()), watchdog), Unwinder::default());
         let (mut audit, mut sites, start) = (Audit::default(), HashSet::new(), Instant::now());
         while audit.samples < wanted
             && start.elapsed() < limit
@@ -59,7 +59,7 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
                 audit.samples += 1;
                 *audit.ends.entry(capture.stack.end.code()).or_default() += 1;
                 if capture.stack.end != End::Root {
-                    let innermost = capture.stack.frames.first().and_then(|frame| frame.placed);
+                    let innermost = capture.stack.frames.first().and_then(|frame| frame.placed.as_ref());
                     audit.cut_in.push(innermost.map(|placed| placed.module.name.clone()).unwrap_or_default());
                 }
                 let (Some(snapshot), Some(space)) = (&capture.snapshot, capturer.space(process.pid())) else {
@@ -78,7 +78,7 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
                     continue;
                 }
                 let place = |frame: &rstack_tools::unwind::Frame| {
-                    format!("{:?} {:x?}", frame.placed.map(|placed| placed.module), frame.svma())
+                    format!("{:?} {:x?}", frame.placed.as_ref().map(|placed| &placed.module), frame.svma())
                 };
                 let mut certain = bare.frames.iter().take_while(|frame| !frame.guessed).zip(&full.frames);
                 audit

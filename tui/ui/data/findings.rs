@@ -1,11 +1,11 @@
 //! What an expert would point at first, in plain words. The gravest comes first.
 
 use super::Subject;
+use rstack_tools::inspect::wait::Kind;
 use rstack_tools::profile::growth::Site;
 use rstack_tools::profile::names::Names;
 use rstack_tools::profile::{CPU, Id, Profile, RUN_QUEUE, locks, select};
 use rstack_tools::text::{self, percent, size, time};
-use rstack_tools::wait::Kind;
 
 /// How long a thread has to stay in a wait that should be short, in microseconds.
 const STUCK_AFTER: u64 = 3_000_000;

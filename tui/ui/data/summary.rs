@@ -3,6 +3,7 @@
 use super::findings::{self, Finding};
 use regex::Regex;
 use rstack_tools::export::{Choices, Report};
+use rstack_tools::inspect::wait::Kind;
 use rstack_tools::profile::diff::{self, Change, Side};
 use rstack_tools::profile::flat::Flat;
 use rstack_tools::profile::growth::{self, Site};
@@ -11,7 +12,6 @@ use rstack_tools::profile::names::Names;
 use rstack_tools::profile::recent::{self, Activity};
 use rstack_tools::profile::tree::{ROOT, Shape, Tree};
 use rstack_tools::profile::{CPU, Cell, Id, LOCK_BLAME, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, select};
-use rstack_tools::wait::Kind;
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;

@@ -1,10 +1,10 @@
 //! A made-up run of `fixtures/demo.c`, the same every time.
 
+use rstack_tools::inspect::wait::{Kind, Object};
 use rstack_tools::model::record::{CallRecord, LocationRecord, Run, Stuck};
 use rstack_tools::profile::heap::Amounts;
 use rstack_tools::profile::{Id, LOCK_BLAME, Profile, Record, State};
 use rstack_tools::symbol::ModuleReport;
-use rstack_tools::wait::{Kind, Object};
 use std::collections::HashMap;
 
 const TICK: u64 = 100_000;

@@ -14,8 +14,7 @@ pub mod table;
 mod threads;
 mod tree;
 
-use super::rows::Row;
-use super::state::{State, Target, View};
+use super::state::{Row, State, Target, View};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::text::Line;

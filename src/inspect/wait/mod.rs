@@ -1,0 +1,111 @@
+//! What a blocked thread waits for, who holds it, and whether the waits form a deadlock.
+//!
+//! No code runs in the target for this. A holder is named only where the lock itself records one.
+
+mod clues;
+mod explain;
+pub(super) mod file;
+mod futex;
+mod glibc;
+mod musl;
+mod socket;
+
+pub use crate::model::wait::{Access, Kind, Object};
+pub use explain::Explainer;
+
+use crate::arch::syscall::Syscall;
+use crate::sys::Tid;
+
+/// Who can end a wait.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Holder {
+    /// It is not the kind of wait that has a holder.
+    Nobody,
+    Unknown,
+    /// The lock was between two holders.
+    Changing,
+    Readers,
+    Thread(Tid),
+    /// The lock names a thread, by the id that the process knows, which the process does not have.
+    Gone(Tid),
+    /// A thread of another process holds a shared lock. The id is the one written in the lock.
+    Foreign {
+        tid: Tid,
+        pid: Option<Tid>,
+    },
+    Process(Tid),
+    /// The kernel refused a priority-inheriting mutex because of a deadlock, and glibc then sleeps for ever.
+    Refused,
+}
+
+/// Where a lock keeps the id of its holder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OwnerField(pub u64);
+
+impl OwnerField {
+    /// The id in the field's value. The upper bits are flags where the field is also the futex.
+    pub fn owner(value: u32) -> Option<Tid> {
+        const HIGHEST_TID: u32 = 1 << 22;
+        Some(value & libc::FUTEX_TID_MASK).filter(|tid| (1..=HIGHEST_TID).contains(tid)).map(|tid| tid as Tid)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wait {
+    pub object: Object,
+    pub access: Option<Access>,
+    pub holder: Holder,
+    pub owner_field: Option<OwnerField>,
+    pub fd: Option<i32>,
+    /// The wait ends by itself in time, so it is no part of a deadlock.
+    pub timed: bool,
+    /// The call and the stack pointer, by which the same wait is recognised later.
+    pub call: Option<Syscall>,
+    pub sp: u64,
+}
+
+impl Wait {
+    /// In plain words. `name_of` gives the names of threads and processes.
+    pub fn describe(&self, name_of: impl Fn(Tid) -> Option<String>) -> String {
+        let named = |word, id| name_of(id).map_or(format!("{word} {id}"), |name| format!("{word} {id} \"{name}\""));
+        let mut text = self.object.phrase();
+        if let Some(fd) = self.fd {
+            text += &format!(" (fd {fd})");
+        }
+        match self.access {
+            Some(Access::Read) => text += " to read",
+            Some(Access::Write) => text += " to write",
+            None => {}
+        }
+        match (self.object.kind, self.holder) {
+            (Kind::Join, Holder::Thread(tid)) => format!("waiting to join {}", named("LWP", tid)),
+            (Kind::Child, Holder::Process(pid)) => format!("waiting for child {}", named("process", pid)),
+            (Kind::Join, Holder::Unknown) => text + " (which one is unknown)",
+            (Kind::Join, _) | (_, Holder::Nobody) => text,
+            (_, Holder::Unknown) => text + ", holder unknown",
+            (_, Holder::Changing) => text + ", which is changing hands",
+            (_, Holder::Readers) => text + ", held by readers (it does not record which)",
+            (_, Holder::Thread(tid)) => format!("{text}, held by {}", named("LWP", tid)),
+            (_, Holder::Gone(tid)) => {
+                format!("{text}, held by LWP {tid}, which has exited (or was left behind by a fork)")
+            }
+            (_, Holder::Foreign { tid, pid: Some(pid) }) => {
+                format!("{text}, held by LWP {tid} of {}", named("process", pid))
+            }
+            (_, Holder::Foreign { tid, pid: None }) => format!("{text}, held by LWP {tid} of another process"),
+            (_, Holder::Process(pid)) => format!("{text}, held by {}", named("process", pid)),
+            (_, Holder::Refused) => {
+                text + " for ever: the kernel refused it, for a deadlock or a holder that has exited"
+            }
+        }
+    }
+
+    /// The thread that holds the lock, or is being joined.
+    pub fn owner(&self) -> Option<Tid> {
+        match self.holder {
+            Holder::Thread(tid) | Holder::Gone(tid) | Holder::Foreign { tid, .. } => Some(tid),
+            Holder::Process(pid) => Some(pid),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! What the sampling thread tells the recorder. Moments are on the clock of [`crate::sys::clock::now`].
+
+use crate::capture::Evidence;
+use crate::capture::Words;
+use crate::counters;
+use crate::model::{MILLISECOND, Nanos, record};
+use crate::stop::cuts::Cut;
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::target::thread::Schedule;
+use crate::unwind::Stack;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Waits for a CPU that are shorter than this are measured and sampled apart from the others. A thread's many brief
+/// waits and its few long ones are often in different code, and the samples of one kind must not speak for the other.
+pub const BRIEF_WAIT: Nanos = MILLISECOND;
+
+pub enum Event {
+    Process(Arc<Process>),
+    ProcessGone(Tid),
+    Tick(Tick),
+    /// Nothing is known of any thread from the last tick until this time.
+    Gap {
+        until: Nanos,
+    },
+    /// As [`Tick::used`], once all the processes have exited.
+    Used(Nanos),
+    /// Running threads are read in this way from now on, some of them at least.
+    Capture(record::Capture),
+    Cut(Cut),
+    Note(String),
+    Counted(counters::Report),
+    Heap(crate::heap::Report),
+    /// A tracer that was given up never drops its end of the channel.
+    End,
+}
+
+impl Event {
+    /// What it adds to the backlog.
+    pub fn frames(&self) -> usize {
+        match self {
+            Event::Tick(tick) => tick.observations.iter().map(Observation::frames).sum(),
+            Event::Counted(counters::Report::Sample { sample, .. }) => sample.stack.frames.len() + 1,
+            _ => 0,
+        }
+    }
+}
+
+/// All that has been seen since the last tick.
+pub struct Tick {
+    pub at: Nanos,
+    pub spacing: Spacing,
+    pub observations: Vec<Observation>,
+    /// The watched words of each process, as they were when the tick began.
+    pub watched: Vec<(Tid, Words)>,
+    /// The CPU time that the processes have used in the run by their own clocks, if every thread's is accounted for.
+    pub used: Option<Nanos>,
+    /// How many threads there are, and how many of them owe us a stack.
+    pub threads: u32,
+    pub pending: u32,
+    /// Clock samples that the kernel dropped.
+    pub lost: u64,
+}
+
+/// How far apart samples are meant to be.
+#[derive(Clone, Copy, Default)]
+pub struct Spacing {
+    /// From one look at a thread to the next.
+    pub looks: Nanos,
+    /// From one sample of a running thread to the next, in its CPU time.
+    pub running: Nanos,
+    /// A thread gets no sample until it has run for that long, so a brief thread's samples speak for no other.
+    pub misses_brief_threads: bool,
+}
+
+impl Spacing {
+    /// A sleep that lasts this long cannot fall between two looks.
+    pub fn long_sleep(self) -> Nanos {
+        self.looks * 3 / 2
+    }
+}
+
+pub struct Observation {
+    pub pid: Tid,
+    pub tid: Tid,
+    pub seen: Seen,
+}
+
+impl Observation {
+    fn frames(&self) -> usize {
+        match &self.seen {
+            Seen::Sample(sample) => sample.stack.frames.len() + 1,
+            Seen::Look(_, Found::Blocked(blocked)) => blocked.stack.frames.len() + 1,
+            _ => 1,
+        }
+    }
+}
+
+pub enum Seen {
+    /// It comes before all else of a thread.
+    Began(Origin),
+    Look(Reading, Found),
+    Sample(Sample),
+    Named(String),
+    /// We have held the thread for this long.
+    Stopped(Duration),
+    /// The thread has exited. Without switches, `at` is an estimate.
+    Ended {
+        at: Nanos,
+        switched: Option<Switched>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Origin {
+    /// It was there before we were.
+    Old,
+    Born(Nanos),
+    /// It was born at some time after this one.
+    After(Nanos),
+}
+
+/// The kernel's accounts of a thread at one look.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    pub at: Nanos,
+    /// `None` where the kernel keeps no such account.
+    pub schedule: Option<Schedule>,
+    /// Its CPU time in the kernel so far. It is read only where samples leave the kernel out, and not at every look.
+    pub in_kernel: Option<Nanos>,
+    /// `None` unless all its switches since the last look are known.
+    pub switched: Option<Switched>,
+}
+
+/// What the records of a thread's switches tell of the time since the last look.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Switched {
+    pub running: Nanos,
+    pub preempted: Nanos,
+    /// The whole length of those preemptions that have ended within [`BRIEF_WAIT`].
+    pub briefly_preempted: Nanos,
+    /// The part of `preempted` in which a new thread waited for its first CPU.
+    pub unstarted: Nanos,
+    /// From giving up a CPU until getting one again, so with the wait for it after the wake-up.
+    pub asleep: Nanos,
+    /// How often it got a CPU after a sleep, and when it first did.
+    pub wakes: u64,
+    pub woke: Option<Nanos>,
+    /// What it is doing at the end, and since when.
+    pub activity: Activity,
+    pub since: Nanos,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Activity {
+    #[default]
+    OnCpu,
+    Preempted,
+    Asleep,
+}
+
+pub enum Found {
+    /// It has not run since it was last found blocked, or was last stopped.
+    Unchanged,
+    Runnable,
+    Blocked(Box<Blocked>),
+}
+
+pub struct Blocked {
+    pub stack: Stack,
+    pub evidence: Evidence,
+    /// For how long we held it for a register. If we did, it runs for a moment to restart its call.
+    pub stopped: Duration,
+    pub watched: Words,
+}
+
+/// The stack of a thread that could run.
+pub struct Sample {
+    pub at: Nanos,
+    pub stack: Stack,
+    pub purpose: Purpose,
+    /// How many samples it counts for.
+    pub weight: u64,
+    /// For how long we held the thread for it. If we did, it is in this stack until it is seen to have run.
+    pub stopped: Duration,
+    /// The watched words that are known for its instant.
+    pub watched: Words,
+}
+
+/// The time that a sample speaks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Running,
+    Queued,
+    /// Preempted for less than [`BRIEF_WAIT`].
+    BrieflyQueued,
+    /// Waiting for a CPU at the end of a sleep that no look has found.
+    Woken,
+    /// Running and queued alike.
+    Runnable,
+    /// None of its own thread's. It can only show that the thread holds a lock.
+    Blame,
+}
