@@ -24,11 +24,22 @@ fn main() {
         "-Cforce-unwind-tables",
         "-Ctarget-feature=-crt-static",
     ]);
-    let linking = ["-nostdlib", "-nostartfiles", "-Wl,-T,src/heap/agent/layout.ld", "-Wl,-z,defs", "-Wl,--build-id"];
+    let linking = [
+        "-nostdlib",
+        "-nostartfiles",
+        "-Wl,-T,src/heap/agent/layout.ld",
+        "-Wl,-z,defs",
+        "-Wl,--build-id",
+    ];
     rustc
         .args(linking.map(|argument| format!("-Clink-arg={argument}")))
         .args(["-Cstrip=debuginfo", "-Crelro-level=off"]);
     rustc.args(var("RUSTC_LINKER").map(|linker| format!("-Clinker={linker}")));
-    rustc.arg("-o").arg(var("OUT_DIR").expect("cargo names a directory") + "/agent");
-    assert!(rustc.status().expect("cannot run rustc").success(), "the heap agent does not compile");
+    rustc
+        .arg("-o")
+        .arg(var("OUT_DIR").expect("cargo names a directory") + "/agent");
+    assert!(
+        rustc.status().expect("cannot run rustc").success(),
+        "the heap agent does not compile"
+    );
 }

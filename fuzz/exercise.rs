@@ -22,41 +22,87 @@ struct World(Placed, Vec<u64>);
 
 impl Memory for World {
     fn word(&self, address: u64) -> Option<u64> {
-        self.1.get((address.checked_sub(STACK)? / 8) as usize).copied()
+        self.1
+            .get((address.checked_sub(STACK)? / 8) as usize)
+            .copied()
     }
 }
 
 impl CodeMap for &World {
     fn site(&mut self, address: u64) -> Site {
-        if self.0.module.elf.is_code(Svma(address)) { Site::Module(self.0.clone()) } else { Site::NotCode }
+        if self.0.module.elf.is_code(Svma(address)) {
+            Site::Module(self.0.clone())
+        } else {
+            Site::NotCode
+        }
     }
 }
 
 /// Looks up and unwinds addresses all over the file's code. Returns how many had a name.
 pub fn elf(bytes: Vec<u8>) -> usize {
-    let Ok(elf) = Elf::parse(bytes.into()) else { return 0 };
-    let code = elf.segments.iter().filter(|segment| segment.is_load() && segment.executable).take(2);
-    let spread = |start: u64, size: u64| (0..64).map(move |step| start.wrapping_add(size / 64 * step));
-    let addresses = code.flat_map(|segment| spread(segment.address, segment.memory_size)).collect();
-    let world = World(Placed { module: Catalog::default().adopt("/nowhere/module".into(), elf), bias: 0 }, addresses);
+    let Ok(elf) = Elf::parse(bytes.into()) else {
+        return 0;
+    };
+    let code = elf
+        .segments
+        .iter()
+        .filter(|segment| segment.is_load() && segment.executable)
+        .take(2);
+    let spread =
+        |start: u64, size: u64| (0..64).map(move |step| start.wrapping_add(size / 64 * step));
+    let addresses = code
+        .flat_map(|segment| spread(segment.address, segment.memory_size))
+        .collect();
+    let world = World(
+        Placed {
+            module: Catalog::default().adopt("/nowhere/module".into(), elf),
+            bias: 0,
+        },
+        addresses,
+    );
     let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
     let mut named = 0;
     for &address in &world.1 {
-        named += usize::from(symbols.at(&world.0.module, Svma(address)).calls[0].function.is_some());
+        named += usize::from(
+            symbols.at(&world.0.module, Svma(address)).calls[0]
+                .function
+                .is_some(),
+        );
         symbols.variable(&world.0.module, Svma(address));
-        let stack =
-            unwinder.unwind(Registers::at(address, STACK), &world, &mut &world, Options { fast: true, search: true });
-        stack.frames.iter().take(2).for_each(|frame| drop(symbols.all_names(frame)));
+        let stack = unwinder.unwind(
+            Registers::at(address, STACK),
+            &world,
+            &mut &world,
+            Options {
+                fast: true,
+                search: true,
+            },
+        );
+        stack
+            .frames
+            .iter()
+            .take(2)
+            .for_each(|frame| drop(symbols.all_names(frame)));
     }
     named
 }
 
 /// Dumps a core with every option, as text and JSON. Returns how many frames it had.
 pub fn core(core: &Path, program: Option<&Path>) -> usize {
-    let Ok(process) = Process::of_core(CorePaths { core, program, sysroot: None }) else { return 0 };
-    let expressions = ["server", "*server.clients[chosen]", "shop::till", "CONFIG"].map(|text| text.parse().unwrap());
+    let Ok(process) = Process::of_core(CorePaths {
+        core,
+        program,
+        sysroot: None,
+    }) else {
+        return 0;
+    };
+    let expressions = ["server", "*server.clients[chosen]", "shop::till", "CONFIG"]
+        .map(|text| text.parse().unwrap());
     let options = dump::Options {
-        variables: Wanted { arguments: true, locals: true },
+        variables: Wanted {
+            arguments: true,
+            locals: true,
+        },
         registers: true,
         stack_usage: true,
         expressions: expressions.into(),
@@ -64,20 +110,43 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
     };
     let dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
     let mut text = dump::json::render(&dump, true).into_bytes();
-    dump::text::Printer::new(&mut text, &dump, false).stacks(true, true).unwrap();
-    assert!(!str::from_utf8(&text).unwrap().contains(|c: char| c.is_control() && c != '\n'));
-    dump.processes.iter().flat_map(|process| &process.threads).map(|thread| thread.frames.len()).sum()
+    dump::text::Printer::new(&mut text, &dump, false)
+        .stacks(true, true)
+        .unwrap();
+    assert!(
+        !str::from_utf8(&text)
+            .unwrap()
+            .contains(|c: char| c.is_control() && c != '\n')
+    );
+    dump.processes
+        .iter()
+        .flat_map(|process| &process.threads)
+        .map(|thread| thread.frames.len())
+        .sum()
 }
 
 /// Opens a recording and writes every format. Returns whether it opened.
 pub fn recording(bytes: &[u8]) -> bool {
-    let Ok(profile) = rstack_tools::recording::read(bytes, Profile::new(0..u64::MAX, true), None) else { return false };
+    let Ok(profile) = rstack_tools::recording::read(bytes, Profile::new(0..u64::MAX, true), None)
+    else {
+        return false;
+    };
     for metric in ["wall", "lock-blame", "inuse-space", "leaked-space"] {
-        let choices = Choices { metric: metric.into(), by_thread: true, ..Choices::default() };
-        let Ok(report) = Report::new(&profile, &choices) else { continue };
+        let choices = Choices {
+            metric: metric.into(),
+            by_thread: true,
+            ..Choices::default()
+        };
+        let Ok(report) = Report::new(&profile, &choices) else {
+            continue;
+        };
         for format in Format::value_variants() {
             // A format may refuse a profile, as massif does one without a heap.
-            let _ = format.write(&report, (metric == "lock-blame").then_some(&report), &mut std::io::sink());
+            let _ = format.write(
+                &report,
+                (metric == "lock-blame").then_some(&report),
+                &mut std::io::sink(),
+            );
         }
     }
     true
@@ -88,15 +157,26 @@ pub fn recording_of(records: &[u8]) -> Vec<u8> {
     let mut encoder = flate2::write::DeflateEncoder::new(Vec::new(), flate2::Compression::none());
     encoder.write_all(records).unwrap();
     let packed = encoder.finish().unwrap();
-    let words = [2, packed.len() as u32, records.len() as u32, crc32fast::hash(&packed)].map(u32::to_le_bytes);
+    let words = [
+        2,
+        packed.len() as u32,
+        records.len() as u32,
+        crc32fast::hash(&packed),
+    ]
+    .map(u32::to_le_bytes);
     [b"\x89RTOP\r\n\x1a", words.as_flattened(), &packed].concat()
 }
 
 /// The reverse, for a recording that is known to be good.
 pub fn records_of(recording: &[u8]) -> Vec<u8> {
     let (mut rest, mut records) = (&recording[12..], Vec::new());
-    while let Some(size) = rest.first_chunk().map(|size| u32::from_le_bytes(*size) as usize) {
-        flate2::read::DeflateDecoder::new(&rest[12..12 + size]).read_to_end(&mut records).unwrap();
+    while let Some(size) = rest
+        .first_chunk()
+        .map(|size| u32::from_le_bytes(*size) as usize)
+    {
+        flate2::read::DeflateDecoder::new(&rest[12..12 + size])
+            .read_to_end(&mut records)
+            .unwrap();
         rest = &rest[12 + size..];
     }
     records
@@ -104,7 +184,11 @@ pub fn records_of(recording: &[u8]) -> Vec<u8> {
 
 pub fn text(bytes: &[u8]) {
     let mappings = maps::parse(bytes);
-    assert!(mappings.windows(2).all(|pair| pair[0].range.end <= pair[1].range.start));
+    assert!(
+        mappings
+            .windows(2)
+            .all(|pair| pair[0].range.end <= pair[1].range.start)
+    );
     let _ = (
         thread::Stat::parse(bytes),
         thread::Position::parse(bytes),
@@ -112,5 +196,8 @@ pub fn text(bytes: &[u8]) {
         thread::parse_kernel_stack(bytes),
         String::from_utf8_lossy(bytes).parse::<Expression>(),
     );
-    assert!(!rstack_tools::text::printable(&name::shorten(&name::demangle(bytes))).contains(char::is_control));
+    assert!(
+        !rstack_tools::text::printable(&name::shorten(&name::demangle(bytes)))
+            .contains(char::is_control)
+    );
 }

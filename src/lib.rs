@@ -1,4 +1,5 @@
-//! The code that `rstack` and `rtop` share. It is internal: it offers no stable interface, and any release may change it.
+//! The code that `rstack` and `rtop` share. It is internal: it offers no stable interface, and any
+//! release may change it.
 #![doc(hidden)]
 
 pub mod arch;
@@ -33,5 +34,7 @@ pub use error::{Error, Refusal, Result};
 
 /// Locks a mutex. A panic on another thread has been reported there, and need not be repeated here.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex
+        .lock()
+        .unwrap_or_else(std::sync::PoisonError::into_inner)
 }

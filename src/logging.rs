@@ -1,10 +1,11 @@
 //! The diagnostic log of `-v`, on standard error.
 //!
-//! A line may be logged while we hold a thread of the target, and standard error may be a pipe that nobody reads. So
-//! logging never writes: it queues the line for a thread of its own, and drops it if the queue is full.
+//! A line may be logged while we hold a thread of the target, and standard error may be a pipe that
+//! nobody reads. So logging never writes: it queues the line for a thread of its own, and drops it
+//! if the queue is full.
 //!
-//! `debug!` is for what happens once for a run, a process, a thread or a file. `trace!` is for what can happen at every
-//! sample.
+//! `debug!` is for what happens once for a run, a process, a thread or a file. `trace!` is for what
+//! can happen at every sample.
 
 use crate::sys::signal::Blocked;
 use crate::{lock, text};
@@ -60,14 +61,17 @@ pub fn start(program: &'static str, verbosity: u8) -> Flush {
         log::set_max_level(level);
     }
 
-    // The new thread inherits the mask, and so leaves our signals to the threads that wait for them. If it cannot be
-    // started, the log comes at the end.
+    // The new thread inherits the mask, and so leaves our signals to the threads that wait for
+    // them. If it cannot be started, the log comes at the end.
     let _signals = Blocked::while_tracing();
-    let _ = std::thread::Builder::new().name("log".into()).spawn(|| logger.write_for_ever());
+    let _ = std::thread::Builder::new()
+        .name("log".into())
+        .spawn(|| logger.write_for_ever());
     Flush(())
 }
 
-/// Keeps lines in the queue while the UI has the terminal that they would go to, or lets them out again.
+/// Keeps lines in the queue while the UI has the terminal that they would go to, or lets them out
+/// again.
 pub fn hold(is_held: bool) {
     if let Some(logger) = LOGGER.get() {
         lock(&logger.queue).is_held = is_held;
@@ -99,7 +103,11 @@ impl Log for Logger {
         let seconds = self.start.elapsed().as_secs_f64();
         let layer = record.target().split("::").nth(1).unwrap_or("main");
         let message = record.args().to_string();
-        let line = format!("{}: [{seconds:.4} {layer}] {}\n", self.program, text::printable(&message));
+        let line = format!(
+            "{}: [{seconds:.4} {layer}] {}\n",
+            self.program,
+            text::printable(&message)
+        );
 
         let mut queue = lock(&self.queue);
         if queue.lines.len() < MAX_QUEUED_LINES {
@@ -111,7 +119,8 @@ impl Log for Logger {
     }
 
     fn flush(&self) {
-        // Locking this first keeps the lines in order, and has the last flush wait for the thread's.
+        // Locking this first keeps the lines in order, and has the last flush wait for the
+        // thread's.
         let mut stderr = io::stderr().lock();
 
         let mut queue = lock(&self.queue);
@@ -120,7 +129,11 @@ impl Log for Logger {
         drop(queue);
 
         if dropped > 0 {
-            lines.push(format!("{}: the log fell behind, and lacks {}\n", self.program, text::count(dropped, "line")));
+            lines.push(format!(
+                "{}: the log fell behind, and lacks {}\n",
+                self.program,
+                text::count(dropped, "line")
+            ));
         }
         // There is nowhere to report that standard error has failed.
         let _ = stderr.write_all(lines.concat().as_bytes());

@@ -18,10 +18,13 @@ use std::time::{Duration, Instant};
 const PROGRAM: &str = "rstack";
 const DEADLOCK: u8 = 3;
 
-/// Show what every thread of a live process is doing and waiting for, without disturbing it, or read a core file.
+/// Show what every thread of a live process is doing and waiting for, without disturbing it, or
+/// read a core file.
 #[derive(Parser)]
 #[command(name = PROGRAM, version)]
-#[command(after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock.")]
+#[command(
+    after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock."
+)]
 struct Arguments {
     /// Processes, by pid, by the id of one of their threads, or by name
     #[arg(value_name = "PID|NAME", required_unless_present = "core")]
@@ -78,8 +81,9 @@ struct Arguments {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Values")]
 struct ValueOptions {
-    /// Show the arguments of each frame. Unlike a plain dump, this stops a sleeping thread for a moment, to learn its
-    /// registers, where its call comes through that unchanged; --no-stop forbids it
+    /// Show the arguments of each frame. Unlike a plain dump, this stops a sleeping thread for a
+    /// moment, to learn its registers, where its call comes through that unchanged; --no-stop
+    /// forbids it
     #[arg(long, conflicts_with = "names_only")]
     args: bool,
     /// Show the local variables of each frame. It stops threads as --args does
@@ -88,8 +92,8 @@ struct ValueOptions {
     /// Show the registers of each thread. It stops threads as --args does
     #[arg(long)]
     registers: bool,
-    /// Print a global or static, such as 'server.clients[0]->name' (repeatable). By itself it shows no stacks and
-    /// stops nothing; with --repeat it is a watch
+    /// Print a global or static, such as 'server.clients[0]->name' (repeatable). By itself it shows
+    /// no stacks and stops nothing; with --repeat it is a watch
     #[arg(short, long, value_name = "EXPR", conflicts_with = "names_only")]
     print: Vec<Expression>,
     /// Show the bytes of stack that each frame and each thread uses, and fold recursion
@@ -99,14 +103,40 @@ struct ValueOptions {
 
 fn file(text: &str) -> Result<PathBuf, String> {
     let opened = rstack_tools::sys::fs::open_regular(text.as_ref());
-    opened.map(|_| text.into()).map_err(|error| rstack_tools::sys::reason(&error))
+    opened
+        .map(|_| text.into())
+        .map_err(|error| rstack_tools::sys::reason(&error))
 }
 
 impl Arguments {
     fn dump_options(&self) -> dump::Options {
-        let &Arguments { group, names_only, no_stop, consistent, kernel, check, .. } = self;
-        let ValueOptions { args, locals, registers, stack_usage, ref print } = self.values;
-        let is_about_threads = [group, consistent, kernel, check, args, locals, registers, stack_usage].contains(&true)
+        let &Arguments {
+            group,
+            names_only,
+            no_stop,
+            consistent,
+            kernel,
+            check,
+            ..
+        } = self;
+        let ValueOptions {
+            args,
+            locals,
+            registers,
+            stack_usage,
+            ref print,
+        } = self.values;
+        let is_about_threads = [
+            group,
+            consistent,
+            kernel,
+            check,
+            args,
+            locals,
+            registers,
+            stack_usage,
+        ]
+        .contains(&true)
             || !self.threads.filter().is_empty()
             || self.depth.is_some();
         dump::Options {
@@ -117,7 +147,10 @@ impl Arguments {
             no_stop,
             consistent,
             kernel,
-            variables: Wanted { arguments: args, locals },
+            variables: Wanted {
+                arguments: args,
+                locals,
+            },
             registers,
             stack_usage,
             expressions: print.clone(),
@@ -127,8 +160,18 @@ impl Arguments {
 
     fn open_targets(&self) -> impl Iterator<Item = rstack_tools::Result<Process>> {
         let (program, sysroot) = (self.exe.as_deref(), self.search.sysroot.as_deref());
-        let core = self.core.iter().map(move |core| Process::of_core(CorePaths { core, program, sysroot }));
-        core.chain(self.targets.iter().map(|target| target::find_process(target)))
+        let core = self.core.iter().map(move |core| {
+            Process::of_core(CorePaths {
+                core,
+                program,
+                sysroot,
+            })
+        });
+        core.chain(
+            self.targets
+                .iter()
+                .map(|target| target::find_process(target)),
+        )
     }
 }
 
@@ -138,7 +181,10 @@ fn main() -> ExitCode {
         cli::wrong_usage(PROGRAM, &message);
     }
     if arguments.consistent && arguments.capture == Choice::Perf {
-        cli::wrong_usage(PROGRAM, "--consistent holds running threads, which --capture perf forbids");
+        cli::wrong_usage(
+            PROGRAM,
+            "--consistent holds running threads, which --capture perf forbids",
+        );
     }
     let _log = rstack_tools::logging::start(PROGRAM, arguments.log.verbose);
     rstack_tools::sys::own::grow_heap_in_large_steps();
@@ -164,10 +210,21 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools::Result<u8> {
-    let &Arguments { group, json, repeat, interval, .. } = arguments;
+    let &Arguments {
+        group,
+        json,
+        repeat,
+        interval,
+        ..
+    } = arguments;
     let options = arguments.dump_options();
     let is_watch = options.skips_threads && repeat > 1;
-    let mut dumper = Dumper::new(options, arguments.search.catalog(Box::new(|line| cli::tell(PROGRAM, line))));
+    let mut dumper = Dumper::new(
+        options,
+        arguments
+            .search
+            .catalog(Box::new(|line| cli::tell(PROGRAM, line))),
+    );
     let (mut history, mut told, mut status) = (History::default(), HashSet::new(), 0);
     let (start, colour) = (Instant::now(), cli::stdout_takes_colour());
     for number in 1..=repeat {
@@ -178,7 +235,8 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
         }
         // An id that belongs to one of several processes is no error in the others.
         if !dump.processes.is_empty() {
-            dump.errors.retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
+            dump.errors
+                .retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
         }
         if arguments.check {
             dump.require_deadlock_check();
@@ -190,11 +248,16 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
                 }
                 if is_watch {
                     let seconds = (began - start).as_secs_f64();
-                    return dump::text::Printer::new(out, &dump, colour).watch(seconds, arguments.targets.len() > 1);
+                    return dump::text::Printer::new(out, &dump, colour)
+                        .watch(seconds, arguments.targets.len() > 1);
                 }
                 if repeat > 1 {
                     let gap = if number > 1 { "\n" } else { "" };
-                    writeln!(out, "{gap}Dump {number} of {repeat}, at {:.1} s\n", (began - start).as_secs_f64())?;
+                    writeln!(
+                        out,
+                        "{gap}Dump {number} of {repeat}, at {:.1} s\n",
+                        (began - start).as_secs_f64()
+                    )?;
                 }
                 let mut printer = dump::text::Printer::new(out, &dump, colour);
                 printer.stacks(group, arguments.targets.len() > 1)?;
@@ -213,8 +276,14 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools:
         if !is_read {
             break;
         }
-        let messages = dump.warnings.iter().cloned().chain(dump.errors.iter().map(ToString::to_string));
-        messages.filter(|message| told.insert(message.clone())).for_each(|message| cli::tell(PROGRAM, message));
+        let messages = dump
+            .warnings
+            .iter()
+            .cloned()
+            .chain(dump.errors.iter().map(ToString::to_string));
+        messages
+            .filter(|message| told.insert(message.clone()))
+            .for_each(|message| cli::tell(PROGRAM, message));
         if number == repeat || processes.is_empty() {
             // Freeing a large dump and its debug information would only delay our exit.
             std::mem::forget((dump, dumper));

@@ -1,4 +1,5 @@
-//! `--generate`: a program's man page or shell completions, from the definition of its command line.
+//! `--generate`: a program's man page or shell completions, from the definition of its command
+//! line.
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use clap_complete::Shell;
@@ -15,8 +16,14 @@ pub enum Kind {
 }
 
 pub fn with_option(command: Command) -> Command {
-    let option = Arg::new(OPTION).long(OPTION).value_name("KIND").value_parser(value_parser!(Kind)).exclusive(true);
-    command.next_help_heading(None).arg(option.help("Print the man page, or completions for a shell"))
+    let option = Arg::new(OPTION)
+        .long(OPTION)
+        .value_name("KIND")
+        .value_parser(value_parser!(Kind))
+        .exclusive(true);
+    command
+        .next_help_heading(None)
+        .arg(option.help("Print the man page, or completions for a shell"))
 }
 
 pub fn asked_for(matches: &ArgMatches) -> Option<Kind> {

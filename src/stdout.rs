@@ -8,6 +8,8 @@ pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<boo
     let mut out = BufWriter::with_capacity(1 << 16, io::stdout().lock());
     match write(&mut out).and_then(|()| out.flush()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(false),
-        written => written.map(|()| true).map_err(Error::io("cannot write to standard output")),
+        written => written
+            .map(|()| true)
+            .map_err(Error::io("cannot write to standard output")),
     }
 }

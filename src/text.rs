@@ -1,4 +1,5 @@
-//! Text that comes from the target is untrusted. These functions keep it from acting on a terminal or a file format.
+//! Text that comes from the target is untrusted. These functions keep it from acting on a terminal
+//! or a file format.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -6,7 +7,8 @@ use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Control characters, line separators and the marks that reorder text.
 fn is_active(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
 }
 
 /// Decodes bytes as UTF-8, and spells those that are not as `\xNN`.
@@ -35,13 +37,17 @@ pub fn printable(text: &str) -> Cow<'_, str> {
     })
 }
 
-/// A value as one line of JSON. It also escapes the active characters that JSON would allow as they are.
+/// A value as one line of JSON. It also escapes the active characters that JSON would allow as they
+/// are.
 pub fn json(value: &impl serde::Serialize) -> String {
     let text = serde_json::to_string(value).expect("our JSON has only string keys");
     escape_active(&text, |c, out| write!(out, "\\u{:04x}", c as u32)).into_owned()
 }
 
-fn escape_active(text: &str, escape: impl Fn(char, &mut String) -> std::fmt::Result) -> Cow<'_, str> {
+fn escape_active(
+    text: &str,
+    escape: impl Fn(char, &mut String) -> std::fmt::Result,
+) -> Cow<'_, str> {
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return Cow::Borrowed(text);
     }
@@ -79,7 +85,10 @@ pub fn hex(bytes: &[u8]) -> String {
 }
 
 pub fn from_hex(text: &str) -> Option<Vec<u8>> {
-    (0..text.len()).step_by(2).map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok()).collect()
+    (0..text.len())
+        .step_by(2)
+        .map(|at| u8::from_str_radix(text.get(at..at + 2)?, 16).ok())
+        .collect()
 }
 
 /// Microseconds in the unit that suits them: "850 us", "12.3 ms", "4.56 s".
@@ -96,7 +105,10 @@ pub fn time(microseconds: f64) -> String {
 /// Bytes in the unit that suits them: "850 B", "12.3 KiB", "4.5 GiB".
 pub fn size(bytes: f64) -> String {
     const UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];
-    let scaled = UNITS.iter().zip(1..).map(|(unit, power)| (bytes / 1024_f64.powi(power), unit));
+    let scaled = UNITS
+        .iter()
+        .zip(1..)
+        .map(|(unit, power)| (bytes / 1024_f64.powi(power), unit));
     match scaled.take_while(|(value, _)| value.abs() >= 0.9765).last() {
         Some((value, unit)) => format!("{value:.1} {unit}"),
         None => format!("{bytes:.0} B"),
@@ -105,17 +117,31 @@ pub fn size(bytes: f64) -> String {
 
 /// Bytes a second, with a sign: "+1.2 MiB/s". A dash for none.
 pub fn rate(bytes: f64) -> String {
-    if bytes.abs() < 0.5 { "-".into() } else { format!("{}{}/s", if bytes > 0.0 { "+" } else { "" }, size(bytes)) }
+    if bytes.abs() < 0.5 {
+        "-".into()
+    } else {
+        format!("{}{}/s", if bytes > 0.0 { "+" } else { "" }, size(bytes))
+    }
 }
 
 /// "1,234,567".
 pub fn thousands(number: u64) -> String {
     let digits = number.to_string();
-    digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy).collect::<Vec<_>>().join(",")
+    digits
+        .as_bytes()
+        .rchunks(3)
+        .rev()
+        .map(String::from_utf8_lossy)
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 pub fn percent(part: u64, whole: u64) -> f64 {
-    if whole == 0 { 0.0 } else { 100.0 * part as f64 / whole as f64 }
+    if whole == 0 {
+        0.0
+    } else {
+        100.0 * part as f64 / whole as f64
+    }
 }
 
 /// "1 thread", "2 threads".

@@ -38,16 +38,26 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     let sampled = events::choose(arguments, tried_on)?;
     let plan = Plan::new(arguments.capture, arguments.no_stop, tried_on)?;
     // The file is not replaced until there is something to record.
-    arguments.save.as_deref().map_or(Ok(()), export::file::check)?;
+    arguments
+        .save
+        .as_deref()
+        .map_or(Ok(()), export::file::check)?;
     let download = Arc::new(Mutex::new(None));
     let shown = Arc::clone(&download);
     let catalog = arguments.search.catalog(Box::new(move |line| {
-        if with_ui { *rstack_tools::lock(&shown) = Some((Instant::now(), line)) } else { tell(line) }
+        if with_ui {
+            *rstack_tools::lock(&shown) = Some((Instant::now(), line))
+        } else {
+            tell(line)
+        }
     }));
     // With the heap's hooks, a command is held at its start for longer than the rings last.
     let starts_at_once = attached.is_none() && !arguments.tracks_heap();
-    let early_feed =
-        if starts_at_once { EarlyFeed::open(&plan, arguments.rate, arguments.children) } else { EarlyFeed::default() };
+    let early_feed = if starts_at_once {
+        EarlyFeed::open(&plan, arguments.rate, arguments.children)
+    } else {
+        EarlyFeed::default()
+    };
     // The command starts before we block any signal or raise any limit, which it would inherit.
     let born = attached.is_none().then(Start::now);
     let (child, process, hooks) = match attached {
@@ -57,7 +67,16 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     // They stay blocked to the end, so that a second signal cannot cut an export short.
     std::mem::forget(Blocked::while_tracing());
     signal::survive_size_limit();
-    let run = Run { process, born, plan, early_feed, sampled, hooks, catalog, download };
+    let run = Run {
+        process,
+        born,
+        plan,
+        early_feed,
+        sampled,
+        hooks,
+        catalog,
+        download,
+    };
     let status = profile(run, child.as_ref(), arguments, base, with_ui);
     let Some(child) = child else { return status };
     let status = status.unwrap_or_else(|error| {
@@ -67,15 +86,23 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     wait_for(child).map(|of_child| if of_child == 0 { status } else { of_child })
 }
 
-fn start(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<(Option<Child>, Arc<Process>, Option<Hooks>)> {
-    let (program, rest) = arguments.command.split_first().expect("a live run has a target or a command");
+fn start(
+    arguments: &Arguments,
+    catalog: &Arc<Catalog>,
+) -> Result<(Option<Child>, Arc<Process>, Option<Hooks>)> {
+    let (program, rest) = arguments
+        .command
+        .split_first()
+        .expect("a live run has a target or a command");
     let mut command = Command::new(program);
     command.args(rest);
     if arguments.tracks_heap() {
         let (child, process, hooks) = heap::start(command, catalog, arguments.heap_options())?;
         return Ok((Some(child), process, Some(hooks)));
     }
-    let child = command.spawn().map_err(Error::io(format!("cannot run {}", program.display())))?;
+    let child = command
+        .spawn()
+        .map_err(Error::io(format!("cannot run {}", program.display())))?;
     let process = Process::open(child.id() as Tid)?;
     Ok((Some(child), Arc::new(process), None))
 }
@@ -94,13 +121,23 @@ struct Run {
 }
 
 fn profile(
-    Run { process, born, plan, early_feed, sampled, mut hooks, catalog, download }: Run,
+    Run {
+        process,
+        born,
+        plan,
+        early_feed,
+        sampled,
+        mut hooks,
+        catalog,
+        download,
+    }: Run,
     child: Option<&Child>,
     arguments: &Arguments,
     base: Option<Arc<Profile>>,
     with_ui: bool,
 ) -> Result<u8> {
-    // A command that has already finished gives an empty profile. One that we may not read is an error.
+    // A command that has already finished gives an empty profile. One that we may not read is an
+    // error.
     if child.is_some()
         && let Err(error) = process.check_access()
         && process.find_live_thread()
@@ -109,20 +146,49 @@ fn profile(
     }
     let (pid, files) = (process.pid(), sys::own::raise_file_limit());
     if arguments.tracks_heap() && hooks.is_none() {
-        hooks = Some(Hooks::install(&process, &catalog, arguments.heap_options())?);
+        hooks = Some(Hooks::install(
+            &process,
+            &catalog,
+            arguments.heap_options(),
+        )?);
     }
-    let saved = arguments.save.as_deref().map(|path| Writer::create(path, u64::MAX)).transpose()?;
-    let recording = saved.inspect(|saved| store::link(&saved.path, pid)).or_else(|| {
-        store::create(pid)
-            .map_err(|error| tell(format_args!("this run is not recorded: {error}; --save FILE records it elsewhere")))
-            .ok()
-    });
-    let options = Options { early_feed, ..session_options(arguments, born, plan, sampled, files) };
-    let session = Session::start(process, options, Arc::clone(&catalog), arguments.empty_profile(), recording, hooks)?;
+    let saved = arguments
+        .save
+        .as_deref()
+        .map(|path| Writer::create(path, u64::MAX))
+        .transpose()?;
+    let recording = saved
+        .inspect(|saved| store::link(&saved.path, pid))
+        .or_else(|| {
+            store::create(pid)
+                .map_err(|error| {
+                    tell(format_args!(
+                        "this run is not recorded: {error}; --save FILE records it elsewhere"
+                    ))
+                })
+                .ok()
+        });
+    let options = Options {
+        early_feed,
+        ..session_options(arguments, born, plan, sampled, files)
+    };
+    let session = Session::start(
+        process,
+        options,
+        Arc::clone(&catalog),
+        arguments.empty_profile(),
+        recording,
+        hooks,
+    )?;
     let mut failures = Vec::new();
     if with_ui {
         let (profile, catalog) = (Arc::clone(&session.profile), Arc::clone(&catalog));
-        let source = ui::Source { profile, base: base.clone(), choices: arguments.choices(), catalog };
+        let source = ui::Source {
+            profile,
+            base: base.clone(),
+            choices: arguments.choices(),
+            catalog,
+        };
         let live = ui::Live {
             session: &session,
             heap: arguments.heap_options(),
@@ -136,7 +202,9 @@ fn profile(
     }
     session.detach();
     while !session.is_drained() {
-        if take_signal(Duration::from_millis(2)).is_some_and(|received| handle(received, Some(&session), child)) {
+        if take_signal(Duration::from_millis(2))
+            .is_some_and(|received| handle(received, Some(&session), child))
+        {
             session.cancel_downloads();
         }
     }
@@ -147,7 +215,10 @@ fn profile(
     let finished = session.finish();
     failures.extend(finished.error);
     let mut profile = rstack_tools::lock(&profile);
-    arguments.suppressed.iter().for_each(|suppressions| suppressions.apply(&mut profile));
+    arguments
+        .suppressed
+        .iter()
+        .for_each(|suppressions| suppressions.apply(&mut profile));
     // The UI is gone by the time of the scan for leaks.
     let heap = arguments.heap_options();
     let mut status = deliver(
@@ -165,21 +236,41 @@ fn profile(
         ));
     }
     match finished.recording {
-        Some(Writer { path, failure: Some(why), .. }) => {
-            tell(format_args!("the recording {} is cut short: {why}", text::from_path(&path)));
+        Some(Writer {
+            path,
+            failure: Some(why),
+            ..
+        }) => {
+            tell(format_args!(
+                "the recording {} is cut short: {why}",
+                text::from_path(&path)
+            ));
             status = status.max(u8::from(arguments.save.is_some()));
         }
         Some(Writer { path, .. }) if with_ui && arguments.export.is_empty() => {
-            tell(format_args!("recorded to {}; `rtop --export FORMAT` exports it", text::from_path(&path)));
+            tell(format_args!(
+                "recorded to {}; `rtop --export FORMAT` exports it",
+                text::from_path(&path)
+            ));
         }
         _ => {}
     }
     failures.iter().for_each(tell);
-    Ok(if failures.is_empty() { status } else { cli::FAILED })
+    Ok(if failures.is_empty() {
+        status
+    } else {
+        cli::FAILED
+    })
 }
 
 /// It shares out our descriptors, of which there are `files`.
-fn session_options(arguments: &Arguments, born: Option<Start>, plan: Plan, sampled: Sampled, files: u64) -> Options {
+fn session_options(
+    arguments: &Arguments,
+    born: Option<Start>,
+    plan: Plan,
+    sampled: Sampled,
+    files: u64,
+) -> Options {
     let mut left = files.saturating_sub(RESERVED_FILES).min(1 << 20) as usize;
     let mut take = |wanted: usize| {
         let taken = wanted.min(left);
@@ -187,10 +278,17 @@ fn session_options(arguments: &Arguments, born: Option<Start>, plan: Plan, sampl
         (taken, left)
     };
 
-    let (least_for_feed, rest) = take(plan.perf.map_or(0, |_| LEAST_FEED_FILES * sys::own::online_cpus()));
+    let (least_for_feed, rest) = take(
+        plan.perf
+            .map_or(0, |_| LEAST_FEED_FILES * sys::own::online_cpus()),
+    );
     let (for_children, rest) = take(if arguments.children { rest / 2 } else { 0 });
     let (event_files, rest) = take((rest / 2).min(MAX_EVENT_FILES));
-    let (more_for_feed, spare_files) = take(if plan.perf.is_some_and(|access| !access.by_cpu) { rest / 2 } else { 0 });
+    let (more_for_feed, spare_files) = take(if plan.perf.is_some_and(|access| !access.by_cpu) {
+        rest / 2
+    } else {
+        0
+    });
 
     Options {
         start: born.unwrap_or_else(Start::now),
@@ -198,7 +296,12 @@ fn session_options(arguments: &Arguments, born: Option<Start>, plan: Plan, sampl
         duration: arguments.duration,
         children: arguments.children,
         is_ours: born.is_some(),
-        capture: Settings { no_stop: arguments.no_stop, keep_verdict: true, spare_files, ..Settings::default() },
+        capture: Settings {
+            no_stop: arguments.no_stop,
+            keep_verdict: true,
+            spare_files,
+            ..Settings::default()
+        },
         plan,
         early_feed: EarlyFeed::default(),
         sampled,
@@ -214,7 +317,9 @@ fn handle(received: Received, session: Option<&Session>, child: Option<&Child>) 
         (true, Some(session), _) => session.while_paused(signal::suspend_self),
         (true, None, _) => signal::suspend_self(),
         // The terminal has sent it to the command too.
-        (false, _, Some(child)) if !received.is_from_terminal => signal::forward(child, received.signal),
+        (false, _, Some(child)) if !received.is_from_terminal => {
+            signal::forward(child, received.signal)
+        }
         _ => {}
     }
     ENDING.contains(&received.signal)
@@ -224,19 +329,35 @@ fn handle(received: Received, session: Option<&Session>, child: Option<&Child>) 
 fn record(session: &Session, child: Option<&Child>, duration: Option<Duration>) {
     let shows_progress = io::stderr().is_terminal() && child.is_none();
     let (start, mut shown) = (Instant::now(), 0);
-    let of = duration.map_or(String::new(), |duration| format!(" of {:.0}", duration.as_secs_f64()));
+    let of = duration.map_or(String::new(), |duration| {
+        format!(" of {:.0}", duration.as_secs_f64())
+    });
     while !session.has_ended() {
-        // A signal ends the wait at once. The end of a long run need not be noticed as quickly as that of a short one.
+        // A signal ends the wait at once. The end of a long run need not be noticed as quickly as
+        // that of a short one.
         let patience = (start.elapsed() / 50).clamp(POLL / 4, 5 * POLL);
-        if take_signal(patience).is_some_and(|received| handle(received, Some(session), child)) && child.is_none() {
+        if take_signal(patience).is_some_and(|received| handle(received, Some(session), child))
+            && child.is_none()
+        {
             session.cancel_downloads();
             break;
         }
         if shows_progress && start.elapsed().as_secs() > shown {
             shown = start.elapsed().as_secs();
             let profile = rstack_tools::lock(&session.profile);
-            let threads = text::count(profile.threads.iter().filter(|thread| !thread.has_exited).count(), "thread");
-            let deadlock = if profile.deadlocks.is_empty() { "" } else { ", DEADLOCK" };
+            let threads = text::count(
+                profile
+                    .threads
+                    .iter()
+                    .filter(|thread| !thread.has_exited)
+                    .count(),
+                "thread",
+            );
+            let deadlock = if profile.deadlocks.is_empty() {
+                ""
+            } else {
+                ", DEADLOCK"
+            };
             let line = format!(
                 "\r\x1b[Krecording: {shown}{of} s, {threads}, {:.0} Hz{deadlock} (Ctrl-C ends it)",
                 profile.achieved_hz()
@@ -253,8 +374,14 @@ fn record(session: &Session, child: Option<&Child>, duration: Option<Duration>) 
 /// The command's exit status, as a shell gives it.
 fn wait_for(mut child: Child) -> Result<u8> {
     loop {
-        if let Some(status) = child.try_wait().map_err(Error::io("cannot wait for the command"))? {
-            return Ok(status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8);
+        if let Some(status) = child
+            .try_wait()
+            .map_err(Error::io("cannot wait for the command"))?
+        {
+            return Ok(status
+                .code()
+                .or(status.signal().map(|signal| 128 + signal))
+                .unwrap_or(1) as u8);
         }
         if let Some(received) = take_signal(POLL) {
             handle(received, None, Some(&child));

@@ -19,19 +19,38 @@ fn under_rtop(target: &mut Running, flags: &str) -> f64 {
     let tool = heap::track(target, &format!("--export json=- {flags}"));
     let (time, profile) = (nanoseconds(target), heap::end(tool).json());
     let seen = number(&profile["totals"]["alloc_objects"]) / (PAIRS * RUNS as f64);
-    assert!(if flags.is_empty() { (seen - 1.0).abs() < 0.2 } else { seen == 1.0 }, "rtop counted {seen} of the calls");
+    assert!(
+        if flags.is_empty() {
+            (seen - 1.0).abs() < 0.2
+        } else {
+            seen == 1.0
+        },
+        "rtop counted {seen} of the calls"
+    );
     time
 }
 
 fn under_heaptrack(program: &Path) -> f64 {
     let directory = scratch();
-    let mut peer = spawn(command("heaptrack").arg(program).arg(PAIRS.to_string()).current_dir(directory.path()));
+    let mut peer = spawn(
+        command("heaptrack")
+            .arg(program)
+            .arg(PAIRS.to_string())
+            .current_dir(directory.path()),
+    );
     while peer.line() != "ready\n" {}
     let (time, output) = (nanoseconds(&mut peer), peer.finish());
-    let counted = (output.stdout + &output.stderr)
-        .lines()
-        .find_map(|line| line.trim().strip_prefix("allocations:")?.trim().parse::<f64>().ok());
-    assert!(counted.is_some_and(|counted| counted >= PAIRS * RUNS as f64), "heaptrack did less work");
+    let counted = (output.stdout + &output.stderr).lines().find_map(|line| {
+        line.trim()
+            .strip_prefix("allocations:")?
+            .trim()
+            .parse::<f64>()
+            .ok()
+    });
+    assert!(
+        counted.is_some_and(|counted| counted >= PAIRS * RUNS as f64),
+        "heaptrack did less work"
+    );
     time
 }
 
@@ -40,19 +59,44 @@ pub fn cost() {
     let mut target = start(&program, &PAIRS.to_string());
     let mut turn = || {
         let ours = [nanoseconds(&mut target), under_rtop(&mut target, "")];
-        [ours[0], ours[1], under_rtop(&mut target, "--heap-interval 1"), under_heaptrack(&program)]
+        [
+            ours[0],
+            ours[1],
+            under_rtop(&mut target, "--heap-interval 1"),
+            under_heaptrack(&program),
+        ]
     };
     let turns: Vec<[f64; 4]> = (0..TURNS).map(|_| turn()).collect();
     let ratio = |ours: usize, theirs: usize| {
         let mut all: Vec<f64> = turns.iter().map(|turn| turn[ours] / turn[theirs]).collect();
         all.sort_by(f64::total_cmp);
-        format!("{:.2}x ({:.2} to {:.2})", all[TURNS / 2], all[0], all[TURNS - 1])
+        format!(
+            "{:.2}x ({:.2} to {:.2})",
+            all[TURNS / 2],
+            all[0],
+            all[TURNS - 1]
+        )
     };
     println!("A pair of malloc and free, 12 calls deep");
-    for (index, name) in ["untracked", "rtop --heap", "rtop --heap-interval 1", "heaptrack"].iter().enumerate() {
-        println!("  {name:<24} {:>7.1} ns", median(turns.iter().map(|turn| turn[index]).collect()));
+    for (index, name) in [
+        "untracked",
+        "rtop --heap",
+        "rtop --heap-interval 1",
+        "heaptrack",
+    ]
+    .iter()
+    .enumerate()
+    {
+        println!(
+            "  {name:<24} {:>7.1} ns",
+            median(turns.iter().map(|turn| turn[index]).collect())
+        );
     }
-    println!("  sampling takes {} of untracked, exact tracking {} of heaptrack", ratio(1, 0), ratio(2, 3));
+    println!(
+        "  sampling takes {} of untracked, exact tracking {} of heaptrack",
+        ratio(1, 0),
+        ratio(2, 3)
+    );
 }
 
 pub fn pause() {
@@ -64,8 +108,14 @@ pub fn pause() {
         let (profile, [longest, _]) = (heap::end(tool).json(), target.ask());
         // The scan is conservative, and the loser's dead stack may still point to some.
         let found = number(&profile["totals"]["leaked_space"]) / f64::from(size);
-        assert!((5.0..=10.0).contains(&found), "{found} of the 10 lost blocks were found");
-        println!("  {blocks:>8} live blocks of {size:>8} bytes: {:>6.0} ms", longest / 1e3);
+        assert!(
+            (5.0..=10.0).contains(&found),
+            "{found} of the 10 lost blocks were found"
+        );
+        println!(
+            "  {blocks:>8} live blocks of {size:>8} bytes: {:>6.0} ms",
+            longest / 1e3
+        );
     }
 }
 
@@ -75,12 +125,19 @@ pub fn soak() {
     let (mut load, mut restless) = (servers::redis_load(port, 1_000_000), heap::restless(""));
     for round in 1..=ROUNDS {
         if !load.is_alive() {
-            assert_no_client_error(std::mem::replace(&mut load, servers::redis_load(port, 1_000_000)));
+            assert_no_client_error(std::mem::replace(
+                &mut load,
+                servers::redis_load(port, 1_000_000),
+            ));
         }
-        [&redis, &restless].into_iter().for_each(|target| heap::come_and_go(target, round, &mut random));
+        [&redis, &restless]
+            .into_iter()
+            .for_each(|target| heap::come_and_go(target, round, &mut random));
         if round % 50 == 0 {
             let [harm, allocations] = restless.ask();
-            println!("{round} rounds on each; the fixture has checked {allocations} blocks, and {harm} were harmed");
+            println!(
+                "{round} rounds on each; the fixture has checked {allocations} blocks, and {harm} were harmed"
+            );
             assert_eq!(harm, 0.0);
         }
     }

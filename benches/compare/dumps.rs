@@ -16,14 +16,17 @@ pub struct Timed {
     lines: usize,
 }
 
-/// Runs each command in turn, so many times over, and gives the medians. A `~` stands for a space within a word.
+/// Runs each command in turn, so many times over, and gives the medians. A `~` stands for a space
+/// within a word.
 pub fn time<const N: usize>(commands: [(&str, usize); N]) -> [Timed; N] {
     let directory = scratch();
     let (out, peak) = (directory.path().join("out"), directory.path().join("peak"));
     let once = |line: &str| {
         let mut words = line.split(' ').map(|word| word.replace('~', " "));
         let mut tool = command(words.next().unwrap());
-        tool.args(words).stdout(fs::File::create(&out).unwrap()).stderr(std::process::Stdio::null());
+        tool.args(words)
+            .stdout(fs::File::create(&out).unwrap())
+            .stderr(std::process::Stdio::null());
         let start = Instant::now();
         tool.status().unwrap();
         1e3 * start.elapsed().as_secs_f64()
@@ -38,8 +41,15 @@ pub fn time<const N: usize>(commands: [(&str, usize); N]) -> [Timed; N] {
     }
     let place = regex::Regex::new(r"\.\w+:\d+").unwrap();
     std::array::from_fn(|index| {
-        once(&format!("/usr/bin/time -q -f %M -o {} {}", peak.display(), commands[index].0));
-        let (text, kilobytes) = (fs::read_to_string(&out).unwrap(), fs::read_to_string(&peak).unwrap());
+        once(&format!(
+            "/usr/bin/time -q -f %M -o {} {}",
+            peak.display(),
+            commands[index].0
+        ));
+        let (text, kilobytes) = (
+            fs::read_to_string(&out).unwrap(),
+            fs::read_to_string(&peak).unwrap(),
+        );
         Timed {
             milliseconds: median(times[index].clone()),
             megabytes: kilobytes.trim().parse::<f64>().unwrap() * 1024.0 / 1e6,
@@ -52,14 +62,30 @@ pub fn time<const N: usize>(commands: [(&str, usize); N]) -> [Timed; N] {
 fn compare(title: &str, ours: &str, name: &str, theirs: &str, their_runs: usize) {
     let [ours, theirs] = time([(&format!("{RSTACK} {ours}"), 21), (theirs, their_runs)]);
     println!("{title}");
-    for (name, Timed { milliseconds, megabytes, frames, lines }) in [("rstack", &ours), (name, &theirs)] {
-        println!("  {name:<15} {milliseconds:>8.1} ms {megabytes:>7.1} MB {frames:>6} frames {lines:>6} with a line");
+    for (
+        name,
+        Timed {
+            milliseconds,
+            megabytes,
+            frames,
+            lines,
+        },
+    ) in [("rstack", &ours), (name, &theirs)]
+    {
+        println!(
+            "  {name:<15} {milliseconds:>8.1} ms {megabytes:>7.1} MB {frames:>6} frames {lines:>6} with a line"
+        );
     }
-    let (speed, memory) = (theirs.milliseconds / ours.milliseconds, ours.megabytes / theirs.megabytes);
+    let (speed, memory) = (
+        theirs.milliseconds / ours.milliseconds,
+        ours.megabytes / theirs.megabytes,
+    );
     println!("  rstack is {speed:.1}x faster, in {memory:.2}x the memory");
     // gdb makes up frames for tail calls.
     assert!(
-        theirs.frames > 0 && 10 * ours.frames >= 9 * theirs.frames && 10 * ours.lines >= 9 * theirs.lines,
+        theirs.frames > 0
+            && 10 * ours.frames >= 9 * theirs.frames
+            && 10 * ours.lines >= 9 * theirs.lines,
         "rstack did less work"
     );
 }
@@ -75,18 +101,34 @@ fn names_only(title: &str, target: &Running, their_runs: usize) {
 }
 
 fn against_gdb(title: &str, target: &Running) {
-    compare(title, &target.to_string(), "gdb", &format!("gdb -batch -nx -p {target} -ex thread~apply~all~bt"), 3);
+    compare(
+        title,
+        &target.to_string(),
+        "gdb",
+        &format!("gdb -batch -nx -p {target} -ex thread~apply~all~bt"),
+        3,
+    );
 }
 
 pub fn run() {
     let target = start(fixture("parked.c"), &format!("{PARKED} 0")).settled(0);
     let title = "1,000 parked threads, 25 frames deep";
-    compare(title, &target.to_string(), "eu-stack -i -s", &format!("eu-stack -i -s -p {target}"), 7);
+    compare(
+        title,
+        &target.to_string(),
+        "eu-stack -i -s",
+        &format!("eu-stack -i -s -p {target}"),
+        7,
+    );
     against_gdb(title, &target);
     names_only(title, &target, 7);
     let directory = scratch();
     names_only("redis-server", &servers::redis(directory.path()).0, 21);
-    names_only("A waiting rustc", &servers::waiting_rustc(directory.path()), 21);
+    names_only(
+        "A waiting rustc",
+        &servers::waiting_rustc(directory.path()),
+        21,
+    );
     large_program();
 }
 
@@ -99,16 +141,31 @@ fn large_program() {
     let link = |copies: u64| {
         shell(
             directory.path(),
-            &format!("g++ -fuse-ld=lld -pthread main.o {} -o large", "bulk.o ".repeat(copies as usize)),
+            &format!(
+                "g++ -fuse-ld=lld -pthread main.o {} -o large",
+                "bulk.o ".repeat(copies as usize)
+            ),
         );
         dwarf("large")
     };
-    shell(directory.path(), "g++ -std=c++17 -O1 -g -c $F/sizes/bulk.cpp; g++ -g -DMAIN -c $F/sizes/bulk.cpp -o main.o");
+    shell(
+        directory.path(),
+        "g++ -std=c++17 -O1 -g -c $F/sizes/bulk.cpp; g++ -g -DMAIN -c $F/sizes/bulk.cpp -o main.o",
+    );
     let size = link(LARGE / (link(2) - link(1)) + 1);
     assert!(size >= LARGE);
-    shell(directory.path(), "objcopy --compress-debug-sections=zlib large packed");
+    shell(
+        directory.path(),
+        "objcopy --compress-debug-sections=zlib large packed",
+    );
     for (file, remark) in [("large", ""), ("packed", ", compressed")] {
         let target = start(directory.path().join(file), "").settled(0);
-        against_gdb(&format!("A C++ program with {} MB of DWARF{remark}", size / 1_000_000), &target);
+        against_gdb(
+            &format!(
+                "A C++ program with {} MB of DWARF{remark}",
+                size / 1_000_000
+            ),
+            &target,
+        );
     }
 }

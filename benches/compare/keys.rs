@@ -1,4 +1,5 @@
-//! How soon the UI answers a key on a huge profile, and what it uses while paused. It runs on a pseudo-terminal.
+//! How soon the UI answers a key on a huge profile, and what it uses while paused. It runs on a
+//! pseudo-terminal.
 
 use crate::harness::*;
 use crate::median;
@@ -16,17 +17,30 @@ use std::time::{Duration, Instant};
 const THREADS: Id = 5000;
 const STACKS: usize = 100_000;
 const FUNCTIONS: Id = 20_000;
-/// Each changes the screen. They visit every view, and search, sort, drill and change what is in force.
-const KEYS: &str = "jjGgss2jjsslj3jjlh4jj\r\x7f/17\rnn3n2n5671\r\r\r\x7f\x7f\x7fm4mM2Mt3t4TTiibjlbww8j1";
+/// Each changes the screen. They visit every view, and search, sort, drill and change what is in
+/// force.
+const KEYS: &str =
+    "jjGgss2jjsslj3jjlh4jj\r\x7f/17\rnn3n2n5671\r\r\r\x7f\x7f\x7fm4mM2Mt3t4TTiibjlbww8j1";
 /// Output that follows within this time belongs to the same drawing.
 const BURST: Duration = Duration::from_millis(2);
 
 /// 100,000 distinct stacks, about 25 frames deep, spread over 5,000 threads.
 fn record(path: &Path) {
-    let (mut writer, mut random) = (Writer::create(path, u64::MAX).unwrap(), fastrand::Rng::with_seed(1));
-    writer.add(&Record::Run(Run { pid: 1, command: "huge".into(), rate_hz: 99.0, ..Run::default() }));
+    let (mut writer, mut random) = (
+        Writer::create(path, u64::MAX).unwrap(),
+        fastrand::Rng::with_seed(1),
+    );
+    writer.add(&Record::Run(Run {
+        pid: 1,
+        command: "huge".into(),
+        rate_hz: 99.0,
+        ..Run::default()
+    }));
     for function in 0..FUNCTIONS {
-        let name = format!("server::part{}::Handler<int, std::string>::step{function}(Request const&)", function % 97);
+        let name = format!(
+            "server::part{}::Handler<int, std::string>::step{function}(Request const&)",
+            function % 97
+        );
         let call = CallRecord {
             function: Some(name),
             file: Some("server.cpp".into()),
@@ -39,9 +53,15 @@ fn record(path: &Path) {
             ..LocationRecord::default()
         }));
     }
-    (0..THREADS)
-        .for_each(|id| writer.add(&Record::Thread { pid: 1, tid: id as i32 + 1, name: format!("worker-{id}") }));
-    // Each level has half as many stacks again as the one above, and the last has those that are sampled.
+    (0..THREADS).for_each(|id| {
+        writer.add(&Record::Thread {
+            pid: 1,
+            tid: id as i32 + 1,
+            name: format!("worker-{id}"),
+        })
+    });
+    // Each level has half as many stacks again as the one above, and the last has those that are
+    // sampled.
     let (mut above, mut next) = (0..0, 0);
     for height in (0..25).rev() {
         let level = next..next + (STACKS as f64 / 1.5_f64.powi(height)) as Id;
@@ -54,7 +74,16 @@ fn record(path: &Path) {
     for (stack, thread) in above.zip((0..THREADS).cycle()) {
         let elapsed = random.u64(500_000..1_500_000);
         (thread == 0).then(|| writer.add(&Record::Tick(elapsed + 1_500_000, THREADS, THREADS, 0)));
-        writer.add(&Record::Enter(thread, elapsed, stack, if random.bool() { State::RUNNING } else { State::QUEUED }));
+        writer.add(&Record::Enter(
+            thread,
+            elapsed,
+            stack,
+            if random.bool() {
+                State::RUNNING
+            } else {
+                State::QUEUED
+            },
+        ));
     }
     writer.add(&Record::End);
     writer.flush();
@@ -68,10 +97,16 @@ struct Ui {
 
 impl Ui {
     fn start(arguments: &str) -> Ui {
-        let master = pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let master =
+            pty::openpt(OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
         pty::unlockpt(&master).unwrap();
-        let side =
-            || pty::ioctl_tiocgptpeer(&master, OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC).unwrap();
+        let side = || {
+            pty::ioctl_tiocgptpeer(
+                &master,
+                OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC,
+            )
+            .unwrap()
+        };
         let script = format!("stty cols 250 rows 70; exec {RTOP} {arguments}");
         let child = command("setsid")
             .args(["--ctty", "sh", "-c", &script])
@@ -83,23 +118,35 @@ impl Ui {
         let (keyboard, (sender, output)) = (File::from(master), mpsc::channel());
         let (mut screen, mut bytes) = (keyboard.try_clone().unwrap(), vec![0; 1 << 16]);
         std::thread::spawn(move || {
-            while screen
-                .read(&mut bytes)
-                .is_ok_and(|length| sender.send((Instant::now(), bytes[..length].to_vec())).is_ok())
-            {}
+            while screen.read(&mut bytes).is_ok_and(|length| {
+                sender
+                    .send((Instant::now(), bytes[..length].to_vec()))
+                    .is_ok()
+            }) {}
         });
-        let ui = Ui { child: child.unwrap(), keyboard, output };
-        while !String::from_utf8_lossy(&ui.output.recv_timeout(DEADLINE).unwrap().1).contains("quit") {}
+        let ui = Ui {
+            child: child.unwrap(),
+            keyboard,
+            output,
+        };
+        while !String::from_utf8_lossy(&ui.output.recv_timeout(DEADLINE).unwrap().1)
+            .contains("quit")
+        {}
         ui
     }
 
     /// When the next drawing was complete, and whether it says that its figures are yet to come.
     fn drawing(&self) -> (Instant, bool) {
         let first = self.output.recv_timeout(DEADLINE).unwrap();
-        let parts: Vec<_> =
-            [first].into_iter().chain(std::iter::from_fn(|| self.output.recv_timeout(BURST).ok())).collect();
+        let parts: Vec<_> = [first]
+            .into_iter()
+            .chain(std::iter::from_fn(|| self.output.recv_timeout(BURST).ok()))
+            .collect();
         let bytes: Vec<u8> = parts.iter().flat_map(|(_, bytes)| bytes).copied().collect();
-        (parts[parts.len() - 1].0, String::from_utf8_lossy(&bytes).contains("updating"))
+        (
+            parts[parts.len() - 1].0,
+            String::from_utf8_lossy(&bytes).contains("updating"),
+        )
     }
 
     /// The milliseconds until the screen has answered, and until it has its new figures.
@@ -108,15 +155,30 @@ impl Ui {
         let start = Instant::now();
         self.keyboard.write_all(&[key]).unwrap();
         let (answered, is_updating) = self.drawing();
-        [answered, if is_updating { self.drawing().0 } else { answered }].map(|at| 1e3 * (at - start).as_secs_f64())
+        [
+            answered,
+            if is_updating {
+                self.drawing().0
+            } else {
+                answered
+            },
+        ]
+        .map(|at| 1e3 * (at - start).as_secs_f64())
     }
 
     fn report(&mut self, title: &str) {
         let times: Vec<[f64; 2]> = KEYS.bytes().map(|key| self.press(key)).collect();
-        let [answers, figures] = [0, 1].map(|which| times.iter().map(|time| time[which]).collect::<Vec<_>>());
+        let [answers, figures] =
+            [0, 1].map(|which| times.iter().map(|time| time[which]).collect::<Vec<_>>());
         let slowest = |times: &[f64]| {
-            let index = (0..times.len()).max_by(|&a, &b| times[a].total_cmp(&times[b])).unwrap();
-            format!("{:.0} ms (after {:?})", times[index], &KEYS[index.saturating_sub(3)..=index])
+            let index = (0..times.len())
+                .max_by(|&a, &b| times[a].total_cmp(&times[b]))
+                .unwrap();
+            format!(
+                "{:.0} ms (after {:?})",
+                times[index],
+                &KEYS[index.saturating_sub(3)..=index]
+            )
         };
         println!("{title}: {} keys at 250x70", times.len());
         println!(
@@ -141,7 +203,11 @@ impl Ui {
                     .parse::<f64>()
                     .unwrap()
             };
-            threads_of(pid).into_iter().filter(draws).map(time).sum::<f64>()
+            threads_of(pid)
+                .into_iter()
+                .filter(draws)
+                .map(time)
+                .sum::<f64>()
         };
         let before = used();
         std::thread::sleep(Duration::from_secs(5));
@@ -160,14 +226,18 @@ pub fn run() {
     let directory = scratch();
     let path = directory.path().join("run");
     record(&path);
-    Ui::start(&format!("--open {}", path.display())).report("A recording of 5,000 threads and 100,000 stacks");
+    Ui::start(&format!("--open {}", path.display()))
+        .report("A recording of 5,000 threads and 100,000 stacks");
     let target = start(fixture("parked.c"), "5000 20 1").settled(1);
     let mut ui = Ui::start(&format!("{target} --save {}", path.display()));
     std::thread::sleep(Duration::from_secs(2));
     ui.report("A live process of 5,000 threads");
     let running = ui.drawing_cpu();
     ui.press(b' ');
-    println!("  drawing takes {running:.2}% of a core, and {:.2}% while paused", ui.drawing_cpu());
+    println!(
+        "  drawing takes {running:.2}% of a core, and {:.2}% while paused",
+        ui.drawing_cpu()
+    );
     drop(ui);
     println!(
         "  meanwhile it sampled at {:.1} Hz of 99",

@@ -1,4 +1,5 @@
-//! `cargo bench [-- PART...]`: rstack and rtop beside other tools, in one run. The parts are listed in `PARTS`.
+//! `cargo bench [-- PART...]`: rstack and rtop beside other tools, in one run. The parts are listed
+//! in `PARTS`.
 
 #[path = "../../tests/suite/harness/mod.rs"]
 pub mod harness;
@@ -33,9 +34,18 @@ const PARTS: [(&str, fn(), bool); 12] = [
 ];
 
 fn main() {
-    let chosen: Vec<String> = std::env::args().skip(1).filter(|argument| !argument.starts_with('-')).collect();
-    if let Some(unknown) = chosen.iter().find(|name| PARTS.iter().all(|part| part.0 != *name)) {
-        panic!("there is no part {unknown}; there are {:?}", PARTS.map(|part| part.0));
+    let chosen: Vec<String> = std::env::args()
+        .skip(1)
+        .filter(|argument| !argument.starts_with('-'))
+        .collect();
+    if let Some(unknown) = chosen
+        .iter()
+        .find(|name| PARTS.iter().all(|part| part.0 != *name))
+    {
+        panic!(
+            "there is no part {unknown}; there are {:?}",
+            PARTS.map(|part| part.0)
+        );
     }
     for (name, run, is_default) in PARTS {
         if chosen.iter().any(|wanted| wanted == name) || (chosen.is_empty() && is_default) {

@@ -14,11 +14,21 @@ pub struct Postgres {
 /// It refuses to run as root.
 fn program(data: &Path, name: &str, arguments: &str) -> Command {
     let versions = std::fs::read_dir("/usr/lib/postgresql").unwrap();
-    let programs = versions.map(|entry| entry.unwrap().path().join("bin")).max().unwrap();
+    let programs = versions
+        .map(|entry| entry.unwrap().path().join("bin"))
+        .max()
+        .unwrap();
 
     let mut setpriv = command("setpriv");
-    setpriv.args(if is_root() { &["--reuid=65534", "--regid=65534", "--clear-groups"][..] } else { &[] });
-    setpriv.arg(programs.join(name)).args(arguments.split(' ')).current_dir(data);
+    setpriv.args(if is_root() {
+        &["--reuid=65534", "--regid=65534", "--clear-groups"][..]
+    } else {
+        &[]
+    });
+    setpriv
+        .arg(programs.join(name))
+        .args(arguments.split(' '))
+        .current_dir(data);
     setpriv
 }
 
@@ -33,9 +43,19 @@ impl Postgres {
         let server = spawn(&mut program(&data, "postgres", &settings));
         let client = format!("-h 127.0.0.1 -p {port} -U bench");
         until("it takes the tables", || {
-            run(&mut program(&data, "pgbench", &format!("{client} -i postgres"))).code == Some(0)
+            run(&mut program(
+                &data,
+                "pgbench",
+                &format!("{client} -i postgres"),
+            ))
+            .code
+                == Some(0)
         });
-        Postgres { server: Some(server), data, client }
+        Postgres {
+            server: Some(server),
+            data,
+            client,
+        }
     }
 
     pub fn pid(&self) -> i32 {
@@ -48,10 +68,15 @@ impl Postgres {
         let load = spawn(&mut program(&self.data, "pgbench", &arguments));
 
         let serves_client = |pid: &i32| {
-            std::fs::read_to_string(format!("/proc/{pid}/cmdline")).is_ok_and(|title| title.contains("127.0.0.1("))
+            std::fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|title| title.contains("127.0.0.1("))
         };
         until("the clients are served", || {
-            children_of(self.pid()).into_iter().filter(serves_client).count() == clients
+            children_of(self.pid())
+                .into_iter()
+                .filter(serves_client)
+                .count()
+                == clients
         });
         load
     }

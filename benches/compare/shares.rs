@@ -10,10 +10,17 @@ pub fn run() {
     let directory = scratch();
     let postgres = Postgres::start(directory.path());
     let _load = postgres.load(8, 2 * SECONDS);
-    let pids: Vec<String> = children_of(postgres.pid()).iter().map(i32::to_string).collect();
+    let pids: Vec<String> = children_of(postgres.pid())
+        .iter()
+        .map(i32::to_string)
+        .collect();
 
     let path = directory.path().join("run");
-    let ours = start_rtop(&format!("{} --children -r 499 -d {SECONDS} --save {}", postgres.pid(), path.display()));
+    let ours = start_rtop(&format!(
+        "{} --children -r 499 -d {SECONDS} --save {}",
+        postgres.pid(),
+        path.display()
+    ));
     let script = format!(
         "perf record -o data -N -q -e cpu-clock -F 499 -g -p {} -- sleep {SECONDS}; perf script -i data -F ip,sym,dso",
         pids.join(",")
@@ -22,9 +29,14 @@ pub fn run() {
     ours.finish().ok();
     let ours = by_rtop(&path);
 
-    let mut hottest: Vec<(&String, &f64)> = theirs.iter().filter(|(name, _)| *name != "[unknown]").collect();
+    let mut hottest: Vec<(&String, &f64)> = theirs
+        .iter()
+        .filter(|(name, _)| *name != "[unknown]")
+        .collect();
     hottest.sort_by(|a, b| b.1.total_cmp(a.1));
-    println!("PostgreSQL under pgbench with 8 clients: percent of the CPU time, the kernel's given to its caller");
+    println!(
+        "PostgreSQL under pgbench with 8 clients: percent of the CPU time, the kernel's given to its caller"
+    );
     println!("  {:<32} {:>6} {:>6}", "", "perf", "rtop");
     for (name, percent) in hottest.into_iter().take(10) {
         let our_percent = ours.get(name).copied().unwrap_or(0.0);
@@ -35,7 +47,11 @@ pub fn run() {
 
 /// The two tools choose different aliases for the functions of the C library.
 fn plain(name: &str) -> String {
-    let name = name.split(['@', ' ']).next().unwrap_or(name).trim_start_matches('_');
+    let name = name
+        .split(['@', ' '])
+        .next()
+        .unwrap_or(name)
+        .trim_start_matches('_');
     name.trim_start_matches("GI_")
         .trim_start_matches('_')
         .trim_start_matches("libc_")
@@ -48,19 +64,24 @@ fn percentages(values: impl Iterator<Item = (String, f64)>) -> HashMap<String, f
     values.for_each(|(name, value)| *sums.entry(name).or_default() += value);
 
     let total: f64 = sums.values().sum();
-    sums.into_iter().map(|(name, value)| (name, 100.0 * value / total)).collect()
+    sums.into_iter()
+        .map(|(name, value)| (name, 100.0 * value / total))
+        .collect()
 }
 
 /// By the innermost function outside the kernel.
 fn by_perf(script: &str) -> HashMap<String, f64> {
     let innermost = |sample: &str| {
-        let frame = sample.lines().find(|line| !line.trim().is_empty() && !line.trim().starts_with("ffff"))?;
+        let frame = sample
+            .lines()
+            .find(|line| !line.trim().is_empty() && !line.trim().starts_with("ffff"))?;
         Some((plain(frame.split_whitespace().nth(1)?), 1.0))
     };
     percentages(script.split("\n\n").filter_map(innermost))
 }
 
-/// By the function that the innermost frame belongs to, since perf does not tell inlined calls apart.
+/// By the function that the innermost frame belongs to, since perf does not tell inlined calls
+/// apart.
 fn by_rtop(recording: &std::path::Path) -> HashMap<String, f64> {
     let empty = rstack_tools::profile::Profile::new(0..u64::MAX, false);
     let profile = rstack_tools::recording::open(recording, empty, None).unwrap();
@@ -68,6 +89,9 @@ fn by_rtop(recording: &std::path::Path) -> HashMap<String, f64> {
     percentages(profile.cells.iter().enumerate().map(|(index, cell)| {
         let location = &profile.locations[profile.stacks[cell.stack as usize].location as usize];
         let function = &profile.functions[location.lines.last().unwrap().function as usize];
-        (plain(&function.name), profile.value(rstack_tools::profile::CPU, index) as f64)
+        (
+            plain(&function.name),
+            profile.value(rstack_tools::profile::CPU, index) as f64,
+        )
     }))
 }

@@ -20,12 +20,21 @@ pub struct ThreadFiles {
 impl ThreadFiles {
     /// `None` if the thread is gone, or the kernel keeps no such account.
     pub fn schedule(&mut self, process: &Process, tid: Tid) -> Option<Schedule> {
-        read(&mut self.schedule, || process.open_thread_file(tid, "schedstat"), Schedule::parse).ok()
+        read(
+            &mut self.schedule,
+            || process.open_thread_file(tid, "schedstat"),
+            Schedule::parse,
+        )
+        .ok()
     }
 
     pub fn position(&mut self, process: &Process, tid: Tid) -> io::Result<Position> {
         self.position_reads = self.position_reads.saturating_add(1);
-        let position = read(&mut self.position, || process.open_thread_file(tid, "syscall"), Position::parse);
+        let position = read(
+            &mut self.position,
+            || process.open_thread_file(tid, "syscall"),
+            Position::parse,
+        );
         self.was_blocked = matches!(position, Ok(Position::Blocked { .. }));
         position
     }
@@ -35,11 +44,13 @@ impl ThreadFiles {
         self.was_blocked
     }
 
-    /// Closes what is not worth keeping, or that `spare` cannot pay for. Most threads never need `syscall` again.
+    /// Closes what is not worth keeping, or that `spare` cannot pay for. Most threads never need
+    /// `syscall` again.
     pub fn settle(&mut self, spare: &mut usize) {
         let affordable = self.counted + *spare;
         self.schedule.take_if(|_| affordable < 1);
-        self.position.take_if(|_| affordable < 2 || self.position_reads < 4);
+        self.position
+            .take_if(|_| affordable < 2 || self.position_reads < 4);
         self.counted = usize::from(self.schedule.is_some()) + usize::from(self.position.is_some());
         *spare = affordable - self.counted;
     }

@@ -1,7 +1,8 @@
 //! One thread's stack, by the cheapest way that cannot harm it.
 //!
-//! A thread that has not run since the last look costs one small read. A blocked thread is read where it sleeps. A
-//! running thread's stack comes from a perf sample, or where that is not allowed from a stop.
+//! A thread that has not run since the last look costs one small read. A blocked thread is read
+//! where it sleeps. A running thread's stack comes from a perf sample, or where that is not allowed
+//! from a stop.
 
 mod capturer;
 pub mod evidence;
@@ -33,9 +34,11 @@ pub struct Settings {
     pub kernel: bool,
     /// Hand out the registers and bytes that each stack was unwound from.
     pub keep_snapshots: bool,
-    /// Learn all registers: a blocked thread is stopped for them too, if its call comes through that unchanged.
+    /// Learn all registers: a blocked thread is stopped for them too, if its call comes through
+    /// that unchanged.
     pub all_registers: bool,
-    /// A thread that wakes as it is read still counts as blocked. Looking again would hide brief sleeps from a profile.
+    /// A thread that wakes as it is read still counts as blocked. Looking again would hide brief
+    /// sleeps from a profile.
     pub keep_verdict: bool,
     /// How many files may be kept open between looks.
     pub spare_files: usize,

@@ -24,10 +24,19 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn copy(&mut self, tid: Tid, registers: Registers, reach: &Reach, subject: &Subject) -> Snapshot {
+    pub fn copy(
+        &mut self,
+        tid: Tid,
+        registers: Registers,
+        reach: &Reach,
+        subject: &Subject,
+    ) -> Snapshot {
         let mut snapshot = self.spare.pop().unwrap_or_default();
         snapshot.restart(registers);
-        let words = subject.watched.iter().map(|&address| address..address.saturating_add(4));
+        let words = subject
+            .watched
+            .iter()
+            .map(|&address| address..address.saturating_add(4));
         reach.copy(
             subject.space.process(),
             tid,
@@ -51,14 +60,20 @@ impl Reader {
         reach: &mut Reach,
         space: &mut AddressSpace,
     ) -> Result<Stack, Stack> {
-        let options = Options { search, ..Options::default() };
-        let mut stack = self.unwinder.unwind(snapshot.registers, snapshot, space, options);
+        let options = Options {
+            search,
+            ..Options::default()
+        };
+        let mut stack = self
+            .unwinder
+            .unwind(snapshot.registers, snapshot, space, options);
         let stray = match (stack.frames.first(), stack.end) {
             (Some(first), _) if space.site(first.address) == Site::NotCode => Some(first.address),
             (_, End::BadReturnAddress(address)) => Some(address),
             _ => None,
         };
-        // The mappings that we know may be older than the stack. What is there now may also be newer than it.
+        // The mappings that we know may be older than the stack. What is there now may also be
+        // newer than it.
         let changed = stray.is_some_and(|address| space.has_changed_at(address));
         if changed || !space.confirm(&stack.modules(), |range| snapshot.outcome(range)) {
             return Err(Stack::missing(End::CodeChanged));
@@ -68,9 +83,18 @@ impl Reader {
                 stack.end = End::CopyLimit;
                 return Err(stack);
             }
-            End::Unreadable(address) if space.mapping(address).is_some_and(|mapping| mapping.writable) => {
-                let is_lost = !space.process().has_all_memory() && space.process().read_array::<8>(address).is_none();
-                stack.end = if is_lost { End::NotInCore } else { End::CopyLimit }
+            End::Unreadable(address)
+                if space
+                    .mapping(address)
+                    .is_some_and(|mapping| mapping.writable) =>
+            {
+                let is_lost = !space.process().has_all_memory()
+                    && space.process().read_array::<8>(address).is_none();
+                stack.end = if is_lost {
+                    End::NotInCore
+                } else {
+                    End::CopyLimit
+                }
             }
             _ => {}
         }

@@ -1,4 +1,5 @@
-//! Where the stacks of running threads come from: what the user chose, and what this machine allows.
+//! Where the stacks of running threads come from: what the user chose, and what this machine
+//! allows.
 
 use crate::perf::Access;
 use crate::sys::Tid;
@@ -36,7 +37,9 @@ pub struct Plan {
 impl Plan {
     /// Tries perf events on a thread of the target, or with 0 on ourselves.
     pub fn new(choice: Choice, no_stop: bool, tid: Tid) -> Result<Plan> {
-        let found = (choice != Choice::Ptrace).then(|| Access::find(tid)).transpose();
+        let found = (choice != Choice::Ptrace)
+            .then(|| Access::find(tid))
+            .transpose();
         let plan = Plan {
             perf: found.clone().unwrap_or_default(),
             why_no_perf: found.err(),
@@ -53,13 +56,18 @@ impl Plan {
     /// What it means that perf events cannot serve, for this reason: a warning or an error.
     pub fn without_perf(&self, why: &str) -> Result<String> {
         match () {
-            _ if self.insists_on_perf => Err(Error::Other(format!("cannot capture with perf events: {why}"))),
-            _ if self.may_stop => Ok(format!("running threads are stopped for their stacks, because {why}")),
+            _ if self.insists_on_perf => Err(Error::Other(format!(
+                "cannot capture with perf events: {why}"
+            ))),
+            _ if self.may_stop => Ok(format!(
+                "running threads are stopped for their stacks, because {why}"
+            )),
             _ => Ok(format!("running threads have no stack: {why}")),
         }
     }
 
-    /// The sources of a single stack, the best first. `prefers_stop` is for what only a stop can give.
+    /// The sources of a single stack, the best first. `prefers_stop` is for what only a stop can
+    /// give.
     pub fn sources(&self, prefers_stop: bool) -> Vec<Source> {
         let mut sources = Vec::from_iter(self.perf.map(Source::Probe));
         sources.extend(self.may_stop.then_some(Source::Stop));

@@ -1,4 +1,5 @@
-//! Samples from the kernel's ring: the registers and the top of the stack at an event, unwound like any other.
+//! Samples from the kernel's ring: the registers and the top of the stack at an event, unwound like
+//! any other.
 
 use super::event::Granted;
 use crate::module::AddressSpace;
@@ -31,7 +32,11 @@ impl Sample {
             None => Stack::missing(End::Unsupported),
         };
         stack.add_kernel_addresses(&raw.callchain);
-        Sample { tid, weight: granted.period().or(raw.period).unwrap_or(0), stack }
+        Sample {
+            tid,
+            weight: granted.period().or(raw.period).unwrap_or(0),
+            stack,
+        }
     }
 }
 
@@ -41,5 +46,8 @@ pub fn open(granted: &Granted, tid: Tid, size: usize) -> io::Result<Vec<Ring>> {
         attributes.set_watermark(1);
         attributes.wakeup_events = (size / 4) as u32;
     })?;
-    events.into_iter().map(|event| Ring::map(event, size)).collect()
+    events
+        .into_iter()
+        .map(|event| Ring::map(event, size))
+        .collect()
 }

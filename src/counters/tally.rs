@@ -1,7 +1,7 @@
 //! The counters of one thread.
 //!
-//! The software ones come from `/proc`, which needs no permission or descriptor and counts from the thread's birth.
-//! Their events only add what a thread did between our last reading and its exit.
+//! The software ones come from `/proc`, which needs no permission or descriptor and counts from the
+//! thread's birth. Their events only add what a thread did between our last reading and its exit.
 
 use super::event::Granted;
 use crate::sys::Tid;
@@ -42,20 +42,37 @@ pub type Software = [Option<u64>; SOFTWARE];
 /// `None` once the thread is gone.
 pub fn from_proc(process: &Process, tid: Tid) -> Option<Software> {
     let faults = process.stat(tid)?.faults;
-    let schedule = process.read_thread_file(tid, "schedstat").ok().and_then(|text| Schedule::parse(&text));
-    let details = String::from_utf8_lossy(&process.read_thread_file(tid, "sched").unwrap_or_default()).into_owned();
+    let schedule = process
+        .read_thread_file(tid, "schedstat")
+        .ok()
+        .and_then(|text| Schedule::parse(&text));
+    let details =
+        String::from_utf8_lossy(&process.read_thread_file(tid, "sched").unwrap_or_default())
+            .into_owned();
     // The first line has the thread's name, which may be anything.
     let detail = |key| {
-        details
-            .lines()
-            .rev()
-            .find_map(|line| line.strip_prefix(key)?.trim_start().strip_prefix(':')?.trim().parse().ok())
+        details.lines().rev().find_map(|line| {
+            line.strip_prefix(key)?
+                .trim_start()
+                .strip_prefix(':')?
+                .trim()
+                .parse()
+                .ok()
+        })
     };
     let switches = detail("nr_switches").or_else(|| {
         let status = process.status(tid)?;
-        Some(status.number::<u64>("voluntary_ctxt_switches")? + status.number::<u64>("nonvoluntary_ctxt_switches")?)
+        Some(
+            status.number::<u64>("voluntary_ctxt_switches")?
+                + status.number::<u64>("nonvoluntary_ctxt_switches")?,
+        )
     });
-    Some([schedule.map(|schedule| schedule.running_ns), switches, detail("se.nr_migrations"), Some(faults)])
+    Some([
+        schedule.map(|schedule| schedule.running_ns),
+        switches,
+        detail("se.nr_migrations"),
+        Some(faults),
+    ])
 }
 
 struct Opened {
@@ -73,16 +90,30 @@ pub struct Tally {
 impl Tally {
     /// Counts from `baseline`, or without one from the thread's birth.
     pub fn new(baseline: Option<Software>) -> Tally {
-        Tally { last: baseline.unwrap_or([Some(0); SOFTWARE]), opened: Vec::new() }
+        Tally {
+            last: baseline.unwrap_or([Some(0); SOFTWARE]),
+            opened: Vec::new(),
+        }
     }
 
     /// `granted` is by counter. Returns whether all of them could be opened.
     pub fn open(&mut self, tid: Tid, granted: &[Option<Granted>]) -> bool {
         let [running_ns, switches, ..] = self.last.map(|count| count.unwrap_or(0));
-        let wanted = granted.iter().enumerate().skip(if switches_often(switches, running_ns) { SOFTWARE } else { 0 });
+        let wanted = granted
+            .iter()
+            .enumerate()
+            .skip(if switches_often(switches, running_ns) {
+                SOFTWARE
+            } else {
+                0
+            });
 
         let open = |(counter, granted): (usize, &Option<Granted>)| {
-            Some(Opened { counter, events: granted.as_ref()?.open(tid, |_| ()).ok()?, last: Reading::default() })
+            Some(Opened {
+                counter,
+                events: granted.as_ref()?.open(tid, |_| ()).ok()?,
+                last: Reading::default(),
+            })
         };
         self.opened = wanted.clone().filter_map(open).collect();
         self.opened.len() == wanted.filter(|(_, granted)| granted.is_some()).count()
@@ -96,7 +127,12 @@ impl Tally {
     pub fn read(&mut self, process: &Process, tid: Tid) -> (Vec<Count>, bool) {
         let now = from_proc(process, tid);
         let mut counts: Vec<Count> = Vec::new();
-        for (counter, (last, now)) in self.last.iter_mut().zip(now.into_iter().flatten()).enumerate() {
+        for (counter, (last, now)) in self
+            .last
+            .iter_mut()
+            .zip(now.into_iter().flatten())
+            .enumerate()
+        {
             counts.extend(now.zip(*last).map(|(now, last)| Count {
                 counter,
                 value: now.saturating_sub(last),
@@ -104,16 +140,32 @@ impl Tally {
             }));
             *last = now.or(*last);
         }
-        for Opened { counter, events, last } in &mut self.opened {
+        for Opened {
+            counter,
+            events,
+            last,
+        } in &mut self.opened
+        {
             let reading = combined(events.iter().filter_map(PerfEvent::read));
-            let Some((value, is_scaled)) = growth(*last, reading) else { continue };
+            let Some((value, is_scaled)) = growth(*last, reading) else {
+                continue;
+            };
             *last = reading;
             if !counts.iter().any(|count| count.counter == *counter) {
-                counts.push(Count { counter: *counter, value, is_scaled });
+                counts.push(Count {
+                    counter: *counter,
+                    value,
+                    is_scaled,
+                });
             }
         }
 
-        let grown = |counter| counts.iter().find(|count| count.counter == counter).map_or(0, |count| count.value);
+        let grown = |counter| {
+            counts
+                .iter()
+                .find(|count| count.counter == counter)
+                .map_or(0, |count| count.value)
+        };
         if switches_often(grown(CONTEXT_SWITCHES), grown(TASK_CLOCK)) {
             self.opened.retain(|opened| opened.counter >= SOFTWARE);
         }
@@ -121,13 +173,14 @@ impl Tally {
     }
 }
 
-/// Whether the software events would cost a thread too much. They add microseconds to each of its switches, and give
-/// only its last moments.
+/// Whether the software events would cost a thread too much. They add microseconds to each of its
+/// switches, and give only its last moments.
 fn switches_often(switches: u64, running_ns: u64) -> bool {
     switches >= MANY_SWITCHES && running_ns / switches < BRIEF_RUN_NS
 }
 
-/// On a hybrid CPU each unit is wanted all the time, and runs while the thread is on its kind of core.
+/// On a hybrid CPU each unit is wanted all the time, and runs while the thread is on its kind of
+/// core.
 fn combined(readings: impl Iterator<Item = Reading>) -> Reading {
     readings.fold(Reading::default(), |sum, one| Reading {
         value: sum.value + one.value,
@@ -136,14 +189,26 @@ fn combined(readings: impl Iterator<Item = Reading>) -> Reading {
     })
 }
 
-/// The count between two readings, and whether it is scaled. `None` if the event had no counter in between.
+/// The count between two readings, and whether it is scaled. `None` if the event had no counter in
+/// between.
 fn growth(before: Reading, now: Reading) -> Option<(u64, bool)> {
-    let [value, enabled, running] =
-        [(now.value, before.value), (now.enabled, before.enabled), (now.running, before.running)]
-            .map(|(now, before)| now.saturating_sub(before));
+    let [value, enabled, running] = [
+        (now.value, before.value),
+        (now.enabled, before.enabled),
+        (now.running, before.running),
+    ]
+    .map(|(now, before)| now.saturating_sub(before));
     let is_scaled = running < enabled - enabled / 1000;
-    (running > 0)
-        .then(|| (if is_scaled { (value as f64 * enabled as f64 / running as f64) as u64 } else { value }, is_scaled))
+    (running > 0).then(|| {
+        (
+            if is_scaled {
+                (value as f64 * enabled as f64 / running as f64) as u64
+            } else {
+                value
+            },
+            is_scaled,
+        )
+    })
 }
 
 #[cfg(test)]
@@ -155,7 +220,11 @@ mod tests {
         let from_zero = |readings: &[(u64, u64)]| {
             growth(
                 Reading::default(),
-                combined(readings.iter().map(|&(value, running)| Reading { value, enabled: 1000, running })),
+                combined(readings.iter().map(|&(value, running)| Reading {
+                    value,
+                    enabled: 1000,
+                    running,
+                })),
             )
         };
         assert_eq!(from_zero(&[(50, 1000)]), Some((50, false)));

@@ -1,4 +1,5 @@
-//! The thread that opens events, reads counters and empties rings, within a budget of descriptors, memory and time.
+//! The thread that opens events, reads counters and empties rings, within a budget of descriptors,
+//! memory and time.
 
 use super::event::{Event, Granted};
 use super::samples::{self, SMALLEST_RING, Sample};
@@ -14,7 +15,8 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
-/// Counters are read this often, unless that would take more than one part in `READ_SHARE` of a CPU.
+/// Counters are read this often, unless that would take more than one part in `READ_SHARE` of a
+/// CPU.
 const READ_INTERVAL: Duration = Duration::from_millis(500);
 const READ_SHARE: u32 = 100;
 const DRAIN_INTERVAL: Duration = Duration::from_millis(5);
@@ -69,7 +71,8 @@ struct Watched {
     /// The threads that have not run yet, as they were when we came.
     baselines: FxHashMap<Tid, Software>,
     active: FxHashMap<Tid, Tally>,
-    /// For task-clock and page faults: the whole process's count when we came, its latest, and its threads' sum.
+    /// For task-clock and page faults: the whole process's count when we came, its latest, and its
+    /// threads' sum.
     whole: [[u64; 3]; 2],
 }
 
@@ -101,11 +104,16 @@ pub fn watch(setup: Setup, hints: &Receiver<Hint>, mut send: impl FnMut(Vec<Repo
         unwinder: LateUnwinder::default(),
         reports: Vec::new(),
     };
-    let (mut next_reading, mut is_over, mut has_room) = (Instant::now() + READ_INTERVAL, false, true);
+    let (mut next_reading, mut is_over, mut has_room) =
+        (Instant::now() + READ_INTERVAL, false, true);
     while !is_over {
         let exited = perf::wait(
             watcher.sources.iter().map(|source| &source.ring),
-            if watcher.sources.is_empty() { Duration::ZERO } else { DRAIN_INTERVAL },
+            if watcher.sources.is_empty() {
+                Duration::ZERO
+            } else {
+                DRAIN_INTERVAL
+            },
         );
         let mut timeout = if watcher.sources.is_empty() {
             next_reading.saturating_duration_since(Instant::now())
@@ -128,7 +136,8 @@ pub fn watch(setup: Setup, hints: &Receiver<Hint>, mut send: impl FnMut(Vec<Repo
         if is_over || Instant::now() >= next_reading {
             let before = sys::clock::own_thread();
             watcher.read_counters(is_over);
-            next_reading = Instant::now() + READ_INTERVAL.max((sys::clock::own_thread() - before) * READ_SHARE);
+            next_reading = Instant::now()
+                + READ_INTERVAL.max((sys::clock::own_thread() - before) * READ_SHARE);
         }
         has_room = send(std::mem::take(&mut watcher.reports));
     }
@@ -136,7 +145,10 @@ pub fn watch(setup: Setup, hints: &Receiver<Hint>, mut send: impl FnMut(Vec<Repo
 
 /// The task-clock and page faults of a whole process, with the threads that have exited.
 fn whole_counts(process: &Process) -> [Option<u64>; 2] {
-    [sys::clock::of_process(process.pid()).map(|time| time.as_nanos() as u64), process.faults()]
+    [
+        sys::clock::of_process(process.pid()).map(|time| time.as_nanos() as u64),
+        process.faults(),
+    ]
 }
 
 /// The counters that [`whole_counts`] gives.
@@ -149,8 +161,11 @@ impl Watcher {
             return;
         }
         let threads = process.live_threads();
-        let whole =
-            whole_counts(&process).map(|count| count.filter(|_| is_old).map_or([0; 3], |count| [count, count, 0]));
+        let whole = whole_counts(&process).map(|count| {
+            count
+                .filter(|_| is_old)
+                .map_or([0; 3], |count| [count, count, 0])
+        });
         let baselines = threads
             .iter()
             .filter(|_| is_old)
@@ -161,8 +176,18 @@ impl Watcher {
         }
         let space = (!self.setup.sampled.is_empty())
             .then(|| AddressSpace::new(Arc::clone(&process), Arc::clone(&self.setup.catalog)));
-        self.processes.insert(pid, Watched { process, space, baselines, active: FxHashMap::default(), whole });
-        // Most new children are gone before their counters would be open, and their totals are read all the same.
+        self.processes.insert(
+            pid,
+            Watched {
+                process,
+                space,
+                baselines,
+                active: FxHashMap::default(),
+                whole,
+            },
+        );
+        // Most new children are gone before their counters would be open, and their totals are read
+        // all the same.
         let is_new_child = !is_old && self.processes.len() > 1 && self.setup.sampled.is_empty();
         if threads.len() <= FEW_THREADS && !is_new_child {
             threads.into_iter().for_each(|tid| self.activate(pid, tid));
@@ -170,37 +195,67 @@ impl Watcher {
     }
 
     fn probe(&mut self, tid: Tid) {
-        let results: Vec<_> =
-            COUNTERS.iter().map(|name| Event::parse(name).and_then(|event| event.probe(tid, false))).collect();
-        self.reports.extend(
-            results
-                .iter()
-                .enumerate()
-                .skip(SOFTWARE)
-                .filter_map(|(counter, result)| Some(Report::Missing { counter, why: result.as_ref().err()?.clone() })),
-        );
-        if results.iter().skip(SOFTWARE).flatten().any(|granted| !granted.with_kernel) {
-            self.reports.push(Report::Note("hardware counters leave out the kernel, which takes CAP_PERFMON".into()));
+        let results: Vec<_> = COUNTERS
+            .iter()
+            .map(|name| Event::parse(name).and_then(|event| event.probe(tid, false)))
+            .collect();
+        self.reports
+            .extend(
+                results
+                    .iter()
+                    .enumerate()
+                    .skip(SOFTWARE)
+                    .filter_map(|(counter, result)| {
+                        Some(Report::Missing {
+                            counter,
+                            why: result.as_ref().err()?.clone(),
+                        })
+                    }),
+            );
+        if results
+            .iter()
+            .skip(SOFTWARE)
+            .flatten()
+            .any(|granted| !granted.with_kernel)
+        {
+            self.reports.push(Report::Note(
+                "hardware counters leave out the kernel, which takes CAP_PERFMON".into(),
+            ));
         }
         self.counted = results.into_iter().map(Result::ok).collect();
     }
 
     fn activate(&mut self, pid: Tid, tid: Tid) {
-        let Some(watched) = self.processes.get_mut(&pid).filter(|watched| !watched.active.contains_key(&tid)) else {
+        let Some(watched) = self
+            .processes
+            .get_mut(&pid)
+            .filter(|watched| !watched.active.contains_key(&tid))
+        else {
             return;
         };
         let mut tally = Tally::new(watched.baselines.remove(&tid));
         // Samples were asked for by name, so counters leave half of the descriptors to them.
-        let reserved = if self.setup.sampled.is_empty() { 0 } else { self.setup.files / 2 + self.sources.len() };
-        let is_counted = self.setup.files >= reserved + 3 * COUNTERS.len() && tally.open(tid, &self.counted);
-        let (process, is_alive) =
-            (Arc::clone(&watched.process), || watched.process.stat(tid).is_some_and(|stat| !stat.is_exiting()));
+        let reserved = if self.setup.sampled.is_empty() {
+            0
+        } else {
+            self.setup.files / 2 + self.sources.len()
+        };
+        let is_counted =
+            self.setup.files >= reserved + 3 * COUNTERS.len() && tally.open(tid, &self.counted);
+        let (process, is_alive) = (Arc::clone(&watched.process), || {
+            watched
+                .process
+                .stat(tid)
+                .is_some_and(|stat| !stat.is_exiting())
+        });
         if !is_counted && self.counted.iter().skip(SOFTWARE).any(Option::is_some) && is_alive() {
             self.reports.push(Report::Note(
-                "hardware counters leave out some threads, for lack of descriptors (ulimit -n)".into(),
+                "hardware counters leave out some threads, for lack of descriptors (ulimit -n)"
+                    .into(),
             ));
         }
-        // What a new thread has done so far is in `/proc` only, and is lost if it exits before the next reading.
+        // What a new thread has done so far is in `/proc` only, and is lost if it exits before the
+        // next reading.
         let counts = tally.read(&process, tid).0;
         self.setup.files = self.setup.files.saturating_sub(tally.files());
         watched.active.insert(tid, tally);
@@ -214,7 +269,8 @@ impl Watcher {
         let left = RING_BUDGET
             .min(sys::own::lockable_memory())
             .saturating_sub(self.sources.iter().map(|source| source.size).sum());
-        let sharers = (process.thread_count().clamp(4, FEW_THREADS) * self.setup.sampled.len()).max(self.sources.len());
+        let sharers = (process.thread_count().clamp(4, FEW_THREADS) * self.setup.sampled.len())
+            .max(self.sources.len());
         let mut size = 1 << (left / sharers).clamp(SMALLEST_RING, LARGEST_RING).ilog2();
         let why = loop {
             if self.setup.files == 0 {
@@ -239,39 +295,65 @@ impl Watcher {
                 Err(error) => break sys::reason(&error),
             }
         };
-        self.reports.push(Report::Note(format!("some threads are not sampled on {}: {why}", granted.event.name)));
+        self.reports.push(Report::Note(format!(
+            "some threads are not sampled on {}: {why}",
+            granted.event.name
+        )));
     }
 
     /// `exited` is by source, as far as it goes.
     fn drain(&mut self, exited: &[bool]) {
         let mut exited = exited.iter();
-        self.sources.retain_mut(|&mut Source { pid, tid, event, ref mut ring, .. }| {
-            let is_over = exited.next() == Some(&true);
-            let Some(space) = self.processes.get_mut(&pid).and_then(|watched| watched.space.as_mut()) else {
-                return false;
-            };
+        self.sources.retain_mut(
+            |&mut Source {
+                 pid,
+                 tid,
+                 event,
+                 ref mut ring,
+                 ..
+             }| {
+                let is_over = exited.next() == Some(&true);
+                let Some(space) = self
+                    .processes
+                    .get_mut(&pid)
+                    .and_then(|watched| watched.space.as_mut())
+                else {
+                    return false;
+                };
 
-            let granted = &self.setup.sampled[event];
-            self.unwinder.begin();
-            ring.drain(|fields| match granted.sample_format().parse(fields, |_| true).map(|record| record.change) {
-                Some(Change::Sample(raw)) => {
-                    let sample = Sample::unwind(&raw, tid, granted, &mut self.unwinder, space);
-                    self.reports.push(Report::Sample { pid, event, sample });
-                }
-                Some(Change::Lost(samples)) => self.reports.push(Report::Lost { event, samples }),
-                _ => {}
-            });
+                let granted = &self.setup.sampled[event];
+                self.unwinder.begin();
+                ring.drain(|fields| {
+                    match granted
+                        .sample_format()
+                        .parse(fields, |_| true)
+                        .map(|record| record.change)
+                    {
+                        Some(Change::Sample(raw)) => {
+                            let sample =
+                                Sample::unwind(&raw, tid, granted, &mut self.unwinder, space);
+                            self.reports.push(Report::Sample { pid, event, sample });
+                        }
+                        Some(Change::Lost(samples)) => {
+                            self.reports.push(Report::Lost { event, samples })
+                        }
+                        _ => {}
+                    }
+                });
 
-            self.setup.files += usize::from(is_over);
-            !is_over
-        });
+                self.setup.files += usize::from(is_over);
+                !is_over
+            },
+        );
     }
 
     fn read_counters(&mut self, is_last: bool) {
         self.processes.retain(|&pid, watched| {
             let whole = whole_counts(&watched.process);
             for tid in watched.active.keys().copied().collect::<Vec<_>>() {
-                let Some(mut tally) = watched.active.remove(&tid) else { continue };
+                let Some(mut tally) = watched.active.remove(&tid) else {
+                    continue;
+                };
                 self.setup.files += tally.files();
                 let (counts, is_there) = tally.read(&watched.process, tid);
                 watched.report(tid, counts, &mut self.reports);
@@ -285,8 +367,9 @@ impl Watcher {
                 .iter_mut()
                 .zip(whole)
                 .for_each(|([_, latest, _], now)| *latest = now.unwrap_or(0).max(*latest));
-            let stays =
-                !is_last && (watched.process.thread_count() > 0 || self.sources.iter().any(|source| source.pid == pid));
+            let stays = !is_last
+                && (watched.process.thread_count() > 0
+                    || self.sources.iter().any(|source| source.pid == pid));
             if !stays {
                 let rest = |(counter, [first, latest, read]): (usize, [u64; 3])| Count {
                     counter,
@@ -307,8 +390,16 @@ impl Watcher {
 impl Watched {
     fn report(&mut self, tid: Tid, counts: Vec<Count>, reports: &mut Vec<Report>) {
         for (counter, [_, _, read]) in WHOLE.into_iter().zip(&mut self.whole) {
-            *read += counts.iter().filter(|count| count.counter == counter).map(|count| count.value).sum::<u64>();
+            *read += counts
+                .iter()
+                .filter(|count| count.counter == counter)
+                .map(|count| count.value)
+                .sum::<u64>();
         }
-        reports.push(Report::Counts { pid: self.process.pid(), tid: Some(tid), counts });
+        reports.push(Report::Counts {
+            pid: self.process.pid(),
+            tid: Some(tid),
+            counts,
+        });
     }
 }

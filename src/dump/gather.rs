@@ -36,16 +36,25 @@ pub fn gather(
     catalog: &Arc<Catalog>,
 ) -> Result<Gathered> {
     // Only a stop can hold a thread, and a core has nothing to sample.
-    let choice = if consistent || !process.can_run() { Choice::Ptrace } else { choice };
-    // The first perf event in a while takes the kernel some 20 ms, which a process that sleeps should not cost.
-    let plan =
-        (choice == Choice::Perf).then(|| Plan::new(choice, settings.no_stop, process.live_thread())).transpose()?;
+    let choice = if consistent || !process.can_run() {
+        Choice::Ptrace
+    } else {
+        choice
+    };
+    // The first perf event in a while takes the kernel some 20 ms, which a process that sleeps
+    // should not cost.
+    let plan = (choice == Choice::Perf)
+        .then(|| Plan::new(choice, settings.no_stop, process.live_thread()))
+        .transpose()?;
 
     let _signals = Blocked::while_tracing();
     let (process, catalog) = (Arc::clone(process), Arc::clone(catalog));
     crate::stop::trace(process.pid(), move |watchdog| {
         // A sleeper is stopped once at most, so only in the round that counts.
-        let at_first = Settings { all_registers: settings.all_registers && !consistent, ..settings };
+        let at_first = Settings {
+            all_registers: settings.all_registers && !consistent,
+            ..settings
+        };
         let mut round = Round {
             capturer: Capturer::new(at_first, catalog, watchdog),
             choice,
@@ -53,19 +62,30 @@ pub fn gather(
             plan,
             captures: FxHashMap::default(),
         };
-        tids.iter().for_each(|&tid| round.capturer.follow(&process, tid, true));
+        tids.iter()
+            .for_each(|&tid| round.capturer.follow(&process, tid, true));
         round.look_at(&tids, None);
         if settings.all_registers {
             round.capturer.learn_all_registers();
         }
-        // The first round has loaded all that unwinding needs, so the second holds the threads only briefly.
+        // The first round has loaded all that unwinding needs, so the second holds the threads only
+        // briefly.
         let is_consistent = consistent.then(|| round.hold_still(&tids));
-        let running = round.captures.values().filter(|capture| capture.blocked.is_none());
+        let running = round
+            .captures
+            .values()
+            .filter(|capture| capture.blocked.is_none());
         Gathered {
-            capture: running.filter_map(way_of).reduce(|earlier, way| way.with(Some(earlier))),
+            capture: running
+                .filter_map(way_of)
+                .reduce(|earlier, way| way.with(Some(earlier))),
             why_no_perf: round.plan.and_then(|plan| plan.why_no_perf),
             captures: round.captures.into_values().collect(),
-            refusal: round.capturer.take_new_refusals().pop().map(|(_, refusal)| refusal),
+            refusal: round
+                .capturer
+                .take_new_refusals()
+                .pop()
+                .map(|(_, refusal)| refusal),
             is_consistent,
         }
     })
@@ -73,7 +93,10 @@ pub fn gather(
 
 fn way_of(capture: &Capture) -> Option<record::Capture> {
     let stopped = (!capture.stopped.is_zero()).then_some(record::Capture::Ptrace);
-    capture.is_sampled.then_some(record::Capture::Perf).or(stopped)
+    capture
+        .is_sampled
+        .then_some(record::Capture::Perf)
+        .or(stopped)
 }
 
 struct Round {
@@ -108,33 +131,50 @@ impl Round {
             if pending.len() < before {
                 last_progress = Instant::now();
             }
-            if pending.is_empty() || Instant::now() >= deadline.unwrap_or(last_progress + STOP_DEADLINE) {
+            if pending.is_empty()
+                || Instant::now() >= deadline.unwrap_or(last_progress + STOP_DEADLINE)
+            {
                 break;
             }
-            self.capturer.wait((last_progress.elapsed() / 8).max(Duration::from_micros(50)));
+            self.capturer
+                .wait((last_progress.elapsed() / 8).max(Duration::from_micros(50)));
         }
-        pending.iter().for_each(|&tid| self.keep(Capture::new(tid, Stack::missing(self.capturer.why_pending(tid)))));
+        pending.iter().for_each(|&tid| {
+            self.keep(Capture::new(
+                tid,
+                Stack::missing(self.capturer.why_pending(tid)),
+            ))
+        });
         moved
     }
 
     fn look(&mut self, tid: Tid) -> Outcome {
         if self.plan.is_none() {
             match self.capturer.look(tid, &[Source::Caller]) {
-                Outcome::Runnable => self.plan = Plan::new(self.choice, self.settings.no_stop, tid).ok(),
+                Outcome::Runnable => {
+                    self.plan = Plan::new(self.choice, self.settings.no_stop, tid).ok()
+                }
                 outcome => return outcome,
             }
         }
 
-        let sources = self.plan.iter().flat_map(|plan| plan.sources(self.settings.all_registers));
+        let sources = self
+            .plan
+            .iter()
+            .flat_map(|plan| plan.sources(self.settings.all_registers));
         self.capturer.look(tid, &sources.collect::<Vec<_>>())
     }
 
     fn keep(&mut self, mut capture: Capture) {
-        capture.stopped += self.captures.get(&capture.tid).map_or(Duration::ZERO, |earlier| earlier.stopped);
+        capture.stopped += self
+            .captures
+            .get(&capture.tid)
+            .map_or(Duration::ZERO, |earlier| earlier.stopped);
         self.captures.insert(capture.tid, capture);
     }
 
-    /// Holds the running threads, and looks again until a whole round finds that none of the sleeping ones has run.
+    /// Holds the running threads, and looks again until a whole round finds that none of the
+    /// sleeping ones has run.
     fn hold_still(&mut self, tids: &[Tid]) -> bool {
         let deadline = Instant::now() + HOLD_DEADLINE;
         self.capturer.hold();
@@ -143,12 +183,13 @@ impl Round {
             moved = self.look_at(tids, Some(deadline));
         }
         for (tid, held) in self.capturer.release() {
-            self.captures.entry(tid).and_modify(|capture| capture.stopped += held);
+            self.captures
+                .entry(tid)
+                .and_modify(|capture| capture.stopped += held);
         }
         !moved
-            && self
-                .captures
-                .values()
-                .all(|capture| !capture.stack.frames.is_empty() || capture.stack.end == End::KernelWorker)
+            && self.captures.values().all(|capture| {
+                !capture.stack.frames.is_empty() || capture.stack.end == End::KernelWorker
+            })
     }
 }

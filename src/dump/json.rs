@@ -33,14 +33,27 @@ struct Frame<'a> {
 
 impl<'a> Frame<'a> {
     fn new(
-        Line { frame, call, is_inlined, shared_with, variables, stack_bytes }: Line<'a>,
+        Line {
+            frame,
+            call,
+            is_inlined,
+            shared_with,
+            variables,
+            stack_bytes,
+        }: Line<'a>,
         has_usage: bool,
     ) -> Frame<'a> {
         Frame {
             address: Some(hex(frame.address)),
             function: call.function.as_deref(),
-            module: frame.placed.as_ref().map(|placed| placed.module.name.as_str()),
-            offset: frame.placed.as_ref().map(|placed| hex(placed.svma(frame.address).0)),
+            module: frame
+                .placed
+                .as_ref()
+                .map(|placed| placed.module.name.as_str()),
+            offset: frame
+                .placed
+                .as_ref()
+                .map(|placed| hex(placed.svma(frame.address).0)),
             file: call.at.file.as_ref().map(|file| file.path.as_str()),
             line: call.at.line,
             inlined: is_inlined,
@@ -109,7 +122,16 @@ fn wait(wait: &Wait) -> Value {
     })
 }
 
-fn signal(FatalSignal { number, name, tid, address, sender, .. }: FatalSignal) -> Value {
+fn signal(
+    FatalSignal {
+        number,
+        name,
+        tid,
+        address,
+        sender,
+        ..
+    }: FatalSignal,
+) -> Value {
     json!({"number": number, "name": name, "tid": tid, "address": address.map(hex), "sender": sender})
 }
 
@@ -148,13 +170,15 @@ fn thread(thread: &Thread, has_usage: bool) -> ThreadJson<'_> {
         end: thread.end.code(),
         stuck: thread.is_stuck,
         wait: thread.wait.as_ref().map(wait),
-        registers: thread
-            .details
-            .registers
-            .as_ref()
-            .map(|all| all.iter().map(|&(name, value)| (name, value.map(hex))).collect()),
+        registers: thread.details.registers.as_ref().map(|all| {
+            all.iter()
+                .map(|&(name, value)| (name, value.map(hex)))
+                .collect()
+        }),
         stack: has_usage.then(|| thread.details.usage.as_ref().map(usage)),
-        frames: kernel.chain(thread.lines().map(|line| Frame::new(line, has_usage))).collect(),
+        frames: kernel
+            .chain(thread.lines().map(|line| Frame::new(line, has_usage)))
+            .collect(),
     }
 }
 
@@ -166,17 +190,33 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
         capture: dumped.capture,
         cut_calls: dumped.cuts.len(),
         core: dumped.process.saved_in().map(crate::text::from_path),
-        signal: dumped.process.saved_in().map(|_| dumped.process.fatal_signal().map(signal)),
+        signal: dumped
+            .process
+            .saved_in()
+            .map(|_| dumped.process.fatal_signal().map(signal)),
         values: dumped.printed.iter().map(printed).collect(),
         modules: &dumped.modules,
         deadlocks: dump
             .deadlocks
             .iter()
-            .filter(|cycle| dumped.threads.iter().any(|thread| cycle.contains(&thread.tid)))
+            .filter(|cycle| {
+                dumped
+                    .threads
+                    .iter()
+                    .any(|thread| cycle.contains(&thread.tid))
+            })
             .collect(),
-        groups: grouped
-            .then(|| dumped.groups().iter().map(|group| group.iter().map(|thread| thread.tid).collect()).collect()),
-        threads: dumped.shown().map(|shown| thread(shown, dump.has_usage)).collect(),
+        groups: grouped.then(|| {
+            dumped
+                .groups()
+                .iter()
+                .map(|group| group.iter().map(|thread| thread.tid).collect())
+                .collect()
+        }),
+        threads: dumped
+            .shown()
+            .map(|shown| thread(shown, dump.has_usage))
+            .collect(),
     }
 }
 
@@ -184,6 +224,10 @@ fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> Proces
 pub fn render(dump: &Dump, grouped: bool) -> String {
     crate::text::json(&DumpJson {
         version: 1,
-        processes: dump.processes.iter().map(|dumped| process(dumped, dump, grouped)).collect(),
+        processes: dump
+            .processes
+            .iter()
+            .map(|dumped| process(dumped, dump, grouped))
+            .collect(),
     })
 }

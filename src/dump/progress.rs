@@ -27,7 +27,11 @@ impl Seen {
     fn of(thread: &Thread) -> Seen {
         Seen {
             schedule: thread.schedule,
-            addresses: thread.frames.iter().map(|(frame, _)| frame.address).collect(),
+            addresses: thread
+                .frames
+                .iter()
+                .map(|(frame, _)| frame.address)
+                .collect(),
             functions: thread
                 .frames
                 .iter()
@@ -40,10 +44,15 @@ impl Seen {
 
     fn progress_since(&self, before: &Seen, is_blocked: bool) -> Progress {
         let our_runs = if before.was_stopped { 2 } else { 0 };
-        let has_run = self.schedule.zip(before.schedule).is_some_and(|(now, then)| now.runs > then.runs + our_runs);
+        let has_run = self
+            .schedule
+            .zip(before.schedule)
+            .is_some_and(|(now, then)| now.runs > then.runs + our_runs);
         match () {
             _ if is_blocked && !has_run && self.addresses == before.addresses => Progress::Stuck,
-            _ if self.functions == before.functions && !self.functions.is_empty() => Progress::SamePlace,
+            _ if self.functions == before.functions && !self.functions.is_empty() => {
+                Progress::SamePlace
+            }
             _ => Progress::Moving,
         }
     }
@@ -56,11 +65,17 @@ impl History {
     /// Compares a dump with those before it, and marks its threads.
     pub fn add(&mut self, dump: &mut Dump) {
         let before = std::mem::take(&mut self.0);
-        for thread in dump.processes.iter_mut().flat_map(|process| &mut process.threads) {
+        for thread in dump
+            .processes
+            .iter_mut()
+            .flat_map(|process| &mut process.threads)
+        {
             let mut seen = Seen::of(thread);
-            seen.progress = before
-                .get(&thread.tid)
-                .and_then(|before| before.progress.max(Some(seen.progress_since(before, thread.state != 'R'))));
+            seen.progress = before.get(&thread.tid).and_then(|before| {
+                before
+                    .progress
+                    .max(Some(seen.progress_since(before, thread.state != 'R')))
+            });
             thread.is_stuck = seen.progress.map(|progress| progress == Progress::Stuck);
             self.0.insert(thread.tid, seen);
         }

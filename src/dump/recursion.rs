@@ -21,7 +21,12 @@ pub fn folds<T: PartialEq>(items: &[T]) -> Vec<Fold> {
     while start < items.len() {
         let rest = &items[start..];
         let with_period = |period: usize| {
-            let rounds = 1 + rest.iter().zip(rest.get(period..)?).take_while(|(a, b)| a == b).count() / period;
+            let rounds = 1 + rest
+                .iter()
+                .zip(rest.get(period..)?)
+                .take_while(|(a, b)| a == b)
+                .count()
+                / period;
             (rounds >= MIN_ROUNDS).then(|| Fold {
                 hidden: start + period..start + (rounds - 1) * period,
                 period,
@@ -41,10 +46,28 @@ mod tests {
 
     #[test]
     fn long_cycles_are_folded_and_short_ones_are_not() {
-        let items = ["x", &"ab".repeat(20), "ay", &"c".repeat(15), &"d".repeat(16)].concat();
+        let items = [
+            "x",
+            &"ab".repeat(20),
+            "ay",
+            &"c".repeat(15),
+            &"d".repeat(16),
+        ]
+        .concat();
         assert_eq!(
             folds(items.as_bytes()),
-            [Fold { hidden: 3..39, period: 2, rounds: 20 }, Fold { hidden: 59..73, period: 1, rounds: 16 }]
+            [
+                Fold {
+                    hidden: 3..39,
+                    period: 2,
+                    rounds: 20
+                },
+                Fold {
+                    hidden: 59..73,
+                    period: 1,
+                    rounds: 16
+                }
+            ]
         );
     }
 }

@@ -1,4 +1,5 @@
-//! A head start on a process with many threads: those that can be read without a stop, on several CPUs at once.
+//! A head start on a process with many threads: those that can be read without a stop, on several
+//! CPUs at once.
 
 use crate::Result;
 use crate::capture::{Capture, Capturer, Outcome, Settings};
@@ -21,7 +22,8 @@ enum Message {
     Done(Result<()>),
 }
 
-/// Hands `take` each stack that a stop could not improve on, while the readers go on. The other threads are left out.
+/// Hands `take` each stack that a stop could not improve on, while the readers go on. The other
+/// threads are left out.
 pub fn read(
     process: &Arc<Process>,
     tids: &[Tid],
@@ -39,16 +41,32 @@ pub fn read(
         let (pid, process, catalog) = (process.pid(), Arc::clone(process), Arc::clone(catalog));
         let (due, captured, done) = (Arc::clone(&due), sender.clone(), sender.clone());
         let work = move |watchdog| {
-            let mut capturer = Capturer::new(Settings { no_stop: true, ..settings }, catalog, watchdog);
-            while let Some(batch) = due.0.chunks(BATCH).nth(due.1.fetch_add(1, Ordering::Relaxed)) {
-                let captures = batch.iter().filter_map(|&tid| whole(&mut capturer, &process, tid));
+            let mut capturer = Capturer::new(
+                Settings {
+                    no_stop: true,
+                    ..settings
+                },
+                catalog,
+                watchdog,
+            );
+            while let Some(batch) = due
+                .0
+                .chunks(BATCH)
+                .nth(due.1.fetch_add(1, Ordering::Relaxed))
+            {
+                let captures = batch
+                    .iter()
+                    .filter_map(|&tid| whole(&mut capturer, &process, tid));
                 let _ = captured.send(Message::Captured(captures.collect()));
             }
         };
-        std::thread::Builder::new().spawn(move || done.send(Message::Done(crate::stop::trace(pid, work)))).is_ok()
+        std::thread::Builder::new()
+            .spawn(move || done.send(Message::Done(crate::stop::trace(pid, work))))
+            .is_ok()
     };
-    let mut readers =
-        (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from))).filter(start).count();
+    let mut readers = (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from)))
+        .filter(start)
+        .count();
     drop(sender);
     while readers > 0 {
         match messages.recv() {
@@ -62,6 +80,9 @@ pub fn read(
 
 fn whole(capturer: &mut Capturer, process: &Arc<Process>, tid: Tid) -> Option<Capture> {
     capturer.follow(process, tid, true);
-    let Outcome::Captured(capture) = capturer.look(tid, &[]) else { return None };
-    (capture.stack.end == End::Root && capture.stack.frames.iter().all(|frame| !frame.guessed)).then_some(*capture)
+    let Outcome::Captured(capture) = capturer.look(tid, &[]) else {
+        return None;
+    };
+    (capture.stack.end == End::Root && capture.stack.frames.iter().all(|frame| !frame.guessed))
+        .then_some(*capture)
 }

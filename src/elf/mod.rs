@@ -1,7 +1,7 @@
 //! One ELF file's segments and sections, with every offset checked.
 //!
-//! Only the program headers are required. A process runs well with its section headers stripped or corrupt, and an
-//! image rebuilt from memory has none.
+//! Only the program headers are required. A process runs well with its section headers stripped or
+//! corrupt, and an image rebuilt from memory has none.
 
 pub mod compress;
 
@@ -19,7 +19,8 @@ use std::ops::Range;
 pub const HEAD_SIZE: usize = 4096;
 const MAX_BUILD_ID: usize = 64;
 
-/// An address as the ELF file states it. A placed module converts to and from addresses in a process.
+/// An address as the ELF file states it. A placed module converts to and from addresses in a
+/// process.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Svma(pub u64);
 
@@ -51,7 +52,8 @@ impl Segment {
         self.address..self.address.saturating_add(self.memory_size)
     }
 
-    /// Of a file's first loaded segment: what is added to the file's addresses if its header is at `start`.
+    /// Of a file's first loaded segment: what is added to the file's addresses if its header is at
+    /// `start`.
     pub fn bias(&self, start: u64) -> u64 {
         start.wrapping_sub(self.address.wrapping_sub(self.offset))
     }
@@ -64,7 +66,9 @@ impl Segment {
 
 /// Where in the file the program headers are, from its first bytes.
 pub fn program_headers(head: &[u8]) -> Option<Range<u64>> {
-    let header = FileHeader64::<LE>::parse(head).ok().filter(|header| header.e_machine(LE) == arch::ELF_MACHINE)?;
+    let header = FileHeader64::<LE>::parse(head)
+        .ok()
+        .filter(|header| header.e_machine(LE) == arch::ELF_MACHINE)?;
     let size = u64::from(header.e_phnum.get(LE)) * size_of::<elf::ProgramHeader64<LE>>() as u64;
     Some(header.e_phoff(LE)..header.e_phoff(LE).checked_add(size)?)
 }
@@ -84,9 +88,14 @@ pub fn segments(program_headers: &[u8]) -> Vec<Segment> {
 }
 
 fn build_id_in(notes: &[u8], align: u64) -> Option<&[u8]> {
-    let notes = NoteIterator::<FileHeader64<LE>>::new(LE, align, notes).ok()?.map_while(Result::ok);
-    let mut ids = notes.filter(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID);
-    ids.next().map(|note| note.desc()).filter(|id| (2..=MAX_BUILD_ID).contains(&id.len()))
+    let notes = NoteIterator::<FileHeader64<LE>>::new(LE, align, notes)
+        .ok()?
+        .map_while(Result::ok);
+    let mut ids = notes
+        .filter(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID);
+    ids.next()
+        .map(|note| note.desc())
+        .filter(|id| (2..=MAX_BUILD_ID).contains(&id.len()))
 }
 
 #[derive(Clone, Debug)]
@@ -110,7 +119,8 @@ impl Section {
     }
 
     pub fn expanding(&self) -> Option<compress::Expanding> {
-        self.compressed.then(|| compress::Expanding::new(&self.bytes))?
+        self.compressed
+            .then(|| compress::Expanding::new(&self.bytes))?
     }
 
     /// The contents. A compressed section is expanded anew by each call, so keep the result.
@@ -120,7 +130,9 @@ impl Section {
             (_, true) => compress::expand_zdebug(&self.bytes),
             _ => return Ok(self.bytes.clone()),
         };
-        expanded.map(Bytes::from).map_err(|why| format!("{}: {why}", crate::text::from_bytes(&self.name)))
+        expanded
+            .map(Bytes::from)
+            .map_err(|why| format!("{}: {why}", crate::text::from_bytes(&self.name)))
     }
 }
 
@@ -143,23 +155,35 @@ pub struct Elf {
 impl Elf {
     pub fn open(file: &File) -> Result<Elf, String> {
         let (bytes, damage) = mapped::map(file).map_err(|error| crate::sys::reason(&error))?;
-        Ok(Elf { damage, ..Elf::parse(bytes)? })
+        Ok(Elf {
+            damage,
+            ..Elf::parse(bytes)?
+        })
     }
 
     /// `bytes` holds the loaded segments of a process at their file offsets.
     pub fn of_memory(bytes: Bytes, bias: u64) -> Result<Elf, String> {
-        Ok(Elf { relocated_by: bias, section_error: None, ..Elf::parse(bytes)? })
+        Ok(Elf {
+            relocated_by: bias,
+            section_error: None,
+            ..Elf::parse(bytes)?
+        })
     }
 
     /// Stands for a file of which only the build id is known.
     pub fn absent(build_id: &[u8]) -> Elf {
-        Elf { build_id: Some(Bytes::copy_from_slice(build_id)), identity_at_first: build_id.to_vec(), ..Elf::default() }
+        Elf {
+            build_id: Some(Bytes::copy_from_slice(build_id)),
+            identity_at_first: build_id.to_vec(),
+            ..Elf::default()
+        }
     }
 
     pub fn parse(bytes: Bytes) -> Result<Elf, String> {
         let not_elf = || "not a 64-bit ELF file for this machine".to_owned();
         let header = FileHeader64::<LE>::parse(&*bytes).map_err(|_| not_elf())?;
-        let table = program_headers(&bytes).and_then(|at| bytes.get(at.start as usize..at.end as usize));
+        let table =
+            program_headers(&bytes).and_then(|at| bytes.get(at.start as usize..at.end as usize));
         let sections = read_sections(header, &bytes);
 
         let mut elf = Elf {
@@ -175,10 +199,17 @@ impl Elf {
         Ok(elf)
     }
 
-    /// In a debug file the program headers are those of the original, so its sections are asked first.
+    /// In a debug file the program headers are those of the original, so its sections are asked
+    /// first.
     fn find_build_id(&self) -> Option<&[u8]> {
-        let mut sections = self.sections.iter().filter(|section| section.kind == elf::SHT_NOTE);
-        let mut segments = self.segments.iter().filter(|segment| segment.kind == elf::PT_NOTE);
+        let mut sections = self
+            .sections
+            .iter()
+            .filter(|section| section.kind == elf::SHT_NOTE);
+        let mut segments = self
+            .segments
+            .iter()
+            .filter(|segment| segment.kind == elf::PT_NOTE);
 
         sections
             .find_map(|section| build_id_in(&section.bytes, 4))
@@ -189,20 +220,26 @@ impl Elf {
         &self.bytes
     }
 
-    /// A part of this file that may outlive the `Elf`, without a copy. `part` must come from one of its methods.
+    /// A part of this file that may outlive the `Elf`, without a copy. `part` must come from one of
+    /// its methods.
     pub fn share(&self, part: &[u8]) -> Bytes {
         self.bytes.slice_ref(part)
     }
 
     pub fn build_id(&self) -> Option<&[u8]> {
-        self.build_id.as_ref().map(|_| self.identity_at_first.as_slice())
+        self.build_id
+            .as_ref()
+            .map(|_| self.identity_at_first.as_slice())
     }
 
     fn identity(&self) -> &[u8] {
-        self.build_id.as_deref().unwrap_or(&self.bytes[..self.bytes.len().min(HEAD_SIZE)])
+        self.build_id
+            .as_deref()
+            .unwrap_or(&self.bytes[..self.bytes.len().min(HEAD_SIZE)])
     }
 
-    /// False once the file has been truncated or overwritten under us. What was read from it is then worthless.
+    /// False once the file has been truncated or overwritten under us. What was read from it is
+    /// then worthless.
     pub fn is_intact(&self) -> bool {
         self.identity() == self.identity_at_first && !self.damage.has_occurred()
     }
@@ -210,8 +247,11 @@ impl Elf {
     /// A section that has contents. `.zdebug_x` answers to `.debug_x`.
     pub fn section(&self, name: &str) -> Option<&Section> {
         let name = name.as_bytes();
-        let is_old_spelling = |found: &[u8]| found.starts_with(b".zdebug") && name.get(1..) == Some(&found[2..]);
-        self.sections.iter().find(|s| !s.bytes.is_empty() && (s.name == name || is_old_spelling(&s.name)))
+        let is_old_spelling =
+            |found: &[u8]| found.starts_with(b".zdebug") && name.get(1..) == Some(&found[2..]);
+        self.sections
+            .iter()
+            .find(|s| !s.bytes.is_empty() && (s.name == name || is_old_spelling(&s.name)))
     }
 
     pub fn has_dwarf(&self) -> bool {
@@ -228,21 +268,45 @@ impl Elf {
 
     /// The bytes from `address` to the end of its segment. Empty if the file has none there.
     pub fn bytes_at(&self, address: Svma) -> &[u8] {
-        let segment = self.segments.iter().find(|s| s.is_load() && s.addresses().contains(&address.0));
-        segment.map_or(&[], |segment| clipped(self.segment_bytes(segment), address.0 - segment.address, u64::MAX))
+        let segment = self
+            .segments
+            .iter()
+            .find(|s| s.is_load() && s.addresses().contains(&address.0));
+        segment.map_or(&[], |segment| {
+            clipped(
+                self.segment_bytes(segment),
+                address.0 - segment.address,
+                u64::MAX,
+            )
+        })
     }
 
-    /// What a process sees of the file in the page at `start`, if it is one that the process cannot write to.
+    /// What a process sees of the file in the page at `start`, if it is one that the process cannot
+    /// write to.
     pub fn constant_page(&self, start: Svma, size: u64) -> &[u8] {
-        let is_there =
-            |s: &&Segment| s.is_load() && s.address < start.0.saturating_add(size) && start.0 < s.addresses().end;
-        let segment = self.segments.iter().rfind(is_there).filter(|segment| !segment.writable);
-        segment.map_or(&[], |s| clipped(&self.bytes, s.offset.wrapping_add(start.0.wrapping_sub(s.address)), size))
+        let is_there = |s: &&Segment| {
+            s.is_load() && s.address < start.0.saturating_add(size) && start.0 < s.addresses().end
+        };
+        let segment = self
+            .segments
+            .iter()
+            .rfind(is_there)
+            .filter(|segment| !segment.writable);
+        segment.map_or(&[], |s| {
+            clipped(
+                &self.bytes,
+                s.offset.wrapping_add(start.0.wrapping_sub(s.address)),
+                size,
+            )
+        })
     }
 
     /// Up to `length` bytes that end at `address`.
     pub fn bytes_before(&self, address: Svma, length: usize) -> &[u8] {
-        let before = |length: usize| self.bytes_at(Svma(address.0.checked_sub(length as u64)?)).get(..length);
+        let before = |length: usize| {
+            self.bytes_at(Svma(address.0.checked_sub(length as u64)?))
+                .get(..length)
+        };
         (1..=length).rev().find_map(before).unwrap_or_default()
     }
 
@@ -251,20 +315,31 @@ impl Elf {
     }
 
     pub fn code(&self) -> impl Iterator<Item = Range<u64>> {
-        self.segments.iter().filter(|segment| segment.is_load() && segment.executable).map(Segment::addresses)
+        self.segments
+            .iter()
+            .filter(|segment| segment.is_load() && segment.executable)
+            .map(Segment::addresses)
     }
 
     /// The value of an entry of the dynamic section.
     pub fn dynamic(&self, tag: elf::DynamicTag) -> Option<u64> {
         let bytes = self.segment_bytes(self.segment(elf::PT_DYNAMIC)?);
-        let mut entries = array::<elf::Dyn64<LE>>(bytes).iter().take_while(|e| e.d_tag.get(LE) != elf::DT_NULL);
-        Some(entries.find(|entry| entry.d_tag.get(LE) == tag)?.d_val.get(LE))
+        let mut entries = array::<elf::Dyn64<LE>>(bytes)
+            .iter()
+            .take_while(|e| e.d_tag.get(LE) != elf::DT_NULL);
+        Some(
+            entries
+                .find(|entry| entry.d_tag.get(LE) == tag)?
+                .d_val
+                .get(LE),
+        )
     }
 
     /// The bytes from where an entry of the dynamic section points.
     pub fn dynamic_table(&self, tag: elf::DynamicTag) -> &[u8] {
         let unrelocated = |address: u64| address.checked_sub(self.relocated_by).unwrap_or(address);
-        self.dynamic(tag).map_or(&[], |address| self.bytes_at(Svma(unrelocated(address))))
+        self.dynamic(tag)
+            .map_or(&[], |address| self.bytes_at(Svma(unrelocated(address))))
     }
 }
 
@@ -289,10 +364,13 @@ pub fn clipped(bytes: &[u8], offset: u64, length: u64) -> &[u8] {
 
 /// As many whole records as `bytes` holds.
 pub fn array<T: object::Pod>(bytes: &[u8]) -> &[T] {
-    object::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(records, _)| records)
+    object::slice_from_bytes(bytes, bytes.len() / size_of::<T>())
+        .map_or(&[], |(records, _)| records)
 }
 
-/// The NUL-terminated string at `offset`. Strings longer than 64 KiB count as corrupt and come back empty.
+/// The NUL-terminated string at `offset`. Strings longer than 64 KiB count as corrupt and come back
+/// empty.
 pub fn string_at(table: &[u8], offset: u64) -> &[u8] {
-    std::ffi::CStr::from_bytes_until_nul(clipped(table, offset, 64 << 10)).map_or(&[], std::ffi::CStr::to_bytes)
+    std::ffi::CStr::from_bytes_until_nul(clipped(table, offset, 64 << 10))
+        .map_or(&[], std::ffi::CStr::to_bytes)
 }

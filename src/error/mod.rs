@@ -1,4 +1,5 @@
-//! Why a job could not be done. Each message is one line that names the cause, and the remedy where there is one.
+//! Why a job could not be done. Each message is one line that names the cause, and the remedy where
+//! there is one.
 
 mod refusal;
 
@@ -14,7 +15,11 @@ pub enum Error {
     #[error("no such process: none is named \"{0}\"")]
     NoSuchName(String),
     #[error("\"{name}\" matches {count} processes; give one pid: {matches}")]
-    Ambiguous { name: String, count: usize, matches: String },
+    Ambiguous {
+        name: String,
+        count: usize,
+        matches: String,
+    },
     #[error("cannot inspect process {pid}: {refusal}")]
     Refused { pid: Tid, refusal: Refusal },
     #[error("process {0} exited before it could be read")]
@@ -26,7 +31,9 @@ pub enum Error {
          (a hung file system, or a memory lock that is never released)"
     )]
     Unresponsive { pid: Tid, seconds: u64 },
-    #[error("cannot tell whether process {0} has a deadlock: the waits of its sleeping threads cannot be read")]
+    #[error(
+        "cannot tell whether process {0} has a deadlock: the waits of its sleeping threads cannot be read"
+    )]
     Unchecked(Tid),
     #[error("ran out of file descriptors; raise the limit with ulimit -n")]
     OutOfDescriptors,
@@ -43,7 +50,10 @@ pub enum Error {
 impl Error {
     /// For `map_err`: says what we were doing when an I/O error came up.
     pub fn io(what: impl Into<String>) -> impl FnOnce(io::Error) -> Error {
-        move |source| Error::Io { what: what.into(), source }
+        move |source| Error::Io {
+            what: what.into(),
+            source,
+        }
     }
 }
 

@@ -8,9 +8,13 @@ pub enum Refusal {
     Ourselves,
     #[error("it is a kernel thread, which has no user-space stack")]
     KernelThread,
-    #[error("it is a zombie: it has exited, and its parent (pid {parent}) has not yet collected it")]
+    #[error(
+        "it is a zombie: it has exited, and its parent (pid {parent}) has not yet collected it"
+    )]
     Zombie { parent: Tid },
-    #[error("its main thread has exited, and this kernel (gVisor?) then lists none of its other threads in /proc")]
+    #[error(
+        "its main thread has exited, and this kernel (gVisor?) then lists none of its other threads in /proc"
+    )]
     UnlistedThreads,
     #[error("it is a 32-bit program, and only 64-bit programs are supported")]
     Not64Bit,
@@ -62,8 +66,12 @@ pub enum Refusal {
         "permission denied by a security module such as SELinux, AppArmor or Landlock; its audit log names the rule"
     )]
     SecurityModule,
-    #[error("it exists, but /proc hides it from us (hidepid); run as its user, or as root (with sudo)")]
+    #[error(
+        "it exists, but /proc hides it from us (hidepid); run as its user, or as root (with sudo)"
+    )]
     Hidden,
-    #[error("/proc shows another pid namespace than ours, as in a container that did not mount its own; mount one")]
+    #[error(
+        "/proc shows another pid namespace than ours, as in a container that did not mount its own; mount one"
+    )]
     ForeignProc,
 }

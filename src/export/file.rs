@@ -33,7 +33,11 @@ fn temporary_for(path: &Path) -> io::Result<(File, PathBuf, PathBuf)> {
         _ => {}
     }
     let target = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let temporary = target.with_file_name(format!(".rtop-{}-{:08x}", std::process::id(), fastrand::u32(..)));
+    let temporary = target.with_file_name(format!(
+        ".rtop-{}-{:08x}",
+        std::process::id(),
+        fastrand::u32(..)
+    ));
     let file = File::create_new(&temporary)?;
     if let Ok(existing) = fs::metadata(&target) {
         let _ = file.set_permissions(existing.permissions());
@@ -46,7 +50,9 @@ pub fn check(path: &Path) -> Result<()> {
     if is_stdout(path) || is_special(path) {
         return Ok(());
     }
-    temporary_for(path).and_then(|(_, temporary, _)| fs::remove_file(temporary)).map_err(failed(path))
+    temporary_for(path)
+        .and_then(|(_, temporary, _)| fs::remove_file(temporary))
+        .map_err(failed(path))
 }
 
 pub fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<()> {
@@ -58,9 +64,15 @@ pub fn write(path: &Path, contents: impl FnOnce(&mut dyn Write) -> io::Result<()
         contents(&mut out).and_then(|()| out.flush())
     };
     if is_special(path) {
-        return OpenOptions::new().append(true).open(path).and_then(fill).map_err(failed(path));
+        return OpenOptions::new()
+            .append(true)
+            .open(path)
+            .and_then(fill)
+            .map_err(failed(path));
     }
     let (file, temporary, target) = temporary_for(path).map_err(failed(path))?;
     let written = fill(file).and_then(|()| fs::rename(&temporary, target));
-    written.inspect_err(|_| drop(fs::remove_file(&temporary))).map_err(failed(path))
+    written
+        .inspect_err(|_| drop(fs::remove_file(&temporary)))
+        .map_err(failed(path))
 }

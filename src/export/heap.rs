@@ -12,7 +12,8 @@ use crate::text::{self, printable, size, thousands};
 use serde_json::{Value, json};
 use std::io::{Result, Write};
 
-/// How many sites the text shows in each table and the JSON in all, and how many calls a stack of the text has.
+/// How many sites the text shows in each table and the JSON in all, and how many calls a stack of
+/// the text has.
 const SITES: usize = 10;
 const JSON_SITES: usize = 1000;
 const DEPTH: usize = 12;
@@ -23,21 +24,33 @@ fn sum(report: &Report, heap: &Heap, which: Id) -> u64 {
 
 fn peak(report: &Report, heap: &Heap) -> u64 {
     let cells = heap.highest().cells.into_iter();
-    cells.filter(|(cell, _)| report.cells.binary_search(cell).is_ok()).map(|(_, bytes)| bytes).sum()
+    cells
+        .filter(|(cell, _)| report.cells.binary_search(cell).is_ok())
+        .map(|(_, bytes)| bytes)
+        .sum()
 }
 
 pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> {
     let profile = report.profile;
-    let Some(heap) = &profile.heap else { return Ok(()) };
+    let Some(heap) = &profile.heap else {
+        return Ok(());
+    };
     let stack = |out: &mut dyn Write, stack: Id| {
         let mut lines = profile.lines_of(stack).take(DEPTH).enumerate();
-        lines.try_for_each(|(number, line)| writeln!(out, "      #{number:<2} {}", names.line(profile, line)))
+        lines.try_for_each(|(number, line)| {
+            writeln!(out, "      #{number:<2} {}", names.line(profile, line))
+        })
     };
     for misuse in &heap.misuses {
         writeln!(out, "\nHeap misuse: {}", printable(&misuse.title()))?;
         for (what, (thread, id)) in misuse.places() {
             let thread = &profile.threads[thread as usize];
-            writeln!(out, "  {what} by LWP {} \"{}\"", thread.tid, printable(&thread.name))?;
+            writeln!(
+                out,
+                "  {what} by LWP {} \"{}\"",
+                thread.tid,
+                printable(&thread.name)
+            )?;
             stack(out, id)?;
         }
     }
@@ -56,26 +69,50 @@ pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> 
             "  No allocation was seen: the program made none or too few to sample, or has an allocator of its own"
         );
     }
-    let (live, allocated) =
-        (blocks(total(INUSE_SPACE), total(INUSE_OBJECTS)), blocks(total(ALLOC_SPACE), total(ALLOC_OBJECTS)));
-    writeln!(out, "  in use: {live}; peak: {}; allocated: {allocated}", size(peak(report, heap) as f64))?;
-    heap.warning().map_or(Ok(()), |warning| writeln!(out, "  {warning}"))?;
-    writeln!(out, "{:>13} {:>10} {:>10} {:>10}  SITE", "GROWTH", "IN USE", "BLOCKS", "ALLOCATED")?;
+    let (live, allocated) = (
+        blocks(total(INUSE_SPACE), total(INUSE_OBJECTS)),
+        blocks(total(ALLOC_SPACE), total(ALLOC_OBJECTS)),
+    );
+    writeln!(
+        out,
+        "  in use: {live}; peak: {}; allocated: {allocated}",
+        size(peak(report, heap) as f64)
+    )?;
+    heap.warning()
+        .map_or(Ok(()), |warning| writeln!(out, "  {warning}"))?;
+    writeln!(
+        out,
+        "{:>13} {:>10} {:>10} {:>10}  SITE",
+        "GROWTH", "IN USE", "BLOCKS", "ALLOCATED"
+    )?;
     let mut shown: Vec<&Site> = sites.iter().filter(|site| site.allocated[1] > 0).collect();
     let count = shown.len();
     shown.truncate(SITES);
     for site in shown {
-        let (growth, [live, allocated]) =
-            (text::rate(site.growth), [site.live[0], site.allocated[0]].map(|bytes| size(bytes as f64)));
+        let (growth, [live, allocated]) = (
+            text::rate(site.growth),
+            [site.live[0], site.allocated[0]].map(|bytes| size(bytes as f64)),
+        );
         let gist = names.gist(profile, site.stack, 2);
-        writeln!(out, "{growth:>13} {live:>10} {:>10} {allocated:>10}  {gist}", thousands(site.live[1]))?;
+        writeln!(
+            out,
+            "{growth:>13} {live:>10} {:>10} {allocated:>10}  {gist}",
+            thousands(site.live[1])
+        )?;
     }
     super::more(out, count, SITES, "site")?;
     if total(MMAP_SPACE) > 0 {
-        writeln!(out, "  Anonymous mmap, apart from the allocator's: {}", size(total(MMAP_SPACE) as f64))?;
+        writeln!(
+            out,
+            "  Anonymous mmap, apart from the allocator's: {}",
+            size(total(MMAP_SPACE) as f64)
+        )?;
     }
     for (gist, bytes) in select::ranked(
-        sites.iter().filter(|site| site.mapped > 0).map(|site| (names.gist(profile, site.stack, 2), site.mapped)),
+        sites
+            .iter()
+            .filter(|site| site.mapped > 0)
+            .map(|site| (names.gist(profile, site.stack, 2), site.mapped)),
     )
     .iter()
     .take(SITES)
@@ -88,7 +125,9 @@ pub fn write(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> 
 /// `frames` gives a stack's frames.
 pub fn json(report: &Report, frames: impl Fn(Id) -> Value) -> Value {
     let profile = report.profile;
-    let Some(heap) = &profile.heap else { return Value::Null };
+    let Some(heap) = &profile.heap else {
+        return Value::Null;
+    };
     let site = |site: &Site| {
         json!({
             "growth_per_s": site.growth.round(),
@@ -106,9 +145,10 @@ pub fn json(report: &Report, frames: impl Fn(Id) -> Value) -> Value {
     let misuse = |misuse: &Misuse| {
         let (kind, with) = match &misuse.kind {
             MisuseKind::DoubleFree => ("double-free", [None; 2]),
-            MisuseKind::Mismatch { allocated_with, freed_with } => {
-                ("mismatch", [Some(allocated_with), Some(freed_with)])
-            }
+            MisuseKind::Mismatch {
+                allocated_with,
+                freed_with,
+            } => ("mismatch", [Some(allocated_with), Some(freed_with)]),
         };
         json!({
             "kind": kind,

@@ -14,16 +14,26 @@ const DEPTH: usize = 64;
 
 /// `{"wall_us": 1, "off_cpu_us": 1, ...}`.
 fn by_metric(profile: &Profile, values: impl IntoIterator<Item = u64>) -> Map<String, Value> {
-    let key =
-        |metric: &crate::profile::Metric| metric.name.replace('-', "_") + if metric.is_time() { "_us" } else { "" };
-    profile.metrics.iter().map(key).zip(values.into_iter().map(Value::from)).collect()
+    let key = |metric: &crate::profile::Metric| {
+        metric.name.replace('-', "_") + if metric.is_time() { "_us" } else { "" }
+    };
+    profile
+        .metrics
+        .iter()
+        .map(key)
+        .zip(values.into_iter().map(Value::from))
+        .collect()
 }
 
 pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Result<()> {
     let (profile, cells, names) = (report.profile, &report.cells, report.whole_names());
     let admitted = report.choices.filter.threads(profile);
     let counters = |value: &dyn Fn(&Counter) -> Option<u64>| {
-        profile.counters.iter().map(|counter| (counter.name.clone(), value(counter).into())).collect::<Map<_, _>>()
+        profile
+            .counters
+            .iter()
+            .map(|counter| (counter.name.clone(), value(counter).into()))
+            .collect::<Map<_, _>>()
     };
     let threads = (0..)
         .zip(&profile.threads)
@@ -51,9 +61,19 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
         })
     });
     let frame = |line: &crate::profile::Line| json!({"function": names.of(line.function), "file": profile.file(line.file), "line": line.line});
-    let frames = |stack: Id| profile.lines_of(stack).take(DEPTH).map(frame).collect::<Value>();
+    let frames = |stack: Id| {
+        profile
+            .lines_of(stack)
+            .take(DEPTH)
+            .map(frame)
+            .collect::<Value>()
+    };
     let stacks = |stacks: &[(Id, u64)]| {
-        stacks.iter().take(STACKS).map(|&(stack, time)| json!({"us": time, "frames": frames(stack)})).collect::<Value>()
+        stacks
+            .iter()
+            .take(STACKS)
+            .map(|&(stack, time)| json!({"us": time, "frames": frames(stack)}))
+            .collect::<Value>()
     };
     let locks = locks::locks(profile, cells).into_iter().map(|lock| {
         let object = &profile.objects[lock.object as usize];
@@ -69,12 +89,22 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
         })
     });
     let kind_of = |cell: usize| Some(profile.object_of(profile.cells[cell].state)?.kind.code());
-    let waits = select::ranked(cells.iter().filter_map(|&cell| Some((kind_of(cell)?, profile.value(WALL, cell)))));
+    let waits = select::ranked(
+        cells
+            .iter()
+            .filter_map(|&cell| Some((kind_of(cell)?, profile.value(WALL, cell)))),
+    );
     let as_object = |pairs: Vec<(&str, u64)>| {
-        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.into())).collect::<Map<_, _>>()
+        pairs
+            .into_iter()
+            .map(|(key, value)| (key.to_owned(), value.into()))
+            .collect::<Map<_, _>>()
     };
     let tids = |cycle: &Vec<crate::model::record::Stuck>| {
-        cycle.iter().map(|stuck| profile.threads[stuck.thread as usize].tid).collect::<Value>()
+        cycle
+            .iter()
+            .map(|stuck| profile.threads[stuck.thread as usize].tid)
+            .collect::<Value>()
     };
     let event = |metric: Id| {
         json!({
@@ -113,8 +143,14 @@ pub fn write(report: &Report, base: Option<&Report>, out: &mut dyn Write) -> Res
     });
     if let Some(base) = base {
         let changes = diff::changes(
-            &Side { profile: base.profile, tree: &base.tree(&[base.metric], false) },
-            &Side { profile, tree: &tree },
+            &Side {
+                profile: base.profile,
+                tree: &base.tree(&[base.metric], false),
+            },
+            &Side {
+                profile,
+                tree: &tree,
+            },
             true,
         );
         document["diff"] = changes

@@ -24,7 +24,12 @@ struct Row {
 }
 
 pub fn blocks(bytes: u64, objects: u64) -> String {
-    format!("{} in {} block{}", size(bytes as f64), thousands(objects), if objects == 1 { "" } else { "s" })
+    format!(
+        "{} in {} block{}",
+        size(bytes as f64),
+        thousands(objects),
+        if objects == 1 { "" } else { "s" }
+    )
 }
 
 /// The direct ones come first, and of each kind the largest.
@@ -33,10 +38,20 @@ fn rows(report: &Report, leaks: &[Leak], are_doubtful: bool) -> Vec<Row> {
     let chosen: FxHashSet<_> = cells.map(|cell| (cell.thread, cell.stack)).collect();
 
     let mut sums = BTreeMap::new();
-    for leak in leaks.iter().filter(|leak| leak.doubt.is_some() == are_doubtful && chosen.contains(&leak.place)) {
-        let empty =
-            Row { stack: leak.place.1, is_indirect: leak.head.is_some(), doubt: leak.doubt, bytes: 0, objects: 0 };
-        let row = sums.entry((empty.stack, empty.is_indirect, empty.doubt)).or_insert(empty);
+    for leak in leaks
+        .iter()
+        .filter(|leak| leak.doubt.is_some() == are_doubtful && chosen.contains(&leak.place))
+    {
+        let empty = Row {
+            stack: leak.place.1,
+            is_indirect: leak.head.is_some(),
+            doubt: leak.doubt,
+            bytes: 0,
+            objects: 0,
+        };
+        let row = sums
+            .entry((empty.stack, empty.is_indirect, empty.doubt))
+            .or_insert(empty);
         row.bytes = row.bytes.saturating_add(leak.bytes);
         row.objects = row.objects.saturating_add(leak.objects);
     }
@@ -73,26 +88,50 @@ pub fn write(
     };
 
     let leaked = rows(report, leaks, false);
-    let suppressed = (suppressed_bytes > 0).then(|| format!("; {} suppressed", size(suppressed_bytes as f64)));
-    writeln!(out, "\nLeaks: {} that nothing reachable points to{}", total(&leaked), suppressed.unwrap_or_default())?;
+    let suppressed =
+        (suppressed_bytes > 0).then(|| format!("; {} suppressed", size(suppressed_bytes as f64)));
+    writeln!(
+        out,
+        "\nLeaks: {} that nothing reachable points to{}",
+        total(&leaked),
+        suppressed.unwrap_or_default()
+    )?;
     write_rows(out, &leaked, SITES)?;
 
     let doubtful = rows(report, leaks, true);
     if !doubtful.is_empty() {
-        writeln!(out, "\nPossibly leaked: {} that the program may still reach", total(&doubtful))?;
+        writeln!(
+            out,
+            "\nPossibly leaked: {} that the program may still reach",
+            total(&doubtful)
+        )?;
         write_rows(out, &doubtful, DOUBTFUL_SITES)?;
     }
     Ok(())
 }
 
 /// `frames` gives a stack's frames.
-pub fn json(report: &Report, leaks: &[Leak], are_doubtful: bool, frames: impl Fn(Id) -> Value) -> Value {
-    let entry = |Row { stack, is_indirect, doubt, bytes, objects }| {
+pub fn json(
+    report: &Report,
+    leaks: &[Leak],
+    are_doubtful: bool,
+    frames: impl Fn(Id) -> Value,
+) -> Value {
+    let entry = |Row {
+                     stack,
+                     is_indirect,
+                     doubt,
+                     bytes,
+                     objects,
+                 }| {
         let mut entry = json!({"bytes": bytes, "objects": objects, "indirect": is_indirect, "frames": frames(stack)});
         if let Some(doubt) = doubt {
             entry["reason"] = json!(doubt);
         }
         entry
     };
-    rows(report, leaks, are_doubtful).into_iter().map(entry).collect()
+    rows(report, leaks, are_doubtful)
+        .into_iter()
+        .map(entry)
+        .collect()
 }

@@ -55,7 +55,12 @@ impl Format {
     }
 
     /// With a `base`, the difference from it, in the formats that can show one.
-    pub fn write(self, report: &Report, base: Option<&Report>, out: &mut dyn Write) -> io::Result<()> {
+    pub fn write(
+        self,
+        report: &Report,
+        base: Option<&Report>,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
         match (self, base) {
             (Format::Callgrind, _) => callgrind::write(report, out),
             (Format::Pprof, _) => pprof::write(report, out),
@@ -91,16 +96,36 @@ pub struct Report<'a> {
 
 impl<'a> Report<'a> {
     pub fn new(profile: &'a Profile, choices: &'a Choices) -> Result<Report<'a>> {
-        let known = || profile.metrics.iter().map(|metric| metric.name.as_str()).collect::<Vec<_>>().join(", ");
-        let metric = profile
-            .metric_named(&choices.metric)
-            .ok_or_else(|| Error::Other(format!("there is no metric \"{}\"; there are {}", choices.metric, known())))?;
-        Ok(Report { profile, choices, cells: choices.filter.cells(profile), metric })
+        let known = || {
+            profile
+                .metrics
+                .iter()
+                .map(|metric| metric.name.as_str())
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let metric = profile.metric_named(&choices.metric).ok_or_else(|| {
+            Error::Other(format!(
+                "there is no metric \"{}\"; there are {}",
+                choices.metric,
+                known()
+            ))
+        })?;
+        Ok(Report {
+            profile,
+            choices,
+            cells: choices.filter.cells(profile),
+            metric,
+        })
     }
 
     /// The same cells under another metric.
     pub fn with_metric(&self, metric: Id) -> Report<'a> {
-        Report { cells: self.cells.clone(), metric, ..*self }
+        Report {
+            cells: self.cells.clone(),
+            metric,
+            ..*self
+        }
     }
 
     fn tree(&self, metrics: &[Id], by_line: bool) -> Tree {
@@ -108,7 +133,11 @@ impl<'a> Report<'a> {
             self.profile,
             &self.cells,
             metrics,
-            Shape { by_line, by_thread: self.choices.by_thread, bottom_up: false },
+            Shape {
+                by_line,
+                by_thread: self.choices.by_thread,
+                bottom_up: false,
+            },
         )
     }
 
@@ -127,13 +156,26 @@ impl<'a> Report<'a> {
 
     /// `"bank" (pid 4311)`, safe to print.
     fn title(&self) -> String {
-        format!("\"{}\" (pid {})", crate::text::printable(&self.profile.run.command), self.profile.run.pid)
+        format!(
+            "\"{}\" (pid {})",
+            crate::text::printable(&self.profile.run.command),
+            self.profile.run.pid
+        )
     }
 }
 
-fn more(out: &mut dyn std::io::Write, count: usize, shown: usize, noun: &str) -> std::io::Result<()> {
+fn more(
+    out: &mut dyn std::io::Write,
+    count: usize,
+    shown: usize,
+    noun: &str,
+) -> std::io::Result<()> {
     match count.saturating_sub(shown) {
         0 => Ok(()),
-        more => writeln!(out, "  and {} (--export json has all)", crate::text::count(more, &format!("more {noun}"))),
+        more => writeln!(
+            out,
+            "  and {} (--export json has all)",
+            crate::text::count(more, &format!("more {noun}"))
+        ),
     }
 }

@@ -15,7 +15,10 @@ const CALL_GRAPHS: usize = 15;
 const RELATIVES: usize = 5;
 
 pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    let (profile, names) = (report.profile, Names::new(report.profile, report.choices.full_names));
+    let (profile, names) = (
+        report.profile,
+        Names::new(report.profile, report.choices.full_names),
+    );
     let sum = |metric| profile.sum(metric, &report.cells);
     writeln!(
         out,
@@ -32,10 +35,24 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         (lock, "waiting for locks"),
         (wall.saturating_sub(cpu + queue + lock), "in other waits"),
     ];
-    let scope = if report.choices.filter.is_empty() { "Thread time" } else { "Thread time that passes the filters" };
-    writeln!(out, "{scope}: {}", parts.map(|(value, what)| format!("{} {what}", time(value as f64))).join(", "))?;
-    let is_worth_a_line = |&(end, value): &(&str, u64)| end != "root" && percent(value, wall) >= 0.05;
-    for (end, value) in select::by_end(profile, &report.cells, WALL).into_iter().filter(is_worth_a_line) {
+    let scope = if report.choices.filter.is_empty() {
+        "Thread time"
+    } else {
+        "Thread time that passes the filters"
+    };
+    writeln!(
+        out,
+        "{scope}: {}",
+        parts
+            .map(|(value, what)| format!("{} {what}", time(value as f64)))
+            .join(", ")
+    )?;
+    let is_worth_a_line =
+        |&(end, value): &(&str, u64)| end != "root" && percent(value, wall) >= 0.05;
+    for (end, value) in select::by_end(profile, &report.cells, WALL)
+        .into_iter()
+        .filter(is_worth_a_line)
+    {
         writeln!(
             out,
             "{:.1}% of that time has no stack, or one that is cut: {}",
@@ -47,22 +64,41 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
         writeln!(out, "\nDeadlock of {}", text::count(cycle.len(), "thread"))?;
         for stuck in cycle {
             let thread = &profile.threads[stuck.thread as usize];
-            writeln!(out, "  LWP {} \"{}\" is {}", thread.tid, printable(&thread.name), printable(&stuck.description))?;
+            writeln!(
+                out,
+                "  LWP {} \"{}\" is {}",
+                thread.tid,
+                printable(&thread.name),
+                printable(&stuck.description)
+            )?;
             writeln!(out, "      in {}", names.gist(profile, stuck.stack, 1))?;
         }
     }
     super::heap::write(report, &names, out)?;
     let flat = Flat::new(&report.tree(&[report.metric], false));
     flat_profile(report, &flat, &names, out)?;
-    for event in profile.events().filter(|&event| event != report.metric).map(|event| report.with_metric(event)) {
-        flat_profile(&event, &Flat::new(&event.tree(&[event.metric], false)), &names, out)?;
+    for event in profile
+        .events()
+        .filter(|&event| event != report.metric)
+        .map(|event| report.with_metric(event))
+    {
+        flat_profile(
+            &event,
+            &Flat::new(&event.tree(&[event.metric], false)),
+            &names,
+            out,
+        )?;
     }
     contention(report, &names, out)?;
     if !profile.counters.is_empty() {
         writeln!(out, "\nCounters")?;
     }
     for (value, name, meaning) in counters::rows(profile, &report.choices.filter.threads(profile)) {
-        writeln!(out, "{}", format!("{value:>18}  {name:<18} {meaning}").trim_end())?;
+        writeln!(
+            out,
+            "{}",
+            format!("{value:>18}  {name:<18} {meaning}").trim_end()
+        )?;
     }
     threads(report, out)?;
     call_graph(report, &flat, &names, out)
@@ -70,18 +106,31 @@ pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
 
 /// How the run was sampled, and what that did to the target.
 fn method(profile: &Profile, out: &mut dyn Write) -> Result<()> {
-    write!(out, "Sampled at {:.1} Hz of {} asked for", profile.achieved_hz(), profile.run.rate_hz)?;
+    write!(
+        out,
+        "Sampled at {:.1} Hz of {} asked for",
+        profile.achieved_hz(),
+        profile.run.rate_hz
+    )?;
     if let Some(capture) = profile.capture {
         write!(out, "; running threads were read {}", capture.phrase())?;
     }
     if profile.lost_samples > 0 {
-        write!(out, "; {} lost", text::count(profile.lost_samples as usize, "sample"))?;
+        write!(
+            out,
+            "; {} lost",
+            text::count(profile.lost_samples as usize, "sample")
+        )?;
     }
     writeln!(out)?;
 
     match profile.cut_calls.unwrap_or(0) {
         0 => Ok(()),
-        cut => writeln!(out, "Our stops cut {} short", text::count(cut as usize, "system call")),
+        cut => writeln!(
+            out,
+            "Our stops cut {} short",
+            text::count(cut as usize, "system call")
+        ),
     }
 }
 
@@ -95,15 +144,22 @@ fn flat_profile(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write
         report.metric_name(),
         report.amount(flat.total as f64)
     )?;
-    let Report { profile, cells, metric, .. } = report;
+    let Report {
+        profile,
+        cells,
+        metric,
+        ..
+    } = report;
     if profile.events().contains(metric) {
         let cut = select::by_end(profile, cells, *metric)
             .into_iter()
             .filter(|&(end, _)| end != "root")
             .map(|(_, value)| value)
             .sum();
-        let (kernel, lost) =
-            (select::in_kernel(profile, cells, *metric), profile.lost_by_metric.get(metric).copied().unwrap_or(0));
+        let (kernel, lost) = (
+            select::in_kernel(profile, cells, *metric),
+            profile.lost_by_metric.get(metric).copied().unwrap_or(0),
+        );
         let [kernel, cut] = [kernel, cut].map(|value| percent(value, flat.total));
         writeln!(
             out,
@@ -111,12 +167,22 @@ fn flat_profile(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write
             text::count(lost as usize, "sample")
         )?;
     }
-    writeln!(out, "{:>7} {:>10} {:>7} {:>10}  FUNCTION", "SELF%", "SELF", "TOTAL%", "TOTAL")?;
+    writeln!(
+        out,
+        "{:>7} {:>10} {:>7} {:>10}  FUNCTION",
+        "SELF%", "SELF", "TOTAL%", "TOTAL"
+    )?;
     // Many small rows of self time must not push out the callers that hold most of the total.
     let mut totals: Vec<u64> = flat.rows.iter().map(|row| row.total).collect();
     totals.sort_unstable_by(|a, b| b.cmp(a));
     let large = totals.get(FUNCTIONS / 2).copied().unwrap_or(0);
-    let room = FUNCTIONS - flat.rows.iter().skip(FUNCTIONS / 2).filter(|row| row.total > large).count();
+    let room = FUNCTIONS
+        - flat
+            .rows
+            .iter()
+            .skip(FUNCTIONS / 2)
+            .filter(|row| row.total > large)
+            .count();
     let shown: Vec<&Row> = flat
         .rows
         .iter()
@@ -125,9 +191,19 @@ fn flat_profile(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write
         .map(|(_, row)| row)
         .collect();
     for row in &shown {
-        let [own, total] = [row.own, row.total]
-            .map(|value| format!("{:>6.1}% {:>10}", percent(value, flat.total), report.amount(value as f64)));
-        writeln!(out, "{own} {total}  {}{}", names.of(row.label), if row.guessed { " [guessed]" } else { "" })?;
+        let [own, total] = [row.own, row.total].map(|value| {
+            format!(
+                "{:>6.1}% {:>10}",
+                percent(value, flat.total),
+                report.amount(value as f64)
+            )
+        });
+        writeln!(
+            out,
+            "{own} {total}  {}{}",
+            names.of(row.label),
+            if row.guessed { " [guessed]" } else { "" }
+        )?;
     }
     more(out, flat.rows.len(), shown.len(), "function")
 }
@@ -135,7 +211,10 @@ fn flat_profile(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write
 fn contention(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()> {
     let (profile, locks) = (report.profile, locks::locks(report.profile, &report.cells));
     if !locks.is_empty() {
-        writeln!(out, "\nLocks, by time waited; percentages are of each lock's wait")?;
+        writeln!(
+            out,
+            "\nLocks, by time waited; percentages are of each lock's wait"
+        )?;
     }
     for lock in locks.iter().take(LOCKS) {
         let title = profile.objects[lock.object as usize].title();
@@ -149,10 +228,13 @@ fn contention(report: &Report, names: &Names, out: &mut dyn Write) -> Result<()>
         )?;
         for (role, stacks) in [("waiting in", &lock.waiters), ("held in", &lock.holders)] {
             let whole = stacks.iter().map(|(_, value)| value).sum();
-            for (gist, value) in
-                select::ranked(stacks.iter().map(|&(stack, value)| (names.gist(profile, stack, 2), value)))
-                    .into_iter()
-                    .take(3)
+            for (gist, value) in select::ranked(
+                stacks
+                    .iter()
+                    .map(|&(stack, value)| (names.gist(profile, stack, 2), value)),
+            )
+            .into_iter()
+            .take(3)
             {
                 writeln!(out, "    {:>5.1}% {role:<10} {gist}", percent(value, whole))?;
             }
@@ -170,7 +252,12 @@ fn threads(report: &Report, out: &mut dyn Write) -> Result<()> {
         .filter(|(_, values)| values[WALL as usize] > 0)
         .collect();
     rows.sort_by_key(|(_, values)| {
-        std::cmp::Reverse([CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| values[metric as usize]).iter().sum::<u64>())
+        std::cmp::Reverse(
+            [CPU, RUN_QUEUE, LOCK_WAIT]
+                .map(|metric| values[metric as usize])
+                .iter()
+                .sum::<u64>(),
+        )
     });
     if !rows.is_empty() {
         writeln!(
@@ -181,8 +268,8 @@ fn threads(report: &Report, out: &mut dyn Write) -> Result<()> {
     }
     for (thread, values) in rows.iter().take(THREADS) {
         let wall = values[WALL as usize];
-        let shares =
-            [CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| format!("{:>5.1}%", percent(values[metric as usize], wall)));
+        let shares = [CPU, RUN_QUEUE, LOCK_WAIT]
+            .map(|metric| format!("{:>5.1}%", percent(values[metric as usize], wall)));
         writeln!(
             out,
             "{:>9} {:>10} {} {:>9}  {}",
@@ -217,9 +304,13 @@ fn call_graph(report: &Report, flat: &Flat, names: &Names, out: &mut dyn Write) 
     };
     for row in rows.into_iter().take(CALL_GRAPHS) {
         writeln!(out)?;
-        flat.callers(row.label).take(RELATIVES).try_for_each(|caller| line(out, "  < ", caller))?;
+        flat.callers(row.label)
+            .take(RELATIVES)
+            .try_for_each(|caller| line(out, "  < ", caller))?;
         line(out, "", (row.label, row.total))?;
-        flat.callees(row.label).take(RELATIVES).try_for_each(|callee| line(out, "  > ", callee))?;
+        flat.callees(row.label)
+            .take(RELATIVES)
+            .try_for_each(|callee| line(out, "  > ", callee))?;
     }
     Ok(())
 }

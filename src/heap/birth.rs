@@ -1,4 +1,5 @@
-//! Starting a command with the hooks in place before any of its code, or its libraries' constructors, has run.
+//! Starting a command with the hooks in place before any of its code, or its libraries'
+//! constructors, has run.
 
 use super::{Hooks, Options, functions, refusal};
 use crate::inject::stopping::next_stop;
@@ -15,9 +16,16 @@ use std::time::Duration;
 const PATIENCE: Duration = Duration::from_secs(60);
 
 /// A command whose heap cannot be tracked is ended before it has done anything.
-pub fn start(mut command: Command, catalog: &Arc<Catalog>, options: Options) -> Result<(Child, Arc<Process>, Hooks)> {
+pub fn start(
+    mut command: Command,
+    catalog: &Arc<Catalog>,
+    options: Options,
+) -> Result<(Child, Arc<Process>, Hooks)> {
     ptrace::trace_from_birth(&mut command);
-    let mut child = command.spawn().map_err(Error::io(format!("cannot run {}", command.get_program().display())))?;
+    let mut child = command.spawn().map_err(Error::io(format!(
+        "cannot run {}",
+        command.get_program().display()
+    )))?;
     let pid = child.id() as Tid;
     let hooked = Process::open(pid).map(Arc::new).and_then(|process| {
         run_loader(&process, catalog).map_err(|why| refusal(pid, why.into()))?;
@@ -33,8 +41,8 @@ pub fn start(mut command: Command, catalog: &Arc<Catalog>, options: Options) -> 
     }
 }
 
-/// Follows the loader from one system call to the next, until it has relocated everything. Its last step is to protect
-/// its own data. A breakpoint would be quicker, and fatal if we died.
+/// Follows the loader from one system call to the next, until it has relocated everything. Its last
+/// step is to protect its own data. A breakpoint would be quicker, and fatal if we died.
 fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), String> {
     let pid = process.pid();
     let failed = |error: io::Error| match sys::is_gone(&error) {
@@ -43,10 +51,20 @@ fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), Stri
     };
     next_stop(pid, PATIENCE).map_err(failed)?;
     process.check_access().map_err(|error| error.to_string())?;
-    let loader = functions::loader(&mut AddressSpace::new(Arc::clone(process), Arc::clone(catalog)))?;
+    let loader = functions::loader(&mut AddressSpace::new(
+        Arc::clone(process),
+        Arc::clone(catalog),
+    ))?;
     let is_in_loader = |address: u64| {
-        let mut segments = loader.module.elf.segments.iter().filter(|segment| segment.is_load());
-        segments.any(|segment| (segment.address & !0xfff..segment.addresses().end).contains(&loader.svma(address).0))
+        let mut segments = loader
+            .module
+            .elf
+            .segments
+            .iter()
+            .filter(|segment| segment.is_load());
+        segments.any(|segment| {
+            (segment.address & !0xfff..segment.addresses().end).contains(&loader.svma(address).0)
+        })
     };
     let (mut signal, mut is_leaving) = (0, true);
     loop {
@@ -56,7 +74,8 @@ fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), Stri
             other => signal = other,
         }
         let registers = ptrace::registers(pid).map_err(failed)?;
-        let protects_itself = registers.orig_rax == libc::SYS_mprotect as u64 && is_in_loader(registers.rdi);
+        let protects_itself =
+            registers.orig_rax == libc::SYS_mprotect as u64 && is_in_loader(registers.rdi);
         if signal == 0 && is_leaving && (protects_itself || !is_in_loader(registers.rip)) {
             return Ok(());
         }

@@ -1,6 +1,7 @@
 //! A map from addresses that grows in small steps.
 //!
-//! One table of millions of blocks takes so long to double that the agent stops waiting for us, and drops records.
+//! One table of millions of blocks takes so long to double that the agent stops waiting for us, and
+//! drops records.
 
 use rustc_hash::FxHashMap;
 
@@ -15,7 +16,10 @@ pub struct ByAddress<T> {
 
 impl<T> Default for ByAddress<T> {
     fn default() -> Self {
-        ByAddress { shards: Box::new(std::array::from_fn(|_| FxHashMap::default())), length: 0 }
+        ByAddress {
+            shards: Box::new(std::array::from_fn(|_| FxHashMap::default())),
+            length: 0,
+        }
     }
 }
 
@@ -44,11 +48,16 @@ impl<T> ByAddress<T> {
         if self.length == 0 {
             return None;
         }
-        self.shards[shard_of(address)].remove(&address).inspect(|_| self.length -= 1)
+        self.shards[shard_of(address)]
+            .remove(&address)
+            .inspect(|_| self.length -= 1)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
-        self.shards.iter().flatten().map(|(&address, value)| (address, value))
+        self.shards
+            .iter()
+            .flatten()
+            .map(|(&address, value)| (address, value))
     }
 }
 
@@ -60,10 +69,22 @@ mod tests {
     fn no_table_takes_much_more_than_its_share() {
         for step in [80, 4096, 2 << 20, 64 << 20] {
             let (mut map, count) = (ByAddress::default(), 500_000);
-            (0..count).for_each(|index| _ = map.insert(0x5555_0000_0010 + index as u64 * step, index));
-            assert!(map.shards.iter().all(|shard| shard.len() < 2 * count / SHARDS), "{step}");
-            assert_eq!((map.insert(0x5555_0000_0010, 7), map.len()), (Some(0), count));
-            assert_eq!((map.remove(0x5555_0000_0010), map.remove(16), map.len()), (Some(7), None, count - 1));
+            (0..count)
+                .for_each(|index| _ = map.insert(0x5555_0000_0010 + index as u64 * step, index));
+            assert!(
+                map.shards
+                    .iter()
+                    .all(|shard| shard.len() < 2 * count / SHARDS),
+                "{step}"
+            );
+            assert_eq!(
+                (map.insert(0x5555_0000_0010, 7), map.len()),
+                (Some(0), count)
+            );
+            assert_eq!(
+                (map.remove(0x5555_0000_0010), map.remove(16), map.len()),
+                (Some(7), None, count - 1)
+            );
             assert_eq!(map.iter().count(), count - 1);
         }
     }

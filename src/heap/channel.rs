@@ -29,7 +29,8 @@ pub struct Entry<'a> {
     pub pc: u64,
     pub sp: u64,
     pub fp: u64,
-    /// The stack as far as the hook has copied it, and what we have read of the rest while the hook waited.
+    /// The stack as far as the hook has copied it, and what we have read of the rest while the hook
+    /// waited.
     copied: &'a [AtomicU64],
     rest: &'a [u8],
 }
@@ -46,12 +47,20 @@ impl Entry<'_> {
 
 impl Memory for Entry<'_> {
     fn word(&self, address: u64) -> Option<u64> {
-        let offset = address.checked_sub(self.sp).filter(|offset| offset % 8 == 0)?;
+        let offset = address
+            .checked_sub(self.sp)
+            .filter(|offset| offset % 8 == 0)?;
         let index = (offset / 8) as usize;
 
         match self.copied.get(index) {
             Some(word) => Some(word.load(Relaxed)),
-            None => self.rest.as_chunks().0.get(index - self.copied.len()).copied().map(u64::from_ne_bytes),
+            None => self
+                .rest
+                .as_chunks()
+                .0
+                .get(index - self.copied.len())
+                .copied()
+                .map(u64::from_ne_bytes),
         }
     }
 }
@@ -76,17 +85,62 @@ pub struct Channel {
     pub last_request: Option<Instant>,
 }
 
+/// What goes into new memory and takes long to find out. The borrowed thread waits only briefly for
+/// us to fill that memory, so this is gathered before it is borrowed.
+pub struct Survey {
+    pauses_per_tick: u64,
+    guards: Vec<u64>,
+}
+
+impl Survey {
+    pub fn of(process: &Process) -> Survey {
+        Survey {
+            pauses_per_tick: pauses_per_tick(),
+            guards: guards_of(process),
+        }
+    }
+}
+
+/// Where the unreadable mappings start.
+fn guards_of(process: &Process) -> Vec<u64> {
+    let mappings = process.mappings().unwrap_or_default();
+    mappings
+        .iter()
+        .filter(|mapping| !mapping.readable)
+        .map(|mapping| mapping.range.start)
+        .collect()
+}
+
 impl Channel {
     /// Fills new memory, for the command with this ticket.
-    pub fn new(process: &Arc<Process>, shared: Shared, options: Options, ticket: u64) -> io::Result<Channel> {
+    pub fn new(
+        process: &Arc<Process>,
+        shared: Shared,
+        options: Options,
+        survey: &Survey,
+        ticket: u64,
+    ) -> io::Result<Channel> {
         let shared = Arc::new(shared);
-        let presence =
-            Some(Presence::new(Arc::clone(&shared), offset_of!(Control, owner), offset_of!(Control, pulse))?);
+        let presence = Some(Presence::new(
+            Arc::clone(&shared),
+            offset_of!(Control, owner),
+            offset_of!(Control, pulse),
+        )?);
         let process = Arc::clone(process);
-        let channel = Channel { process, shared, presence, tail: 0, rest: Vec::new(), last_request: None };
+        let channel = Channel {
+            process,
+            shared,
+            presence,
+            tail: 0,
+            rest: Vec::new(),
+            last_request: None,
+        };
 
         // Evenly spaced quantiles of the exponential distribution, by which sampling has no memory.
-        for (index, draw) in channel.shared.words()[protocol::DRAWS / 8..][..protocol::DRAW_COUNT].iter().enumerate() {
+        for (index, draw) in channel.shared.words()[protocol::DRAWS / 8..][..protocol::DRAW_COUNT]
+            .iter()
+            .enumerate()
+        {
             let quantile = (index as f64 + 0.5) / protocol::DRAW_COUNT as f64;
             draw.store((-quantile.ln() * options.interval as f64) as u64, Relaxed);
         }
@@ -96,12 +150,12 @@ impl Channel {
             (offset_of!(Control, wants_free_stacks), options.check.into()),
             (offset_of!(Control, ticket), ticket),
             (offset_of!(Control, seed), fastrand::u64(..)),
-            (offset_of!(Control, pauses_per_tick), pauses_per_tick()),
+            (offset_of!(Control, pauses_per_tick), survey.pauses_per_tick),
         ];
         for (offset, value) in settings {
             channel.control(offset).store(value, Release);
         }
-        channel.note_guards();
+        channel.mark_guards(&survey.guards);
         Ok(channel)
     }
 
@@ -109,10 +163,15 @@ impl Channel {
         &self.shared.words()[offset / 8]
     }
 
-    /// Tells the hooks of the unreadable pages that are there by now. They see later ones being made.
+    /// Tells the hooks of the unreadable pages that are there by now. They see later ones being
+    /// made.
     pub fn note_guards(&self) {
-        for mapping in self.process.mappings().unwrap_or_default().iter().filter(|mapping| !mapping.readable) {
-            let (offset, bit) = protocol::guard_bit(mapping.range.start);
+        self.mark_guards(&guards_of(&self.process));
+    }
+
+    fn mark_guards(&self, guards: &[u64]) {
+        for &start in guards {
+            let (offset, bit) = protocol::guard_bit(start);
             self.shared.words()[offset / 8].fetch_or(bit, Release);
         }
     }
@@ -146,17 +205,21 @@ impl Channel {
 
     /// Shows an exiting process that waits for us that we are at work.
     pub fn beat(&self) {
-        self.control(offset_of!(Control, heartbeat)).fetch_add(1, Relaxed);
+        self.control(offset_of!(Control, heartbeat))
+            .fetch_add(1, Relaxed);
     }
 
     /// Allocations and frees for which the ring had no room, so far.
     pub fn dropped(&self) -> [u64; 2] {
-        [offset_of!(Control, dropped_allocations), offset_of!(Control, dropped_frees)]
-            .map(|offset| self.control(offset).load(Relaxed))
+        [
+            offset_of!(Control, dropped_allocations),
+            offset_of!(Control, dropped_frees),
+        ]
+        .map(|offset| self.control(offset).load(Relaxed))
     }
 
-    /// Hands over the records before the position `end`, and returns how many bytes that was. It stops at one that is
-    /// still being written, unless it `is_last`.
+    /// Hands over the records before the position `end`, and returns how many bytes that was. It
+    /// stops at one that is still being written, unless it `is_last`.
     pub fn take(&mut self, end: u64, is_last: bool, mut handle: impl FnMut(&Entry)) -> u64 {
         let (start, mut published, mut fetched) = (self.tail, self.tail, self.tail);
         let end = start + end.saturating_sub(start).min(RING_SIZE as u64);
@@ -172,7 +235,8 @@ impl Channel {
             let lengths = field(offset_of!(Record, lengths));
             let (copied, length) = ((lengths >> 32) as usize, lengths as u32 as usize);
             let is_sane = length.is_multiple_of(64)
-                && (size_of::<Record>() + copied..=size_of::<Record>() + protocol::MAX_STACK).contains(&length);
+                && (size_of::<Record>() + copied..=size_of::<Record>() + protocol::MAX_STACK)
+                    .contains(&length);
             if (stamp == WHOLE || stamp == WAITING) && is_sane {
                 let what = field(offset_of!(Record, what));
                 let missing = usize::from((what >> 16) as u16) * PAGE;
@@ -182,10 +246,17 @@ impl Channel {
                 }
                 if stamp == WAITING {
                     self.rest.resize(missing.min(protocol::MAX_STACK), 0);
-                    rest = self.process.read(field(offset_of!(Record, sp)).wrapping_add(copied as u64), &mut self.rest);
+                    rest = self.process.read(
+                        field(offset_of!(Record, sp)).wrapping_add(copied as u64),
+                        &mut self.rest,
+                    );
 
-                    // This lets the hook go on. If it has already, then its stack may have changed under the read.
-                    if words[0].compare_exchange(self.tail ^ WAITING, self.tail ^ WHOLE, AcqRel, Relaxed).is_err() {
+                    // This lets the hook go on. If it has already, then its stack may have changed
+                    // under the read.
+                    if words[0]
+                        .compare_exchange(self.tail ^ WAITING, self.tail ^ WHOLE, AcqRel, Relaxed)
+                        .is_err()
+                    {
                         rest = 0;
                     }
                 }
@@ -205,13 +276,19 @@ impl Channel {
                 break;
             }
             // Without a length, the next record is found by its stamp.
-            self.tail += if is_sane && [BEGUN, WAITING, WHOLE].contains(&stamp) { length as u64 } else { 64 };
+            self.tail += if is_sane && [BEGUN, WAITING, WHOLE].contains(&stamp) {
+                length as u64
+            } else {
+                64
+            };
             if self.tail - published >= PUBLISH_EVERY {
-                self.control(offset_of!(Control, tail)).store(self.tail, Release);
+                self.control(offset_of!(Control, tail))
+                    .store(self.tail, Release);
                 published = self.tail;
             }
         }
-        self.control(offset_of!(Control, tail)).store(self.tail, Release);
+        self.control(offset_of!(Control, tail))
+            .store(self.tail, Release);
         self.tail - start
     }
 }
@@ -223,7 +300,8 @@ impl Drop for Channel {
     }
 }
 
-/// A hook may neither sleep nor ask for the time, so it counts these. Their length differs tenfold between CPUs.
+/// A hook may neither sleep nor ask for the time, so it counts these. Their length differs tenfold
+/// between CPUs.
 fn pauses_per_tick() -> u64 {
     const PAUSES: u64 = 200;
     const TRIALS: usize = 5;

@@ -1,4 +1,5 @@
-//! The blocks and anonymous mappings that are live, and what each site has allocated and freed since the last report.
+//! The blocks and anonymous mappings that are live, and what each site has allocated and freed
+//! since the last report.
 
 use super::by_address::ByAddress;
 use super::functions::Family;
@@ -44,7 +45,8 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(interval: u64) -> Ledger {
-        let (blocks, resizing, mappings, sites, site_ids, changes, changed, random) = Default::default();
+        let (blocks, resizing, mappings, sites, site_ids, changes, changed, random) =
+            Default::default();
         Ledger {
             interval,
             blocks,
@@ -83,7 +85,11 @@ impl Ledger {
 
     /// How many bytes a block stands for.
     pub fn bytes(&self, block: &Block) -> u64 {
-        if self.interval == 1 { block.size } else { (block.size as f64 * self.scale(block.size)).round() as u64 }
+        if self.interval == 1 {
+            block.size
+        } else {
+            (block.size as f64 * self.scale(block.size)).round() as u64
+        }
     }
 
     /// Returns false if there was no room for it.
@@ -92,12 +98,24 @@ impl Ledger {
             return false;
         }
         // Rounding at random keeps the estimate unbiased.
-        let objects = if self.interval == 1 { 1 } else { (self.scale(size) + self.random.f64()) as u32 };
-        let block = Block { size, site, objects, family };
+        let objects = if self.interval == 1 {
+            1
+        } else {
+            (self.scale(size) + self.random.f64()) as u32
+        };
+        let block = Block {
+            size,
+            site,
+            objects,
+            family,
+        };
         self.enter(address, block);
         let bytes = self.bytes(&block);
         let change = self.change(site);
-        change.allocated = [change.allocated[0].saturating_add(bytes), change.allocated[1] + u64::from(objects)];
+        change.allocated = [
+            change.allocated[0].saturating_add(bytes),
+            change.allocated[1] + u64::from(objects),
+        ];
         true
     }
 
@@ -110,17 +128,26 @@ impl Ledger {
     }
 
     pub fn free(&mut self, address: u64) -> Option<Block> {
-        self.blocks.remove(address).inspect(|block| self.count(block, -1))
+        self.blocks
+            .remove(address)
+            .inspect(|block| self.count(block, -1))
     }
 
     fn count(&mut self, block: &Block, sign: i64) {
-        let (bytes, objects) = (sign * self.bytes(block) as i64, sign * i64::from(block.objects));
+        let (bytes, objects) = (
+            sign * self.bytes(block) as i64,
+            sign * i64::from(block.objects),
+        );
         self.live = self.live.saturating_add_signed(bytes);
         let change = self.change(block.site);
-        change.live = [change.live[0].saturating_add(bytes), change.live[1] + objects];
+        change.live = [
+            change.live[0].saturating_add(bytes),
+            change.live[1] + objects,
+        ];
     }
 
-    /// Whether the heap is larger than any report has shown it, by enough to be worth a report before it shrinks.
+    /// Whether the heap is larger than any report has shown it, by enough to be worth a report
+    /// before it shrinks.
     pub fn is_at_peak(&self) -> bool {
         self.live > self.reported_peak + self.reported_peak / 128
     }
@@ -135,28 +162,49 @@ impl Ledger {
 
     /// Returns whether any of it was tracked.
     pub fn unmap(&mut self, pages: Range<u64>) -> bool {
-        let before = self.mappings.range(..pages.end).rev().map(|(&start, &(end, site))| (start, end, site));
-        let hit: Vec<_> = before.take_while(|&(_, end, _)| end > pages.start && !pages.is_empty()).collect();
+        let before = self
+            .mappings
+            .range(..pages.end)
+            .rev()
+            .map(|(&start, &(end, site))| (start, end, site));
+        let hit: Vec<_> = before
+            .take_while(|&(_, end, _)| end > pages.start && !pages.is_empty())
+            .collect();
         for &(start, end, site) in &hit {
             self.mappings.remove(&start);
             self.change(site).mapped -= (end.min(pages.end) - start.max(pages.start)) as i64;
-            let rest = [start..pages.start, pages.end..end].into_iter().filter(|rest| !rest.is_empty());
-            self.mappings.extend(rest.map(|rest| (rest.start, (rest.end, site))));
+            let rest = [start..pages.start, pages.end..end]
+                .into_iter()
+                .filter(|rest| !rest.is_empty());
+            self.mappings
+                .extend(rest.map(|rest| (rest.start, (rest.end, site))));
         }
         !hit.is_empty()
     }
 
     pub fn is_mapped(&self, address: u64) -> bool {
-        self.mappings.range(..=address).next_back().is_some_and(|(_, &(end, _))| address < end)
+        self.mappings
+            .range(..=address)
+            .next_back()
+            .is_some_and(|(_, &(end, _))| address < end)
     }
 
     /// What has changed since the last call.
     pub fn report(&mut self, at: u64) -> Report {
         self.reported_peak = self.reported_peak.max(self.live);
-        let take = |site: u32| (self.sites[site as usize], std::mem::take(&mut self.changes[site as usize]));
+        let take = |site: u32| {
+            (
+                self.sites[site as usize],
+                std::mem::take(&mut self.changes[site as usize]),
+            )
+        };
         Report::Changes(
             at,
-            self.changed.drain(..).map(take).filter(|(_, change)| *change != Amounts::default()).collect(),
+            self.changed
+                .drain(..)
+                .map(take)
+                .filter(|(_, change)| *change != Amounts::default())
+                .collect(),
         )
     }
 }
@@ -166,7 +214,9 @@ mod tests {
     use super::*;
 
     fn total(ledger: &mut Ledger) -> Amounts {
-        let Report::Changes(_, changes) = ledger.report(0) else { unreachable!() };
+        let Report::Changes(_, changes) = ledger.report(0) else {
+            unreachable!()
+        };
         changes[0].1
     }
 
@@ -175,8 +225,15 @@ mod tests {
         let mut ledger = Ledger::new(1);
         let site = ledger.site(Site { tid: 1, stack: 0 });
         ledger.map(0x1000..0x9000, site);
-        assert!(ledger.unmap(0x3000..0x4000) && !ledger.unmap(0x3000..0x4000) && ledger.unmap(0x8000..0xf000));
-        assert_eq!([0x2fff, 0x3000, 0x4000, 0x8000].map(|at| ledger.is_mapped(at)), [true, false, true, false]);
+        assert!(
+            ledger.unmap(0x3000..0x4000)
+                && !ledger.unmap(0x3000..0x4000)
+                && ledger.unmap(0x8000..0xf000)
+        );
+        assert_eq!(
+            [0x2fff, 0x3000, 0x4000, 0x8000].map(|at| ledger.is_mapped(at)),
+            [true, false, true, false]
+        );
         assert_eq!(total(&mut ledger).mapped, 0x6000);
     }
 

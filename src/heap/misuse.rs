@@ -1,4 +1,5 @@
-//! Remembering freed blocks, and finding double frees and frees by the wrong family. A doubt means no report.
+//! Remembering freed blocks, and finding double frees and frees by the wrong family. A doubt means
+//! no report.
 
 use super::Site;
 use super::by_address::ByAddress;
@@ -36,7 +37,9 @@ impl Graveyard {
     }
 
     pub fn reuse(&mut self, address: u64) {
-        self.0.iter_mut().for_each(|freed| _ = freed.remove(address));
+        self.0
+            .iter_mut()
+            .for_each(|freed| _ = freed.remove(address));
     }
 
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
@@ -65,7 +68,8 @@ pub struct Checker {
 impl Checker {
     pub fn intend(&mut self, tid: Tid, family: Family, argument: u64) {
         let intent = self.intents.entry(tid).or_insert((family, argument));
-        // `new[]` goes on to `new` with the same size, and `delete[]` to `delete` with the same block.
+        // `new[]` goes on to `new` with the same size, and `delete[]` to `delete` with the same
+        // block.
         if intent.1 != argument && argument > 1 {
             *intent = (family, argument);
         }
@@ -81,25 +85,51 @@ impl Checker {
         }
     }
 
-    pub fn freeing(&mut self, tid: Tid, hooked: Family, address: u64, caller: &Caller) -> Option<Family> {
-        match self.intents.remove(&tid).filter(|&(_, intended)| intended == address) {
+    pub fn freeing(
+        &mut self,
+        tid: Tid,
+        hooked: Family,
+        address: u64,
+        caller: &Caller,
+    ) -> Option<Family> {
+        match self
+            .intents
+            .remove(&tid)
+            .filter(|&(_, intended)| intended == address)
+        {
             Some((family, _)) => Some(family),
             None => (hooked != Family::Malloc || !self.is_doubtful(caller)).then_some(hooked),
         }
     }
 
-    /// Whether a `malloc` or `free` from there may be a `new` or `delete` that is linked in, and so has no hook.
+    /// Whether a `malloc` or `free` from there may be a `new` or `delete` that is linked in, and so
+    /// has no hook.
     fn is_doubtful(&mut self, caller: &Caller) -> bool {
-        let Some(Placed { module, .. }) = &caller.module else { return true };
-        *self.hides_operators.get_or_insert_with(module, || hides_operators(module))
+        let Some(Placed { module, .. }) = &caller.module else {
+            return true;
+        };
+        *self
+            .hides_operators
+            .get_or_insert_with(module, || hides_operators(module))
     }
 
     /// Each pair of stacks is reported once.
-    pub fn check(&mut self, release: &Release, ledger: &Ledger, graveyard: &Graveyard) -> Option<Misuse<Site>> {
-        let Release { address, site, family } = *release;
+    pub fn check(
+        &mut self,
+        release: &Release,
+        ledger: &Ledger,
+        graveyard: &Graveyard,
+    ) -> Option<Misuse<Site>> {
+        let Release {
+            address,
+            site,
+            family,
+        } = *release;
         let freed = graveyard.0.iter().find_map(|freed| freed.get(address));
-        let live =
-            ledger.blocks.get(address).or_else(|| beside_cookie(address, family?, ledger).filter(|_| freed.is_none()));
+        let live = ledger
+            .blocks
+            .get(address)
+            .or_else(|| beside_cookie(address, family?, ledger).filter(|_| freed.is_none()));
         let (kind, block, first_free) = match (live, freed) {
             (Some(block), _) => {
                 let (allocator, releaser) = block.family.zip(family).filter(|(a, b)| a != b)?;
@@ -113,17 +143,29 @@ impl Checker {
             (None, None) => return None,
         };
         let allocated = block.map(|block| ledger.sites[block.site as usize]);
-        let is_new =
-            self.reported.len() < MAX_REPORTS && self.reported.insert((allocated.map(|site| site.stack), site.stack));
-        is_new.then(|| Misuse { kind, address, size: block.map(|block| block.size), allocated, first_free, free: site })
+        let is_new = self.reported.len() < MAX_REPORTS
+            && self
+                .reported
+                .insert((allocated.map(|site| site.stack), site.stack));
+        is_new.then(|| Misuse {
+            kind,
+            address,
+            size: block.map(|block| block.size),
+            allocated,
+            first_free,
+            free: site,
+        })
     }
 }
 
-/// An array of objects with destructors starts with its length, so the wrong `delete` frees a little beside the block.
+/// An array of objects with destructors starts with its length, so the wrong `delete` frees a
+/// little beside the block.
 fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block> {
     let block_at = |start: u64| ledger.blocks.get(start);
     match family {
-        Family::NewArray => block_at(address.wrapping_add(8)).filter(|block| address % 16 == 8 && block.size >= 16),
+        Family::NewArray => {
+            block_at(address.wrapping_add(8)).filter(|block| address % 16 == 8 && block.size >= 16)
+        }
         _ => [8, 16].into_iter().find_map(|cookie| {
             block_at(address.wrapping_sub(cookie))
                 .filter(|block| block.family == Some(Family::NewArray) && block.size > cookie)
@@ -134,13 +176,26 @@ fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block
 /// A module that defines the operators, or that handles exceptions and imports none.
 fn hides_operators(module: &Arc<Module>) -> bool {
     let names = module.elf.dynamic_table(object::elf::DT_STRTAB);
-    let names = crate::elf::clipped(names, 0, module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0));
+    let names = crate::elf::clipped(
+        names,
+        0,
+        module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0),
+    );
     let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
     let is_libc = mentions(b"\0gnu_get_libc_version\0");
-    let imports = [&b"_ZdlPv"[..], b"_ZdaPv", b"_Znwm", b"_Znam"].into_iter().any(mentions);
+    let imports = [&b"_ZdlPv"[..], b"_ZdaPv", b"_Znwm", b"_Znam"]
+        .into_iter()
+        .any(mentions);
     // A PLT stub has the name of what it imports.
     let defines = ["_Znwm", "_ZdlPv"].into_iter().any(|name| match imports {
-        true => super::exports::find(&Placed { module: Arc::clone(module), bias: 0 }, name).is_some(),
+        true => super::exports::find(
+            &Placed {
+                module: Arc::clone(module),
+                bias: 0,
+            },
+            name,
+        )
+        .is_some(),
         false => module.symbols().has(name),
     });
     !is_libc && (defines || (!imports && module.elf.section(".gcc_except_table").is_some()))

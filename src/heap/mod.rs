@@ -1,7 +1,8 @@
 //! Tracking a live process's allocations. docs/injection.md says what that does to the process.
 //!
-//! An agent is copied into the target, where it hooks the allocator and writes records, with the raw stack, to a ring
-//! in shared memory. Here they are unwound and entered in a ledger of live blocks.
+//! An agent is copied into the target, where it hooks the allocator and writes records, with the
+//! raw stack, to a ring in shared memory. Here they are unwound and entered in a ledger of live
+//! blocks.
 
 mod birth;
 mod by_address;
@@ -37,8 +38,8 @@ pub struct Options {
     pub interval: u64,
     pub leaks: bool,
     pub check: bool,
-    /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that starts over, of a
-    /// descriptor that is taken for a moment, or of scarce address space.
+    /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that
+    /// starts over, of a descriptor that is taken for a moment, or of scarce address space.
     pub force: bool,
 }
 
@@ -48,7 +49,8 @@ impl Options {
     }
 }
 
-/// A thread, or 0 for any that was gone before we knew it, and a stack by the order in which it was reported.
+/// A thread, or 0 for any that was gone before we knew it, and a stack by the order in which it was
+/// reported.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Site {
     pub tid: Tid,
@@ -76,5 +78,8 @@ fn refusal(pid: Tid, why: inject::Error) -> Error {
         inject::Error::ThreadLost(_) => "",
         _ => "; `-e page-faults` shows where memory is first touched, without injection",
     };
-    Error::Other(format!("cannot track the heap of process {pid}: {}{advice}", text::printable(&why.to_string())))
+    Error::Other(format!(
+        "cannot track the heap of process {pid}: {}{advice}",
+        text::printable(&why.to_string())
+    ))
 }

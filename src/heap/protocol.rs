@@ -1,8 +1,9 @@
 //! What rtop and its agent agree on. Both compile this file.
 //!
-//! The agent has a private *region* in the target, which stays for good: its code, a [`Table`], and from [`SWITCH`] on
-//! what reads as zeros in a forked child. A call that is not sampled touches nothing else. The *shared* memory is a
-//! mapping of its own, which is there only while the heap is tracked.
+//! The agent has a private *region* in the target, which stays for good: its code, a [`Table`], and
+//! from [`SWITCH`] on what reads as zeros in a forked child. A call that is not sampled touches
+//! nothing else. The *shared* memory is a mapping of its own, which is there only while the heap is
+//! tracked.
 
 use core::sync::atomic::AtomicU64;
 
@@ -34,7 +35,8 @@ const GUARD_BITS: u32 = 21;
 pub const BUCKETS: usize = GUARDS + (1 << GUARD_BITS) / 8;
 pub const RING: usize = BUCKETS + (64 << BUCKET_BITS);
 pub const RING_SIZE: usize = 8 << 20;
-/// The most that is copied of a stack. A record is never split: one that starts near the end runs on past the ring.
+/// The most that is copied of a stack. A record is never split: one that starts near the end runs
+/// on past the ring.
 pub const MAX_STACK: usize = 1 << 20;
 pub const SHARED_SIZE: usize = RING + RING_SIZE + MAX_STACK + PAGE;
 
@@ -49,8 +51,9 @@ pub const STACK_RESERVE: usize = 2 << 10;
 /// The unit of a hook's waits, in microseconds.
 pub const TICK_US: u64 = 100;
 
-/// The functions come in three groups: those whose first argument is the size, those whose first argument is the
-/// block to free, and the rest. `malloc`, `free`, `realloc` and `calloc` are the first of their groups.
+/// The functions come in three groups: those whose first argument is the size, those whose first
+/// argument is the block to free, and the rest. `malloc`, `free`, `realloc` and `calloc` are the
+/// first of their groups.
 pub const FIRST_FREE: usize = 12;
 pub const FIRST_OTHER: usize = 30;
 pub const FUNCTION_COUNT: usize = 43;
@@ -114,7 +117,8 @@ pub mod sharing {
 pub struct Function {
     /// 0 if no module defines it.
     pub real: AtomicU64,
-    /// What the hook calls when it needs the result. For a `new` that throws, it is the form that does not.
+    /// What the hook calls when it needs the result. For a `new` that throws, it is the form that
+    /// does not.
     pub callee: AtomicU64,
     /// The address of its `st_value` in the defining module's symbol table, and that module's bias.
     pub symbol: AtomicU64,
@@ -138,9 +142,11 @@ pub struct Table {
     pub allocator: AtomicU64,
     /// Where the main thread's frames begin.
     pub stack_top: AtomicU64,
-    /// From here on the agent writes, but for `answer`. This is the ticket of the command that installed the hooks.
+    /// From here on the agent writes, but for `answer`. This is the ticket of the command that
+    /// installed the hooks.
     pub session: AtomicU64,
-    /// `ticket << 32 | descriptor` while the agent offers new shared memory, which rtop fills and then answers for.
+    /// `ticket << 32 | descriptor` while the agent offers new shared memory, which rtop fills and
+    /// then answers for.
     pub offer: AtomicU64,
     pub answer: AtomicU64,
     /// `ticket << 32 | errno` once a command is over.
@@ -168,12 +174,15 @@ pub struct Line(pub AtomicU64);
 
 #[repr(C)]
 pub struct Control {
-    /// A robust futex with the id of a thread of rtop. The kernel clears the id when that thread ends.
+    /// A robust futex with the id of a thread of rtop. The kernel clears the id when that thread
+    /// ends.
     pub owner: AtomicU64,
-    /// Every allocation is reported, and a hook waits for room in the ring as long as rtop makes some.
+    /// Every allocation is reported, and a hook waits for room in the ring as long as rtop makes
+    /// some.
     pub is_exact: AtomicU64,
     pub wants_free_stacks: AtomicU64,
-    /// That of the command which the memory is for. Each side makes sure by it that it has the other's memory.
+    /// That of the command which the memory is for. Each side makes sure by it that it has the
+    /// other's memory.
     pub ticket: AtomicU64,
     pub seed: AtomicU64,
     /// How many `pause` instructions take a tick.
@@ -185,7 +194,8 @@ pub struct Control {
     pub tail: Line,
     /// One more than the `tail` at which a hook gave up waiting.
     pub stalled_at: Line,
-    /// The first changes whenever rtop looks at the ring, and the second often unless rtop is suspended.
+    /// The first changes whenever rtop looks at the ring, and the second often unless rtop is
+    /// suspended.
     pub heartbeat: Line,
     pub pulse: Line,
     pub dropped_allocations: Line,
@@ -207,12 +217,14 @@ pub struct Slot {
 /// The head of a record in the ring. The stack follows.
 #[repr(C, align(64))]
 pub struct Record {
-    /// The record's position combined with [`BEGUN`] once its length is set, and with [`WHOLE`] once all is.
-    /// With [`WAITING`] all is set too, and the hook stands still until rtop has read the rest of its stack.
+    /// The record's position combined with [`BEGUN`] once its length is set, and with [`WHOLE`]
+    /// once all is. With [`WAITING`] all is set too, and the hook stands still until rtop has read
+    /// the rest of its stack.
     pub stamp: AtomicU64,
     /// `copied << 32 | length`: the bytes of stack, and those of the whole record.
     pub lengths: AtomicU64,
-    /// `tid << 32 | pages << 16 | function << 8 | event`, with the pages of stack that the hook could not copy.
+    /// `tid << 32 | pages << 16 | function << 8 | event`, with the pages of stack that the hook
+    /// could not copy.
     pub what: AtomicU64,
     pub address: AtomicU64,
     pub size: AtomicU64,

@@ -1,6 +1,8 @@
 //! The agent's private region in a process, and the commands that a borrowed thread runs there.
 
-use super::protocol::{self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table};
+use super::protocol::{
+    self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table,
+};
 use crate::inject::{self, BorrowedThread, Error};
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -44,12 +46,18 @@ impl Region {
                 && process.read(mapping.range.start, &mut code) == code.len()
                 && code == AGENT
         });
-        Some(Region { process: Arc::clone(process), start: found?.range.start })
+        Some(Region {
+            process: Arc::clone(process),
+            start: found?.range.start,
+        })
     }
 
     pub fn map(process: &Arc<Process>, thread: &BorrowedThread) -> Result<Region, Error> {
         let start = inject::map_code(thread, AGENT, CODE_SIZE, REGION_SIZE)?;
-        Ok(Region { process: Arc::clone(process), start })
+        Ok(Region {
+            process: Arc::clone(process),
+            start,
+        })
     }
 
     pub fn addresses(&self) -> Range<u64> {
@@ -58,16 +66,26 @@ impl Region {
 
     /// Empty if the shared memory is not mapped.
     pub fn shared_addresses(&self) -> Range<u64> {
-        let start = self.word(SWITCH + offset_of!(Switch, shared)).filter(|&start| start != 0);
-        start.map_or(0..0, |start| start..start.saturating_add(SHARED_SIZE as u64))
+        let start = self
+            .word(SWITCH + offset_of!(Switch, shared))
+            .filter(|&start| start != 0);
+        start.map_or(0..0, |start| {
+            start..start.saturating_add(SHARED_SIZE as u64)
+        })
     }
 
     pub fn word(&self, offset: usize) -> Option<u64> {
-        self.process.read_array(self.start + offset as u64).map(u64::from_ne_bytes)
+        self.process
+            .read_array(self.start + offset as u64)
+            .map(u64::from_ne_bytes)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        sys::memory::write(self.process.live_thread(), self.start + offset as u64, bytes)
+        sys::memory::write(
+            self.process.live_thread(),
+            self.start + offset as u64,
+            bytes,
+        )
     }
 
     /// The ticket of the command that installed the hooks.
@@ -76,20 +94,32 @@ impl Region {
     }
 
     pub fn is_in_use(&self) -> bool {
-        let owner_address = self.shared_addresses().start.wrapping_add(offset_of!(Control, owner) as u64);
-        let owner = self.process.read_array(owner_address).map(u64::from_ne_bytes);
+        let owner_address = self
+            .shared_addresses()
+            .start
+            .wrapping_add(offset_of!(Control, owner) as u64);
+        let owner = self
+            .process
+            .read_array(owner_address)
+            .map(u64::from_ne_bytes);
 
-        let is_on = self.word(SWITCH + offset_of!(Switch, is_on)).is_some_and(|is_on| is_on != 0);
+        let is_on = self
+            .word(SWITCH + offset_of!(Switch, is_on))
+            .is_some_and(|is_on| is_on != 0);
         is_on && owner.is_some_and(|owner| owner & protocol::OWNER_MASK != 0)
     }
 
     /// The arguments are the command, its ticket, the way of sharing memory, and a segment's id.
     pub fn send(&self, thread: &BorrowedThread, arguments: [u64; 4]) -> io::Result<()> {
         let entry = AGENT[offset_of!(FileHeader64<LittleEndian>, e_entry)..].first_chunk();
-        thread.call(self.start + u64::from_le_bytes(*entry.expect("the agent has an ELF header")), arguments)
+        thread.call(
+            self.start + u64::from_le_bytes(*entry.expect("the agent has an ELF header")),
+            arguments,
+        )
     }
 
-    /// Waits for the end of the thread's command. Meanwhile `accept` takes the memory that the agent offers, if any.
+    /// Waits for the end of the thread's command. Meanwhile `accept` takes the memory that the
+    /// agent offers, if any.
     pub fn await_outcome(
         &self,
         tid: Tid,
@@ -113,10 +143,13 @@ impl Region {
             if accepted.is_none()
                 && let Some(descriptor) = self.field_for(ticket, offset_of!(Table, offer))
             {
-                let answer = || self.write(TABLE + offset_of!(Table, answer), &ticket.to_ne_bytes());
+                let answer =
+                    || self.write(TABLE + offset_of!(Table, answer), &ticket.to_ne_bytes());
                 accepted = Some(accept(descriptor).and_then(|()| answer()));
             }
-            std::thread::sleep((start.elapsed() / 20).clamp(Duration::from_micros(20), Duration::from_millis(2)));
+            std::thread::sleep(
+                (start.elapsed() / 20).clamp(Duration::from_micros(20), Duration::from_millis(2)),
+            );
         }
 
         Err(Error::ThreadLost(format!(
@@ -127,20 +160,29 @@ impl Region {
 
     /// The lower half of a word of the table, if the upper half is this ticket.
     fn field_for(&self, ticket: u64, offset: usize) -> Option<i32> {
-        self.word(TABLE + offset).filter(|word| word >> 32 == ticket).map(|word| word as i32)
+        self.word(TABLE + offset)
+            .filter(|word| word >> 32 == ticket)
+            .map(|word| word as i32)
     }
 }
 
 fn interpret(errno: i32, sharing_error: Option<io::Error>) -> Result<Outcome, Error> {
     // If the agent has given up on us and withdrawn its offer, that is no reason not to try again.
-    let lasting = sharing_error.filter(|error| !sys::is_gone(error) && error.raw_os_error() != Some(libc::EBADF));
+    let lasting = sharing_error
+        .filter(|error| !sys::is_gone(error) && error.raw_os_error() != Some(libc::EBADF));
 
     match (errno, lasting) {
         (0, _) => Ok(Outcome::Done),
-        (_, Some(error)) => Err(format!("memory cannot be shared with it: {}", sys::reason(&error)).into()),
+        (_, Some(error)) => {
+            Err(format!("memory cannot be shared with it: {}", sys::reason(&error)).into())
+        }
         (libc::EAGAIN, _) => Ok(Outcome::TryAgain),
         (libc::ETIMEDOUT, _) => Ok(Outcome::StillMapped),
         (libc::EBUSY, _) => Err(IN_USE.into()),
-        _ => Err(format!("the agent failed: {}", sys::reason(&io::Error::from_raw_os_error(errno))).into()),
+        _ => Err(format!(
+            "the agent failed: {}",
+            sys::reason(&io::Error::from_raw_os_error(errno))
+        )
+        .into()),
     }
 }

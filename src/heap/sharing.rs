@@ -1,7 +1,8 @@
 //! The ways of getting memory that both we and the target have mapped.
 //!
-//! The obvious one, a memfd, is the last resort. A new descriptor always gets the lowest free number, which another
-//! thread may be counting on, as one does that has closed its standard input in order to open another.
+//! The obvious one, a memfd, is the last resort. A new descriptor always gets the lowest free
+//! number, which another thread may be counting on, as one does that has closed its standard input
+//! in order to open another.
 
 use super::protocol::{Control, SHARED_SIZE, sharing};
 use crate::sys::shared::Shared;
@@ -21,7 +22,8 @@ const MEMFD_NAME: &str = "/memfd:rtop-heap (deleted)";
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u64)]
 pub enum Sharing {
-    /// We open the target's mapping in `/proc/PID/map_files`, which needs `CAP_SYS_ADMIN` or `CAP_CHECKPOINT_RESTORE`.
+    /// We open the target's mapping in `/proc/PID/map_files`, which needs `CAP_SYS_ADMIN` or
+    /// `CAP_CHECKPOINT_RESTORE`.
     Anonymous = sharing::ANONYMOUS,
     /// A System V segment, which needs a common IPC namespace.
     Segment = sharing::SEGMENT,
@@ -32,17 +34,21 @@ impl Sharing {
     pub fn choose(process: &Process, force: bool) -> Result<Sharing, String> {
         let mappings = process.mappings().unwrap_or_default();
         let first_file = mappings.iter().find(|mapping| mapping.file.is_some());
-        if first_file.is_some_and(|mapping| fs::metadata(mapped_file(process, &mapping.range)).is_ok()) {
+        if first_file
+            .is_some_and(|mapping| fs::metadata(mapped_file(process, &mapping.range)).is_ok())
+        {
             return Ok(Sharing::Anonymous);
         }
 
         let own_namespace = fs::read_link("/proc/self/ns/ipc").ok();
-        let shares_namespace = fs::read_link(process.path("ns/ipc")).is_ok_and(|theirs| Some(theirs) == own_namespace);
+        let shares_namespace =
+            fs::read_link(process.path("ns/ipc")).is_ok_and(|theirs| Some(theirs) == own_namespace);
         if shares_namespace && new_segment(process).is_ok() {
             return Ok(Sharing::Segment);
         }
 
-        // The borrowed thread has its signals blocked, so if it is the only one, nothing can notice.
+        // The borrowed thread has its signals blocked, so if it is the only one, nothing can
+        // notice.
         if force || process.thread_count() == 1 {
             return Ok(Sharing::Memfd);
         }
@@ -56,11 +62,19 @@ impl Sharing {
 pub fn new_segment(process: &Process) -> io::Result<(Shared, i32)> {
     let status = process.status(process.live_thread());
     let effective_user = status.and_then(|status| status.words("Uid").nth(1)?.parse().ok());
-    Shared::new_segment(SHARED_SIZE, effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?)
+    Shared::new_segment(
+        SHARED_SIZE,
+        effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?,
+    )
 }
 
-/// The anonymous memory that the agent offers. It may have given up by now, and the place may be the program's.
-pub fn take_anonymous(process: &Process, addresses: &Range<u64>, ticket: u64) -> io::Result<Shared> {
+/// The anonymous memory that the agent offers. It may have given up by now, and the place may be
+/// the program's.
+pub fn take_anonymous(
+    process: &Process,
+    addresses: &Range<u64>,
+    ticket: u64,
+) -> io::Result<Shared> {
     let handle = open_handle(mapped_file(process, addresses))?;
     let file = reopen(&handle, ANONYMOUS_NAME, SHARED_SIZE as u64)?;
 
@@ -72,26 +86,40 @@ pub fn take_anonymous(process: &Process, addresses: &Range<u64>, ticket: u64) ->
     Shared::of_file(file, SHARED_SIZE)
 }
 
-/// The memfd that the agent offers. The number may by now be that of one of the program's own files.
+/// The memfd that the agent offers. The number may by now be that of one of the program's own
+/// files.
 pub fn take_memfd(process: &Process, descriptor: i32) -> io::Result<Shared> {
     let file = match crate::sys::descriptor::copy(process.pid(), descriptor) {
         Ok(copy) => check_identity(&copy, MEMFD_NAME, 0).map(|_| copy)?,
-        Err(_) => reopen(&open_handle(process.path(&format!("fd/{descriptor}")))?, MEMFD_NAME, 0)?,
+        Err(_) => reopen(
+            &open_handle(process.path(&format!("fd/{descriptor}")))?,
+            MEMFD_NAME,
+            0,
+        )?,
     };
     Shared::of_memfd(file, SHARED_SIZE)
 }
 
 fn mapped_file(process: &Process, addresses: &Range<u64>) -> PathBuf {
-    process.path(&format!("map_files/{:x}-{:x}", addresses.start, addresses.end))
+    process.path(&format!(
+        "map_files/{:x}-{:x}",
+        addresses.start, addresses.end
+    ))
 }
 
 /// It does nothing to the file, whatever that is.
 fn open_handle(path: PathBuf) -> io::Result<File> {
-    OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)
+    OpenOptions::new()
+        .read(true)
+        .custom_flags(libc::O_PATH)
+        .open(path)
 }
 
 fn reopen(handle: &File, name: &str, size: u64) -> io::Result<File> {
-    OpenOptions::new().read(true).write(true).open(check_identity(handle, name, size)?)
+    OpenOptions::new()
+        .read(true)
+        .write(true)
+        .open(check_identity(handle, name, size)?)
 }
 
 /// Returns a path that leads to this very file.

@@ -12,18 +12,21 @@ use std::mem::offset_of;
 /// Words, by their offsets.
 type Fields = Vec<(usize, u64)>;
 
-/// The part of the table that we write. `earlier` is where hooks of an earlier attach may still be in place.
+/// The part of the table that we write. `earlier` is where hooks of an earlier attach may still be
+/// in place.
 pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result<Vec<u8>, String> {
     let mut bytes = vec![0; offset_of!(Table, session)];
-    let mut put = |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
+    let mut put =
+        |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
 
     for (index, (hook, (name, _))) in plan.hooks.iter().zip(FUNCTIONS).enumerate() {
         let start = index * size_of::<Function>();
         put(start + offset_of!(Function, name), name.as_bytes());
 
         let Some(hook) = hook else { continue };
-        let fields = function_fields(hook, index, process, earlier)
-            .ok_or_else(|| format!("its {name} is already hooked, by another tool or another version of rtop"))?;
+        let fields = function_fields(hook, index, process, earlier).ok_or_else(|| {
+            format!("its {name} is already hooked, by another tool or another version of rtop")
+        })?;
         for (field, value) in fields {
             put(start + field, &value.to_ne_bytes());
         }
@@ -33,8 +36,18 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
         (offset_of!(Table, iterate), plan.iterate.start),
         (offset_of!(Table, at_exit), plan.at_exit),
         (offset_of!(Table, loader), address_in(&plan.loader)),
-        (offset_of!(Table, allocator), if plan.allocator == plan.libc { 0 } else { address_in(&plan.allocator) }),
-        (offset_of!(Table, stack_top), stack_top(plan, process).ok_or("its main stack cannot be found")?),
+        (
+            offset_of!(Table, allocator),
+            if plan.allocator == plan.libc {
+                0
+            } else {
+                address_in(&plan.allocator)
+            },
+        ),
+        (
+            offset_of!(Table, stack_top),
+            stack_top(plan, process).ok_or("its main stack cannot be found")?,
+        ),
     ];
     for (field, value) in fields {
         put(field, &value.to_ne_bytes());
@@ -43,18 +56,35 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
 }
 
 /// `None` if the function's symbol leads to a hook that is not ours.
-fn function_fields(hook: &Hook, index: usize, process: &Process, earlier: Option<&Region>) -> Option<Fields> {
+fn function_fields(
+    hook: &Hook,
+    index: usize,
+    process: &Process,
+    earlier: Option<&Region>,
+) -> Option<Fields> {
     let placed = &hook.export.placed;
-    let is_ours = |address: u64| earlier.is_some_and(|region| region.addresses().contains(&address));
+    let is_ours =
+        |address: u64| earlier.is_some_and(|region| region.addresses().contains(&address));
 
     // A module that is known from memory alone shows the hook as the symbol's value.
-    let kept = |field| earlier.and_then(|region| region.word(TABLE + index * size_of::<Function>() + field));
-    let past_hook = |address: u64, field| if is_ours(address) { kept(field).unwrap_or(0) } else { address };
+    let kept = |field| {
+        earlier.and_then(|region| region.word(TABLE + index * size_of::<Function>() + field))
+    };
+    let past_hook = |address: u64, field| {
+        if is_ours(address) {
+            kept(field).unwrap_or(0)
+        } else {
+            address
+        }
+    };
     let real = past_hook(hook.export.code.start, offset_of!(Function, real));
 
-    let bound =
-        process.read_array(hook.export.value_at).map(|value| u64::from_ne_bytes(value).wrapping_add(placed.bias));
-    if !placed.module.elf.is_code(placed.svma(real)) || bound.is_some_and(|bound| bound != real && !is_ours(bound)) {
+    let bound = process
+        .read_array(hook.export.value_at)
+        .map(|value| u64::from_ne_bytes(value).wrapping_add(placed.bias));
+    if !placed.module.elf.is_code(placed.svma(real))
+        || bound.is_some_and(|bound| bound != real && !is_ours(bound))
+    {
         return None;
     }
 
@@ -67,7 +97,10 @@ fn function_fields(hook: &Hook, index: usize, process: &Process, earlier: Option
     };
     Some(vec![
         (offset_of!(Function, real), real),
-        (offset_of!(Function, callee), past_hook(hook.callee, offset_of!(Function, callee))),
+        (
+            offset_of!(Function, callee),
+            past_hook(hook.callee, offset_of!(Function, callee)),
+        ),
         (offset_of!(Function, symbol), hook.export.value_at),
         (offset_of!(Function, bias), placed.bias),
         (offset_of!(Function, role), hook.role),
@@ -78,14 +111,30 @@ fn function_fields(hook: &Hook, index: usize, process: &Process, earlier: Option
 }
 
 fn address_in(placed: &Placed) -> u64 {
-    let first = placed.module.elf.segments.iter().find(|segment| segment.is_load());
+    let first = placed
+        .module
+        .elf
+        .segments
+        .iter()
+        .find(|segment| segment.is_load());
     first.map_or(0, |segment| placed.address(Svma(segment.address)))
 }
 
-/// Above this are only the arguments and the environment. The agent copies up to it, so it must be on the main stack.
+/// Above this are only the arguments and the environment. The agent copies up to it, so it must be
+/// on the main stack.
 fn stack_top(plan: &Plan, process: &Process) -> Option<u64> {
-    let stack = process.mappings().ok()?.into_iter().find(|mapping| mapping.path.as_os_str() == "[stack]")?.range;
-    let noted =
-        exports::find(&plan.loader, "__libc_stack_end").and_then(|export| process.read_array(export.code.start));
-    Some(noted.map(u64::from_ne_bytes).filter(|top| stack.contains(top)).unwrap_or(stack.end))
+    let stack = process
+        .mappings()
+        .ok()?
+        .into_iter()
+        .find(|mapping| mapping.path.as_os_str() == "[stack]")?
+        .range;
+    let noted = exports::find(&plan.loader, "__libc_stack_end")
+        .and_then(|export| process.read_array(export.code.start));
+    Some(
+        noted
+            .map(u64::from_ne_bytes)
+            .filter(|top| stack.contains(top))
+            .unwrap_or(stack.end),
+    )
 }

@@ -20,10 +20,11 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const POLL_INTERVAL: Duration = Duration::from_micros(500);
 /// So many threads are considered at a time.
 const CANDIDATES: usize = 24;
-/// Our own sampler may have held a thread a moment ago, which looks like any other refusal of a stop.
+/// Our own sampler may have held a thread a moment ago, which looks like any other refusal of a
+/// stop.
 const MAX_FAILED_STOPS: u32 = 20;
-/// How much of a stack is searched for the loader. Further out, the loader holds its locks only while it runs the
-/// program's code, and they are recursive.
+/// How much of a stack is searched for the loader. Further out, the loader holds its locks only
+/// while it runs the program's code, and they are recursive.
 const SEARCHED_DEPTH: u64 = 8 << 10;
 
 /// Refuses, without a stop, a process that our system calls or our way of returning might end.
@@ -36,15 +37,24 @@ pub fn check_process(process: &Process, force: bool) -> Result<(), Error> {
         );
     }
 
-    let statuses: Vec<Status> = process.live_threads().into_iter().filter_map(|tid| process.status(tid)).collect();
-    if statuses.iter().any(|status| status.words("x86_Thread_features").any(|feature| feature == "shstk")) {
+    let statuses: Vec<Status> = process
+        .live_threads()
+        .into_iter()
+        .filter_map(|tid| process.status(tid))
+        .collect();
+    if statuses.iter().any(|status| {
+        status
+            .words("x86_Thread_features")
+            .any(|feature| feature == "shstk")
+    }) {
         return Err("it uses a shadow stack, which forbids borrowing a thread".into());
     }
 
     Ok(seccomp::check_modes(&statuses, force)?)
 }
 
-/// Borrows a thread at a harmless moment. Unless `work` succeeds, and so has sent it somewhere, it is given back.
+/// Borrows a thread at a harmless moment. Unless `work` succeeds, and so has sent it somewhere, it
+/// is given back.
 pub fn borrow<T: Send + 'static>(
     process: &Arc<Process>,
     catalog: &Arc<Catalog>,
@@ -94,7 +104,10 @@ struct Search {
 }
 
 impl Search {
-    fn run<T>(&mut self, mut work: impl FnMut(&BorrowedThread) -> Result<T, Error>) -> Result<T, Error> {
+    fn run<T>(
+        &mut self,
+        mut work: impl FnMut(&BorrowedThread) -> Result<T, Error>,
+    ) -> Result<T, Error> {
         let start = Instant::now();
         while start.elapsed() < PATIENCE {
             // A thread that stops late is let go at once.
@@ -132,11 +145,21 @@ impl Search {
 
         fastrand::shuffle(&mut threads);
         threads.truncate(CANDIDATES);
-        let mut moments: Vec<_> = threads.into_iter().map(|tid| (self.watch.look(&self.process, tid), tid)).collect();
+        let mut moments: Vec<_> = threads
+            .into_iter()
+            .map(|tid| (self.watch.look(&self.process, tid), tid))
+            .collect();
         moments.sort_by_key(|&(moment, _)| moment);
-        self.best = moments.iter().map(|&(moment, _)| moment).fold(self.best, Moment::min);
+        self.best = moments
+            .iter()
+            .map(|&(moment, _)| moment)
+            .fold(self.best, Moment::min);
 
-        Ok(moments.into_iter().filter(|&(moment, _)| moment <= worst).map(|(_, tid)| tid).collect())
+        Ok(moments
+            .into_iter()
+            .filter(|&(moment, _)| moment <= worst)
+            .map(|(_, tid)| tid)
+            .collect())
     }
 
     /// `None` if another thread, or another moment, may do better.
@@ -146,7 +169,9 @@ impl Search {
         work: &mut impl FnMut(&BorrowedThread) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
         let _awake = sys::signal::defer_suspension();
-        let Some(stopped) = self.stop(tid)? else { return Ok(None) };
+        let Some(stopped) = self.stop(tid)? else {
+            return Ok(None);
+        };
 
         if !self.is_in_right_place(&stopped) {
             let returning = stopped.returning;
@@ -178,7 +203,11 @@ impl Search {
         super::await_comeback(&self.process, tid)?;
         match error {
             Error::Io(error) if sys::is_gone(&error) => Ok(None),
-            Error::Io(error) => Err(format!("its thread {tid} cannot take the agent: {}", sys::reason(&error)).into()),
+            Error::Io(error) => Err(format!(
+                "its thread {tid} cannot take the agent: {}",
+                sys::reason(&error)
+            )
+            .into()),
             error => Err(error),
         }
     }
@@ -188,26 +217,47 @@ impl Search {
             return Ok(stopped);
         }
 
-        let Some(refusal) = why_not_stoppable(&self.process, tid) else { return Ok(None) };
+        let Some(refusal) = why_not_stoppable(&self.process, tid) else {
+            return Ok(None);
+        };
         self.failed_stops += 1;
-        if self.failed_stops > MAX_FAILED_STOPS { Err(refusal.to_string().into()) } else { Ok(None) }
+        if self.failed_stops > MAX_FAILED_STOPS {
+            Err(refusal.to_string().into())
+        } else {
+            Ok(None)
+        }
     }
 
     fn is_in_right_place(&mut self, stopped: &Stopped) -> bool {
-        let Some(registers) = stopped.registers else { return false };
-        let is_failing = stopped
-            .returning
-            .is_some_and(|(call, result)| result == -i64::from(libc::EINTR) && !calls::needs_restart(&call, result));
+        let Some(registers) = stopped.registers else {
+            return false;
+        };
+        let is_failing = stopped.returning.is_some_and(|(call, result)| {
+            result == -i64::from(libc::EINTR) && !calls::needs_restart(&call, result)
+        });
         let has_signal = sys::wait::peek(stopped.tid) != Some(Event::Stopped { signal: 0 });
-        if is_failing || has_signal || is_in_restartable_sequence(&self.process, stopped.tid, &registers) {
+        if is_failing
+            || has_signal
+            || is_in_restartable_sequence(&self.process, stopped.tid, &registers)
+        {
             return false;
         }
 
-        let memory = InnermostFrames { process: &self.process, sp: registers.sp() };
-        let stack = self.unwinder.unwind(registers, &memory, &mut self.space, Options::default());
-        let Requirements { loader, avoided, .. } = &self.requirements;
+        let memory = InnermostFrames {
+            process: &self.process,
+            sp: registers.sp(),
+        };
+        let stack = self
+            .unwinder
+            .unwind(registers, &memory, &mut self.space, Options::default());
+        let Requirements {
+            loader, avoided, ..
+        } = &self.requirements;
         !stack.frames.iter().any(|frame| {
-            frame.placed.as_ref() == Some(loader) || avoided.iter().any(|code| code.contains(&frame.instruction()))
+            frame.placed.as_ref() == Some(loader)
+                || avoided
+                    .iter()
+                    .any(|code| code.contains(&frame.instruction()))
         })
     }
 
@@ -215,7 +265,12 @@ impl Search {
         if let Some(why) = self.rejection.take() {
             return why;
         }
-        if let Some(error) = self.watch.unknown_timeout.take().filter(|_| self.best >= Moment::Timed) {
+        if let Some(error) = self
+            .watch
+            .unknown_timeout
+            .take()
+            .filter(|_| self.best >= Moment::Timed)
+        {
             return unknown_timeout_message(&error, self.best == Moment::Timed);
         }
 
@@ -237,7 +292,11 @@ fn unknown_timeout_message(error: &io::Error, can_be_forced: bool) -> String {
         Some(libc::ENOSYS) => "that needs pidfd_getfd, of Linux 5.6".into(),
         _ => format!("pidfd_getfd: {}", sys::reason(error)),
     };
-    let remedy = if can_be_forced { " (--force accepts that)" } else { "" };
+    let remedy = if can_be_forced {
+        " (--force accepts that)"
+    } else {
+        ""
+    };
 
     format!(
         "no thread woke in 5 s, and rtop cannot tell whether the socket or terminal that one waits on has a timeout \
@@ -252,8 +311,14 @@ fn is_in_restartable_sequence(process: &Process, tid: Tid, registers: &Registers
     const START: u64 = 8;
     const LENGTH: u64 = 16;
 
-    let word = |base: u64, offset: u64| process.read_array(base.wrapping_add(offset)).map(u64::from_ne_bytes);
-    let Some(sequence) = ptrace::rseq_area(tid).and_then(|area| word(area, CURRENT)) else { return false };
+    let word = |base: u64, offset: u64| {
+        process
+            .read_array(base.wrapping_add(offset))
+            .map(u64::from_ne_bytes)
+    };
+    let Some(sequence) = ptrace::rseq_area(tid).and_then(|area| word(area, CURRENT)) else {
+        return false;
+    };
     let bounds = word(sequence, START).zip(word(sequence, LENGTH));
     bounds.is_some_and(|(start, length)| registers.pc().wrapping_sub(start) < length)
 }
@@ -266,6 +331,8 @@ struct InnermostFrames<'a> {
 impl Memory for InnermostFrames<'_> {
     fn word(&self, address: u64) -> Option<u64> {
         let is_near = address.abs_diff(self.sp) < SEARCHED_DEPTH;
-        is_near.then(|| self.process.read_array(address))?.map(u64::from_ne_bytes)
+        is_near
+            .then(|| self.process.read_array(address))?
+            .map(u64::from_ne_bytes)
     }
 }

@@ -1,4 +1,5 @@
-//! Running a seccomp filter, which is a classic BPF program, on a call of which some words are not yet known.
+//! Running a seccomp filter, which is a classic BPF program, on a call of which some words are not
+//! yet known.
 
 use libc::*;
 use std::collections::BTreeSet;
@@ -26,19 +27,24 @@ struct Machine {
 
 /// Every value that the filter can return. At a test of an unknown word, both ways are followed.
 ///
-/// `None` if that cannot be told: the result is computed from an unknown word, or there are too many paths.
+/// `None` if that cannot be told: the result is computed from an unknown word, or there are too
+/// many paths.
 pub fn results(filter: &[sock_filter], input: &Input) -> Option<BTreeSet<u32>> {
     let mut results = BTreeSet::new();
     let mut paths = vec![Machine::default()];
 
     for _ in 0..MAX_STEPS {
-        let Some(mut machine) = paths.pop() else { return Some(results) };
+        let Some(mut machine) = paths.pop() else {
+            return Some(results);
+        };
         let instruction = filter.get(machine.pc)?;
         let code = u32::from(instruction.code);
         machine.pc += 1;
 
         match code & CLASS_MASK {
-            BPF_RET if code & RETURN_SOURCE_MASK == RETURN_ACCUMULATOR => _ = results.insert(machine.accumulator?),
+            BPF_RET if code & RETURN_SOURCE_MASK == RETURN_ACCUMULATOR => {
+                _ = results.insert(machine.accumulator?)
+            }
             BPF_RET => _ = results.insert(instruction.k),
             BPF_JMP => {
                 for distance in machine.jump_distances(instruction)? {
@@ -58,7 +64,11 @@ pub fn results(filter: &[sock_filter], input: &Input) -> Option<BTreeSet<u32>> {
 
 impl Machine {
     fn operand(&self, instruction: &sock_filter) -> Option<u32> {
-        if u32::from(instruction.code) & BPF_X == 0 { Some(instruction.k) } else { self.index }
+        if u32::from(instruction.code) & BPF_X == 0 {
+            Some(instruction.k)
+        } else {
+            self.index
+        }
     }
 
     fn jump_distances(&self, instruction: &sock_filter) -> Option<Vec<usize>> {
@@ -71,11 +81,17 @@ impl Machine {
             _ => return None,
         };
 
-        Some(match self.accumulator.zip(self.operand(instruction)).map(|(left, right)| test(left, right)) {
-            Some(true) => vec![instruction.jt.into()],
-            Some(false) => vec![instruction.jf.into()],
-            None => vec![instruction.jt.into(), instruction.jf.into()],
-        })
+        Some(
+            match self
+                .accumulator
+                .zip(self.operand(instruction))
+                .map(|(left, right)| test(left, right))
+            {
+                Some(true) => vec![instruction.jt.into()],
+                Some(false) => vec![instruction.jf.into()],
+                None => vec![instruction.jt.into(), instruction.jf.into()],
+            },
+        )
     }
 
     /// `None` for an instruction that no filter may have, and for a division that may be by zero.
@@ -95,7 +111,13 @@ impl Machine {
             BPF_LDX => self.index = load()?,
             BPF_ST => *self.memory.get_mut(k as usize)? = self.accumulator,
             BPF_STX => *self.memory.get_mut(k as usize)? = self.index,
-            BPF_ALU => self.accumulator = compute(code & OPERATION_MASK, self.accumulator, self.operand(instruction))?,
+            BPF_ALU => {
+                self.accumulator = compute(
+                    code & OPERATION_MASK,
+                    self.accumulator,
+                    self.operand(instruction),
+                )?
+            }
             BPF_MISC if code & MISC_TXA != 0 => self.accumulator = self.index,
             _ => self.index = self.accumulator,
         }
@@ -129,11 +151,21 @@ mod tests {
     use proptest::prelude::*;
 
     fn statement(code: u32, k: u32) -> sock_filter {
-        sock_filter { code: code as u16, jt: 0, jf: 0, k }
+        sock_filter {
+            code: code as u16,
+            jt: 0,
+            jf: 0,
+            k,
+        }
     }
 
     fn jump(test: u32, k: u32, jt: u8, jf: u8) -> sock_filter {
-        sock_filter { code: (BPF_JMP | test) as u16, jt, jf, k }
+        sock_filter {
+            code: (BPF_JMP | test) as u16,
+            jt,
+            jf,
+            k,
+        }
     }
 
     fn run(filter: &[sock_filter], first_word: Option<u32>) -> Option<Vec<u32>> {
@@ -144,8 +176,12 @@ mod tests {
 
     #[test]
     fn an_unknown_word_leads_both_ways() {
-        let filter =
-            [statement(BPF_LD | BPF_ABS, 0), jump(BPF_JSET, 4, 0, 1), statement(BPF_RET, 1), statement(BPF_RET, 2)];
+        let filter = [
+            statement(BPF_LD | BPF_ABS, 0),
+            jump(BPF_JSET, 4, 0, 1),
+            statement(BPF_RET, 1),
+            statement(BPF_RET, 2),
+        ];
 
         assert_eq!(run(&filter, Some(7)), Some(vec![1]));
         assert_eq!(run(&filter, Some(3)), Some(vec![2]));

@@ -1,7 +1,7 @@
 //! Checking that a borrowed thread is back at its own work.
 //!
-//! The thread is not traced on its way back: a tracee is woken even by signals that it ignores, which would make its
-//! own call fail. So the evidence is what `/proc` shows.
+//! The thread is not traced on its way back: a tracee is woken even by signals that it ignores,
+//! which would make its own call fail. So the evidence is what `/proc` shows.
 
 use super::Error;
 use super::moment::schedule;
@@ -41,8 +41,13 @@ pub fn await_comeback(process: &Process, tid: Tid) -> Result<(), Error> {
 
         // A thread that dies runs and sleeps too, so this comes after the evidence.
         if is_dying(process, tid) {
-            // A fault takes the whole process with it. A thread that ends alone has come back and finished its work.
-            return if lives_on(process) { Ok(()) } else { Err(cause_of_death(process, tid)) };
+            // A fault takes the whole process with it. A thread that ends alone has come back and
+            // finished its work.
+            return if lives_on(process) {
+                Ok(())
+            } else {
+                Err(cause_of_death(process, tid))
+            };
         }
         if is_asleep || has_run {
             return Ok(());
@@ -72,15 +77,19 @@ pub fn check_alive(process: &Process, tid: Tid) -> Result<(), Error> {
 
 fn is_dying(process: &Process, tid: Tid) -> bool {
     let flags = (libc::PF_SIGNALED | libc::PF_DUMPCORE) as u64;
-    process.stat(tid).is_none_or(|stat| stat.is_exiting() || stat.flags & flags != 0)
+    process
+        .stat(tid)
+        .is_none_or(|stat| stat.is_exiting() || stat.flags & flags != 0)
 }
 
 /// The other threads of a process that is ending have a `SIGKILL` pending until they get a CPU.
 fn lives_on(process: &Process) -> bool {
     let is_spared = |tid: Tid| {
-        let pending =
-            process.status(tid).and_then(|status| u64::from_str_radix(status.words("SigPnd").next()?, 16).ok());
-        pending.is_none_or(|signals| signals >> (libc::SIGKILL - 1) & 1 == 0) && !is_dying(process, tid)
+        let pending = process
+            .status(tid)
+            .and_then(|status| u64::from_str_radix(status.words("SigPnd").next()?, 16).ok());
+        pending.is_none_or(|signals| signals >> (libc::SIGKILL - 1) & 1 == 0)
+            && !is_dying(process, tid)
     };
 
     // The thread that faults is marked a moment before it tells the others.
@@ -96,7 +105,10 @@ fn cause_of_death(process: &Process, tid: Tid) -> Error {
         ));
     };
 
-    match FAULTS.iter().find(|&&(signal, _)| libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == signal) {
+    match FAULTS
+        .iter()
+        .find(|&&(signal, _)| libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == signal)
+    {
         Some((_, name)) => Error::ThreadLost(format!(
             "its borrowed thread {tid} did not come back: the process was killed by {name}, probably because of the \
              injection"
@@ -110,7 +122,8 @@ fn await_exit_status(process: &Process) -> Option<i32> {
     let start = Instant::now();
     while start.elapsed() < PATIENCE {
         // The state is the first field after the name, and the status is the 50th.
-        let text = String::from_utf8_lossy(&process.read_thread_file(process.pid(), "stat").ok()?).into_owned();
+        let text = String::from_utf8_lossy(&process.read_thread_file(process.pid(), "stat").ok()?)
+            .into_owned();
         let mut fields = text.rsplit_once(')')?.1.split_ascii_whitespace();
         if fields.next()? == "Z" {
             return fields.nth(48)?.parse().ok();

@@ -17,7 +17,9 @@ pub struct Gadgets {
 impl Gadgets {
     pub fn find(libc: &Placed) -> Option<Gadgets> {
         Some(Gadgets {
-            syscall_and_return: find_code(libc, |code| code.starts_with(&call::SYSCALL_AND_RETURN))?,
+            syscall_and_return: find_code(libc, |code| {
+                code.starts_with(&call::SYSCALL_AND_RETURN)
+            })?,
             sigreturn: find_code(libc, code::is_signal_trampoline)?,
         })
     }
@@ -25,10 +27,16 @@ impl Gadgets {
 
 fn find_code(placed: &Placed, matches: impl Fn(&[u8]) -> bool) -> Option<u64> {
     let elf = &placed.module.elf;
-    let mut segments = elf.segments.iter().filter(|segment| segment.is_load() && segment.executable);
+    let mut segments = elf
+        .segments
+        .iter()
+        .filter(|segment| segment.is_load() && segment.executable);
 
     segments.find_map(|segment| {
-        let offset = elf.segment_bytes(segment).windows(MAX_LENGTH).position(&matches)?;
+        let offset = elf
+            .segment_bytes(segment)
+            .windows(MAX_LENGTH)
+            .position(&matches)?;
         Some(placed.address(Svma(segment.address + offset as u64)))
     })
 }

@@ -1,7 +1,9 @@
-//! Running our code in a thread of the target, such that the thread finds its way back even if we are killed.
+//! Running our code in a thread of the target, such that the thread finds its way back even if we
+//! are killed.
 //!
-//! A thread is stopped at a harmless [moment], and its whole state is saved as a signal frame in a part of its stack
-//! that is proved to be unused. Whatever it is then made to run returns into `rt_sigreturn`.
+//! A thread is stopped at a harmless [moment], and its whole state is saved as a signal frame in a
+//! part of its stack that is proved to be unused. Whatever it is then made to run returns into
+//! `rt_sigreturn`.
 
 mod borrow;
 mod bpf;

@@ -20,8 +20,8 @@ pub enum Moment {
     /// In another call that loses nothing, or one that it has only just entered.
     Asleep,
     Running,
-    /// In a call that loses nothing, but a stop has cut an earlier call of this thread. It is the last resort, because
-    /// the hooks of a process with one thread could not be removed otherwise.
+    /// In a call that loses nothing, but a stop has cut an earlier call of this thread. It is the
+    /// last resort, because the hooks of a process with one thread could not be removed otherwise.
     AsleepAfterCut,
     /// In a call whose timeout would start over.
     Timed,
@@ -59,32 +59,53 @@ impl Watch {
 
     /// Takes note of the call that a thread was leaving when it was stopped.
     pub fn saw_stop(&mut self, process: &Process, tid: Tid, returning: Option<(Syscall, i64)>) {
-        self.backoff(tid).saw_stop(process, returning, schedule(process, tid));
+        self.backoff(tid)
+            .saw_stop(process, returning, schedule(process, tid));
     }
 
     fn look_at_present(&mut self, process: &Process, tid: Tid) -> Moment {
-        let Some(stat) = process.stat(tid).filter(|stat| !stat.is_exiting() && !stat.is_kernel_worker()) else {
+        let Some(stat) = process
+            .stat(tid)
+            .filter(|stat| !stat.is_exiting() && !stat.is_kernel_worker())
+        else {
             return Moment::Gone;
         };
 
         let now = Instant::now();
         let schedule = schedule(process, tid);
         let before = self.seen.insert(tid, (schedule, now));
-        self.woke_after.extend(before.filter(|&(earlier, _)| earlier != schedule).map(|(_, at)| (tid, at)));
-        let has_woken = self.woke_after.get(&tid).is_some_and(|&at| now - at < FRESH);
+        self.woke_after.extend(
+            before
+                .filter(|&(earlier, _)| earlier != schedule)
+                .map(|(_, at)| (tid, at)),
+        );
+        let has_woken = self
+            .woke_after
+            .get(&tid)
+            .is_some_and(|&at| now - at < FRESH);
 
-        let position = process.read_thread_file(tid, "syscall").ok().and_then(|text| Position::parse(&text));
+        let position = process
+            .read_thread_file(tid, "syscall")
+            .ok()
+            .and_then(|text| Position::parse(&text));
         match (stat.state, position) {
             ('T', _) => Moment::Suspended,
-            ('S', Some(Position::Blocked { call: Some(call), .. })) => {
-                self.backoff(tid).saw_blocked(process, Some(&call), schedule);
+            (
+                'S',
+                Some(Position::Blocked {
+                    call: Some(call), ..
+                }),
+            ) => {
+                self.backoff(tid)
+                    .saw_blocked(process, Some(&call), schedule);
                 let moment = of_call(tid, &call, has_woken);
                 if moment >= Moment::Timed && self.unknown_timeout.is_none() {
                     self.unknown_timeout = calls::why_timeout_is_unknown(tid, &call);
                 }
                 moment
             }
-            // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
+            // One look may catch a writer between two sleeps, so a thread is stopped only at the
+            // second.
             ('R', _) if before.is_some() => match self.backoff(tid).advise(process, schedule) {
                 Advice::Stop => Moment::Running,
                 Advice::Wait | Advice::Refrain => Moment::Engaged,
@@ -102,7 +123,9 @@ impl Watch {
     }
 
     fn backoff(&mut self, tid: Tid) -> &mut Backoff {
-        self.backoffs.entry(tid).or_insert_with(|| Backoff::new(tid, false))
+        self.backoffs
+            .entry(tid)
+            .or_insert_with(|| Backoff::new(tid, false))
     }
 }
 

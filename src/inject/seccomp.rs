@@ -1,4 +1,5 @@
-//! Whether a thread's seccomp filters let our system calls through, asked before any of them is made.
+//! Whether a thread's seccomp filters let our system calls through, asked before any of them is
+//! made.
 
 use super::bpf;
 use crate::arch::call::AUDIT_ARCH;
@@ -27,11 +28,19 @@ impl Call {
     /// The arguments after these are zero.
     pub fn new(name: &'static str, number: i64, given: &[Option<u64>]) -> Call {
         let arguments = std::array::from_fn(|index| given.get(index).copied().unwrap_or(Some(0)));
-        Call { name, number, arguments, may_fail: false }
+        Call {
+            name,
+            number,
+            arguments,
+            may_fail: false,
+        }
     }
 
     pub fn optional(self) -> Call {
-        Call { may_fail: true, ..self }
+        Call {
+            may_fail: true,
+            ..self
+        }
     }
 
     fn input(&self) -> bpf::Input {
@@ -39,15 +48,21 @@ impl Call {
         input[offset_of!(seccomp_data, nr) / 4] = Some(self.number as u32);
         input[offset_of!(seccomp_data, arch) / 4] = Some(AUDIT_ARCH);
 
-        let halves = input[offset_of!(seccomp_data, args) / 4..].as_chunks_mut().0;
+        let halves = input[offset_of!(seccomp_data, args) / 4..]
+            .as_chunks_mut()
+            .0;
         for (halves, argument) in halves.iter_mut().zip(self.arguments) {
-            *halves = [argument.map(|value| value as u32), argument.map(|value| (value >> 32) as u32)];
+            *halves = [
+                argument.map(|value| value as u32),
+                argument.map(|value| (value >> 32) as u32),
+            ];
         }
         input
     }
 
     fn makes_memory_executable(&self) -> bool {
-        self.number == SYS_mprotect && self.arguments[2].is_some_and(|rights| rights & PROT_EXEC as u64 != 0)
+        self.number == SYS_mprotect
+            && self.arguments[2].is_some_and(|rights| rights & PROT_EXEC as u64 != 0)
     }
 }
 
@@ -76,7 +91,10 @@ pub enum Filters {
 impl Filters {
     /// The thread must be stopped by us.
     pub fn of(process: &Process, tid: Tid) -> Filters {
-        if process.status(tid).is_some_and(|status| mode(&status) == SECCOMP_MODE_DISABLED) {
+        if process
+            .status(tid)
+            .is_some_and(|status| mode(&status) == SECCOMP_MODE_DISABLED)
+        {
             return Filters::Read(Vec::new());
         }
 
@@ -119,29 +137,46 @@ fn judge_call(filter: &[sock_filter], call: &Call) -> Verdict {
         SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE => call.may_fail,
         _ => false,
     };
-    let doubt = |why: &str| Verdict::Unknown(format!("its seccomp filter {why} (--force goes ahead)"));
+    let doubt =
+        |why: &str| Verdict::Unknown(format!("its seccomp filter {why} (--force goes ahead)"));
 
     let Some(results) = bpf::results(filter, &call.input()) else {
         return doubt(&format!("is too involved to tell whether it allows {name}"));
     };
-    let Some(&result) = results.iter().find(|result| !passes(result)) else { return Verdict::Passes };
+    let Some(&result) = results.iter().find(|result| !passes(result)) else {
+        return Verdict::Passes;
+    };
     if results.iter().any(passes) {
-        return doubt(&format!("allows {name} only with some addresses or arguments, and ours are not known yet"));
+        return doubt(&format!(
+            "allows {name} only with some addresses or arguments, and ours are not known yet"
+        ));
     }
 
     let effect = match result & SECCOMP_RET_ACTION_FULL {
-        SECCOMP_RET_USER_NOTIF => return doubt(&format!("leaves {name} to a supervisor, whose answer is not known")),
+        SECCOMP_RET_USER_NOTIF => {
+            return doubt(&format!(
+                "leaves {name} to a supervisor, whose answer is not known"
+            ));
+        }
         SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE => "make the call fail",
         SECCOMP_RET_TRAP => "raise SIGSYS",
         SECCOMP_RET_KILL_THREAD => "kill the thread",
         _ => "kill the process",
     };
-    let is_like_systemd = call.makes_memory_executable() && result & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_ERRNO;
-    let detail = if is_like_systemd { " with PROT_EXEC, as systemd's MemoryDenyWriteExecute does" } else { "" };
-    Verdict::Forbidden(format!("its seccomp filter forbids {name}{detail}, and would {effect}"))
+    let is_like_systemd =
+        call.makes_memory_executable() && result & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_ERRNO;
+    let detail = if is_like_systemd {
+        " with PROT_EXEC, as systemd's MemoryDenyWriteExecute does"
+    } else {
+        ""
+    };
+    Verdict::Forbidden(format!(
+        "its seccomp filter forbids {name}{detail}, and would {effect}"
+    ))
 }
 
-/// Refuses, without a stop, a process that has no thread which could pass. `force` accepts a filter that we cannot read.
+/// Refuses, without a stop, a process that has no thread which could pass. `force` accepts a filter
+/// that we cannot read.
 pub(super) fn check_modes(threads: &[Status], force: bool) -> Result<(), String> {
     let modes: Vec<u32> = threads.iter().map(mode).collect();
     if modes.contains(&SECCOMP_MODE_STRICT) {
@@ -173,7 +208,9 @@ fn own_handicap() -> Option<&'static str> {
 
 fn why_unreadable(error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(EACCES) => own_handicap().unwrap_or("that needs CAP_SYS_ADMIN outside any user namespace").into(),
+        Some(EACCES) => own_handicap()
+            .unwrap_or("that needs CAP_SYS_ADMIN outside any user namespace")
+            .into(),
         Some(EINVAL | EIO) => "this kernel does not give filters out".into(),
         _ => sys::reason(error),
     }
@@ -192,11 +229,20 @@ mod tests {
 
     /// Gives `result` to an `mmap` whose argument has this low half, and allows all else.
     fn filter(argument: usize, value: u32, result: u32) -> Vec<sock_filter> {
-        let instruction = |code: u32, k, jf| sock_filter { code: code as u16, jt: 0, jf, k };
+        let instruction = |code: u32, k, jf| sock_filter {
+            code: code as u16,
+            jt: 0,
+            jf,
+            k,
+        };
         vec![
             instruction(BPF_LD | BPF_ABS, 0, 0),
             instruction(BPF_JMP | BPF_JEQ, SYS_mmap as u32, 3),
-            instruction(BPF_LD | BPF_ABS, (offset_of!(seccomp_data, args) + 8 * argument) as u32, 0),
+            instruction(
+                BPF_LD | BPF_ABS,
+                (offset_of!(seccomp_data, args) + 8 * argument) as u32,
+                0,
+            ),
             instruction(BPF_JMP | BPF_JEQ, value, 1),
             instruction(BPF_RET, result, 0),
             instruction(BPF_RET, SECCOMP_RET_ALLOW, 0),
@@ -209,10 +255,14 @@ mod tests {
 
     #[test]
     fn known_arguments_decide_and_unknown_ones_leave_doubt() {
-        let judge = |argument, value| judge_call(&filter(argument, value, SECCOMP_RET_KILL_PROCESS), &mmap());
+        let judge = |argument, value| {
+            judge_call(&filter(argument, value, SECCOMP_RET_KILL_PROCESS), &mmap())
+        };
 
         assert_eq!(judge(1, 8192), Verdict::Passes);
-        assert!(matches!(judge(1, 4096), Verdict::Forbidden(why) if why.contains("mmap, and would kill the process")));
+        assert!(
+            matches!(judge(1, 4096), Verdict::Forbidden(why) if why.contains("mmap, and would kill the process"))
+        );
         assert!(matches!(judge(0, 4096), Verdict::Unknown(why) if why.contains("mmap")));
     }
 
@@ -222,15 +272,29 @@ mod tests {
         let trapping = filter(1, 4096, SECCOMP_RET_TRAP);
 
         assert_eq!(judge_call(&failing, &mmap().optional()), Verdict::Passes);
-        assert!(matches!(judge_call(&failing, &mmap()), Verdict::Forbidden(_)));
-        assert!(matches!(judge_call(&trapping, &mmap().optional()), Verdict::Forbidden(_)));
+        assert!(matches!(
+            judge_call(&failing, &mmap()),
+            Verdict::Forbidden(_)
+        ));
+        assert!(matches!(
+            judge_call(&trapping, &mmap().optional()),
+            Verdict::Forbidden(_)
+        ));
     }
 
     #[test]
     fn the_strictest_of_several_filters_holds() {
-        let results = [SECCOMP_RET_LOG, SECCOMP_RET_USER_NOTIF, SECCOMP_RET_KILL_THREAD, SECCOMP_RET_ALLOW];
+        let results = [
+            SECCOMP_RET_LOG,
+            SECCOMP_RET_USER_NOTIF,
+            SECCOMP_RET_KILL_THREAD,
+            SECCOMP_RET_ALLOW,
+        ];
         let judge = |count: usize| {
-            let filters = results[..count].iter().map(|&result| filter(1, 4096, result)).collect();
+            let filters = results[..count]
+                .iter()
+                .map(|&result| filter(1, 4096, result))
+                .collect();
             Filters::Read(filters).judge(&[mmap()])
         };
 

@@ -22,12 +22,14 @@ const MAX_ERRNO: i64 = 4095;
 #[derive(Clone)]
 pub struct Requirements {
     pub gadgets: Gadgets,
-    /// It takes the loader's lock, so it must not be in the loader, nor in any of the `avoided` code.
+    /// It takes the loader's lock, so it must not be in the loader, nor in any of the `avoided`
+    /// code.
     pub loader: Placed,
     pub avoided: Vec<Range<u64>>,
     /// Every system call that it will make.
     pub calls: Vec<Call>,
-    /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is accepted.
+    /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is
+    /// accepted.
     pub force: bool,
 }
 
@@ -46,10 +48,17 @@ pub struct BorrowedThread {
 
 impl BorrowedThread {
     /// `Error::Refused` says why this thread will not do. It is then as it was.
-    pub fn new(process: &Process, tid: Tid, requirements: &Requirements) -> Result<BorrowedThread, Error> {
+    pub fn new(
+        process: &Process,
+        tid: Tid,
+        requirements: &Requirements,
+    ) -> Result<BorrowedThread, Error> {
         let gadgets = requirements.gadgets;
         let filters = Filters::of(process, tid);
-        let own_calls = [Call::new("rt_sigreturn", SYS_rt_sigreturn, &[ANY; 6]), Call::new("gettid", SYS_gettid, &[])];
+        let own_calls = [
+            Call::new("rt_sigreturn", SYS_rt_sigreturn, &[ANY; 6]),
+            Call::new("gettid", SYS_gettid, &[]),
+        ];
         match filters.judge(&[&requirements.calls[..], &own_calls].concat()) {
             Verdict::Forbidden(why) => return Err(why.into()),
             Verdict::Unknown(why) if !requirements.force => return Err(why.into()),
@@ -63,11 +72,12 @@ impl BorrowedThread {
             format!("no thread that may be stopped has {needed} KiB at the end of its own stack that it has never used")
         })?;
 
-        let interrupted = Syscall::returning(&stopped).filter(|&(_, result)| calls::will_restart(result));
+        let interrupted =
+            Syscall::returning(&stopped).filter(|&(_, result)| calls::will_restart(result));
         let mut resumed = call::resuming(&stopped, interrupted.map(|(call, _)| call.number));
 
-        // Only the kernel knows the mask that comes back after such a call, and older ones do not tell. But they put it
-        // back before they run the call again, so the thread is taken there.
+        // Only the kernel knows the mask that comes back after such a call, and older ones do not
+        // tell. But they put it back before they run the call again, so the thread is taken there.
         let reenters = interrupted.is_some_and(|(call, _)| has_temporary_mask(&call));
         if reenters {
             run_to_syscall_stop(tid)?;
@@ -77,15 +87,27 @@ impl BorrowedThread {
         let bytes = frame::restoring(place.address, &resumed, &extended, mask, gadgets.sigreturn);
         place.write(tid, &bytes.ok_or("its vector registers cannot be saved")?)?;
 
-        // The frame starts such a sleep over, since `rt_sigreturn` makes the kernel forget it. It serves only if we die.
-        let has_time_left = interrupted.is_some_and(|(_, result)| result == calls::RESTART_WITH_TIME_LEFT);
+        // The frame starts such a sleep over, since `rt_sigreturn` makes the kernel forget it. It
+        // serves only if we die.
+        let has_time_left =
+            interrupted.is_some_and(|(_, result)| result == calls::RESTART_WITH_TIME_LEFT);
         if has_time_left {
             resumed = call::resuming(&stopped, Some(SYS_restart_syscall));
         }
 
-        let thread = BorrowedThread { tid, gadgets, filters, resumed, has_time_left, mask, frame: place.address };
+        let thread = BorrowedThread {
+            tid,
+            gadgets,
+            filters,
+            resumed,
+            has_time_left,
+            mask,
+            frame: place.address,
+        };
         if reenters {
-            thread.set_registers(&call::already_entered(&thread.syscall_registers(SYS_gettid, [0; 6])))?;
+            thread.set_registers(&call::already_entered(
+                &thread.syscall_registers(SYS_gettid, [0; 6]),
+            ))?;
             run_to_syscall_stop(tid)?;
         }
         Ok(thread)
@@ -108,18 +130,26 @@ impl BorrowedThread {
         }
 
         match call::result(&ptrace::registers(self.tid)?) {
-            error if (-MAX_ERRNO..0).contains(&error) => Err(io::Error::from_raw_os_error(-error as i32)),
+            error if (-MAX_ERRNO..0).contains(&error) => {
+                Err(io::Error::from_raw_os_error(-error as i32))
+            }
             result => Ok(result as u64),
         }
     }
 
     /// Sets the thread to call a function once it is let go, with all signals blocked.
     ///
-    /// The function must leave zeros below its stack pointer, so that the stack still counts as unused. A fifth
-    /// argument of 1 asks it to restore the frame itself, and to go on with `restart_syscall`.
+    /// The function must leave zeros below its stack pointer, so that the stack still counts as
+    /// unused. A fifth argument of 1 asks it to restore the frame itself, and to go on with
+    /// `restart_syscall`.
     pub fn call(&self, function: u64, [first, second, third, fourth]: [u64; 4]) -> io::Result<()> {
         let arguments = [first, second, third, fourth, self.has_time_left.into()];
-        self.set_registers(&call::function(&self.resumed, function, self.frame, arguments))
+        self.set_registers(&call::function(
+            &self.resumed,
+            function,
+            self.frame,
+            arguments,
+        ))
     }
 
     /// Sets the thread to go on with its own work.
@@ -129,7 +159,13 @@ impl BorrowedThread {
     }
 
     fn syscall_registers(&self, number: i64, arguments: [u64; 6]) -> user_regs_struct {
-        call::syscall(&self.resumed, self.gadgets.syscall_and_return, self.frame, number, arguments)
+        call::syscall(
+            &self.resumed,
+            self.gadgets.syscall_and_return,
+            self.frame,
+            number,
+            arguments,
+        )
     }
 
     fn set_registers(&self, registers: &user_regs_struct) -> io::Result<()> {
@@ -139,7 +175,8 @@ impl BorrowedThread {
     }
 }
 
-/// If a signal comes first, the thread is let go with it and finishes by itself. The error is then `Interrupted`.
+/// If a signal comes first, the thread is let go with it and finishes by itself. The error is then
+/// `Interrupted`.
 fn run_to_syscall_stop(tid: Tid) -> io::Result<()> {
     ptrace::run_to_syscall(tid, 0)?;
     match next_stop(tid, STOP_PATIENCE)? {

@@ -1,4 +1,5 @@
-//! From captured threads to their names, waits, holders and deadlocks. Both programs go through here.
+//! From captured threads to their names, waits, holders and deadlocks. Both programs go through
+//! here.
 
 pub mod deadlock;
 pub mod wait;

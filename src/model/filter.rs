@@ -19,7 +19,9 @@ impl ThreadFilter {
     pub fn admits<S: AsRef<str>>(&self, tid: Tid, name: impl FnOnce() -> S) -> bool {
         let by_name = || {
             let name = name();
-            self.thread.iter().any(|pattern| pattern.is_match(name.as_ref()))
+            self.thread
+                .iter()
+                .any(|pattern| pattern.is_match(name.as_ref()))
         };
         self.is_empty() || self.tid.contains(&tid) || (!self.thread.is_empty() && by_name())
     }

@@ -7,7 +7,8 @@ use std::sync::Mutex;
 pub enum FrameKind {
     /// Machine code of the process.
     Native,
-    /// A function of the kernel. `/proc` tells its name and no address, and a perf sample tells only its address.
+    /// A function of the kernel. `/proc` tells its name and no address, and a perf sample tells
+    /// only its address.
     Kernel { name: Option<&'static str> },
 }
 
@@ -17,7 +18,10 @@ impl FrameKind {
         static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
 
         let mut names = crate::lock(&NAMES);
-        let kept = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        let kept = names
+            .get(name)
+            .copied()
+            .unwrap_or_else(|| name.to_owned().leak());
         names.insert(kept);
         FrameKind::Kernel { name: Some(kept) }
     }
@@ -86,29 +90,69 @@ impl End {
             End::Root => ("root", "the thread's first function"),
             End::DepthLimit => ("depth-limit", "the depth limit was reached"),
             End::NoUnwindData => ("no-unwind-data", "this code has no unwind data"),
-            End::BadReturnAddress(_) => {
-                ("bad-return-address", "the return address is not in any code (corrupt stack?)")
-            }
-            End::Unreadable(_) => ("unreadable-stack", "the stack memory cannot be read (corrupt stack?)"),
+            End::BadReturnAddress(_) => (
+                "bad-return-address",
+                "the return address is not in any code (corrupt stack?)",
+            ),
+            End::Unreadable(_) => (
+                "unreadable-stack",
+                "the stack memory cannot be read (corrupt stack?)",
+            ),
             End::CopyLimit => ("copy-limit", "the rest of the stack was not copied"),
-            End::NotInCore => ("not-in-core", "the rest of the stack is not in the core file"),
-            End::NoProgress => ("no-progress", "the next frame is not above this one (corrupt stack?)"),
-            End::NeedsRegister => ("needs-stop", "going on needs a register that only a stop can tell"),
-            End::CodeChanged => ("code-changed", "the code was unloaded while the stack was read"),
+            End::NotInCore => (
+                "not-in-core",
+                "the rest of the stack is not in the core file",
+            ),
+            End::NoProgress => (
+                "no-progress",
+                "the next frame is not above this one (corrupt stack?)",
+            ),
+            End::NeedsRegister => (
+                "needs-stop",
+                "going on needs a register that only a stop can tell",
+            ),
+            End::CodeChanged => (
+                "code-changed",
+                "the code was unloaded while the stack was read",
+            ),
             End::NoStop => ("not-stopped", "running, and --no-stop forbids stopping it"),
-            End::InTransfer => ("in-transfer", "running, and it makes calls that a stop would cut short"),
+            End::InTransfer => (
+                "in-transfer",
+                "running, and it makes calls that a stop would cut short",
+            ),
             End::StopTimedOut => ("stop-timed-out", "the thread did not stop in time"),
-            End::NotScheduled => ("not-scheduled", "waiting for a CPU, and it was given none in time"),
-            End::InKernel => ("in-kernel", "running in the kernel, where no sample could be taken"),
+            End::NotScheduled => (
+                "not-scheduled",
+                "waiting for a CPU, and it was given none in time",
+            ),
+            End::InKernel => (
+                "in-kernel",
+                "running in the kernel, where no sample could be taken",
+            ),
             End::NotSampled => ("not-sampled", "no sample fell in this time"),
-            End::NotStarted => ("not-started", "the thread was new, and waited for its first CPU"),
+            End::NotStarted => (
+                "not-started",
+                "the thread was new, and waited for its first CPU",
+            ),
             End::Moved => ("moved", "the thread woke before its stack was copied"),
-            End::Exited => ("exited", "the process had exited before its code could be read"),
-            End::Traced => ("traced", "running, and another tracer keeps us from stopping it"),
+            End::Exited => (
+                "exited",
+                "the process had exited before its code could be read",
+            ),
+            End::Traced => (
+                "traced",
+                "running, and another tracer keeps us from stopping it",
+            ),
             End::NotPermitted => ("not-permitted", "we have no permission to read it"),
-            End::NotInProc => ("not-in-proc", "asleep, and this kernel's /proc does not say where"),
+            End::NotInProc => (
+                "not-in-proc",
+                "asleep, and this kernel's /proc does not say where",
+            ),
             End::Unsupported => ("unsupported", "32-bit code is not supported"),
-            End::KernelWorker => ("kernel-worker", "a kernel worker, without a user-space stack"),
+            End::KernelWorker => (
+                "kernel-worker",
+                "a kernel worker, without a user-space stack",
+            ),
         }
     }
 }

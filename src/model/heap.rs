@@ -16,13 +16,25 @@ pub struct Amounts {
 }
 
 impl From<(u64, u64, i64, i64, i64)> for Amounts {
-    fn from((bytes, objects, live_bytes, live_objects, mapped): (u64, u64, i64, i64, i64)) -> Amounts {
-        Amounts { allocated: [bytes, objects], live: [live_bytes, live_objects], mapped }
+    fn from(
+        (bytes, objects, live_bytes, live_objects, mapped): (u64, u64, i64, i64, i64),
+    ) -> Amounts {
+        Amounts {
+            allocated: [bytes, objects],
+            live: [live_bytes, live_objects],
+            mapped,
+        }
     }
 }
 
 impl From<Amounts> for (u64, u64, i64, i64, i64) {
-    fn from(Amounts { allocated, live, mapped }: Amounts) -> Self {
+    fn from(
+        Amounts {
+            allocated,
+            live,
+            mapped,
+        }: Amounts,
+    ) -> Self {
         (allocated[0], allocated[1], live[0], live[1], mapped)
     }
 }
@@ -31,7 +43,10 @@ impl From<Amounts> for (u64, u64, i64, i64, i64) {
 #[serde(rename_all = "kebab-case")]
 pub enum MisuseKind {
     DoubleFree,
-    Mismatch { allocated_with: String, freed_with: String },
+    Mismatch {
+        allocated_with: String,
+        freed_with: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,7 +62,10 @@ pub struct Misuse<P = Place> {
 
 impl<P: Copy> Misuse<P> {
     pub fn map<Q>(self, mut change: impl FnMut(P) -> Q) -> Misuse<Q> {
-        let (allocated, first_free) = (self.allocated.map(&mut change), self.first_free.map(&mut change));
+        let (allocated, first_free) = (
+            self.allocated.map(&mut change),
+            self.first_free.map(&mut change),
+        );
         Misuse {
             kind: self.kind,
             address: self.address,
@@ -60,29 +78,47 @@ impl<P: Copy> Misuse<P> {
 
     /// "double free of 24 bytes at 0x55d0c2a04040". It is not yet safe to print.
     pub fn title(&self) -> String {
-        let block =
-            self.size.map_or("a block from before the attach".into(), |size| crate::text::count(size as usize, "byte"));
+        let block = self
+            .size
+            .map_or("a block from before the attach".into(), |size| {
+                crate::text::count(size as usize, "byte")
+            });
         match &self.kind {
             MisuseKind::DoubleFree => format!("double free of {block} at {:#x}", self.address),
-            MisuseKind::Mismatch { allocated_with, freed_with } => {
-                format!("mismatched {freed_with} of {block} from {allocated_with} at {:#x}", self.address)
+            MisuseKind::Mismatch {
+                allocated_with,
+                freed_with,
+            } => {
+                format!(
+                    "mismatched {freed_with} of {block} from {allocated_with} at {:#x}",
+                    self.address
+                )
             }
         }
     }
 
     /// Each of its stacks, with what happened there.
     pub fn places(&self) -> impl Iterator<Item = (&'static str, P)> {
-        let last = if self.kind == MisuseKind::DoubleFree { "freed again" } else { "freed" };
-        [("allocated", self.allocated), ("first freed", self.first_free), (last, Some(self.free))]
-            .into_iter()
-            .filter_map(|(what, place)| Some((what, place?)))
+        let last = if self.kind == MisuseKind::DoubleFree {
+            "freed again"
+        } else {
+            "freed"
+        };
+        [
+            ("allocated", self.allocated),
+            ("first freed", self.first_free),
+            (last, Some(self.free)),
+        ]
+        .into_iter()
+        .filter_map(|(what, place)| Some((what, place?)))
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leak {
     pub place: Place,
-    /// Where the leaked block that alone leads to these was allocated. `None` for blocks that nothing points to.
+    /// Where the leaked block that alone leads to these was allocated. `None` for blocks that
+    /// nothing points to.
     pub head: Option<Place>,
     pub bytes: u64,
     pub objects: u64,
@@ -108,7 +144,9 @@ impl Doubt {
         match self {
             Doubt::Interior => "a pointer leads into the middle or to the edge",
             Doubt::Disguised => "a value may be a tagged, inverted or unaligned pointer",
-            Doubt::BelowStackPointer => "a pointer lies below a stack pointer, where a call may be suspended",
+            Doubt::BelowStackPointer => {
+                "a pointer lies below a stack pointer, where a call may be suspended"
+            }
             Doubt::Registers => "a thread slept on, and its registers are unknown",
             Doubt::Unread => "some memory could not be read",
             Doubt::IoUring => "io_uring may keep a pointer for a request",

@@ -1,4 +1,5 @@
-//! The plain data that all layers share: frames, waits and the records of a profile. It depends on no layer above.
+//! The plain data that all layers share: frames, waits and the records of a profile. It depends on
+//! no layer above.
 
 pub mod filter;
 pub mod frame;

@@ -1,6 +1,8 @@
-//! The steps by which a profile is built. A live run applies them as it goes, and a recording is a list of them.
+//! The steps by which a profile is built. A live run applies them as it goes, and a recording is a
+//! list of them.
 //!
-//! Things are numbered from 0 in the order of the records that introduce them. Times are microseconds.
+//! Things are numbered from 0 in the order of the records that introduce them. Times are
+//! microseconds.
 
 pub use super::Id;
 
@@ -45,7 +47,10 @@ impl Metric {
         } else if self.unit == "bytes" {
             crate::text::size(value)
         } else {
-            format!("{sign}{}", crate::text::thousands(value.abs().round() as u64))
+            format!(
+                "{sign}{}",
+                crate::text::thousands(value.abs().round() as u64)
+            )
         }
     }
 }
@@ -79,7 +84,10 @@ impl LocationRecord {
     /// A frame that is not code, but a remark.
     pub fn remark(text: String) -> LocationRecord {
         LocationRecord {
-            calls: vec![CallRecord { function: Some(text), ..CallRecord::default() }],
+            calls: vec![CallRecord {
+                function: Some(text),
+                ..CallRecord::default()
+            }],
             ..LocationRecord::default()
         }
     }
@@ -114,7 +122,11 @@ pub enum Capture {
 impl Capture {
     /// The way of a run that has used this one and `earlier`.
     pub fn with(self, earlier: Option<Capture>) -> Capture {
-        if earlier.is_none_or(|earlier| earlier == self) { self } else { Capture::Mixed }
+        if earlier.is_none_or(|earlier| earlier == self) {
+            self
+        } else {
+            Capture::Mixed
+        }
     }
 
     pub fn phrase(self) -> &'static str {
@@ -152,13 +164,15 @@ pub enum Record {
     },
     Rename(Id, String),
     Exit(Id),
-    /// A thread, since how long ago, and the stack and state that it has been in. They hold until its next record.
+    /// A thread, since how long ago, and the stack and state that it has been in. They hold until
+    /// its next record.
     #[serde(rename = "e")]
     Enter(Id, u64, Id, State),
     /// A thread, and how long ago it left the stack and state of its last `Enter`.
     #[serde(rename = "l")]
     Leave(Id, u64),
-    /// Measured time that is over: its thread, how long ago it ended, its length, and its stack and state.
+    /// Measured time that is over: its thread, how long ago it ended, its length, and its stack and
+    /// state.
     #[serde(rename = "d")]
     Spent(Id, u64, u64, Id, State),
     /// So many threads have been seen to wait for an object at once.
@@ -171,7 +185,8 @@ pub enum Record {
     /// From now on, nothing is known of a thread.
     #[serde(rename = "u")]
     Unknown(Id),
-    /// Time passes: how much, how many threads were sampled, how many were to be, and how many samples were lost.
+    /// Time passes: how much, how many threads were sampled, how many were to be, and how many
+    /// samples were lost.
     #[serde(rename = "t")]
     Tick(u64, u32, u32, u64),
     /// A value at this moment: its metric, thread, stack, state and amount.
@@ -186,7 +201,8 @@ pub enum Record {
     },
     /// Why a counter could not be had.
     Missing(Id, String),
-    /// A counter has grown: in which thread, if that is known, by how much, and whether that is scaled.
+    /// A counter has grown: in which thread, if that is known, by how much, and whether that is
+    /// scaled.
     #[serde(rename = "c")]
     Count(Id, Option<Id>, u64, bool),
     /// We have held a thread for this much longer.
@@ -195,7 +211,8 @@ pub enum Record {
     /// The bytes that the process has in memory.
     #[serde(rename = "r")]
     Resident(u64),
-    /// Tracking of the heap begins, or begins again. The first such record introduces the heap's metrics.
+    /// Tracking of the heap begins, or begins again. The first such record introduces the heap's
+    /// metrics.
     Heap {
         interval: u64,
         from_start: bool,

@@ -54,11 +54,17 @@ kinds! {
 impl Kind {
     /// Whether waiting for it is contention. A pool that idles on a condition variable is not.
     pub fn is_lock(self) -> bool {
-        matches!(self, Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock)
+        matches!(
+            self,
+            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock
+        )
     }
 
     pub fn is_io(self) -> bool {
-        matches!(self, Kind::Read | Kind::Write | Kind::Connect | Kind::Disk | Kind::PageFault)
+        matches!(
+            self,
+            Kind::Read | Kind::Write | Kind::Connect | Kind::Disk | Kind::PageFault
+        )
     }
 }
 
@@ -82,7 +88,11 @@ pub struct Object {
 
 impl Object {
     pub fn of_kind(kind: Kind) -> Object {
-        Object { kind, address: None, name: None }
+        Object {
+            kind,
+            address: None,
+            name: None,
+        }
     }
 
     /// "accounts_lock (0x55d0c2a04040)", or as much of it as is known.
@@ -96,12 +106,18 @@ impl Object {
 
     /// "mutex accounts_lock (0x55d0c2a04040)".
     pub fn title(&self) -> String {
-        [Some(self.kind.code().to_owned()), self.identity()].into_iter().flatten().collect::<Vec<_>>().join(" ")
+        [Some(self.kind.code().to_owned()), self.identity()]
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>()
+            .join(" ")
     }
 
     /// "waiting for mutex accounts_lock (0x55d0c2a04040)".
     pub fn phrase(&self) -> String {
         let (alone, before_identity) = self.kind.phrases();
-        self.identity().map_or(alone.to_owned(), |identity| format!("{before_identity} {identity}"))
+        self.identity().map_or(alone.to_owned(), |identity| {
+            format!("{before_identity} {identity}")
+        })
     }
 }

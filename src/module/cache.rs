@@ -4,15 +4,17 @@ use super::{Module, ModuleId};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
-/// Whatever outlives a stack and holds a module, or bytes of its files, belongs in one of these. Otherwise a long run
-/// keeps every file mapped that it has ever seen.
+/// Whatever outlives a stack and holds a module, or bytes of its files, belongs in one of these.
+/// Otherwise a long run keeps every file mapped that it has ever seen.
 pub struct ModuleCache<T> {
     entries: FxHashMap<ModuleId, (Arc<Module>, T)>,
 }
 
 impl<T> Default for ModuleCache<T> {
     fn default() -> Self {
-        ModuleCache { entries: FxHashMap::default() }
+        ModuleCache {
+            entries: FxHashMap::default(),
+        }
     }
 }
 
@@ -26,11 +28,17 @@ impl<T> ModuleCache<T> {
         if !self.entries.contains_key(&module.id) {
             self.take_retired().for_each(drop);
         }
-        &mut self.entries.entry(module.id).or_insert_with(|| (Arc::clone(module), make())).1
+        &mut self
+            .entries
+            .entry(module.id)
+            .or_insert_with(|| (Arc::clone(module), make()))
+            .1
     }
 
     pub fn take_retired(&mut self) -> impl Iterator<Item = T> {
-        let retired = self.entries.extract_if(|_, (module, _)| module.is_retired());
+        let retired = self
+            .entries
+            .extract_if(|_, (module, _)| module.is_retired());
         retired.map(|(_, (_, value))| value)
     }
 

@@ -1,7 +1,9 @@
-//! The modules that we have loaded. Processes that map the same file share one, and with it all that was parsed.
+//! The modules that we have loaded. Processes that map the same file share one, and with it all
+//! that was parsed.
 //!
-//! A module that no address space has in place any more is idle. A few idle ones are kept, since a build or a shell
-//! starts the same programs again and again. The rest are retired, and are dropped with their last stack.
+//! A module that no address space has in place any more is idle. A few idle ones are kept, since a
+//! build or a shell starts the same programs again and again. The rest are retired, and are dropped
+//! with their last stack.
 
 use super::debug_file::Search;
 use super::locate::Loaded;
@@ -59,7 +61,10 @@ pub struct Catalog {
 
 impl Catalog {
     pub fn new(search: Search) -> Arc<Catalog> {
-        Arc::new(Catalog { search: Arc::new(search), modules: Mutex::default() })
+        Arc::new(Catalog {
+            search: Arc::new(search),
+            modules: Mutex::default(),
+        })
     }
 
     pub(super) fn lease(&self, loaded: &Loaded, process: &Process) -> Option<Lease> {
@@ -75,8 +80,14 @@ impl Catalog {
             return Some(lease);
         }
 
-        let lease = Lease { module: Arc::new(module), count: Arc::default() };
-        let known = Known { lease: lease.clone(), last_leased: Instant::now() };
+        let lease = Lease {
+            module: Arc::new(module),
+            count: Arc::default(),
+        };
+        let known = Known {
+            lease: lease.clone(),
+            last_leased: Instant::now(),
+        };
         if let Some(damaged) = modules.insert(identity, known) {
             damaged.lease.retire();
         }
@@ -96,8 +107,13 @@ impl Catalog {
         };
         let from_memory = file.is_none();
         let elf = file.or_else(|| loaded.read_image(process))?;
-        let module = Module { from_memory, ..self.describe(loaded.path(), elf, process.path("root")) };
-        warnings.into_iter().for_each(|warning| module.warn(warning));
+        let module = Module {
+            from_memory,
+            ..self.describe(loaded.path(), elf, process.path("root"))
+        };
+        warnings
+            .into_iter()
+            .for_each(|warning| module.warn(warning));
         Some(module)
     }
 
@@ -106,27 +122,47 @@ impl Catalog {
         Arc::new(self.describe(path, elf, "/".into()))
     }
 
-    /// A file with the symbols of the build that a recording names, from where the user said to look.
-    pub fn find_build(&self, path: &Path, id: &[u8], warnings: &mut Vec<String>) -> Option<Arc<Module>> {
+    /// A file with the symbols of the build that a recording names, from where the user said to
+    /// look.
+    pub fn find_build(
+        &self,
+        path: &Path,
+        id: &[u8],
+        warnings: &mut Vec<String>,
+    ) -> Option<Arc<Module>> {
         let absent = self.describe(path.to_owned(), Elf::absent(id), "/".into());
         let found = absent.debug_file().cloned().or_else(|| absent.download(id));
-        warnings.extend(absent.warnings().iter().map(|warning| format!("{}: {warning}", absent.name)));
+        warnings.extend(
+            absent
+                .warnings()
+                .iter()
+                .map(|warning| format!("{}: {warning}", absent.name)),
+        );
         found.map(|file| self.adopt(file.path, file.elf))
     }
 
     /// A module of this build that has its code, which a debug file does not.
     pub fn code_of(&self, path: &Path, build_id: Option<&str>) -> Option<Arc<Module>> {
-        let is_same = |module: &&Arc<Module>| module.path == path && module.build_id().as_deref() == build_id;
-        let loaded = crate::lock(&self.modules).values().map(|known| known.lease.module()).find(is_same).cloned();
+        let is_same =
+            |module: &&Arc<Module>| module.path == path && module.build_id().as_deref() == build_id;
+        let loaded = crate::lock(&self.modules)
+            .values()
+            .map(|known| known.lease.module())
+            .find(is_same)
+            .cloned();
         loaded.or_else(|| {
-            let in_sysroot = self.search.sysroot.iter().map(|root| open_regular_in(root, path));
-            let copies = self
+            let in_sysroot = self
                 .search
-                .directories
+                .sysroot
                 .iter()
-                .map(|directory| open_regular(&directory.join(path.file_name().unwrap_or_default())));
-            let mut files =
-                in_sysroot.chain([open_regular(path)]).chain(copies).filter_map(|file| Elf::open(&file.ok()?).ok());
+                .map(|root| open_regular_in(root, path));
+            let copies = self.search.directories.iter().map(|directory| {
+                open_regular(&directory.join(path.file_name().unwrap_or_default()))
+            });
+            let mut files = in_sysroot
+                .chain([open_regular(path)])
+                .chain(copies)
+                .filter_map(|file| Elf::open(&file.ok()?).ok());
             let elf = files.find(|elf| {
                 build_id.is_some()
                     && elf.build_id().map(text::hex).as_deref() == build_id
@@ -138,7 +174,10 @@ impl Catalog {
 
     fn describe(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-        let corrupt = elf.section_error.iter().map(|error| format!("its section headers are corrupt ({error})"));
+        let corrupt = elf
+            .section_error
+            .iter()
+            .map(|error| format!("its section headers are corrupt ({error})"));
         Module {
             id: ModuleId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             name: text::from_path(&path),
@@ -158,7 +197,9 @@ impl Catalog {
 
 /// `None` also for a module whose file has been truncated or overwritten.
 fn lease_known(modules: &mut FxHashMap<Identity, Known>, identity: &Identity) -> Option<Lease> {
-    let known = modules.get_mut(identity).filter(|known| known.lease.module().elf.is_intact())?;
+    let known = modules
+        .get_mut(identity)
+        .filter(|known| known.lease.module().elf.is_intact())?;
     known.last_leased = Instant::now();
     Some(known.lease.clone())
 }
@@ -168,9 +209,13 @@ fn retire_surplus(modules: &mut FxHashMap<Identity, Known>) {
     let idle = modules.values().filter(|known| known.lease.is_idle());
     let mut times: Vec<Instant> = idle.map(|known| known.last_leased).collect();
     times.sort_unstable();
-    let Some(&cutoff) = times.iter().nth_back(MAX_IDLE) else { return };
+    let Some(&cutoff) = times.iter().nth_back(MAX_IDLE) else {
+        return;
+    };
 
-    for (_, known) in modules.extract_if(|_, known| known.lease.is_idle() && known.last_leased <= cutoff) {
+    for (_, known) in
+        modules.extract_if(|_, known| known.lease.is_idle() && known.last_leased <= cutoff)
+    {
         known.lease.retire();
     }
 }

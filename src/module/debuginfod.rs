@@ -41,11 +41,25 @@ impl Debuginfod {
     /// `None` unless `DEBUGINFOD_URLS` names a server.
     pub fn from_environment(progress: Progress) -> Option<Debuginfod> {
         let urls = std::env::var("DEBUGINFOD_URLS").ok()?;
-        let server = |url: &str| Server { url: url.trim_end_matches('/').to_owned(), failed: false.into() };
+        let server = |url: &str| Server {
+            url: url.trim_end_matches('/').to_owned(),
+            failed: false.into(),
+        };
         // Words such as `ima:enforcing` set policy for elfutils.
-        let servers: Vec<Server> =
-            urls.split_whitespace().filter(|word| !word.starts_with("ima:")).map(server).collect();
-        let number = |name| std::env::var(name).ok()?.trim().parse::<u32>().ok().filter(|&n| n > 0).map(u64::from);
+        let servers: Vec<Server> = urls
+            .split_whitespace()
+            .filter(|word| !word.starts_with("ima:"))
+            .map(server)
+            .collect();
+        let number = |name| {
+            std::env::var(name)
+                .ok()?
+                .trim()
+                .parse::<u32>()
+                .ok()
+                .filter(|&n| n > 0)
+                .map(u64::from)
+        };
         (!servers.is_empty()).then(|| Debuginfod {
             servers,
             cache: cache_directory(),
@@ -62,29 +76,48 @@ impl Debuginfod {
         self.cancelled.store(true, Ordering::Relaxed);
     }
 
-    /// The cached path of the debug file with this build id. `Ok(None)` means that no server has it.
+    /// The cached path of the debug file with this build id. `Ok(None)` means that no server has
+    /// it.
     pub fn fetch(&self, id: &[u8], label: &str) -> Result<Option<PathBuf>, String> {
         let id = text::hex(id);
         let path = self.cache.join(&id).join("debuginfo");
         match fs::metadata(&path) {
             Ok(cached) if cached.len() > 0 => return Ok(Some(path)),
             // As in elfutils, an empty file records a miss.
-            Ok(miss) if miss.modified().is_ok_and(|at| at.elapsed().is_ok_and(|age| age < MISS_LIFETIME)) => {
+            Ok(miss)
+                if miss
+                    .modified()
+                    .is_ok_and(|at| at.elapsed().is_ok_and(|age| age < MISS_LIFETIME)) =>
+            {
                 return Ok(None);
             }
             _ => {}
         }
         let unwritable = |error| {
-            format!("debuginfod: cannot write to {}: {}", text::from_path(&self.cache), crate::sys::reason(&error))
+            format!(
+                "debuginfod: cannot write to {}: {}",
+                text::from_path(&self.cache),
+                crate::sys::reason(&error)
+            )
         };
         fs::create_dir_all(self.cache.join(&id)).map_err(unwritable)?;
         let partial = path.with_extension(format!("{}.{}", std::process::id(), fastrand::u32(..)));
         let (mut failure, mut misses) = (None, 0);
-        for server in self.servers.iter().filter(|server| !server.failed.load(Ordering::Relaxed)) {
+        for server in self
+            .servers
+            .iter()
+            .filter(|server| !server.failed.load(Ordering::Relaxed))
+        {
             let file = File::create_new(&partial).map_err(unwritable)?;
-            let outcome = self.download(format!("{}/buildid/{id}/debuginfo", server.url), file, label);
+            let outcome = self.download(
+                format!("{}/buildid/{id}/debuginfo", server.url),
+                file,
+                label,
+            );
             if let Ok(true) = outcome {
-                return fs::rename(&partial, &path).map(|()| Some(path)).map_err(unwritable);
+                return fs::rename(&partial, &path)
+                    .map(|()| Some(path))
+                    .map_err(unwritable);
             }
             let _ = fs::remove_file(&partial);
             match outcome {
@@ -102,7 +135,8 @@ impl Debuginfod {
         failure.map_or(Ok(None), Err)
     }
 
-    /// Returns whether the server has the file. The transfer has a thread of its own, so that it can be abandoned.
+    /// Returns whether the server has the file. The transfer has a thread of its own, so that it
+    /// can be abandoned.
     fn download(&self, url: String, mut file: File, label: &str) -> Result<bool, String> {
         let cancelled = || self.cancelled.load(Ordering::Relaxed);
         if cancelled() {
@@ -111,7 +145,9 @@ impl Debuginfod {
         let (sender, parts) = mpsc::sync_channel(4);
         let max_time = self.max_time;
         std::thread::spawn(move || {
-            transfer(&url, max_time, &sender).map_err(|error| sender.send(Part::Failed(error))).ok()
+            transfer(&url, max_time, &sender)
+                .map_err(|error| sender.send(Part::Failed(error)))
+                .ok()
         });
         let (mut heard, mut reported) = (Instant::now(), Instant::now());
         let (mut received, mut size) = (0, None);
@@ -130,18 +166,29 @@ impl Debuginfod {
                 Ok(Part::Bytes(bytes)) if bytes.is_empty() => return Ok(received > 0),
                 Ok(Part::Bytes(bytes)) => {
                     received += bytes.len() as u64;
-                    if received == bytes.len() as u64 && !b"\x7fELF".starts_with(&bytes[..bytes.len().min(4)]) {
+                    if received == bytes.len() as u64
+                        && !b"\x7fELF".starts_with(&bytes[..bytes.len().min(4)])
+                    {
                         return Err("it sent something that is not an ELF file".into());
                     }
                     if received > self.max_size {
-                        return Err(format!("the file is over {} (DEBUGINFOD_MAXSIZE)", megabytes(self.max_size)));
+                        return Err(format!(
+                            "the file is over {} (DEBUGINFOD_MAXSIZE)",
+                            megabytes(self.max_size)
+                        ));
                     }
-                    file.write_all(&bytes)
-                        .map_err(|error| format!("cannot store the file: {}", crate::sys::reason(&error)))?;
+                    file.write_all(&bytes).map_err(|error| {
+                        format!("cannot store the file: {}", crate::sys::reason(&error))
+                    })?;
                     heard = Instant::now();
                 }
                 Err(mpsc::RecvTimeoutError::Timeout) if heard.elapsed() < self.timeout => {}
-                Err(_) => return Err(format!("no answer for {} s (DEBUGINFOD_TIMEOUT)", self.timeout.as_secs())),
+                Err(_) => {
+                    return Err(format!(
+                        "no answer for {} s (DEBUGINFOD_TIMEOUT)",
+                        self.timeout.as_secs()
+                    ));
+                }
             }
             if cancelled() {
                 return Err("the download was cancelled".into());
@@ -169,18 +216,30 @@ enum Part {
 fn transfer(url: &str, max_time: Duration, parts: &mpsc::SyncSender<Part>) -> Result<(), String> {
     let send = |part| parts.send(part).map_err(|_| String::new());
     let (mut body, length): (Box<dyn Read>, _) = if let Some(path) = url.strip_prefix("file://") {
-        let Ok(file) = crate::sys::fs::open_regular(Path::new(path)) else { return send(Part::Missing) };
+        let Ok(file) = crate::sys::fs::open_regular(Path::new(path)) else {
+            return send(Part::Missing);
+        };
         let length = file.metadata().ok().map(|metadata| metadata.len());
         (Box::new(file), length)
     } else {
         crate::sys::own::avoid_name_service_modules();
 
-        #[expect(deprecated, reason = "ring lacks post-quantum key exchange; its successor is a far larger C build")]
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange; its successor is a far larger C build"
+        )]
         let tls = TlsConfig::builder()
             .root_certs(RootCerts::PlatformVerifier)
             .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-        let agent = ureq::Agent::config_builder().tls_config(tls.build()).timeout_global(Some(max_time)).build();
-        let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+        let agent = ureq::Agent::config_builder()
+            .tls_config(tls.build())
+            .timeout_global(Some(max_time))
+            .build();
+        let url = if url.contains("://") {
+            url.to_owned()
+        } else {
+            format!("http://{url}")
+        };
         let body = match agent.new_agent().get(url).call() {
             Ok(response) => response.into_body(),
             Err(ureq::Error::StatusCode(404)) => return send(Part::Missing),
@@ -203,9 +262,17 @@ fn transfer(url: &str, max_time: Duration, parts: &mpsc::SyncSender<Part>) -> Re
 }
 
 fn cache_directory() -> PathBuf {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
+    let variable = |name| {
+        std::env::var_os(name)
+            .filter(|value| !value.is_empty())
+            .map(PathBuf::from)
+    };
     let home = std::env::home_dir().unwrap_or_default();
     variable("DEBUGINFOD_CACHE_PATH")
         .or_else(|| Some(home.join(".debuginfod_client_cache")).filter(|old| old.is_dir()))
-        .unwrap_or_else(|| variable("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache")).join("debuginfod_client"))
+        .unwrap_or_else(|| {
+            variable("XDG_CACHE_HOME")
+                .unwrap_or_else(|| home.join(".cache"))
+                .join("debuginfod_client")
+        })
 }

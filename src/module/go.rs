@@ -1,6 +1,7 @@
 //! The tables that Go's runtime keeps for its own tracebacks (`pclntab`), for Go 1.18 and later.
 //!
-//! They survive stripping, and give names, lines, inlined calls and the size of each frame at each instruction.
+//! They survive stripping, and give names, lines, inlined calls and the size of each frame at each
+//! instruction.
 
 use crate::elf::{Elf, Svma, array, string_at};
 use bytes::Bytes;
@@ -21,10 +22,12 @@ const INLINE_TREE: usize = 3;
 
 /// Positions in `moduledata`, in pointers.
 const TEXT: usize = 22;
-/// Where `gofunc`, the base of function data, may be. It is at 38 in Go 1.18, at 40 in 1.20 and at 43 in 1.27, whose
-/// table has the same header as 1.20's. So each place is tried, until the inlined calls that it leads to make sense.
+/// Where `gofunc`, the base of function data, may be. It is at 38 in Go 1.18, at 40 in 1.20 and at
+/// 43 in 1.27, whose table has the same header as 1.20's. So each place is tried, until the inlined
+/// calls that it leads to make sense.
 const GOFUNC: Range<usize> = 38..56;
-/// How many functions with inlined calls must agree on `gofunc`, and among how many they are looked for.
+/// How many functions with inlined calls must agree on `gofunc`, and among how many they are looked
+/// for.
 const GOFUNC_WITNESSES: usize = 16;
 const GOFUNC_SEARCH: usize = 1024;
 
@@ -41,12 +44,18 @@ struct Format {
 
 fn format_of(table: &[u8]) -> Option<Format> {
     match table.first_chunk()? {
-        [0xf0, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
-            Some(Format { flags: 9, inline_size: 5, inline_name: 3, inline_parent: 4 })
-        }
-        [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8] => {
-            Some(Format { flags: 10, inline_size: 4, inline_name: 1, inline_parent: 2 })
-        }
+        [0xf0, 0xff, 0xff, 0xff, 0, 0, 1, 8] => Some(Format {
+            flags: 9,
+            inline_size: 5,
+            inline_name: 3,
+            inline_parent: 4,
+        }),
+        [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8] => Some(Format {
+            flags: 10,
+            inline_size: 4,
+            inline_name: 1,
+            inline_parent: 2,
+        }),
         _ => None,
     }
 }
@@ -92,18 +101,38 @@ pub struct GoLine<'a> {
 impl GoTable {
     pub fn find(elf: &Elf) -> Option<GoTable> {
         let parse_at = |address: u64| GoTable::parse(elf, address);
-        if let Some(section) = elf.section(".gopclntab").or_else(|| elf.section(".data.rel.ro.gopclntab")) {
+        if let Some(section) = elf
+            .section(".gopclntab")
+            .or_else(|| elf.section(".data.rel.ro.gopclntab"))
+        {
             return parse_at(section.address);
         }
-        // An external linker folds the table into another section, and an image from memory has no sections.
-        let mut notes = elf.segments.iter().filter(|segment| segment.kind == object::elf::PT_NOTE);
+        // An external linker folds the table into another section, and an image from memory has no
+        // sections.
+        let mut notes = elf
+            .segments
+            .iter()
+            .filter(|segment| segment.kind == object::elf::PT_NOTE);
         let is_go = elf.section(".go.buildinfo").is_some()
-            || notes
-                .any(|notes| elf.segment_bytes(notes).windows(8).take(4096).any(|note| note == b"\x04\0\0\0Go\0\0"));
-        elf.segments.iter().filter(|segment| is_go && segment.is_load()).find_map(|segment| {
-            let places = elf.segment_bytes(segment).chunks_exact(8).zip(segment.addresses().step_by(8));
-            places.filter(|(bytes, _)| format_of(bytes).is_some()).take(16).find_map(|(_, address)| parse_at(address))
-        })
+            || notes.any(|notes| {
+                elf.segment_bytes(notes)
+                    .windows(8)
+                    .take(4096)
+                    .any(|note| note == b"\x04\0\0\0Go\0\0")
+            });
+        elf.segments
+            .iter()
+            .filter(|segment| is_go && segment.is_load())
+            .find_map(|segment| {
+                let places = elf
+                    .segment_bytes(segment)
+                    .chunks_exact(8)
+                    .zip(segment.addresses().step_by(8));
+                places
+                    .filter(|(bytes, _)| format_of(bytes).is_some())
+                    .take(16)
+                    .find_map(|(_, address)| parse_at(address))
+            })
     }
 
     fn parse(elf: &Elf, address: u64) -> Option<GoTable> {
@@ -112,11 +141,18 @@ impl GoTable {
         let part = |index| Some(elf.share(bytes.get(pointer(bytes, index)? as usize..)?));
         let (names_at, records) = (address.checked_add(pointer(bytes, 4)?)?, part(8)?);
         // `moduledata` starts with pointers to this table and to its names.
-        let module_data =
-            elf.segments.iter().filter(|segment| segment.is_load() && segment.writable).find_map(|segment| {
+        let module_data = elf
+            .segments
+            .iter()
+            .filter(|segment| segment.is_load() && segment.writable)
+            .find_map(|segment| {
                 let data = elf.segment_bytes(segment);
                 let mut pairs = array::<U64<LE>>(data).windows(2);
-                data.get(8 * pairs.position(|pair| pair[0].get(LE) == address && pair[1].get(LE) == names_at)?..)
+                data.get(
+                    8 * pairs.position(|pair| {
+                        pair[0].get(LE) == address && pair[1].get(LE) == names_at
+                    })?..,
+                )
             });
         let in_module_data = |index| pointer(module_data?, index);
         let text = [pointer(bytes, 3), in_module_data(TEXT)]
@@ -130,15 +166,23 @@ impl GoTable {
             units: part(5)?,
             files: part(6)?,
             values: part(7)?,
-            index: elf
-                .share(object::bytes_of_slice(array::<IndexEntry>(&records).get(..=pointer(bytes, 1)? as usize)?)),
+            index: elf.share(object::bytes_of_slice(
+                array::<IndexEntry>(&records).get(..=pointer(bytes, 1)? as usize)?,
+            )),
             records,
             function_data: Bytes::new(),
         };
 
-        let mut candidates = GOFUNC.filter_map(in_module_data).map(|base| elf.share(elf.bytes_at(Svma(base))));
-        let found =
-            candidates.find(|data| GoTable { function_data: data.clone(), ..table.clone() }.has_sound_inline_trees());
+        let mut candidates = GOFUNC
+            .filter_map(in_module_data)
+            .map(|base| elf.share(elf.bytes_at(Svma(base))));
+        let found = candidates.find(|data| {
+            GoTable {
+                function_data: data.clone(),
+                ..table.clone()
+            }
+            .has_sound_inline_trees()
+        });
         table.function_data = found.unwrap_or_default();
         Some(table)
     }
@@ -148,20 +192,36 @@ impl GoTable {
     }
 
     fn has_sound_inline_trees(&self) -> bool {
-        let starts = self.index().iter().take(GOFUNC_SEARCH).map(|[start, _]| start.get(LE));
-        let functions = starts.filter_map(|start| self.function(Svma(self.text.checked_add(start.into())?)));
-        let mut witnesses = functions.filter(|function| function.inline_tree().is_some()).take(GOFUNC_WITNESSES);
+        let starts = self
+            .index()
+            .iter()
+            .take(GOFUNC_SEARCH)
+            .map(|[start, _]| start.get(LE));
+        let functions =
+            starts.filter_map(|start| self.function(Svma(self.text.checked_add(start.into())?)));
+        let mut witnesses = functions
+            .filter(|function| function.inline_tree().is_some())
+            .take(GOFUNC_WITNESSES);
 
         witnesses.all(|function| function.inlined_call(0).is_some())
     }
 
     pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
         let offset = u32::try_from(address.0.checked_sub(self.text)?).ok()?;
-        let next = self.index().partition_point(|[start, _]| start.get(LE) <= offset);
-        let ([start, record], [end, _]) = (self.index().get(next.checked_sub(1)?)?, self.index().get(next)?);
+        let next = self
+            .index()
+            .partition_point(|[start, _]| start.get(LE) <= offset);
+        let ([start, record], [end, _]) = (
+            self.index().get(next.checked_sub(1)?)?,
+            self.index().get(next)?,
+        );
         let in_text = |offset: &U32<LE>| self.text.checked_add(offset.get(LE).into());
         let record = self.records.get(record.get(LE) as usize..)?;
-        let function = GoFunction { table: self, record, range: in_text(start)?..in_text(end)? };
+        let function = GoFunction {
+            table: self,
+            record,
+            range: in_text(start)?..in_text(end)?,
+        };
         // C code that was linked in between has an entry without tables, and padding has no values.
         function.frame_size(address).map(|_| function)
     }
@@ -187,10 +247,16 @@ impl<'a> GoFunction<'a> {
         let mut lines = Vec::new();
         let mut address = address.0;
         while let Some(index) = self.inline_index(address) {
-            let call = self.inlined_call(index).filter(|_| lines.len() < MAX_INLINE_DEPTH);
+            let call = self
+                .inlined_call(index)
+                .filter(|_| lines.len() < MAX_INLINE_DEPTH);
             // The line belongs to an inlined function that we cannot name, so it would mislead.
             let Some((name, parent)) = call else {
-                return vec![GoLine { function: self.name(), file: None, line: None }];
+                return vec![GoLine {
+                    function: self.name(),
+                    file: None,
+                    line: None,
+                }];
             };
             lines.push(self.line(name, address));
             address = parent;
@@ -202,9 +268,16 @@ impl<'a> GoFunction<'a> {
     fn line(&self, function: &'a [u8], address: u64) -> GoLine<'a> {
         let file = || {
             let index = word(self.record, UNIT)?.checked_add(self.value(FILES, address)?)?;
-            Some(string_at(&self.table.files, word(&self.table.units, index as usize)?.into()))
+            Some(string_at(
+                &self.table.files,
+                word(&self.table.units, index as usize)?.into(),
+            ))
         };
-        GoLine { function, file: file().filter(|file| !file.is_empty()), line: self.value(LINES, address) }
+        GoLine {
+            function,
+            file: file().filter(|file| !file.is_empty()),
+            line: self.value(LINES, address),
+        }
     }
 
     fn inline_index(&self, address: u64) -> Option<u32> {
@@ -216,25 +289,41 @@ impl<'a> GoFunction<'a> {
     fn inline_tree(&self) -> Option<u32> {
         let flags = self.table.format.flags;
         let data_count = word(self.record, flags)? >> 24;
-        let offset = word(self.record, flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE)?;
+        let offset = word(
+            self.record,
+            flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE,
+        )?;
         (data_count as usize > INLINE_TREE && offset != u32::MAX).then_some(offset)
     }
 
     /// The name of an inlined function, and an address that has the position of its call.
     fn inlined_call(&self, index: u32) -> Option<(&'a [u8], u64)> {
-        let GoTable { format, names, function_data, .. } = self.table;
+        let GoTable {
+            format,
+            names,
+            function_data,
+            ..
+        } = self.table;
         let tree = self.inline_tree()?;
         let entry = function_data.get(tree as usize + 4 * format.inline_size * index as usize..)?;
         let name = word(entry, format.inline_name)? as usize;
-        let parent = self.range.start.checked_add(word(entry, format.inline_parent)?.into())?;
+        let parent = self
+            .range
+            .start
+            .checked_add(word(entry, format.inline_parent)?.into())?;
         let starts_a_name = names.get(name.checked_sub(1)?) == Some(&0);
-        (starts_a_name && self.range.contains(&parent)).then(|| (string_at(names, name as u64), parent))
+        (starts_a_name && self.range.contains(&parent))
+            .then(|| (string_at(names, name as u64), parent))
     }
 
-    /// Looks up an address in one of the function's tables: pairs of a change in value and a run of code.
+    /// Looks up an address in one of the function's tables: pairs of a change in value and a run of
+    /// code.
     fn value(&self, field: usize, address: u64) -> Option<u32> {
         let offset = word(self.record, field).filter(|&offset| offset != 0)?;
-        let mut bytes = gimli::EndianSlice::new(self.table.values.get(offset as usize..)?, gimli::LittleEndian);
+        let mut bytes = gimli::EndianSlice::new(
+            self.table.values.get(offset as usize..)?,
+            gimli::LittleEndian,
+        );
         let mut number = || u32::try_from(gimli::leb128::read::unsigned(&mut bytes).ok()?).ok();
         let (mut value, mut end) = (-1_i32, self.range.start);
         while end <= address {

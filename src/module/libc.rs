@@ -15,7 +15,11 @@ pub enum Libc {
 /// The first is exported by musl's dynamic loader, and the second is in every static program.
 const MUSL_SYMBOLS: [&str; 2] = ["__dls3", "__init_tp"];
 /// In libc.so, in the libpthread.so of releases before 2.34, and in every static program.
-const GLIBC_SYMBOLS: [&str; 3] = ["gnu_get_libc_version", "__pthread_initialize_minimal", "__libc_setup_tls"];
+const GLIBC_SYMBOLS: [&str; 3] = [
+    "gnu_get_libc_version",
+    "__pthread_initialize_minimal",
+    "__libc_setup_tls",
+];
 /// How glibc's file names begin. They serve where the file is lost, as it may be for a core.
 const GLIBC_FILES: [&str; 3] = ["libc.so.6", "libc-2.", "libpthread-2."];
 
@@ -26,7 +30,8 @@ impl Libc {
 
         if has_any(&MUSL_SYMBOLS) {
             Libc::Musl
-        } else if GLIBC_FILES.iter().any(|start| file.starts_with(start)) || has_any(&GLIBC_SYMBOLS) {
+        } else if GLIBC_FILES.iter().any(|start| file.starts_with(start)) || has_any(&GLIBC_SYMBOLS)
+        {
             Libc::Glibc
         } else {
             Libc::Unknown

@@ -1,4 +1,5 @@
-//! ELF images: which one holds an address, where its file is, and where its debug information can be found.
+//! ELF images: which one holds an address, where its file is, and where its debug information can
+//! be found.
 
 mod cache;
 mod catalog;
@@ -23,11 +24,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use symtab::SymbolTable;
 
-/// Distinct among all modules that we load. A file that is loaded again after it was retired gets a new one.
+/// Distinct among all modules that we load. A file that is loaded again after it was retired gets a
+/// new one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ModuleId(u32);
 
-/// One executable or library. Its parts are parsed on first use, and its files are unmapped when it is dropped.
+/// One executable or library. Its parts are parsed on first use, and its files are unmapped when it
+/// is dropped.
 pub struct Module {
     pub id: ModuleId,
     /// As the target's `maps` gives it.
@@ -52,13 +55,18 @@ impl Module {
         self.elf.build_id().map(crate::text::hex)
     }
 
-    /// The separate debug file on this machine. The unwinder may ask for it, so it never involves the network.
+    /// The separate debug file on this machine. The unwinder may ask for it, so it never involves
+    /// the network.
     pub fn debug_file(&self) -> Option<&DebugFile> {
-        self.debug_file.get_or_init(|| debug_file::find(self)).as_ref()
+        self.debug_file
+            .get_or_init(|| debug_file::find(self))
+            .as_ref()
     }
 
     pub fn symbols(&self) -> &SymbolTable {
-        self.symbols.get_or_init(|| SymbolTable::functions(&self.elf, self.debug_file().map(|file| &file.elf)))
+        self.symbols.get_or_init(|| {
+            SymbolTable::functions(&self.elf, self.debug_file().map(|file| &file.elf))
+        })
     }
 
     pub fn go(&self) -> Option<&GoTable> {

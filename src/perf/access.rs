@@ -35,20 +35,29 @@ impl Access {
         }
 
         let by_cpu = with_kernel && open(true, Scope::Cpu(sys::own::cpu().unwrap_or(0))).is_ok();
-        Ok(Access { with_kernel, by_cpu })
+        Ok(Access {
+            with_kernel,
+            by_cpu,
+        })
     }
 }
 
-/// Why an event could not be opened. `needs_kernel` says that it is of no use without the kernel's share.
+/// Why an event could not be opened. `needs_kernel` says that it is of no use without the kernel's
+/// share.
 pub fn why_refused(error: &io::Error, needs_kernel: bool) -> String {
-    let level = sys::kernel::setting("perf_event_paranoid").and_then(|text| text.parse::<i32>().ok());
+    let level =
+        sys::kernel::setting("perf_event_paranoid").and_then(|text| text.parse::<i32>().ok());
     match (error.raw_os_error(), level) {
-        // Debian and Ubuntu add levels at which CAP_PERFMON is not enough. Other kernels treat them as 2.
+        // Debian and Ubuntu add levels at which CAP_PERFMON is not enough. Other kernels treat them
+        // as 2.
         (Some(libc::EACCES), Some(level @ 3..)) if !needs_kernel || is_all_forbidden() => {
             format!("kernel.perf_event_paranoid is {level}, so it takes CAP_SYS_ADMIN")
         }
         (Some(libc::EACCES), Some(level @ 2..)) if needs_kernel => {
-            format!("kernel.perf_event_paranoid is {level}, so it takes {}", capability())
+            format!(
+                "kernel.perf_event_paranoid is {level}, so it takes {}",
+                capability()
+            )
         }
         (Some(libc::EACCES | libc::EPERM), _) => {
             "perf_event_open is forbidden here, as by a container's seccomp filter".into()
@@ -56,7 +65,9 @@ pub fn why_refused(error: &io::Error, needs_kernel: bool) -> String {
         (Some(libc::ENOSYS), _) => "this kernel has no perf_event".into(),
         // gVisor.
         (Some(libc::ENODEV), None) => "this kernel has no perf_event".into(),
-        _ if sys::is_out_of_descriptors(error) => "there are too few descriptors (ulimit -n)".into(),
+        _ if sys::is_out_of_descriptors(error) => {
+            "there are too few descriptors (ulimit -n)".into()
+        }
         _ => sys::reason(error),
     }
 }
@@ -68,19 +79,25 @@ fn is_all_forbidden() -> bool {
     PerfEvent::open(attributes, Scope::Thread(0)).is_err()
 }
 
-/// The capability that lifts the limits of `perf_event_paranoid` 2. `CAP_PERFMON` came with Linux 5.8.
+/// The capability that lifts the limits of `perf_event_paranoid` 2. `CAP_PERFMON` came with Linux
+/// 5.8.
 fn capability() -> &'static str {
     const CAP_PERFMON: u32 = 38;
     let last = sys::kernel::setting("cap_last_cap").and_then(|text| text.parse::<u32>().ok());
-    if last.is_some_and(|last| last < CAP_PERFMON) { "CAP_SYS_ADMIN" } else { "CAP_PERFMON" }
+    if last.is_some_and(|last| last < CAP_PERFMON) {
+        "CAP_SYS_ADMIN"
+    } else {
+        "CAP_PERFMON"
+    }
 }
 
 /// As [`why_refused`], for an error in mapping a ring.
 pub(super) fn explain_ring(error: io::Error) -> io::Error {
     match error.raw_os_error() {
-        Some(libc::EPERM | libc::ENOMEM) => {
-            io::Error::new(io::ErrorKind::OutOfMemory, "there is too little locked memory (ulimit -l)")
-        }
+        Some(libc::EPERM | libc::ENOMEM) => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            "there is too little locked memory (ulimit -l)",
+        ),
         _ => error,
     }
 }

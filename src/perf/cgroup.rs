@@ -4,8 +4,13 @@ use crate::sys::Tid;
 use std::fs::{self, File};
 use std::path::Path;
 
-/// Where the hierarchy with the perf_event controller is mounted: in version 1, beside version 1, and in version 2.
-const MOUNTS: [&str; 3] = ["/sys/fs/cgroup/perf_event", "/sys/fs/cgroup/unified", "/sys/fs/cgroup"];
+/// Where the hierarchy with the perf_event controller is mounted: in version 1, beside version 1,
+/// and in version 2.
+const MOUNTS: [&str; 3] = [
+    "/sys/fs/cgroup/perf_event",
+    "/sys/fs/cgroup/unified",
+    "/sys/fs/cgroup",
+];
 
 pub struct Cgroup {
     pub directory: File,
@@ -15,7 +20,8 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// `None` if the process is in the root, which limits nothing, or if its cgroup is not to be found.
+    /// `None` if the process is in the root, which limits nothing, or if its cgroup is not to be
+    /// found.
     pub fn of(pid: Tid) -> Option<Cgroup> {
         let path = path_of(pid).filter(|path| path != "/")?;
 
@@ -25,9 +31,15 @@ impl Cgroup {
             members.lines().any(|member| member.parse() == Ok(pid))
         };
         let directories = MOUNTS.map(|mount| Path::new(mount).join(path.trim_start_matches('/')));
-        let directory = directories.iter().find(|directory| has_process(directory))?;
+        let directory = directories
+            .iter()
+            .find(|directory| has_process(directory))?;
 
-        Some(Cgroup { directory: File::open(directory).ok()?, pid, path })
+        Some(Cgroup {
+            directory: File::open(directory).ok()?,
+            pid,
+            path,
+        })
     }
 
     /// Whether the process has been moved to another cgroup.
@@ -41,7 +53,10 @@ fn path_of(pid: Tid) -> Option<String> {
     let with_controller = |wanted: &str| {
         list.lines().find_map(|line| {
             let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-            controllers.split(',').any(|controller| controller == wanted).then(|| path.to_owned())
+            controllers
+                .split(',')
+                .any(|controller| controller == wanted)
+                .then(|| path.to_owned())
         })
     };
 

@@ -1,9 +1,10 @@
-//! All that the kernel tells of the threads that we follow, in the order of time: clock samples, switches, births and
-//! exits.
+//! All that the kernel tells of the threads that we follow, in the order of time: clock samples,
+//! switches, births and exits.
 //!
-//! Each CPU has two rings, so that large samples cannot crowd out the switches. Where we may, an event watches each
-//! whole CPU. It needs nothing for each thread, and samples a brief thread as often as any other code. Otherwise each
-//! thread that runs gets events on every CPU, which the threads that it starts inherit.
+//! Each CPU has two rings, so that large samples cannot crowd out the switches. Where we may, an
+//! event watches each whole CPU. It needs nothing for each thread, and samples a brief thread as
+//! often as any other code. Otherwise each thread that runs gets events on every CPU, which the
+//! threads that it starts inherit.
 
 use super::Access;
 use super::access::explain_ring;
@@ -17,11 +18,13 @@ use crate::sys::{self, Tid};
 use rustc_hash::FxHashMap;
 use std::io;
 
-/// The most samples in a second: of one CPU, and of all together unless that leaves each fewer than the default.
+/// The most samples in a second: of one CPU, and of all together unless that leaves each fewer than
+/// the default.
 const MAX_RATE_HZ: f64 = 2000.0;
 const MAX_TOTAL_RATE_HZ: f64 = 10_000.0;
 const DEFAULT_RATE_HZ: f64 = 99.0;
-/// A clock's period is this much longer or shorter at random, so that no loop of the target stays in step with it.
+/// A clock's period is this much longer or shorter at random, so that no loop of the target stays
+/// in step with it.
 const JITTER: f64 = 0.125;
 /// A new period starts the clock anew, so it is chosen only after this many samples.
 const SAMPLES_FOR_A_PERIOD: u32 = 16;
@@ -31,7 +34,8 @@ const SMALLEST_RING: usize = 64 << 10;
 const LARGEST_RING: usize = 16 << 20;
 const RING_BUDGET: usize = 256 << 20;
 const LARGEST_SWITCH_RING: usize = 512 << 10;
-/// Switches are not recorded while a CPU makes more records than this in a second, each of which delays a switch.
+/// Switches are not recorded while a CPU makes more records than this in a second, each of which
+/// delays a switch.
 const MAX_SWITCH_RECORDS: u64 = 60_000;
 const SWITCH_RATE_WINDOW: Nanos = 50 * MILLISECOND;
 /// They are tried again after a rest, which doubles each time.
@@ -94,16 +98,23 @@ impl Feed {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
 
-        let rate_hz = options.rate_hz.min((MAX_TOTAL_RATE_HZ / cpus as f64).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ));
+        let rate_hz = options
+            .rate_hz
+            .min((MAX_TOTAL_RATE_HZ / cpus as f64).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ));
         // Probes and sampled events need locked memory too.
         let budget = RING_BUDGET.min(sys::own::lockable_memory() / 2) / cpus * 4 / 5;
-        let wanted = ((rate_hz.max(DEFAULT_RATE_HZ) * RING_SECONDS) as usize * MAX_STACK_BYTES as usize)
+        let wanted = ((rate_hz.max(DEFAULT_RATE_HZ) * RING_SECONDS) as usize
+            * MAX_STACK_BYTES as usize)
             .next_power_of_two()
             .min(budget);
         let mut size = 1 << wanted.clamp(SMALLEST_RING, LARGEST_RING).ilog2();
         let rings = loop {
             match map_rings(size) {
-                Err(error) if error.kind() == io::ErrorKind::OutOfMemory && size > SMALLEST_RING => size /= 2,
+                Err(error)
+                    if error.kind() == io::ErrorKind::OutOfMemory && size > SMALLEST_RING =>
+                {
+                    size /= 2
+                }
                 rings => break rings?,
             }
         };
@@ -111,7 +122,10 @@ impl Feed {
         // A child may move to any cgroup.
         let is_limited = options.access.by_cpu && !options.children;
         let mut feed = Feed {
-            format: Format { stack_bytes: MAX_STACK_BYTES.min(size as u32 / 8), ..Format::STACKS },
+            format: Format {
+                stack_bytes: MAX_STACK_BYTES.min(size as u32 / 8),
+                ..Format::STACKS
+            },
             period: (SECOND as f64 / rate_hz) as Nanos,
             cgroup: is_limited.then(|| Cgroup::of(options.pid)).flatten(),
             cpus: rings,
@@ -134,7 +148,8 @@ impl Feed {
         Ok(feed)
     }
 
-    /// Whether it tells of every thread. Otherwise it tells of those that were attached, and of their offspring.
+    /// Whether it tells of every thread. Otherwise it tells of those that were attached, and of
+    /// their offspring.
     pub fn is_by_cpu(&self) -> bool {
         self.options.access.by_cpu
     }
@@ -163,7 +178,8 @@ impl Feed {
         self.cgroup.as_ref().is_some_and(Cgroup::is_left)
     }
 
-    /// The events stay when the thread has exited, because its offspring would lose theirs with them.
+    /// The events stay when the thread has exited, because its offspring would lose theirs with
+    /// them.
     pub fn attach(&mut self, tid: Tid) -> io::Result<()> {
         if self.spare_files() < self.files_for_a_thread() {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
@@ -173,14 +189,17 @@ impl Feed {
 
     /// The rings take as many descriptors as a thread does.
     fn spare_files(&self) -> usize {
-        self.options.files.saturating_sub(2 * self.events.len() + self.anchors.len() + self.files_for_a_thread())
+        self.options
+            .files
+            .saturating_sub(2 * self.events.len() + self.anchors.len() + self.files_for_a_thread())
     }
 
     /// Keeps the clock of a thread that starts others from leaving with one of them.
     ///
-    /// If a child has inherited all of its parent's events, the kernel swaps the two sets at a switch between them,
-    /// to save time. What the parent's clock has counted towards its next sample is then lost when the child exits, and
-    /// a parent that forks more than once in a period is never sampled. One event that is not inherited prevents that.
+    /// If a child has inherited all of its parent's events, the kernel swaps the two sets at a
+    /// switch between them, to save time. What the parent's clock has counted towards its next
+    /// sample is then lost when the child exits, and a parent that forks more than once in a period
+    /// is never sampled. One event that is not inherited prevents that.
     pub fn anchor(&mut self, tid: Tid) {
         if self.is_by_cpu() || self.anchors.contains_key(&tid) || self.spare_files() == 0 {
             return;
@@ -189,7 +208,11 @@ impl Feed {
         let mut attributes = record::dummy();
         attributes.set_disabled(1);
         // The thread may have exited since.
-        self.anchors.extend(PerfEvent::open(attributes, Scope::Thread(tid)).ok().map(|event| (tid, event)));
+        self.anchors.extend(
+            PerfEvent::open(attributes, Scope::Thread(tid))
+                .ok()
+                .map(|event| (tid, event)),
+        );
     }
 
     /// Takes in that a thread has exited.
@@ -197,21 +220,27 @@ impl Feed {
         self.anchors.remove(&tid);
     }
 
-    /// Asks for [`Change::Leaving`] records, about as many as the clock takes samples. They come only from events on
-    /// whole CPUs, and only while switches are recorded.
+    /// Asks for [`Change::Leaving`] records, about as many as the clock takes samples. They come
+    /// only from events on whole CPUs, and only while switches are recorded.
     pub fn want_switch_samples(&mut self, is_wanted: bool) {
         self.wants_switch_samples = is_wanted && self.is_by_cpu();
     }
 
     fn add_events(&mut self, tid: Tid) -> io::Result<()> {
         let on_cpu = |cpu: &Cpu| Ok(((tid, cpu.number), self.open_events(tid, cpu)?));
-        let opened = self.cpus.iter().map(on_cpu).collect::<io::Result<Vec<_>>>()?;
+        let opened = self
+            .cpus
+            .iter()
+            .map(on_cpu)
+            .collect::<io::Result<Vec<_>>>()?;
         self.events.extend(opened);
         Ok(())
     }
 
     fn open_events(&self, tid: Tid, cpu: &Cpu) -> io::Result<Events> {
-        let mut clock = self.format.clock(jittered(self.period), self.options.access.with_kernel);
+        let mut clock = self
+            .format
+            .clock(jittered(self.period), self.options.access.with_kernel);
         clock.set_task(1);
         clock.set_comm(1);
         clock.set_mmap(1);
@@ -224,10 +253,19 @@ impl Feed {
         let switches = self.open_event(switches, tid, cpu.number)?;
         switches.write_to(&cpu.switches)?;
 
-        Ok(Events { clock, switches, samples: 0 })
+        Ok(Events {
+            clock,
+            switches,
+            samples: 0,
+        })
     }
 
-    fn open_event(&self, mut attributes: perf_event_attr, tid: Tid, cpu: u32) -> io::Result<PerfEvent> {
+    fn open_event(
+        &self,
+        mut attributes: perf_event_attr,
+        tid: Tid,
+        cpu: u32,
+    ) -> io::Result<PerfEvent> {
         if self.is_by_cpu() {
             return PerfEvent::open(attributes, whole_cpu(self.cgroup.as_ref(), cpu));
         }
@@ -250,7 +288,10 @@ impl Feed {
 
         let (format, before) = (self.format, self.pulled.len());
         for cpu in &mut self.cpus {
-            cpu.samples.drain(|fields| self.pulled.extend(format.parse(fields, &wanted).filter(is_kept)));
+            cpu.samples.drain(|fields| {
+                self.pulled
+                    .extend(format.parse(fields, &wanted).filter(is_kept))
+            });
             if let Some(sampler) = &mut cpu.switch_sampler {
                 sampler.pull(&wanted, &mut self.pulled);
             }
@@ -276,10 +317,12 @@ impl Feed {
         self.limit_switch_rate(has_overflowed);
     }
 
-    /// Takes the pulled records from before a time at which no ring had been emptied yet. A later record may still
-    /// have a predecessor in another ring.
+    /// Takes the pulled records from before a time at which no ring had been emptied yet. A later
+    /// record may still have a predecessor in another ring.
     pub fn take_before(&mut self, time: Nanos) -> Vec<Record> {
-        let later = self.pulled.split_off(self.pulled.partition_point(|record| record.at < time));
+        let later = self
+            .pulled
+            .split_off(self.pulled.partition_point(|record| record.at < time));
         std::mem::replace(&mut self.pulled, later)
     }
 
@@ -296,13 +339,23 @@ impl Feed {
     /// Gives new periods to the clocks that are due for one, by the pulled records from `first` on.
     fn jitter(&mut self, first: usize) {
         for record in &self.pulled[first..] {
-            let Change::Sample(sample) = &record.change else { continue };
-            let tid = if self.options.access.by_cpu { 0 } else { record.tid };
-            let Some(events) = self.events.get_mut(&(tid, sample.cpu)) else { continue };
+            let Change::Sample(sample) = &record.change else {
+                continue;
+            };
+            let tid = if self.options.access.by_cpu {
+                0
+            } else {
+                record.tid
+            };
+            let Some(events) = self.events.get_mut(&(tid, sample.cpu)) else {
+                continue;
+            };
 
             events.samples += 1;
             // A clock that keeps its old period is still a good one.
-            if events.samples >= SAMPLES_FOR_A_PERIOD && events.clock.set_period(jittered(self.period)).is_ok() {
+            if events.samples >= SAMPLES_FOR_A_PERIOD
+                && events.clock.set_period(jittered(self.period)).is_ok()
+            {
                 events.samples = 0;
             }
         }
@@ -311,7 +364,12 @@ impl Feed {
     fn limit_switch_rate(&mut self, has_overflowed: bool) {
         let now = sys::clock::now();
         let elapsed = now - self.window_began;
-        let most = self.cpus.iter().map(|cpu| cpu.switch_records).max().unwrap_or(0);
+        let most = self
+            .cpus
+            .iter()
+            .map(|cpu| cpu.switch_records)
+            .max()
+            .unwrap_or(0);
         let is_too_fast = most * SECOND / elapsed.max(SWITCH_RATE_WINDOW) > MAX_SWITCH_RECORDS;
 
         let rests_until = match self.rests_until {
@@ -334,7 +392,8 @@ impl Feed {
         }
     }
 
-    /// Opens, adjusts or closes the samplers of switches, by the records of a window that has lasted for `elapsed`.
+    /// Opens, adjusts or closes the samplers of switches, by the records of a window that has
+    /// lasted for `elapsed`.
     fn adjust_switch_samplers(&mut self, elapsed: Nanos) {
         let is_wanted = self.wants_switch_samples && self.has_switches();
         for cpu in &mut self.cpus {
@@ -343,10 +402,13 @@ impl Feed {
             match &mut cpu.switch_sampler {
                 _ if !is_wanted => cpu.switch_sampler = None,
                 Some(sampler) => sampler.adjust(period),
-                // Where the target has not been preempted, no ring is spent. Without one, probes serve alone.
+                // Where the target has not been preempted, no ring is spent. Without one, probes
+                // serve alone.
                 None if cpu.has_preempted => {
                     let scope = whole_cpu(self.cgroup.as_ref(), cpu.number);
-                    cpu.switch_sampler = SwitchSampler::open(self.format, scope, self.switch_sample_ring, period).ok();
+                    cpu.switch_sampler =
+                        SwitchSampler::open(self.format, scope, self.switch_sample_ring, period)
+                            .ok();
                 }
                 None => {}
             }
@@ -356,17 +418,24 @@ impl Feed {
 }
 
 fn whole_cpu(cgroup: Option<&Cgroup>, cpu: u32) -> Scope<'_> {
-    cgroup.map_or(Scope::Cpu(cpu), |cgroup| Scope::CgroupOnCpu(&cgroup.directory, cpu))
+    cgroup.map_or(Scope::Cpu(cpu), |cgroup| {
+        Scope::CgroupOnCpu(&cgroup.directory, cpu)
+    })
 }
 
-/// The rings belong to events on our own thread, which record nothing themselves and last as long as we do.
+/// The rings belong to events on our own thread, which record nothing themselves and last as long
+/// as we do.
 fn map_rings(size: usize) -> io::Result<Vec<Cpu>> {
     let mut cpus = Vec::new();
     for number in 0..sys::own::configured_cpus() as u32 {
         let map = |size: usize| {
             let mut attributes = record::dummy();
             attributes.set_disabled(1);
-            Ring::map(PerfEvent::open(attributes, Scope::ThreadOnCpu(0, number))?, size).map_err(explain_ring)
+            Ring::map(
+                PerfEvent::open(attributes, Scope::ThreadOnCpu(0, number))?,
+                size,
+            )
+            .map_err(explain_ring)
         };
         if is_online(number) {
             let switches = map((size / 4).min(LARGEST_SWITCH_RING))?;
@@ -385,7 +454,8 @@ fn map_rings(size: usize) -> io::Result<Vec<Cpu>> {
 
 /// A CPU that cannot be turned off has no such file.
 fn is_online(cpu: u32) -> bool {
-    std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/online")).map_or(true, |state| state.starts_with(b"1"))
+    std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/online"))
+        .map_or(true, |state| state.starts_with(b"1"))
 }
 
 fn jittered(period: Nanos) -> Nanos {

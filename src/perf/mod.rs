@@ -1,7 +1,8 @@
-//! Stacks and scheduling from perf_event. The kernel copies a running thread's registers and stack in an interrupt, so
-//! the thread is not stopped and none of its system calls notices.
+//! Stacks and scheduling from perf_event. The kernel copies a running thread's registers and stack
+//! in an interrupt, so the thread is not stopped and none of its system calls notices.
 //!
-//! A [`Feed`] tells all that happens to a set of threads. A [`Probe`] takes one sample of one thread.
+//! A [`Feed`] tells all that happens to a set of threads. A [`Probe`] takes one sample of one
+//! thread.
 
 mod access;
 mod cgroup;

@@ -10,11 +10,12 @@ use std::io;
 use std::time::Duration;
 
 const RING_BYTES: usize = 128 << 10;
-/// The kernel lengthens a clock's periods to 10 µs, all but the first of a new event. So this one ends in the switch
-/// that gives the thread its CPU, and the sample has the very registers with which the thread had left off.
+/// The kernel lengthens a clock's periods to 10 µs, all but the first of a new event. So this one
+/// ends in the switch that gives the thread its CPU, and the sample has the very registers with
+/// which the thread had left off.
 const AT_ONCE: Nanos = 1;
-/// Without the kernel's share, the clock goes on until it finds the thread in user space. Its interrupts must not take
-/// much of the time of a thread that stays in the kernel.
+/// Without the kernel's share, the clock goes on until it finds the thread in user space. Its
+/// interrupts must not take much of the time of a thread that stays in the kernel.
 const USER_SPACE_PERIOD: Nanos = 50 * MICROSECOND;
 
 pub struct Probe {
@@ -33,7 +34,15 @@ pub struct Probed {
 impl Probe {
     /// Asks for a sample at the earliest moment that we may have.
     pub fn at_once(tid: Tid, access: Access) -> io::Result<Probe> {
-        let mut probe = Probe::open(tid, access, if access.with_kernel { AT_ONCE } else { USER_SPACE_PERIOD })?;
+        let mut probe = Probe::open(
+            tid,
+            access,
+            if access.with_kernel {
+                AT_ONCE
+            } else {
+                USER_SPACE_PERIOD
+            },
+        )?;
         probe.arm()?;
         Ok(probe)
     }
@@ -47,7 +56,11 @@ impl Probe {
 
         let event = PerfEvent::open(attributes, Scope::Thread(tid))?;
         let ring = Ring::map(event, RING_BYTES).map_err(explain_ring)?;
-        Ok(Probe { ring, switched_in: None, has_switched: false })
+        Ok(Probe {
+            ring,
+            switched_in: None,
+            has_switched: false,
+        })
     }
 
     /// Call it again only when the last sample has been taken.
@@ -70,7 +83,12 @@ impl Probe {
     pub fn take(&mut self) -> Option<Probed> {
         let mut sample = None;
         self.ring.drain(|fields| {
-            let Some(record) = Format::STACKS.parse(fields, |_| true).filter(|_| sample.is_none()) else { return };
+            let Some(record) = Format::STACKS
+                .parse(fields, |_| true)
+                .filter(|_| sample.is_none())
+            else {
+                return;
+            };
             match record.change {
                 Change::Sample(taken) => sample = Some(*taken),
                 Change::SwitchedIn if !self.has_switched => self.switched_in = Some(record.at),
@@ -78,10 +96,14 @@ impl Probe {
             }
             self.has_switched |= sample.is_none();
         });
-        Some(Probed { sample: sample?, switched_in: self.switched_in })
+        Some(Probed {
+            sample: sample?,
+            switched_in: self.switched_in,
+        })
     }
 
-    /// Sleeps until one of the probes has its sample, or for at most `timeout`. It may return early.
+    /// Sleeps until one of the probes has its sample, or for at most `timeout`. It may return
+    /// early.
     pub fn wait<'a>(probes: impl Iterator<Item = &'a Probe>, timeout: Duration) {
         perf::wait(probes.map(|probe| &probe.ring), timeout);
     }

@@ -1,4 +1,5 @@
-//! The records of a ring, and the attributes that ask for them. Every record has its thread and its time.
+//! The records of a ring, and the attributes that ask for them. Every record has its thread and its
+//! time.
 
 use crate::arch::{self, Registers};
 use crate::model::Nanos;
@@ -16,7 +17,8 @@ pub const MAX_STACK_BYTES: u32 = 65_528;
 /// The thread, the time and the CPU, with which every record but a sample ends.
 const TRAILER_BYTES: usize = 24;
 
-/// A thread's registers and the top of its stack, from one instant. Nothing has been made of them yet.
+/// A thread's registers and the top of its stack, from one instant. Nothing has been made of them
+/// yet.
 #[derive(Clone, Debug)]
 pub struct RawSample {
     pub at: Nanos,
@@ -42,7 +44,9 @@ impl RawSample {
 impl Memory for RawSample {
     fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.registers?.sp())?;
-        Some(u64::from_le_bytes(*self.stack.get(offset as usize..)?.first_chunk()?))
+        Some(u64::from_le_bytes(
+            *self.stack.get(offset as usize..)?.first_chunk()?,
+        ))
     }
 }
 
@@ -57,7 +61,8 @@ pub struct Record {
 #[derive(Debug)]
 pub enum Change {
     Sample(Box<RawSample>),
-    /// A sample from a switch. The thread's next record tells whether it was preempted or went to sleep.
+    /// A sample from a switch. The thread's next record tells whether it was preempted or went to
+    /// sleep.
     Leaving(Box<RawSample>),
     /// The thread was given a CPU.
     SwitchedIn,
@@ -93,18 +98,23 @@ pub enum Callchain {
     None,
     /// The kernel's own frames.
     Kernel,
-    /// Where the frame pointer leads in user space. That is a true stack only in code that keeps one.
+    /// Where the frame pointer leads in user space. That is a true stack only in code that keeps
+    /// one.
     FramePointers,
 }
 
 impl Format {
-    pub const STACKS: Format =
-        Format { stack_bytes: MAX_STACK_BYTES, with_period: false, callchain: Callchain::FramePointers };
+    pub const STACKS: Format = Format {
+        stack_bytes: MAX_STACK_BYTES,
+        with_period: false,
+        callchain: Callchain::FramePointers,
+    };
 
     /// Has an event take samples in this format.
     pub fn apply(self, attributes: &mut perf_event_attr) {
         stamp(attributes);
-        attributes.sample_type |= u64::from(perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER);
+        attributes.sample_type |=
+            u64::from(perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER);
         attributes.sample_regs_user = arch::PERF_REGISTERS;
         attributes.sample_stack_user = self.stack_bytes;
 
@@ -125,7 +135,8 @@ impl Format {
         attributes
     }
 
-    /// An event that samples the thread that leaves a CPU, once in `period` switches. It needs the kernel's share.
+    /// An event that samples the thread that leaves a CPU, once in `period` switches. It needs the
+    /// kernel's share.
     pub(super) fn switches(self, period: u64) -> perf_event_attr {
         let mut attributes = software(perf::PERF_COUNT_SW_CONTEXT_SWITCHES, true);
         attributes.sample_period = period;
@@ -133,7 +144,8 @@ impl Format {
         attributes
     }
 
-    /// `None` for a record of no interest. The samples of a process that is not `wanted` are dropped unread.
+    /// `None` for a record of no interest. The samples of a process that is not `wanted` are
+    /// dropped unread.
     pub fn parse(self, mut fields: Fields, wanted: impl Fn(Tid) -> bool) -> Option<Record> {
         let header = fields.word()?;
         let (kind, flags) = (header as u32, u32::from((header >> 32) as u16));
@@ -141,7 +153,12 @@ impl Format {
         if kind == perf::PERF_RECORD_SAMPLE {
             let (pid, tid) = pair(fields.word()?);
             let sample = wanted(pid).then(|| self.parse_sample(fields))??;
-            return Some(Record { at: sample.at, pid, tid, change: Change::Sample(Box::new(sample)) });
+            return Some(Record {
+                at: sample.at,
+                pid,
+                tid,
+                change: Change::Sample(Box::new(sample)),
+            });
         }
 
         let mut trailer = fields.clone();
@@ -161,12 +178,20 @@ impl Format {
                 let (parent_pid, parent_tid);
                 (pid, parent_pid) = pair(fields.word()?);
                 (tid, parent_tid) = pair(fields.word()?);
-                Change::Born { parent_pid, parent_tid }
+                Change::Born {
+                    parent_pid,
+                    parent_tid,
+                }
             }
             perf::PERF_RECORD_EXIT => Change::Exited,
             perf::PERF_RECORD_COMM if has(perf::PERF_RECORD_MISC_COMM_EXEC) => Change::Executed,
             perf::PERF_RECORD_MMAP => {
-                let [_ids, start, length, _offset] = [fields.word()?, fields.word()?, fields.word()?, fields.word()?];
+                let [_ids, start, length, _offset] = [
+                    fields.word()?,
+                    fields.word()?,
+                    fields.word()?,
+                    fields.word()?,
+                ];
                 Change::Mapped(start..start.saturating_add(length), read_path(fields))
             }
             perf::PERF_RECORD_LOST => {
@@ -176,29 +201,50 @@ impl Format {
             perf::PERF_RECORD_THROTTLE => Change::Throttled,
             _ => return None,
         };
-        Some(Record { at, pid, tid, change })
+        Some(Record {
+            at,
+            pid,
+            tid,
+            change,
+        })
     }
 
     fn parse_sample(self, mut fields: Fields) -> Option<RawSample> {
         let at = fields.word()?;
         let cpu = fields.word()? as u32;
-        let period = if self.with_period { Some(fields.word()?) } else { None };
+        let period = if self.with_period {
+            Some(fields.word()?)
+        } else {
+            None
+        };
 
         let depth = fields.word()?;
         // The highest values are markers, not addresses.
-        let callchain = (0..depth).map_while(|_| fields.word()).filter(|&word| word < perf::PERF_CONTEXT_MAX).collect();
+        let callchain = (0..depth)
+            .map_while(|_| fields.word())
+            .filter(|&word| word < perf::PERF_CONTEXT_MAX)
+            .collect();
 
-        let mut sample = RawSample { at, cpu, period, registers: None, stack: Vec::new(), callchain };
+        let mut sample = RawSample {
+            at,
+            cpu,
+            period,
+            registers: None,
+            stack: Vec::new(),
+            callchain,
+        };
         if fields.word()? == u64::from(perf::PERF_SAMPLE_REGS_ABI_64) {
             // A worker that the kernel runs for the process has registers that are all zero.
-            sample.registers = Registers::of_perf_sample(|| fields.word()).filter(|registers| registers.sp() != 0);
+            sample.registers =
+                Registers::of_perf_sample(|| fields.word()).filter(|registers| registers.sp() != 0);
             sample.stack = read_stack(fields).unwrap_or_default();
         }
         Some(sample)
     }
 }
 
-/// The record has the room that was asked for, then the room itself, then how much of it was filled.
+/// The record has the room that was asked for, then the room itself, then how much of it was
+/// filled.
 fn read_stack(mut fields: Fields) -> Option<Vec<u8>> {
     let room = fields.word()? as usize;
     let mut after = fields.clone();
@@ -226,8 +272,11 @@ pub(super) fn dummy() -> perf_event_attr {
 }
 
 fn software(config: u32, with_kernel: bool) -> perf_event_attr {
-    let mut attributes =
-        perf_event_attr { type_: perf::PERF_TYPE_SOFTWARE, config: config.into(), ..Default::default() };
+    let mut attributes = perf_event_attr {
+        type_: perf::PERF_TYPE_SOFTWARE,
+        config: config.into(),
+        ..Default::default()
+    };
     attributes.set_exclude_kernel((!with_kernel).into());
     attributes.set_exclude_hv(1);
     attributes
@@ -235,7 +284,8 @@ fn software(config: u32, with_kernel: bool) -> perf_event_attr {
 
 /// Has every record say its thread, its time and its CPU.
 fn stamp(attributes: &mut perf_event_attr) {
-    attributes.sample_type = (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU).into();
+    attributes.sample_type =
+        (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU).into();
     attributes.set_sample_id_all(1);
     attributes.set_use_clockid(1);
     attributes.clockid = libc::CLOCK_MONOTONIC;

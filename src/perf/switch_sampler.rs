@@ -1,7 +1,8 @@
 //! Samples of threads as they leave a CPU: one for every so many context switches of each CPU.
 //!
-//! Which switch is sampled depends on nothing but the count. A look or a probe comes when we get a CPU ourselves, which
-//! on a busy machine is no random moment for the target, and it is too slow for a wait of less than a millisecond.
+//! Which switch is sampled depends on nothing but the count. A look or a probe comes when we get a
+//! CPU ourselves, which on a busy machine is no random moment for the target, and it is too slow
+//! for a wait of less than a millisecond.
 
 use super::access::explain_ring;
 use super::record::{Change, Format, Record};
@@ -12,7 +13,8 @@ use std::io;
 /// A period is replaced after this many samples, even if the rate of switches has stayed the same.
 const SAMPLES_FOR_A_PERIOD: u32 = 32;
 
-/// The sampler of one CPU. It has a ring of its own, so that a burst of switches cannot crowd out the clock's samples.
+/// The sampler of one CPU. It has a ring of its own, so that a burst of switches cannot crowd out
+/// the clock's samples.
 pub(super) struct SwitchSampler {
     ring: Ring,
     format: Format,
@@ -23,11 +25,21 @@ pub(super) struct SwitchSampler {
 
 impl SwitchSampler {
     /// It samples about one switch in `wanted_period`.
-    pub fn open(format: Format, scope: Scope, ring_bytes: usize, wanted_period: f64) -> io::Result<SwitchSampler> {
+    pub fn open(
+        format: Format,
+        scope: Scope,
+        ring_bytes: usize,
+        wanted_period: f64,
+    ) -> io::Result<SwitchSampler> {
         let period = period_near(wanted_period);
         let event = PerfEvent::open(format.switches(period), scope)?;
         let ring = Ring::map(event, ring_bytes).map_err(explain_ring)?;
-        Ok(SwitchSampler { ring, format, period, samples: 0 })
+        Ok(SwitchSampler {
+            ring,
+            format,
+            period,
+            samples: 0,
+        })
     }
 
     /// Follows a change in the rate of switches.
@@ -47,21 +59,33 @@ impl SwitchSampler {
     /// Moves the samples of the `wanted` processes into `records`.
     pub fn pull(&mut self, wanted: impl Fn(Tid) -> bool, records: &mut Vec<Record>) {
         self.ring.drain(|fields| {
-            // A new period has the kernel sample the very next switch, which is likely to be one that we caused.
+            // A new period has the kernel sample the very next switch, which is likely to be one
+            // that we caused.
             self.samples = self.samples.saturating_add(1);
             if self.samples == 1 && self.period > 1 {
                 return;
             }
 
-            if let Some(Record { at, pid, tid, change: Change::Sample(sample) }) = self.format.parse(fields, &wanted) {
-                records.push(Record { at, pid, tid, change: Change::Leaving(sample) });
+            if let Some(Record {
+                at,
+                pid,
+                tid,
+                change: Change::Sample(sample),
+            }) = self.format.parse(fields, &wanted)
+            {
+                records.push(Record {
+                    at,
+                    pid,
+                    tid,
+                    change: Change::Leaving(sample),
+                });
             }
         });
     }
 }
 
-/// A program that repeats a few switches would show only some of them to a period that shares a factor with their
-/// number. So the period is 1 or a prime, and not always the same one.
+/// A program that repeats a few switches would show only some of them to a period that shares a
+/// factor with their number. So the period is 1 or a prime, and not always the same one.
 fn period_near(wanted: f64) -> u64 {
     const LEAST_PRIME: u64 = 5;
     let least = (wanted * (0.75 + fastrand::f64() / 2.0)) as u64;
@@ -69,6 +93,7 @@ fn period_near(wanted: f64) -> u64 {
         return 1;
     }
 
-    let is_prime = |number: &u64| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
+    let is_prime =
+        |number: &u64| (2..=number.isqrt()).all(|divisor| !number.is_multiple_of(divisor));
     (least.max(LEAST_PRIME)..).find(is_prime).unwrap_or(least)
 }

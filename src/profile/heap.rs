@@ -1,7 +1,7 @@
 //! The heap in a profile: its metrics, its history, its leaks and its misuse.
 //!
-//! `alloc-*` add up like any metric. `inuse-*` and `mmap-space` are levels: what was allocated within the profile's
-//! time, less what was freed in it, for each cell and never below zero.
+//! `alloc-*` add up like any metric. `inuse-*` and `mmap-space` are levels: what was allocated
+//! within the profile's time, less what was freed in it, for each cell and never below zero.
 
 pub use crate::model::heap::{Amounts, Doubt, Leak, Misuse, MisuseKind, Place};
 
@@ -23,7 +23,8 @@ pub const ALLOC_SPACE: Id = 2;
 pub const ALLOC_OBJECTS: Id = 3;
 pub const MMAP_SPACE: Id = 4;
 pub const LEAKED_SPACE: Id = 5;
-/// When there are this many snapshots, every other one is dropped, and they are taken half as often.
+/// When there are this many snapshots, every other one is dropped, and they are taken half as
+/// often.
 const MAX_SNAPSHOTS: usize = 96;
 /// No level may pass this, so that sums of them cannot overflow.
 const MAX_LEVEL: i64 = 1 << 48;
@@ -68,29 +69,49 @@ impl Heap {
     }
 
     pub fn is_level(&self, metric: Id) -> bool {
-        [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE, LEAKED_SPACE].map(|which| self.metric(which)).contains(&metric)
+        [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE, LEAKED_SPACE]
+            .map(|which| self.metric(which))
+            .contains(&metric)
     }
 
     pub fn now(&self) -> Snapshot {
-        let live =
-            self.levels.iter().filter(|(_, levels)| levels[0] > 0).map(|(&cell, levels)| (cell, levels[0] as u64));
-        Snapshot { at: self.at, cells: live.collect() }
+        let live = self
+            .levels
+            .iter()
+            .filter(|(_, levels)| levels[0] > 0)
+            .map(|(&cell, levels)| (cell, levels[0] as u64));
+        Snapshot {
+            at: self.at,
+            cells: live.collect(),
+        }
     }
 
-    /// The peak is noted only as the heap is about to fall from it, so that steady growth costs nothing.
+    /// The peak is noted only as the heap is about to fall from it, so that steady growth costs
+    /// nothing.
     pub fn highest(&self) -> Snapshot {
-        if self.live > self.peak_bytes { self.now() } else { self.peak.clone() }
+        if self.live > self.peak_bytes {
+            self.now()
+        } else {
+            self.peak.clone()
+        }
     }
 
     /// What a reader must know to trust the numbers.
     pub fn method(&self) -> String {
         let how = match self.interval {
             1 => "every allocation".into(),
-            interval => format!("estimated from a sample every {}", crate::text::size(interval as f64)),
+            interval => format!(
+                "estimated from a sample every {}",
+                crate::text::size(interval as f64)
+            ),
         };
         format!(
             "{how}; {}",
-            if self.is_from_start { "tracked from the start" } else { "blocks from before the attach are not seen" }
+            if self.is_from_start {
+                "tracked from the start"
+            } else {
+                "blocks from before the attach are not seen"
+            }
         )
     }
 
@@ -116,15 +137,33 @@ impl Profile {
         self.heap.as_mut().ok_or(Invalid)
     }
 
-    pub(super) fn start_heap(&mut self, interval: u64, is_from_start: bool, is_checked: bool) -> Result<(), Invalid> {
+    pub(super) fn start_heap(
+        &mut self,
+        interval: u64,
+        is_from_start: bool,
+        is_checked: bool,
+    ) -> Result<(), Invalid> {
         if self.heap.is_none() {
-            self.heap = Some(Heap { first_metric: self.metrics.len() as Id, is_from_start, ..Heap::default() });
-            METRICS[..LEAKED_SPACE as usize].iter().try_for_each(|&metric| self.add_heap_metric(metric))?;
+            self.heap = Some(Heap {
+                first_metric: self.metrics.len() as Id,
+                is_from_start,
+                ..Heap::default()
+            });
+            METRICS[..LEAKED_SPACE as usize]
+                .iter()
+                .try_for_each(|&metric| self.add_heap_metric(metric))?;
         } else {
             // The blocks that were live are no longer followed.
             let heap = self.heap_mut()?;
             let undo = |(&cell, &[bytes, objects, mapped]): (&usize, &[i64; 3])| {
-                (cell, Amounts { allocated: [0; 2], live: [-bytes, -objects], mapped: -mapped })
+                (
+                    cell,
+                    Amounts {
+                        allocated: [0; 2],
+                        live: [-bytes, -objects],
+                        mapped: -mapped,
+                    },
+                )
             };
             let (at, changes) = (heap.at, heap.levels.iter().map(undo).collect());
             heap.is_from_start = false;
@@ -136,50 +175,87 @@ impl Profile {
     }
 
     fn add_heap_metric(&mut self, (name, unit): (&str, &str)) -> Result<(), Invalid> {
-        self.add_metric(Metric { name: name.into(), unit: unit.into() })
+        self.add_metric(Metric {
+            name: name.into(),
+            unit: unit.into(),
+        })
     }
 
     fn cell_at(&mut self, (thread, stack): Place) -> Result<usize, Invalid> {
-        self.cell(Cell { thread, stack, state: State::RUNNING })
+        self.cell(Cell {
+            thread,
+            stack,
+            state: State::RUNNING,
+        })
     }
 
-    pub(super) fn change_heap(&mut self, at: u64, changes: Vec<(Place, Amounts)>) -> Result<(), Invalid> {
-        let changes = changes.into_iter().map(|(place, change)| Ok((self.cell_at(place)?, change)));
+    pub(super) fn change_heap(
+        &mut self,
+        at: u64,
+        changes: Vec<(Place, Amounts)>,
+    ) -> Result<(), Invalid> {
+        let changes = changes
+            .into_iter()
+            .map(|(place, change)| Ok((self.cell_at(place)?, change)));
         let changes = changes.collect::<Result<_, _>>()?;
-        let is_in_window = (self.window.start < at || self.window.start == 0) && at <= self.window.end;
-        if is_in_window { self.change_cells(at, changes) } else { Ok(()) }
+        let is_in_window =
+            (self.window.start < at || self.window.start == 0) && at <= self.window.end;
+        if is_in_window {
+            self.change_cells(at, changes)
+        } else {
+            Ok(())
+        }
     }
 
     fn change_cells(&mut self, at: u64, changes: Vec<(usize, Amounts)>) -> Result<(), Invalid> {
         let mut heap = self.heap.take().ok_or(Invalid)?;
-        let growth = changes.iter().fold(0_i64, |sum, (_, change)| sum.saturating_add(change.live[0]));
+        let growth = changes
+            .iter()
+            .fold(0_i64, |sum, (_, change)| sum.saturating_add(change.live[0]));
         if growth <= 0 && heap.live > heap.peak_bytes {
             (heap.peak, heap.peak_bytes) = (heap.now(), heap.live);
         }
         for (cell, change) in changes {
             let levels = heap.levels.entry(cell).or_default();
             let before = levels[0].max(0) as u64;
-            for (level, change) in levels.iter_mut().zip([change.live[0], change.live[1], change.mapped]) {
+            for (level, change) in
+                levels
+                    .iter_mut()
+                    .zip([change.live[0], change.live[1], change.mapped])
+            {
                 *level = level.saturating_add(change).clamp(-MAX_LEVEL, MAX_LEVEL);
             }
             let levels = levels.map(|level| level.max(0) as u64);
             heap.live = heap.live.saturating_sub(before).saturating_add(levels[0]);
-            for (which, level) in [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE].into_iter().zip(levels) {
+            for (which, level) in [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE]
+                .into_iter()
+                .zip(levels)
+            {
                 self.set(heap.metric(which), cell, level);
             }
-            for (which, value) in
-                [ALLOC_SPACE, ALLOC_OBJECTS].into_iter().zip(change.allocated).filter(|&(_, value)| value > 0)
+            for (which, value) in [ALLOC_SPACE, ALLOC_OBJECTS]
+                .into_iter()
+                .zip(change.allocated)
+                .filter(|&(_, value)| value > 0)
             {
                 self.add_sample(heap.metric(which), cell, value, at);
             }
         }
         heap.at = at.max(heap.at);
-        if heap.snapshots.last().is_none_or(|last| heap.at - last.at >= heap.spacing) {
+        if heap
+            .snapshots
+            .last()
+            .is_none_or(|last| heap.at - last.at >= heap.spacing)
+        {
             heap.snapshots.push(heap.now());
         }
         if heap.snapshots.len() >= MAX_SNAPSHOTS {
-            heap.spacing = (2 * heap.spacing).max((heap.at - heap.snapshots[0].at) / MAX_SNAPSHOTS as u64 * 2);
-            heap.snapshots = std::mem::take(&mut heap.snapshots).into_iter().step_by(2).collect();
+            heap.spacing =
+                (2 * heap.spacing).max((heap.at - heap.snapshots[0].at) / MAX_SNAPSHOTS as u64 * 2);
+            heap.snapshots = std::mem::take(&mut heap.snapshots)
+                .into_iter()
+                .step_by(2)
+                .collect();
         }
         self.heap = Some(heap);
         Ok(())
@@ -190,7 +266,10 @@ impl Profile {
             check(self.heap_mut()?.metric(LEAKED_SPACE) == self.metrics.len() as Id)?;
             self.add_heap_metric(METRICS[LEAKED_SPACE as usize])?;
         }
-        for place in leaks.iter().flat_map(|leak| [leak.place].into_iter().chain(leak.head)) {
+        for place in leaks
+            .iter()
+            .flat_map(|leak| [leak.place].into_iter().chain(leak.head))
+        {
             self.cell_at(place)?;
         }
         self.heap_mut()?.leaks.get_or_insert_default().extend(leaks);
@@ -200,26 +279,37 @@ impl Profile {
 
     /// Drops the leaks that fail the test, and counts them as suppressed.
     pub fn keep_leaks(&mut self, keeps: impl Fn(&Profile, &Leak) -> bool) {
-        let Some((metric, leaks)) =
-            self.heap_metric(LEAKED_SPACE).zip(self.heap.as_mut().and_then(|heap| heap.leaks.take()))
+        let Some((metric, leaks)) = self
+            .heap_metric(LEAKED_SPACE)
+            .zip(self.heap.as_mut().and_then(|heap| heap.leaks.take()))
         else {
             return;
         };
-        let (kept, dropped): (Vec<Leak>, Vec<Leak>) = leaks.into_iter().partition(|leak| keeps(self, leak));
+        let (kept, dropped): (Vec<Leak>, Vec<Leak>) =
+            leaks.into_iter().partition(|leak| keeps(self, leak));
         (0..self.cells.len()).for_each(|cell| self.set(metric, cell, 0));
         for leak in kept.iter().filter(|leak| leak.doubt.is_none()) {
-            let cell = self.cell_ids[&Cell { thread: leak.place.0, stack: leak.place.1, state: State::RUNNING }];
+            let cell = self.cell_ids[&Cell {
+                thread: leak.place.0,
+                stack: leak.place.1,
+                state: State::RUNNING,
+            }];
             self.add(&[metric], cell, leak.bytes);
         }
         if let Some(heap) = &mut self.heap {
-            heap.suppressed_bytes =
-                dropped.iter().fold(heap.suppressed_bytes, |sum, leak| sum.saturating_add(leak.bytes));
+            heap.suppressed_bytes = dropped.iter().fold(heap.suppressed_bytes, |sum, leak| {
+                sum.saturating_add(leak.bytes)
+            });
             heap.leaks = Some(kept);
         }
     }
 
     pub(super) fn add_misuse(&mut self, misuse: Misuse) -> Result<(), Invalid> {
-        check(misuse.places().all(|(_, (thread, stack))| has(&self.threads, thread) && has(&self.stacks, stack)))?;
+        check(
+            misuse
+                .places()
+                .all(|(_, (thread, stack))| has(&self.threads, thread) && has(&self.stacks, stack)),
+        )?;
         self.heap_mut()?.misuses.push(misuse);
         Ok(())
     }

@@ -18,15 +18,22 @@ pub struct Lock {
 pub fn locks(profile: &Profile, cells: &[usize]) -> Vec<Lock> {
     let mut by_lock: BTreeMap<Id, Vec<usize>> = BTreeMap::new();
     for &cell in cells {
-        if let Some(object) =
-            profile.cells[cell].state.object().filter(|&id| profile.objects[id as usize].kind.is_lock())
+        if let Some(object) = profile.cells[cell]
+            .state
+            .object()
+            .filter(|&id| profile.objects[id as usize].kind.is_lock())
         {
             by_lock.entry(object).or_default().push(cell);
         }
     }
     let lock = |(object, cells): (Id, Vec<usize>)| {
-        let stacks =
-            |metric| ranked(cells.iter().map(|&cell| (profile.cells[cell].stack, profile.value(metric, cell))));
+        let stacks = |metric| {
+            ranked(
+                cells
+                    .iter()
+                    .map(|&cell| (profile.cells[cell].stack, profile.value(metric, cell))),
+            )
+        };
         let wait_us = profile.sum(LOCK_WAIT, &cells);
         (wait_us > 0).then(|| Lock {
             object,

@@ -1,4 +1,5 @@
-//! The one model that every view and export reads: values of named metrics, by thread, stack and state.
+//! The one model that every view and export reads: values of named metrics, by thread, stack and
+//! state.
 //!
 //! Its size grows with the number of distinct stacks, not with time.
 
@@ -33,7 +34,14 @@ pub const RUN_QUEUE: Id = 3;
 pub const LOCK_WAIT: Id = 4;
 pub const LOCK_BLAME: Id = 5;
 /// The metrics that every profile has, in the order of their ids.
-pub const METRICS: [&str; 6] = ["wall", "cpu", "off-cpu", "run-queue", "lock-wait", "lock-blame"];
+pub const METRICS: [&str; 6] = [
+    "wall",
+    "cpu",
+    "off-cpu",
+    "run-queue",
+    "lock-wait",
+    "lock-blame",
+];
 /// Also the most counters.
 pub const MAX_METRICS: usize = 64;
 /// The module of frames in the kernel.
@@ -138,7 +146,8 @@ pub struct Profile {
     pub notes: Vec<String>,
     /// `None` if running threads could not be read, and in a recording from before this was noted.
     pub capture: Option<Capture>,
-    /// The system calls that our stops cut short. `None` in a recording from before they were counted.
+    /// The system calls that our stops cut short. `None` in a recording from before they were
+    /// counted.
     pub cut_calls: Option<u64>,
     pub lost_samples: u64,
     /// By metric, for those that are sampled on events.
@@ -178,7 +187,12 @@ fn has<T>(list: &[T], id: Id) -> bool {
 
 impl Profile {
     pub fn new(window: Range<u64>, keep_timeline: bool) -> Profile {
-        let metrics = METRICS.map(|name| Metric { name: name.into(), unit: "microseconds".into() }).to_vec();
+        let metrics = METRICS
+            .map(|name| Metric {
+                name: name.into(),
+                unit: "microseconds".into(),
+            })
+            .to_vec();
         Profile {
             values: vec![Vec::new(); metrics.len()],
             metrics,
@@ -198,7 +212,11 @@ impl Profile {
 
     /// The metrics that were sampled on events.
     pub fn events(&self) -> Range<Id> {
-        METRICS.len() as Id..self.heap.as_ref().map_or(self.metrics.len() as Id, |heap| heap.first_metric)
+        METRICS.len() as Id
+            ..self
+                .heap
+                .as_ref()
+                .map_or(self.metrics.len() as Id, |heap| heap.first_metric)
     }
 
     pub fn value(&self, metric: Id, cell: usize) -> u64 {
@@ -220,7 +238,11 @@ impl Profile {
 
     /// How often a thread really was sampled, on average.
     pub fn achieved_hz(&self) -> f64 {
-        if self.seconds() > 0.0 { self.ticks / self.seconds() } else { 0.0 }
+        if self.seconds() > 0.0 {
+            self.ticks / self.seconds()
+        } else {
+            0.0
+        }
     }
 
     pub fn object_of(&self, state: State) -> Option<&Object> {
@@ -230,7 +252,14 @@ impl Profile {
     /// The state in words.
     pub fn describe(&self, state: State) -> String {
         self.object_of(state).map_or_else(
-            || if state == State::RUNNING { "running" } else { "waiting for a CPU" }.into(),
+            || {
+                if state == State::RUNNING {
+                    "running"
+                } else {
+                    "waiting for a CPU"
+                }
+                .into()
+            },
             Object::phrase,
         )
     }
@@ -243,7 +272,8 @@ impl Profile {
 
     /// Innermost first, with inlined calls.
     pub fn lines_of(&self, stack: Id) -> impl Iterator<Item = &Line> {
-        self.locations_of(stack).flat_map(|location| &self.locations[location as usize].lines)
+        self.locations_of(stack)
+            .flat_map(|location| &self.locations[location as usize].lines)
     }
 
     pub fn file(&self, file: Option<Id>) -> Option<&str> {
@@ -264,7 +294,8 @@ impl Profile {
         }
     }
 
-    /// Brings the values up to the clock. A thread that stays where it is costs nothing until this is called.
+    /// Brings the values up to the clock. A thread that stays where it is costs nothing until this
+    /// is called.
     pub fn settle(&mut self) {
         for thread in 0..self.threads.len() {
             self.accrue(thread, self.clock);
@@ -277,26 +308,44 @@ impl Profile {
                 check(run.rate_hz > 0.0)?;
                 self.run = run;
             }
-            Record::Metric(metric) => check(self.heap.is_none()).and_then(|()| self.add_metric(metric))?,
+            Record::Metric(metric) => {
+                check(self.heap.is_none()).and_then(|()| self.add_metric(metric))?
+            }
             Record::Module(module) => self.modules.push(module),
             Record::Location(location) => self.add_location(location)?,
             Record::Stack(caller, location) => {
-                check(caller.is_none_or(|caller| has(&self.stacks, caller)) && has(&self.locations, location))?;
+                check(
+                    caller.is_none_or(|caller| has(&self.stacks, caller))
+                        && has(&self.locations, location),
+                )?;
                 self.stacks.push(Stack { caller, location });
             }
             Record::Object(object) => {
                 self.objects.push(object);
                 self.waiters.push(Waiters::default());
             }
-            Record::Thread { pid, tid, name } => self.threads.push(Thread { pid, tid, name, ..Thread::default() }),
+            Record::Thread { pid, tid, name } => self.threads.push(Thread {
+                pid,
+                tid,
+                name,
+                ..Thread::default()
+            }),
             Record::Rename(thread, name) => self.thread_mut(thread)?.name = name,
             Record::Exit(thread) => {
                 self.thread_mut(thread)?.has_exited = true;
                 self.enter(thread as usize, self.clock, None);
             }
             Record::Enter(thread, ago, stack, state) => {
-                let cell = self.cell(Cell { thread, stack, state })?;
-                self.enter(thread as usize, self.clock.checked_sub(ago).ok_or(Invalid)?, Some(cell));
+                let cell = self.cell(Cell {
+                    thread,
+                    stack,
+                    state,
+                })?;
+                self.enter(
+                    thread as usize,
+                    self.clock.checked_sub(ago).ok_or(Invalid)?,
+                    Some(cell),
+                );
             }
             Record::Leave(thread, ago) => {
                 self.thread_mut(thread)?;
@@ -305,7 +354,11 @@ impl Profile {
             Record::Spent(thread, ago, length, stack, state) => {
                 let end = self.clock.checked_sub(ago).ok_or(Invalid)?;
                 let start = end.checked_sub(length).ok_or(Invalid)?;
-                let cell = self.cell(Cell { thread, stack, state })?;
+                let cell = self.cell(Cell {
+                    thread,
+                    stack,
+                    state,
+                })?;
                 self.spend(cell, start..end);
             }
             Record::Waiters(object, count) => {
@@ -314,7 +367,9 @@ impl Profile {
                 waiters.peak = waiters.peak.max(count);
             }
             Record::Capture(capture) => self.capture = Some(capture.with(self.capture)),
-            Record::CutCalls(count) => self.cut_calls = Some(count.saturating_add(self.cut_calls.unwrap_or(0))),
+            Record::CutCalls(count) => {
+                self.cut_calls = Some(count.saturating_add(self.cut_calls.unwrap_or(0)))
+            }
             Record::Unknown(thread) => {
                 self.thread_mut(thread)?;
                 self.enter(thread as usize, self.clock, None);
@@ -324,7 +379,11 @@ impl Profile {
             }
             Record::Sample(metric, thread, stack, state, value) => {
                 check(has(&self.metrics, metric))?;
-                let cell = self.cell(Cell { thread, stack, state })?;
+                let cell = self.cell(Cell {
+                    thread,
+                    stack,
+                    state,
+                })?;
                 if self.is_in_window() {
                     self.add_sample(metric, cell, value, self.clock);
                 }
@@ -332,11 +391,15 @@ impl Profile {
             Record::Stopped(thread, time) => {
                 let counts = self.is_in_window();
                 let thread = self.thread_mut(thread)?;
-                thread.stopped_us =
-                    thread.stopped_us.saturating_add(if counts { time } else { 0 }).min(u32::MAX as u64 * 1000);
+                thread.stopped_us = thread
+                    .stopped_us
+                    .saturating_add(if counts { time } else { 0 })
+                    .min(u32::MAX as u64 * 1000);
             }
             Record::Deadlock(cycle) => {
-                check(cycle.iter().all(|stuck| has(&self.threads, stuck.thread) && has(&self.stacks, stuck.stack)))?;
+                check(cycle.iter().all(|stuck| {
+                    has(&self.threads, stuck.thread) && has(&self.stacks, stuck.stack)
+                }))?;
                 self.deadlocks.push(cycle);
             }
             Record::Lost(metric, samples) => {
@@ -350,10 +413,16 @@ impl Profile {
                 self.counters.push(counters::Counter::new(name, universal));
             }
             Record::Missing(counter, why) => {
-                self.counters.get_mut(counter as usize).ok_or(Invalid)?.missing = Some(why)
+                self.counters
+                    .get_mut(counter as usize)
+                    .ok_or(Invalid)?
+                    .missing = Some(why)
             }
             Record::Count(counter, thread, value, is_scaled) => {
-                check(has(&self.counters, counter) && thread.is_none_or(|thread| has(&self.threads, thread)))?;
+                check(
+                    has(&self.counters, counter)
+                        && thread.is_none_or(|thread| has(&self.threads, thread)),
+                )?;
                 let value = if self.is_in_window() { value } else { 0 };
                 if let Some(thread) = thread.filter(|_| value > 0) {
                     self.threads[thread as usize].ran_at = self.clock;
@@ -362,7 +431,11 @@ impl Profile {
             }
             Record::Resident(bytes) if self.is_in_window() => self.resident.add(self.clock, bytes),
             Record::Resident(_) => {}
-            Record::Heap { interval, from_start, checked } => self.start_heap(interval, from_start, checked)?,
+            Record::Heap {
+                interval,
+                from_start,
+                checked,
+            } => self.start_heap(interval, from_start, checked)?,
             Record::Blocks(at, changes) => self.change_heap(at.min(MAX_TOTAL), changes)?,
             Record::Dropped(allocations, frees) => self.add_dropped(allocations, frees)?,
             Record::Leaks(leaks) => self.add_leaks(leaks)?,
@@ -387,7 +460,11 @@ impl Profile {
             recent.add(cell, Some(metric), value, at);
         }
         if let Some(timeline) = &mut self.timeline {
-            timeline.push(Span { cell, time: at..at, sample: Some((metric, value.min(MAX_TOTAL))) });
+            timeline.push(Span {
+                cell,
+                time: at..at,
+                sample: Some((metric, value.min(MAX_TOTAL))),
+            });
         }
     }
 
@@ -415,8 +492,14 @@ impl Profile {
     }
 
     fn tick(&mut self, elapsed: u64, share: f64, lost: u64) -> Result<(), Invalid> {
-        self.clock = self.clock.checked_add(elapsed).filter(|&clock| clock < MAX_TOTAL).ok_or(Invalid)?;
-        self.counters.iter_mut().for_each(|counter| counter.pass_time(self.clock));
+        self.clock = self
+            .clock
+            .checked_add(elapsed)
+            .filter(|&clock| clock < MAX_TOTAL)
+            .ok_or(Invalid)?;
+        self.counters
+            .iter_mut()
+            .for_each(|counter| counter.pass_time(self.clock));
         if self.is_in_window() && elapsed > 0 {
             self.ticks += share.min(1.0);
             self.lost_samples = self.lost_samples.saturating_add(lost);
@@ -455,18 +538,31 @@ impl Profile {
 
     fn add_location(
         &mut self,
-        LocationRecord { module, address, start, calls, guessed, cut }: LocationRecord,
+        LocationRecord {
+            module,
+            address,
+            start,
+            calls,
+            guessed,
+            cut,
+        }: LocationRecord,
     ) -> Result<(), Invalid> {
         check(!calls.is_empty() && module.is_none_or(|module| has(&self.modules, module)))?;
         let mut lines = Vec::with_capacity(calls.len());
         for call in calls {
             let is_named = call.function.is_some();
-            let name = call.function.unwrap_or_else(|| match self.module_path(module) {
-                Some(path) => format!("{}+{:#x}", text::file_name(path), start.unwrap_or(address)),
-                None => "[generated code]".into(),
-            });
-            let (file, declared_in) =
-                (call.file.map(|path| self.file_id(path)), call.declared_file.map(|path| self.file_id(path)));
+            let name = call
+                .function
+                .unwrap_or_else(|| match self.module_path(module) {
+                    Some(path) => {
+                        format!("{}+{:#x}", text::file_name(path), start.unwrap_or(address))
+                    }
+                    None => "[generated code]".into(),
+                });
+            let (file, declared_in) = (
+                call.file.map(|path| self.file_id(path)),
+                call.declared_file.map(|path| self.file_id(path)),
+            );
             let function = Function {
                 short_name: name::shorten(&name),
                 is_named,
@@ -475,13 +571,26 @@ impl Profile {
                 file: declared_in,
                 line: call.declared_line,
             };
-            let function = *self.function_ids.entry(function).or_insert_with_key(|function| {
-                self.functions.push(function.clone());
-                self.functions.len() as Id - 1
+            let function = *self
+                .function_ids
+                .entry(function)
+                .or_insert_with_key(|function| {
+                    self.functions.push(function.clone());
+                    self.functions.len() as Id - 1
+                });
+            lines.push(Line {
+                function,
+                file,
+                line: call.line,
             });
-            lines.push(Line { function, file, line: call.line });
         }
-        self.locations.push(Location { module, address, lines, guessed, cut });
+        self.locations.push(Location {
+            module,
+            address,
+            lines,
+            guessed,
+            cut,
+        });
         Ok(())
     }
 

@@ -36,20 +36,30 @@ pub struct Recent {
 
 impl Recent {
     pub(super) fn add(&mut self, cell: usize, metric: Option<Id>, amount: u64, end: u64) {
-        while let Some(old) =
-            self.entries.front().filter(|old| old.end + SPAN < end || self.entries.len() >= MAX_ENTRIES)
+        while let Some(old) = self
+            .entries
+            .front()
+            .filter(|old| old.end + SPAN < end || self.entries.len() >= MAX_ENTRIES)
         {
             self.complete_from = self.complete_from.max(old.end);
             self.entries.pop_front();
         }
-        self.entries.push_back(Entry { cell: cell as u32, metric: metric.map(|metric| metric as u8), amount, end });
+        self.entries.push_back(Entry {
+            cell: cell as u32,
+            metric: metric.map(|metric| metric as u8),
+            amount,
+            end,
+        });
     }
 }
 
 impl Profile {
     /// Has the last minute kept from now on.
     pub fn with_recent(self) -> Profile {
-        Profile { recent: Some(Recent::default()), ..self }
+        Profile {
+            recent: Some(Recent::default()),
+            ..self
+        }
     }
 
     pub fn activity(&self, state: State) -> Activity {
@@ -73,24 +83,50 @@ impl Profile {
 
     /// The last `length` microseconds, as far as they are known moment by moment.
     pub fn latest(&self, length: u64) -> Range<u64> {
-        let (time, known) = (self.time(), self.recent.as_ref().map_or(u64::MAX, |recent| recent.complete_from));
-        time.end.saturating_sub(length).max(time.start).max(known).min(time.end)..time.end
+        let (time, known) = (
+            self.time(),
+            self.recent
+                .as_ref()
+                .map_or(u64::MAX, |recent| recent.complete_from),
+        );
+        time.end
+            .saturating_sub(length)
+            .max(time.start)
+            .max(known)
+            .min(time.end)..time.end
     }
 
     /// The stretches of all threads within a [`Profile::latest`] time, each with its cell.
     pub fn stretches(&self, time: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
-        let over = self.recent.iter().flat_map(|recent| &recent.entries).filter(|entry| entry.metric.is_none());
+        let over = self
+            .recent
+            .iter()
+            .flat_map(|recent| &recent.entries)
+            .filter(|entry| entry.metric.is_none());
         let over = over.map(|entry| (entry.cell as usize, entry.end - entry.amount..entry.end));
-        let open = self.threads.iter().filter_map(|thread| Some((thread.current?, thread.since..thread.accrued_to)));
+        let open = self
+            .threads
+            .iter()
+            .filter_map(|thread| Some((thread.current?, thread.since..thread.accrued_to)));
         over.chain(open)
-            .map(move |(cell, stretch)| (cell, stretch.start.max(time.start)..stretch.end.min(time.end)))
+            .map(move |(cell, stretch)| {
+                (
+                    cell,
+                    stretch.start.max(time.start)..stretch.end.min(time.end),
+                )
+            })
             .filter(|(_, stretch)| !stretch.is_empty())
     }
 
-    /// A copy that has the values of the last `length` microseconds only. The heap's levels stay what they are now.
+    /// A copy that has the values of the last `length` microseconds only. The heap's levels stay
+    /// what they are now.
     pub fn narrowed(&self, length: u64) -> Profile {
         let (time, mut copy) = (self.latest(length), self.clone());
-        let is_level = |metric: usize| self.heap.as_ref().is_some_and(|heap| heap.is_level(metric as Id));
+        let is_level = |metric: usize| {
+            self.heap
+                .as_ref()
+                .is_some_and(|heap| heap.is_level(metric as Id))
+        };
         copy.values
             .iter_mut()
             .enumerate()
@@ -98,10 +134,22 @@ impl Profile {
             .for_each(|(_, values)| values.clear());
         (copy.window, copy.total) = (time.clone(), 0);
         for (cell, stretch) in self.stretches(time.clone()) {
-            copy.add(self.metrics_of(self.cells[cell].state), cell, stretch.end - stretch.start);
+            copy.add(
+                self.metrics_of(self.cells[cell].state),
+                cell,
+                stretch.end - stretch.start,
+            );
         }
-        for entry in self.recent.iter().flat_map(|recent| &recent.entries).filter(|entry| entry.end > time.start) {
-            entry.metric.into_iter().for_each(|metric| copy.add(&[metric.into()], entry.cell as usize, entry.amount));
+        for entry in self
+            .recent
+            .iter()
+            .flat_map(|recent| &recent.entries)
+            .filter(|entry| entry.end > time.start)
+        {
+            entry
+                .metric
+                .into_iter()
+                .for_each(|metric| copy.add(&[metric.into()], entry.cell as usize, entry.amount));
         }
         copy
     }

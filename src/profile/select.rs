@@ -20,17 +20,31 @@ impl Filter {
 
     /// For each thread, whether it passes.
     pub fn threads(&self, profile: &Profile) -> Vec<bool> {
-        profile.threads.iter().map(|thread| self.threads.admits(thread.tid, || &thread.name)).collect()
+        profile
+            .threads
+            .iter()
+            .map(|thread| self.threads.admits(thread.tid, || &thread.name))
+            .collect()
     }
 
     pub fn cells(&self, profile: &Profile) -> Vec<usize> {
         let matching = |patterns: &[Regex]| {
-            (!patterns.is_empty())
-                .then(|| stacks_with(profile, |name| patterns.iter().any(|pattern| pattern.is_match(name))))
+            (!patterns.is_empty()).then(|| {
+                stacks_with(profile, |name| {
+                    patterns.iter().any(|pattern| pattern.is_match(name))
+                })
+            })
         };
-        let (threads, focused, ignored) = (self.threads(profile), matching(&self.focus), matching(&self.ignore));
+        let (threads, focused, ignored) = (
+            self.threads(profile),
+            matching(&self.focus),
+            matching(&self.ignore),
+        );
         let passes = |&index: &usize| {
-            let (thread, stack) = (profile.cells[index].thread as usize, profile.cells[index].stack as usize);
+            let (thread, stack) = (
+                profile.cells[index].thread as usize,
+                profile.cells[index].stack as usize,
+            );
             threads[thread]
                 && focused.as_ref().is_none_or(|has| has[stack])
                 && ignored.as_ref().is_none_or(|has| !has[stack])
@@ -41,11 +55,17 @@ impl Filter {
 
 /// For each stack, whether any of its functions has a name that passes the test.
 fn stacks_with(profile: &Profile, test: impl Fn(&str) -> bool) -> Vec<bool> {
-    let functions: Vec<bool> = profile.functions.iter().map(|function| test(&function.name)).collect();
+    let functions: Vec<bool> = profile
+        .functions
+        .iter()
+        .map(|function| test(&function.name))
+        .collect();
     let mut stacks: Vec<bool> = Vec::with_capacity(profile.stacks.len());
     for stack in &profile.stacks {
-        let is_here =
-            profile.locations[stack.location as usize].lines.iter().any(|line| functions[line.function as usize]);
+        let is_here = profile.locations[stack.location as usize]
+            .lines
+            .iter()
+            .any(|line| functions[line.function as usize]);
         stacks.push(is_here || stack.caller.is_some_and(|caller| stacks[caller as usize]));
     }
     stacks
@@ -66,24 +86,49 @@ pub fn by_thread(profile: &Profile, cells: &[usize]) -> Vec<Vec<u64>> {
 pub fn by_end<'a>(profile: &'a Profile, cells: &[usize], metric: Id) -> Vec<(&'a str, u64)> {
     let mut ends: Vec<&str> = Vec::with_capacity(profile.stacks.len());
     for stack in &profile.stacks {
-        let own = || profile.locations[stack.location as usize].cut.as_deref().unwrap_or("root");
-        ends.push(stack.caller.map_or_else(own, |caller| ends[caller as usize]));
+        let own = || {
+            profile.locations[stack.location as usize]
+                .cut
+                .as_deref()
+                .unwrap_or("root")
+        };
+        ends.push(
+            stack
+                .caller
+                .map_or_else(own, |caller| ends[caller as usize]),
+        );
     }
-    ranked(cells.iter().map(|&cell| (ends[profile.cells[cell].stack as usize], profile.value(metric, cell))))
+    ranked(cells.iter().map(|&cell| {
+        (
+            ends[profile.cells[cell].stack as usize],
+            profile.value(metric, cell),
+        )
+    }))
 }
 
 /// How much of a metric fell in the kernel.
 pub fn in_kernel(profile: &Profile, cells: &[usize], metric: Id) -> u64 {
-    let innermost =
-        |cell: usize| &profile.locations[profile.stacks[profile.cells[cell].stack as usize].location as usize];
-    let is_kernels = |&&cell: &&usize| profile.module_path(innermost(cell).module) == Some(super::KERNEL);
-    cells.iter().filter(is_kernels).map(|&cell| profile.value(metric, cell)).sum()
+    let innermost = |cell: usize| {
+        &profile.locations[profile.stacks[profile.cells[cell].stack as usize].location as usize]
+    };
+    let is_kernels =
+        |&&cell: &&usize| profile.module_path(innermost(cell).module) == Some(super::KERNEL);
+    cells
+        .iter()
+        .filter(is_kernels)
+        .map(|&cell| profile.value(metric, cell))
+        .sum()
 }
 
 /// Sums the values of equal keys, drops the zeros, and puts the largest first.
-pub fn ranked<K: Ord + std::hash::Hash>(values: impl IntoIterator<Item = (K, u64)>) -> Vec<(K, u64)> {
+pub fn ranked<K: Ord + std::hash::Hash>(
+    values: impl IntoIterator<Item = (K, u64)>,
+) -> Vec<(K, u64)> {
     let mut sums = rustc_hash::FxHashMap::default();
-    values.into_iter().filter(|&(_, value)| value > 0).for_each(|(key, value)| *sums.entry(key).or_insert(0) += value);
+    values
+        .into_iter()
+        .filter(|&(_, value)| value > 0)
+        .for_each(|(key, value)| *sums.entry(key).or_insert(0) += value);
     let mut sums: Vec<(K, u64)> = sums.into_iter().collect();
     sums.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
     sums

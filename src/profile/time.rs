@@ -1,4 +1,5 @@
-//! Adding threads' time to a profile: episodes that go on with the clock, and stretches that are over.
+//! Adding threads' time to a profile: episodes that go on with the clock, and stretches that are
+//! over.
 
 use super::{Profile, Span, Thread};
 use std::ops::Range;
@@ -7,8 +8,11 @@ impl Profile {
     pub(super) fn enter(&mut self, index: usize, at: u64, cell: Option<usize>) {
         self.accrue(index, at);
         let thread = &mut self.threads[index];
-        if let Some((recent, cell)) =
-            self.recent.as_mut().zip(thread.current).filter(|_| thread.since < self.window.end)
+        if let Some((recent, cell)) = self
+            .recent
+            .as_mut()
+            .zip(thread.current)
+            .filter(|_| thread.since < self.window.end)
         {
             let end = thread.accrued_to.min(self.window.end);
             recent.add(cell, None, end - thread.since, end);
@@ -22,29 +26,56 @@ impl Profile {
             self.waiters[entered as usize].now += 1;
             self.grown.push(entered);
         }
-        (thread.current, thread.last, thread.accrued_to) = (cell, cell.or(thread.last), at.max(thread.accrued_to));
+        (thread.current, thread.last, thread.accrued_to) =
+            (cell, cell.or(thread.last), at.max(thread.accrued_to));
         let start = thread.accrued_to.max(self.window.start);
         thread.span = self.timeline.as_mut().zip(cell).map(|(timeline, cell)| {
-            timeline.push(Span { cell, time: start..start, sample: None });
+            timeline.push(Span {
+                cell,
+                time: start..start,
+                sample: None,
+            });
             timeline.len() - 1
         });
     }
 
     pub(super) fn accrue(&mut self, index: usize, until: u64) {
-        let Thread { current: Some(cell), accrued_to, span, .. } = self.threads[index] else { return };
+        let Thread {
+            current: Some(cell),
+            accrued_to,
+            span,
+            ..
+        } = self.threads[index]
+        else {
+            return;
+        };
         let time = self.clip(accrued_to..until);
         self.threads[index].accrued_to = until.max(accrued_to);
         if !time.is_empty() {
-            self.add(self.metrics_of(self.cells[cell].state), cell, time.end - time.start);
+            self.add(
+                self.metrics_of(self.cells[cell].state),
+                cell,
+                time.end - time.start,
+            );
             if let Some((timeline, span)) = self.timeline.as_mut().zip(span) {
                 timeline[span].time.end = time.end;
             }
         }
     }
 
-    /// Ends a thread's episode at a past time. What a reader of the live profile has accrued beyond it is taken back.
+    /// Ends a thread's episode at a past time. What a reader of the live profile has accrued beyond
+    /// it is taken back.
     pub(super) fn leave(&mut self, index: usize, at: u64) {
-        let Thread { current: Some(cell), since, accrued_to, span, .. } = self.threads[index] else { return };
+        let Thread {
+            current: Some(cell),
+            since,
+            accrued_to,
+            span,
+            ..
+        } = self.threads[index]
+        else {
+            return;
+        };
         let at = at.max(since);
 
         let excess = self.clip(at..accrued_to);
@@ -81,7 +112,11 @@ impl Profile {
             recent.add(cell, None, length, time.end);
         }
         if let Some(timeline) = &mut self.timeline {
-            timeline.push(Span { cell, time, sample: None });
+            timeline.push(Span {
+                cell,
+                time,
+                sample: None,
+            });
         }
     }
 }

@@ -58,18 +58,40 @@ impl Tree {
         let mut ids = FxHashMap::default();
         let mut node_of_stack: FxHashMap<(usize, Id), usize> = FxHashMap::default();
         let mut unplaced = Vec::new();
-        for &index in cells.iter().filter(|&&cell| metrics.iter().any(|&metric| profile.value(metric, cell) > 0)) {
+        for &index in cells.iter().filter(|&&cell| {
+            metrics
+                .iter()
+                .any(|&metric| profile.value(metric, cell) > 0)
+        }) {
             let cell = profile.cells[index];
             let base = match shape.by_thread {
-                true => tree.node(&mut ids, Node { label: thread_label(profile, cell.thread), ..Node::default() }),
+                true => tree.node(
+                    &mut ids,
+                    Node {
+                        label: thread_label(profile, cell.thread),
+                        ..Node::default()
+                    },
+                ),
                 false => ROOT,
             };
             let mut node = base;
-            for line in profile.lines_of(cell.stack).take(if shape.bottom_up { BOTTOM_UP_DEPTH } else { 0 }) {
-                node = tree.node(&mut ids, Node { parent: node, label: line.function, ..Node::default() });
+            for line in
+                profile
+                    .lines_of(cell.stack)
+                    .take(if shape.bottom_up { BOTTOM_UP_DEPTH } else { 0 })
+            {
+                node = tree.node(
+                    &mut ids,
+                    Node {
+                        parent: node,
+                        label: line.function,
+                        ..Node::default()
+                    },
+                );
             }
             let innermost = Some(cell.stack).filter(|_| !shape.bottom_up);
-            for stack in std::iter::successors(innermost, |&id| profile.stacks[id as usize].caller) {
+            for stack in std::iter::successors(innermost, |&id| profile.stacks[id as usize].caller)
+            {
                 if let Some(&known) = node_of_stack.get(&(base, stack)) {
                     node = known;
                     break;
@@ -78,9 +100,26 @@ impl Tree {
             }
             while let Some(stack) = unplaced.pop() {
                 let location = &profile.locations[profile.stacks[stack as usize].location as usize];
-                for &Line { function, file, line } in location.lines.iter().rev() {
-                    let (file, line) = if shape.by_line { (file, line) } else { (None, None) };
-                    node = tree.node(&mut ids, Node { parent: node, label: function, file, line });
+                for &Line {
+                    function,
+                    file,
+                    line,
+                } in location.lines.iter().rev()
+                {
+                    let (file, line) = if shape.by_line {
+                        (file, line)
+                    } else {
+                        (None, None)
+                    };
+                    node = tree.node(
+                        &mut ids,
+                        Node {
+                            parent: node,
+                            label: function,
+                            file,
+                            line,
+                        },
+                    );
                     tree.guessed[node] |= location.guessed;
                 }
                 node_of_stack.insert((base, stack), node);
@@ -90,9 +129,12 @@ impl Tree {
             }
         }
         tree.total = tree.own.clone();
-        for (node, column) in (1..tree.nodes.len()).rev().flat_map(|node| (0..width).map(move |column| (node, column)))
+        for (node, column) in (1..tree.nodes.len())
+            .rev()
+            .flat_map(|node| (0..width).map(move |column| (node, column)))
         {
-            tree.total[tree.nodes[node].parent * width + column] += tree.total[node * width + column];
+            tree.total[tree.nodes[node].parent * width + column] +=
+                tree.total[node * width + column];
         }
         tree
     }
@@ -120,18 +162,21 @@ impl Tree {
 
     /// Orders each node's children.
     pub fn sort_by_key<K: Ord>(&mut self, key: impl Fn(&Node) -> K) {
-        self.children.iter_mut().for_each(|children| children.sort_by_key(|&child| key(&self.nodes[child])));
+        self.children
+            .iter_mut()
+            .for_each(|children| children.sort_by_key(|&child| key(&self.nodes[child])));
     }
 
     /// Puts the child with the highest total of the first metric first.
     pub fn sort_by_total(&mut self) {
         let (total, width) = (&self.total, self.width);
-        self.children
-            .iter_mut()
-            .for_each(|children| children.sort_by_key(|&child| std::cmp::Reverse(total[child * width])));
+        self.children.iter_mut().for_each(|children| {
+            children.sort_by_key(|&child| std::cmp::Reverse(total[child * width]))
+        });
     }
 
-    /// Every node but the root, depth first. It does not recurse, since a stack may be a million frames deep.
+    /// Every node but the root, depth first. It does not recurse, since a stack may be a million
+    /// frames deep.
     pub fn walk(&self) -> impl Iterator<Item = Step> {
         let mut open = vec![(ROOT, self.children[ROOT].iter())];
         std::iter::from_fn(move || match open.last_mut()?.1.next() {
@@ -139,7 +184,10 @@ impl Tree {
                 open.push((child, self.children[child].iter()));
                 Some(Step::Enter(child))
             }
-            None => open.pop().filter(|&(node, _)| node != ROOT).map(|(node, _)| Step::Leave(node)),
+            None => open
+                .pop()
+                .filter(|&(node, _)| node != ROOT)
+                .map(|(node, _)| Step::Leave(node)),
         })
     }
 }

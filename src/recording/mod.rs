@@ -1,4 +1,5 @@
-//! The recording: a profile's records in a file that is appended to as the run goes. docs/formats.md has the layout.
+//! The recording: a profile's records in a file that is appended to as the run goes.
+//! docs/formats.md has the layout.
 
 mod read;
 mod rename;
@@ -9,7 +10,8 @@ pub use read::{open, read};
 pub use write::Writer;
 
 const MAGIC: [u8; 8] = *b"\x89RTOP\r\n\x1a";
-/// Raise it when an older release could no longer read what we write. Every older version must stay readable.
+/// Raise it when an older release could no longer read what we write. Every older version must stay
+/// readable.
 const VERSION: u32 = 4;
 /// The most that a chunk may hold, compressed or not.
 const MAX_CHUNK: usize = 16 << 20;

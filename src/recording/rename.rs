@@ -16,27 +16,49 @@ pub struct Renamer<'a> {
 
 impl Renamer<'_> {
     pub fn new(catalog: &Catalog) -> Renamer<'_> {
-        Renamer { catalog, symbols: Symbolizer::new(false), modules: Vec::new(), warnings: Vec::new() }
+        Renamer {
+            catalog,
+            symbols: Symbolizer::new(false),
+            modules: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 
     pub fn improve(&mut self, record: &mut Record) {
         match record {
             Record::Module(module) => {
-                let id =
-                    module.build_id.as_deref().and_then(crate::text::from_hex).filter(|_| module.debug_file.is_none());
-                let found = id.and_then(|id| self.catalog.find_build(module.path.as_ref(), &id, &mut self.warnings));
-                module.debug_file = found.as_ref().map(|found| found.name.clone()).or(module.debug_file.take());
+                let id = module
+                    .build_id
+                    .as_deref()
+                    .and_then(crate::text::from_hex)
+                    .filter(|_| module.debug_file.is_none());
+                let found = id.and_then(|id| {
+                    self.catalog
+                        .find_build(module.path.as_ref(), &id, &mut self.warnings)
+                });
+                module.debug_file = found
+                    .as_ref()
+                    .map(|found| found.name.clone())
+                    .or(module.debug_file.take());
                 self.modules.push(found);
             }
             Record::Location(location)
-                if location.calls.iter().any(|call| call.function.is_none() || call.line.is_none()) =>
+                if location
+                    .calls
+                    .iter()
+                    .any(|call| call.function.is_none() || call.line.is_none()) =>
             {
-                let Some(module) = location.module.and_then(|id| self.modules.get(id as usize)?.as_ref()) else {
+                let Some(module) = location
+                    .module
+                    .and_then(|id| self.modules.get(id as usize)?.as_ref())
+                else {
                     return;
                 };
                 let resolved = self.symbols.at(module, Svma(location.address));
-                let is_signal =
-                    location.calls.iter().any(|call| call.function.as_deref() == Some(crate::symbol::SIGNAL_FRAME));
+                let is_signal = location
+                    .calls
+                    .iter()
+                    .any(|call| call.function.as_deref() == Some(crate::symbol::SIGNAL_FRAME));
                 if !is_signal && resolved.calls.iter().all(|call| call.function.is_some()) {
                     resolved.write_to(location);
                 }
@@ -47,7 +69,12 @@ impl Renamer<'_> {
 
     /// Drops the complaints about modules that have been found, and adds our own.
     pub fn revise_notes(self, notes: &mut Vec<String>) {
-        let found: Vec<String> = self.modules.iter().flatten().filter_map(|module| module.build_id()).collect();
+        let found: Vec<String> = self
+            .modules
+            .iter()
+            .flatten()
+            .filter_map(|module| module.build_id())
+            .collect();
         notes.retain(|note| !found.iter().any(|id| note.contains(id)));
         notes.extend(self.warnings);
     }

@@ -17,16 +17,29 @@ impl Sampled {
         let counters = COUNTERS
             .iter()
             .enumerate()
-            .map(|(index, name)| Record::Counter { name: (*name).into(), universal: index < SOFTWARE });
+            .map(|(index, name)| Record::Counter {
+                name: (*name).into(),
+                universal: index < SOFTWARE,
+            });
         let metric = |Granted { event, .. }: &Granted| Metric {
             name: event.name.clone(),
-            unit: if event.is_clock() { "microseconds" } else { "count" }.into(),
+            unit: if event.is_clock() {
+                "microseconds"
+            } else {
+                "count"
+            }
+            .into(),
         };
         let user_only = self.events.iter().any(|granted| !granted.with_kernel);
         let note = user_only.then(|| {
-            Record::Note("events are sampled in user space only; the kernel's share takes CAP_PERFMON".into())
+            Record::Note(
+                "events are sampled in user space only; the kernel's share takes CAP_PERFMON"
+                    .into(),
+            )
         });
-        counters.chain(self.events.iter().map(metric).map(Record::Metric)).chain(note)
+        counters
+            .chain(self.events.iter().map(metric).map(Record::Metric))
+            .chain(note)
     }
 }
 
@@ -38,27 +51,42 @@ pub struct Events {
 
 impl Events {
     pub fn new(sampled: Sampled) -> Events {
-        Events { sampled, counted: FxHashSet::default() }
+        Events {
+            sampled,
+            counted: FxHashSet::default(),
+        }
     }
 
     pub fn metric(event: usize) -> Id {
         (METRICS.len() + event) as Id
     }
 
-    pub fn add_counts(&mut self, thread: Option<Id>, counts: Vec<Count>, records: &mut Vec<Record>) {
+    pub fn add_counts(
+        &mut self,
+        thread: Option<Id>,
+        counts: Vec<Count>,
+        records: &mut Vec<Record>,
+    ) {
         let is_news = |count: &Count| {
-            self.counted.insert((thread.filter(|_| count.counter >= SOFTWARE), count.counter)) || count.value > 0
+            self.counted
+                .insert((thread.filter(|_| count.counter >= SOFTWARE), count.counter))
+                || count.value > 0
         };
-        records.extend(
-            counts
-                .into_iter()
-                .filter(is_news)
-                .map(|Count { counter, value, is_scaled }| Record::Count(counter as Id, thread, value, is_scaled)),
-        );
+        records.extend(counts.into_iter().filter(is_news).map(
+            |Count {
+                 counter,
+                 value,
+                 is_scaled,
+             }| Record::Count(counter as Id, thread, value, is_scaled),
+        ));
     }
 
     pub fn sample(&self, event: usize, thread: Id, stack: Id, weight: u64) -> Record {
-        let value = if self.sampled.events[event].event.is_clock() { weight / 1000 } else { weight };
+        let value = if self.sampled.events[event].event.is_clock() {
+            weight / 1000
+        } else {
+            weight
+        };
         Record::Sample(Events::metric(event), thread, stack, State::RUNNING, value)
     }
 }

@@ -29,12 +29,17 @@ impl Tracking {
     ) -> Result<Tracking> {
         let should_stop = Arc::new(AtomicBool::new(false));
         let theirs = Arc::clone(&should_stop);
-        let send = move |reports: Vec<Report>| _ = events.send(reports.into_iter().map(Event::Heap).collect());
+        let send = move |reports: Vec<Report>| {
+            _ = events.send(reports.into_iter().map(Event::Heap).collect())
+        };
         let thread = super::spawn("heap", move || match install() {
             Ok(hooks) => heap::track(hooks, start, &theirs, send),
             Err(error) => send(vec![Report::Note(error.to_string())]),
         })?;
-        Ok(Tracking { should_stop, thread })
+        Ok(Tracking {
+            should_stop,
+            thread,
+        })
     }
 
     pub fn is_over(&self) -> bool {
@@ -68,23 +73,35 @@ pub struct HeapRecords {
 
 impl HeapRecords {
     pub fn new(is_from_start: bool) -> HeapRecords {
-        HeapRecords { stacks: Vec::new(), is_from_start }
+        HeapRecords {
+            stacks: Vec::new(),
+            is_from_start,
+        }
     }
 
     pub fn of(&mut self, report: Report, numbering: &mut impl Numbering) -> Vec<Record> {
-        let mut place = |site: Site| -> Place { (numbering.thread(site.tid), self.stacks[site.stack as usize]) };
+        let mut place = |site: Site| -> Place {
+            (numbering.thread(site.tid), self.stacks[site.stack as usize])
+        };
         match report {
             Report::Started(options) => {
                 self.stacks.clear();
                 let from_start = std::mem::take(&mut self.is_from_start);
-                vec![Record::Heap { interval: options.interval, from_start, checked: options.check }]
+                vec![Record::Heap {
+                    interval: options.interval,
+                    from_start,
+                    checked: options.check,
+                }]
             }
             Report::Stack(stack) => {
                 self.stacks.push(numbering.stack(&stack));
                 Vec::new()
             }
             Report::Changes(at, changes) => {
-                let changes: Vec<_> = changes.into_iter().map(|(site, change)| (place(site), change)).collect();
+                let changes: Vec<_> = changes
+                    .into_iter()
+                    .map(|(site, change)| (place(site), change))
+                    .collect();
                 in_parts(changes, |part| Record::Blocks(at, part))
             }
             Report::Leaks(leaks) => {
@@ -109,6 +126,9 @@ impl HeapRecords {
 fn in_parts<T: Clone>(items: Vec<T>, record: impl Fn(Vec<T>) -> Record) -> Vec<Record> {
     match items.len() {
         ..=SITES_PER_RECORD => vec![record(items)],
-        _ => items.chunks(SITES_PER_RECORD).map(|part| record(part.to_vec())).collect(),
+        _ => items
+            .chunks(SITES_PER_RECORD)
+            .map(|part| record(part.to_vec()))
+            .collect(),
     }
 }

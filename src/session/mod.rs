@@ -1,7 +1,7 @@
 //! A live run: the clock that drives captures into a profile.
 //!
-//! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns its observations into
-//! names, measured time and records.
+//! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns
+//! its observations into names, measured time and records.
 
 mod early_feed;
 mod events;
@@ -58,7 +58,10 @@ pub struct Start {
 
 impl Start {
     pub fn now() -> Start {
-        Start { instant: Instant::now(), at: crate::sys::clock::now() }
+        Start {
+            instant: Instant::now(),
+            at: crate::sys::clock::now(),
+        }
     }
 }
 
@@ -73,7 +76,8 @@ struct Shared {
     has_target_exited: AtomicBool,
     /// How many frames wait to be named.
     backlog: AtomicUsize,
-    /// `None` once the run is over, and else the latest tracking of the heap, if there has been any.
+    /// `None` once the run is over, and else the latest tracking of the heap, if there has been
+    /// any.
     heap: Mutex<Option<Option<heap::Tracking>>>,
     /// A new list of words to watch, by pid.
     to_watch: Mutex<Option<Vec<(Tid, u64)>>>,
@@ -108,21 +112,41 @@ impl Session {
     ) -> Result<Session> {
         let (profile, shared) = (Arc::new(Mutex::new(profile)), Arc::new(Shared::default()));
         let (events, arriving) = mpsc::channel();
-        let mut destination = recorder::Destination { profile: Arc::clone(&profile), file: recording };
+        let mut destination = recorder::Destination {
+            profile: Arc::clone(&profile),
+            file: recording,
+        };
         let run = Record::Run(recorder::describe_run(&process, options.rate_hz));
-        destination
-            .take(&mut [run, Record::CutCalls(0)].into_iter().chain(options.sampled.introduce()).collect(), true);
+        destination.take(
+            &mut [run, Record::CutCalls(0)]
+                .into_iter()
+                .chain(options.sampled.introduce())
+                .collect(),
+            true,
+        );
 
-        let recorder_parts = (Arc::clone(&process), Arc::clone(&catalog), options.clone(), Arc::clone(&shared));
+        let recorder_parts = (
+            Arc::clone(&process),
+            Arc::clone(&catalog),
+            options.clone(),
+            Arc::clone(&shared),
+        );
         let is_heap_from_start = options.is_ours && hooks.is_some();
         let recording = spawn("recorder", move || {
             let (root, catalog, options, shared) = recorder_parts;
-            Recorder::new(root, catalog, &options, is_heap_from_start).run(&arriving, destination, &shared)
+            Recorder::new(root, catalog, &options, is_heap_from_start).run(
+                &arriving,
+                destination,
+                &shared,
+            )
         })?;
 
-        let (hints, counting) = start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
+        let (hints, counting) =
+            start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
         let start = options.start.instant;
-        let tracking = hooks.map(|hooks| heap::Tracking::start(|| Ok(hooks), start, events.clone())).transpose()?;
+        let tracking = hooks
+            .map(|hooks| heap::Tracking::start(|| Ok(hooks), start, events.clone()))
+            .transpose()?;
         *crate::lock(&shared.heap) = Some(tracking);
         let setup = ticker::Setup {
             root: Arc::clone(&process),
@@ -142,31 +166,56 @@ impl Session {
                 join(counting);
             }
             // Taking the heap's hooks out makes stops too.
-            let _ = setup.events.send(crate::stop::cuts::take_new().into_iter().map(Event::Cut).collect());
+            let _ = setup.events.send(
+                crate::stop::cuts::take_new()
+                    .into_iter()
+                    .map(Event::Cut)
+                    .collect(),
+            );
             let _ = setup.events.send(vec![Event::End]);
             result
         })?;
-        Ok(Session { profile, shared, process, catalog, events, start, sampling, recording })
+        Ok(Session {
+            profile,
+            shared,
+            process,
+            catalog,
+            events,
+            start,
+            sampling,
+            recording,
+        })
     }
 
     /// Starts to track the heap, unless that is under way. A refusal becomes a note of the profile.
     pub fn track_heap(&self, options: crate::heap::Options) -> Result<()> {
-        if let Some(slot) =
-            crate::lock(&self.shared.heap).as_mut().filter(|slot| slot.as_ref().is_none_or(heap::Tracking::is_over))
+        if let Some(slot) = crate::lock(&self.shared.heap)
+            .as_mut()
+            .filter(|slot| slot.as_ref().is_none_or(heap::Tracking::is_over))
         {
             let (process, catalog) = (Arc::clone(&self.process), Arc::clone(&self.catalog));
             let install = move || Hooks::install(&process, &catalog, options);
-            *slot = Some(heap::Tracking::start(install, self.start, self.events.clone())?);
+            *slot = Some(heap::Tracking::start(
+                install,
+                self.start,
+                self.events.clone(),
+            )?);
         }
         Ok(())
     }
 
     pub fn stop_tracking_heap(&self) {
-        crate::lock(&self.shared.heap).iter().flatten().for_each(heap::Tracking::stop);
+        crate::lock(&self.shared.heap)
+            .iter()
+            .flatten()
+            .for_each(heap::Tracking::stop);
     }
 
     pub fn is_tracking_heap(&self) -> bool {
-        crate::lock(&self.shared.heap).iter().flatten().any(|tracking| !tracking.is_over())
+        crate::lock(&self.shared.heap)
+            .iter()
+            .flatten()
+            .any(|tracking| !tracking.is_over())
     }
 
     /// Whether sampling has ended by itself.
@@ -206,7 +255,10 @@ impl Session {
     pub fn finish(self) -> Finished {
         self.detach();
         let error = join(self.sampling).err();
-        Finished { recording: join(self.recording), error }
+        Finished {
+            recording: join(self.recording),
+            error,
+        }
     }
 }
 
@@ -224,16 +276,29 @@ fn start_counting(
     };
     let send = move |reports: Vec<counters::Report>| {
         let reports: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
-        let backlog = shared.backlog.fetch_add(reports.iter().map(Event::frames).sum(), Ordering::Relaxed);
+        let backlog = shared
+            .backlog
+            .fetch_add(reports.iter().map(Event::frames).sum(), Ordering::Relaxed);
         (reports.is_empty() || events.send(reports).is_ok()) && backlog < MAX_BACKLOG / 2
     };
-    Ok((hints, spawn("counter", move || counters::watch(setup, &arriving, send))?))
+    Ok((
+        hints,
+        spawn("counter", move || counters::watch(setup, &arriving, send))?,
+    ))
 }
 
-fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
-    std::thread::Builder::new().name(name.into()).spawn(work).map_err(Error::io("cannot start a thread"))
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map_err(Error::io("cannot start a thread"))
 }
 
 fn join<T>(thread: JoinHandle<T>) -> T {
-    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -1,4 +1,5 @@
-//! What the sampling thread tells the recorder. Moments are on the clock of [`crate::sys::clock::now`].
+//! What the sampling thread tells the recorder. Moments are on the clock of
+//! [`crate::sys::clock::now`].
 
 use crate::capture::Evidence;
 use crate::capture::Words;
@@ -12,8 +13,9 @@ use crate::unwind::Stack;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Waits for a CPU that are shorter than this are measured and sampled apart from the others. A thread's many brief
-/// waits and its few long ones are often in different code, and the samples of one kind must not speak for the other.
+/// Waits for a CPU that are shorter than this are measured and sampled apart from the others. A
+/// thread's many brief waits and its few long ones are often in different code, and the samples of
+/// one kind must not speak for the other.
 pub const BRIEF_WAIT: Nanos = MILLISECOND;
 
 pub enum Event {
@@ -41,7 +43,9 @@ impl Event {
     pub fn frames(&self) -> usize {
         match self {
             Event::Tick(tick) => tick.observations.iter().map(Observation::frames).sum(),
-            Event::Counted(counters::Report::Sample { sample, .. }) => sample.stack.frames.len() + 1,
+            Event::Counted(counters::Report::Sample { sample, .. }) => {
+                sample.stack.frames.len() + 1
+            }
             _ => 0,
         }
     }
@@ -54,7 +58,8 @@ pub struct Tick {
     pub observations: Vec<Observation>,
     /// The watched words of each process, as they were when the tick began.
     pub watched: Vec<(Tid, Words)>,
-    /// The CPU time that the processes have used in the run by their own clocks, if every thread's is accounted for.
+    /// The CPU time that the processes have used in the run by their own clocks, if every thread's
+    /// is accounted for.
     pub used: Option<Nanos>,
     /// How many threads there are, and how many of them owe us a stack.
     pub threads: u32,
@@ -70,7 +75,8 @@ pub struct Spacing {
     pub looks: Nanos,
     /// From one sample of a running thread to the next, in its CPU time.
     pub running: Nanos,
-    /// A thread gets no sample until it has run for that long, so a brief thread's samples speak for no other.
+    /// A thread gets no sample until it has run for that long, so a brief thread's samples speak
+    /// for no other.
     pub misses_brief_threads: bool,
 }
 
@@ -127,7 +133,8 @@ pub struct Reading {
     pub at: Nanos,
     /// `None` where the kernel keeps no such account.
     pub schedule: Option<Schedule>,
-    /// Its CPU time in the kernel so far. It is read only where samples leave the kernel out, and not at every look.
+    /// Its CPU time in the kernel so far. It is read only where samples leave the kernel out, and
+    /// not at every look.
     pub in_kernel: Option<Nanos>,
     /// `None` unless all its switches since the last look are known.
     pub switched: Option<Switched>,
@@ -182,7 +189,8 @@ pub struct Sample {
     pub purpose: Purpose,
     /// How many samples it counts for.
     pub weight: u64,
-    /// For how long we held the thread for it. If we did, it is in this stack until it is seen to have run.
+    /// For how long we held the thread for it. If we did, it is in this stack until it is seen to
+    /// have run.
     pub stopped: Duration,
     /// The watched words that are known for its instant.
     pub watched: Words,

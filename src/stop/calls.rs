@@ -1,4 +1,5 @@
-//! What the [table](super::table) says of a call that a thread sleeps in, or that it was leaving when we stopped it.
+//! What the [table](super::table) says of a call that a thread sleeps in, or that it was leaving
+//! when we stopped it.
 
 use super::request::Request;
 use super::table::{self, Effect, Timeout};
@@ -35,7 +36,9 @@ pub enum Sleep {
 pub fn sleep(tid: Tid, call: &Syscall) -> Sleep {
     let request = Request::new(tid, call);
     match request.row().map(|row| row.effect) {
-        Some(Effect::Restarts(timeout) | Effect::Fails(timeout)) if request.has_timeout(timeout) => {
+        Some(Effect::Restarts(timeout) | Effect::Fails(timeout))
+            if request.has_timeout(timeout) =>
+        {
             Sleep::TimeoutStartsOver
         }
         Some(Effect::Restarts(_)) => Sleep::Survives,
@@ -49,7 +52,9 @@ pub fn sleep(tid: Tid, call: &Syscall) -> Sleep {
 pub fn why_timeout_is_unknown(tid: Tid, call: &Syscall) -> Option<std::io::Error> {
     let request = Request::new(tid, call);
     let depends_on_settings = table::candidates(call).any(|row| match row.effect {
-        Effect::Restarts(Timeout::Terminal) | Effect::Fails(Timeout::Socket(_)) => request.fits(row),
+        Effect::Restarts(Timeout::Terminal) | Effect::Fails(Timeout::Socket(_)) => {
+            request.fits(row)
+        }
         _ => false,
     });
     depends_on_settings.then(|| request.descriptor.why_timeouts_are_unknown())?
@@ -61,14 +66,20 @@ pub(super) fn survives_stop(tid: Tid, call: &Syscall) -> bool {
     matches!(request.row().map(|row| row.effect), Some(Effect::Restarts(timeout)) if !request.has_timeout(timeout))
 }
 
-/// The same, judged by the kernel function that the thread sleeps in, for when its call cannot be read.
+/// The same, judged by the kernel function that the thread sleeps in, for when its call cannot be
+/// read.
 pub fn sleep_survives_stop(wchan: &str) -> bool {
-    ["futex", "nanosleep", "poll_schedule_timeout", "pipe_read"].iter().any(|name| wchan.contains(name))
+    ["futex", "nanosleep", "poll_schedule_timeout", "pipe_read"]
+        .iter()
+        .any(|name| wchan.contains(name))
 }
 
 /// Whether the kernel is going to run the call again.
 pub fn will_restart(result: i64) -> bool {
-    matches!(result, RESTART | RESTART_ALWAYS | RESTART_UNLESS_HANDLED | RESTART_WITH_TIME_LEFT)
+    matches!(
+        result,
+        RESTART | RESTART_ALWAYS | RESTART_UNLESS_HANDLED | RESTART_WITH_TIME_LEFT
+    )
 }
 
 /// Whether the result says that the call was waiting, or about to, when the stop came.
@@ -76,20 +87,29 @@ pub fn was_waiting(result: i64) -> bool {
     result == INTERRUPTED || will_restart(result)
 }
 
-/// Whether a thread that is returning from the call with this result has been asleep in it, and was woken.
+/// Whether a thread that is returning from the call with this result has been asleep in it, and was
+/// woken.
 pub fn has_slept(call: &Syscall, result: i64) -> bool {
-    let is_futex_wait =
-        call.number == SYS_futex && [FUTEX_WAIT, FUTEX_WAIT_BITSET].contains(&(call.int(1) & FUTEX_CMD_MASK));
-    let only_sleeps = is_futex_wait || [SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall].contains(&call.number);
+    let is_futex_wait = call.number == SYS_futex
+        && [FUTEX_WAIT, FUTEX_WAIT_BITSET].contains(&(call.int(1) & FUTEX_CMD_MASK));
+    let only_sleeps = is_futex_wait
+        || [SYS_nanosleep, SYS_clock_nanosleep, SYS_restart_syscall].contains(&call.number);
 
     only_sleeps && (result == 0 || result == -i64::from(ETIMEDOUT))
 }
 
-/// Whether the call has failed with `EINTR` and can run again. `close` never can: its descriptor is gone.
+/// Whether the call has failed with `EINTR` and can run again. `close` never can: its descriptor is
+/// gone.
 ///
-/// The descriptor does not matter here, since a read or a write that has moved anything returns a count instead.
+/// The descriptor does not matter here, since a read or a write that has moved anything returns a
+/// count instead.
 pub fn needs_restart(call: &Syscall, result: i64) -> bool {
-    let is_repeatable = |effect| matches!(effect, Effect::Fails(_) | Effect::LosesWork | Effect::Shortens { .. });
+    let is_repeatable = |effect| {
+        matches!(
+            effect,
+            Effect::Fails(_) | Effect::LosesWork | Effect::Shortens { .. }
+        )
+    };
     result == INTERRUPTED && table::candidates(call).any(|row| is_repeatable(row.effect))
 }
 
@@ -98,7 +118,10 @@ mod tests {
     use super::*;
 
     fn call(number: i64, second: u64, third: u64) -> Syscall {
-        Syscall { number, args: [0, second, third, 0, 0, 0] }
+        Syscall {
+            number,
+            args: [0, second, third, 0, 0, 0],
+        }
     }
 
     #[test]

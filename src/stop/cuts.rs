@@ -1,4 +1,5 @@
-//! The system calls that our stops have cut, or may have. The list is kept for the whole program, whoever made the stop.
+//! The system calls that our stops have cut, or may have. The list is kept for the whole program,
+//! whoever made the stop.
 
 use super::history;
 use crate::arch::syscall::{self, Syscall};
@@ -22,7 +23,10 @@ pub(super) fn add(tid: Tid, call: &Syscall) {
 
     let mut unreported = crate::lock(&UNREPORTED);
     if unreported.len() < MAX_UNREPORTED {
-        unreported.push(Cut { tid, call: syscall::name(call.number).unwrap_or("unknown") });
+        unreported.push(Cut {
+            tid,
+            call: syscall::name(call.number).unwrap_or("unknown"),
+        });
     }
 }
 
@@ -31,7 +35,8 @@ pub fn take_new() -> Vec<Cut> {
     std::mem::take(&mut crate::lock(&UNREPORTED))
 }
 
-/// Whether a call of this thread has been cut since we started. Such a thread must not be stopped again.
+/// Whether a call of this thread has been cut since we started. Such a thread must not be stopped
+/// again.
 pub fn has_suffered(tid: Tid) -> bool {
     history::of(tid).is_cut
 }
@@ -39,6 +44,9 @@ pub fn has_suffered(tid: Tid) -> bool {
 impl std::fmt::Display for Cut {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
         let Cut { tid, call } = self;
-        write!(f, "a stop cut a call of {call} short in LWP {tid}, or may have; that thread is not stopped again")
+        write!(
+            f,
+            "a stop cut a call of {call} short in LWP {tid}, or may have; that thread is not stopped again"
+        )
     }
 }

@@ -1,4 +1,5 @@
-//! What one of the target's file descriptors is, and how it is set up. Nothing here waits for a file system.
+//! What one of the target's file descriptors is, and how it is set up. Nothing here waits for a
+//! file system.
 
 use super::table::Kind;
 use crate::sys::{self, Tid};
@@ -38,7 +39,11 @@ pub struct TerminalRead {
 
 impl Descriptor {
     pub fn new(tid: Tid, number: i32) -> Descriptor {
-        Descriptor { tid, number, kind: OnceCell::new() }
+        Descriptor {
+            tid,
+            number,
+            kind: OnceCell::new(),
+        }
     }
 
     /// `None` if it has been closed, or we may not look at it.
@@ -81,7 +86,10 @@ impl Descriptor {
     }
 
     pub fn terminal_read(&self) -> Option<TerminalRead> {
-        const ANY_INPUT: TerminalRead = TerminalRead { minimum: 1, is_timed: false };
+        const ANY_INPUT: TerminalRead = TerminalRead {
+            minimum: 1,
+            is_timed: false,
+        };
 
         // A master would answer with the settings of its other side.
         let status = self.status()?;
@@ -89,19 +97,32 @@ impl Descriptor {
             return Some(ANY_INPUT);
         }
 
-        // Where descriptors cannot be copied, a pseudo-terminal is opened anew. A serial port would notice that.
+        // Where descriptors cannot be copied, a pseudo-terminal is opened anew. A serial port would
+        // notice that.
         let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
-        let reopen = || OpenOptions::new().read(true).custom_flags(flags).open(self.path()).ok();
-        let terminal = self.copy().or_else(|| (status.stx_rdev_major == PTY_SLAVE_MAJOR).then(reopen)?)?;
+        let reopen = || {
+            OpenOptions::new()
+                .read(true)
+                .custom_flags(flags)
+                .open(self.path())
+                .ok()
+        };
+        let terminal = self
+            .copy()
+            .or_else(|| (status.stx_rdev_major == PTY_SLAVE_MAJOR).then(reopen)?)?;
 
         let settings = sys::descriptor::terminal_settings(&terminal).ok()?;
         if settings.c_lflag & libc::ICANON != 0 {
             return Some(ANY_INPUT);
         }
-        Some(TerminalRead { minimum: settings.c_cc[libc::VMIN].into(), is_timed: settings.c_cc[libc::VTIME] != 0 })
+        Some(TerminalRead {
+            minimum: settings.c_cc[libc::VMIN].into(),
+            is_timed: settings.c_cc[libc::VTIME] != 0,
+        })
     }
 
-    /// Our own descriptor for it. This is for sockets and terminals only: to close a copy of a file would flush it.
+    /// Our own descriptor for it. This is for sockets and terminals only: to close a copy of a file
+    /// would flush it.
     pub fn copy(&self) -> Option<File> {
         self.try_copy().ok()
     }
@@ -135,8 +156,14 @@ impl Descriptor {
     }
 
     fn carries_datagrams(&self) -> bool {
-        let protocol = CString::new(self.path()).ok().and_then(|path| sys::descriptor::socket_protocol(&path).ok());
-        protocol.is_some_and(|protocol| DATAGRAM_PROTOCOLS.iter().any(|name| protocol.starts_with(name)))
+        let protocol = CString::new(self.path())
+            .ok()
+            .and_then(|path| sys::descriptor::socket_protocol(&path).ok());
+        protocol.is_some_and(|protocol| {
+            DATAGRAM_PROTOCOLS
+                .iter()
+                .any(|name| protocol.starts_with(name))
+        })
     }
 
     fn status(&self) -> Option<libc::statx> {
@@ -188,6 +215,8 @@ mod tests {
         udp.set_nonblocking(true).unwrap();
 
         assert!(own(&tcp).is(Kind::Stream) && !own(&tcp).is_nonblocking());
-        assert!(own(&udp).is(Kind::Socket) && !own(&udp).is(Kind::Stream) && own(&udp).is_nonblocking());
+        assert!(
+            own(&udp).is(Kind::Socket) && !own(&udp).is(Kind::Stream) && own(&udp).is_nonblocking()
+        );
     }
 }

@@ -1,5 +1,5 @@
-//! What we hold against stopping each thread. It is kept for the whole program, so that it outlasts a dump or a
-//! suspension, and so that the sampler and the injector share it.
+//! What we hold against stopping each thread. It is kept for the whole program, so that it outlasts
+//! a dump or a suspension, and so that the sampler and the injector share it.
 
 use crate::sys::Tid;
 use crate::target::thread::{Schedule, Stat};
@@ -9,9 +9,11 @@ use std::time::{Duration, Instant};
 
 /// How long a record is trusted before we check that its id has not gone to a new thread.
 const TRUSTED: Duration = Duration::from_millis(100);
-/// The records of threads that have ended are dropped whenever the number of records has doubled, from this on.
+/// The records of threads that have ended are dropped whenever the number of records has doubled,
+/// from this on.
 const FIRST_SWEEP: usize = 256;
-/// Where the kernel does not count a thread's CPU time, we wait this many times as long by the clock.
+/// Where the kernel does not count a thread's CPU time, we wait this many times as long by the
+/// clock.
 const CLOCK_FACTOR: u32 = 10;
 
 #[derive(Clone, Copy, Default)]
@@ -26,15 +28,20 @@ pub struct Record {
 impl Record {
     /// Forbids stops until the thread has used this much more CPU time.
     pub fn keep_away(&mut self, schedule: Option<Schedule>, cpu_time: Duration) {
-        let resume_ns = schedule.map(|now| now.running_ns.saturating_add(cpu_time.as_nanos() as u64));
+        let resume_ns =
+            schedule.map(|now| now.running_ns.saturating_add(cpu_time.as_nanos() as u64));
         self.resume_ns = self.resume_ns.max(resume_ns);
-        self.resume_at = self.resume_at.max(Some(Instant::now() + cpu_time * CLOCK_FACTOR));
+        self.resume_at = self
+            .resume_at
+            .max(Some(Instant::now() + cpu_time * CLOCK_FACTOR));
     }
 
     pub fn allows_stop(&self, schedule: Option<Schedule>) -> bool {
         let is_quiet = match schedule.zip(self.resume_ns) {
             Some((now, resume_ns)) => now.running_ns >= resume_ns,
-            None => self.resume_at.is_none_or(|resume_at| Instant::now() >= resume_at),
+            None => self
+                .resume_at
+                .is_none_or(|resume_at| Instant::now() >= resume_at),
         };
         is_quiet && !self.is_cut
     }
@@ -56,7 +63,9 @@ struct History {
 static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 
 pub fn of(tid: Tid) -> Record {
-    crate::lock(&HISTORY).find(tid).map_or_else(Record::default, |record| *record)
+    crate::lock(&HISTORY)
+        .find(tid)
+        .map_or_else(Record::default, |record| *record)
 }
 
 pub fn update(tid: Tid, change: impl FnOnce(&mut Record)) {
@@ -73,7 +82,9 @@ impl History {
             }
         }
 
-        self.threads.get_mut(&tid).map(|checked| &mut checked.record)
+        self.threads
+            .get_mut(&tid)
+            .map(|checked| &mut checked.record)
     }
 
     fn update(&mut self, tid: Tid, change: impl FnOnce(&mut Record)) {
@@ -88,7 +99,14 @@ impl History {
 
         let mut record = Record::default();
         change(&mut record);
-        self.threads.insert(tid, Checked { record, started: start_time(tid).ok().flatten(), at: Instant::now() });
+        self.threads.insert(
+            tid,
+            Checked {
+                record,
+                started: start_time(tid).ok().flatten(),
+                at: Instant::now(),
+            },
+        );
     }
 }
 
@@ -96,7 +114,9 @@ impl Checked {
     /// A failure to read, as when we are out of descriptors, must not make us forget a cut.
     fn has_ended(&self, tid: Tid) -> bool {
         match start_time(tid) {
-            Ok(started) => started.zip(self.started).is_some_and(|(now, before)| now != before),
+            Ok(started) => started
+                .zip(self.started)
+                .is_some_and(|(now, before)| now != before),
             Err(error) => crate::sys::is_gone(&error),
         }
     }
@@ -130,7 +150,12 @@ mod tests {
 
     #[test]
     fn a_sign_wears_off_and_a_cut_does_not() {
-        let after = |milliseconds: u64| Some(Schedule { running_ns: milliseconds * 1_000_000, ..Schedule::default() });
+        let after = |milliseconds: u64| {
+            Some(Schedule {
+                running_ns: milliseconds * 1_000_000,
+                ..Schedule::default()
+            })
+        };
         let mut record = Record::default();
         assert!(record.allows_stop(None));
 

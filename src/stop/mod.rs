@@ -1,4 +1,5 @@
-//! Stopping threads with ptrace, and the one policy on when that is safe. Captures and injection both go through it.
+//! Stopping threads with ptrace, and the one policy on when that is safe. Captures and injection
+//! both go through it.
 
 mod backoff;
 pub mod calls;

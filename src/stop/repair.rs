@@ -1,7 +1,9 @@
-//! Judging what a stop has done to the thread's system call: repairing it if we can, and recording a cut if we cannot.
+//! Judging what a stop has done to the thread's system call: repairing it if we can, and recording
+//! a cut if we cannot.
 //!
-//! This runs while the thread is held, because afterwards the thread may reuse its `iovec`, close the descriptor or
-//! move the file's position. A descriptor is looked at only when a count is short.
+//! This runs while the thread is held, because afterwards the thread may reuse its `iovec`, close
+//! the descriptor or move the file's position. A descriptor is looked at only when a count is
+//! short.
 
 use super::calls::{self, INTERRUPTED, RESTART_ALWAYS, RESTART_UNLESS_HANDLED};
 use super::cuts;
@@ -36,28 +38,35 @@ pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) {
 }
 
 fn judge(tid: Tid, call: &Syscall, result: i64) -> Verdict {
-    // If a real signal is pending too and has a handler, the kernel turns this result back into `EINTR`.
+    // If a real signal is pending too and has a handler, the kernel turns this result back into
+    // `EINTR`.
     if calls::needs_restart(call, result) {
         return Verdict::Restart(RESTART_UNLESS_HANDLED);
     }
     if result == INTERRUPTED {
         return Verdict::Cut;
     }
-    let Ok(count) = u64::try_from(result) else { return Verdict::Unharmed };
+    let Ok(count) = u64::try_from(result) else {
+        return Verdict::Unharmed;
+    };
 
     let request = Request::new(tid, call);
-    let mut rows =
-        table::candidates(call).filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::LosesWork));
-    match rows.find(|row| request.is_short(count) && request.fits(row)).map(|row| row.effect) {
-        // This call would not have failed for a real signal, so a handler must not make it fail now.
+    let mut rows = table::candidates(call)
+        .filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::LosesWork));
+    match rows
+        .find(|row| request.is_short(count) && request.fits(row))
+        .map(|row| row.effect)
+    {
+        // This call would not have failed for a real signal, so a handler must not make it fail
+        // now.
         Some(Effect::LosesWork) => Verdict::Restart(RESTART_ALWAYS),
         Some(_) if !request.explains(count) => Verdict::Cut,
         _ => Verdict::Unharmed,
     }
 }
 
-/// A `recvmmsg` that is cut leaves the kernel's own `ERESTARTSYS` as the socket's error, so that the next call would
-/// fail with errno 512.
+/// A `recvmmsg` that is cut leaves the kernel's own `ERESTARTSYS` as the socket's error, so that
+/// the next call would fail with errno 512.
 fn clear_socket_error(tid: Tid, call: &Syscall) {
     if let Some(socket) = Request::new(tid, call).descriptor.copy() {
         let _ = sys::descriptor::clear_error(&socket);
@@ -72,22 +81,58 @@ mod tests {
     use std::os::fd::AsRawFd;
     use std::os::unix::net::UnixStream;
 
-    fn verdict(number: i64, file: &impl AsRawFd, [second, third, fourth]: [u64; 3], result: i64) -> Verdict {
-        let call = Syscall { number, args: [file.as_raw_fd() as u64, second, third, fourth, 0, 0] };
+    fn verdict(
+        number: i64,
+        file: &impl AsRawFd,
+        [second, third, fourth]: [u64; 3],
+        result: i64,
+    ) -> Verdict {
+        let call = Syscall {
+            number,
+            args: [file.as_raw_fd() as u64, second, third, fourth, 0, 0],
+        };
         judge(std::process::id() as Tid, &call, result)
     }
 
     #[test]
     fn a_short_count_is_a_cut_only_where_the_whole_is_expected() {
         let (socket, _peer) = UnixStream::pair().unwrap();
-        assert_eq!(verdict(libc::SYS_write, &socket, [0, 100, 0], 100), Verdict::Unharmed);
-        assert_eq!(verdict(libc::SYS_write, &socket, [0, 100, 0], 50), Verdict::Cut);
-        assert_eq!(verdict(libc::SYS_read, &socket, [0, 100, 0], 50), Verdict::Unharmed);
-        assert_eq!(verdict(libc::SYS_recvfrom, &socket, [0, 100, libc::MSG_WAITALL as u64], 50), Verdict::Cut);
-        assert_eq!(verdict(libc::SYS_sendto, &socket, [0, 100, libc::MSG_DONTWAIT as u64], 50), Verdict::Unharmed);
+        assert_eq!(
+            verdict(libc::SYS_write, &socket, [0, 100, 0], 100),
+            Verdict::Unharmed
+        );
+        assert_eq!(
+            verdict(libc::SYS_write, &socket, [0, 100, 0], 50),
+            Verdict::Cut
+        );
+        assert_eq!(
+            verdict(libc::SYS_read, &socket, [0, 100, 0], 50),
+            Verdict::Unharmed
+        );
+        assert_eq!(
+            verdict(
+                libc::SYS_recvfrom,
+                &socket,
+                [0, 100, libc::MSG_WAITALL as u64],
+                50
+            ),
+            Verdict::Cut
+        );
+        assert_eq!(
+            verdict(
+                libc::SYS_sendto,
+                &socket,
+                [0, 100, libc::MSG_DONTWAIT as u64],
+                50
+            ),
+            Verdict::Unharmed
+        );
 
         socket.set_nonblocking(true).unwrap();
-        assert_eq!(verdict(libc::SYS_write, &socket, [0, 100, 0], 50), Verdict::Unharmed);
+        assert_eq!(
+            verdict(libc::SYS_write, &socket, [0, 100, 0], 50),
+            Verdict::Unharmed
+        );
     }
 
     #[test]
@@ -95,17 +140,32 @@ mod tests {
         let (socket, _peer) = UnixStream::pair().unwrap();
         let mut source = File::open("/proc/self/exe").unwrap();
         let arguments = [source.as_raw_fd() as u64, 0, u64::MAX];
-        assert_eq!(verdict(libc::SYS_sendfile, &socket, arguments, 50), Verdict::Cut);
+        assert_eq!(
+            verdict(libc::SYS_sendfile, &socket, arguments, 50),
+            Verdict::Cut
+        );
 
         source.seek(SeekFrom::End(0)).unwrap();
-        assert_eq!(verdict(libc::SYS_sendfile, &socket, arguments, 50), Verdict::Unharmed);
+        assert_eq!(
+            verdict(libc::SYS_sendfile, &socket, arguments, 50),
+            Verdict::Unharmed
+        );
     }
 
     #[test]
     fn an_unknown_call_that_fails_with_eintr_is_a_cut() {
         let file = File::open("/dev/null").unwrap();
-        assert_eq!(verdict(libc::SYS_close, &file, [0; 3], INTERRUPTED), Verdict::Cut);
-        assert_eq!(verdict(libc::SYS_fsync, &file, [0; 3], INTERRUPTED), Verdict::Cut);
-        assert_eq!(verdict(libc::SYS_fsync, &file, [0; 3], -i64::from(libc::EIO)), Verdict::Unharmed);
+        assert_eq!(
+            verdict(libc::SYS_close, &file, [0; 3], INTERRUPTED),
+            Verdict::Cut
+        );
+        assert_eq!(
+            verdict(libc::SYS_fsync, &file, [0; 3], INTERRUPTED),
+            Verdict::Cut
+        );
+        assert_eq!(
+            verdict(libc::SYS_fsync, &file, [0; 3], -i64::from(libc::EIO)),
+            Verdict::Unharmed
+        );
     }
 }

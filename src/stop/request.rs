@@ -28,8 +28,17 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(tid: Tid, call: &'a Syscall) -> Request<'a> {
-        let argument = if matches!(call.number, SYS_splice | SYS_copy_file_range) { 2 } else { 0 };
-        Request { tid, call, descriptor: Descriptor::new(tid, call.int(argument)), size: OnceCell::new() }
+        let argument = if matches!(call.number, SYS_splice | SYS_copy_file_range) {
+            2
+        } else {
+            0
+        };
+        Request {
+            tid,
+            call,
+            descriptor: Descriptor::new(tid, call.int(argument)),
+            size: OnceCell::new(),
+        }
     }
 
     /// The row of the table that holds for the call.
@@ -44,7 +53,9 @@ impl<'a> Request<'a> {
         }
 
         match row.effect {
-            Effect::Shortens { above } => self.blocks() && self.awaited().is_none_or(|count| count > above),
+            Effect::Shortens { above } => {
+                self.blocks() && self.awaited().is_none_or(|count| count > above)
+            }
             _ => true,
         }
     }
@@ -54,7 +65,8 @@ impl<'a> Request<'a> {
         *self.size.get_or_init(|| self.read_size())
     }
 
-    /// Whether the result is less than was asked for, for whatever reason. It looks at no descriptor but a ring.
+    /// Whether the result is less than was asked for, for whatever reason. It looks at no
+    /// descriptor but a ring.
     pub fn is_short(&self, result: u64) -> bool {
         let is_below_size = |count| self.size().is_none_or(|size| count < size);
         match self.call.number {
@@ -62,17 +74,22 @@ impl<'a> Request<'a> {
             SYS_io_uring_enter => self.ready_completions().is_none_or(is_below_size),
             SYS_fallocate => false,
             _ if result == 0 => false,
-            SYS_sendmmsg => is_below_size(result) || self.is_sent_in_part(result - 1) != Some(false),
+            SYS_sendmmsg => {
+                is_below_size(result) || self.is_sent_in_part(result - 1) != Some(false)
+            }
             _ => is_below_size(result),
         }
     }
 
-    /// Whether a short count has a plain reason: the file has ended, or the terminal has given what it waits for.
+    /// Whether a short count has a plain reason: the file has ended, or the terminal has given what
+    /// it waits for.
     pub fn explains(&self, result: u64) -> bool {
         match self.call.number {
             SYS_sendfile => self.has_reached_end(self.call.int(1), self.call.args[2]),
             SYS_copy_file_range => self.has_reached_end(self.call.int(0), self.call.args[1]),
-            _ => self.terminal_minimum().is_some_and(|minimum| result >= minimum),
+            _ => self
+                .terminal_minimum()
+                .is_some_and(|minimum| result >= minimum),
         }
     }
 
@@ -83,21 +100,30 @@ impl<'a> Request<'a> {
             Timeout::Milliseconds(argument) => self.call.int(argument) >= 0,
             Timeout::Pointer(argument) => self.call.args[argument] != 0,
             Timeout::RingArgument => self.call.int(3) & IORING_ENTER_EXT_ARG != 0,
-            Timeout::Terminal => self.descriptor.terminal_read().is_none_or(|read| read.is_timed),
+            Timeout::Terminal => self
+                .descriptor
+                .terminal_read()
+                .is_none_or(|read| read.is_timed),
             Timeout::Socket(option) => {
                 let socket = self.descriptor.kind().and_then(|_| self.descriptor.copy());
-                socket.is_none_or(|socket| sys::descriptor::has_timeout(&socket, option).unwrap_or(true))
+                socket.is_none_or(|socket| {
+                    sys::descriptor::has_timeout(&socket, option).unwrap_or(true)
+                })
             }
         }
     }
 
-    /// Whether the call is made on a descriptor that has been closed since, or that we may not look at.
+    /// Whether the call is made on a descriptor that has been closed since, or that we may not look
+    /// at.
     pub fn is_on_unknown_descriptor(&self) -> bool {
         self.has_descriptor() && self.descriptor.kind().is_none()
     }
 
     fn has_descriptor(&self) -> bool {
-        !matches!(self.call.number, SYS_io_getevents | SYS_IO_PGETEVENTS | SYS_io_uring_enter | SYS_getrandom)
+        !matches!(
+            self.call.number,
+            SYS_io_getevents | SYS_IO_PGETEVENTS | SYS_io_uring_enter | SYS_getrandom
+        )
     }
 
     fn blocks(&self) -> bool {
@@ -107,11 +133,15 @@ impl<'a> Request<'a> {
 
     /// How much the call waits for before it returns by itself.
     fn awaited(&self) -> Option<u64> {
-        Some(self.size()?.min(self.terminal_minimum().unwrap_or(u64::MAX)))
+        Some(
+            self.size()?
+                .min(self.terminal_minimum().unwrap_or(u64::MAX)),
+        )
     }
 
     fn terminal_minimum(&self) -> Option<u64> {
-        let reads_terminal = matches!(self.call.number, SYS_read | SYS_readv) && self.descriptor.is(Kind::Terminal);
+        let reads_terminal =
+            matches!(self.call.number, SYS_read | SYS_readv) && self.descriptor.is(Kind::Terminal);
         reads_terminal.then(|| Some(self.descriptor.terminal_read()?.minimum))?
     }
 
@@ -120,16 +150,24 @@ impl<'a> Request<'a> {
         is_descriptor.then(|| self.descriptor.ready_completions())?
     }
 
-    /// `offset_address` is where the call keeps its place in the source, or null if it uses the file's position.
+    /// `offset_address` is where the call keeps its place in the source, or null if it uses the
+    /// file's position.
     fn has_reached_end(&self, source: i32, offset_address: u64) -> bool {
         let source = Descriptor::new(self.tid, source);
-        let offset = if offset_address == 0 { source.position() } else { self.word(offset_address, 0) };
+        let offset = if offset_address == 0 {
+            source.position()
+        } else {
+            self.word(offset_address, 0)
+        };
 
-        offset.zip(source.size()).is_some_and(|(offset, size)| offset >= size)
+        offset
+            .zip(source.size())
+            .is_some_and(|(offset, size)| offset >= size)
     }
 
     fn is_sent_in_part(&self, index: u64) -> Option<bool> {
-        let message = self.call.args[1].wrapping_add(index.wrapping_mul(size_of::<mmsghdr>() as u64));
+        let message =
+            self.call.args[1].wrapping_add(index.wrapping_mul(size_of::<mmsghdr>() as u64));
         let sent = self.word(message, offset_of!(mmsghdr, msg_len))? as u32;
 
         Some(u64::from(sent) < self.message_size(message)?)
@@ -139,7 +177,9 @@ impl<'a> Request<'a> {
         let args = self.call.args;
         let size = match self.call.number {
             SYS_getrandom | SYS_io_getevents | SYS_IO_PGETEVENTS => args[1],
-            SYS_read | SYS_pread64 | SYS_recvfrom | SYS_write | SYS_pwrite64 | SYS_sendto => args[2],
+            SYS_read | SYS_pread64 | SYS_recvfrom | SYS_write | SYS_pwrite64 | SYS_sendto => {
+                args[2]
+            }
             SYS_sendfile => args[3],
             SYS_splice | SYS_copy_file_range => args[4],
             SYS_readv | SYS_preadv | SYS_preadv2 => self.vector_size(args[1], args[2])?,
@@ -164,7 +204,13 @@ impl<'a> Request<'a> {
         self.read(address, &mut bytes)?;
 
         // Each `iovec` is an address and then a length.
-        let lengths = bytes.as_chunks().0.iter().skip(1).step_by(2).map(|&word| u64::from_ne_bytes(word));
+        let lengths = bytes
+            .as_chunks()
+            .0
+            .iter()
+            .skip(1)
+            .step_by(2)
+            .map(|&word| u64::from_ne_bytes(word));
         Some(lengths.fold(0, u64::saturating_add))
     }
 

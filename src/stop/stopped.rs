@@ -1,4 +1,5 @@
-//! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the thread.
+//! Stopping threads, and letting them go. A stopped thread is a guard: dropping it resumes the
+//! thread.
 
 use super::{Watchdog, repair, tracer};
 use crate::arch::syscall::Syscall;
@@ -16,7 +17,8 @@ use std::time::{Duration, Instant};
 
 /// A thread on another CPU stops within this time. Going to sleep for it would hold it for longer.
 const SPIN: Duration = Duration::from_micros(60);
-/// How often each thread whose stop is due is asked by itself, in case a wait for any thread overlooks it.
+/// How often each thread whose stop is due is asked by itself, in case a wait for any thread
+/// overlooks it.
 const ROLL_CALL_INTERVAL: Duration = Duration::from_millis(10);
 /// How long we wait at the end for the stops that are still on their way.
 const LAST_STOPS: Duration = Duration::from_millis(250);
@@ -34,15 +36,24 @@ pub struct Stopped {
 impl Stopped {
     fn new(tid: Tid, signal: i32, since: Instant) -> Stopped {
         let registers = sys::ptrace::registers(tid).ok();
-        let returning = registers.as_ref().and_then(|registers| returning(tid, registers));
+        let returning = registers
+            .as_ref()
+            .and_then(|registers| returning(tid, registers));
 
-        // This comes before all else: if we are killed until it is done, the program sees the `EINTR`.
+        // This comes before all else: if we are killed until it is done, the program sees the
+        // `EINTR`.
         if let Some((call, result)) = returning {
             repair::repair_or_record(tid, &call, result);
         }
 
         HELD.set(HELD.get() + 1);
-        Stopped { tid, registers: registers.as_ref().map(Registers::of_stopped), returning, signal, since }
+        Stopped {
+            tid,
+            registers: registers.as_ref().map(Registers::of_stopped),
+            returning,
+            signal,
+            since,
+        }
     }
 
     pub fn other_registers(&self) -> Option<OtherRegisters> {
@@ -65,7 +76,9 @@ fn returning(tid: Tid, registers: &libc::user_regs_struct) -> Option<(Syscall, i
     }
 
     let mut code = [0; _];
-    let start = Registers::of_stopped(registers).pc().checked_sub(code.len() as u64)?;
+    let start = Registers::of_stopped(registers)
+        .pc()
+        .checked_sub(code.len() as u64)?;
     sys::memory::read(tid, start, &mut code).ok()?;
     Syscall::returning_from_stub(registers, code)
 }
@@ -82,7 +95,8 @@ impl Drop for Stopped {
 }
 
 thread_local! {
-    /// Threads that died while this tracer held them. Being a tracee is tied to our thread, and so is this.
+    /// Threads that died while this tracer held them. Being a tracee is tied to our thread, and so
+    /// is this.
     static KILLED: std::cell::RefCell<Vec<Tid>> = const { std::cell::RefCell::new(Vec::new()) };
     /// How many threads this tracer holds.
     static HELD: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
@@ -97,7 +111,8 @@ pub struct Stops {
     child: Option<Tid>,
     own_pid: Tid,
     own_schedule: Option<File>,
-    /// A thread that was asked has lost its id, as by `exec`. It may still stop, under the leader's.
+    /// A thread that was asked has lost its id, as by `exec`. It may still stop, under the
+    /// leader's.
     may_have_strays: bool,
     /// When the last sweep found no thread stopped.
     swept: Instant,
@@ -130,12 +145,18 @@ impl Stops {
         }
         sys::ptrace::seize(tid)?;
         let asked = Instant::now();
-        // Of a thread that took over the leader's id by `exec` in between, we are the tracer under that id.
+        // Of a thread that took over the leader's id by `exec` in between, we are the tracer under
+        // that id.
         if sys::ptrace::interrupt(tid).is_err() {
             let _ = sys::ptrace::interrupt(process.pid());
         }
-        // Threads that wait for a CPU are common when others already do, and spinning only delays them.
-        let spin = if self.asked.is_empty() { SPIN } else { Duration::ZERO };
+        // Threads that wait for a CPU are common when others already do, and spinning only delays
+        // them.
+        let spin = if self.asked.is_empty() {
+            SPIN
+        } else {
+            Duration::ZERO
+        };
         loop {
             if let Some(Event::Stopped { signal }) = sys::wait::peek(tid) {
                 return Ok(Some(Stopped::new(tid, signal, asked)));
@@ -157,7 +178,10 @@ impl Stops {
     }
 
     /// A thread that has stopped by now.
-    #[expect(clippy::should_implement_trait, reason = "`None` is not the end: more stops may arrive")]
+    #[expect(
+        clippy::should_implement_trait,
+        reason = "`None` is not the end: more stops may arrive"
+    )]
     pub fn next(&mut self) -> Option<Stopped> {
         self.watchdog.beat();
         for tid in KILLED.take() {
@@ -172,11 +196,15 @@ impl Stops {
             return None;
         };
         crate::lock(&self.watchdog.to_reap).remove(&tid);
-        let since = self.asked.remove(&tid).map_or(self.swept, |asked| asked.max(self.swept));
+        let since = self
+            .asked
+            .remove(&tid)
+            .map_or(self.swept, |asked| asked.max(self.swept));
         Some(Stopped::new(tid, signal, since))
     }
 
-    /// We never consume a stop, so a wait for any thread would find those that we already hold once more.
+    /// We never consume a stop, so a wait for any thread would find those that we already hold once
+    /// more.
     fn find_stop(&mut self) -> Option<(Tid, Event)> {
         if HELD.get() == 0 {
             let found = sys::wait::peek_any_stop();
@@ -185,7 +213,10 @@ impl Stops {
             }
         }
 
-        let mut events = self.asked.keys().filter_map(|&tid| Some((tid, sys::wait::peek(tid)?)));
+        let mut events = self
+            .asked
+            .keys()
+            .filter_map(|&tid| Some((tid, sys::wait::peek(tid)?)));
         let found = events.find(|(_, event)| matches!(event, Event::Stopped { .. }));
         if found.is_none() {
             self.last_roll_call = Instant::now();
@@ -217,20 +248,26 @@ impl Stops {
         if sys::signal::take(&[libc::SIGCHLD], timeout).is_some() {
             // The stop woke us, so it is as old as the time for which we then waited for a CPU.
             let delay = Duration::from_nanos(self.own_queued_ns().saturating_sub(queued_before));
-            self.swept = self.swept.max(Instant::now().checked_sub(delay).unwrap_or(self.swept));
+            self.swept = self
+                .swept
+                .max(Instant::now().checked_sub(delay).unwrap_or(self.swept));
         }
     }
 
     fn own_queued_ns(&self) -> u64 {
         let mut text = [0; 96];
-        let length = self.own_schedule.as_ref().and_then(|file| file.read_at(&mut text, 0).ok()).unwrap_or(0);
+        let length = self
+            .own_schedule
+            .as_ref()
+            .and_then(|file| file.read_at(&mut text, 0).ok())
+            .unwrap_or(0);
         Schedule::parse(&text[..length]).map_or(0, |schedule| schedule.queued_ns)
     }
 }
 
 impl Drop for Stops {
-    /// A request interrupts the thread's call even if we leave before the thread stops. Nobody would then repair the
-    /// call, or know that it was cut.
+    /// A request interrupts the thread's call even if we leave before the thread stops. Nobody
+    /// would then repair the call, or know that it was cut.
     fn drop(&mut self) {
         let start = Instant::now();
         while !self.asked.is_empty() && start.elapsed() < LAST_STOPS {
@@ -239,7 +276,8 @@ impl Drop for Stops {
             }
 
             let is_alive = |tid: Tid| std::path::Path::new(&format!("/proc/{tid}")).exists();
-            self.asked.retain(|&tid, _| sys::wait::peek(tid) != Some(Event::Exited) && is_alive(tid));
+            self.asked
+                .retain(|&tid, _| sys::wait::peek(tid) != Some(Event::Exited) && is_alive(tid));
             std::thread::sleep(Duration::from_micros(100));
         }
     }

@@ -1,7 +1,8 @@
-//! Noticing a thread that spends its time in large writes, from its counters in `/proc` and so before any stop.
+//! Noticing a thread that spends its time in large writes, from its counters in `/proc` and so
+//! before any stop.
 //!
-//! Reads are left out. A stop does not shorten those of files, pipes and sockets, and we repair those of `/dev/zero`
-//! and `/dev/urandom`. `sendfile` and `copy_file_range` count as writes.
+//! Reads are left out. A stop does not shorten those of files, pipes and sockets, and we repair
+//! those of `/dev/zero` and `/dev/urandom`. `sendfile` and `copy_file_range` count as writes.
 
 use crate::sys::Tid;
 use crate::target::Process;
@@ -11,7 +12,8 @@ use std::time::{Duration, Instant};
 const READ_INTERVAL: Duration = Duration::from_millis(100);
 /// Writes are large if their mean size is above this.
 const LARGE_WRITE: u64 = libc::PIPE_BUF as u64;
-/// The kernel samples where a thread is at each clock tick, so a lead of fewer ticks than this may be chance.
+/// The kernel samples where a thread is at each clock tick, so a lead of fewer ticks than this may
+/// be chance.
 const MIN_TICKS: u64 = 4;
 /// An event loop is set up early, so its descriptor is among the first.
 const DESCRIPTORS_SEARCHED: usize = 256;
@@ -39,7 +41,8 @@ struct Ticks {
 }
 
 impl Traffic {
-    /// Whether the thread has lately made large writes, and spent most of its CPU time in the kernel.
+    /// Whether the thread has lately made large writes, and spent most of its CPU time in the
+    /// kernel.
     pub fn is_heavy(&mut self, process: &Process, tid: Tid) -> bool {
         if self.has_event_loop || self.read_at.is_some_and(|at| at.elapsed() < READ_INTERVAL) {
             return self.is_heavy;
@@ -49,7 +52,8 @@ impl Traffic {
         let was_heavy = self.is_heavy;
         self.is_heavy = self.measure(process, tid).unwrap_or(was_heavy);
 
-        // The counters cannot tell a blocking write from a server's, which is to a file or does not block.
+        // The counters cannot tell a blocking write from a server's, which is to a file or does not
+        // block.
         if self.is_heavy && !was_heavy && has_event_loop(tid) {
             self.has_event_loop = true;
             self.is_heavy = false;
@@ -78,7 +82,8 @@ impl Traffic {
         self.writes = writes;
         self.ticks = ticks;
 
-        // A call is counted when it returns, so a heavy writer without a new one may be in the middle of a long one.
+        // A call is counted when it returns, so a heavy writer without a new one may be in the
+        // middle of a long one.
         Some(system >= user + MIN_TICKS && (are_large || calls == 0))
     }
 }
@@ -86,9 +91,18 @@ impl Traffic {
 impl Writes {
     fn parse(io: &[u8]) -> Option<Writes> {
         let text = str::from_utf8(io).ok()?;
-        let counter = |key| text.lines().find_map(|line| line.strip_prefix(key))?.trim().parse().ok();
+        let counter = |key| {
+            text.lines()
+                .find_map(|line| line.strip_prefix(key))?
+                .trim()
+                .parse()
+                .ok()
+        };
 
-        Some(Writes { bytes: counter("wchar:")?, calls: counter("syscw:")? })
+        Some(Writes {
+            bytes: counter("wchar:")?,
+            calls: counter("syscw:")?,
+        })
     }
 }
 
@@ -98,15 +112,26 @@ impl Ticks {
         const BEFORE_UTIME: usize = 11;
 
         let name_end = stat.iter().rposition(|&byte| byte == b')')?;
-        let mut fields = str::from_utf8(&stat[name_end + 1..]).ok()?.split_ascii_whitespace().skip(BEFORE_UTIME);
+        let mut fields = str::from_utf8(&stat[name_end + 1..])
+            .ok()?
+            .split_ascii_whitespace()
+            .skip(BEFORE_UTIME);
 
-        Some(Ticks { user: fields.next()?.parse().ok()?, system: fields.next()?.parse().ok()? })
+        Some(Ticks {
+            user: fields.next()?.parse().ok()?,
+            system: fields.next()?.parse().ok()?,
+        })
     }
 }
 
 fn has_event_loop(tid: Tid) -> bool {
-    let entries = fs::read_dir(format!("/proc/{tid}/fd")).into_iter().flatten().flatten();
-    let mut targets = entries.take(DESCRIPTORS_SEARCHED).filter_map(|entry| fs::read_link(entry.path()).ok());
+    let entries = fs::read_dir(format!("/proc/{tid}/fd"))
+        .into_iter()
+        .flatten()
+        .flatten();
+    let mut targets = entries
+        .take(DESCRIPTORS_SEARCHED)
+        .filter_map(|entry| fs::read_link(entry.path()).ok());
 
     targets.any(|target| target.as_os_str() == "anon_inode:[eventpoll]")
 }

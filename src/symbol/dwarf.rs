@@ -1,8 +1,12 @@
 //! A module's DWARF: finding the unit for an address, and following entries from unit to unit.
 //!
-//! Only the units that an address leads to are read, so the cost does not grow with the size of the program.
+//! Only the units that an address leads to are read, so the cost does not grow with the size of the
+//! program.
 
-#![expect(clippy::arc_with_non_send_sync, reason = "gimli wants the supplement in an `Arc`")]
+#![expect(
+    clippy::arc_with_non_send_sync,
+    reason = "gimli wants the supplement in an `Arc`"
+)]
 
 use super::headers::{Header, Headers};
 use super::index::{Index, UnitId};
@@ -13,7 +17,10 @@ use crate::elf::{Reader, Svma};
 use crate::module::Module;
 use crate::module::debug_file::DebugFile;
 use crate::text;
-use gimli::{AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, UnitOffset, UnitType, constants as dw};
+use gimli::{
+    AttributeValue, DebugInfoOffset, DebugTypeSignature, DwarfPackage, UnitOffset, UnitType,
+    constants as dw,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
 use std::rc::Rc;
@@ -51,10 +58,16 @@ fn key_of(dwarf: &Arc<Dwarf>) -> usize {
 impl DebugInfo {
     /// With `values`, it is ready to tell of variables too.
     pub fn open(module: &Arc<Module>, file: &DebugFile, values: bool) -> Option<DebugInfo> {
-        let warn = |why: String| module.warn(format!("its debug information cannot be read: {why}"));
-        let ((mut dwarf, own_headers), mut all_headers) =
-            (sections::whole(&file.elf, values).map_err(warn).ok()?, FxHashMap::default());
-        match module.supplement_of(file).map(|found| sections::whole(&found?, values)) {
+        let warn =
+            |why: String| module.warn(format!("its debug information cannot be read: {why}"));
+        let ((mut dwarf, own_headers), mut all_headers) = (
+            sections::whole(&file.elf, values).map_err(warn).ok()?,
+            FxHashMap::default(),
+        );
+        match module
+            .supplement_of(file)
+            .map(|found| sections::whole(&found?, values))
+        {
             Some(Ok((supplement, headers))) => {
                 _ = all_headers.insert(key_of(dwarf.sup.insert(Arc::new(supplement))), headers)
             }
@@ -99,7 +112,9 @@ impl DebugInfo {
         if let Some(known) = self.units.get(&(key_of(dwarf), offset)) {
             return known.clone();
         }
-        let read = self.with_headers(dwarf, |headers| dwarf.unit(headers.starting_at(offset)?).ok());
+        let read = self.with_headers(dwarf, |headers| {
+            dwarf.unit(headers.starting_at(offset)?).ok()
+        });
         let unit = read.map(|unit| Rc::new(Unit::new(&self.module, Arc::clone(dwarf), unit, None)));
         if unit.is_none() {
             self.warn_of_corruption();
@@ -109,7 +124,10 @@ impl DebugInfo {
     }
 
     fn with_headers<T>(&mut self, dwarf: &Arc<Dwarf>, read: impl FnOnce(&mut Headers) -> T) -> T {
-        let headers = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(&dwarf.debug_info));
+        let headers = self
+            .headers
+            .entry(key_of(dwarf))
+            .or_insert_with(|| Headers::plain(&dwarf.debug_info));
         let result = read(headers);
         if headers.is_corrupt {
             self.warn_of_corruption();
@@ -125,20 +143,29 @@ impl DebugInfo {
     fn complete(&mut self) {
         let dwarf = Arc::clone(&self.dwarf);
         let mut headers = dwarf.debug_aranges.headers();
-        let listed: FxHashSet<_> = std::iter::from_fn(|| Some(headers.next().ok()??.debug_info_offset())).collect();
-        for offset in self.unit_starts(&dwarf).into_iter().filter(|offset| !listed.contains(offset)) {
-            let ranges = self
-                .unit(&dwarf, offset)
-                .and_then(|unit| unit.ranges(&unit.unit.entry(unit.unit.header.root_offset()).ok()?).ok());
-            self.ranges.extend(ranges.into_iter().flatten().map(|range| (range, offset)));
-            // Each holds its own abbreviations and file table, which add up over thousands of units.
+        let listed: FxHashSet<_> =
+            std::iter::from_fn(|| Some(headers.next().ok()??.debug_info_offset())).collect();
+        for offset in self
+            .unit_starts(&dwarf)
+            .into_iter()
+            .filter(|offset| !listed.contains(offset))
+        {
+            let ranges = self.unit(&dwarf, offset).and_then(|unit| {
+                unit.ranges(&unit.unit.entry(unit.unit.header.root_offset()).ok()?)
+                    .ok()
+            });
+            self.ranges
+                .extend(ranges.into_iter().flatten().map(|range| (range, offset)));
+            // Each holds its own abbreviations and file table, which add up over thousands of
+            // units.
             self.units.remove(&(key_of(&dwarf), offset));
         }
         self.ranges.sort_by_key(|(range, _)| range.start);
         self.is_complete = true;
     }
 
-    /// The unit with the lines for an address, and the function there with the unit that describes it.
+    /// The unit with the lines for an address, and the function there with the unit that describes
+    /// it.
     fn locate(&mut self, address: u64) -> Option<(Rc<Unit>, Option<Located>)> {
         if !self.is_complete && covering(&self.ranges, address).next().is_none() {
             self.complete();
@@ -146,15 +173,26 @@ impl DebugInfo {
         // Several units can claim one copy of an inline function. The linker kept the first unit's.
         let offset = *covering(&self.ranges, address).min()?;
         let unit = self.unit(&Arc::clone(&self.dwarf), offset)?;
-        let full = self.split_unit(&unit, offset).unwrap_or_else(|| Rc::clone(&unit));
-        Some((unit, full.function_at(address).map(|function| (full, function))))
+        let full = self
+            .split_unit(&unit, offset)
+            .unwrap_or_else(|| Rc::clone(&unit));
+        Some((
+            unit,
+            full.function_at(address).map(|function| (full, function)),
+        ))
     }
 
-    /// The calls at an address, innermost first. The last has no name if the address is in no known function.
+    /// The calls at an address, innermost first. The last has no name if the address is in no known
+    /// function.
     pub fn calls(&mut self, Svma(address): Svma) -> Option<Vec<Call>> {
         let (lines, function) = self.locate(address)?;
         let mut at = lines.place_at(address);
-        let Some((unit, function)) = function else { return Some(vec![Call { at, ..Call::default() }]) };
+        let Some((unit, function)) = function else {
+            return Some(vec![Call {
+                at,
+                ..Call::default()
+            }]);
+        };
         let body = unit.body(function);
         let mut inlined: Vec<_> = body
             .inlined
@@ -168,7 +206,10 @@ impl DebugInfo {
         for offset in inlined.into_iter().rev().chain([function]) {
             let entry = unit.unit.entry(offset).ok()?;
             let called_at = unit.place_in(&entry, dw::DW_AT_call_file, dw::DW_AT_call_line);
-            calls.push(Call { at: std::mem::replace(&mut at, called_at), ..self.describe(Rc::clone(&unit), entry) });
+            calls.push(Call {
+                at: std::mem::replace(&mut at, called_at),
+                ..self.describe(Rc::clone(&unit), entry)
+            });
         }
         Some(calls)
     }
@@ -176,18 +217,29 @@ impl DebugInfo {
     /// The function that the source says is called just before `return_address`.
     pub fn callee(&mut self, Svma(return_address): Svma) -> Option<Call> {
         let (unit, function) = self.locate(return_address.checked_sub(1)?)?.1?;
-        let &(_, call) = unit.body(function).calls.iter().find(|(address, _)| *address == Some(return_address))?;
+        let &(_, call) = unit
+            .body(function)
+            .calls
+            .iter()
+            .find(|(address, _)| *address == Some(return_address))?;
         let call = unit.unit.entry(call).ok()?;
         let (unit, callee) = self.follow(
             &unit,
-            call.attr_value(dw::DW_AT_call_origin).or_else(|| call.attr_value(dw::DW_AT_abstract_origin))?,
+            call.attr_value(dw::DW_AT_call_origin)
+                .or_else(|| call.attr_value(dw::DW_AT_abstract_origin))?,
         )?;
         Some(self.describe(unit, callee))
     }
 
-    pub(super) fn follow(&mut self, from: &Rc<Unit>, reference: AttributeValue<Reader>) -> Option<(Rc<Unit>, Entry)> {
+    pub(super) fn follow(
+        &mut self,
+        from: &Rc<Unit>,
+        reference: AttributeValue<Reader>,
+    ) -> Option<(Rc<Unit>, Entry)> {
         let (dwarf, offset) = match reference {
-            AttributeValue::UnitRef(offset) => return Some((Rc::clone(from), from.unit.entry(offset).ok()?)),
+            AttributeValue::UnitRef(offset) => {
+                return Some((Rc::clone(from), from.unit.entry(offset).ok()?));
+            }
             AttributeValue::DebugInfoRef(offset) => (Arc::clone(&from.dwarf), offset),
             AttributeValue::DebugInfoRefSup(offset) => (from.dwarf.sup.clone()?, offset),
             AttributeValue::DebugTypesRef(signature) => {
@@ -198,41 +250,69 @@ impl DebugInfo {
         };
         let start = self.with_headers(&dwarf, |headers| headers.start_around(offset))?;
         let unit = self.unit(&dwarf, start)?;
-        let entry = unit.unit.entry(offset.to_unit_offset(&unit.unit.header)?).ok()?;
+        let entry = unit
+            .unit
+            .entry(offset.to_unit_offset(&unit.unit.header)?)
+            .ok()?;
         Some((unit, entry))
     }
 
     /// The type that `-fdebug-types-section` has put into a unit of its own.
     fn type_unit(&mut self, dwarf: &Arc<Dwarf>, signature: DebugTypeSignature) -> Option<Located> {
         let described = |header: &Header| match header.type_() {
-            UnitType::Type { type_signature, type_offset } | UnitType::SplitType { type_signature, type_offset } => {
-                Some((type_signature, type_offset))
+            UnitType::Type {
+                type_signature,
+                type_offset,
             }
+            | UnitType::SplitType {
+                type_signature,
+                type_offset,
+            } => Some((type_signature, type_offset)),
             _ => None,
         };
         let headers_in = |dwarf: &Dwarf, newer: &mut Headers| {
             let mut older = dwarf.type_units();
-            let headers = newer.all().chain(std::iter::from_fn(move || older.next().ok()?));
-            headers.filter_map(|header| Some((described(&header)?.0, header))).collect::<FxHashMap<_, _>>()
+            let headers = newer
+                .all()
+                .chain(std::iter::from_fn(move || older.next().ok()?));
+            headers
+                .filter_map(|header| Some((described(&header)?.0, header)))
+                .collect::<FxHashMap<_, _>>()
         };
         let read = || {
-            let packaged =
-                self.packages.iter().flatten().find_map(|package| package.find_tu(signature, &self.dwarf).ok()?);
+            let packaged = self
+                .packages
+                .iter()
+                .flatten()
+                .find_map(|package| package.find_tu(signature, &self.dwarf).ok()?);
             let (header, dwarf) = match packaged {
                 Some(packaged) => (
-                    headers_in(&packaged, &mut Headers::plain(&packaged.debug_info)).remove(&signature)?,
+                    headers_in(&packaged, &mut Headers::plain(&packaged.debug_info))
+                        .remove(&signature)?,
                     Arc::new(packaged),
                 ),
                 None => {
-                    let newer = self.headers.entry(key_of(dwarf)).or_insert_with(|| Headers::plain(&dwarf.debug_info));
-                    let headers = self.type_headers.entry(key_of(dwarf)).or_insert_with(|| headers_in(dwarf, newer));
+                    let newer = self
+                        .headers
+                        .entry(key_of(dwarf))
+                        .or_insert_with(|| Headers::plain(&dwarf.debug_info));
+                    let headers = self
+                        .type_headers
+                        .entry(key_of(dwarf))
+                        .or_insert_with(|| headers_in(dwarf, newer));
                     (headers.get(&signature)?.clone(), Arc::clone(dwarf))
                 }
             };
             let unit = dwarf.unit(header.clone()).ok()?;
-            Some((Rc::new(Unit::new(&self.module, dwarf, unit, None)), described(&header)?.1))
+            Some((
+                Rc::new(Unit::new(&self.module, dwarf, unit, None)),
+                described(&header)?.1,
+            ))
         };
-        self.type_units.entry(signature).or_insert_with(read).clone()
+        self.type_units
+            .entry(signature)
+            .or_insert_with(read)
+            .clone()
     }
 
     pub(super) fn function_at(&mut self, Svma(address): Svma) -> Option<Located> {
@@ -240,14 +320,28 @@ impl DebugInfo {
     }
 
     fn file_of(&self, (is_supplement, _): UnitId) -> Option<Arc<Dwarf>> {
-        if is_supplement { self.dwarf.sup.clone() } else { Some(Arc::clone(&self.dwarf)) }
+        if is_supplement {
+            self.dwarf.sup.clone()
+        } else {
+            Some(Arc::clone(&self.dwarf))
+        }
     }
 
     pub(super) fn unit_ids(&mut self) -> Vec<UnitId> {
-        let files = [(false, Some(Arc::clone(&self.dwarf))), (true, self.dwarf.sup.clone())];
+        let files = [
+            (false, Some(Arc::clone(&self.dwarf))),
+            (true, self.dwarf.sup.clone()),
+        ];
         let mut ids = Vec::new();
-        for (is_supplement, dwarf) in files.into_iter().filter_map(|(which, dwarf)| Some((which, dwarf?))) {
-            ids.extend(self.unit_starts(&dwarf).into_iter().map(|offset| (is_supplement, offset)));
+        for (is_supplement, dwarf) in files
+            .into_iter()
+            .filter_map(|(which, dwarf)| Some((which, dwarf?)))
+        {
+            ids.extend(
+                self.unit_starts(&dwarf)
+                    .into_iter()
+                    .map(|offset| (is_supplement, offset)),
+            );
         }
         ids
     }
@@ -261,7 +355,10 @@ impl DebugInfo {
     /// Frees a unit that no entry refers to.
     pub(super) fn release(&mut self, id: UnitId) {
         if let Some(key) = self.file_of(id).map(|dwarf| (key_of(&dwarf), id.1))
-            && self.units.get(&key).is_some_and(|unit| unit.as_ref().is_some_and(|unit| Rc::strong_count(unit) == 1))
+            && self.units.get(&key).is_some_and(|unit| {
+                unit.as_ref()
+                    .is_some_and(|unit| Rc::strong_count(unit) == 1)
+            })
         {
             self.units.remove(&key);
         }
@@ -276,47 +373,78 @@ impl DebugInfo {
         let (mut linkage_name, mut named, mut declared) = (None, None, Place::default());
         for _ in 0..MAX_HOPS {
             let string = |name| unit.reference().attr_string(entry.attr_value(name)?).ok();
-            linkage_name =
-                linkage_name.or_else(|| string(dw::DW_AT_linkage_name)).or_else(|| string(dw::DW_AT_MIPS_linkage_name));
-            named = string(dw::DW_AT_name).map(|name| (name, Rc::clone(&unit), entry.offset())).or(named);
+            linkage_name = linkage_name
+                .or_else(|| string(dw::DW_AT_linkage_name))
+                .or_else(|| string(dw::DW_AT_MIPS_linkage_name));
+            named = string(dw::DW_AT_name)
+                .map(|name| (name, Rc::clone(&unit), entry.offset()))
+                .or(named);
             let here = unit.place_in(&entry, dw::DW_AT_decl_file, dw::DW_AT_decl_line);
             declared = declared.or(here);
-            let next =
-                entry.attr_value(dw::DW_AT_abstract_origin).or_else(|| entry.attr_value(dw::DW_AT_specification));
-            let Some(next) = next.and_then(|next| self.follow(&unit, next)) else { break };
+            let next = entry
+                .attr_value(dw::DW_AT_abstract_origin)
+                .or_else(|| entry.attr_value(dw::DW_AT_specification));
+            let Some(next) = next.and_then(|next| self.follow(&unit, next)) else {
+                break;
+            };
             (unit, entry) = next;
         }
-        // In C a linkage name is an alias such as `__GI_memcpy`, and the plain name is the better one.
-        let mangled = linkage_name.filter(|name| named.is_none() || name.starts_with(b"_Z") || name.starts_with(b"_R"));
-        let function = mangled
-            .map(|name| name::demangle(&name))
-            .or_else(|| named.map(|(name, unit, offset)| qualified(&name, &unit, unit.scope_of(offset))));
-        Call { function, at: Place::default(), declared }
+        // In C a linkage name is an alias such as `__GI_memcpy`, and the plain name is the better
+        // one.
+        let mangled = linkage_name
+            .filter(|name| named.is_none() || name.starts_with(b"_Z") || name.starts_with(b"_R"));
+        let function = mangled.map(|name| name::demangle(&name)).or_else(|| {
+            named.map(|(name, unit, offset)| qualified(&name, &unit, unit.scope_of(offset)))
+        });
+        Call {
+            function,
+            at: Place::default(),
+            declared,
+        }
     }
 
     /// The rest of a unit that was built with `-gsplit-dwarf`.
     fn split_unit(&mut self, skeleton: &Rc<Unit>, offset: DebugInfoOffset) -> Option<Rc<Unit>> {
         let (id, module) = (skeleton.unit.dwo_id?, &self.module);
         let find = || {
-            let packages = self
-                .packages
-                .get_or_insert_with(|| module.package_files().filter_map(|elf| sections::package(&elf)).collect());
-            let packaged = packages.iter().filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
-            let name = skeleton.reference().attr_string(skeleton.unit.dwo_name().ok()??).ok()?;
-            let files = module.split_files(skeleton.unit.comp_dir.as_deref().unwrap_or_default(), &name);
-            let loose = files.filter_map(|elf| sections::split(&elf)).map(|mut dwarf| {
-                dwarf.make_dwo(&self.dwarf);
-                dwarf
+            let packages = self.packages.get_or_insert_with(|| {
+                module
+                    .package_files()
+                    .filter_map(|elf| sections::package(&elf))
+                    .collect()
             });
+            let packaged = packages
+                .iter()
+                .filter_map(|package| package.find_cu(id, &self.dwarf).ok()?);
+            let name = skeleton
+                .reference()
+                .attr_string(skeleton.unit.dwo_name().ok()??)
+                .ok()?;
+            let files =
+                module.split_files(skeleton.unit.comp_dir.as_deref().unwrap_or_default(), &name);
+            let loose = files
+                .filter_map(|elf| sections::split(&elf))
+                .map(|mut dwarf| {
+                    dwarf.make_dwo(&self.dwarf);
+                    dwarf
+                });
             let found = packaged.chain(loose).find_map(|dwarf| {
                 let mut headers = dwarf.units();
                 let mut units = std::iter::from_fn(|| dwarf.unit(headers.next().ok()??).ok());
                 let mut unit = units.find(|unit| unit.dwo_id == Some(id))?;
                 unit.copy_relocated_attributes(&skeleton.unit);
-                Some(Rc::new(Unit::new(module, Arc::new(dwarf), unit, Some(Rc::clone(skeleton)))))
+                Some(Rc::new(Unit::new(
+                    module,
+                    Arc::new(dwarf),
+                    unit,
+                    Some(Rc::clone(skeleton)),
+                )))
             });
             if found.is_none() {
-                module.warn("inlined calls are missing: no .dwo or .dwp file of this build was found".into());
+                module.warn(
+                    "inlined calls are missing: no .dwo or .dwp file of this build was found"
+                        .into(),
+                );
             }
             found
         };
@@ -324,17 +452,25 @@ impl DebugInfo {
     }
 }
 
-/// A plain name with the namespaces and types around it. gcc gives no linkage name to an inlined static function.
+/// A plain name with the namespaces and types around it. gcc gives no linkage name to an inlined
+/// static function.
 pub(super) fn qualified(name: &[u8], unit: &Unit, innermost: Option<UnitOffset>) -> String {
     let scopes = std::iter::successors(innermost, |&scope| unit.scope_of(scope)).take(MAX_HOPS);
     let name_of = |scope| {
         let scope = unit.unit.entry(scope).ok()?;
-        let name = scope.attr_value(dw::DW_AT_name).and_then(|name| unit.reference().attr_string(name).ok());
-        name.map(|name| text::from_bytes(&name)).or_else(|| match scope.tag() {
-            dw::DW_TAG_namespace => Some("(anonymous namespace)".into()),
-            dw::DW_TAG_subprogram => None,
-            _ => Some("{unnamed type}".into()),
-        })
+        let name = scope
+            .attr_value(dw::DW_AT_name)
+            .and_then(|name| unit.reference().attr_string(name).ok());
+        name.map(|name| text::from_bytes(&name))
+            .or_else(|| match scope.tag() {
+                dw::DW_TAG_namespace => Some("(anonymous namespace)".into()),
+                dw::DW_TAG_subprogram => None,
+                _ => Some("{unnamed type}".into()),
+            })
     };
-    scopes.filter_map(name_of).fold(text::from_bytes(name), |inner, outer| format!("{outer}::{inner}"))
+    scopes
+        .filter_map(name_of)
+        .fold(text::from_bytes(name), |inner, outer| {
+            format!("{outer}::{inner}")
+        })
 }

@@ -1,12 +1,15 @@
 //! The unit headers of one `.debug_info`, read only as far as they are asked for.
 //!
-//! Expanding libc's compressed section would be most of a small dump, and its threads' code comes early in it.
-//! In a large program, the units that no stack leads to would take most of the memory.
+//! Expanding libc's compressed section would be most of a small dump, and its threads' code comes
+//! early in it. In a large program, the units that no stack leads to would take most of the memory.
 
 use crate::elf::compress::Expanding;
 use crate::elf::{Reader, reader};
 use bytes::Bytes;
-use gimli::{DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId, UnitSectionOffset};
+use gimli::{
+    DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId,
+    UnitSectionOffset,
+};
 use std::ops::Range;
 
 pub type Header = gimli::UnitHeader<Reader>;
@@ -32,18 +35,30 @@ pub struct Headers {
 
 impl Headers {
     pub fn plain(section: &DebugInfo<Reader>) -> Headers {
-        Headers { source: Source::Plain(section.clone(), section.units()), read: Vec::new(), end: 0, is_corrupt: false }
+        Headers {
+            source: Source::Plain(section.clone(), section.units()),
+            read: Vec::new(),
+            end: 0,
+            is_corrupt: false,
+        }
     }
 
     pub fn packed(section: Expanding) -> Headers {
-        Headers { source: Source::Packed(section), read: Vec::new(), end: 0, is_corrupt: false }
+        Headers {
+            source: Source::Packed(section),
+            read: Vec::new(),
+            end: 0,
+            is_corrupt: false,
+        }
     }
 
     pub fn starting_at(&mut self, offset: DebugInfoOffset) -> Option<Header> {
         match &self.source {
             // Going from unit to unit would touch a page of each.
             Source::Plain(section, _) => section.header_from_offset(offset).ok(),
-            Source::Packed(_) => (self.start_around(offset)? == offset).then(|| self.around(offset))?,
+            Source::Packed(_) => {
+                (self.start_around(offset)? == offset).then(|| self.around(offset))?
+            }
         }
     }
 
@@ -54,12 +69,19 @@ impl Headers {
 
     fn around(&mut self, DebugInfoOffset(offset): DebugInfoOffset) -> Option<Header> {
         self.read_up_to(offset, KEPT);
-        self.header(self.read.partition_point(|&(start, _)| start <= offset).checked_sub(1)?)
+        self.header(
+            self.read
+                .partition_point(|&(start, _)| start <= offset)
+                .checked_sub(1)?,
+        )
     }
 
     pub fn starts(&mut self) -> Vec<DebugInfoOffset> {
         self.read_up_to(usize::MAX, KEPT);
-        self.read.iter().map(|&(start, _)| DebugInfoOffset(start)).collect()
+        self.read
+            .iter()
+            .map(|&(start, _)| DebugInfoOffset(start))
+            .collect()
     }
 
     pub fn all(&mut self) -> impl Iterator<Item = Header> {
@@ -69,7 +91,9 @@ impl Headers {
 
     fn header(&mut self, index: usize) -> Option<Header> {
         let end = self.read.get(index + 1).map_or(self.end, |&(next, _)| next);
-        if let (Source::Packed(section), (start, header @ None)) = (&mut self.source, &mut self.read[index]) {
+        if let (Source::Packed(section), (start, header @ None)) =
+            (&mut self.source, &mut self.read[index])
+        {
             *header = expand_unit(section, *start..end);
             self.is_corrupt |= header.is_none();
         }
@@ -79,14 +103,19 @@ impl Headers {
     fn read_up_to(&mut self, offset: usize, kept: usize) {
         while self.end <= offset && !self.is_corrupt {
             let next = match &mut self.source {
-                Source::Plain(_, headers) => {
-                    headers.next().ok().map(|next| next.map(|header| (header.length_including_self(), Some(header))))
-                }
+                Source::Plain(_, headers) => headers
+                    .next()
+                    .ok()
+                    .map(|next| next.map(|header| (header.length_including_self(), Some(header)))),
                 Source::Packed(section) if self.end == section.size => Some(None),
-                Source::Packed(section) => unit_length(section, self.end).map(|length| Some((length, None))),
+                Source::Packed(section) => {
+                    unit_length(section, self.end).map(|length| Some((length, None)))
+                }
             };
             self.is_corrupt = next.is_none();
-            let Some((length, header)) = next.flatten() else { return };
+            let Some((length, header)) = next.flatten() else {
+                return;
+            };
             self.read.push((self.end, header));
             self.end += length;
             if self.end <= kept {
@@ -98,15 +127,20 @@ impl Headers {
 
 fn unit_length(section: &mut Expanding, start: usize) -> Option<usize> {
     let length = match u32::from_le_bytes(*section.read(start..start + 4)?.first_chunk()?) {
-        u32::MAX => usize::from_le_bytes(*section.read(start + 4..start + 12)?.first_chunk()?).checked_add(12)?,
+        u32::MAX => usize::from_le_bytes(*section.read(start + 4..start + 12)?.first_chunk()?)
+            .checked_add(12)?,
         length => length as usize + 4,
     };
-    (MIN_UNIT..=section.size - start).contains(&length).then_some(length)
+    (MIN_UNIT..=section.size - start)
+        .contains(&length)
+        .then_some(length)
 }
 
 fn expand_unit(section: &mut Expanding, range: Range<usize>) -> Option<Header> {
     let (offset, bytes) = (range.start, Bytes::from(section.read(range)?));
-    let alone = DebugInfo::new(&bytes, LittleEndian).header_from_offset(DebugInfoOffset(0)).ok()?;
+    let alone = DebugInfo::new(&bytes, LittleEndian)
+        .header_from_offset(DebugInfoOffset(0))
+        .ok()?;
     Some(Header::new(
         alone.encoding(),
         alone.unit_length(),

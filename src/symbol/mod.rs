@@ -1,4 +1,5 @@
-//! From addresses to functions, files, lines and inlined calls. Each distinct address is looked up once.
+//! From addresses to functions, files, lines and inlined calls. Each distinct address is looked up
+//! once.
 //!
 //! A name is given only where a table says that it covers the address. Otherwise there is none.
 
@@ -58,7 +59,10 @@ pub struct Place {
 impl Place {
     /// With what it lacks taken from `other`.
     fn or(self, other: Place) -> Place {
-        Place { file: self.file.or(other.file), line: self.line.or(other.line) }
+        Place {
+            file: self.file.or(other.file),
+            line: self.line.or(other.line),
+        }
     }
 }
 
@@ -79,7 +83,8 @@ pub struct Resolved {
     pub calls: Vec<Call>,
     /// Where a function without a name starts.
     pub unnamed_start: Option<Svma>,
-    /// Other functions that the linker folded into this same code. Any of them may be the one that was called.
+    /// Other functions that the linker folded into this same code. Any of them may be the one that
+    /// was called.
     pub shared_with: Vec<String>,
 }
 
@@ -97,14 +102,26 @@ impl Resolved {
         location.calls = calls.collect();
         location.start = self.unnamed_start.map(|start| start.0);
 
-        let own_name = location.calls.last_mut().and_then(|own| own.function.as_mut());
+        let own_name = location
+            .calls
+            .last_mut()
+            .and_then(|own| own.function.as_mut());
         if let Some(name) = own_name.filter(|_| !self.shared_with.is_empty()) {
-            *name += &format!(" [identical code shared with {}]", self.shared_with.join(", "));
+            *name += &format!(
+                " [identical code shared with {}]",
+                self.shared_with.join(", ")
+            );
         }
     }
 
     fn named(function: Option<String>) -> Resolved {
-        Resolved { calls: vec![Call { function, ..Call::default() }], ..Resolved::default() }
+        Resolved {
+            calls: vec![Call {
+                function,
+                ..Call::default()
+            }],
+            ..Resolved::default()
+        }
     }
 }
 
@@ -119,7 +136,8 @@ enum Detail {
 pub struct Symbolizer {
     detail: Detail,
     modules: ModuleCache<ModuleNames>,
-    /// The warnings about modules that have been retired since [`Symbolizer::take_warnings`] was last called.
+    /// The warnings about modules that have been retired since [`Symbolizer::take_warnings`] was
+    /// last called.
     retired_warnings: Vec<String>,
     perf_maps: FxHashMap<Tid, PerfMap>,
     kernel: KernelSymbols,
@@ -130,7 +148,11 @@ impl Symbolizer {
     /// With `names_only`, debug information is not read: there are no lines and no inlined calls.
     pub fn new(names_only: bool) -> Symbolizer {
         let signal_frame = Arc::new(Resolved::named(Some(SIGNAL_FRAME.into())));
-        let detail = if names_only { Detail::Names } else { Detail::Lines };
+        let detail = if names_only {
+            Detail::Names
+        } else {
+            Detail::Lines
+        };
         Symbolizer {
             detail,
             modules: ModuleCache::default(),
@@ -143,22 +165,28 @@ impl Symbolizer {
 
     /// One that also reads where variables are.
     pub fn for_values() -> Symbolizer {
-        Symbolizer { detail: Detail::Values, ..Symbolizer::new(false) }
+        Symbolizer {
+            detail: Detail::Values,
+            ..Symbolizer::new(false)
+        }
     }
 
     fn module(&mut self, module: &Arc<Module>) -> &mut ModuleNames {
         if self.modules.get(module).is_none() {
             let retired = self.modules.take_retired();
-            self.retired_warnings.extend(retired.flat_map(|names| names.warnings()));
+            self.retired_warnings
+                .extend(retired.flat_map(|names| names.warnings()));
         }
-        self.modules.get_or_insert_with(module, || ModuleNames::new(module, self.detail))
+        self.modules
+            .get_or_insert_with(module, || ModuleNames::new(module, self.detail))
     }
 
     pub fn at(&mut self, module: &Arc<Module>, address: Svma) -> Arc<Resolved> {
         self.module(module).resolve(address)
     }
 
-    /// The first of `frames`. Its caller, the second, can tell which of several folded functions was meant.
+    /// The first of `frames`. Its caller, the second, can tell which of several folded functions
+    /// was meant.
     pub fn frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
         let frame = &frames[0];
         if let FrameKind::Kernel { name } = frame.kind {
@@ -168,18 +196,30 @@ impl Symbolizer {
             return Arc::clone(&self.signal_frame);
         }
         let Some((placed, address)) = frame.placed.as_ref().zip(frame.svma()) else {
-            return self.perf_maps.entry(process.pid()).or_default().resolve(process, frame.instruction());
+            return self
+                .perf_maps
+                .entry(process.pid())
+                .or_default()
+                .resolve(process, frame.instruction());
         };
         let names = self.module(&placed.module);
         let resolved = names.resolve(address);
-        let caller = frames.get(1).filter(|caller| !resolved.shared_with.is_empty() && caller.placed == frame.placed);
-        caller.and_then(|caller| names.as_called_from(&resolved, placed.svma(caller.address))).unwrap_or(resolved)
+        let caller = frames
+            .get(1)
+            .filter(|caller| !resolved.shared_with.is_empty() && caller.placed == frame.placed);
+        caller
+            .and_then(|caller| names.as_called_from(&resolved, placed.svma(caller.address)))
+            .unwrap_or(resolved)
     }
 
-    /// Every name that tells what a frame is doing, innermost first: the imported function that it calls, which may
-    /// have left no frame, then what is inlined, then the frame's own names.
+    /// Every name that tells what a frame is doing, innermost first: the imported function that it
+    /// calls, which may have left no frame, then what is inlined, then the frame's own names.
     pub fn all_names(&mut self, frame: &Frame) -> Vec<String> {
-        frame.placed.as_ref().map(|placed| self.module(&placed.module).all_names(placed, frame)).unwrap_or_default()
+        frame
+            .placed
+            .as_ref()
+            .map(|placed| self.module(&placed.module).all_names(placed, frame))
+            .unwrap_or_default()
     }
 
     /// The global variable at an address: `accounts_lock`, or `server+0x40`.
@@ -228,7 +268,8 @@ impl Symbolizer {
         self.module(module).report()
     }
 
-    /// What the user should know about the modules that were asked for, a line each. Later calls repeat most.
+    /// What the user should know about the modules that were asked for, a line each. Later calls
+    /// repeat most.
     pub fn take_warnings(&mut self) -> Vec<String> {
         let mut warnings = std::mem::take(&mut self.retired_warnings);
         warnings.extend(self.modules.values().flat_map(ModuleNames::warnings));

@@ -13,7 +13,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 pub type Entry = DebuggingInformationEntry<Reader>;
-pub const CORRUPT: &str = "its debug information is corrupt, so some lines and inlined calls are missing";
+pub const CORRUPT: &str =
+    "its debug information is corrupt, so some lines and inlined calls are missing";
 
 pub type Dwarf = gimli::Dwarf<Reader>;
 
@@ -36,7 +37,8 @@ pub fn is_live(module: &Module, start: u64) -> bool {
 #[derive(Default)]
 struct Outline {
     functions: Vec<(Range<u64>, UnitOffset)>,
-    /// Each function, type and namespace that lies in another, with that one. In the order of their offsets.
+    /// Each function, type and namespace that lies in another, with that one. In the order of their
+    /// offsets.
     scopes: Vec<(UnitOffset, UnitOffset)>,
 }
 
@@ -62,7 +64,12 @@ pub struct Unit {
 }
 
 impl Unit {
-    pub fn new(module: &Arc<Module>, dwarf: Arc<Dwarf>, unit: gimli::Unit<Reader>, skeleton: Option<Rc<Unit>>) -> Unit {
+    pub fn new(
+        module: &Arc<Module>,
+        dwarf: Arc<Dwarf>,
+        unit: gimli::Unit<Reader>,
+        skeleton: Option<Rc<Unit>>,
+    ) -> Unit {
         Unit {
             module: Arc::clone(module),
             dwarf,
@@ -80,7 +87,9 @@ impl Unit {
     }
 
     fn or_warn<T: Default>(&self, result: gimli::Result<T>) -> T {
-        result.map_err(|_| self.module.warn(CORRUPT.into())).unwrap_or_default()
+        result
+            .map_err(|_| self.module.warn(CORRUPT.into()))
+            .unwrap_or_default()
     }
 
     pub fn file(&self, index: u64) -> Option<Arc<SourceFile>> {
@@ -93,19 +102,27 @@ impl Unit {
     }
 
     fn lines(&self) -> &Lines {
-        let read = |program| self.or_warn(Lines::read(program, |start| is_live(&self.module, start)));
-        self.lines.get_or_init(|| self.unit.line_program.clone().map(read).unwrap_or_default())
+        let read =
+            |program| self.or_warn(Lines::read(program, |start| is_live(&self.module, start)));
+        self.lines
+            .get_or_init(|| self.unit.line_program.clone().map(read).unwrap_or_default())
     }
 
     pub fn prologue_end(&self, function: Range<u64>) -> Option<u64> {
-        self.skeleton.as_deref().unwrap_or(self).lines().prologue_end(function)
+        self.skeleton
+            .as_deref()
+            .unwrap_or(self)
+            .lines()
+            .prologue_end(function)
     }
 
     pub fn place_at(&self, address: u64) -> Place {
-        self.lines().at(address).map_or_else(Place::default, |row| Place {
-            file: self.file(row.file.into()),
-            line: Some(row.line).filter(|&line| line != 0),
-        })
+        self.lines()
+            .at(address)
+            .map_or_else(Place::default, |row| Place {
+                file: self.file(row.file.into()),
+                line: Some(row.line).filter(|&line| line != 0),
+            })
     }
 
     /// The place that a pair of attributes, such as `DW_AT_call_file` and `DW_AT_call_line`, gives.
@@ -116,7 +133,10 @@ impl Unit {
         };
         Place {
             file,
-            line: entry.attr(line).and_then(|line| u32::try_from(line.udata_value()?).ok()).filter(|&line| line != 0),
+            line: entry
+                .attr(line)
+                .and_then(|line| u32::try_from(line.udata_value()?).ok())
+                .filter(|&line| line != 0),
         }
     }
 
@@ -139,11 +159,15 @@ impl Unit {
     /// The namespace, type or function that an entry lies in.
     pub fn scope_of(&self, entry: UnitOffset) -> Option<UnitOffset> {
         let scopes = &self.outline().scopes;
-        scopes.binary_search_by_key(&entry, |&(inner, _)| inner).ok().map(|index| scopes[index].1)
+        scopes
+            .binary_search_by_key(&entry, |&(inner, _)| inner)
+            .ok()
+            .map(|index| scopes[index].1)
     }
 
     fn outline(&self) -> &Outline {
-        self.outline.get_or_init(|| self.or_warn(self.read_outline()))
+        self.outline
+            .get_or_init(|| self.or_warn(self.read_outline()))
     }
 
     fn read_outline(&self) -> gimli::Result<Outline> {
@@ -152,13 +176,17 @@ impl Unit {
         let mut entries = self.unit.entries_raw(None)?;
         while !entries.is_empty() {
             let (offset, depth) = (entries.next_offset(), entries.next_depth());
-            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            let Some(abbreviation) = entries.read_abbreviation()? else {
+                continue;
+            };
             entries.skip_attributes(abbreviation.attributes())?;
             while open.pop_if(|(outer, _)| *outer >= depth).is_some() {}
             if !SCOPES.contains(&abbreviation.tag()) {
                 continue;
             }
-            outline.scopes.extend(open.last().map(|&(_, outer)| (offset, outer)));
+            outline
+                .scopes
+                .extend(open.last().map(|&(_, outer)| (offset, outer)));
             open.push((depth, offset));
             if abbreviation
                 .attributes()
@@ -166,7 +194,9 @@ impl Unit {
                 .any(|spec| spec.name() == dw::DW_AT_low_pc || spec.name() == dw::DW_AT_ranges)
             {
                 let ranges = self.ranges(&self.unit.entry(offset)?).unwrap_or_default();
-                outline.functions.extend(ranges.into_iter().map(|range| (range, offset)));
+                outline
+                    .functions
+                    .extend(ranges.into_iter().map(|range| (range, offset)));
             }
         }
         outline.functions.sort_by_key(|(range, _)| range.start);
@@ -175,7 +205,10 @@ impl Unit {
 
     pub fn body(&self, function: UnitOffset) -> Rc<Body> {
         Rc::clone(
-            self.bodies.borrow_mut().entry(function).or_insert_with(|| Rc::new(self.or_warn(self.read_body(function)))),
+            self.bodies
+                .borrow_mut()
+                .entry(function)
+                .or_insert_with(|| Rc::new(self.or_warn(self.read_body(function)))),
         )
     }
 
@@ -184,23 +217,33 @@ impl Unit {
         let mut entries = self.unit.entries_raw(Some(function))?;
         // A function that is defined inside this one has code of its own.
         let mut nested_at = None;
-        while !entries.is_empty() && (entries.next_depth() > 0 || entries.next_offset() == function) {
+        while !entries.is_empty() && (entries.next_depth() > 0 || entries.next_offset() == function)
+        {
             let (offset, depth) = (entries.next_offset(), entries.next_depth());
-            let Some(abbreviation) = entries.read_abbreviation()? else { continue };
+            let Some(abbreviation) = entries.read_abbreviation()? else {
+                continue;
+            };
             entries.skip_attributes(abbreviation.attributes())?;
             nested_at = nested_at.filter(|&outer| depth > outer);
             match abbreviation.tag() {
                 _ if nested_at.is_some() || depth == 0 => {}
                 dw::DW_TAG_subprogram => nested_at = Some(depth),
                 dw::DW_TAG_inlined_subroutine => {
-                    body.inlined
-                        .extend(self.ranges(&self.unit.entry(offset)?)?.into_iter().map(|range| (range, offset)));
+                    body.inlined.extend(
+                        self.ranges(&self.unit.entry(offset)?)?
+                            .into_iter()
+                            .map(|range| (range, offset)),
+                    );
                 }
                 dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => {
                     let entry = self.unit.entry(offset)?;
-                    let value =
-                        entry.attr_value(dw::DW_AT_call_return_pc).or_else(|| entry.attr_value(dw::DW_AT_low_pc));
-                    body.calls.push((value.map_or(Ok(None), |value| self.reference().attr_address(value))?, offset));
+                    let value = entry
+                        .attr_value(dw::DW_AT_call_return_pc)
+                        .or_else(|| entry.attr_value(dw::DW_AT_low_pc));
+                    body.calls.push((
+                        value.map_or(Ok(None), |value| self.reference().attr_address(value))?,
+                        offset,
+                    ));
                 }
                 _ => {}
             }
@@ -221,7 +264,11 @@ pub fn scope_around(unit: &Unit, entry: UnitOffset) -> Option<UnitOffset> {
         }
         if let Some(abbreviation) = entries.read_abbreviation().ok()? {
             entries.skip_attributes(abbreviation.attributes()).ok()?;
-            open.extend(SCOPES.contains(&abbreviation.tag()).then_some((depth, offset)));
+            open.extend(
+                SCOPES
+                    .contains(&abbreviation.tag())
+                    .then_some((depth, offset)),
+            );
         }
     }
 }

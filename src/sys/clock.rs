@@ -5,13 +5,17 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 fn read(clock: libc::clockid_t) -> Option<Duration> {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    let mut time = libc::timespec {
+        tv_sec: 0,
+        tv_nsec: 0,
+    };
     // SAFETY: `time` is a valid place to write to.
     let result = unsafe { libc::clock_gettime(clock, &mut time) };
     (result == 0).then(|| Duration::new(time.tv_sec as u64, time.tv_nsec as u32))
 }
 
-/// The monotonic clock in nanoseconds, as perf_event stamps its records: without the offset of a time namespace.
+/// The monotonic clock in nanoseconds, as perf_event stamps its records: without the offset of a
+/// time namespace.
 pub fn now() -> u64 {
     static OFFSET: LazyLock<i64> = LazyLock::new(|| namespace_offset().unwrap_or(0));
 
@@ -21,7 +25,10 @@ pub fn now() -> u64 {
 
 fn namespace_offset() -> Option<i64> {
     let offsets = std::fs::read_to_string("/proc/self/timens_offsets").ok()?;
-    let mut numbers = offsets.strip_prefix("monotonic")?.split_whitespace().map(|word| word.parse::<i64>().ok());
+    let mut numbers = offsets
+        .strip_prefix("monotonic")?
+        .split_whitespace()
+        .map(|word| word.parse::<i64>().ok());
     Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
 }
 
@@ -37,18 +44,27 @@ pub fn of_process(pid: Tid) -> Option<Duration> {
     read(!pid << 3 | SCHEDULER_TIME)
 }
 
-/// All that a child of ours has used, with the children that it has collected. It has exited, and is left a zombie.
+/// All that a child of ours has used, with the children that it has collected. It has exited, and
+/// is left a zombie.
 pub fn of_exited_child(pid: Tid) -> Option<Duration> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-    // SAFETY: all zeros are valid for both structures, and the kernel writes to nothing else. Only the raw call gives
-    // the usage without collecting the child.
+    // SAFETY: all zeros are valid for both structures, and the kernel writes to nothing else. Only
+    // the raw call gives the usage without collecting the child.
     let (found, usage) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         let mut usage: libc::rusage = std::mem::zeroed();
-        libc::syscall(libc::SYS_waitid, libc::P_PID, pid, &raw mut info, flags, &raw mut usage);
+        libc::syscall(
+            libc::SYS_waitid,
+            libc::P_PID,
+            pid,
+            &raw mut info,
+            flags,
+            &raw mut usage,
+        );
         (info.si_pid(), usage)
     };
 
-    let duration = |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
+    let duration =
+        |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     (found == pid).then(|| duration(usage.ru_utime) + duration(usage.ru_stime))
 }

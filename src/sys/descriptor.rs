@@ -6,23 +6,39 @@ use std::fs::File;
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd};
 
-/// Our own descriptor for what `fd` is in the process. It needs Linux 5.6, and a main thread that is alive.
+/// Our own descriptor for what `fd` is in the process. It needs Linux 5.6, and a main thread that
+/// is alive.
 pub fn copy(pid: Tid, fd: i32) -> io::Result<File> {
-    // SAFETY: both calls take plain numbers, and both descriptors are new, so nothing else owns them.
+    // SAFETY: both calls take plain numbers, and both descriptors are new, so nothing else owns
+    // them.
     unsafe {
         let process = File::from_raw_fd(check(libc::syscall(libc::SYS_pidfd_open, pid, 0))? as i32);
-        Ok(File::from_raw_fd(check(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), fd, 0))? as i32))
+        Ok(File::from_raw_fd(check(libc::syscall(
+            libc::SYS_pidfd_getfd,
+            process.as_raw_fd(),
+            fd,
+            0,
+        ))? as i32))
     }
 }
 
 /// Whether `SO_RCVTIMEO` or `SO_SNDTIMEO` is set.
 pub fn has_timeout(socket: &File, option: i32) -> io::Result<bool> {
-    let mut time = libc::timeval { tv_sec: 0, tv_usec: 0 };
+    let mut time = libc::timeval {
+        tv_sec: 0,
+        tv_usec: 0,
+    };
     let mut size = size_of_val(&time) as libc::socklen_t;
 
     // SAFETY: the kernel writes at most `size` bytes to `time`.
     check(unsafe {
-        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, option, (&raw mut time).cast(), &mut size)
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            option,
+            (&raw mut time).cast(),
+            &mut size,
+        )
     })?;
     Ok(time.tv_sec != 0 || time.tv_usec != 0)
 }
@@ -34,7 +50,16 @@ pub fn clear_error(socket: &File) -> io::Result<()> {
     let place = (&raw mut error).cast();
 
     // SAFETY: the kernel writes at most `size` bytes to `error`.
-    check(unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_ERROR, place, &mut size) }).map(drop)
+    check(unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_ERROR,
+            place,
+            &mut size,
+        )
+    })
+    .map(drop)
 }
 
 pub fn terminal_settings(terminal: &File) -> io::Result<libc::termios> {
@@ -46,18 +71,29 @@ pub fn terminal_settings(terminal: &File) -> io::Result<libc::termios> {
     }
 }
 
-/// The kernel's name for the protocol of the socket at a path such as `/proc/PID/fd/3`: "TCP", "UDPv6" and so on.
+/// The kernel's name for the protocol of the socket at a path such as `/proc/PID/fd/3`: "TCP",
+/// "UDPv6" and so on.
 pub fn socket_protocol(path: &CStr) -> io::Result<String> {
     let mut name = [0_u8; 32];
     let attribute = c"system.sockprotoname";
 
     // SAFETY: both strings end in NUL, and the kernel writes at most `name.len()` bytes to `name`.
-    check(unsafe { libc::getxattr(path.as_ptr(), attribute.as_ptr(), name.as_mut_ptr().cast(), name.len()) })?;
-    Ok(CStr::from_bytes_until_nul(&name).map_err(io::Error::other)?.to_string_lossy().into_owned())
+    check(unsafe {
+        libc::getxattr(
+            path.as_ptr(),
+            attribute.as_ptr(),
+            name.as_mut_ptr().cast(),
+            name.len(),
+        )
+    })?;
+    Ok(CStr::from_bytes_until_nul(&name)
+        .map_err(io::Error::other)?
+        .to_string_lossy()
+        .into_owned())
 }
 
-/// A file's type, device and size as the kernel has them cached. A plain `stat` would ask a network file system's
-/// server, and hang if that does.
+/// A file's type, device and size as the kernel has them cached. A plain `stat` would ask a network
+/// file system's server, and hang if that does.
 pub fn cached_status(path: &CStr) -> io::Result<libc::statx> {
     let wanted = libc::STATX_TYPE | libc::STATX_SIZE;
 
@@ -65,7 +101,14 @@ pub fn cached_status(path: &CStr) -> io::Result<libc::statx> {
     unsafe {
         let mut status: libc::statx = std::mem::zeroed();
         let flags = libc::AT_STATX_DONT_SYNC;
-        check(libc::syscall(libc::SYS_statx, libc::AT_FDCWD, path.as_ptr(), flags, wanted, &raw mut status))?;
+        check(libc::syscall(
+            libc::SYS_statx,
+            libc::AT_FDCWD,
+            path.as_ptr(),
+            flags,
+            wanted,
+            &raw mut status,
+        ))?;
         Ok(status)
     }
 }

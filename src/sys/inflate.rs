@@ -13,24 +13,40 @@ pub struct Inflater {
 impl Inflater {
     pub fn new(packed: Bytes) -> Option<Inflater> {
         // Only a stream that has somewhere to write to can be copied.
-        let mut stream = Box::new(zlib::z_stream { next_out: NonNull::dangling().as_ptr(), ..Default::default() });
+        let mut stream = Box::new(zlib::z_stream {
+            next_out: NonNull::dangling().as_ptr(),
+            ..Default::default()
+        });
         // SAFETY: the stream is new, and has the default allocator.
-        let status = unsafe { zlib::inflateInit_(&mut *stream, zlib::zlibVersion(), size_of_val(&*stream) as i32) };
-        (status == zlib::Z_OK).then(|| Inflater { stream, rest: packed })
+        let status = unsafe {
+            zlib::inflateInit_(
+                &mut *stream,
+                zlib::zlibVersion(),
+                size_of_val(&*stream) as i32,
+            )
+        };
+        (status == zlib::Z_OK).then(|| Inflater {
+            stream,
+            rest: packed,
+        })
     }
 
     pub fn try_clone(&self) -> Option<Inflater> {
         let mut stream = Box::<zlib::z_stream>::default();
         // SAFETY: the source was initialised, and the copy gets a state of its own.
         let status = unsafe { zlib::inflateCopy(&mut *stream, &*self.stream) };
-        (status == zlib::Z_OK).then(|| Inflater { stream, rest: self.rest.clone() })
+        (status == zlib::Z_OK).then(|| Inflater {
+            stream,
+            rest: self.rest.clone(),
+        })
     }
 
     /// Expands the next bytes. `None` if the data is corrupt, or has fewer.
     pub fn fill(&mut self, out: &mut [u8]) -> Option<()> {
         let offered = u32::try_from(self.rest.len()).unwrap_or(u32::MAX);
         (self.stream.next_in, self.stream.avail_in) = (self.rest.as_ptr(), offered);
-        (self.stream.next_out, self.stream.avail_out) = (out.as_mut_ptr(), out.len().try_into().ok()?);
+        (self.stream.next_out, self.stream.avail_out) =
+            (out.as_mut_ptr(), out.len().try_into().ok()?);
         // SAFETY: the stream was initialised, and both buffers are valid for the lengths just set.
         let status = unsafe { zlib::inflate(&mut *self.stream, zlib::Z_NO_FLUSH) };
         self.rest.advance((offered - self.stream.avail_in) as usize);

@@ -8,18 +8,25 @@ pub type Version = (u32, u32);
 
 /// `None` if the kernel does not say.
 pub fn version() -> Option<Version> {
-    static VERSION: LazyLock<Option<Version>> = LazyLock::new(|| parse_version(&setting("osrelease")?));
+    static VERSION: LazyLock<Option<Version>> =
+        LazyLock::new(|| parse_version(&setting("osrelease")?));
     *VERSION
 }
 
 /// A file of `/proc/sys/kernel`.
 pub fn setting(name: &str) -> Option<String> {
-    Some(fs::read_to_string(format!("/proc/sys/kernel/{name}")).ok()?.trim().to_owned())
+    Some(
+        fs::read_to_string(format!("/proc/sys/kernel/{name}"))
+            .ok()?
+            .trim()
+            .to_owned(),
+    )
 }
 
 /// Whether `/proc` tells where sleeping threads are. gVisor's does not.
 pub fn shows_positions() -> bool {
-    static SHOWS: LazyLock<bool> = LazyLock::new(|| fs::exists("/proc/self/syscall").unwrap_or(true));
+    static SHOWS: LazyLock<bool> =
+        LazyLock::new(|| fs::exists("/proc/self/syscall").unwrap_or(true));
     *SHOWS
 }
 

@@ -1,7 +1,8 @@
 //! Read-only file mappings that survive the truncation of their file.
 //!
-//! Touching a mapped page beyond the end of its file raises `SIGBUS`. For the mappings made here, a handler puts
-//! zeros in place of the lost pages and marks the mapping as damaged, so that callers can drop what they read.
+//! Touching a mapped page beyond the end of its file raises `SIGBUS`. For the mappings made here, a
+//! handler puts zeros in place of the lost pages and marks the mapping as damaged, so that callers
+//! can drop what they read.
 
 use super::page_size;
 use bytes::Bytes;
@@ -16,7 +17,8 @@ use std::sync::{Arc, Mutex, Once};
 
 /// The mappings that exist, by their start.
 ///
-/// The signal handler may lock this. It runs only for a read of mapped bytes, which nobody makes under the lock.
+/// The signal handler may lock this. It runs only for a read of mapped bytes, which nobody makes
+/// under the lock.
 static MAPPINGS: Mutex<BTreeMap<usize, Registered>> = Mutex::new(BTreeMap::new());
 
 struct Registered {
@@ -39,13 +41,16 @@ pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(install_handler);
 
-    // SAFETY: another process can still change the file. Every reader treats the bytes as untrusted and checks its
-    // bounds, and the handler below deals with truncation.
+    // SAFETY: another process can still change the file. Every reader treats the bytes as untrusted
+    // and checks its bounds, and the handler below deals with truncation.
     let mapping = Mapping(unsafe { Mmap::map(file)? });
 
     let damage = Damage::default();
     let range = mapping.0.as_ptr_range();
-    let registered = Registered { end: range.end.addr(), damage: damage.clone() };
+    let registered = Registered {
+        end: range.end.addr(),
+        damage: damage.clone(),
+    };
     crate::lock(&MAPPINGS).insert(range.start.addr(), registered);
 
     Ok((Bytes::from_owner(mapping), damage))
@@ -66,7 +71,8 @@ impl Drop for Mapping {
 }
 
 fn install_handler() {
-    // SAFETY: an all-zero `sigaction` is valid, and the handler has the signature that `SA_SIGINFO` calls for.
+    // SAFETY: an all-zero `sigaction` is valid, and the handler has the signature that `SA_SIGINFO`
+    // calls for.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
         action.sa_sigaction = on_bus_error as *const () as usize;
@@ -82,23 +88,28 @@ extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut libc::c_v
         return;
     }
 
-    // SAFETY: both calls are async-signal-safe. The fault is not ours to mend, so it ends the process as usual.
+    // SAFETY: both calls are async-signal-safe. The fault is not ours to mend, so it ends the
+    // process as usual.
     unsafe {
         libc::signal(libc::SIGBUS, libc::SIG_DFL);
         libc::raise(libc::SIGBUS);
     }
 }
 
-/// Replaces the rest of the mapping that has `address`. Returns whether there was one, and that worked.
+/// Replaces the rest of the mapping that has `address`. Returns whether there was one, and that
+/// worked.
 fn replace_with_zeros(address: usize) -> bool {
     let mappings = crate::lock(&MAPPINGS);
     let below = mappings.range(..=address).next_back();
-    let Some((_, mapping)) = below.filter(|(_, mapping)| address < mapping.end) else { return false };
+    let Some((_, mapping)) = below.filter(|(_, mapping)| address < mapping.end) else {
+        return false;
+    };
     mapping.damage.0.store(true, Ordering::Release);
 
     let page = address - address % page_size() as usize;
     let flags = MapFlags::PRIVATE | MapFlags::FIXED;
-    // SAFETY: this replaces the tail of our own mapping, which can no longer be read, by readable zeros.
+    // SAFETY: this replaces the tail of our own mapping, which can no longer be read, by readable
+    // zeros.
     unsafe { mmap_anonymous(page as *mut _, mapping.end - page, ProtFlags::READ, flags) }.is_ok()
 }
 

@@ -1,4 +1,5 @@
-//! System calls and C interfaces behind safe functions. With the heap agent, this is the only code that may use `unsafe`.
+//! System calls and C interfaces behind safe functions. With the heap agent, this is the only code
+//! that may use `unsafe`.
 #![allow(unsafe_code)]
 
 pub mod clock;
@@ -29,7 +30,11 @@ pub fn page_size() -> u64 {
 
 /// Turns the C convention of "-1 and errno" into a result.
 fn check<T: PartialEq + From<i8>>(result: T) -> io::Result<T> {
-    if result == T::from(-1) { Err(io::Error::last_os_error()) } else { Ok(result) }
+    if result == T::from(-1) {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(result)
+    }
 }
 
 /// Whether an error says that we, or the machine, have no descriptor left.

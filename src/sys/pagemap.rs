@@ -52,16 +52,28 @@ struct Region {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Pages {
     All,
-    /// Not those of a file or of shared memory. A page of a private file mapping is anonymous once it is written to.
+    /// Not those of a file or of shared memory. A page of a private file mapping is anonymous once
+    /// it is written to.
     Anonymous,
 }
 
 pub struct Pagemap(pub File);
 
 impl Pagemap {
-    /// Adds the runs of such pages in a range. The kernel skips what is empty, however large. It needs Linux 6.7.
-    pub fn scan(&self, mut range: Range<u64>, pages: Pages, runs: &mut Vec<Range<u64>>) -> io::Result<()> {
-        let excluded = PAGE_IS_PFNZERO | if pages == Pages::Anonymous { PAGE_IS_FILE } else { 0 };
+    /// Adds the runs of such pages in a range. The kernel skips what is empty, however large. It
+    /// needs Linux 6.7.
+    pub fn scan(
+        &self,
+        mut range: Range<u64>,
+        pages: Pages,
+        runs: &mut Vec<Range<u64>>,
+    ) -> io::Result<()> {
+        let excluded = PAGE_IS_PFNZERO
+            | if pages == Pages::Anonymous {
+                PAGE_IS_FILE
+            } else {
+                0
+            };
         let mut regions = [Region::default(); 256];
 
         while !range.is_empty() {
@@ -77,11 +89,23 @@ impl Pagemap {
                 return_mask: PAGE_IS_PRESENT,
                 ..ScanArguments::default()
             };
-            // SAFETY: the kernel writes only to the arguments, and to at most `vec_len` of the regions.
-            let count = check(unsafe { libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut arguments) })?;
+            // SAFETY: the kernel writes only to the arguments, and to at most `vec_len` of the
+            // regions.
+            let count = check(unsafe {
+                libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut arguments)
+            })?;
 
-            runs.extend(regions.iter().take(count as usize).map(|region| region.start..region.end));
-            range.start = if count as usize == regions.len() { regions[regions.len() - 1].end } else { range.end };
+            runs.extend(
+                regions
+                    .iter()
+                    .take(count as usize)
+                    .map(|region| region.start..region.end),
+            );
+            range.start = if count as usize == regions.len() {
+                regions[regions.len() - 1].end
+            } else {
+                range.end
+            };
         }
         Ok(())
     }
@@ -89,17 +113,31 @@ impl Pagemap {
     /// As [`Pagemap::scan`] on any kernel, at a cost for every page of the range.
     ///
     /// Returns how many of its bytes are in swap, or in memory and mapped by this process alone.
-    pub fn read(&self, range: Range<u64>, pages: Pages, runs: &mut Vec<Range<u64>>) -> io::Result<u64> {
+    pub fn read(
+        &self,
+        range: Range<u64>,
+        pages: Pages,
+        runs: &mut Vec<Range<u64>>,
+    ) -> io::Result<u64> {
         let mut entries = vec![[0; 8]; ((range.end - range.start) / page_size()) as usize];
-        self.0.read_exact_at(entries.as_flattened_mut(), range.start / page_size() * 8)?;
+        self.0
+            .read_exact_at(entries.as_flattened_mut(), range.start / page_size() * 8)?;
 
         let mut private_bytes = 0;
-        for (entry, address) in entries.into_iter().map(u64::from_ne_bytes).zip(range.step_by(page_size() as usize)) {
+        for (entry, address) in entries
+            .into_iter()
+            .map(u64::from_ne_bytes)
+            .zip(range.step_by(page_size() as usize))
+        {
             if entry & (PM_PRESENT | PM_SWAP) == 0 {
                 continue;
             }
 
-            private_bytes += if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 { page_size() } else { 0 };
+            private_bytes += if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 {
+                page_size()
+            } else {
+                0
+            };
             match runs.last_mut() {
                 _ if pages == Pages::Anonymous && entry & PM_FILE != 0 => {}
                 Some(run) if run.end == address => run.end += page_size(),

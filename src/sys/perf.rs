@@ -36,31 +36,53 @@ pub struct PerfEvent(File);
 impl PerfEvent {
     pub fn open(mut attributes: bindings::perf_event_attr, scope: Scope) -> io::Result<PerfEvent> {
         attributes.size = size_of_val(&attributes) as u32;
-        attributes.read_format =
-            (bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+        attributes.read_format = (bindings::PERF_FORMAT_TOTAL_TIME_ENABLED
+            | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING)
+            .into();
 
         let (who, cpu, flag) = match scope {
             Scope::Thread(tid) => (tid, -1, 0),
             Scope::ThreadOnCpu(tid, cpu) => (tid, cpu as i32, 0),
             Scope::Cpu(cpu) => (-1, cpu as i32, 0),
-            Scope::CgroupOnCpu(directory, cpu) => (directory.as_raw_fd(), cpu as i32, bindings::PERF_FLAG_PID_CGROUP),
+            Scope::CgroupOnCpu(directory, cpu) => (
+                directory.as_raw_fd(),
+                cpu as i32,
+                bindings::PERF_FLAG_PID_CGROUP,
+            ),
         };
         let flags = libc::c_ulong::from(bindings::PERF_FLAG_FD_CLOEXEC | flag);
 
         // SAFETY: the attributes are valid for the size that they state, and outlive the call.
-        let fd = check(unsafe { libc::syscall(libc::SYS_perf_event_open, &raw mut attributes, who, cpu, -1, flags) })?;
+        let fd = check(unsafe {
+            libc::syscall(
+                libc::SYS_perf_event_open,
+                &raw mut attributes,
+                who,
+                cpu,
+                -1,
+                flags,
+            )
+        })?;
         // SAFETY: the descriptor is new, so nothing else owns it.
         Ok(PerfEvent(unsafe { File::from_raw_fd(fd as i32) }))
     }
 
     fn control(&self, request: u32, number: i32) -> io::Result<()> {
         // SAFETY: the requests made through this function take a plain number.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, libc::c_long::from(number)) }).map(drop)
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, libc::c_long::from(number)) })
+            .map(drop)
     }
 
     /// It holds for the events that new threads have inherited from this one too.
     pub fn set_enabled(&self, is_enabled: bool) -> io::Result<()> {
-        self.control(if is_enabled { bindings::ENABLE } else { bindings::DISABLE }, 0)
+        self.control(
+            if is_enabled {
+                bindings::ENABLE
+            } else {
+                bindings::DISABLE
+            },
+            0,
+        )
     }
 
     /// Enables the event until it has taken one sample.
@@ -76,7 +98,8 @@ impl PerfEvent {
     /// The event starts its count towards the next sample anew.
     pub fn set_period(&self, period: u64) -> io::Result<()> {
         // SAFETY: the kernel reads the one word that it is pointed to.
-        check(unsafe { libc::ioctl(self.0.as_raw_fd(), bindings::PERIOD as _, &raw const period) }).map(drop)
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), bindings::PERIOD as _, &raw const period) })
+            .map(drop)
     }
 
     /// It keeps its last value when the thread has exited.
@@ -84,7 +107,11 @@ impl PerfEvent {
         let mut words = [[0; 8]; 3];
         (&self.0).read_exact(words.as_flattened_mut()).ok()?;
         let [value, enabled, running] = words.map(u64::from_ne_bytes);
-        Some(Reading { value, enabled, running })
+        Some(Reading {
+            value,
+            enabled,
+            running,
+        })
     }
 }
 
@@ -96,11 +123,17 @@ pub struct Ring {
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: PerfEvent, size: usize) -> io::Result<Ring> {
-        Ok(Ring { map: memmap2::MmapOptions::new().len(page_size() as usize + size).map_raw(&event.0)?, event })
+        Ok(Ring {
+            map: memmap2::MmapOptions::new()
+                .len(page_size() as usize + size)
+                .map_raw(&event.0)?,
+            event,
+        })
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: the offset is that of an aligned word of the first page, which the kernel accesses atomically.
+        // SAFETY: the offset is that of an aligned word of the first page, which the kernel
+        // accesses atomically.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 
@@ -111,17 +144,29 @@ impl Ring {
     /// How many bytes wait to be taken.
     pub fn waiting(&self) -> usize {
         let head = self.word(HEAD).load(Ordering::Acquire);
-        (head.wrapping_sub(self.word(TAIL).load(Ordering::Relaxed)) as usize).min(self.map.len() - page_size() as usize)
+        (head.wrapping_sub(self.word(TAIL).load(Ordering::Relaxed)) as usize)
+            .min(self.map.len() - page_size() as usize)
     }
 
-    /// Hands over the records that are there now, oldest first. Those that come meanwhile stay for the next call.
+    /// Hands over the records that are there now, oldest first. Those that come meanwhile stay for
+    /// the next call.
     pub fn drain(&mut self, mut take: impl FnMut(Fields)) {
         let mut position = self.word(TAIL).load(Ordering::Relaxed) as usize;
         let end = position + self.waiting();
 
-        while let Some(header) = (Fields { ring: self, position, end }).word() {
+        while let Some(header) = (Fields {
+            ring: self,
+            position,
+            end,
+        })
+        .word()
+        {
             let length = ((header >> 48) as usize).clamp(8, end - position);
-            take(Fields { ring: self, position, end: position + length });
+            take(Fields {
+                ring: self,
+                position,
+                end: position + length,
+            });
             position += length;
         }
 
@@ -129,7 +174,8 @@ impl Ring {
     }
 }
 
-/// One record in a ring, from its header on. It is read in place, since most of a sample is usually padding.
+/// One record in a ring, from its header on. It is read in place, since most of a sample is usually
+/// padding.
 #[derive(Clone)]
 pub struct Fields<'a> {
     ring: &'a Ring,
@@ -159,7 +205,8 @@ impl Fields<'_> {
 
         let (before_wrap, after_wrap) = buffer.split_at_mut(buffer.len().min(size - start));
         for (offset, part) in [(start, before_wrap), (0, after_wrap)] {
-            // SAFETY: the range is within the mapping, and between tail and head, where the kernel does not write.
+            // SAFETY: the range is within the mapping, and between tail and head, where the kernel
+            // does not write.
             unsafe {
                 self.ring
                     .map
@@ -172,12 +219,24 @@ impl Fields<'_> {
     }
 }
 
-/// Sleeps until one of the rings is filling up, or its thread has exited. Returns which have lost their thread.
+/// Sleeps until one of the rings is filling up, or its thread has exited. Returns which have lost
+/// their thread.
 pub fn wait<'a>(rings: impl Iterator<Item = &'a Ring>, timeout: Duration) -> Vec<bool> {
-    let mut fds: Vec<_> =
-        rings.map(|ring| libc::pollfd { fd: ring.event.0.as_raw_fd(), events: libc::POLLIN, revents: 0 }).collect();
-    let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
-    // SAFETY: the pointer and the length are those of one vector, and the timeout outlives the call.
+    let mut fds: Vec<_> = rings
+        .map(|ring| libc::pollfd {
+            fd: ring.event.0.as_raw_fd(),
+            events: libc::POLLIN,
+            revents: 0,
+        })
+        .collect();
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs() as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    };
+    // SAFETY: the pointer and the length are those of one vector, and the timeout outlives the
+    // call.
     unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, &timeout, std::ptr::null()) };
-    fds.iter().map(|fd| fd.revents & libc::POLLHUP != 0).collect()
+    fds.iter()
+        .map(|fd| fd.revents & libc::POLLHUP != 0)
+        .collect()
 }

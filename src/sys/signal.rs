@@ -1,4 +1,5 @@
-//! Our own signals. They are blocked and then taken at points where no thread of the target is held.
+//! Our own signals. They are blocked and then taken at points where no thread of the target is
+//! held.
 
 use std::ptr;
 use std::time::Duration;
@@ -28,14 +29,16 @@ pub struct Blocked {
 impl Blocked {
     /// Blocks what would end or suspend us, and `SIGCHLD`, which announces a stop.
     ///
-    /// Call this before starting any thread: one that leaves `SIGCHLD` unblocked swallows the announcements.
+    /// Call this before starting any thread: one that leaves `SIGCHLD` unblocked swallows the
+    /// announcements.
     pub fn while_tracing() -> Blocked {
         let mut signals = [ENDING.as_slice(), &SUSPENDING].concat();
         // A blocked signal is queued even when it is ignored, which would undo `nohup`.
         signals.retain(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
         signals.push(libc::SIGCHLD);
         let mut before = set_of(&[]);
-        // SAFETY: both sets are valid. No stop is announced under an inherited `SIG_IGN`, hence the default action.
+        // SAFETY: both sets are valid. No stop is announced under an inherited `SIG_IGN`, hence the
+        // default action.
         unsafe {
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&signals), &mut before);
@@ -55,7 +58,8 @@ fn is_ignored(signal: i32) -> bool {
     // SAFETY: this only reads the disposition, into a zeroed and therefore valid `sigaction`.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();
-        libc::sigaction(signal, ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+        libc::sigaction(signal, ptr::null(), &mut action) == 0
+            && action.sa_sigaction == libc::SIG_IGN
     }
 }
 
@@ -68,13 +72,23 @@ pub struct Received {
 
 /// Takes one of these blocked signals, waiting at most `timeout` for it.
 pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
-    let timeout = libc::timespec { tv_sec: timeout.as_secs() as _, tv_nsec: timeout.subsec_nanos() as _ };
-    // SAFETY: the set and the timeout are valid, and all zeros is a valid `siginfo_t` for the kernel to fill.
+    let timeout = libc::timespec {
+        tv_sec: timeout.as_secs() as _,
+        tv_nsec: timeout.subsec_nanos() as _,
+    };
+    // SAFETY: the set and the timeout are valid, and all zeros is a valid `siginfo_t` for the
+    // kernel to fill.
     let (signal, info) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        (libc::sigtimedwait(&set_of(signals), &mut info, &timeout), info)
+        (
+            libc::sigtimedwait(&set_of(signals), &mut info, &timeout),
+            info,
+        )
     };
-    (signal > 0).then_some(Received { signal, is_from_terminal: info.si_code == libc::SI_KERNEL })
+    (signal > 0).then_some(Received {
+        signal,
+        is_from_terminal: info.si_code == libc::SI_KERNEL,
+    })
 }
 
 /// Passes a signal on to a process that we started and have not yet waited for.
@@ -89,7 +103,8 @@ pub fn survive_size_limit() {
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
 }
 
-/// Until the guard is dropped, [`suspend_self`] waits. It is for holding a thread of the target outside the sampler.
+/// Until the guard is dropped, [`suspend_self`] waits. It is for holding a thread of the target
+/// outside the sampler.
 pub fn defer_suspension() -> std::sync::MutexGuard<'static, ()> {
     static HOLDING: std::sync::Mutex<()> = std::sync::Mutex::new(());
     crate::lock(&HOLDING)

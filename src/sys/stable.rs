@@ -4,7 +4,8 @@ use bytes::Bytes;
 use std::ops::Deref;
 use std::rc::Rc;
 
-/// gimli clones its reader for nearly every attribute. The `Rc` spares each clone the atomic count of `Bytes`.
+/// gimli clones its reader for nearly every attribute. The `Rc` spares each clone the atomic count
+/// of `Bytes`.
 #[derive(Clone, Debug)]
 pub struct StableBytes(Rc<Bytes>);
 
@@ -22,7 +23,8 @@ impl Deref for StableBytes {
     }
 }
 
-// SAFETY: a `Bytes` that is never changed always gives the same slice, and this one does not move with its `Rc`.
+// SAFETY: a `Bytes` that is never changed always gives the same slice, and this one does not move
+// with its `Rc`.
 unsafe impl gimli::StableDeref for StableBytes {}
 // SAFETY: a clone shares the same `Bytes`.
 unsafe impl gimli::CloneStableDeref for StableBytes {}

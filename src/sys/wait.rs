@@ -1,8 +1,9 @@
 //! The one place that asks what happened to a seized thread.
 //!
-//! A stop that is overlooked holds the thread until we exit, and one that is misread hands it a signal that nobody
-//! sent. `waitid` cannot be relied on for either: gVisor reports every ptrace stop as a death by signal 127. So only an
-//! answer that can mean nothing else is believed, and in every other case ptrace is asked.
+//! A stop that is overlooked holds the thread until we exit, and one that is misread hands it a
+//! signal that nobody sent. `waitid` cannot be relied on for either: gVisor reports every ptrace
+//! stop as a death by signal 127. So only an answer that can mean nothing else is believed, and in
+//! every other case ptrace is asked.
 
 use super::{Tid, ptrace};
 
@@ -25,7 +26,8 @@ struct Report {
 }
 
 impl Report {
-    /// Our own interrupt and a job-control stop carry a ptrace event above the low byte, and deliver nothing.
+    /// Our own interrupt and a job-control stop carry a ptrace event above the low byte, and
+    /// deliver nothing.
     fn is_event_stop(self) -> bool {
         self.code == libc::CLD_TRAPPED && self.status >> 8 == libc::PTRACE_EVENT_STOP
     }
@@ -38,8 +40,8 @@ impl Report {
 
 /// What has happened to a thread that the calling thread has seized, if anything. Never blocks.
 ///
-/// The event is left in place (`WNOWAIT`). Consuming a stop makes the kernel forget the signal behind it, which the
-/// target would then lose if we were killed before handing it back.
+/// The event is left in place (`WNOWAIT`). Consuming a stop makes the kernel forget the signal
+/// behind it, which the target would then lose if we were killed before handing it back.
 pub fn peek(tid: Tid) -> Option<Event> {
     let report = wait(Some(tid), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT);
     stop_of(tid, report).or_else(|| report?.is_exit().then_some(Event::Exited))
@@ -47,7 +49,8 @@ pub fn peek(tid: Tid) -> Option<Event> {
 
 /// As [`peek`], for any stopped thread among those that the calling thread has seized.
 ///
-/// This rests on `waitid` alone to name the thread. So a caller must [`peek`] at its threads now and then too.
+/// This rests on `waitid` alone to name the thread. So a caller must [`peek`] at its threads now
+/// and then too.
 pub fn peek_any_stop() -> Option<(Tid, Event)> {
     let report = wait(None, libc::WSTOPPED | libc::WNOWAIT | libc::__WNOTHREAD)?;
     Some((report.tid, stop_of(report.tid, Some(report))?))
@@ -61,17 +64,26 @@ pub fn reap(tid: Tid) {
 }
 
 fn stop_of(tid: Tid, report: Option<Report>) -> Option<Event> {
-    let signal = if report.is_some_and(Report::is_event_stop) { 0 } else { ptrace::stop_signal(tid)? };
+    let signal = if report.is_some_and(Report::is_event_stop) {
+        0
+    } else {
+        ptrace::stop_signal(tid)?
+    };
     Some(Event::Stopped { signal })
 }
 
 fn wait(tid: Option<Tid>, flags: i32) -> Option<Report> {
     let (kind, id) = tid.map_or((libc::P_ALL, 0), |tid| (libc::P_PID, tid as libc::id_t));
-    // SAFETY: all zeros is a valid `siginfo_t`. The kernel fills in its pid and status, or leaves them zero.
+    // SAFETY: all zeros is a valid `siginfo_t`. The kernel fills in its pid and status, or leaves
+    // them zero.
     let report = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         libc::waitid(kind, id, &mut info, flags | libc::WNOHANG | libc::__WALL);
-        Report { tid: info.si_pid(), code: info.si_code, status: info.si_status() }
+        Report {
+            tid: info.si_pid(),
+            code: info.si_code,
+            status: info.si_status(),
+        }
     };
     (report.tid != 0).then_some(report)
 }

@@ -1,4 +1,5 @@
-//! Whether we may inspect a process and, if not, the real reason. The kernel says `EPERM` for all of them.
+//! Whether we may inspect a process and, if not, the real reason. The kernel says `EPERM` for all
+//! of them.
 
 use super::{Process, Status};
 use crate::sys::{self, Tid};
@@ -30,7 +31,8 @@ struct Facts {
     yama_scope: u8,
     in_user_namespace: bool,
     under_seccomp: bool,
-    /// The check that reading `/proc` needs has passed, and so the kernel itself is not what objects.
+    /// The check that reading `/proc` needs has passed, and so the kernel itself is not what
+    /// objects.
     passes_read_check: bool,
 }
 
@@ -38,7 +40,13 @@ impl Facts {
     fn gather(process: &Process) -> Option<Facts> {
         let ours = Status::read("/proc/self/status").ok()?;
         let theirs = process.status(process.live_thread())?;
-        let ids = |key| theirs.words(key).take(3).filter_map(|id| id.parse().ok()).collect::<Vec<u32>>();
+        let ids = |key| {
+            theirs
+                .words(key)
+                .take(3)
+                .filter_map(|id| id.parse().ok())
+                .collect::<Vec<u32>>()
+        };
         let mask = |status: &Status, key| u64::from_str_radix(status.words(key).next()?, 16).ok();
         let setting = |path| fs::read_to_string(path).unwrap_or_default();
         let uids = ids("Uid");
@@ -51,7 +59,10 @@ impl Facts {
             uids,
             gids: ids("Gid"),
             capabilities: mask(&theirs, "CapPrm")?,
-            yama_scope: setting("/proc/sys/kernel/yama/ptrace_scope").trim().parse().unwrap_or(0),
+            yama_scope: setting("/proc/sys/kernel/yama/ptrace_scope")
+                .trim()
+                .parse()
+                .unwrap_or(0),
             in_user_namespace: setting("/proc/self/uid_map")
                 .split_whitespace()
                 .nth(2)
@@ -67,13 +78,23 @@ impl Facts {
         if self.yama_scope == 3 {
             Refusal::YamaLocked
         } else if self.passes_read_check && !yama_objects {
-            if self.under_seccomp { Refusal::Seccomp } else { Refusal::SecurityModule }
+            if self.under_seccomp {
+                Refusal::Seccomp
+            } else {
+                Refusal::SecurityModule
+            }
         } else if capable {
-            if self.in_user_namespace { Refusal::OutsideContainer } else { Refusal::SecurityModule }
+            if self.in_user_namespace {
+                Refusal::OutsideContainer
+            } else {
+                Refusal::SecurityModule
+            }
         } else if self.our_uid == 0 {
             Refusal::RootWithoutCapability
         } else if let Some(&uid) = self.uids.iter().find(|&&uid| uid != self.our_uid) {
-            Refusal::OtherUser { owner: user_title(uid) }
+            Refusal::OtherUser {
+                owner: user_title(uid),
+            }
         } else if let Some(&gid) = self.gids.iter().find(|&&gid| gid != self.our_gid) {
             Refusal::OtherGroup { gid }
         } else if !self.dumpable {
@@ -81,7 +102,9 @@ impl Facts {
         } else if self.capabilities & !self.our_capabilities != 0 {
             Refusal::MorePrivileged
         } else if yama_objects {
-            Refusal::Yama { scope: self.yama_scope }
+            Refusal::Yama {
+                scope: self.yama_scope,
+            }
         } else {
             Refusal::SecurityModule
         }
@@ -90,7 +113,9 @@ impl Facts {
 
 pub fn user_name(uid: u32) -> Option<String> {
     let users = fs::read_to_string("/etc/passwd").ok()?;
-    let entry = users.lines().find(|line| line.split(':').nth(2) == Some(&uid.to_string()))?;
+    let entry = users
+        .lines()
+        .find(|line| line.split(':').nth(2) == Some(&uid.to_string()))?;
     entry.split(':').next().map(str::to_owned)
 }
 
@@ -102,7 +127,8 @@ impl Process {
     /// Checks that the process's stacks can be read. It does not touch the process.
     pub fn check_access(&self) -> Result<()> {
         let shortage = super::Shortage::watch();
-        self.check_readable().or_else(|error| shortage.check().and(Err(error)))
+        self.check_readable()
+            .or_else(|error| shortage.check().and(Err(error)))
     }
 
     fn check_readable(&self) -> Result<()> {
@@ -122,27 +148,45 @@ impl Process {
             return refused(Refusal::KernelThread);
         }
         if !self.await_live_thread() {
-            let parent = self.status(pid).and_then(|status| status.number("PPid")).ok_or(Error::Exited(pid))?;
+            let parent = self
+                .status(pid)
+                .and_then(|status| status.number("PPid"))
+                .ok_or(Error::Exited(pid))?;
             let is_unlisted = self.counts_several_threads() && self.threads().is_empty();
-            return refused(if is_unlisted { Refusal::UnlistedThreads } else { Refusal::Zombie { parent } });
+            return refused(if is_unlisted {
+                Refusal::UnlistedThreads
+            } else {
+                Refusal::Zombie { parent }
+            });
         }
         // The kernel checks permission before it looks at the address.
         let probe = sys::memory::read(self.live_thread(), 0, &mut [0]);
-        if probe.is_err_and(|error| matches!(error.raw_os_error(), Some(libc::EPERM | libc::EACCES | libc::ENOSYS))) {
+        if probe.is_err_and(|error| {
+            matches!(
+                error.raw_os_error(),
+                Some(libc::EPERM | libc::EACCES | libc::ENOSYS)
+            )
+        }) {
             return refused(Facts::gather(self).ok_or(Error::Exited(pid))?.refusal());
         }
-        if self.is_foreign_program() { refused(Refusal::Not64Bit) } else { Ok(()) }
+        if self.is_foreign_program() {
+            refused(Refusal::Not64Bit)
+        } else {
+            Ok(())
+        }
     }
 
     fn is_foreign_program(&self) -> bool {
         let mut header = [0; 20];
-        let read = fs::File::open(self.path("exe")).and_then(|file| file.read_exact_at(&mut header, 0));
+        let read =
+            fs::File::open(self.path("exe")).and_then(|file| file.read_exact_at(&mut header, 0));
         let is_native = header[4] == 2 && header[18..] == arch::ELF_MACHINE.0.to_le_bytes();
         read.is_ok() && header.starts_with(b"\x7fELF") && !is_native
     }
 }
 
-/// Why the kernel refused to let us seize a thread. `None` means that the thread is exiting or the cause has passed.
+/// Why the kernel refused to let us seize a thread. `None` means that the thread is exiting or the
+/// cause has passed.
 pub fn why_not_stoppable(process: &Process, tid: Tid) -> Option<Refusal> {
     if process.stat(tid)?.is_exiting() {
         return None;
@@ -150,8 +194,13 @@ pub fn why_not_stoppable(process: &Process, tid: Tid) -> Option<Refusal> {
     match process.status(tid)?.number::<Tid>("TracerPid")? {
         0 => Some(Facts::gather(process)?.refusal()),
         thread => {
-            let tracer = Process::open(thread).ok().filter(|tracer| tracer.pid() != std::process::id() as Tid)?;
-            Some(Refusal::Traced { pid: tracer.pid(), name: text::printable(&tracer.command()).into_owned() })
+            let tracer = Process::open(thread)
+                .ok()
+                .filter(|tracer| tracer.pid() != std::process::id() as Tid)?;
+            Some(Refusal::Traced {
+                pid: tracer.pid(),
+                name: text::printable(&tracer.command()).into_owned(),
+            })
         }
     }
 }
@@ -162,17 +211,45 @@ mod tests {
 
     fn own_process() -> Facts {
         let ids = vec![1000; 3];
-        Facts { our_uid: 1000, our_gid: 1000, uids: ids.clone(), gids: ids, dumpable: true, ..Facts::default() }
+        Facts {
+            our_uid: 1000,
+            our_gid: 1000,
+            uids: ids.clone(),
+            gids: ids,
+            dumpable: true,
+            ..Facts::default()
+        }
     }
 
     /// Yama is a setting of the whole machine, which a test may not change.
     #[test]
     fn yama_is_blamed_only_when_nothing_else_stands_in_the_way() {
-        let facts = Facts { yama_scope: 1, passes_read_check: true, ..own_process() };
+        let facts = Facts {
+            yama_scope: 1,
+            passes_read_check: true,
+            ..own_process()
+        };
         assert_eq!(facts.refusal(), Refusal::Yama { scope: 1 });
-        let other = Facts { uids: vec![4_000_000; 3], passes_read_check: false, ..facts.clone() };
-        assert_eq!(other.refusal(), Refusal::OtherUser { owner: "uid 4000000".into() });
-        assert_eq!(Facts { yama_scope: 3, our_capabilities: !0, ..facts }.refusal(), Refusal::YamaLocked);
+        let other = Facts {
+            uids: vec![4_000_000; 3],
+            passes_read_check: false,
+            ..facts.clone()
+        };
+        assert_eq!(
+            other.refusal(),
+            Refusal::OtherUser {
+                owner: "uid 4000000".into()
+            }
+        );
+        assert_eq!(
+            Facts {
+                yama_scope: 3,
+                our_capabilities: !0,
+                ..facts
+            }
+            .refusal(),
+            Refusal::YamaLocked
+        );
     }
 
     #[test]
@@ -187,7 +264,11 @@ mod tests {
                 yama_scope: bits >> 4,
                 ..own_process()
             };
-            assert!(!facts.refusal().to_string().contains("sudo"), "{}", facts.refusal());
+            assert!(
+                !facts.refusal().to_string().contains("sudo"),
+                "{}",
+                facts.refusal()
+            );
         }
     }
 }

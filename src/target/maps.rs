@@ -26,15 +26,23 @@ pub struct Mapping {
     pub deleted: bool,
 }
 
-/// Parses the file, leaving out lines that make no sense. The result is sorted and free of overlaps.
+/// Parses the file, leaving out lines that make no sense. The result is sorted and free of
+/// overlaps.
 pub fn parse(text: &[u8]) -> Vec<Mapping> {
     let mut mappings: Vec<Mapping> = Vec::new();
     for mut mapping in text.split(|&byte| byte == b'\n').filter_map(parse_line) {
-        // The kernel writes a page at a time, and mappings can change in between. The later line is the newer.
-        while mappings.last().is_some_and(|last| last.range.end > mapping.range.start) {
+        // The kernel writes a page at a time, and mappings can change in between. The later line is
+        // the newer.
+        while mappings
+            .last()
+            .is_some_and(|last| last.range.end > mapping.range.start)
+        {
             mappings.pop();
         }
-        if mappings.last().is_some_and(|last| is_nameless_vdso(&mapping, last)) {
+        if mappings
+            .last()
+            .is_some_and(|last| is_nameless_vdso(&mapping, last))
+        {
             mapping.path = "[vdso]".into();
         }
         mappings.push(mapping);
@@ -44,7 +52,8 @@ pub fn parse(text: &[u8]) -> Vec<Mapping> {
 
 /// gVisor names the vDSO's data, but not the code that follows it.
 fn is_nameless_vdso(mapping: &Mapping, previous: &Mapping) -> bool {
-    let follows_data = previous.path.as_os_str() == "[vvar]" && previous.range.end == mapping.range.start;
+    let follows_data =
+        previous.path.as_os_str() == "[vvar]" && previous.range.end == mapping.range.start;
     follows_data && mapping.executable && !mapping.writable && mapping.path.as_os_str().is_empty()
 }
 
@@ -86,7 +95,11 @@ fn unescape_newlines(mut name: &[u8]) -> Vec<u8> {
 /// The index of the mapping that holds `address`.
 pub fn position(mappings: &[Mapping], address: u64) -> Option<usize> {
     let index = mappings.partition_point(|mapping| mapping.range.end <= address);
-    mappings.get(index)?.range.contains(&address).then_some(index)
+    mappings
+        .get(index)?
+        .range
+        .contains(&address)
+        .then_some(index)
 }
 
 #[cfg(test)]
@@ -101,6 +114,9 @@ mod tests {
         assert_eq!(maps[0].path, PathBuf::from("/a b/x\ny"));
         assert!(maps[0].deleted && maps[0].executable && maps[0].offset == 0x3000);
         assert_eq!(maps[1].file, None);
-        assert_eq!((position(&maps, 0x1fff), position(&maps, 0x2000)), (Some(0), None));
+        assert_eq!(
+            (position(&maps, 0x1fff), position(&maps, 0x2000)),
+            (Some(0), None)
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! A process as `/proc` or a core file shows it: threads, mappings, memory and namespaces. Nothing here stops a thread.
+//! A process as `/proc` or a core file shows it: threads, mappings, memory and namespaces. Nothing
+//! here stops a thread.
 
 mod access;
 mod core;
@@ -17,7 +18,15 @@ pub use process::{Process, Status};
 
 /// An entry of the auxiliary vector, which the kernel gave the program at its start.
 fn auxiliary_value(vector: &[u8], key: u64) -> Option<u64> {
-    let pairs = vector.as_chunks().0.as_chunks().0.iter().map(|pair: &[_; 2]| pair.map(u64::from_le_bytes));
-    pairs.filter_map(|[found, value]| (found == key).then_some(value)).next()
+    let pairs = vector
+        .as_chunks()
+        .0
+        .as_chunks()
+        .0
+        .iter()
+        .map(|pair: &[_; 2]| pair.map(u64::from_le_bytes));
+    pairs
+        .filter_map(|[found, value]| (found == key).then_some(value))
+        .next()
 }
 pub use shortage::Shortage;

@@ -1,8 +1,10 @@
-//! Finding the pages of a live process that have contents, at a cost that does not grow with what it has only reserved.
+//! Finding the pages of a live process that have contents, at a cost that does not grow with what
+//! it has only reserved.
 //!
-//! Linux 6.7 lists them. Before it, `pagemap` has to be read for every page, which takes a second for each TiB, and a
-//! build with AddressSanitizer reserves twenty. So large mappings are surveyed once while the process runs. Later the
-//! windows that had pages are read first, and the search ends when it has as many pages as `smaps` counts.
+//! Linux 6.7 lists them. Before it, `pagemap` has to be read for every page, which takes a second
+//! for each TiB, and a build with AddressSanitizer reserves twenty. So large mappings are surveyed
+//! once while the process runs. Later the windows that had pages are read first, and the search
+//! ends when it has as many pages as `smaps` counts.
 
 use super::Process;
 use super::maps::Mapping;
@@ -14,10 +16,11 @@ use std::fs::File;
 use std::ops::Range;
 use std::time::Instant;
 
-/// `pagemap` is read for this much address space at a time. A mapping that is larger is searched as said above.
+/// `pagemap` is read for this much address space at a time. A mapping that is larger is searched as
+/// said above.
 const WINDOW: u64 = 64 << 20;
-/// AddressSanitizer keeps a byte for every eight of the program's, from here on. Its few pages are looked for there
-/// first. That decides only the order of the search.
+/// AddressSanitizer keeps a byte for every eight of the program's, from here on. Its few pages are
+/// looked for there first. That decides only the order of the search.
 const ASAN_SHADOW: u64 = 0x7fff_8000;
 
 pub struct Resident<'a> {
@@ -26,7 +29,8 @@ pub struct Resident<'a> {
     can_scan: bool,
     /// The numbers of the windows in which pages have been found, or are likely.
     occupied: BTreeSet<u64>,
-    /// By the start of each mapping: how many of its bytes are in memory or in swap. It is read when first needed.
+    /// By the start of each mapping: how many of its bytes are in memory or in swap. It is read
+    /// when first needed.
     sizes: Option<FxHashMap<u64, u64>>,
 }
 
@@ -40,12 +44,20 @@ pub struct Runs {
 impl<'a> Resident<'a> {
     pub fn new(process: &'a Process) -> Resident<'a> {
         let pagemap = File::open(process.path("pagemap")).ok().map(Pagemap);
-        let can_scan = pagemap.as_ref().is_some_and(|it| it.scan(0..page_size(), Pages::All, &mut Vec::new()).is_ok());
-        Resident { process, pagemap, can_scan, occupied: BTreeSet::new(), sizes: None }
+        let can_scan = pagemap
+            .as_ref()
+            .is_some_and(|it| it.scan(0..page_size(), Pages::All, &mut Vec::new()).is_ok());
+        Resident {
+            process,
+            pagemap,
+            can_scan,
+            occupied: BTreeSet::new(),
+            sizes: None,
+        }
     }
 
-    /// Makes later calls of [`Resident::runs`] quick, where that needs preparing. It can take until the deadline, and
-    /// calls `on_progress` all along.
+    /// Makes later calls of [`Resident::runs`] quick, where that needs preparing. It can take until
+    /// the deadline, and calls `on_progress` all along.
     pub fn survey<'m>(
         &mut self,
         mappings: impl Iterator<Item = &'m Mapping>,
@@ -56,9 +68,15 @@ impl<'a> Resident<'a> {
             return;
         }
 
-        let (large, small): (Vec<_>, Vec<_>) = mappings.map(|mapping| mapping.range.clone()).partition(is_large);
-        let shadows = small.iter().flat_map(|range| [range.start, range.end]).map(|address| address / 8 + ASAN_SHADOW);
-        self.occupied.extend(shadows.map(|address| address / WINDOW));
+        let (large, small): (Vec<_>, Vec<_>) = mappings
+            .map(|mapping| mapping.range.clone())
+            .partition(is_large);
+        let shadows = small
+            .iter()
+            .flat_map(|range| [range.start, range.end])
+            .map(|address| address / 8 + ASAN_SHADOW);
+        self.occupied
+            .extend(shadows.map(|address| address / WINDOW));
 
         for range in large {
             self.search(range, Pages::All, deadline, on_progress, &mut Vec::new());
@@ -84,8 +102,9 @@ impl<'a> Resident<'a> {
         Runs { ranges, are_all }
     }
 
-    /// Without `pagemap`, as under gVisor, any page of a mapping that has some may be one of them. Reading the others
-    /// would make them resident, so a large mapping that is mostly empty is left out.
+    /// Without `pagemap`, as under gVisor, any page of a mapping that has some may be one of them.
+    /// Reading the others would make them resident, so a large mapping that is mostly empty is left
+    /// out.
     fn guess(&mut self, mapping: &Mapping, runs: &mut Vec<Range<u64>>) -> bool {
         let range = mapping.range.clone();
         let size = self.size_of(&range);
@@ -93,7 +112,8 @@ impl<'a> Resident<'a> {
             return true;
         }
 
-        let is_sparse = is_large(&range) && size.is_none_or(|size| size < (range.end - range.start) / 4);
+        let is_sparse =
+            is_large(&range) && size.is_none_or(|size| size < (range.end - range.start) / 4);
         runs.extend((!is_sparse).then_some(range));
         !is_sparse
     }
@@ -108,7 +128,9 @@ impl<'a> Resident<'a> {
         runs: &mut Vec<Range<u64>>,
     ) -> bool {
         let expected = self.size_of(&range).unwrap_or(u64::MAX);
-        let Some(pagemap) = &self.pagemap else { return false };
+        let Some(pagemap) = &self.pagemap else {
+            return false;
+        };
 
         let windows = range.start / WINDOW..range.end.div_ceil(WINDOW);
         let known: BTreeSet<u64> = self.occupied.range(windows.clone()).copied().collect();
@@ -137,9 +159,18 @@ impl<'a> Resident<'a> {
     }
 
     fn size_of(&mut self, range: &Range<u64>) -> Option<u64> {
-        let read =
-            || parse_sizes(&self.process.read_thread_file(self.process.live_thread(), "smaps").unwrap_or_default());
-        self.sizes.get_or_insert_with(read).get(&range.start).copied()
+        let read = || {
+            parse_sizes(
+                &self
+                    .process
+                    .read_thread_file(self.process.live_thread(), "smaps")
+                    .unwrap_or_default(),
+            )
+        };
+        self.sizes
+            .get_or_insert_with(read)
+            .get(&range.start)
+            .copied()
     }
 }
 
@@ -155,9 +186,16 @@ fn parse_sizes(smaps: &[u8]) -> FxHashMap<u64, u64> {
     for line in String::from_utf8_lossy(smaps).lines() {
         let mut words = line.split_ascii_whitespace();
         let first = words.next().unwrap_or_default();
-        if let Some(address) = first.split_once('-').and_then(|(digits, _)| u64::from_str_radix(digits, 16).ok()) {
+        if let Some(address) = first
+            .split_once('-')
+            .and_then(|(digits, _)| u64::from_str_radix(digits, 16).ok())
+        {
             start = address;
-        } else if let Some(Ok(kib)) = words.next().filter(|_| COUNTED.contains(&first)).map(str::parse::<u64>) {
+        } else if let Some(Ok(kib)) = words
+            .next()
+            .filter(|_| COUNTED.contains(&first))
+            .map(str::parse::<u64>)
+        {
             *sizes.entry(start).or_default() += kib << 10;
         }
     }
@@ -171,7 +209,11 @@ mod tests {
 
     #[test]
     fn the_few_pages_of_a_large_reservation_are_found_on_any_kernel() {
-        let mut memory = memmap2::MmapOptions::new().len(8 << 30).no_reserve_swap().map_anon().unwrap();
+        let mut memory = memmap2::MmapOptions::new()
+            .len(8 << 30)
+            .no_reserve_swap()
+            .map_anon()
+            .unwrap();
         let offsets = [1 << 20, 3 << 30, 7 << 30];
         offsets.into_iter().for_each(|offset| memory[offset] = 1);
         // This keeps it from merging with its neighbours.
@@ -179,23 +221,49 @@ mod tests {
 
         let process = Process::open(std::process::id() as i32).unwrap();
         let start = memory.as_ptr() as u64;
-        let mapping = process.mappings().unwrap().into_iter().find(|it| it.range.start == start).unwrap();
+        let mapping = process
+            .mappings()
+            .unwrap()
+            .into_iter()
+            .find(|it| it.range.start == start)
+            .unwrap();
         let has_all = |runs: &Runs| {
-            let is_found = |offset: &usize| runs.ranges.iter().any(|run| run.contains(&(start + *offset as u64)));
+            let is_found = |offset: &usize| {
+                runs.ranges
+                    .iter()
+                    .any(|run| run.contains(&(start + *offset as u64)))
+            };
             let bytes: u64 = runs.ranges.iter().map(|run| run.end - run.start).sum();
             runs.are_all && offsets.iter().all(is_found) && bytes <= 6 << 20
         };
 
         let later = Instant::now() + Duration::from_secs(600);
-        assert!(has_all(&Resident::new(&process).runs(&mapping, Pages::All, later)));
+        assert!(has_all(&Resident::new(&process).runs(
+            &mapping,
+            Pages::All,
+            later
+        )));
 
-        let mut on_old_kernel = Resident { can_scan: false, ..Resident::new(&process) };
-        assert!(!on_old_kernel.runs(&mapping, Pages::All, Instant::now()).are_all);
+        let mut on_old_kernel = Resident {
+            can_scan: false,
+            ..Resident::new(&process)
+        };
+        assert!(
+            !on_old_kernel
+                .runs(&mapping, Pages::All, Instant::now())
+                .are_all
+        );
 
         // Without signs of life, the watch on the tracer would give up on a long survey.
         let signs = std::cell::Cell::new(0);
-        on_old_kernel.survey([&mapping].into_iter(), later, &|| signs.set(signs.get() + 1));
+        on_old_kernel.survey([&mapping].into_iter(), later, &|| {
+            signs.set(signs.get() + 1)
+        });
         assert!(signs.get() >= (7 << 30) / WINDOW);
-        assert!(has_all(&on_old_kernel.runs(&mapping, Pages::All, Instant::now())));
+        assert!(has_all(&on_old_kernel.runs(
+            &mapping,
+            Pages::All,
+            Instant::now()
+        )));
     }
 }

@@ -1,5 +1,6 @@
-//! Noticing that we have run out of descriptors. A file of `/proc` that cannot be opened for that reason looks like
-//! that of a thread that has exited, so whoever concludes an exit checks here first.
+//! Noticing that we have run out of descriptors. A file of `/proc` that cannot be opened for that
+//! reason looks like that of a thread that has exited, so whoever concludes an exit checks here
+//! first.
 
 use crate::sys;
 use std::io;
@@ -27,6 +28,10 @@ impl Shortage {
     }
 
     pub fn check(self) -> crate::Result<()> {
-        if self.has_occurred() { Err(crate::Error::OutOfDescriptors) } else { Ok(()) }
+        if self.has_occurred() {
+            Err(crate::Error::OutOfDescriptors)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -7,7 +7,8 @@ use crate::text;
 /// The unit of the times in `stat`.
 const NS_PER_TICK: u64 = 10_000_000;
 
-/// `schedstat`: the scheduler's account of a thread. While it stays the same, the thread has not been given a CPU.
+/// `schedstat`: the scheduler's account of a thread. While it stays the same, the thread has not
+/// been given a CPU.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Schedule {
     pub running_ns: u64,
@@ -18,8 +19,15 @@ pub struct Schedule {
 impl Schedule {
     /// `None` also for the zeros that a kernel without scheduler accounting prints.
     pub fn parse(text: &[u8]) -> Option<Schedule> {
-        let mut numbers = str::from_utf8(text).ok()?.split_ascii_whitespace().map(|word| word.parse().ok());
-        let schedule = Schedule { running_ns: numbers.next()??, queued_ns: numbers.next()??, runs: numbers.next()?? };
+        let mut numbers = str::from_utf8(text)
+            .ok()?
+            .split_ascii_whitespace()
+            .map(|word| word.parse().ok());
+        let schedule = Schedule {
+            running_ns: numbers.next()??,
+            queued_ns: numbers.next()??,
+            runs: numbers.next()??,
+        };
         (schedule.runs != 0).then_some(schedule)
     }
 }
@@ -46,9 +54,16 @@ impl Position {
         let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
         let call = match number {
             ..0 => None,
-            _ => Some(Syscall { number, args: [hex()?, hex()?, hex()?, hex()?, hex()?, hex()?] }),
+            _ => Some(Syscall {
+                number,
+                args: [hex()?, hex()?, hex()?, hex()?, hex()?, hex()?],
+            }),
         };
-        Some(Position::Blocked { call, sp: hex()?, pc: hex()? })
+        Some(Position::Blocked {
+            call,
+            sp: hex()?,
+            pc: hex()?,
+        })
     }
 }
 
@@ -76,11 +91,20 @@ impl Stat {
         // The name is not escaped and may hold anything, so it ends at the *last* parenthesis.
         let open = text.iter().position(|&byte| byte == b'(')?;
         let close = text.iter().rposition(|&byte| byte == b')')?;
-        let fields: Vec<&str> = str::from_utf8(&text[close + 1..]).ok()?.split_ascii_whitespace().take(37).collect();
+        let fields: Vec<&str> = str::from_utf8(&text[close + 1..])
+            .ok()?
+            .split_ascii_whitespace()
+            .take(37)
+            .collect();
 
         // The fields have the numbers that proc_pid_stat(5) gives them. The state is the third.
         let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
-        let sum = |fields: &[usize]| fields.iter().filter_map(|&field| number(field)).fold(0, u64::saturating_add);
+        let sum = |fields: &[usize]| {
+            fields
+                .iter()
+                .filter_map(|&field| number(field))
+                .fold(0, u64::saturating_add)
+        };
         Some(Stat {
             name: text::from_bytes(text.get(open + 1..close)?),
             state: fields.first()?.chars().next()?,
@@ -101,20 +125,23 @@ impl Stat {
         self.flags & libc::PF_KTHREAD as u64 != 0
     }
 
-    /// Whether the kernel runs this thread on the process's behalf, as it does for io_uring. It has no user stack.
+    /// Whether the kernel runs this thread on the process's behalf, as it does for io_uring. It has
+    /// no user stack.
     pub fn is_kernel_worker(&self) -> bool {
         self.is_kernel_worker_on(kernel::version())
     }
 
-    /// The kernel reuses its flags. Before 5.10 the bit of `PF_IO_WORKER` was `PF_VCPU`, which marks an ordinary thread
-    /// while it runs a KVM guest, and the bit of `PF_USER_WORKER` has had another use too.
+    /// The kernel reuses its flags. Before 5.10 the bit of `PF_IO_WORKER` was `PF_VCPU`, which
+    /// marks an ordinary thread while it runs a KVM guest, and the bit of `PF_USER_WORKER` has had
+    /// another use too.
     fn is_kernel_worker_on(&self, version: Option<kernel::Version>) -> bool {
         const PF_IO_WORKER: u64 = 0x10;
         const PF_USER_WORKER: u64 = 0x4000;
         /// Before this release, io_uring's workers were no threads of the process.
         const FIRST_WITH_IO_THREADS: kernel::Version = (5, 12);
 
-        let may_be_io_worker = version >= Some(FIRST_WITH_IO_THREADS) || self.name.starts_with("iou-");
+        let may_be_io_worker =
+            version >= Some(FIRST_WITH_IO_THREADS) || self.name.starts_with("iou-");
         let is_io_worker = self.flags & PF_IO_WORKER != 0 && may_be_io_worker;
         is_io_worker || (self.flags & PF_USER_WORKER != 0 && self.name.starts_with("vhost-"))
     }
@@ -123,7 +150,10 @@ impl Stat {
 /// `stack`: the kernel functions that a blocked thread is in, innermost first.
 pub fn parse_kernel_stack(text: &[u8]) -> Vec<String> {
     let function = |line: &str| Some(line.split_once("] ")?.1.split('+').next()?.to_owned());
-    String::from_utf8_lossy(text).lines().filter_map(function).collect()
+    String::from_utf8_lossy(text)
+        .lines()
+        .filter_map(function)
+        .collect()
 }
 
 #[cfg(test)]
@@ -133,12 +163,17 @@ mod tests {
     #[test]
     fn a_name_may_imitate_the_fields_after_it() {
         let stat = Stat::parse(b"7 (a) Z 1\n(b) S 1 7 7 0 -1 4194560 0 0").unwrap();
-        assert_eq!((stat.name.as_str(), stat.state, stat.flags), ("a) Z 1\n(b", 'S', 4194560));
+        assert_eq!(
+            (stat.name.as_str(), stat.state, stat.flags),
+            ("a) Z 1\n(b", 'S', 4194560)
+        );
     }
 
     #[test]
     fn a_thread_that_runs_a_kvm_guest_is_no_kernel_worker() {
-        let flagged = |name: &str| Stat::parse(format!("7 ({name}) R 1 7 7 0 -1 4194384 0 0").as_bytes()).unwrap();
+        let flagged = |name: &str| {
+            Stat::parse(format!("7 ({name}) R 1 7 7 0 -1 4194384 0 0").as_bytes()).unwrap()
+        };
 
         for version in [Some((4, 18)), Some((5, 4)), None] {
             assert!(!flagged("CPU 0/KVM").is_kernel_worker_on(version));
@@ -151,10 +186,27 @@ mod tests {
     #[test]
     fn positions() {
         assert_eq!(Position::parse(b"running\n"), Some(Position::Runnable));
-        assert_eq!(Position::parse(b"-1 0x10 0x20\n"), Some(Position::Blocked { call: None, sp: 16, pc: 32 }));
-        let call = Some(Syscall { number: 7, args: [1, 2, 3, 4, 5, 6] });
+        assert_eq!(
+            Position::parse(b"-1 0x10 0x20\n"),
+            Some(Position::Blocked {
+                call: None,
+                sp: 16,
+                pc: 32
+            })
+        );
+        let call = Some(Syscall {
+            number: 7,
+            args: [1, 2, 3, 4, 5, 6],
+        });
         let line = b"7 0x1 0x2 0x3 0x4 0x5 0x6 0x10 0x20\n";
-        assert_eq!(Position::parse(line), Some(Position::Blocked { call, sp: 16, pc: 32 }));
+        assert_eq!(
+            Position::parse(line),
+            Some(Position::Blocked {
+                call,
+                sp: 16,
+                pc: 32
+            })
+        );
         assert_eq!(Schedule::parse(b"0 0 0\n"), None);
     }
 }

@@ -1,7 +1,9 @@
-//! From registers and stack memory to frames. It knows nothing of ptrace, and an array can stand in for a process.
+//! From registers and stack memory to frames. It knows nothing of ptrace, and an array can stand in
+//! for a process.
 //!
-//! Each step is taken by the most exact means that the code offers: its unwind tables, Go's own tables, and only
-//! then guesses, which are marked. A walk always moves on, is bounded, and says why it ended.
+//! Each step is taken by the most exact means that the code offers: its unwind tables, Go's own
+//! tables, and only then guesses, which are marked. A walk always moves on, is bounded, and says
+//! why it ended.
 
 pub mod cfi;
 mod fast;
@@ -53,6 +55,10 @@ struct Caller {
 
 impl Caller {
     fn exact(registers: Registers) -> Caller {
-        Caller { registers, interrupted: false, guessed: false }
+        Caller {
+            registers,
+            interrupted: false,
+            guessed: false,
+        }
     }
 }

@@ -24,7 +24,16 @@ pub struct Frame {
 
 impl Frame {
     fn in_kernel(kind: FrameKind, address: u64, is_return_address: bool) -> Frame {
-        Frame { kind, address, is_return_address, placed: None, sp: 0, fp: None, guessed: false, is_signal: false }
+        Frame {
+            kind,
+            address,
+            is_return_address,
+            placed: None,
+            sp: 0,
+            fp: None,
+            guessed: false,
+            is_signal: false,
+        }
     }
 
     pub fn is_native(&self) -> bool {
@@ -33,7 +42,8 @@ impl Frame {
 
     /// An address inside the instruction that the frame is executing.
     ///
-    /// A return address may already belong to the next line, or after a `noreturn` call to the next function.
+    /// A return address may already belong to the next line, or after a `noreturn` call to the next
+    /// function.
     pub fn instruction(&self) -> u64 {
         self.address.wrapping_sub(self.is_return_address.into())
     }
@@ -53,19 +63,27 @@ pub struct Stack {
 impl Stack {
     /// For a thread whose registers could not be had.
     pub fn missing(why: End) -> Stack {
-        Stack { frames: Vec::new(), end: why }
+        Stack {
+            frames: Vec::new(),
+            end: why,
+        }
     }
 
     /// Puts the kernel's frames on top, from their addresses. The innermost comes first.
     pub fn add_kernel_addresses(&mut self, addresses: &[u64]) {
         let kind = FrameKind::Kernel { name: None };
-        let frames = addresses.iter().enumerate().map(|(depth, &address)| Frame::in_kernel(kind, address, depth > 0));
+        let frames = addresses
+            .iter()
+            .enumerate()
+            .map(|(depth, &address)| Frame::in_kernel(kind, address, depth > 0));
         self.frames.splice(..0, frames);
     }
 
     /// Puts the kernel's frames on top, from their names. The innermost comes first.
     pub fn add_kernel_functions(&mut self, names: &[String]) {
-        let frames = names.iter().map(|name| Frame::in_kernel(FrameKind::kernel_function(name), 0, false));
+        let frames = names
+            .iter()
+            .map(|name| Frame::in_kernel(FrameKind::kernel_function(name), 0, false));
         self.frames.splice(..0, frames);
     }
 

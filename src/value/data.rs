@@ -1,4 +1,5 @@
-//! A value: a type, and where its bits are. Taking one apart reads only the parts that are asked for.
+//! A value: a type, and where its bits are. Taking one apart reads only the parts that are asked
+//! for.
 
 use super::types::{Kind, Member, Type};
 use super::{ValueReader, little_endian};
@@ -38,7 +39,9 @@ pub enum Place {
 }
 
 pub fn bits_of(bytes: &[u8]) -> impl Iterator<Item = Bit> {
-    bytes.iter().flat_map(|&byte| (0..8).map(move |bit| Ok(byte >> bit & 1 == 1)))
+    bytes
+        .iter()
+        .flat_map(|&byte| (0..8).map(move |bit| Ok(byte >> bit & 1 == 1)))
 }
 
 /// The lowest `bits` of a number, as a signed one if `is_signed`.
@@ -58,9 +61,10 @@ impl Place {
     pub fn plus(&self, bytes: u64) -> Place {
         match self {
             Place::Memory(address) => Place::Memory(address.wrapping_add(bytes)),
-            Place::Bits(bits, start) => {
-                Place::Bits(Rc::clone(bits), start.saturating_add(bytes.saturating_mul(8) as usize))
-            }
+            Place::Bits(bits, start) => Place::Bits(
+                Rc::clone(bits),
+                start.saturating_add(bytes.saturating_mul(8) as usize),
+            ),
             nowhere => nowhere.clone(),
         }
     }
@@ -81,8 +85,15 @@ pub struct Value {
 impl Value {
     /// The value so many of its own size further on.
     pub fn nth(&self, index: u64) -> Value {
-        let place = self.of.size.map(|size| self.place.plus(size.wrapping_mul(index))).ok_or(Missing::Unavailable);
-        Value { of: Rc::clone(&self.of), place: place.into() }
+        let place = self
+            .of
+            .size
+            .map(|size| self.place.plus(size.wrapping_mul(index)))
+            .ok_or(Missing::Unavailable);
+        Value {
+            of: Rc::clone(&self.of),
+            place: place.into(),
+        }
     }
 }
 
@@ -92,12 +103,15 @@ impl ValueReader<'_> {
         match place {
             _ if count > 128 || (skip > 0 && skip + count > 128) => Err(Missing::Unavailable),
             Place::Memory(address) => {
-                let bytes = self.memory.read(*address, (skip + count).div_ceil(8) as usize)?;
+                let bytes = self
+                    .memory
+                    .read(*address, (skip + count).div_ceil(8) as usize)?;
                 Ok(extend(little_endian(&bytes) >> skip, count, false))
             }
             Place::Bits(bits, start) => {
-                let wanted =
-                    bits.get(start.saturating_add(skip as usize)..).and_then(|rest| rest.get(..count as usize));
+                let wanted = bits
+                    .get(start.saturating_add(skip as usize)..)
+                    .and_then(|rest| rest.get(..count as usize));
                 wanted
                     .ok_or(Missing::OptimizedOut)?
                     .iter()
@@ -110,29 +124,48 @@ impl ValueReader<'_> {
     pub(super) fn bytes(&mut self, place: &Place, length: usize) -> Result<Vec<u8>, Missing> {
         match place {
             Place::Memory(address) => self.memory.read(*address, length),
-            _ => (0..length as u64).map(|index| Ok(self.bits(&place.plus(index), 0, 8)? as u8)).collect(),
+            _ => (0..length as u64)
+                .map(|index| Ok(self.bits(&place.plus(index), 0, 8)? as u8))
+                .collect(),
         }
     }
 
     /// A scalar's bits, extended by its sign if it has one.
     pub(super) fn number(&mut self, value: &Value) -> Result<u128, Missing> {
         let count = value.of.size.ok_or(Missing::Unavailable)?.saturating_mul(8);
-        Ok(extend(self.bits(&value.place, 0, count)?, count, value.of.is_signed()))
+        Ok(extend(
+            self.bits(&value.place, 0, count)?,
+            count,
+            value.of.is_signed(),
+        ))
     }
 
     pub(super) fn member(&mut self, parent: &Value, member: &Member) -> Value {
         let of = self.known.types.get(member.of.as_ref());
-        let place = member.bit_offset.ok_or(Missing::Unavailable).and_then(|offset| {
-            let start = parent.place.plus(offset / 8);
-            let Some(size) = member.bit_size.filter(|&size| size < 128 && of.record().is_none()) else {
-                return Ok(start);
-            };
-            Ok(Place::of_bytes(&extend(self.bits(&start, offset % 8, size)?, size, of.is_signed()).to_le_bytes()))
-        });
-        Value { of, place: place.into() }
+        let place = member
+            .bit_offset
+            .ok_or(Missing::Unavailable)
+            .and_then(|offset| {
+                let start = parent.place.plus(offset / 8);
+                let Some(size) = member
+                    .bit_size
+                    .filter(|&size| size < 128 && of.record().is_none())
+                else {
+                    return Ok(start);
+                };
+                Ok(Place::of_bytes(
+                    &extend(self.bits(&start, offset % 8, size)?, size, of.is_signed())
+                        .to_le_bytes(),
+                ))
+            });
+        Value {
+            of,
+            place: place.into(),
+        }
     }
 
-    /// The nearest member, at any depth, that passes `is_wanted`. Only members that pass `is_entered` are looked into.
+    /// The nearest member, at any depth, that passes `is_wanted`. Only members that pass
+    /// `is_entered` are looked into.
     pub(super) fn search(
         &mut self,
         root: &Value,
@@ -158,11 +191,21 @@ impl ValueReader<'_> {
         let variants = value.of.record()?.variants.as_ref()?;
         let mut choose = || {
             let tag = variants.tag.as_ref().map(|tag| self.member(value, tag));
-            let width = tag.as_ref().and_then(|tag| tag.of.size).unwrap_or(0).saturating_mul(8);
+            let width = tag
+                .as_ref()
+                .and_then(|tag| tag.of.size)
+                .unwrap_or(0)
+                .saturating_mul(8);
             let number = tag.map(|tag| self.bits(&tag.place, 0, width)).transpose()?;
-            let with =
-                |wanted| variants.cases.iter().find(|(case, _)| case.map(|case| extend(case, width, false)) == wanted);
-            let (_, member) = with(number).or_else(|| with(None)).ok_or(Missing::Unavailable)?;
+            let with = |wanted| {
+                variants
+                    .cases
+                    .iter()
+                    .find(|(case, _)| case.map(|case| extend(case, width, false)) == wanted)
+            };
+            let (_, member) = with(number)
+                .or_else(|| with(None))
+                .ok_or(Missing::Unavailable)?;
             Ok(self.member(value, member))
         };
         Some(choose())
@@ -170,8 +213,15 @@ impl ValueReader<'_> {
 
     /// What a pointer or a reference leads to. `None` for any other value.
     pub(super) fn target(&mut self, pointer: &Value) -> Option<Value> {
-        let Kind::Pointer { target, .. } = &pointer.of.kind else { return None };
-        let place = self.number(pointer).map(|address| Place::Memory(address as u64));
-        Some(Value { of: self.known.types.get(target.as_ref()), place: place.into() })
+        let Kind::Pointer { target, .. } = &pointer.of.kind else {
+            return None;
+        };
+        let place = self
+            .number(pointer)
+            .map(|address| Place::Memory(address as u64));
+        Some(Value {
+            of: self.known.types.get(target.as_ref()),
+            place: place.into(),
+        })
     }
 }

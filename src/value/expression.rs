@@ -46,7 +46,10 @@ impl FromStr for Expression {
         if !parser.0.trim().is_empty() {
             return Err(parser.expected("`.`, `->`, `[` or the end"));
         }
-        Ok(Expression { text: text.trim().to_owned(), path })
+        Ok(Expression {
+            text: text.trim().to_owned(),
+            path,
+        })
     }
 }
 
@@ -62,16 +65,27 @@ impl<'t> Parser<'t> {
     }
 
     fn take(&mut self, token: &str) -> bool {
-        self.0.trim_start().strip_prefix(token).map(|rest| self.0 = rest).is_some()
+        self.0
+            .trim_start()
+            .strip_prefix(token)
+            .map(|rest| self.0 = rest)
+            .is_some()
     }
 
     fn require(&mut self, token: &str) -> Result<(), String> {
-        if self.take(token) { Ok(()) } else { Err(self.expected(&format!("`{token}`"))) }
+        if self.take(token) {
+            Ok(())
+        } else {
+            Err(self.expected(&format!("`{token}`")))
+        }
     }
 
     fn word(&mut self, what: &str) -> Result<&'t str, String> {
         let rest = self.0.trim_start();
-        match rest.split_at(rest.find(|c: char| !c.is_alphanumeric() && c != '_' && c != '$').unwrap_or(rest.len())) {
+        match rest.split_at(
+            rest.find(|c: char| !c.is_alphanumeric() && c != '_' && c != '$')
+                .unwrap_or(rest.len()),
+        ) {
             ("", _) => Err(self.expected(what)),
             (word, rest) => {
                 self.0 = rest;
@@ -90,12 +104,18 @@ impl<'t> Parser<'t> {
             return Ok(path);
         }
         let mut path = match self.take("(") {
-            true => self.path(nesting + 1).and_then(|inner| self.require(")").map(|()| inner))?,
-            false => Path { name: self.name()?, steps: Vec::new() },
+            true => self
+                .path(nesting + 1)
+                .and_then(|inner| self.require(")").map(|()| inner))?,
+            false => Path {
+                name: self.name()?,
+                steps: Vec::new(),
+            },
         };
         loop {
             if self.take(".") || self.take("->") {
-                path.steps.push(Step::Member(self.word("a member's name")?.to_owned()));
+                path.steps
+                    .push(Step::Member(self.word("a member's name")?.to_owned()));
             } else if self.take("[") {
                 path.steps.push(self.index(nesting)?);
                 self.require("]")?;
@@ -107,12 +127,21 @@ impl<'t> Parser<'t> {
 
     fn index(&mut self, nesting: usize) -> Result<Step, String> {
         let sign = if self.take("-") { -1 } else { 1 };
-        if sign == 1 && !self.0.trim_start().starts_with(|c: char| c.is_ascii_digit()) {
+        if sign == 1
+            && !self
+                .0
+                .trim_start()
+                .starts_with(|c: char| c.is_ascii_digit())
+        {
             return self.path(nesting + 1).map(Step::IndexBy);
         }
         let word = self.word("a number")?;
-        let number = word.strip_prefix("0x").map_or_else(|| word.parse(), |digits| i64::from_str_radix(digits, 16));
-        number.map(|number| Step::Index(sign * number)).map_err(|_| format!("`{word}` is not an index"))
+        let number = word
+            .strip_prefix("0x")
+            .map_or_else(|| word.parse(), |digits| i64::from_str_radix(digits, 16));
+        number
+            .map(|number| Step::Index(sign * number))
+            .map_err(|_| format!("`{word}` is not an index"))
     }
 
     fn name(&mut self) -> Result<Name, String> {
@@ -122,14 +151,21 @@ impl<'t> Parser<'t> {
             (file, self.0) = (Some(quoted.to_owned()), rest);
             self.require("::")?;
         }
-        if self.0.trim_start().starts_with(|c: char| c.is_ascii_digit()) {
+        if self
+            .0
+            .trim_start()
+            .starts_with(|c: char| c.is_ascii_digit())
+        {
             return Err(self.expected("a variable's name"));
         }
         let mut parts = Vec::new();
         while parts.is_empty() || self.take("::") {
             parts.push(self.word("a variable's name")?);
         }
-        Ok(Name { file, scoped: parts.join("::") })
+        Ok(Name {
+            file,
+            scoped: parts.join("::"),
+        })
     }
 }
 
@@ -141,15 +177,33 @@ mod tests {
     fn a_star_binds_last_unless_in_parentheses() {
         let steps = |text: &str| text.parse::<Expression>().unwrap().path.steps;
         let member = || Step::Member("b".into());
-        assert_eq!(steps("*a.b[0x10]"), [member(), Step::Index(16), Step::Dereference]);
-        assert_eq!(steps(" ( *a ) -> b [ -1 ]"), [Step::Dereference, member(), Step::Index(-1)]);
+        assert_eq!(
+            steps("*a.b[0x10]"),
+            [member(), Step::Index(16), Step::Dereference]
+        );
+        assert_eq!(
+            steps(" ( *a ) -> b [ -1 ]"),
+            [Step::Dereference, member(), Step::Index(-1)]
+        );
     }
 
     #[test]
     fn nonsense_is_refused() {
-        for text in
-            ["", "1", "a +", "a.", "a[", "a[1", "a[1x]", "(a", "'f.c::a", "a::", "f()", "a = 1", &"(".repeat(999)]
-        {
+        for text in [
+            "",
+            "1",
+            "a +",
+            "a.",
+            "a[",
+            "a[1",
+            "a[1x]",
+            "(a",
+            "'f.c::a",
+            "a::",
+            "f()",
+            "a = 1",
+            &"(".repeat(999),
+        ] {
             assert!(text.parse::<Expression>().is_err(), "{text}");
         }
     }

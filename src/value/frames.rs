@@ -35,7 +35,8 @@ pub struct Variables {
 }
 
 impl<'a> ValueReader<'a> {
-    /// One entry for each call in `named`, which are the first of the `frames` that were unwound from `snapshot`.
+    /// One entry for each call in `named`, which are the first of the `frames` that were unwound
+    /// from `snapshot`.
     pub fn variables(
         &mut self,
         snapshot: &'a Snapshot,
@@ -44,11 +45,15 @@ impl<'a> ValueReader<'a> {
         wanted: Wanted,
     ) -> Vec<Variables> {
         self.memory.start_over(Some(snapshot));
-        let recovered = self.known.unwinder.recover(frames, snapshot.registers, snapshot);
+        let recovered = self
+            .known
+            .unwinder
+            .recover(frames, snapshot.registers, snapshot);
         let mut all = Vec::new();
         for (index, (frame, resolved)) in named.iter().enumerate() {
             let context = Context::of_frame(frames, &recovered, index).filter(|_| !frame.is_signal);
-            let found = context.and_then(|context| Some((context, self.function_as_named(context, resolved)?)));
+            let found = context
+                .and_then(|context| Some((context, self.function_as_named(context, resolved)?)));
             for (level, call) in resolved.calls.iter().enumerate() {
                 let variables = found.as_ref().map(|(context, function)| {
                     let mut list = |is_wanted: bool, list: &[Declared], limits| {
@@ -72,29 +77,47 @@ impl<'a> ValueReader<'a> {
     /// Says so if the program has frames among these, and none of them can have variables.
     pub fn warning<'f>(&mut self, frames: impl Iterator<Item = &'f Frame>) -> Option<String> {
         let program = self.program()?;
-        let mut addresses =
-            frames.filter(|frame| frame.placed.as_ref() == Some(&program)).filter_map(Frame::svma).peekable();
+        let mut addresses = frames
+            .filter(|frame| frame.placed.as_ref() == Some(&program))
+            .filter_map(Frame::svma)
+            .peekable();
         addresses.peek()?;
-        // Debug information that is only for lines names functions too, but gives them no frame base.
-        let functions = addresses.filter_map(|address| self.known.functions.at(self.symbols, &program.module, address));
-        let has_base = functions.map(|function| function.die.attribute(dw::DW_AT_frame_base).is_some()).max();
+        // Debug information that is only for lines names functions too, but gives them no frame
+        // base.
+        let functions = addresses.filter_map(|address| {
+            self.known
+                .functions
+                .at(self.symbols, &program.module, address)
+        });
+        let has_base = functions
+            .map(|function| function.die.attribute(dw::DW_AT_frame_base).is_some())
+            .max();
         let is_described = has_base.unwrap_or_else(|| self.symbols.has_debug_info(&program.module));
         let why = match program.module.go() {
             Some(_) => "Go's cannot be read",
             None => "that takes full debug information (-g, or `debug = true` in Cargo)",
         };
-        (!is_described).then(|| format!("no variables are shown for {}: {why}", program.module.name))
+        (!is_described)
+            .then(|| format!("no variables are shown for {}: {why}", program.module.name))
     }
 
     pub(super) fn function(&mut self, context: Context) -> Option<Rc<Function>> {
-        self.known.functions.at(self.symbols, &context.placed.module, context.frames.first()?.svma()?)
+        self.known.functions.at(
+            self.symbols,
+            &context.placed.module,
+            context.frames.first()?.svma()?,
+        )
     }
 
-    /// Where the linker has folded functions into one, the debug information may be that of another.
+    /// Where the linker has folded functions into one, the debug information may be that of
+    /// another.
     fn function_as_named(&mut self, context: Context, named: &Resolved) -> Option<Rc<Function>> {
-        let described = self.symbols.at(&context.placed.module, context.frames[0].svma()?);
-        self.function(context)
-            .filter(|function| function.scopes.len() == named.calls.len() && described.calls == named.calls)
+        let described = self
+            .symbols
+            .at(&context.placed.module, context.frames[0].svma()?);
+        self.function(context).filter(|function| {
+            function.scopes.len() == named.calls.len() && described.calls == named.calls
+        })
     }
 
     fn show(
@@ -108,27 +131,50 @@ impl<'a> ValueReader<'a> {
         self.memory.went_beyond_snapshot = false;
         let mut value = self.variable(&declared.die, context);
         if is_yet_to_be_stored(declared, function, call, context) {
-            value = Value { place: Place::Nowhere(Missing::Unavailable), ..value };
+            value = Value {
+                place: Place::Nowhere(Missing::Unavailable),
+                ..value
+            };
         }
         let value = self.print(&value, function.die.is_rust(), limits);
-        Variable { name: declared.name.clone(), value, read_later: self.memory.went_beyond_snapshot }
+        Variable {
+            name: declared.name.clone(),
+            value,
+            read_later: self.memory.went_beyond_snapshot,
+        }
     }
 }
 
-/// A variable with one slot in the frame for all of its function has only leftovers there at first: an argument until
-/// the prologue has stored it, and a local until its declaration is reached.
-fn is_yet_to_be_stored(declared: &Declared, function: &Function, call: &Call, context: Context) -> bool {
+/// A variable with one slot in the frame for all of its function has only leftovers there at first:
+/// an argument until the prologue has stored it, and a local until its declaration is reached.
+fn is_yet_to_be_stored(
+    declared: &Declared,
+    function: &Function,
+    call: &Call,
+    context: Context,
+) -> bool {
     let Declared { die, place, .. } = declared;
-    let first =
-        die.expression(dw::DW_AT_location, None).and_then(|slot| slot.operations(die.unit().encoding()).next().ok()?);
-    if !matches!(first, Some(Operation::FrameOffset { .. } | Operation::RegisterOffset { .. })) {
+    let first = die
+        .expression(dw::DW_AT_location, None)
+        .and_then(|slot| slot.operations(die.unit().encoding()).next().ok()?);
+    if !matches!(
+        first,
+        Some(Operation::FrameOffset { .. } | Operation::RegisterOffset { .. })
+    ) {
         return false;
     }
     let is_in_prologue = || {
-        let (start, end) = (function.die.ranges()?.first()?.start, function.die.prologue_end()?);
+        let (start, end) = (
+            function.die.ranges()?.first()?.start,
+            function.die.prologue_end()?,
+        );
         Some((start..end).contains(&context.instruction()?))
     };
-    let is_ahead = place.file == call.at.file && place.line.zip(call.at.line).is_some_and(|(its, ours)| its > ours);
+    let is_ahead = place.file == call.at.file
+        && place
+            .line
+            .zip(call.at.line)
+            .is_some_and(|(its, ours)| its > ours);
     (is_ahead && die.tag() == dw::DW_TAG_variable)
         || (!context.frames[0].is_return_address && is_in_prologue() == Some(true))
 }

@@ -25,27 +25,52 @@ type Reader = fn(&mut ValueReader, &Value) -> Found<Contents>;
 /// By namespace and name. A final `*` stands for any rest.
 const READERS: &[(&str, &str, Reader)] = &[
     ("std::__cxx11::", "basic_string<char,*", cpp_string),
-    ("std::", "basic_string_view<char,*", |it, view| it.text(view, "_M_str", "_M_len")),
-    ("std::", "vector<*", |it, vector| cpp_vector(it, vector, ["_M_start", "_M_finish", "_M_end_of_storage"])),
-    ("std::", "array<*", |it, array| it.field(array, "_M_elems").map(Contents::Inner)),
+    ("std::", "basic_string_view<char,*", |it, view| {
+        it.text(view, "_M_str", "_M_len")
+    }),
+    ("std::", "vector<*", |it, vector| {
+        cpp_vector(it, vector, ["_M_start", "_M_finish", "_M_end_of_storage"])
+    }),
+    ("std::", "array<*", |it, array| {
+        it.field(array, "_M_elems").map(Contents::Inner)
+    }),
     ("std::", "unique_ptr<*", cpp_unique),
-    ("std::", "shared_ptr<*", |it, shared| it.behind(shared, "_M_ptr").map(Contents::Pointee)),
-    ("std::", "optional<*", |it, optional| cpp_optional(it, optional, "_M_engaged", "_M_value")),
+    ("std::", "shared_ptr<*", |it, shared| {
+        it.behind(shared, "_M_ptr").map(Contents::Pointee)
+    }),
+    ("std::", "optional<*", |it, optional| {
+        cpp_optional(it, optional, "_M_engaged", "_M_value")
+    }),
     ("std::", "atomic<*", |it, atomic| {
-        it.field(atomic, "_M_i").or_else(|_| it.field(atomic, "_M_p")).map(Contents::Inner)
+        it.field(atomic, "_M_i")
+            .or_else(|_| it.field(atomic, "_M_p"))
+            .map(Contents::Inner)
     }),
     ("std::__1::", "basic_string<char,*", libcxx_string),
     ("std::__1::", "basic_string_view<char,*", |it, view| {
-        it.text(view, "__data_", "__size_").or_else(|_| it.text(view, "__data", "__size"))
+        it.text(view, "__data_", "__size_")
+            .or_else(|_| it.text(view, "__data", "__size"))
     }),
-    ("std::__1::", "vector<*", |it, vector| cpp_vector(it, vector, ["__begin_", "__end_", "__cap_"])),
-    ("std::__1::", "array<*", |it, array| it.field(array, "__elems_").map(Contents::Inner)),
+    ("std::__1::", "vector<*", |it, vector| {
+        cpp_vector(it, vector, ["__begin_", "__end_", "__cap_"])
+    }),
+    ("std::__1::", "array<*", |it, array| {
+        it.field(array, "__elems_").map(Contents::Inner)
+    }),
     ("std::__1::", "unique_ptr<*", |it, unique| {
-        it.behind(unique, "__ptr_").or_else(|_| it.behind(unique, "__value_")).map(Contents::Pointee)
+        it.behind(unique, "__ptr_")
+            .or_else(|_| it.behind(unique, "__value_"))
+            .map(Contents::Pointee)
     }),
-    ("std::__1::", "shared_ptr<*", |it, shared| it.behind(shared, "__ptr_").map(Contents::Pointee)),
-    ("std::__1::", "optional<*", |it, optional| cpp_optional(it, optional, "__engaged_", "__val_")),
-    ("std::__1::", "atomic<*", |it, atomic| it.field(atomic, "__a_value").map(Contents::Inner)),
+    ("std::__1::", "shared_ptr<*", |it, shared| {
+        it.behind(shared, "__ptr_").map(Contents::Pointee)
+    }),
+    ("std::__1::", "optional<*", |it, optional| {
+        cpp_optional(it, optional, "__engaged_", "__val_")
+    }),
+    ("std::__1::", "atomic<*", |it, atomic| {
+        it.field(atomic, "__a_value").map(Contents::Inner)
+    }),
     ("", "&str", rust_str),
     ("", "&mut str", rust_str),
     ("", "&std::path::Path", rust_str),
@@ -58,8 +83,12 @@ const READERS: &[(&str, &str, Reader)] = &[
     ("std::path::", "PathBuf", rust_string),
     ("std::ffi::os_str::", "OsString", rust_string),
     ("alloc::vec::", "Vec<*", rust_vec),
-    ("alloc::rc::", "Rc<*", |it, counted| rust_counted(it, counted, "value")),
-    ("alloc::sync::", "Arc<*", |it, counted| rust_counted(it, counted, "data")),
+    ("alloc::rc::", "Rc<*", |it, counted| {
+        rust_counted(it, counted, "value")
+    }),
+    ("alloc::sync::", "Arc<*", |it, counted| {
+        rust_counted(it, counted, "data")
+    }),
     ("core::sync::atomic::", "Atomic*", rust_atomic),
     ("core::cell::", "Cell<*", rust_wrapper),
     ("core::cell::", "UnsafeCell<*", rust_wrapper),
@@ -74,12 +103,15 @@ impl ValueReader<'_> {
     pub(super) fn contents(&mut self, value: &Value) -> Option<Result<Contents, Missing>> {
         let of = &value.of;
         let found = match of.kind {
-            Kind::Pointer { .. } if of.name.starts_with('&') || of.name.starts_with("alloc::boxed::Box<") => {
+            Kind::Pointer { .. }
+                if of.name.starts_with('&') || of.name.starts_with("alloc::boxed::Box<") =>
+            {
                 Ok(Contents::Pointee(self.target(value)?))
             }
             Kind::Record(_) | Kind::Incomplete => {
                 let is_it = |(space, name, _): &&(&str, &str, Reader)| {
-                    name.strip_suffix('*').map_or(of.name == *name, |start| of.name.starts_with(start))
+                    name.strip_suffix('*')
+                        .map_or(of.name == *name, |start| of.name.starts_with(start))
                         && of.qualified_name().strip_suffix(&of.name) == Some(space)
                 };
                 READERS.iter().find(is_it)?.2(self, value)
@@ -90,7 +122,12 @@ impl ValueReader<'_> {
     }
 
     fn field(&mut self, value: &Value, name: &str) -> Found<Value> {
-        self.search(value, |_| true, |member, _| member.name.as_deref() == Some(name)).ok_or(None)
+        self.search(
+            value,
+            |_| true,
+            |member, _| member.name.as_deref() == Some(name),
+        )
+        .ok_or(None)
     }
 
     fn count(&mut self, value: &Value, name: &str) -> Found<u64> {
@@ -109,36 +146,61 @@ impl ValueReader<'_> {
     }
 
     fn text(&mut self, value: &Value, pointer: &str, length: &str) -> Found<Contents> {
-        Ok(Contents::Text(self.behind(value, pointer)?.place, self.count(value, length)?))
+        Ok(Contents::Text(
+            self.behind(value, pointer)?.place,
+            self.count(value, length)?,
+        ))
     }
 }
 
 /// A container that contradicts itself has not been constructed yet, or is being changed.
 fn require(is_sound: bool) -> Found<()> {
-    if is_sound { Ok(()) } else { Err(Some(Missing::Unavailable)) }
+    if is_sound {
+        Ok(())
+    } else {
+        Err(Some(Missing::Unavailable))
+    }
 }
 
 /// Read by its ABI: clang describes this type only in the library itself.
 fn cpp_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
     const INLINE_CAPACITY: u64 = 15;
     let (start, length) = (it.word(string, 0)?, it.word(string, 1)?);
-    let is_inline = matches!(string.place, Place::Memory(address) if address.wrapping_add(16) == start);
-    require(length <= if is_inline { INLINE_CAPACITY } else { it.word(string, 2).unwrap_or(u64::MAX) })?;
+    let is_inline =
+        matches!(string.place, Place::Memory(address) if address.wrapping_add(16) == start);
+    require(
+        length
+            <= if is_inline {
+                INLINE_CAPACITY
+            } else {
+                it.word(string, 2).unwrap_or(u64::MAX)
+            },
+    )?;
     Ok(Contents::Text(Place::Memory(start), length))
 }
 
-/// The lowest bit tells a capacity, a length and a pointer from a length in one byte with the text after it.
+/// The lowest bit tells a capacity, a length and a pointer from a length in one byte with the text
+/// after it.
 fn libcxx_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
     const INLINE_CAPACITY: u64 = 22;
     let first = it.bits(&string.place, 0, 8)? as u64;
     if first & 1 == 0 {
-        return require(first / 2 <= INLINE_CAPACITY).map(|()| Contents::Text(string.place.plus(1), first / 2));
+        return require(first / 2 <= INLINE_CAPACITY)
+            .map(|()| Contents::Text(string.place.plus(1), first / 2));
     }
-    let (capacity, length, start) = (it.word(string, 0)?, it.word(string, 1)?, it.word(string, 2)?);
+    let (capacity, length, start) = (
+        it.word(string, 0)?,
+        it.word(string, 1)?,
+        it.word(string, 2)?,
+    );
     require(length <= capacity).map(|()| Contents::Text(Place::Memory(start), length))
 }
 
-fn cpp_vector(it: &mut ValueReader, vector: &Value, [start, end, room_end]: [&str; 3]) -> Found<Contents> {
+fn cpp_vector(
+    it: &mut ValueReader,
+    vector: &Value,
+    [start, end, room_end]: [&str; 3],
+) -> Found<Contents> {
     let first = it.behind(vector, start)?;
     let size = first.of.size.filter(|&size| size > 0).ok_or(None)?;
     let (start, end) = (it.count(vector, start)?, it.count(vector, end)?);
@@ -149,14 +211,27 @@ fn cpp_vector(it: &mut ValueReader, vector: &Value, [start, end, room_end]: [&st
 
 /// It holds a tuple of the pointer and the deleter, which may be a pointer too.
 fn cpp_unique(it: &mut ValueReader, unique: &Value) -> Found<Contents> {
-    let head = it.search(unique, |_| true, |_, of| of.name.starts_with("_Head_base<0")).ok_or(None)?;
+    let head = it
+        .search(
+            unique,
+            |_| true,
+            |_, of| of.name.starts_with("_Head_base<0"),
+        )
+        .ok_or(None)?;
     it.behind(&head, "_M_head_impl").map(Contents::Pointee)
 }
 
-fn cpp_optional(it: &mut ValueReader, optional: &Value, flag: &str, value: &str) -> Found<Contents> {
+fn cpp_optional(
+    it: &mut ValueReader,
+    optional: &Value,
+    flag: &str,
+    value: &str,
+) -> Found<Contents> {
     match it.count(optional, flag)? {
         0 => Ok(Contents::Word("std::nullopt")),
-        engaged => require(engaged == 1).and_then(|()| it.field(optional, value)).map(Contents::Inner),
+        engaged => require(engaged == 1)
+            .and_then(|()| it.field(optional, value))
+            .map(Contents::Inner),
     }
 }
 
@@ -165,13 +240,23 @@ fn rust_str(it: &mut ValueReader, text: &Value) -> Found<Contents> {
 }
 
 fn rust_slice(it: &mut ValueReader, slice: &Value) -> Found<Contents> {
-    Ok(Contents::Elements(it.behind(slice, "data_ptr")?, it.count(slice, "length")?, ""))
+    Ok(Contents::Elements(
+        it.behind(slice, "data_ptr")?,
+        it.count(slice, "length")?,
+        "",
+    ))
 }
 
 /// The buffer and the length of the `Vec` that a value is or has.
 fn rust_buffer(it: &mut ValueReader, value: &Value) -> Found<(Place, u64)> {
     let (start, length) = (it.field(value, "ptr")?, it.count(value, "len")?);
-    Ok((it.search(&start, |_| true, is_pointer).and_then(|pointer| it.target(&pointer)).ok_or(None)?.place, length))
+    Ok((
+        it.search(&start, |_| true, is_pointer)
+            .and_then(|pointer| it.target(&pointer))
+            .ok_or(None)?
+            .place,
+        length,
+    ))
 }
 
 fn is_pointer(_: &Member, of: &Type) -> bool {
@@ -185,10 +270,13 @@ fn rust_string(it: &mut ValueReader, string: &Value) -> Found<Contents> {
 }
 
 fn rust_vec(it: &mut ValueReader, vector: &Value) -> Found<Contents> {
-    let of = it
-        .known
-        .types
-        .get(Some(vector.of.record().and_then(|record| record.first_type_argument.as_ref()).ok_or(None)?));
+    let of = it.known.types.get(Some(
+        vector
+            .of
+            .record()
+            .and_then(|record| record.first_type_argument.as_ref())
+            .ok_or(None)?,
+    ));
     let (place, length) = rust_buffer(it, vector)?;
     require(of.size == Some(0) || length <= it.count(vector, "cap").unwrap_or(length))?;
     Ok(Contents::Elements(Value { of, place }, length, "vec!"))
@@ -204,7 +292,11 @@ fn rust_atomic(it: &mut ValueReader, atomic: &Value) -> Found<Contents> {
     if !["AtomicBool", "Atomic<bool>"].contains(&atomic.of.name.as_str()) {
         return rust_wrapper(it, atomic);
     }
-    Ok(Contents::Word(if it.bits(&atomic.place, 0, 8)? == 0 { "false" } else { "true" }))
+    Ok(Contents::Word(if it.bits(&atomic.place, 0, 8)? == 0 {
+        "false"
+    } else {
+        "true"
+    }))
 }
 
 fn rust_wrapper(it: &mut ValueReader, wrapper: &Value) -> Found<Contents> {

@@ -1,4 +1,5 @@
-//! The memory that values are read from: the thread's copied stack first, then the process, then its files.
+//! The memory that values are read from: the thread's copied stack first, then the process, then
+//! its files.
 
 use super::Missing;
 use crate::capture::Snapshot;
@@ -23,7 +24,12 @@ pub struct Memory<'a> {
 
 impl<'a> Memory<'a> {
     pub fn new(space: AddressSpace) -> Memory<'a> {
-        Memory { space, snapshot: None, went_beyond_snapshot: false, pages: FxHashMap::default() }
+        Memory {
+            space,
+            snapshot: None,
+            went_beyond_snapshot: false,
+            pages: FxHashMap::default(),
+        }
     }
 
     /// Turns to another thread, or to none.
@@ -35,7 +41,10 @@ impl<'a> Memory<'a> {
     /// Up to `length` bytes. They end early at the first that cannot be read.
     pub fn read_some(&mut self, address: u64, length: usize) -> Vec<u8> {
         let mut bytes = Vec::new();
-        while let Some(at) = address.checked_add(bytes.len() as u64).filter(|_| bytes.len() < length) {
+        while let Some(at) = address
+            .checked_add(bytes.len() as u64)
+            .filter(|_| bytes.len() < length)
+        {
             let part = self.bytes_from(at);
             if part.is_empty() {
                 break;
@@ -46,19 +55,25 @@ impl<'a> Memory<'a> {
     }
 
     pub fn read(&mut self, address: u64, length: usize) -> Result<Vec<u8>, Missing> {
-        Some(self.read_some(address, length)).filter(|bytes| bytes.len() == length).ok_or(Missing::Unavailable)
+        Some(self.read_some(address, length))
+            .filter(|bytes| bytes.len() == length)
+            .ok_or(Missing::Unavailable)
     }
 
     pub fn word(&mut self, address: u64) -> Result<u64, Missing> {
         Ok(super::little_endian(&self.read(address, 8)?) as u64)
     }
 
-    /// The bytes before a NUL, at most `limit`, and whether the NUL was reached. `None` if there is nothing to read.
+    /// The bytes before a NUL, at most `limit`, and whether the NUL was reached. `None` if there is
+    /// nothing to read.
     pub fn string(&mut self, address: u64, limit: usize) -> Option<(Vec<u8>, bool)> {
         let mut bytes = Vec::new();
         while let Some(at) = address.checked_add(bytes.len() as u64) {
             let part = self.bytes_from(at);
-            let text = part.iter().take(limit - bytes.len()).take_while(|&&byte| byte != 0);
+            let text = part
+                .iter()
+                .take(limit - bytes.len())
+                .take_while(|&&byte| byte != 0);
             let before = bytes.len();
             bytes.extend(text);
             match part.get(bytes.len() - before) {
@@ -72,31 +87,48 @@ impl<'a> Memory<'a> {
 
     /// The bytes from `address` to the end of the copy or the page that has it.
     fn bytes_from(&mut self, address: u64) -> &[u8] {
-        if let Some(copied) = self.snapshot.and_then(|snapshot| snapshot.bytes_from(address)) {
+        if let Some(copied) = self
+            .snapshot
+            .and_then(|snapshot| snapshot.bytes_from(address))
+        {
             return copied;
         }
         if self.pages.len() >= MAX_PAGES {
             self.pages.clear();
         }
         let start = address - address % page_size();
-        let page = self.pages.entry(start).or_insert_with(|| read_page(&mut self.space, start));
+        let page = self
+            .pages
+            .entry(start)
+            .or_insert_with(|| read_page(&mut self.space, start));
         self.went_beyond_snapshot |= !page.is_constant && !page.bytes.is_empty();
-        page.bytes.get((address - start) as usize..).unwrap_or_default()
+        page.bytes
+            .get((address - start) as usize..)
+            .unwrap_or_default()
     }
 }
 
 fn read_page(space: &mut AddressSpace, start: u64) -> Page {
-    let is_constant = space.mapping(start).is_some_and(|mapping| mapping.file.is_some() && !mapping.writable);
+    let is_constant = space
+        .mapping(start)
+        .is_some_and(|mapping| mapping.file.is_some() && !mapping.writable);
     let mut bytes = vec![0; page_size() as usize];
     let length = space.process().read(start, &mut bytes);
     bytes.truncate(length);
-    // A core leaves out what a process cannot have changed. A writable segment may have been relocated.
+    // A core leaves out what a process cannot have changed. A writable segment may have been
+    // relocated.
     if length == 0
         && !space.process().has_all_memory()
-        && let Some(placed) = space.module_at(start + page_size() - 1).or_else(|| space.module_at(start))
+        && let Some(placed) = space
+            .module_at(start + page_size() - 1)
+            .or_else(|| space.module_at(start))
         && !placed.module.from_memory
     {
-        bytes = placed.module.elf.constant_page(placed.svma(start), page_size()).to_vec();
+        bytes = placed
+            .module
+            .elf
+            .constant_page(placed.svma(start), page_size())
+            .to_vec();
     }
     Page { bytes, is_constant }
 }

@@ -1,7 +1,8 @@
-//! Arguments, locals and globals, from DWARF and memory alone. No code runs in the target, and nothing is written.
+//! Arguments, locals and globals, from DWARF and memory alone. No code runs in the target, and
+//! nothing is written.
 //!
-//! A value is shown only where the debug information places it and the bytes there are known. All else reads
-//! `<optimized out>` or `<unavailable>`.
+//! A value is shown only where the debug information places it and the bytes there are known. All
+//! else reads `<optimized out>` or `<unavailable>`.
 
 mod call_site;
 mod data;
@@ -54,7 +55,11 @@ impl<'a> ValueReader<'a> {
         known: &'a mut Knowledge,
         symbols: &'a mut Symbolizer,
     ) -> ValueReader<'a> {
-        ValueReader { known, symbols, memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))) }
+        ValueReader {
+            known,
+            symbols,
+            memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))),
+        }
     }
 
     /// The main program, as opposed to its libraries.
@@ -69,5 +74,8 @@ impl<'a> ValueReader<'a> {
 }
 
 fn little_endian(bytes: &[u8]) -> u128 {
-    bytes.iter().take(16).rfold(0, |number, &byte| number << 8 | u128::from(byte))
+    bytes
+        .iter()
+        .take(16)
+        .rfold(0, |number, &byte| number << 8 | u128::from(byte))
 }

@@ -5,7 +5,11 @@ use crate::text;
 use std::fmt::{Display, LowerExp};
 
 pub fn integer(number: u128, is_signed: bool) -> String {
-    if is_signed { (number as i128).to_string() } else { number.to_string() }
+    if is_signed {
+        (number as i128).to_string()
+    } else {
+        number.to_string()
+    }
 }
 
 /// `'a'`, `'\n'`, `'\310'`. `None` for a number that is no character.
@@ -22,22 +26,53 @@ pub fn character(number: u128, size: u64) -> Option<String> {
 
 /// In quotes, and inert.
 pub fn quoted(bytes: &[u8]) -> String {
-    let escape = |&byte: &u8| b"\"\\".contains(&byte).then_some(b'\\').into_iter().chain([byte]);
-    format!("\"{}\"", text::printable(&text::from_bytes(&bytes.iter().flat_map(escape).collect::<Vec<u8>>())))
+    let escape = |&byte: &u8| {
+        b"\"\\"
+            .contains(&byte)
+            .then_some(b'\\')
+            .into_iter()
+            .chain([byte])
+    };
+    format!(
+        "\"{}\"",
+        text::printable(&text::from_bytes(
+            &bytes.iter().flat_map(escape).collect::<Vec<u8>>()
+        ))
+    )
 }
 
 /// A floating-point number of `size` bytes, whose type has this name.
 pub fn float(bits: u128, size: u64, name: &str) -> Option<String> {
     match size {
-        2 if !name.contains("bf") => {
-            Some(Format { fraction: 10, exponent: 5, has_integer_bit: false, digits: 5 }.spell(bits))
-        }
+        2 if !name.contains("bf") => Some(
+            Format {
+                fraction: 10,
+                exponent: 5,
+                has_integer_bit: false,
+                digits: 5,
+            }
+            .spell(bits),
+        ),
         4 => Some(shortest(f32::from_bits(bits as u32))),
         8 => Some(shortest(f64::from_bits(bits as u64))),
-        16 if name.contains("128") => {
-            Some(Format { fraction: 112, exponent: 15, has_integer_bit: false, digits: 36 }.spell(bits))
-        }
-        16 => Some(Format { fraction: 63, exponent: 15, has_integer_bit: true, digits: 18 }.spell(bits)),
+        16 if name.contains("128") => Some(
+            Format {
+                fraction: 112,
+                exponent: 15,
+                has_integer_bit: false,
+                digits: 36,
+            }
+            .spell(bits),
+        ),
+        16 => Some(
+            Format {
+                fraction: 63,
+                exponent: 15,
+                has_integer_bit: true,
+                digits: 18,
+            }
+            .spell(bits),
+        ),
         _ => None,
     }
 }
@@ -63,17 +98,32 @@ struct Format {
 impl Format {
     fn spell(&self, bits: u128) -> String {
         let stored = self.fraction + u32::from(self.has_integer_bit);
-        let (exponent, highest) =
-            (extend(bits >> stored, self.exponent.into(), false) as i32, (1 << self.exponent) - 1);
-        let sign = if bits >> (stored + self.exponent) & 1 == 1 { "-" } else { "" };
+        let (exponent, highest) = (
+            extend(bits >> stored, self.exponent.into(), false) as i32,
+            (1 << self.exponent) - 1,
+        );
+        let sign = if bits >> (stored + self.exponent) & 1 == 1 {
+            "-"
+        } else {
+            ""
+        };
         let fraction = extend(bits, self.fraction.into(), false);
-        let integer_bit = if self.has_integer_bit { bits >> self.fraction & 1 } else { u128::from(exponent > 0) };
+        let integer_bit = if self.has_integer_bit {
+            bits >> self.fraction & 1
+        } else {
+            u128::from(exponent > 0)
+        };
         match integer_bit << self.fraction | fraction {
             _ if exponent == highest && fraction != 0 => "nan".into(),
             _ if exponent == highest => format!("{sign}inf"),
             0 => format!("{sign}0"),
             whole => {
-                sign.to_owned() + &decimal(whole, exponent.max(1) - highest / 2 - self.fraction as i32, self.digits)
+                sign.to_owned()
+                    + &decimal(
+                        whole,
+                        exponent.max(1) - highest / 2 - self.fraction as i32,
+                        self.digits,
+                    )
             }
         }
     }
@@ -94,14 +144,22 @@ fn decimal(whole: u128, power: i32, digits: usize) -> String {
         limbs.extend((carry > 0).then_some(carry));
         left = left.saturating_sub(25);
     }
-    let all: String = limbs.iter().rev().map(|limb| format!("{limb:018}")).collect();
+    let all: String = limbs
+        .iter()
+        .rev()
+        .map(|limb| format!("{limb:018}"))
+        .collect();
     let all = all.trim_start_matches('0');
     let (kept, dropped) = all.split_at(all.len().min(digits));
     let rounded = (kept.parse::<u128>().unwrap_or(0) + u128::from(dropped >= "5")).to_string();
     // How many digits stand before the point.
     let point = (rounded.len() + dropped.len()) as i32 + power.min(0);
     let shown = rounded.trim_end_matches('0');
-    let with_point = |at: usize| format!("{}.{}", &shown[..at], &shown[at..]).trim_end_matches('.').to_owned();
+    let with_point = |at: usize| {
+        format!("{}.{}", &shown[..at], &shown[at..])
+            .trim_end_matches('.')
+            .to_owned()
+    };
     match point {
         -4..=0 => format!("0.{}{shown}", "0".repeat(point.unsigned_abs() as usize)),
         1.. if point as usize <= shown.len() => with_point(point as usize),
@@ -116,16 +174,23 @@ mod tests {
 
     #[test]
     fn wide_and_narrow_floats() {
-        let long = |exponent: u128, whole: u128| float(exponent << 64 | whole, 16, "long double").unwrap();
+        let long =
+            |exponent: u128, whole: u128| float(exponent << 64 | whole, 16, "long double").unwrap();
         assert_eq!(long(0x3fff, 3 << 62), "1.5");
         assert_eq!(long(0xbffb, 0xcccc_cccc_cccc_cccd), "-0.1");
         assert_eq!(long(0x4005, 0xc8 << 56), "100");
         assert_eq!(long(0x7ffe, u64::MAX.into()), "1.18973149535723177e4932");
         assert_eq!(long(0, 1), "3.6451995318824746e-4951");
-        assert_eq!((long(0x7fff, 1 << 63), long(0x7fff, 3 << 62)), ("inf".into(), "nan".into()));
+        assert_eq!(
+            (long(0x7fff, 1 << 63), long(0x7fff, 3 << 62)),
+            ("inf".into(), "nan".into())
+        );
         assert_eq!(float(0x4000_4000 << 96, 16, "__float128").unwrap(), "2.5");
         assert_eq!(float(0x3555, 2, "_Float16").unwrap(), "0.33325");
-        assert_eq!(float(1e300_f64.to_bits().into(), 8, "double").unwrap(), "1e300");
+        assert_eq!(
+            float(1e300_f64.to_bits().into(), 8, "double").unwrap(),
+            "1e300"
+        );
     }
 
     #[test]

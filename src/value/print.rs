@@ -1,6 +1,7 @@
 //! A value as one line of text, as a programmer of its language would write it.
 //!
-//! Every step writes something or goes one level deeper, so the limits on length and depth also bound the work.
+//! Every step writes something or goes one level deeper, so the limits on length and depth also
+//! bound the work.
 
 use super::data::{Place, Value, extend};
 use super::library::Contents;
@@ -25,9 +26,23 @@ pub struct Limits {
 }
 
 impl Limits {
-    pub const ARGUMENT: Limits = Limits { length: 400, depth: 5, ..Limits::LOCAL };
-    pub const LOCAL: Limits = Limits { length: 2 << 10, depth: 8, elements: 200, text: 200 };
-    pub const GLOBAL: Limits = Limits { length: 64 << 10, depth: 16, elements: 1000, text: 4096 };
+    pub const ARGUMENT: Limits = Limits {
+        length: 400,
+        depth: 5,
+        ..Limits::LOCAL
+    };
+    pub const LOCAL: Limits = Limits {
+        length: 2 << 10,
+        depth: 8,
+        elements: 200,
+        text: 200,
+    };
+    pub const GLOBAL: Limits = Limits {
+        length: 64 << 10,
+        depth: 16,
+        elements: 1000,
+        text: 4096,
+    };
 }
 
 struct Printer<'p, 'a> {
@@ -43,7 +58,13 @@ type Printed = Result<(), Missing>;
 
 impl ValueReader<'_> {
     pub(super) fn print(&mut self, value: &Value, is_rust: bool, limits: Limits) -> String {
-        let mut printer = Printer { inspector: self, out: String::new(), limits, is_rust, path: Vec::new() };
+        let mut printer = Printer {
+            inspector: self,
+            out: String::new(),
+            limits,
+            is_rust,
+            path: Vec::new(),
+        };
         printer.value(value, 0);
         text::printable(&printer.out).into_owned()
     }
@@ -75,7 +96,9 @@ impl Printer<'_, '_> {
                 }
                 Some(Contents::Word(word)) => self.put(word),
                 Some(Contents::Text(start, length)) => self.text(&start, length)?,
-                Some(Contents::Elements(first, count, prefix)) => self.elements(&first, count, prefix, depth)?,
+                Some(Contents::Elements(first, count, prefix)) => {
+                    self.elements(&first, count, prefix, depth)?
+                }
                 Some(Contents::Pointee(target)) => self.follow(&target, "", " -> ", depth)?,
             }
             return Ok(());
@@ -96,7 +119,11 @@ impl Printer<'_, '_> {
                     if !["Option", "Result"].contains(&name) {
                         self.put(format!("{name}::"));
                     }
-                    self.record(&variant, variant.of.record().ok_or(Missing::Unavailable)?, depth)?;
+                    self.record(
+                        &variant,
+                        variant.of.record().ok_or(Missing::Unavailable)?,
+                        depth,
+                    )?;
                 }
                 None => self.record(value, record, depth)?,
             },
@@ -121,7 +148,9 @@ impl Printer<'_, '_> {
         let (of, size) = (&value.of, value.of.size.unwrap_or(0));
         if size == 0 && self.is_rust {
             return Ok(match &of.kind {
-                Kind::Enumeration { names, .. } if names.len() == 1 => format!("{}::{}", of.name, names[0].1),
+                Kind::Enumeration { names, .. } if names.len() == 1 => {
+                    format!("{}::{}", of.name, names[0].1)
+                }
                 _ => "()".into(),
             });
         }
@@ -135,8 +164,14 @@ impl Printer<'_, '_> {
                 Some(character) => format!("{integer} {character}"),
                 None => integer,
             },
-            Kind::Enumeration { is_scoped, names, .. } => {
-                let scope = if *is_scoped || self.is_rust { format!("{}::", of.name) } else { String::new() };
+            Kind::Enumeration {
+                is_scoped, names, ..
+            } => {
+                let scope = if *is_scoped || self.is_rust {
+                    format!("{}::", of.name)
+                } else {
+                    String::new()
+                };
                 enumerator(bits, size * 8, names, &scope).unwrap_or(integer)
             }
             _ => integer,
@@ -152,8 +187,13 @@ impl Printer<'_, '_> {
         self.address(address);
         if address != 0 && self.inspector.points_to_text(pointer) {
             let text = self.inspector.memory.string(address, self.limits.text);
-            let spelt = text.map(|(bytes, is_whole)| number::quoted(&bytes) + if is_whole { "" } else { "..." });
-            self.put(format!(" {}", spelt.unwrap_or(Missing::Unavailable.to_string())));
+            let spelt = text.map(|(bytes, is_whole)| {
+                number::quoted(&bytes) + if is_whole { "" } else { "..." }
+            });
+            self.put(format!(
+                " {}",
+                spelt.unwrap_or(Missing::Unavailable.to_string())
+            ));
         }
         Ok(())
     }
@@ -161,7 +201,10 @@ impl Printer<'_, '_> {
     fn address(&mut self, address: u64) {
         self.put(format!("{address:#x}"));
         if let Some(placed) = self.inspector.memory.space.module_at(address)
-            && let Some(name) = self.inspector.symbols.pointee(&placed.module, placed.svma(address))
+            && let Some(name) = self
+                .inspector
+                .symbols
+                .pointee(&placed.module, placed.svma(address))
         {
             self.put(format!(" <{}>", text::fit(&name, self.limits.text)));
         }
@@ -203,7 +246,13 @@ impl Printer<'_, '_> {
         Ok(())
     }
 
-    fn array(&mut self, array: &Value, element: &Rc<Type>, length: &Length, depth: usize) -> Printed {
+    fn array(
+        &mut self,
+        array: &Value,
+        element: &Rc<Type>,
+        length: &Length,
+        depth: usize,
+    ) -> Printed {
         let count = match (length, &array.place) {
             (Length::Known(count), _) => *count,
             // As for a flexible array member, all that is known is where it starts.
@@ -215,18 +264,38 @@ impl Printer<'_, '_> {
             _ => return Err(Missing::Unavailable),
         };
         let shown = count.min(self.limits.text as u64) as usize;
-        if let Some(Ok(bytes)) = element.is_byte_character().then(|| self.inspector.bytes(&array.place, shown)) {
-            // An array of plain `char` is a string. The other kinds are data, in which a zero ends nothing.
+        if let Some(Ok(bytes)) = element
+            .is_byte_character()
+            .then(|| self.inspector.bytes(&array.place, shown))
+        {
+            // An array of plain `char` is a string. The other kinds are data, in which a zero ends
+            // nothing.
             let end = match element.name == "char" {
                 true => bytes.iter().position(|&byte| byte == 0),
-                false => (count == shown as u64)
-                    .then(|| bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)),
+                false => (count == shown as u64).then(|| {
+                    bytes
+                        .iter()
+                        .rposition(|&byte| byte != 0)
+                        .map_or(0, |last| last + 1)
+                }),
             };
             self.put(number::quoted(&bytes[..end.unwrap_or(shown)]));
-            self.put(if end.is_none() && count > shown as u64 { "..." } else { "" });
+            self.put(if end.is_none() && count > shown as u64 {
+                "..."
+            } else {
+                ""
+            });
             return Ok(());
         }
-        self.elements(&Value { of: Rc::clone(element), place: array.place.clone() }, count, "", depth)
+        self.elements(
+            &Value {
+                of: Rc::clone(element),
+                place: array.place.clone(),
+            },
+            count,
+            "",
+            depth,
+        )
     }
 
     fn elements(&mut self, first: &Value, count: u64, prefix: &str, depth: usize) -> Printed {
@@ -247,7 +316,11 @@ impl Printer<'_, '_> {
             (index, shown) = (index + if run >= REPEATS { run } else { 1 }, shown + 1);
         }
         if index < count {
-            self.put(format!("{}... ({})", if index > 0 { ", " } else { "" }, text::count(count as usize, "element")));
+            self.put(format!(
+                "{}... ({})",
+                if index > 0 { ", " } else { "" },
+                text::count(count as usize, "element")
+            ));
         }
         self.put(close);
         Ok(())
@@ -256,10 +329,21 @@ impl Printer<'_, '_> {
     /// How many of the `left` elements from this one on have the same bytes.
     fn run_length(&mut self, element: &Value, left: u64) -> u64 {
         const LARGEST: u64 = 64;
-        let Some(size) = element.of.size.filter(|&size| size <= LARGEST && left >= REPEATS) else { return 1 };
-        let mut bytes_of = |index| self.inspector.bytes(&element.nth(index).place, size as usize);
+        let Some(size) = element
+            .of
+            .size
+            .filter(|&size| size <= LARGEST && left >= REPEATS)
+        else {
+            return 1;
+        };
+        let mut bytes_of = |index| {
+            self.inspector
+                .bytes(&element.nth(index).place, size as usize)
+        };
         let first = bytes_of(0);
-        1 + (1..left.min(MAX_REPEATS)).take_while(|&index| bytes_of(index) == first).count() as u64
+        1 + (1..left.min(MAX_REPEATS))
+            .take_while(|&index| bytes_of(index) == first)
+            .count() as u64
     }
 
     /// Something behind a wild pointer gets one remark, and not one for each of its parts.
@@ -280,13 +364,24 @@ impl Printer<'_, '_> {
         if !record.members.is_empty() {
             self.check_readable(value)?;
         }
-        let is_tuple = self.is_rust && record.members.first().is_some_and(|first| first.name.as_deref() == Some("__0"));
-        let name =
-            value.of.name.split('<').next().filter(|name| self.is_rust && !name.starts_with('(')).unwrap_or_default();
+        let is_tuple = self.is_rust
+            && record
+                .members
+                .first()
+                .is_some_and(|first| first.name.as_deref() == Some("__0"));
+        let name = value
+            .of
+            .name
+            .split('<')
+            .next()
+            .filter(|name| self.is_rust && !name.starts_with('('))
+            .unwrap_or_default();
         let (open, assign, close) = match (self.is_rust, is_tuple) {
             (false, _) => ("{", " = ", "}"),
             (true, true) => ("(", "", ")"),
-            (true, false) if record.members.is_empty() => (if name.is_empty() { "()" } else { "" }, "", ""),
+            (true, false) if record.members.is_empty() => {
+                (if name.is_empty() { "()" } else { "" }, "", "")
+            }
             (true, false) => (" {", ": ", "}"),
         };
         self.put(format!("{}{open}", text::fit(name, self.limits.text)));
@@ -298,7 +393,11 @@ impl Printer<'_, '_> {
                 break;
             }
             let field = self.inspector.member(value, member);
-            let label = if member.is_base { Some(format!("<{}>", field.of.name)) } else { member.name.clone() };
+            let label = if member.is_base {
+                Some(format!("<{}>", field.of.name))
+            } else {
+                member.name.clone()
+            };
             if let Some(label) = label.filter(|_| !is_tuple) {
                 self.put(format!("{}{assign}", text::fit(&label, self.limits.text)));
             }
@@ -311,7 +410,11 @@ impl Printer<'_, '_> {
 
 /// The enumerator with this value or, in an enum of flags, those that make it up.
 fn enumerator(bits: u128, width: u64, names: &[(u128, String)], scope: &str) -> Option<String> {
-    let values = || names.iter().map(|(value, name)| (extend(*value, width, false), name));
+    let values = || {
+        names
+            .iter()
+            .map(|(value, name)| (extend(*value, width, false), name))
+    };
     let bits = extend(bits, width, false);
     if let Some((_, name)) = values().find(|&(value, _)| value == bits) {
         return Some(format!("{scope}{name}"));
@@ -329,9 +432,16 @@ fn enumerator(bits: u128, width: u64, names: &[(u128, String)], scope: &str) -> 
 }
 
 impl ValueReader<'_> {
-    /// It does not read the target's type if that is a struct, whose definition may take a search of the module.
+    /// It does not read the target's type if that is a struct, whose definition may take a search
+    /// of the module.
     fn points_to_text(&mut self, pointer: &Value) -> bool {
-        let Kind::Pointer { target: Some(target), .. } = &pointer.of.kind else { return false };
+        let Kind::Pointer {
+            target: Some(target),
+            ..
+        } = &pointer.of.kind
+        else {
+            return false;
+        };
         super::types::is_base_type(target) && self.known.types.get(Some(target)).is_byte_character()
     }
 }

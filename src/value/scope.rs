@@ -1,4 +1,5 @@
-//! Which variables are in scope at an address, in the function there and in each call that is inlined into it.
+//! Which variables are in scope at an address, in the function there and in each call that is
+//! inlined into it.
 
 use crate::elf::Svma;
 use crate::module::Module;
@@ -35,7 +36,12 @@ pub struct Function {
 pub struct Functions(FxHashMap<(ModuleId, Svma), Option<Rc<Function>>>);
 
 impl Functions {
-    pub fn at(&mut self, symbols: &mut Symbolizer, module: &Arc<Module>, address: Svma) -> Option<Rc<Function>> {
+    pub fn at(
+        &mut self,
+        symbols: &mut Symbolizer,
+        module: &Arc<Module>,
+        address: Svma,
+    ) -> Option<Rc<Function>> {
         let read = || {
             let die = symbols.function_entry(module, address)?;
             let mut scopes = Vec::new();
@@ -47,7 +53,10 @@ impl Functions {
             }
             Some(Rc::new(Function { die, scopes }))
         };
-        self.0.entry((module.id, address)).or_insert_with(read).clone()
+        self.0
+            .entry((module.id, address))
+            .or_insert_with(read)
+            .clone()
     }
 }
 
@@ -58,10 +67,16 @@ fn read_scope(call: Die, address: u64) -> (Scope, Option<Die>) {
         let Some(block) = blocks.pop() else { break };
         let mut locals = Vec::new();
         for child in children_with_origins(&block) {
-            let covers = || child.ranges().map(|ranges| ranges.iter().any(|range| range.contains(&address)));
+            let covers = || {
+                child
+                    .ranges()
+                    .map(|ranges| ranges.iter().any(|range| range.contains(&address)))
+            };
             match child.tag() {
                 dw::DW_TAG_formal_parameter => scope.arguments.extend(declared(child)),
-                dw::DW_TAG_variable if !child.flag(dw::DW_AT_declaration) => locals.extend(declared(child)),
+                dw::DW_TAG_variable if !child.flag(dw::DW_AT_declaration) => {
+                    locals.extend(declared(child))
+                }
                 dw::DW_TAG_GNU_formal_parameter_pack => blocks.push(child),
                 dw::DW_TAG_lexical_block if covers() != Some(false) => blocks.push(child),
                 dw::DW_TAG_inlined_subroutine if covers() == Some(true) => inlined = Some(child),
@@ -71,26 +86,44 @@ fn read_scope(call: Die, address: u64) -> (Scope, Option<Die>) {
         scope.locals.splice(..0, locals);
     }
     // gcc may describe a variable of the origin in a block of its own making.
-    let origins = scope.arguments.iter().chain(&scope.locals).flat_map(|declared| declared.die.lineage().skip(1));
+    let origins = scope
+        .arguments
+        .iter()
+        .chain(&scope.locals)
+        .flat_map(|declared| declared.die.lineage().skip(1));
     let described: FxHashSet<_> = origins.map(|origin| origin.key()).collect();
-    scope.locals.retain(|declared| !described.contains(&declared.die.key()));
+    scope
+        .locals
+        .retain(|declared| !described.contains(&declared.die.key()));
     (scope, inlined)
 }
 
 fn declared(die: Die) -> Option<Declared> {
-    Some(Declared { name: die.name()?, place: die.declared(), die })
+    Some(Declared {
+        name: die.name()?,
+        place: die.declared(),
+        die,
+    })
 }
 
-/// An instance of a function leaves out the variables that it has lost, and lists the others in any order.
+/// An instance of a function leaves out the variables that it has lost, and lists the others in any
+/// order.
 fn children_with_origins(block: &Die) -> Vec<Die> {
     let own = block.children();
-    let Some(origin) = block.follow(dw::DW_AT_abstract_origin) else { return own };
-    let is_variable = |die: &Die| matches!(die.tag(), dw::DW_TAG_formal_parameter | dw::DW_TAG_variable);
+    let Some(origin) = block.follow(dw::DW_AT_abstract_origin) else {
+        return own;
+    };
+    let is_variable =
+        |die: &Die| matches!(die.tag(), dw::DW_TAG_formal_parameter | dw::DW_TAG_variable);
     let mut all = origin.children();
     all.retain(is_variable);
     let mut places: FxHashMap<_, _> = all.iter().map(Die::key).zip(0..).collect();
     for child in own {
-        let origin = is_variable(&child).then(|| child.lineage().find_map(|origin| places.remove(&origin.key())));
+        let origin = is_variable(&child).then(|| {
+            child
+                .lineage()
+                .find_map(|origin| places.remove(&origin.key()))
+        });
         match origin.flatten() {
             Some(place) => all[place] = child,
             None => all.push(child),

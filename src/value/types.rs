@@ -1,4 +1,5 @@
-//! Types, as far as reading a value needs them. Each is read on first use; typedefs and qualifiers are seen through.
+//! Types, as far as reading a value needs them. Each is read on first use; typedefs and qualifiers
+//! are seen through.
 
 use crate::symbol::Die;
 use gimli::{AttributeValue, Operation, constants as dw};
@@ -82,7 +83,13 @@ pub struct Variants {
 
 impl Type {
     fn unnamed(kind: Kind, size: Option<u64>) -> Rc<Type> {
-        Rc::new(Type { name: String::new(), size, kind, die: None, qualified_name: OnceCell::new() })
+        Rc::new(Type {
+            name: String::new(),
+            size,
+            kind,
+            die: None,
+            qualified_name: OnceCell::new(),
+        })
     }
 
     pub fn array(element: Rc<Type>, length: Length) -> Rc<Type> {
@@ -95,7 +102,12 @@ impl Type {
     }
 
     pub fn qualified_name(&self) -> &str {
-        self.qualified_name.get_or_init(|| self.die.as_ref().and_then(Die::qualified_name).unwrap_or_default())
+        self.qualified_name.get_or_init(|| {
+            self.die
+                .as_ref()
+                .and_then(Die::qualified_name)
+                .unwrap_or_default()
+        })
     }
 
     pub fn is_signed(&self) -> bool {
@@ -103,7 +115,10 @@ impl Type {
             self.kind,
             Kind::Integer { is_signed: true }
                 | Kind::Character { is_signed: true }
-                | Kind::Enumeration { is_signed: true, .. }
+                | Kind::Enumeration {
+                    is_signed: true,
+                    ..
+                }
         )
     }
 
@@ -113,7 +128,11 @@ impl Type {
     }
 
     pub fn record(&self) -> Option<&Record> {
-        if let Kind::Record(record) = &self.kind { Some(record) } else { None }
+        if let Kind::Record(record) = &self.kind {
+            Some(record)
+        } else {
+            None
+        }
     }
 }
 
@@ -132,7 +151,9 @@ impl Types {
     }
 
     fn within(&mut self, die: Option<&Die>, layers: usize) -> Rc<Type> {
-        let Some(die) = die.filter(|_| layers > 0) else { return Type::unnamed(Kind::Opaque, None) };
+        let Some(die) = die.filter(|_| layers > 0) else {
+            return Type::unnamed(Kind::Opaque, None);
+        };
         if let Some(known) = self.0.get(&die.key()) {
             return Rc::clone(known);
         }
@@ -143,7 +164,8 @@ impl Types {
 
     fn read(&mut self, die: &Die, layers: usize) -> Rc<Type> {
         let mut size = die.number(dw::DW_AT_byte_size);
-        let is_declaration = die.flag(dw::DW_AT_declaration) || die.attribute(dw::DW_AT_signature).is_some();
+        let is_declaration =
+            die.flag(dw::DW_AT_declaration) || die.attribute(dw::DW_AT_signature).is_some();
         let kind = match die.tag() {
             _ if is_alias(die) => return self.within(type_of(die).as_ref(), layers),
             dw::DW_TAG_array_type => return self.array(die, layers),
@@ -160,20 +182,37 @@ impl Types {
                 size = size.or(underlying.size);
                 enumeration(die, underlying.is_signed())
             }
-            tag @ (dw::DW_TAG_pointer_type | dw::DW_TAG_reference_type | dw::DW_TAG_rvalue_reference_type) => {
+            tag @ (dw::DW_TAG_pointer_type
+            | dw::DW_TAG_reference_type
+            | dw::DW_TAG_rvalue_reference_type) => {
                 size = Some(8);
-                Kind::Pointer { target: type_of(die), is_reference: tag != dw::DW_TAG_pointer_type }
+                Kind::Pointer {
+                    target: type_of(die),
+                    is_reference: tag != dw::DW_TAG_pointer_type,
+                }
             }
-            dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type => Kind::Record(record(die)),
+            dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type => {
+                Kind::Record(record(die))
+            }
             _ => Kind::Opaque,
         };
         let name = die.name().unwrap_or_default();
-        Rc::new(Type { name, size, kind, die: Some(die.clone()), qualified_name: OnceCell::new() })
+        Rc::new(Type {
+            name,
+            size,
+            kind,
+            die: Some(die.clone()),
+            qualified_name: OnceCell::new(),
+        })
     }
 
     fn array(&mut self, die: &Die, layers: usize) -> Rc<Type> {
         let length = |range: &Die| {
-            let bound = |name| range.attribute(name).map(|value| constant(&value).map(|bound| bound as u64));
+            let bound = |name| {
+                range
+                    .attribute(name)
+                    .map(|value| constant(&value).map(|bound| bound as u64))
+            };
             match (bound(dw::DW_AT_count), bound(dw::DW_AT_upper_bound)) {
                 (Some(Some(count)), _) if count as i64 >= 0 => Length::Known(count),
                 (_, Some(Some(last))) => Length::Known(last.wrapping_add(1)),
@@ -185,7 +224,11 @@ impl Types {
         ranges.retain(|child| child.tag() == dw::DW_TAG_subrange_type);
         let element = self.within(type_of(die).as_ref(), layers);
         let inner = std::iter::successors(Some(&element), |of| {
-            if let Kind::Array { element, .. } = &of.kind { Some(element) } else { None }
+            if let Kind::Array { element, .. } = &of.kind {
+                Some(element)
+            } else {
+                None
+            }
         });
         if inner.count() + ranges.len() > MAX_LAYERS {
             return Type::unnamed(Kind::Opaque, None);
@@ -206,8 +249,10 @@ fn is_alias(die: &Die) -> bool {
 }
 
 pub fn is_base_type(die: &Die) -> bool {
-    let mut layers =
-        std::iter::successors(Some(die.clone()), |die| is_alias(die).then(|| type_of(die))?).take(MAX_LAYERS);
+    let mut layers = std::iter::successors(Some(die.clone()), |die| {
+        is_alias(die).then(|| type_of(die))?
+    })
+    .take(MAX_LAYERS);
     layers.any(|die| die.tag() == dw::DW_TAG_base_type)
 }
 
@@ -226,10 +271,16 @@ pub fn constant(value: &AttributeValue<crate::elf::Reader>) -> Option<u128> {
 }
 
 fn base_kind(die: &Die) -> Kind {
-    let Some(AttributeValue::Encoding(encoding)) = die.attribute(dw::DW_AT_encoding) else { return Kind::Opaque };
+    let Some(AttributeValue::Encoding(encoding)) = die.attribute(dw::DW_AT_encoding) else {
+        return Kind::Opaque;
+    };
     match encoding {
-        _ if die.string(dw::DW_AT_name).as_deref() == Some(b"wchar_t") => Kind::Character { is_signed: true },
-        dw::DW_ATE_signed | dw::DW_ATE_unsigned => Kind::Integer { is_signed: encoding == dw::DW_ATE_signed },
+        _ if die.string(dw::DW_AT_name).as_deref() == Some(b"wchar_t") => {
+            Kind::Character { is_signed: true }
+        }
+        dw::DW_ATE_signed | dw::DW_ATE_unsigned => Kind::Integer {
+            is_signed: encoding == dw::DW_ATE_signed,
+        },
         dw::DW_ATE_signed_char => Kind::Character { is_signed: true },
         dw::DW_ATE_unsigned_char | dw::DW_ATE_UTF => Kind::Character { is_signed: false },
         dw::DW_ATE_boolean => Kind::Boolean,
@@ -240,10 +291,20 @@ fn base_kind(die: &Die) -> Kind {
 }
 
 fn enumeration(die: &Die, is_signed: bool) -> Kind {
-    let named = |child: &Die| Some((constant(&child.attribute(dw::DW_AT_const_value)?)?, child.name()?));
+    let named = |child: &Die| {
+        Some((
+            constant(&child.attribute(dw::DW_AT_const_value)?)?,
+            child.name()?,
+        ))
+    };
     let names: Vec<(u128, String)> = die.children().iter().filter_map(named).collect();
-    let is_signed = is_signed || (type_of(die).is_none() && names.iter().any(|&(value, _)| (value as i128) < 0));
-    Kind::Enumeration { is_signed, is_scoped: die.flag(dw::DW_AT_enum_class), names }
+    let is_signed = is_signed
+        || (type_of(die).is_none() && names.iter().any(|&(value, _)| (value as i128) < 0));
+    Kind::Enumeration {
+        is_signed,
+        is_scoped: die.flag(dw::DW_AT_enum_class),
+        names,
+    }
 }
 
 fn record(die: &Die) -> Record {
@@ -259,12 +320,21 @@ fn record(die: &Die) -> Record {
             }
             dw::DW_TAG_variant_part => {
                 let case = |variant: &Die| {
-                    let value = variant.attribute(dw::DW_AT_discr_value).and_then(|value| constant(&value));
+                    let value = variant
+                        .attribute(dw::DW_AT_discr_value)
+                        .and_then(|value| constant(&value));
                     Some((value, member(variant.children().first()?)))
                 };
-                let cases =
-                    child.children().iter().filter(|case| case.tag() == dw::DW_TAG_variant).filter_map(case).collect();
-                record.variants = Some(Variants { tag: child.follow(dw::DW_AT_discr).as_ref().map(member), cases });
+                let cases = child
+                    .children()
+                    .iter()
+                    .filter(|case| case.tag() == dw::DW_TAG_variant)
+                    .filter_map(case)
+                    .collect();
+                record.variants = Some(Variants {
+                    tag: child.follow(dw::DW_AT_discr).as_ref().map(member),
+                    cases,
+                });
             }
             _ => {}
         }
@@ -286,16 +356,24 @@ fn member(die: &Die) -> Member {
         Some(value) => value.udata_value(),
     };
     // Before DWARF 5, a bit field is placed from the top of the word that holds it.
-    let in_word = match (die.attribute(dw::DW_AT_bit_offset).and_then(|value| constant(&value)), bit_size) {
-        (Some(from_top), Some(size)) => die
-            .number(dw::DW_AT_byte_size)
-            .map(|word| word.wrapping_mul(8).wrapping_sub(from_top as u64).wrapping_sub(size)),
+    let in_word = match (
+        die.attribute(dw::DW_AT_bit_offset)
+            .and_then(|value| constant(&value)),
+        bit_size,
+    ) {
+        (Some(from_top), Some(size)) => die.number(dw::DW_AT_byte_size).map(|word| {
+            word.wrapping_mul(8)
+                .wrapping_sub(from_top as u64)
+                .wrapping_sub(size)
+        }),
         _ => Some(die.number(dw::DW_AT_data_bit_offset).unwrap_or(0)),
     };
     Member {
         name: die.name(),
         of: type_of(die),
-        bit_offset: byte_offset.zip(in_word).map(|(bytes, bits)| bytes.wrapping_mul(8).wrapping_add(bits)),
+        bit_offset: byte_offset
+            .zip(in_word)
+            .map(|(bytes, bits)| bytes.wrapping_mul(8).wrapping_add(bits)),
         bit_size,
         is_base: die.tag() == dw::DW_TAG_inheritance,
     }
@@ -303,6 +381,12 @@ fn member(die: &Die) -> Member {
 
 /// The size of a type that we can read without its definition.
 fn size_by_abi(qualified_name: &str) -> Option<u64> {
-    let sizes = [("std::__cxx11::basic_string<char,", 32), ("std::__1::basic_string<char,", 24)];
-    sizes.into_iter().find(|(start, _)| qualified_name.starts_with(start)).map(|(_, size)| size)
+    let sizes = [
+        ("std::__cxx11::basic_string<char,", 32),
+        ("std::__1::basic_string<char,", 24),
+    ];
+    sizes
+        .into_iter()
+        .find(|(start, _)| qualified_name.starts_with(start))
+        .map(|(_, size)| size)
 }

@@ -3,7 +3,11 @@
 use crate::harness::*;
 
 fn in_shell(options: &str, script: &str) -> Running {
-    spawn(command(RTOP).args(options.split(' ')).args(["--", "sh", "-c", script]))
+    spawn(
+        command(RTOP)
+            .args(options.split(' '))
+            .args(["--", "sh", "-c", script]),
+    )
 }
 
 #[test]
@@ -11,17 +15,32 @@ fn a_command_keeps_its_streams_signals_limits_and_status() {
     let script = "read line; echo out; echo error >&2; grep -E '^Sig(Blk|Ign)' /proc/self/status; ulimit -n; ls /proc/self/fd; exit 42";
     let mut profiled = in_shell("--export json=/dev/null", script);
     profiled.nudge();
-    let (profiled, plain) = (profiled.finish().exits(42), run(command("sh").args(["-c", script])));
-    assert!(profiled.stdout == plain.stdout && profiled.stderr.starts_with("error\n"), "{profiled:?}\n{plain:?}");
-    in_shell("--no-tui", "kill -SEGV $$").finish().exits(128 + libc::SIGSEGV);
+    let (profiled, plain) = (
+        profiled.finish().exits(42),
+        run(command("sh").args(["-c", script])),
+    );
+    assert!(
+        profiled.stdout == plain.stdout && profiled.stderr.starts_with("error\n"),
+        "{profiled:?}\n{plain:?}"
+    );
+    in_shell("--no-tui", "kill -SEGV $$")
+        .finish()
+        .exits(128 + libc::SIGSEGV);
     rtop("-- /no/such/program").fails(1, "cannot run /no/such/program");
-    assert_eq!(rtop("--export json=- -- true").ok().json()["complete"], true);
+    assert_eq!(
+        rtop("--export json=- -- true").ok().json()["complete"],
+        true
+    );
 }
 
 #[test]
 fn a_signal_to_us_reaches_the_command() {
-    let tool =
-        in_shell("--export json=-", "trap 'exit 9' TERM; echo ready; while :; do sleep 0.01; done").ready().sampling();
+    let tool = in_shell(
+        "--export json=-",
+        "trap 'exit 9' TERM; echo ready; while :; do sleep 0.01; done",
+    )
+    .ready()
+    .sampling();
     signal(tool.pid(), libc::SIGTERM);
     assert_eq!(tool.finish().exits(9).json()["complete"], true);
 }
@@ -31,7 +50,12 @@ fn children_are_followed_through_fork_and_exec() {
     let split = fixture("numbers/split.c").display().to_string();
     let script = format!("{split} 500 0 1 & sh -c '{split} 0 500 1; true'; wait");
     let alone = Folded::parse(&in_shell("--export folded=-", &script).finish().ok().stdout);
-    let family = Folded::parse(&in_shell("--children --export folded=-", &script).finish().ok().stdout);
+    let family = Folded::parse(
+        &in_shell("--children --export folded=-", &script)
+            .finish()
+            .ok()
+            .stdout,
+    );
     assert_eq!(alone.under("splitter"), 0.0);
     ["work", "rest"]
         .into_iter()
@@ -41,7 +65,10 @@ fn children_are_followed_through_fork_and_exec() {
 #[test]
 fn children_that_exist_already_are_taken_in() {
     let directory = scratch();
-    let target = start(fixture("waits/waits.c"), &directory.path().join("lock").display().to_string());
+    let target = start(
+        fixture("waits/waits.c"),
+        &directory.path().join("lock").display().to_string(),
+    );
     if possible(
         is_root() || !std::path::Path::new("/proc/sys/kernel/yama").exists(),
         "permission for a process that has not invited us",
@@ -62,7 +89,10 @@ fn exports_are_written_when_the_target_exits_first() {
     tool.await_ticks(10);
     target.finish();
     let output = tool.finish().ok();
-    assert!(output.stdout.contains("janitor") && output.stderr.contains("has exited"), "{output:?}");
+    assert!(
+        output.stdout.contains("janitor") && output.stderr.contains("has exited"),
+        "{output:?}"
+    );
 }
 
 #[test]
@@ -70,7 +100,9 @@ fn time_for_which_we_were_suspended_is_left_out_and_said_so() {
     let target = start(fixture("parked.c"), "1 1 1");
     let tool = start_rtop(&format!("{target} -d 3 --export json=-")).sampling();
     signal(tool.pid(), libc::SIGTSTP);
-    until("it is suspended", || status_of(tool.pid(), "State").starts_with('T'));
+    until("it is suspended", || {
+        status_of(tool.pid(), "State").starts_with('T')
+    });
     std::thread::sleep(std::time::Duration::from_secs(1));
     signal(tool.pid(), libc::SIGCONT);
     let output = tool.finish().ok();

@@ -12,27 +12,50 @@ pub fn gcore(pid: i32) -> (TempDir, PathBuf) {
     let directory = scratch();
     let core = directory.path().join("core");
     let script = format!("gcore {}", core.display());
-    run(command("gdb").args(["-batch", "-nx", "-iex", "set auto-load off", "-ex", &script, "-p", &pid.to_string()]))
-        .ok();
+    run(command("gdb").args([
+        "-batch",
+        "-nx",
+        "-iex",
+        "set auto-load off",
+        "-ex",
+        &script,
+        "-p",
+        &pid.to_string(),
+    ]))
+    .ok();
     (directory, core)
 }
 
-/// Starts a program in a directory of its own, where the kernel will write its core. `None` if it would not.
+/// Starts a program in a directory of its own, where the kernel will write its core. `None` if it
+/// would not.
 fn start_dumpable(program: &Path, arguments: &str) -> Option<(TempDir, Running)> {
     let pattern = fs::read_to_string("/proc/sys/kernel/core_pattern").unwrap();
     let may_dump = run(command("sh").args(["-c", "ulimit -c unlimited"])).code == Some(0);
-    possible(may_dump && !pattern.contains(['|', '@', '/']), "cores that the kernel writes to the working directory")
-        .then(|| {
-            let (directory, script) =
-                (scratch(), format!("ulimit -c unlimited; ulimit -s 8192; exec {} {arguments}", program.display()));
-            let target = spawn(command("sh").args(["-c", &script]).current_dir(&directory));
-            (directory, target)
-        })
+    possible(
+        may_dump && !pattern.contains(['|', '@', '/']),
+        "cores that the kernel writes to the working directory",
+    )
+    .then(|| {
+        let (directory, script) = (
+            scratch(),
+            format!(
+                "ulimit -c unlimited; ulimit -s 8192; exec {} {arguments}",
+                program.display()
+            ),
+        );
+        let target = spawn(command("sh").args(["-c", &script]).current_dir(&directory));
+        (directory, target)
+    })
 }
 
 fn core_left_by((directory, target): (TempDir, Running)) -> (TempDir, PathBuf) {
     assert!(target.finish().signal.is_some());
-    let core = fs::read_dir(&directory).unwrap().next().expect("there is no core").unwrap().path();
+    let core = fs::read_dir(&directory)
+        .unwrap()
+        .next()
+        .expect("there is no core")
+        .unwrap()
+        .path();
     (directory, core)
 }
 
@@ -50,14 +73,22 @@ fn essence(process: &Value) -> Value {
     let thread = |thread: &Value| {
         let wait = ["kind", "address", "owner"].map(|key| &thread["wait"][key]);
         // On a busy machine, a thread that we stopped can be late to go back to sleep.
-        let frames = thread["frames"].to_string().replace(r#""read_later":true"#, r#""read_later":false"#);
-        (thread["tid"].to_string(), json!([thread["state"], thread["end"], wait, frames]))
+        let frames = thread["frames"]
+            .to_string()
+            .replace(r#""read_later":true"#, r#""read_later":false"#);
+        (
+            thread["tid"].to_string(),
+            json!([thread["state"], thread["end"], wait, frames]),
+        )
     };
     json!([
         process["pid"],
         process["command"],
         process["deadlocks"],
-        list(&process["threads"]).iter().map(thread).collect::<Value>()
+        list(&process["threads"])
+            .iter()
+            .map(thread)
+            .collect::<Value>()
     ])
 }
 
@@ -92,36 +123,55 @@ fn a_core_by_gcore_equals_the_live_dump_before_it() {
 #[test]
 fn a_core_by_the_kernel_equals_the_live_dump_before_it() {
     let program = c_program("gcc -O2");
-    let Some((directory, target)) = start_dumpable(&program, "") else { return };
+    let Some((directory, target)) = start_dumpable(&program, "") else {
+        return;
+    };
     let target = target.ready().settled(0);
     let live = dump(format!("--args --locals {target}"));
     settle(target.pid(), 0);
     signal(target.pid(), libc::SIGABRT);
     until("it has died", || !target.is_alive());
     let (_directory, core) = core_left_by((directory, target));
-    let dead = read(&core, "-j --args --locals --print first.name").ok().process();
+    let dead = read(&core, "-j --args --locals --print first.name")
+        .ok()
+        .process();
     assert_eq!(essence(&dead), essence(&live));
-    assert_eq!((&dead["signal"]["name"], &dead["signal"]["sender"]), (&json!("SIGABRT"), &json!(std::process::id())));
+    assert_eq!(
+        (&dead["signal"]["name"], &dead["signal"]["sender"]),
+        (&json!("SIGABRT"), &json!(std::process::id()))
+    );
     assert_has(dead["values"][0]["value"].as_str().unwrap(), " \"ada\"");
     let comparison = Comparison::of(&dead, &[program.to_str().unwrap(), core.to_str().unwrap()]);
-    assert!(comparison.wrong.is_empty() && comparison.ours > 50, "{comparison:#?}");
+    assert!(
+        comparison.wrong.is_empty() && comparison.ours > 50,
+        "{comparison:#?}"
+    );
 }
 
 #[test]
 fn the_fatal_signal_and_its_thread_come_first() {
     let program = fixture("cores/crash.c");
     let directory = scratch();
-    let script = format!("gdb -batch -nx -ex 'run < /dev/null' -ex 'gcore core' {}", program.display());
+    let script = format!(
+        "gdb -batch -nx -ex 'run < /dev/null' -ex 'gcore core' {}",
+        program.display()
+    );
     shell(directory.path(), &script);
     let by_gdb = directory.path().join("core");
-    for (_directory, core) in [(directory, by_gdb)].into_iter().chain(crashed(&program, "")) {
+    for (_directory, core) in [(directory, by_gdb)]
+        .into_iter()
+        .chain(crashed(&program, ""))
+    {
         let process = read(&core, "-j --args").ok().process();
         let (signal, first) = (&process["signal"], &process["threads"][0]);
         assert_eq!(
             (&signal["number"], &signal["address"], &signal["tid"]),
             (&json!(11), &json!("0x18"), &first["tid"])
         );
-        assert_eq!(first["frames"][0]["line"], line_of("cores/crash.c", "the fault"));
+        assert_eq!(
+            first["frames"][0]["line"],
+            line_of("cores/crash.c", "the fault")
+        );
         assert_values(first, "store place = 0x18\nstore number = 42");
         let (pid, tid) = (&process["pid"], &first["tid"]);
         let start = format!(
@@ -137,14 +187,24 @@ fn the_fatal_signal_and_its_thread_come_first() {
 
 #[test]
 fn lock_owners_deadlocks_and_groups() {
-    for (kind, is_deadlock) in [("3", true), ("exited", true), ("mixed", true), ("timed", false)] {
+    for (kind, is_deadlock) in [
+        ("3", true),
+        ("exited", true),
+        ("mixed", true),
+        ("timed", false),
+    ] {
         let target = start(fixture("waits/deadlock.c"), kind).settled(0);
         let live = rstack(&format!("-j {target}")).ok().process();
         let (_directory, core) = gcore(target.pid());
         drop(target);
         assert_eq!(essence(&read(&core, "-j").ok().process()), essence(&live));
-        let text = read(&core, "--check --group").exits(if is_deadlock { 3 } else { 0 }).stdout;
-        assert!(text.contains("Deadlock: ") == is_deadlock && text.contains("waiting for mutex locks"), "{text}");
+        let text = read(&core, "--check --group")
+            .exits(if is_deadlock { 3 } else { 0 })
+            .stdout;
+        assert!(
+            text.contains("Deadlock: ") == is_deadlock && text.contains("waiting for mutex locks"),
+            "{text}"
+        );
     }
 }
 
@@ -153,7 +213,13 @@ fn a_core_taken_from_outside_a_container_has_its_lock_owners() {
     if !with_namespaces() {
         return;
     }
-    let outer = spawn(command("unshare").arg("-pf").arg(fixture("waits/deadlock.c")).arg("2")).ready();
+    let outer = spawn(
+        command("unshare")
+            .arg("-pf")
+            .arg(fixture("waits/deadlock.c"))
+            .arg("2"),
+    )
+    .ready();
     let pid = outer.child();
     settle(pid, 0);
     let live = dump(pid);
@@ -174,9 +240,16 @@ fn files_are_checked_by_build_id() {
     let replaced = read(&core, "-j").ok();
     assert_has(&replaced.stderr, "program: it is from another build");
     assert_has(&replaced.stderr, "give --exe FILE");
-    assert!(!replaced.stdout.contains("scalars") && replaced.stdout.contains("pause"), "{}", replaced.stdout);
+    assert!(
+        !replaced.stdout.contains("scalars") && replaced.stdout.contains("pause"),
+        "{}",
+        replaced.stdout
+    );
     let given_wrong = read(&core, &format!("--exe {}", wrong.display())).ok();
-    assert_has(&given_wrong.stderr, &format!("ignored {}: it is from another build", wrong.display()));
+    assert_has(
+        &given_wrong.stderr,
+        &format!("ignored {}: it is from another build", wrong.display()),
+    );
     let path = directory.path().display();
     in_directory(&format!(
         "mkdir -p root{path} copies; cp {0} root{path}/program; cp {0} copies/program",
@@ -188,7 +261,9 @@ fn files_are_checked_by_build_id() {
         format!("--debuginfo-path {path}/copies"),
     ] {
         assert_values(
-            &read(&core, &format!("-j --args --locals {option}")).ok().process()["threads"][1],
+            &read(&core, &format!("-j --args --locals {option}"))
+                .ok()
+                .process()["threads"][1],
             C_AT_ANY_LEVEL,
         );
     }
@@ -196,31 +271,53 @@ fn files_are_checked_by_build_id() {
 
 #[test]
 fn a_truncated_core_gives_what_it_can() {
-    let Some((_directory, core)) = crashed(&fixture("cores/crash.c"), "") else { return };
+    let Some((_directory, core)) = crashed(&fixture("cores/crash.c"), "") else {
+        return;
+    };
     let whole = read(&core, "-j").ok().process();
-    let (file, length) = (fs::OpenOptions::new().write(true).open(&core).unwrap(), fs::metadata(&core).unwrap().len());
+    let (file, length) = (
+        fs::OpenOptions::new().write(true).open(&core).unwrap(),
+        fs::metadata(&core).unwrap().len(),
+    );
     let mut ends = std::collections::HashSet::new();
     for kept in (1..20).rev().map(|part| length * part / 20) {
         file.set_len(kept).unwrap();
         let output = read(&core, "-j").ok();
         assert_has(&output.stderr, &format!("truncated ({kept} of "));
         let process = output.process();
-        assert_eq!((&process["signal"], functions(&process["threads"][0])[0]), (&whole["signal"], "store"));
-        for (ours, all) in list(&process["threads"]).iter().zip(list(&whole["threads"])) {
+        assert_eq!(
+            (&process["signal"], functions(&process["threads"][0])[0]),
+            (&whole["signal"], "store")
+        );
+        for (ours, all) in list(&process["threads"])
+            .iter()
+            .zip(list(&whole["threads"]))
+        {
             assert!(functions(all).starts_with(&functions(ours)), "{ours}");
             ends.insert(ours["end"].to_string());
         }
     }
-    assert_eq!(ends, ["\"root\"".to_owned(), "\"not-in-core\"".to_owned()].into());
+    assert_eq!(
+        ends,
+        ["\"root\"".to_owned(), "\"not-in-core\"".to_owned()].into()
+    );
 }
 
 #[test]
 fn a_huge_core_is_not_read_into_memory() {
-    let Some((_directory, core)) = crashed(&fixture("cores/crash.c"), "huge") else { return };
+    let Some((_directory, core)) = crashed(&fixture("cores/crash.c"), "huge") else {
+        return;
+    };
     assert!(fs::metadata(&core).unwrap().len() > 4 << 30);
-    let script = format!("ulimit -v 1000000; exec {RSTACK} --args --print huge[0x100000000] --core {}", core.display());
+    let script = format!(
+        "ulimit -v 1000000; exec {RSTACK} --args --print huge[0x100000000] --core {}",
+        core.display()
+    );
     let text = run(command("sh").args(["-c", &script])).ok().stdout;
-    assert!(text.contains("huge[0x100000000] = 120 'x'\n") && text.contains(" in store (place=0x18, "), "{text}");
+    assert!(
+        text.contains("huge[0x100000000] = 120 'x'\n") && text.contains(" in store (place=0x18, "),
+        "{text}"
+    );
 }
 
 #[test]

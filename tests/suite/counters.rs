@@ -23,7 +23,9 @@ fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
             .into_iter()
             .flatten()
             .filter_map(|entry| std::fs::read_link(entry.ok()?.path()).ok());
-        links.filter(|link| link.to_string_lossy().contains("perf_event")).count()
+        links
+            .filter(|link| link.to_string_lossy().contains("perf_event"))
+            .count()
     };
     // The ticker's events come first, and the counters' are opened when it has begun.
     until("its events are open", || count_events() >= threads);
@@ -32,9 +34,13 @@ fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
     }
     // Whichever of its threads opens them is asleep when it has finished.
     let openers = || {
-        threads_of(tool.pid()).into_iter().filter(|&tid| ["counter", "perf"].contains(&status_of(tid, "Name").as_str()))
+        threads_of(tool.pid())
+            .into_iter()
+            .filter(|&tid| ["counter", "perf"].contains(&status_of(tid, "Name").as_str()))
     };
-    until("all are open", || openers().all(|tid| status_of(tid, "State").starts_with('S')));
+    until("all are open", || {
+        openers().all(|tid| status_of(tid, "State").starts_with('S'))
+    });
     target.nudge();
     assert_eq!(target.line(), "done\n");
     signal(tool.pid(), libc::SIGINT);
@@ -56,20 +62,40 @@ fn page_faults_agree_with_the_program_and_with_perf_stat() {
         let mut target = start(fixture(TOUCHER), kind).settled(0);
         let tool = &mut rtop_with(&format!("{target} --export json=-"));
         let profile = while_touching(&mut target, tool).ok().json();
-        let by_perf = run(command("sh")
-            .args(["-c", &format!("echo | perf stat -x, -e page-faults {} {kind}", fixture(TOUCHER).display())]))
+        let by_perf = run(command("sh").args([
+            "-c",
+            &format!(
+                "echo | perf stat -x, -e page-faults {} {kind}",
+                fixture(TOUCHER).display()
+            ),
+        ]))
         .stderr;
-        for counters in [&named(&profile["threads"], thread)["counters"], &profile["counters"]] {
-            assert_near("the faults", number(&counters["page-faults"]), 20_000.0, 400.0);
+        for counters in [
+            &named(&profile["threads"], thread)["counters"],
+            &profile["counters"],
+        ] {
+            assert_near(
+                "the faults",
+                number(&counters["page-faults"]),
+                20_000.0,
+                400.0,
+            );
             assert_near(
                 "the faults, against perf",
                 number(&counters["page-faults"]),
                 by_perf.split(',').next().unwrap().parse().unwrap(),
                 400.0,
             );
-            assert!(number(&counters["task-clock"]) > 1e6 && number(&counters["context-switches"]) > 0.0, "{counters}");
+            assert!(
+                number(&counters["task-clock"]) > 1e6
+                    && number(&counters["context-switches"]) > 0.0,
+                "{counters}"
+            );
         }
-        assert_eq!(named(&profile["threads"], "fixture")["counters"]["page-faults"], 0);
+        assert_eq!(
+            named(&profile["threads"], "fixture")["counters"]["page-faults"],
+            0
+        );
     }
 }
 
@@ -80,11 +106,14 @@ fn sampled_faults_land_on_their_function_line_and_instruction() {
     }
     let (mut target, directory) = (start(fixture(TOUCHER), "").settled(0), scratch());
     let path = directory.path().join("run").display().to_string();
-    let tool = &mut rtop_with(&format!("{target} -e page-faults:200 -e cpu-clock --save {path} --annotate touch"));
+    let tool = &mut rtop_with(&format!(
+        "{target} -e page-faults:200 -e cpu-clock --save {path} --annotate touch"
+    ));
     let live = while_touching(&mut target, tool).ok().stdout;
     let faults = folded(format!("--open {path} --metric faults"));
     assert!(
-        faults.percent("touch", "toucher") > 90.0 && faults.0.iter().all(|(stack, _)| !stack[0].starts_with('[')),
+        faults.percent("touch", "toucher") > 90.0
+            && faults.0.iter().all(|(stack, _)| !stack[0].starts_with('[')),
         "{faults:?}"
     );
     assert_near("the faults", faults.total(), 20_000.0, 400.0);
@@ -99,31 +128,54 @@ fn sampled_faults_land_on_their_function_line_and_instruction() {
             && share_at("$1,(") > Some(90.0),
         "{live}"
     );
-    assert_eq!(rtop(&format!("--open {path} --annotate touch")).ok().stdout, live);
+    assert_eq!(
+        rtop(&format!("--open {path} --annotate touch")).ok().stdout,
+        live
+    );
     rtop(&format!("--open {path} --annotate absent")).fails(1, "no function named \"absent\"");
     let exports = scratch();
-    rtop(&format!("--open {path} --metric page-faults {}", crate::exports::all_formats(exports.path()))).ok();
+    rtop(&format!(
+        "--open {path} --metric page-faults {}",
+        crate::exports::all_formats(exports.path())
+    ))
+    .ok();
     assert_has(
         &shell(exports.path(), "callgrind_annotate callgrind"),
-        &format!("{} (100.0%)", rstack_tools::text::thousands(faults.total() as u64)),
+        &format!(
+            "{} (100.0%)",
+            rstack_tools::text::thousands(faults.total() as u64)
+        ),
     );
-    assert_has(&shell(exports.path(), "go tool pprof -top pprof"), &format!("of {} total", faults.total()));
+    assert_has(
+        &shell(exports.path(), "go tool pprof -top pprof"),
+        &format!("of {} total", faults.total()),
+    );
     ["Flat profile of cpu-clock", "CPUs used", " in the kernel; "]
         .iter()
         .for_each(|part| assert_has(&shell(exports.path(), "cat text"), part));
     if possible(is_root(), "root, for the kernel's frames") {
         let clock = named(&summary(format!("--open {path}"))["events"], "cpu-clock").clone();
-        assert!(number(&clock["in_kernel"]) > number(&clock["total"]) / 3.0, "{clock}");
-        assert!(folded(format!("--open {path} --metric cpu-clock")).under("handle_mm_fault [kernel]") > 0.0);
+        assert!(
+            number(&clock["in_kernel"]) > number(&clock["total"]) / 3.0,
+            "{clock}"
+        );
+        assert!(
+            folded(format!("--open {path} --metric cpu-clock")).under("handle_mm_fault [kernel]")
+                > 0.0
+        );
     }
 }
 
 #[test]
 fn a_function_without_source_is_annotated_by_instruction() {
     let target = start(fixture_with("stacks/chain.c", "-g0"), "").settled(1);
-    let text = rtop(&format!("{target} -d 0.3 --annotate middle")).ok().stdout;
+    let text = rtop(&format!("{target} -d 0.3 --annotate middle"))
+        .ok()
+        .stdout;
     assert!(
-        text.lines().any(|line| line.contains("100.0%") && line.contains("call") && line.ends_with("<leaf>")),
+        text.lines().any(|line| line.contains("100.0%")
+            && line.contains("call")
+            && line.ends_with("<leaf>")),
         "{text}"
     );
 }
@@ -133,22 +185,38 @@ fn samples_that_the_kernel_drops_are_counted() {
     if with_perf() {
         let mut target = start(fixture(TOUCHER), "").settled(0);
         // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
-        let tool = start_rtop(&format!("{target} --no-stop -e page-faults:1 --export json=-")).sampling();
-        until("both threads have a ring for the faults, beside the two of each CPU", || {
-            let rings = std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().matches("perf_event").count();
-            rings >= 2 + 2 * rstack_tools::sys::own::online_cpus()
-        });
+        let tool = start_rtop(&format!(
+            "{target} --no-stop -e page-faults:1 --export json=-"
+        ))
+        .sampling();
+        until(
+            "both threads have a ring for the faults, beside the two of each CPU",
+            || {
+                let rings = std::fs::read_to_string(format!("/proc/{tool}/maps"))
+                    .unwrap()
+                    .matches("perf_event")
+                    .count();
+                rings >= 2 + 2 * rstack_tools::sys::own::online_cpus()
+            },
+        );
         for number in [libc::SIGSTOP, libc::SIGCONT] {
             signal(tool.pid(), number);
-            let has_obeyed = |tid| status_of(tid, "State").starts_with('T') == (number == libc::SIGSTOP);
-            until("rtop has obeyed", || threads_of(tool.pid()).into_iter().all(has_obeyed));
+            let has_obeyed =
+                |tid| status_of(tid, "State").starts_with('T') == (number == libc::SIGSTOP);
+            until("rtop has obeyed", || {
+                threads_of(tool.pid()).into_iter().all(has_obeyed)
+            });
             target.nudge();
             target.line();
         }
         signal(tool.pid(), libc::SIGINT);
         let output = tool.finish().ok();
         assert_has(&output.stderr, "samples of page-faults were lost");
-        assert!(number(&output.json()["events"][0]["lost_samples"]) > 15_000.0, "{}", output.json()["events"]);
+        assert!(
+            number(&output.json()["events"][0]["lost_samples"]) > 15_000.0,
+            "{}",
+            output.json()["events"]
+        );
     }
 }
 
@@ -160,7 +228,10 @@ fn cpu_clock_agrees_with_perf_record_on_redis() {
     let directory = scratch();
     let (redis, port) = servers::redis(directory.path());
     let _load = servers::redis_load(port, 20_000_000);
-    let ours = start_rtop(&format!("{redis} -r 10 -d 4 -e cpu-clock --metric cpu-clock --export json=-")).sampling();
+    let ours = start_rtop(&format!(
+        "{redis} -r 10 -d 4 -e cpu-clock --metric cpu-clock --export json=-"
+    ))
+    .sampling();
     let script = format!(
         "perf record -o data -N -q -e cpu-clock -F 1499 -p {redis} -- sleep 4; perf report -i data --stdio -q --sort symbol 2>/dev/null"
     );
@@ -169,26 +240,39 @@ fn cpu_clock_agrees_with_perf_record_on_redis() {
         list(&ours["functions"])
             .iter()
             .find(|function| function["name"] == name)
-            .map_or(0.0, |function| 100.0 * number(&function["self"]) / number(&ours["events"][0]["total"]))
+            .map_or(0.0, |function| {
+                100.0 * number(&function["self"]) / number(&ours["events"][0]["total"])
+            })
     };
-    // Functions of redis itself that have a name: libc's have several, and inlined calls that perf does not show.
+    // Functions of redis itself that have a name: libc's have several, and inlined calls that perf
+    // does not show.
     let is_redis = |name: &str| {
         list(&ours["functions"]).iter().any(|function| {
-            function["name"] == name && function["module"].as_str().is_some_and(|path| path.contains("redis"))
+            function["name"] == name
+                && function["module"]
+                    .as_str()
+                    .is_some_and(|path| path.contains("redis"))
         })
     };
     let rows = theirs
         .lines()
         .filter_map(|line| line.split_once("%  [.] "))
-        .map(|(percent, name)| (name.split(' ').next().unwrap(), percent.trim().parse::<f64>().unwrap()));
+        .map(|(percent, name)| {
+            (
+                name.split(' ').next().unwrap(),
+                percent.trim().parse::<f64>().unwrap(),
+            )
+        });
     let hot: Vec<_> = rows
         .filter(|(name, percent)| {
-            !name.starts_with("0x") && (is_redis(name) || (*percent > 1.0 && name.starts_with("dict")))
+            !name.starts_with("0x")
+                && (is_redis(name) || (*percent > 1.0 && name.starts_with("dict")))
         })
         .take(6)
         .collect();
     assert_eq!(hot.len(), 6, "{theirs}");
-    hot.into_iter().for_each(|(name, percent)| assert_near(name, share(name), percent, 2.0 + percent / 3.0));
+    hot.into_iter()
+        .for_each(|(name, percent)| assert_near(name, share(name), percent, 2.0 + percent / 3.0));
 }
 
 #[test]
@@ -197,7 +281,8 @@ fn under_no_stop_running_threads_are_sampled_by_the_clock() {
         let target = start(fixture("stacks/chain.c"), "").settled(1);
         let profile = summary(format!("{target} --no-stop --thread running -d 2"));
         assert!(
-            number(&named(&profile["functions"], "middle")["total"]) > 1e6 && profile["threads"][0]["stopped_us"] == 0,
+            number(&named(&profile["functions"], "middle")["total"]) > 1e6
+                && profile["threads"][0]["stopped_us"] == 0,
             "{profile}"
         );
     }
@@ -206,12 +291,27 @@ fn under_no_stop_running_threads_are_sampled_by_the_clock() {
 #[test]
 fn hardware_counters_count_or_say_that_they_do_not() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
-    let (profile, listed) = (summary(format!("{target} -d 0.5")), rtop("--list-events").ok().stdout);
-    let is_listed = listed.lines().any(|line| line.starts_with("  instructions"));
-    if possible(perf_counts("instructions"), "hardware counters, for half of it") {
-        assert!(is_listed && number(&named(&profile["threads"], "running")["counters"]["instructions"]) > 1e6);
+    let (profile, listed) = (
+        summary(format!("{target} -d 0.5")),
+        rtop("--list-events").ok().stdout,
+    );
+    let is_listed = listed
+        .lines()
+        .any(|line| line.starts_with("  instructions"));
+    if possible(
+        perf_counts("instructions"),
+        "hardware counters, for half of it",
+    ) {
         assert!(
-            folded(format!("{target} -d 0.5 -e instructions --metric instructions")).percent("leaf", "outer") > 99.0
+            is_listed
+                && number(&named(&profile["threads"], "running")["counters"]["instructions"]) > 1e6
+        );
+        assert!(
+            folded(format!(
+                "{target} -d 0.5 -e instructions --metric instructions"
+            ))
+            .percent("leaf", "outer")
+                > 99.0
         );
         assert_has(&rtop(&format!("{target} -d 0.5")).ok().stdout, "(IPC)");
     } else {
@@ -220,15 +320,26 @@ fn hardware_counters_count_or_say_that_they_do_not() {
                 && profile["counters"]["instructions"].is_null()
                 && profile["threads"][0]["counters"]["cycles"].is_null()
         );
-        assert_has(&rtop(&format!("{target} -d 0.1")).ok().stdout, "not counted  instructions");
+        assert_has(
+            &rtop(&format!("{target} -d 0.1")).ok().stdout,
+            "not counted  instructions",
+        );
         rtop(&format!("{target} -e instructions")).fails(1, "cannot sample on instructions");
     }
     if with_perf() {
-        assert_has(&rtop(&format!("{target} -d 0.2 --preset cpu")).ok().stderr, "sampling on c");
+        assert_has(
+            &rtop(&format!("{target} -d 0.2 --preset cpu")).ok().stderr,
+            "sampling on c",
+        );
     }
-    ["-e heat", "-e cycles:0", "-e cs -e context-switches", "--metric cycles"]
-        .iter()
-        .for_each(|wrong| drop(rtop(&format!("{target} {wrong}")).fails(2, "rtop --help")));
+    [
+        "-e heat",
+        "-e cycles:0",
+        "-e cs -e context-switches",
+        "--metric cycles",
+    ]
+    .iter()
+    .for_each(|wrong| drop(rtop(&format!("{target} {wrong}")).fails(2, "rtop --help")));
 }
 
 #[test]
@@ -243,7 +354,10 @@ fn without_perf_event_proc_still_counts() {
         "{text}"
     );
     forbidden("-e page-faults").fails(1, "forbidden");
-    assert_has(&forbidden("--no-stop").ok().stdout, "[no stack: not-stopped]");
+    assert_has(
+        &forbidden("--no-stop").ok().stdout,
+        "[no stack: not-stopped]",
+    );
 }
 
 #[test]
@@ -252,16 +366,41 @@ fn an_ordinary_user_with_few_descriptors_and_no_locked_memory() {
         return;
     }
     let directory = scratch();
-    let target = spawn(&mut as_other(directory.path(), NOBODY, fixture("parked.c"), "500 3 1")).ready();
+    let target = spawn(&mut as_other(
+        directory.path(),
+        NOBODY,
+        fixture("parked.c"),
+        "500 3 1",
+    ))
+    .ready();
     let tool = |options: &str| {
-        let unlimited = as_other(directory.path(), NOBODY, RTOP, &format!("{target} -d 1.5 --export json=- {options}"));
+        let unlimited = as_other(
+            directory.path(),
+            NOBODY,
+            RTOP,
+            &format!("{target} -d 1.5 --export json=- {options}"),
+        );
         run(command("sh")
-            .args(["-c", "ulimit -n 64; ulimit -l 0; exec \"$@\"", "sh", "setpriv"])
+            .args([
+                "-c",
+                "ulimit -n 64; ulimit -l 0; exec \"$@\"",
+                "sh",
+                "setpriv",
+            ])
             .args(unlimited.get_args()))
     };
-    assert!(number(&named(&tool("").ok().json()["threads"], "busy")["counters"]["task-clock"]) > 1e7);
-    let level: i32 = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap().trim().parse().unwrap();
-    if possible(level == 2, "kernel.perf_event_paranoid at 2, for half of it") {
+    assert!(
+        number(&named(&tool("").ok().json()["threads"], "busy")["counters"]["task-clock"]) > 1e7
+    );
+    let level: i32 = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
+        .unwrap()
+        .trim()
+        .parse()
+        .unwrap();
+    if possible(
+        level == 2,
+        "kernel.perf_event_paranoid at 2, for half of it",
+    ) {
         let output = tool("-e cpu-clock").ok();
         assert!(
             number(&named(&output.json()["threads"], "busy")["cpu_clock_us"]) > 1e4

@@ -9,29 +9,43 @@ use std::process::Command;
 use tempfile::TempDir;
 
 fn dist() -> Option<&'static Path> {
-    let directory = if let System::Static { directory } = &*SYSTEM { Some(directory.as_path()) } else { None };
-    possible(directory.is_some(), "the static programs: make test-platforms SYSTEMS=static");
+    let directory = if let System::Static { directory } = &*SYSTEM {
+        Some(directory.as_path())
+    } else {
+        None
+    };
+    possible(
+        directory.is_some(),
+        "the static programs: make test-platforms SYSTEMS=static",
+    );
     directory
 }
 
-/// A root with the two programs and `/proc`. It has no library, no `/dev`, no `/sys` and no `/tmp`, and is read-only.
+/// A root with the two programs and `/proc`. It has no library, no `/dev`, no `/sys` and no `/tmp`,
+/// and is read-only.
 struct BareRoot(TempDir);
 
 impl BareRoot {
     fn new() -> Option<BareRoot> {
         let dist = dist().filter(|_| with_namespaces())?;
         let root = scratch();
-        shell(root.path(), &format!("mkdir proc; cp '{0}/rstack' '{0}/rtop' .", dist.display()));
+        shell(
+            root.path(),
+            &format!("mkdir proc; cp '{0}/rstack' '{0}/rtop' .", dist.display()),
+        );
         Some(BareRoot(root))
     }
 
-    /// `environment` is all that the command gets. The mounts are in a namespace of its own, and end with it.
+    /// `environment` is all that the command gets. The mounts are in a namespace of its own, and
+    /// end with it.
     fn command(&self, environment: &str, line: &str) -> Command {
         let mounts = "mount --bind -o ro . $PWD; cd $PWD; mount --rbind /proc proc";
         let script = format!("{mounts}; exec env -i {environment} $(command -v chroot) . {line}");
 
         let mut unshare = command("unshare");
-        unshare.args(["--mount", "sh", "-ec", &script]).current_dir(self.0.path());
+        unshare
+            .args(["--mount", "sh", "-ec", &script])
+            .current_dir(self.0.path());
         unshare
     }
 
@@ -44,9 +58,15 @@ impl BareRoot {
 fn the_programs_are_stripped_and_have_their_checksums() {
     let Some(dist) = dist() else { return };
 
-    assert_eq!(shell(dist, "sha256sum --check SHA256SUMS"), "rstack: OK\nrtop: OK\n");
+    assert_eq!(
+        shell(dist, "sha256sum --check SHA256SUMS"),
+        "rstack: OK\nrtop: OK\n"
+    );
     for program in ["rstack", "rtop"] {
-        let headers = shell(dist, &format!("readelf --wide --sections --segments --dynamic {program}"));
+        let headers = shell(
+            dist,
+            &format!("readelf --wide --sections --segments --dynamic {program}"),
+        );
 
         assert_has(&headers, ".text");
         for unwanted in ["INTERP", "(NEEDED)", ".symtab", ".debug_info"] {
@@ -69,18 +89,34 @@ fn they_dump_and_profile_from_a_root_that_has_nothing_but_proc() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
 
     for capture in CAPTURES {
-        let process = root.run(&format!("/rstack --json --capture {capture} {target}")).ok().process();
+        let process = root
+            .run(&format!("/rstack --json --capture {capture} {target}"))
+            .ok()
+            .process();
         for thread in ["running", "blocked"] {
             assert_chain(named(&process["threads"], thread), &CHAIN);
         }
 
-        let profile = root.run(&format!("/rtop {target} --capture {capture} -d 1 --metric cpu --export folded=-")).ok();
+        let profile = root
+            .run(&format!(
+                "/rtop {target} --capture {capture} -d 1 --metric cpu --export folded=-"
+            ))
+            .ok();
         let profile = Folded::parse(&profile.stdout);
-        assert!(profile.under("middle") > 0.5 * profile.total(), "{capture}: {profile:?}");
+        assert!(
+            profile.under("middle") > 0.5 * profile.total(),
+            "{capture}: {profile:?}"
+        );
     }
 
     let stuck = start(fixture("waits/deadlock.c"), "2").settled(0);
-    assert_has(&root.run(&format!("/rstack --check {stuck}")).exits(3).stdout, "mutex locks+0x28");
+    assert_has(
+        &root
+            .run(&format!("/rstack --check {stuck}"))
+            .exits(3)
+            .stdout,
+        "mutex locks+0x28",
+    );
 }
 
 #[test]
@@ -88,14 +124,24 @@ fn they_find_leaks_from_a_root_that_has_nothing_but_proc() {
     let Some(root) = BareRoot::new() else { return };
     let mut target = start(fixture("heap/leaky.c"), "");
 
-    let tool = spawn(&mut root.command("", &format!("/rtop {target} {} --leaks --export json=-", heap::flag())));
+    let tool = spawn(&mut root.command(
+        "",
+        &format!("/rtop {target} {} --leaks --export json=-", heap::flag()),
+    ));
     tool.thread_named("heap");
     target.nudge();
     assert_eq!(target.line(), "ready\n");
 
     let profile = heap::end(tool).json();
-    let lost = list(&profile["heap"]["leaks"]).iter().find(|leak| functions(leak)[0] == "lose_plain");
-    assert_eq!(lost.map(|leak| number(&leak["bytes"])), Some(10_000.0), "{}", profile["heap"]);
+    let lost = list(&profile["heap"]["leaks"])
+        .iter()
+        .find(|leak| functions(leak)[0] == "lose_plain");
+    assert_eq!(
+        lost.map(|leak| number(&leak["bytes"])),
+        Some(10_000.0),
+        "{}",
+        profile["heap"]
+    );
     assert!(target.is_free());
 }
 

@@ -5,11 +5,21 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-pub const FORMATS: [&str; 7] = ["callgrind", "pprof", "folded", "flamegraph", "firefox", "text", "json"];
+pub const FORMATS: [&str; 7] = [
+    "callgrind",
+    "pprof",
+    "folded",
+    "flamegraph",
+    "firefox",
+    "text",
+    "json",
+];
 
 /// Options that write each format to a file of its name.
 pub fn all_formats(directory: &Path) -> String {
-    FORMATS.map(|format| format!("--export {format}={}/{format}", directory.display())).join(" ")
+    FORMATS
+        .map(|format| format!("--export {format}={}/{format}", directory.display()))
+        .join(" ")
 }
 
 /// The recording of a recursive C++ program.
@@ -22,7 +32,12 @@ static RECORDING: LazyLock<PathBuf> = LazyLock::new(|| {
 
 fn exported(options: &str) -> tempfile::TempDir {
     let directory = scratch();
-    rtop(&format!("--open {} {options} {}", RECORDING.display(), all_formats(directory.path()))).ok();
+    rtop(&format!(
+        "--open {} {options} {}",
+        RECORDING.display(),
+        all_formats(directory.path())
+    ))
+    .ok();
     directory
 }
 
@@ -33,7 +48,10 @@ fn read(directory: &Path, format: &str) -> String {
 /// The number in the given column of the line that has `part`.
 #[track_caller]
 fn column(text: &str, part: &str, column: usize) -> f64 {
-    let line = text.lines().find(|line| line.contains(part)).unwrap_or_else(|| panic!("no {part} in {text}"));
+    let line = text
+        .lines()
+        .find(|line| line.contains(part))
+        .unwrap_or_else(|| panic!("no {part} in {text}"));
     line.split_whitespace()
         .nth(column)
         .unwrap()
@@ -45,27 +63,63 @@ fn column(text: &str, part: &str, column: usize) -> f64 {
 }
 
 fn pprof(directory: &Path, options: &str) -> String {
-    shell(directory, &format!("go tool pprof -unit=us -nodefraction=0 {options} pprof 2>&1"))
+    shell(
+        directory,
+        &format!("go tool pprof -unit=us -nodefraction=0 {options} pprof 2>&1"),
+    )
 }
 
 /// Checks that every reader finds the same total, and returns it.
 fn agreed_total(directory: &Path) -> f64 {
     let total = Folded::parse(&read(directory, "folded")).total();
     let json: Value = serde_json::from_str(&read(directory, "json")).unwrap();
-    assert_eq!(list(&json["functions"]).iter().map(|function| number(&function["self"])).sum::<f64>(), total);
-    let annotated = shell(directory, "callgrind_annotate --auto=no callgrind 2>warnings");
-    assert_eq!((column(&annotated, "PROGRAM TOTALS", 0), read(directory, "warnings").as_str()), (total, ""));
+    assert_eq!(
+        list(&json["functions"])
+            .iter()
+            .map(|function| number(&function["self"]))
+            .sum::<f64>(),
+        total
+    );
+    let annotated = shell(
+        directory,
+        "callgrind_annotate --auto=no callgrind 2>warnings",
+    );
+    assert_eq!(
+        (
+            column(&annotated, "PROGRAM TOTALS", 0),
+            read(directory, "warnings").as_str()
+        ),
+        (total, "")
+    );
     let top = pprof(directory, "-top");
-    assert_has(&top, &if total == 0.0 { "of 0 total".into() } else { format!("of {total}us total") });
+    assert_has(
+        &top,
+        &if total == 0.0 {
+            "of 0 total".into()
+        } else {
+            format!("of {total}us total")
+        },
+    );
     let svg = read(directory, "flamegraph");
     assert_eq!(
-        roxmltree::Document::parse(&svg).unwrap().root_element().attribute("data-total"),
+        roxmltree::Document::parse(&svg)
+            .unwrap()
+            .root_element()
+            .attribute("data-total"),
         Some(total.abs().to_string().as_str())
     );
     let firefox: Value = serde_json::from_str(&read(directory, "firefox")).unwrap();
-    let milliseconds: f64 =
-        list(&firefox["threads"]).iter().flat_map(|thread| list(&thread["samples"]["weight"])).map(number).sum();
-    assert_near("the weights for Firefox", milliseconds, total / 1000.0, 1.0 + total / 1e5);
+    let milliseconds: f64 = list(&firefox["threads"])
+        .iter()
+        .flat_map(|thread| list(&thread["samples"]["weight"]))
+        .map(number)
+        .sum();
+    assert_near(
+        "the weights for Firefox",
+        milliseconds,
+        total / 1000.0,
+        1.0 + total / 1e5,
+    );
     total
 }
 
@@ -87,32 +141,74 @@ fn a_profile_without_samples_is_a_valid_file() {
 #[test]
 fn recursion_counts_once_and_overloads_stay_apart() {
     let directory = exported("");
-    let (path, folded) = (directory.path(), Folded::parse(&read(directory.path(), "folded")));
+    let (path, folded) = (
+        directory.path(),
+        Folded::parse(&read(directory.path(), "folded")),
+    );
     let json: Value = serde_json::from_str(&read(path, "json")).unwrap();
-    let (inclusive, top) =
-        (shell(path, "callgrind_annotate --inclusive=yes --auto=no --threshold=100 callgrind"), pprof(path, "-top"));
-    for function in ["nest(int)", "ping(int)", "pong(int)", "shapes::area(int)", "shapes::area(double)"] {
+    let (inclusive, top) = (
+        shell(
+            path,
+            "callgrind_annotate --inclusive=yes --auto=no --threshold=100 callgrind",
+        ),
+        pprof(path, "-top"),
+    );
+    for function in [
+        "nest(int)",
+        "ping(int)",
+        "pong(int)",
+        "shapes::area(int)",
+        "shapes::area(double)",
+    ] {
         let expected = folded.under(function);
-        assert!(expected > 0.0 && named(&json["functions"], function)["total"] == expected, "{function}");
-        assert_eq!(column(&inclusive, &format!("recursion.cpp:{function} ["), 0), expected, "{function}: {inclusive}");
+        assert!(
+            expected > 0.0 && named(&json["functions"], function)["total"] == expected,
+            "{function}"
+        );
+        assert_eq!(
+            column(&inclusive, &format!("recursion.cpp:{function} ["), 0),
+            expected,
+            "{function}: {inclusive}"
+        );
         assert_eq!(column(&top, function, 3), expected, "{function}: {top}");
     }
     let text = read(path, "text");
-    ["  nest\n", "  shapes::area(int)\n", "  > ping\n", "  < nest\n", "percentages are of all"]
-        .iter()
-        .for_each(|part| assert_has(&text, part));
-    assert_has(&read(exported("--full-names").path(), "text"), "  nest(int)\n");
+    [
+        "  nest\n",
+        "  shapes::area(int)\n",
+        "  > ping\n",
+        "  < nest\n",
+        "percentages are of all",
+    ]
+    .iter()
+    .for_each(|part| assert_has(&text, part));
+    assert_has(
+        &read(exported("--full-names").path(), "text"),
+        "  nest(int)\n",
+    );
 }
 
 #[test]
 fn callgrind_has_edges_lines_objects_and_events() {
     let directory = exported("");
     let (path, text) = (directory.path(), read(directory.path(), "callgrind"));
-    ["events: wall cpu off-cpu", "no call counts", "libc.so.6"].iter().for_each(|part| assert_has(&text, part));
-    assert_has(&shell(path, "callgrind_annotate callgrind ${F}numbers/recursion.cpp"), "OWN_FRAME void area(int)");
+    ["events: wall cpu off-cpu", "no call counts", "libc.so.6"]
+        .iter()
+        .for_each(|part| assert_has(&text, part));
+    assert_has(
+        &shell(
+            path,
+            "callgrind_annotate callgrind ${F}numbers/recursion.cpp",
+        ),
+        "OWN_FRAME void area(int)",
+    );
     let gprof2dot = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/bin/gprof2dot");
     assert_has(
-        &run(command(gprof2dot).args(["-f", "callgrind"]).arg(path.join("callgrind"))).ok().stdout,
+        &run(command(gprof2dot)
+            .args(["-f", "callgrind"])
+            .arg(path.join("callgrind")))
+        .ok()
+        .stdout,
         "\"nest(int)\" -> \"ping(int)\"",
     );
 }
@@ -121,9 +217,14 @@ fn callgrind_has_edges_lines_objects_and_events() {
 fn pprof_has_lines_inlined_calls_mappings_and_labels() {
     let directory = exported("");
     assert_has(&pprof(directory.path(), "-top"), "spin_us (inline)");
-    assert_has(&pprof(directory.path(), "-top -lines -sample_index=cpu"), "recursion.cpp:5");
+    assert_has(
+        &pprof(directory.path(), "-top -lines -sample_index=cpu"),
+        "recursion.cpp:5",
+    );
     assert_has(&pprof(directory.path(), "-tags"), "worker");
-    ["lock-blame/microseconds", "libc.so.6"].iter().for_each(|part| assert_has(&pprof(directory.path(), "-raw"), part));
+    ["lock-blame/microseconds", "libc.so.6"]
+        .iter()
+        .for_each(|part| assert_has(&pprof(directory.path(), "-raw"), part));
 }
 
 #[test]
@@ -131,7 +232,11 @@ fn an_export_is_whole_or_absent() {
     let (directory, target) = (scratch(), start(fixture("parked.c"), "1 1 1").settled(1));
     let switches = || status_of(target.thread_named("busy"), "voluntary_ctxt_switches");
     let before = switches();
-    for place in ["--export json=/nowhere/x", "--export json -o /tmp", "--save /nowhere/x"] {
+    for place in [
+        "--export json=/nowhere/x",
+        "--export json -o /tmp",
+        "--save /nowhere/x",
+    ] {
         rtop(&format!("{target} {place}")).fails(1, "cannot write /");
     }
     assert_eq!(switches(), before);
@@ -139,7 +244,12 @@ fn an_export_is_whole_or_absent() {
         "echo old > graph; ulimit -f 1; {RTOP} --open {} --export flamegraph=graph 2>&1 || true; ls -A; cat graph",
         RECORDING.display()
     );
-    assert!(shell(directory.path(), &script).starts_with("rtop: cannot write graph: File too large\n"));
+    assert!(
+        shell(directory.path(), &script).starts_with("rtop: cannot write graph: File too large\n")
+    );
     assert_eq!(shell(directory.path(), "ls -A; cat graph"), "graph\nold\n");
-    shell(directory.path(), &format!("{RTOP} {target} -d 0.1 --export callgrind; test -s callgrind.out.{target}"));
+    shell(
+        directory.path(),
+        &format!("{RTOP} {target} -d 0.1 --export callgrind; test -s callgrind.out.{target}"),
+    );
 }

@@ -5,13 +5,19 @@ use libc::{SIGCONT, SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM, SIGTSTP};
 use std::time::Duration;
 
 fn plain_stop(target: &Running) {
-    run(command(fixture("harm/plain_stop.c")).args(threads_of(target.pid()).iter().map(i32::to_string))).ok();
+    run(command(fixture("harm/plain_stop.c"))
+        .args(threads_of(target.pid()).iter().map(i32::to_string)))
+    .ok();
 }
 
-/// Both tools in both ways, several times and at a high rate. The profile is the one that was made with stops.
+/// Both tools in both ways, several times and at a high rate. The profile is the one that was made
+/// with stops.
 fn inspect(target: &Running) -> serde_json::Value {
     for capture in CAPTURES {
-        rstack(&format!("{target} --capture {capture} --names-only --repeat 10 --interval 1ms")).ok();
+        rstack(&format!(
+            "{target} --capture {capture} --names-only --repeat 10 --interval 1ms"
+        ))
+        .ok();
     }
     rstack(&format!("{target} --names-only --consistent")).ok();
     summary(format!("{target} -r 1000 -d 0.6"));
@@ -24,13 +30,25 @@ fn inspect(target: &Running) -> serde_json::Value {
 fn blocked_calls_neither_fail_nor_return_short() {
     for flags in ["-O2", "-O0", "-fno-omit-frame-pointer"] {
         let mut target = start(fixture_with("harm/blocking_calls.c", flags), "").settled(1);
-        for thread in list(&dump(&target)["threads"]).iter().filter(|thread| thread["name"] != "busy") {
-            assert!(thread["end"] == "root" && thread["stopped_us"] == 0, "{flags}: {thread}");
-            let is_guessed = list(&thread["frames"]).iter().any(|frame| frame["guessed"] == true);
+        for thread in list(&dump(&target)["threads"])
+            .iter()
+            .filter(|thread| thread["name"] != "busy")
+        {
+            assert!(
+                thread["end"] == "root" && thread["stopped_us"] == 0,
+                "{flags}: {thread}"
+            );
+            let is_guessed = list(&thread["frames"])
+                .iter()
+                .any(|frame| frame["guessed"] == true);
             let is_below_alloca = thread["name"] == "below_alloca";
 
-            // In some releases `epoll_wait` saves the frame pointer, and then there is nothing to guess.
-            if is_below_alloca && !is_guessed && matches!(*system::SYSTEM, system::System::Glibc { .. }) {
+            // In some releases `epoll_wait` saves the frame pointer, and then there is nothing to
+            // guess.
+            if is_below_alloca
+                && !is_guessed
+                && matches!(*system::SYSTEM, system::System::Glibc { .. })
+            {
                 assert_eq!(functions(thread).len(), 4, "{flags}: {thread}");
                 assert_chain(thread, &["epoll_wait", "below_alloca"]);
             } else {
@@ -63,7 +81,11 @@ fn a_stop_that_lands_on_the_way_into_a_call_is_repaired() {
     let profile = inspect(&target);
     assert!(number(&named(&profile["threads"], "signal_waits")["stopped_us"]) > 0.0);
     let [harm, rounds] = target.ask();
-    assert!(harm == 0.0 && rounds > 100.0, "{harm} of {rounds}: {}", target.finish().stderr);
+    assert!(
+        harm == 0.0 && rounds > 100.0,
+        "{harm} of {rounds}: {}",
+        target.finish().stderr
+    );
 }
 
 #[test]
@@ -72,7 +94,9 @@ fn a_thread_that_was_seen_in_a_large_write_is_left_alone() {
     let tool = start_rtop(&format!("{target} --capture ptrace -r 1000")).sampling();
     let [_, before] = target.ask();
     std::thread::sleep(Duration::from_millis(1500));
-    until("it has written ten times meanwhile", || target.ask()[1] > before + 10.0);
+    until("it has written ten times meanwhile", || {
+        target.ask()[1] > before + 10.0
+    });
     signal(tool.pid(), SIGINT);
     tool.finish().ok();
 
@@ -94,21 +118,35 @@ fn signals_arrive_exactly_once() {
 
 #[test]
 fn the_target_runs_on_whatever_signal_we_get() {
-    let mut targets = [start(fixture("harm/blocking_calls.c"), "").settled(1), start(fixture("harm/signals.c"), "")];
+    let mut targets = [
+        start(fixture("harm/blocking_calls.c"), "").settled(1),
+        start(fixture("harm/signals.c"), ""),
+    ];
     let mut random = fastrand::Rng::with_seed(1);
-    for (round, number) in [SIGINT, SIGTERM, SIGHUP, SIGTSTP, SIGKILL].into_iter().cycle().take(40).enumerate() {
+    for (round, number) in [SIGINT, SIGTERM, SIGHUP, SIGTSTP, SIGKILL]
+        .into_iter()
+        .cycle()
+        .take(40)
+        .enumerate()
+    {
         let target = &targets[round / 2 % 2];
         let capture = if round % 3 == 0 { "auto" } else { "ptrace" };
         let tool = match round % 2 {
-            0 => start_rtop(&format!("{target} --capture {capture} -r 5000 --export json=-")).sampling(),
-            _ => {
-                start_tool(RSTACK, &format!("{target} --capture {capture} --names-only --repeat=1000000 --interval=0"))
-            }
+            0 => start_rtop(&format!(
+                "{target} --capture {capture} -r 5000 --export json=-"
+            ))
+            .sampling(),
+            _ => start_tool(
+                RSTACK,
+                &format!("{target} --capture {capture} --names-only --repeat=1000000 --interval=0"),
+            ),
         };
         std::thread::sleep(Duration::from_micros(random.u64(..40_000)));
         signal(tool.pid(), number);
         if number == SIGTSTP {
-            until("the tool is suspended", || status_of(tool.pid(), "State").starts_with('T'));
+            until("the tool is suspended", || {
+                status_of(tool.pid(), "State").starts_with('T')
+            });
             assert!(target.is_free());
             signal(tool.pid(), SIGCONT);
             signal(tool.pid(), SIGTERM);
@@ -125,12 +163,19 @@ fn the_target_runs_on_whatever_signal_we_get() {
 #[test]
 fn a_stopped_process_is_shown_and_stays_stopped() {
     let target = start(fixture_with("stacks/chain.c", "-O0"), "").settled(1);
-    let all_are = |state| threads_of(target.pid()).into_iter().all(|tid| status_of(tid, "State").starts_with(state));
+    let all_are = |state| {
+        threads_of(target.pid())
+            .into_iter()
+            .all(|tid| status_of(tid, "State").starts_with(state))
+    };
     signal(target.pid(), SIGSTOP);
     until("it has stopped", || all_are('T'));
     let process = dump(&target);
     for name in ["running", "blocked"] {
-        assert_chain(named(&process["threads"], name), &["leaf", "folded_in", "middle", "outer"]);
+        assert_chain(
+            named(&process["threads"], name),
+            &["leaf", "folded_in", "middle", "outer"],
+        );
         assert_eq!(named(&process["threads"], name)["wait"]["kind"], "stopped");
     }
     assert!(number(&summary(format!("{target} -d 0.3"))["waits_us"]["stopped"]) > 0.0);
@@ -142,8 +187,15 @@ fn a_storm_of_stop_and_cont_ends_in_the_state_that_its_last_signal_asks_for() {
     let target = start(fixture("stacks/chain.c"), "").settled(1);
     for last in [SIGCONT, SIGSTOP] {
         let tools = [
-            start_rtop(&format!("{target} --capture ptrace -r 1000 -d 0.7 --export folded=-")),
-            spawn(command(RSTACK).args([&target.to_string(), "--capture=ptrace", "--repeat=20", "--interval=0"])),
+            start_rtop(&format!(
+                "{target} --capture ptrace -r 1000 -d 0.7 --export folded=-"
+            )),
+            spawn(command(RSTACK).args([
+                &target.to_string(),
+                "--capture=ptrace",
+                "--repeat=20",
+                "--interval=0",
+            ])),
         ];
         while tools.iter().any(Running::is_alive) {
             for number in [SIGSTOP + SIGCONT - last, last] {
@@ -151,9 +203,15 @@ fn a_storm_of_stop_and_cont_ends_in_the_state_that_its_last_signal_asks_for() {
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
-        tools.into_iter().for_each(|tool| assert_has(&tool.finish().ok().stdout, "middle"));
+        tools
+            .into_iter()
+            .for_each(|tool| assert_has(&tool.finish().ok().stdout, "middle"));
         until("the last signal holds", || {
-            status_of(target.thread_named("running"), "State").starts_with(if last == SIGSTOP { 'T' } else { 'R' })
+            status_of(target.thread_named("running"), "State").starts_with(if last == SIGSTOP {
+                'T'
+            } else {
+                'R'
+            })
         });
     }
 }
@@ -163,15 +221,34 @@ fn a_thread_in_vfork_is_read_where_it_is() {
     let target = start(fixture("harm/lifecycle.c"), "vfork").settled(1);
     let process = dump(&target);
     let thread = named(&process["threads"], "in_vfork");
-    assert!(thread["state"] == "D" && thread["stopped_us"] == 0 && thread["wait"]["kind"] == "child", "{thread}");
+    assert!(
+        thread["state"] == "D" && thread["stopped_us"] == 0 && thread["wait"]["kind"] == "child",
+        "{thread}"
+    );
     assert_chain(thread, &["vfork", "in_vfork"]);
     assert!(folded(format!("{target} -d 0.3")).under("in_vfork") > 250_000.0);
 }
 
 #[test]
 fn a_frozen_cgroup_is_read_and_stays_frozen() {
-    let freezers = [("freezer", "freezer.state", "FROZEN", "THAWED", "freezer.state", "FROZEN")];
-    let version_2 = ["unified", ""].map(|mount| (mount, "cgroup.freeze", "1", "0", "cgroup.events", "frozen 1"));
+    let freezers = [(
+        "freezer",
+        "freezer.state",
+        "FROZEN",
+        "THAWED",
+        "freezer.state",
+        "FROZEN",
+    )];
+    let version_2 = ["unified", ""].map(|mount| {
+        (
+            mount,
+            "cgroup.freeze",
+            "1",
+            "0",
+            "cgroup.events",
+            "frozen 1",
+        )
+    });
     let mut tried = 0;
     for (mount, control, freeze, thaw, report, frozen) in freezers.into_iter().chain(version_2) {
         let mount = std::path::Path::new("/sys/fs/cgroup").join(mount);
@@ -180,16 +257,28 @@ fn a_frozen_cgroup_is_read_and_stays_frozen() {
             continue;
         }
         let target = start(fixture("stacks/chain.c"), "").settled(1);
-        let is_frozen = || std::fs::read_to_string(group.join(report)).unwrap().contains(frozen);
+        let is_frozen = || {
+            std::fs::read_to_string(group.join(report))
+                .unwrap()
+                .contains(frozen)
+        };
         std::fs::write(group.join("cgroup.procs"), target.to_string()).unwrap();
         std::fs::write(group.join(control), freeze).unwrap();
         until("it is frozen", is_frozen);
-        let (output, profile, stayed) =
-            (rstack(&format!("-j {target}")), rtop(&format!("{target} -d 0.2")), is_frozen());
+        let (output, profile, stayed) = (
+            rstack(&format!("-j {target}")),
+            rtop(&format!("{target} -d 0.2")),
+            is_frozen(),
+        );
         std::fs::write(group.join(control), thaw).unwrap();
         drop(target);
-        until("the group is removed", || std::fs::remove_dir(&group).is_ok());
-        assert_chain(named(&output.ok().process()["threads"], "running"), &["leaf", "folded_in", "middle"]);
+        until("the group is removed", || {
+            std::fs::remove_dir(&group).is_ok()
+        });
+        assert_chain(
+            named(&output.ok().process()["threads"], "running"),
+            &["leaf", "folded_in", "middle"],
+        );
         assert!(stayed && profile.ok().stdout.contains("middle"));
         tried += 1;
     }
@@ -218,11 +307,21 @@ fn a_thread_that_does_not_stop_costs_a_bounded_wait_and_is_released() {
 #[test]
 fn threads_outlive_the_main_thread() {
     let target = start(fixture("harm/lifecycle.c"), "main-exits");
-    until("the main thread has exited", || status_of(target.pid(), "State").starts_with('Z'));
+    until("the main thread has exited", || {
+        status_of(target.pid(), "State").starts_with('Z')
+    });
 
     // A thread has its name before it has first had a CPU.
     let schedstat = format!("/proc/{}/schedstat", target.thread_named("busy"));
-    let cpu_ns = || std::fs::read_to_string(&schedstat).unwrap().split(' ').next().unwrap().parse::<u64>().unwrap();
+    let cpu_ns = || {
+        std::fs::read_to_string(&schedstat)
+            .unwrap()
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse::<u64>()
+            .unwrap()
+    };
     until("the other thread has begun", || cpu_ns() > 10_000_000);
 
     assert_chain(named(&dump(&target)["threads"], "busy"), &["busy"]);
@@ -232,36 +331,55 @@ fn threads_outlive_the_main_thread() {
 #[test]
 fn threads_that_come_and_go_are_no_error() {
     let mut target = start(fixture("harm/lifecycle.c"), "churn");
-    let complaints = rstack(&format!("{target} --repeat 100 --interval 0")).ok().stderr;
+    let complaints = rstack(&format!("{target} --repeat 100 --interval 0"))
+        .ok()
+        .stderr;
     let profile = inspect(&target);
-    assert!(!format!("{complaints}{}", profile["notes"]).contains("cannot"), "{complaints}{}", profile["notes"]);
-    assert!(number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0, "{}", profile["threads"]);
+    assert!(
+        !format!("{complaints}{}", profile["notes"]).contains("cannot"),
+        "{complaints}{}",
+        profile["notes"]
+    );
+    assert!(
+        number(&named(&profile["threads"], "[short-lived threads]")["cpu_us"]) > 0.0,
+        "{}",
+        profile["threads"]
+    );
     assert_eq!(target.ask()[0], 0.0);
 }
 
 #[test]
 fn no_stack_mixes_the_programs_before_and_after_exec() {
-    let [first, other] =
-        ["first", "other"].map(|era| fixture_with("harm/lifecycle.c", &format!("-static -DERA={era}")));
+    let [first, other] = ["first", "other"]
+        .map(|era| fixture_with("harm/lifecycle.c", &format!("-static -DERA={era}")));
 
-    // An `exec` by another thread than the main one ends the permission that the fixture has given us.
-    let has_yama = rstack_tools::sys::kernel::setting("yama/ptrace_scope").is_some_and(|scope| scope != "0");
+    // An `exec` by another thread than the main one ends the permission that the fixture has given
+    // us.
+    let has_yama =
+        rstack_tools::sys::kernel::setting("yama/ptrace_scope").is_some_and(|scope| scope != "0");
     if !possible(is_root() || !has_yama, "root, or a kernel without Yama") {
         return;
     }
 
     let target = start(&first, &format!("exec {}", other.display()));
-    CAPTURES.into_iter().for_each(|capture| check_eras(&target, capture));
+    CAPTURES
+        .into_iter()
+        .for_each(|capture| check_eras(&target, capture));
     assert!(target.is_free());
 }
 
 fn check_eras(target: &Running, capture: &str) {
-    rstack(&format!("{target} --capture {capture} --repeat 100 --interval 0")).ok();
+    rstack(&format!(
+        "{target} --capture {capture} --repeat 100 --interval 0"
+    ))
+    .ok();
     until("both programs have been sampled", || {
         let profile = folded(format!("{target} --capture {capture} -r 1000 -d 1"));
         for (stack, _) in &profile.0 {
             assert!(
-                !["first_", "other_"].iter().all(|era| stack.iter().any(|name| name.starts_with(era))),
+                !["first_", "other_"]
+                    .iter()
+                    .all(|era| stack.iter().any(|name| name.starts_with(era))),
                 "{stack:?}"
             );
         }
@@ -274,7 +392,9 @@ fn a_large_fork_completes() {
     let mut target = start(fixture("harm/lifecycle.c"), "fork");
     let tool = start_rtop(&format!("{target} --capture ptrace -r 1000")).sampling();
     let before = target.ask()[1];
-    until("forks complete while it is sampled", || target.ask()[1] >= before + 5.0);
+    until("forks complete while it is sampled", || {
+        target.ask()[1] >= before + 5.0
+    });
     signal(tool.pid(), SIGINT);
     assert_has(&tool.finish().ok().stdout, "forker");
     assert_eq!(target.ask()[0], 0.0);
@@ -285,15 +405,27 @@ fn thousands_of_threads_need_few_descriptors() {
     for (threads, limit) in [(5000, 1024), (500, 64)] {
         let target = start(fixture("parked.c"), &format!("{threads} 3 1"));
         let limited = |line: String| {
-            run(command("sh").args(["-c", &format!("ulimit -n {limit}; ulimit -l 0; exec {line}")])).ok()
+            run(command("sh").args([
+                "-c",
+                &format!("ulimit -n {limit}; ulimit -l 0; exec {line}"),
+            ]))
+            .ok()
         };
         let process = limited(format!("{RSTACK} -j {target}")).process();
-        assert_eq!(list(&process["threads"]).iter().filter(|thread| thread["end"] == "root").count(), threads + 2);
+        assert_eq!(
+            list(&process["threads"])
+                .iter()
+                .filter(|thread| thread["end"] == "root")
+                .count(),
+            threads + 2
+        );
         let profile = limited(format!("{RTOP} {target} -d 1 --export json=-")).json();
         assert_eq!(list(&profile["threads"]).len(), threads + 2);
         assert_near(
             "the time of parked threads",
-            number(&named(&profile["functions"], "descend")["total"]) / 1e6 / number(&profile["duration_s"]),
+            number(&named(&profile["functions"], "descend")["total"])
+                / 1e6
+                / number(&profile["duration_s"]),
             threads as f64,
             1.0,
         );
@@ -303,11 +435,24 @@ fn thousands_of_threads_need_few_descriptors() {
 #[test]
 fn under_overload_the_rate_is_lowered_and_the_weights_stay_right() {
     // Being nice, the 64 threads queue without starving the other tests.
-    let target = spawn(command("nice").args(["-n", "19"]).arg(fixture("parked.c")).args(["1", "1", "64"])).ready();
-    let output = rtop(&format!("{target} --capture ptrace -r 2000 -d 4 --export json=-")).ok();
+    let target = spawn(
+        command("nice")
+            .args(["-n", "19"])
+            .arg(fixture("parked.c"))
+            .args(["1", "1", "64"]),
+    )
+    .ready();
+    let output = rtop(&format!(
+        "{target} --capture ptrace -r 2000 -d 4 --export json=-"
+    ))
+    .ok();
     let profile = output.json();
     assert_has(&output.stderr, "lower");
-    assert!(number(&profile["achieved_hz"]) < 1000.0 && profile["lost_samples"] == 0, "{}", profile["lost_samples"]);
+    assert!(
+        number(&profile["achieved_hz"]) < 1000.0 && profile["lost_samples"] == 0,
+        "{}",
+        profile["lost_samples"]
+    );
     assert_near(
         "the parked thread's seconds",
         number(&named(&profile["threads"], "parked")["wall_us"]) / 1e6,
@@ -334,16 +479,39 @@ fn under_overload_the_rate_is_lowered_and_the_weights_stay_right() {
 fn hostile_names_stay_text() {
     let directory = scratch();
     let program = directory.path().join("a)\n\x1b[31m<b>;");
-    std::os::unix::fs::symlink(fixture("harm/lifecycle.c"), directory.path().join("plain")).unwrap();
-    run(command("cp").arg("-L").arg(directory.path().join("plain")).arg(&program)).ok();
+    std::os::unix::fs::symlink(fixture("harm/lifecycle.c"), directory.path().join("plain"))
+        .unwrap();
+    run(command("cp")
+        .arg("-L")
+        .arg(directory.path().join("plain"))
+        .arg(&program))
+    .ok();
     let target = start(&program, "names").settled(1);
     assert_chain(named(&dump(&target)["threads"], "a) R 1 (b\n"), &["busy"]);
-    let exports = ["text", "json", "folded", "callgrind", "flamegraph", "firefox"]
-        .map(|format| rtop(&format!("{target} -d 0.2 --by-thread --export {format}=-")));
+    let exports = [
+        "text",
+        "json",
+        "folded",
+        "callgrind",
+        "flamegraph",
+        "firefox",
+    ]
+    .map(|format| rtop(&format!("{target} -d 0.2 --by-thread --export {format}=-")));
     roxmltree::Document::parse(&exports[4].stdout).unwrap();
-    assert!(Folded::parse(&exports[2].stdout).0.iter().all(|(stack, _)| stack[0].contains("(LWP")));
-    for output in exports.into_iter().chain([rstack(&format!("{target}")), rstack(&format!("-g {target} {target}"))]) {
+    assert!(
+        Folded::parse(&exports[2].stdout)
+            .0
+            .iter()
+            .all(|(stack, _)| stack[0].contains("(LWP"))
+    );
+    for output in exports.into_iter().chain([
+        rstack(&format!("{target}")),
+        rstack(&format!("-g {target} {target}")),
+    ]) {
         let Output { stdout, stderr, .. } = output.ok();
-        assert!(!(stdout.clone() + &stderr).contains(['\x1b', '\u{fffd}']) && !stdout.contains("(b\n"), "{stdout}");
+        assert!(
+            !(stdout.clone() + &stderr).contains(['\x1b', '\u{fffd}']) && !stdout.contains("(b\n"),
+            "{stdout}"
+        );
     }
 }

@@ -4,7 +4,10 @@ use crate::harness::*;
 use std::path::{Path, PathBuf};
 
 fn plugin(name: &str, flags: &str) -> PathBuf {
-    fixture_with("names/plugin.c", &format!("-shared -fPIC -DNAME={name} {flags}"))
+    fixture_with(
+        "names/plugin.c",
+        &format!("-shared -fPIC -DNAME={name} {flags}"),
+    )
 }
 
 fn host() -> PathBuf {
@@ -13,12 +16,17 @@ fn host() -> PathBuf {
 
 #[test]
 fn a_function_that_never_ran_never_appears() {
-    for flags in
-        ["", "-ffunction-sections -fuse-ld=gold -Wl,--icf=all", "-ffunction-sections -fuse-ld=lld -Wl,--icf=all"]
-    {
+    for flags in [
+        "",
+        "-ffunction-sections -fuse-ld=gold -Wl,--icf=all",
+        "-ffunction-sections -fuse-ld=lld -Wl,--icf=all",
+    ] {
         let target = start(fixture_with("names/twins.c", flags), "").settled(0);
         let process = dump(&target);
-        assert_chain(named(&process["threads"], "direct"), &["settle", "func2", "direct"]);
+        assert_chain(
+            named(&process["threads"], "direct"),
+            &["settle", "func2", "direct"],
+        );
         // Nothing tells which of two folded functions a pointer stood for, so both are named.
         let own = |name| {
             list(&named(&process["threads"], name)["frames"])
@@ -33,10 +41,26 @@ fn a_function_that_never_ran_never_appears() {
             .map(|name| name.as_str().unwrap())
             .collect();
         names.sort();
-        assert_eq!(names, if flags.is_empty() { &["func2"][..] } else { &["func1", "func2"] }, "{flags}");
-        assert_eq!(rstack(&target.to_string()).stdout.contains("identical code shared with"), !flags.is_empty());
+        assert_eq!(
+            names,
+            if flags.is_empty() {
+                &["func2"][..]
+            } else {
+                &["func1", "func2"]
+            },
+            "{flags}"
+        );
+        assert_eq!(
+            rstack(&target.to_string())
+                .stdout
+                .contains("identical code shared with"),
+            !flags.is_empty()
+        );
         if flags.is_empty() {
-            assert_chain(named(&process["threads"], "through_inline"), &["settle", "inlined2", "through_inline"]);
+            assert_chain(
+                named(&process["threads"], "through_inline"),
+                &["settle", "inlined2", "through_inline"],
+            );
         }
     }
 }
@@ -45,15 +69,21 @@ fn a_function_that_never_ran_never_appears() {
 fn a_symbol_claims_no_code_beyond_its_size() {
     let target = start(host(), &plugin("alpha", "-s").display().to_string()).settled(0);
     let output = rstack(&format!("-j {target}")).ok();
-    assert_chain(named(&output.process()["threads"], "guest"), &["?", "alpha_exported", "enter"]);
+    assert_chain(
+        named(&output.process()["threads"], "guest"),
+        &["?", "alpha_exported", "enter"],
+    );
     assert_has(&rstack(&target.to_string()).stdout, " in fixture+0x");
     let module = list(&output.process()["modules"])
         .iter()
         .find(|module| Path::new(module["path"].as_str().unwrap()) == plugin("alpha", "-s"))
         .cloned()
         .unwrap();
-    let lines: Vec<&str> =
-        output.stderr.lines().filter(|line| line.contains(module["build_id"].as_str().unwrap())).collect();
+    let lines: Vec<&str> = output
+        .stderr
+        .lines()
+        .filter(|line| line.contains(module["build_id"].as_str().unwrap()))
+        .collect();
     assert!(
         matches!(lines[..], [line] if line.contains("--debuginfo-path") && line.contains(module["path"].as_str().unwrap())),
         "{}",
@@ -67,12 +97,26 @@ fn a_replaced_file_is_never_used() {
         let directory = scratch();
         shell(
             directory.path(),
-            &format!("cp {} host; cp {} library.so", host().display(), plugin("alpha", flags).display()),
+            &format!(
+                "cp {} host; cp {} library.so",
+                host().display(),
+                plugin("alpha", flags).display()
+            ),
         );
-        let target =
-            start(directory.path().join("host"), &format!("{}/library.so", directory.path().display())).settled(0);
-        shell(directory.path(), &format!("rm host library.so; cp {} library.so", plugin("gamma", flags).display()));
-        // Without these capabilities the deleted file is out of reach, and the library is read from memory.
+        let target = start(
+            directory.path().join("host"),
+            &format!("{}/library.so", directory.path().display()),
+        )
+        .settled(0);
+        shell(
+            directory.path(),
+            &format!(
+                "rm host library.so; cp {} library.so",
+                plugin("gamma", flags).display()
+            ),
+        );
+        // Without these capabilities the deleted file is out of reach, and the library is read from
+        // memory.
         let without_map_files = is_root().then(|| {
             run(command("setpriv").args([
                 "--bounding-set=-sys_admin,-checkpoint_restore",
@@ -81,7 +125,10 @@ fn a_replaced_file_is_never_used() {
                 &target.to_string(),
             ]))
         });
-        for output in without_map_files.into_iter().chain([rstack(&format!("-j {target}"))]) {
+        for output in without_map_files
+            .into_iter()
+            .chain([rstack(&format!("-j {target}"))])
+        {
             assert!(!output.stdout.contains("gamma"));
             assert_chain(
                 named(&output.ok().process()["threads"], "guest"),
@@ -95,33 +142,61 @@ fn a_replaced_file_is_never_used() {
 fn a_library_is_read_from_the_targets_mount_namespace() {
     if with_namespaces() {
         let directory = scratch();
-        shell(directory.path(), &format!("cp {} library.so", plugin("gamma", "").display()));
+        shell(
+            directory.path(),
+            &format!("cp {} library.so", plugin("gamma", "").display()),
+        );
         let (path, inside) = (directory.path().display(), plugin("alpha", ""));
         let script = format!(
             "mount -t tmpfs none {path}; cd {path}; objcopy --only-keep-debug {0} library.debug; objcopy -S --add-gnu-debuglink=library.debug {0} library.so; exec {1} {path}/library.so",
             inside.display(),
             host().display()
         );
-        let target = spawn(command("unshare").args(["-m", "sh", "-ec", &script])).ready().settled(0);
-        assert_chain(named(&dump(&target)["threads"], "guest"), &["alpha_hidden", "alpha_exported"]);
+        let target = spawn(command("unshare").args(["-m", "sh", "-ec", &script]))
+            .ready()
+            .settled(0);
+        assert_chain(
+            named(&dump(&target)["threads"], "guest"),
+            &["alpha_hidden", "alpha_exported"],
+        );
     }
 }
 
 #[test]
 fn libraries_that_take_turns_at_one_address_are_never_confused() {
-    let mut target = start(host(), &format!("{} {}", plugin("alpha", "").display(), plugin("gamma", "").display()));
+    let mut target = start(
+        host(),
+        &format!(
+            "{} {}",
+            plugin("alpha", "").display(),
+            plugin("gamma", "").display()
+        ),
+    );
     let tool = start_rtop(&format!("{target} -r 1000 -d 2 --export folded=-")).sampling();
-    let has_read_a_stack =
-        || std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap().contains(&*host().to_string_lossy());
-    until("it knows what was there before the libraries", has_read_a_stack);
+    let has_read_a_stack = || {
+        std::fs::read_to_string(format!("/proc/{tool}/maps"))
+            .unwrap()
+            .contains(&*host().to_string_lossy())
+    };
+    until(
+        "it knows what was there before the libraries",
+        has_read_a_stack,
+    );
     target.nudge();
     let profile = Folded::parse(&tool.finish().ok().stdout);
     for (name, other) in [("alpha", "gamma"), ("gamma", "alpha")] {
-        assert!(profile.percent(&format!("{name}_hidden"), "swapper") > 20.0, "{profile:?}");
+        assert!(
+            profile.percent(&format!("{name}_hidden"), "swapper") > 20.0,
+            "{profile:?}"
+        );
         let mixes = |stack: &[String]| {
-            stack.contains(&format!("via_{name}")) && stack.iter().any(|function| function.starts_with(other))
+            stack.contains(&format!("via_{name}"))
+                && stack.iter().any(|function| function.starts_with(other))
         };
-        assert!(!profile.0.iter().any(|(stack, _)| mixes(stack)), "{profile:?}");
+        assert!(
+            !profile.0.iter().any(|(stack, _)| mixes(stack)),
+            "{profile:?}"
+        );
     }
 }
 
@@ -138,7 +213,8 @@ fn static_functions_of_one_name_stay_apart() {
         let target = start(program, "").settled(0);
         let profile = folded(format!("{target} -d 0.2"));
         assert!(
-            profile.under("idle [left.c]") == profile.under("left") && profile.under("idle [right.c]") > 0.0,
+            profile.under("idle [left.c]") == profile.under("left")
+                && profile.under("idle [right.c]") > 0.0,
             "{profile:?}"
         );
     }

@@ -10,26 +10,63 @@ fn work_and_sleep_read_as_the_program_measured_them() {
     let wall = folded(format!("{target} -d 6 --save {recording}"));
     let after = target.ask();
     let (worked, rested) = (after[0] - before[0], after[1] - before[1]);
-    assert_near("the share of work", wall.percent("work", "splitter"), 100.0 * worked / (worked + rested), 3.0);
-    assert_near("the share of rest", wall.percent("rest", "splitter"), 100.0 * rested / (worked + rested), 3.0);
+    assert_near(
+        "the share of work",
+        wall.percent("work", "splitter"),
+        100.0 * worked / (worked + rested),
+        3.0,
+    );
+    assert_near(
+        "the share of rest",
+        wall.percent("rest", "splitter"),
+        100.0 * rested / (worked + rested),
+        3.0,
+    );
     let cpu = folded(format!("--open {recording} --metric cpu"));
-    assert!(cpu.percent("work", "splitter") > 98.0 && cpu.under("main") == 0.0, "{cpu:?}");
-    assert_eq!(cpu.total() + folded(format!("--open {recording} --metric off_cpu")).total(), wall.total());
+    assert!(
+        cpu.percent("work", "splitter") > 98.0 && cpu.under("main") == 0.0,
+        "{cpu:?}"
+    );
+    assert_eq!(
+        cpu.total() + folded(format!("--open {recording} --metric off_cpu")).total(),
+        wall.total()
+    );
 }
 
 #[test]
 fn ninety_to_ten_at_any_rate() {
-    for (rate, phases, tolerance) in [(10, "4500 500 1", 4.0), (100, "900 100 2", 3.0), (500_000, "450 50 2", 3.0)] {
-        let profile = folded(format!("-r {rate} -- {} {phases}", fixture("numbers/split.c").display()));
-        assert_near("the share of work", profile.percent("work", "splitter"), 90.0, tolerance);
-        let expected: f64 =
-            phases.split(' ').skip(1).map(|number| number.parse::<f64>().unwrap()).product::<f64>() * 10_000.0;
-        assert_near("the microseconds", profile.under("splitter"), expected, expected / 10.0);
+    for (rate, phases, tolerance) in [
+        (10, "4500 500 1", 4.0),
+        (100, "900 100 2", 3.0),
+        (500_000, "450 50 2", 3.0),
+    ] {
+        let profile = folded(format!(
+            "-r {rate} -- {} {phases}",
+            fixture("numbers/split.c").display()
+        ));
+        assert_near(
+            "the share of work",
+            profile.percent("work", "splitter"),
+            90.0,
+            tolerance,
+        );
+        let expected: f64 = phases
+            .split(' ')
+            .skip(1)
+            .map(|number| number.parse::<f64>().unwrap())
+            .product::<f64>()
+            * 10_000.0;
+        assert_near(
+            "the microseconds",
+            profile.under("splitter"),
+            expected,
+            expected / 10.0,
+        );
     }
 }
 
-/// Sleeping threads are not looked at one by one while the records of switches, or the process's CPU clock, show that
-/// none has run.
+/// Sleeping threads are not looked at one by one while the records of switches, or the process's
+/// CPU clock, show that none has run.
 #[test]
 fn a_thread_that_wakes_among_many_sleepers_is_seen() {
     CAPTURES.into_iter().for_each(wake_among_sleepers);
@@ -50,8 +87,18 @@ fn wake_among_sleepers(capture: &str) {
 fn a_thread_that_waits_its_turn_is_seen() {
     let target = start(fixture("numbers/turns.c"), "50000");
     let profile = folded(format!("{target} -d 3"));
-    assert_near("the share of waiting", profile.percent("wait_for_turn", "player"), 48.0, 7.0);
-    assert_near("the share of work", profile.percent("use_turn", "player"), 48.0, 7.0);
+    assert_near(
+        "the share of waiting",
+        profile.percent("wait_for_turn", "player"),
+        48.0,
+        7.0,
+    );
+    assert_near(
+        "the share of work",
+        profile.percent("use_turn", "player"),
+        48.0,
+        7.0,
+    );
 }
 
 #[test]
@@ -59,7 +106,8 @@ fn time_in_the_kernel_goes_to_the_call_that_caused_it() {
     let target = start(fixture("numbers/flusher.c"), "");
     let profile = folded(format!("{target} -d 2"));
     assert!(
-        profile.percent("write_line", "writer") > 90.0 && profile.percent("fflush", "writer") > 30.0,
+        profile.percent("write_line", "writer") > 90.0
+            && profile.percent("fflush", "writer") > 30.0,
         "{profile:?}"
     );
 }
@@ -73,7 +121,11 @@ fn work_in_libraries_counts_like_any_other() {
     );
     let target = start(program, "");
     let profile = folded(format!("{target} -d 4"));
-    for (function, share) in [("in_executable", 20.0), ("in_static_library", 30.0), ("in_shared_library", 50.0)] {
+    for (function, share) in [
+        ("in_executable", 20.0),
+        ("in_static_library", 30.0),
+        ("in_shared_library", 50.0),
+    ] {
         assert_near(function, profile.percent(function, "worker"), share, 5.0);
     }
 }

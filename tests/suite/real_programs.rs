@@ -9,11 +9,16 @@ const LIMIT: Duration = Duration::from_secs(20);
 #[test]
 fn blocked_threads_agree_with_eu_stack_and_gdb() {
     let directory = scratch();
-    let (redis, python) = (servers::redis(directory.path()).0.settled(1), servers::python(false).settled(0));
-    for (target, peer) in [&redis, &python]
-        .into_iter()
-        .flat_map(|target| [(target, by_eu_stack as fn(i32) -> Addresses), (target, by_gdb)])
-    {
+    let (redis, python) = (
+        servers::redis(directory.path()).0.settled(1),
+        servers::python(false).settled(0),
+    );
+    for (target, peer) in [&redis, &python].into_iter().flat_map(|target| {
+        [
+            (target, by_eu_stack as fn(i32) -> Addresses),
+            (target, by_gdb),
+        ]
+    }) {
         assert!(agree_with(peer, target.pid()) >= 4);
     }
 }
@@ -24,7 +29,10 @@ fn samples_under_load_reach_the_root() {
     let check = |name: &str, target: &Running| {
         let audit = audit(&[target.pid()], 1500, LIMIT);
         audit.assert_exact();
-        assert!(audit.samples > 100 && audit.root_percent() >= 99.5, "{name}: {audit:?}");
+        assert!(
+            audit.samples > 100 && audit.root_percent() >= 99.5,
+            "{name}: {audit:?}"
+        );
     };
     let (redis, port) = servers::redis(directory.path());
     let load = servers::redis_load(port, 20_000_000);
@@ -33,8 +41,13 @@ fn samples_under_load_reach_the_root() {
     check("python", &servers::python(true));
     check(
         "go",
-        &spawn(servers::attachable(built_by("go build -ldflags='-s -w' -o fixture $F/stacks/go/chain.go")).arg("busy"))
-            .ready(),
+        &spawn(
+            servers::attachable(built_by(
+                "go build -ldflags='-s -w' -o fixture $F/stacks/go/chain.go",
+            ))
+            .arg("busy"),
+        )
+        .ready(),
     );
 }
 
@@ -42,9 +55,18 @@ fn samples_under_load_reach_the_root() {
 #[test]
 fn a_waiting_rustc_agrees_with_gdb() {
     let directory = scratch();
-    let compiler = format!("{}/bin/rustc", shell(directory.path(), "rustc --print sysroot").trim());
-    let target = spawn(servers::attachable(compiler).arg("-").current_dir(directory.path()));
-    until("it has started its threads", || threads_of(target.pid()).len() > 1);
+    let compiler = format!(
+        "{}/bin/rustc",
+        shell(directory.path(), "rustc --print sysroot").trim()
+    );
+    let target = spawn(
+        servers::attachable(compiler)
+            .arg("-")
+            .current_dir(directory.path()),
+    );
+    until("it has started its threads", || {
+        threads_of(target.pid()).len() > 1
+    });
     assert!(agree_with(by_gdb, target.settled(0).pid()) >= 2);
 }
 
@@ -57,5 +79,8 @@ fn a_frame_pointer_worked_out_from_the_code_is_never_wrong() {
     let target = spawn(servers::attachable("node").args(["--no-warnings", "-e", script])).ready();
     let audit = audit(&[target.pid()], 4000, LIMIT);
     audit.assert_exact();
-    possible(audit.checked_sites > 200, "a Node.js that is built with frame pointers");
+    possible(
+        audit.checked_sites > 200,
+        "a Node.js that is built with frame pointers",
+    );
 }

@@ -9,25 +9,47 @@ use std::os::unix::fs::PermissionsExt;
 #[test]
 fn a_reopened_recording_exports_what_the_live_run_did() {
     let (live, later) = (scratch(), scratch());
-    shell(live.path(), &format!("cp {} demo", fixture("demo.c").display()));
-    let (target, recording) = (start(live.path().join("demo"), ""), live.path().join("run").display().to_string());
-    rtop(&format!("{target} -d 1.5 --from 0.2 --save {recording} {}", all_formats(live.path()))).ok();
+    shell(
+        live.path(),
+        &format!("cp {} demo", fixture("demo.c").display()),
+    );
+    let (target, recording) = (
+        start(live.path().join("demo"), ""),
+        live.path().join("run").display().to_string(),
+    );
+    rtop(&format!(
+        "{target} -d 1.5 --from 0.2 --save {recording} {}",
+        all_formats(live.path())
+    ))
+    .ok();
     drop(target);
     fs::remove_file(live.path().join("demo")).unwrap();
-    rtop(&format!("--open {recording} --from 0.2 {}", all_formats(later.path()))).ok();
+    rtop(&format!(
+        "--open {recording} --from 0.2 {}",
+        all_formats(later.path())
+    ))
+    .ok();
     for format in FORMATS {
         assert!(
-            fs::read(live.path().join(format)).unwrap() == fs::read(later.path().join(format)).unwrap(),
+            fs::read(live.path().join(format)).unwrap()
+                == fs::read(later.path().join(format)).unwrap(),
             "{format} differs"
         );
     }
-    assert_has(&fs::read_to_string(later.path().join("text")).unwrap(), "mutex accounts_lock");
+    assert_has(
+        &fs::read_to_string(later.path().join("text")).unwrap(),
+        "mutex accounts_lock",
+    );
 }
 
 #[test]
 fn the_last_few_runs_are_kept_for_their_user_alone() {
     let (state, target) = (scratch(), start(fixture("demo.c"), ""));
-    let tool = |arguments: &str| run(command(RTOP).env("XDG_STATE_HOME", state.path()).args(arguments.split(' ')));
+    let tool = |arguments: &str| {
+        run(command(RTOP)
+            .env("XDG_STATE_HOME", state.path())
+            .args(arguments.split(' ')))
+    };
     tool("--export json=-").fails(1, "there is no recording");
     fs::create_dir_all(state.path().join("other")).unwrap();
     for rate in 91..=97 {
@@ -39,7 +61,11 @@ fn the_last_few_runs_are_kept_for_their_user_alone() {
         .map(|entry| entry.unwrap().metadata().unwrap().permissions().mode() & 0o777)
         .collect();
     assert_eq!(modes, [0o600; 5]);
-    tool(&format!("{target} -d 0.05 -r 50 --save {}/other/run", state.path().display())).ok();
+    tool(&format!(
+        "{target} -d 0.05 -r 50 --save {}/other/run",
+        state.path().display()
+    ))
+    .ok();
     assert_eq!(tool("--export json=-").ok().json()["rate_hz"], 50);
 }
 
@@ -53,22 +79,30 @@ fn a_killed_run_or_a_full_disk_leaves_a_recording_that_opens() {
             .filter(|output| output.code == Some(0))
             .map(|output| number(&output.json()["duration_s"]))
     };
-    until("a second has been written", || seconds().is_some_and(|seconds| seconds > 1.0));
+    until("a second has been written", || {
+        seconds().is_some_and(|seconds| seconds > 1.0)
+    });
     signal(tool.pid(), libc::SIGKILL);
     tool.finish();
     let output = rtop(&format!("--open {path}")).ok();
-    assert!(output.stderr.contains("cut short") && output.stdout.contains("compound_interest"), "{output:?}");
-    let script = format!("ulimit -f 8; exec {RTOP} {target} -d 3 -r 1000 --save {path} --export json=-");
+    assert!(
+        output.stderr.contains("cut short") && output.stdout.contains("compound_interest"),
+        "{output:?}"
+    );
+    let script =
+        format!("ulimit -f 8; exec {RTOP} {target} -d 3 -r 1000 --save {path} --export json=-");
     let limited = run(command("sh").args(["-c", &script])).exits(1);
     assert!(
-        limited.stderr.contains("is cut short: File too large") && number(&limited.json()["duration_s"]) >= 3.0,
+        limited.stderr.contains("is cut short: File too large")
+            && number(&limited.json()["duration_s"]) >= 3.0,
         "{}",
         limited.stderr
     );
     assert!(seconds().unwrap() < 3.0);
 }
 
-/// Recordings of released formats, in hex. They must open in every later release: never make them anew.
+/// Recordings of released formats, in hex. They must open in every later release: never make them
+/// anew.
 pub fn released(version: u32) -> Vec<u8> {
     let text = fs::read_to_string(source(&format!("recordings/version-{version}.hex"))).unwrap();
     rstack_tools::text::from_hex(&text.replace('\n', "")).unwrap()
@@ -79,10 +113,16 @@ fn assert_demo_opens_whole(version: u32) -> serde_json::Value {
     let directory = scratch();
     fs::write(directory.path().join("run"), released(version)).unwrap();
     let options = format!("--open {}/run", directory.path().display());
-    let expected = |name: &str| fs::read_to_string(source(&format!("recordings/version-{version}.{name}"))).unwrap();
+    let expected = |name: &str| {
+        fs::read_to_string(source(&format!("recordings/version-{version}.{name}"))).unwrap()
+    };
     for metric in ["wall", "lock-blame"] {
         assert_eq!(
-            rtop(&format!("{options} --by-thread --metric {metric} --export folded=-")).ok().stdout,
+            rtop(&format!(
+                "{options} --by-thread --metric {metric} --export folded=-"
+            ))
+            .ok()
+            .stdout,
             expected(metric)
         );
     }
@@ -99,19 +139,29 @@ fn assert_demo_opens_whole(version: u32) -> serde_json::Value {
 #[test]
 fn version_1_opens_whole() {
     let profile = assert_demo_opens_whole(1);
-    assert!(profile["capture"].is_null() && profile["cut_calls"].is_null(), "{profile}");
+    assert!(
+        profile["capture"].is_null() && profile["cut_calls"].is_null(),
+        "{profile}"
+    );
 }
 
 #[test]
 fn version_3_opens_whole() {
     let profile = assert_demo_opens_whole(3);
-    assert!(profile["capture"] == "perf" && profile["cut_calls"] == 0, "{profile}");
+    assert!(
+        profile["capture"] == "perf" && profile["cut_calls"] == 0,
+        "{profile}"
+    );
     assert_eq!(profile["locks"][0]["peak_waiters"], 3);
-    assert!(list(&profile["threads"]).iter().all(|thread| (number(&thread["wall_us"]) - 1.2e6).abs() < 1e4));
+    assert!(
+        list(&profile["threads"])
+            .iter()
+            .all(|thread| (number(&thread["wall_us"]) - 1.2e6).abs() < 1e4)
+    );
 }
 
-/// Its program keeps 10 blocks of 1,000 bytes, loses 5 of 200, frees 100 of 64, gives one of `new[]` to `free`, and
-/// touches a mapping of 1 MiB.
+/// Its program keeps 10 blocks of 1,000 bytes, loses 5 of 200, frees 100 of 64, gives one of
+/// `new[]` to `free`, and touches a mapping of 1 MiB.
 #[test]
 fn version_2_opens_whole() {
     let directory = scratch();
@@ -130,13 +180,26 @@ fn version_2_opens_whole() {
         ("wall", "main", 596_035.0),
     ];
     for (metric, function, value) in expected {
-        assert_eq!(folded(format!("{options} --metric {metric}")).under(function), value, "{metric} of {function}");
+        assert_eq!(
+            folded(format!("{options} --metric {metric}")).under(function),
+            value,
+            "{metric} of {function}"
+        );
     }
-    assert_has(&rtop(&format!("{options} --export massif=-")).ok().stdout, "mem_heap_B=83768\n");
+    assert_has(
+        &rtop(&format!("{options} --export massif=-")).ok().stdout,
+        "mem_heap_B=83768\n",
+    );
     let profile = summary(options);
     let misuse = &profile["heap"]["misuses"][0];
-    assert!(profile["complete"] == true && profile["counters"]["context-switches"] == 169, "{profile}");
-    assert!(misuse["allocated_with"] == "new[]" && misuse["free"]["frames"][0]["function"] == "mix", "{misuse}");
+    assert!(
+        profile["complete"] == true && profile["counters"]["context-switches"] == 169,
+        "{profile}"
+    );
+    assert!(
+        misuse["allocated_with"] == "new[]" && misuse["free"]["frames"][0]["function"] == "mix",
+        "{misuse}"
+    );
 }
 
 #[test]
@@ -146,7 +209,10 @@ fn other_files_get_a_clear_message() {
     let files = [
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
-        (with(8, &[5]), "version 5, and this rtop reads up to version 4"),
+        (
+            with(8, &[5]),
+            "version 5, and this rtop reads up to version 4",
+        ),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),
     ];
@@ -162,7 +228,10 @@ fn other_files_get_a_clear_message() {
 fn names_that_the_server_lacked_are_added_later() {
     let (directory, target) = (scratch(), start(stripped(), "").settled(1));
     let path = directory.path().join("run").display().to_string();
-    assert_eq!(folded(format!("{target} -d 0.3 --save {path}")).under("middle"), 0.0);
+    assert_eq!(
+        folded(format!("{target} -d 0.3 --save {path}")).under("middle"),
+        0.0
+    );
     let output = rtop(&format!(
         "--open {path} --export folded=- --debuginfo-path {}",
         stripped().with_file_name("away").display()
@@ -181,22 +250,44 @@ fn a_diff_is_by_name_and_by_the_second() {
         rtop(&format!("{target} -d {seconds} --save {path}")).ok();
         path
     };
-    let options = format!("--diff {} --open {}", record("base", "-O2", "50 150", 1), record("new", "-O1", "150 50", 3));
+    let options = format!(
+        "--diff {} --open {}",
+        record("base", "-O2", "50 150", 1),
+        record("new", "-O1", "150 50", 3)
+    );
     let changes = summary(&options)["diff"].take();
     let growth = |name| {
-        (number(&named(&changes, name)["total_per_s"][1]) - number(&named(&changes, name)["total_per_s"][0])) / 1e6
+        (number(&named(&changes, name)["total_per_s"][1])
+            - number(&named(&changes, name)["total_per_s"][0]))
+            / 1e6
     };
     [("work", 0.5), ("rest", -0.5), ("main", 0.0)]
         .into_iter()
         .for_each(|(name, expected)| assert_near(name, growth(name), expected, 0.15));
     let text = rtop(&options).ok().stdout;
-    let (grew, shrank) = text.split_once("Grew, by total").unwrap().1.split_once("Shrank").unwrap();
-    assert!(grew.contains("  work\n") && shrank.contains("  rest\n"), "{text}");
-    let svg = rtop(&format!("{options} --export flamegraph=-")).ok().stdout;
+    let (grew, shrank) = text
+        .split_once("Grew, by total")
+        .unwrap()
+        .1
+        .split_once("Shrank")
+        .unwrap();
+    assert!(
+        grew.contains("  work\n") && shrank.contains("  rest\n"),
+        "{text}"
+    );
+    let svg = rtop(&format!("{options} --export flamegraph=-"))
+        .ok()
+        .stdout;
     let graph = roxmltree::Document::parse(&svg).unwrap();
     let is_red = |name| {
-        let frame = graph.descendants().find(|node| node.attribute("data-name") == Some(name)).unwrap();
-        let fill = frame.children().find_map(|node| node.attribute("fill")).unwrap();
+        let frame = graph
+            .descendants()
+            .find(|node| node.attribute("data-name") == Some(name))
+            .unwrap();
+        let fill = frame
+            .children()
+            .find_map(|node| node.attribute("fill"))
+            .unwrap();
         fill[1..3] > fill[5..7]
     };
     assert!(is_red("work") && !is_red("rest"));
@@ -211,11 +302,20 @@ fn version_4_opens_whole() {
     let profile = summary(format!("--open {}/run", directory.path().display()));
 
     let entries = |name: &str| -> Vec<String> {
-        let describe =
-            |leak: &serde_json::Value| format!("{} {} {}", functions(leak)[0], leak["bytes"], leak["reason"]);
+        let describe = |leak: &serde_json::Value| {
+            format!(
+                "{} {} {}",
+                functions(leak)[0],
+                leak["bytes"],
+                leak["reason"]
+            )
+        };
         list(&profile["heap"][name]).iter().map(describe).collect()
     };
-    assert_eq!(entries("leaks"), ["lose_plain 10000 null", "lose_in_thread 2976 null"]);
+    assert_eq!(
+        entries("leaks"),
+        ["lose_plain 10000 null", "lose_in_thread 2976 null"]
+    );
 
     let doubtful = entries("possible_leaks");
     let first = [
@@ -223,9 +323,13 @@ fn version_4_opens_whole() {
         r#"keep_past_end 1024 "interior""#,
         r#"keep_tagged 1000 "disguised""#,
     ];
-    assert!(doubtful.len() == 8 && doubtful[..3] == first, "{doubtful:?}");
+    assert!(
+        doubtful.len() == 8 && doubtful[..3] == first,
+        "{doubtful:?}"
+    );
 
-    let totals = ["leaked_space", "inuse_space", "wall_us"].map(|name| number(&profile["totals"][name]));
+    let totals =
+        ["leaked_space", "inuse_space", "wall_us"].map(|name| number(&profile["totals"][name]));
     assert_eq!(totals, [12_976.0, 29_000.0, 11_616_461.0]);
     assert_eq!(profile["complete"], true);
 }

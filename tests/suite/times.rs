@@ -1,4 +1,5 @@
-//! Measured time, against the program's own clocks and the kernel's accounts, with a CPU to spare and without.
+//! Measured time, against the program's own clocks and the kernel's accounts, with a CPU to spare
+//! and without.
 
 use crate::harness::*;
 use crate::refusals::{NOBODY, as_other};
@@ -8,10 +9,18 @@ use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
 const ACCOUNTS: &str = "numbers/accounts.c";
-const MODES: [&str; 7] = ["requests", "forks", "naps", "ping-pong", "locks", "crowd", "in-step"];
+const MODES: [&str; 7] = [
+    "requests",
+    "forks",
+    "naps",
+    "ping-pong",
+    "locks",
+    "crowd",
+    "in-step",
+];
 
-/// Any process that switches without end has rtop turn the records of switches off. The tests that start one must not
-/// run beside those that expect the accuracy of the records.
+/// Any process that switches without end has rtop turn the records of switches off. The tests that
+/// start one must not run beside those that expect the accuracy of the records.
 fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     rstack_tools::lock(&TURN)
@@ -32,8 +41,13 @@ impl Run {
         let path = directory.path().join("run").display().to_string();
         // The rival of a crowded run is a child too, but it has a name to be told by.
         let children = if mode == "forks" { "--children" } else { "" };
-        let options = format!("--capture {capture} {children} -r 1000 --save {path} --export json=/dev/null");
-        let output = rtop(&format!("{options} -- {} {mode} 2 {crowded}", fixture(ACCOUNTS).display())).ok();
+        let options =
+            format!("--capture {capture} {children} -r 1000 --save {path} --export json=/dev/null");
+        let output = rtop(&format!(
+            "{options} -- {} {mode} 2 {crowded}",
+            fixture(ACCOUNTS).display()
+        ))
+        .ok();
 
         let view = format!("--open {path} --thread ^(fixture|member|steady|partner|\\[short)");
         Run {
@@ -57,10 +71,21 @@ impl Run {
     /// Within 10%, or where the samples are too few for that, within what chance allows.
     fn assert_function(&self, function: &str, metric: &str, sample_us: f64) {
         let expected = self.own[&format!("{function}.{metric}")];
-        let found = if metric == "cpu" { &self.cpu } else { &self.wall }.under(function);
-        // A count of a few samples errs further upwards than downwards, so its spread is taken between the two.
+        let found = if metric == "cpu" {
+            &self.cpu
+        } else {
+            &self.wall
+        }
+        .under(function);
+        // A count of a few samples errs further upwards than downwards, so its spread is taken
+        // between the two.
         let tolerance = (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
-        assert_near(&format!("{}: the {metric} time of {function}", self.title), found, expected, tolerance);
+        assert_near(
+            &format!("{}: the {metric} time of {function}", self.title),
+            found,
+            expected,
+            tolerance,
+        );
     }
 
     /// The time from one look at a thread to the next.
@@ -70,9 +95,15 @@ impl Run {
 }
 
 fn own_account(output: &Output) -> HashMap<String, f64> {
-    let line = output.stderr.lines().find_map(|line| line.strip_prefix("measured: ")).unwrap();
+    let line = output
+        .stderr
+        .lines()
+        .find_map(|line| line.strip_prefix("measured: "))
+        .unwrap();
     let pairs = line.split(' ').map(|pair| pair.split_once('=').unwrap());
-    pairs.map(|(name, value)| (name.to_owned(), value.parse().unwrap())).collect()
+    pairs
+        .map(|(name, value)| (name.to_owned(), value.parse().unwrap()))
+        .collect()
 }
 
 fn check_with_perf(crowded: &str) {
@@ -85,7 +116,9 @@ fn check_with_perf(crowded: &str) {
         run.assert_total_cpu();
 
         // One probe of a tick stands for all the threads that wait for a CPU.
-        let queued = number(&run.summary["totals"]["run_queue_us"]) / 1e6 / number(&run.summary["duration_s"]);
+        let queued = number(&run.summary["totals"]["run_queue_us"])
+            / 1e6
+            / number(&run.summary["duration_s"]);
         for function in ["first", "second", "waiting"] {
             run.assert_function(function, "cpu", 1000.0);
             run.assert_function(function, "wall", run.look_us() * queued.max(1.0));
@@ -103,7 +136,8 @@ fn so_it_does_on_a_crowded_cpu() {
     check_with_perf("crowded");
 }
 
-/// The records of switches are off then, so looks alone place the waits, and brief ones where the longer ones are.
+/// The records of switches are off then, so looks alone place the waits, and brief ones where the
+/// longer ones are.
 #[test]
 fn lives_add_up_beside_a_neighbour_that_switches_without_end() {
     if !with_perf_by_cpu() {
@@ -115,36 +149,58 @@ fn lives_add_up_beside_a_neighbour_that_switches_without_end() {
     for crowded in ["", "crowded"] {
         let run = Run::new("perf", "requests", crowded);
         run.assert_total_cpu();
-        ["first", "second"].into_iter().for_each(|function| run.assert_function(function, "cpu", 1000.0));
+        ["first", "second"]
+            .into_iter()
+            .for_each(|function| run.assert_function(function, "cpu", 1000.0));
 
-        // The program's clocks leave out the start and the end of each request. The main thread lives throughout.
+        // The program's clocks leave out the start and the end of each request. The main thread
+        // lives throughout.
         let measured = run.own["first.wall"] + run.own["waiting.wall"];
-        let requests = list(&run.summary["threads"]).iter().filter(|thread| thread["name"] != "steady");
+        let requests = list(&run.summary["threads"])
+            .iter()
+            .filter(|thread| thread["name"] != "steady");
         let duration = 1e6 * number(&run.summary["duration_s"]);
-        let lives = requests.map(|thread| number(&thread["wall_us"])).sum::<f64>() - duration;
-        assert!((0.95 * measured..1.05 * duration).contains(&lives), "{crowded}: {lives} of {measured}");
+        let lives = requests
+            .map(|thread| number(&thread["wall_us"]))
+            .sum::<f64>()
+            - duration;
+        assert!(
+            (0.95 * measured..1.05 * duration).contains(&lives),
+            "{crowded}: {lives} of {measured}"
+        );
     }
 }
 
 #[test]
 fn so_it_does_with_stops() {
-    for (mode, crowded) in MODES.into_iter().flat_map(|mode| [(mode, ""), (mode, "crowded")]) {
+    for (mode, crowded) in MODES
+        .into_iter()
+        .flat_map(|mode| [(mode, ""), (mode, "crowded")])
+    {
         let run = Run::new("ptrace", mode, crowded);
         run.assert_total_cpu();
 
         // A stop comes too late for much of the work of a thread that lives for a millisecond.
         if !["requests", "forks"].contains(&mode) {
             let sample_us = run.look_us() * if mode == "crowd" { 4.0 } else { 1.0 };
-            ["first", "second"].into_iter().for_each(|function| run.assert_function(function, "cpu", sample_us));
-            ["first", "second", "waiting"].into_iter().for_each(|it| run.assert_function(it, "wall", sample_us));
+            ["first", "second"]
+                .into_iter()
+                .for_each(|function| run.assert_function(function, "cpu", sample_us));
+            ["first", "second", "waiting"]
+                .into_iter()
+                .for_each(|it| run.assert_function(it, "wall", sample_us));
         }
     }
 }
 
 #[test]
 fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
-    let is_usual = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").is_ok_and(|level| level == "2\n");
-    if !possible(is_root() && is_usual, "root, to act as another user, and kernel.perf_event_paranoid at 2") {
+    let is_usual = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
+        .is_ok_and(|level| level == "2\n");
+    if !possible(
+        is_root() && is_usual,
+        "root, to act as another user, and kernel.perf_event_paranoid at 2",
+    ) {
         return;
     }
 
@@ -152,19 +208,34 @@ fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
     as_other(directory.path(), NOBODY, fixture(ACCOUNTS), "");
     for mode in ["requests", "forks", "naps"] {
         let program = directory.path().join("fixture");
-        let options =
-            format!("--capture perf --children --metric cpu --export folded=- -- {} {mode} 2", program.display());
+        let options = format!(
+            "--capture perf --children --metric cpu --export folded=- -- {} {mode} 2",
+            program.display()
+        );
         let output = run(&mut as_other(directory.path(), NOBODY, RTOP, &options)).ok();
         let (own, cpu) = (own_account(&output), Folded::parse(&output.stdout));
 
-        assert_near(&format!("{mode}: the CPU time"), cpu.total(), own["cpu"], 0.05 * own["cpu"]);
+        assert_near(
+            &format!("{mode}: the CPU time"),
+            cpu.total(),
+            own["cpu"],
+            0.05 * own["cpu"],
+        );
         let by_chance = 4.0 * (own["second.cpu"] * 1e4).sqrt();
-        assert_near(&format!("{mode}: the CPU time of second"), cpu.under("second"), own["second.cpu"], by_chance);
+        assert_near(
+            &format!("{mode}: the CPU time of second"),
+            cpu.under("second"),
+            own["second.cpu"],
+            by_chance,
+        );
         if mode == "naps" {
             assert_has(&output.stderr, "time in the kernel has no stack");
         } else {
             // Threads and children that never run for a whole period get no sample.
-            assert!(cpu.under("[no stack: not-sampled]") > 0.8 * own["first.cpu"], "{cpu:?}");
+            assert!(
+                cpu.under("[no stack: not-sampled]") > 0.8 * own["first.cpu"],
+                "{cpu:?}"
+            );
         }
     }
 }
@@ -172,11 +243,20 @@ fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
 #[test]
 fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
     let _turn = take_turn();
-    let mut targets = [start(fixture("demo.c"), ""), start(fixture("numbers/ping_pong.c"), "")];
-    for (target, capture) in targets.iter_mut().flat_map(|target| CAPTURES.map(|capture| (&*target, capture))) {
+    let mut targets = [
+        start(fixture("demo.c"), ""),
+        start(fixture("numbers/ping_pong.c"), ""),
+    ];
+    for (target, capture) in targets
+        .iter_mut()
+        .flat_map(|target| CAPTURES.map(|capture| (&*target, capture)))
+    {
         let booked = |tid: i32| -> Vec<f64> {
             let text = std::fs::read_to_string(format!("/proc/{tid}/schedstat")).unwrap();
-            text.split(' ').take(2).map(|ns| ns.parse::<f64>().unwrap() / 1e3).collect()
+            text.split(' ')
+                .take(2)
+                .map(|ns| ns.parse::<f64>().unwrap() / 1e3)
+                .collect()
         };
 
         let (tids, began) = (threads_of(target.pid()), std::time::Instant::now());
@@ -188,16 +268,31 @@ fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
         let duration = 1e6 * number(&profile["duration_s"]);
         let outside = began.elapsed().as_micros() as f64 - duration;
         for ((tid, before), after) in tids.iter().zip(before).zip(after) {
-            let thread = list(&profile["threads"]).iter().find(|thread| thread["tid"] == *tid).unwrap();
-            assert_near("a thread's life", number(&thread["wall_us"]), duration, 0.01 * duration);
+            let thread = list(&profile["threads"])
+                .iter()
+                .find(|thread| thread["tid"] == *tid)
+                .unwrap();
+            assert_near(
+                "a thread's life",
+                number(&thread["wall_us"]),
+                duration,
+                0.01 * duration,
+            );
 
             // Our own stops count as waiting for a CPU, and to the scheduler as sleep.
-            for (index, (key, stopped)) in
-                [("cpu_us", 0.0), ("run_queue_us", number(&thread["stopped_us"]))].into_iter().enumerate()
+            for (index, (key, stopped)) in [
+                ("cpu_us", 0.0),
+                ("run_queue_us", number(&thread["stopped_us"])),
+            ]
+            .into_iter()
+            .enumerate()
             {
                 let booked = after[index] - before[index];
                 let range = booked - outside - 20_000.0..=booked + stopped + 60_000.0;
-                assert!(range.contains(&number(&thread[key])), "{key} by {capture} is not in {range:?}: {thread}");
+                assert!(
+                    range.contains(&number(&thread[key])),
+                    "{key} by {capture} is not in {range:?}: {thread}"
+                );
             }
         }
     }
@@ -205,16 +300,25 @@ fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
 
 /// The lengths of the episodes in a function, in the order of their starts.
 fn episodes(recording: &Path, function: &str) -> Vec<f64> {
-    let profile = rstack_tools::recording::open(recording, Profile::new(0..u64::MAX, true), None).unwrap();
-    let is_in_function =
-        |stack| profile.lines_of(stack).any(|it| profile.functions[it.function as usize].name == function);
+    let profile =
+        rstack_tools::recording::open(recording, Profile::new(0..u64::MAX, true), None).unwrap();
+    let is_in_function = |stack| {
+        profile
+            .lines_of(stack)
+            .any(|it| profile.functions[it.function as usize].name == function)
+    };
 
     let mut spans: Vec<_> = profile.timeline.iter().flatten().collect();
     spans.retain(|span| {
-        profile.cells[span.cell].state.object().is_some() && is_in_function(profile.cells[span.cell].stack)
+        profile.cells[span.cell].state.object().is_some()
+            && is_in_function(profile.cells[span.cell].stack)
     });
     spans.sort_by_key(|span| span.time.start);
-    spans.iter().map(|span| (span.time.end - span.time.start) as f64).filter(|&length| length > 100_000.0).collect()
+    spans
+        .iter()
+        .map(|span| (span.time.end - span.time.start) as f64)
+        .filter(|&length| length > 100_000.0)
+        .collect()
 }
 
 #[test]
@@ -222,15 +326,29 @@ fn a_sleep_keeps_its_length() {
     for capture in CAPTURES {
         let directory = scratch();
         let path = directory.path().join("run");
-        let options = format!("--capture {capture} -r 500 --save {} --export json=/dev/null", path.display());
-        let output = rtop(&format!("{options} -- {}", fixture("numbers/stalls.c").display())).ok();
+        let options = format!(
+            "--capture {capture} -r 500 --save {} --export json=/dev/null",
+            path.display()
+        );
+        let output = rtop(&format!(
+            "{options} -- {}",
+            fixture("numbers/stalls.c").display()
+        ))
+        .ok();
 
         // The program's clock includes its wait for a CPU afterwards.
         let found = episodes(&path, "stall");
         assert_eq!(found.len(), 3, "{capture}: {found:?}");
-        for ((found, asked), own) in found.into_iter().zip([150e3, 250e3, 350e3]).zip(output.stdout.lines()) {
+        for ((found, asked), own) in found
+            .into_iter()
+            .zip([150e3, 250e3, 350e3])
+            .zip(output.stdout.lines())
+        {
             let own: f64 = own.parse().unwrap();
-            assert!((0.9 * asked..=own + 1000.0).contains(&found), "{capture}: {found} of {own}");
+            assert!(
+                (0.9 * asked..=own + 1000.0).contains(&found),
+                "{capture}: {found} of {own}"
+            );
         }
     }
 }
@@ -243,7 +361,14 @@ fn threads_that_come_and_go_do_not_add_rows_without_end() {
         let shared = named(&profile["threads"], "[short-lived threads]");
 
         // Hundreds of threads live for 50 ms each. The first 128 have their own rows.
-        assert!(list(&profile["threads"]).len() < 280, "{capture}: {} rows", list(&profile["threads"]).len());
-        assert!(number(&shared["wall_us"]) > 0.3 * number(&profile["totals"]["wall_us"]), "{capture}: {shared}");
+        assert!(
+            list(&profile["threads"]).len() < 280,
+            "{capture}: {} rows",
+            list(&profile["threads"]).len()
+        );
+        assert!(
+            number(&shared["wall_us"]) > 0.3 * number(&profile["totals"]["wall_us"]),
+            "{capture}: {shared}"
+        );
     }
 }

@@ -26,8 +26,11 @@ impl Terminal {
     }
 
     fn tmux(&self, arguments: &[&str]) -> String {
-        run(command("tmux").args(["-u", "-f", "/dev/null", "-S"]).arg(self.0.path().join("socket")).args(arguments))
-            .stdout
+        run(command("tmux")
+            .args(["-u", "-f", "/dev/null", "-S"])
+            .arg(self.0.path().join("socket"))
+            .args(arguments))
+        .stdout
     }
 
     fn press(&self, keys: &[&str]) {
@@ -39,7 +42,10 @@ impl Terminal {
         let start = std::time::Instant::now();
         eventually(part, || {
             let screen = self.tmux(&["capture-pane", "-p"]);
-            assert!(start.elapsed() < DEADLINE / 4, "{part:?} is not on the screen:\n{screen}");
+            assert!(
+                start.elapsed() < DEADLINE / 4,
+                "{part:?} is not on the screen:\n{screen}"
+            );
             Some(screen).filter(|screen| screen.contains(part))
         })
     }
@@ -55,9 +61,18 @@ impl Terminal {
     #[track_caller]
     fn is_restored(&self, mark: u32) {
         until("the screen is restored", || {
-            self.tmux(&["display", "-p", "#{alternate_on}#{mouse_any_flag}#{cursor_flag}"]).trim() == "001"
+            self.tmux(&[
+                "display",
+                "-p",
+                "#{alternate_on}#{mouse_any_flag}#{cursor_flag}",
+            ])
+            .trim()
+                == "001"
         });
-        self.press(&[&format!("echo status=$?,$(({mark}+1)),$(stty -a | grep -c -e -icanon)"), "Enter"]);
+        self.press(&[
+            &format!("echo status=$?,$(({mark}+1)),$(stty -a | grep -c -e -icanon)"),
+            "Enter",
+        ]);
         self.shows(&format!(",{},0", mark + 1));
     }
 }
@@ -72,7 +87,8 @@ impl Drop for Terminal {
 fn may_attach() -> bool {
     possible(
         is_root()
-            || std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").map_or(true, |scope| scope.trim() == "0"),
+            || std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope")
+                .map_or(true, |scope| scope.trim() == "0"),
         "root, or no Yama",
     )
 }
@@ -84,7 +100,11 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     }
     let target = start(fixture("demo.c"), "");
     let terminal = Terminal::new(&format!("{RTOP} --attach {target} --export callgrind"));
-    terminal.shows_all(&["attached", "auditor", "threads wait for accounts_lock, held in write_ledger"]);
+    terminal.shows_all(&[
+        "attached",
+        "auditor",
+        "threads wait for accounts_lock, held in write_ledger",
+    ]);
     terminal.press(&["2", "m"]);
     terminal.shows_all(&["of cpu", "compound_interest", "round_cents"]);
     terminal.press(&["4", "/", "round_c", "Enter"]);
@@ -95,7 +115,11 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     terminal.shows_all(&["CPUs used", "CONTEXT-SWITCHES", "█"]);
     // A click on the fifth tab, as a terminal reports it.
     let screen = terminal.shows("5 Locks");
-    let (row, column) = screen.lines().enumerate().find_map(|(row, line)| Some((row, line.find("5 Locks")?))).unwrap();
+    let (row, column) = screen
+        .lines()
+        .enumerate()
+        .find_map(|(row, line)| Some((row, line.find("5 Locks")?)))
+        .unwrap();
     terminal.press(&["-l", &format!("\x1b[<0;{};{}M", column + 1, row + 1)]);
     terminal.shows_all(&["mutex accounts_lock", "write_ledger at demo.c"]);
     terminal.press(&["C-z"]);
@@ -110,7 +134,14 @@ fn threads_functions_and_locks_are_live_and_q_exports() {
     terminal.press(&["q"]);
     terminal.is_restored(20);
     terminal.shows("status=0,21");
-    assert!(terminal.0.path().join(format!("callgrind.out.{target}")).exists() && target.is_free());
+    assert!(
+        terminal
+            .0
+            .path()
+            .join(format!("callgrind.out.{target}"))
+            .exists()
+            && target.is_free()
+    );
 }
 
 #[test]
@@ -150,11 +181,15 @@ fn a_picked_process_has_its_leak_found_exported_and_reopened() {
     terminal.press(&["e", "j", "j", "j", "Enter", "C-u", "leak", "Enter"]);
     terminal.shows("Wrote leak");
     assert!(
-        Folded::parse(&std::fs::read_to_string(terminal.0.path().join("leak")).unwrap()).under("remember(long)") > 1e5
+        Folded::parse(&std::fs::read_to_string(terminal.0.path().join("leak")).unwrap())
+            .under("remember(long)")
+            > 1e5
     );
     terminal.press(&["6", "H", "y"]);
     terminal.shows("Stopped. Heap");
-    until("the hooks are out", || heap::hooked_words(target.pid()) == 0);
+    until("the hooks are out", || {
+        heap::hooked_words(target.pid()) == 0
+    });
     terminal.press(&["d"]);
     terminal.shows("detached");
     terminal.press(&["q"]);
@@ -173,10 +208,19 @@ fn a_frame_shows_its_arguments_and_a_signal_restores_the_terminal() {
         terminal.shows("condition variable");
         terminal.press(&["/", "condition", "Enter", "a"]);
         terminal.shows_all(&["descend (depth=1)", "descend (depth=3)"]);
-        let (screen, colour) =
-            (terminal.tmux(&["capture-pane", "-p", "-e"]), regex::Regex::new("\x1b\\[[349][0-8]").unwrap());
-        assert!(screen.contains('\x1b') && !colour.is_match(&screen), "{screen:?}");
-        let shell = terminal.tmux(&["display", "-p", "#{pane_pid}"]).trim().parse().unwrap();
+        let (screen, colour) = (
+            terminal.tmux(&["capture-pane", "-p", "-e"]),
+            regex::Regex::new("\x1b\\[[349][0-8]").unwrap(),
+        );
+        assert!(
+            screen.contains('\x1b') && !colour.is_match(&screen),
+            "{screen:?}"
+        );
+        let shell = terminal
+            .tmux(&["display", "-p", "#{pane_pid}"])
+            .trim()
+            .parse()
+            .unwrap();
         signal(children_of(shell)[0], libc::SIGTERM);
         terminal.is_restored(1);
     }
@@ -186,10 +230,15 @@ fn a_frame_shows_its_arguments_and_a_signal_restores_the_terminal() {
 fn a_closed_terminal_still_gets_its_exports_written() {
     if may_attach() {
         let (target, directory) = (start(fixture("demo.c"), ""), scratch());
-        let terminal = Terminal::new(&format!("{RTOP} {target} --export json={}/out", directory.path().display()));
+        let terminal = Terminal::new(&format!(
+            "{RTOP} {target} --export json={}/out",
+            directory.path().display()
+        ));
         terminal.shows("auditor");
         drop(terminal);
-        until("the export is written", || directory.path().join("out").exists());
+        until("the export is written", || {
+            directory.path().join("out").exists()
+        });
     }
 }
 

@@ -4,7 +4,8 @@ use crate::harness::*;
 use serde_json::Value;
 use std::path::Path;
 
-/// A thread, its kind of wait, the name of what it waits for, and whether the thread "holder" is named as the owner.
+/// A thread, its kind of wait, the name of what it waits for, and whether the thread "holder" is
+/// named as the owner.
 type Expected = (&'static str, &'static str, Option<&'static str>, bool);
 
 const GLIBC: [Expected; 20] = [
@@ -37,18 +38,30 @@ fn assert_waits(process: &Value, holder: &Value, expected: impl IntoIterator<Ite
         let is_right = wait["kind"] == kind
             && wait["name"].as_str() == name
             && &wait["owner"] == if is_held { holder } else { &Value::Null };
-        assert!(is_right, "{thread}: {wait}\n{:?}", functions(named(&process["threads"], thread)));
+        assert!(
+            is_right,
+            "{thread}: {wait}\n{:?}",
+            functions(named(&process["threads"], thread))
+        );
     }
     assert!(list(&process["deadlocks"]).is_empty());
 }
 
 #[track_caller]
 fn assert_held_by_holder(process: &Value, expected: impl IntoIterator<Item = Expected>) {
-    assert_waits(process, &named(&process["threads"], "holder")["tid"], expected);
+    assert_waits(
+        process,
+        &named(&process["threads"], "holder")["tid"],
+        expected,
+    );
 }
 
 fn start_waits(program: impl AsRef<Path>, directory: &Path) -> Running {
-    start(program.as_ref(), &directory.join("lock").display().to_string()).settled(0)
+    start(
+        program.as_ref(),
+        &directory.join("lock").display().to_string(),
+    )
+    .settled(0)
 }
 
 #[test]
@@ -59,24 +72,31 @@ fn glibc_and_system_calls() {
         let process = dump(&target);
         assert_held_by_holder(&process, GLIBC);
         let wait = |thread| &named(&process["threads"], thread)["wait"];
-        assert_eq!([&wait("reader")["access"], &wait("writer")["access"]], ["read", "write"]);
+        assert_eq!(
+            [&wait("reader")["access"], &wait("writer")["access"]],
+            ["read", "write"]
+        );
         let files = [
             ("pipe_read", "read", "pipe:["),
             ("pipe_write", "write", "pipe:["),
             ("poller", "poll", "pipe:["),
             ("file_lock", "file-lock", "/lock"),
         ];
-        for (thread, kind, name) in files
-            .into_iter()
-            .chain([("socket_read", "read", " -> 127.0.0.1:"), ("accepter", "accept", "tcp 127.0.0.1:")])
-        {
+        for (thread, kind, name) in files.into_iter().chain([
+            ("socket_read", "read", " -> 127.0.0.1:"),
+            ("accepter", "accept", "tcp 127.0.0.1:"),
+        ]) {
             assert!(
-                wait(thread)["kind"] == kind && wait(thread)["name"].as_str().unwrap().contains(name),
+                wait(thread)["kind"] == kind
+                    && wait(thread)["name"].as_str().unwrap().contains(name),
                 "{}",
                 wait(thread)
             );
         }
-        assert_eq!([&wait("file_lock")["owner"], &wait("child")["owner"]], [target.child(); 2]);
+        assert_eq!(
+            [&wait("file_lock")["owner"], &wait("child")["owner"]],
+            [target.child(); 2]
+        );
         let address = wait("plain")["address"].as_str().unwrap();
         let header = format!(
             "\"plain\") waiting for mutex plain_lock ({address}), held by LWP {} \"holder\"\n",
@@ -110,7 +130,8 @@ fn in_a_pid_namespace_and_without_libcs_symbols() {
         )
         .ready();
         settle(outer.child(), 0);
-        // Our own view of the debug files and the target's both have to go, so both run in one mount namespace.
+        // Our own view of the debug files and the target's both have to go, so both run in one
+        // mount namespace.
         let script = format!(
             "mount -t tmpfs none /usr/lib/debug || true; unshare -pf --mount-proc {} {}/other-lock; true",
             fixture("waits/waits.c").display(),
@@ -119,8 +140,15 @@ fn in_a_pid_namespace_and_without_libcs_symbols() {
         let bare = spawn(command("unshare").args(["-m", "sh", "-c", &script])).ready();
         let inner = children_of(bare.child())[0];
         settle(inner, 0);
-        let output =
-            run(command("nsenter").args(["-m", "-t", &bare.to_string(), RSTACK, "-j", &inner.to_string()])).ok();
+        let output = run(command("nsenter").args([
+            "-m",
+            "-t",
+            &bare.to_string(),
+            RSTACK,
+            "-j",
+            &inner.to_string(),
+        ]))
+        .ok();
         // Some of the other builds of glibc keep their symbols in the library itself.
         if *system::SYSTEM == system::System::Host {
             assert_has(&output.stderr, "names are missing for");
@@ -133,11 +161,18 @@ fn in_a_pid_namespace_and_without_libcs_symbols() {
 #[test]
 fn in_a_stripped_static_program_the_lock_itself_tells() {
     let directory = scratch();
-    let process = dump(start_waits(fixture_with("waits/waits.c", "-static -s"), directory.path()));
-    let mutexes = ["plain", "recursive", "robust", "inheriting"].map(|thread| (thread, "mutex", None, true));
+    let process = dump(start_waits(
+        fixture_with("waits/waits.c", "-static -s"),
+        directory.path(),
+    ));
+    let mutexes =
+        ["plain", "recursive", "robust", "inheriting"].map(|thread| (thread, "mutex", None, true));
     assert_held_by_holder(
         &process,
-        mutexes.into_iter().chain([("join", "join", None, true), ("condvar", "futex", None, false)]),
+        mutexes.into_iter().chain([
+            ("join", "join", None, true),
+            ("condvar", "futex", None, false),
+        ]),
     );
 }
 
@@ -148,16 +183,23 @@ fn a_condition_variable_is_named_whatever_its_past_and_its_neighbours() {
     let target = start(fixture("waits/condvars.c"), "").settled(0);
 
     for index in 0..48 {
-        // Each has a dump of its own, so that the layout of one cannot stand in for that of another.
+        // Each has a dump of its own, so that the layout of one cannot stand in for that of
+        // another.
         let name = format!("waiter {index}");
-        let tids = threads_of(target.pid()).into_iter().filter(|&tid| status_of(tid, "Name") == name);
+        let tids = threads_of(target.pid())
+            .into_iter()
+            .filter(|&tid| status_of(tid, "Name") == name);
         let tids: Vec<i32> = tids.collect();
         assert!(!tids.is_empty(), "{name}");
 
         for tid in tids {
-            let wait = dump(format!("--names-only {target} --tid {tid}"))["threads"][0]["wait"].take();
+            let wait =
+                dump(format!("--names-only {target} --tid {tid}"))["threads"][0]["wait"].take();
             let variable = format!("cells+{:#x}", index * CELL_SIZE + CONDVAR_OFFSET);
-            assert!(wait["kind"] == "condvar" && wait["name"] == variable, "{name}: {wait}");
+            assert!(
+                wait["kind"] == "condvar" && wait["name"] == variable,
+                "{name}: {wait}"
+            );
         }
     }
 }
@@ -170,11 +212,21 @@ fn the_objects_of_an_unknown_libc_are_not_guessed_at() {
 
         for kind in ["mutex", "rwlock", "join", "condvar", "barrier"] {
             let wait = &named(&process["threads"], kind)["wait"];
-            assert!(wait["kind"] == kind && wait["owner"].is_null(), "{flags}: {wait}");
-            assert!(kind == "mutex" || wait["address"].is_null(), "{flags}: {wait}");
+            assert!(
+                wait["kind"] == kind && wait["owner"].is_null(),
+                "{flags}: {wait}"
+            );
+            assert!(
+                kind == "mutex" || wait["address"].is_null(),
+                "{flags}: {wait}"
+            );
 
             let has_holder = !["condvar", "barrier"].contains(&kind);
-            assert_eq!(wait["description"].as_str().unwrap().contains("unknown"), has_holder, "{flags}: {wait}");
+            assert_eq!(
+                wait["description"].as_str().unwrap().contains("unknown"),
+                has_holder,
+                "{flags}: {wait}"
+            );
         }
     }
 }
@@ -183,13 +235,20 @@ fn the_objects_of_an_unknown_libc_are_not_guessed_at() {
 fn musl() {
     for flags in ["", "-static"] {
         let directory = scratch();
-        let program = built_by(&format!("musl-gcc -O2 -g {flags} $F/waits/waits.c -o fixture"));
+        let program = built_by(&format!(
+            "musl-gcc -O2 -g {flags} $F/waits/waits.c -o fixture"
+        ));
         let as_in_musl = |(thread, kind, name, is_held): Expected| match thread {
             "condvar" | "barrier" => (thread, kind, None, false),
-            "plain" | "shared" | "member" | "timed" | "retake" | "reader" | "writer" => (thread, kind, name, false),
+            "plain" | "shared" | "member" | "timed" | "retake" | "reader" | "writer" => {
+                (thread, kind, name, false)
+            }
             _ => (thread, kind, name, is_held),
         };
-        assert_held_by_holder(&dump(start_waits(program, directory.path())), GLIBC.map(as_in_musl));
+        assert_held_by_holder(
+            &dump(start_waits(program, directory.path())),
+            GLIBC.map(as_in_musl),
+        );
     }
 }
 
@@ -197,11 +256,17 @@ fn musl() {
 fn cpp() {
     let target = start(fixture("waits/waits.cpp"), "").settled(0);
     let process = dump(&target);
-    let held = [("mutex", "mutex", Some("shop::stock_lock"), true), ("reader", "rwlock", Some("catalogue"), true)];
+    let held = [
+        ("mutex", "mutex", Some("shop::stock_lock"), true),
+        ("reader", "rwlock", Some("catalogue"), true),
+    ];
     assert_waits(
         &process,
         &target.pid().into(),
-        held.into_iter().chain([("condvar", "condvar", Some("work"), false), ("future", "future", None, false)]),
+        held.into_iter().chain([
+            ("condvar", "condvar", Some("work"), false),
+            ("future", "future", None, false),
+        ]),
     );
     assert_eq!(
         ["guard", "join"].map(|thread| named(&process["threads"], thread)["wait"]["kind"].clone()),
@@ -211,8 +276,11 @@ fn cpp() {
 
 #[test]
 fn rust_records_no_owner_and_we_say_so() {
-    let target =
-        spawn(&mut servers::attachable(Path::new(RSTACK).with_file_name("examples/rust_waits"))).ready().settled(0);
+    let target = spawn(&mut servers::attachable(
+        Path::new(RSTACK).with_file_name("examples/rust_waits"),
+    ))
+    .ready()
+    .settled(0);
     let process = dump(&target);
     let expected = [
         ("mutex", "mutex", Some("rust_waits::STOCK"), false),
@@ -223,8 +291,16 @@ fn rust_records_no_owner_and_we_say_so() {
         ("barrier", "barrier", None, false),
         ("channel", "channel", None, false),
         ("lot_mutex", "mutex", Some("rust_waits::LOT_STOCK"), false),
-        ("lot_reader", "rwlock", Some("rust_waits::LOT_CATALOGUE"), false),
+        (
+            "lot_reader",
+            "rwlock",
+            Some("rust_waits::LOT_CATALOGUE"),
+            false,
+        ),
     ];
     assert_waits(&process, &Value::Null, expected);
-    assert_has(&rstack(&format!("{target} --thread lot_mutex")).stdout, "), holder unknown\n");
+    assert_has(
+        &rstack(&format!("{target} --thread lot_mutex")).stdout,
+        "), holder unknown\n",
+    );
 }

@@ -15,7 +15,8 @@ pub struct FlameBox {
 }
 
 pub struct Flame {
-    /// Those that are at least a column wide, by depth and then from the left. The first is the one zoomed to.
+    /// Those that are at least a column wide, by depth and then from the left. The first is the one
+    /// zoomed to.
     pub boxes: Vec<FlameBox>,
     pub selected: usize,
 }
@@ -25,19 +26,39 @@ impl State {
         let (summary, columns) = (self.summary(), self.width.get());
         let paths = &summary.top_down;
         let top = paths.find(self.place.zoom).unwrap_or(ROOT);
-        let column = |value: u64| (value as f64 * f64::from(columns) / paths.total(top).max(1) as f64).round() as u16;
-        let (mut boxes, mut starts) = (vec![FlameBox { node: top, depth: 0, x: 0, width: columns }], vec![0]);
+        let column = |value: u64| {
+            (value as f64 * f64::from(columns) / paths.total(top).max(1) as f64).round() as u16
+        };
+        let (mut boxes, mut starts) = (
+            vec![FlameBox {
+                node: top,
+                depth: 0,
+                x: 0,
+                width: columns,
+            }],
+            vec![0],
+        );
         let mut next = 0;
-        while let Some(&FlameBox { node, depth, .. }) = boxes.get(next).filter(|parent| parent.depth < MAX_DEPTH) {
+        while let Some(&FlameBox { node, depth, .. }) =
+            boxes.get(next).filter(|parent| parent.depth < MAX_DEPTH)
+        {
             // By name, so that boxes stay in their places as the figures change.
-            let mut children: Vec<usize> =
-                paths.tree.children[node].iter().copied().take_while(|&child| column(paths.total(child)) > 0).collect();
+            let mut children: Vec<usize> = paths.tree.children[node]
+                .iter()
+                .copied()
+                .take_while(|&child| column(paths.total(child)) > 0)
+                .collect();
             children.sort_by_key(|&child| summary.names.of(paths.tree.nodes[child].label));
             let mut start = starts[next];
             for child in children {
                 let (x, end) = (column(start), column(start + paths.total(child)));
                 if end > x {
-                    boxes.push(FlameBox { node: child, depth: depth + 1, x, width: end - x });
+                    boxes.push(FlameBox {
+                        node: child,
+                        depth: depth + 1,
+                        x,
+                        width: end - x,
+                    });
                     starts.push(start);
                 }
                 start += paths.total(child);
@@ -45,7 +66,13 @@ impl State {
             next += 1;
         }
         let chosen = self.cursor(0).chosen;
-        Flame { selected: boxes.iter().position(|at| Some(paths.ids[at.node]) == chosen).unwrap_or(0), boxes }
+        Flame {
+            selected: boxes
+                .iter()
+                .position(|at| Some(paths.ids[at.node]) == chosen)
+                .unwrap_or(0),
+            boxes,
+        }
     }
 
     pub fn choose_node(&mut self, node: usize) {
@@ -54,7 +81,8 @@ impl State {
 
     /// To the widest callee, or to the caller, so many times. Above the top it zooms out.
     pub fn climb(&mut self, steps: isize) {
-        let (Flame { boxes, selected }, summary) = (self.flame(), std::sync::Arc::clone(&self.data.summary));
+        let (Flame { boxes, selected }, summary) =
+            (self.flame(), std::sync::Arc::clone(&self.data.summary));
         let (paths, mut at) = (&summary.top_down, boxes[selected]);
         if steps == -1 && selected == 0 && at.node != ROOT {
             self.place.zoom = paths.ids[paths.tree.nodes[at.node].parent];
@@ -62,10 +90,16 @@ impl State {
         }
         for _ in 0..steps.unsigned_abs() {
             let is_next = |other: &&FlameBox| match steps > 0 {
-                true => other.depth == at.depth + 1 && paths.tree.nodes[other.node].parent == at.node,
-                false => other.depth + 1 == at.depth && paths.tree.nodes[at.node].parent == other.node,
+                true => {
+                    other.depth == at.depth + 1 && paths.tree.nodes[other.node].parent == at.node
+                }
+                false => {
+                    other.depth + 1 == at.depth && paths.tree.nodes[at.node].parent == other.node
+                }
             };
-            let Some(&next) = boxes.iter().filter(is_next).max_by_key(|other| other.width) else { break };
+            let Some(&next) = boxes.iter().filter(is_next).max_by_key(|other| other.width) else {
+                break;
+            };
             at = next;
         }
         self.choose_node(at.node);
@@ -74,7 +108,9 @@ impl State {
     /// To the next box of the same row.
     pub fn sidestep(&mut self, step: isize) {
         let Flame { boxes, selected } = self.flame();
-        let next = selected.checked_add_signed(step).and_then(|index| boxes.get(index));
+        let next = selected
+            .checked_add_signed(step)
+            .and_then(|index| boxes.get(index));
         if let Some(next) = next.filter(|next| next.depth == boxes[selected].depth) {
             self.choose_node(next.node);
         }

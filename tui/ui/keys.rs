@@ -24,8 +24,14 @@ pub enum Action {
 pub const HELP: [(&str, &str); 21] = [
     ("Tab, 1-8", "change the view"),
     ("Up Down, j k", "move; also PgUp PgDn, g G"),
-    ("Left Right, h l", "other pane; fold the tree; next box of the flame"),
-    ("Enter", "drill: to the stacks, then the source; zoom the flame"),
+    (
+        "Left Right, h l",
+        "other pane; fold the tree; next box of the flame",
+    ),
+    (
+        "Enter",
+        "drill: to the stacks, then the source; zoom the flame",
+    ),
     ("Esc", "go back; lift the search, then the filters"),
     ("!", "go to the next finding"),
     ("/, n, N", "search; next and previous match"),
@@ -42,7 +48,10 @@ pub const HELP: [(&str, &str); 21] = [
     ("Space", "pause the display; sampling goes on"),
     ("d", "detach, and keep looking at the data"),
     ("q", "detach, write the exports and quit"),
-    ("mouse", "click to select, again to drill; Shift selects text"),
+    (
+        "mouse",
+        "click to select, again to drill; Shift selects text",
+    ),
 ];
 
 /// The Firefox format needs the whole run moment by moment, which only the recording has.
@@ -53,7 +62,10 @@ pub const EXPORTS: [(Format, &str); 7] = [
     (Format::Folded, "folded      one line for each stack"),
     (Format::Text, "text        a report"),
     (Format::Json, "json        a summary"),
-    (Format::Massif, "massif      the heap over time, for ms_print"),
+    (
+        Format::Massif,
+        "massif      the heap over time, for ms_print",
+    ),
 ];
 const WINDOWS: [Option<u64>; 4] = [None, Some(5), Some(15), Some(60)];
 const MAX_TYPED: usize = 1000;
@@ -65,15 +77,17 @@ fn cycle(index: usize, step: isize, count: usize) -> usize {
 /// How far a key moves in a list that shows `page` rows.
 pub fn distance(key: KeyEvent, page: usize) -> Option<isize> {
     let page = page as isize;
-    Some(match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
-        (KeyCode::Down | KeyCode::Char('j'), false) | (KeyCode::Char('n'), true) => 1,
-        (KeyCode::Up | KeyCode::Char('k'), false) | (KeyCode::Char('p'), true) => -1,
-        (KeyCode::PageDown, _) | (KeyCode::Char('f' | 'd'), true) => page,
-        (KeyCode::PageUp, _) | (KeyCode::Char('b' | 'u'), true) => -page,
-        (KeyCode::End | KeyCode::Char('G'), false) => isize::MAX,
-        (KeyCode::Home | KeyCode::Char('g'), false) => isize::MIN,
-        _ => return None,
-    })
+    Some(
+        match (key.code, key.modifiers.contains(KeyModifiers::CONTROL)) {
+            (KeyCode::Down | KeyCode::Char('j'), false) | (KeyCode::Char('n'), true) => 1,
+            (KeyCode::Up | KeyCode::Char('k'), false) | (KeyCode::Char('p'), true) => -1,
+            (KeyCode::PageDown, _) | (KeyCode::Char('f' | 'd'), true) => page,
+            (KeyCode::PageUp, _) | (KeyCode::Char('b' | 'u'), true) => -page,
+            (KeyCode::End | KeyCode::Char('G'), false) => isize::MAX,
+            (KeyCode::Home | KeyCode::Char('g'), false) => isize::MIN,
+            _ => return None,
+        },
+    )
 }
 
 /// The keys that mean the same everywhere.
@@ -111,37 +125,61 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         return None;
     }
     state.overlay_top.set(0);
-    let tab = View::TABS.iter().position(|&view| view == state.place.view).unwrap_or(0);
-    let step = if matches!(key.code, KeyCode::Char(letter) if letter.is_uppercase()) { -1 } else { 1 };
+    let tab = View::TABS
+        .iter()
+        .position(|&view| view == state.place.view)
+        .unwrap_or(0);
+    let step = if matches!(key.code, KeyCode::Char(letter) if letter.is_uppercase()) {
+        -1
+    } else {
+        1
+    };
     match key.code {
         KeyCode::Char('q') | KeyCode::F(10) => return Some(Action::Quit),
         KeyCode::Char('?') | KeyCode::F(1) => state.overlay = Some(Overlay::Help),
         KeyCode::Tab => state.switch_to(View::TABS[cycle(tab, 1, View::TABS.len())]),
         KeyCode::BackTab => state.switch_to(View::TABS[cycle(tab, -1, View::TABS.len())]),
-        KeyCode::Char(digit @ '1'..='8') => state.switch_to(View::TABS[digit as usize - '1' as usize]),
+        KeyCode::Char(digit @ '1'..='8') => {
+            state.switch_to(View::TABS[digit as usize - '1' as usize])
+        }
         KeyCode::Right | KeyCode::Char('l') => state.move_across(1),
         KeyCode::Left | KeyCode::Char('h') => state.move_across(-1),
         KeyCode::Enter => state.drill(),
         KeyCode::Esc | KeyCode::Backspace => state.back(),
         KeyCode::Char('!') => follow(state, state.next_finding),
         KeyCode::Char('/') | KeyCode::F(3) => {
-            state.overlay = Some(Overlay::Prompt(Prompt::Search, String::new(), state.search.clone()))
+            state.overlay = Some(Overlay::Prompt(
+                Prompt::Search,
+                String::new(),
+                state.search.clone(),
+            ))
         }
         KeyCode::Char('n' | 'N') => find(state, step),
         KeyCode::Char('f') | KeyCode::F(4) => {
-            state.overlay =
-                Some(Overlay::Prompt(Prompt::Threads, state.scope.pattern.clone(), state.scope.pattern.clone()));
+            state.overlay = Some(Overlay::Prompt(
+                Prompt::Threads,
+                state.scope.pattern.clone(),
+                state.scope.pattern.clone(),
+            ));
         }
         KeyCode::Char('m' | 'M') => {
             let profile = &state.data.summary.profile;
             let now = profile.metric_named(&state.scope.metric).unwrap_or(0) as usize;
-            state.scope.metric.clone_from(&profile.metrics[cycle(now, step, profile.metrics.len())].name);
+            state
+                .scope
+                .metric
+                .clone_from(&profile.metrics[cycle(now, step, profile.metrics.len())].name);
         }
         KeyCode::Char('t' | 'T') => {
-            let now = WINDOWS.iter().position(|&window| window == state.scope.window).unwrap_or(0);
+            let now = WINDOWS
+                .iter()
+                .position(|&window| window == state.scope.window)
+                .unwrap_or(0);
             state.scope.window = WINDOWS[cycle(now, step, WINDOWS.len())];
         }
-        KeyCode::Char('s' | 'S') | KeyCode::F(6) => sort_by(state, cycle(state.sort(), step, state.sort_names().len())),
+        KeyCode::Char('s' | 'S') | KeyCode::F(6) => {
+            sort_by(state, cycle(state.sort(), step, state.sort_names().len()))
+        }
         KeyCode::Char('i') => state.scope.hides_idle ^= true,
         KeyCode::Char('w') => state.scope.whole_names ^= true,
         KeyCode::Char('b') => {
@@ -181,7 +219,11 @@ fn find(state: &mut State, step: isize) {
 fn follow(state: &mut State, index: usize) {
     let findings = &state.data.summary.findings;
     state.next_finding = cycle(index, 1, findings.len());
-    match findings.get(index).or(findings.first()).map(|finding| (finding.label, finding.subject)) {
+    match findings
+        .get(index)
+        .or(findings.first())
+        .map(|finding| (finding.label, finding.subject))
+    {
         None => state.message = Some("There is no finding".into()),
         Some(("DEADLOCK", _)) => state.switch_to(View::Locks),
         Some(("STARVED", _)) => state.switch_to(View::Threads),
@@ -214,8 +256,13 @@ fn in_overlay(key: KeyEvent, overlay: Overlay, state: &mut State) -> Option<Acti
     let distance = distance(key, state.page.get());
     match overlay {
         Overlay::Prompt(prompt, mut text, before) => {
-            let is_over = !edit(key, &mut text) && matches!(key.code, KeyCode::Enter | KeyCode::Esc);
-            let in_force = if key.code == KeyCode::Esc { &before } else { &text };
+            let is_over =
+                !edit(key, &mut text) && matches!(key.code, KeyCode::Enter | KeyCode::Esc);
+            let in_force = if key.code == KeyCode::Esc {
+                &before
+            } else {
+                &text
+            };
             match prompt {
                 Prompt::Search => {
                     state.search_for(in_force.clone());
@@ -223,7 +270,9 @@ fn in_overlay(key: KeyEvent, overlay: Overlay, state: &mut State) -> Option<Acti
                         find(state, 0);
                     }
                 }
-                Prompt::Threads => (state.scope.pattern, state.scope.thread) = (in_force.clone(), None),
+                Prompt::Threads => {
+                    (state.scope.pattern, state.scope.thread) = (in_force.clone(), None)
+                }
                 Prompt::Path(format) if key.code == KeyCode::Enter && !text.is_empty() => {
                     return Some(Action::Export(format, text.into()));
                 }
@@ -233,20 +282,29 @@ fn in_overlay(key: KeyEvent, overlay: Overlay, state: &mut State) -> Option<Acti
         }
         Overlay::Export(index) if key.code == KeyCode::Enter => {
             let (format, _) = EXPORTS[index];
-            let path = rstack_tools::text::from_path(&format.default_path(state.summary().profile.run.pid));
+            let path = rstack_tools::text::from_path(
+                &format.default_path(state.summary().profile.run.pid),
+            );
             state.overlay = Some(Overlay::Prompt(Prompt::Path(format), path, String::new()));
         }
         Overlay::Export(index) => {
-            state.overlay =
-                distance.map(|rows| Overlay::Export(index.saturating_add_signed(rows).min(EXPORTS.len() - 1)));
+            state.overlay = distance.map(|rows| {
+                Overlay::Export(index.saturating_add_signed(rows).min(EXPORTS.len() - 1))
+            });
         }
         Overlay::ConfirmHeap if matches!(key.code, KeyCode::Char('y' | 'Y')) => {
             state.switch_to(View::Heap);
-            return Some(if state.is_tracking_heap { Action::StopHeap } else { Action::StartHeap });
+            return Some(if state.is_tracking_heap {
+                Action::StopHeap
+            } else {
+                Action::StartHeap
+            });
         }
         Overlay::ConfirmHeap => {}
         Overlay::Help | Overlay::Text(..) => {
-            state.overlay_top.set(state.overlay_top.get().saturating_add_signed(distance?));
+            state
+                .overlay_top
+                .set(state.overlay_top.get().saturating_add_signed(distance?));
             state.overlay = Some(overlay);
         }
     }
@@ -255,10 +313,14 @@ fn in_overlay(key: KeyEvent, overlay: Overlay, state: &mut State) -> Option<Acti
 
 pub fn click(mouse: MouseEvent, state: &mut State) -> Option<Action> {
     let under = |(area, target): &(ratatui::layout::Rect, Target)| {
-        area.contains((mouse.column, mouse.row).into()).then_some(*target)
+        area.contains((mouse.column, mouse.row).into())
+            .then_some(*target)
     };
     let target = state.targets.borrow().iter().rev().find_map(under);
-    let wheel = [(MouseEventKind::ScrollDown, KeyCode::Down, 3), (MouseEventKind::ScrollUp, KeyCode::Up, -3)];
+    let wheel = [
+        (MouseEventKind::ScrollDown, KeyCode::Down, 3),
+        (MouseEventKind::ScrollUp, KeyCode::Up, -3),
+    ];
     if let Some((_, key, rows)) = wheel.into_iter().find(|(kind, ..)| *kind == mouse.kind) {
         match target {
             _ if state.overlay.is_some() => return press(key.into(), state),
@@ -268,12 +330,18 @@ pub fn click(mouse: MouseEvent, state: &mut State) -> Option<Action> {
         return None;
     }
     match (mouse.kind, target) {
-        (MouseEventKind::Down(_), _) if state.overlay.is_some() => return press(KeyCode::Esc.into(), state),
+        (MouseEventKind::Down(_), _) if state.overlay.is_some() => {
+            return press(KeyCode::Esc.into(), state);
+        }
         (MouseEventKind::Down(MouseButton::Right), _) => state.back(),
         (MouseEventKind::Down(MouseButton::Left), Some(target)) => match target {
             Target::Tab(view) => state.switch_to(view),
             Target::Pane(pane) => state.place.pane = pane,
-            Target::Row(pane, id) if (state.place.pane, state.cursor(pane).chosen) == (pane, Some(id)) => state.drill(),
+            Target::Row(pane, id)
+                if (state.place.pane, state.cursor(pane).chosen) == (pane, Some(id)) =>
+            {
+                state.drill()
+            }
             Target::Row(pane, id) => {
                 state.place.pane = pane;
                 state.choose(pane, Some(id));

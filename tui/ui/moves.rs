@@ -17,7 +17,10 @@ impl State {
         let list = self.list(pane);
         self.choose(
             pane,
-            list.rows.get(list.selected.saturating_add_signed(rows)).or(list.rows.last()).map(|row| row.id),
+            list.rows
+                .get(list.selected.saturating_add_signed(rows))
+                .or(list.rows.last())
+                .map(|row| row.id),
         );
     }
 
@@ -28,13 +31,19 @@ impl State {
             View::Tree => self.fold(step > 0),
             _ => {
                 self.move_by(0, 0);
-                self.place.pane = self.place.pane.saturating_add_signed(step).min(self.panes() - 1);
+                self.place.pane = self
+                    .place
+                    .pane
+                    .saturating_add_signed(step)
+                    .min(self.panes() - 1);
             }
         }
     }
 
     fn fold(&mut self, opens: bool) {
-        let (Some(row), summary) = (self.list(0).row(), Arc::clone(&self.data.summary)) else { return };
+        let (Some(row), summary) = (self.list(0).row(), Arc::clone(&self.data.summary)) else {
+            return;
+        };
         let (paths, node) = (summary.tree(), row.index);
         let has_children = !paths.tree.children[node].is_empty();
         let next = match opens {
@@ -42,7 +51,11 @@ impl State {
                 self.folds.insert(row.id, opens).map_or(node, |_| node)
             }
             true => paths.tree.children[node].first().copied().unwrap_or(node),
-            false => paths.ancestors(node).next().filter(|&parent| parent != ROOT).unwrap_or(node),
+            false => paths
+                .ancestors(node)
+                .next()
+                .filter(|&parent| parent != ROOT)
+                .unwrap_or(node),
         };
         self.choose(0, Some(paths.ids[next]));
     }
@@ -60,12 +73,17 @@ impl State {
                 let flame = self.flame();
                 of_node(&summary.top_down, flame.boxes[flame.selected].node)
             }
-            View::Threads | View::Heap | View::Stacks => {
-                self.frames().get(self.list(1).selected).map(|line| (line.function, line.line))
-            }
+            View::Threads | View::Heap | View::Stacks => self
+                .frames()
+                .get(self.list(1).selected)
+                .map(|line| (line.function, line.line)),
             View::Locks => {
-                let lines =
-                    || self.list(pane.max(1)).row().into_iter().flat_map(|row| summary.profile.lines_of(row.id as Id));
+                let lines = || {
+                    self.list(pane.max(1))
+                        .row()
+                        .into_iter()
+                        .flat_map(|row| summary.profile.lines_of(row.id as Id))
+                };
                 lines()
                     .find(|line| summary.profile.is_own(line))
                     .or(lines().next())
@@ -78,7 +96,10 @@ impl State {
     pub fn switch_to(&mut self, view: View) {
         if view == View::Source && self.place.view != view {
             let (profile, rows) = (&self.summary().profile, &self.summary().flat.rows);
-            let hottest = rows.iter().find(|row| profile.is_own_function(row.label)).or(rows.first());
+            let hottest = rows
+                .iter()
+                .find(|row| profile.is_own_function(row.label))
+                .or(rows.first());
             let hottest = hottest.map(|row| (row.label, None));
             self.aim_source(self.pointed_at().or(self.place.source).or(hottest));
         }
@@ -92,11 +113,17 @@ impl State {
     }
 
     fn remember_place(&mut self) {
-        self.history.drain(..(self.history.len() + 1).saturating_sub(MAX_HISTORY));
-        self.history.push(Visit { place: self.place.clone(), thread: self.scope.thread, metric: None });
+        self.history
+            .drain(..(self.history.len() + 1).saturating_sub(MAX_HISTORY));
+        self.history.push(Visit {
+            place: self.place.clone(),
+            thread: self.scope.thread,
+            metric: None,
+        });
     }
 
-    /// An allocation site has no wall-clock time to show, and a thread or a lock nothing of the heap.
+    /// An allocation site has no wall-clock time to show, and a thread or a lock nothing of the
+    /// heap.
     fn suit_metric(&mut self, site: Option<Id>) {
         let summary = self.summary();
         let profile = &*summary.profile;
@@ -108,8 +135,13 @@ impl State {
                 .map(|&cell| profile.value(metric, cell))
                 .sum::<u64>()
         };
-        let is_of_heap = profile.heap.as_ref().is_some_and(|heap| summary.metric >= heap.first_metric);
-        let of_heap = [INUSE_SPACE, ALLOC_SPACE, MMAP_SPACE].into_iter().filter_map(|which| profile.heap_metric(which));
+        let is_of_heap = profile
+            .heap
+            .as_ref()
+            .is_some_and(|heap| summary.metric >= heap.first_metric);
+        let of_heap = [INUSE_SPACE, ALLOC_SPACE, MMAP_SPACE]
+            .into_iter()
+            .filter_map(|which| profile.heap_metric(which));
         let suited = match site {
             Some(_) => is_of_heap
                 .then_some(summary.metric)
@@ -121,7 +153,10 @@ impl State {
         };
         if let Some(name) = suited.map(|metric| profile.metrics[metric as usize].name.clone()) {
             let before = std::mem::replace(&mut self.scope.metric, name);
-            self.history.last_mut().into_iter().for_each(|visit| visit.metric = Some(before.clone()));
+            self.history
+                .last_mut()
+                .into_iter()
+                .for_each(|visit| visit.metric = Some(before.clone()));
         }
     }
 
@@ -160,8 +195,14 @@ impl State {
                 self.place.pane = 1;
             }
             _ => {
-                let Some(source) = self.pointed_at() else { return };
-                let site = self.list(0).row().filter(|_| view == View::Heap).map(|row| row.id as Id);
+                let Some(source) = self.pointed_at() else {
+                    return;
+                };
+                let site = self
+                    .list(0)
+                    .row()
+                    .filter(|_| view == View::Heap)
+                    .map(|row| row.id as Id);
                 self.remember_place();
                 if matches!(view, View::Heap | View::Locks | View::Threads) {
                     self.suit_metric(site);
@@ -175,17 +216,24 @@ impl State {
     /// Esc: one step back, and at the start it lifts the search and then the filters.
     pub fn back(&mut self) {
         match self.history.pop() {
-            Some(Visit { place, thread, metric }) => {
+            Some(Visit {
+                place,
+                thread,
+                metric,
+            }) => {
                 (self.place, self.scope.thread) = (place, thread);
                 self.scope.metric = metric.unwrap_or_else(|| self.scope.metric.clone());
             }
             None if self.place.pane > 0 => self.place.pane = 0,
             None if !self.search.is_empty() => self.search_for(String::new()),
-            None => (self.scope.thread, self.scope.pattern, self.place.zoom) = (None, String::new(), 0),
+            None => {
+                (self.scope.thread, self.scope.pattern, self.place.zoom) = (None, String::new(), 0)
+            }
         }
     }
 
-    /// To the next match in that direction. With 0, the selection stays if it matches. Returns whether there is any.
+    /// To the next match in that direction. With 0, the selection stays if it matches. Returns
+    /// whether there is any.
     pub fn find(&mut self, step: isize) -> bool {
         if matches!(self.place.view, View::Tree | View::Flame) {
             return self.find_node(step);
@@ -194,39 +242,60 @@ impl State {
         let (frames, lines, count) = (self.frames(), self.listing(pane), list.rows.len() as isize);
         let is_match = |index: usize| match self.place.view {
             View::Source => self.matches_text(&lines[index].text),
-            View::Threads | View::Heap | View::Stacks if pane == 1 => self.matches(frames[index].function),
+            View::Threads | View::Heap | View::Stacks if pane == 1 => {
+                self.matches(frames[index].function)
+            }
             _ => self.is_match(pane, list.rows[index]),
         };
         let at = |distance: isize| {
-            (list.selected as isize + step + distance * if step < 0 { -1 } else { 1 }).rem_euclid(count) as usize
+            (list.selected as isize + step + distance * if step < 0 { -1 } else { 1 })
+                .rem_euclid(count) as usize
         };
         let found = (0..count).map(at).find(|&index| is_match(index));
-        found.map(|index| self.choose(pane, Some(list.rows[index].id))).is_some()
+        found
+            .map(|index| self.choose(pane, Some(list.rows[index].id)))
+            .is_some()
     }
 
     /// The matches of a tree are visited from the heaviest down, and brought into sight.
     fn find_node(&mut self, step: isize) -> bool {
-        let (summary, is_flame) = (Arc::clone(&self.data.summary), self.place.view == View::Flame);
-        let paths = if is_flame { &summary.top_down } else { summary.tree() };
+        let (summary, is_flame) = (
+            Arc::clone(&self.data.summary),
+            self.place.view == View::Flame,
+        );
+        let paths = if is_flame {
+            &summary.top_down
+        } else {
+            summary.tree()
+        };
         let rank = |&node: &usize| (std::cmp::Reverse(paths.total(node)), node);
-        let matching = || (1..paths.ids.len()).filter(|&node| self.matches(paths.tree.nodes[node].label));
+        let matching =
+            || (1..paths.ids.len()).filter(|&node| self.matches(paths.tree.nodes[node].label));
         let now = self
             .cursor(0)
             .chosen
             .and_then(|id| paths.find(id))
             .filter(|&node| node != ROOT && self.matches(paths.tree.nodes[node].label));
         let next = match (now, step) {
-            (Some(now), 1..) => matching().filter(|node| rank(node) > rank(&now)).min_by_key(rank),
+            (Some(now), 1..) => matching()
+                .filter(|node| rank(node) > rank(&now))
+                .min_by_key(rank),
             (Some(now), -1) => matching()
                 .filter(|node| rank(node) < rank(&now))
                 .max_by_key(rank)
                 .or_else(|| matching().max_by_key(rank)),
             _ => None,
         };
-        let Some(node) = next.or_else(|| matching().min_by_key(rank)) else { return false };
+        let Some(node) = next.or_else(|| matching().min_by_key(rank)) else {
+            return false;
+        };
         self.choose(0, Some(paths.ids[node]));
         if !is_flame {
-            self.folds.extend(paths.ancestors(node).map(|ancestor| (paths.ids[ancestor], true)));
+            self.folds.extend(
+                paths
+                    .ancestors(node)
+                    .map(|ancestor| (paths.ids[ancestor], true)),
+            );
             return true;
         }
         // A box that is too narrow to be drawn is zoomed to.

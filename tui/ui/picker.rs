@@ -42,7 +42,9 @@ pub fn choose() -> Result<Option<Tid>> {
             if std::mem::take(&mut is_stale) {
                 screen.draw(|frame| picker.draw(frame, cli::colour_is_allowed()))?;
             }
-            let Some(input) = screen.input(Duration::from_millis(50))? else { continue };
+            let Some(input) = screen.input(Duration::from_millis(50))? else {
+                continue;
+            };
             is_stale = true;
             let key = match input {
                 Input::Action(action) => Err(action),
@@ -75,23 +77,38 @@ impl Picker {
         };
         let mut rows: Vec<&Entry> = self.entries.iter().filter(passes).collect();
         match SORTS[self.sort] {
-            "CPU%" => rows.sort_by_key(|entry| Reverse(((200.0 * entry.cpu) as u64, entry.resident))),
+            "CPU%" => {
+                rows.sort_by_key(|entry| Reverse(((200.0 * entry.cpu) as u64, entry.resident)))
+            }
             "RSS" => rows.sort_by_key(|entry| Reverse(entry.resident)),
             "THREADS" => rows.sort_by_key(|entry| Reverse(entry.threads)),
             "PID" => rows.sort_by_key(|entry| entry.pid),
             _ => rows.sort_by_key(|entry| &entry.command),
         }
-        let selected = rows.iter().position(|entry| Some(entry.pid) == self.chosen).unwrap_or(0);
+        let selected = rows
+            .iter()
+            .position(|entry| Some(entry.pid) == self.chosen)
+            .unwrap_or(0);
         (rows, selected)
     }
 
     /// The key that a use of the mouse amounts to.
     fn click(&mut self, kind: MouseEventKind, row: u16) -> KeyCode {
-        let index = self.drawn.borrow().iter().find(|(area, _)| area.y == row).map(|&(_, index)| index);
-        match (kind, index.and_then(|index| Some(self.rows().0.get(index)?.pid))) {
+        let index = self
+            .drawn
+            .borrow()
+            .iter()
+            .find(|(area, _)| area.y == row)
+            .map(|&(_, index)| index);
+        match (
+            kind,
+            index.and_then(|index| Some(self.rows().0.get(index)?.pid)),
+        ) {
             (MouseEventKind::ScrollDown, _) => KeyCode::Down,
             (MouseEventKind::ScrollUp, _) => KeyCode::Up,
-            (MouseEventKind::Down(MouseButton::Left), Some(pid)) if self.chosen.replace(pid) == Some(pid) => {
+            (MouseEventKind::Down(MouseButton::Left), Some(pid))
+                if self.chosen.replace(pid) == Some(pid) =>
+            {
                 KeyCode::Enter
             }
             _ => KeyCode::Null,
@@ -113,12 +130,19 @@ impl Picker {
         }
         match key.code {
             KeyCode::Enter => {
-                return rows.get(selected).filter(|entry| entry.refusal.is_none()).map(|entry| Some(entry.pid));
+                return rows
+                    .get(selected)
+                    .filter(|entry| entry.refusal.is_none())
+                    .map(|entry| Some(entry.pid));
             }
-            KeyCode::Esc if self.is_typing => (self.is_typing, self.search) = (false, String::new()),
+            KeyCode::Esc if self.is_typing => {
+                (self.is_typing, self.search) = (false, String::new())
+            }
             KeyCode::Char('q') | KeyCode::Esc | KeyCode::F(10) => return Some(None),
             KeyCode::Char('/') | KeyCode::F(3 | 4) => self.is_typing = true,
-            KeyCode::Char('s') | KeyCode::F(6) => (self.sort, self.chosen) = ((self.sort + 1) % SORTS.len(), None),
+            KeyCode::Char('s') | KeyCode::F(6) => {
+                (self.sort, self.chosen) = ((self.sort + 1) % SORTS.len(), None)
+            }
             _ => {}
         }
         None
@@ -126,16 +150,31 @@ impl Picker {
 
     pub fn draw(&self, frame: &mut Frame, colour: bool) {
         let (rows, selected) = self.rows();
-        let refusal =
-            rows.get(selected).and_then(|entry| entry.refusal.as_ref()).map(|why| format!("Cannot attach: {why}"));
-        let refusal = refusal.map(|why| parts::wrapped(&why, frame.area().width)).unwrap_or_default();
-        let heights = [Constraint::Fill(1), Constraint::Length(refusal.len() as u16), Constraint::Length(1)];
+        let refusal = rows
+            .get(selected)
+            .and_then(|entry| entry.refusal.as_ref())
+            .map(|why| format!("Cannot attach: {why}"));
+        let refusal = refusal
+            .map(|why| parts::wrapped(&why, frame.area().width))
+            .unwrap_or_default();
+        let heights = [
+            Constraint::Fill(1),
+            Constraint::Length(refusal.len() as u16),
+            Constraint::Length(1),
+        ];
         let [list, why, footer] = Layout::vertical(heights).areas(frame.area());
-        let open = self.entries.iter().filter(|entry| entry.refusal.is_none()).count();
+        let open = self
+            .entries
+            .iter()
+            .filter(|entry| entry.refusal.is_none())
+            .count();
         let list = parts::pane(
             frame,
             list,
-            &format!("Choose a process: rtop can attach to {open} of {}", self.entries.len()),
+            &format!(
+                "Choose a process: rtop can attach to {open} of {}",
+                self.entries.len()
+            ),
             true,
         );
         let columns = [
@@ -166,17 +205,38 @@ impl Picker {
                 if entry.refusal.is_some() { "no" } else { "yes" }.into(),
                 entry.command.clone(),
             ];
-            (cells.map(|cell| if entry.refusal.is_some() { Line::from(cell.dim()) } else { cell.into() }).into(), false)
+            (
+                cells
+                    .map(|cell| {
+                        if entry.refusal.is_some() {
+                            Line::from(cell.dim())
+                        } else {
+                            cell.into()
+                        }
+                    })
+                    .into(),
+                false,
+            )
         });
         self.drawn.replace(drawn.rows);
         parts::lines(frame, why, refusal);
         match self.is_typing {
             true => frame.render_widget(
-                views::overlay::prompt("Search", &self.search, "Enter attach  Esc clear", footer.width),
+                views::overlay::prompt(
+                    "Search",
+                    &self.search,
+                    "Enter attach  Esc clear",
+                    footer.width,
+                ),
                 footer,
             ),
             false => frame.render_widget(
-                parts::hints(&[("Enter", "attach"), ("/", "search"), ("s", "sort"), ("q", "quit")]),
+                parts::hints(&[
+                    ("Enter", "attach"),
+                    ("/", "search"),
+                    ("s", "sort"),
+                    ("q", "quit"),
+                ]),
                 footer,
             ),
         }

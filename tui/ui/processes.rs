@@ -1,4 +1,5 @@
-//! The machine's processes, for the picker. They are read on a thread of their own, since a read can hang.
+//! The machine's processes, for the picker. They are read on a thread of their own, since a read
+//! can hang.
 
 use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{Process, user_name};
@@ -42,14 +43,18 @@ pub fn watch() -> std::io::Result<Receiver<Vec<Entry>>> {
                 };
                 let (status, now) = (
                     process.status(process.live_thread())?,
-                    (Instant::now(), sys::clock::of_process(pid).unwrap_or_default()),
+                    (
+                        Instant::now(),
+                        sys::clock::of_process(pid).unwrap_or_default(),
+                    ),
                 );
                 used.insert(pid, now);
-                let cpu = before
-                    .get(&pid)
-                    .map(|&(at, time): &(Instant, Duration)| now.1.saturating_sub(time).div_duration_f64(now.0 - at));
-                let command =
-                    Some(process.command_line()).filter(|line| !line.is_empty()).unwrap_or_else(|| process.command());
+                let cpu = before.get(&pid).map(|&(at, time): &(Instant, Duration)| {
+                    now.1.saturating_sub(time).div_duration_f64(now.0 - at)
+                });
+                let command = Some(process.command_line())
+                    .filter(|line| !line.is_empty())
+                    .unwrap_or_else(|| process.command());
                 let user = users
                     .entry(status.number("Uid")?)
                     .or_insert_with_key(|&uid| user_name(uid).unwrap_or_else(|| uid.to_string()))
@@ -75,5 +80,8 @@ pub fn watch() -> std::io::Result<Receiver<Vec<Entry>>> {
             std::thread::sleep(interval);
         }
     };
-    std::thread::Builder::new().name("processes".into()).spawn(work).map(|_| lists)
+    std::thread::Builder::new()
+        .name("processes".into())
+        .spawn(work)
+        .map(|_| lists)
 }

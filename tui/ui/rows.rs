@@ -29,17 +29,28 @@ impl State {
     pub fn sort_names(&self) -> &'static [&'static str] {
         match self.place.view {
             View::Threads => &["activity", "CPU%", "QUEUE%", "LOCK%", "LWP", "NAME"],
-            View::Functions if self.summary().changes.is_some() => &["ΔSELF/s", "ΔTOTAL/s", "FUNCTION"],
+            View::Functions if self.summary().changes.is_some() => {
+                &["ΔSELF/s", "ΔTOTAL/s", "FUNCTION"]
+            }
             View::Functions => &["SELF", "TOTAL", "FUNCTION"],
             View::Locks => &["WAITED", "PEAK", "LOCK"],
             View::Heap => &["GROWTH", "IN USE", "BLOCKS", "ALLOCATED", "MMAP"],
-            View::Counters => &["TASK-CLOCK", "CONTEXT-SWITCHES", "CPU-MIGRATIONS", "PAGE-FAULTS", "LWP"],
+            View::Counters => &[
+                "TASK-CLOCK",
+                "CONTEXT-SWITCHES",
+                "CPU-MIGRATIONS",
+                "PAGE-FAULTS",
+                "LWP",
+            ],
             _ => &[],
         }
     }
 
     pub fn sort_name(&self) -> &'static str {
-        self.sort_names().get(self.sort()).copied().unwrap_or_default()
+        self.sort_names()
+            .get(self.sort())
+            .copied()
+            .unwrap_or_default()
     }
 
     pub fn panes(&self) -> usize {
@@ -59,22 +70,38 @@ impl State {
                 .clone(),
             _ => self.other_rows(pane),
         };
-        let chosen = self.cursor(pane).chosen.and_then(|id| rows.iter().position(|row| row.id == id));
-        List { selected: chosen.or_else(|| self.first_choice(pane, &rows)).unwrap_or(0), rows }
+        let chosen = self
+            .cursor(pane)
+            .chosen
+            .and_then(|id| rows.iter().position(|row| row.id == id));
+        List {
+            selected: chosen
+                .or_else(|| self.first_choice(pane, &rows))
+                .unwrap_or(0),
+            rows,
+        }
     }
 
     /// Where the cursor is before the user has moved it, if not on the first row.
     fn first_choice(&self, pane: usize, rows: &[Row]) -> Option<usize> {
         match (self.place.view, pane) {
             (View::Source, _) => {
-                let (lines, wanted) = (self.listing(pane), self.place.source?.1.filter(|_| pane == 0).map(u64::from));
+                let (lines, wanted) = (
+                    self.listing(pane),
+                    self.place.source?.1.filter(|_| pane == 0).map(u64::from),
+                );
                 (0..lines.len()).rev().max_by_key(|&index| {
-                    (lines[index].cost.total > 0 && Some(lines[index].number) == wanted, lines[index].cost.total)
+                    (
+                        lines[index].cost.total > 0 && Some(lines[index].number) == wanted,
+                        lines[index].cost.total,
+                    )
                 })
             }
-            (View::Threads | View::Heap | View::Stacks, 1) => {
-                self.frames().iter().take(rows.len()).position(|line| self.summary().profile.is_own(line))
-            }
+            (View::Threads | View::Heap | View::Stacks, 1) => self
+                .frames()
+                .iter()
+                .take(rows.len())
+                .position(|line| self.summary().profile.is_own(line)),
             _ => None,
         }
     }
@@ -83,13 +110,23 @@ impl State {
         let (summary, sort) = (self.summary(), self.sort_name());
         let profile = &*summary.profile;
         let numbered = |ids: &mut dyn Iterator<Item = u64>| {
-            ids.enumerate().map(|(index, id)| Row { id, index, extra: 0 }).collect::<Vec<_>>()
+            ids.enumerate()
+                .map(|(index, id)| Row {
+                    id,
+                    index,
+                    extra: 0,
+                })
+                .collect::<Vec<_>>()
         };
         let mut rows = match self.place.view {
-            View::Threads | View::Counters => numbered(&mut summary.threads.iter().map(|row| row.id.into())),
+            View::Threads | View::Counters => {
+                numbered(&mut summary.threads.iter().map(|row| row.id.into()))
+            }
             View::Functions => match &summary.changes {
                 Some(changes) => numbered(
-                    &mut (1_u64 << 32..).zip(changes).map(|(other, change)| change.label.map_or(other, u64::from)),
+                    &mut (1_u64 << 32..)
+                        .zip(changes)
+                        .map(|(other, change)| change.label.map_or(other, u64::from)),
                 ),
                 None => numbered(&mut summary.flat.rows.iter().map(|row| row.label.into())),
             },
@@ -98,11 +135,20 @@ impl State {
             View::Locks => numbered(&mut summary.locks.iter().map(|lock| lock.object.into())),
             View::Heap => numbered(&mut summary.sites.iter().map(|site| site.stack.into())),
             View::Source => numbered(&mut (0..self.listing(0).len() as u64)),
-            View::Stacks => {
-                numbered(&mut self.detail().into_iter().flat_map(|detail| &detail.stacks).map(|row| row.id))
-            }
+            View::Stacks => numbered(
+                &mut self
+                    .detail()
+                    .into_iter()
+                    .flat_map(|detail| &detail.stacks)
+                    .map(|row| row.id),
+            ),
         };
-        let thread = |row: &Row| (&summary.threads[row.index], &profile.threads[row.id as usize]);
+        let thread = |row: &Row| {
+            (
+                &summary.threads[row.index],
+                &profile.threads[row.id as usize],
+            )
+        };
         let share = |row: &Row, metric: Id| {
             let values = &thread(row).0.values;
             1000 * u128::from(values[metric as usize]) / u128::from(values[WALL as usize].max(1))
@@ -126,8 +172,13 @@ impl State {
             (_, "LWP") => rows.sort_by_key(|row| thread(row).1.tid),
             (_, "NAME") => rows.sort_by_key(|row| &thread(row).1.name),
             (View::Counters, name) => {
-                let counter = profile.counters.iter().find(|counter| counter.name.eq_ignore_ascii_case(name));
-                rows.sort_by_cached_key(|row| Reverse(counter.and_then(|counter| counter.of_thread(row.id as Id))));
+                let counter = profile
+                    .counters
+                    .iter()
+                    .find(|counter| counter.name.eq_ignore_ascii_case(name));
+                rows.sort_by_cached_key(|row| {
+                    Reverse(counter.and_then(|counter| counter.of_thread(row.id as Id)))
+                });
             }
             (_, "TOTAL") => rows.sort_by_key(|row| Reverse(summary.flat.rows[row.index].total)),
             (_, "ΔSELF/s" | "ΔTOTAL/s") => rows.sort_by_key(|row| {
@@ -135,14 +186,20 @@ impl State {
                 let sizes = change(row).map(|change| [size(change.own), size(change.total)]);
                 Reverse(sizes.map(|sizes| (sizes[self.sort()], sizes)))
             }),
-            (_, "FUNCTION") => rows
-                .sort_by_key(|row| change(row).map_or_else(|| summary.names.of(row.id as Id), |change| &change.name)),
+            (_, "FUNCTION") => rows.sort_by_key(|row| {
+                change(row).map_or_else(|| summary.names.of(row.id as Id), |change| &change.name)
+            }),
             (_, "PEAK") => rows.sort_by_key(|row| Reverse(summary.locks[row.index].peak_waiters)),
             (_, "LOCK") => rows.sort_by_cached_key(|row| profile.objects[row.id as usize].title()),
-            (View::Heap, "IN USE" | "BLOCKS" | "ALLOCATED" | "MMAP") => rows.sort_by_cached_key(|row| {
-                let site = &summary.sites[row.index];
-                Reverse([site.live[0], site.live[1], site.allocated[0], site.mapped][self.sort() - 1])
-            }),
+            (View::Heap, "IN USE" | "BLOCKS" | "ALLOCATED" | "MMAP") => {
+                rows.sort_by_cached_key(|row| {
+                    let site = &summary.sites[row.index];
+                    Reverse(
+                        [site.live[0], site.live[1], site.allocated[0], site.mapped]
+                            [self.sort() - 1],
+                    )
+                })
+            }
             _ => {}
         }
         rows
@@ -150,8 +207,20 @@ impl State {
 
     fn other_rows(&self, pane: usize) -> Vec<Row> {
         let summary = self.summary();
-        let valued = |(id, extra): (Id, u64)| Row { id: id.into(), index: id as usize, extra };
-        let counted = |count: usize| (0..count).map(|index| Row { id: index as u64, index, extra: 0 }).collect();
+        let valued = |(id, extra): (Id, u64)| Row {
+            id: id.into(),
+            index: id as usize,
+            extra,
+        };
+        let counted = |count: usize| {
+            (0..count)
+                .map(|index| Row {
+                    id: index as u64,
+                    index,
+                    extra: 0,
+                })
+                .collect()
+        };
         match self.place.view {
             View::Functions => match self.function() {
                 Some(function) if pane == 1 => summary.flat.callers(function).map(valued).collect(),
@@ -159,12 +228,25 @@ impl State {
                 None => Vec::new(),
             },
             View::Locks => {
-                let Some(lock) = self.list(0).row().map(|row| &summary.locks[row.index]) else { return Vec::new() };
+                let Some(lock) = self.list(0).row().map(|row| &summary.locks[row.index]) else {
+                    return Vec::new();
+                };
                 // The first stack of each gist stands for all that have it.
                 let mut firsts = rustc_hash::FxHashMap::default();
-                let stacks = if pane == 1 { &lock.holders } else { &lock.waiters }.iter().take(MAX_STACKS);
+                let stacks = if pane == 1 {
+                    &lock.holders
+                } else {
+                    &lock.waiters
+                }
+                .iter()
+                .take(MAX_STACKS);
                 let merged = stacks.map(|&(stack, value)| {
-                    (*firsts.entry(summary.names.gist(&summary.profile, stack, 3)).or_insert(stack), value)
+                    (
+                        *firsts
+                            .entry(summary.names.gist(&summary.profile, stack, 3))
+                            .or_insert(stack),
+                        value,
+                    )
                 });
                 select::ranked(merged).into_iter().map(valued).collect()
             }
@@ -182,14 +264,23 @@ impl State {
             View::Stacks => Some(self.detail()?.stacks[row.index].stack),
             _ => None,
         });
-        stack.into_iter().flat_map(|stack| summary.profile.lines_of(stack)).take(MAX_FRAMES).copied().collect()
+        stack
+            .into_iter()
+            .flat_map(|stack| summary.profile.lines_of(stack))
+            .take(MAX_FRAMES)
+            .copied()
+            .collect()
     }
 
     /// The lines of source, or the instructions.
     pub fn listing(&self, pane: usize) -> Vec<&annotate::Row> {
         let annotation = self.detail().and_then(|detail| detail.annotation.as_ref());
         let listings = annotation.map_or(&[][..], |annotation| {
-            if pane == 0 { &annotation.sources } else { annotation.instructions.as_slice() }
+            if pane == 0 {
+                &annotation.sources
+            } else {
+                annotation.instructions.as_slice()
+            }
         });
         listings.iter().flat_map(|listing| &listing.rows).collect()
     }
@@ -202,20 +293,33 @@ impl State {
     pub fn is_open(&self, paths: &Paths, node: usize) -> bool {
         let parent = paths.tree.nodes[node].parent;
         let is_only_child = parent != ROOT && paths.tree.children[parent].len() == 1;
-        let is_heavy = self.summary().bottom_up.is_none() && paths.total(node) >= paths.total(ROOT) / OPEN_FROM;
-        self.folds.get(&paths.ids[node]).copied().unwrap_or(is_only_child || is_heavy)
+        let is_heavy = self.summary().bottom_up.is_none()
+            && paths.total(node) >= paths.total(ROOT) / OPEN_FROM;
+        self.folds
+            .get(&paths.ids[node])
+            .copied()
+            .unwrap_or(is_only_child || is_heavy)
     }
 
     /// A call is indented only where the tree branches, so that deep stacks fit.
     fn tree_rows(&self, paths: &Paths) -> Vec<Row> {
         let (mut rows, mut due) = (Vec::new(), vec![(ROOT, 0)]);
         while let Some((node, indent)) = due.pop() {
-            rows.extend((node != ROOT).then(|| Row { id: paths.ids[node], index: node, extra: indent }));
+            rows.extend((node != ROOT).then(|| Row {
+                id: paths.ids[node],
+                index: node,
+                extra: indent,
+            }));
             let children = &paths.tree.children[node];
             if node == ROOT || self.is_open(paths, node) {
                 let has_siblings = paths.tree.children[paths.tree.nodes[node].parent].len() > 1;
                 let branches = node != ROOT && (children.len() > 1 || has_siblings);
-                due.extend(children.iter().rev().map(|&child| (child, indent + u64::from(branches))));
+                due.extend(
+                    children
+                        .iter()
+                        .rev()
+                        .map(|&child| (child, indent + u64::from(branches))),
+                );
             }
         }
         rows
@@ -228,20 +332,27 @@ impl State {
         self.matcher.is_some()
             && match (self.place.view, pane) {
                 (View::Threads | View::Counters, 0) => {
-                    let (thread, place) = (&profile.threads[row.id as usize], summary.threads[row.index].place);
+                    let (thread, place) = (
+                        &profile.threads[row.id as usize],
+                        summary.threads[row.index].place,
+                    );
                     self.matches_text(&thread.name)
                         || self.search == thread.tid.to_string()
                         || place.is_some_and(|cell| {
-                            self.matches_stack(cell.stack) || self.matches_text(&profile.describe(cell.state))
+                            self.matches_stack(cell.stack)
+                                || self.matches_text(&profile.describe(cell.state))
                         })
                 }
-                (View::Functions, _) => row.id.try_into().is_ok_and(|function| self.matches(function)),
+                (View::Functions, _) => row
+                    .id
+                    .try_into()
+                    .is_ok_and(|function| self.matches(function)),
                 (View::Tree, _) => self.matches(summary.tree().tree.nodes[row.index].label),
                 (View::Locks, 0) => self.matches_text(&profile.objects[row.id as usize].title()),
                 (View::Locks, _) | (View::Heap, 0) => self.matches_stack(row.id as Id),
-                (View::Stacks, 0) => {
-                    self.detail().is_some_and(|detail| self.matches_stack(detail.stacks[row.index].stack))
-                }
+                (View::Stacks, 0) => self
+                    .detail()
+                    .is_some_and(|detail| self.matches_stack(detail.stacks[row.index].stack)),
                 _ => false,
             }
     }

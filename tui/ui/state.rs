@@ -131,11 +131,13 @@ pub struct State {
     pub cursors: [[Cursor; 3]; 9],
     /// By view: the column that its list is sorted by.
     pub sorts: [usize; 9],
-    /// By view and column: the rows of this summary, once sorted. A drawing asks for them many times.
+    /// By view and column: the rows of this summary, once sorted. A drawing asks for them many
+    /// times.
     pub sorted: RefCell<[FxHashMap<usize, Vec<Row>>; 9]>,
     /// The nodes of the tree that the user has opened or closed.
     pub folds: FxHashMap<u64, bool>,
-    /// From the last drawing: the rows of the list in focus, the screen's width, and what can be clicked.
+    /// From the last drawing: the rows of the list in focus, the screen's width, and what can be
+    /// clicked.
     pub page: Cell<usize>,
     pub width: Cell<u16>,
     pub targets: RefCell<Vec<(Rect, Target)>>,
@@ -144,7 +146,13 @@ pub struct State {
 impl State {
     pub fn new(data: Data, connection: Connection, colour: bool) -> State {
         State {
-            place: Place { view: View::Threads, pane: 0, stacks_of: None, source: None, zoom: 0 },
+            place: Place {
+                view: View::Threads,
+                pane: 0,
+                stacks_of: None,
+                source: None,
+                zoom: 0,
+            },
             history: Vec::new(),
             scope: data.query.scope.clone(),
             data,
@@ -179,10 +187,17 @@ impl State {
     pub fn query(&self) -> Query {
         let subject = match self.place.view {
             View::Stacks => self.place.stacks_of,
-            View::Source => self.place.source.map(|(function, _)| Subject::Function(function)),
+            View::Source => self
+                .place
+                .source
+                .map(|(function, _)| Subject::Function(function)),
             _ => None,
         };
-        Query { scope: self.scope.clone(), subject, is_paused: self.is_paused }
+        Query {
+            scope: self.scope.clone(),
+            subject,
+            is_paused: self.is_paused,
+        }
     }
 
     /// The figures on the screen are still those of an earlier choice.
@@ -196,7 +211,10 @@ impl State {
     }
 
     pub fn show(&mut self, data: Data) {
-        let is_new = !std::sync::Arc::ptr_eq(&std::mem::replace(&mut self.data, data).summary, &self.data.summary);
+        let is_new = !std::sync::Arc::ptr_eq(
+            &std::mem::replace(&mut self.data, data).summary,
+            &self.data.summary,
+        );
         if is_new {
             self.sorted.take();
             self.search_for(self.search.clone());
@@ -207,9 +225,12 @@ impl State {
         self.matcher = summary::matcher(&text);
         let summary = self.summary();
         let matches = |matcher: &Regex| {
-            (0..summary.profile.functions.len() as Id).map(|label| matcher.is_match(summary.names.of(label))).collect()
+            (0..summary.profile.functions.len() as Id)
+                .map(|label| matcher.is_match(summary.names.of(label)))
+                .collect()
         };
-        (self.matching, self.search) = (self.matcher.as_ref().map(matches).unwrap_or_default(), text);
+        (self.matching, self.search) =
+            (self.matcher.as_ref().map(matches).unwrap_or_default(), text);
     }
 
     pub fn matches(&self, function: Id) -> bool {
@@ -217,12 +238,19 @@ impl State {
     }
 
     pub fn matches_text(&self, text: &str) -> bool {
-        self.matcher.as_ref().is_some_and(|matcher| matcher.is_match(text))
+        self.matcher
+            .as_ref()
+            .is_some_and(|matcher| matcher.is_match(text))
     }
 
     pub fn matches_stack(&self, stack: Id) -> bool {
         self.matcher.is_some()
-            && self.summary().profile.lines_of(stack).take(256).any(|line| self.matches(line.function))
+            && self
+                .summary()
+                .profile
+                .lines_of(stack)
+                .take(256)
+                .any(|line| self.matches(line.function))
     }
 
     pub fn cursor(&self, pane: usize) -> &Cursor {
@@ -247,7 +275,8 @@ impl State {
 pub struct Row {
     /// Its identity.
     pub id: u64,
-    /// Where its data is: an index into the summary's or the detail's list, a node, a function or a stack.
+    /// Where its data is: an index into the summary's or the detail's list, a node, a function or a
+    /// stack.
     pub index: usize,
     /// Its value where that is not to be found there, or its indentation in the tree.
     pub extra: u64,

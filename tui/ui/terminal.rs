@@ -15,18 +15,25 @@ use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-/// Buttons and the wheel only. crossterm's own request would have every movement of the pointer reported.
+/// Buttons and the wheel only. crossterm's own request would have every movement of the pointer
+/// reported.
 const MOUSE_ON: &str = "\x1b[?1000h\x1b[?1006h";
 const MOUSE_OFF: &str = "\x1b[?1006l\x1b[?1000l";
 
-/// crossterm spins through the last millisecond of every wait, and reads nothing if given no time at all.
+/// crossterm spins through the last millisecond of every wait, and reads nothing if given no time
+/// at all.
 const GLANCE: Duration = Duration::from_micros(50);
 
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
 
 fn leave() {
     if IS_ENTERED.swap(false, Ordering::SeqCst) {
-        let _ = execute!(io::stdout(), style::Print(MOUSE_OFF), terminal::LeaveAlternateScreen, cursor::Show);
+        let _ = execute!(
+            io::stdout(),
+            style::Print(MOUSE_OFF),
+            terminal::LeaveAlternateScreen,
+            cursor::Show
+        );
         let _ = terminal::disable_raw_mode();
         logging::hold(false);
     }
@@ -49,9 +56,17 @@ impl Screen {
         logging::hold(io::stderr().is_terminal());
         terminal::enable_raw_mode()?;
         let clear = terminal::Clear(terminal::ClearType::All);
-        execute!(io::stdout(), terminal::EnterAlternateScreen, clear, cursor::Hide, style::Print(MOUSE_ON))?;
+        execute!(
+            io::stdout(),
+            terminal::EnterAlternateScreen,
+            clear,
+            cursor::Hide,
+            style::Print(MOUSE_ON)
+        )?;
         let out = BufWriter::with_capacity(1 << 16, io::stdout());
-        Ok(Screen { terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(out))?) })
+        Ok(Screen {
+            terminal: ManuallyDrop::new(Terminal::new(CrosstermBackend::new(out))?),
+        })
     }
 
     /// `None` if the terminal has hung up.
@@ -66,7 +81,9 @@ impl Screen {
         leave();
         match result {
             Err(error) if error.raw_os_error() == Some(libc::EIO) => Ok(None),
-            result => result.map(Some).map_err(Error::io("cannot use the terminal")),
+            result => result
+                .map(Some)
+                .map_err(Error::io("cannot use the terminal")),
         }
     }
 
@@ -105,5 +122,9 @@ impl Screen {
 }
 
 pub fn strip_colour(frame: &mut Frame) {
-    frame.buffer_mut().content.iter_mut().for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
+    frame
+        .buffer_mut()
+        .content
+        .iter_mut()
+        .for_each(|cell| (cell.fg, cell.bg) = (Color::Reset, Color::Reset));
 }

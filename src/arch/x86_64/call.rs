@@ -1,4 +1,5 @@
-//! The registers with which a stopped thread makes a call of ours, and those with which it goes back to its own.
+//! The registers with which a stopped thread makes a call of ours, and those with which it goes
+//! back to its own.
 
 use libc::user_regs_struct;
 
@@ -13,17 +14,31 @@ const NO_SYSCALL: u64 = u64::MAX;
 /// `AUDIT_ARCH_X86_64`, as a seccomp filter sees it.
 pub const AUDIT_ARCH: u32 = 0xc000_003e;
 
-/// Registers that go on where `stopped` left off. `restarted` is the number of a call that is due again.
+/// Registers that go on where `stopped` left off. `restarted` is the number of a call that is due
+/// again.
 pub fn resuming(stopped: &user_regs_struct, restarted: Option<i64>) -> user_regs_struct {
-    let registers = user_regs_struct { orig_rax: NO_SYSCALL, ..*stopped };
+    let registers = user_regs_struct {
+        orig_rax: NO_SYSCALL,
+        ..*stopped
+    };
     match restarted {
-        Some(number) => user_regs_struct { rip: stopped.rip - SYSCALL_LENGTH, rax: number as u64, ..registers },
+        Some(number) => user_regs_struct {
+            rip: stopped.rip - SYSCALL_LENGTH,
+            rax: number as u64,
+            ..registers
+        },
         None => registers,
     }
 }
 
 /// `gadget` is the address of [`SYSCALL_AND_RETURN`].
-pub fn syscall(own: &user_regs_struct, gadget: u64, sp: u64, number: i64, arguments: [u64; 6]) -> user_regs_struct {
+pub fn syscall(
+    own: &user_regs_struct,
+    gadget: u64,
+    sp: u64,
+    number: i64,
+    arguments: [u64; 6],
+) -> user_regs_struct {
     let [rdi, rsi, rdx, r10, r8, r9] = arguments;
     user_regs_struct {
         rip: gadget,
@@ -42,12 +57,31 @@ pub fn syscall(own: &user_regs_struct, gadget: u64, sp: u64, number: i64, argume
 
 /// The same for a thread that has stopped at the entry of another call, which ours then replaces.
 pub fn already_entered(call: &user_regs_struct) -> user_regs_struct {
-    user_regs_struct { rip: call.rip + SYSCALL_LENGTH, orig_rax: call.rax, ..*call }
+    user_regs_struct {
+        rip: call.rip + SYSCALL_LENGTH,
+        orig_rax: call.rax,
+        ..*call
+    }
 }
 
-pub fn function(own: &user_regs_struct, entry: u64, sp: u64, arguments: [u64; 5]) -> user_regs_struct {
+pub fn function(
+    own: &user_regs_struct,
+    entry: u64,
+    sp: u64,
+    arguments: [u64; 5],
+) -> user_regs_struct {
     let [rdi, rsi, rdx, rcx, r8] = arguments;
-    user_regs_struct { rip: entry, rsp: sp, eflags: PLAIN_FLAGS, rdi, rsi, rdx, rcx, r8, ..*own }
+    user_regs_struct {
+        rip: entry,
+        rsp: sp,
+        eflags: PLAIN_FLAGS,
+        rdi,
+        rsi,
+        rdx,
+        rcx,
+        r8,
+        ..*own
+    }
 }
 
 /// What the system call that the thread is leaving has returned.

@@ -1,10 +1,13 @@
 //! The shape of a stack frame at one instruction, worked out from the function's own code.
 //!
-//! Every path from the function's entry is followed. A fact holds only if all paths agree on it, so pushed
-//! arguments and shrink-wrapping come out right, while `alloca` and a realigned stack give "unknown".
+//! Every path from the function's entry is followed. A fact holds only if all paths agree on it, so
+//! pushed arguments and shrink-wrapping come out right, while `alloca` and a realigned stack give
+//! "unknown".
 
 use super::code::decode;
-use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register};
+use iced_x86::{
+    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
+};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
@@ -30,7 +33,11 @@ pub struct Layout {
 
 impl Layout {
     pub(super) fn at_entry() -> Layout {
-        Layout { sp: Some(0), fp_untouched: true, ..Layout::default() }
+        Layout {
+            sp: Some(0),
+            fp_untouched: true,
+            ..Layout::default()
+        }
     }
 
     fn common(self, other: Layout) -> Layout {
@@ -61,9 +68,9 @@ impl Layout {
             Mnemonic::Mov if i.op1_kind() == OpKind::Register => self.position(i.op1_register()),
             Mnemonic::Sub => self.position(i.op0_register())?.checked_add(constant()?),
             Mnemonic::Add => self.position(i.op0_register())?.checked_sub(constant()?),
-            Mnemonic::Lea if i.memory_index() == Register::None => {
-                self.position(i.memory_base())?.checked_sub(i.memory_displacement64() as i64)
-            }
+            Mnemonic::Lea if i.memory_index() == Register::None => self
+                .position(i.memory_base())?
+                .checked_sub(i.memory_displacement64() as i64),
             _ => None,
         }
         .filter(|_| i.op0_register().is_gpr64())
@@ -71,7 +78,8 @@ impl Layout {
 
     /// The layout once `i` has run. A call has returned by then.
     pub(super) fn after(self, i: &Instruction, info: &mut InstructionInfoFactory) -> Layout {
-        let operand = (i.op_count() > 0 && i.op0_kind() == OpKind::Register).then(|| i.op0_register());
+        let operand =
+            (i.op_count() > 0 && i.op0_kind() == OpKind::Register).then(|| i.op0_register());
         let mut next = self;
         next.probe_compared = i.mnemonic() == Mnemonic::Cmp
             && matches!(
@@ -79,10 +87,16 @@ impl Layout {
                 (Some(Register::RSP), Register::R11) | (Some(Register::R11), Register::RSP)
             );
         if i.mnemonic() == Mnemonic::Call {
-            return Layout { probe_end: None, ..next };
+            return Layout {
+                probe_end: None,
+                ..next
+            };
         }
         let written = info.info(i).used_registers().iter().filter(|used| {
-            !matches!(used.access(), OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess)
+            !matches!(
+                used.access(),
+                OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
+            )
         });
         for register in written.map(|used| used.register().full_register()) {
             let value = self.result(i).filter(|_| operand == Some(register));
@@ -93,7 +107,9 @@ impl Layout {
                 _ => {}
             }
         }
-        let moved = self.sp.and_then(|sp| sp.checked_sub(i.stack_pointer_increment().into()));
+        let moved = self
+            .sp
+            .and_then(|sp| sp.checked_sub(i.stack_pointer_increment().into()));
         match i.mnemonic() {
             Mnemonic::Push | Mnemonic::Pushfq => {
                 next.sp = moved;
@@ -109,7 +125,8 @@ impl Layout {
             }
             Mnemonic::Leave => {
                 next.sp = self.fp.and_then(|fp| fp.checked_sub(8));
-                (next.fp_untouched, next.saved_fp) = (self.fp.is_some() && self.fp == self.saved_fp, None);
+                (next.fp_untouched, next.saved_fp) =
+                    (self.fp.is_some() && self.fp == self.saved_fp, None);
             }
             _ => {}
         }
@@ -120,15 +137,22 @@ impl Layout {
 /// The layout of one function at each of its instructions.
 pub struct FunctionLayout {
     before: FxHashMap<u64, Layout>,
-    /// By return address. The next instruction's layout will not do: after a `noreturn` call it is unrelated code.
+    /// By return address. The next instruction's layout will not do: after a `noreturn` call it is
+    /// unrelated code.
     in_call: FxHashMap<u64, Layout>,
 }
 
 impl FunctionLayout {
     /// `code` gives the bytes from an address on. `None` means that the function is too large.
-    pub fn analyse<'a>(function: Range<u64>, code: impl Fn(u64) -> &'a [u8]) -> Option<FunctionLayout> {
+    pub fn analyse<'a>(
+        function: Range<u64>,
+        code: impl Fn(u64) -> &'a [u8],
+    ) -> Option<FunctionLayout> {
         let mut walk = Walk {
-            layout: FunctionLayout { before: FxHashMap::default(), in_call: FxHashMap::default() },
+            layout: FunctionLayout {
+                before: FxHashMap::default(),
+                in_call: FxHashMap::default(),
+            },
             function: function.clone(),
             code,
             info: InstructionInfoFactory::new(),
@@ -136,14 +160,24 @@ impl FunctionLayout {
             at_switch: None,
         };
         walk.follow(function.start, Layout::at_entry())?;
-        // No direct jump leads to the cases of a switch or to a landing pad. They run in the function's body.
-        let shallowest_call = walk.layout.in_call.values().copied().min_by_key(|layout| layout.sp);
+        // No direct jump leads to the cases of a switch or to a landing pad. They run in the
+        // function's body.
+        let shallowest_call = walk
+            .layout
+            .in_call
+            .values()
+            .copied()
+            .min_by_key(|layout| layout.sp);
         let mut address = function.start;
         while address < function.end {
-            let Some(instruction) = decode((walk.code)(address), address) else { break };
+            let Some(instruction) = decode((walk.code)(address), address) else {
+                break;
+            };
             let padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
             if !padding && !walk.layout.before.contains_key(&address) {
-                let Some(body) = walk.at_switch.or(shallowest_call) else { break };
+                let Some(body) = walk.at_switch.or(shallowest_call) else {
+                    break;
+                };
                 walk.follow(address, body)?;
             }
             address = address.checked_add(instruction.len() as u64)?;
@@ -152,7 +186,13 @@ impl FunctionLayout {
     }
 
     pub fn at(&self, address: u64, is_return_address: bool) -> Option<Layout> {
-        if is_return_address { &self.in_call } else { &self.before }.get(&address).copied()
+        if is_return_address {
+            &self.in_call
+        } else {
+            &self.before
+        }
+        .get(&address)
+        .copied()
     }
 }
 
@@ -180,12 +220,18 @@ impl<'a, F: Fn(u64) -> &'a [u8]> Walk<F> {
                 return None;
             }
             self.layout.before.insert(address, layout);
-            let Some(i) = decode((self.code)(address), address) else { continue };
+            let Some(i) = decode((self.code)(address), address) else {
+                continue;
+            };
             let mut after = layout.after(&i, &mut self.info);
             let in_frame = layout.sp != Some(0);
             let flow = i.flow_control();
-            // A jump out of the function is a tail call, unless the frame is still up: then it leads to a cold part.
-            if matches!(flow, FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch) {
+            // A jump out of the function is a tail call, unless the frame is still up: then it
+            // leads to a cold part.
+            if matches!(
+                flow,
+                FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
+            ) {
                 let target = i.near_branch_target();
                 if target != self.function.start && (in_frame || self.function.contains(&target)) {
                     work.push((target, after));
@@ -201,11 +247,13 @@ impl<'a, F: Fn(u64) -> &'a [u8]> Walk<F> {
                 }
                 FlowControl::Call | FlowControl::IndirectCall => {
                     self.layout.in_call.insert(i.next_ip(), after);
-                    // Nothing marks the end of a cold part, and the next function's may follow a `noreturn` call.
+                    // Nothing marks the end of a cold part, and the next function's may follow a
+                    // `noreturn` call.
                     self.function.contains(&address) || !starts_function((self.code)(i.next_ip()))
                 }
                 FlowControl::IndirectBranch if in_frame => {
-                    self.at_switch = Some(self.at_switch.map_or(layout, |other| other.common(layout)));
+                    self.at_switch =
+                        Some(self.at_switch.map_or(layout, |other| other.common(layout)));
                     false
                 }
                 _ => false,
@@ -234,7 +282,9 @@ mod tests {
 
     fn in_last_call(code: &[u8]) -> Layout {
         let end = code.len() as u64;
-        let layout = FunctionLayout::analyse(0..end, |address| code.get(address as usize..).unwrap_or(&[]));
+        let layout = FunctionLayout::analyse(0..end, |address| {
+            code.get(address as usize..).unwrap_or(&[])
+        });
         layout.unwrap().at(end, true).unwrap()
     }
 
@@ -244,7 +294,10 @@ mod tests {
     #[test]
     fn pushed_arguments_count() {
         let layout = in_last_call(&[&PROLOGUE[..], &[0x50, 0x50], &CALL].concat());
-        assert_eq!((layout.sp, layout.fp, layout.saved_fp), (Some(56), Some(8), Some(8)));
+        assert_eq!(
+            (layout.sp, layout.fp, layout.saved_fp),
+            (Some(56), Some(8), Some(8))
+        );
     }
 
     #[test]
@@ -258,8 +311,12 @@ mod tests {
     fn a_probing_loop_ends_at_its_mark() {
         // lea r11,[rsp-0x8000]; again: sub rsp,0x1000; cmp rsp,r11; jne again
         let probe = [
-            0x4c, 0x8d, 0x9c, 0x24, 0, 0x80, 0xff, 0xff, 0x48, 0x81, 0xec, 0, 0x10, 0, 0, 0x4c, 0x39, 0xdc, 0x75, 0xf4,
+            0x4c, 0x8d, 0x9c, 0x24, 0, 0x80, 0xff, 0xff, 0x48, 0x81, 0xec, 0, 0x10, 0, 0, 0x4c,
+            0x39, 0xdc, 0x75, 0xf4,
         ];
-        assert_eq!(in_last_call(&[&PROLOGUE[..], &probe, &CALL].concat()).sp, Some(40 + 0x8000));
+        assert_eq!(
+            in_last_call(&[&PROLOGUE[..], &probe, &CALL].concat()).sp,
+            Some(40 + 0x8000)
+        );
     }
 }

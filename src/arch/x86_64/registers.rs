@@ -8,9 +8,17 @@ pub const SP: Register = X86_64::RSP;
 /// DWARF's return address column, which we use for the program counter.
 pub const PC: Register = X86_64::RA;
 /// Registers that keep their value across a call unless a rule says where they were saved.
-pub const CALLEE_SAVED: [Register; 6] = [X86_64::RBX, FP, X86_64::R12, X86_64::R13, X86_64::R14, X86_64::R15];
+pub const CALLEE_SAVED: [Register; 6] = [
+    X86_64::RBX,
+    FP,
+    X86_64::R12,
+    X86_64::R13,
+    X86_64::R14,
+    X86_64::R15,
+];
 pub const REGISTER_COUNT: usize = 17;
-/// The same registers as a mask for perf_event, which has the flags and the segments between rip and r8.
+/// The same registers as a mask for perf_event, which has the flags and the segments between rip
+/// and r8.
 pub const PERF_REGISTERS: u64 = 0xff_01ff;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -28,11 +36,22 @@ impl Registers {
         registers
     }
 
-    /// What `/proc` tells of a blocked thread. The arguments matter: `vfork` keeps its return address in one.
+    /// What `/proc` tells of a blocked thread. The arguments matter: `vfork` keeps its return
+    /// address in one.
     pub fn of_blocked(pc: u64, sp: u64, call: Option<&Syscall>) -> Registers {
         let mut registers = Registers::at(pc, sp);
-        let argument_registers = [X86_64::RDI, X86_64::RSI, X86_64::RDX, X86_64::R10, X86_64::R8, X86_64::R9];
-        for (register, &value) in argument_registers.into_iter().zip(call.iter().flat_map(|call| &call.args)) {
+        let argument_registers = [
+            X86_64::RDI,
+            X86_64::RSI,
+            X86_64::RDX,
+            X86_64::R10,
+            X86_64::R8,
+            X86_64::R9,
+        ];
+        for (register, &value) in argument_registers
+            .into_iter()
+            .zip(call.iter().flat_map(|call| &call.args))
+        {
             registers.set(register, Some(value));
         }
         registers
@@ -40,27 +59,39 @@ impl Registers {
 
     pub fn of_stopped(r: &libc::user_regs_struct) -> Registers {
         let values = [
-            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14,
-            r.r15, r.rip,
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp, r.r8, r.r9, r.r10, r.r11,
+            r.r12, r.r13, r.r14, r.r15, r.rip,
         ];
-        Registers { values, known: (1 << REGISTER_COUNT) - 1 }
+        Registers {
+            values,
+            known: (1 << REGISTER_COUNT) - 1,
+        }
     }
 
-    /// The registers that the kernel saved in the signal frame at `sp`, as seen from the signal trampoline.
-    pub fn of_signal_frame<E>(sp: u64, mut read: impl FnMut(u64) -> Result<u64, E>) -> Result<Registers, E> {
+    /// The registers that the kernel saved in the signal frame at `sp`, as seen from the signal
+    /// trampoline.
+    pub fn of_signal_frame<E>(
+        sp: u64,
+        mut read: impl FnMut(u64) -> Result<u64, E>,
+    ) -> Result<Registers, E> {
         /// Where `uc_mcontext` starts in `ucontext_t`, and the DWARF numbers of its first words.
         const CONTEXT: u64 = 40;
-        const ORDER: [u16; REGISTER_COUNT] = [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16];
+        const ORDER: [u16; REGISTER_COUNT] =
+            [8, 9, 10, 11, 12, 13, 14, 15, 5, 4, 6, 3, 1, 0, 2, 7, 16];
         let mut registers = Registers::default();
         for (slot, number) in (0..).zip(ORDER) {
-            registers.set(Register(number), Some(read(sp.wrapping_add(CONTEXT + 8 * slot))?));
+            registers.set(
+                Register(number),
+                Some(read(sp.wrapping_add(CONTEXT + 8 * slot))?),
+            );
         }
         Ok(registers)
     }
 
     /// From the words that perf_event gives for [`PERF_REGISTERS`].
     pub fn of_perf_sample(mut next: impl FnMut() -> Option<u64>) -> Option<Registers> {
-        const ORDER: [u16; REGISTER_COUNT] = [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];
+        const ORDER: [u16; REGISTER_COUNT] =
+            [0, 3, 2, 1, 4, 5, 6, 7, 16, 8, 9, 10, 11, 12, 13, 14, 15];
         let mut registers = Registers::default();
         for number in ORDER {
             registers.set(Register(number), Some(next()?));
@@ -103,7 +134,8 @@ pub struct OtherRegisters {
 }
 
 const VECTOR_COUNT: usize = 16;
-/// How many bytes of the layout of `FXSAVE` reach to the end of the vector registers, and where those start.
+/// How many bytes of the layout of `FXSAVE` reach to the end of the vector registers, and where
+/// those start.
 pub const VECTOR_STATE_SIZE: usize = VECTORS_AT + 16 * VECTOR_COUNT;
 const VECTORS_AT: usize = 160;
 /// Where a signal frame has the pointer to that state, as seen from the signal trampoline.
@@ -111,29 +143,46 @@ pub const SIGNAL_FRAME_VECTOR_STATE: u64 = 224;
 
 impl OtherRegisters {
     pub fn of_stopped(r: &libc::user_regs_struct) -> OtherRegisters {
-        OtherRegisters { flags: r.eflags, thread_pointer: r.fs_base, vectors: None }
+        OtherRegisters {
+            flags: r.eflags,
+            thread_pointer: r.fs_base,
+            vectors: None,
+        }
     }
 
     /// From the layout of `FXSAVE`, with which that of `XSAVE` starts.
     pub fn set_vectors(&mut self, state: &[u8]) {
-        let vectors = state.get(VECTORS_AT..).and_then(|rest| rest.as_chunks().0.first_chunk());
+        let vectors = state
+            .get(VECTORS_AT..)
+            .and_then(|rest| rest.as_chunks().0.first_chunk());
         self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
     }
 
     pub fn vector(&self, register: Register) -> Option<u128> {
-        self.vectors?.get(usize::from(register.0.checked_sub(X86_64::XMM0.0)?)).copied()
+        self.vectors?
+            .get(usize::from(register.0.checked_sub(X86_64::XMM0.0)?))
+            .copied()
     }
 }
 
 /// The registers that are shown to people, by gdb's names and in its order.
-pub fn named_registers(general: &Registers, other: Option<&OtherRegisters>) -> Vec<(&'static str, Option<u64>)> {
+pub fn named_registers(
+    general: &Registers,
+    other: Option<&OtherRegisters>,
+) -> Vec<(&'static str, Option<u64>)> {
     const NAMES: [&str; REGISTER_COUNT] = [
-        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15",
-        "rip",
+        "rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", "r8", "r9", "r10", "r11", "r12",
+        "r13", "r14", "r15", "rip",
     ];
     let numbers = [0, 3, 2, 1].into_iter().chain(4..REGISTER_COUNT);
-    let others = [("eflags", other.map(|other| other.flags)), ("fs_base", other.map(|other| other.thread_pointer))];
-    numbers.map(|number| (NAMES[number], general.get(Register(number as u16)))).chain(others).collect()
+    let others = [
+        ("eflags", other.map(|other| other.flags)),
+        ("fs_base", other.map(|other| other.thread_pointer)),
+    ];
+    numbers
+        .map(|number| (NAMES[number], general.get(Register(number as u16))))
+        .chain(others)
+        .collect()
 }
 
 /// The registers from their bytes in a core file.
@@ -151,7 +200,8 @@ pub fn saved_registers(bytes: &[u8]) -> Option<libc::user_regs_struct> {
     ))
 }
 
-/// Whether one register holds a copy of another at the call that `code` ends with. `code` starts at an instruction.
+/// Whether one register holds a copy of another at the call that `code` ends with. `code` starts at
+/// an instruction.
 pub fn holds_copy_at_call(code: &[u8], one: Register, other: Register) -> bool {
     use iced_x86::{FlowControl, Mnemonic, OpAccess, OpKind, Register as R};
     const BY_NUMBER: [R; 16] = [
@@ -172,7 +222,9 @@ pub fn holds_copy_at_call(code: &[u8], one: Register, other: Register) -> bool {
         R::R14,
         R::R15,
     ];
-    let [Some(&one), Some(&other)] = [one, other].map(|register| BY_NUMBER.get(usize::from(register.0))) else {
+    let [Some(&one), Some(&other)] =
+        [one, other].map(|register| BY_NUMBER.get(usize::from(register.0)))
+    else {
         return false;
     };
     let (mut facts, mut is_copy) = (iced_x86::InstructionInfoFactory::new(), false);
@@ -185,11 +237,18 @@ pub fn holds_copy_at_call(code: &[u8], one: Register, other: Register) -> bool {
             && [instruction.op0_kind(), instruction.op1_kind()] == [OpKind::Register; 2]
             && operands[0].size() >= 4
             && [[one, other], [other, one]].contains(&operands.map(R::full_register));
-        let writes_either = facts.info(&instruction).used_registers().iter().any(|used| {
-            [one, other].contains(&used.register().full_register())
-                && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
-        });
-        let goes_on = matches!(instruction.flow_control(), FlowControl::Next | FlowControl::ConditionalBranch);
+        let writes_either = facts
+            .info(&instruction)
+            .used_registers()
+            .iter()
+            .any(|used| {
+                [one, other].contains(&used.register().full_register())
+                    && !matches!(used.access(), OpAccess::Read | OpAccess::CondRead)
+            });
+        let goes_on = matches!(
+            instruction.flow_control(),
+            FlowControl::Next | FlowControl::ConditionalBranch
+        );
         is_copy = moves_one_to_other || (is_copy && goes_on && !writes_either);
     }
     false
@@ -201,7 +260,8 @@ mod tests {
 
     #[test]
     fn a_copy_lasts_until_either_register_changes() {
-        let (copy, increment, call): (&[u8], &[u8], &[u8]) = (&[0x89, 0xfb], &[0xff, 0xc7], &[0xe8, 0, 0, 0, 0]);
+        let (copy, increment, call): (&[u8], &[u8], &[u8]) =
+            (&[0x89, 0xfb], &[0xff, 0xc7], &[0xe8, 0, 0, 0, 0]);
         let holds = |code: &[&[u8]]| holds_copy_at_call(&code.concat(), X86_64::RBX, X86_64::RDI);
         assert!(holds(&[increment, copy, call]));
         assert!(!holds(&[copy, increment, call]) && !holds(&[copy, call, call]) && !holds(&[call]));

@@ -16,20 +16,30 @@ pub struct Syscall {
 impl Syscall {
     /// The call that a stopped thread is returning from, with its result so far.
     pub fn returning(r: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
-        // `syscall` leaves its return address in rcx. Once the kernel has rewound rip for a restart, or has set up a
-        // signal handler, `orig_rax` still names the call but rax is no longer its result.
+        // `syscall` leaves its return address in rcx. Once the kernel has rewound rip for a
+        // restart, or has set up a signal handler, `orig_rax` still names the call but rax is no
+        // longer its result.
         (r.orig_rax as i64 >= 0 && r.rcx == r.rip).then_some((
-            Syscall { number: r.orig_rax as i64, args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9] },
+            Syscall {
+                number: r.orig_rax as i64,
+                args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9],
+            },
             r.rax as i64,
         ))
     }
 
-    /// As [`Syscall::returning`], for a call that gVisor has rewritten. `code` is the bytes before the program counter.
+    /// As [`Syscall::returning`], for a call that gVisor has rewritten. `code` is the bytes before
+    /// the program counter.
     ///
-    /// gVisor replaces `mov $NUMBER, %eax; syscall` with `jmp *ADDRESS`, to a stub of its own that leaves rcx alone.
-    pub fn returning_from_stub(r: &libc::user_regs_struct, code: [u8; 7]) -> Option<(Syscall, i64)> {
+    /// gVisor replaces `mov $NUMBER, %eax; syscall` with `jmp *ADDRESS`, to a stub of its own that
+    /// leaves rcx alone.
+    pub fn returning_from_stub(
+        r: &libc::user_regs_struct,
+        code: [u8; 7],
+    ) -> Option<(Syscall, i64)> {
         const JUMP: [u8; 3] = [0xff, 0x24, 0x25];
-        Syscall::returning(&libc::user_regs_struct { rcx: r.rip, ..*r }).filter(|_| code.starts_with(&JUMP))
+        Syscall::returning(&libc::user_regs_struct { rcx: r.rip, ..*r })
+            .filter(|_| code.starts_with(&JUMP))
     }
 
     /// An argument of C type `int`, whose upper half is garbage.
@@ -38,7 +48,8 @@ impl Syscall {
     }
 }
 
-/// The name of a call that can block, among those that a stop can cut or that have no kind of wait of their own.
+/// The name of a call that can block, among those that a stop can cut or that have no kind of wait
+/// of their own.
 pub fn name(number: i64) -> Option<&'static str> {
     macro_rules! names {
         ($($call:ident)*) => { [$((libc::$call, stringify!($call))),*] };
@@ -58,5 +69,8 @@ pub fn name(number: i64) -> Option<&'static str> {
         SYS_read SYS_readv SYS_pread64 SYS_preadv SYS_preadv2 SYS_recvfrom SYS_recvmsg SYS_recvmmsg
         SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_sendto SYS_sendmsg SYS_sendmmsg SYS_sendfile
     );
-    names.iter().find(|&&(known, _)| known == number).map(|(_, name)| &name["SYS_".len()..])
+    names
+        .iter()
+        .find(|&&(known, _)| known == number)
+        .map(|(_, name)| &name["SYS_".len()..])
 }

@@ -1,13 +1,15 @@
 //! Turning the `XSAVE` area that ptrace gives into one that `rt_sigreturn` accepts.
 //!
-//! Unless the kernel finds two magic words, it silently restores only the SSE registers. Most kernels look for the
-//! second word at the size that the area declares, which may not exceed the thread's own frame size. Others, such as
-//! 6.18.15, look at the thread's own frame size. That size is ptrace's, except on a CPU with AMX: there it leaves out
-//! the tile data until the thread has first used a tile, and nothing tells a tracer whether it has.
+//! Unless the kernel finds two magic words, it silently restores only the SSE registers. Most
+//! kernels look for the second word at the size that the area declares, which may not exceed the
+//! thread's own frame size. Others, such as 6.18.15, look at the thread's own frame size. That size
+//! is ptrace's, except on a CPU with AMX: there it leaves out the tile data until the thread has
+//! first used a tile, and nothing tells a tracer whether it has.
 
 use std::sync::LazyLock;
 
-/// The kernel's `struct _fpx_sw_bytes`. In ptrace's area, its first word has the enabled components instead.
+/// The kernel's `struct _fpx_sw_bytes`. In ptrace's area, its first word has the enabled components
+/// instead.
 const SOFTWARE_BYTES: usize = 464;
 /// The header, whose first word has the components that are in use.
 const HEADER: usize = 512;
@@ -25,7 +27,8 @@ const CPUID_XSAVE_LEAF: u32 = 0xd;
 
 /// `None` if `area` is no `XSAVE` area.
 pub fn for_sigreturn(area: &[u8]) -> Option<Vec<u8>> {
-    // In a virtual machine each question to the CPU takes microseconds, and the thread is held meanwhile.
+    // In a virtual machine each question to the CPU takes microseconds, and the thread is held
+    // meanwhile.
     static ENDS: LazyLock<[usize; 64]> = LazyLock::new(|| {
         std::array::from_fn(|component| {
             let place = std::arch::x86_64::__cpuid_count(CPUID_XSAVE_LEAF, component as u32);
@@ -37,14 +40,23 @@ pub fn for_sigreturn(area: &[u8]) -> Option<Vec<u8>> {
 }
 
 fn with_magic_words(area: &[u8], end_of: impl Fn(u32) -> usize) -> Option<Vec<u8>> {
-    let word = |offset: usize| Some(u64::from_le_bytes(*area.get(offset..HEADER_END)?.first_chunk()?));
+    let word = |offset: usize| {
+        Some(u64::from_le_bytes(
+            *area.get(offset..HEADER_END)?.first_chunk()?,
+        ))
+    };
     let enabled = word(SOFTWARE_BYTES)?;
     let in_use = word(HEADER)? | X87_AND_SSE;
 
-    // The highest number does not lie last: APX, number 19, has the place that MPX had, before AVX-512.
+    // The highest number does not lie last: APX, number 19, has the place that MPX had, before
+    // AVX-512.
     let size = if has(enabled, TILE_DATA) && !has(in_use, TILE_DATA) {
-        let others = (FIRST_EXTENDED..u64::BITS).filter(|&number| number != TILE_DATA && has(enabled, number));
-        others.map(end_of).fold(HEADER_END, usize::max).min(area.len())
+        let others = (FIRST_EXTENDED..u64::BITS)
+            .filter(|&number| number != TILE_DATA && has(enabled, number));
+        others
+            .map(end_of)
+            .fold(HEADER_END, usize::max)
+            .min(area.len())
     } else {
         area.len()
     };
@@ -53,9 +65,16 @@ fn with_magic_words(area: &[u8], end_of: impl Fn(u32) -> usize) -> Option<Vec<u8
     frame.extend(FP_XSTATE_MAGIC2.to_le_bytes());
     frame[size..][..TRAILER_SIZE].copy_from_slice(&FP_XSTATE_MAGIC2.to_le_bytes());
 
-    let fields = [FP_XSTATE_MAGIC1, (size + TRAILER_SIZE) as u32, in_use as u32, (in_use >> 32) as u32, size as u32];
+    let fields = [
+        FP_XSTATE_MAGIC1,
+        (size + TRAILER_SIZE) as u32,
+        in_use as u32,
+        (in_use >> 32) as u32,
+        size as u32,
+    ];
     frame[SOFTWARE_BYTES..HEADER].fill(0);
-    frame[SOFTWARE_BYTES..][..size_of_val(&fields)].copy_from_slice(fields.map(u32::to_le_bytes).as_flattened());
+    frame[SOFTWARE_BYTES..][..size_of_val(&fields)]
+        .copy_from_slice(fields.map(u32::to_le_bytes).as_flattened());
     Some(frame)
 }
 
@@ -77,11 +96,16 @@ mod tests {
     const APX: &[Component] = &[(19, 960, 128)];
 
     fn mask(components: &[Component]) -> u64 {
-        components.iter().fold(X87_AND_SSE, |mask, (number, ..)| mask | 1 << number)
+        components
+            .iter()
+            .fold(X87_AND_SSE, |mask, (number, ..)| mask | 1 << number)
     }
 
     fn end(components: &[Component]) -> usize {
-        components.iter().map(|(_, offset, size)| offset + size).fold(HEADER_END, usize::max)
+        components
+            .iter()
+            .map(|(_, offset, size)| offset + size)
+            .fold(HEADER_END, usize::max)
     }
 
     fn field(frame: &[u8], offset: usize) -> usize {
@@ -93,7 +117,11 @@ mod tests {
         let mut area = vec![0xab; end(cpu)];
         area[SOFTWARE_BYTES..][..8].copy_from_slice(&mask(cpu).to_le_bytes());
         area[HEADER..][..8].copy_from_slice(&mask(in_use).to_le_bytes());
-        let end_of = |wanted| cpu.iter().find(|(number, ..)| *number == wanted).map_or(0, |&one| end(&[one]));
+        let end_of = |wanted| {
+            cpu.iter()
+                .find(|(number, ..)| *number == wanted)
+                .map_or(0, |&one| end(&[one]))
+        };
 
         let frame = with_magic_words(&area, end_of).unwrap();
 
@@ -107,11 +135,18 @@ mod tests {
             assert_eq!(frame[offset..][..size], area[offset..][..size]);
         }
 
-        let before_first_tile: Vec<Component> =
-            cpu.iter().copied().filter(|&(number, ..)| number != TILE_DATA || has(mask(in_use), TILE_DATA)).collect();
+        let before_first_tile: Vec<Component> = cpu
+            .iter()
+            .copied()
+            .filter(|&(number, ..)| number != TILE_DATA || has(mask(in_use), TILE_DATA))
+            .collect();
         for own_size in [end(cpu), end(&before_first_tile)] {
             assert!(declared <= own_size, "{in_use:?} of {cpu:?}");
-            assert_eq!(field(&frame, own_size), FP_XSTATE_MAGIC2 as usize, "{in_use:?} of {cpu:?}");
+            assert_eq!(
+                field(&frame, own_size),
+                FP_XSTATE_MAGIC2 as usize,
+                "{in_use:?} of {cpu:?}"
+            );
         }
     }
 
@@ -129,8 +164,11 @@ mod tests {
 
         for cpu in cpus.map(<[_]>::concat) {
             for subset in 0..1_u64 << cpu.len() {
-                let in_use: Vec<Component> =
-                    (0..).zip(&cpu).filter(|&(n, _)| has(subset, n)).map(|(_, &c)| c).collect();
+                let in_use: Vec<Component> = (0..)
+                    .zip(&cpu)
+                    .filter(|&(n, _)| has(subset, n))
+                    .map(|(_, &c)| c)
+                    .collect();
                 assert_restored(&cpu, &in_use);
             }
         }

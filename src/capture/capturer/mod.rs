@@ -95,13 +95,16 @@ impl Capturer {
     }
 
     pub fn follow_process(&mut self, process: &Arc<Process>) {
-        self.subjects.entry(process.pid()).or_insert_with(|| Subject {
-            space: AddressSpace::new(Arc::clone(process), Arc::clone(&self.catalog)),
-            watched: Vec::new(),
-        });
+        self.subjects
+            .entry(process.pid())
+            .or_insert_with(|| Subject {
+                space: AddressSpace::new(Arc::clone(process), Arc::clone(&self.catalog)),
+                watched: Vec::new(),
+            });
     }
 
-    /// `is_old` says that the thread has a past that we have not seen, and so may be in the middle of anything.
+    /// `is_old` says that the thread has a past that we have not seen, and so may be in the middle
+    /// of anything.
     pub fn follow(&mut self, process: &Arc<Process>, tid: Tid, is_old: bool) {
         self.follow_process(process);
         self.threads.entry(tid).or_insert_with(|| {
@@ -154,7 +157,9 @@ impl Capturer {
     }
 
     pub fn space(&mut self, pid: Tid) -> Option<&mut AddressSpace> {
-        self.subjects.get_mut(&pid).map(|subject| &mut subject.space)
+        self.subjects
+            .get_mut(&pid)
+            .map(|subject| &mut subject.space)
     }
 
     /// Why threads could not be stopped, by pid, as far as it has not been told before.
@@ -169,7 +174,9 @@ impl Capturer {
 
     /// Whether a look since this time has found the thread able to run.
     pub fn was_runnable(&self, tid: Tid, since: Nanos) -> bool {
-        self.threads.get(&tid).is_some_and(|thread| thread.was_runnable && thread.looked_at >= since)
+        self.threads
+            .get(&tid)
+            .is_some_and(|thread| thread.was_runnable && thread.looked_at >= since)
     }
 
     /// The CPU time that the scheduler has booked for a thread by now.
@@ -182,7 +189,11 @@ impl Capturer {
 
     /// Why a thread that is still pending has no stack yet.
     pub fn why_pending(&self, tid: Tid) -> End {
-        if self.stops.is_asked(tid) || self.probes == 0 { End::StopTimedOut } else { End::NotScheduled }
+        if self.stops.is_asked(tid) || self.probes == 0 {
+            End::StopTimedOut
+        } else {
+            End::NotScheduled
+        }
     }
 
     /// Has these 32-bit words copied along with each stack of the process.
@@ -192,10 +203,13 @@ impl Capturer {
         }
     }
 
-    /// Turns [`Settings::all_registers`] on, also for the threads that have not moved since they were captured.
+    /// Turns [`Settings::all_registers`] on, also for the threads that have not moved since they
+    /// were captured.
     pub fn learn_all_registers(&mut self) {
         self.settings.all_registers = true;
-        self.threads.values_mut().for_each(|thread| thread.resting = None);
+        self.threads
+            .values_mut()
+            .for_each(|thread| thread.resting = None);
     }
 
     /// Keeps the threads that are stopped from now on stopped, until [`Capturer::release`].
@@ -206,7 +220,10 @@ impl Capturer {
     /// Lets the held threads go, and returns for how long each was held.
     pub fn release(&mut self) -> Vec<(Tid, Duration)> {
         self.holding = false;
-        self.threads.values_mut().filter_map(|thread| Some((thread.tid, thread.held.take()?.release()))).collect()
+        self.threads
+            .values_mut()
+            .filter_map(|thread| Some((thread.tid, thread.held.take()?.release())))
+            .collect()
     }
 
     /// Sleeps for at most `timeout`, and serves the stops that arrive. It may return early.
@@ -222,25 +239,34 @@ impl Capturer {
         self.late.begin();
     }
 
-    /// The stack of a thread's sample. `pid` is the process whose code it ran, which may be its parent.
+    /// The stack of a thread's sample. `pid` is the process whose code it ran, which may be its
+    /// parent.
     pub fn unwind_sample(&mut self, pid: Tid, tid: Tid, sample: &RawSample) -> Stack {
-        let Some(subject) = self.subjects.get_mut(&pid) else { return Stack::missing(End::Exited) };
+        let Some(subject) = self.subjects.get_mut(&pid) else {
+            return Stack::missing(End::Exited);
+        };
         match self.threads.get_mut(&tid) {
-            Some(thread) => thread.joins.unwind(sample, tid, &mut self.late, &mut subject.space),
+            Some(thread) => thread
+                .joins
+                .unwind(sample, tid, &mut self.late, &mut subject.space),
             None => Joins::default().unwind(sample, tid, &mut self.late, &mut subject.space),
         }
     }
 
-    /// It never waits for the thread. If the thread can run, the first of the `sources` that serves gives its stack.
-    /// A thread that is `Gone` is no longer followed.
+    /// It never waits for the thread. If the thread can run, the first of the `sources` that serves
+    /// gives its stack. A thread that is `Gone` is no longer followed.
     pub fn look(&mut self, tid: Tid, sources: &[Source]) -> Outcome {
         self.serve_arrivals();
-        let Some(mut thread) = self.threads.remove(&tid) else { return Outcome::Gone };
+        let Some(mut thread) = self.threads.remove(&tid) else {
+            return Outcome::Gone;
+        };
 
-        // Each further round is for a thread that moved as it was read, or for a copy that fell short.
+        // Each further round is for a thread that moved as it was read, or for a copy that fell
+        // short.
         let shortage = Shortage::watch();
         let outcome = (0..2 * MAX_COPIES).find_map(|_| self.try_look(&mut thread, sources));
-        let mut outcome = outcome.filter(|outcome| !(matches!(outcome, Outcome::Gone) && shortage.has_occurred()));
+        let mut outcome = outcome
+            .filter(|outcome| !(matches!(outcome, Outcome::Gone) && shortage.has_occurred()));
 
         if let Some(Outcome::Captured(capture)) = &mut outcome {
             capture.stopped = std::mem::take(&mut thread.stopped);
@@ -289,24 +315,43 @@ impl Capturer {
         }
     }
 
-    /// A copy takes three times as long with cold caches, so one that is likely to need a stop is made once before it.
+    /// A copy takes three times as long with cold caches, so one that is likely to need a stop is
+    /// made once before it.
     fn warm_caches(&mut self, thread: &mut Tracked) {
-        let registers = thread.stopped_at.take().filter(|registers| thread.reach.is_short(registers.sp()));
-        if let Some((registers, subject)) = registers.zip(self.subjects.get(&thread.process.pid())) {
-            let snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
+        let registers = thread
+            .stopped_at
+            .take()
+            .filter(|registers| thread.reach.is_short(registers.sp()));
+        if let Some((registers, subject)) = registers.zip(self.subjects.get(&thread.process.pid()))
+        {
+            let snapshot = self
+                .reader
+                .copy(thread.tid, registers, &thread.reach, subject);
             self.reader.recycle(snapshot);
         }
     }
 
     /// To us, a thread in a core file is one that is stopped for good.
     fn read_dumped(&mut self, thread: &mut Tracked) -> Option<Outcome> {
-        let Some(dumped) = thread.process.saved_thread(thread.tid) else { return Some(Outcome::Gone) };
+        let Some(dumped) = thread.process.saved_thread(thread.tid) else {
+            return Some(Outcome::Gone);
+        };
         let subject = self.subjects.get(&thread.process.pid())?;
 
-        let mut snapshot = self.reader.copy(thread.tid, dumped.registers, &thread.reach, subject);
-        snapshot.other_registers = self.settings.all_registers.then(|| Box::new(dumped.other_registers));
-        let served =
-            Served { snapshot, returning: dumped.returning, verdict: Verdict::Runnable, schedule: None, at: 0 };
+        let mut snapshot = self
+            .reader
+            .copy(thread.tid, dumped.registers, &thread.reach, subject);
+        snapshot.other_registers = self
+            .settings
+            .all_registers
+            .then(|| Box::new(dumped.other_registers));
+        let served = Served {
+            snapshot,
+            returning: dumped.returning,
+            verdict: Verdict::Runnable,
+            schedule: None,
+            at: 0,
+        };
         self.read_served(thread, served)
     }
 
@@ -318,13 +363,26 @@ impl Capturer {
         snapshot: Snapshot,
     ) -> Option<Box<Capture>> {
         thread.copies += 1;
-        let stack = stack.map_or_else(|partial| (thread.copies >= MAX_COPIES).then_some(partial), Some);
+        let stack = stack.map_or_else(
+            |partial| (thread.copies >= MAX_COPIES).then_some(partial),
+            Some,
+        );
 
         let capture = stack.map(|stack| {
             let value = |&address: &u64| {
-                Some((address, u32::from_le_bytes(*snapshot.bytes(address..address.checked_add(4)?)?.first_chunk()?)))
+                Some((
+                    address,
+                    u32::from_le_bytes(
+                        *snapshot
+                            .bytes(address..address.checked_add(4)?)?
+                            .first_chunk()?,
+                    ),
+                ))
             };
-            let watched = self.subjects.get(&thread.process.pid()).map_or(&[][..], |subject| &subject.watched);
+            let watched = self
+                .subjects
+                .get(&thread.process.pid())
+                .map_or(&[][..], |subject| &subject.watched);
             Box::new(Capture {
                 watched: watched.iter().filter_map(value).collect(),
                 snapshot: self.settings.keep_snapshots.then(|| snapshot.compact()),

@@ -41,10 +41,17 @@ pub(super) struct Served {
 type Attempt = Result<Option<Outcome>, End>;
 
 impl Capturer {
-    pub(super) fn read_running(&mut self, thread: &mut Tracked, sources: &[Source]) -> Option<Outcome> {
+    pub(super) fn read_running(
+        &mut self,
+        thread: &mut Tracked,
+        sources: &[Source],
+    ) -> Option<Outcome> {
         thread.was_runnable = true;
         if self.stops.is_asked(thread.tid) {
-            thread.request.get_or_insert(Request { schedule: thread.schedule, was_blocked: false });
+            thread.request.get_or_insert(Request {
+                schedule: thread.schedule,
+                was_blocked: false,
+            });
             return Some(Outcome::Pending);
         }
 
@@ -66,15 +73,23 @@ impl Capturer {
             }
         }
 
-        let capture = Capture { schedule: thread.schedule, ..Capture::new(thread.tid, Stack::missing(why_not)) };
+        let capture = Capture {
+            schedule: thread.schedule,
+            ..Capture::new(thread.tid, Stack::missing(why_not))
+        };
         Some(Outcome::Captured(Box::new(capture)))
     }
 
     fn probe(&mut self, thread: &mut Tracked, access: Access) -> Attempt {
         if let Some((_, armed_at)) = &thread.probe {
-            let used =
-                thread.schedule.zip(*armed_at).map_or(0, |(now, then)| now.running_ns.saturating_sub(then.running_ns));
-            return if used > KERNEL_PATIENCE { Err(End::InKernel) } else { Ok(Some(Outcome::Pending)) };
+            let used = thread.schedule.zip(*armed_at).map_or(0, |(now, then)| {
+                now.running_ns.saturating_sub(then.running_ns)
+            });
+            return if used > KERNEL_PATIENCE {
+                Err(End::InKernel)
+            } else {
+                Ok(Some(Outcome::Pending))
+            };
         }
         if self.probes >= MAX_PROBES {
             return Ok(Some(Outcome::Pending));
@@ -97,14 +112,22 @@ impl Capturer {
         self.probes -= usize::from(thread.probe.take().is_some());
     }
 
-    pub(super) fn read_probed(&mut self, thread: &mut Tracked, sample: RawSample) -> Option<Outcome> {
+    pub(super) fn read_probed(
+        &mut self,
+        thread: &mut Tracked,
+        sample: RawSample,
+    ) -> Option<Outcome> {
         self.drop_probe(thread);
         let space = &mut self.subjects.get_mut(&thread.process.pid())?.space;
         self.late.begin();
-        let stack = thread.joins.unwind(&sample, thread.tid, &mut self.late, space);
+        let stack = thread
+            .joins
+            .unwind(&sample, thread.tid, &mut self.late, space);
 
         thread.copies += 1;
-        if (thread.joins.is_doubtful() || stack.end == End::CodeChanged) && thread.copies < MAX_COPIES {
+        if (thread.joins.is_doubtful() || stack.end == End::CodeChanged)
+            && thread.copies < MAX_COPIES
+        {
             return None;
         }
 
@@ -112,7 +135,11 @@ impl Capturer {
             at: sample.at,
             schedule: thread.schedule,
             is_sampled: true,
-            snapshot: self.settings.keep_snapshots.then(|| Snapshot::of_sample(sample)).flatten(),
+            snapshot: self
+                .settings
+                .keep_snapshots
+                .then(|| Snapshot::of_sample(sample))
+                .flatten(),
             ..Capture::new(thread.tid, stack)
         })))
     }
@@ -126,7 +153,10 @@ impl Capturer {
     }
 
     pub(super) fn stop(&mut self, thread: &mut Tracked, was_blocked: bool) -> Attempt {
-        thread.request = Some(Request { schedule: thread.schedule, was_blocked });
+        thread.request = Some(Request {
+            schedule: thread.schedule,
+            was_blocked,
+        });
         match self.stops.ask(&thread.process, thread.tid) {
             Ok(Some(stopped)) => {
                 self.serve(thread, stopped);
@@ -139,18 +169,30 @@ impl Capturer {
     }
 
     fn explain_refusal(&mut self, thread: &mut Tracked) -> Attempt {
-        let Some(refusal) = why_not_stoppable(&thread.process, thread.tid) else { return Ok(Some(Outcome::Pending)) };
+        let Some(refusal) = why_not_stoppable(&thread.process, thread.tid) else {
+            return Ok(Some(Outcome::Pending));
+        };
 
-        // A tracer that left a moment ago looks like any other refusal, so that one has to come twice.
+        // A tracer that left a moment ago looks like any other refusal, so that one has to come
+        // twice.
         let is_traced = matches!(refusal, Refusal::Traced { .. });
         if !is_traced && std::mem::replace(&mut thread.copies, MAX_COPIES) != MAX_COPIES {
             return Ok(None);
         }
 
-        if self.refusals.insert(thread.process.pid(), refusal.clone()).as_ref() != Some(&refusal) {
+        if self
+            .refusals
+            .insert(thread.process.pid(), refusal.clone())
+            .as_ref()
+            != Some(&refusal)
+        {
             self.new_refusals.push((thread.process.pid(), refusal));
         }
-        Err(if is_traced { End::Traced } else { End::NotPermitted })
+        Err(if is_traced {
+            End::Traced
+        } else {
+            End::NotPermitted
+        })
     }
 
     /// Returns whether any stop had arrived.
@@ -169,14 +211,21 @@ impl Capturer {
     /// All that happens while a thread is stopped.
     fn serve(&mut self, thread: &mut Tracked, stopped: Stopped) {
         let subject = self.subjects.get(&thread.process.pid());
-        let (Some(request), Some(registers), Some(subject)) = (thread.request, stopped.registers, subject) else {
+        let (Some(request), Some(registers), Some(subject)) =
+            (thread.request, stopped.registers, subject)
+        else {
             thread.stopped += stopped.release();
             return;
         };
 
-        let mut snapshot = self.reader.copy(thread.tid, registers, &thread.reach, subject);
-        snapshot.other_registers =
-            self.settings.all_registers.then(|| stopped.other_registers().map(Box::new)).flatten();
+        let mut snapshot = self
+            .reader
+            .copy(thread.tid, registers, &thread.reach, subject);
+        snapshot.other_registers = self
+            .settings
+            .all_registers
+            .then(|| stopped.other_registers().map(Box::new))
+            .flatten();
         let schedule = thread.files.schedule(&thread.process, thread.tid);
         let (returning, mut at) = (stopped.returning, sys::clock::now());
 
@@ -190,13 +239,27 @@ impl Capturer {
 
         thread.stopped_at = Some(registers);
         let verdict = request.verdict(schedule, returning, at);
-        thread.served = Some(Served { snapshot, returning, verdict, schedule, at });
+        thread.served = Some(Served {
+            snapshot,
+            returning,
+            verdict,
+            schedule,
+            at,
+        });
     }
 
     pub(super) fn read_served(&mut self, thread: &mut Tracked, served: Served) -> Option<Outcome> {
-        let Served { snapshot, returning, verdict, schedule, at } = served;
+        let Served {
+            snapshot,
+            returning,
+            verdict,
+            schedule,
+            at,
+        } = served;
         let (process, registers) = (Arc::clone(&thread.process), snapshot.registers);
-        thread.backoff.saw_stop(&process, returning, thread.schedule);
+        thread
+            .backoff
+            .saw_stop(&process, returning, thread.schedule);
 
         let stack = self.unwind(thread, &snapshot, false)?;
         let Some(mut capture) = self.finish(thread, stack, snapshot) else {
@@ -208,17 +271,25 @@ impl Capturer {
         capture.at = at;
         capture.verdict = verdict;
 
-        let call = returning.filter(|&(_, result)| calls::was_waiting(result)).map(|(call, _)| call);
+        let call = returning
+            .filter(|&(_, result)| calls::was_waiting(result))
+            .map(|(call, _)| call);
         // A thread that job control had stopped goes back to that stop once we let go.
-        let is_suspended = thread.files.was_blocked() && process.stat(thread.tid).is_some_and(|stat| stat.state == 'T');
+        let is_suspended = thread.files.was_blocked()
+            && process
+                .stat(thread.tid)
+                .is_some_and(|stat| stat.state == 'T');
         if call.is_some() || is_suspended {
             let state = if is_suspended { 'T' } else { 'S' };
             capture.blocked = Some(Evidence::gather(&process, state, call, registers.sp()));
             thread.sleeps.stopped_in = Some((registers, capture.stack.addresses().collect()));
-            capture.stack.add_kernel_functions(&std::mem::take(&mut thread.sleeps.kernel));
+            capture
+                .stack
+                .add_kernel_functions(&std::mem::take(&mut thread.sleeps.kernel));
         } else {
             thread.sleeps.kernel.clear();
-            // Another stop before it has run would find the same, and could keep it from ever getting anywhere.
+            // Another stop before it has run would find the same, and could keep it from ever
+            // getting anywhere.
             thread.resting = schedule;
         }
         Some(Outcome::Captured(capture))
@@ -226,16 +297,24 @@ impl Capturer {
 }
 
 impl Request {
-    /// What the thread was doing when it was asked to stop, from its schedule at the stop and the time of that.
-    fn verdict(self, schedule: Option<Schedule>, returning: Option<(Syscall, i64)>, at: Nanos) -> Verdict {
+    /// What the thread was doing when it was asked to stop, from its schedule at the stop and the
+    /// time of that.
+    fn verdict(
+        self,
+        schedule: Option<Schedule>,
+        returning: Option<(Syscall, i64)>,
+        at: Nanos,
+    ) -> Verdict {
         match self.schedule.zip(schedule) {
             _ if self.was_blocked => Verdict::Blocked,
             None => Verdict::Runnable,
             Some((asked, stopped)) if asked.runs == stopped.runs => Verdict::Running,
-            _ if returning.is_some_and(|(call, result)| calls::has_slept(&call, result)) => Verdict::Woken,
-            Some((asked, stopped)) => {
-                Verdict::Queued { since: at.saturating_sub(stopped.queued_ns.saturating_sub(asked.queued_ns)) }
+            _ if returning.is_some_and(|(call, result)| calls::has_slept(&call, result)) => {
+                Verdict::Woken
             }
+            Some((asked, stopped)) => Verdict::Queued {
+                since: at.saturating_sub(stopped.queued_ns.saturating_sub(asked.queued_ns)),
+            },
         }
     }
 }
@@ -243,7 +322,11 @@ impl Request {
 impl Tracked {
     /// A worker has no stack to sample, and its stop would never arrive.
     fn is_kernel_worker(&mut self) -> bool {
-        let ask = || self.process.stat(self.tid).is_some_and(|stat| stat.is_kernel_worker());
+        let ask = || {
+            self.process
+                .stat(self.tid)
+                .is_some_and(|stat| stat.is_kernel_worker())
+        };
         *self.is_kernel_worker.get_or_insert_with(ask)
     }
 }

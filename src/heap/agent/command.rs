@@ -1,7 +1,10 @@
-//! What a borrowed thread does here, untraced and with its signals blocked, and how it finds its way back.
+//! What a borrowed thread does here, untraced and with its signals blocked, and how it finds its
+//! way back.
 
 use crate::kernel::{self, PROT_READ, PROT_WRITE};
-use crate::protocol::{Control, REGION_SIZE, SHARED_SIZE, SWITCH, TICK_US, command, event, sharing};
+use crate::protocol::{
+    Control, REGION_SIZE, SHARED_SIZE, SWITCH, TICK_US, command, event, sharing,
+};
 use crate::shared::Shared;
 use crate::{get, patch, region, ring, sampling, set, stack, switch, table};
 use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
@@ -36,10 +39,11 @@ mod context {
     pub const MASK: usize = 296;
 }
 
-// Entered as a signal handler would be: it returns into `rt_sigreturn`, below a frame with the thread's own state.
-// That call makes the kernel forget how much of an interrupted sleep is left. So if r8 says that the thread resumes
-// with `restart_syscall`, the same frame is restored by hand. The thread's next instruction is then a `syscall`, which
-// overwrites rcx, so that register is free for the jump.
+// Entered as a signal handler would be: it returns into `rt_sigreturn`, below a frame with the
+// thread's own state. That call makes the kernel forget how much of an interrupted sleep is left.
+// So if r8 says that the thread resumes with `restart_syscall`, the same frame is restored by hand.
+// The thread's next instruction is then a `syscall`, which overwrites rcx, so that register is free
+// for the jump.
 core::arch::global_asm!(
     ".text",
     ".globl rtop_command",
@@ -107,7 +111,9 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     let result = match what {
         _ if !is_alone => Err(kernel::EAGAIN),
         command::INSTALL => install(ticket, way, segment, OFFER_MS),
-        command::INSTALL_AT_BIRTH => install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| ask_to_hear_of_exit()),
+        command::INSTALL_AT_BIRTH => {
+            install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| ask_to_hear_of_exit())
+        }
         command::REMOVE => remove(),
         _ => Ok(()),
     };
@@ -115,7 +121,9 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     if is_alone {
         switch().is_running_command.store(0, Release);
     }
-    table().outcome.store(ticket << 32 | result.err().unwrap_or(0) & 0xffff, Release);
+    table()
+        .outcome
+        .store(ticket << 32 | result.err().unwrap_or(0) & 0xffff, Release);
 
     // A short program would be over before rtop had looked at its libraries.
     if what == command::INSTALL_AT_BIRTH {
@@ -129,7 +137,11 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
     if Shared::enter().is_some() {
         return Err(kernel::EBUSY);
     }
-    advise((region() + SWITCH) as u64, REGION_SIZE - SWITCH, MADV_WIPEONFORK)?;
+    advise(
+        (region() + SWITCH) as u64,
+        REGION_SIZE - SWITCH,
+        MADV_WIPEONFORK,
+    )?;
 
     // The memory of an rtop that was killed. If a hook is stuck in it, it is abandoned.
     let _ = unmap_shared();
@@ -151,22 +163,53 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
 }
 
 /// Returns once rtop has filled the memory.
-fn map_shared(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<&'static Control, u64> {
+fn map_shared(
+    ticket: u64,
+    way: u64,
+    segment: u64,
+    patience_ms: u64,
+) -> Result<&'static Control, u64> {
     // SAFETY: each of these calls makes something new, at a place that the kernel chooses.
     let make = |number, arguments| unsafe { kernel::call(number, arguments) };
-    let map = |flags, file| make(kernel::MMAP, [0, SHARED_SIZE as u64, PROT_READ | PROT_WRITE, flags, file, 0]);
+    let map = |flags, file| {
+        make(
+            kernel::MMAP,
+            [
+                0,
+                SHARED_SIZE as u64,
+                PROT_READ | PROT_WRITE,
+                flags,
+                file,
+                0,
+            ],
+        )
+    };
     let offer = |descriptor: u64| {
         table().offer.store(ticket << 32 | descriptor, SeqCst);
         let is_taken = kernel::wait(patience_ms, || table().answer.load(Acquire) == ticket);
         table().offer.store(0, SeqCst);
-        if is_taken { Ok(()) } else { Err(kernel::EAGAIN) }
+        if is_taken {
+            Ok(())
+        } else {
+            Err(kernel::EAGAIN)
+        }
     };
 
     let start = match way {
         sharing::ANONYMOUS => map(MAP_SHARED | MAP_ANONYMOUS, u64::MAX)?,
         sharing::SEGMENT => make(kernel::SHMAT, [segment, 0, 0, 0, 0, 0])?,
         sharing::MEMFD => {
-            let file = make(kernel::MEMFD_CREATE, [c"rtop-heap".as_ptr() as u64, MFD_CLOEXEC_AND_SEALING, 0, 0, 0, 0])?;
+            let file = make(
+                kernel::MEMFD_CREATE,
+                [
+                    c"rtop-heap".as_ptr() as u64,
+                    MFD_CLOEXEC_AND_SEALING,
+                    0,
+                    0,
+                    0,
+                    0,
+                ],
+            )?;
             let mapped = offer(file).and_then(|()| map(MAP_SHARED, file));
             // SAFETY: the descriptor is ours.
             let _ = unsafe { kernel::call(kernel::CLOSE, [file, 0, 0, 0, 0, 0]) };
@@ -184,7 +227,11 @@ fn map_shared(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<&
         set(&control.ticket, ticket);
         offer(0)?;
     }
-    if get(&control.ticket) == ticket { Ok(control) } else { Err(kernel::EINVAL) }
+    if get(&control.ticket) == ticket {
+        Ok(control)
+    } else {
+        Err(kernel::EINVAL)
+    }
 }
 
 /// Fails with `ETIMEDOUT` if a hook still uses the memory.
@@ -196,7 +243,11 @@ fn unmap_shared() -> Result<(), u64> {
 
     // A hook counts itself before it looks at the switch, so any that we miss here stays out.
     switch().is_on.store(0, SeqCst);
-    if !kernel::wait(DRAIN_MS, || sampling::slots().iter().all(|slot| slot.users.load(SeqCst) == 0)) {
+    if !kernel::wait(DRAIN_MS, || {
+        sampling::slots()
+            .iter()
+            .all(|slot| slot.users.load(SeqCst) == 0)
+    }) {
         return Err(kernel::ETIMEDOUT);
     }
 

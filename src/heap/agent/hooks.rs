@@ -1,10 +1,13 @@
-//! The hooks. A call that is not sampled costs a dozen instructions and a jump, and leaves no frame of ours.
+//! The hooks. A call that is not sampled costs a dozen instructions and a jump, and leaves no frame
+//! of ours.
 //!
-//! The C++ runtime does not know this code, so no exception may pass through a frame of it. A `new` that can throw is
-//! therefore always jumped to, and only the form that cannot is called.
+//! The C++ runtime does not know this code, so no exception may pass through a frame of it. A `new`
+//! that can throw is therefore always jumped to, and only the form that cannot is called.
 
 use crate::kernel::PROT_READ;
-use crate::protocol::{self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event, role};
+use crate::protocol::{
+    self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event, role,
+};
 use crate::sampling::{forget, is_sampled, remember};
 use crate::{get, ring, stack, table};
 use core::mem::offset_of;
@@ -54,8 +57,8 @@ core::arch::global_asm!(
     "   .balign {stride}",
     "   .set .Lindex, .Lindex + 1",
     ".endr",
-    // The room on the thread's own stack is the stack pointer less the stack's base and the size of its guard. On any
-    // other stack, and while the offset is not known, that gives a huge number.
+    // The room on the thread's own stack is the stack pointer less the stack's base and the size of
+    // its guard. On any other stack, and while the offset is not known, that gives a huge number.
     "4: mov r10, [rip + rtop_region + {bounds_offset}]",
     "   mov rax, rsp",
     "   sub rax, qword ptr fs:[r10]",
@@ -107,7 +110,9 @@ core::arch::global_asm!(
 pub fn address(index: usize) -> u64 {
     let first: usize;
     // SAFETY: it only computes an address.
-    unsafe { core::arch::asm!("lea {}, [rip + rtop_hooks]", out(reg) first, options(pure, nomem, nostack)) };
+    unsafe {
+        core::arch::asm!("lea {}, [rip + rtop_hooks]", out(reg) first, options(pure, nomem, nostack))
+    };
     (first + index * STRIDE) as u64
 }
 
@@ -118,7 +123,10 @@ struct Outcome {
     is_done: u64,
 }
 
-const PASS_ON: Outcome = Outcome { result: 0, is_done: 0 };
+const PASS_ON: Outcome = Outcome {
+    result: 0,
+    is_done: 0,
+};
 
 fn done(result: u64) -> Outcome {
     Outcome { result, is_done: 1 }
@@ -126,19 +134,25 @@ fn done(result: u64) -> Outcome {
 
 type Arguments = [u64; 6];
 
-/// It jumps to the handler of the role. As one function, they would all need the stack of the largest.
+/// It jumps to the handler of the role. As one function, they would all need the stack of the
+/// largest.
 extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
     match get(&function.role) {
         role::SIZE_FIRST => allocate(function, arguments, arguments[0]),
         role::SIZE_SECOND => allocate(function, arguments, arguments[1]),
-        role::PRODUCT => {
-            arguments[0].checked_mul(arguments[1]).map_or(PASS_ON, |size| allocate(function, arguments, size))
-        }
+        role::PRODUCT => arguments[0]
+            .checked_mul(arguments[1])
+            .map_or(PASS_ON, |size| allocate(function, arguments, size)),
         role::POSIX_MEMALIGN => posix_memalign(function, arguments),
         role::REALLOC => resize(function, arguments[0], arguments[1], arguments[2]),
         // The real one may go on to `realloc` through a hook, or may not.
         role::REALLOCARRAY => match arguments[1].checked_mul(arguments[2]) {
-            Some(size) => resize(&table().functions[protocol::FIRST_OTHER], arguments[0], size, 0),
+            Some(size) => resize(
+                &table().functions[protocol::FIRST_OTHER],
+                arguments[0],
+                size,
+                0,
+            ),
             None => PASS_ON,
         },
         role::FREE => free(function, arguments[0]),
@@ -161,7 +175,8 @@ fn call(function: &Function, &[a, b, c, d, e, f]: &Arguments) -> u64 {
 
 #[inline(always)]
 fn index_of(function: &Function) -> usize {
-    (core::ptr::from_ref(function).addr() - table().functions.as_ptr().addr()) / size_of::<Function>()
+    (core::ptr::from_ref(function).addr() - table().functions.as_ptr().addr())
+        / size_of::<Function>()
 }
 
 #[inline(always)]
@@ -187,7 +202,11 @@ extern "C" fn allocate(function: &Function, arguments: &Arguments, size: u64) ->
     report_block(function, address, size);
 
     // What must throw gets its chance to.
-    if address == 0 && get(&function.callee) != get(&function.real) { PASS_ON } else { done(address) }
+    if address == 0 && get(&function.callee) != get(&function.real) {
+        PASS_ON
+    } else {
+        done(address)
+    }
 }
 
 #[inline(never)]
@@ -199,7 +218,11 @@ extern "C" fn posix_memalign(function: &Function, arguments: &Arguments) -> Outc
     let error = call(function, arguments);
     if error as i32 == 0 {
         // SAFETY: the function has just written the block's address there.
-        report_block(function, unsafe { (arguments[0] as *const u64).read_unaligned() }, arguments[2]);
+        report_block(
+            function,
+            unsafe { (arguments[0] as *const u64).read_unaligned() },
+            arguments[2],
+        );
     }
     done(error)
 }
@@ -247,7 +270,16 @@ extern "C" fn map(function: &Function, arguments: &Arguments) -> Outcome {
 
     let address = call(function, arguments);
     if address != MAP_FAILED {
-        report(if flags & MAP_ANONYMOUS != 0 { event::MAPPED } else { event::UNMAPPED }, function, address, size);
+        report(
+            if flags & MAP_ANONYMOUS != 0 {
+                event::MAPPED
+            } else {
+                event::UNMAPPED
+            },
+            function,
+            address,
+            size,
+        );
     }
     done(address)
 }
@@ -264,7 +296,11 @@ extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
     report(event::UNMAPPED, function, old, old_size);
 
     let address = call(function, arguments);
-    let (place, size) = if address == MAP_FAILED { (old, old_size) } else { (address, new_size) };
+    let (place, size) = if address == MAP_FAILED {
+        (old, old_size)
+    } else {
+        (address, new_size)
+    };
     report(event::REMAPPED, function, place, size);
     done(address)
 }

@@ -1,6 +1,8 @@
-//! System calls made directly, since libc's wrappers would change `errno`. Only a borrowed thread makes them.
+//! System calls made directly, since libc's wrappers would change `errno`. Only a borrowed thread
+//! makes them.
 //!
-//! Each one must be listed in `../syscalls.rs` with its arguments, which is what seccomp filters are asked about.
+//! Each one must be listed in `../syscalls.rs` with its arguments, which is what seccomp filters
+//! are asked about.
 
 pub const CLOSE: u64 = 3;
 pub const MMAP: u64 = 9;
@@ -36,7 +38,11 @@ pub unsafe fn call(number: u64, [a, b, c, d, e, f]: [u64; 6]) -> Result<u64, u64
         core::arch::asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c,
             in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _, options(nostack));
     }
-    if result > -4096_i64 as u64 { Err(result.wrapping_neg()) } else { Ok(result) }
+    if result > -4096_i64 as u64 {
+        Err(result.wrapping_neg())
+    } else {
+        Ok(result)
+    }
 }
 
 /// Waits until `is_done`, for about `milliseconds` at most. Returns whether it came true.
@@ -48,7 +54,8 @@ pub fn wait(milliseconds: u64, mut is_done: impl FnMut() -> bool) -> bool {
             return false;
         }
         let mut time = [0, nap];
-        // SAFETY: it writes to `time` only. `nanosleep` would spoil the kernel's note of a sleep that we interrupted.
+        // SAFETY: it writes to `time` only. `nanosleep` would spoil the kernel's note of a sleep
+        // that we interrupted.
         let _ = unsafe { call(PSELECT, [0, 0, 0, 0, (&raw mut time) as u64, 0]) };
         (left, nap) = (left - nap, (2 * nap).min(1_000_000));
     }

@@ -1,8 +1,10 @@
-//! The code that runs inside the target: the allocator hooks, and the commands that put them in and take them out.
+//! The code that runs inside the target: the allocator hooks, and the commands that put them in and
+//! take them out.
 //!
-//! It is copied into place as it is, so it has no data, no relocations and no imports; `layout.ld` checks that. It
-//! must not panic, allocate, touch `errno` or thread-local storage, or hold a lock while a hook runs. A hook
-//! makes no system call of its own either, since the program may forbid any of them at any time.
+//! It is copied into place as it is, so it has no data, no relocations and no imports; `layout.ld`
+//! checks that. It must not panic, allocate, touch `errno` or thread-local storage, or hold a lock
+//! while a hook runs. A hook makes no system call of its own either, since the program may forbid
+//! any of them at any time.
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
@@ -25,14 +27,17 @@ use protocol::{SPREAD, Slot, Switch, Table};
 fn region() -> usize {
     let address;
     // SAFETY: it only computes an address.
-    unsafe { core::arch::asm!("lea {}, [rip + rtop_region]", out(reg) address, options(pure, nomem, nostack)) };
+    unsafe {
+        core::arch::asm!("lea {}, [rip + rtop_region]", out(reg) address, options(pure, nomem, nostack))
+    };
     address
 }
 
 /// `T` consists of atomics, or of bytes that rtop wrote before any hook ran.
 #[inline(always)]
 fn at<T>(offset: usize) -> &'static T {
-    // SAFETY: the region stays mapped for the life of the process, and callers pass aligned offsets within it.
+    // SAFETY: the region stays mapped for the life of the process, and callers pass aligned offsets
+    // within it.
     unsafe { &*((region() + offset) as *const T) }
 }
 
@@ -56,8 +61,11 @@ fn set(word: &AtomicU64, value: u64) {
 #[inline(always)]
 fn thread_pointer() -> u64 {
     let address;
-    // SAFETY: a thread that calls the allocator has a control block, which starts with its own address.
-    unsafe { core::arch::asm!("mov {}, fs:[0]", out(reg) address, options(pure, readonly, nostack)) };
+    // SAFETY: a thread that calls the allocator has a control block, which starts with its own
+    // address.
+    unsafe {
+        core::arch::asm!("mov {}, fs:[0]", out(reg) address, options(pure, readonly, nostack))
+    };
     address
 }
 

@@ -6,35 +6,57 @@ use crate::stack::{self, Extent};
 use crate::{get, set};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-/// How long a hook waits for an rtop that takes nothing from the ring. None waits again until it has.
+/// How long a hook waits for an rtop that takes nothing from the ring. None waits again until it
+/// has.
 const EXACT_PATIENCE: u64 = 300_000 / TICK_US;
 const SAMPLED_PATIENCE: u64 = 20_000 / TICK_US;
-/// Waiting threads take CPU time from rtop, so exact tracking has this many times the patience unless it is suspended.
+/// Waiting threads take CPU time from rtop, so exact tracking has this many times the patience
+/// unless it is suspended.
 const EXTENSIONS: u32 = 10;
 
 /// Returns whether the record was written.
 #[inline(never)]
 pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
-    // The real function may have taken long, or may have been entered in the parent of this process.
-    let Some(shared) = Shared::enter() else { return false };
+    // The real function may have taken long, or may have been entered in the parent of this
+    // process.
+    let Some(shared) = Shared::enter() else {
+        return false;
+    };
     let control = shared.control();
 
     let adds = what == event::ALLOCATED || what == event::MAPPED || what == event::REMAPPED;
     let frees = what == event::FREED || what == event::RESIZING;
     let wants_stack = adds || (frees && get(&control.wants_free_stacks) != 0);
-    let extent = if wants_stack { Extent::above(registers().1, &shared) } else { Extent::NONE };
+    let extent = if wants_stack {
+        Extent::above(registers().1, &shared)
+    } else {
+        Extent::NONE
+    };
     let length = (size_of::<Record>() as u64 + extent.readable).next_multiple_of(64);
 
     // A lost free would pass for a leak, so allocations leave part of the ring to them.
-    let Some(position) = reserve(&shared, length, if adds { RING_SIZE / 8 * 7 } else { RING_SIZE } as u64) else {
-        if adds { &control.dropped_allocations } else { &control.dropped_frees }.0.fetch_add(1, Relaxed);
+    let Some(position) = reserve(
+        &shared,
+        length,
+        if adds { RING_SIZE / 8 * 7 } else { RING_SIZE } as u64,
+    ) else {
+        if adds {
+            &control.dropped_allocations
+        } else {
+            &control.dropped_frees
+        }
+        .0
+        .fetch_add(1, Relaxed);
         return false;
     };
     let record: &Record = shared.at(RING + ((position as usize % RING_SIZE) & !63));
     set(&record.lengths, extent.readable << 32 | length);
     record.stamp.store(position ^ BEGUN, Release);
 
-    set(&record.what, stack::tid() << 32 | extent.missing_pages << 16 | (function as u64) << 8 | u64::from(what));
+    set(
+        &record.what,
+        stack::tid() << 32 | extent.missing_pages << 16 | (function as u64) << 8 | u64::from(what),
+    );
     set(&record.address, address);
     set(&record.size, size);
 
@@ -56,7 +78,8 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
 #[inline(always)]
 fn registers() -> (u64, u64, u64) {
     let (pc, sp, fp);
-    // SAFETY: it only reads registers. Without `nostack`, the calling function has its whole frame in place by now.
+    // SAFETY: it only reads registers. Without `nostack`, the calling function has its whole frame
+    // in place by now.
     unsafe {
         core::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") pc, out("rcx") sp,
             out("rdx") fp, options(nomem, preserves_flags));
@@ -72,7 +95,12 @@ fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
         let head = get(&control.head.0);
 
         if head.wrapping_sub(tail).saturating_add(length) <= room {
-            if control.head.0.compare_exchange_weak(head, head.wrapping_add(length), AcqRel, Relaxed).is_ok() {
+            if control
+                .head
+                .0
+                .compare_exchange_weak(head, head.wrapping_add(length), AcqRel, Relaxed)
+                .is_ok()
+            {
                 return Some(head);
             }
         } else if get(&control.is_exact) == 0 || !await_progress(shared, tail, || false) {
@@ -81,7 +109,8 @@ fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
     }
 }
 
-/// Stands still while rtop reads the rest of the stack. Whichever side changes the stamp first decides whether it did.
+/// Stands still while rtop reads the rest of the stack. Whichever side changes the stamp first
+/// decides whether it did.
 #[inline(always)]
 fn await_read(shared: &Shared, record: &Record, position: u64) {
     record.stamp.store(position ^ WAITING, Release);
@@ -89,10 +118,13 @@ fn await_read(shared: &Shared, record: &Record, position: u64) {
     let is_read = || get(&record.stamp) != position ^ WAITING;
     while !is_read() && await_progress(shared, get(&shared.control().tail.0), is_read) {}
 
-    let _ = record.stamp.compare_exchange(position ^ WAITING, position ^ WHOLE, AcqRel, Relaxed);
+    let _ = record
+        .stamp
+        .compare_exchange(position ^ WAITING, position ^ WHOLE, AcqRel, Relaxed);
 }
 
-/// Waits until rtop has moved on from `tail`, or until `is_done`. Returns whether either came about.
+/// Waits until rtop has moved on from `tail`, or until `is_done`. Returns whether either came
+/// about.
 #[inline(always)]
 fn await_progress(shared: &Shared, tail: u64, is_done: impl Fn() -> bool) -> bool {
     let control = shared.control();
@@ -100,7 +132,11 @@ fn await_progress(shared: &Shared, tail: u64, is_done: impl Fn() -> bool) -> boo
     let is_given_up = || get(&control.stalled_at.0) == tail.wrapping_add(1);
 
     let is_exact = get(&control.is_exact) != 0;
-    let patience = if is_exact { EXACT_PATIENCE } else { SAMPLED_PATIENCE };
+    let patience = if is_exact {
+        EXACT_PATIENCE
+    } else {
+        SAMPLED_PATIENCE
+    };
     for _ in 0..EXTENSIONS {
         let pulse = get(&control.pulse.0);
         if shared.spin_until(patience, || has_progressed() || is_given_up()) {

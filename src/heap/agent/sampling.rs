@@ -11,7 +11,8 @@ const PLACES: u32 = 7;
 /// Knuth's, for a linear congruential generator of 64 bits.
 const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 
-/// A block counts one byte more than its size, so that an empty one can be sampled too. The stubs do the same.
+/// A block counts one byte more than its size, so that an empty one can be sampled too. The stubs
+/// do the same.
 #[inline(always)]
 pub fn is_sampled(size: u64) -> bool {
     get(&switch().is_exact) != 0 || (!counts_down(slot(), size) && draw_next(size))
@@ -26,15 +27,21 @@ fn counts_down(slot: &Slot, size: u64) -> bool {
     left > size
 }
 
-/// Draws the distance to the next sample. Returns whether this block is one, which a thread's first need not be.
+/// Draws the distance to the next sample. Returns whether this block is one, which a thread's first
+/// need not be.
 #[inline(never)]
 fn draw_next(size: u64) -> bool {
-    let Some(shared) = Shared::enter() else { return false };
+    let Some(shared) = Shared::enter() else {
+        return false;
+    };
     let slot = slot();
     let draw = |previous: u64| {
         let random = previous.wrapping_mul(MULTIPLIER).wrapping_add(1);
         set(&slot.random, random);
-        set(&slot.countdown, get(shared.at(protocol::DRAWS + 8 * ((random >> 40) as usize % DRAW_COUNT))));
+        set(
+            &slot.countdown,
+            get(shared.at(protocol::DRAWS + 8 * ((random >> 40) as usize % DRAW_COUNT))),
+        );
     };
 
     if get(&slot.random) == 0 {
@@ -63,7 +70,9 @@ pub fn remember(address: u64) {
         return;
     }
 
-    let Some(shared) = Shared::enter() else { return };
+    let Some(shared) = Shared::enter() else {
+        return;
+    };
     if (0..PLACES).any(|index| get(place(&shared, bucket, index)) == address) {
         return;
     }
@@ -83,8 +92,13 @@ pub fn forget(address: u64) -> bool {
         return address != 0 && bits != 0;
     }
 
-    let Some(shared) = Shared::enter() else { return false };
-    let Some(index) = (0..PLACES).find(|&index| get(place(&shared, bucket, index)) == address) else { return false };
+    let Some(shared) = Shared::enter() else {
+        return false;
+    };
+    let Some(index) = (0..PLACES).find(|&index| get(place(&shared, bucket, index)) == address)
+    else {
+        return false;
+    };
     set(place(&shared, bucket, index), 0);
     taken.fetch_and(!(1 << index), Release);
     true
@@ -94,7 +108,8 @@ pub fn slots() -> &'static [Slot; 1 << protocol::SLOT_BITS] {
     at(protocol::SLOTS)
 }
 
-/// Forgets an earlier attach. Only what differs is written, so that pages which were never used stay untouched.
+/// Forgets an earlier attach. Only what differs is written, so that pages which were never used
+/// stay untouched.
 pub fn reset(is_exact: bool) {
     let change = |word: &AtomicU64, value: u64| {
         if get(word) != value {
@@ -108,7 +123,11 @@ pub fn reset(is_exact: bool) {
     }
 
     let filter: &[AtomicU64; (1 << BUCKET_BITS) / 8] = at(protocol::FILTER);
-    let bits = if is_exact { u64::from_ne_bytes([REPORT_ALL; 8]) } else { 0 };
+    let bits = if is_exact {
+        u64::from_ne_bytes([REPORT_ALL; 8])
+    } else {
+        0
+    };
     filter.iter().for_each(|word| change(word, bits));
     set(&switch().is_exact, is_exact.into());
 }

@@ -4,8 +4,8 @@ use crate::protocol::{Control, OWNER_MASK};
 use crate::{get, set, slot, switch};
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-/// The memory stays mapped while this lives. It is never held across a call of the program's allocator, which may
-/// take any time or never return.
+/// The memory stays mapped while this lives. It is never held across a call of the program's
+/// allocator, which may take any time or never return.
 pub struct Shared {
     start: usize,
 }
@@ -16,7 +16,9 @@ impl Shared {
     pub fn enter() -> Option<Shared> {
         slot().users.fetch_add(1, SeqCst);
         let is_on = switch().is_on.load(SeqCst) != 0;
-        let shared = Shared { start: get(&switch().shared) as usize };
+        let shared = Shared {
+            start: get(&switch().shared) as usize,
+        };
 
         if is_on && !shared.is_heard() {
             set(&switch().is_on, 0);
@@ -28,7 +30,8 @@ impl Shared {
     /// `T` consists of atomics.
     #[inline(always)]
     pub fn at<T>(&self, offset: usize) -> &T {
-        // SAFETY: the memory is mapped while `self` lives, and callers pass aligned offsets within it.
+        // SAFETY: the memory is mapped while `self` lives, and callers pass aligned offsets within
+        // it.
         unsafe { &*((self.start + offset) as *const T) }
     }
 
@@ -42,10 +45,11 @@ impl Shared {
         get(&self.control().owner) & OWNER_MASK != 0
     }
 
-    /// Spins until `is_done`, for about so many ticks at most, and while rtop listens. Returns whether it came true.
+    /// Spins until `is_done`, for about so many ticks at most, and while rtop listens. Returns
+    /// whether it came true.
     ///
-    /// Even the time stamp counter can be forbidden, so the waiting threads keep a clock between them. Those that wait
-    /// side by side advance it only once.
+    /// Even the time stamp counter can be forbidden, so the waiting threads keep a clock between
+    /// them. Those that wait side by side advance it only once.
     #[inline(always)]
     pub fn spin_until(&self, ticks: u64, is_done: impl Fn() -> bool) -> bool {
         let clock = &self.control().clock.0;

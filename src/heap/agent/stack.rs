@@ -1,7 +1,8 @@
 //! How much of the calling thread's stack can be copied without touching a page that is not there.
 //!
-//! A thread's own stack is readable up to its top, unless the program has put a guard page into it. Of any other
-//! stack, only the page that we run on is sure. What is not sure is left to rtop, whose reads cannot fault.
+//! A thread's own stack is readable up to its top, unless the program has put a guard page into it.
+//! Of any other stack, only the page that we run on is sure. What is not sure is left to rtop,
+//! whose reads cannot fault.
 
 use crate::kernel;
 use crate::protocol::{MAX_STACK, PAGE, guard_bit};
@@ -16,7 +17,8 @@ const FOREIGN_LENGTH: u64 = 32 << 10;
 const MAIN_STACK: u64 = 64 << 20;
 /// glibc's `PTHREAD_STACK_MIN`.
 const MIN_STACK: u64 = 16 << 10;
-/// The part of glibc's `struct pthread` that has `stackblock`, `stackblock_size` and `guardsize`, side by side.
+/// The part of glibc's `struct pthread` that has `stackblock`, `stackblock_size` and `guardsize`,
+/// side by side.
 const BOUNDS_FROM: u64 = 0x400;
 const BOUNDS_TO: u64 = 0x800;
 
@@ -32,13 +34,16 @@ pub fn tid() -> u64 {
     unsafe { in_control_block::<u32>(get(&table().tid_offset)).into() }
 }
 
-/// Learns where glibc keeps a thread's id and the bounds of its stack. The caller runs on its thread's own stack.
+/// Learns where glibc keeps a thread's id and the bounds of its stack. The caller runs on its
+/// thread's own stack.
 pub fn find_offsets(sp: u64) {
     const USUAL: u64 = 0x2d0;
     // SAFETY: the call takes no arguments, and the offsets are small enough.
     let offset = unsafe {
         let tid = kernel::call(kernel::GETTID, [0; 6]).unwrap_or(0) as u32;
-        (0..0x100).map(|index| (USUAL + 4 * index) % 0x400).find(|&offset| in_control_block::<u32>(offset) == tid)
+        (0..0x100)
+            .map(|index| (USUAL + 4 * index) % 0x400)
+            .find(|&offset| in_control_block::<u32>(offset) == tid)
     };
     set(&table().tid_offset, offset.unwrap_or(USUAL));
 
@@ -48,7 +53,10 @@ pub fn find_offsets(sp: u64) {
 
 #[inline(always)]
 fn find_bounds(are_at: impl Fn(u64) -> bool) {
-    if let Some(offset) = (BOUNDS_FROM / 8..BOUNDS_TO / 8).map(|index| 8 * index).find(|&offset| are_at(offset)) {
+    if let Some(offset) = (BOUNDS_FROM / 8..BOUNDS_TO / 8)
+        .map(|index| 8 * index)
+        .find(|&offset| are_at(offset))
+    {
         set(&table().bounds_offset, offset);
     }
 }
@@ -59,7 +67,8 @@ fn bounds(offset: u64) -> (u64, u64) {
     unsafe { (in_control_block(offset), in_control_block(offset + 8)) }
 }
 
-/// Whether the words there are the base and size of a stack that has `sp` in it, and the control block at its top.
+/// Whether the words there are the base and size of a stack that has `sp` in it, and the control
+/// block at its top.
 #[inline(always)]
 fn holds(offset: u64, sp: u64) -> bool {
     let (base, size) = bounds(offset);
@@ -103,7 +112,10 @@ pub struct Extent {
 }
 
 impl Extent {
-    pub const NONE: Extent = Extent { readable: 0, missing_pages: 0 };
+    pub const NONE: Extent = Extent {
+        readable: 0,
+        missing_pages: 0,
+    };
 
     #[inline(always)]
     pub fn above(sp: u64, shared: &Shared) -> Extent {
@@ -111,18 +123,27 @@ impl Extent {
 
         let mut page = (sp | (PAGE_SIZE - 1)) + 1;
         let Some(top) = own_top(sp) else {
-            return Extent { readable: page - sp, missing_pages: FOREIGN_LENGTH / PAGE_SIZE };
+            return Extent {
+                readable: page - sp,
+                missing_pages: FOREIGN_LENGTH / PAGE_SIZE,
+            };
         };
 
         let end = top.min(sp + MAX_STACK as u64);
         while page < end {
             let (offset, bit) = guard_bit(page);
             if get(shared.at(offset)) & bit != 0 {
-                return Extent { readable: page - sp, missing_pages: (end - page).div_ceil(PAGE_SIZE) };
+                return Extent {
+                    readable: page - sp,
+                    missing_pages: (end - page).div_ceil(PAGE_SIZE),
+                };
             }
             page += PAGE_SIZE;
         }
-        Extent { readable: end - sp, missing_pages: 0 }
+        Extent {
+            readable: end - sp,
+            missing_pages: 0,
+        }
     }
 
     #[inline(always)]

@@ -1,7 +1,8 @@
 //! The scan for leaks: which tracked blocks nothing points to.
 //!
-//! The process is paused while every value that may point to a block is collected. The rest is done once it runs again.
-//! Blocks that we do not know of cannot be told from other memory, so all memory outside the tracked blocks is a root.
+//! The process is paused while every value that may point to a block is collected. The rest is done
+//! once it runs again. Blocks that we do not know of cannot be told from other memory, so all
+//! memory outside the tracked blocks is a root.
 
 mod graph;
 mod in_kernel;

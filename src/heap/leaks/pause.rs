@@ -1,4 +1,5 @@
-//! The pause of a leak scan: holding the threads still, and reading all that may point to a tracked block.
+//! The pause of a leak scan: holding the threads still, and reading all that may point to a tracked
+//! block.
 
 use super::in_kernel::Keepers;
 use super::pointers::{Granules, Pointers};
@@ -44,7 +45,8 @@ pub struct Scan {
     pub pause: Duration,
 }
 
-/// Calls `on_still` after the last read, while the threads are still held. `skipped` is the agent's memory.
+/// Calls `on_still` after the last read, while the threads are still held. `skipped` is the agent's
+/// memory.
 pub fn scan(
     process: &Process,
     watchdog: Arc<Watchdog>,
@@ -53,11 +55,20 @@ pub fn scan(
     on_still: impl FnOnce(),
 ) -> Result<Scan, String> {
     let read_mappings = || process.mappings().map_err(|error| sys::reason(&error));
-    let is_scanned = |mapping: &&Mapping| !skipped.contains(&mapping.range.start) && !is_special(mapping);
+    let is_scanned =
+        |mapping: &&Mapping| !skipped.contains(&mapping.range.start) && !is_special(mapping);
     let mut resident = Resident::new(process);
-    resident.survey(read_mappings()?.iter().filter(is_scanned), Instant::now() + MAX_SURVEY, &|| watchdog.beat());
+    resident.survey(
+        read_mappings()?.iter().filter(is_scanned),
+        Instant::now() + MAX_SURVEY,
+        &|| watchdog.beat(),
+    );
     let keepers = Keepers::list(process);
-    let mut reader = Reader { process, memory: File::open(process.path("mem")).ok(), buffer: vec![0; CHUNK + 16] };
+    let mut reader = Reader {
+        process,
+        memory: File::open(process.path("mem")).ok(),
+        buffer: vec![0; CHUNK + 16],
+    };
 
     let _awake = sys::signal::defer_suspension();
     let mut stops = Stops::new(watchdog);
@@ -70,14 +81,29 @@ pub fn scan(
         let mappings = read_mappings()?;
 
         let doubt = keepers.has_io_uring.then_some(Doubt::IoUring);
-        let mut scan = Scan { undisturbed: asleep.len(), doubt, ..Scan::default() };
-        keepers.values(process).into_iter().for_each(|value| scan.pointers.add_root(value, granules));
+        let mut scan = Scan {
+            undisturbed: asleep.len(),
+            doubt,
+            ..Scan::default()
+        };
+        keepers
+            .values(process)
+            .into_iter()
+            .for_each(|value| scan.pointers.add_root(value, granules));
         for (tid, registers, vectors) in thread_states(process, &held, &asleep) {
-            let general = (0..REGISTER_COUNT as u16).filter_map(|number| registers.get(gimli::Register(number)));
-            general.chain(vectors).for_each(|value| scan.pointers.add_root(value, granules));
+            let general = (0..REGISTER_COUNT as u16)
+                .filter_map(|number| registers.get(gimli::Register(number)));
+            general
+                .chain(vectors)
+                .for_each(|value| scan.pointers.add_root(value, granules));
             scan.add_stack(process, tid, registers, &mappings);
         }
-        scan.foreign.extend(mappings.iter().filter(|it| it.file.is_some()).map(|it| it.range.clone()));
+        scan.foreign.extend(
+            mappings
+                .iter()
+                .filter(|it| it.file.is_some())
+                .map(|it| it.range.clone()),
+        );
 
         resident.forget_sizes();
         let mut search_left = MAX_SEARCH;
@@ -98,20 +124,36 @@ pub fn scan(
             }
         }
 
-        let has_stayed = |(&tid, before): (&Tid, &Option<Schedule>)| moment::schedule(process, tid) == *before;
+        let has_stayed =
+            |(&tid, before): (&Tid, &Option<Schedule>)| moment::schedule(process, tid) == *before;
         if asleep.iter().all(has_stayed) {
             on_still();
-            return Ok(Scan { pause: start.elapsed(), ..scan });
+            return Ok(Scan {
+                pause: start.elapsed(),
+                ..scan
+            });
         }
     }
     Err("threads that cannot be stopped without harm kept waking up during the scan".into())
 }
 
 impl Scan {
-    fn add_stack(&mut self, process: &Process, tid: Tid, registers: Registers, mappings: &[Mapping]) {
+    fn add_stack(
+        &mut self,
+        process: &Process,
+        tid: Tid,
+        registers: Registers,
+        mappings: &[Mapping],
+    ) {
         let stack = PausedStack::copy(process, tid, registers, mappings);
-        let mapping = || maps::position(mappings, registers.sp()).map(|index| mappings[index].range.clone());
-        self.foreign.extend(stack.as_ref().map(|stack| stack.bounds.clone()).or_else(mapping));
+        let mapping =
+            || maps::position(mappings, registers.sp()).map(|index| mappings[index].range.clone());
+        self.foreign.extend(
+            stack
+                .as_ref()
+                .map(|stack| stack.bounds.clone())
+                .or_else(mapping),
+        );
         self.stacks.extend(stack);
     }
 }
@@ -134,7 +176,12 @@ fn hold(
             match watch.look(process, tid) {
                 Moment::Gone => {}
                 Moment::Parked | Moment::Asleep | Moment::Running | Moment::Suspended => {
-                    held.extend(stopping::stop(stops, process, tid).ok().flatten().map(|stopped| (tid, stopped)));
+                    held.extend(
+                        stopping::stop(stops, process, tid)
+                            .ok()
+                            .flatten()
+                            .map(|stopped| (tid, stopped)),
+                    );
                     is_settled = false;
                 }
                 Moment::AsleepAfterCut | Moment::Timed | Moment::Engaged => {
@@ -152,30 +199,48 @@ fn hold(
     }
 }
 
-/// Each thread's general registers, as far as they are known, and the words of its vector registers.
+/// Each thread's general registers, as far as they are known, and the words of its vector
+/// registers.
 fn thread_states(
     process: &Process,
     held: &FxHashMap<Tid, Stopped>,
     asleep: &FxHashMap<Tid, Option<Schedule>>,
 ) -> impl Iterator<Item = (Tid, Registers, Vec<u64>)> {
     let of_held = held.iter().filter_map(|(&tid, stopped)| {
-        // No vector register lives across a call, so those of a thread in the kernel hold only stale copies.
-        let state = stopped.returning.is_none().then(|| sys::ptrace::extended_state(tid).ok()).flatten();
-        let vectors = state.unwrap_or_default().as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect();
+        // No vector register lives across a call, so those of a thread in the kernel hold only
+        // stale copies.
+        let state = stopped
+            .returning
+            .is_none()
+            .then(|| sys::ptrace::extended_state(tid).ok())
+            .flatten();
+        let vectors = state
+            .unwrap_or_default()
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u64::from_ne_bytes(word))
+            .collect();
         Some((tid, stopped.registers?, vectors))
     });
 
     let of_asleep = asleep.keys().filter_map(|&tid| {
-        let Position::Blocked { call, sp, pc } = Position::parse(&process.read_thread_file(tid, "syscall").ok()?)?
+        let Position::Blocked { call, sp, pc } =
+            Position::parse(&process.read_thread_file(tid, "syscall").ok()?)?
         else {
             return None;
         };
-        Some((tid, Registers::of_blocked(pc, sp, call.as_ref()), Vec::new()))
+        Some((
+            tid,
+            Registers::of_blocked(pc, sp, call.as_ref()),
+            Vec::new(),
+        ))
     });
     of_held.chain(of_asleep)
 }
 
-/// Reading a device's memory can act on the device. `[vdso]`, `[vvar]` and `[vsyscall]` are the kernel's.
+/// Reading a device's memory can act on the device. `[vdso]`, `[vvar]` and `[vsyscall]` are the
+/// kernel's.
 fn is_special(mapping: &Mapping) -> bool {
     let is_device = mapping.path.starts_with("/dev") && !is_shared_memory(mapping);
     is_device || mapping.path.as_os_str().as_bytes().starts_with(b"[v")
@@ -183,19 +248,28 @@ fn is_special(mapping: &Mapping) -> bool {
 
 fn is_shared_memory(mapping: &Mapping) -> bool {
     let path = mapping.path.as_os_str().as_bytes();
-    ["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV"].iter().any(|prefix| path.starts_with(prefix.as_bytes()))
+    ["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV"]
+        .iter()
+        .any(|prefix| path.starts_with(prefix.as_bytes()))
 }
 
-/// The pages that the program may have written to. What it may do with them now says nothing: tables are made read-only
-/// once they are filled, and secrets are kept without any access.
+/// The pages that the program may have written to. What it may do with them now says nothing:
+/// tables are made read-only once they are filled, and secrets are kept without any access.
 fn written_pages(mapping: &Mapping) -> Pages {
-    if mapping.writable || is_shared_memory(mapping) { Pages::All } else { Pages::Anonymous }
+    if mapping.writable || is_shared_memory(mapping) {
+        Pages::All
+    } else {
+        Pages::Anonymous
+    }
 }
 
 fn chunks(run: Range<u64>) -> impl Iterator<Item = Chunk> {
     run.clone().step_by(CHUNK).map(move |start| {
         let end = run.end.min(start + CHUNK as u64);
-        Chunk { range: start..end, has_more: end < run.end }
+        Chunk {
+            range: start..end,
+            has_more: end < run.end,
+        }
     })
 }
 
@@ -213,7 +287,16 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn read(&mut self, mapping: &Mapping, Chunk { mut range, has_more }: Chunk, scan: &mut Scan, granules: &Granules) {
+    fn read(
+        &mut self,
+        mapping: &Mapping,
+        Chunk {
+            mut range,
+            has_more,
+        }: Chunk,
+        scan: &mut Scan,
+        granules: &Granules,
+    ) {
         while !range.is_empty() {
             let length = (range.end - range.start) as usize;
             let buffer = &mut self.buffer[..length + if has_more { 8 } else { 0 }];
@@ -225,7 +308,8 @@ impl Reader<'_> {
 
             let taken = copied.min(length);
             self.buffer[copied..][..8].fill(0);
-            scan.pointers.add_memory(range.start, &self.buffer[..taken + 8], granules);
+            scan.pointers
+                .add_memory(range.start, &self.buffer[..taken + 8], granules);
 
             // The guard of a thread's stack can be a page that is listed, and that nobody can read.
             if taken < length && !mapping.readable {

@@ -5,13 +5,15 @@ use std::ops::Range;
 
 /// A pointer may lie this far before its block, as for an array that is indexed from 1.
 pub const MAX_BEFORE_START: u64 = 8;
-/// A user-space address has this many bits. Programs keep counters, types and NaN boxes in the others.
+/// A user-space address has this many bits. Programs keep counters, types and NaN boxes in the
+/// others.
 const ADDRESS_BITS: u32 = 48;
 
 /// The parts of the address space that have tracked blocks, coarsely.
 pub struct Granules {
     numbers: FxHashSet<u64>,
-    /// Most values fail this test, and most others the next, which is by the low bits of the number.
+    /// Most values fail this test, and most others the next, which is by the low bits of the
+    /// number.
     span: Range<u64>,
     filter: Box<[bool; Granules::FILTER_SIZE]>,
 }
@@ -21,19 +23,29 @@ impl Granules {
     const FILTER_SIZE: usize = 1 << 16;
 
     pub fn new(blocks: impl Iterator<Item = Range<u64>>) -> Granules {
-        let of_block =
-            |block: Range<u64>| block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS..=block.end >> Self::BITS;
+        let of_block = |block: Range<u64>| {
+            block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS..=block.end >> Self::BITS
+        };
         let numbers: FxHashSet<u64> = blocks.flat_map(of_block).collect();
-        let span = numbers.iter().min().map_or(0, |&first| first)..numbers.iter().max().map_or(0, |last| last + 1);
+        let span = numbers.iter().min().map_or(0, |&first| first)
+            ..numbers.iter().max().map_or(0, |last| last + 1);
 
         let mut filter = Box::new([false; Self::FILTER_SIZE]);
-        numbers.iter().for_each(|&number| filter[number as usize % Self::FILTER_SIZE] = true);
-        Granules { numbers, span, filter }
+        numbers
+            .iter()
+            .for_each(|&number| filter[number as usize % Self::FILTER_SIZE] = true);
+        Granules {
+            numbers,
+            span,
+            filter,
+        }
     }
 
     pub fn has(&self, address: u64) -> bool {
         let number = address >> Self::BITS;
-        self.is_in_span(address) && self.filter[number as usize % Self::FILTER_SIZE] && self.numbers.contains(&number)
+        self.is_in_span(address)
+            && self.filter[number as usize % Self::FILTER_SIZE]
+            && self.numbers.contains(&number)
     }
 
     fn is_in_span(&self, address: u64) -> bool {
@@ -53,7 +65,8 @@ pub struct Pointer {
 pub struct Pointers {
     /// In the order of their places.
     pub plain: Vec<Pointer>,
-    /// The addresses that other values give if they are read as tagged, shifted, inverted or unaligned pointers.
+    /// The addresses that other values give if they are read as tagged, shifted, inverted or
+    /// unaligned pointers.
     pub disguised: FxHashSet<u64>,
 }
 
@@ -67,9 +80,15 @@ impl Pointers {
         self.add_word(0, value, 0, granules);
     }
 
-    /// Takes in the words that start in `bytes`, but for the last, which is only there for values that straddle two.
+    /// Takes in the words that start in `bytes`, but for the last, which is only there for values
+    /// that straddle two.
     pub fn add_memory(&mut self, address: u64, bytes: &[u8], granules: &Granules) {
-        for (&[word, next], at) in bytes.as_chunks().0.array_windows().zip((address..).step_by(8)) {
+        for (&[word, next], at) in bytes
+            .as_chunks()
+            .0
+            .array_windows()
+            .zip((address..).step_by(8))
+        {
             let word = u64::from_le_bytes(word);
             let next = u64::from_le_bytes(next);
             if word != 0 || next != 0 {
@@ -85,7 +104,12 @@ impl Pointers {
         }
 
         let untagged = word & ((1 << ADDRESS_BITS) - 1);
-        for value in [untagged, word >> (64 - ADDRESS_BITS), !word, word.wrapping_neg()] {
+        for value in [
+            untagged,
+            word >> (64 - ADDRESS_BITS),
+            !word,
+            word.wrapping_neg(),
+        ] {
             self.add_disguised(value, granules);
         }
 

@@ -1,7 +1,9 @@
-//! The part of a thread's stack below its stack pointer, where calls that have returned leave stale pointers.
+//! The part of a thread's stack below its stack pointer, where calls that have returned leave stale
+//! pointers.
 //!
-//! That part is not always dead. A coroutine or a signal handler can run on an array in a frame of the thread's own
-//! stack, and the frames of the thread's suspended calls are then below the stack pointer.
+//! That part is not always dead. A coroutine or a signal handler can run on an array in a frame of
+//! the thread's own stack, and the frames of the thread's suspended calls are then below the stack
+//! pointer.
 
 use crate::arch::{RED_ZONE, Registers};
 use crate::module::{AddressSpace, Placed};
@@ -24,30 +26,57 @@ pub struct PausedStack {
 }
 
 impl PausedStack {
-    pub fn copy(process: &Process, tid: Tid, registers: Registers, mappings: &[Mapping]) -> Option<PausedStack> {
+    pub fn copy(
+        process: &Process,
+        tid: Tid,
+        registers: Registers,
+        mappings: &[Mapping],
+    ) -> Option<PausedStack> {
         let stack = ThreadStack::holding(registers.sp(), process, tid, mappings);
-        let bounds = stack.filter(|stack| stack.source != StackSource::GuardedMapping)?.range;
+        let bounds = stack
+            .filter(|stack| stack.source != StackSource::GuardedMapping)?
+            .range;
 
         let mut copy = vec![0; (bounds.end - registers.sp()).min(MAX_COPY) as usize];
         let length = process.read(registers.sp(), &mut copy);
         copy.truncate(length);
-        Some(PausedStack { bounds, registers, copy })
+        Some(PausedStack {
+            bounds,
+            registers,
+            copy,
+        })
     }
 
     pub fn below(&self) -> Range<u64> {
         self.bounds.start..self.registers.sp().saturating_sub(RED_ZONE)
     }
 
-    /// Whether the thread's calls lead all the way up to where glibc started it. Then none is suspended further down.
-    pub fn is_dead_below(&self, unwinder: &mut Unwinder, space: &mut AddressSpace, libc: &Placed) -> bool {
+    /// Whether the thread's calls lead all the way up to where glibc started it. Then none is
+    /// suspended further down.
+    pub fn is_dead_below(
+        &self,
+        unwinder: &mut Unwinder,
+        space: &mut AddressSpace,
+        libc: &Placed,
+    ) -> bool {
         let stack = unwinder.unwind(self.registers, self, space, Options::default());
 
-        // The root is `_start` or `clone`, and calls glibc. The root of a coroutine calls the program's code.
+        // The root is `_start` or `clone`, and calls glibc. The root of a coroutine calls the
+        // program's code.
         let is_glibc = |placed: &Placed| {
             placed == libc
-                || placed.module.path.file_name().is_some_and(|it| it.as_encoded_bytes().starts_with(b"libpthread"))
+                || placed
+                    .module
+                    .path
+                    .file_name()
+                    .is_some_and(|it| it.as_encoded_bytes().starts_with(b"libpthread"))
         };
-        let starter = stack.frames.iter().rev().nth(1).and_then(|frame| frame.placed.as_ref());
+        let starter = stack
+            .frames
+            .iter()
+            .rev()
+            .nth(1)
+            .and_then(|frame| frame.placed.as_ref());
         stack.end == End::Root && starter.is_some_and(is_glibc)
     }
 }
@@ -55,6 +84,8 @@ impl PausedStack {
 impl Memory for PausedStack {
     fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.registers.sp())?;
-        Some(u64::from_le_bytes(*self.copy.get(offset as usize..)?.first_chunk()?))
+        Some(u64::from_le_bytes(
+            *self.copy.get(offset as usize..)?.first_chunk()?,
+        ))
     }
 }

@@ -92,9 +92,10 @@ const BUILT_ON_OTHERS: &[(&str, Kind)] = &[
 
 /// A pattern that starts with `^` must start the name, but for underscores.
 fn matches(name: &str, pattern: &str) -> bool {
-    pattern
-        .strip_prefix('^')
-        .map_or_else(|| name.contains(pattern), |start| name.trim_start_matches('_').starts_with(start))
+    pattern.strip_prefix('^').map_or_else(
+        || name.contains(pattern),
+        |start| name.trim_start_matches('_').starts_with(start),
+    )
 }
 
 /// What the names of a stack's innermost frames tell.
@@ -112,16 +113,23 @@ pub struct Clues {
 
 impl Clues {
     pub fn is_in_glibc_mutex(&self) -> bool {
-        self.libc == Libc::Glibc && matches!(self.rule, Some(Rule(_, Kind::Mutex, _, Family::Pthread)))
+        self.libc == Libc::Glibc
+            && matches!(self.rule, Some(Rule(_, Kind::Mutex, _, Family::Pthread)))
     }
 
     /// `names` are innermost first.
     pub fn of(names: &[String], libc: Libc) -> Clues {
         let rule_of = |name: &String| RULES.iter().find(|rule| matches(name, rule.0));
-        let outer_of =
-            |name: &String| BUILT_ON_OTHERS.iter().find(|(pattern, _)| matches(name, pattern)).map(|&(_, kind)| kind);
+        let outer_of = |name: &String| {
+            BUILT_ON_OTHERS
+                .iter()
+                .find(|(pattern, _)| matches(name, pattern))
+                .map(|&(_, kind)| kind)
+        };
         let restarted = |name: &String| {
-            [("poll", Kind::Poll), ("nanosleep", Kind::Sleep)].into_iter().find(|(word, _)| name.ends_with(word))
+            [("poll", Kind::Poll), ("nanosleep", Kind::Sleep)]
+                .into_iter()
+                .find(|(word, _)| name.ends_with(word))
         };
         let rule = names.iter().find_map(rule_of);
         Clues {
@@ -132,7 +140,11 @@ impl Clues {
                 .filter(|_| rule.is_some_and(|rule| matches!(rule.1, Kind::Condvar | Kind::Park))),
             libc,
             is_nameless: names.is_empty(),
-            restarted: names.iter().take(12).find_map(restarted).map(|(_, kind)| kind),
+            restarted: names
+                .iter()
+                .take(12)
+                .find_map(restarted)
+                .map(|(_, kind)| kind),
         }
     }
 }

@@ -22,7 +22,8 @@ use std::time::{Duration, Instant};
 const FRAMES_ASKED: usize = 12;
 /// Caches of things that a process can make without end are emptied at this size.
 const MAX_CACHED: usize = 1 << 16;
-/// Reading `/proc/locks` holds up every file lock on the machine for a moment, so an answer is kept this long.
+/// Reading `/proc/locks` holds up every file lock on the machine for a moment, so an answer is kept
+/// this long.
 const FILE_LOCK_LIFETIME: Duration = Duration::from_secs(1);
 
 /// Explains the waits of one process.
@@ -60,7 +61,12 @@ impl Explainer {
         &self.process
     }
 
-    pub fn explain(&mut self, evidence: &Evidence, frames: &[Frame], symbols: &mut Symbolizer) -> Wait {
+    pub fn explain(
+        &mut self,
+        evidence: &Evidence,
+        frames: &[Frame],
+        symbols: &mut Symbolizer,
+    ) -> Wait {
         let mut wait = Wait {
             object: Object::of_kind(Kind::Syscall),
             access: None,
@@ -71,7 +77,10 @@ impl Explainer {
             call: evidence.call,
             sp: evidence.sp,
         };
-        let named = |kind, name: &str| Object { name: Some(name.to_owned()), ..Object::of_kind(kind) };
+        let named = |kind, name: &str| Object {
+            name: Some(name.to_owned()),
+            ..Object::of_kind(kind)
+        };
         match (evidence.state, &evidence.call) {
             ('T', _) => wait.object = named(Kind::Stopped, "a signal"),
             ('t', _) => wait.object = named(Kind::Stopped, "a debugger"),
@@ -80,13 +89,18 @@ impl Explainer {
             (_, None) => {}
             (_, Some(call)) if call.number == SYS_futex || call.number == SYS_restart_syscall => {
                 let clues = self.clues(frames, symbols);
-                match clues.restarted.filter(|_| call.number == SYS_restart_syscall) {
+                match clues
+                    .restarted
+                    .filter(|_| call.number == SYS_restart_syscall)
+                {
                     Some(kind) => wait.object.kind = kind,
                     None => self.explain_futex(call, evidence, clues, symbols, &mut wait),
                 }
             }
             // Older releases of glibc sleep in `pause` when the kernel has refused them a mutex.
-            (_, Some(call)) if call.number == SYS_pause && self.clues(frames, symbols).is_in_glibc_mutex() => {
+            (_, Some(call))
+                if call.number == SYS_pause && self.clues(frames, symbols).is_in_glibc_mutex() =>
+            {
                 wait.object.kind = Kind::Mutex;
                 wait.holder = Holder::Refused;
                 wait.timed = false;
@@ -101,8 +115,12 @@ impl Explainer {
         let mut name = evidence.file.as_ref().map(|(fd, target)| {
             wait.fd = Some(*fd);
             let target = text::from_path(target);
-            let inode = target.strip_prefix("socket:[").and_then(|rest| rest.strip_suffix(']')?.parse().ok());
-            inode.and_then(|inode| self.sockets.describe(&self.process, inode)).unwrap_or(target)
+            let inode = target
+                .strip_prefix("socket:[")
+                .and_then(|rest| rest.strip_suffix(']')?.parse().ok());
+            inode
+                .and_then(|inode| self.sockets.describe(&self.process, inode))
+                .unwrap_or(target)
         });
         let is_uninterruptible = evidence.state == 'D';
         wait.object.kind = match call.number {
@@ -138,15 +156,24 @@ impl Explainer {
                 name = Some("vfork".into());
                 Kind::Child
             }
-            SYS_flock | SYS_fcntl if call.number == SYS_flock || [F_SETLKW, F_OFD_SETLKW].contains(&call.int(1)) => {
-                wait.holder = self.file_lock_holder(call.int(0)).map_or(Holder::Unknown, Holder::Process);
+            SYS_flock | SYS_fcntl
+                if call.number == SYS_flock || [F_SETLKW, F_OFD_SETLKW].contains(&call.int(1)) =>
+            {
+                wait.holder = self
+                    .file_lock_holder(call.int(0))
+                    .map_or(Holder::Unknown, Holder::Process);
                 wait.timed = false;
                 Kind::FileLock
             }
             number => {
-                let call = syscall::name(number).map_or(format!("system call {number}"), str::to_owned);
+                let call =
+                    syscall::name(number).map_or(format!("system call {number}"), str::to_owned);
                 name = Some(name.map_or(call.clone(), |file| format!("{call} on {file}")));
-                if is_uninterruptible { Kind::Disk } else { Kind::Syscall }
+                if is_uninterruptible {
+                    Kind::Disk
+                } else {
+                    Kind::Syscall
+                }
             }
         };
         wait.object.name = name;
@@ -154,7 +181,9 @@ impl Explainer {
 
     fn is_vfork(&self, call: &Syscall) -> bool {
         let flags = if call.number == SYS_clone3 {
-            self.process.read_array(call.args[0]).map_or(0, u64::from_le_bytes)
+            self.process
+                .read_array(call.args[0])
+                .map_or(0, u64::from_le_bytes)
         } else {
             call.args[0]
         };
@@ -162,8 +191,12 @@ impl Explainer {
     }
 
     fn file_lock_holder(&mut self, fd: i32) -> Option<Tid> {
-        self.file_locks.retain(|_, (asked, _)| asked.elapsed() < FILE_LOCK_LIFETIME);
-        self.file_locks.entry(fd).or_insert_with(|| (Instant::now(), file::lock_holder(&self.process, fd))).1
+        self.file_locks
+            .retain(|_, (asked, _)| asked.elapsed() < FILE_LOCK_LIFETIME);
+        self.file_locks
+            .entry(fd)
+            .or_insert_with(|| (Instant::now(), file::lock_holder(&self.process, fd)))
+            .1
     }
 
     fn explain_futex(
@@ -178,18 +211,32 @@ impl Explainer {
         let futex = Futex::new(&process, call, evidence);
         let mut layouts = self.layouts;
         let meaning = futex::interpret(&futex, clues, &mut layouts, |id| {
-            OwnerField::owner(id).and_then(|id| self.thread_with_own_id(id)).is_some()
+            OwnerField::owner(id)
+                .and_then(|id| self.thread_with_own_id(id))
+                .is_some()
         });
         self.layouts = layouts;
 
-        wait.access = clues.rule.and_then(|rule| rule.2).filter(|_| meaning.kind == Kind::Rwlock);
+        wait.access = clues
+            .rule
+            .and_then(|rule| rule.2)
+            .filter(|_| meaning.kind == Kind::Rwlock);
         wait.timed = call.args[3] != 0;
-        let name = meaning.address.and_then(|address| self.variable(address, symbols));
-        wait.object = Object { kind: meaning.kind, address: meaning.address, name };
+        let name = meaning
+            .address
+            .and_then(|address| self.variable(address, symbols));
+        wait.object = Object {
+            kind: meaning.kind,
+            address: meaning.address,
+            name,
+        };
         wait.holder = match meaning.owner {
             Owner::At(address) => {
                 wait.owner_field = Some(OwnerField(address));
-                self.holder(futex.word_at(address), futex.is_shared && meaning.kind != Kind::Join)
+                self.holder(
+                    futex.word_at(address),
+                    futex.is_shared && meaning.kind != Kind::Join,
+                )
             }
             Owner::Unknown => Holder::Unknown,
             Owner::Readers => Holder::Readers,
@@ -203,9 +250,14 @@ impl Explainer {
     pub fn refresh(&mut self, wait: &mut Wait) {
         if let (Some(OwnerField(address)), Some(call)) = (wait.owner_field, wait.call) {
             let is_shared = call.int(1) & FUTEX_PRIVATE_FLAG == 0 && wait.object.kind != Kind::Join;
-            wait.holder = self.holder(self.process.read_array(address).map(u32::from_le_bytes), is_shared);
+            wait.holder = self.holder(
+                self.process.read_array(address).map(u32::from_le_bytes),
+                is_shared,
+            );
         } else if let (Kind::FileLock, Some(fd)) = (wait.object.kind, wait.fd) {
-            wait.holder = self.file_lock_holder(fd).map_or(Holder::Unknown, Holder::Process);
+            wait.holder = self
+                .file_lock_holder(fd)
+                .map_or(Holder::Unknown, Holder::Process);
         }
     }
 
@@ -225,9 +277,10 @@ impl Explainer {
             None if self.process.in_pid_namespace() || !self.process.has_current_ids() => {
                 Holder::Foreign { tid: id, pid: None }
             }
-            None => {
-                Process::open(id).map_or(Holder::Gone(id), |other| Holder::Foreign { tid: id, pid: Some(other.pid()) })
-            }
+            None => Process::open(id).map_or(Holder::Gone(id), |other| Holder::Foreign {
+                tid: id,
+                pid: Some(other.pid()),
+            }),
         }
     }
 
@@ -252,11 +305,18 @@ impl Explainer {
         let tid = match self.outer_ids.get(&id) {
             _ if !self.process.in_pid_namespace() => id,
             Some(&tid) => tid,
-            None => self.process.threads().into_iter().find(|&tid| self.own_id(tid) == Some(id))?,
+            None => self
+                .process
+                .threads()
+                .into_iter()
+                .find(|&tid| self.own_id(tid) == Some(id))?,
         };
         // A main thread that has exited stays listed.
         let is_live = match tid == self.process.pid() || !self.process.can_run() {
-            true => self.process.stat(tid).is_some_and(|stat| !stat.is_exiting()),
+            true => self
+                .process
+                .stat(tid)
+                .is_some_and(|stat| !stat.is_exiting()),
             false => self.process.open_thread_file(tid, "").is_ok(),
         };
         is_live.then_some(tid)
@@ -267,13 +327,21 @@ impl Explainer {
         if self.clues.len() > MAX_CACHED {
             self.clues.clear();
         }
-        let key = frames.iter().map(|frame| (frame.placed.as_ref().map(|placed| placed.module.id), frame.address));
+        let key = frames.iter().map(|frame| {
+            (
+                frame.placed.as_ref().map(|placed| placed.module.id),
+                frame.address,
+            )
+        });
         *self.clues.entry(key.collect()).or_insert_with(|| {
             // What a signal interrupted is not what waits.
             let waiting = frames.iter().take_while(|frame| !frame.is_signal);
             let names: Vec<String> = waiting.flat_map(|frame| symbols.all_names(frame)).collect();
             let innermost = frames.first().and_then(|frame| frame.placed.as_ref());
-            Clues::of(&names, innermost.map_or(Libc::Unknown, |placed| symbols.libc(&placed.module)))
+            Clues::of(
+                &names,
+                innermost.map_or(Libc::Unknown, |placed| symbols.libc(&placed.module)),
+            )
         })
     }
 
@@ -282,13 +350,16 @@ impl Explainer {
         if self.names.len() > MAX_CACHED {
             self.names.clear();
         }
-        let space =
-            self.space.get_or_insert_with(|| AddressSpace::new(Arc::clone(&self.process), Arc::clone(&self.catalog)));
+        let space = self.space.get_or_insert_with(|| {
+            AddressSpace::new(Arc::clone(&self.process), Arc::clone(&self.catalog))
+        });
         let find = || {
             if space.mapping(address).is_none() {
                 space.has_changed_at(address);
             }
-            let placed = space.module_at(address).filter(|placed| space.is_loaded(placed))?;
+            let placed = space
+                .module_at(address)
+                .filter(|placed| space.is_loaded(placed))?;
             symbols.variable(&placed.module, placed.svma(address))
         };
         self.names.entry(address).or_insert_with(find).clone()

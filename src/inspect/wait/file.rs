@@ -3,12 +3,19 @@
 use crate::sys::Tid;
 use crate::target::Process;
 
-/// The process in whose way the lock on the file that `fd` is open on stands. `None` if it cannot be told.
+/// The process in whose way the lock on the file that `fd` is open on stands. `None` if it cannot
+/// be told.
 pub fn lock_holder(process: &Process, fd: i32) -> Option<Tid> {
     let info = std::fs::read_to_string(process.path(&format!("fdinfo/{fd}"))).ok()?;
     // Before Linux 5.14 the inode takes a `stat`, which a hung file system would never answer.
-    let inode = info.lines().find_map(|line| line.strip_prefix("ino:")?.trim().parse().ok());
-    holder_in(&std::fs::read_to_string("/proc/locks").ok()?, process.pid(), inode)
+    let inode = info
+        .lines()
+        .find_map(|line| line.strip_prefix("ino:")?.trim().parse().ok());
+    holder_in(
+        &std::fs::read_to_string("/proc/locks").ok()?,
+        process.pid(),
+        inode,
+    )
 }
 
 struct Line<'a> {
@@ -24,7 +31,12 @@ fn parse(line: &str) -> Option<Line<'_>> {
     let mut fields = line.split_ascii_whitespace().peekable();
     let (number, waits) = (fields.next()?, fields.next_if_eq(&"->").is_some());
     let pid = fields.nth(3)?.parse().ok()?;
-    Some(Line { number, waits, pid, inode: fields.next()?.rsplit(':').next()?.parse().ok()? })
+    Some(Line {
+        number,
+        waits,
+        pid,
+        inode: fields.next()?.rsplit(':').next()?.parse().ok()?,
+    })
 }
 
 fn holder_in(locks: &str, waiter: Tid, inode: Option<u64>) -> Option<Tid> {
@@ -33,8 +45,12 @@ fn holder_in(locks: &str, waiter: Tid, inode: Option<u64>) -> Option<Tid> {
         Some(inode) => line.waits && line.inode == inode && (line.pid == waiter || line.pid == -1),
         None => line.waits && line.pid == waiter,
     };
-    let holder_of =
-        |request: &Line| lines.iter().find(|line| !line.waits && line.number == request.number).map(|line| line.pid);
+    let holder_of = |request: &Line| {
+        lines
+            .iter()
+            .find(|line| !line.waits && line.number == request.number)
+            .map(|line| line.pid)
+    };
     let mut holders = lines.iter().filter(is_ours).map(holder_of);
     let first = holders.next()??;
     // Several threads may wait for different ranges, and nothing says which is which.

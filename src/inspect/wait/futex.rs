@@ -1,5 +1,5 @@
-//! What a futex wait means. The kernel knows only an address and a value; the frames above tell which primitive it
-//! is, and that tells where the primitive keeps its holder.
+//! What a futex wait means. The kernel knows only an address and a value; the frames above tell
+//! which primitive it is, and that tells where the primitive keeps its holder.
 
 use super::clues::{Clues, Family, Rule};
 use super::glibc::{self, Layouts};
@@ -13,7 +13,8 @@ use std::ops::Range;
 
 /// Where the writers' futex is in the `RwLock` of Rust's std. The readers' is at its start.
 const RUST_WRITER_NOTIFY: u64 = 4;
-/// In parking_lot each thread sleeps on a futex of its own, this far into a record that starts with the lock's address.
+/// In parking_lot each thread sleeps on a futex of its own, this far into a record that starts with
+/// the lock's address.
 const PARKING_LOT_FUTEX: u64 = 32;
 const USER_ADDRESSES: Range<u64> = 1 << 16..1 << 47;
 
@@ -44,7 +45,8 @@ impl<'a> Futex<'a> {
     /// A word near the futex is as it was during the wait. One further away is as it is now.
     pub fn word_at(&self, address: u64) -> Option<u32> {
         let offset = i32::try_from(address.wrapping_sub(self.address) as i64).ok();
-        let during_wait = offset.and_then(|offset| self.evidence.window.as_ref()?.word(offset.into()));
+        let during_wait =
+            offset.and_then(|offset| self.evidence.window.as_ref()?.word(offset.into()));
         during_wait.or_else(|| self.process.read_array(address).map(u32::from_le_bytes))
     }
 
@@ -111,13 +113,25 @@ pub struct Meaning {
 impl Meaning {
     /// An object that records no holder.
     pub fn at(kind: Kind, address: u64) -> Meaning {
-        Meaning { kind, address: Some(address), owner: Owner::NotRecorded }
+        Meaning {
+            kind,
+            address: Some(address),
+            owner: Owner::NotRecorded,
+        }
     }
 
     /// Only the kind is known: neither where the object starts, nor who can end the wait.
     pub fn unknown(kind: Kind) -> Meaning {
-        let owner = if kind == Kind::Join { Owner::Unknown } else { Owner::NotRecorded };
-        Meaning { kind, address: None, owner }
+        let owner = if kind == Kind::Join {
+            Owner::Unknown
+        } else {
+            Owner::NotRecorded
+        };
+        Meaning {
+            kind,
+            address: None,
+            owner,
+        }
     }
 
     pub fn with_owner(self, owner: Owner) -> Meaning {
@@ -126,49 +140,80 @@ impl Meaning {
 }
 
 /// `is_thread` says whether the process has a thread with an id.
-pub fn interpret(futex: &Futex, clues: Clues, layouts: &mut Layouts, is_thread: impl FnMut(u32) -> bool) -> Meaning {
+pub fn interpret(
+    futex: &Futex,
+    clues: Clues,
+    layouts: &mut Layouts,
+    is_thread: impl FnMut(u32) -> bool,
+) -> Meaning {
     let is_musl = clues.libc == Libc::Musl;
 
     // The kernel itself requires such a futex to hold the id of its holder.
     if futex.inherits_priority() {
-        let start = futex.within(if is_musl { musl::MUTEX_FUTEX } else { 0 }).start;
+        let start = futex
+            .within(if is_musl { musl::MUTEX_FUTEX } else { 0 })
+            .start;
         return Meaning::at(Kind::Mutex, start).with_owner(Owner::At(futex.address));
     }
 
-    // An initialiser is the user's own code, and may wait for anything while `pthread_once` is on the stack.
-    let is_inside_initialiser = |rule: &&Rule| rule.0 == "pthread_once" && !is_musl && !glibc::is_once(futex);
-    let Some(&Rule(_, kind, access, family)) = clues.rule.filter(|rule| !is_inside_initialiser(rule)) else {
+    // An initialiser is the user's own code, and may wait for anything while `pthread_once` is on
+    // the stack.
+    let is_inside_initialiser =
+        |rule: &&Rule| rule.0 == "pthread_once" && !is_musl && !glibc::is_once(futex);
+    let Some(&Rule(_, kind, access, family)) =
+        clues.rule.filter(|rule| !is_inside_initialiser(rule))
+    else {
         return by_contents(futex, clues, is_thread);
     };
 
     match (clues.outer, family) {
         (_, Family::Opaque) => Meaning::unknown(clues.outer.unwrap_or(kind)),
-        // The inner primitive's address is near the outer one's, and serves to tell one from another.
+        // The inner primitive's address is near the outer one's, and serves to tell one from
+        // another.
         (Some(outer), _) => Meaning::at(outer, futex.address),
         (None, Family::Plain) => Meaning::at(kind, futex.address),
         (None, Family::Pthread) => match clues.libc {
-            Libc::Glibc => layouts.interpret(futex, kind).unwrap_or(Meaning::unknown(kind)),
+            Libc::Glibc => layouts
+                .interpret(futex, kind)
+                .unwrap_or(Meaning::unknown(kind)),
             Libc::Musl => musl::interpret(futex, kind, is_thread),
             Libc::Unknown => Meaning::unknown(kind),
         },
         (None, Family::RustStd) => {
-            let offset = if access == Some(Access::Write) { RUST_WRITER_NOTIFY } else { 0 };
+            let offset = if access == Some(Access::Write) {
+                RUST_WRITER_NOTIFY
+            } else {
+                0
+            };
             Meaning::at(kind, futex.within(offset).start)
         }
         (None, Family::ParkingLot) => {
-            let key = futex.within(PARKING_LOT_FUTEX).long(0).filter(|key| USER_ADDRESSES.contains(key));
+            let key = futex
+                .within(PARKING_LOT_FUTEX)
+                .long(0)
+                .filter(|key| USER_ADDRESSES.contains(key));
             // A writer that waits for readers parks on the address after the lock's.
             let address = key.map(|key| if kind == Kind::Rwlock { key & !1 } else { key });
-            Meaning { address, ..Meaning::unknown(kind) }
+            Meaning {
+                address,
+                ..Meaning::unknown(kind)
+            }
         }
     }
 }
 
-/// For a wait in no function that we know. In a stripped static program, the object itself may tell what it is.
+/// For a wait in no function that we know. In a stripped static program, the object itself may tell
+/// what it is.
 fn by_contents(futex: &Futex, clues: Clues, is_thread: impl FnMut(u32) -> bool) -> Meaning {
-    let recognised = clues.is_nameless.then(|| glibc::recognise(futex, is_thread)).flatten();
+    let recognised = clues
+        .is_nameless
+        .then(|| glibc::recognise(futex, is_thread))
+        .flatten();
 
     // glibc's own locks, in malloc and stdio, wait just as a mutex does, and record no thread id.
     let is_lock = clues.libc != Libc::Musl && glibc::is_low_level_lock(futex);
-    recognised.unwrap_or(Meaning::at(if is_lock { Kind::Mutex } else { Kind::Futex }, futex.address))
+    recognised.unwrap_or(Meaning::at(
+        if is_lock { Kind::Mutex } else { Kind::Futex },
+        futex.address,
+    ))
 }

@@ -34,7 +34,8 @@ pub enum Holder {
         pid: Option<Tid>,
     },
     Process(Tid),
-    /// The kernel refused a priority-inheriting mutex because of a deadlock, and glibc then sleeps for ever.
+    /// The kernel refused a priority-inheriting mutex because of a deadlock, and glibc then sleeps
+    /// for ever.
     Refused,
 }
 
@@ -46,7 +47,9 @@ impl OwnerField {
     /// The id in the field's value. The upper bits are flags where the field is also the futex.
     pub fn owner(value: u32) -> Option<Tid> {
         const HIGHEST_TID: u32 = 1 << 22;
-        Some(value & libc::FUTEX_TID_MASK).filter(|tid| (1..=HIGHEST_TID).contains(tid)).map(|tid| tid as Tid)
+        Some(value & libc::FUTEX_TID_MASK)
+            .filter(|tid| (1..=HIGHEST_TID).contains(tid))
+            .map(|tid| tid as Tid)
     }
 }
 
@@ -67,7 +70,11 @@ pub struct Wait {
 impl Wait {
     /// In plain words. `name_of` gives the names of threads and processes.
     pub fn describe(&self, name_of: impl Fn(Tid) -> Option<String>) -> String {
-        let named = |word, id| name_of(id).map_or(format!("{word} {id}"), |name| format!("{word} {id} \"{name}\""));
+        let named = |word, id| {
+            name_of(id).map_or(format!("{word} {id}"), |name| {
+                format!("{word} {id} \"{name}\"")
+            })
+        };
         let mut text = self.object.phrase();
         if let Some(fd) = self.fd {
             text += &format!(" (fd {fd})");
@@ -79,7 +86,9 @@ impl Wait {
         }
         match (self.object.kind, self.holder) {
             (Kind::Join, Holder::Thread(tid)) => format!("waiting to join {}", named("LWP", tid)),
-            (Kind::Child, Holder::Process(pid)) => format!("waiting for child {}", named("process", pid)),
+            (Kind::Child, Holder::Process(pid)) => {
+                format!("waiting for child {}", named("process", pid))
+            }
             (Kind::Join, Holder::Unknown) => text + " (which one is unknown)",
             (Kind::Join, _) | (_, Holder::Nobody) => text,
             (_, Holder::Unknown) => text + ", holder unknown",
@@ -87,12 +96,22 @@ impl Wait {
             (_, Holder::Readers) => text + ", held by readers (it does not record which)",
             (_, Holder::Thread(tid)) => format!("{text}, held by {}", named("LWP", tid)),
             (_, Holder::Gone(tid)) => {
-                format!("{text}, held by LWP {tid}, which has exited (or was left behind by a fork)")
+                format!(
+                    "{text}, held by LWP {tid}, which has exited (or was left behind by a fork)"
+                )
             }
-            (_, Holder::Foreign { tid, pid: Some(pid) }) => {
+            (
+                _,
+                Holder::Foreign {
+                    tid,
+                    pid: Some(pid),
+                },
+            ) => {
                 format!("{text}, held by LWP {tid} of {}", named("process", pid))
             }
-            (_, Holder::Foreign { tid, pid: None }) => format!("{text}, held by LWP {tid} of another process"),
+            (_, Holder::Foreign { tid, pid: None }) => {
+                format!("{text}, held by LWP {tid} of another process")
+            }
             (_, Holder::Process(pid)) => format!("{text}, held by {}", named("process", pid)),
             (_, Holder::Refused) => {
                 text + " for ever: the kernel refused it, for a deadlock or a holder that has exited"

@@ -1,7 +1,8 @@
 //! Charging the time that threads wait for a lock to the stack of the thread that holds it.
 //!
-//! A stack is blamed only if the lock named its thread at the instant of that stack. Each such sighting weighs as much
-//! as the waiting that the looks have seen since the last one, and the sightings share the waiting that was measured.
+//! A stack is blamed only if the lock named its thread at the instant of that stack. Each such
+//! sighting weighs as much as the waiting that the looks have seen since the last one, and the
+//! sightings share the waiting that was measured.
 
 use super::account::{Limits, Pool};
 use crate::inspect::wait::{Kind, OwnerField, Wait};
@@ -33,7 +34,8 @@ pub struct Contended {
     last_waited: Nanos,
     /// The waiting that the looks have seen since the last sighting.
     unsighted: Nanos,
-    /// How many threads are in episodes of waiting for it, and how much too long those have been counted.
+    /// How many threads are in episodes of waiting for it, and how much too long those have been
+    /// counted.
     episodes: u64,
     overcounted: Nanos,
     measured: Pool<Holder>,
@@ -100,11 +102,18 @@ impl Blame {
 
     /// Lets the episodes go on. It comes before all else of a tick.
     pub fn pass_time(&mut self, elapsed: Nanos) {
-        self.locks.values_mut().for_each(|lock| lock.measured.add_time(lock.episodes * elapsed, 0));
+        self.locks
+            .values_mut()
+            .for_each(|lock| lock.measured.add_time(lock.episodes * elapsed, 0));
     }
 
     /// Takes in what a tick has seen of the holders, for the `elapsed` time up to `now`.
-    pub fn sight(&mut self, now: Nanos, elapsed: Nanos, mut sight: impl FnMut(&Contended, OwnerField) -> Sighting) {
+    pub fn sight(
+        &mut self,
+        now: Nanos,
+        elapsed: Nanos,
+        mut sight: impl FnMut(&Contended, OwnerField) -> Sighting,
+    ) {
         for lock in self.locks.values_mut() {
             lock.unsighted += u64::from(lock.waiters) * elapsed;
             lock.most_waiters = lock.most_waiters.max(lock.waiters);
@@ -115,34 +124,54 @@ impl Blame {
                 continue;
             }
 
-            let may_wait = lock.is_mutex && lock.unsighted < u64::from(lock.waiters.max(1)) * PATIENCE;
-            let holders: Vec<Holder> = match lock.field.map_or(Sighting::Foreign, |field| sight(lock, field)) {
+            let may_wait =
+                lock.is_mutex && lock.unsighted < u64::from(lock.waiters.max(1)) * PATIENCE;
+            let holders: Vec<Holder> = match lock
+                .field
+                .map_or(Sighting::Foreign, |field| sight(lock, field))
+            {
                 Sighting::Caught(holders) => holders.into_iter().map(Some).collect(),
-                // An rwlock that names nobody is held by readers, for whom its next writer must not pay.
+                // An rwlock that names nobody is held by readers, for whom its next writer must not
+                // pay.
                 Sighting::Missed if may_wait => continue,
                 _ => vec![None],
             };
             let weight = std::mem::take(&mut lock.unsighted) / holders.len() as u64;
-            holders.into_iter().for_each(|holder| lock.measured.add_sample(holder, now, weight.div_ceil(MICROSECOND)));
+            holders.into_iter().for_each(|holder| {
+                lock.measured
+                    .add_sample(holder, now, weight.div_ceil(MICROSECOND))
+            });
         }
     }
 
-    /// Shares out the waiting that has been measured. Unless it `is_final`, time without a sighting waits for one.
+    /// Shares out the waiting that has been measured. Unless it `is_final`, time without a sighting
+    /// waits for one.
     pub fn settle(&mut self, now: Nanos, is_final: bool) -> Vec<Charge> {
         let mut charges = Vec::new();
         self.locks.retain(|&id, lock| {
-            let stays = !is_final && (lock.waiters > 0 || lock.episodes > 0 || now < lock.last_waited + LINGER);
+            let stays = !is_final
+                && (lock.waiters > 0 || lock.episodes > 0 || now < lock.last_waited + LINGER);
             lock.overcounted -= lock.measured.take_time(lock.overcounted);
 
-            // While a holder is still being looked for, the time is not for the last one that was caught.
+            // While a holder is still being looked for, the time is not for the last one that was
+            // caught.
             if stays && lock.unsighted > 0 && !lock.measured.has_samples() {
                 return true;
             }
-            let limits = Limits { per_sample: None, carried: if stays { PATIENCE } else { 0 } };
+            let limits = Limits {
+                per_sample: None,
+                carried: if stays { PATIENCE } else { 0 },
+            };
             charges.extend(lock.measured.settle(limits, &[]).into_iter().map(|share| {
                 let (tid, stack) = share.place.flatten().unzip();
                 let microseconds = (share.length + MICROSECOND / 2) / MICROSECOND;
-                Charge { lock: id, pid: lock.pid, tid: tid.unwrap_or(lock.last_waiter), stack, microseconds }
+                Charge {
+                    lock: id,
+                    pid: lock.pid,
+                    tid: tid.unwrap_or(lock.last_waiter),
+                    stack,
+                    microseconds,
+                }
             }));
             stays
         });
@@ -152,18 +181,29 @@ impl Blame {
 
     /// The most threads that have waited for each lock at once, since the last call.
     pub fn take_peaks(&mut self) -> impl Iterator<Item = (Id, u32)> {
-        let peaks = self.locks.iter_mut().map(|(&id, lock)| (id, std::mem::take(&mut lock.most_waiters)));
+        let peaks = self
+            .locks
+            .iter_mut()
+            .map(|(&id, lock)| (id, std::mem::take(&mut lock.most_waiters)));
         peaks.filter(|&(_, most)| most > 1)
     }
 
     /// The owner fields to watch, by pid, if they are not the same as last time.
     pub fn new_watch_list(&mut self) -> Option<Vec<(Tid, u64)>> {
-        let mut locks: Vec<(&Contended, OwnerField)> =
-            self.locks.values().filter_map(|lock| Some((lock, lock.field?))).collect();
-        locks.sort_by_key(|(lock, _)| std::cmp::Reverse((lock.unsighted, lock.waiters, lock.last_waited)));
+        let mut locks: Vec<(&Contended, OwnerField)> = self
+            .locks
+            .values()
+            .filter_map(|lock| Some((lock, lock.field?)))
+            .collect();
+        locks.sort_by_key(|(lock, _)| {
+            std::cmp::Reverse((lock.unsighted, lock.waiters, lock.last_waited))
+        });
 
-        let mut list: Vec<(Tid, u64)> =
-            locks.iter().take(MAX_WATCHED).map(|(lock, field)| (lock.pid, field.0)).collect();
+        let mut list: Vec<(Tid, u64)> = locks
+            .iter()
+            .take(MAX_WATCHED)
+            .map(|(lock, field)| (lock.pid, field.0))
+            .collect();
         list.sort_unstable();
         (list != self.watched).then(|| {
             self.watched.clone_from(&list);

@@ -1,4 +1,5 @@
-//! Writing a run's records: its clock, the things that it numbers, and the time that threads have spent.
+//! Writing a run's records: its clock, the things that it numbers, and the time that threads have
+//! spent.
 
 use super::account::{Episode, Stretch};
 use super::blame::Blame;
@@ -13,7 +14,8 @@ use crate::unwind::Stack;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
-/// Beyond this many locks, and as many other things waited for, new ones are known by their kind alone.
+/// Beyond this many locks, and as many other things waited for, new ones are known by their kind
+/// alone.
 const MAX_OBJECTS: usize = 20_000;
 const MAX_NOTES: usize = 100;
 /// Time that many threads have spent side by side is written in pieces of at most this length.
@@ -21,7 +23,8 @@ const LONGEST_PIECE: u64 = 250 * MILLISECOND / MICROSECOND;
 
 pub struct Books {
     pub root: Arc<Process>,
-    /// The processes that are followed, and those that have exited until their last counts have come.
+    /// The processes that are followed, and those that have exited until their last counts have
+    /// come.
     pub processes: FxHashMap<Tid, Arc<Process>>,
     pub records: Vec<Record>,
     pub symbols: Symbolizer,
@@ -93,12 +96,17 @@ impl Books {
     }
 
     pub fn thread_name(&self, pid: Tid, tid: Tid) -> String {
-        self.processes.get(&pid).unwrap_or(&self.root).stat(tid).map_or_else(|| self.root.command(), |stat| stat.name)
+        self.processes
+            .get(&pid)
+            .unwrap_or(&self.root)
+            .stat(tid)
+            .map_or_else(|| self.root.command(), |stat| stat.name)
     }
 
     pub fn stack(&mut self, pid: Tid, stack: &Stack) -> Id {
         let process = self.processes.get(&pid).unwrap_or(&self.root);
-        self.stacks.of(stack, process, &mut self.symbols, &mut self.records)
+        self.stacks
+            .of(stack, process, &mut self.symbols, &mut self.records)
     }
 
     /// A stack of one frame that is not code.
@@ -107,9 +115,16 @@ impl Books {
     }
 
     pub fn object(&mut self, pid: Tid, object: &Object) -> Id {
-        let mut key = (if object.address.is_some() { pid } else { 0 }, object.clone());
+        let mut key = (
+            if object.address.is_some() { pid } else { 0 },
+            object.clone(),
+        );
         let is_lock = object.kind.is_lock();
-        let of_its_sort = if is_lock { self.locks.len() } else { self.objects.len() - self.locks.len() };
+        let of_its_sort = if is_lock {
+            self.locks.len()
+        } else {
+            self.objects.len() - self.locks.len()
+        };
         if of_its_sort >= MAX_OBJECTS && !self.objects.contains_key(&key) {
             key = (0, Object::of_kind(object.kind));
         }
@@ -129,7 +144,8 @@ impl Books {
     /// Records that a thread is in an episode, whose time goes on with the clock.
     pub fn enter(&mut self, row: Id, tid: Tid, Episode { place, since, .. }: Episode) {
         let ago = self.clock - self.on_clock(since);
-        self.records.push(Record::Enter(row, ago, place.stack, place.state));
+        self.records
+            .push(Record::Enter(row, ago, place.stack, place.state));
         if let Some(lock) = self.lock_of(place.state) {
             self.blame.enter(lock, tid, ago * MICROSECOND);
         }
@@ -154,18 +170,32 @@ impl Books {
     }
 
     /// Records time from a pool, around the moment of its sample.
-    pub fn spend(&mut self, row: Id, tid: Tid, Stretch { stack, state, at, length }: Stretch) {
+    pub fn spend(
+        &mut self,
+        row: Id,
+        tid: Tid,
+        Stretch {
+            stack,
+            state,
+            at,
+            length,
+        }: Stretch,
+    ) {
         let mut left = (length + MICROSECOND / 2) / MICROSECOND;
-        let longest = if tid == 0 { LONGEST_PIECE } else { u64::MAX }.min(self.clock - self.resumed);
+        let longest =
+            if tid == 0 { LONGEST_PIECE } else { u64::MAX }.min(self.clock - self.resumed);
         if left == 0 || longest == 0 {
             return;
         }
 
         let stack = stack.unwrap_or_else(|why| self.stack(0, &Stack::missing(why)));
-        let state = state.unwrap_or_else(|| State::waiting_for(self.object(0, &Object::of_kind(Kind::Syscall))));
+        let state = state
+            .unwrap_or_else(|| State::waiting_for(self.object(0, &Object::of_kind(Kind::Syscall))));
         while left > 0 {
             let piece = left.min(longest);
-            let end = self.on_clock(at + piece * MICROSECOND / 2).max(self.resumed + piece);
+            let end = self
+                .on_clock(at + piece * MICROSECOND / 2)
+                .max(self.resumed + piece);
             self.add_time(row, tid, (stack, state), end, piece);
             left -= piece;
         }
@@ -173,7 +203,8 @@ impl Books {
 
     fn add_time(&mut self, row: Id, tid: Tid, (stack, state): (Id, State), end: u64, length: u64) {
         if length > 0 {
-            self.records.push(Record::Spent(row, self.clock - end, length, stack, state));
+            self.records
+                .push(Record::Spent(row, self.clock - end, length, stack, state));
         }
         if let Some(lock) = self.lock_of(state) {
             self.blame.add_time(lock, tid, length * MICROSECOND);

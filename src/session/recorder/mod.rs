@@ -10,7 +10,9 @@ mod threads;
 
 use super::events::Events;
 use super::heap::{HeapRecords, Numbering};
-use super::observation::{Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick};
+use super::observation::{
+    Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick,
+};
 use super::{Options, Shared};
 use crate::counters::Report;
 use crate::inspect::wait::Explainer;
@@ -54,12 +56,19 @@ impl Destination {
             }
         }
         let mut profile = crate::lock(&self.profile);
-        records.drain(..).for_each(|record| profile.apply(record).expect("we refer only to what we have introduced"));
+        records.drain(..).for_each(|record| {
+            profile
+                .apply(record)
+                .expect("we refer only to what we have introduced")
+        });
     }
 }
 
 pub fn describe_run(process: &Process, rate_hz: f64) -> Run {
-    let started_unix_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    let started_unix_ms = SystemTime::UNIX_EPOCH
+        .elapsed()
+        .unwrap_or_default()
+        .as_millis() as u64;
     Run {
         pid: process.pid(),
         command: process.command(),
@@ -87,7 +96,12 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn new(root: Arc<Process>, catalog: Arc<Catalog>, options: &Options, is_heap_from_start: bool) -> Recorder {
+    pub fn new(
+        root: Arc<Process>,
+        catalog: Arc<Catalog>,
+        options: &Options,
+        is_heap_from_start: bool,
+    ) -> Recorder {
         Recorder {
             books: Books::new(root, options.start.at),
             threads: Threads::default(),
@@ -112,7 +126,10 @@ impl Recorder {
         shared: &Shared,
     ) -> Option<Writer> {
         let (mut flushed, mut searched) = (self.books.now(), self.books.now());
-        for events in batches.iter().take_while(|events| !matches!(events[..], [Event::End])) {
+        for events in batches
+            .iter()
+            .take_while(|events| !matches!(events[..], [Event::End]))
+        {
             for event in events {
                 shared.backlog.fetch_sub(event.frames(), Ordering::Relaxed);
                 self.handle(event);
@@ -149,8 +166,13 @@ impl Recorder {
     fn handle(&mut self, event: Event) {
         match event {
             Event::Process(process) => {
-                self.books.processes.insert(process.pid(), Arc::clone(&process));
-                self.explainers.insert(process.pid(), Explainer::new(process, Arc::clone(&self.catalog)));
+                self.books
+                    .processes
+                    .insert(process.pid(), Arc::clone(&process));
+                self.explainers.insert(
+                    process.pid(),
+                    Explainer::new(process, Arc::clone(&self.catalog)),
+                );
             }
             Event::ProcessGone(pid) => drop(self.explainers.remove(&pid)),
             Event::Tick(tick) => self.tick(tick),
@@ -176,17 +198,37 @@ impl Recorder {
     /// Records what need not be recorded at once.
     fn catch_up(&mut self) {
         let root = &self.books.root;
-        let pages = root.read_thread_file(root.live_thread(), "statm").ok().and_then(|text| {
-            str::from_utf8(&text).ok()?.split(' ').nth(1)?.parse::<u64>().ok().filter(|&pages| pages > 0)
-        });
-        self.books.records.extend(pages.map(|pages| Record::Resident(pages * crate::sys::page_size())));
-        self.books.symbols.take_warnings().into_iter().for_each(|warning| self.books.note(warning));
+        let pages = root
+            .read_thread_file(root.live_thread(), "statm")
+            .ok()
+            .and_then(|text| {
+                str::from_utf8(&text)
+                    .ok()?
+                    .split(' ')
+                    .nth(1)?
+                    .parse::<u64>()
+                    .ok()
+                    .filter(|&pages| pages > 0)
+            });
+        self.books
+            .records
+            .extend(pages.map(|pages| Record::Resident(pages * crate::sys::page_size())));
+        self.books
+            .symbols
+            .take_warnings()
+            .into_iter()
+            .for_each(|warning| self.books.note(warning));
     }
 
     fn tick(&mut self, tick: Tick) {
         let last_tick = self.books.now();
         self.spacing = tick.spacing;
-        self.books.tick(tick.at, tick.threads.saturating_sub(tick.pending), tick.threads, tick.lost);
+        self.books.tick(
+            tick.at,
+            tick.threads.saturating_sub(tick.pending),
+            tick.threads,
+            tick.lost,
+        );
         let now = self.books.now();
         self.books.blame.pass_time(now - last_tick);
 
@@ -207,9 +249,16 @@ impl Recorder {
 
     fn observe(&mut self, Observation { pid, tid, seen }: Observation, last_tick: Nanos) {
         match seen {
-            Seen::Began(origin) => self.threads.begin(pid, tid, origin, self.books.resumed(), &self.books),
+            Seen::Began(origin) => {
+                self.threads
+                    .begin(pid, tid, origin, self.books.resumed(), &self.books)
+            }
             Seen::Named(name) => self.threads.rename(tid, name, &mut self.books),
-            Seen::Stopped(time) => self.threads.get_mut(tid).into_iter().for_each(|it| it.unreported_stop += time),
+            Seen::Stopped(time) => self
+                .threads
+                .get_mut(tid)
+                .into_iter()
+                .for_each(|it| it.unreported_stop += time),
             Seen::Look(reading, found) => self.add_look(pid, tid, &reading, found, last_tick),
             Seen::Sample(sample) => self.add_sample(pid, tid, sample),
             Seen::Ended { at, switched } => {
@@ -231,9 +280,9 @@ impl Recorder {
         let look = match found {
             Found::Unchanged => Look::Unchanged,
             Found::Runnable => Look::Runnable,
-            Found::Blocked(blocked) => {
-                self.begin_wait(pid, tid, *blocked, reading.at).map_or(Look::Runnable, Look::Blocked)
-            }
+            Found::Blocked(blocked) => self
+                .begin_wait(pid, tid, *blocked, reading.at)
+                .map_or(Look::Runnable, Look::Blocked),
         };
         if let Some(thread) = self.threads.get_mut(tid) {
             thread.account.look(reading, look, self.spacing, last_tick);
@@ -242,20 +291,39 @@ impl Recorder {
     }
 
     fn begin_wait(&mut self, pid: Tid, tid: Tid, blocked: Blocked, at: Nanos) -> Option<Place> {
-        let Blocked { stack: frames, evidence, stopped, watched } = blocked;
-        let wait = self.explainers.get_mut(&pid)?.explain(&evidence, frames.native(), &mut self.books.symbols);
+        let Blocked {
+            stack: frames,
+            evidence,
+            stopped,
+            watched,
+        } = blocked;
+        let wait = self.explainers.get_mut(&pid)?.explain(
+            &evidence,
+            frames.native(),
+            &mut self.books.symbols,
+        );
         if frames.end == End::NotPermitted {
             self.books.note(crate::target::UNREADABLE_CALLS.into());
         } else if frames.end == End::NotInProc {
             self.books.note(crate::target::NO_POSITIONS.into());
         }
 
-        let (stack, object) = (self.books.stack(pid, &frames), self.books.object(pid, &wait.object));
-        self.add_sighted(Sighted { pid, tid, stack, words: watched });
+        let (stack, object) = (
+            self.books.stack(pid, &frames),
+            self.books.object(pid, &wait.object),
+        );
+        self.add_sighted(Sighted {
+            pid,
+            tid,
+            stack,
+            words: watched,
+        });
 
         let thread = self.threads.get_mut(tid)?;
         if !stopped.is_zero() {
-            thread.account.restart_in(stack, stopped.as_nanos() as Nanos);
+            thread
+                .account
+                .restart_in(stack, stopped.as_nanos() as Nanos);
         }
         if wait.object.kind.is_lock() {
             self.books.blame.add_waiter(object, pid, tid, &wait);
@@ -265,11 +333,16 @@ impl Recorder {
             self.suspects.insert(tid);
             thread.wait = Some((wait, stack, at));
         }
-        Some(Place { stack, state: State::waiting_for(object) })
+        Some(Place {
+            stack,
+            state: State::waiting_for(object),
+        })
     }
 
     fn end_wait(&mut self, tid: Tid) {
-        let Some(thread) = self.threads.get_mut(tid) else { return };
+        let Some(thread) = self.threads.get_mut(tid) else {
+            return;
+        };
         if let Some(lock) = thread.lock.take() {
             self.books.blame.remove_waiter(lock);
         }
@@ -280,14 +353,25 @@ impl Recorder {
 
     fn add_sample(&mut self, pid: Tid, tid: Tid, sample: Sample) {
         let stack = self.books.stack(pid, &sample.stack);
-        let Some(thread) = self.threads.get_mut(tid) else { return };
+        let Some(thread) = self.threads.get_mut(tid) else {
+            return;
+        };
 
-        thread.account.add_sample(stack, sample.at, sample.weight, sample.purpose);
+        thread
+            .account
+            .add_sample(stack, sample.at, sample.weight, sample.purpose);
         if !sample.stopped.is_zero() {
-            thread.account.stop_in(stack, sample.at, sample.stopped.as_nanos() as Nanos);
+            thread
+                .account
+                .stop_in(stack, sample.at, sample.stopped.as_nanos() as Nanos);
         }
         self.threads.mark_unsettled(tid);
-        self.add_sighted(Sighted { pid, tid, stack, words: sample.watched });
+        self.add_sighted(Sighted {
+            pid,
+            tid,
+            stack,
+            words: sample.watched,
+        });
     }
 
     fn close_accounts(&mut self) {
@@ -301,7 +385,10 @@ impl Recorder {
         self.suspects.clear();
 
         let seconds = |time: Nanos| time as f64 / SECOND as f64;
-        let (length, from) = (seconds(until.saturating_sub(self.books.now())), seconds(self.books.elapsed()));
+        let (length, from) = (
+            seconds(until.saturating_sub(self.books.now())),
+            seconds(self.books.elapsed()),
+        );
         self.books.note(format!(
             "nothing was sampled for {length:.1} s from {from:.1} s on: rtop was suspended, or the process changed its cgroup"
         ));
@@ -319,11 +406,20 @@ impl Recorder {
                 }
             }
             Report::Sample { pid, event, sample } => {
-                let (row, stack) = (self.threads.row_for(pid, sample.tid, books), books.stack(pid, &sample.stack));
-                books.records.push(self.events.sample(event, row, stack, sample.weight));
+                let (row, stack) = (
+                    self.threads.row_for(pid, sample.tid, books),
+                    books.stack(pid, &sample.stack),
+                );
+                books
+                    .records
+                    .push(self.events.sample(event, row, stack, sample.weight));
             }
-            Report::Lost { event, samples } => books.records.push(Record::Lost(Events::metric(event), samples)),
-            Report::Missing { counter, why } => books.records.push(Record::Missing(counter as Id, why)),
+            Report::Lost { event, samples } => books
+                .records
+                .push(Record::Lost(Events::metric(event), samples)),
+            Report::Missing { counter, why } => {
+                books.records.push(Record::Missing(counter as Id, why))
+            }
             Report::Note(note) => books.note(note),
         }
     }
@@ -331,7 +427,8 @@ impl Recorder {
 
 impl Numbering for Recorder {
     fn thread(&mut self, tid: Tid) -> Id {
-        self.threads.row_for(self.books.root.pid(), tid, &mut self.books)
+        self.threads
+            .row_for(self.books.root.pid(), tid, &mut self.books)
     }
 
     fn stack(&mut self, stack: &Stack) -> Id {

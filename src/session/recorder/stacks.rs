@@ -32,12 +32,24 @@ pub struct Stacks {
 }
 
 impl Stacks {
-    pub fn of(&mut self, stack: &Stack, process: &Process, symbols: &mut Symbolizer, records: &mut Vec<Record>) -> Id {
+    pub fn of(
+        &mut self,
+        stack: &Stack,
+        process: &Process,
+        symbols: &mut Symbolizer,
+        records: &mut Vec<Record>,
+    ) -> Id {
         let mut id = match (stack.end, stack.native().is_empty()) {
             (End::Root, false) => None,
-            (End::InKernel, true) => Some(self.remark("[in the kernel]".into(), Some(End::InKernel), records)),
-            (end, true) => Some(self.remark(format!("[no stack: {}]", end.code()), Some(end), records)),
-            (end, false) => Some(self.remark(format!("[stack cut: {}]", end.code()), Some(end), records)),
+            (End::InKernel, true) => {
+                Some(self.remark("[in the kernel]".into(), Some(End::InKernel), records))
+            }
+            (end, true) => {
+                Some(self.remark(format!("[no stack: {}]", end.code()), Some(end), records))
+            }
+            (end, false) => {
+                Some(self.remark(format!("[stack cut: {}]", end.code()), Some(end), records))
+            }
         };
 
         let mut outer = None;
@@ -58,13 +70,16 @@ impl Stacks {
     /// A stack of one frame that is not code.
     pub fn remark(&mut self, text: String, cut: Option<End>, records: &mut Vec<Record>) -> Id {
         let next = self.locations.len() as Id;
-        let &mut (location, _) = self.locations.entry(Key::Remark(text.clone())).or_insert_with(|| {
-            records.push(Record::Location(LocationRecord {
-                cut: cut.map(|end| end.code().into()),
-                ..LocationRecord::remark(text)
-            }));
-            (next, None)
-        });
+        let &mut (location, _) = self
+            .locations
+            .entry(Key::Remark(text.clone()))
+            .or_insert_with(|| {
+                records.push(Record::Location(LocationRecord {
+                    cut: cut.map(|end| end.code().into()),
+                    ..LocationRecord::remark(text)
+                }));
+                (next, None)
+            });
         self.stack(None, location, records)
     }
 
@@ -79,15 +94,25 @@ impl Stacks {
     fn kernel_location(&mut self, resolved: Arc<Resolved>, records: &mut Vec<Record>) -> Id {
         let next_module = self.modules.len() as Id;
         let module = Some(*self.modules.entry(None).or_insert_with(|| {
-            records.push(Record::Module(ModuleReport { path: KERNEL.into(), build_id: None, debug_file: None }));
+            records.push(Record::Module(ModuleReport {
+                path: KERNEL.into(),
+                build_id: None,
+                debug_file: None,
+            }));
             next_module
         }));
 
         let next = self.locations.len() as Id;
         let key = Key::Kernel(Arc::as_ptr(&resolved).addr());
         let add = || {
-            let name = resolved.calls[0].function.as_ref().map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"));
-            records.push(Record::Location(LocationRecord { module, ..LocationRecord::remark(name) }));
+            let name = resolved.calls[0]
+                .function
+                .as_ref()
+                .map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"));
+            records.push(Record::Location(LocationRecord {
+                module,
+                ..LocationRecord::remark(name)
+            }));
             (next, Some(resolved))
         };
         self.locations.entry(key).or_insert_with(add).0
@@ -101,8 +126,10 @@ impl Stacks {
         records: &mut Vec<Record>,
     ) -> Id {
         // Generated code moves, and its addresses mean nothing afterwards.
-        let (module, address) =
-            (frame.placed.as_ref().map(|placed| &placed.module), frame.svma().map_or(0, |svma| svma.0));
+        let (module, address) = (
+            frame.placed.as_ref().map(|placed| &placed.module),
+            frame.svma().map_or(0, |svma| svma.0),
+        );
         let key = Key::Code {
             module: module.map(|module| module.id),
             address,
@@ -118,7 +145,12 @@ impl Stacks {
                     next_module
                 })
             });
-            let mut location = LocationRecord { module, address, guessed: frame.guessed, ..LocationRecord::default() };
+            let mut location = LocationRecord {
+                module,
+                address,
+                guessed: frame.guessed,
+                ..LocationRecord::default()
+            };
             resolved.write_to(&mut location);
             records.push(Record::Location(location));
             (next, Some(resolved))

@@ -1,8 +1,8 @@
 //! The threads of a run, their rows in the profile, and the records of their time.
 //!
-//! A thread that is born during the run has its time to itself only once it has reached a certain age. The others share
-//! one row, where the samples of the few that were hit speak for the many that were not. That age rises as threads come
-//! and go, so the profile does not grow with them.
+//! A thread that is born during the run has its time to itself only once it has reached a certain
+//! age. The others share one row, where the samples of the few that were hit speak for the many
+//! that were not. That age rises as threads come and go, so the profile does not grow with them.
 
 use super::account::{Account, Episode, Pools, Stretch};
 use super::books::Books;
@@ -15,14 +15,18 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::Duration;
 
 const SHARED_NAME: &str = "[short-lived threads]";
-/// The age that a new thread needs at first. It is multiplied by four whenever so many rows have outlived their threads.
+/// The age that a new thread needs at first. It is multiplied by four whenever so many rows have
+/// outlived their threads.
 const FIRST_AGE: Nanos = 20 * MILLISECOND;
 const ROWS_FOR_A_STEP: u32 = 128;
-/// The time of a thread that is still too young waits this long for it, and then goes to the shared row.
+/// The time of a thread that is still too young waits this long for it, and then goes to the shared
+/// row.
 const HOLD_BACK: Nanos = SECOND;
-/// How many ids of threads without a row are remembered after their exit, for counts that come late.
+/// How many ids of threads without a row are remembered after their exit, for counts that come
+/// late.
 const REMEMBERED_EXITS: usize = 4096;
-/// Less CPU time than this that no thread accounts for is only the ends of the threads that we know.
+/// Less CPU time than this that no thread accounts for is only the ends of the threads that we
+/// know.
 const LEAST_UNSEEN: Nanos = 20 * MILLISECOND;
 
 pub struct Thread {
@@ -81,7 +85,10 @@ impl Threads {
         let thread = Thread {
             pid,
             name: None,
-            row: self.other_rows.remove(&tid).filter(|row| !self.exited.contains(row)),
+            row: self
+                .other_rows
+                .remove(&tid)
+                .filter(|row| !self.exited.contains(row)),
             young_since,
             is_old: young_since.is_none(),
             account: Account::new(origin, since),
@@ -93,8 +100,16 @@ impl Threads {
     }
 
     pub fn rename(&mut self, tid: Tid, name: String, books: &mut Books) {
-        let Some(thread) = self.live.get_mut(&tid).filter(|thread| thread.name.as_ref() != Some(&name)) else { return };
-        books.records.extend(thread.row.map(|row| Record::Rename(row, name.clone())));
+        let Some(thread) = self
+            .live
+            .get_mut(&tid)
+            .filter(|thread| thread.name.as_ref() != Some(&name))
+        else {
+            return;
+        };
+        books
+            .records
+            .extend(thread.row.map(|row| Record::Rename(row, name.clone())));
         thread.name = Some(name);
     }
 
@@ -121,22 +136,33 @@ impl Threads {
     pub fn own_row(&mut self, tid: Tid, books: &mut Books) -> Option<Id> {
         let thread = self.live.get(&tid)?;
         if thread.row.is_none() {
-            let (pid, name) = (thread.pid, thread.name.clone().unwrap_or_else(|| books.thread_name(thread.pid, tid)));
+            let (pid, name) = (
+                thread.pid,
+                thread
+                    .name
+                    .clone()
+                    .unwrap_or_else(|| books.thread_name(thread.pid, tid)),
+            );
             let row = self.add_row(pid, tid, name, books);
             self.live.get_mut(&tid)?.row = Some(row);
         }
         self.live.get(&tid)?.row
     }
 
-    /// The row for a thread's counts, blocks and blame. It may have exited, or not have been reported yet.
+    /// The row for a thread's counts, blocks and blame. It may have exited, or not have been
+    /// reported yet.
     pub fn row_for(&mut self, pid: Tid, tid: Tid, books: &mut Books) -> Id {
         let thread = self.live.get(&tid);
-        if let Some(row) = thread.and_then(|thread| thread.row).or(self.other_rows.get(&tid).copied()) {
+        if let Some(row) = thread
+            .and_then(|thread| thread.row)
+            .or(self.other_rows.get(&tid).copied())
+        {
             return row;
         }
 
         let is_young = thread.is_none_or(|thread| thread.young_since.is_some());
-        let has_exited = tid == 0 || (thread.is_none() && self.rowless.iter().any(|tids| tids.contains(&tid)));
+        let has_exited =
+            tid == 0 || (thread.is_none() && self.rowless.iter().any(|tids| tids.contains(&tid)));
         if has_exited || (is_young && self.spent_rows >= ROWS_FOR_A_STEP) {
             return self.shared_row(books);
         }
@@ -152,29 +178,45 @@ impl Threads {
     /// Records the episodes that a look has begun or ended.
     pub fn record_episodes(&mut self, tid: Tid, books: &mut Books) {
         let least_age = self.least_age();
-        let Some(thread) = self.live.get_mut(&tid) else { return };
+        let Some(thread) = self.live.get_mut(&tid) else {
+            return;
+        };
         self.unsettled.insert(tid);
         self.used += std::mem::take(&mut thread.account.used);
 
-        thread.young_since.take_if(|&mut born| books.now() >= born + least_age);
+        thread
+            .young_since
+            .take_if(|&mut born| books.now() >= born + least_age);
         if thread.young_since.is_some() {
             return;
         }
 
-        let Some(row) = self.own_row(tid, books) else { return };
-        let Some(Thread { account, .. }) = self.live.get_mut(&tid) else { return };
-        account.over.drain(..).for_each(|(episode, until)| books.end_episode(row, tid, episode, until));
-        account.episode().filter(|episode| !episode.is_entered).into_iter().for_each(|episode| {
-            books.enter(row, tid, *episode);
-            episode.is_entered = true;
-        });
+        let Some(row) = self.own_row(tid, books) else {
+            return;
+        };
+        let Some(Thread { account, .. }) = self.live.get_mut(&tid) else {
+            return;
+        };
+        account
+            .over
+            .drain(..)
+            .for_each(|(episode, until)| books.end_episode(row, tid, episode, until));
+        account
+            .episode()
+            .filter(|episode| !episode.is_entered)
+            .into_iter()
+            .for_each(|episode| {
+                books.enter(row, tid, *episode);
+                episode.is_entered = true;
+            });
     }
 
     pub fn mark_unsettled(&mut self, tid: Tid) {
         self.unsettled.insert(tid);
     }
 
-    /// Takes in the CPU time of the processes by their own clocks. What no thread accounts for, unseen ones have used.
+    /// Takes in the CPU time of the processes by their own clocks. What no thread accounts for,
+    /// unseen ones have used.
     pub fn add_unseen(&mut self, total: Nanos, now: Nanos) {
         let unseen = total.saturating_sub(self.used);
         if unseen >= LEAST_UNSEEN || self.shared_row.is_some() {
@@ -186,8 +228,12 @@ impl Threads {
     /// Records the time of a thread whose account has been ended.
     pub fn end(&mut self, tid: Tid, at: Nanos, spacing: Spacing, books: &mut Books) {
         let least_age = self.least_age();
-        let Some(thread) = self.live.get_mut(&tid) else { return };
-        thread.young_since.take_if(|&mut born| at >= born + least_age);
+        let Some(thread) = self.live.get_mut(&tid) else {
+            return;
+        };
+        thread
+            .young_since
+            .take_if(|&mut born| at >= born + least_age);
 
         // One that was gone before its first look has nothing to show.
         if thread.young_since.is_none() && (thread.row.is_some() || thread.account.has_time()) {
@@ -196,7 +242,9 @@ impl Threads {
         self.settle_thread(tid, spacing, true, books);
 
         self.unsettled.remove(&tid);
-        let Some(thread) = self.live.remove(&tid) else { return };
+        let Some(thread) = self.live.remove(&tid) else {
+            return;
+        };
         if let Some(row) = thread.row {
             books.records.push(Record::Exit(row));
             self.other_rows.insert(tid, row);
@@ -220,11 +268,16 @@ impl Threads {
             self.record_episodes(tid, books);
             self.settle_thread(tid, spacing, false, books);
         }
-        self.unsettled.retain(|tid| self.live.get(tid).is_some_and(|thread| thread.young_since.is_some()));
+        self.unsettled.retain(|tid| {
+            self.live
+                .get(tid)
+                .is_some_and(|thread| thread.young_since.is_some())
+        });
         self.settle_shared(spacing, false, books);
     }
 
-    /// Accounts for all time up to now, and forgets the threads. Their rows stay, in case the run goes on.
+    /// Accounts for all time up to now, and forgets the threads. Their rows stay, in case the run
+    /// goes on.
     pub fn close(&mut self, spacing: Spacing, books: &mut Books) {
         let mut tids: Vec<Tid> = self.live.keys().copied().collect();
         tids.sort_unstable();
@@ -232,9 +285,19 @@ impl Threads {
         for tid in tids {
             self.live.entry(tid).and_modify(|thread| {
                 thread.account.close(books.now());
-                let last = thread.account.episode().map(|episode| (*episode, books.now()));
-                thread.account.over.extend(last.filter(|(episode, _)| !episode.is_entered));
-                thread.account.episode().into_iter().for_each(|episode| episode.is_entered = true);
+                let last = thread
+                    .account
+                    .episode()
+                    .map(|episode| (*episode, books.now()));
+                thread
+                    .account
+                    .over
+                    .extend(last.filter(|(episode, _)| !episode.is_entered));
+                thread
+                    .account
+                    .episode()
+                    .into_iter()
+                    .for_each(|episode| episode.is_entered = true);
             });
             self.record_episodes(tid, books);
             self.settle_thread(tid, spacing, true, books);
@@ -253,15 +316,25 @@ impl Threads {
     }
 
     fn settle_thread(&mut self, tid: Tid, spacing: Spacing, is_final: bool, books: &mut Books) {
-        let Some(thread) = self.live.get_mut(&tid) else { return };
+        let Some(thread) = self.live.get_mut(&tid) else {
+            return;
+        };
         self.used += std::mem::take(&mut thread.account.used);
-        let stopped = std::mem::take(&mut thread.unreported_stop).as_nanos().div_ceil(1000) as u64;
+        let stopped = std::mem::take(&mut thread.unreported_stop)
+            .as_nanos()
+            .div_ceil(1000) as u64;
 
         let row = match (thread.young_since, thread.row) {
             (None, Some(row)) => {
-                let stretches =
-                    thread.account.pools.settle(spacing, Pools::usual_reach(spacing), books.now(), is_final);
-                stretches.into_iter().for_each(|stretch| books.spend(row, tid, stretch));
+                let stretches = thread.account.pools.settle(
+                    spacing,
+                    Pools::usual_reach(spacing),
+                    books.now(),
+                    is_final,
+                );
+                stretches
+                    .into_iter()
+                    .for_each(|stretch| books.spend(row, tid, stretch));
                 Some(row)
             }
             (Some(born), _) if is_final || books.now() >= born + HOLD_BACK => {
@@ -275,11 +348,18 @@ impl Threads {
             }
             _ => return thread.unreported_stop = Duration::from_micros(stopped),
         };
-        books.records.extend(row.filter(|_| stopped > 0).map(|row| Record::Stopped(row, stopped)));
+        books.records.extend(
+            row.filter(|_| stopped > 0)
+                .map(|row| Record::Stopped(row, stopped)),
+        );
     }
 
     fn settle_shared(&mut self, spacing: Spacing, is_final: bool, books: &mut Books) {
-        let reach = if spacing.misses_brief_threads { spacing.running } else { Pools::usual_reach(spacing) };
+        let reach = if spacing.misses_brief_threads {
+            spacing.running
+        } else {
+            Pools::usual_reach(spacing)
+        };
         self.shared.explain(books.now());
 
         let stretches: Vec<Stretch> = self.shared.settle(spacing, reach, books.now(), is_final);

@@ -1,7 +1,8 @@
-//! Learning with one system call that none of a process's long-sleeping threads has run, where no record would tell.
+//! Learning with one system call that none of a process's long-sleeping threads has run, where no
+//! record would tell.
 //!
-//! The process's CPU clock is the sum of its threads', to the nanosecond. If it has grown by exactly what the threads
-//! that we look at have used, the others have used nothing.
+//! The process's CPU clock is the sum of its threads', to the nanosecond. If it has grown by
+//! exactly what the threads that we look at have used, the others have used nothing.
 
 use super::budget::Expense;
 use super::roster::{Dormancy, Roster};
@@ -15,18 +16,29 @@ const CLOCK_SHARE: u64 = 200;
 /// The same for looking at every thread, once the clock has shown that one has run.
 const SWEEP_SHARE: u64 = 20;
 
-/// The threads of a member that may have run though they are not due. The caller must look at all of them, and then
-/// call [`end_sweep`].
+/// The threads of a member that may have run though they are not due. The caller must look at all
+/// of them, and then call [`end_sweep`].
 pub fn suspects(roster: &mut Roster, pid: Tid, capturer: &mut Capturer) -> Vec<Tid> {
-    let Some(member) = roster.members.get_mut(&pid) else { return Vec::new() };
+    let Some(member) = roster.members.get_mut(&pid) else {
+        return Vec::new();
+    };
     let expense = Expense::begin();
-    let (due, dormant): (Vec<Tid>, Vec<Tid>) = member.tids.iter().partition(|tid| roster.due.contains(tid));
+    let (due, dormant): (Vec<Tid>, Vec<Tid>) =
+        member.tids.iter().partition(|tid| roster.due.contains(tid));
     if dormant.len() < MIN_DORMANT + 4 * due.len() {
         return dormant;
     }
 
-    let of_dormant: u64 = dormant.iter().filter_map(|tid| roster.threads.get(tid)).map(|thread| thread.booked).sum();
-    let mut of_due = || due.iter().filter_map(|&tid| capturer.booked_ns(tid)).sum::<u64>();
+    let of_dormant: u64 = dormant
+        .iter()
+        .filter_map(|tid| roster.threads.get(tid))
+        .map(|thread| thread.booked)
+        .sum();
+    let mut of_due = || {
+        due.iter()
+            .filter_map(|&tid| capturer.booked_ns(tid))
+            .sum::<u64>()
+    };
     // The sum is exact only if none of its terms changed while it was taken.
     let measure = |_| {
         let (before, all) = (of_due(), sys::clock::of_process(pid)?.as_nanos() as u64);

@@ -1,4 +1,5 @@
-//! The machine's load, and which processes descend from those that we follow. Both come from `/proc/loadavg`.
+//! The machine's load, and which processes descend from those that we follow. Both come from
+//! `/proc/loadavg`.
 
 use crate::sys::Tid;
 use crate::target::{Process, Status};
@@ -25,13 +26,19 @@ pub struct LoadFile {
 
 impl LoadFile {
     pub fn open() -> LoadFile {
-        LoadFile { file: File::open("/proc/loadavg").ok(), runnable: (0, Instant::now()) }
+        LoadFile {
+            file: File::open("/proc/loadavg").ok(),
+            runnable: (0, Instant::now()),
+        }
     }
 
     /// How many threads of the machine could run a moment ago, our own included.
     pub fn runnable_lately(&mut self, now: Instant) -> u32 {
         if now >= self.runnable.1 {
-            self.runnable = (self.read().map_or(0, |load| load.runnable), now + LOAD_INTERVAL);
+            self.runnable = (
+                self.read().map_or(0, |load| load.runnable),
+                now + LOAD_INTERVAL,
+            );
         }
         self.runnable.0
     }
@@ -39,8 +46,14 @@ impl LoadFile {
     pub fn read(&self) -> Option<Load> {
         let mut text = [0; 128];
         let length = self.file.as_ref()?.read_at(&mut text, 0).ok()?;
-        let mut fields = str::from_utf8(&text[..length]).ok()?.split([' ', '/', '\n']).skip(3);
-        Some(Load { runnable: fields.next()?.parse().ok()?, newest: fields.nth(1)?.parse().ok()? })
+        let mut fields = str::from_utf8(&text[..length])
+            .ok()?
+            .split([' ', '/', '\n'])
+            .skip(3);
+        Some(Load {
+            runnable: fields.next()?.parse().ok()?,
+            newest: fields.nth(1)?.parse().ok()?,
+        })
     }
 }
 
@@ -52,8 +65,13 @@ pub struct Births {
 }
 
 impl Births {
-    /// The processes born since the last call whose parent `is_followed`, or is among them. At first, all such.
-    pub fn new_children(&mut self, load: Option<Load>, is_followed: impl Fn(Tid) -> bool) -> Vec<Process> {
+    /// The processes born since the last call whose parent `is_followed`, or is among them. At
+    /// first, all such.
+    pub fn new_children(
+        &mut self,
+        load: Option<Load>,
+        is_followed: impl Fn(Tid) -> bool,
+    ) -> Vec<Process> {
         let newest = load.map(|load| load.newest);
         let ids: Vec<Tid> = match std::mem::replace(&mut self.checked_to, newest).zip(newest) {
             Some((from, to)) if (0..MAX_TRIED).contains(&(to - from)) => (from + 1..=to).collect(),
@@ -75,8 +93,9 @@ impl Births {
             }
         }
         let mut children: Vec<Tid> = Vec::new();
-        while let Some(index) =
-            candidates.iter().position(|&(_, parent)| is_followed(parent) || children.contains(&parent))
+        while let Some(index) = candidates
+            .iter()
+            .position(|&(_, parent)| is_followed(parent) || children.contains(&parent))
         {
             children.push(candidates.remove(index).0);
         }

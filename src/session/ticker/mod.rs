@@ -1,4 +1,5 @@
-//! The sampling loop. It runs from attaching until a pause, and leaves nothing seized and no event open when it ends.
+//! The sampling loop. It runs from attaching until a pause, and leaves nothing seized and no event
+//! open when it ends.
 
 mod budget;
 mod dormant;
@@ -44,7 +45,8 @@ const BATCH: Duration = Duration::from_millis(100);
 const STOP_WAIT: Duration = Duration::from_millis(2);
 /// The rings of a feed are emptied at least this often, whatever the rate.
 const LISTEN_INTERVAL: Duration = Duration::from_millis(20);
-/// For this long, the samples of a child that has mapped no code are unwound with the code of its parent.
+/// For this long, the samples of a child that has mapped no code are unwound with the code of its
+/// parent.
 const FORK_YOUTH: Nanos = SECOND / 5;
 const LOOKS_BETWEEN_PULLS: usize = 256;
 /// After so many ticks in a row that ran out of descriptors, sampling ends.
@@ -134,7 +136,11 @@ impl Ticker {
             events: Vec::new(),
             has_schedules: Schedule::parse(&own_schedule).is_some(),
             last_tick: None,
-            first_origin: if is_new { Origin::After(options.start.at) } else { Origin::Old },
+            first_origin: if is_new {
+                Origin::After(options.start.at)
+            } else {
+                Origin::Old
+            },
             unwinding: 0,
             short_ticks: 0,
             has_stopped_running: false,
@@ -143,19 +149,37 @@ impl Ticker {
         ticker.open_feed()?;
 
         if !is_first {
-            ticker.events.push(Event::Gap { until: sys::clock::now() });
+            ticker.events.push(Event::Gap {
+                until: sys::clock::now(),
+            });
         }
-        let origin = if is_new { Origin::Born(ticker.setup.options.start.at) } else { Origin::Old };
+        let origin = if is_new {
+            Origin::Born(ticker.setup.options.start.at)
+        } else {
+            Origin::Old
+        };
         ticker.adopt(Arc::clone(&ticker.setup.root), origin);
         Ok(ticker)
     }
 
     fn open_feed(&mut self) -> Result<()> {
-        let Options { ref plan, rate_hz, children, feed_files, .. } = self.setup.options;
+        let Options {
+            ref plan,
+            rate_hz,
+            children,
+            feed_files,
+            ..
+        } = self.setup.options;
         let pid = self.setup.root.pid();
         let open = |access| match self.setup.options.early_feed.take(pid) {
             Some(feed) => Ok(feed),
-            None => Feed::open(FeedOptions { access, rate_hz, pid, children, files: feed_files }),
+            None => Feed::open(FeedOptions {
+                access,
+                rate_hz,
+                pid,
+                children,
+                files: feed_files,
+            }),
         };
 
         let why_not = match plan.perf.map(open) {
@@ -163,7 +187,8 @@ impl Ticker {
                 let access = feed.access();
                 self.perf = Some((Listener::new(feed, children), Probing::new(access)));
                 self.events.push(Event::Capture(record::Capture::Perf));
-                self.events.extend((!access.with_kernel).then(|| Event::Note(WITHOUT_KERNEL.into())));
+                self.events
+                    .extend((!access.with_kernel).then(|| Event::Note(WITHOUT_KERNEL.into())));
                 return Ok(());
             }
             Some(Err(error)) => Some(perf::why_refused(&error, false)),
@@ -173,20 +198,30 @@ impl Ticker {
         if plan.may_stop {
             self.events.push(Event::Capture(record::Capture::Ptrace));
         }
-        self.events.extend(why_not.map(|why| plan.without_perf(&why)).transpose()?.map(Event::Note));
+        self.events.extend(
+            why_not
+                .map(|why| plan.without_perf(&why))
+                .transpose()?
+                .map(Event::Note),
+        );
         Ok(())
     }
 
     fn run(mut self) -> Result<Ending> {
-        let (shared, start) = (Arc::clone(&self.setup.shared), self.setup.options.start.instant);
+        let (shared, start) = (
+            Arc::clone(&self.setup.shared),
+            self.setup.options.start.instant,
+        );
         let deadline = self.setup.options.duration.map(|duration| start + duration);
         let mut sent: Option<Instant> = None;
 
         let ending = loop {
             let now = Instant::now();
-            let is_last = shared.should_end.load(Ordering::SeqCst) || deadline.is_some_and(|deadline| now >= deadline);
+            let is_last = shared.should_end.load(Ordering::SeqCst)
+                || deadline.is_some_and(|deadline| now >= deadline);
             let is_paused = shared.should_pause.load(Ordering::SeqCst);
-            let is_due = now >= self.pace.next && shared.backlog.load(Ordering::Relaxed) < MAX_BACKLOG;
+            let is_due =
+                now >= self.pace.next && shared.backlog.load(Ordering::Relaxed) < MAX_BACKLOG;
 
             if is_last || is_paused || is_due {
                 match self.tick(now, is_last || is_paused) {
@@ -205,9 +240,17 @@ impl Ticker {
                 sent = Some(now);
             }
 
-            let next = if is_due || self.pace.next > now { self.pace.next } else { now + STOP_WAIT };
+            let next = if is_due || self.pace.next > now {
+                self.pace.next
+            } else {
+                now + STOP_WAIT
+            };
             let until = deadline.map_or(next, |deadline| deadline.min(next));
-            self.capturer.wait(until.saturating_duration_since(Instant::now()).min(LISTEN_INTERVAL));
+            self.capturer.wait(
+                until
+                    .saturating_duration_since(Instant::now())
+                    .min(LISTEN_INTERVAL),
+            );
         };
 
         self.send();
@@ -216,12 +259,16 @@ impl Ticker {
 
     fn send(&mut self) {
         if !self.events.is_empty() {
-            self.setup.shared.backlog.fetch_add(self.events.iter().map(Event::frames).sum(), Ordering::Relaxed);
+            self.setup.shared.backlog.fetch_add(
+                self.events.iter().map(Event::frames).sum(),
+                Ordering::Relaxed,
+            );
             let _ = self.setup.events.send(std::mem::take(&mut self.events));
         }
     }
 
-    /// While the recorder is behind, the rings are left to fill, and the kernel counts what it drops.
+    /// While the recorder is behind, the rings are left to fill, and the kernel counts what it
+    /// drops.
     fn listen_between_ticks(&mut self) {
         let has_room = self.setup.shared.backlog.load(Ordering::Relaxed) < MAX_BACKLOG;
         if let Some((listener, _)) = self.perf.as_mut().filter(|_| has_room) {
@@ -260,7 +307,11 @@ impl Ticker {
         self.probe(&tally, woke);
         self.usage.start();
 
-        self.report(&tally, watched, used.filter(|_| are_all_listed && are_all_seen));
+        self.report(
+            &tally,
+            watched,
+            used.filter(|_| are_all_listed && are_all_seen),
+        );
         self.plan_next(began, &tally);
         self.check_descriptors(shortage)?;
         Ok(self.close_tick(woke, shortage))
@@ -279,24 +330,37 @@ impl Ticker {
     fn read_watched_words(&mut self) -> Vec<(Tid, Words)> {
         if let Some(all) = crate::lock(&self.setup.shared.to_watch).take() {
             for (&pid, member) in &mut self.roster.members {
-                member.watched = all.iter().filter(|&&(of, _)| of == pid).map(|&(_, address)| address).collect();
+                member.watched = all
+                    .iter()
+                    .filter(|&&(of, _)| of == pid)
+                    .map(|&(_, address)| address)
+                    .collect();
                 self.capturer.watch(pid, member.watched.clone());
             }
         }
 
-        let watching = self.roster.members.iter().filter(|(_, member)| !member.watched.is_empty());
-        watching.map(|(&pid, member)| (pid, read_words(&member.process, &member.watched))).collect()
+        let watching = self
+            .roster
+            .members
+            .iter()
+            .filter(|(_, member)| !member.watched.is_empty());
+        watching
+            .map(|(&pid, member)| (pid, read_words(&member.process, &member.watched)))
+            .collect()
     }
 
     /// The total is of use only in a tick that accounts for every thread.
     fn is_usage_due(&self, now: Nanos, is_last: bool) -> bool {
         let members = || self.roster.members.values();
-        let may_be_unseen = self.roster.has_lost_thread || members().any(|member| !member.is_in_step);
-        let is_whole = members().all(|member| member.is_in_step || member.dormancy.budget.allows(now));
+        let may_be_unseen =
+            self.roster.has_lost_thread || members().any(|member| !member.is_in_step);
+        let is_whole =
+            members().all(|member| member.is_in_step || member.dormancy.budget.allows(now));
         is_last || (may_be_unseen && is_whole && self.usage.budget.allows(now))
     }
 
-    /// Looks at the threads that are due, and at those that may have run unnoticed. Returns also whether that covers all.
+    /// Looks at the threads that are due, and at those that may have run unnoticed. Returns also
+    /// whether that covers all.
     fn look(&mut self, woke: Nanos, is_last: bool, is_exact: bool) -> (Tally, bool) {
         let listener = self.perf.as_ref().map(|(listener, _)| listener);
         let conditions = Conditions {
@@ -306,17 +370,23 @@ impl Ticker {
             cpu: sys::own::cpu(),
             is_exact,
             has_feed: listener.is_some(),
-            switches_to: listener.filter(|listener| listener.has_switches).map(|listener| listener.heard_to),
+            switches_to: listener
+                .filter(|listener| listener.has_switches)
+                .map(|listener| listener.heard_to),
             lacks_kernel: listener.is_some_and(|listener| !listener.feed.access().with_kernel),
             may_stop: self.setup.options.plan.may_stop,
             has_schedules: self.has_schedules,
             samples_events: !self.setup.options.sampled.events.is_empty(),
         };
-        let mut looks =
-            Looks { roster: &mut self.roster, capturer: &mut self.capturer, conditions, tally: Tally::default() };
+        let mut looks = Looks {
+            roster: &mut self.roster,
+            capturer: &mut self.capturer,
+            conditions,
+            tally: Tally::default(),
+        };
 
-        // A thread that is looked at late has been disturbed by us, so none is always the last. New ones come first,
-        // since they may not last long.
+        // A thread that is looked at late has been disturbed by us, so none is always the last. New
+        // ones come first, since they may not last long.
         let mut due: Vec<Tid> = looks.roster.due.iter().copied().collect();
         if self.last_tick.is_some() {
             fastrand::shuffle(&mut due);
@@ -324,7 +394,10 @@ impl Ticker {
         }
         for (index, tid) in due.into_iter().enumerate() {
             looks.look(tid);
-            if let Some((listener, _)) = self.perf.as_mut().filter(|_| (index + 1).is_multiple_of(LOOKS_BETWEEN_PULLS))
+            if let Some((listener, _)) = self
+                .perf
+                .as_mut()
+                .filter(|_| (index + 1).is_multiple_of(LOOKS_BETWEEN_PULLS))
             {
                 listener.pull(looks.roster);
             }
@@ -336,10 +409,19 @@ impl Ticker {
     }
 
     fn probe(&mut self, tally: &Tally, woke: Nanos) {
-        let runnable = Runnable { tids: &tally.fed, woke, interval: self.spacing().looks };
+        let runnable = Runnable {
+            tids: &tally.fed,
+            woke,
+            interval: self.spacing().looks,
+        };
         if let Some((listener, probing)) = &mut self.perf {
             probing.probe_holders(&runnable, &mut self.roster, listener);
-            probing.probe_queued(&runnable, &mut self.roster, &self.capturer, &listener.preemptions);
+            probing.probe_queued(
+                &runnable,
+                &mut self.roster,
+                &self.capturer,
+                &listener.preemptions,
+            );
         }
         self.deliver();
     }
@@ -352,9 +434,12 @@ impl Ticker {
             self.events.push(Event::Capture(record::Capture::Ptrace));
         }
         for (pid, refusal) in self.capturer.take_new_refusals() {
-            self.events.push(Event::Note(format!("running threads of process {pid} cannot be stopped: {refusal}")));
+            self.events.push(Event::Note(format!(
+                "running threads of process {pid} cannot be stopped: {refusal}"
+            )));
         }
-        self.events.extend(cuts::take_new().into_iter().map(Event::Cut));
+        self.events
+            .extend(cuts::take_new().into_iter().map(Event::Cut));
 
         self.events.push(Event::Tick(Tick {
             at: sys::clock::now(),
@@ -364,7 +449,9 @@ impl Ticker {
             used,
             threads: self.roster.threads.len() as u32,
             pending: tally.pending.len() as u32,
-            lost: self.perf.as_mut().map_or(0, |(listener, _)| std::mem::take(&mut listener.lost_samples)),
+            lost: self.perf.as_mut().map_or(0, |(listener, _)| {
+                std::mem::take(&mut listener.lost_samples)
+            }),
         }));
     }
 
@@ -376,7 +463,9 @@ impl Ticker {
             runnable_on_machine: self.load.runnable_lately(began).saturating_sub(1) as usize,
         };
         if let Some(why) = self.pace.end_tick(began, &cost) {
-            self.events.push(Event::Note(format!("the sampling rate was lowered {why}; times are still measured")));
+            self.events.push(Event::Note(format!(
+                "the sampling rate was lowered {why}; times are still measured"
+            )));
         }
     }
 
@@ -388,14 +477,28 @@ impl Ticker {
         }
 
         self.capturer.close_files();
-        self.roster.members.values_mut().for_each(|member| member.listed = None);
+        self.roster
+            .members
+            .values_mut()
+            .for_each(|member| member.listed = None);
         self.short_ticks += 1;
-        if self.short_ticks < MAX_SHORT_TICKS { Ok(()) } else { Err(Error::OutOfDescriptors) }
+        if self.short_ticks < MAX_SHORT_TICKS {
+            Ok(())
+        } else {
+            Err(Error::OutOfDescriptors)
+        }
     }
 
     /// Drops the processes that have exited. `Some` if the ticker has to end.
     fn close_tick(&mut self, woke: Nanos, shortage: Shortage) -> Option<Ending> {
-        let Roster { members, threads, due, newborn, forks, .. } = &mut self.roster;
+        let Roster {
+            members,
+            threads,
+            due,
+            newborn,
+            forks,
+            ..
+        } = &mut self.roster;
         forks.retain(|_, (parent, born)| members.contains_key(parent) && woke < *born + FORK_YOUTH);
         newborn.retain(|&pid| due.iter().any(|tid| threads[tid].pid == pid));
         members.retain(|&pid, member| {
@@ -412,18 +515,31 @@ impl Ticker {
             stays
         });
 
-        if members.is_empty() || (self.setup.options.is_ours && !members.contains_key(&self.setup.root.pid())) {
-            // `/proc` rounds the time of collected children to hundredths of a second, and may not have been read lately.
-            let is_whole_family = self.setup.options.is_ours && self.setup.options.children && members.is_empty();
-            let used = is_whole_family.then(|| sys::clock::of_exited_child(self.setup.root.pid())).flatten();
-            self.events.extend(used.map(|used| Event::Used(used.as_nanos() as Nanos)));
+        if members.is_empty()
+            || (self.setup.options.is_ours && !members.contains_key(&self.setup.root.pid()))
+        {
+            // `/proc` rounds the time of collected children to hundredths of a second, and may not
+            // have been read lately.
+            let is_whole_family =
+                self.setup.options.is_ours && self.setup.options.children && members.is_empty();
+            let used = is_whole_family
+                .then(|| sys::clock::of_exited_child(self.setup.root.pid()))
+                .flatten();
+            self.events
+                .extend(used.map(|used| Event::Used(used.as_nanos() as Nanos)));
 
-            self.setup.shared.has_target_exited.store(true, Ordering::SeqCst);
+            self.setup
+                .shared
+                .has_target_exited
+                .store(true, Ordering::SeqCst);
             return Some(Ending::RunIsOver);
         }
 
         // A new ticker opens its events for the target's new cgroup.
-        let is_new_second = self.last_tick.replace(woke).is_some_and(|last| last / SECOND != woke / SECOND);
+        let is_new_second = self
+            .last_tick
+            .replace(woke)
+            .is_some_and(|last| last / SECOND != woke / SECOND);
         let feed = self.perf.as_ref().map(|(listener, _)| &listener.feed);
         (is_new_second && feed.is_some_and(Feed::has_lost_target)).then_some(Ending::Paused)
     }

@@ -6,9 +6,11 @@ use crate::session::observation::{Activity, BRIEF_WAIT, Purpose};
 use crate::sys::Tid;
 use rustc_hash::FxHashMap;
 
-/// A sample waits this long for its thread to get a CPU again. Probes speak for the rest of a longer wait.
+/// A sample waits this long for its thread to get a CPU again. Probes speak for the rest of a
+/// longer wait.
 const LONGEST_HELD: Nanos = 200 * MILLISECOND;
-/// Switches are sampled once the threads have been preempted for this long within a second, and for a second after.
+/// Switches are sampled once the threads have been preempted for this long within a second, and for
+/// a second after.
 const WORTH_SAMPLING: Nanos = 5 * MILLISECOND;
 
 /// The sample of a wait for a CPU, which counts for the length of that wait.
@@ -20,7 +22,11 @@ pub struct SampledWait {
 
 impl SampledWait {
     pub fn purpose(&self) -> Purpose {
-        if self.length < BRIEF_WAIT { Purpose::BrieflyQueued } else { Purpose::Queued }
+        if self.length < BRIEF_WAIT {
+            Purpose::BrieflyQueued
+        } else {
+            Purpose::Queued
+        }
     }
 }
 
@@ -47,7 +53,13 @@ impl Preemptions {
     }
 
     /// Takes in a switch. `before` is what the thread had been doing, and since when.
-    pub fn switch(&mut self, tid: Tid, before: Option<(Activity, Nanos)>, after: Activity, at: Nanos) {
+    pub fn switch(
+        &mut self,
+        tid: Tid,
+        before: Option<(Activity, Nanos)>,
+        after: Activity,
+        at: Nanos,
+    ) {
         if after == Activity::Preempted {
             return;
         }
@@ -56,18 +68,29 @@ impl Preemptions {
         if let Some((Activity::Preempted, since)) = before {
             let length = at.saturating_sub(since);
             self.waited += length;
-            self.over.extend(sample.map(|sample| SampledWait { tid, sample, length }));
+            self.over.extend(sample.map(|sample| SampledWait {
+                tid,
+                sample,
+                length,
+            }));
         }
     }
 
     /// The sampled waits that are over, or have lasted too long to be held.
     pub fn take(&mut self, now: Nanos) -> Vec<SampledWait> {
-        let old = self.held.extract_if(|_, sample| sample.at + LONGEST_HELD < now);
-        self.over.extend(old.map(|(tid, sample)| SampledWait { tid, length: now - sample.at, sample }));
+        let old = self
+            .held
+            .extract_if(|_, sample| sample.at + LONGEST_HELD < now);
+        self.over.extend(old.map(|(tid, sample)| SampledWait {
+            tid,
+            length: now - sample.at,
+            sample,
+        }));
         std::mem::take(&mut self.over)
     }
 
-    /// Drops the samples whose waits can no longer be measured, because switches have gone unrecorded.
+    /// Drops the samples whose waits can no longer be measured, because switches have gone
+    /// unrecorded.
     pub fn forget(&mut self) {
         self.held.clear();
     }

@@ -1,4 +1,5 @@
-//! The samples that a clock cannot give: where threads wait for a CPU, and where the holders of locks are.
+//! The samples that a clock cannot give: where threads wait for a CPU, and where the holders of
+//! locks are.
 
 use super::listener::{Listener, Taken};
 use super::preemptions::Preemptions;
@@ -52,8 +53,8 @@ pub struct Runnable<'a> {
 }
 
 impl Runnable<'_> {
-    /// For how long a thread had been waiting for a CPU when the tick began. `None` if that is not known, as
-    /// for one that has been woken.
+    /// For how long a thread had been waiting for a CPU when the tick began. `None` if that is not
+    /// known, as for one that has been woken.
     fn waited(&self, thread: &Followed) -> Option<Nanos> {
         match thread.switches.activity()? {
             (Activity::OnCpu, _) => Some(0),
@@ -65,38 +66,65 @@ impl Runnable<'_> {
 
 impl Probing {
     pub fn new(access: Access) -> Probing {
-        Probing { access, waiting: FxHashMap::default(), holders: HolderProbes::default() }
+        Probing {
+            access,
+            waiting: FxHashMap::default(),
+            holders: HolderProbes::default(),
+        }
     }
 
     /// Hands the listener the samples of threads that have been given their CPU.
     pub fn collect(&mut self, roster: &Roster, listener: &mut Listener) {
-        self.waiting.retain(|&tid, Waiting { probe, pid, purpose, weight, armed_at, words, read_at }| {
-            let Some(probed) = probe.take() else { return roster.threads.contains_key(&tid) };
+        self.waiting.retain(
+            |&tid,
+             Waiting {
+                 probe,
+                 pid,
+                 purpose,
+                 weight,
+                 armed_at,
+                 words,
+                 read_at,
+             }| {
+                let Some(probed) = probe.take() else {
+                    return roster.threads.contains_key(&tid);
+                };
 
-            // Without a switch, the thread was running after all. With one, it has done nothing since the words.
-            if let Some(switched_in) = probed.switched_in {
-                let watched = if *read_at < switched_in { std::mem::take(words) } else { Words::new() };
-                // If the chosen wait was over before the probe was armed, the sample is from another, of any kind.
-                let is_late = roster.threads.get(&tid).is_some_and(|thread| thread.switches.had_got_cpu(*armed_at));
-                let weight = if is_late { 0 } else { *weight };
-                let (pid, raw) = (*pid, probed.sample);
-                listener.taken.push(Taken {
-                    pid,
-                    tid,
-                    code_of: roster.code_of(pid),
-                    raw,
-                    purpose: *purpose,
-                    weight,
-                    watched,
-                });
-            }
-            false
-        });
+                // Without a switch, the thread was running after all. With one, it has done nothing
+                // since the words.
+                if let Some(switched_in) = probed.switched_in {
+                    let watched = if *read_at < switched_in {
+                        std::mem::take(words)
+                    } else {
+                        Words::new()
+                    };
+                    // If the chosen wait was over before the probe was armed, the sample is from
+                    // another, of any kind.
+                    let is_late = roster
+                        .threads
+                        .get(&tid)
+                        .is_some_and(|thread| thread.switches.had_got_cpu(*armed_at));
+                    let weight = if is_late { 0 } else { *weight };
+                    let (pid, raw) = (*pid, probed.sample);
+                    listener.taken.push(Taken {
+                        pid,
+                        tid,
+                        code_of: roster.code_of(pid),
+                        raw,
+                        purpose: *purpose,
+                        weight,
+                        watched,
+                    });
+                }
+                false
+            },
+        );
     }
 
     /// Chooses one of the threads that wait for a CPU, and asks for its stack as it gets one.
     ///
-    /// Only a sample in the kernel can come before the thread has moved on, so without those it does nothing.
+    /// Only a sample in the kernel can come before the thread has moved on, so without those it
+    /// does nothing.
     pub fn probe_queued(
         &mut self,
         runnable: &Runnable,
@@ -109,22 +137,38 @@ impl Probing {
         }
 
         // A probe is dear, so a thread gets one only for each interval that it spends in the queue.
-        let queued = |tid| capturer.schedule(tid).map_or(0, |schedule| schedule.queued_ns);
+        let queued = |tid| {
+            capturer
+                .schedule(tid)
+                .map_or(0, |schedule| schedule.queued_ns)
+        };
         let is_candidate = |tid: &Tid| {
-            roster.threads.get(tid).is_some_and(|thread| match runnable.waited(thread) {
-                Some(0) => false,
-                _ if thread.switches.is_unstarted() => false,
-                waited => {
-                    thread.looks == 1 || queued(*tid) + waited.unwrap_or(0) >= thread.probed_to + runnable.interval
-                }
-            })
+            roster
+                .threads
+                .get(tid)
+                .is_some_and(|thread| match runnable.waited(thread) {
+                    Some(0) => false,
+                    _ if thread.switches.is_unstarted() => false,
+                    waited => {
+                        thread.looks == 1
+                            || queued(*tid) + waited.unwrap_or(0)
+                                >= thread.probed_to + runnable.interval
+                    }
+                })
         };
         let candidates: Vec<Tid> = runnable.tids.iter().copied().filter(is_candidate).collect();
 
         // A wait that has just begun is too often one that we caused by waking.
-        let is_long = |tid: &Tid| runnable.waited(&roster.threads[tid]).is_none_or(|waited| waited >= BRIEF_WAIT);
-        let unplaced: Vec<Tid> =
-            candidates.iter().copied().filter(|tid| is_long(tid) && !sampled.has_sample(*tid)).collect();
+        let is_long = |tid: &Tid| {
+            runnable
+                .waited(&roster.threads[tid])
+                .is_none_or(|waited| waited >= BRIEF_WAIT)
+        };
+        let unplaced: Vec<Tid> = candidates
+            .iter()
+            .copied()
+            .filter(|tid| is_long(tid) && !sampled.has_sample(*tid))
+            .collect();
 
         // It was chosen out of so many, and stands for an interval of each.
         if let Some(&tid) = fastrand::choice(&unplaced) {
@@ -135,8 +179,12 @@ impl Probing {
             });
         }
 
-        // The holder of a lock is wanted for its blame, and must not count for more of its own time than others do.
-        if let Some(&tid) = candidates.iter().find(|&&tid| holds_watched_lock(tid, roster)) {
+        // The holder of a lock is wanted for its blame, and must not count for more of its own time
+        // than others do.
+        if let Some(&tid) = candidates
+            .iter()
+            .find(|&&tid| holds_watched_lock(tid, roster))
+        {
             self.ask(tid, 0, roster);
         }
     }
@@ -147,9 +195,19 @@ impl Probing {
             return;
         }
 
-        let Some(thread) = roster.threads.get_mut(&tid).filter(|_| self.waiting.len() < MAX_WAITING) else { return };
-        let Some(member) = roster.members.get(&thread.pid) else { return };
-        let Ok(probe) = Probe::at_once(tid, self.access) else { return };
+        let Some(thread) = roster
+            .threads
+            .get_mut(&tid)
+            .filter(|_| self.waiting.len() < MAX_WAITING)
+        else {
+            return;
+        };
+        let Some(member) = roster.members.get(&thread.pid) else {
+            return;
+        };
+        let Ok(probe) = Probe::at_once(tid, self.access) else {
+            return;
+        };
         let armed_at = sys::clock::now();
         // One that has gone to sleep since the look would give the stack of that sleep.
         if is_asleep(&member.process, tid) {
@@ -157,28 +215,68 @@ impl Probing {
         }
 
         let is_woken = matches!(thread.switches.activity(), Some((Activity::Asleep, _)));
-        let purpose = if is_woken { Purpose::Woken } else { Purpose::Queued };
+        let purpose = if is_woken {
+            Purpose::Woken
+        } else {
+            Purpose::Queued
+        };
         let words = read_words(&member.process, &member.watched);
-        let waiting = Waiting { probe, pid: thread.pid, purpose, weight, armed_at, words, read_at: sys::clock::now() };
+        let waiting = Waiting {
+            probe,
+            pid: thread.pid,
+            purpose,
+            weight,
+            armed_at,
+            words,
+            read_at: sys::clock::now(),
+        };
         thread.switches.await_cpu();
         self.waiting.insert(tid, waiting);
     }
 
-    /// Samples the running threads of each process that has contended locks, together with the locks' owner words.
-    pub fn probe_holders(&mut self, runnable: &Runnable, roster: &mut Roster, listener: &mut Listener) {
-        let is_running = |thread: &Followed| runnable.waited(thread).is_none_or(|waited| waited == 0);
+    /// Samples the running threads of each process that has contended locks, together with the
+    /// locks' owner words.
+    pub fn probe_holders(
+        &mut self,
+        runnable: &Runnable,
+        roster: &mut Roster,
+        listener: &mut Listener,
+    ) {
+        let is_running =
+            |thread: &Followed| runnable.waited(thread).is_none_or(|waited| waited == 0);
         let is_on_cpu = |tid| {
-            let activity = roster.threads.get(&tid).and_then(|thread| thread.switches.activity());
+            let activity = roster
+                .threads
+                .get(&tid)
+                .and_then(|thread| thread.switches.activity());
             matches!(activity, Some((Activity::OnCpu, _)))
         };
 
         let mut caught = Vec::new();
         let mut is_any_watched = false;
-        for (&pid, member) in roster.members.iter().filter(|(_, member)| !member.watched.is_empty()) {
-            let is_chosen = |tid: &Tid| roster.threads.get(tid).is_some_and(|it| it.pid == pid && is_running(it));
-            let tids = fastrand::choose_multiple(runnable.tids.iter().copied().filter(is_chosen), MAX_HOLDERS);
+        for (&pid, member) in roster
+            .members
+            .iter()
+            .filter(|(_, member)| !member.watched.is_empty())
+        {
+            let is_chosen = |tid: &Tid| {
+                roster
+                    .threads
+                    .get(tid)
+                    .is_some_and(|it| it.pid == pid && is_running(it))
+            };
+            let tids = fastrand::choose_multiple(
+                runnable.tids.iter().copied().filter(is_chosen),
+                MAX_HOLDERS,
+            );
             if !tids.is_empty() {
-                let found = self.holders.catch(&member.process, &tids, &member.watched, self.access, is_on_cpu);
+                let found = self.holders.catch(
+                    &member.process,
+                    &tids,
+                    &member.watched,
+                    self.access,
+                    is_on_cpu,
+                );
                 caught.extend(found.into_iter().map(|found| (pid, found)));
             }
             is_any_watched = true;
@@ -190,11 +288,25 @@ impl Probing {
         for (pid, found) in caught {
             let (tid, purpose, watched) = (found.tid, Purpose::Blame, found.words);
             match found.sample {
-                Some(raw) => listener.taken.push(Taken { pid, tid, code_of: pid, raw, purpose, weight: 1, watched }),
+                Some(raw) => listener.taken.push(Taken {
+                    pid,
+                    tid,
+                    code_of: pid,
+                    raw,
+                    purpose,
+                    weight: 1,
+                    watched,
+                }),
                 None => {
                     let stack = Stack::missing(End::InKernel);
-                    let sample =
-                        Sample { at: sys::clock::now(), stack, purpose, weight: 1, stopped: Duration::ZERO, watched };
+                    let sample = Sample {
+                        at: sys::clock::now(),
+                        stack,
+                        purpose,
+                        weight: 1,
+                        stopped: Duration::ZERO,
+                        watched,
+                    };
                     roster.observe(pid, tid, Seen::Sample(sample));
                 }
             }
@@ -203,14 +315,24 @@ impl Probing {
 }
 
 fn is_asleep(process: &Process, tid: Tid) -> bool {
-    let position = process.read_thread_file(tid, "syscall").ok().and_then(|text| Position::parse(&text));
+    let position = process
+        .read_thread_file(tid, "syscall")
+        .ok()
+        .and_then(|text| Position::parse(&text));
     matches!(position, Some(Position::Blocked { .. }))
 }
 
 fn holds_watched_lock(tid: Tid, roster: &Roster) -> bool {
-    let member = roster.threads.get(&tid).and_then(|thread| roster.members.get(&thread.pid));
-    member.filter(|member| !member.watched.is_empty()).is_some_and(|member| {
-        let own_id = member.process.own_tid(tid);
-        read_words(&member.process, &member.watched).iter().any(|&(_, word)| OwnerField::owner(word) == own_id)
-    })
+    let member = roster
+        .threads
+        .get(&tid)
+        .and_then(|thread| roster.members.get(&thread.pid));
+    member
+        .filter(|member| !member.watched.is_empty())
+        .is_some_and(|member| {
+            let own_id = member.process.own_tid(tid);
+            read_words(&member.process, &member.watched)
+                .iter()
+                .any(|&(_, word)| OwnerField::owner(word) == own_id)
+        })
 }

@@ -37,8 +37,9 @@ pub struct Member {
 #[derive(Default)]
 pub struct Dormancy {
     pub budget: Budget,
-    /// The last two values of the CPU time that no thread accounted for. That of exited threads is always in it. A
-    /// sweep takes out the rest, so the value after one is the value from before the disturbance.
+    /// The last two values of the CPU time that no thread accounted for. That of exited threads is
+    /// always in it. A sweep takes out the rest, so the value after one is the value from before
+    /// the disturbance.
     pub unaccounted: [Option<u64>; 2],
 }
 
@@ -85,8 +86,9 @@ pub struct Roster {
     pub due: BTreeSet<Tid>,
     /// Children that are known by their records alone so far.
     pub newborn: FxHashSet<Tid>,
-    /// Young children that still run the code of a member, each with that member and the time of its birth. A child's
-    /// own code can be looked at only while it lives, which its samples may outlast.
+    /// Young children that still run the code of a member, each with that member and the time of
+    /// its birth. A child's own code can be looked at only while it lives, which its samples may
+    /// outlast.
     pub forks: FxHashMap<Tid, (Tid, Nanos)>,
     /// What has been seen since the last tick.
     pub observations: Vec<Observation>,
@@ -106,12 +108,20 @@ impl Roster {
     /// `origin` is that of its threads that are not yet followed.
     pub fn add_member(&mut self, process: Arc<Process>, origin: Origin) {
         let pid = process.pid();
-        let is_its = |tid: &Tid| self.threads.get(tid).is_some_and(|thread| thread.pid == pid);
+        let is_its = |tid: &Tid| {
+            self.threads
+                .get(tid)
+                .is_some_and(|thread| thread.pid == pid)
+        };
         let was_newborn = self.newborn.remove(&pid);
 
         let member = Member {
             process,
-            tids: if was_newborn { self.due.iter().copied().filter(is_its).collect() } else { FxHashSet::default() },
+            tids: if was_newborn {
+                self.due.iter().copied().filter(is_its).collect()
+            } else {
+                FxHashSet::default()
+            },
             uncovered: 0,
             is_in_step: false,
             dormancy: Dormancy::default(),
@@ -165,11 +175,17 @@ impl Roster {
     }
 
     pub fn cover(&mut self, tid: Tid) {
-        let Some(thread) = self.threads.get_mut(&tid).filter(|thread| thread.coverage != Coverage::Covered) else {
+        let Some(thread) = self
+            .threads
+            .get_mut(&tid)
+            .filter(|thread| thread.coverage != Coverage::Covered)
+        else {
             return;
         };
         thread.coverage = Coverage::Covered;
-        self.members.entry(thread.pid).and_modify(|member| member.uncovered -= 1);
+        self.members
+            .entry(thread.pid)
+            .and_modify(|member| member.uncovered -= 1);
     }
 
     /// Returns what is left of a thread that has exited.
@@ -178,21 +194,30 @@ impl Roster {
         self.cover(tid);
         self.due.remove(&tid);
         let thread = self.threads.remove(&tid)?;
-        self.members.entry(thread.pid).and_modify(|member| _ = member.tids.remove(&tid));
+        self.members
+            .entry(thread.pid)
+            .and_modify(|member| _ = member.tids.remove(&tid));
         Some(thread)
     }
 
     /// Forgets what the records of switches have told, since some are missing.
     pub fn lose_switches(&mut self) {
-        self.threads.values_mut().for_each(|thread| thread.switches = Switches::default());
-        self.members.values_mut().for_each(|member| member.is_in_step = false);
+        self.threads
+            .values_mut()
+            .for_each(|thread| thread.switches = Switches::default());
+        self.members
+            .values_mut()
+            .for_each(|member| member.is_in_step = false);
     }
 
-    /// Finds a member's new threads. `covers_all` says that a feed tells of every thread, whether attached or not.
+    /// Finds a member's new threads. `covers_all` says that a feed tells of every thread, whether
+    /// attached or not.
     ///
     /// Returns whether all are known now. They are not if the listing had to be put off.
     pub fn list_threads(&mut self, pid: Tid, now: Nanos, covers_all: bool) -> bool {
-        let Some(member) = self.members.get_mut(&pid) else { return true };
+        let Some(member) = self.members.get_mut(&pid) else {
+            return true;
+        };
         let hears_births = member.uncovered == 0 && member.listed.is_some();
 
         // One thread may have taken the place of another, which the count does not show.
@@ -209,12 +234,20 @@ impl Roster {
         let origin = std::mem::replace(&mut member.origin, Origin::After(now));
         let mut new = member.process.live_threads();
         new.retain(|tid| !self.threads.contains_key(tid));
-        if member.listed.is_some_and(|listed| Some(listed) != count || !new.is_empty()) {
+        if member
+            .listed
+            .is_some_and(|listed| Some(listed) != count || !new.is_empty())
+        {
             member.churns_until = now + CHURN_MEMORY;
         }
 
         // A thread is still listed for a moment after the record of its exit.
-        let is_live = |&tid: &Tid| member.process.stat(tid).is_some_and(|stat| !stat.is_exiting());
+        let is_live = |&tid: &Tid| {
+            member
+                .process
+                .stat(tid)
+                .is_some_and(|stat| !stat.is_exiting())
+        };
         if origin != Origin::Old && member.uncovered < member.tids.len() {
             new.retain(is_live);
         }
@@ -222,15 +255,30 @@ impl Roster {
         member.listing.charge(expense, LISTING_SHARE);
 
         for tid in new {
-            let origin = if tid == pid { origin } else { origin.of_later_thread() };
-            self.add_thread(pid, tid, origin, if covers_all { Coverage::Covered } else { Coverage::NotYet });
+            let origin = if tid == pid {
+                origin
+            } else {
+                origin.of_later_thread()
+            };
+            self.add_thread(
+                pid,
+                tid,
+                origin,
+                if covers_all {
+                    Coverage::Covered
+                } else {
+                    Coverage::NotYet
+                },
+            );
         }
         true
     }
 
     /// Has a member's threads listed in every tick for a while, since they come and go.
     pub fn note_churn(&mut self, pid: Tid, now: Nanos) {
-        self.members.entry(pid).and_modify(|member| member.churns_until = now + CHURN_MEMORY);
+        self.members
+            .entry(pid)
+            .and_modify(|member| member.churns_until = now + CHURN_MEMORY);
     }
 
     /// The member whose code a thread of this process runs.
@@ -240,7 +288,8 @@ impl Roster {
 }
 
 impl Origin {
-    /// The origin of a thread that was found together with the first thread of its process, whose origin this is.
+    /// The origin of a thread that was found together with the first thread of its process, whose
+    /// origin this is.
     fn of_later_thread(self) -> Origin {
         match self {
             Origin::Born(at) => Origin::After(at),

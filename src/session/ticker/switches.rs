@@ -19,12 +19,24 @@ pub struct Switches {
 impl Switches {
     /// For a thread that is known to be doing this, with all its switches recorded from then on.
     pub fn starting(activity: Activity, since: Nanos) -> Switches {
-        let sums = Switched { activity, since, ..Switched::default() };
-        Switches { sums: Some(sums), counted_to: since, is_whole: true, ..Switches::default() }
+        let sums = Switched {
+            activity,
+            since,
+            ..Switched::default()
+        };
+        Switches {
+            sums: Some(sums),
+            counted_to: since,
+            is_whole: true,
+            ..Switches::default()
+        }
     }
 
     pub fn born(at: Nanos) -> Switches {
-        Switches { is_unstarted: true, ..Switches::starting(Activity::Preempted, at) }
+        Switches {
+            is_unstarted: true,
+            ..Switches::starting(Activity::Preempted, at)
+        }
     }
 
     pub fn is_unstarted(&self) -> bool {
@@ -72,7 +84,11 @@ impl Switches {
         self.count_to(until);
         let sums = self.sums?;
 
-        self.sums = Some(Switched { activity: sums.activity, since: sums.since, ..Switched::default() });
+        self.sums = Some(Switched {
+            activity: sums.activity,
+            since: sums.since,
+            ..Switched::default()
+        });
         std::mem::replace(&mut self.is_whole, true).then_some(sums)
     }
 
@@ -100,11 +116,18 @@ mod tests {
         switches.switch(Activity::Asleep, 10);
         assert_eq!(switches.take(20), None);
 
-        for (activity, at) in [(Activity::OnCpu, 25), (Activity::Preempted, 28), (Activity::OnCpu, 29)] {
+        for (activity, at) in [
+            (Activity::OnCpu, 25),
+            (Activity::Preempted, 28),
+            (Activity::OnCpu, 29),
+        ] {
             switches.switch(activity, at);
         }
         let sums = switches.take(40).unwrap();
-        assert_eq!((sums.running, sums.preempted, sums.asleep, sums.woke), (14, 1, 5, Some(25)));
+        assert_eq!(
+            (sums.running, sums.preempted, sums.asleep, sums.woke),
+            (14, 1, 5, Some(25))
+        );
         assert_eq!(sums.briefly_preempted, 1);
     }
 }

@@ -1,4 +1,5 @@
-//! A core file, as the kernel or `gcore` writes it. Only its headers and notes are kept; memory is read as asked for.
+//! A core file, as the kernel or `gcore` writes it. Only its headers and notes are kept; memory is
+//! read as asked for.
 
 mod layout;
 mod notes;
@@ -52,7 +53,8 @@ pub struct Core {
     pub(super) command_line: String,
     pub(super) entry: Option<u64>,
     pub(super) mappings: Vec<Mapping>,
-    /// The ids that threads wrote into locks, where `gcore` saw other ones from outside a pid namespace.
+    /// The ids that threads wrote into locks, where `gcore` saw other ones from outside a pid
+    /// namespace.
     pub(super) own_ids: FxHashMap<Tid, Tid>,
     file: File,
     /// Sorted, and cut to what the file really holds.
@@ -61,7 +63,8 @@ pub struct Core {
     /// The program's path in the core, and the file that the user gave for it.
     program: Option<(PathBuf, PathBuf)>,
     sysroot: Option<PathBuf>,
-    /// The first pages of mapped files that the core lacks, by address, from the files that are there now.
+    /// The first pages of mapped files that the core lacks, by address, from the files that are
+    /// there now.
     borrowed: BTreeMap<u64, Vec<u8>>,
     /// How long the file is, and how long its headers say that it is.
     lengths: (u64, u64),
@@ -70,7 +73,10 @@ pub struct Core {
 
 impl Core {
     pub(super) fn open(paths: CorePaths) -> Result<Core> {
-        Core::read_file(paths).map_err(|why| Error::BadCore { path: text::from_path(paths.core), why })
+        Core::read_file(paths).map_err(|why| Error::BadCore {
+            path: text::from_path(paths.core),
+            why,
+        })
     }
 
     fn read_file(paths: CorePaths) -> Result<Core, String> {
@@ -78,7 +84,12 @@ impl Core {
         let length = file.metadata().map_err(|error| sys::reason(&error))?.len();
         let segments = read_segments(&file, length)?;
         let end_of = |segment: &Segment| segment.offset.saturating_add(segment.file_size);
-        let promised = segments.iter().filter(|segment| segment.file_size > 0).map(end_of).max().unwrap_or(0);
+        let promised = segments
+            .iter()
+            .filter(|segment| segment.file_size > 0)
+            .map(end_of)
+            .max()
+            .unwrap_or(0);
         let (mut notes, mut room, mut has_all_threads) = (Notes::default(), MAX_NOTE_BYTES, true);
         for segment in segments.iter().filter(|segment| segment.kind == PT_NOTE) {
             let bytes = read_part(&file, length, segment.offset..end_of(segment), room);
@@ -87,17 +98,28 @@ impl Core {
         }
         let Some(first) = notes.first_thread else {
             return Err(match length < promised {
-                true => format!("it is truncated ({length} of {promised} bytes), and the threads' registers are lost"),
+                true => format!(
+                    "it is truncated ({length} of {promised} bytes), and the threads' registers are lost"
+                ),
                 false => "it is corrupt: it describes no thread".into(),
             });
         };
         let mut loads: Vec<Segment> = segments.into_iter().filter(Segment::is_load).collect();
         loads.sort_by_key(|segment| segment.address);
         for segment in &mut loads {
-            segment.file_size = segment.file_size.min(segment.memory_size).min(length.saturating_sub(segment.offset));
+            segment.file_size = segment
+                .file_size
+                .min(segment.memory_size)
+                .min(length.saturating_sub(segment.offset));
         }
-        let is_program = |file: &&notes::MappedFile| notes.entry.is_some_and(|entry| file.range.contains(&entry));
-        let program = notes.files.iter().find(is_program).map(|file| file.path.clone());
+        let is_program = |file: &&notes::MappedFile| {
+            notes.entry.is_some_and(|entry| file.range.contains(&entry))
+        };
+        let program = notes
+            .files
+            .iter()
+            .find(is_program)
+            .map(|file| file.path.clone());
         let mut core = Core {
             path: paths.core.to_owned(),
             signal: notes.signal.take(),
@@ -122,12 +144,20 @@ impl Core {
         Ok(core)
     }
 
-    /// The files on this machine that may be the one that the process had at `path`, the likeliest first.
+    /// The files on this machine that may be the one that the process had at `path`, the likeliest
+    /// first.
     pub fn candidates(&self, path: &Path) -> impl Iterator<Item = (PathBuf, File)> {
-        let given = self.program.iter().filter(move |(named, _)| named == path).map(|(_, given)| given.as_path());
+        let given = self
+            .program
+            .iter()
+            .filter(move |(named, _)| named == path)
+            .map(|(_, given)| given.as_path());
         let plain = |path: &Path| Some((path.to_owned(), open_regular(path).ok()?));
         let in_root = move |root: &PathBuf| {
-            Some((root.join(path.strip_prefix("/").unwrap_or(path)), open_regular_in(root, path).ok()?))
+            Some((
+                root.join(path.strip_prefix("/").unwrap_or(path)),
+                open_regular_in(root, path).ok()?,
+            ))
         };
         given
             .filter_map(plain)
@@ -146,10 +176,17 @@ impl Core {
             file.read_at(&mut page, 0).ok()?;
             elf::program_headers(&page).map(|_| (mapped.range.start, page))
         };
-        self.borrowed = notes.files.iter().filter(is_lost).filter_map(first_page).take(MAX_BORROWED).collect();
+        self.borrowed = notes
+            .files
+            .iter()
+            .filter(is_lost)
+            .filter_map(first_page)
+            .take(MAX_BORROWED)
+            .collect();
     }
 
-    /// Whether the ELF header at this address is from a file and not from the core, and so proves nothing.
+    /// Whether the ELF header at this address is from a file and not from the core, and so proves
+    /// nothing.
     pub fn is_borrowed(&self, address: u64) -> bool {
         self.borrowed.contains_key(&address)
     }
@@ -160,13 +197,18 @@ impl Core {
         let ids_at = |offset: u64| -> Option<FxHashMap<Tid, Tid>> {
             let id_of = |(&tid, thread): (&Tid, &SavedThread)| {
                 let mut id = [0; 4];
-                self.read(thread.other_registers.thread_pointer.checked_add(offset)?, &mut id);
+                self.read(
+                    thread.other_registers.thread_pointer.checked_add(offset)?,
+                    &mut id,
+                );
                 Some((tid, Tid::from_le_bytes(id))).filter(|(_, id)| (1..=1 << 22).contains(id))
             };
             self.threads.iter().map(id_of).collect()
         };
         let found: Vec<_> = OFFSETS.into_iter().filter_map(ids_at).collect();
-        let are_ours = found.iter().any(|ids| ids.iter().all(|(outer, own)| outer == own));
+        let are_ours = found
+            .iter()
+            .any(|ids| ids.iter().all(|(outer, own)| outer == own));
         found.into_iter().next().filter(|_| !are_ours)
     }
 
@@ -188,7 +230,11 @@ impl Core {
 
     /// A core keeps no name but the main thread's.
     pub(super) fn stat(&self, tid: Tid) -> Option<Stat> {
-        let name = if tid == self.pid { self.command.clone() } else { String::new() };
+        let name = if tid == self.pid {
+            self.command.clone()
+        } else {
+            String::new()
+        };
         self.thread(tid).map(|_| Stat {
             name,
             state: 'R',
@@ -204,10 +250,11 @@ impl Core {
     /// What the user should know about the file.
     pub fn warning(&self) -> Option<String> {
         match self.lengths {
-            (length, promised) if length < promised => {
-                Some(format!("the core file is truncated ({length} of {promised} bytes), so some memory is missing"))
-            }
-            _ => (!self.has_all_threads).then(|| "the core file's notes are corrupt, so threads may be missing".into()),
+            (length, promised) if length < promised => Some(format!(
+                "the core file is truncated ({length} of {promised} bytes), so some memory is missing"
+            )),
+            _ => (!self.has_all_threads)
+                .then(|| "the core file's notes are corrupt, so threads may be missing".into()),
         }
     }
 
@@ -231,33 +278,54 @@ impl Core {
             buffer[..bytes.len()].copy_from_slice(bytes);
             return Some(bytes.len());
         }
-        let segment = &self.loads[self.loads.partition_point(|segment| segment.address <= address).checked_sub(1)?];
+        let segment = &self.loads[self
+            .loads
+            .partition_point(|segment| segment.address <= address)
+            .checked_sub(1)?];
         let skipped = address - segment.address;
-        let count = segment.file_size.checked_sub(skipped)?.min(buffer.len() as u64) as usize;
-        self.file.read_at(&mut buffer[..count], segment.offset + skipped).ok()
+        let count = segment
+            .file_size
+            .checked_sub(skipped)?
+            .min(buffer.len() as u64) as usize;
+        self.file
+            .read_at(&mut buffer[..count], segment.offset + skipped)
+            .ok()
     }
 }
 
 /// As much of a range as the file has, and at most `limit` bytes.
 fn read_part(file: &File, length: u64, range: Range<u64>, limit: u64) -> Vec<u8> {
     let mut bytes = vec![0; range.end.min(length).saturating_sub(range.start).min(limit) as usize];
-    if file.read_exact_at(&mut bytes, range.start).is_ok() { bytes } else { Vec::new() }
+    if file.read_exact_at(&mut bytes, range.start).is_ok() {
+        bytes
+    } else {
+        Vec::new()
+    }
 }
 
 fn read_segments(file: &File, length: u64) -> Result<Vec<Segment>, String> {
     const HEADER_SIZE: u64 = size_of::<ProgramHeader64<LE>>() as u64;
-    let part = |start: u64, size: u64| read_part(file, length, start..start.saturating_add(size), size);
+    let part =
+        |start: u64, size: u64| read_part(file, length, start..start.saturating_add(size), size);
     let head = part(0, size_of::<FileHeader64<LE>>() as u64);
-    let packers: [(&[u8], &str); 4] =
-        [(b"\x28\xb5\x2f\xfd", "zstd"), (b"\x04\x22\x4d\x18", "lz4"), (b"\xfd7zXZ", "xz"), (b"\x1f\x8b", "gzip")];
+    let packers: [(&[u8], &str); 4] = [
+        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (b"\x04\x22\x4d\x18", "lz4"),
+        (b"\xfd7zXZ", "xz"),
+        (b"\x1f\x8b", "gzip"),
+    ];
     if let Some((_, packer)) = packers.iter().find(|(magic, _)| head.starts_with(magic)) {
-        return Err(format!("it is compressed; expand it with `{packer} -d` or `coredumpctl dump`"));
+        return Err(format!(
+            "it is compressed; expand it with `{packer} -d` or `coredumpctl dump`"
+        ));
     }
     let header = match elf::array::<FileHeader64<LE>>(&head) {
         _ if head.is_empty() => return Err("it is empty".into()),
         _ if !head.starts_with(b"\x7fELF") => return Err("it is not an ELF file".into()),
         [] => return Err("it is truncated within its header".into()),
-        [header, ..] if header.e_type.get(LE) != ET_CORE => return Err("it is an ELF file, but no core".into()),
+        [header, ..] if header.e_type.get(LE) != ET_CORE => {
+            return Err("it is an ELF file, but no core".into());
+        }
         [header, ..] => header,
     };
     if header.e_machine.get(LE) != arch::ELF_MACHINE || elf::program_headers(&head).is_none() {
@@ -266,8 +334,13 @@ fn read_segments(file: &File, length: u64) -> Result<Vec<Segment>, String> {
     // With more segments than the header can count, the first section has their number.
     let count = match header.e_phnum.get(LE) {
         u16::MAX => {
-            let section = part(header.e_shoff.get(LE), size_of::<SectionHeader64<LE>>() as u64);
-            elf::array::<SectionHeader64<LE>>(&section).first().map_or(u16::MAX.into(), |first| first.sh_info.get(LE))
+            let section = part(
+                header.e_shoff.get(LE),
+                size_of::<SectionHeader64<LE>>() as u64,
+            );
+            elf::array::<SectionHeader64<LE>>(&section)
+                .first()
+                .map_or(u16::MAX.into(), |first| first.sh_info.get(LE))
         }
         count => count.into(),
     };

@@ -50,7 +50,9 @@ fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 impl Notes {
     /// Takes in one note segment. Returns whether all of it made sense.
     pub fn add(&mut self, segment: &[u8]) -> bool {
-        let Ok(mut notes) = NoteIterator::<FileHeader64<LE>>::new(LE, 4, segment) else { return false };
+        let Ok(mut notes) = NoteIterator::<FileHeader64<LE>>::new(LE, 4, segment) else {
+            return false;
+        };
         let mut is_sound = true;
         loop {
             match notes.next() {
@@ -78,28 +80,41 @@ impl Notes {
                 };
                 if self.first_thread.is_none() {
                     self.first_thread = Some(tid);
-                    self.signal = FatalSignal::new(i16::from_le_bytes(field(bytes, 12)?).into(), tid);
+                    self.signal =
+                        FatalSignal::new(i16::from_le_bytes(field(bytes, 12)?).into(), tid);
                 }
                 self.threads.insert(tid, thread);
                 self.current = Some(tid);
             }
-            elf::NT_FPREGSET => self.threads.get_mut(&self.current?)?.other_registers.set_vectors(bytes),
+            elf::NT_FPREGSET => self
+                .threads
+                .get_mut(&self.current?)?
+                .other_registers
+                .set_vectors(bytes),
             elf::NT_PRPSINFO => {
-                let string =
-                    |offset, size| text::from_bytes(string_at(&[clipped(bytes, offset, size), &[0]].concat(), 0));
+                let string = |offset, size| {
+                    text::from_bytes(string_at(&[clipped(bytes, offset, size), &[0]].concat(), 0))
+                };
                 self.pid = Some(Tid::from_le_bytes(field(bytes, 24)?));
-                (self.command, self.command_line) = (string(40, 16), string(56, 80).trim_end().to_owned());
+                (self.command, self.command_line) =
+                    (string(40, 16), string(56, 80).trim_end().to_owned());
             }
             elf::NT_SIGINFO => {
                 let number = i32::from_le_bytes(field(bytes, 0)?);
-                let is_its = |signal: &&mut FatalSignal| Some(signal.tid) == self.current && signal.number == number;
+                let is_its = |signal: &&mut FatalSignal| {
+                    Some(signal.tid) == self.current && signal.number == number
+                };
                 if let Some(signal) = self.signal.as_mut().filter(is_its) {
-                    signal.explain(i32::from_le_bytes(field(bytes, 8)?), u64::from_le_bytes(field(bytes, 16)?));
+                    signal.explain(
+                        i32::from_le_bytes(field(bytes, 8)?),
+                        u64::from_le_bytes(field(bytes, 16)?),
+                    );
                 }
             }
             elf::NT_AUXV => {
                 [self.entry, self.vdso, self.on_stack] =
-                    [libc::AT_ENTRY, libc::AT_SYSINFO_EHDR, libc::AT_RANDOM].map(|key| auxiliary_value(bytes, key));
+                    [libc::AT_ENTRY, libc::AT_SYSINFO_EHDR, libc::AT_RANDOM]
+                        .map(|key| auxiliary_value(bytes, key));
             }
             elf::NT_FILE => self.files = mapped_files(bytes)?,
             _ => {}
@@ -111,7 +126,10 @@ impl Notes {
 /// A count and a page size, three words for each mapping, and then their paths.
 fn mapped_files(bytes: &[u8]) -> Option<Vec<MappedFile>> {
     let word = |index: usize| field(bytes, 8 * index).map(u64::from_le_bytes);
-    let (count, page_size) = (Some(word(0)? as usize).filter(|&count| count <= MAX_FILES)?, word(1)?);
+    let (count, page_size) = (
+        Some(word(0)? as usize).filter(|&count| count <= MAX_FILES)?,
+        word(1)?,
+    );
     let names = bytes.get(8 * (2 + 3 * count)..)?.split(|&byte| byte == 0);
     let file = |(index, name): (usize, &[u8])| {
         let kept = name.strip_suffix(b" (deleted)");

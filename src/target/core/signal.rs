@@ -35,14 +35,23 @@ impl FatalSignal {
     /// `None` for any other signal, such as the `SIGSTOP` with which `gcore` attaches.
     pub(super) fn new(number: i32, tid: Tid) -> Option<FatalSignal> {
         let &(_, name, meaning) = FATAL.iter().find(|&&(fatal, ..)| fatal == number)?;
-        Some(FatalSignal { number, name, meaning, tid, address: None, sender: None })
+        Some(FatalSignal {
+            number,
+            name,
+            meaning,
+            tid,
+            address: None,
+            sender: None,
+        })
     }
 
     /// Takes in `si_code`, and the first word of the union whose meaning it gives.
     pub(super) fn explain(&mut self, code: i32, word: u64) {
         match code {
             SI_USER | SI_QUEUE | SI_TKILL => self.sender = Some(word as Tid).filter(|&pid| pid > 0),
-            1..SI_KERNEL if [SIGILL, SIGBUS, SIGFPE, SIGSEGV].contains(&self.number) => self.address = Some(word),
+            1..SI_KERNEL if [SIGILL, SIGBUS, SIGFPE, SIGSEGV].contains(&self.number) => {
+                self.address = Some(word)
+            }
             _ => {}
         }
     }

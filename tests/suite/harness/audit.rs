@@ -1,4 +1,5 @@
-//! Sampling a process through the library, and checking each sample's unwinding against a slower, surer way.
+//! Sampling a process through the library, and checking each sample's unwinding against a slower,
+//! surer way.
 
 use rstack_tools::arch::{FP, Registers};
 use rstack_tools::capture::{Capturer, Outcome, Settings, Source};
@@ -18,7 +19,8 @@ pub struct Audit {
     pub cut_in: Vec<String>,
     /// Samples on which the fast unwinder and the full one differ.
     pub disagreements: u64,
-    /// The distinct call sites at which rbp was worked out from the code and compared with its real value.
+    /// The distinct call sites at which rbp was worked out from the code and compared with its real
+    /// value.
     pub checked_sites: usize,
     pub wrong_frame_pointers: Vec<String>,
     /// Samples of running threads that gave another stack when unwound from rip and rsp alone.
@@ -33,7 +35,9 @@ impl Audit {
     #[track_caller]
     pub fn assert_exact(&self) {
         assert!(
-            self.disagreements == 0 && self.wrong_frame_pointers.is_empty() && self.wrong_without_registers.is_empty(),
+            self.disagreements == 0
+                && self.wrong_frame_pointers.is_empty()
+                && self.wrong_without_registers.is_empty(),
             "{self:#?}"
         );
     }
@@ -41,51 +45,96 @@ impl Audit {
 
 /// Samples until it has `wanted` fresh captures, the processes end, or `limit` has passed.
 pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
-    let processes: Vec<Arc<Process>> = pids.iter().filter_map(|&pid| Process::open(pid).ok()).map(Arc::new).collect();
+    let processes: Vec<Arc<Process>> = pids
+        .iter()
+        .filter_map(|&pid| Process::open(pid).ok())
+        .map(Arc::new)
+        .collect();
     let work = move |watchdog| {
-        let settings = Settings { keep_snapshots: true, ..Settings::default() };
-        let (mut capturer, mut unwinder) =
-            (Capturer::new(settings, Arc::new(Catalog::default()), watchdog), Unwinder::default());
+        let settings = Settings {
+            keep_snapshots: true,
+            ..Settings::default()
+        };
+        let (mut capturer, mut unwinder) = (
+            Capturer::new(settings, Arc::new(Catalog::default()), watchdog),
+            Unwinder::default(),
+        );
         let (mut audit, mut sites, start) = (Audit::default(), HashSet::new(), Instant::now());
         while audit.samples < wanted
             && start.elapsed() < limit
             && processes.iter().any(|process| process.thread_count() > 0)
         {
-            for (process, tid) in
-                processes.iter().flat_map(|process| process.live_threads().into_iter().map(move |tid| (process, tid)))
-            {
+            for (process, tid) in processes.iter().flat_map(|process| {
+                process
+                    .live_threads()
+                    .into_iter()
+                    .map(move |tid| (process, tid))
+            }) {
                 capturer.follow(process, tid, true);
-                let Outcome::Captured(capture) = capturer.look(tid, &[Source::Stop]) else { continue };
+                let Outcome::Captured(capture) = capturer.look(tid, &[Source::Stop]) else {
+                    continue;
+                };
                 audit.samples += 1;
                 *audit.ends.entry(capture.stack.end.code()).or_default() += 1;
                 if capture.stack.end != End::Root {
-                    let innermost = capture.stack.frames.first().and_then(|frame| frame.placed.as_ref());
-                    audit.cut_in.push(innermost.map(|placed| placed.module.name.clone()).unwrap_or_default());
+                    let innermost = capture
+                        .stack
+                        .frames
+                        .first()
+                        .and_then(|frame| frame.placed.as_ref());
+                    audit.cut_in.push(
+                        innermost
+                            .map(|placed| placed.module.name.clone())
+                            .unwrap_or_default(),
+                    );
                 }
-                let (Some(snapshot), Some(space)) = (&capture.snapshot, capturer.space(process.pid())) else {
+                let (Some(snapshot), Some(space)) =
+                    (&capture.snapshot, capturer.space(process.pid()))
+                else {
                     continue;
                 };
                 let registers = snapshot.registers;
-                let mut unwind =
-                    |registers, fast| unwinder.unwind(registers, snapshot, space, Options { fast, search: false });
+                let mut unwind = |registers, fast| {
+                    unwinder.unwind(
+                        registers,
+                        snapshot,
+                        space,
+                        Options {
+                            fast,
+                            search: false,
+                        },
+                    )
+                };
                 let (fast, full, bare) = (
                     unwind(registers, true),
                     unwind(registers, false),
                     unwind(Registers::at(registers.pc(), registers.sp()), true),
                 );
-                audit.disagreements += u64::from(!fast.addresses().eq(full.addresses()) || fast.end != full.end);
+                audit.disagreements +=
+                    u64::from(!fast.addresses().eq(full.addresses()) || fast.end != full.end);
                 if registers.get(FP).is_none() || full.end != End::Root {
                     continue;
                 }
                 let place = |frame: &rstack_tools::unwind::Frame| {
-                    format!("{:?} {:x?}", frame.placed.as_ref().map(|placed| &placed.module), frame.svma())
+                    format!(
+                        "{:?} {:x?}",
+                        frame.placed.as_ref().map(|placed| &placed.module),
+                        frame.svma()
+                    )
                 };
-                let mut certain = bare.frames.iter().take_while(|frame| !frame.guessed).zip(&full.frames);
-                audit
-                    .wrong_without_registers
-                    .extend(certain.find(|(bare, full)| bare.address != full.address).map(|(_, frame)| place(frame)));
+                let mut certain = bare
+                    .frames
+                    .iter()
+                    .take_while(|frame| !frame.guessed)
+                    .zip(&full.frames);
+                audit.wrong_without_registers.extend(
+                    certain
+                        .find(|(bare, full)| bare.address != full.address)
+                        .map(|(_, frame)| place(frame)),
+                );
                 for frame in full.frames.iter().take_while(|frame| !frame.guessed) {
-                    if let Some((real, worked_out)) = frame.fp.zip(unwinder.frame_pointer_from_code(frame))
+                    if let Some((real, worked_out)) =
+                        frame.fp.zip(unwinder.frame_pointer_from_code(frame))
                         && sites.insert(frame.address)
                         && real != worked_out
                     {
@@ -95,7 +144,10 @@ pub fn audit(pids: &[i32], wanted: u64, limit: Duration) -> Audit {
             }
             capturer.wait(Duration::from_micros(500));
         }
-        Audit { checked_sites: sites.len(), ..audit }
+        Audit {
+            checked_sites: sites.len(),
+            ..audit
+        }
     };
     rstack_tools::stop::trace(pids[0], work).unwrap()
 }

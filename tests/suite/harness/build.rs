@@ -9,13 +9,18 @@ use std::sync::{Arc, LazyLock, Mutex, OnceLock};
 use tempfile::TempDir;
 
 pub fn source(name: &str) -> PathBuf {
-    Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name)
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("fixtures")
+        .join(name)
 }
 
 /// The number of the line that has this comment.
 pub fn line_of(name: &str, comment: &str) -> u64 {
     let text = fs::read_to_string(source(name)).unwrap();
-    text.lines().position(|line| line.contains(&format!("/* {comment} */"))).expect("no such comment") as u64 + 1
+    text.lines()
+        .position(|line| line.contains(&format!("/* {comment} */")))
+        .expect("no such comment") as u64
+        + 1
 }
 
 /// A directory that any user can enter.
@@ -29,27 +34,41 @@ pub fn scratch() -> TempDir {
 #[track_caller]
 pub fn shell(directory: &Path, script: &str) -> String {
     let mut shell = command("sh");
-    shell.args(["-ec", script]).current_dir(directory).env("F", source(""));
-    run(shell.env("GOCACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("go")).env("GOFLAGS", "-buildvcs=false"))
-        .ok()
-        .stdout
+    shell
+        .args(["-ec", script])
+        .current_dir(directory)
+        .env("F", source(""));
+    run(shell
+        .env("GOCACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("go"))
+        .env("GOFLAGS", "-buildvcs=false"))
+    .ok()
+    .stdout
 }
 
 /// Where built fixtures go. `scripts/test-on` keeps those of each system apart.
 fn fixtures_directory() -> PathBuf {
-    std::env::var_os("RSTACK_TEST_FIXTURES").map_or_else(|| env!("CARGO_TARGET_TMPDIR").into(), PathBuf::from)
+    std::env::var_os("RSTACK_TEST_FIXTURES")
+        .map_or_else(|| env!("CARGO_TARGET_TMPDIR").into(), PathBuf::from)
 }
 
 /// The file `fixture` that the script makes.
 pub fn built_by(script: &str) -> PathBuf {
-    static BUILT: LazyLock<Mutex<HashMap<String, Arc<OnceLock<PathBuf>>>>> = LazyLock::new(Mutex::default);
+    static BUILT: LazyLock<Mutex<HashMap<String, Arc<OnceLock<PathBuf>>>>> =
+        LazyLock::new(Mutex::default);
     let slot = Arc::clone(BUILT.lock().unwrap().entry(script.to_owned()).or_default());
     let build = || {
-        let name = format!("{}-{:08x}", env!("CARGO_CRATE_NAME"), crc32fast::hash(script.as_bytes()));
+        let name = format!(
+            "{}-{:08x}",
+            env!("CARGO_CRATE_NAME"),
+            crc32fast::hash(script.as_bytes())
+        );
         let directory = fixtures_directory().join(name);
         if system::is_guest() {
             system::verify();
-            assert!(directory.exists(), "a guest has no compiler, and the run on the host did not build: {script}");
+            assert!(
+                directory.exists(),
+                "a guest has no compiler, and the run on the host did not build: {script}"
+            );
             return directory.join("fixture");
         }
 
@@ -63,8 +82,14 @@ pub fn built_by(script: &str) -> PathBuf {
 
 /// A C or C++ fixture, optimised and with debug information unless `flags` say otherwise.
 pub fn fixture_with(name: &str, flags: &str) -> PathBuf {
-    let compiler = if name.ends_with(".cpp") { "g++ -std=c++17" } else { "gcc" };
-    built_by(&format!("{compiler} -O2 -g -pthread $F/{name} -o fixture {flags}"))
+    let compiler = if name.ends_with(".cpp") {
+        "g++ -std=c++17"
+    } else {
+        "gcc"
+    };
+    built_by(&format!(
+        "{compiler} -O2 -g -pthread $F/{name} -o fixture {flags}"
+    ))
 }
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -7,7 +7,11 @@ use std::path::PathBuf;
 
 /// In a container, every process is under the container's seccomp filter.
 pub fn flag() -> &'static str {
-    if status_of(std::process::id() as i32, "Seccomp") == "2" { "--heap --force" } else { "--heap" }
+    if status_of(std::process::id() as i32, "Seccomp") == "2" {
+        "--heap --force"
+    } else {
+        "--heap"
+    }
 }
 
 /// Returns once the hooks are in place.
@@ -15,7 +19,10 @@ pub fn flag() -> &'static str {
 pub fn track(target: &impl std::fmt::Display, flags: &str) -> Running {
     let tool = start_rtop(&format!("{target} {} {flags}", flag()));
     until("rtop tracks the heap", || {
-        !tool.is_alive() || threads_of(tool.pid()).iter().any(|&tid| status_of(tid, "Name") == "heap")
+        !tool.is_alive()
+            || threads_of(tool.pid())
+                .iter()
+                .any(|&tid| status_of(tid, "Name") == "heap")
     });
     assert!(tool.is_alive(), "{:?}", tool.finish());
     tool
@@ -25,7 +32,11 @@ pub fn track(target: &impl std::fmt::Display, flags: &str) -> Running {
 pub fn end(tool: Running) -> Output {
     signal(tool.pid(), libc::SIGINT);
     let output = tool.finish().ok();
-    assert!(!output.stderr.contains("stay in place"), "{}", output.stderr);
+    assert!(
+        !output.stderr.contains("stay in place"),
+        "{}",
+        output.stderr
+    );
     output
 }
 
@@ -35,42 +46,83 @@ pub fn plugin() -> PathBuf {
 
 /// Two threads that allocate, and one that loads and unloads a library.
 pub fn restless(argument: &str) -> Running {
-    start(fixture("heap/restless.c"), &format!("{} {argument}", plugin().display()))
+    start(
+        fixture("heap/restless.c"),
+        &format!("{} {argument}", plugin().display()),
+    )
 }
 
 /// Where the process has the code of an agent.
 pub fn agents(pid: i32) -> Vec<std::ops::Range<u64>> {
     let process = Process::open(pid).unwrap();
     let mappings = process.mappings().unwrap().into_iter();
-    let anonymous_code = mappings.filter(|mapping| mapping.executable && mapping.path.as_os_str().is_empty());
+    let anonymous_code =
+        mappings.filter(|mapping| mapping.executable && mapping.path.as_os_str().is_empty());
     anonymous_code
         .map(|mapping| mapping.range)
         .filter(|code| process.read_array(code.start) == Some(*b"\x7fELF"))
         .collect()
 }
 
-/// How many words of the process's modules lead to a hook, as an address or as the value of a symbol.
+/// How many words of the process's modules lead to a hook, as an address or as the value of a
+/// symbol.
 pub fn hooked_words(pid: i32) -> usize {
     let process = Process::open(pid).unwrap();
-    let Some(agent) = agents(pid).pop() else { return 0 };
+    let Some(agent) = agents(pid).pop() else {
+        return 0;
+    };
     let count = |mapping: &Mapping| {
         let mut bytes = vec![0; (mapping.range.end - mapping.range.start) as usize];
-        let (length, bias) =
-            (process.read(mapping.range.start, &mut bytes), if mapping.offset == 0 { mapping.range.start } else { 0 });
-        let words = bytes[..length].as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word).wrapping_add(bias));
-        words.filter(|&word| agent.contains(&word) && word % 128 == 0).count()
+        let (length, bias) = (
+            process.read(mapping.range.start, &mut bytes),
+            if mapping.offset == 0 {
+                mapping.range.start
+            } else {
+                0
+            },
+        );
+        let words = bytes[..length]
+            .as_chunks()
+            .0
+            .iter()
+            .map(|&word| u64::from_ne_bytes(word).wrapping_add(bias));
+        words
+            .filter(|&word| agent.contains(&word) && word % 128 == 0)
+            .count()
     };
-    let is_shared_with_rtop = |mapping: &Mapping| mapping.deleted && mapping.range.end - mapping.range.start > 13 << 20;
-    let is_data = |mapping: &&Mapping| mapping.file.is_some() && !mapping.executable && !is_shared_with_rtop(mapping);
-    process.mappings().unwrap().iter().filter(is_data).map(count).sum()
+    let is_shared_with_rtop =
+        |mapping: &Mapping| mapping.deleted && mapping.range.end - mapping.range.start > 13 << 20;
+    let is_data = |mapping: &&Mapping| {
+        mapping.file.is_some() && !mapping.executable && !is_shared_with_rtop(mapping)
+    };
+    process
+        .mappings()
+        .unwrap()
+        .iter()
+        .filter(is_data)
+        .map(count)
+        .sum()
 }
 
-/// Attaches and detaches, and in a third of the rounds kills rtop at a random moment of its start or its end.
+/// Attaches and detaches, and in a third of the rounds kills rtop at a random moment of its start
+/// or its end.
 pub fn come_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
-    let flags = if random.bool() { "--heap-interval 1" } else { "" };
+    let flags = if random.bool() {
+        "--heap-interval 1"
+    } else {
+        ""
+    };
     if !round.is_multiple_of(3) {
-        let output = rtop(&format!("{target} {} {flags} -d 10ms --export json=-", flag())).ok();
-        return assert!(!output.stderr.contains("stay in place"), "round {round}: {}", output.stderr);
+        let output = rtop(&format!(
+            "{target} {} {flags} -d 10ms --export json=-",
+            flag()
+        ))
+        .ok();
+        return assert!(
+            !output.stderr.contains("stay in place"),
+            "round {round}: {}",
+            output.stderr
+        );
     }
     let tool = if random.bool() {
         let tool = start_rtop(&format!("{target} {} {flags}", flag()));
@@ -82,13 +134,20 @@ pub fn come_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
         signal(tool.pid(), libc::SIGINT);
         tool
     };
-    std::thread::sleep(std::time::Duration::from_micros(random.u64(..1 << random.clone().u32(8..14))));
+    std::thread::sleep(std::time::Duration::from_micros(
+        random.u64(..1 << random.clone().u32(8..14)),
+    ));
     signal(tool.pid(), libc::SIGKILL);
     tool.finish();
-    assert!(target.is_free(), "round {round}: the target is held, or has ended");
+    assert!(
+        target.is_free(),
+        "round {round}: the target is held, or has ended"
+    );
     // A thread that was in the agent finishes by itself, and closes the descriptor that it offered.
     let offers = || {
-        let files = std::fs::read_dir(format!("/proc/{target}/fd")).unwrap().flatten();
+        let files = std::fs::read_dir(format!("/proc/{target}/fd"))
+            .unwrap()
+            .flatten();
         files
             .filter_map(|file| std::fs::read_link(file.path()).ok())
             .any(|path| path.to_string_lossy().contains("rtop-heap"))

@@ -1,4 +1,5 @@
-//! What tests and benchmarks share: building fixtures, running targets and tools, and reading their output.
+//! What tests and benchmarks share: building fixtures, running targets and tools, and reading their
+//! output.
 //!
 //! Every wait has a deadline, and every child is ended and reaped.
 
@@ -19,7 +20,8 @@ pub use process::*;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-/// The values of `--capture` for the two ways of reading running threads, as far as this machine has both.
+/// The values of `--capture` for the two ways of reading running threads, as far as this machine
+/// has both.
 pub const CAPTURES: [&str; 2] = ["auto", "ptrace"];
 
 /// Far more than anything takes, even on a busy machine.
@@ -32,8 +34,13 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
         if let Some(value) = attempt() {
             return value;
         }
-        assert!(start.elapsed() < DEADLINE / 2, "gave up waiting until {what}");
-        std::thread::sleep((start.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(100)));
+        assert!(
+            start.elapsed() < DEADLINE / 2,
+            "gave up waiting until {what}"
+        );
+        std::thread::sleep(
+            (start.elapsed() / 10).clamp(Duration::from_millis(1), Duration::from_millis(100)),
+        );
     }
 }
 
@@ -62,21 +69,32 @@ pub fn with_perf_samples() -> bool {
 
 /// Whether they may watch whole CPUs, the kernel included.
 pub fn with_perf_by_cpu() -> bool {
-    possible(rstack_tools::perf::Access::find(0).is_ok_and(|access| access.by_cpu), "root or CAP_PERFMON")
+    possible(
+        rstack_tools::perf::Access::find(0).is_ok_and(|access| access.by_cpu),
+        "root or CAP_PERFMON",
+    )
 }
 
 /// A program for which `perf_event_open` is forbidden. `arguments` are split at spaces.
 pub fn without_perf(program: &str, arguments: &str) -> Output {
-    run(command(fixture("counters/no_perf.c")).arg(program).args(arguments.split_whitespace()))
+    run(command(fixture("counters/no_perf.c"))
+        .arg(program)
+        .args(arguments.split_whitespace()))
 }
 
 pub fn with_namespaces() -> bool {
-    possible(is_root() && run(command("unshare").args(["-mpf", "true"])).code == Some(0), "root, and namespaces")
+    possible(
+        is_root() && run(command("unshare").args(["-mpf", "true"])).code == Some(0),
+        "root, and namespaces",
+    )
 }
 
 #[track_caller]
 pub fn assert_near(what: &str, value: f64, expected: f64, tolerance: f64) {
-    assert!((value - expected).abs() <= tolerance, "{what} is {value:.2}, not within {tolerance:.2} of {expected:.2}");
+    assert!(
+        (value - expected).abs() <= tolerance,
+        "{what} is {value:.2}, not within {tolerance:.2} of {expected:.2}"
+    );
 }
 
 #[track_caller]

@@ -7,7 +7,8 @@ use std::fmt::Display;
 impl Output {
     #[track_caller]
     pub fn json(&self) -> Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}:\n{}\n{}", self.stdout, self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}:\n{}\n{}", self.stdout, self.stderr))
     }
 
     #[track_caller]
@@ -35,12 +36,16 @@ pub fn folded(arguments: impl Display) -> Folded {
 
 #[track_caller]
 pub fn list(value: &Value) -> &[Value] {
-    value.as_array().unwrap_or_else(|| panic!("not a list: {value}"))
+    value
+        .as_array()
+        .unwrap_or_else(|| panic!("not a list: {value}"))
 }
 
 #[track_caller]
 pub fn number(value: &Value) -> f64 {
-    value.as_f64().unwrap_or_else(|| panic!("not a number: {value}"))
+    value
+        .as_f64()
+        .unwrap_or_else(|| panic!("not a number: {value}"))
 }
 
 /// The entry with this name in a list of threads, functions or locks.
@@ -54,7 +59,10 @@ pub fn named<'a>(entries: &'a Value, name: &str) -> &'a Value {
 
 /// Innermost first. "?" stands for a frame without a name.
 pub fn functions(thread: &Value) -> Vec<&str> {
-    list(&thread["frames"]).iter().map(|frame| frame["function"].as_str().unwrap_or("?")).collect()
+    list(&thread["frames"])
+        .iter()
+        .map(|frame| frame["function"].as_str().unwrap_or("?"))
+        .collect()
 }
 
 /// Checks that the thread's stack has these functions one after the other, and reaches its root.
@@ -78,7 +86,10 @@ impl Folded {
     pub fn parse(text: &str) -> Folded {
         let line = |line: &str| {
             let (stack, value) = line.rsplit_once(' ').unwrap();
-            (stack.split(';').map(str::to_owned).collect(), value.parse::<u64>().unwrap() as f64)
+            (
+                stack.split(';').map(str::to_owned).collect(),
+                value.parse::<u64>().unwrap() as f64,
+            )
         };
         Folded(text.lines().map(line).collect())
     }
@@ -89,7 +100,11 @@ impl Folded {
 
     /// The value of the stacks that have this function.
     pub fn under(&self, function: &str) -> f64 {
-        self.0.iter().filter(|(stack, _)| stack.iter().any(|name| name == function)).map(|(_, value)| value).sum()
+        self.0
+            .iter()
+            .filter(|(stack, _)| stack.iter().any(|name| name == function))
+            .map(|(_, value)| value)
+            .sum()
     }
 
     pub fn percent(&self, function: &str, of: &str) -> f64 {

@@ -1,4 +1,5 @@
-//! Stacks as eu-stack and gdb see them: by thread, the address of each frame on the machine's stack.
+//! Stacks as eu-stack and gdb see them: by thread, the address of each frame on the machine's
+//! stack.
 
 use super::{command, list, run};
 use serde_json::Value;
@@ -18,7 +19,10 @@ pub fn by_rstack(process: &Value) -> Addresses {
             .map(|frame| hex(frame["address"].as_str().unwrap()))
             .collect()
     };
-    list(&process["threads"]).iter().map(|thread| (thread["tid"].as_i64().unwrap(), frames(thread))).collect()
+    list(&process["threads"])
+        .iter()
+        .map(|thread| (thread["tid"].as_i64().unwrap(), frames(thread)))
+        .collect()
 }
 
 fn parse(text: &str) -> Addresses {
@@ -60,26 +64,40 @@ for thread in gdb.selected_inferior().threads():
         "-ex",
         "set backtrace past-entry",
     ];
-    parse(&run(command("gdb").args(settings).args(["-ex", SCRIPT, "-p", &pid.to_string()])).stdout)
+    parse(
+        &run(command("gdb")
+            .args(settings)
+            .args(["-ex", SCRIPT, "-p", &pid.to_string()]))
+        .stdout,
+    )
 }
 
-/// Compares the blocked threads of a process with a peer's view of them, and returns how many there were.
+/// Compares the blocked threads of a process with a peer's view of them, and returns how many there
+/// were.
 ///
-/// A peer wakes the threads that it looks at. So a thread is compared if it is in one place before and after.
+/// A peer wakes the threads that it looks at. So a thread is compared if it is in one place before
+/// and after.
 #[track_caller]
 pub fn agree_with(peer: fn(i32) -> Addresses, pid: i32) -> usize {
     let mut differences = Vec::new();
     for _ in 0..5 {
         let before = super::dump(format!("--names-only {pid}"));
-        let (theirs, after) = (peer(pid), by_rstack(&super::dump(format!("--names-only {pid}"))));
-        let is_blocked =
-            |tid: &i64| list(&before["threads"]).iter().any(|thread| thread["tid"] == *tid && thread["state"] == "S");
+        let (theirs, after) = (
+            peer(pid),
+            by_rstack(&super::dump(format!("--names-only {pid}"))),
+        );
+        let is_blocked = |tid: &i64| {
+            list(&before["threads"])
+                .iter()
+                .any(|thread| thread["tid"] == *tid && thread["state"] == "S")
+        };
         let ours: Addresses = by_rstack(&before)
             .into_iter()
             .filter(|(tid, stack)| is_blocked(tid) && after.get(tid) == Some(stack))
             .collect();
         let differs = |(tid, stack): (&i64, &Vec<u64>)| {
-            (theirs.get(tid) != Some(stack)).then(|| format!("{tid}: ours {stack:x?}, theirs {:x?}", theirs.get(tid)))
+            (theirs.get(tid) != Some(stack))
+                .then(|| format!("{tid}: ours {stack:x?}, theirs {:x?}", theirs.get(tid)))
         };
         differences = ours.iter().filter_map(differs).collect();
         // A thread with a timer can be away just when the peer looks.

@@ -17,7 +17,10 @@ pub const RTOP: &str = env!("CARGO_BIN_EXE_rtop");
 /// A command that neither reaches a debuginfod server nor touches the user's recordings.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_remove("DEBUGINFOD_URLS").env("XDG_STATE_HOME", Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"));
+    command.env_remove("DEBUGINFOD_URLS").env(
+        "XDG_STATE_HOME",
+        Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"),
+    );
     command
 }
 
@@ -32,7 +35,14 @@ pub struct Output {
 impl Output {
     #[track_caller]
     pub fn exits(self, code: i32) -> Output {
-        assert_eq!(self.code, Some(code), "signal {:?}\n{}\n{}", self.signal, self.stdout, self.stderr);
+        assert_eq!(
+            self.code,
+            Some(code),
+            "signal {:?}\n{}\n{}",
+            self.signal,
+            self.stdout,
+            self.stderr
+        );
         self
     }
 
@@ -65,15 +75,29 @@ pub struct Running {
 pub fn spawn(command: &mut Command) -> Running {
     system::verify();
 
-    let started = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0).spawn();
+    let started = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .process_group(0)
+        .spawn();
     let mut child = started.unwrap_or_else(|error| {
-        panic!("cannot run {:?} ({error}); scripts/install-tools installs what is needed", command.get_program())
+        panic!(
+            "cannot run {:?} ({error}); scripts/install-tools installs what is needed",
+            command.get_program()
+        )
     });
-    let (mut stdout, mut stderr) = (BufReader::new(child.stdout.take().unwrap()), child.stderr.take().unwrap());
+    let (mut stdout, mut stderr) = (
+        BufReader::new(child.stdout.take().unwrap()),
+        child.stderr.take().unwrap(),
+    );
     let (sender, lines) = mpsc::channel();
     std::thread::spawn(move || {
         let mut line = Vec::new();
-        while stdout.read_until(b'\n', &mut line).is_ok_and(|length| length > 0) {
+        while stdout
+            .read_until(b'\n', &mut line)
+            .is_ok_and(|length| length > 0)
+        {
             let _ = sender.send(String::from_utf8_lossy(&line).into_owned());
             line.clear();
         }
@@ -83,7 +107,12 @@ pub fn spawn(command: &mut Command) -> Running {
         let _ = stderr.read_to_end(&mut bytes);
         String::from_utf8_lossy(&bytes).into_owned()
     });
-    Running { child, lines, stderr: Some(stderr), is_reaped: false }
+    Running {
+        child,
+        lines,
+        stderr: Some(stderr),
+        is_reaped: false,
+    }
 }
 
 #[track_caller]
@@ -107,11 +136,18 @@ pub fn start_rtop(arguments: &str) -> Running {
     start_tool(RTOP, arguments)
 }
 
-/// Starts a tool that heeds signals even if we were told to ignore them, as by `nohup` or a script's `&`.
+/// Starts a tool that heeds signals even if we were told to ignore them, as by `nohup` or a
+/// script's `&`.
 #[track_caller]
 pub fn start_tool(program: &str, arguments: &str) -> Running {
-    let tool = spawn(command("env").args(["--default-signal", program]).args(arguments.split_whitespace()));
-    until("the tool runs", || std::path::Path::new(program).ends_with(status_of(tool.pid(), "Name")));
+    let tool = spawn(
+        command("env")
+            .args(["--default-signal", program])
+            .args(arguments.split_whitespace()),
+    );
+    until("the tool runs", || {
+        std::path::Path::new(program).ends_with(status_of(tool.pid(), "Name"))
+    });
     tool
 }
 
@@ -142,14 +178,24 @@ pub fn threads_of(pid: i32) -> Vec<i32> {
 }
 
 pub fn children_of(parent: i32) -> Vec<i32> {
-    let pids = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    pids.filter(|&pid| status_of(pid, "PPid") == parent.to_string()).collect()
+    let pids = fs::read_dir("/proc")
+        .unwrap()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    pids.filter(|&pid| status_of(pid, "PPid") == parent.to_string())
+        .collect()
 }
 
 /// A line of a thread's `status`. Empty if it is gone.
 pub fn status_of(tid: i32, key: &str) -> String {
-    let status = String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default()).into_owned();
-    status.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(':')).unwrap_or_default().trim().to_owned()
+    let status =
+        String::from_utf8_lossy(&fs::read(format!("/proc/{tid}/status")).unwrap_or_default())
+            .into_owned();
+    status
+        .lines()
+        .find_map(|line| line.strip_prefix(key)?.strip_prefix(':'))
+        .unwrap_or_default()
+        .trim()
+        .to_owned()
 }
 
 /// Waits until all threads but `running` have stayed blocked from one look to the next.
@@ -158,13 +204,22 @@ pub fn settle(pid: i32, running: usize) {
     let look = || {
         threads_of(pid)
             .into_iter()
-            .map(|tid| (status_of(tid, "State"), status_of(tid, "voluntary_ctxt_switches")))
+            .map(|tid| {
+                (
+                    status_of(tid, "State"),
+                    status_of(tid, "voluntary_ctxt_switches"),
+                )
+            })
             .collect::<Vec<_>>()
     };
     until("its threads have blocked", || {
         let (before, after) = (look(), look());
         before.len() == after.len()
-            && before.iter().zip(&after).filter(|(before, after)| before != after || after.0.starts_with('R')).count()
+            && before
+                .iter()
+                .zip(&after)
+                .filter(|(before, after)| before != after || after.0.starts_with('R'))
+                .count()
                 <= running
     });
 }
@@ -178,7 +233,10 @@ impl Running {
     pub fn line(&mut self) -> String {
         self.lines.recv_timeout(DEADLINE).unwrap_or_else(|_| {
             signal(-self.pid(), libc::SIGKILL);
-            panic!("the process printed no line: {}", self.stderr.take().unwrap().join().unwrap())
+            panic!(
+                "the process printed no line: {}",
+                self.stderr.take().unwrap().join().unwrap()
+            )
         })
     }
 
@@ -204,7 +262,10 @@ impl Running {
     #[track_caller]
     pub fn ask_all(&mut self) -> Vec<f64> {
         self.nudge();
-        self.line().split_whitespace().map(|pair| pair.split_once('=').unwrap().1.parse().unwrap()).collect()
+        self.line()
+            .split_whitespace()
+            .map(|pair| pair.split_once('=').unwrap().1.parse().unwrap())
+            .collect()
     }
 
     #[track_caller]
@@ -214,12 +275,16 @@ impl Running {
 
     /// The process that this one, such as `unshare -f`, has started.
     pub fn child(&self) -> i32 {
-        super::eventually("it has a child", || children_of(self.pid()).first().copied())
+        super::eventually("it has a child", || {
+            children_of(self.pid()).first().copied()
+        })
     }
 
     pub fn thread_named(&self, name: &str) -> i32 {
         super::eventually("the thread has its name", || {
-            threads_of(self.pid()).into_iter().find(|&tid| status_of(tid, "Name") == name)
+            threads_of(self.pid())
+                .into_iter()
+                .find(|&tid| status_of(tid, "Name") == name)
         })
     }
 
@@ -232,13 +297,19 @@ impl Running {
     /// Waits until an rtop has slept so many times between its looks.
     pub fn await_ticks(&self, count: u32) {
         let tracer = self.thread_named("tracer");
-        let sleeps = || status_of(tracer, "voluntary_ctxt_switches").parse::<u32>().unwrap();
+        let sleeps = || {
+            status_of(tracer, "voluntary_ctxt_switches")
+                .parse::<u32>()
+                .unwrap()
+        };
         let before = sleeps();
         until("it has sampled for a while", || sleeps() > before + count);
     }
 
     pub fn is_alive(&self) -> bool {
-        threads_of(self.pid()).into_iter().any(|tid| !status_of(tid, "State").starts_with('Z'))
+        threads_of(self.pid())
+            .into_iter()
+            .any(|tid| !status_of(tid, "State").starts_with('Z'))
     }
 
     /// Whether it is alive, with no thread stopped or traced.
@@ -255,11 +326,17 @@ impl Running {
     pub fn finish(mut self) -> Output {
         drop(self.child.stdin.take());
         let (deadline, mut stdout) = (Instant::now() + DEADLINE, String::new());
-        while let Ok(line) = self.lines.recv_timeout(deadline.saturating_duration_since(Instant::now())) {
+        while let Ok(line) = self
+            .lines
+            .recv_timeout(deadline.saturating_duration_since(Instant::now()))
+        {
             stdout += &line;
         }
         let status = loop {
-            assert!(Instant::now() < deadline, "the process hangs; it printed:\n{stdout}");
+            assert!(
+                Instant::now() < deadline,
+                "the process hangs; it printed:\n{stdout}"
+            );
             match self.child.try_wait().unwrap() {
                 Some(status) => break status,
                 None => std::thread::sleep(Duration::from_micros(200)),
@@ -288,7 +365,9 @@ impl Drop for Running {
             let _ = self.child.wait();
             if let Some(stderr) = self.stderr.take().filter(|_| std::thread::panicking()) {
                 std::thread::sleep(Duration::from_millis(100));
-                stderr.is_finished().then(|| eprint!("{}", stderr.join().unwrap_or_default()));
+                stderr
+                    .is_finished()
+                    .then(|| eprint!("{}", stderr.join().unwrap_or_default()));
             }
         }
     }

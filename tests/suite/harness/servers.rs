@@ -15,18 +15,31 @@ pub fn attachable(program: impl AsRef<std::ffi::OsStr>) -> Command {
 }
 
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    TcpListener::bind("127.0.0.1:0")
+        .unwrap()
+        .local_addr()
+        .unwrap()
+        .port()
 }
 
 pub fn await_port(port: u16) {
-    until("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
+    until("the server listens", || {
+        TcpStream::connect(("127.0.0.1", port)).is_ok()
+    });
 }
 
 pub fn redis(directory: &Path) -> (Running, u16) {
     let port = free_port();
     let server = spawn(
         attachable("redis-server")
-            .args(["--bind", "127.0.0.1", "--save", "", "--port", &port.to_string()])
+            .args([
+                "--bind",
+                "127.0.0.1",
+                "--save",
+                "",
+                "--port",
+                &port.to_string(),
+            ])
             .current_dir(directory),
     );
     await_port(port);
@@ -35,18 +48,28 @@ pub fn redis(directory: &Path) -> (Running, u16) {
 
 /// It ends by itself after `requests` of each kind, and at the first error.
 pub fn redis_load(port: u16, requests: u64) -> Running {
-    let arguments = format!("-h 127.0.0.1 -p {port} -c 8 -P 16 -r 10000 -n {requests} -t set,get,incr,zadd --csv");
+    let arguments = format!(
+        "-h 127.0.0.1 -p {port} -c 8 -P 16 -r 10000 -n {requests} -t set,get,incr,zadd --csv"
+    );
     spawn(command("redis-benchmark").args(arguments.split(' ')))
 }
 
 /// With threads in several waits, and with `busy` one that computes.
 pub fn python(busy: bool) -> Running {
-    spawn(attachable(PYTHON).arg(source("stacks/threads.py")).args(busy.then_some("busy"))).ready()
+    spawn(
+        attachable(PYTHON)
+            .arg(source("stacks/threads.py"))
+            .args(busy.then_some("busy")),
+    )
+    .ready()
 }
 
 /// The compiler itself, not rustup's stand-in.
 pub fn rustc(directory: &Path) -> Command {
-    let mut compiler = attachable(format!("{}/bin/rustc", shell(directory, "rustc --print sysroot").trim()));
+    let mut compiler = attachable(format!(
+        "{}/bin/rustc",
+        shell(directory, "rustc --print sysroot").trim()
+    ));
     compiler.current_dir(directory);
     compiler
 }
@@ -54,12 +77,24 @@ pub fn rustc(directory: &Path) -> Command {
 /// It waits for its source on standard input.
 pub fn waiting_rustc(directory: &Path) -> Running {
     let waiting = spawn(rustc(directory).arg("-"));
-    until("it has started its threads", || threads_of(waiting.pid()).len() > 1);
+    until("it has started its threads", || {
+        threads_of(waiting.pid()).len() > 1
+    });
     waiting.settled(0)
 }
 
 pub fn node() -> Running {
     let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
-    let flags = ["--perf-basic-prof", "--no-logfile-per-isolate", "--logfile=node.log"];
-    spawn(attachable("node").args(flags).arg(source("stacks/hot.js")).current_dir(directory)).ready()
+    let flags = [
+        "--perf-basic-prof",
+        "--no-logfile-per-isolate",
+        "--logfile=node.log",
+    ];
+    spawn(
+        attachable("node")
+            .args(flags)
+            .arg(source("stacks/hot.js"))
+            .current_dir(directory),
+    )
+    .ready()
 }

@@ -1,7 +1,8 @@
 //! The other system that `scripts/test-on` claims to run the tests on, and the proof that it does.
 //!
-//! A wrapper that fell back on the machine's own compiler or kernel would make every test pass and show nothing. So
-//! each test checks the claim as it starts a program, and fails if the claim is false.
+//! A wrapper that fell back on the machine's own compiler or kernel would make every test pass and
+//! show nothing. So each test checks the claim as it starts a program, and fails if the claim is
+//! false.
 
 use std::env::var;
 use std::fs;
@@ -18,7 +19,8 @@ pub enum System {
         version: String,
         root: PathBuf,
     },
-    /// A guest. A `restricted` one runs the tests as a user, under Yama and with `perf_event_paranoid` at 3.
+    /// A guest. A `restricted` one runs the tests as a user, under Yama and with
+    /// `perf_event_paranoid` at 3.
     Linux {
         version: String,
         restricted: bool,
@@ -35,19 +37,35 @@ pub enum System {
 
 pub static NAME: LazyLock<String> = LazyLock::new(|| var("RSTACK_TEST_SYSTEM").unwrap_or_default());
 
-pub static SYSTEM: LazyLock<System> = LazyLock::new(|| match NAME.split('-').collect::<Vec<_>>()[..] {
-    [""] => System::Host,
-    ["glibc", version] => {
-        let root = var("RSTACK_TEST_SYSROOT").expect("a glibc needs RSTACK_TEST_SYSROOT");
-        System::Glibc { version: version.into(), root: fs::canonicalize(root).unwrap() }
-    }
-    ["linux", version] => System::Linux { version: version.into(), restricted: false },
-    ["linux", version, "user"] => System::Linux { version: version.into(), restricted: true },
-    ["gvisor"] => System::Gvisor,
-    ["go", version] => System::Go { version: version.into() },
-    ["static"] => System::Static { directory: var("RSTACK_TEST_DIST").expect("static needs RSTACK_TEST_DIST").into() },
-    _ => panic!("no system is called {}", *NAME),
-});
+pub static SYSTEM: LazyLock<System> =
+    LazyLock::new(|| match NAME.split('-').collect::<Vec<_>>()[..] {
+        [""] => System::Host,
+        ["glibc", version] => {
+            let root = var("RSTACK_TEST_SYSROOT").expect("a glibc needs RSTACK_TEST_SYSROOT");
+            System::Glibc {
+                version: version.into(),
+                root: fs::canonicalize(root).unwrap(),
+            }
+        }
+        ["linux", version] => System::Linux {
+            version: version.into(),
+            restricted: false,
+        },
+        ["linux", version, "user"] => System::Linux {
+            version: version.into(),
+            restricted: true,
+        },
+        ["gvisor"] => System::Gvisor,
+        ["go", version] => System::Go {
+            version: version.into(),
+        },
+        ["static"] => System::Static {
+            directory: var("RSTACK_TEST_DIST")
+                .expect("static needs RSTACK_TEST_DIST")
+                .into(),
+        },
+        _ => panic!("no system is called {}", *NAME),
+    });
 
 /// A guest has no compiler. It uses the fixtures that a run of the same tests on the host has left.
 pub fn is_guest() -> bool {
@@ -65,48 +83,82 @@ pub fn is_gvisor() -> bool {
 
 /// Whether the C library has this start file or archive.
 pub fn can_link(file: &str) -> bool {
-    let System::Glibc { .. } = &*SYSTEM else { return true };
+    let System::Glibc { .. } = &*SYSTEM else {
+        return true;
+    };
     output_of(Command::new("gcc").arg(format!("-print-file-name={file}"))).starts_with('/')
 }
 
-/// Whether fixtures can load the machine's own libraries, which need a glibc that is as new as the machine's.
+/// Whether fixtures can load the machine's own libraries, which need a glibc that is as new as the
+/// machine's.
 pub fn can_load_host_libraries() -> bool {
-    let System::Glibc { version, .. } = &*SYSTEM else { return true };
-    let minor = |version: &str| version.trim().split('.').nth(1).unwrap().parse::<u32>().unwrap();
+    let System::Glibc { version, .. } = &*SYSTEM else {
+        return true;
+    };
+    let minor = |version: &str| {
+        version
+            .trim()
+            .split('.')
+            .nth(1)
+            .unwrap()
+            .parse::<u32>()
+            .unwrap()
+    };
     minor(version) >= minor(&output_of(Command::new("getconf").arg("GNU_LIBC_VERSION")))
 }
 
-/// Panics unless we are on the system that is claimed. After one failure, every later call panics too.
+/// Panics unless we are on the system that is claimed. After one failure, every later call panics
+/// too.
 pub(super) fn verify() {
     static VERIFIED: Once = Once::new();
     VERIFIED.call_once(|| match &*SYSTEM {
         System::Host | System::Static { .. } => {}
         System::Glibc { version, .. } => verify_glibc(version),
-        System::Linux { version, restricted } => verify_linux(version, *restricted),
-        System::Gvisor => super::assert_has(&output_of(&mut Command::new("dmesg")), "Starting gVisor"),
+        System::Linux {
+            version,
+            restricted,
+        } => verify_linux(version, *restricted),
+        System::Gvisor => {
+            super::assert_has(&output_of(&mut Command::new("dmesg")), "Starting gVisor")
+        }
         System::Go { version } => {
-            super::assert_has(&output_of(Command::new("go").arg("version")), &format!(" go{version}"));
+            super::assert_has(
+                &output_of(Command::new("go").arg("version")),
+                &format!(" go{version}"),
+            );
         }
     });
 }
 
 /// Panics if a running fixture has loaded another glibc than the one that is claimed.
 pub(super) fn verify_process(pid: i32) {
-    let System::Glibc { root, .. } = &*SYSTEM else { return };
+    let System::Glibc { root, .. } = &*SYSTEM else {
+        return;
+    };
 
     let maps = fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
     let maps = String::from_utf8_lossy(&maps);
-    let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    let files = maps
+        .lines()
+        .filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
     let names: Vec<&Path> = files.collect();
 
     // A launcher such as `unshare` is the machine's own, and the fixture is its child.
-    if names.first().is_some_and(|program| program.starts_with("/usr/bin")) {
+    if names
+        .first()
+        .is_some_and(|program| program.starts_with("/usr/bin"))
+    {
         return super::children_of(pid).into_iter().for_each(verify_process);
     }
     for file in names {
         let name = file.file_name().unwrap_or_default().to_string_lossy();
         let is_glibc = name == "libc.so.6" || name.starts_with("libc-2.");
-        assert!(!is_glibc || file.starts_with(root), "the fixture runs with {}, not with {}", file.display(), *NAME);
+        assert!(
+            !is_glibc || file.starts_with(root),
+            "the fixture runs with {}, not with {}",
+            file.display(),
+            *NAME
+        );
     }
 }
 
@@ -116,17 +168,39 @@ fn verify_glibc(version: &str) {
 
     for linking in ["-pie", "-static"] {
         let source = super::source("platforms/libc_version.c");
-        output_of(Command::new("gcc").arg(linking).arg(source).arg("-o").arg(&program));
-        assert_eq!(output_of(&mut Command::new(&program)).trim(), version, "the glibc of a program built {linking}");
+        output_of(
+            Command::new("gcc")
+                .arg(linking)
+                .arg(source)
+                .arg("-o")
+                .arg(&program),
+        );
+        assert_eq!(
+            output_of(&mut Command::new(&program)).trim(),
+            version,
+            "the glibc of a program built {linking}"
+        );
     }
 }
 
 fn verify_linux(version: &str, restricted: bool) {
-    let setting = |name: &str| fs::read_to_string(format!("/proc/sys/kernel/{name}")).unwrap().trim().to_owned();
+    let setting = |name: &str| {
+        fs::read_to_string(format!("/proc/sys/kernel/{name}"))
+            .unwrap()
+            .trim()
+            .to_owned()
+    };
 
     let release = setting("osrelease");
-    assert!(release.starts_with(&format!("{version}.")), "this is Linux {release}, not {version}");
-    assert_eq!(super::is_root(), !restricted, "whether the tests run as root");
+    assert!(
+        release.starts_with(&format!("{version}.")),
+        "this is Linux {release}, not {version}"
+    );
+    assert_eq!(
+        super::is_root(),
+        !restricted,
+        "whether the tests run as root"
+    );
 
     if restricted {
         assert_eq!(setting("yama/ptrace_scope"), "1");
@@ -136,7 +210,13 @@ fn verify_linux(version: &str, restricted: bool) {
 
 /// The harness's own `run` would call `verify` again.
 fn output_of(command: &mut Command) -> String {
-    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
-    assert!(output.status.success(), "{command:?}: {}", String::from_utf8_lossy(&output.stderr));
+    let output = command
+        .output()
+        .unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    assert!(
+        output.status.success(),
+        "{command:?}: {}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8_lossy(&output.stdout).into_owned()
 }

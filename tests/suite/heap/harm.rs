@@ -15,14 +15,25 @@ const LIBC: &[&str] = &["/libc.so", "/libc-2."];
 
 fn module(process: &Arc<Process>, names: &[&str]) -> Placed {
     let mappings = process.mappings().unwrap();
-    let mapping =
-        mappings.iter().find(|mapping| names.iter().any(|name| mapping.path.to_string_lossy().contains(name))).unwrap();
-    AddressSpace::new(Arc::clone(process), Arc::new(Catalog::default())).module_at(mapping.range.start).unwrap()
+    let mapping = mappings
+        .iter()
+        .find(|mapping| {
+            names
+                .iter()
+                .any(|name| mapping.path.to_string_lossy().contains(name))
+        })
+        .unwrap();
+    AddressSpace::new(Arc::clone(process), Arc::new(Catalog::default()))
+        .module_at(mapping.range.start)
+        .unwrap()
 }
 
 #[test]
 fn registers_errno_and_signals_come_through_attaches_and_kills() {
-    let (target, mut random) = (start(fixture("heap/registers.c"), "signals"), fastrand::Rng::with_seed(1));
+    let (target, mut random) = (
+        start(fixture("heap/registers.c"), "signals"),
+        fastrand::Rng::with_seed(1),
+    );
     (0..24).for_each(|round| heap::come_and_go(&target, round, &mut random));
     assert_eq!(target.finish().ok().stdout, UNHARMED);
 }
@@ -33,7 +44,13 @@ fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     let process = Arc::new(Process::open(target.pid()).unwrap());
     let gadgets = Gadgets::find(&module(&process, LIBC)).unwrap();
     let loader = module(&process, &["/ld-"]);
-    let requirements = Requirements { gadgets, loader, avoided: Vec::new(), calls: Vec::new(), force: true };
+    let requirements = Requirements {
+        gadgets,
+        loader,
+        avoided: Vec::new(),
+        calls: Vec::new(),
+        force: true,
+    };
     for _ in 0..20 {
         // It is neither given back nor sent anywhere.
         let pid = inject::borrow(&process, &Arc::default(), requirements.clone(), |thread| {
@@ -44,45 +61,75 @@ fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     assert_eq!(target.finish().ok().stdout, UNHARMED);
 }
 
-/// Calls `strtod` on a number that is out of range, the usual way. Returns whether the call ended as it should.
+/// Calls `strtod` on a number that is out of range, the usual way. Returns whether the call ended
+/// as it should.
 fn call_plainly(pid: i32) -> bool {
     let libc = module(&Arc::new(Process::open(pid).unwrap()), LIBC);
-    let symbols = shell("/".as_ref(), &format!("nm -D {} | grep ' strtod@'", libc.module.name));
+    let symbols = shell(
+        "/".as_ref(),
+        &format!("nm -D {} | grep ' strtod@'", libc.module.name),
+    );
     let strtod = libc.bias + u64::from_str_radix(&symbols[..16], 16).unwrap();
-    let mut frame = ptrace_do::TracedProcess::attach(pid).unwrap().next_frame().unwrap();
+    let mut frame = ptrace_do::TracedProcess::attach(pid)
+        .unwrap()
+        .next_frame()
+        .unwrap();
     let text = frame.query_registers().unwrap().stack_pointer() - 20_000;
     frame.write_memory(text, b"1e999\0").unwrap();
-    frame.invoke_remote(strtod as usize, 0, &[text, 0]).is_ok_and(|(registers, _)| registers.program_counter() == 0)
+    frame
+        .invoke_remote(strtod as usize, 0, &[text, 0])
+        .is_ok_and(|(registers, _)| registers.program_counter() == 0)
 }
 
 #[test]
 fn the_same_fixture_is_harmed_by_a_plain_remote_call() {
     let target = start(fixture("heap/registers.c"), "");
-    // Now and then the thread is between two rounds, or in code that has no need of what is overwritten.
+    // Now and then the thread is between two rounds, or in code that has no need of what is
+    // overwritten.
     (0..5).for_each(|_| _ = call_plainly(target.pid()));
-    assert_has(&target.finish().stdout, "vectors=1 red-zone=1 errno=1 signals=0");
+    assert_has(
+        &target.finish().stdout,
+        "vectors=1 red-zone=1 errno=1 signals=0",
+    );
     let target = start(fixture("heap/registers.c"), "signals");
-    until("a signal is taken for the call's return", || !target.is_alive() || !call_plainly(target.pid()));
+    until("a signal is taken for the call's return", || {
+        !target.is_alive() || !call_plainly(target.pid())
+    });
     assert_ne!(target.finish().stdout.split(' ').nth(3), Some("signals=0"));
 }
 
 /// How long a sleep took, in ms, in which `disturb` was run over and over.
 fn disturbed_sleep(call: &str, length: u32, mut disturb: impl FnMut(&Running)) -> f64 {
     let mut target = start(fixture("heap/sleeper.c"), &format!("{call} {length}")).settled(0);
-    let written = || std::fs::read_to_string(format!("/proc/{target}/io")).unwrap().lines().nth(1).map(str::to_owned);
+    let written = || {
+        std::fs::read_to_string(format!("/proc/{target}/io"))
+            .unwrap()
+            .lines()
+            .nth(1)
+            .map(str::to_owned)
+    };
     let (before, start) = (written(), std::time::Instant::now());
     while written() == before {
-        assert!(start.elapsed() < DEADLINE / 4, "{call} starts over each time");
+        assert!(
+            start.elapsed() < DEADLINE / 4,
+            "{call} starts over each time"
+        );
         disturb(&target);
     }
     let line = target.line();
-    line.strip_prefix("result=0 ms=").unwrap_or_else(|| panic!("{call}: {line}")).trim().parse().unwrap()
+    line.strip_prefix("result=0 ms=")
+        .unwrap_or_else(|| panic!("{call}: {line}"))
+        .trim()
+        .parse()
+        .unwrap()
 }
 
 #[test]
 fn a_sleep_goes_on_with_the_time_that_is_left() {
     for call in ["nanosleep", "poll", "epoll_wait"] {
-        let took = disturbed_sleep(call, 1500, |target| _ = rtop(&format!("{target} {} -d 10ms", heap::flag())).ok());
+        let took = disturbed_sleep(call, 1500, |target| {
+            _ = rtop(&format!("{target} {} -d 10ms", heap::flag())).ok()
+        });
         assert!(took >= 1499.0, "{call} took {took} ms");
     }
 }
@@ -106,9 +153,14 @@ fn blocked_calls_come_through() {
 
 #[test]
 fn children_exit_and_stay_out_of_the_profile() {
-    let profile = tracked(&mut heap::restless("fork"), "--heap-interval 1", |target| assert_eq!(target.ask()[0], 0.0));
+    let profile = tracked(&mut heap::restless("fork"), "--heap-interval 1", |target| {
+        assert_eq!(target.ask()[0], 0.0)
+    });
     let sites = &profile["heap"]["sites"];
-    assert!(under(sites, "allocate", "alloc_space") > 0.0 && under(sites, "in_child", "alloc_space") == 0.0);
+    assert!(
+        under(sites, "allocate", "alloc_space") > 0.0
+            && under(sites, "in_child", "alloc_space") == 0.0
+    );
 }
 
 #[test]
@@ -116,14 +168,16 @@ fn the_target_runs_on_past_a_suspended_or_killed_rtop_and_can_be_tracked_again()
     let mut target = start(fixture("heap/loop.c"), "300000");
     let tool = heap::track(&target, "--heap-interval 1 --export json=-");
     signal(tool.pid(), libc::SIGTSTP);
-    until("rtop is suspended", || status_of(tool.pid(), "State").starts_with('T'));
+    until("rtop is suspended", || {
+        status_of(tool.pid(), "State").starts_with('T')
+    });
     target.ask();
     rtop(&format!("{target} {}", heap::flag())).fails(1, "another rtop is tracking it");
     signal(tool.pid(), libc::SIGCONT);
     std::thread::sleep(Duration::from_millis(10));
     let output = heap::end(tool);
-    let counted =
-        number(&output.json()["heap"]["dropped_allocations"]) + number(&output.json()["totals"]["alloc_objects"]);
+    let counted = number(&output.json()["heap"]["dropped_allocations"])
+        + number(&output.json()["totals"]["alloc_objects"]);
     // `printf` takes a buffer.
     assert_near("tracked and dropped", counted, 300_000.0, 1.0);
     assert_has(&output.stderr, "were dropped");
@@ -131,5 +185,11 @@ fn the_target_runs_on_past_a_suspended_or_killed_rtop_and_can_be_tracked_again()
     target.ask();
     assert!(heap::hooked_words(target.pid()) > 0);
     let profile = tracked(&mut target, "--heap-interval 1", |target| _ = target.ask());
-    assert_eq!((number(&profile["totals"]["alloc_objects"]), heap::hooked_words(target.pid())), (300_000.0, 0));
+    assert_eq!(
+        (
+            number(&profile["totals"]["alloc_objects"]),
+            heap::hooked_words(target.pid())
+        ),
+        (300_000.0, 0)
+    );
 }

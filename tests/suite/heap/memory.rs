@@ -10,11 +10,18 @@ const LITTLE_ROOM: u32 = 800;
 const MAX_HOOK_DEPTH: f64 = 256.0;
 
 fn cramped(place: &str, room: u32) -> Running {
-    start(fixture_with("heap/cramped.c", "-Wl,-z,now"), &format!("{place} {room}")).settled(0)
+    start(
+        fixture_with("heap/cramped.c", "-Wl,-z,now"),
+        &format!("{place} {room}"),
+    )
+    .settled(0)
 }
 
 fn kib(target: &Running, key: &str) -> u64 {
-    status_of(target.pid(), key).trim_end_matches(" kB").parse().unwrap()
+    status_of(target.pid(), key)
+        .trim_end_matches(" kB")
+        .parse()
+        .unwrap()
 }
 
 /// A signal's frame goes below the stack pointer, which is where ours must not.
@@ -30,8 +37,14 @@ fn nothing_is_written_below_the_stack_of_a_coroutine_or_a_handler() {
     for place in ["pool", "heap", "local", "alternate", "grown"] {
         let mut target = cramped(place, LITTLE_ROOM);
 
-        let profile = tracked(&mut target, EXACT, |target| assert_eq!(target.ask()[0], 0.0, "{place}"));
-        assert_eq!(under(&profile["heap"]["sites"], "allocate", "alloc_space"), 100.0, "{place}");
+        let profile = tracked(&mut target, EXACT, |target| {
+            assert_eq!(target.ask()[0], 0.0, "{place}")
+        });
+        assert_eq!(
+            under(&profile["heap"]["sites"], "allocate", "alloc_space"),
+            100.0,
+            "{place}"
+        );
         (0..4).for_each(|round| heap::come_and_go(&target, round, &mut random));
 
         assert_eq!(target.ask()[0], 0.0, "{place}");
@@ -45,7 +58,8 @@ fn nothing_is_written_below_the_stack_of_a_coroutine_or_a_handler() {
 #[test]
 fn a_thread_without_unused_stack_is_not_borrowed() {
     let mut target = cramped("narrow", LITTLE_ROOM);
-    rtop(&format!("{target} {} -d 10ms", heap::flag())).fails(1, "end of its own stack that it has never used");
+    rtop(&format!("{target} {} -d 10ms", heap::flag()))
+        .fails(1, "end of its own stack that it has never used");
     assert_eq!(target.ask()[0], 0.0);
     assert_a_signal_overwrites(target);
 
@@ -59,9 +73,17 @@ fn the_hooks_use_none_of_a_stack_that_is_nearly_full_and_say_so() {
     let mut target = cramped("full", 400);
     let [_, depth] = target.ask();
 
-    let profile = tracked(&mut target, EXACT, |target| assert_eq!(target.ask()[1], depth));
+    let profile = tracked(&mut target, EXACT, |target| {
+        assert_eq!(target.ask()[1], depth)
+    });
     let heap = &profile["heap"];
-    assert_eq!([number(&heap["dropped_allocations"]), number(&heap["dropped_frees"])], [1.0, 1.0]);
+    assert_eq!(
+        [
+            number(&heap["dropped_allocations"]),
+            number(&heap["dropped_frees"])
+        ],
+        [1.0, 1.0]
+    );
     assert_has(&profile["notes"].to_string(), "of its stack left");
 
     signal(target.pid(), libc::SIGUSR1);
@@ -77,7 +99,10 @@ fn a_hook_adds_little_to_the_depth_of_a_call() {
         for flags in ["--heap-check", "--heap-interval 2"] {
             let mut depth = 0.0;
             tracked(&mut target, flags, |target| depth = target.ask()[1]);
-            assert!(depth > untracked && depth <= untracked + MAX_HOOK_DEPTH, "{untracked} became {depth} in {place}");
+            assert!(
+                depth > untracked && depth <= untracked + MAX_HOOK_DEPTH,
+                "{untracked} became {depth} in {place}"
+            );
         }
     }
 }
@@ -88,7 +113,15 @@ fn a_guard_page_within_a_threads_own_stack_is_not_read() {
         let mut target = start(fixture("heap/fenced.c"), way);
 
         let profile = tracked(&mut target, EXACT, play);
-        assert_eq!(under(&profile["heap"]["sites"], "serve_below_fence", "inuse_space"), 2468.0, "{way}");
+        assert_eq!(
+            under(
+                &profile["heap"]["sites"],
+                "serve_below_fence",
+                "inuse_space"
+            ),
+            2468.0,
+            "{way}"
+        );
 
         signal(target.pid(), libc::SIGUSR1);
         until("reading the page crashes it", || !target.is_alive());
@@ -100,7 +133,9 @@ fn only_the_agent_stays_mapped_however_often_we_come() {
     let mut target = cramped("grown", 8 << 10);
     let before = kib(&target, "VmSize");
 
-    tracked(&mut target, EXACT, |target| assert!(kib(target, "VmSize") > before + (13 << 10)));
+    tracked(&mut target, EXACT, |target| {
+        assert!(kib(target, "VmSize") > before + (13 << 10))
+    });
     let after_one = kib(&target, "VmSize");
     assert!(after_one < before + 512, "{before} KiB became {after_one}");
 
@@ -117,6 +152,14 @@ fn the_agent_has_its_name_in_a_profile() {
     (0..3).for_each(|_| _ = target.ask());
 
     let stacks = Folded::parse(&heap::end(tool).stdout);
-    let in_hooks = stacks.0.iter().filter(|(stack, _)| stack.iter().any(|name| name == "rtop_hooks"));
-    assert!(in_hooks.into_iter().any(|(stack, _)| stack.iter().any(|name| name == "descend")), "{stacks:?}");
+    let in_hooks = stacks
+        .0
+        .iter()
+        .filter(|(stack, _)| stack.iter().any(|name| name == "rtop_hooks"));
+    assert!(
+        in_hooks
+            .into_iter()
+            .any(|(stack, _)| stack.iter().any(|name| name == "descend")),
+        "{stacks:?}"
+    );
 }

@@ -34,5 +34,9 @@ fn scene(name: &str, flags: &str) -> Value {
 
 /// The sum of a field over the entries whose stacks have this function.
 fn under(entries: &Value, function: &str, field: &str) -> f64 {
-    list(entries).iter().filter(|entry| functions(entry).contains(&function)).map(|entry| number(&entry[field])).sum()
+    list(entries)
+        .iter()
+        .filter(|entry| functions(entry).contains(&function))
+        .map(|entry| number(&entry[field]))
+        .sum()
 }

@@ -1,4 +1,5 @@
-//! Targets that are hard to get into: it works, or is refused with the reason and the target unharmed.
+//! Targets that are hard to get into: it works, or is refused with the reason and the target
+//! unharmed.
 
 use super::play;
 use crate::harness::*;
@@ -16,14 +17,22 @@ fn what_cannot_be_hooked_is_refused() {
     let fixed = fixture_with("heap/scenes.c", "-static");
     assert_refused(start(&fixed, "one"), "statically linked");
     rtop(&format!("{} -- {} one", heap::flag(), fixed.display())).fails(1, "statically linked");
-    let own = built_by("gcc -O2 -fno-builtin -pthread $F/heap/plain.c $F/heap/strict_allocator.c -o fixture");
+    let own = built_by(
+        "gcc -O2 -fno-builtin -pthread $F/heap/plain.c $F/heap/strict_allocator.c -o fixture",
+    );
     assert_refused(start(own, ""), "built into the program");
-    assert_refused(start(built_by("musl-gcc -O2 $F/heap/plain.c -o fixture"), ""), "musl");
+    assert_refused(
+        start(built_by("musl-gcc -O2 $F/heap/plain.c -o fixture"), ""),
+        "musl",
+    );
 }
 
 #[test]
 fn scarce_address_space_is_left_to_the_program_unless_the_user_insists() {
-    let script = format!("ulimit -v 40000; exec {} one", fixture("heap/scenes.c").display());
+    let script = format!(
+        "ulimit -v 40000; exec {} one",
+        fixture("heap/scenes.c").display()
+    );
     let mut target = spawn(command("sh").args(["-c", &script])).ready();
 
     rtop(&format!("{target} --heap -d 10ms")).fails(1, "RLIMIT_AS");
@@ -39,7 +48,12 @@ fn a_timeout_is_not_restarted_unless_the_user_insists() {
     if possible(heap::flag() == "--heap", "to run without a seccomp filter") {
         rtop(&format!("{target} --heap")).fails(1, "timeouts that would start over");
     }
-    assert_has(&rtop(&format!("{target} --heap --force -d 10ms")).ok().stdout, "No allocation was seen");
+    assert_has(
+        &rtop(&format!("{target} --heap --force -d 10ms"))
+            .ok()
+            .stdout,
+        "No allocation was seen",
+    );
 }
 
 #[test]
@@ -49,14 +63,24 @@ fn another_user_in_an_empty_root_and_a_pid_namespace_is_tracked() {
     }
     let root = scratch();
     let mut target = spawn(
-        command("unshare").args(["-pf", "--kill-child"]).arg(fixture("heap/scenes.c")).arg("jailed").arg(root.path()),
+        command("unshare")
+            .args(["-pf", "--kill-child"])
+            .arg(fixture("heap/scenes.c"))
+            .arg("jailed")
+            .arg(root.path()),
     )
     .ready();
     let pid = target.child();
     let tool = heap::track(&pid, "--heap-interval 1 --export json=-");
     play(&mut target);
     let profile = heap::end(tool).json();
-    assert_eq!((&profile["threads"][0]["tid"], &profile["threads"][0]["inuse_space"]), (&pid.into(), &1234.into()));
+    assert_eq!(
+        (
+            &profile["threads"][0]["tid"],
+            &profile["threads"][0]["inuse_space"]
+        ),
+        (&pid.into(), &1234.into())
+    );
 }
 
 #[test]

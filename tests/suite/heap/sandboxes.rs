@@ -10,16 +10,25 @@ const KEPT: f64 = 21.0 * 1234.0;
 
 fn sandboxed(rule: &str, calls: &[i64]) -> Running {
     let numbers: Vec<String> = calls.iter().map(i64::to_string).collect();
-    start(fixture("heap/sandboxed.c"), &format!("{rule} {}", numbers.join(" "))).settled(0)
+    start(
+        fixture("heap/sandboxed.c"),
+        &format!("{rule} {}", numbers.join(" ")),
+    )
+    .settled(0)
 }
 
 fn can_read_filters() -> bool {
-    possible(with_namespaces() && heap::flag() == "--heap", "CAP_SYS_ADMIN, and to run without a seccomp filter")
+    possible(
+        with_namespaces() && heap::flag() == "--heap",
+        "CAP_SYS_ADMIN, and to run without a seccomp filter",
+    )
 }
 
 /// An rtop that is under a filter itself, and so can read none.
 fn blind_rtop(arguments: &str) -> Output {
-    run(command(fixture("heap/no_pidfd.c")).arg(RTOP).args(arguments.split_whitespace()))
+    run(command(fixture("heap/no_pidfd.c"))
+        .arg(RTOP)
+        .args(arguments.split_whitespace()))
 }
 
 #[track_caller]
@@ -43,15 +52,27 @@ fn a_filter_that_comes_after_the_attach_has_no_call_to_kill_for() {
 
     // The ring fills, and the hooks wait in vain.
     signal(tool.pid(), SIGTSTP);
-    until("rtop is suspended", || status_of(tool.pid(), "State").starts_with('T'));
+    until("rtop is suspended", || {
+        status_of(tool.pid(), "State").starts_with('T')
+    });
     play(&mut target);
 
     // With --force, a filter that cannot be read would not keep us from the detach.
     signal(tool.pid(), SIGCONT);
-    signal(tool.pid(), if heap::flag() == "--heap" { SIGINT } else { SIGKILL });
+    signal(
+        tool.pid(),
+        if heap::flag() == "--heap" {
+            SIGINT
+        } else {
+            SIGKILL
+        },
+    );
     let output = tool.finish();
     if possible(heap::flag() == "--heap", "to run without a seccomp filter") {
-        assert_has(&output.stderr, "hooks stay in place, and pass every call straight through: its seccomp filter");
+        assert_has(
+            &output.stderr,
+            "hooks stay in place, and pass every call straight through: its seccomp filter",
+        );
         assert!(under(&output.json()["heap"]["sites"], "keep_one", "inuse_space") >= KEPT);
     }
 
@@ -66,10 +87,17 @@ fn a_command_that_sandboxes_itself_is_tracked_up_to_its_exit() {
         heap::flag(),
         fixture("heap/sandboxed.c").display()
     );
-    let profile: serde_json::Value = serde_json::from_str(&shell(scratch().path(), &script)).unwrap();
+    let profile: serde_json::Value =
+        serde_json::from_str(&shell(scratch().path(), &script)).unwrap();
 
-    assert_eq!(under(&profile["heap"]["sites"], "keep_one", "inuse_space"), KEPT);
-    assert_eq!(under(&profile["heap"]["sites"], "in_coroutine", "inuse_space"), 1234.0);
+    assert_eq!(
+        under(&profile["heap"]["sites"], "keep_one", "inuse_space"),
+        KEPT
+    );
+    assert_eq!(
+        under(&profile["heap"]["sites"], "in_coroutine", "inuse_space"),
+        1234.0
+    );
 }
 
 /// The list is that of docs/injection.md.
@@ -95,14 +123,27 @@ fn a_filter_that_allows_only_the_listed_calls_needs_no_force_and_each_one_missin
 
     let mut target = sandboxed("only", &all);
     let profile = tracked(&mut target, EXACT, play);
-    assert_eq!(under(&profile["heap"]["sites"], "keep_one", "inuse_space"), KEPT);
+    assert_eq!(
+        under(&profile["heap"]["sites"], "keep_one", "inuse_space"),
+        KEPT
+    );
     assert_eq!(heap::hooked_words(target.pid()), 0);
     play(&mut target);
 
     for (missing, name) in ours {
-        let target = sandboxed("only", &all.iter().copied().filter(|&number| number != missing).collect::<Vec<_>>());
-        rtop(&format!("{target} --heap --force -d 10ms")).fails(1, &format!("forbids {name}, and would kill"));
-        assert!(target.is_free() && heap::agents(target.pid()).is_empty(), "{name}");
+        let target = sandboxed(
+            "only",
+            &all.iter()
+                .copied()
+                .filter(|&number| number != missing)
+                .collect::<Vec<_>>(),
+        );
+        rtop(&format!("{target} --heap --force -d 10ms"))
+            .fails(1, &format!("forbids {name}, and would kill"));
+        assert!(
+            target.is_free() && heap::agents(target.pid()).is_empty(),
+            "{name}"
+        );
 
         if missing == SYS_gettid {
             assert_killed_by_gettid(target);
@@ -117,7 +158,10 @@ fn a_filter_is_asked_with_our_arguments() {
     }
 
     let target = sandboxed("no-exec", &[]);
-    rtop(&format!("{target} --heap -d 10ms")).fails(1, "forbids mprotect with PROT_EXEC, as systemd's MemoryDeny");
+    rtop(&format!("{target} --heap -d 10ms")).fails(
+        1,
+        "forbids mprotect with PROT_EXEC, as systemd's MemoryDeny",
+    );
     assert_untouched(target);
 
     let target = sandboxed("trap", &[SYS_madvise]);
@@ -128,10 +172,19 @@ fn a_filter_is_asked_with_our_arguments() {
 #[test]
 fn a_filter_that_cannot_be_read_is_respected_unless_the_user_insists() {
     let target = sandboxed("kill", &[SYS_reboot]);
-    blind_rtop(&format!("{target} --heap -d 10ms")).fails(1, "filter cannot be read (rtop is under one too");
+    blind_rtop(&format!("{target} --heap -d 10ms"))
+        .fails(1, "filter cannot be read (rtop is under one too");
     if can_read_filters() {
-        let arguments = ["--bounding-set=-sys_admin", RTOP, &target.to_string(), "--heap", "-d", "10ms"];
-        run(command("setpriv").args(arguments)).fails(1, "filter cannot be read (that needs CAP_SYS_ADMIN)");
+        let arguments = [
+            "--bounding-set=-sys_admin",
+            RTOP,
+            &target.to_string(),
+            "--heap",
+            "-d",
+            "10ms",
+        ];
+        run(command("setpriv").args(arguments))
+            .fails(1, "filter cannot be read (that needs CAP_SYS_ADMIN)");
     }
     assert!(heap::agents(target.pid()).is_empty());
 
@@ -155,7 +208,10 @@ fn a_thread_that_does_not_come_back_is_reported() {
 
     // Only the detach unmaps anything.
     let target = sandboxed("kill", &[SYS_munmap]);
-    assert_has(&blind_rtop(&format!("{target} --heap --force -d 10ms")).stderr, killed);
+    assert_has(
+        &blind_rtop(&format!("{target} --heap --force -d 10ms")).stderr,
+        killed,
+    );
 }
 
 #[test]

@@ -5,11 +5,15 @@ use crate::harness::*;
 /// An rtop for which ptrace answers as on other machines.
 fn with_other_ptrace(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Output {
     let library = fixture_with("heap/other_ptrace.c", "-shared -fPIC -ldl");
-    run(command(program).env("LD_PRELOAD", library).args(arguments.split_whitespace()))
+    run(command(program)
+        .env("LD_PRELOAD", library)
+        .args(arguments.split_whitespace()))
 }
 
 fn without_pidfd(arguments: &str) -> Output {
-    run(command(fixture("heap/no_pidfd.c")).arg(RTOP).args(arguments.split_whitespace()))
+    run(command(fixture("heap/no_pidfd.c"))
+        .arg(RTOP)
+        .args(arguments.split_whitespace()))
 }
 
 /// An rtop that cannot open `/proc/PID/map_files`.
@@ -54,7 +58,12 @@ fn a_thread_gets_its_own_mask_back_and_not_the_temporary_one_of_its_call() {
         };
 
         let arguments = format!("{target} {} -d 10ms", heap::flag());
-        assert!(!with_other_ptrace(RTOP, &arguments).ok().stderr.contains("stay in place"));
+        assert!(
+            !with_other_ptrace(RTOP, &arguments)
+                .ok()
+                .stderr
+                .contains("stay in place")
+        );
         rtop(&arguments).ok();
         assert_eq!(ask(&mut target), [0.0, 0.0], "{call}");
 
@@ -68,11 +77,17 @@ fn a_thread_gets_its_own_mask_back_and_not_the_temporary_one_of_its_call() {
 fn without_pidfd_getfd_an_idle_server_is_refused_for_the_true_reason() {
     let target = start(fixture("heap/idle.c"), "accept").settled(0);
     if possible(heap::flag() == "--heap", "to run without a seccomp filter") {
-        let output = without_pidfd(&format!("{target} --heap -d 10ms")).fails(1, "cannot tell whether the socket");
+        let output = without_pidfd(&format!("{target} --heap -d 10ms"))
+            .fails(1, "cannot tell whether the socket");
         assert_has(&output.stderr, "pidfd_getfd, of Linux 5.6");
     }
 
-    assert_has(&without_pidfd(&format!("{target} --heap --force -d 10ms")).ok().stdout, "No allocation was seen");
+    assert_has(
+        &without_pidfd(&format!("{target} --heap --force -d 10ms"))
+            .ok()
+            .stdout,
+        "No allocation was seen",
+    );
     assert!(target.is_free());
 }
 
@@ -102,7 +117,14 @@ fn a_descriptor_is_the_last_resort_and_needs_force_where_it_could_be_noticed() {
     if !with_namespaces() {
         return;
     }
-    let apart = |name: &str, arguments: &[&str]| spawn(command("unshare").arg("-i").arg(fixture(name)).args(arguments));
+    let apart = |name: &str, arguments: &[&str]| {
+        spawn(
+            command("unshare")
+                .arg("-i")
+                .arg(fixture(name))
+                .args(arguments),
+        )
+    };
 
     let alone = apart("heap/scenes.c", &["one"]).ready();
     unprivileged(&format!("{alone} {} -d 10ms", heap::flag())).ok();
@@ -124,8 +146,16 @@ fn a_descriptor_is_the_last_resort_and_needs_force_where_it_could_be_noticed() {
 fn a_segment_carries_records_and_is_gone_afterwards() {
     let target = heap::restless("");
 
-    let profile = unprivileged(&format!("{target} {} --heap-interval 1 -d 300ms --export json=-", heap::flag())).ok();
+    let profile = unprivileged(&format!(
+        "{target} {} --heap-interval 1 -d 300ms --export json=-",
+        heap::flag()
+    ))
+    .ok();
     assert!(super::under(&profile.json()["heap"]["sites"], "allocate", "alloc_space") > 0.0);
 
-    assert!(!std::fs::read_to_string(format!("/proc/{target}/maps")).unwrap().contains("/SYSV"));
+    assert!(
+        !std::fs::read_to_string(format!("/proc/{target}/maps"))
+            .unwrap()
+            .contains("/SYSV")
+    );
 }

@@ -7,9 +7,16 @@ use crate::harness::*;
 #[track_caller]
 fn assert_prints(target: &Running, expected: &str) {
     let lines: Vec<&str> = expected.trim().lines().map(str::trim).collect();
-    let arguments = lines.iter().flat_map(|line| ["--print", line.split_once(" = ").unwrap().0]);
+    let arguments = lines
+        .iter()
+        .flat_map(|line| ["--print", line.split_once(" = ").unwrap().0]);
     let output = run(command(RSTACK).arg(target.to_string()).args(arguments)).ok();
-    assert_eq!(without_addresses(&output.stdout).lines().collect::<Vec<_>>(), lines);
+    assert_eq!(
+        without_addresses(&output.stdout)
+            .lines()
+            .collect::<Vec<_>>(),
+        lines
+    );
 }
 
 #[test]
@@ -77,28 +84,50 @@ fn cpp_and_rust_globals() {
 fn a_long_value_is_cut_and_says_so() {
     let target = start(c_program("gcc -O2"), "");
     let text = rstack(&format!("--print counting {target}")).ok().stdout;
-    assert!(text.starts_with("counting = {0, 1, 2, ") && text.ends_with(", 999, ... (3000 elements)}\n"), "{text}");
+    assert!(
+        text.starts_with("counting = {0, 1, 2, ")
+            && text.ends_with(", 999, ... (3000 elements)}\n"),
+        "{text}"
+    );
 }
 
 #[test]
 fn what_cannot_be_printed_says_why() {
     let target = start(c_program("gcc -O2"), "");
     for (expression, why) in [
-        ("nonesuch", "no global or static variable is named `nonesuch`"),
-        ("server.nonesuch", "there is no member `nonesuch`: the type is server"),
+        (
+            "nonesuch",
+            "no global or static variable is named `nonesuch`",
+        ),
+        (
+            "server.nonesuch",
+            "there is no member `nonesuch`: the type is server",
+        ),
         ("*chosen", "`*` needs a pointer: the type is int"),
-        ("server.clients[3]", "index 3 is out of bounds: the length is 3"),
-        ("server.clients[2]->name", "the memory at 0x0 cannot be read"),
+        (
+            "server.clients[3]",
+            "index 3 is out of bounds: the length is 3",
+        ),
+        (
+            "server.clients[2]->name",
+            "the memory at 0x0 cannot be read",
+        ),
         ("wild->next->name", "the memory at 0x20 cannot be read"),
         ("*server.on_idle", "has no value"),
         ("zeros[server]", "the index is not an integer"),
         ("per_thread", "is thread-local"),
     ] {
-        let process = rstack(&format!("-j --print {expression} --print chosen {target}")).fails(1, why).process();
-        assert!(process["values"][0]["value"].is_null() && process["values"][1]["value"] == "1", "{process}");
+        let process = rstack(&format!("-j --print {expression} --print chosen {target}"))
+            .fails(1, why)
+            .process();
+        assert!(
+            process["values"][0]["value"].is_null() && process["values"][1]["value"] == "1",
+            "{process}"
+        );
         assert_has(process["values"][0]["error"].as_str().unwrap(), why);
     }
-    rstack(&format!("--print server+1 {target}")).fails(2, "expected `.`, `->`, `[` or the end at `+1`");
+    rstack(&format!("--print server+1 {target}"))
+        .fails(2, "expected `.`, `->`, `[` or the end at `+1`");
     let stripped = start(c_program("gcc -O2 -s"), "");
     rstack(&format!("--print server {stripped}")).fails(1, "has no debug information");
 }
@@ -116,20 +145,30 @@ fn names_across_files_and_libraries() {
     // Without the library's debug information, the program's declaration serves.
     let bare = start(built_by(&format!("{script}; strip liblinked.so")), "");
     assert_prints(&bare, "copied = 2");
-    rstack(&format!("--print in_library {bare}")).fails(1, "liblinked.so, which has no debug information");
+    rstack(&format!("--print in_library {bare}"))
+        .fails(1, "liblinked.so, which has no debug information");
     rstack(&format!("--print twin {target}")).fails(1, "2 variables have that name; give one: '");
 }
 
 #[test]
 fn repeating_is_a_watch() {
     let target = start(c_program("gcc -O2"), "beats");
-    let beats = |line: &str| line.split_once(" s] beats = ").unwrap().1.parse::<u64>().unwrap();
+    let beats = |line: &str| {
+        line.split_once(" s] beats = ")
+            .unwrap()
+            .1
+            .parse::<u64>()
+            .unwrap()
+    };
     until("the value is seen to change", || {
-        let text = rstack(&format!("--print beats --repeat 3 --interval 5ms {target}")).ok().stdout;
+        let text = rstack(&format!("--print beats --repeat 3 --interval 5ms {target}"))
+            .ok()
+            .stdout;
         let seen: Vec<u64> = text.lines().map(beats).collect();
         assert!(seen.len() == 3 && seen.is_sorted(), "{text}");
         seen[0] < seen[2]
     });
-    let lost = rstack(&format!("--print *wild --repeat 2 --interval 0 {target}")).fails(1, "0x10 cannot be read");
+    let lost = rstack(&format!("--print *wild --repeat 2 --interval 0 {target}"))
+        .fails(1, "0x10 cannot be read");
     assert_eq!(lost.stdout.matches("*wild = <unavailable>\n").count(), 2);
 }

@@ -3,11 +3,13 @@
 use crate::harness::*;
 use serde_json::Value;
 
-/// Prints a line of JSON for each variable: its place, and the scalars in it in order. A missing one is `null`.
+/// Prints a line of JSON for each variable: its place, and the scalars in it in order. A missing
+/// one is `null`.
 ///
-/// The types of the standard libraries have no scalars here, since we show their meaning and not their members.
-/// Nor has a variable in a register that a call destroys: gdb prints whatever the callee has left there.
-/// Nor has one with an entry value in an inlined call, for which gdb 13 can print garbage.
+/// The types of the standard libraries have no scalars here, since we show their meaning and not
+/// their members. Nor has a variable in a register that a call destroys: gdb prints whatever the
+/// callee has left there. Nor has one with an entry value in an inlined call, for which gdb 13 can
+/// print garbage.
 const SCRIPT: &str = r#"python
 import json, re
 def scalars(value):
@@ -71,12 +73,18 @@ pub struct Comparison {
 /// The words of a value, without the names of members and symbols, and with runs written out.
 fn words(value: &str) -> Vec<String> {
     static PARTS: std::sync::LazyLock<regex::Regex> = std::sync::LazyLock::new(|| {
-        regex::Regex::new(r#""(?:\\.|[^"\\])*"|<repeats (\d+) times>|\w+(?: =|: )|([\w.+-]+)"#).unwrap()
+        regex::Regex::new(r#""(?:\\.|[^"\\])*"|<repeats (\d+) times>|\w+(?: =|: )|([\w.+-]+)"#)
+            .unwrap()
     });
     let mut words: Vec<String> = Vec::new();
     for part in PARTS.captures_iter(value) {
-        let repeats = part.get(1).map_or(0, |count| count.as_str().parse().unwrap());
-        words.extend(std::iter::repeat_n(words.last().cloned().unwrap_or_default(), repeats));
+        let repeats = part
+            .get(1)
+            .map_or(0, |count| count.as_str().parse().unwrap());
+        words.extend(std::iter::repeat_n(
+            words.last().cloned().unwrap_or_default(),
+            repeats,
+        ));
         words.extend(part.get(2).map(|word| word.as_str().to_owned()));
     }
     words
@@ -95,33 +103,72 @@ impl Comparison {
     fn add(&mut self, what: String, ours: &str, theirs: &[Option<&str>]) {
         let (words, known) = (words(ours), theirs.iter().flatten().count());
         let mut rest = words.iter();
-        let mut find =
-            |scalar: &str| rest.clone().position(|word| is_same(word, scalar)).map(|at| rest.nth(at)).is_some();
-        let found = theirs.iter().flatten().filter(|scalar| find(scalar)).count();
+        let mut find = |scalar: &str| {
+            rest.clone()
+                .position(|word| is_same(word, scalar))
+                .map(|at| rest.nth(at))
+                .is_some()
+        };
+        let found = theirs
+            .iter()
+            .flatten()
+            .filter(|scalar| find(scalar))
+            .count();
         (self.theirs, self.ours) = (self.theirs + known, self.ours + found);
-        let is_partial =
-            ["<unavailable>", "<optimized out>", "...", " <repeats "].iter().any(|mark| ours.contains(mark));
-        let list = if is_partial || ours.is_empty() { &mut self.lacking } else { &mut self.wrong };
+        let is_partial = ["<unavailable>", "<optimized out>", "...", " <repeats "]
+            .iter()
+            .any(|mark| ours.contains(mark));
+        let list = if is_partial || ours.is_empty() {
+            &mut self.lacking
+        } else {
+            &mut self.wrong
+        };
         list.extend((found < known).then(|| format!("{what}: ours {ours}, gdb's {theirs:?}")));
     }
 
-    /// `process` is our dump with arguments and locals, and `target` what gdb needs to open the same.
+    /// `process` is our dump with arguments and locals, and `target` what gdb needs to open the
+    /// same.
     pub fn of(process: &Value, target: &[&str]) -> Comparison {
-        let settings = ["-batch", "-nx", "-iex", "set auto-load off", "-ex", "set backtrace past-main", "-ex", SCRIPT];
+        let settings = [
+            "-batch",
+            "-nx",
+            "-iex",
+            "set auto-load off",
+            "-ex",
+            "set backtrace past-main",
+            "-ex",
+            SCRIPT,
+        ];
         let output = run(command("gdb").args(settings).args(target)).ok();
-        let rows = output.stdout.lines().filter_map(|line| line.strip_prefix('@'));
+        let rows = output
+            .stdout
+            .lines()
+            .filter_map(|line| line.strip_prefix('@'));
         let (mut comparison, mut taken) = (Comparison::default(), std::collections::HashSet::new());
         for row in rows.map(|row| serde_json::from_str::<Value>(row).unwrap()) {
-            let thread = list(&process["threads"]).iter().find(|thread| thread["tid"] == row[0]).unwrap();
+            let thread = list(&process["threads"])
+                .iter()
+                .find(|thread| thread["tid"] == row[0])
+                .unwrap();
             let frame = &thread["frames"][row[1].as_u64().unwrap() as usize];
-            assert_eq!(frame["address"], row[2], "{row} is not in {:?}", functions(thread));
+            assert_eq!(
+                frame["address"],
+                row[2],
+                "{row} is not in {:?}",
+                functions(thread)
+            );
             let theirs: Vec<Option<&str>> = list(&row[4]).iter().map(Value::as_str).collect();
             // Both list a name's innermost variable first.
             let mut variables = list(&frame["locals"]).iter().chain(list(&frame["args"]));
-            let ours =
-                variables.find(|variable| variable["name"] == row[3] && taken.insert(std::ptr::from_ref(*variable)));
+            let ours = variables.find(|variable| {
+                variable["name"] == row[3] && taken.insert(std::ptr::from_ref(*variable))
+            });
             let ours = ours.map_or("", |variable| variable["value"].as_str().unwrap());
-            comparison.add(format!("{} in {}", row[3], frame["function"]), ours, &theirs);
+            comparison.add(
+                format!("{} in {}", row[3], frame["function"]),
+                ours,
+                &theirs,
+            );
         }
         comparison
     }
@@ -130,8 +177,24 @@ impl Comparison {
 #[test]
 fn a_value_that_differs_is_caught() {
     let mut comparison = Comparison::default();
-    comparison.add("same".into(), "{x = 1, y = 0.1}", &[Some("1"), Some("0.100000001")]);
-    comparison.add("lacking".into(), "{x = 1, y = <unavailable>}", &[Some("1"), Some("2")]);
+    comparison.add(
+        "same".into(),
+        "{x = 1, y = 0.1}",
+        &[Some("1"), Some("0.100000001")],
+    );
+    comparison.add(
+        "lacking".into(),
+        "{x = 1, y = <unavailable>}",
+        &[Some("1"), Some("2")],
+    );
     comparison.add("swapped".into(), "{x = 2, y = 1}", &[Some("1"), Some("2")]);
-    assert_eq!((comparison.theirs, comparison.ours, comparison.lacking.len(), comparison.wrong.len()), (6, 4, 1, 1));
+    assert_eq!(
+        (
+            comparison.theirs,
+            comparison.ours,
+            comparison.lacking.len(),
+            comparison.wrong.len()
+        ),
+        (6, 4, 1, 1)
+    );
 }

@@ -1,7 +1,7 @@
 //! What the views show, worked out from a copy of the profile on a thread of its own.
 //!
-//! The thread that draws never touches the live profile and never sums it up, so a key is answered at once however
-//! large the profile is. Until the new figures come, it shows the old ones.
+//! The thread that draws never touches the live profile and never sums it up, so a key is answered
+//! at once however large the profile is. Until the new figures come, it shows the old ones.
 
 pub mod detail;
 pub mod findings;

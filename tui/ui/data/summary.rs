@@ -11,14 +11,17 @@ use rstack_tools::profile::locks::{self, Lock};
 use rstack_tools::profile::names::Names;
 use rstack_tools::profile::recent::{self, Activity};
 use rstack_tools::profile::tree::{ROOT, Shape, Tree};
-use rstack_tools::profile::{CPU, Cell, Id, LOCK_BLAME, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, select};
+use rstack_tools::profile::{
+    CPU, Cell, Id, LOCK_BLAME, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, select,
+};
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
 /// How many parts a timeline has.
 const MOMENTS: u64 = 120;
-/// A thread is idle if it runs, or waits for something that is due, for less than one part in this many.
+/// A thread is idle if it runs, or waits for something that is due, for less than one part in this
+/// many.
 const IDLE_BELOW: u64 = 500;
 
 /// What the user has chosen to see. It holds across the views.
@@ -39,7 +42,9 @@ pub struct Scope {
 /// What the user typed, as a regular expression if it is one. Case counts only if it has a capital.
 pub fn matcher(text: &str) -> Option<Regex> {
     let build = |pattern: &str| {
-        regex::RegexBuilder::new(pattern).case_insensitive(!text.chars().any(char::is_uppercase)).build()
+        regex::RegexBuilder::new(pattern)
+            .case_insensitive(!text.chars().any(char::is_uppercase))
+            .build()
     };
     // C++ names are full of characters that mean something else there.
     let either = format!("(?:{text})|{}", regex::escape(text));
@@ -73,8 +78,18 @@ impl Paths {
         for node in &tree.nodes[1..] {
             ids.push(rustc_hash::FxBuildHasher.hash_one((ids[node.parent], node.label, 1)));
         }
-        let rates = base
-            .map(|(base, before)| diff::by_path(&Side { profile: base, tree: before }, &Side { profile, tree: &tree }));
+        let rates = base.map(|(base, before)| {
+            diff::by_path(
+                &Side {
+                    profile: base,
+                    tree: before,
+                },
+                &Side {
+                    profile,
+                    tree: &tree,
+                },
+            )
+        });
         Paths { tree, ids, rates }
     }
 
@@ -88,7 +103,10 @@ impl Paths {
 
     /// From the parent to the root.
     pub fn ancestors(&self, node: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(node), |&node| (node != ROOT).then(|| self.tree.nodes[node].parent)).skip(1)
+        std::iter::successors(Some(node), |&node| {
+            (node != ROOT).then(|| self.tree.nodes[node].parent)
+        })
+        .skip(1)
     }
 }
 
@@ -119,30 +137,45 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn new(whole: &Arc<Profile>, base: Option<&Profile>, choices: &Choices, scope: &Scope) -> Summary {
+    pub fn new(
+        whole: &Arc<Profile>,
+        base: Option<&Profile>,
+        choices: &Choices,
+        scope: &Scope,
+    ) -> Summary {
         let length = scope.window.map(|seconds| seconds * 1_000_000);
-        let profile = length.map_or_else(|| Arc::clone(whole), |length| Arc::new(whole.narrowed(length)));
-        let (metric, recent) =
-            (profile.metric_named(&scope.metric).unwrap_or(WALL), whole.latest(length.unwrap_or(recent::SPAN)));
+        let profile = length.map_or_else(
+            || Arc::clone(whole),
+            |length| Arc::new(whole.narrowed(length)),
+        );
+        let (metric, recent) = (
+            profile.metric_named(&scope.metric).unwrap_or(WALL),
+            whole.latest(length.unwrap_or(recent::SPAN)),
+        );
         let mut cells = choices.filter.cells(&profile);
         let (mut admitted, pattern) = (choices.filter.threads(&profile), matcher(&scope.pattern));
         for (is_admitted, thread) in admitted.iter_mut().zip(&profile.threads) {
-            *is_admitted &= pattern
-                .as_ref()
-                .is_none_or(|pattern| pattern.is_match(&thread.name) || scope.pattern == thread.tid.to_string());
+            *is_admitted &= pattern.as_ref().is_none_or(|pattern| {
+                pattern.is_match(&thread.name) || scope.pattern == thread.tid.to_string()
+            });
         }
         let mut threads = thread_rows(&profile, &cells, recent.clone());
         threads.retain(|row| admitted[row.id as usize]);
         let is_idle = |row: &ThreadRow| {
-            // A thread that sleeps on a lock that others want, or whose memory is being looked at, matters.
-            let matters =
-                row.values[LOCK_BLAME as usize] > 0 || (metric > LOCK_BLAME && row.values[metric as usize] > 0);
-            row.active <= row.values[WALL as usize] / IDLE_BELOW && !matters && scope.thread != Some(row.id)
+            // A thread that sleeps on a lock that others want, or whose memory is being looked at,
+            // matters.
+            let matters = row.values[LOCK_BLAME as usize] > 0
+                || (metric > LOCK_BLAME && row.values[metric as usize] > 0);
+            row.active <= row.values[WALL as usize] / IDLE_BELOW
+                && !matters
+                && scope.thread != Some(row.id)
         };
         let idle_threads = threads.iter().filter(|row| is_idle(row)).count();
         let mut shown = vec![false; admitted.len()];
         threads.retain(|row| !(scope.hides_idle && is_idle(row)));
-        threads.iter().for_each(|row| shown[row.id as usize] = scope.thread.is_none_or(|only| only == row.id));
+        threads.iter().for_each(|row| {
+            shown[row.id as usize] = scope.thread.is_none_or(|only| only == row.id)
+        });
         let all_cells = cells.clone();
         cells.retain(|&cell| shown[profile.cells[cell].thread as usize]);
         // What an idle thread has allocated is still in use.
@@ -150,20 +183,46 @@ impl Summary {
             let thread = profile.cells[cell].thread;
             admitted[thread as usize] && scope.thread.is_none_or(|only| only == thread)
         };
-        let sites = growth::sites(&profile, &all_cells.iter().copied().filter(of_admitted).collect::<Vec<_>>());
-        let base_choices = Choices { metric: scope.metric.clone(), ..choices.clone() };
+        let sites = growth::sites(
+            &profile,
+            &all_cells
+                .iter()
+                .copied()
+                .filter(of_admitted)
+                .collect::<Vec<_>>(),
+        );
+        let base_choices = Choices {
+            metric: scope.metric.clone(),
+            ..choices.clone()
+        };
         let before = base.and_then(|base| Report::new(base, &base_choices).ok());
         let paths = |bottom_up| {
-            let shape = Shape { bottom_up, ..Shape::default() };
-            let before = before
-                .as_ref()
-                .map(|report| (report.profile, Tree::new(report.profile, &report.cells, &[report.metric], shape)));
+            let shape = Shape {
+                bottom_up,
+                ..Shape::default()
+            };
+            let before = before.as_ref().map(|report| {
+                (
+                    report.profile,
+                    Tree::new(report.profile, &report.cells, &[report.metric], shape),
+                )
+            });
             let base = before.as_ref().map(|(profile, tree)| (*profile, tree));
-            let paths = Paths::new(Tree::new(&profile, &cells, &[metric], shape), &profile, base);
+            let paths = Paths::new(
+                Tree::new(&profile, &cells, &[metric], shape),
+                &profile,
+                base,
+            );
             let changes = base.filter(|_| !bottom_up).map(|(base, tree)| {
                 diff::changes(
-                    &Side { profile: base, tree },
-                    &Side { profile: &profile, tree: &paths.tree },
+                    &Side {
+                        profile: base,
+                        tree,
+                    },
+                    &Side {
+                        profile: &profile,
+                        tree: &paths.tree,
+                    },
                     scope.whole_names,
                 )
             });
@@ -212,27 +271,43 @@ impl Summary {
 }
 
 fn thread_rows(profile: &Profile, cells: &[usize], recent: Range<u64>) -> Vec<ThreadRow> {
-    let row = |((id, thread), values): ((Id, &rstack_tools::profile::Thread), Vec<u64>)| ThreadRow {
-        id,
-        active: [CPU, RUN_QUEUE, LOCK_WAIT].iter().map(|&metric| values[metric as usize]).sum(),
-        values,
-        place: thread.last.map(|cell| profile.cells[cell]),
-        timeline: Vec::new(),
-    };
-    let mut rows: Vec<ThreadRow> =
-        (0..).zip(&profile.threads).zip(select::by_thread(profile, cells)).map(row).collect();
+    let row =
+        |((id, thread), values): ((Id, &rstack_tools::profile::Thread), Vec<u64>)| ThreadRow {
+            id,
+            active: [CPU, RUN_QUEUE, LOCK_WAIT]
+                .iter()
+                .map(|&metric| values[metric as usize])
+                .sum(),
+            values,
+            place: thread.last.map(|cell| profile.cells[cell]),
+            timeline: Vec::new(),
+        };
+    let mut rows: Vec<ThreadRow> = (0..)
+        .zip(&profile.threads)
+        .zip(select::by_thread(profile, cells))
+        .map(row)
+        .collect();
     for &index in cells {
         let cell = profile.cells[index];
         // A read may be a server's wait for work, so it alone does not make a thread busy.
-        if profile.object_of(cell.state).is_some_and(|object| object.kind.is_io() && object.kind != Kind::Read) {
+        if profile
+            .object_of(cell.state)
+            .is_some_and(|object| object.kind.is_io() && object.kind != Kind::Read)
+        {
             rows[cell.thread as usize].active += profile.value(WALL, index);
         }
     }
     let part = (recent.end - recent.start).div_ceil(MOMENTS).max(1);
     for (index, stretch) in profile.stretches(recent.clone()) {
-        let (cell, start, end) = (profile.cells[index], stretch.start - recent.start, stretch.end - recent.start);
-        let (timeline, activity): (_, Activity) =
-            (&mut rows[cell.thread as usize].timeline, profile.activity(cell.state));
+        let (cell, start, end) = (
+            profile.cells[index],
+            stretch.start - recent.start,
+            stretch.end - recent.start,
+        );
+        let (timeline, activity): (_, Activity) = (
+            &mut rows[cell.thread as usize].timeline,
+            profile.activity(cell.state),
+        );
         timeline.resize(MOMENTS as usize, [0; 5]);
         for moment in start / part..end.div_ceil(part) {
             timeline[moment as usize][activity as usize] +=

@@ -33,10 +33,20 @@ pub struct Worker {
 impl Worker {
     /// Returns once there is something to show.
     pub fn start(source: Source, query: Query) -> std::io::Result<(Worker, Data)> {
-        let ((queries, asked), (answer, answers), first) = (mpsc::channel(), mpsc::channel(), query.clone());
-        std::thread::Builder::new().name("summary".into()).spawn(move || work(&source, first, &asked, &answer))?;
+        let ((queries, asked), (answer, answers), first) =
+            (mpsc::channel(), mpsc::channel(), query.clone());
+        std::thread::Builder::new()
+            .name("summary".into())
+            .spawn(move || work(&source, first, &asked, &answer))?;
         let data = answers.recv().map_err(std::io::Error::other)?;
-        Ok((Worker { queries, answers, asked: query }, data))
+        Ok((
+            Worker {
+                queries,
+                answers,
+                asked: query,
+            },
+            data,
+        ))
     }
 
     pub fn ask(&mut self, query: Query) {
@@ -46,7 +56,8 @@ impl Worker {
         }
     }
 
-    /// The latest answer, if there is a new one within `timeout`. It fails if the thread has panicked.
+    /// The latest answer, if there is a new one within `timeout`. It fails if the thread has
+    /// panicked.
     pub fn answer(&self, timeout: Duration) -> std::io::Result<Option<Data>> {
         match self.answers.recv_timeout(timeout) {
             Ok(first) => Ok(self.answers.try_iter().last().or(Some(first))),
@@ -69,17 +80,33 @@ fn work(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &
         let summary = match last.take().filter(|last| last.query.scope == query.scope) {
             Some(last) => last.summary,
             None => {
-                retired.push(Arc::new(Summary::new(&profile, source.base.as_deref(), &source.choices, &query.scope)));
+                retired.push(Arc::new(Summary::new(
+                    &profile,
+                    source.base.as_deref(),
+                    &source.choices,
+                    &query.scope,
+                )));
                 Arc::clone(&retired[retired.len() - 1])
             }
         };
-        let detail = query.subject.map(|subject| Detail::new(&summary, subject, &source.catalog)).unwrap_or_default();
-        let data = last.insert(Data { query: query.clone(), summary, detail: Arc::new(detail) });
+        let detail = query
+            .subject
+            .map(|subject| Detail::new(&summary, subject, &source.catalog))
+            .unwrap_or_default();
+        let data = last.insert(Data {
+            query: query.clone(),
+            summary,
+            detail: Arc::new(detail),
+        });
         if answers.send(data.clone()).is_err() {
             return;
         }
         retired.retain(|summary| Arc::strong_count(summary) > 1);
-        let pause = if profile.cells.is_empty() { FIRST_REFRESH } else { REFRESH.max(SHARE * began.elapsed()) };
+        let pause = if profile.cells.is_empty() {
+            FIRST_REFRESH
+        } else {
+            REFRESH.max(SHARE * began.elapsed())
+        };
         refresh_at = refresh_at.or((!profile.is_complete).then(|| began + pause));
         let next = match refresh_at.filter(|_| !query.is_paused) {
             Some(due) => queries.recv_timeout(due.saturating_duration_since(Instant::now())),

@@ -8,7 +8,12 @@ use rstack_tools::symbol::ModuleReport;
 use std::collections::HashMap;
 
 const TICK: u64 = 100_000;
-const LIBC: [&str; 4] = ["start_thread", "pthread_mutex_lock", "clock_nanosleep", "fsync"];
+const LIBC: [&str; 4] = [
+    "start_thread",
+    "pthread_mutex_lock",
+    "clock_nanosleep",
+    "fsync",
+];
 
 #[derive(Clone, Copy)]
 pub struct Scene<'a> {
@@ -20,8 +25,12 @@ pub struct Scene<'a> {
     pub busy: [&'a str; 2],
 }
 
-pub const BANK: Scene =
-    Scene { held: 7, has_heap: false, has_deadlock: false, busy: ["interest", "compound_interest"] };
+pub const BANK: Scene = Scene {
+    held: 7,
+    has_heap: false,
+    has_deadlock: false,
+    busy: ["interest", "compound_interest"],
+};
 
 struct Builder {
     profile: Profile,
@@ -49,7 +58,12 @@ impl Builder {
                     declared_line: None,
                 };
                 let address = 0x1000 + 16 * u64::from(key.2);
-                self.add(Record::Location(LocationRecord { module, address, calls: vec![call], ..Default::default() }));
+                self.add(Record::Location(LocationRecord {
+                    module,
+                    address,
+                    calls: vec![call],
+                    ..Default::default()
+                }));
                 self.add(Record::Stack(caller, id));
             }
             caller = Some(*self.stacks.entry(key).or_insert(id));
@@ -61,67 +75,143 @@ impl Builder {
 impl Scene<'_> {
     /// Twenty seconds of it.
     pub fn profile(self) -> Profile {
-        let mut run = Builder { profile: Profile::new(0..u64::MAX, false).with_recent(), stacks: HashMap::new() };
-        run.add(Record::Run(Run { pid: 4311, command: "bank".into(), rate_hz: 10.0, ..Run::default() }));
+        let mut run = Builder {
+            profile: Profile::new(0..u64::MAX, false).with_recent(),
+            stacks: HashMap::new(),
+        };
+        run.add(Record::Run(Run {
+            pid: 4311,
+            command: "bank".into(),
+            rate_hz: 10.0,
+            ..Run::default()
+        }));
         for path in ["/srv/bank", "/lib/libc.so.6"] {
-            run.add(Record::Module(ModuleReport { path: path.into(), build_id: None, debug_file: None }));
+            run.add(Record::Module(ModuleReport {
+                path: path.into(),
+                build_id: None,
+                debug_file: None,
+            }));
         }
         for (tid, name) in (4312..).zip(["teller", "teller", "auditor", self.busy[0], "janitor"]) {
-            run.add(Record::Thread { pid: 4311, tid, name: name.into() });
+            run.add(Record::Thread {
+                pid: 4311,
+                tid,
+                name: name.into(),
+            });
         }
         run.add(Record::Object(Object {
             kind: Kind::Mutex,
             address: Some(0x4040),
             name: Some("accounts_lock".into()),
         }));
-        [Kind::Sleep, Kind::Disk].into_iter().for_each(|kind| run.add(Record::Object(Object::of_kind(kind))));
+        [Kind::Sleep, Kind::Disk]
+            .into_iter()
+            .for_each(|kind| run.add(Record::Object(Object::of_kind(kind))));
         for name in ["task-clock", "context-switches"] {
-            run.add(Record::Counter { name: name.into(), universal: true });
+            run.add(Record::Counter {
+                name: name.into(),
+                universal: true,
+            });
         }
-        run.add(Record::Counter { name: "cycles".into(), universal: false });
-        run.add(Record::Missing(2, "this machine has no hardware counters".into()));
+        run.add(Record::Counter {
+            name: "cycles".into(),
+            universal: false,
+        });
+        run.add(Record::Missing(
+            2,
+            "this machine has no hardware counters".into(),
+        ));
         if self.has_heap {
-            run.add(Record::Heap { interval: 1, from_start: false, checked: false });
+            run.add(Record::Heap {
+                interval: 1,
+                from_start: false,
+                checked: false,
+            });
         }
         let [on_lock, asleep, on_disk] = [0, 1, 2].map(State::waiting_for);
         let queueing = run.stack(&[("teller", 22), ("transfer", 11), ("pthread_mutex_lock", 0)]);
         let transferring = run.stack(&[("teller", 22), ("transfer", 12)]);
-        let writing = run.stack(&[("auditor", 23), ("audit", 18), ("write_ledger", 8), ("fsync", 0)]);
+        let writing = run.stack(&[
+            ("auditor", 23),
+            ("audit", 18),
+            ("write_ledger", 8),
+            ("fsync", 0),
+        ]);
         let resting = run.stack(&[("auditor", 23), ("clock_nanosleep", 0)]);
-        let computing = [(self.busy[1], 6), ("round_cents", 7)].map(|call| run.stack(&[("interest", 24), call]));
+        let computing = [(self.busy[1], 6), ("round_cents", 7)]
+            .map(|call| run.stack(&[("interest", 24), call]));
         let idling = run.stack(&[("janitor", 25), ("clock_nanosleep", 0)]);
         for tick in 0..200 {
             let is_held = (tick / 4 + 7) % 10 < self.held;
-            let teller = if is_held { (queueing, on_lock) } else { (transferring, State::RUNNING) };
-            let auditor = if is_held { (writing, on_disk) } else { (resting, asleep) };
+            let teller = if is_held {
+                (queueing, on_lock)
+            } else {
+                (transferring, State::RUNNING)
+            };
+            let auditor = if is_held {
+                (writing, on_disk)
+            } else {
+                (resting, asleep)
+            };
             let busy = (
                 computing[usize::from(tick % 4 == 0)],
-                if (80..100).contains(&tick) { State::QUEUED } else { State::RUNNING },
+                if (80..100).contains(&tick) {
+                    State::QUEUED
+                } else {
+                    State::RUNNING
+                },
             );
             run.add(Record::Tick(TICK, 5, 5, 0));
-            for (thread, (stack, state)) in (0..).zip([teller, teller, auditor, busy, (idling, asleep)]) {
+            for (thread, (stack, state)) in
+                (0..).zip([teller, teller, auditor, busy, (idling, asleep)])
+            {
                 run.add(Record::Enter(thread, TICK, stack, state));
-                run.add(Record::Count(0, Some(thread), if state == State::RUNNING { 1000 * TICK } else { 0 }, false));
+                run.add(Record::Count(
+                    0,
+                    Some(thread),
+                    if state == State::RUNNING {
+                        1000 * TICK
+                    } else {
+                        0
+                    },
+                    false,
+                ));
                 run.add(Record::Count(1, Some(thread), u64::from(thread < 3), false));
             }
             if is_held {
                 run.add(Record::Sample(LOCK_BLAME, 2, writing, on_lock, 2 * TICK));
             }
             run.add(Record::Stopped(3, 40));
-            run.add(Record::Resident((8 << 20) + if self.has_heap { tick << 17 } else { 0 }));
+            run.add(Record::Resident(
+                (8 << 20) + if self.has_heap { tick << 17 } else { 0 },
+            ));
             if self.has_heap {
-                let leak = Amounts { allocated: [1 << 17, 128], live: [1 << 17, 128], mapped: 0 };
-                let churn = Amounts { allocated: [1 << 20, 512], ..Amounts::default() };
-                run.add(Record::Blocks((tick + 1) * TICK, vec![((0, transferring), leak), ((3, computing[0]), churn)]));
+                let leak = Amounts {
+                    allocated: [1 << 17, 128],
+                    live: [1 << 17, 128],
+                    mapped: 0,
+                };
+                let churn = Amounts {
+                    allocated: [1 << 20, 512],
+                    ..Amounts::default()
+                };
+                run.add(Record::Blocks(
+                    (tick + 1) * TICK,
+                    vec![((0, transferring), leak), ((3, computing[0]), churn)],
+                ));
             }
         }
         if self.has_deadlock {
             let stuck = |(thread, holder): (Id, &str)| Stuck {
                 thread,
                 stack: queueing,
-                description: format!("waiting for mutex accounts_lock (0x4040), held by LWP {holder} \"teller\""),
+                description: format!(
+                    "waiting for mutex accounts_lock (0x4040), held by LWP {holder} \"teller\""
+                ),
             };
-            run.add(Record::Deadlock([(0, "4313"), (1, "4312")].map(stuck).into()));
+            run.add(Record::Deadlock(
+                [(0, "4313"), (1, "4312")].map(stuck).into(),
+            ));
         }
         run.profile.snapshot()
     }

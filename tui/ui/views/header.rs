@@ -1,4 +1,5 @@
-//! The lines above the views: the target and what it costs, findings, the tabs, and what is in force.
+//! The lines above the views: the target and what it costs, findings, the tabs, and what is in
+//! force.
 
 use super::super::state::{Connection, State, Target, View};
 use super::{Canvas, parts};
@@ -17,11 +18,22 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
     let mut row = |canvas: &mut Canvas, parts: Vec<(Span<'static>, Option<Target>)>| {
         let mut x = area.x;
         for (span, target) in &parts {
-            let place = Rect { x, width: span.width().min(width) as u16, height: 1, ..area }.intersection(area);
-            target.iter().for_each(|&target| canvas.target(place, target));
+            let place = Rect {
+                x,
+                width: span.width().min(width) as u16,
+                height: 1,
+                ..area
+            }
+            .intersection(area);
+            target
+                .iter()
+                .for_each(|&target| canvas.target(place, target));
             x = place.right();
         }
-        canvas.lines(area, [parts.into_iter().map(|(span, _)| span).collect::<Line>()]);
+        canvas.lines(
+            area,
+            [parts.into_iter().map(|(span, _)| span).collect::<Line>()],
+        );
         area = parts::below(area, 1);
     };
     let plain = |spans: Vec<Span<'static>>| spans.into_iter().map(|span| (span, None)).collect();
@@ -37,15 +49,36 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
             format!(" {}", finding.label).red()
         };
         let target = Some(Target::Finding(index));
-        row(canvas, vec![(label.bold(), target), (format!(" {}", finding.text).into(), target)]);
+        row(
+            canvas,
+            vec![
+                (label.bold(), target),
+                (format!(" {}", finding.text).into(), target),
+            ],
+        );
     }
-    let note = state.download.as_ref().or(summary.profile.notes.last()).filter(|_| summary.findings.len() < room);
-    note.into_iter().for_each(|note| row(canvas, plain(vec![format!(" note: {note}").italic()])));
+    let note = state
+        .download
+        .as_ref()
+        .or(summary.profile.notes.last())
+        .filter(|_| summary.findings.len() < room);
+    note.into_iter()
+        .for_each(|note| row(canvas, plain(vec![format!(" note: {note}").italic()])));
     let tab = |(number, view): (usize, View)| {
-        let title =
-            if width >= 72 || view == state.place.view { format!(" {number} {view:?}") } else { format!(" {number}") };
+        let title = if width >= 72 || view == state.place.view {
+            format!(" {number} {view:?}")
+        } else {
+            format!(" {number}")
+        };
         let title = title + if width >= 80 { " " } else { "" };
-        (if view == state.place.view { title.bold().reversed() } else { title.into() }, Some(Target::Tab(view)))
+        (
+            if view == state.place.view {
+                title.bold().reversed()
+            } else {
+                title.into()
+            },
+            Some(Target::Tab(view)),
+        )
     };
     row(canvas, (1..).zip(View::TABS).map(tab).collect());
     row(canvas, scope(state));
@@ -61,9 +94,15 @@ fn title(state: &State) -> Vec<Span<'static>> {
         Connection::Exited => " EXITED ".reversed(),
         Connection::Recording => "recording".bold(),
     };
-    let threads =
-        profile.threads.iter().filter(|thread| state.connection != Connection::Attached || !thread.has_exited).count();
-    let lost = profile.lost_by_metric.values().fold(profile.lost_samples, |sum, &lost| sum.saturating_add(lost));
+    let threads = profile
+        .threads
+        .iter()
+        .filter(|thread| state.connection != Connection::Attached || !thread.has_exited)
+        .count();
+    let lost = profile
+        .lost_by_metric
+        .values()
+        .fold(profile.lost_samples, |sum, &lost| sum.saturating_add(lost));
     let facts = format!(
         "  {:.1} s  {}  {:.0}/{} Hz  {lost} lost",
         summary.seconds,
@@ -71,7 +110,11 @@ fn title(state: &State) -> Vec<Span<'static>> {
         summary.achieved_hz,
         profile.run.rate_hz
     );
-    let paused = if state.is_paused { " PAUSED ".reversed() } else { "".into() };
+    let paused = if state.is_paused {
+        " PAUSED ".reversed()
+    } else {
+        "".into()
+    };
     vec![
         printable(&profile.run.command).into_owned().bold(),
         format!(" (pid {})  ", profile.run.pid).into(),
@@ -93,16 +136,35 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         .unwrap_or_default();
     // Until a whole second has been counted, the samples tell.
     let sampled = || {
-        summary.threads.iter().map(|row| row.values[CPU as usize]).sum::<u64>() as f64
+        summary
+            .threads
+            .iter()
+            .map(|row| row.values[CPU as usize])
+            .sum::<u64>() as f64
             / 1e6
             / profile.seconds().max(1e-3)
     };
-    let now = cpu.last().map_or_else(sampled, |&used| used as f64 / SECOND as f64);
-    let resident: Vec<u64> = profile.resident.points.iter().map(|&(_, bytes)| bytes).collect();
+    let now = cpu
+        .last()
+        .map_or_else(sampled, |&used| used as f64 / SECOND as f64);
+    let resident: Vec<u64> = profile
+        .resident
+        .points
+        .iter()
+        .map(|&(_, bytes)| bytes)
+        .collect();
     let line = |values: &[u64], least: u64| {
-        format!("{:graph$}", parts::sparkline(values, values.iter().copied().fold(least, u64::max), graph))
+        format!(
+            "{:graph$}",
+            parts::sparkline(values, values.iter().copied().fold(least, u64::max), graph)
+        )
     };
-    let busiest = profile.threads.iter().map(|thread| thread.stopped_us).max().unwrap_or(0) as f64
+    let busiest = profile
+        .threads
+        .iter()
+        .map(|thread| thread.stopped_us)
+        .max()
+        .unwrap_or(0) as f64
         / 1e4
         / summary.seconds.max(1e-3);
     let own = state
@@ -119,7 +181,14 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         format!(" {:>3.0}% ", 100.0 * now).into(),
         line(&cpu, SECOND).green(),
         "  RSS".bold(),
-        format!(" {} ", profile.resident.latest().map_or("?".into(), |bytes| text::size(bytes as f64))).into(),
+        format!(
+            " {} ",
+            profile
+                .resident
+                .latest()
+                .map_or("?".into(), |bytes| text::size(bytes as f64))
+        )
+        .into(),
         line(&resident, parts::ceiling(resident.iter().copied())).cyan(),
         "  rtop".bold(),
         format!(" {stops}{}", own.unwrap_or_default()).into(),
@@ -134,14 +203,30 @@ fn scope(state: &State) -> Vec<(Span<'static>, Option<Target>)> {
         None => format!("threads ~ {}", text::fit(&scope.pattern, 16)),
     };
     // The heap's metrics are there only once it is tracked.
-    let metric = &summary.profile.metrics[summary.profile.metric_named(&scope.metric).unwrap_or(0) as usize].name;
+    let metric = &summary.profile.metrics
+        [summary.profile.metric_named(&scope.metric).unwrap_or(0) as usize]
+        .name;
     let mut choices = vec![
         ('m', metric.clone(), true),
-        ('t', scope.window.map_or("whole run".into(), |seconds| format!("last {seconds} s")), scope.window.is_some()),
-        ('f', threads, scope.thread.is_some() || !scope.pattern.is_empty()),
+        (
+            't',
+            scope
+                .window
+                .map_or("whole run".into(), |seconds| format!("last {seconds} s")),
+            scope.window.is_some(),
+        ),
+        (
+            'f',
+            threads,
+            scope.thread.is_some() || !scope.pattern.is_empty(),
+        ),
         (
             'i',
-            format!("{} idle {}", summary.idle_threads, if scope.hides_idle { "hidden" } else { "shown" }),
+            format!(
+                "{} idle {}",
+                summary.idle_threads,
+                if scope.hides_idle { "hidden" } else { "shown" }
+            ),
             scope.hides_idle,
         ),
     ];
@@ -152,7 +237,14 @@ fn scope(state: &State) -> Vec<(Span<'static>, Option<Target>)> {
             let target = Some(Target::Key(KeyCode::Char(key)));
             [
                 (format!(" {key}:").dim(), target),
-                (if is_chosen { format!("{text} ").bold().cyan() } else { format!("{text} ").into() }, target),
+                (
+                    if is_chosen {
+                        format!("{text} ").bold().cyan()
+                    } else {
+                        format!("{text} ").into()
+                    },
+                    target,
+                ),
             ]
         })
         .collect();

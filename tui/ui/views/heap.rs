@@ -13,16 +13,41 @@ use std::ops::Range;
 pub fn draw(canvas: &mut Canvas, area: Rect) {
     let state = canvas.state;
     let (summary, profile) = (state.summary(), &*state.summary().profile);
-    let [graphs, rest] =
-        Layout::vertical([Constraint::Length((area.height / 5).clamp(2, 9)), Constraint::Fill(1)]).areas(area);
-    let [left, right] = Layout::horizontal([Constraint::Fill(1); 2]).spacing(1).areas(graphs);
+    let [graphs, rest] = Layout::vertical([
+        Constraint::Length((area.height / 5).clamp(2, 9)),
+        Constraint::Fill(1),
+    ])
+    .areas(area);
+    let [left, right] = Layout::horizontal([Constraint::Fill(1); 2])
+        .spacing(1)
+        .areas(graphs);
     let now = profile.heap.as_ref().map(Heap::now);
-    let snapshots = profile.heap.iter().flat_map(|heap| &heap.snapshots).chain(&now);
-    let live: Vec<(u64, u64)> =
-        snapshots.map(|snapshot| (snapshot.at, snapshot.cells.iter().map(|(_, bytes)| bytes).sum())).collect();
-    let time = profile.time().end.saturating_sub((summary.seconds * 1e6) as u64)..profile.time().end;
+    let snapshots = profile
+        .heap
+        .iter()
+        .flat_map(|heap| &heap.snapshots)
+        .chain(&now);
+    let live: Vec<(u64, u64)> = snapshots
+        .map(|snapshot| {
+            (
+                snapshot.at,
+                snapshot.cells.iter().map(|(_, bytes)| bytes).sum(),
+            )
+        })
+        .collect();
+    let time = profile
+        .time()
+        .end
+        .saturating_sub((summary.seconds * 1e6) as u64)..profile.time().end;
     chart(canvas, left, "Live", &live, time.clone(), Color::Magenta);
-    chart(canvas, right, "RSS", &profile.resident.points, time, Color::Cyan);
+    chart(
+        canvas,
+        right,
+        "RSS",
+        &profile.resident.points,
+        time,
+        Color::Cyan,
+    );
     let refusal = profile
         .notes
         .iter()
@@ -30,21 +55,34 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         .filter(|_| !state.is_tracking_heap);
     let Some(heap) = &profile.heap else {
         let text = match state.connection {
-            _ if state.is_tracking_heap => "Waiting for a moment at which a thread can be borrowed without harm…",
+            _ if state.is_tracking_heap => {
+                "Waiting for a moment at which a thread can be borrowed without harm…"
+            }
             Connection::Attached => "The heap is not being tracked. Press H to start.",
             _ => "The heap was not tracked in this run. rtop --heap does that.",
         };
         let area = canvas.titled(rest, "Allocation sites");
         return canvas.say(area, refusal.map_or(text, String::as_str));
     };
-    let stopped = if heap.is_tracking || state.connection != Connection::Attached { "" } else { "Stopped. " };
-    let remarks =
-        [format!("{stopped}Heap: {}", heap.method())].into_iter().chain(heap.warning()).chain(refusal.cloned());
+    let stopped = if heap.is_tracking || state.connection != Connection::Attached {
+        ""
+    } else {
+        "Stopped. "
+    };
+    let remarks = [format!("{stopped}Heap: {}", heap.method())]
+        .into_iter()
+        .chain(heap.warning())
+        .chain(refusal.cloned());
     let misuses = heap.misuses.iter().take(3).flat_map(|misuse| {
-        let places = misuse
-            .places()
-            .map(|(what, (_, stack))| Line::from(format!("  {what} in {}", summary.names.gist(profile, stack, 3))));
-        [misuse.title().red().bold().into()].into_iter().chain(places)
+        let places = misuse.places().map(|(what, (_, stack))| {
+            Line::from(format!(
+                "  {what} in {}",
+                summary.names.gist(profile, stack, 3)
+            ))
+        });
+        [misuse.title().red().bold().into()]
+            .into_iter()
+            .chain(places)
     });
     let remarks: Vec<Line> = remarks
         .flat_map(|remark| parts::wrapped(&remark, rest.width))
@@ -58,48 +96,83 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         Column::number("GROWTH", 12),
         Column::picture("HISTORY", usize::from(area.width / 10).min(24)).from(70),
         Column::number("IN USE", 10),
-        Column::number("BLOCKS", 10).from(if state.sort_name() == "BLOCKS" { 0 } else { 110 }),
+        Column::number("BLOCKS", 10).from(if state.sort_name() == "BLOCKS" {
+            0
+        } else {
+            110
+        }),
         Column::number("ALLOCATED", 10),
-        Column::number("MMAP", 10)
-            .from(optional(state.sort_name() == "MMAP" || summary.sites.iter().any(|site| site.mapped > 0), 0)),
+        Column::number("MMAP", 10).from(optional(
+            state.sort_name() == "MMAP" || summary.sites.iter().any(|site| site.mapped > 0),
+            0,
+        )),
         Column::number("LEAKED", 10).from(optional(heap.leaks.is_some(), 0)),
         Column::rest("SITE", 1),
     ];
-    let empty =
-        "No allocation has been seen: the program makes none or too few to sample, or has an allocator of its own.";
-    canvas.list((0, upper), "Allocation sites", empty, &columns, |row, widths| {
-        let site = &summary.sites[row.index];
-        let growth = if site.is_steady { text::rate(site.growth).red().bold() } else { text::rate(site.growth).into() };
-        let history = parts::sparkline(&site.history, site.history.iter().copied().max().unwrap_or(0), widths[1]);
-        let [live, allocated, mapped, leaked] =
-            [site.live[0], site.allocated[0], site.mapped, site.leaked].map(|bytes| size(bytes as f64).into());
-        let gist = summary.names.gist(profile, site.stack, 3);
-        (
-            vec![
-                growth.into(),
-                history.magenta().into(),
-                live,
-                thousands(site.live[1]).into(),
-                allocated,
-                mapped,
-                leaked,
-                gist.into(),
-            ],
-            false,
-        )
-    });
+    let empty = "No allocation has been seen: the program makes none or too few to sample, or has an allocator of its own.";
+    canvas.list(
+        (0, upper),
+        "Allocation sites",
+        empty,
+        &columns,
+        |row, widths| {
+            let site = &summary.sites[row.index];
+            let growth = if site.is_steady {
+                text::rate(site.growth).red().bold()
+            } else {
+                text::rate(site.growth).into()
+            };
+            let history = parts::sparkline(
+                &site.history,
+                site.history.iter().copied().max().unwrap_or(0),
+                widths[1],
+            );
+            let [live, allocated, mapped, leaked] =
+                [site.live[0], site.allocated[0], site.mapped, site.leaked]
+                    .map(|bytes| size(bytes as f64).into());
+            let gist = summary.names.gist(profile, site.stack, 3);
+            (
+                vec![
+                    growth.into(),
+                    history.magenta().into(),
+                    live,
+                    thousands(site.live[1]).into(),
+                    allocated,
+                    mapped,
+                    leaked,
+                    gist.into(),
+                ],
+                false,
+            )
+        },
+    );
     stacks::frames(canvas, lower, "Allocated in");
 }
 
 /// A value over the run's time, from zero up.
-fn chart(canvas: &mut Canvas, area: Rect, name: &str, points: &[(u64, u64)], time: Range<u64>, colour: Color) {
+fn chart(
+    canvas: &mut Canvas,
+    area: Rect,
+    name: &str,
+    points: &[(u64, u64)],
+    time: Range<u64>,
+    colour: Color,
+) {
     let highest = points.iter().map(|&(_, value)| value).max().unwrap_or(0);
-    let title = points
-        .last()
-        .map_or(name.into(), |&(_, now)| format!("{name} {}, at most {}", size(now as f64), size(highest as f64)));
-    let (area, ceiling) = (canvas.titled(area, &title), parts::ceiling(points.iter().map(|&(_, value)| value)));
+    let title = points.last().map_or(name.into(), |&(_, now)| {
+        format!(
+            "{name} {}, at most {}",
+            size(now as f64),
+            size(highest as f64)
+        )
+    });
+    let (area, ceiling) = (
+        canvas.titled(area, &title),
+        parts::ceiling(points.iter().map(|&(_, value)| value)),
+    );
     let share = |column: u16| {
-        let at = time.start + (time.end - time.start) * u64::from(column + 1) / u64::from(area.width);
+        let at =
+            time.start + (time.end - time.start) * u64::from(column + 1) / u64::from(area.width);
         let known = points[..points.partition_point(|&(when, _)| when <= at)].last();
         known.map_or(0.0, |&(_, value)| value as f64 / ceiling as f64)
     };
@@ -108,5 +181,10 @@ fn chart(canvas: &mut Canvas, area: Rect, name: &str, points: &[(u64, u64)], tim
             .map(|column| parts::bar(share(column) * f64::from(area.height) - f64::from(below)))
             .collect::<String>()
     };
-    canvas.lines(area, (0..area.height).rev().map(|below| row(below).fg(colour).into()));
+    canvas.lines(
+        area,
+        (0..area.height)
+            .rev()
+            .map(|below| row(below).fg(colour).into()),
+    );
 }

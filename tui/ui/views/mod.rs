@@ -1,4 +1,5 @@
-//! Drawing. It reads the state, and changes only where lists are scrolled to and what can be clicked.
+//! Drawing. It reads the state, and changes only where lists are scrolled to and what can be
+//! clicked.
 
 mod counters;
 mod flame;
@@ -26,7 +27,8 @@ const WIDE: u16 = 160;
 pub fn draw(frame: &mut Frame, state: &State) {
     state.targets.borrow_mut().clear();
     state.width.set(frame.area().width);
-    let [screen, footer] = Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
+    let [screen, footer] =
+        Layout::vertical([Constraint::Fill(1), Constraint::Length(1)]).areas(frame.area());
     let mut canvas = Canvas { frame, state };
     let body = header::draw(&mut canvas, screen);
     let view = match state.place.view {
@@ -68,7 +70,11 @@ impl Canvas<'_, '_> {
 
     fn say(&mut self, area: Rect, text: &str) {
         let area = area.inner(ratatui::layout::Margin::new(1, 0));
-        self.lines(area, text.split('\n').flat_map(|paragraph| parts::wrapped(paragraph, area.width)));
+        self.lines(
+            area,
+            text.split('\n')
+                .flat_map(|paragraph| parts::wrapped(paragraph, area.width)),
+        );
     }
 
     /// One of the view's lists. `empty` is said in its place if it has no rows.
@@ -82,14 +88,23 @@ impl Canvas<'_, '_> {
     ) {
         let (state, has_focus) = (self.state, self.state.place.pane == pane);
         let list = state.list(pane);
-        let position =
-            (list.rows.len() + 2 > area.height.into()).then(|| format!(" ({}/{})", list.selected + 1, list.rows.len()));
+        let position = (list.rows.len() + 2 > area.height.into())
+            .then(|| format!(" ({}/{})", list.selected + 1, list.rows.len()));
         self.target(area, Target::Pane(pane));
-        let area = parts::pane(self.frame, area, &format!("{title}{}", position.unwrap_or_default()), has_focus);
+        let area = parts::pane(
+            self.frame,
+            area,
+            &format!("{title}{}", position.unwrap_or_default()),
+            has_focus,
+        );
         if list.rows.is_empty() {
             return self.say(area, if state.is_waiting() { "…" } else { empty });
         }
-        let sorted = if pane == 0 && !state.sort_name().is_empty() { state.sort_name() } else { "\0" };
+        let sorted = if pane == 0 && !state.sort_name().is_empty() {
+            state.sort_name()
+        } else {
+            "\0"
+        };
         let table = Table {
             columns,
             sorted,
@@ -105,7 +120,10 @@ impl Canvas<'_, '_> {
         if has_focus {
             state.page.set(drawn.rows.len().max(1));
         }
-        drawn.rows.into_iter().for_each(|(area, index)| self.target(area, Target::Row(pane, list.rows[index].id)));
+        drawn
+            .rows
+            .into_iter()
+            .for_each(|(area, index)| self.target(area, Target::Row(pane, list.rows[index].id)));
         for (area, title) in drawn.titles.into_iter().filter(|_| pane == 0) {
             state
                 .sort_names()
@@ -117,7 +135,8 @@ impl Canvas<'_, '_> {
     }
 }
 
-/// Room for a list of so many rows, and for a pane below it. A short list leaves its room to that pane.
+/// Room for a list of so many rows, and for a pane below it. A short list leaves its room to that
+/// pane.
 fn split(area: Rect, rows: usize) -> [Rect; 2] {
     let height = (rows.max(2) + 2).min(usize::from(area.height) * 3 / 5);
     Layout::vertical([Constraint::Length(height as u16), Constraint::Fill(1)]).areas(area)
@@ -137,12 +156,17 @@ fn halves(area: Rect, width: u16) -> [Rect; 2] {
 fn no_samples(state: &State) -> String {
     let advice = match &state.scope {
         _ if state.summary().profile.cells.is_empty() => return "No samples yet.".into(),
-        scope if scope.thread.is_some() || !scope.pattern.is_empty() => "Esc brings back all threads",
+        scope if scope.thread.is_some() || !scope.pattern.is_empty() => {
+            "Esc brings back all threads"
+        }
         scope if scope.hides_idle => "i shows the idle threads",
         scope if scope.window.is_some() => "t widens the time window",
         _ => "m changes the metric",
     };
-    format!("No samples of {} here. {advice}.", state.summary().profile.metrics[state.summary().metric as usize].name)
+    format!(
+        "No samples of {} here. {advice}.",
+        state.summary().profile.metrics[state.summary().metric as usize].name
+    )
 }
 
 /// "% of all 14.49 s of wall".

@@ -1,4 +1,5 @@
-//! The small pieces that views are made of. Only the 16 basic colours are used, as text on the terminal's own background.
+//! The small pieces that views are made of. Only the 16 basic colours are used, as text on the
+//! terminal's own background.
 
 use ratatui::Frame;
 use ratatui::layout::Rect;
@@ -9,20 +10,42 @@ use unicode_width::UnicodeWidthStr;
 
 const BARS: [char; 9] = [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 
-/// Draws a titled rule at the top of `area`, and returns the room below it. The pane in focus has a heavy rule.
+/// Draws a titled rule at the top of `area`, and returns the room below it. The pane in focus has a
+/// heavy rule.
 pub fn pane(frame: &mut Frame, area: Rect, title: &str, has_focus: bool) -> Rect {
     let rule = if has_focus { "━" } else { "─" };
-    let title = format!(" {} ", text::fit(&printable(title), usize::from(area.width).saturating_sub(4)));
+    let title = format!(
+        " {} ",
+        text::fit(&printable(title), usize::from(area.width).saturating_sub(4))
+    );
     let rest = rule.repeat(usize::from(area.width).saturating_sub(title.width() + 1));
-    let rule = |text: String| if has_focus { Span::from(text) } else { text.dim() };
-    lines(frame, area, [Line::from(vec![rule(if has_focus { "━" } else { "─" }.into()), title.bold(), rule(rest)])]);
+    let rule = |text: String| {
+        if has_focus {
+            Span::from(text)
+        } else {
+            text.dim()
+        }
+    };
+    lines(
+        frame,
+        area,
+        [Line::from(vec![
+            rule(if has_focus { "━" } else { "─" }.into()),
+            title.bold(),
+            rule(rest),
+        ])],
+    );
     below(area, 1)
 }
 
 /// What is left of `area` below its first rows.
 pub fn below(area: Rect, rows: usize) -> Rect {
     let rows = rows.min(area.height.into()) as u16;
-    Rect { y: area.y + rows, height: area.height - rows, ..area }
+    Rect {
+        y: area.y + rows,
+        height: area.height - rows,
+        ..area
+    }
 }
 
 /// One on each row, made safe to print and cut to fit.
@@ -47,26 +70,42 @@ pub fn wrapped(text: &str, width: u16) -> Vec<Line<'static>> {
     let mut lines = vec![String::new()];
     for word in printable(text).split_inclusive(' ') {
         match lines.last_mut() {
-            Some(line) if line.is_empty() || line.width() + word.trim_end().width() <= width.into() => {
+            Some(line)
+                if line.is_empty() || line.width() + word.trim_end().width() <= width.into() =>
+            {
                 line.push_str(word)
             }
             _ => lines.push(word.into()),
         }
     }
-    lines.into_iter().map(|line| line.trim_end().to_owned().into()).collect()
+    lines
+        .into_iter()
+        .map(|line| line.trim_end().to_owned().into())
+        .collect()
 }
 
 /// The values from zero to `highest`, squeezed into at most `width` columns.
 pub fn sparkline(values: &[u64], highest: u64, width: usize) -> String {
     let columns = width.min(values.len());
-    let column =
-        |index: usize| values[index * values.len() / columns..(index + 1) * values.len() / columns].iter().max();
-    (0..columns).map(|index| bar(column(index).copied().unwrap_or(0) as f64 / highest.max(1) as f64)).collect()
+    let column = |index: usize| {
+        values[index * values.len() / columns..(index + 1) * values.len() / columns]
+            .iter()
+            .max()
+    };
+    (0..columns)
+        .map(|index| bar(column(index).copied().unwrap_or(0) as f64 / highest.max(1) as f64))
+        .collect()
 }
 
-/// The top of the scale for a level. One that hardly changes fills half of the height, and so does not look full.
+/// The top of the scale for a level. One that hardly changes fills half of the height, and so does
+/// not look full.
 pub fn ceiling(values: impl Iterator<Item = u64> + Clone) -> u64 {
-    values.clone().max().max(values.min().map(|lowest| lowest.saturating_mul(2))).unwrap_or(0).max(1)
+    values
+        .clone()
+        .max()
+        .max(values.min().map(|lowest| lowest.saturating_mul(2)))
+        .unwrap_or(0)
+        .max(1)
 }
 
 /// The part of one row's height that a share from 0 to 1 fills.
@@ -75,7 +114,10 @@ pub fn bar(share: f64) -> char {
 }
 
 pub fn hints(hints: &[(&str, &str)]) -> Line<'static> {
-    hints.iter().flat_map(|(key, meaning)| [key.to_string().bold(), format!(" {meaning}  ").into()]).collect()
+    hints
+        .iter()
+        .flat_map(|(key, meaning)| [key.to_string().bold(), format!(" {meaning}  ").into()])
+        .collect()
 }
 
 pub fn share(part: u64, whole: u64) -> Line<'static> {

@@ -9,10 +9,19 @@ use rstack_tools::text::{self, percent};
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
     let (state, summary) = (canvas.state, canvas.state.summary());
-    let found = state.detail().and_then(|detail| Some((&detail.title, detail.annotation.as_ref()?)));
+    let found = state
+        .detail()
+        .and_then(|detail| Some((&detail.title, detail.annotation.as_ref()?)));
     let Some((name, annotation)) = found.filter(|(_, annotation)| annotation.whole > 0) else {
         let area = canvas.titled(area, found.map_or("Source", |(name, _)| name));
-        return canvas.say(area, &if state.is_waiting() { "…".into() } else { no_samples(state) });
+        return canvas.say(
+            area,
+            &if state.is_waiting() {
+                "…".into()
+            } else {
+                no_samples(state)
+            },
+        );
     };
     let facts = format!(
         " {} of {}, {:.1}% of all, in ",
@@ -23,7 +32,8 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     canvas.lines(area, [Line::from(vec![facts.into(), name.clone().bold()])]);
     // The pane in focus gets most of the room, unless it has nothing to show.
     let is_large = |pane: usize| {
-        !state.listing(pane).is_empty() && (state.place.pane == pane || state.listing(1 - pane).is_empty())
+        !state.listing(pane).is_empty()
+            && (state.place.pane == pane || state.listing(1 - pane).is_empty())
     };
     let shares = [0, 1].map(|pane| Constraint::Fill(if is_large(pane) { 2 } else { 1 }));
     let layout = if area.width >= WIDE {
@@ -43,30 +53,53 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         })
         .collect();
     let panes = [
-        (format!("Source {}", files.join(", then ")), "There are no line numbers: the code has no debug information."),
+        (
+            format!("Source {}", files.join(", then ")),
+            "There are no line numbers: the code has no debug information.",
+        ),
         (
             format!(
                 "Instructions in {}",
-                annotation.instructions.as_ref().map_or("", |listing| text::file_name(&listing.title))
+                annotation
+                    .instructions
+                    .as_ref()
+                    .map_or("", |listing| text::file_name(&listing.title))
             ),
             "This is not code in a file.",
         ),
     ];
-    for (pane, (area, (title, empty))) in layout.areas::<2>(parts::below(area, 1)).into_iter().zip(panes).enumerate() {
-        let (lines, columns) =
-            (state.listing(pane), [Column::number("SELF%", 5), Column::number("TOTAL%", 6), Column::rest("", 1)]);
+    for (pane, (area, (title, empty))) in layout
+        .areas::<2>(parts::below(area, 1))
+        .into_iter()
+        .zip(panes)
+        .enumerate()
+    {
+        let (lines, columns) = (
+            state.listing(pane),
+            [
+                Column::number("SELF%", 5),
+                Column::number("TOTAL%", 6),
+                Column::rest("", 1),
+            ],
+        );
         canvas.list((pane, area), &title, empty, &columns, |row, _| {
             let line = lines[row.index];
             let [own, total] = [line.cost.own, line.cost.total].map(|value| match value {
                 0 => Line::default(),
-                _ if value >= annotation.whole / 10 => parts::share(value, annotation.whole).red().bold(),
+                _ if value >= annotation.whole / 10 => {
+                    parts::share(value, annotation.whole).red().bold()
+                }
                 _ => parts::share(value, annotation.whole),
             });
             (
                 vec![
                     own,
                     total,
-                    if line.cost.total > 0 { line.text.clone().bold().into() } else { line.text.clone().into() },
+                    if line.cost.total > 0 {
+                        line.text.clone().bold().into()
+                    } else {
+                        line.text.clone().into()
+                    },
                 ],
                 state.matches_text(&line.text),
             )

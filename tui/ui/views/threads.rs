@@ -23,10 +23,27 @@ fn timeline(row: &ThreadRow, width: usize) -> Line<'static> {
     let moments = row.timeline.len();
     let column = |index: usize| {
         let start = index * moments / width;
-        let parts = row.timeline.get(start..((index + 1) * moments / width).max(start + 1)).unwrap_or_default();
-        let sum = |activity: usize| parts.iter().map(|part| u64::from(part[activity])).sum::<u64>();
-        let weight = |&activity: &usize| sum(activity) * if activity == Activity::Idle as usize { 1 } else { 3 };
-        let most = (0..MARKS.len()).max_by_key(weight).filter(|&most| sum(most) > 0);
+        let parts = row
+            .timeline
+            .get(start..((index + 1) * moments / width).max(start + 1))
+            .unwrap_or_default();
+        let sum = |activity: usize| {
+            parts
+                .iter()
+                .map(|part| u64::from(part[activity]))
+                .sum::<u64>()
+        };
+        let weight = |&activity: &usize| {
+            sum(activity)
+                * if activity == Activity::Idle as usize {
+                    1
+                } else {
+                    3
+                }
+        };
+        let most = (0..MARKS.len())
+            .max_by_key(weight)
+            .filter(|&most| sum(most) > 0);
         most.map_or(Span::from(" "), |most| MARKS[most].0.fg(MARKS[most].1))
     };
     (0..width).map(column).collect()
@@ -43,8 +60,11 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         Column::number("CPU%", 5),
         Column::number("QUEUE%", 7).from(100),
         Column::number("LOCK%", 6),
-        Column::picture(&format!("LAST {seconds:.0} s"), usize::from(area.width / 4).saturating_sub(6).min(60))
-            .from(60),
+        Column::picture(
+            &format!("LAST {seconds:.0} s"),
+            usize::from(area.width / 4).saturating_sub(6).min(60),
+        )
+        .from(60),
         Column::rest("NOW", 1),
         Column::rest("IN", 1).from(140),
     ];
@@ -54,9 +74,13 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &no_samples(state),
         &columns,
         |row, widths| {
-            let (ours, thread) = (&summary.threads[row.index], &profile.threads[row.id as usize]);
-            let [cpu, queue, lock] = [CPU, RUN_QUEUE, LOCK_WAIT]
-                .map(|metric| parts::share(ours.values[metric as usize], ours.values[WALL as usize]));
+            let (ours, thread) = (
+                &summary.threads[row.index],
+                &profile.threads[row.id as usize],
+            );
+            let [cpu, queue, lock] = [CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| {
+                parts::share(ours.values[metric as usize], ours.values[WALL as usize])
+            });
             let now = match ours.place.filter(|_| !thread.has_exited) {
                 Some(cell) => Span::styled(
                     profile.describe(cell.state),
@@ -88,13 +112,26 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         .iter()
         .flat_map(|&(mark, colour, name)| [" ".into(), mark.fg(colour), format!(" {name} ").into()])
         .collect();
-    if let Some(x) = area.width.checked_sub(legend.width() as u16 + 1).filter(|&x| x >= 32) {
-        canvas.lines(Rect { x, width: area.width - x - 1, ..upper }, [legend]);
+    if let Some(x) = area
+        .width
+        .checked_sub(legend.width() as u16 + 1)
+        .filter(|&x| x >= 32)
+    {
+        canvas.lines(
+            Rect {
+                x,
+                width: area.width - x - 1,
+                ..upper
+            },
+            [legend],
+        );
     }
-    let selected = state
-        .list(0)
-        .row()
-        .and_then(|row| Some((&profile.threads[row.id as usize], summary.threads[row.index].place?)));
+    let selected = state.list(0).row().and_then(|row| {
+        Some((
+            &profile.threads[row.id as usize],
+            summary.threads[row.index].place?,
+        ))
+    });
     let title = selected.map_or("Stack".into(), |(thread, cell)| match thread.has_exited {
         true => format!("LWP {}, when it was last seen", thread.tid),
         false => format!("LWP {} is {}", thread.tid, profile.describe(cell.state)),

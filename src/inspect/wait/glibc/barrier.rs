@@ -11,7 +11,10 @@ struct Layout {
 }
 
 /// Up to 2.22: `curr_event` and `init_count`.
-const WITH_EVENTS: Layout = Layout { futex: 0, count: 12 };
+const WITH_EVENTS: Layout = Layout {
+    futex: 0,
+    count: 12,
+};
 /// From 2.23 on: `current_round` and `count`.
 const WITH_ROUNDS: Layout = Layout { futex: 4, count: 8 };
 

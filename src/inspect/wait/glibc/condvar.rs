@@ -1,4 +1,5 @@
-//! `pthread_cond_t`. Its futex is not its first field, so the layout decides which variable is named.
+//! `pthread_cond_t`. Its futex is not its first field, so the layout decides which variable is
+//! named.
 
 use super::{mutex, only};
 use crate::inspect::wait::Kind;
@@ -18,14 +19,16 @@ pub struct Sequences {
     mutex: u64,
 }
 
-/// Two groups of waiters with a futex each. Signals go to the first group, and new waiters to the second.
+/// Two groups of waiters with a futex each. Signals go to the first group, and new waiters to the
+/// second.
 pub struct Groups {
     /// Twice the number of waits so far, plus the index of the second group.
     wseq: u64,
     /// The number of the first group's first wait.
     g1_start: u64,
     g_refs: References,
-    /// For the first group, its waiters that have no signal yet. For the second, less those that gave up.
+    /// For the first group, its waiters that have no signal yet. For the second, less those that
+    /// gave up.
     g_size: u64,
     /// Four times the size that the first group started with.
     g1_orig_size: u64,
@@ -35,7 +38,8 @@ pub struct Groups {
 }
 
 enum References {
-    /// Each group counts its sleepers here, twice. `g1_start` is doubled too, and a futex is 0 without signals.
+    /// Each group counts its sleepers here, twice. `g1_start` is doubled too, and a futex is 0
+    /// without signals.
     Counted(u64),
     /// The field is there, and stays 0. The first group's futex counts on from `g1_start`.
     Unused(u64),
@@ -44,8 +48,13 @@ enum References {
 }
 
 /// Up to 2.24.
-static WITH_SEQUENCES: Layout =
-    Layout::Sequences(Sequences { futex: 4, total_seq: 8, wakeup_seq: 16, woken_seq: 24, mutex: 32 });
+static WITH_SEQUENCES: Layout = Layout::Sequences(Sequences {
+    futex: 4,
+    total_seq: 8,
+    wakeup_seq: 16,
+    woken_seq: 24,
+    mutex: 32,
+});
 
 /// 2.25 to 2.40.
 static WITH_REFERENCES: Layout = Layout::Groups(Groups {
@@ -80,7 +89,12 @@ static WITHOUT_REFERENCES: Layout = Layout::Groups(Groups {
     g_signals: 32,
 });
 
-static LAYOUTS: [&Layout; 4] = [&WITH_SEQUENCES, &WITH_REFERENCES, &WITH_UNUSED_REFERENCES, &WITHOUT_REFERENCES];
+static LAYOUTS: [&Layout; 4] = [
+    &WITH_SEQUENCES,
+    &WITH_REFERENCES,
+    &WITH_UNUSED_REFERENCES,
+    &WITHOUT_REFERENCES,
+];
 
 /// Small counters, read at the wrong offsets, can look possible too.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -93,11 +107,20 @@ enum Fit {
 
 /// `known` is the layout that the process was last seen to have.
 pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<Meaning> {
-    let fitting = |least| LAYOUTS.into_iter().filter(move |layout| layout.fit(futex) >= Some(least));
+    let fitting = |least| {
+        LAYOUTS
+            .into_iter()
+            .filter(move |layout| layout.fit(futex) >= Some(least))
+    };
     let Some(layout) = only(fitting(Fit::Exact)).or_else(|| only(fitting(Fit::Possible))) else {
         // On its way out of a wait, a thread takes its mutex back.
         let retaken = mutex::in_use(futex);
-        return retaken.or_else(|| Some(Meaning::at(Kind::Condvar, known.as_ref()?.condvar_of(futex)?.start)));
+        return retaken.or_else(|| {
+            Some(Meaning::at(
+                Kind::Condvar,
+                known.as_ref()?.condvar_of(futex)?.start,
+            ))
+        });
     };
     *known = Some(layout);
 
@@ -105,7 +128,10 @@ pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<M
         Layout::Sequences(sequences) => sequences.requeued_to(futex),
         Layout::Groups(_) => None,
     };
-    requeued.or(Some(Meaning::at(Kind::Condvar, layout.condvar_of(futex)?.start)))
+    requeued.or(Some(Meaning::at(
+        Kind::Condvar,
+        layout.condvar_of(futex)?.start,
+    )))
 }
 
 impl Layout {
@@ -142,7 +168,8 @@ impl Sequences {
         Some(is_in_order && is_counted && total > 0 && condvar.long(self.mutex)? != 0)
     }
 
-    /// A broadcast wakes one waiter and moves the others to the mutex's futex, while their calls still name the old one.
+    /// A broadcast wakes one waiter and moves the others to the mutex's futex, while their calls
+    /// still name the old one.
     fn requeued_to(&self, futex: &Futex) -> Option<Meaning> {
         let condvar = futex.within(self.futex);
         let is_none_waiting = condvar.long(self.total_seq)? == condvar.long(self.wakeup_seq)?;
@@ -163,22 +190,33 @@ impl Groups {
         let (first_start, signals) = self.first_group(condvar, futex, first)?;
 
         // Each wait since the first group's last is in the second group, unless it was given up.
-        let arrived = (wseq >> 1).checked_sub(first_start)?.checked_sub(first_size.into())?;
+        let arrived = (wseq >> 1)
+            .checked_sub(first_start)?
+            .checked_sub(first_size.into())?;
         let given_up = condvar.word(self.g_size + 4 * second)?.wrapping_neg();
         let in_second = arrived.checked_sub(given_up.into())?;
         let in_first = condvar.word(self.g_size + 4 * first)?;
         let asleep = in_second + u64::from(in_first);
         let waiters = u64::from(condvar.word(self.wrefs)? >> 3);
 
-        let in_own_group = if group_of(futex) == second { in_second } else { in_first.into() };
+        let in_own_group = if group_of(futex) == second {
+            in_second
+        } else {
+            in_first.into()
+        };
         let adds_up = in_own_group > 0 && asleep <= waiters && in_first.max(signals) <= first_size;
-        // The first group starts after wait 0 only if there has been a group before it, and no group is empty.
+        // The first group starts after wait 0 only if there has been a group before it, and no
+        // group is empty.
         let is_possible = adds_up && (first_start == 0 || first_size > 0);
-        is_possible.then_some(if asleep == waiters && signals == 0 { Fit::Exact } else { Fit::Possible })
+        is_possible.then_some(if asleep == waiters && signals == 0 {
+            Fit::Exact
+        } else {
+            Fit::Possible
+        })
     }
 
-    /// The number of the first group's first wait, and how many signals the group has yet to take. `None` if the
-    /// references do not suit the layout.
+    /// The number of the first group's first wait, and how many signals the group has yet to take.
+    /// `None` if the references do not suit the layout.
     fn first_group(&self, condvar: Structure, futex: &Futex, first: u64) -> Option<(u64, u32)> {
         let start = condvar.long(self.g1_start)?;
         let signals = condvar.word(self.g_signals + 4 * first)?;
@@ -187,10 +225,13 @@ impl Groups {
             References::Counted(offset) => {
                 let has_sleeper = condvar.word(offset + 4 * group_of(futex))? >> 1 > 0;
                 let names_second_group = start & 1 != first;
-                (has_sleeper && names_second_group && futex.value == 0).then_some((start >> 1, signals >> 1))
+                (has_sleeper && names_second_group && futex.value == 0)
+                    .then_some((start >> 1, signals >> 1))
             }
             References::Unused(offset) if condvar.long(offset)? != 0 => None,
-            References::Unused(_) | References::Removed => Some((start, signals.wrapping_sub(start as u32))),
+            References::Unused(_) | References::Removed => {
+                Some((start, signals.wrapping_sub(start as u32)))
+            }
         }
     }
 }

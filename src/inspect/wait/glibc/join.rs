@@ -10,9 +10,16 @@ struct Layout {
 }
 
 /// Up to 2.42 the futex is the thread's id.
-const WAITS_ON_TID: Layout = Layout { futex: 0x2d0, tid: 0x2d0 };
-/// From 2.43 on it is `joinstate`. That is a small number, which in a pid namespace is also the id of some thread.
-const WAITS_ON_STATE: Layout = Layout { futex: 0x628, tid: 0x2d0 };
+const WAITS_ON_TID: Layout = Layout {
+    futex: 0x2d0,
+    tid: 0x2d0,
+};
+/// From 2.43 on it is `joinstate`. That is a small number, which in a pid namespace is also the id
+/// of some thread.
+const WAITS_ON_STATE: Layout = Layout {
+    futex: 0x628,
+    tid: 0x2d0,
+};
 
 /// The fields `tcb` and `self`, with which the structure begins. Both point to the structure.
 const SELF_POINTERS: [u64; 2] = [0, 16];
@@ -23,7 +30,9 @@ pub fn interpret(futex: &Futex) -> Option<Meaning> {
         let thread = futex.within(layout.futex);
         let fits = futex.is_shared
             && thread.start.is_multiple_of(ALIGNMENT)
-            && SELF_POINTERS.iter().all(|&offset| thread.long(offset) == Some(thread.start));
+            && SELF_POINTERS
+                .iter()
+                .all(|&offset| thread.long(offset) == Some(thread.start));
 
         fits.then(|| Meaning::unknown(Kind::Join).with_owner(Owner::At(thread.field(layout.tid))))
     })

@@ -50,7 +50,9 @@ const FUTEX_USED: u32 = 2;
 
 /// `known` is the layout that the process was last seen to have.
 pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<Meaning> {
-    let fitting = [&WITH_QUEUES, &WITH_PHASES].into_iter().filter(|layout| layout.fits(futex) == Some(true));
+    let fitting = [&WITH_QUEUES, &WITH_PHASES]
+        .into_iter()
+        .filter(|layout| layout.fits(futex) == Some(true));
     *known = only(fitting).or(*known);
 
     let layout = (*known)?;
@@ -61,17 +63,25 @@ pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<M
         Algorithm::Phases => readers & WRITE_PHASE == 0,
     };
 
-    let owner = if is_read { Owner::Readers } else { Owner::At(lock.field(layout.writer)) };
+    let owner = if is_read {
+        Owner::Readers
+    } else {
+        Owner::At(lock.field(layout.writer))
+    };
     Some(Meaning::at(Kind::Rwlock, lock.start).with_owner(owner))
 }
 
 impl Layout {
-    /// The lock is aligned to 8 bytes, so the futex's alignment and its value tell which field it is.
+    /// The lock is aligned to 8 bytes, so the futex's alignment and its value tell which field it
+    /// is.
     fn lock_of<'a>(&self, futex: &'a Futex) -> Option<Structure<'a>> {
         let is_aligned = futex.address.is_multiple_of(8);
         let offset = match self.algorithm {
-            // This may as well be the inner lock, which is the first field. A waiter there is not counted.
-            Algorithm::Queues if is_aligned && super::is_low_level_lock(futex) && !self.is_queued(futex)? => {
+            // This may as well be the inner lock, which is the first field. A waiter there is not
+            // counted.
+            Algorithm::Queues
+                if is_aligned && super::is_low_level_lock(futex) && !self.is_queued(futex)? =>
+            {
                 return None;
             }
             Algorithm::Phases if futex.value & !1 != FUTEX_USED => {
@@ -83,7 +93,8 @@ impl Layout {
         Some(futex.within(offset))
     }
 
-    /// Whether the count that goes with the futex has a waiter in it. Both counts lie equally far from their futexes.
+    /// Whether the count that goes with the futex has a waiter in it. Both counts lie equally far
+    /// from their futexes.
     fn is_queued(&self, futex: &Futex) -> Option<bool> {
         let count = futex.within(self.reader_futex).word(self.queued[0])?;
         Some((1..1 << 22).contains(&count))
@@ -93,10 +104,15 @@ impl Layout {
         let lock = self.lock_of(futex)?;
         Some(match self.algorithm {
             Algorithm::Queues => {
-                self.is_queued(futex)? && lock.word(0)? <= super::mutex::CONTENDED && self.is_held(lock)?
+                self.is_queued(futex)?
+                    && lock.word(0)? <= super::mutex::CONTENDED
+                    && self.is_held(lock)?
             }
             Algorithm::Phases => {
-                let has_no_counts = self.queued.iter().all(|&offset| lock.word(offset) == Some(0));
+                let has_no_counts = self
+                    .queued
+                    .iter()
+                    .all(|&offset| lock.word(offset) == Some(0));
                 has_no_counts && futex.operation == libc::FUTEX_WAIT_BITSET
             }
         })

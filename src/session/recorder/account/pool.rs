@@ -2,7 +2,8 @@
 
 use crate::model::{MILLISECOND, Nanos};
 
-/// Without a limit, a sample goes on standing for so many times the share that it got, in case no other follows.
+/// Without a limit, a sample goes on standing for so many times the share that it got, in case no
+/// other follows.
 const AFTERMATH: u64 = 8;
 /// It stands for this much at least, since it is a better guess than a sample of another state.
 const LEAST_AFTERMATH: Nanos = 500 * MILLISECOND;
@@ -43,7 +44,12 @@ pub struct Pool<P> {
 
 impl<P> Default for Pool<P> {
     fn default() -> Pool<P> {
-        Pool { time: 0, at: 0, samples: Vec::new(), last: None }
+        Pool {
+            time: 0,
+            at: 0,
+            samples: Vec::new(),
+            last: None,
+        }
     }
 }
 
@@ -80,8 +86,13 @@ impl<P: Copy + PartialEq> Pool<P> {
             _ if weight == 0 => {}
             // The sample for both lies between the two.
             Some(last) if last.place == place => {
-                let moved = at.abs_diff(last.at) as u128 * weight as u128 / (last.weight + weight) as u128;
-                last.at = if at > last.at { last.at + moved as u64 } else { last.at - moved as u64 };
+                let moved =
+                    at.abs_diff(last.at) as u128 * weight as u128 / (last.weight + weight) as u128;
+                last.at = if at > last.at {
+                    last.at + moved as u64
+                } else {
+                    last.at - moved as u64
+                };
                 last.weight += weight;
             }
             _ => self.samples.push(Sample { place, at, weight }),
@@ -103,7 +114,15 @@ impl<P: Copy + PartialEq> Pool<P> {
     /// The samples that wait for their share, or else the last that has had one.
     pub fn places(&self) -> Vec<Sample<P>> {
         let last = self.last.filter(|_| self.samples.is_empty());
-        self.samples.iter().copied().chain(last.map(|(place, _)| Sample { place, at: self.at, weight: 1 })).collect()
+        self.samples
+            .iter()
+            .copied()
+            .chain(last.map(|(place, _)| Sample {
+                place,
+                at: self.at,
+                weight: 1,
+            }))
+            .collect()
     }
 
     /// Shares out the time. `stand_ins` get what the pool's own samples cannot stand for.
@@ -113,24 +132,39 @@ impl<P: Copy + PartialEq> Pool<P> {
         let samples = std::mem::take(&mut self.samples);
 
         if let Some(latest) = samples.iter().max_by_key(|sample| sample.at) {
-            let shared = self.take_time(limits.per_sample.map_or(Nanos::MAX, |most| most.saturating_mul(weight)));
+            let shared = self.take_time(
+                limits
+                    .per_sample
+                    .map_or(Nanos::MAX, |most| most.saturating_mul(weight)),
+            );
             divide(shared, &samples, &mut shares);
 
             let usual = shared / samples.len() as u64;
-            let credit =
-                limits.per_sample.map_or(LEAST_AFTERMATH.max(usual * AFTERMATH), |most| most - shared / weight);
+            let credit = limits
+                .per_sample
+                .map_or(LEAST_AFTERMATH.max(usual * AFTERMATH), |most| {
+                    most - shared / weight
+                });
             self.last = Some((latest.place, credit));
         } else if let Some((place, credit)) = self.last {
             let length = self.take_time(credit);
             self.last = Some((place, credit - length));
-            shares.push(Share { place: Some(place), at: self.at, length });
+            shares.push(Share {
+                place: Some(place),
+                at: self.at,
+                length,
+            });
         }
 
         if !stand_ins.is_empty() {
             divide(std::mem::take(&mut self.time), stand_ins, &mut shares);
         }
         if self.time > limits.carried {
-            shares.push(Share { place: None, at: self.at, length: std::mem::take(&mut self.time) });
+            shares.push(Share {
+                place: None,
+                at: self.at,
+                length: std::mem::take(&mut self.time),
+            });
         }
         shares.retain(|share| share.length > 0);
         shares
@@ -143,7 +177,11 @@ fn divide<P: Copy>(mut time: Nanos, samples: &[Sample<P>], shares: &mut Vec<Shar
         let length = (time as u128 * sample.weight as u128 / weight as u128) as Nanos;
         time -= length;
         weight -= sample.weight;
-        shares.push(Share { place: Some(sample.place), at: sample.at, length });
+        shares.push(Share {
+            place: Some(sample.place),
+            at: sample.at,
+            length,
+        });
     }
 }
 
@@ -153,8 +191,17 @@ mod tests {
 
     fn settled(pool: &mut Pool<char>, time: Nanos) -> Vec<(Option<char>, Nanos)> {
         pool.add_time(time, 0);
-        let shares = pool.settle(Limits { per_sample: Some(60), carried: 60 }, &[]);
-        shares.into_iter().map(|share| (share.place, share.length)).collect()
+        let shares = pool.settle(
+            Limits {
+                per_sample: Some(60),
+                carried: 60,
+            },
+            &[],
+        );
+        shares
+            .into_iter()
+            .map(|share| (share.place, share.length))
+            .collect()
     }
 
     #[test]
@@ -162,7 +209,9 @@ mod tests {
         let mut pool = Pool::default();
         assert_eq!(settled(&mut pool, 20), []);
 
-        [('a', 1), ('b', 2), ('b', 3)].into_iter().for_each(|(place, at)| pool.add_sample(place, at, 1));
+        [('a', 1), ('b', 2), ('b', 3)]
+            .into_iter()
+            .for_each(|(place, at)| pool.add_sample(place, at, 1));
         assert_eq!(settled(&mut pool, 10), [(Some('a'), 10), (Some('b'), 20)]);
         assert_eq!(settled(&mut pool, 1000), [(Some('b'), 50), (None, 950)]);
     }

@@ -4,8 +4,15 @@ use super::*;
 use crate::model::MILLISECOND;
 use crate::unwind::End;
 
-const SPACING: Spacing = Spacing { looks: 10 * MILLISECOND, running: 10 * MILLISECOND, misses_brief_threads: false };
-const NAP: Place = Place { stack: 7, state: State::QUEUED };
+const SPACING: Spacing = Spacing {
+    looks: 10 * MILLISECOND,
+    running: 10 * MILLISECOND,
+    misses_brief_threads: false,
+};
+const NAP: Place = Place {
+    stack: 7,
+    state: State::QUEUED,
+};
 
 fn look(
     account: &mut Account,
@@ -14,15 +21,41 @@ fn look(
     look: Look,
     switched: Option<Switched>,
 ) {
-    let schedule = Schedule { running_ns: running_ms * MILLISECOND, queued_ns: queued_ms * MILLISECOND, runs };
-    let reading = Reading { at: at_ms * MILLISECOND, schedule: Some(schedule), in_kernel: None, switched };
-    account.look(&reading, look, SPACING, reading.at.saturating_sub(SPACING.looks));
+    let schedule = Schedule {
+        running_ns: running_ms * MILLISECOND,
+        queued_ns: queued_ms * MILLISECOND,
+        runs,
+    };
+    let reading = Reading {
+        at: at_ms * MILLISECOND,
+        schedule: Some(schedule),
+        in_kernel: None,
+        switched,
+    };
+    account.look(
+        &reading,
+        look,
+        SPACING,
+        reading.at.saturating_sub(SPACING.looks),
+    );
 }
 
 /// Running, waiting for a CPU, and blocked.
 fn pooled_ms(account: &Account) -> [u64; 3] {
-    let Pools { running, queued, woken, after_sleep, blocked, .. } = &account.pools;
-    [running.time(), queued.time() + woken.time() + after_sleep.time(), blocked.time()].map(|time| time / MILLISECOND)
+    let Pools {
+        running,
+        queued,
+        woken,
+        after_sleep,
+        blocked,
+        ..
+    } = &account.pools;
+    [
+        running.time(),
+        queued.time() + woken.time() + after_sleep.time(),
+        blocked.time(),
+    ]
+    .map(|time| time / MILLISECOND)
 }
 
 #[test]
@@ -39,7 +72,15 @@ fn a_wait_for_a_cpu_shows_before_it_is_booked_and_is_never_called_blocked() {
 #[test]
 fn sleeps_that_no_look_finds_are_still_measured() {
     let mut account = Account::new(Origin::Old, 0);
-    (0..=100).for_each(|tick| look(&mut account, 10 * tick, [6 * tick, tick, 1 + 50 * tick], Look::Runnable, None));
+    (0..=100).for_each(|tick| {
+        look(
+            &mut account,
+            10 * tick,
+            [6 * tick, tick, 1 + 50 * tick],
+            Look::Runnable,
+            None,
+        )
+    });
     account.close(1000 * MILLISECOND);
 
     let [running, queued, blocked] = pooled_ms(&account);
@@ -51,10 +92,33 @@ fn sleeps_that_no_look_finds_are_still_measured() {
 fn a_long_sleep_keeps_its_start_and_ends_where_the_wait_for_a_cpu_begins() {
     let ms = |time: u64| time * MILLISECOND;
     let mut account = Account::new(Origin::Born(0), 0);
-    let asleep = Switched { activity: Activity::Asleep, since: ms(3), ..Switched::default() };
+    let asleep = Switched {
+        activity: Activity::Asleep,
+        since: ms(3),
+        ..Switched::default()
+    };
 
-    look(&mut account, 10, [3, 0, 1], Look::Blocked(NAP), Some(Switched { running: ms(3), asleep: ms(7), ..asleep }));
-    look(&mut account, 20, [3, 0, 1], Look::Unchanged, Some(Switched { asleep: ms(10), ..asleep }));
+    look(
+        &mut account,
+        10,
+        [3, 0, 1],
+        Look::Blocked(NAP),
+        Some(Switched {
+            running: ms(3),
+            asleep: ms(7),
+            ..asleep
+        }),
+    );
+    look(
+        &mut account,
+        20,
+        [3, 0, 1],
+        Look::Unchanged,
+        Some(Switched {
+            asleep: ms(10),
+            ..asleep
+        }),
+    );
     assert_eq!(account.episode().map(|episode| episode.since), Some(ms(3)));
 
     let woken = Switched {
@@ -66,17 +130,38 @@ fn a_long_sleep_keeps_its_start_and_ends_where_the_wait_for_a_cpu_begins() {
         ..Switched::default()
     };
     look(&mut account, 250, [3, 45, 2], Look::Runnable, Some(woken));
-    assert!(matches!(account.over[..], [(episode, until)] if (episode.since, until) == (ms(3), ms(203))));
-    assert_eq!((pooled_ms(&account), account.pools.after_sleep.time()), ([3, 45, 0], ms(45)));
+    assert!(
+        matches!(account.over[..], [(episode, until)] if (episode.since, until) == (ms(3), ms(203)))
+    );
+    assert_eq!(
+        (pooled_ms(&account), account.pools.after_sleep.time()),
+        ([3, 45, 0], ms(45))
+    );
 }
 
 #[test]
 fn time_without_a_sample_has_no_stack() {
     let mut account = Account::new(Origin::Old, 0);
-    (0..=20).for_each(|tick| look(&mut account, 10 * tick, [10 * tick, 0, 1], Look::Runnable, None));
+    (0..=20).for_each(|tick| {
+        look(
+            &mut account,
+            10 * tick,
+            [10 * tick, 0, 1],
+            Look::Runnable,
+            None,
+        )
+    });
     account.add_sample(3, 5 * MILLISECOND, 1, Purpose::Running);
 
-    let stretches = account.pools.settle(SPACING, Pools::usual_reach(SPACING), 200 * MILLISECOND, true);
-    let lengths: Vec<_> = stretches.iter().map(|stretch| (stretch.stack, stretch.length / MILLISECOND)).collect();
+    let stretches = account.pools.settle(
+        SPACING,
+        Pools::usual_reach(SPACING),
+        200 * MILLISECOND,
+        true,
+    );
+    let lengths: Vec<_> = stretches
+        .iter()
+        .map(|stretch| (stretch.stack, stretch.length / MILLISECOND))
+        .collect();
     assert_eq!(lengths, [(Ok(3), 60), (Err(End::NotSampled), 140)]);
 }

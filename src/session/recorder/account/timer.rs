@@ -1,8 +1,9 @@
 //! How long one thread has run, waited for a CPU and been blocked.
 //!
-//! The scheduler's totals are exact, and the rest of the thread's life is blocked time. But the totals lag: time on a
-//! CPU is booked at the scheduler's ticks, and a wait for a CPU only once it is over. So while the thread can run, the
-//! time that may be unbooked is held back. Everything is counted from the start, so no error builds up.
+//! The scheduler's totals are exact, and the rest of the thread's life is blocked time. But the
+//! totals lag: time on a CPU is booked at the scheduler's ticks, and a wait for a CPU only once it
+//! is over. So while the thread can run, the time that may be unbooked is held back. Everything is
+//! counted from the start, so no error builds up.
 
 use crate::model::{MILLISECOND, Nanos, SECOND};
 use crate::session::observation::{Activity, Switched};
@@ -31,8 +32,8 @@ impl Times {
     }
 }
 
-/// The time that the switches have shown and that has not been handed out yet. The totals are read after the records,
-/// and so can be ahead of them.
+/// The time that the switches have shown and that has not been handed out yet. The totals are read
+/// after the records, and so can be ahead of them.
 #[derive(Clone, Copy, Default)]
 struct Shown {
     running: i64,
@@ -42,13 +43,15 @@ struct Shown {
 }
 
 pub struct Timer {
-    /// When the thread was born or first seen. A birth that was estimated may turn out to be as early as the second.
+    /// When the thread was born or first seen. A birth that was estimated may turn out to be as
+    /// early as the second.
     start: Nanos,
     earliest_start: Nanos,
     /// The scheduler's totals at the latest reading.
     latest: Option<Schedule>,
     read_at: Nanos,
-    /// The totals took their present values after the first of these times, and had them by the second.
+    /// The totals took their present values after the first of these times, and had them by the
+    /// second.
     changed: (Nanos, Nanos),
     /// What the scheduler has booked since the start.
     booked_running: Nanos,
@@ -79,7 +82,10 @@ impl Timer {
 
     /// For a new thread whose time of birth is an estimate.
     pub fn born_about(start: Nanos, earliest_start: Nanos) -> Timer {
-        Timer { earliest_start, ..Timer::new(start.max(earliest_start), Some(Schedule::default())) }
+        Timer {
+            earliest_start,
+            ..Timer::new(start.max(earliest_start), Some(Schedule::default()))
+        }
     }
 
     /// All time before this has been handed out.
@@ -89,7 +95,11 @@ impl Timer {
 
     /// Takes in the switches since the last look.
     pub fn add_switches(&mut self, switched: Option<Switched>) {
-        let before = self.shown.unwrap_or(Shown { preempted: UNKNOWN_LAG, asleep: UNKNOWN_LAG, ..Shown::default() });
+        let before = self.shown.unwrap_or(Shown {
+            preempted: UNKNOWN_LAG,
+            asleep: UNKNOWN_LAG,
+            ..Shown::default()
+        });
         self.shown = switched.map(|switched| Shown {
             running: before.running + switched.running as i64,
             preempted: before.preempted + switched.preempted as i64,
@@ -98,16 +108,23 @@ impl Timer {
         });
     }
 
-    /// Takes in a look's totals. Where the kernel keeps none, the look stands for the time since the last.
+    /// Takes in a look's totals. Where the kernel keeps none, the look stands for the time since
+    /// the last.
     pub fn read(&mut self, at: Nanos, totals: Option<Schedule>, is_runnable: bool) {
         let elapsed = at.saturating_sub(self.read_at);
 
         match totals.zip(self.latest) {
             None => self.booked_running += if is_runnable { elapsed } else { 0 },
-            // After an `exec` by another thread, the id has that thread's totals, which are no growth.
+            // After an `exec` by another thread, the id has that thread's totals, which are no
+            // growth.
             Some((now, before)) => {
-                let running = now.running_ns.checked_sub(before.running_ns).filter(|&it| it <= elapsed + LONGEST_LAG);
-                let (running, queued) = running.zip(now.queued_ns.checked_sub(before.queued_ns)).unwrap_or_default();
+                let running = now
+                    .running_ns
+                    .checked_sub(before.running_ns)
+                    .filter(|&it| it <= elapsed + LONGEST_LAG);
+                let (running, queued) = running
+                    .zip(now.queued_ns.checked_sub(before.queued_ns))
+                    .unwrap_or_default();
                 self.booked_running += running;
                 self.booked_queued += queued;
                 self.mean_wait = queued / now.runs.saturating_sub(before.runs).max(1);
@@ -124,24 +141,38 @@ impl Timer {
     /// What has been booked and not yet handed out.
     pub fn unpaid(&self) -> Times {
         let running = self.booked_running.saturating_sub(self.handed_out.running);
-        let queued = self.booked_queued.saturating_sub(self.handed_out.queued + self.handed_out.woken);
-        let woken = self.shown.map_or(0, |shown| queued.saturating_sub(owed(shown.preempted)));
-        Times { running, queued: queued - woken, woken, blocked: 0 }
+        let queued = self
+            .booked_queued
+            .saturating_sub(self.handed_out.queued + self.handed_out.woken);
+        let woken = self
+            .shown
+            .map_or(0, |shown| queued.saturating_sub(owed(shown.preempted)));
+        Times {
+            running,
+            queued: queued - woken,
+            woken,
+            blocked: 0,
+        }
     }
 
-    /// How long the thread waited for a CPU after the first of its wake-ups since the last look. It is known to have
-    /// waited for `least`.
+    /// How long the thread waited for a CPU after the first of its wake-ups since the last look. It
+    /// is known to have waited for `least`.
     pub fn first_wake_up(&self, least: Nanos, switched: Option<Switched>) -> Nanos {
         let unpaid = self.unpaid();
         match switched {
-            Some(switched) => least.max(unpaid.woken / switched.wakes.max(1)).min(unpaid.woken),
+            Some(switched) => least
+                .max(unpaid.woken / switched.wakes.max(1))
+                .min(unpaid.woken),
             None => least.max(self.mean_wait).min(unpaid.queued),
         }
     }
 
     /// Hands out a wait for a CPU that has been booked, and whose place is known by itself.
     pub fn add_wake_up(&mut self, length: Nanos) {
-        self.hand_out(Times { woken: length, ..Times::default() });
+        self.hand_out(Times {
+            woken: length,
+            ..Times::default()
+        });
     }
 
     /// Hands out the time for which we held the thread. To the scheduler it was asleep.
@@ -150,11 +181,13 @@ impl Timer {
         self.add_wake_up(length);
     }
 
-    /// Hands out the time before `until` that is certain. `is_blocked` says that the totals have no lag.
+    /// Hands out the time before `until` that is certain. `is_blocked` says that the totals have no
+    /// lag.
     pub fn advance(&mut self, until: Nanos, is_blocked: bool) -> Times {
         // The first wait to be booked may have begun before we did.
         let unpaid = self.unpaid();
-        let excess = (unpaid.queued + unpaid.woken).min((self.accounted_to() + unpaid.total()).saturating_sub(until));
+        let excess = (unpaid.queued + unpaid.woken)
+            .min((self.accounted_to() + unpaid.total()).saturating_sub(until));
         let older_by = excess.min(self.start - self.earliest_start);
         self.start -= older_by;
         self.booked_queued -= excess - older_by;
@@ -165,49 +198,92 @@ impl Timer {
             times.blocked = rest;
         } else {
             let surely_booked_to = self.changed.0.saturating_sub(BOOKING_LAG);
-            let explained = self.start + self.booked_running + self.booked_queued + self.handed_out.blocked;
+            let explained =
+                self.start + self.booked_running + self.booked_queued + self.handed_out.blocked;
             times.blocked = surely_booked_to.saturating_sub(explained).min(rest);
 
             let wait = self.unbooked_wait(until, &times).min(rest - times.blocked);
-            let is_woken = self.shown.is_some_and(|shown| shown.activity == Activity::Asleep);
-            *if is_woken { &mut times.woken } else { &mut times.queued } += wait;
+            let is_woken = self
+                .shown
+                .is_some_and(|shown| shown.activity == Activity::Asleep);
+            *if is_woken {
+                &mut times.woken
+            } else {
+                &mut times.queued
+            } += wait;
         }
 
         // What no sleep explains was taken by the hypervisor.
-        let stolen = self.shown.map_or(0, |shown| times.blocked.saturating_sub(owed(shown.asleep)));
+        let stolen = self
+            .shown
+            .map_or(0, |shown| times.blocked.saturating_sub(owed(shown.asleep)));
         self.booked_queued += stolen;
-        let times = self.hand_out(Times { blocked: times.blocked - stolen, queued: times.queued + stolen, ..times });
+        let times = self.hand_out(Times {
+            blocked: times.blocked - stolen,
+            queued: times.queued + stolen,
+            ..times
+        });
 
         // Leaving a CPU books all the time on it.
-        if let Some(shown) = self.shown.as_mut().filter(|shown| shown.activity != Activity::OnCpu) {
+        if let Some(shown) = self
+            .shown
+            .as_mut()
+            .filter(|shown| shown.activity != Activity::OnCpu)
+        {
             shown.running = shown.running.min(0);
         }
         times
     }
 
-    /// A thread that can run, and whose totals stand still, is waiting for a CPU. That must show before it is over.
+    /// A thread that can run, and whose totals stand still, is waiting for a CPU. That must show
+    /// before it is over.
     fn unbooked_wait(&self, now: Nanos, due: &Times) -> Nanos {
-        let is_on_cpu = self.shown.is_some_and(|shown| shown.activity == Activity::OnCpu);
-        let waited = if is_on_cpu { 0 } else { now.saturating_sub(self.changed.1 + BOOKING_LAG) };
+        let is_on_cpu = self
+            .shown
+            .is_some_and(|shown| shown.activity == Activity::OnCpu);
+        let waited = if is_on_cpu {
+            0
+        } else {
+            now.saturating_sub(self.changed.1 + BOOKING_LAG)
+        };
         (self.booked_queued + waited)
             .saturating_sub(self.handed_out.queued + self.handed_out.woken + due.queued + due.woken)
     }
 
-    /// Hands out all the rest, up to the thread's exit or the end of the run. `was_blocked` is of the last look.
+    /// Hands out all the rest, up to the thread's exit or the end of the run. `was_blocked` is of
+    /// the last look.
     pub fn close(&mut self, at: Nanos, was_blocked: bool) -> Times {
         let rest = at.saturating_sub(self.accounted_to());
-        let has_stood_still = self.changed.1 + BOOKING_LAG < self.read_at || self.latest == Some(Schedule::default());
+        let has_stood_still =
+            self.changed.1 + BOOKING_LAG < self.read_at || self.latest == Some(Schedule::default());
 
         let times = match self.shown {
             Some(shown) => {
                 let running = owed(shown.running).min(rest);
-                let blocked = owed(shown.asleep).min((rest - running).saturating_sub(owed(shown.preempted)));
-                Times { running, blocked, queued: rest - running - blocked, woken: 0 }
+                let blocked =
+                    owed(shown.asleep).min((rest - running).saturating_sub(owed(shown.preempted)));
+                Times {
+                    running,
+                    blocked,
+                    queued: rest - running - blocked,
+                    woken: 0,
+                }
             }
-            None if was_blocked => Times { blocked: rest, ..Times::default() },
-            None if has_stood_still => Times { queued: rest, ..Times::default() },
+            None if was_blocked => Times {
+                blocked: rest,
+                ..Times::default()
+            },
+            None if has_stood_still => Times {
+                queued: rest,
+                ..Times::default()
+            },
             None => {
-                let Times { running, queued, woken, blocked } = self.handed_out;
+                let Times {
+                    running,
+                    queued,
+                    woken,
+                    blocked,
+                } = self.handed_out;
                 in_proportion(rest, running, queued + woken, blocked)
             }
         };
@@ -216,7 +292,10 @@ impl Timer {
 
     /// Hands out a sleep whose length is known by itself.
     pub fn add_sleep(&mut self, length: Nanos) {
-        self.hand_out(Times { blocked: length, ..Times::default() });
+        self.hand_out(Times {
+            blocked: length,
+            ..Times::default()
+        });
     }
 
     fn hand_out(&mut self, times: Times) -> Times {
@@ -241,6 +320,12 @@ fn owed(shown: i64) -> Nanos {
 /// Divides a time like these three. Without any, it counts as running.
 pub fn in_proportion(time: Nanos, running: Nanos, queued: Nanos, blocked: Nanos) -> Times {
     let whole = (running as u128 + queued as u128 + blocked as u128).max(1);
-    let [queued, blocked] = [queued, blocked].map(|part| (time as u128 * part as u128 / whole) as Nanos);
-    Times { running: time - queued - blocked, queued, woken: 0, blocked }
+    let [queued, blocked] =
+        [queued, blocked].map(|part| (time as u128 * part as u128 / whole) as Nanos);
+    Times {
+        running: time - queued - blocked,
+        queued,
+        woken: 0,
+        blocked,
+    }
 }
