@@ -112,3 +112,29 @@ fn time_for_which_we_were_suspended_is_left_out_and_said_so() {
             <= 1e6 * (number(&output.json()["duration_s"]) - 1.0)
     );
 }
+
+#[test]
+fn the_files_of_programs_that_have_exited_are_let_go() {
+    const PROGRAMS: usize = 300;
+    /// The idle modules that the catalog keeps, and some that caches have yet to drop.
+    const KEPT: usize = 150;
+
+    let directory = scratch();
+    let copy = format!("{}/copy", directory.path().display());
+    let script = format!(
+        "for n in $(seq {PROGRAMS}); do cp {} {copy}$n; {copy}$n 0 20 1 >/dev/null; done; \
+         echo ready; read line; true",
+        fixture("numbers/split.c").display()
+    );
+    let tool = in_shell("--children -r 500 --export json=-", &script).ready();
+
+    let maps = std::fs::read_to_string(format!("/proc/{tool}/maps")).unwrap();
+    let mapped = maps.matches(&copy).count();
+    let profile = tool.finish().ok().json();
+    let seen = profile["modules"].to_string().matches(&copy).count();
+
+    assert!(
+        seen > KEPT && mapped <= KEPT,
+        "{mapped} of {seen} are mapped"
+    );
+}

@@ -43,7 +43,7 @@ fn a_test_fails_on_another_system_than_the_one_that_it_claims() {
 
 #[test]
 fn whatever_a_wait_returns_no_thread_is_left_held_and_no_signal_is_lost_or_made_up() {
-    let library = fixture_with("platforms/odd_waitid.c", "-shared -fPIC");
+    let library = preloaded_into_us("platforms/odd_waitid.c");
     let mut target = start(fixture("harm/signals.c"), "");
     let receiver = target.thread_named("receiver");
 
@@ -259,4 +259,25 @@ fn under_gvisor_heap_tracking_is_refused_before_any_thread_is_borrowed() {
         target.finish().ok().stdout,
         "vectors=0 red-zone=0 errno=0 signals=0 settings=0\n"
     );
+}
+
+#[test]
+fn in_ci_a_skip_fails_unless_it_is_excused() {
+    if !possible(is_root(), "root, for whom CI allows no skip") {
+        return;
+    }
+    let in_ci_without_perf = |test: &str| {
+        let mut suite = command(fixture("counters/no_perf.c"));
+        suite
+            .arg(std::env::current_exe().unwrap())
+            .args(["--exact", test]);
+        run(suite.env("CI", "true"))
+    };
+
+    let excused = in_ci_without_perf("platforms::under_gvisor_a_stack_goes_through_the_vdso");
+    assert_has(&excused.ok().stderr, "SKIPPED");
+
+    let unexcused =
+        in_ci_without_perf("capture::a_target_that_changes_its_cgroup_is_still_sampled");
+    assert_has(&unexcused.exits(101).stdout, "must not be skipped");
 }

@@ -70,17 +70,24 @@ fn a_waiting_rustc_agrees_with_gdb() {
     assert!(agree_with(by_gdb, target.settled(0).pid()) >= 2);
 }
 
-/// Node.js is built with frame pointers throughout, and has some hundred thousand functions.
+/// Node.js has some hundred thousand functions, but only some builds of it have frame pointers
+/// throughout. The fixture always has them.
 #[test]
 fn a_frame_pointer_worked_out_from_the_code_is_never_wrong() {
     let script = "const work = () => { for (const name of require('module').builtinModules) try { \
                   new Function(require('util').inspect(require(name), {depth: 1}).replace(/.*/gs, 'return ' + Math.random()))() } catch {} }; \
                   setInterval(work, 0); console.log('ready')";
     let target = spawn(servers::attachable("node").args(["--no-warnings", "-e", script])).ready();
-    let audit = audit(&[target.pid()], 4000, LIMIT);
-    audit.assert_exact();
-    possible(
-        audit.checked_sites > 200,
-        "a Node.js that is built with frame pointers",
+    audit(&[target.pid()], 4000, LIMIT).assert_exact();
+    drop(target);
+
+    let target = start(
+        fixture_with("stacks/many_calls.cpp", "-fno-omit-frame-pointer"),
+        "",
     );
+    until("enough call sites have been checked", || {
+        let audit = audit(&[target.pid()], 2000, LIMIT);
+        audit.assert_exact();
+        audit.checked_sites > 50
+    });
 }

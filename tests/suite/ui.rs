@@ -252,3 +252,22 @@ fn a_long_run_without_the_ui_shows_progress() {
         terminal.shows("wrote rtop.");
     }
 }
+
+#[test]
+fn the_log_waits_until_the_screen_is_given_back() {
+    if !may_attach() {
+        return;
+    }
+    let target = start(fixture("demo.c"), "");
+    let terminal = Terminal::new(&format!("{RTOP} -vv --attach {target}"));
+
+    let screen = terminal.shows("held in write_ledger");
+    assert!(!screen.contains("rtop: ["), "{screen}");
+
+    terminal.press(&["q"]);
+    terminal.is_restored(10);
+    assert_has(
+        &terminal.tmux(&["capture-pane", "-p", "-S", "-"]),
+        "rtop: [",
+    );
+}

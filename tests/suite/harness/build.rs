@@ -2,7 +2,7 @@
 
 use super::{command, run, system};
 use std::collections::HashMap;
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
@@ -45,10 +45,28 @@ pub fn shell(directory: &Path, script: &str) -> String {
     .stdout
 }
 
+/// A directory that no other run of the suite uses while this one lasts.
+pub fn run_directory() -> &'static Path {
+    static CLAIMED: LazyLock<(PathBuf, File)> = LazyLock::new(|| {
+        let claim = |number: u32| {
+            let directory = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("run-{number}"));
+            fs::create_dir_all(&directory).unwrap();
+
+            let lock = File::open(&directory).unwrap();
+            match lock.try_lock() {
+                Ok(()) => Some((directory, lock)),
+                Err(TryLockError::WouldBlock) => None,
+                Err(error) => panic!("cannot lock {}: {error}", directory.display()),
+            }
+        };
+        (0..).find_map(claim).unwrap()
+    });
+    &CLAIMED.0
+}
+
 /// Where built fixtures go. `scripts/test-on` keeps those of each system apart.
 fn fixtures_directory() -> PathBuf {
-    std::env::var_os("RSTACK_TEST_FIXTURES")
-        .map_or_else(|| env!("CARGO_TARGET_TMPDIR").into(), PathBuf::from)
+    std::env::var_os("RSTACK_TEST_FIXTURES").map_or_else(|| run_directory().into(), PathBuf::from)
 }
 
 /// The file `fixture` that the script makes.
@@ -94,4 +112,12 @@ pub fn fixture_with(name: &str, flags: &str) -> PathBuf {
 
 pub fn fixture(name: &str) -> PathBuf {
     fixture_with(name, "")
+}
+
+/// A library to preload into our own programs. They run on the machine's glibc, whichever the
+/// fixtures are built for.
+pub fn preloaded_into_us(name: &str) -> PathBuf {
+    built_by(&format!(
+        "command -p gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"
+    ))
 }

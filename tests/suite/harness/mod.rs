@@ -10,14 +10,15 @@ mod output;
 mod peers;
 mod process;
 pub mod servers;
+mod skip;
 pub mod system;
 
 pub use build::*;
 pub use output::*;
 pub use peers::*;
 pub use process::*;
+pub use skip::possible;
 
-use std::io::Write;
 use std::time::{Duration, Instant};
 
 /// The values of `--capture` for the two ways of reading running threads, as far as this machine
@@ -47,15 +48,6 @@ pub fn eventually<T>(what: &str, mut attempt: impl FnMut() -> Option<T>) -> T {
 #[track_caller]
 pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
-}
-
-/// Returns `is_possible`, and says aloud if it is not. The test runner would swallow `eprintln!`.
-pub fn possible(is_possible: bool, needs: &str) -> bool {
-    if !is_possible {
-        let test = std::thread::current().name().unwrap_or_default().to_owned();
-        let _ = writeln!(std::io::stderr(), "SKIPPED {test}: it needs {needs}");
-    }
-    is_possible
 }
 
 pub fn is_root() -> bool {

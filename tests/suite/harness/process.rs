@@ -5,7 +5,6 @@ use std::ffi::OsStr;
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
 use std::thread::JoinHandle;
@@ -17,10 +16,9 @@ pub const RTOP: &str = env!("CARGO_BIN_EXE_rtop");
 /// A command that neither reaches a debuginfod server nor touches the user's recordings.
 pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
-    command.env_remove("DEBUGINFOD_URLS").env(
-        "XDG_STATE_HOME",
-        Path::new(env!("CARGO_TARGET_TMPDIR")).join("state"),
-    );
+    command
+        .env_remove("DEBUGINFOD_URLS")
+        .env("XDG_STATE_HOME", super::run_directory().join("state"));
     command
 }
 
@@ -73,24 +71,35 @@ pub struct Running {
 
 #[track_caller]
 pub fn spawn(command: &mut Command) -> Running {
+    spawn_with_streams(
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped()),
+    )
+}
+
+/// As [`spawn`], with the standard streams that `command` has. One that is not piped reads as empty.
+#[track_caller]
+pub fn spawn_with_streams(command: &mut Command) -> Running {
+    fn or_empty(stream: Option<impl Read + Send + 'static>) -> Box<dyn Read + Send> {
+        match stream {
+            Some(stream) => Box::new(stream),
+            None => Box::new(std::io::empty()),
+        }
+    }
     system::verify();
 
-    let started = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .process_group(0)
-        .spawn();
+    let started = command.process_group(0).spawn();
     let mut child = started.unwrap_or_else(|error| {
         panic!(
             "cannot run {:?} ({error}); scripts/install-tools installs what is needed",
             command.get_program()
         )
     });
-    let (mut stdout, mut stderr) = (
-        BufReader::new(child.stdout.take().unwrap()),
-        child.stderr.take().unwrap(),
-    );
+    let mut stdout = BufReader::new(or_empty(child.stdout.take()));
+    let mut stderr = or_empty(child.stderr.take());
+
     let (sender, lines) = mpsc::channel();
     std::thread::spawn(move || {
         let mut line = Vec::new();

@@ -84,7 +84,7 @@ pub fn waiting_rustc(directory: &Path) -> Running {
 }
 
 pub fn node() -> Running {
-    let directory = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let directory = super::run_directory();
     let flags = [
         "--perf-basic-prof",
         "--no-logfile-per-isolate",
