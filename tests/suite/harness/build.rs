@@ -118,6 +118,6 @@ pub fn fixture(name: &str) -> PathBuf {
 /// fixtures are built for.
 pub fn preloaded_into_us(name: &str) -> PathBuf {
     built_by(&format!(
-        "command -p gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"
+        "PATH=/usr/bin:/bin gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"
     ))
 }
