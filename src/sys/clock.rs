@@ -1,4 +1,7 @@
 //! The monotonic clock, and clocks of CPU time.
+//!
+//! The clocks are read through libc. rustix cannot name the clock of another process, and before
+//! Linux 6.4 it finds the vDSO only if it may read `/proc/self/auxv`.
 
 use super::Tid;
 use std::sync::LazyLock;
@@ -23,33 +26,37 @@ pub fn now() -> u64 {
     (shifted.as_nanos() as u64).saturating_add_signed(-*OFFSET)
 }
 
+/// By how many nanoseconds our time namespace shifts the monotonic clock. `None` if the kernel has
+/// no time namespaces.
 fn namespace_offset() -> Option<i64> {
     let offsets = std::fs::read_to_string("/proc/self/timens_offsets").ok()?;
-    let mut numbers = offsets
-        .strip_prefix("monotonic")?
-        .split_whitespace()
-        .map(|word| word.parse::<i64>().ok());
-    Some(numbers.next()?? * 1_000_000_000 + numbers.next()??)
+    let mut words = offsets.strip_prefix("monotonic")?.split_whitespace();
+
+    let seconds: i64 = words.next()?.parse().ok()?;
+    let nanoseconds: i64 = words.next()?.parse().ok()?;
+    Some(seconds * 1_000_000_000 + nanoseconds)
 }
 
-/// What the calling thread has used.
+/// The CPU time that the calling thread has used.
 pub fn own_thread() -> Duration {
     read(libc::CLOCK_THREAD_CPUTIME_ID).unwrap_or_default()
 }
 
-/// What the scheduler has booked for all threads of a process, those that have exited included.
+/// The CPU time of all threads of a process, those that have exited included.
 pub fn of_process(pid: Tid) -> Option<Duration> {
-    /// The kernel's encoding, which `clock_getcpuclockid` would cost a further system call to give.
-    const SCHEDULER_TIME: libc::clockid_t = 2;
-    read(!pid << 3 | SCHEDULER_TIME)
+    // This is the kernel's `make_process_cpuclock`. `clock_getcpuclockid` gives the same id, at the
+    // cost of a further system call.
+    const CPUCLOCK_SCHED: libc::clockid_t = 2;
+    read(!pid << 3 | CPUCLOCK_SCHED)
 }
 
-/// All that a child of ours has used, with the children that it has collected. It has exited, and
-/// is left a zombie.
+/// The CPU time of a child of ours that has exited, with that of the children that it has waited
+/// for. The child is left a zombie.
 pub fn of_exited_child(pid: Tid) -> Option<Duration> {
     let flags = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
-    // SAFETY: all zeros are valid for both structures, and the kernel writes to nothing else. Only
-    // the raw call gives the usage without collecting the child.
+
+    // Only the raw call gives the usage without collecting the child.
+    // SAFETY: all zeros are valid for both structures, and the kernel writes to nothing else.
     let (found, usage) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         let mut usage: libc::rusage = std::mem::zeroed();

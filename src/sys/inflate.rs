@@ -7,6 +7,7 @@ use std::ptr::NonNull;
 pub struct Inflater {
     /// It is boxed because zlib's interface forbids moving it.
     stream: Box<zlib::z_stream>,
+    /// The compressed bytes that have not been read yet.
     rest: Bytes,
 }
 
@@ -31,6 +32,7 @@ impl Inflater {
         })
     }
 
+    /// A decoder that goes on from the same place. `None` if there is no memory for it.
     pub fn try_clone(&self) -> Option<Inflater> {
         let mut stream = Box::<zlib::z_stream>::default();
         // SAFETY: the source was initialised, and the copy gets a state of its own.
@@ -44,14 +46,20 @@ impl Inflater {
     /// Expands the next bytes. `None` if the data is corrupt, or has fewer.
     pub fn fill(&mut self, out: &mut [u8]) -> Option<()> {
         let offered = u32::try_from(self.rest.len()).unwrap_or(u32::MAX);
-        (self.stream.next_in, self.stream.avail_in) = (self.rest.as_ptr(), offered);
-        (self.stream.next_out, self.stream.avail_out) =
-            (out.as_mut_ptr(), out.len().try_into().ok()?);
+        self.stream.next_in = self.rest.as_ptr();
+        self.stream.avail_in = offered;
+        self.stream.avail_out = out.len().try_into().ok()?;
+        self.stream.next_out = out.as_mut_ptr();
+
         // SAFETY: the stream was initialised, and both buffers are valid for the lengths just set.
         let status = unsafe { zlib::inflate(&mut *self.stream, zlib::Z_NO_FLUSH) };
-        self.rest.advance((offered - self.stream.avail_in) as usize);
+
+        let consumed = offered - self.stream.avail_in;
+        self.rest.advance(consumed as usize);
+
         let missing = std::mem::take(&mut self.stream.avail_out);
-        (matches!(status, zlib::Z_OK | zlib::Z_STREAM_END) && missing == 0).then_some(())
+        let is_intact = matches!(status, zlib::Z_OK | zlib::Z_STREAM_END);
+        (is_intact && missing == 0).then_some(())
     }
 }
 

@@ -13,14 +13,16 @@ pub fn version() -> Option<Version> {
     *VERSION
 }
 
-/// A file of `/proc/sys/kernel`.
+/// The contents of a file in `/proc/sys/kernel`.
 pub fn setting(name: &str) -> Option<String> {
-    Some(
-        fs::read_to_string(format!("/proc/sys/kernel/{name}"))
-            .ok()?
-            .trim()
-            .to_owned(),
-    )
+    let path = format!("/proc/sys/kernel/{name}");
+    match fs::read_to_string(&path) {
+        Ok(text) => Some(text.trim().to_owned()),
+        Err(error) => {
+            log::debug!("cannot read {path}: {error}");
+            None
+        }
+    }
 }
 
 /// Whether `/proc` tells where sleeping threads are. gVisor's does not.
@@ -32,7 +34,9 @@ pub fn shows_positions() -> bool {
 
 fn parse_version(release: &str) -> Option<Version> {
     let mut numbers = release.split(|character: char| !character.is_ascii_digit());
-    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+    let major = numbers.next()?.parse().ok()?;
+    let minor = numbers.next()?.parse().ok()?;
+    Some((major, minor))
 }
 
 #[cfg(test)]

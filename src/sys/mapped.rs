@@ -2,7 +2,8 @@
 //!
 //! Touching a mapped page beyond the end of its file raises `SIGBUS`. For the mappings made here, a
 //! handler puts zeros in place of the lost pages and marks the mapping as damaged, so that callers
-//! can drop what they read.
+//! can drop what they read. The handler is installed through libc, since rustix has no
+//! `sigaction`.
 
 use super::page_size;
 use bytes::Bytes;
@@ -21,6 +22,7 @@ use std::sync::{Arc, Mutex, Once};
 /// under the lock.
 static MAPPINGS: Mutex<BTreeMap<usize, Registered>> = Mutex::new(BTreeMap::new());
 
+/// What the signal handler knows of a mapping.
 struct Registered {
     end: usize,
     damage: Damage,
@@ -56,6 +58,7 @@ pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
     Ok((Bytes::from_owner(mapping), damage))
 }
 
+/// A mapping that is listed in [`MAPPINGS`] for as long as it exists.
 struct Mapping(Mmap);
 
 impl AsRef<[u8]> for Mapping {

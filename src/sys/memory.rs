@@ -1,4 +1,6 @@
 //! Another process's memory. Reading it needs no stop, and the process cannot tell.
+//!
+//! rustix has neither `process_vm_readv`, `process_vm_writev` nor `get_robust_list`.
 
 use super::{Tid, check};
 use std::io;
@@ -23,6 +25,7 @@ pub fn read_ranges(tid: Tid, ranges: &[Range<u64>], buffer: &mut [u8]) -> io::Re
         iov_base: buffer.as_mut_ptr().cast(),
         iov_len: buffer.len(),
     };
+
     // SAFETY: the kernel writes at most `buffer.len()` bytes to `buffer`. The remote addresses are
     // not ours.
     let copied = check(unsafe {
@@ -41,6 +44,7 @@ pub fn read(tid: Tid, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
 pub fn robust_list_head(tid: Tid) -> io::Result<u64> {
     let mut head = 0_u64;
     let mut length = 0_usize;
+
     // SAFETY: the kernel writes one word through each of the two pointers.
     check(unsafe {
         libc::syscall(
@@ -64,6 +68,7 @@ pub fn write(tid: Tid, address: u64, bytes: &[u8]) -> io::Result<()> {
         iov_base: address as *mut _,
         iov_len: bytes.len(),
     };
+
     // SAFETY: the kernel only reads `bytes`. The remote address is not ours.
     let written = check(unsafe { libc::process_vm_writev(tid, &local, 1, &remote, 1, 0) })?;
     if written as usize == bytes.len() {

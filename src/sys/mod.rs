@@ -1,5 +1,7 @@
 //! System calls and C interfaces behind safe functions. With the heap agent, this is the only code
 //! that may use `unsafe`.
+//!
+//! A call goes through rustix if rustix covers it. Where a module calls libc instead, it says why.
 #![allow(unsafe_code)]
 
 pub mod clock;
@@ -19,13 +21,31 @@ pub mod stable;
 pub mod wait;
 
 use std::io;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 /// A thread id as our pid namespace sees it. A process id is the id of its first thread.
 pub type Tid = i32;
 
 /// The size of a page of memory on this machine.
 pub fn page_size() -> u64 {
-    rustix::param::page_size() as u64
+    // Before Linux 6.4, rustix reads this from `/proc/self/auxv` and panics if it cannot. That file
+    // is closed to a program that runs with file capabilities.
+    static SIZE: LazyLock<u64> = LazyLock::new(|| sysconf(libc::_SC_PAGESIZE) as u64);
+    *SIZE
+}
+
+fn sysconf(name: libc::c_int) -> libc::c_long {
+    // SAFETY: it takes a plain number.
+    unsafe { libc::sysconf(name) }
+}
+
+/// A timeout in the form that rustix takes.
+fn timespec(duration: Duration) -> rustix::event::Timespec {
+    rustix::event::Timespec {
+        tv_sec: duration.as_secs() as _,
+        tv_nsec: duration.subsec_nanos() as _,
+    }
 }
 
 /// Turns the C convention of "-1 and errno" into a result.

@@ -1,87 +1,108 @@
 //! Facts and settings of our own process.
+//!
+//! The calls of libc here are to the C library's own state, or to `sched_setattr`, which rustix
+//! lacks.
 
+use super::{check, sysconf, timespec};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use std::io;
+use std::num::NonZeroU64;
+use std::time::Duration;
+
+/// The effective user id.
 pub fn uid() -> u32 {
-    // SAFETY: no arguments, and it cannot fail.
-    unsafe { libc::geteuid() }
+    rustix::process::geteuid().as_raw()
 }
 
+/// The effective group id.
 pub fn gid() -> u32 {
-    // SAFETY: no arguments, and it cannot fail.
-    unsafe { libc::getegid() }
+    rustix::process::getegid().as_raw()
 }
 
 /// The CPUs of the machine, whether or not we may use them.
 pub fn online_cpus() -> usize {
-    // SAFETY: it takes a plain number.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize
+    sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as usize
 }
 
 /// One more than the highest number that a CPU can have. Some of those may be offline.
 pub fn configured_cpus() -> usize {
-    // SAFETY: it takes a plain number.
-    unsafe { libc::sysconf(libc::_SC_NPROCESSORS_CONF) }.max(1) as usize
+    sysconf(libc::_SC_NPROCESSORS_CONF).max(1) as usize
 }
 
 /// The CPU that the calling thread is on.
 pub fn cpu() -> Option<u32> {
+    // The `sched_getcpu` of rustix cannot report a failure, as under a seccomp filter.
     // SAFETY: it takes no arguments.
     u32::try_from(unsafe { libc::sched_getcpu() }).ok()
 }
 
 /// Raises our limit on open files as far as allowed, and returns it. Call it before starting any
-/// thread.
-///
-/// It also grows the table of descriptors. In a process with threads, each doubling stalls for
-/// milliseconds.
+/// thread, since it also grows the table of descriptors.
 pub fn raise_file_limit() -> u64 {
-    const RESERVED: u64 = 16_384;
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
+    let before = getrlimit(Resource::Nofile);
+    let raised = Rlimit {
+        current: before.maximum,
+        maximum: before.maximum,
     };
-    // SAFETY: both limit calls get a pointer to a valid `rlimit`, and only the new descriptor is
-    // closed.
-    unsafe {
-        libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit);
-        let raised = libc::rlimit {
-            rlim_cur: limit.rlim_max,
-            ..limit
-        };
-        let limit = if libc::setrlimit(libc::RLIMIT_NOFILE, &raised) == 0 {
-            raised.rlim_cur
-        } else {
-            limit.rlim_cur
-        };
-        libc::close(libc::fcntl(
-            libc::STDERR_FILENO,
-            libc::F_DUPFD_CLOEXEC,
-            limit.min(RESERVED) as i32 - 1,
-        ));
-        limit
+
+    let limit = match setrlimit(Resource::Nofile, raised) {
+        Ok(()) => raised.current,
+        Err(error) => {
+            log::debug!("cannot raise the limit on open files: {error}");
+            before.current
+        }
+    };
+    let limit = limit.unwrap_or(u64::MAX);
+
+    grow_descriptor_table(limit);
+    limit
+}
+
+/// Makes the kernel grow our table of descriptors in one step, by using a high number for a moment.
+/// In a process with threads, each doubling of the table stalls for milliseconds.
+fn grow_descriptor_table(limit: u64) {
+    const RESERVED: u64 = 16_384;
+
+    let highest = limit.clamp(1, RESERVED) as i32 - 1;
+    if let Err(error) = rustix::io::fcntl_dupfd_cloexec(rustix::stdio::stderr(), highest) {
+        log::debug!("cannot grow the table of descriptors: {error}");
     }
 }
 
 /// Asks the scheduler to run the calling thread soon after it wakes, because a stopped thread waits
 /// for it.
-///
-/// Since Linux 6.12 a short time slice buys low latency without a larger share of the CPU. Older
-/// kernels ignore it.
 pub fn prefer_low_latency() {
-    const SHORTEST_SLICE_NS: u64 = 100_000;
-    let size = size_of::<libc::sched_attr>();
-    // SAFETY: an all-zero `sched_attr` is valid, and both calls are told its size.
-    unsafe {
-        libc::prctl(libc::PR_SET_TIMERSLACK, 1000_u64);
-        let mut attributes: libc::sched_attr = std::mem::zeroed();
-        let known = libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0) == 0;
-        if known && attributes.sched_policy == libc::SCHED_OTHER as u32 {
-            attributes.sched_runtime = SHORTEST_SLICE_NS;
-            libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0);
-        }
+    const TIMER_SLACK_NS: u64 = 1000;
+
+    if let Err(error) = rustix::thread::set_current_timer_slack(NonZeroU64::new(TIMER_SLACK_NS)) {
+        log::debug!("cannot shorten the timer slack: {error}");
+    }
+    if let Err(error) = shorten_time_slice() {
+        log::debug!("cannot shorten the time slice: {error}");
     }
 }
 
-/// Has the allocator take address space in large steps. By default a thread's heap grows by a
+/// Since Linux 6.12 a short time slice buys low latency without a larger share of the CPU. Older
+/// kernels ignore it.
+fn shorten_time_slice() -> io::Result<()> {
+    const SHORTEST_SLICE_NS: u64 = 100_000;
+    let size = size_of::<libc::sched_attr>();
+
+    // SAFETY: an all-zero `sched_attr` is valid, and both calls are told its size.
+    unsafe {
+        let mut attributes: libc::sched_attr = std::mem::zeroed();
+        check(libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0))?;
+
+        if attributes.sched_policy == libc::SCHED_OTHER as u32 {
+            attributes.sched_runtime = SHORTEST_SLICE_NS;
+            check(libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0))?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes the allocator take address space in large steps. By default a thread's heap grows by a
 /// system call for each page.
 pub fn grow_heap_in_large_steps() {
     // SAFETY: it takes plain numbers.
@@ -91,7 +112,7 @@ pub fn grow_heap_in_large_steps() {
     };
 }
 
-/// In a static program, has host names looked up in `/etc/hosts` and DNS alone, which are built in.
+/// Makes a static program look host names up in `/etc/hosts` and DNS alone, which are built in.
 ///
 /// For any other source in `nsswitch.conf`, glibc would load the machine's module and with it the
 /// machine's libc. That works only if it is the very release that we were linked with.
@@ -122,27 +143,21 @@ pub fn lockable_memory() -> usize {
     /// The usual `kernel.perf_event_mlock_kb`, which counts for each CPU and comes on top of the
     /// limit.
     const ALLOWANCE: usize = 512 << 10;
-    let mut limit = libc::rlimit {
-        rlim_cur: 0,
-        rlim_max: 0,
-    };
-    // SAFETY: it gets a pointer to a valid `rlimit`.
-    unsafe { libc::getrlimit(libc::RLIMIT_MEMLOCK, &mut limit) };
+
     if uid() == 0 {
-        usize::MAX
-    } else {
-        (limit.rlim_cur as usize).saturating_add(ALLOWANCE * online_cpus())
+        return usize::MAX;
     }
+    let limit = getrlimit(Resource::Memlock).current.unwrap_or(u64::MAX);
+    (limit as usize).saturating_add(ALLOWANCE * online_cpus())
 }
 
 /// Sleeps until there is something to read on standard input, a signal has been handled, or the
 /// time is up.
-pub fn await_input(timeout: std::time::Duration) {
-    let mut input = libc::pollfd {
-        fd: libc::STDIN_FILENO,
-        events: libc::POLLIN,
-        revents: 0,
-    };
-    // SAFETY: it is given one entry, which outlives the call.
-    unsafe { libc::poll(&mut input, 1, timeout.as_millis() as i32) };
+pub fn await_input(timeout: Duration) {
+    let stdin = rustix::stdio::stdin();
+    let mut input = [PollFd::new(&stdin, PollFlags::IN)];
+
+    if let Err(error) = rustix::event::poll(&mut input, Some(&timespec(timeout))) {
+        log::trace!("the wait for input ended early: {error}");
+    }
 }

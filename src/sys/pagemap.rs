@@ -1,7 +1,8 @@
 //! `/proc/PID/pagemap`: which pages of another process have contents.
+//!
+//! rustix has no safe form of the `PAGEMAP_SCAN` ioctl.
 
-use super::check;
-use crate::sys::page_size;
+use super::{check, page_size};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -15,7 +16,10 @@ const PAGE_IS_PRESENT: u64 = 1 << 3;
 const PAGE_IS_SWAPPED: u64 = 1 << 4;
 const PAGE_IS_PFNZERO: u64 = 1 << 5;
 
-/// The bits of an entry in the file.
+/// The file has an entry of this size for each page.
+const ENTRY_BYTES: usize = 8;
+
+/// The bits of an entry.
 const PM_MMAP_EXCLUSIVE: u64 = 1 << 56;
 const PM_FILE: u64 = 1 << 61;
 const PM_SWAP: u64 = 1 << 62;
@@ -57,23 +61,22 @@ pub enum Pages {
     Anonymous,
 }
 
+/// The open `pagemap` file of a process.
 pub struct Pagemap(pub File);
 
 impl Pagemap {
-    /// Adds the runs of such pages in a range. The kernel skips what is empty, however large. It
-    /// needs Linux 6.7.
+    /// Appends to `runs` each stretch of such `pages` in a range. The kernel skips what is empty,
+    /// however large. It needs Linux 6.7.
     pub fn scan(
         &self,
         mut range: Range<u64>,
         pages: Pages,
         runs: &mut Vec<Range<u64>>,
     ) -> io::Result<()> {
-        let excluded = PAGE_IS_PFNZERO
-            | if pages == Pages::Anonymous {
-                PAGE_IS_FILE
-            } else {
-                0
-            };
+        let excluded = match pages {
+            Pages::All => PAGE_IS_PFNZERO,
+            Pages::Anonymous => PAGE_IS_PFNZERO | PAGE_IS_FILE,
+        };
         let mut regions = [Region::default(); 256];
 
         while !range.is_empty() {
@@ -95,14 +98,13 @@ impl Pagemap {
                 libc::ioctl(self.0.as_raw_fd(), PAGEMAP_SCAN as _, &raw mut arguments)
             })?;
 
-            runs.extend(
-                regions
-                    .iter()
-                    .take(count as usize)
-                    .map(|region| region.start..region.end),
-            );
-            range.start = if count as usize == regions.len() {
-                regions[regions.len() - 1].end
+            let count = count as usize;
+            let found = regions.iter().take(count);
+            runs.extend(found.map(|region| region.start..region.end));
+
+            // A full array may have cut the scan short.
+            range.start = if count == regions.len() {
+                regions[count - 1].end
             } else {
                 range.end
             };
@@ -119,29 +121,28 @@ impl Pagemap {
         pages: Pages,
         runs: &mut Vec<Range<u64>>,
     ) -> io::Result<u64> {
-        let mut entries = vec![[0; 8]; ((range.end - range.start) / page_size()) as usize];
-        self.0
-            .read_exact_at(entries.as_flattened_mut(), range.start / page_size() * 8)?;
+        let page = page_size();
+        let mut entries = vec![[0; ENTRY_BYTES]; ((range.end - range.start) / page) as usize];
+        let offset = range.start / page * ENTRY_BYTES as u64;
+        self.0.read_exact_at(entries.as_flattened_mut(), offset)?;
 
         let mut private_bytes = 0;
-        for (entry, address) in entries
-            .into_iter()
-            .map(u64::from_ne_bytes)
-            .zip(range.step_by(page_size() as usize))
-        {
+        for (entry, address) in entries.into_iter().zip(range.step_by(page as usize)) {
+            let entry = u64::from_ne_bytes(entry);
             if entry & (PM_PRESENT | PM_SWAP) == 0 {
                 continue;
             }
 
-            private_bytes += if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 {
-                page_size()
-            } else {
-                0
-            };
+            if entry & (PM_MMAP_EXCLUSIVE | PM_SWAP) != 0 {
+                private_bytes += page;
+            }
+            if pages == Pages::Anonymous && entry & PM_FILE != 0 {
+                continue;
+            }
+
             match runs.last_mut() {
-                _ if pages == Pages::Anonymous && entry & PM_FILE != 0 => {}
-                Some(run) if run.end == address => run.end += page_size(),
-                _ => runs.push(address..address + page_size()),
+                Some(run) if run.end == address => run.end += page,
+                _ => runs.push(address..address + page),
             }
         }
         Ok(private_bytes)

@@ -1,16 +1,29 @@
 //! `perf_event_open`: an event, its count, and the ring in which the kernel leaves its records.
+//!
+//! rustix has neither that call nor its ioctls.
 
-use super::{Tid, check};
-use crate::sys::page_size;
+use super::{Tid, check, page_size, timespec};
 pub use perf_event_open_sys::bindings;
+use rustix::event::{PollFd, PollFlags};
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+/// Where the first page of a ring says how far the kernel has written, and how far we have read.
 const HEAD: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_head);
 const TAIL: usize = std::mem::offset_of!(bindings::perf_event_mmap_page, data_tail);
+
+/// `size_of::<perf_event_header>()`.
+const HEADER_BYTES: usize = 8;
+/// The position of `size` in a `perf_event_header` that is read as one word.
+const HEADER_SIZE_SHIFT: u32 = 48;
+
+/// As arguments of `perf_event_open`.
+const ANY_THREAD: i32 = -1;
+const ANY_CPU: i32 = -1;
+const NO_GROUP: i32 = -1;
 
 /// What an event has counted, and for how many nanoseconds it was wanted and really had a counter.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -31,6 +44,7 @@ pub enum Scope<'a> {
     CgroupOnCpu(&'a File, u32),
 }
 
+/// An open event. Dropping it closes it.
 pub struct PerfEvent(File);
 
 impl PerfEvent {
@@ -40,10 +54,10 @@ impl PerfEvent {
             | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING)
             .into();
 
-        let (who, cpu, flag) = match scope {
-            Scope::Thread(tid) => (tid, -1, 0),
+        let (watched, cpu, flag) = match scope {
+            Scope::Thread(tid) => (tid, ANY_CPU, 0),
             Scope::ThreadOnCpu(tid, cpu) => (tid, cpu as i32, 0),
-            Scope::Cpu(cpu) => (-1, cpu as i32, 0),
+            Scope::Cpu(cpu) => (ANY_THREAD, cpu as i32, 0),
             Scope::CgroupOnCpu(directory, cpu) => (
                 directory.as_raw_fd(),
                 cpu as i32,
@@ -57,9 +71,9 @@ impl PerfEvent {
             libc::syscall(
                 libc::SYS_perf_event_open,
                 &raw mut attributes,
-                who,
+                watched,
                 cpu,
-                -1,
+                NO_GROUP,
                 flags,
             )
         })?;
@@ -73,16 +87,14 @@ impl PerfEvent {
             .map(drop)
     }
 
-    /// It holds for the events that new threads have inherited from this one too.
+    /// Enables or disables the event, and those that new threads have inherited from it.
     pub fn set_enabled(&self, is_enabled: bool) -> io::Result<()> {
-        self.control(
-            if is_enabled {
-                bindings::ENABLE
-            } else {
-                bindings::DISABLE
-            },
-            0,
-        )
+        let request = if is_enabled {
+            bindings::ENABLE
+        } else {
+            bindings::DISABLE
+        };
+        self.control(request, 0)
     }
 
     /// Enables the event until it has taken one sample.
@@ -90,22 +102,26 @@ impl PerfEvent {
         self.control(bindings::REFRESH, 1)
     }
 
-    /// Has the event write to the ring of another on the same CPU.
+    /// Makes the event write to the ring of another event on the same CPU.
     pub fn write_to(&self, ring: &Ring) -> io::Result<()> {
         self.control(bindings::SET_OUTPUT, ring.event.0.as_raw_fd())
     }
 
-    /// The event starts its count towards the next sample anew.
+    /// Sets the distance between samples. The event starts its count towards the next sample anew.
     pub fn set_period(&self, period: u64) -> io::Result<()> {
         // SAFETY: the kernel reads the one word that it is pointed to.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), bindings::PERIOD as _, &raw const period) })
             .map(drop)
     }
 
-    /// It keeps its last value when the thread has exited.
+    /// The count so far. An event keeps its last value when its thread has exited.
     pub fn read(&self) -> Option<Reading> {
         let mut words = [[0; 8]; 3];
-        (&self.0).read_exact(words.as_flattened_mut()).ok()?;
+        if let Err(error) = (&self.0).read_exact(words.as_flattened_mut()) {
+            log::trace!("cannot read the count of an event: {error}");
+            return None;
+        }
+
         let [value, enabled, running] = words.map(u64::from_ne_bytes);
         Some(Reading {
             value,
@@ -115,23 +131,31 @@ impl PerfEvent {
     }
 }
 
+/// The ring buffer of an event. Its mapping is a page of control words, followed by the data.
 pub struct Ring {
     event: PerfEvent,
     map: memmap2::MmapRaw,
+    data_offset: usize,
+    data_size: usize,
 }
 
 impl Ring {
     /// `size` is a power of two, and at least a page.
     pub fn map(event: PerfEvent, size: usize) -> io::Result<Ring> {
+        let data_offset = page_size() as usize;
+        let map = memmap2::MmapOptions::new()
+            .len(data_offset + size)
+            .map_raw(&event.0)?;
+
         Ok(Ring {
-            map: memmap2::MmapOptions::new()
-                .len(page_size() as usize + size)
-                .map_raw(&event.0)?,
             event,
+            map,
+            data_offset,
+            data_size: size,
         })
     }
 
-    fn word(&self, offset: usize) -> &AtomicU64 {
+    fn control_word(&self, offset: usize) -> &AtomicU64 {
         // SAFETY: the offset is that of an aligned word of the first page, which the kernel
         // accesses atomically.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
@@ -143,39 +167,38 @@ impl Ring {
 
     /// How many bytes wait to be taken.
     pub fn waiting(&self) -> usize {
-        let head = self.word(HEAD).load(Ordering::Acquire);
-        (head.wrapping_sub(self.word(TAIL).load(Ordering::Relaxed)) as usize)
-            .min(self.map.len() - page_size() as usize)
+        let head = self.control_word(HEAD).load(Ordering::Acquire);
+        let tail = self.control_word(TAIL).load(Ordering::Relaxed);
+        (head.wrapping_sub(tail) as usize).min(self.data_size)
     }
 
     /// Hands over the records that are there now, oldest first. Those that come meanwhile stay for
     /// the next call.
     pub fn drain(&mut self, mut take: impl FnMut(Fields)) {
-        let mut position = self.word(TAIL).load(Ordering::Relaxed) as usize;
+        let mut position = self.control_word(TAIL).load(Ordering::Relaxed) as usize;
         let end = position + self.waiting();
 
-        while let Some(header) = (Fields {
-            ring: self,
-            position,
-            end,
-        })
-        .word()
-        {
-            let length = ((header >> 48) as usize).clamp(8, end - position);
-            take(Fields {
-                ring: self,
-                position,
-                end: position + length,
-            });
+        while let Some(header) = self.fields(position, end).word() {
+            let stated_length = (header >> HEADER_SIZE_SHIFT) as usize;
+            let length = stated_length.clamp(HEADER_BYTES, end - position);
+            take(self.fields(position, position + length));
             position += length;
         }
 
-        self.word(TAIL).store(end as u64, Ordering::Release);
+        self.control_word(TAIL).store(end as u64, Ordering::Release);
+    }
+
+    fn fields(&self, position: usize, end: usize) -> Fields<'_> {
+        Fields {
+            ring: self,
+            position,
+            end,
+        }
     }
 }
 
-/// One record in a ring, from its header on. It is read in place, since most of a sample is usually
-/// padding.
+/// A cursor over one record in a ring, from its header on. The record is read in place, since most
+/// of a sample is usually padding. Each method gives `None` if the record is too short.
 #[derive(Clone)]
 pub struct Fields<'a> {
     ring: &'a Ring,
@@ -190,16 +213,21 @@ impl Fields<'_> {
         Some(u64::from_ne_bytes(bytes))
     }
 
+    /// How many bytes of the record have not been read.
     pub fn left(&self) -> usize {
         self.end - self.position
     }
 
     pub fn skip(&mut self, length: usize) -> Option<()> {
-        (length <= self.left()).then(|| self.position += length)
+        if length > self.left() {
+            return None;
+        }
+        self.position += length;
+        Some(())
     }
 
     pub fn read(&mut self, buffer: &mut [u8]) -> Option<()> {
-        let size = self.ring.map.len() - page_size() as usize;
+        let size = self.ring.data_size;
         let start = self.position & (size - 1);
         self.skip(buffer.len())?;
 
@@ -208,12 +236,9 @@ impl Fields<'_> {
             // SAFETY: the range is within the mapping, and between tail and head, where the kernel
             // does not write.
             unsafe {
-                self.ring
-                    .map
-                    .as_ptr()
-                    .add(page_size() as usize + offset)
-                    .copy_to_nonoverlapping(part.as_mut_ptr(), part.len())
-            };
+                let source = self.ring.map.as_ptr().add(self.ring.data_offset + offset);
+                source.copy_to_nonoverlapping(part.as_mut_ptr(), part.len());
+            }
         }
         Some(())
     }
@@ -222,21 +247,14 @@ impl Fields<'_> {
 /// Sleeps until one of the rings is filling up, or its thread has exited. Returns which have lost
 /// their thread.
 pub fn wait<'a>(rings: impl Iterator<Item = &'a Ring>, timeout: Duration) -> Vec<bool> {
-    let mut fds: Vec<_> = rings
-        .map(|ring| libc::pollfd {
-            fd: ring.event.0.as_raw_fd(),
-            events: libc::POLLIN,
-            revents: 0,
-        })
+    let mut polled: Vec<_> = rings
+        .map(|ring| PollFd::new(&ring.event.0, PollFlags::IN))
         .collect();
-    let timeout = libc::timespec {
-        tv_sec: timeout.as_secs() as _,
-        tv_nsec: timeout.subsec_nanos() as _,
-    };
-    // SAFETY: the pointer and the length are those of one vector, and the timeout outlives the
-    // call.
-    unsafe { libc::ppoll(fds.as_mut_ptr(), fds.len() as _, &timeout, std::ptr::null()) };
-    fds.iter()
-        .map(|fd| fd.revents & libc::POLLHUP != 0)
-        .collect()
+
+    if let Err(error) = rustix::event::poll(&mut polled, Some(&timespec(timeout))) {
+        log::trace!("the wait for samples ended early: {error}");
+    }
+
+    let has_hung_up = |ring: &PollFd| ring.revents().contains(PollFlags::HUP);
+    polled.iter().map(has_hung_up).collect()
 }

@@ -3,9 +3,21 @@
 //!
 //! The kernel ties a tracee to the *thread* that seized it, so all requests for one stop come from
 //! one thread.
+//!
+//! rustix has no `ptrace`. The calls must be to libc's function and not raw, since a test replaces
+//! that function to answer as other kernels do.
 
 use super::{Tid, check};
 use std::io;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+
+/// What a stop at the entry or the exit of a system call gives as its signal. It is no real one, so
+/// the thread comes to no harm if we die before we resume it.
+pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+
+/// The size of the kernel's `sigset_t`, which is smaller than libc's.
+const SIGSET_BYTES: usize = size_of::<u64>();
 
 fn request(request: u32, tid: Tid, address: usize, data: usize) -> io::Result<()> {
     // SAFETY: the requests made through this function take plain numbers and touch none of our
@@ -33,23 +45,26 @@ pub fn set_register(tid: Tid, offset: usize, value: u64) -> io::Result<()> {
     request(libc::PTRACE_POKEUSER as _, tid, offset, value as usize)
 }
 
+/// The general registers of a stopped thread.
 pub fn registers(tid: Tid) -> io::Result<libc::user_regs_struct> {
     // SAFETY: all zeros is a valid `user_regs_struct`.
     let mut registers: libc::user_regs_struct = unsafe { std::mem::zeroed() };
-    let mut place = libc::iovec {
+    let mut buffer = libc::iovec {
         iov_base: (&raw mut registers).cast(),
         iov_len: size_of_val(&registers),
     };
+
     // SAFETY: the kernel writes at most `iov_len` bytes to `registers`.
     check(unsafe {
         libc::ptrace(
             libc::PTRACE_GETREGSET,
             tid,
             libc::NT_PRSTATUS as usize,
-            &raw mut place,
+            &raw mut buffer,
         )
     })?;
-    if place.iov_len != size_of_val(&registers) {
+
+    if buffer.iov_len != size_of_val(&registers) {
         return Err(io::Error::other("the thread runs 32-bit code"));
     }
     Ok(registers)
@@ -66,11 +81,12 @@ fn stop_reason(tid: Tid) -> io::Result<libc::siginfo_t> {
             tid,
             0_usize,
             &raw mut info,
-        ))
-        .map(|_| info)
+        ))?;
+        Ok(info)
     }
 }
 
+/// Whether the stop comes from our interrupt or from job control, and so delivers no signal.
 fn is_event_stop(info: &libc::siginfo_t) -> bool {
     info.si_code == libc::PTRACE_EVENT_STOP << 8 | info.si_signo
 }
@@ -99,14 +115,17 @@ pub fn is_group_stop(tid: Tid) -> bool {
 /// The thread's floating-point and vector registers, in the standard layout of `XSAVE`.
 pub fn extended_state(tid: Tid) -> io::Result<Vec<u8>> {
     const NT_X86_XSTATE: usize = 0x202;
-    let mut state = vec![0_u8; 32 << 10];
-    let mut place = libc::iovec {
+    const MAX_BYTES: usize = 32 << 10;
+
+    let mut state = vec![0_u8; MAX_BYTES];
+    let mut buffer = libc::iovec {
         iov_base: state.as_mut_ptr().cast(),
         iov_len: state.len(),
     };
+
     // SAFETY: the kernel writes at most `iov_len` bytes to `state`.
-    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, NT_X86_XSTATE, &raw mut place) })?;
-    state.truncate(place.iov_len);
+    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, NT_X86_XSTATE, &raw mut buffer) })?;
+    state.truncate(buffer.iov_len);
     Ok(state)
 }
 
@@ -121,28 +140,22 @@ pub fn set_registers(tid: Tid, registers: &libc::user_regs_struct) -> io::Result
 pub fn signal_mask(tid: Tid) -> io::Result<u64> {
     let mut mask = 0_u64;
     // SAFETY: the kernel writes the 8 bytes that it is told of.
-    check(unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, 8_usize, &raw mut mask) })
-        .map(|_| mask)
+    check(unsafe { libc::ptrace(libc::PTRACE_GETSIGMASK, tid, SIGSET_BYTES, &raw mut mask) })?;
+    Ok(mask)
 }
 
 pub fn set_signal_mask(tid: Tid, mask: u64) -> io::Result<()> {
     // SAFETY: the kernel reads the 8 bytes that it is told of.
-    check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, 8_usize, &raw const mask) }).map(drop)
+    check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, SIGSET_BYTES, &raw const mask) }).map(drop)
 }
 
 /// One of the thread's seccomp filters, counted from the oldest. `ENOENT` says that there are no
 /// more.
 pub fn seccomp_filter(tid: Tid, index: usize) -> io::Result<Vec<libc::sock_filter>> {
     const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
-    let mut filter = vec![
-        libc::sock_filter {
-            code: 0,
-            jt: 0,
-            jf: 0,
-            k: 0
-        };
-        libc::BPF_MAXINSNS as usize
-    ];
+    const BLANK: libc::sock_filter = libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 };
+
+    let mut filter = vec![BLANK; libc::BPF_MAXINSNS as usize];
 
     // SAFETY: the kernel writes one filter, and accepts none of more than `BPF_MAXINSNS`
     // instructions.
@@ -172,6 +185,8 @@ pub fn write_word(tid: Tid, address: u64, value: u64) -> io::Result<()> {
 /// Where the thread has registered for restartable sequences, if the kernel says.
 pub fn rseq_area(tid: Tid) -> Option<u64> {
     const PTRACE_GET_RSEQ_CONFIGURATION: u32 = 0x420f;
+
+    // This is a `struct ptrace_rseq_configuration`, which starts with the address.
     let mut words = [0_u64; 3];
     // SAFETY: the kernel writes at most the size that it is told.
     let size = unsafe {
@@ -182,31 +197,22 @@ pub fn rseq_area(tid: Tid) -> Option<u64> {
             &raw mut words,
         )
     };
-    Some(words[0]).filter(|&address| size > 0 && address != 0)
-}
 
-/// What a stop at the entry or the exit of a system call gives as its signal. It is no real one, so
-/// the thread comes to no harm if we die before we resume it.
-pub const SYSCALL_STOP: i32 = libc::SIGTRAP | 0x80;
+    let address = words[0];
+    (size > 0 && address != 0).then_some(address)
+}
 
 /// Lets a stopped thread run until it next enters or leaves a system call, with `signal` (0 for
 /// none).
 pub fn run_to_syscall(tid: Tid, signal: i32) -> io::Result<()> {
-    request(
-        libc::PTRACE_SETOPTIONS as _,
-        tid,
-        0,
-        libc::PTRACE_O_TRACESYSGOOD as usize,
-    )?;
+    let options = libc::PTRACE_O_TRACESYSGOOD as usize;
+    request(libc::PTRACE_SETOPTIONS as _, tid, 0, options)?;
     request(libc::PTRACE_SYSCALL as _, tid, 0, signal as usize)
 }
 
-/// Has the command stop before its first instruction, traced by the thread that starts it.
-pub fn trace_from_birth(command: &mut std::process::Command) {
+/// Makes the command stop before its first instruction, traced by the thread that starts it.
+pub fn trace_from_birth(command: &mut Command) {
+    let trace_me = || request(libc::PTRACE_TRACEME as _, 0, 0, 0);
     // SAFETY: the closure makes one system call, which is safe between `fork` and `exec`.
-    unsafe {
-        std::os::unix::process::CommandExt::pre_exec(command, || {
-            request(libc::PTRACE_TRACEME as _, 0, 0, 0)
-        })
-    };
+    unsafe { command.pre_exec(trace_me) };
 }

@@ -1,26 +1,32 @@
 //! Memory that is shared with the target. The target can write anything there, so it is only ever
 //! seen as atomics.
+//!
+//! rustix has neither System V shared memory nor `set_robust_list`.
 
-use super::check;
+use super::{Tid, check, own, page_size, signal};
+use rustix::fs::{FallocateFlags, SealFlags};
+use rustix::mm::Advice;
 use std::fs::File;
 use std::io;
-use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+const WORD_BYTES: usize = size_of::<u64>();
 const PULSE_INTERVAL: Duration = Duration::from_millis(50);
 
+/// Our mapping of the shared memory.
 pub struct Shared {
     backing: Backing,
     size: usize,
 }
 
 enum Backing {
-    File(File, memmap2::MmapRaw),
-    /// A System V segment, by the address at which we have attached it.
-    Segment(usize),
+    File { file: File, map: memmap2::MmapRaw },
+    /// A System V segment, and the address at which we have attached it.
+    Segment { address: usize },
 }
 
 impl Shared {
@@ -28,14 +34,7 @@ impl Shared {
     /// short.
     pub fn of_memfd(file: File, size: usize) -> io::Result<Shared> {
         file.set_len(size as u64)?;
-        // SAFETY: it takes plain numbers.
-        check(unsafe {
-            libc::fcntl(
-                file.as_raw_fd(),
-                libc::F_ADD_SEALS,
-                libc::F_SEAL_SHRINK | libc::F_SEAL_GROW,
-            )
-        })?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW)?;
         Shared::of_file(file, size)
     }
 
@@ -44,7 +43,7 @@ impl Shared {
     pub fn of_file(file: File, size: usize) -> io::Result<Shared> {
         let map = memmap2::MmapOptions::new().len(size).map_raw(&file)?;
         Ok(Shared {
-            backing: Backing::File(file, map),
+            backing: Backing::File { file, map },
             size,
         })
     }
@@ -64,16 +63,18 @@ impl Shared {
                 size,
                 libc::IPC_CREAT | i32::from(OWNER_ONLY),
             ))?;
+
+            // The segment is marked as removed even if it could not be attached.
             let address = check(libc::shmat(id, std::ptr::null(), 0) as isize);
             libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
             let shared = Shared {
-                backing: Backing::Segment(address? as usize),
+                backing: Backing::Segment { address: address? as usize },
                 size,
             };
 
             let mut status: libc::shmid_ds = std::mem::zeroed();
             status.shm_perm.uid = owner;
-            status.shm_perm.gid = libc::getegid();
+            status.shm_perm.gid = own::gid();
             status.shm_perm.mode = OWNER_ONLY;
             check(libc::shmctl(id, libc::IPC_SET, &mut status))?;
             Ok((shared, id))
@@ -82,14 +83,14 @@ impl Shared {
 
     fn start(&self) -> *mut u8 {
         match &self.backing {
-            Backing::File(_, map) => map.as_mut_ptr(),
-            Backing::Segment(address) => *address as *mut u8,
+            Backing::File { map, .. } => map.as_mut_ptr(),
+            Backing::Segment { address } => *address as *mut u8,
         }
     }
 
     pub fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is aligned, cannot shrink, and lives as long as `self`.
-        unsafe { std::slice::from_raw_parts(self.start().cast(), self.size / 8) }
+        unsafe { std::slice::from_raw_parts(self.start().cast(), self.size / WORD_BYTES) }
     }
 
     /// Starts to fetch the cache line of this byte.
@@ -102,90 +103,90 @@ impl Shared {
         }
     }
 
-    /// Takes every page, so that it is charged to our cgroup and not to the target's.
+    /// Allocates every page now, so that it is charged to our cgroup and not to the target's.
     pub fn allocate(&self) {
-        const WORDS_PER_PAGE: usize = 512;
-
         match &self.backing {
-            Backing::File(file, _) => {
-                // SAFETY: it takes plain numbers.
-                _ = unsafe { libc::fallocate(file.as_raw_fd(), 0, 0, self.size as i64) }
+            Backing::File { file, .. } => {
+                let size = self.size as u64;
+                if let Err(error) = rustix::fs::fallocate(file, FallocateFlags::empty(), 0, size) {
+                    log::debug!("cannot allocate the shared memory ahead of its use: {error}");
+                }
             }
-            Backing::Segment(_) => {
-                self.words()
-                    .iter()
-                    .step_by(WORDS_PER_PAGE)
-                    .for_each(|word| _ = word.fetch_add(0, Ordering::SeqCst));
+            Backing::Segment { .. } => {
+                let words_per_page = page_size() as usize / WORD_BYTES;
+                for word in self.words().iter().step_by(words_per_page) {
+                    // This writes to the page without changing it.
+                    word.fetch_add(0, Ordering::SeqCst);
+                }
             }
         }
     }
 
     /// Gives back every page. They read as zeros afterwards.
     pub fn release(&self) {
+        let start = self.start().cast();
         // SAFETY: the memory is only seen as atomics, which may change at any time.
-        unsafe { libc::madvise(self.start().cast(), self.size, libc::MADV_REMOVE) };
+        let released = unsafe { rustix::mm::madvise(start, self.size, Advice::LinuxRemove) };
+
+        if let Err(error) = released {
+            log::debug!("cannot give back the pages of the shared memory: {error}");
+        }
     }
 }
 
 impl Drop for Shared {
     fn drop(&mut self) {
-        if let Backing::Segment(address) = self.backing {
+        if let Backing::Segment { address } = self.backing {
             // SAFETY: nothing refers to the memory any more.
             unsafe { libc::shmdt(address as *const _) };
         }
     }
 }
 
-/// Keeps a thread id in a shared word, which the kernel clears when this is dropped or we die,
-/// however that happens.
+/// Tells the target that we are alive. It keeps the id of a thread of ours in a shared word, which
+/// the kernel clears when we die, however that happens. Dropping this clears the word too.
 ///
 /// The word is a robust futex. A robust `pthread_mutex_t` would keep pointers of ours in the
 /// target's reach.
 pub struct Presence {
-    leave: Option<mpsc::Sender<()>>,
+    /// Dropping it ends the thread.
+    keep_running: Option<mpsc::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Presence {
-    /// The word at `pulse_offset` keeps changing unless we are suspended.
+    /// The thread id goes to the word at `offset`. The word at `pulse_offset` keeps changing unless
+    /// we are suspended.
     pub fn new(shared: Arc<Shared>, offset: usize, pulse_offset: usize) -> io::Result<Presence> {
-        let ((leave, until_left), (report, registered)) = (mpsc::channel(), mpsc::channel());
+        let (keep_running, until_dropped) = mpsc::channel();
+        let (report, registered) = mpsc::channel();
+
+        let hold_futex = move || {
+            let futex = &shared.words()[offset / WORD_BYTES];
+            let pulse = &shared.words()[pulse_offset / WORD_BYTES];
+            signal::block_all();
+
+            let list = RobustList::leak(futex);
+            let result = list.register();
+            // The receiver exists until this has arrived.
+            let _ = report.send(result.map(|tid| futex.store(tid as u64, Ordering::SeqCst)));
+
+            while until_dropped.recv_timeout(PULSE_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                pulse.fetch_add(1, Ordering::Relaxed);
+            }
+
+            // The memory may be unmapped before this thread has ended, so the kernel must not look
+            // at the futex then.
+            futex.store(0, Ordering::SeqCst);
+            list.clear();
+        };
         let thread = std::thread::Builder::new()
             .name("presence".into())
-            .spawn(move || {
-                let word = &shared.words()[offset / 8];
-                // The kernel reads the list after this closure has ended: the head's three words,
-                // then one entry.
-                let list: &mut [usize; 4] = Box::leak(Box::default());
-                let (head, entry) = (list.as_ptr().addr(), list.as_ptr().addr() + 24);
-                *list = [entry, word.as_ptr().addr().wrapping_sub(entry), 0, head];
-                // SAFETY: the list is valid for good, and this thread uses no robust mutex of
-                // libc's, whose list it replaces.
-                let result = unsafe {
-                    let mut all = std::mem::zeroed();
-                    libc::sigfillset(&mut all);
-                    libc::pthread_sigmask(libc::SIG_BLOCK, &all, std::ptr::null_mut());
-                    check(libc::syscall(
-                        libc::SYS_set_robust_list,
-                        list.as_ptr(),
-                        24_usize,
-                    ))
-                    .map(|_| libc::gettid())
-                };
-                let _ = report.send(result.map(|tid| word.store(tid as u64, Ordering::SeqCst)));
-                while until_left.recv_timeout(PULSE_INTERVAL)
-                    == Err(mpsc::RecvTimeoutError::Timeout)
-                {
-                    shared.words()[pulse_offset / 8].fetch_add(1, Ordering::Relaxed);
-                }
-                word.store(0, Ordering::SeqCst);
-                // SAFETY: the list is emptied, since the word may be unmapped before this thread
-                // has ended.
-                unsafe { list.as_mut_ptr().write_volatile(head) };
-            })?;
+            .spawn(hold_futex)?;
+
         registered.recv().map_err(io::Error::other)??;
         Ok(Presence {
-            leave: Some(leave),
+            keep_running: Some(keep_running),
             thread: Some(thread),
         })
     }
@@ -193,7 +194,61 @@ impl Presence {
 
 impl Drop for Presence {
     fn drop(&mut self) {
-        drop(self.leave.take());
-        let _ = self.thread.take().map(JoinHandle::join);
+        drop(self.keep_running.take());
+
+        if let Some(thread) = self.thread.take()
+            && thread.join().is_err()
+        {
+            log::debug!("the presence thread has panicked");
+        }
+    }
+}
+
+/// The kernel's `struct robust_list_head`, followed by the only entry of its circular list.
+#[repr(C)]
+#[derive(Default)]
+struct RobustList {
+    /// The address of the first entry, or that of the head if the list is empty.
+    first: usize,
+    /// The distance from an entry to its futex.
+    futex_offset: usize,
+    list_op_pending: usize,
+    /// An entry holds only the address of the next one.
+    entry: usize,
+}
+
+impl RobustList {
+    const HEAD_BYTES: usize = std::mem::offset_of!(RobustList, entry);
+
+    /// A list of one futex. It is leaked, because the kernel reads it after the thread's own code
+    /// has ended.
+    fn leak(futex: &AtomicU64) -> &'static mut RobustList {
+        let list: &mut RobustList = Box::leak(Box::default());
+        let entry = list.address() + Self::HEAD_BYTES;
+
+        list.first = entry;
+        list.futex_offset = futex.as_ptr().addr().wrapping_sub(entry);
+        list.entry = list.address();
+        list
+    }
+
+    fn address(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
+
+    /// Makes this the list of the calling thread, and returns the id of that thread. It replaces
+    /// libc's list, so the thread must use no robust mutex of libc's.
+    fn register(&self) -> io::Result<Tid> {
+        let head = std::ptr::from_ref(self);
+        // SAFETY: the list is leaked, and so is valid for good.
+        check(unsafe { libc::syscall(libc::SYS_set_robust_list, head, Self::HEAD_BYTES) })?;
+        Ok(rustix::thread::gettid().as_raw_pid())
+    }
+
+    fn clear(&mut self) {
+        let head = self.address();
+        // SAFETY: the pointer is to our own field. The write is volatile since only the kernel
+        // reads it.
+        unsafe { (&raw mut self.first).write_volatile(head) };
     }
 }

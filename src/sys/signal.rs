@@ -1,6 +1,10 @@
 //! Our own signals. They are blocked and then taken at points where no thread of the target is
 //! held.
+//!
+//! Masks and dispositions are set through libc. rustix leaves them out, because libc has to know
+//! of them.
 
+use rustix::process::{Pid, Signal};
 use std::ptr;
 use std::time::Duration;
 
@@ -36,10 +40,11 @@ impl Blocked {
         // A blocked signal is queued even when it is ignored, which would undo `nohup`.
         signals.retain(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
         signals.push(libc::SIGCHLD);
+
         let mut before = set_of(&[]);
-        // SAFETY: both sets are valid. No stop is announced under an inherited `SIG_IGN`, hence the
-        // default action.
+        // SAFETY: both sets are valid, and the default action installs no code.
         unsafe {
+            // The kernel announces no stop under an inherited `SIG_IGN`.
             libc::signal(libc::SIGCHLD, libc::SIG_DFL);
             libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&signals), &mut before);
         }
@@ -54,6 +59,16 @@ impl Drop for Blocked {
     }
 }
 
+/// Blocks every signal in the calling thread, for good.
+pub(super) fn block_all() {
+    // SAFETY: `sigfillset` initialises the set before it is used.
+    unsafe {
+        let mut all = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
+    }
+}
+
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: this only reads the disposition, into a zeroed and therefore valid `sigaction`.
     unsafe {
@@ -63,6 +78,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
+/// A signal that [`take`] has taken.
 #[derive(Clone, Copy, Debug)]
 pub struct Received {
     pub signal: i32,
@@ -76,15 +92,15 @@ pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
         tv_sec: timeout.as_secs() as _,
         tv_nsec: timeout.subsec_nanos() as _,
     };
+
     // SAFETY: the set and the timeout are valid, and all zeros is a valid `siginfo_t` for the
     // kernel to fill.
     let (signal, info) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        (
-            libc::sigtimedwait(&set_of(signals), &mut info, &timeout),
-            info,
-        )
+        let signal = libc::sigtimedwait(&set_of(signals), &mut info, &timeout);
+        (signal, info)
     };
+
     (signal > 0).then_some(Received {
         signal,
         is_from_terminal: info.si_code == libc::SI_KERNEL,
@@ -93,11 +109,17 @@ pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
 
 /// Passes a signal on to a process that we started and have not yet waited for.
 pub fn forward(child: &std::process::Child, signal: i32) {
-    // SAFETY: it takes plain numbers.
-    unsafe { libc::kill(child.id() as i32, signal) };
+    let Some(named) = Signal::from_named_raw(signal) else {
+        log::debug!("signal {signal} has no name, and is not passed on");
+        return;
+    };
+
+    if let Err(error) = rustix::process::kill_process(Pid::from_child(child), named) {
+        log::debug!("cannot pass signal {signal} on to {}: {error}", child.id());
+    }
 }
 
-/// Has a write beyond the limit on file sizes fail, where it would otherwise end us.
+/// Makes a write beyond the limit on file sizes fail, where it would otherwise end us.
 pub fn survive_size_limit() {
     // SAFETY: ignoring a signal installs no code.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
@@ -112,7 +134,9 @@ pub fn defer_suspension() -> std::sync::MutexGuard<'static, ()> {
 
 /// Suspends this process as Ctrl-Z would have, and returns when it is continued.
 pub fn suspend_self() {
-    let (set, _none_is_held) = (set_of(&[libc::SIGTSTP]), defer_suspension());
+    let set = set_of(&[libc::SIGTSTP]);
+    let _no_thread_is_held = defer_suspension();
+
     // SAFETY: the set is valid. The raised signal is delivered as soon as it is unblocked.
     unsafe {
         libc::raise(libc::SIGTSTP);

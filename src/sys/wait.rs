@@ -4,11 +4,16 @@
 //! signal that nobody sent. `waitid` cannot be relied on for either: gVisor reports every ptrace
 //! stop as a death by signal 127. So only an answer that can mean nothing else is believed, and in
 //! every other case ptrace is asked.
+//!
+//! The call is libc's: rustix does not give the raw code and status, and a test replaces libc's
+//! `waitid` to answer as gVisor does.
 
 use super::{Tid, ptrace};
 
+/// `SIGRTMAX`.
 const HIGHEST_SIGNAL: i32 = 64;
 
+/// What has happened to a seized thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Event {
     /// The thread is stopped. `signal` is one that it was about to receive and must get back, or 0.
@@ -19,13 +24,13 @@ pub enum Event {
 
 /// What `waitid` says.
 #[derive(Clone, Copy)]
-struct Report {
+struct WaitStatus {
     tid: Tid,
     code: i32,
     status: i32,
 }
 
-impl Report {
+impl WaitStatus {
     /// Our own interrupt and a job-control stop carry a ptrace event above the low byte, and
     /// deliver nothing.
     fn is_event_stop(self) -> bool {
@@ -43,8 +48,11 @@ impl Report {
 /// The event is left in place (`WNOWAIT`). Consuming a stop makes the kernel forget the signal
 /// behind it, which the target would then lose if we were killed before handing it back.
 pub fn peek(tid: Tid) -> Option<Event> {
-    let report = wait(Some(tid), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT);
-    stop_of(tid, report).or_else(|| report?.is_exit().then_some(Event::Exited))
+    let status = wait(Some(tid), libc::WSTOPPED | libc::WEXITED | libc::WNOWAIT);
+    if let Some(stop) = stop_of(tid, status) {
+        return Some(stop);
+    }
+    status?.is_exit().then_some(Event::Exited)
 }
 
 /// As [`peek`], for any stopped thread among those that the calling thread has seized.
@@ -52,8 +60,9 @@ pub fn peek(tid: Tid) -> Option<Event> {
 /// This rests on `waitid` alone to name the thread. So a caller must [`peek`] at its threads now
 /// and then too.
 pub fn peek_any_stop() -> Option<(Tid, Event)> {
-    let report = wait(None, libc::WSTOPPED | libc::WNOWAIT | libc::__WNOTHREAD)?;
-    Some((report.tid, stop_of(report.tid, Some(report))?))
+    let status = wait(None, libc::WSTOPPED | libc::WNOWAIT | libc::__WNOTHREAD)?;
+    let stop = stop_of(status.tid, Some(status))?;
+    Some((status.tid, stop))
 }
 
 /// Clears away a seized thread if it has exited. Any of our threads may do this for the tracer.
@@ -63,8 +72,9 @@ pub fn reap(tid: Tid) {
     }
 }
 
-fn stop_of(tid: Tid, report: Option<Report>) -> Option<Event> {
-    let signal = if report.is_some_and(Report::is_event_stop) {
+/// The stop that the thread is in, if any. ptrace is asked unless `status` leaves no doubt.
+fn stop_of(tid: Tid, status: Option<WaitStatus>) -> Option<Event> {
+    let signal = if status.is_some_and(WaitStatus::is_event_stop) {
         0
     } else {
         ptrace::stop_signal(tid)?
@@ -72,18 +82,23 @@ fn stop_of(tid: Tid, report: Option<Report>) -> Option<Event> {
     Some(Event::Stopped { signal })
 }
 
-fn wait(tid: Option<Tid>, flags: i32) -> Option<Report> {
-    let (kind, id) = tid.map_or((libc::P_ALL, 0), |tid| (libc::P_PID, tid as libc::id_t));
+/// Asks about one thread, or about any, without blocking. `None` if there is nothing to tell.
+fn wait(tid: Option<Tid>, flags: i32) -> Option<WaitStatus> {
+    let (kind, id) = match tid {
+ Some(tid) => (libc::P_PID, tid as libc::id_t),
+ None => (libc::P_ALL, 0),
+};
+
     // SAFETY: all zeros is a valid `siginfo_t`. The kernel fills in its pid and status, or leaves
     // them zero.
-    let report = unsafe {
+    let status = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
         libc::waitid(kind, id, &mut info, flags | libc::WNOHANG | libc::__WALL);
-        Report {
+        WaitStatus {
             tid: info.si_pid(),
             code: info.si_code,
             status: info.si_status(),
         }
     };
-    (report.tid != 0).then_some(report)
+    (status.tid != 0).then_some(status)
 }
