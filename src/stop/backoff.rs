@@ -29,26 +29,58 @@ const SMALL_CALL: u64 = libc::PIPE_BUF as u64;
 /// next stop. The kernel makes random bytes about ten times as fast.
 const RETRY_NS_PER_BYTE: u64 = 30;
 
+/// Whether a running thread may be stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Advice {
     Stop,
+    /// Its grace period has not ended. Look again in a moment: it may have blocked by then.
     Wait,
+    /// It must not be stopped for now.
     Refrain,
 }
 
+/// The back-off from one thread.
 #[derive(Default)]
 pub struct Backoff {
     tid: Tid,
-    wants_grace: bool,
-    grace_ends: Option<Instant>,
+    grace: Grace,
     traffic: Traffic,
 }
 
+/// The period of [`GRACE`] for which a running thread is watched before it is stopped.
+#[derive(Clone, Copy, Default)]
+enum Grace {
+    #[default]
+    NotNeeded,
+    /// It starts when we next want to stop the thread.
+    Due,
+    Until(Instant),
+}
+
+impl Grace {
+    fn due_if(is_due: bool) -> Grace {
+        if is_due { Grace::Due } else { Grace::NotNeeded }
+    }
+
+    /// Starts the period if it is due, and returns whether it still lasts.
+    fn start_or_continue(&mut self) -> bool {
+        match *self {
+            Grace::NotNeeded => false,
+            Grace::Due => {
+                *self = Grace::Until(Instant::now() + GRACE);
+                true
+            }
+            Grace::Until(end) => Instant::now() < end,
+        }
+    }
+}
+
 impl Backoff {
+    /// With `wants_grace`, the thread is watched for a moment before its first stop.
     pub fn new(tid: Tid, wants_grace: bool) -> Backoff {
         Backoff {
             tid,
-            wants_grace,
+            grace: Grace::due_if(wants_grace),
             ..Backoff::default()
         }
     }
@@ -56,27 +88,22 @@ impl Backoff {
     /// Whether the thread, which is running, may be stopped now.
     pub fn advise(&mut self, process: &Process, schedule: Option<Schedule>) -> Advice {
         if self.traffic.is_heavy(process, self.tid) {
-            self.keep_away(schedule, QUIET);
+            self.back_off(schedule, QUIET);
         }
 
-        let record = history::of(self.tid);
-        if record.is_cut {
+        let restrictions = history::of(self.tid);
+        if restrictions.is_cut {
             return Advice::Refrain;
         }
 
-        // A thread that we keep away from gets its grace each time, since it often blocks and can
-        // then be read.
-        let may_stop = record.allows_stop(schedule);
-        if self.wants_grace
-            && Instant::now()
-                < *self
-                    .grace_ends
-                    .get_or_insert_with(|| Instant::now() + GRACE)
-        {
+        let may_stop = restrictions.allows_stop(schedule);
+        if self.grace.start_or_continue() {
             return Advice::Wait;
         }
-        self.wants_grace = !may_stop;
-        self.grace_ends = None;
+
+        // A thread that we back off from gets a grace period each time, since it often blocks and
+        // can then be read without a stop.
+        self.grace = Grace::due_if(!may_stop);
 
         if may_stop {
             Advice::Stop
@@ -85,22 +112,22 @@ impl Backoff {
         }
     }
 
-    /// `call` is the one that the thread sleeps in, if a signal would wake it.
+    /// Looks for a sign in a thread that was found blocked. `call` is the one that it sleeps in, if
+    /// a signal would wake it.
     pub fn saw_blocked(
         &mut self,
         process: &Process,
         call: Option<&Syscall>,
         schedule: Option<Schedule>,
     ) {
-        self.wants_grace = false;
-        self.grace_ends = None;
+        self.grace = Grace::NotNeeded;
 
-        let Some(call) = call.filter(|_| process.can_run()) else {
-            return;
-        };
-        if is_vulnerable(&Request::new(self.tid, call), call) {
-            self.wants_grace = true;
-            self.keep_away(schedule, QUIET);
+        if let Some(call) = call
+            && process.can_run()
+            && is_vulnerable(&Request::new(self.tid, call), call)
+        {
+            self.grace = Grace::Due;
+            self.back_off(schedule, QUIET);
         }
     }
 
@@ -112,12 +139,11 @@ impl Backoff {
         returning: Option<(Syscall, i64)>,
         schedule: Option<Schedule>,
     ) {
-        let Some((call, result)) = returning.filter(|_| process.can_run()) else {
-            return;
-        };
-
-        if let Some(quiet) = quiet_after(self.tid, &call, result) {
-            self.keep_away(schedule, quiet);
+        if let Some((call, result)) = returning
+            && process.can_run()
+            && let Some(quiet) = quiet_after(self.tid, &call, result)
+        {
+            self.back_off(schedule, quiet);
         }
     }
 
@@ -126,15 +152,16 @@ impl Backoff {
         process.can_run() && !cuts::has_suffered(self.tid) && calls::survives_stop(self.tid, call)
     }
 
-    fn keep_away(&self, schedule: Option<Schedule>, cpu_time: Duration) {
-        history::update(self.tid, |record| record.keep_away(schedule, cpu_time));
+    fn back_off(&self, schedule: Option<Schedule>, cpu_time: Duration) {
+        history::update(self.tid, |restrictions| restrictions.back_off(schedule, cpu_time));
     }
 }
 
+/// Whether a stop could cut this call.
 fn is_vulnerable(request: &Request, call: &Syscall) -> bool {
-    let mut rows = table::candidates(call)
-        .filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::Breaks));
-    rows.any(|row| request.fits(row))
+    table::candidates(call)
+        .filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::Breaks))
+        .any(|row| request.fits(row))
 }
 
 /// For how much CPU time a thread is left alone after a stop has found it leaving this call.
@@ -144,21 +171,23 @@ fn quiet_after(tid: Tid, call: &Syscall, result: i64) -> Option<Duration> {
     let has_ended_early = || {
         result == INTERRUPTED || u64::try_from(result).is_ok_and(|count| request.is_short(count))
     };
-    let mut repeatable = table::candidates(call).filter(|row| row.effect == Effect::LosesWork);
-    if repeatable.any(|row| has_ended_early() && request.fits(row)) {
+    let was_started_over = table::candidates(call)
+        .any(|row| row.effect == Effect::LosesWork && has_ended_early() && request.fits(row));
+    if was_started_over {
         let retry = Duration::from_nanos(request.size()?.saturating_mul(RETRY_NS_PER_BYTE));
         return Some(retry.max(BRIEF_QUIET));
     }
 
-    // The thread runs again by now, and has often closed a file that it has just written.
+    // An unknown descriptor is no sign: the thread runs again by now, and has often closed a file
+    // that it has just written.
     if !is_vulnerable(&request, call) || request.is_on_unknown_descriptor() {
         return None;
     }
 
     let is_small_and_done = result >= 0 && request.size().is_some_and(|size| size <= SMALL_CALL);
-    Some(if is_small_and_done {
-        BRIEF_QUIET
-    } else {
-        QUIET
-    })
+    if is_small_and_done {
+ Some(BRIEF_QUIET)
+ } else {
+ Some(QUIET)
+ }
 }

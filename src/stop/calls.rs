@@ -2,19 +2,19 @@
 //! when we stopped it.
 
 use super::request::Request;
-use super::table::{self, Effect, Timeout};
+use super::table::{self, Effect, Row, Timeout};
 use crate::arch::syscall::Syscall;
 use crate::sys::Tid;
 use libc::*;
 
 // The kernel's `ERESTART` results, which never reach a program.
-/// The call runs again, unless a handler without `SA_RESTART` runs.
+/// `ERESTARTSYS`: the call runs again, unless a handler without `SA_RESTART` runs.
 const RESTART: i64 = -512;
-/// The call runs again, after any handler. A wait for a priority-inheriting mutex ends with this.
+/// `ERESTARTNOINTR`: the call runs again, after any handler. A wait for a priority-inheriting mutex ends with this.
 pub(super) const RESTART_ALWAYS: i64 = -513;
-/// The call runs again, unless a handler runs.
+/// `ERESTARTNOHAND`: the call runs again, unless a handler runs.
 pub(super) const RESTART_UNLESS_HANDLED: i64 = -514;
-/// The call goes on as `restart_syscall`, unless a handler runs.
+/// `ERESTART_RESTARTBLOCK`: the call goes on as `restart_syscall`, unless a handler runs.
 pub const RESTART_WITH_TIME_LEFT: i64 = -516;
 
 pub(super) const INTERRUPTED: i64 = -(EINTR as i64);
@@ -26,6 +26,7 @@ pub enum Sleep {
     Survives,
     /// The same, provided that we live to restart the call.
     Repairable,
+    /// The call would run again, but its timeout would start from the beginning.
     TimeoutStartsOver,
     /// The call would be cut.
     Vulnerable,
@@ -33,6 +34,7 @@ pub enum Sleep {
     Unknown,
 }
 
+/// What a stop would do to the thread, which sleeps in this call.
 pub fn sleep(tid: Tid, call: &Syscall) -> Sleep {
     let request = Request::new(tid, call);
     match request.row().map(|row| row.effect) {
@@ -51,23 +53,30 @@ pub fn sleep(tid: Tid, call: &Syscall) -> Sleep {
 /// Why [`sleep`] had to assume the worst of the call's socket or terminal, if it had to.
 pub fn why_timeout_is_unknown(tid: Tid, call: &Syscall) -> Option<std::io::Error> {
     let request = Request::new(tid, call);
-    let depends_on_settings = table::candidates(call).any(|row| match row.effect {
-        Effect::Restarts(Timeout::Terminal) | Effect::Fails(Timeout::Socket(_)) => {
-            request.fits(row)
-        }
-        _ => false,
-    });
-    depends_on_settings.then(|| request.descriptor.why_timeouts_are_unknown())?
+    let depends_on_settings = |row: &Row| {
+        matches!(
+            row.effect,
+            Effect::Restarts(Timeout::Terminal) | Effect::Fails(Timeout::Socket(_))
+        )
+    };
+
+    if !table::candidates(call).any(|row| depends_on_settings(row) && request.fits(row)) {
+        return None;
+    }
+    request.descriptor.why_timeouts_are_unknown()
 }
 
 /// Whether [`sleep`] would say `Survives`. It spares the look at a socket's options.
 pub(super) fn survives_stop(tid: Tid, call: &Syscall) -> bool {
     let request = Request::new(tid, call);
-    matches!(request.row().map(|row| row.effect), Some(Effect::Restarts(timeout)) if !request.has_timeout(timeout))
+    match request.row().map(|row| row.effect) {
+        Some(Effect::Restarts(timeout)) => !request.has_timeout(timeout),
+        _ => false,
+    }
 }
 
-/// The same, judged by the kernel function that the thread sleeps in, for when its call cannot be
-/// read.
+/// Whether a sleep survives a stop, judged by the kernel function that the thread sleeps in. It
+/// serves when the thread's call cannot be read.
 pub fn sleep_survives_stop(wchan: &str) -> bool {
     ["futex", "nanosleep", "poll_schedule_timeout", "pipe_read"]
         .iter()

@@ -9,6 +9,7 @@ use std::sync::Mutex;
 /// Further cuts are not listed until someone takes these.
 const MAX_UNREPORTED: usize = 1 << 16;
 
+/// A system call that returned early to the program because of our stop, or may have.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Cut {
     pub tid: Tid,
@@ -19,14 +20,14 @@ pub struct Cut {
 static UNREPORTED: Mutex<Vec<Cut>> = Mutex::new(Vec::new());
 
 pub(super) fn add(tid: Tid, call: &Syscall) {
-    history::update(tid, |record| record.is_cut = true);
+    let name = syscall::name(call.number).unwrap_or("unknown");
+    log::debug!("a stop may have cut a call of {name} in thread {tid}");
+
+    history::update(tid, |restrictions| restrictions.is_cut = true);
 
     let mut unreported = crate::lock(&UNREPORTED);
     if unreported.len() < MAX_UNREPORTED {
-        unreported.push(Cut {
-            tid,
-            call: syscall::name(call.number).unwrap_or("unknown"),
-        });
+        unreported.push(Cut { tid, call: name });
     }
 }
 
@@ -46,7 +47,8 @@ impl std::fmt::Display for Cut {
         let Cut { tid, call } = self;
         write!(
             f,
-            "a stop cut a call of {call} short in LWP {tid}, or may have; that thread is not stopped again"
+            "a stop cut a call of {call} short in LWP {tid}, or may have; \
+             that thread is not stopped again"
         )
     }
 }

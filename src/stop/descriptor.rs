@@ -2,10 +2,10 @@
 //! file system.
 
 use super::table::Kind;
+use crate::sys::descriptor::{DeviceNumber, FileStatus, FileType, SocketTimeout};
 use crate::sys::{self, Tid};
 use crate::target::Status;
 use std::cell::OnceCell;
-use std::ffi::CString;
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -18,12 +18,12 @@ const GENERATOR_MINORS: [u32; 4] = [5, 7, 8, 9];
 /// Consoles and serial ports, `/dev/tty`, pseudo-terminals, USB modems and USB serial ports.
 const TERMINAL_MAJORS: [u32; 5] = [4, 5, 136, 166, 188];
 const PTY_SLAVE_MAJOR: u32 = 136;
-const PTY_MASTER: (u32, u32) = (5, 2);
+const PTY_MASTER: DeviceNumber = DeviceNumber { major: 5, minor: 2 };
 
 /// A Unix socket is not among these, because older kernels give all its types one name.
 const DATAGRAM_PROTOCOLS: [&str; 5] = ["UDP", "RAW", "PING", "NETLINK", "PACKET"];
 
-/// Each fact is read only when it is asked for.
+/// A descriptor of a thread of the target. Each fact is read only when it is asked for.
 pub struct Descriptor {
     tid: Tid,
     number: i32,
@@ -34,6 +34,7 @@ pub struct Descriptor {
 pub struct TerminalRead {
     /// It waits for this many bytes, if it was asked for as many.
     pub minimum: u64,
+    /// It returns after a time, even with fewer bytes.
     pub is_timed: bool,
 }
 
@@ -62,8 +63,13 @@ impl Descriptor {
 
     /// Whether its user must expect short counts. `O_NONBLOCK` means nothing to a regular file.
     pub fn is_nonblocking(&self) -> bool {
-        let flags = || i32::from_str_radix(self.info()?.words("flags").next()?, 8).ok();
-        !self.is(Kind::File) && flags().is_some_and(|flags| flags & libc::O_NONBLOCK != 0)
+        !self.is(Kind::File) && self.flags().is_some_and(|flags| flags & libc::O_NONBLOCK != 0)
+    }
+
+    fn flags(&self) -> Option<i32> {
+        let info = self.info()?;
+        let octal = info.words("flags").next()?;
+        i32::from_str_radix(octal, 8).ok()
     }
 
     pub fn position(&self) -> Option<u64> {
@@ -73,8 +79,8 @@ impl Descriptor {
     /// Only a regular file has one. Those of `/proc` say 0, which means that it is not known.
     pub fn size(&self) -> Option<u64> {
         let status = self.status()?;
-        let is_regular = u32::from(status.stx_mode) & libc::S_IFMT == libc::S_IFREG;
-        Some(status.stx_size).filter(|&size| is_regular && size > 0)
+        let is_known = status.file_type == FileType::RegularFile && status.size > 0;
+        is_known.then_some(status.size)
     }
 
     /// How many completions of an io_uring the program has not yet taken.
@@ -85,6 +91,7 @@ impl Descriptor {
         Some(tail.wrapping_sub(head).into())
     }
 
+    /// When a read of this terminal returns. `None` if its settings cannot be read.
     pub fn terminal_read(&self) -> Option<TerminalRead> {
         const ANY_INPUT: TerminalRead = TerminalRead {
             minimum: 1,
@@ -92,94 +99,108 @@ impl Descriptor {
         };
 
         // A master would answer with the settings of its other side.
-        let status = self.status()?;
-        if (status.stx_rdev_major, status.stx_rdev_minor) == PTY_MASTER {
+        let device = self.status()?.device;
+        if device == PTY_MASTER {
             return Some(ANY_INPUT);
         }
 
-        // Where descriptors cannot be copied, a pseudo-terminal is opened anew. A serial port would
-        // notice that.
-        let flags = libc::O_NOCTTY | libc::O_NONBLOCK;
-        let reopen = || {
-            OpenOptions::new()
-                .read(true)
-                .custom_flags(flags)
-                .open(self.path())
-                .ok()
-        };
-        let terminal = self
-            .copy()
-            .or_else(|| (status.stx_rdev_major == PTY_SLAVE_MAJOR).then(reopen)?)?;
-
-        let settings = sys::descriptor::terminal_settings(&terminal).ok()?;
-        if settings.c_lflag & libc::ICANON != 0 {
+        let terminal = self.or_log("open", self.open_terminal(device))?;
+        let settings = sys::descriptor::terminal_settings(&terminal);
+        let settings = self.or_log("read the settings of", settings)?;
+        if settings.is_canonical {
             return Some(ANY_INPUT);
         }
+
         Some(TerminalRead {
-            minimum: settings.c_cc[libc::VMIN].into(),
-            is_timed: settings.c_cc[libc::VTIME] != 0,
+            minimum: settings.minimum_bytes.into(),
+            is_timed: settings.timeout_deciseconds != 0,
         })
+    }
+
+    fn open_terminal(&self, device: DeviceNumber) -> io::Result<File> {
+        match self.copy() {
+            // Where descriptors cannot be copied, a pseudo-terminal is opened anew. A serial port
+            // would notice that.
+            Err(_) if device.major == PTY_SLAVE_MAJOR => OpenOptions::new()
+                .read(true)
+                .custom_flags(libc::O_NOCTTY | libc::O_NONBLOCK)
+                .open(self.path()),
+            copy => copy,
+        }
+    }
+
+    /// Whether this socket has the timeout. `None` if that cannot be read.
+    pub fn has_socket_timeout(&self, timeout: SocketTimeout) -> Option<bool> {
+        // A descriptor of unknown kind may be a file, which must not be copied.
+        self.kind()?;
+
+        let socket = self.or_log("copy", self.copy())?;
+        let has_timeout = sys::descriptor::has_timeout(&socket, timeout);
+        self.or_log("read the timeout of", has_timeout)
     }
 
     /// Our own descriptor for it. This is for sockets and terminals only: to close a copy of a file
     /// would flush it.
-    pub fn copy(&self) -> Option<File> {
-        self.try_copy().ok()
-    }
-
-    /// Why the timeouts of this socket or terminal cannot be read, if they cannot.
-    pub fn why_timeouts_are_unknown(&self) -> Option<io::Error> {
-        let needs_copy = match self.kind()? {
-            Kind::Terminal => self.terminal_read().is_none(),
-            kind => kind == Kind::Socket,
-        };
-        needs_copy.then(|| self.try_copy().err())?
-    }
-
-    fn try_copy(&self) -> io::Result<File> {
+    pub fn copy(&self) -> io::Result<File> {
         let status = Status::read(&format!("/proc/{}/status", self.tid))?;
         let pid = status.number("Tgid").ok_or(io::ErrorKind::InvalidData)?;
         sys::descriptor::copy(pid, self.number)
     }
 
+    /// Why the timeouts of this socket or terminal cannot be read, if they cannot.
+    pub fn why_timeouts_are_unknown(&self) -> Option<io::Error> {
+        match self.kind()? {
+            Kind::Socket => self.copy().err(),
+            Kind::Terminal if self.terminal_read().is_none() => self.copy().err(),
+            _ => None,
+        }
+    }
+
     fn read_kind(&self) -> Option<Kind> {
         let status = self.status()?;
-        let kind = match u32::from(status.stx_mode) & libc::S_IFMT {
-            libc::S_IFSOCK => Kind::Socket,
-            libc::S_IFIFO => Kind::Pipe,
-            libc::S_IFCHR => device_kind(status.stx_rdev_major, status.stx_rdev_minor),
-            // An anonymous file has no type, or on some kernels that of a regular file.
-            _ if fs::read_link(self.path()).ok()?.is_relative() => Kind::Event,
-            _ => Kind::File,
-        };
-        Some(kind)
+        match status.file_type {
+            FileType::Socket => Some(Kind::Socket),
+            FileType::Fifo => Some(Kind::Pipe),
+            FileType::CharacterDevice => Some(device_kind(status.device)),
+            // An anonymous file has no type, or on some kernels that of a regular file. But its
+            // link is a name such as `anon_inode:[eventfd]`, and no absolute path.
+            _ => {
+                let link = self.or_log("follow", fs::read_link(self.path()))?;
+                Some(if link.is_relative() { Kind::Event } else { Kind::File })
+            }
+        }
     }
 
     fn carries_datagrams(&self) -> bool {
-        let protocol = CString::new(self.path())
-            .ok()
-            .and_then(|path| sys::descriptor::socket_protocol(&path).ok());
-        protocol.is_some_and(|protocol| {
-            DATAGRAM_PROTOCOLS
-                .iter()
-                .any(|name| protocol.starts_with(name))
-        })
+        let protocol = sys::descriptor::socket_protocol(&self.path());
+        let Some(protocol) = self.or_log("read the protocol of", protocol) else {
+            return false;
+        };
+        DATAGRAM_PROTOCOLS.iter().any(|name| protocol.starts_with(name))
     }
 
-    fn status(&self) -> Option<libc::statx> {
-        sys::descriptor::cached_status(&CString::new(self.path()).ok()?).ok()
+    fn status(&self) -> Option<FileStatus> {
+        self.or_log("stat", sys::descriptor::cached_status(&self.path()))
     }
 
     fn info(&self) -> Option<Status> {
-        Status::read(&format!("/proc/{}/fdinfo/{}", self.tid, self.number)).ok()
+        let path = format!("/proc/{}/fdinfo/{}", self.tid, self.number);
+        self.or_log("read the fdinfo of", Status::read(&path))
     }
 
     fn path(&self) -> String {
         format!("/proc/{}/fd/{}", self.tid, self.number)
     }
+
+    /// The value, or else a line in the log that says which `action` has failed.
+    fn or_log<T>(&self, action: &str, result: io::Result<T>) -> Option<T> {
+        result
+            .inspect_err(|error| log::trace!("cannot {action} {}: {error}", self.path()))
+            .ok()
+    }
 }
 
-fn device_kind(major: u32, minor: u32) -> Kind {
+fn device_kind(DeviceNumber { major, minor }: DeviceNumber) -> Kind {
     match major {
         MEMORY_MAJOR if minor == NULL_MINOR => Kind::File,
         MEMORY_MAJOR if GENERATOR_MINORS.contains(&minor) => Kind::Generator,

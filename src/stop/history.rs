@@ -1,5 +1,4 @@
-//! What we hold against stopping each thread. It is kept for the whole program, so that it outlasts
-//! a dump or a suspension, and so that the sampler and the injector share it.
+//! The reasons not to stop each thread: a cut call, or a back-off that has not run out. They are kept for the whole program, so that they outlast a dump or a suspension, and so that the sampler and the injector share them.
 
 use crate::sys::Tid;
 use crate::target::thread::{Schedule, Stat};
@@ -7,17 +6,19 @@ use rustc_hash::FxHashMap;
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-/// How long a record is trusted before we check that its id has not gone to a new thread.
-const TRUSTED: Duration = Duration::from_millis(100);
-/// The records of threads that have ended are dropped whenever the number of records has doubled,
-/// from this on.
+/// How long an entry is trusted before we check that its id has not gone to a new thread.
+const RECHECK_INTERVAL: Duration = Duration::from_millis(100);
+/// Threads that have ended are swept out whenever the number of entries has doubled, from this
+/// number on.
 const FIRST_SWEEP: usize = 256;
 /// Where the kernel does not count a thread's CPU time, we wait this many times as long by the
 /// clock.
 const CLOCK_FACTOR: u32 = 10;
 
+/// What forbids stops of one thread.
 #[derive(Clone, Copy, Default)]
-pub struct Record {
+pub struct Restrictions {
+    /// A stop has cut one of its calls. This never runs out.
     pub is_cut: bool,
     /// The thread's CPU time at which stops may resume.
     resume_ns: Option<u64>,
@@ -25,98 +26,100 @@ pub struct Record {
     resume_at: Option<Instant>,
 }
 
-impl Record {
+impl Restrictions {
     /// Forbids stops until the thread has used this much more CPU time.
-    pub fn keep_away(&mut self, schedule: Option<Schedule>, cpu_time: Duration) {
-        let resume_ns =
-            schedule.map(|now| now.running_ns.saturating_add(cpu_time.as_nanos() as u64));
-        self.resume_ns = self.resume_ns.max(resume_ns);
-        self.resume_at = self
-            .resume_at
-            .max(Some(Instant::now() + cpu_time * CLOCK_FACTOR));
+    pub fn back_off(&mut self, schedule: Option<Schedule>, cpu_time: Duration) {
+        if let Some(now) = schedule {
+            let resume_ns = now.running_ns.saturating_add(cpu_time.as_nanos() as u64);
+            self.resume_ns = self.resume_ns.max(Some(resume_ns));
+        }
+
+        let resume_at = Instant::now() + cpu_time * CLOCK_FACTOR;
+        self.resume_at = self.resume_at.max(Some(resume_at));
     }
 
     pub fn allows_stop(&self, schedule: Option<Schedule>) -> bool {
-        let is_quiet = match schedule.zip(self.resume_ns) {
-            Some((now, resume_ns)) => now.running_ns >= resume_ns,
-            None => self
-                .resume_at
-                .is_none_or(|resume_at| Instant::now() >= resume_at),
+        let has_run_out = match (schedule, self.resume_ns) {
+            (Some(now), Some(resume_ns)) => now.running_ns >= resume_ns,
+            _ => self.resume_at.is_none_or(|at| Instant::now() >= at),
         };
-        is_quiet && !self.is_cut
+        has_run_out && !self.is_cut
     }
 }
 
-struct Checked {
-    record: Record,
+struct KnownThread {
+    restrictions: Restrictions,
     /// The thread's start time, which tells it from a later thread with its id.
     started: Option<u64>,
-    at: Instant,
+    /// When the start time was last compared.
+    checked_at: Instant,
 }
 
 #[derive(Default)]
 struct History {
-    threads: FxHashMap<Tid, Checked>,
+    threads: FxHashMap<Tid, KnownThread>,
     left_by_last_sweep: usize,
 }
 
 static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 
-pub fn of(tid: Tid) -> Record {
+pub fn of(tid: Tid) -> Restrictions {
     crate::lock(&HISTORY)
         .find(tid)
-        .map_or_else(Record::default, |record| *record)
+        .copied()
+        .unwrap_or_default()
 }
 
-pub fn update(tid: Tid, change: impl FnOnce(&mut Record)) {
+pub fn update(tid: Tid, change: impl FnOnce(&mut Restrictions)) {
     crate::lock(&HISTORY).update(tid, change);
 }
 
 impl History {
-    fn find(&mut self, tid: Tid) -> Option<&mut Record> {
-        let checked = self.threads.get_mut(&tid)?;
-        if checked.at.elapsed() >= TRUSTED {
-            checked.at = Instant::now();
-            if checked.has_ended(tid) {
+    fn find(&mut self, tid: Tid) -> Option<&mut Restrictions> {
+        let thread = self.threads.get_mut(&tid)?;
+        if thread.checked_at.elapsed() >= RECHECK_INTERVAL {
+            thread.checked_at = Instant::now();
+            if thread.has_ended(tid) {
                 self.threads.remove(&tid);
             }
         }
 
-        self.threads
-            .get_mut(&tid)
-            .map(|checked| &mut checked.record)
+        Some(&mut self.threads.get_mut(&tid)?.restrictions)
     }
 
-    fn update(&mut self, tid: Tid, change: impl FnOnce(&mut Record)) {
-        if let Some(record) = self.find(tid) {
-            return change(record);
+    fn update(&mut self, tid: Tid, change: impl FnOnce(&mut Restrictions)) {
+        if let Some(restrictions) = self.find(tid) {
+            change(restrictions);
+            return;
         }
 
         if self.threads.len() >= FIRST_SWEEP.max(2 * self.left_by_last_sweep) {
-            self.threads.retain(|&tid, checked| !checked.has_ended(tid));
+            self.threads.retain(|&tid, thread| !thread.has_ended(tid));
             self.left_by_last_sweep = self.threads.len();
         }
 
-        let mut record = Record::default();
-        change(&mut record);
-        self.threads.insert(
-            tid,
-            Checked {
-                record,
-                started: start_time(tid).ok().flatten(),
-                at: Instant::now(),
-            },
-        );
+        let mut restrictions = Restrictions::default();
+        change(&mut restrictions);
+
+        let started = start_time(tid).unwrap_or_else(|error| {
+            log::debug!("cannot read the start time of thread {tid}: {error}");
+            None
+        });
+        let thread = KnownThread {
+            restrictions,
+            started,
+            checked_at: Instant::now(),
+        };
+        self.threads.insert(tid, thread);
     }
 }
 
-impl Checked {
+impl KnownThread {
     /// A failure to read, as when we are out of descriptors, must not make us forget a cut.
     fn has_ended(&self, tid: Tid) -> bool {
         match start_time(tid) {
-            Ok(started) => started
-                .zip(self.started)
-                .is_some_and(|(now, before)| now != before),
+            Ok(Some(now)) => self.started.is_some_and(|before| now != before),
+            Ok(None) => false,
             Err(error) => crate::sys::is_gone(&error),
         }
     }
@@ -139,9 +142,9 @@ mod tests {
         let own = std::process::id() as Tid;
         let mut history = History::default();
 
-        history.update(own, |record| record.is_cut = true);
+        history.update(own, |restrictions| restrictions.is_cut = true);
         for tid in UNUSED_TID..UNUSED_TID + 5000 {
-            history.update(tid, |record| record.is_cut = true);
+            history.update(tid, |restrictions| restrictions.is_cut = true);
         }
 
         assert!(history.threads.len() <= FIRST_SWEEP);
@@ -156,14 +159,14 @@ mod tests {
                 ..Schedule::default()
             })
         };
-        let mut record = Record::default();
-        assert!(record.allows_stop(None));
+        let mut restrictions = Restrictions::default();
+        assert!(restrictions.allows_stop(None));
 
-        record.keep_away(after(0), Duration::from_secs(10));
-        assert!(!record.allows_stop(after(9_999)) && !record.allows_stop(None));
-        assert!(record.allows_stop(after(10_000)));
+        restrictions.back_off(after(0), Duration::from_secs(10));
+        assert!(!restrictions.allows_stop(after(9_999)) && !restrictions.allows_stop(None));
+        assert!(restrictions.allows_stop(after(10_000)));
 
-        record.is_cut = true;
-        assert!(!record.allows_stop(after(1_000_000)));
+        restrictions.is_cut = true;
+        assert!(!restrictions.allows_stop(after(1_000_000)));
     }
 }

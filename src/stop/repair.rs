@@ -8,9 +8,10 @@
 use super::calls::{self, INTERRUPTED, RESTART_ALWAYS, RESTART_UNLESS_HANDLED};
 use super::cuts;
 use super::request::Request;
-use super::table::{self, Effect};
+use super::table::{self, Effect, Row};
 use crate::arch::syscall::{RESULT_REGISTER, Syscall};
 use crate::sys::{self, Tid};
+use std::io;
 
 #[derive(Debug, PartialEq, Eq)]
 enum Verdict {
@@ -21,11 +22,15 @@ enum Verdict {
     Cut,
 }
 
+/// Deals with the call that a thread, which we have just stopped, is leaving with `result`.
 pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) {
     match judge(tid, call, result) {
         Verdict::Unharmed => {}
-        // It fails only for a thread that has been killed.
-        Verdict::Restart(code) => _ = sys::ptrace::set_register(tid, RESULT_REGISTER, code as u64),
+        Verdict::Restart(code) => {
+            if let Err(error) = sys::ptrace::set_register(tid, RESULT_REGISTER, code as u64) {
+                record_failed_repair(tid, call, &error);
+            }
+        }
         // The signal that suspended the thread has cut this call, and we came later.
         Verdict::Cut if sys::ptrace::is_group_stop(tid) => {}
         Verdict::Cut => {
@@ -34,6 +39,18 @@ pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) {
             }
             cuts::add(tid, call);
         }
+    }
+}
+
+/// A call that could not be repaired returns to the program as the stop left it, so it is cut.
+fn record_failed_repair(tid: Tid, call: &Syscall, error: &io::Error) {
+    let number = call.number;
+    log::debug!("cannot repair system call {number} of thread {tid}: {error}");
+
+    // A thread that we hold is "gone" to ptrace only if it has been killed, and then it never sees
+    // the result.
+    if !sys::is_gone(error) {
+        cuts::add(tid, call);
     }
 }
 
@@ -51,16 +68,17 @@ fn judge(tid: Tid, call: &Syscall, result: i64) -> Verdict {
     };
 
     let request = Request::new(tid, call);
-    let mut rows = table::candidates(call)
-        .filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::LosesWork));
-    match rows
-        .find(|row| request.is_short(count) && request.fits(row))
-        .map(|row| row.effect)
-    {
+    let can_end_early =
+        |row: &&Row| matches!(row.effect, Effect::Shortens { .. } | Effect::LosesWork);
+    let row = table::candidates(call)
+        .filter(can_end_early)
+        .find(|row| request.is_short(count) && request.fits(row));
+
+    match row.map(|row| row.effect) {
         // This call would not have failed for a real signal, so a handler must not make it fail
         // now.
         Some(Effect::LosesWork) => Verdict::Restart(RESTART_ALWAYS),
-        Some(_) if !request.explains(count) => Verdict::Cut,
+        Some(_) if !request.has_other_reason_for(count) => Verdict::Cut,
         _ => Verdict::Unharmed,
     }
 }
@@ -68,8 +86,9 @@ fn judge(tid: Tid, call: &Syscall, result: i64) -> Verdict {
 /// A `recvmmsg` that is cut leaves the kernel's own `ERESTARTSYS` as the socket's error, so that
 /// the next call would fail with errno 512.
 fn clear_socket_error(tid: Tid, call: &Syscall) {
-    if let Some(socket) = Request::new(tid, call).descriptor.copy() {
-        let _ = sys::descriptor::clear_error(&socket);
+    let socket = Request::new(tid, call).descriptor.copy();
+    if let Err(error) = socket.and_then(|socket| sys::descriptor::clear_error(&socket)) {
+        log::debug!("cannot clear the error on the socket of thread {tid}: {error}");
     }
 }
 
@@ -150,6 +169,21 @@ mod tests {
             verdict(libc::SYS_sendfile, &socket, arguments, 50),
             Verdict::Unharmed
         );
+    }
+
+    #[test]
+    fn a_failed_repair_is_a_cut_unless_the_thread_was_killed() {
+        let tid = rustix::thread::gettid().as_raw_pid();
+        let call = Syscall {
+            number: libc::SYS_epoll_wait,
+            args: [0; 6],
+        };
+
+        record_failed_repair(tid, &call, &io::Error::from_raw_os_error(libc::ESRCH));
+        assert!(!cuts::has_suffered(tid));
+
+        record_failed_repair(tid, &call, &io::Error::from_raw_os_error(libc::EIO));
+        assert!(cuts::has_suffered(tid));
     }
 
     #[test]

@@ -28,15 +28,15 @@ pub struct Request<'a> {
 
 impl<'a> Request<'a> {
     pub fn new(tid: Tid, call: &'a Syscall) -> Request<'a> {
-        let argument = if matches!(call.number, SYS_splice | SYS_copy_file_range) {
-            2
-        } else {
-            0
-        };
+        let descriptor_argument = match call.number {
+ SYS_splice | SYS_copy_file_range => 2,
+ _ => 0,
+ };
+
         Request {
             tid,
             call,
-            descriptor: Descriptor::new(tid, call.int(argument)),
+            descriptor: Descriptor::new(tid, call.int(descriptor_argument)),
             size: OnceCell::new(),
         }
     }
@@ -74,6 +74,7 @@ impl<'a> Request<'a> {
             SYS_io_uring_enter => self.ready_completions().is_none_or(is_below_size),
             SYS_fallocate => false,
             _ if result == 0 => false,
+            // The last message that counts as sent may have been sent only in part.
             SYS_sendmmsg => {
                 is_below_size(result) || self.is_sent_in_part(result - 1) != Some(false)
             }
@@ -81,9 +82,9 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Whether a short count has a plain reason: the file has ended, or the terminal has given what
+    /// Whether a short count has another reason than our stop: the file has ended, or the terminal has given what
     /// it waits for.
-    pub fn explains(&self, result: u64) -> bool {
+    pub fn has_other_reason_for(&self, result: u64) -> bool {
         match self.call.number {
             SYS_sendfile => self.has_reached_end(self.call.int(1), self.call.args[2]),
             SYS_copy_file_range => self.has_reached_end(self.call.int(0), self.call.args[1]),
@@ -104,12 +105,7 @@ impl<'a> Request<'a> {
                 .descriptor
                 .terminal_read()
                 .is_none_or(|read| read.is_timed),
-            Timeout::Socket(option) => {
-                let socket = self.descriptor.kind().and_then(|_| self.descriptor.copy());
-                socket.is_none_or(|socket| {
-                    sys::descriptor::has_timeout(&socket, option).unwrap_or(true)
-                })
-            }
+            Timeout::Socket(option) => self.descriptor.has_socket_timeout(option).unwrap_or(true),
         }
     }
 
@@ -127,29 +123,37 @@ impl<'a> Request<'a> {
     }
 
     fn blocks(&self) -> bool {
-        let asks_not_to = message_flags(self.call) & MSG_DONTWAIT != 0;
-        !(asks_not_to || self.has_descriptor() && self.descriptor.is_nonblocking())
+        if message_flags(self.call) & MSG_DONTWAIT != 0 {
+            return false;
+        }
+        !(self.has_descriptor() && self.descriptor.is_nonblocking())
     }
 
     /// How much the call waits for before it returns by itself.
     fn awaited(&self) -> Option<u64> {
-        Some(
-            self.size()?
-                .min(self.terminal_minimum().unwrap_or(u64::MAX)),
-        )
+        let size = self.size()?;
+        Some(size.min(self.terminal_minimum().unwrap_or(u64::MAX)))
     }
 
+    /// For a read of a terminal, how many bytes it waits for.
     fn terminal_minimum(&self) -> Option<u64> {
-        let reads_terminal =
-            matches!(self.call.number, SYS_read | SYS_readv) && self.descriptor.is(Kind::Terminal);
-        reads_terminal.then(|| Some(self.descriptor.terminal_read()?.minimum))?
+        let is_read = matches!(self.call.number, SYS_read | SYS_readv);
+        if !is_read || !self.descriptor.is(Kind::Terminal) {
+            return None;
+        }
+        Some(self.descriptor.terminal_read()?.minimum)
     }
 
     fn ready_completions(&self) -> Option<u64> {
-        let is_descriptor = self.call.int(3) & IORING_ENTER_REGISTERED_RING == 0;
-        is_descriptor.then(|| self.descriptor.ready_completions())?
+        // A registered ring is named by an index, which is no descriptor.
+        if self.call.int(3) & IORING_ENTER_REGISTERED_RING != 0 {
+            return None;
+        }
+        self.descriptor.ready_completions()
     }
 
+    /// Whether a copy has reached the end of its source file.
+    ///
     /// `offset_address` is where the call keeps its place in the source, or null if it uses the
     /// file's position.
     fn has_reached_end(&self, source: i32, offset_address: u64) -> bool {
@@ -165,9 +169,10 @@ impl<'a> Request<'a> {
             .is_some_and(|(offset, size)| offset >= size)
     }
 
+    /// Whether `sendmmsg` has sent only a part of the message with this index.
     fn is_sent_in_part(&self, index: u64) -> Option<bool> {
-        let message =
-            self.call.args[1].wrapping_add(index.wrapping_mul(size_of::<mmsghdr>() as u64));
+        let offset = index.wrapping_mul(size_of::<mmsghdr>() as u64);
+        let message = self.call.args[1].wrapping_add(offset);
         let sent = self.word(message, offset_of!(mmsghdr, msg_len))? as u32;
 
         Some(u64::from(sent) < self.message_size(message)?)
@@ -193,24 +198,22 @@ impl<'a> Request<'a> {
         Some(size.min(MAX_RW_COUNT))
     }
 
+    /// The total size of the buffers of the `msghdr` at this address.
     fn message_size(&self, header: u64) -> Option<u64> {
         let vector = self.word(header, offset_of!(msghdr, msg_iov))?;
         let count = self.word(header, offset_of!(msghdr, msg_iovlen))?;
         self.vector_size(vector, count)
     }
 
+    /// The total size of the buffers of an array of `iovec`.
     fn vector_size(&self, address: u64, count: u64) -> Option<u64> {
         let mut bytes = vec![0; count.min(MAX_VECTOR) as usize * size_of::<iovec>()];
         self.read(address, &mut bytes)?;
 
         // Each `iovec` is an address and then a length.
-        let lengths = bytes
-            .as_chunks()
-            .0
-            .iter()
-            .skip(1)
-            .step_by(2)
-            .map(|&word| u64::from_ne_bytes(word));
+        let (words, _) = bytes.as_chunks();
+        let lengths = words.iter().skip(1).step_by(2);
+        let lengths = lengths.map(|&word| u64::from_ne_bytes(word));
         Some(lengths.fold(0, u64::saturating_add))
     }
 
@@ -221,6 +224,13 @@ impl<'a> Request<'a> {
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Option<()> {
-        (sys::memory::read(self.tid, address, bytes).ok()? == bytes.len()).then_some(())
+        let tid = self.tid;
+        match sys::memory::read(tid, address, bytes) {
+            Ok(length) => (length == bytes.len()).then_some(()),
+            Err(error) => {
+                log::trace!("cannot read the arguments of the call of thread {tid}: {error}");
+                None
+            }
+        }
     }
 }

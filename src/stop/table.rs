@@ -10,9 +10,12 @@
 )]
 
 use crate::arch::syscall::{SYS_FUTEX_WAIT, SYS_IO_PGETEVENTS, Syscall};
+use crate::sys::descriptor::SocketTimeout;
 use libc::*;
 
+/// What a stop does to some calls, under some conditions.
 pub struct Row {
+    /// The name by which the fixture refers to the row.
     pub name: &'static str,
     pub effect: Effect,
     pub(super) calls: &'static [i64],
@@ -22,6 +25,7 @@ pub struct Row {
     pub(super) on: &'static [Kind],
 }
 
+/// What a stop does to a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effect {
     /// The kernel runs the call again by itself.
@@ -49,11 +53,12 @@ pub enum Timeout {
     /// Possibly in the extended argument of `io_uring_enter`.
     RingArgument,
     /// In this option of the socket.
-    Socket(i32),
+    Socket(SocketTimeout),
     /// In the terminal's `VTIME`.
     Terminal,
 }
 
+/// What a descriptor refers to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kind {
     /// A regular file, a block device or `/dev/null`. Only a fatal signal ends a read or a write of
@@ -118,6 +123,8 @@ const SHORTENS: Effect = Effect::Shortens { above: 1 };
 /// The first row that fits a call is the one that holds. A call that is too small to be shortened,
 /// or that does not block, goes on to the later rows.
 pub static ROWS: &[Row] = &[
+    // ---- Calls that a stop can shorten.
+    //
     // `pipe_write` puts up to `PIPE_BUF` bytes into the pipe at once.
     row(
         "pipe write",
@@ -161,11 +168,15 @@ pub static ROWS: &[Row] = &[
     )
     .when(hides_interrupted_wait),
     //
+    // ---- Calls that lose their work.
+    //
     // `get_random_bytes_user` and `read_zero` test after each page.
     row("getrandom", &[SYS_getrandom], Effect::LosesWork),
     row("generated read", READS, Effect::LosesWork).on(&[Kind::Generator]),
     // `shmem_fallocate` of older kernels frees what it has allocated, and fails.
     row("fallocate", &[SYS_fallocate], Effect::LosesWork).when(moves_no_data),
+    //
+    // ---- Calls that fail with `EINTR`.
     //
     // signal(7) lists most of these, under "Interruption of system calls and library functions by
     // stop signals".
@@ -200,13 +211,13 @@ pub static ROWS: &[Row] = &[
     row(
         "socket input",
         SOCKET_INPUT,
-        Effect::Fails(Timeout::Socket(SO_RCVTIMEO)),
+        Effect::Fails(Timeout::Socket(SocketTimeout::Recv)),
     )
     .on(&[Kind::Socket]),
     row(
         "socket output",
         SOCKET_OUTPUT,
-        Effect::Fails(Timeout::Socket(SO_SNDTIMEO)),
+        Effect::Fails(Timeout::Socket(SocketTimeout::Send)),
     )
     .on(&[Kind::Socket]),
     // `tty_ioctl` tests after it has waited for the output to drain, and before it does anything
@@ -215,6 +226,8 @@ pub static ROWS: &[Row] = &[
     // `send_break` fails after a break that was too short. To run it again would put a second one
     // on the line.
     row("terminal break", &[SYS_ioctl], Effect::Breaks).when(sends_break),
+    //
+    // ---- Calls that the kernel restarts by itself.
     //
     row(
         "futex",
@@ -273,6 +286,7 @@ fn waits_for_all(call: &Syscall) -> bool {
     message_flags(call) & MSG_WAITALL != 0
 }
 
+/// Whether an `io_uring_enter` would report success although its wait was interrupted.
 fn hides_interrupted_wait(call: &Syscall) -> bool {
     let to_submit = call.int(1);
     let min_complete = call.int(2);
@@ -281,6 +295,7 @@ fn hides_interrupted_wait(call: &Syscall) -> bool {
     waits && (to_submit > 0 || min_complete > 1)
 }
 
+/// Whether a `fallocate` can be done twice. One that shifts the contents of the file cannot.
 fn moves_no_data(call: &Syscall) -> bool {
     call.int(1) & (FALLOC_FL_COLLAPSE_RANGE | FALLOC_FL_INSERT_RANGE) == 0
 }

@@ -18,6 +18,8 @@ const MIN_TICKS: u64 = 4;
 /// An event loop is set up early, so its descriptor is among the first.
 const DESCRIPTORS_SEARCHED: usize = 256;
 
+/// One thread's counters at the last reading, and what was concluded from them.
+///
 /// The counters start at zero, so the first reading judges the thread's whole life.
 #[derive(Default)]
 pub struct Traffic {
@@ -28,12 +30,14 @@ pub struct Traffic {
     is_heavy: bool,
 }
 
+/// From the thread's `io` file.
 #[derive(Clone, Copy, Default)]
 struct Writes {
     bytes: u64,
     calls: u64,
 }
 
+/// The thread's CPU time in clock ticks, from its `stat` file.
 #[derive(Clone, Copy, Default)]
 struct Ticks {
     user: u64,
@@ -63,7 +67,7 @@ impl Traffic {
 
     /// `None` if there is nothing to judge by yet.
     fn measure(&mut self, process: &Process, tid: Tid) -> Option<bool> {
-        let writes = Writes::parse(&process.read_thread_file(tid, "io").ok()?)?;
+        let writes = Writes::parse(&read_file(process, tid, "io")?)?;
         let bytes = writes.bytes.saturating_sub(self.writes.bytes);
         let calls = writes.calls.saturating_sub(self.writes.calls);
         let are_large = bytes > calls.saturating_mul(LARGE_WRITE);
@@ -72,7 +76,7 @@ impl Traffic {
             return Some(false);
         }
 
-        let ticks = Ticks::parse(&process.read_thread_file(tid, "stat").ok()?)?;
+        let ticks = Ticks::parse(&read_file(process, tid, "stat")?)?;
         let user = ticks.user.saturating_sub(self.ticks.user);
         let system = ticks.system.saturating_sub(self.ticks.system);
         if user + system < MIN_TICKS {
@@ -92,11 +96,8 @@ impl Writes {
     fn parse(io: &[u8]) -> Option<Writes> {
         let text = str::from_utf8(io).ok()?;
         let counter = |key| {
-            text.lines()
-                .find_map(|line| line.strip_prefix(key))?
-                .trim()
-                .parse()
-                .ok()
+            let value = text.lines().find_map(|line| line.strip_prefix(key))?;
+            value.trim().parse().ok()
         };
 
         Some(Writes {
@@ -112,10 +113,8 @@ impl Ticks {
         const BEFORE_UTIME: usize = 11;
 
         let name_end = stat.iter().rposition(|&byte| byte == b')')?;
-        let mut fields = str::from_utf8(&stat[name_end + 1..])
-            .ok()?
-            .split_ascii_whitespace()
-            .skip(BEFORE_UTIME);
+        let after_name = str::from_utf8(&stat[name_end + 1..]).ok()?;
+        let mut fields = after_name.split_ascii_whitespace().skip(BEFORE_UTIME);
 
         Some(Ticks {
             user: fields.next()?.parse().ok()?,
@@ -124,14 +123,26 @@ impl Ticks {
     }
 }
 
-fn has_event_loop(tid: Tid) -> bool {
-    let entries = fs::read_dir(format!("/proc/{tid}/fd"))
-        .into_iter()
-        .flatten()
-        .flatten();
-    let mut targets = entries
-        .take(DESCRIPTORS_SEARCHED)
-        .filter_map(|entry| fs::read_link(entry.path()).ok());
+fn read_file(process: &Process, tid: Tid, name: &str) -> Option<Vec<u8>> {
+    process
+        .read_thread_file(tid, name)
+        .inspect_err(|error| log::trace!("cannot read the {name} file of thread {tid}: {error}"))
+        .ok()
+}
 
-    targets.any(|target| target.as_os_str() == "anon_inode:[eventpoll]")
+/// Whether the thread's process has an epoll descriptor.
+fn has_event_loop(tid: Tid) -> bool {
+    let entries = match fs::read_dir(format!("/proc/{tid}/fd")) {
+        Ok(entries) => entries,
+        Err(error) => {
+            log::debug!("cannot list the descriptors of thread {tid}: {error}");
+            return false;
+        }
+    };
+
+    entries
+        .flatten()
+        .take(DESCRIPTORS_SEARCHED)
+        .filter_map(|entry| fs::read_link(entry.path()).ok())
+        .any(|target| target.as_os_str() == "anon_inode:[eventpoll]")
 }
