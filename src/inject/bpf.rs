@@ -4,25 +4,32 @@
 use libc::*;
 use std::collections::BTreeSet;
 
-/// `struct seccomp_data`, in words of 32 bits.
-pub type Input = [Option<u32>; size_of::<seccomp_data>() / 4];
+/// A word of 32 bits, or `None` if its value is not known.
+pub type Word = Option<u32>;
+
+/// `struct seccomp_data`, in words.
+pub type Input = [Word; size_of::<seccomp_data>() / 4];
 
 /// How many instructions are run over all paths together.
 const MAX_STEPS: usize = 100_000;
 
+/// Parts of an instruction's code, as in the kernel's `BPF_CLASS`, `BPF_MODE`, `BPF_OP` and
+/// `BPF_RVAL`.
 const CLASS_MASK: u32 = 0x07;
 const MODE_MASK: u32 = 0xe0;
 const OPERATION_MASK: u32 = 0xf0;
 const RETURN_SOURCE_MASK: u32 = 0x18;
 const RETURN_ACCUMULATOR: u32 = 0x10;
+/// Copies the index register to the accumulator. Without it, `BPF_MISC` copies the other way.
 const MISC_TXA: u32 = 0x80;
 
+/// The state of the BPF machine on one path through the filter.
 #[derive(Clone, Default)]
 struct Machine {
     pc: usize,
-    accumulator: Option<u32>,
-    index: Option<u32>,
-    memory: [Option<u32>; BPF_MEMWORDS as usize],
+    accumulator: Word,
+    index: Word,
+    memory: [Word; BPF_MEMWORDS as usize],
 }
 
 /// Every value that the filter can return. At a test of an unknown word, both ways are followed.
@@ -42,10 +49,13 @@ pub fn results(filter: &[sock_filter], input: &Input) -> Option<BTreeSet<u32>> {
         machine.pc += 1;
 
         match code & CLASS_MASK {
-            BPF_RET if code & RETURN_SOURCE_MASK == RETURN_ACCUMULATOR => {
-                _ = results.insert(machine.accumulator?)
+            BPF_RET => {
+                let result = match code & RETURN_SOURCE_MASK {
+                    RETURN_ACCUMULATOR => machine.accumulator?,
+                    _ => instruction.k,
+                };
+                results.insert(result);
             }
-            BPF_RET => _ = results.insert(instruction.k),
             BPF_JMP => {
                 for distance in machine.jump_distances(instruction)? {
                     let mut taken = machine.clone();
@@ -63,7 +73,8 @@ pub fn results(filter: &[sock_filter], input: &Input) -> Option<BTreeSet<u32>> {
 }
 
 impl Machine {
-    fn operand(&self, instruction: &sock_filter) -> Option<u32> {
+    /// The second operand of a test or a calculation. The first is the accumulator.
+    fn operand(&self, instruction: &sock_filter) -> Word {
         if u32::from(instruction.code) & BPF_X == 0 {
             Some(instruction.k)
         } else {
@@ -71,6 +82,8 @@ impl Machine {
         }
     }
 
+    /// How many instructions a jump can skip: two numbers if its test has an unknown operand.
+    /// `None` for an instruction that no filter may have.
     fn jump_distances(&self, instruction: &sock_filter) -> Option<Vec<usize>> {
         let test: fn(u32, u32) -> bool = match u32::from(instruction.code) & OPERATION_MASK {
             BPF_JA => return Some(vec![instruction.k as usize]),
@@ -81,51 +94,53 @@ impl Machine {
             _ => return None,
         };
 
-        Some(
-            match self
-                .accumulator
-                .zip(self.operand(instruction))
-                .map(|(left, right)| test(left, right))
-            {
-                Some(true) => vec![instruction.jt.into()],
-                Some(false) => vec![instruction.jf.into()],
-                None => vec![instruction.jt.into(), instruction.jf.into()],
-            },
-        )
+        let if_true = usize::from(instruction.jt);
+        let if_false = usize::from(instruction.jf);
+        let distances = match (self.accumulator, self.operand(instruction)) {
+            (Some(left), Some(right)) if test(left, right) => vec![if_true],
+            (Some(_), Some(_)) => vec![if_false],
+            _ => vec![if_true, if_false],
+        };
+        Some(distances)
     }
 
-    /// `None` for an instruction that no filter may have, and for a division that may be by zero.
+    /// Runs an instruction that neither jumps nor returns. `None` for one that no filter may have,
+    /// and for a division that may be by zero.
     fn execute(&mut self, instruction: &sock_filter, input: &Input) -> Option<()> {
         let code = u32::from(instruction.code);
-        let k = instruction.k;
-        let load = || match code & MODE_MASK {
-            BPF_IMM => Some(Some(k)),
-            BPF_ABS => input.get(k as usize / 4).copied(),
-            BPF_MEM => self.memory.get(k as usize).copied(),
-            BPF_LEN => Some(Some(size_of::<seccomp_data>() as u32)),
-            _ => None,
-        };
+        let cell = instruction.k as usize;
 
         match code & CLASS_MASK {
-            BPF_LD => self.accumulator = load()?,
-            BPF_LDX => self.index = load()?,
-            BPF_ST => *self.memory.get_mut(k as usize)? = self.accumulator,
-            BPF_STX => *self.memory.get_mut(k as usize)? = self.index,
+            BPF_LD => self.accumulator = self.load(instruction, input)?,
+            BPF_LDX => self.index = self.load(instruction, input)?,
+            BPF_ST => *self.memory.get_mut(cell)? = self.accumulator,
+            BPF_STX => *self.memory.get_mut(cell)? = self.index,
             BPF_ALU => {
-                self.accumulator = compute(
-                    code & OPERATION_MASK,
-                    self.accumulator,
-                    self.operand(instruction),
-                )?
+                let operand = self.operand(instruction);
+                self.accumulator = compute(code & OPERATION_MASK, self.accumulator, operand)?;
             }
             BPF_MISC if code & MISC_TXA != 0 => self.accumulator = self.index,
             _ => self.index = self.accumulator,
         }
         Some(())
     }
+
+    /// The word that a load reads. `None` for an instruction that no filter may have.
+    fn load(&self, instruction: &sock_filter, input: &Input) -> Option<Word> {
+        let constant = instruction.k;
+        let word = match u32::from(instruction.code) & MODE_MASK {
+            BPF_IMM => Some(constant),
+            BPF_ABS => *input.get(constant as usize / size_of::<u32>())?,
+            BPF_MEM => *self.memory.get(constant as usize)?,
+            BPF_LEN => Some(size_of::<seccomp_data>() as u32),
+            _ => return None,
+        };
+        Some(word)
+    }
 }
 
-fn compute(operation: u32, left: Option<u32>, right: Option<u32>) -> Option<Option<u32>> {
+/// The result of a calculation. `None` if the operation is invalid, or may divide by zero.
+fn compute(operation: u32, left: Word, right: Word) -> Option<Word> {
     let apply: fn(u32, u32) -> u32 = match operation {
         // libseccomp tests the upper half of an argument against an empty mask.
         BPF_AND if right == Some(0) => return Some(Some(0)),
@@ -221,11 +236,14 @@ mod tests {
             word in 0..5_u32,
         ) {
             let mut filter = vec![statement(BPF_LD | BPF_ABS, 0)];
-            filter.extend(body.into_iter().map(|(code, jt, jf, k)| sock_filter { code, jt, jf, k }));
+            for (code, jt, jf, k) in body {
+                filter.push(sock_filter { code, jt, jf, k });
+            }
             filter.extend((10..15).map(|result| statement(BPF_RET, result)));
 
             if let Some(possible) = run(&filter, None) {
-                prop_assert!(run(&filter, Some(word)).unwrap().iter().all(|result| possible.contains(result)));
+                let actual = run(&filter, Some(word)).unwrap();
+                prop_assert!(actual.iter().all(|result| possible.contains(result)));
             }
         }
     }

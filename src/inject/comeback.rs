@@ -9,12 +9,15 @@ use crate::sys::Tid;
 use crate::target::Process;
 use std::time::{Duration, Instant};
 
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long we wait for a thread to come back, and for a dying process to end.
+const TIMEOUT: Duration = Duration::from_secs(10);
 /// Far more CPU time than the way back takes.
 const ENOUGH_CPU_NS: u64 = 1_000_000;
 /// How long a running thread must live on where its CPU time is not shown.
 const ENOUGH_TIME: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
+/// A thread that faults is marked as dying a moment before it tells the others. This covers that.
+const FAULT_SPREAD_TIME: Duration = Duration::from_millis(2);
 
 /// The signals that a fault in our code, or a forbidden call, would end a process with.
 const FAULTS: [(i32, &str); 6] = [
@@ -26,13 +29,16 @@ const FAULTS: [(i32, &str); 6] = [
     (libc::SIGSYS, "SIGSYS"),
 ];
 
-/// Waits for a thread that has done our work, and will not sleep again before it is back.
+/// Waits until a thread that has done our work is back at its own.
+///
+/// Nothing on the way back sleeps or takes long. So the thread is back once it sleeps, or has used
+/// some CPU time.
 pub fn await_comeback(process: &Process, tid: Tid) -> Result<(), Error> {
     let start = Instant::now();
     let cpu_time = || schedule(process, tid).map(|schedule| schedule.running_ns);
     let cpu_time_at_first = cpu_time();
 
-    while start.elapsed() < PATIENCE {
+    while start.elapsed() < TIMEOUT {
         let is_asleep = process.stat(tid).is_some_and(|stat| stat.state == 'S');
         let has_run = match cpu_time_at_first.zip(cpu_time()) {
             Some((first, now)) => now.saturating_sub(first) >= ENOUGH_CPU_NS,
@@ -56,8 +62,9 @@ pub fn await_comeback(process: &Process, tid: Tid) -> Result<(), Error> {
     }
 
     Err(Error::ThreadLost(format!(
-        "its borrowed thread {tid} has not been seen to come back in {} s: it is stopped, or gets no CPU",
-        PATIENCE.as_secs()
+        "its borrowed thread {tid} has not been seen to come back in {} s: \
+         it is stopped, or gets no CPU",
+        TIMEOUT.as_secs()
     )))
 }
 
@@ -71,62 +78,86 @@ pub fn check_alive(process: &Process, tid: Tid) -> Result<(), Error> {
     }
 
     Err(Error::ThreadLost(format!(
-        "its borrowed thread {tid} did not come back: it ended, as by a seccomp filter or by another thread's exec"
+        "its borrowed thread {tid} did not come back: \
+         it ended, as by a seccomp filter or by another thread's exec"
     )))
 }
 
 fn is_dying(process: &Process, tid: Tid) -> bool {
-    let flags = (libc::PF_SIGNALED | libc::PF_DUMPCORE) as u64;
-    process
-        .stat(tid)
-        .is_none_or(|stat| stat.is_exiting() || stat.flags & flags != 0)
+    const KILLED: u64 = (libc::PF_SIGNALED | libc::PF_DUMPCORE) as u64;
+
+    let Some(stat) = process.stat(tid) else {
+        return true;
+    };
+    stat.is_exiting() || stat.flags & KILLED != 0
 }
 
-/// The other threads of a process that is ending have a `SIGKILL` pending until they get a CPU.
+/// Whether the process goes on, although one of its threads is dying.
 fn lives_on(process: &Process) -> bool {
-    let is_spared = |tid: Tid| {
-        let pending = process
-            .status(tid)
-            .and_then(|status| u64::from_str_radix(status.words("SigPnd").next()?, 16).ok());
-        pending.is_none_or(|signals| signals >> (libc::SIGKILL - 1) & 1 == 0)
-            && !is_dying(process, tid)
-    };
+    std::thread::sleep(FAULT_SPREAD_TIME);
 
-    // The thread that faults is marked a moment before it tells the others.
-    std::thread::sleep(Duration::from_millis(2));
+    // The other threads of a process that is ending have a `SIGKILL` pending until they get a CPU.
+    let is_spared = |tid: Tid| !has_kill_pending(process, tid) && !is_dying(process, tid);
     process.live_threads().into_iter().any(is_spared)
 }
 
+fn has_kill_pending(process: &Process, tid: Tid) -> bool {
+    const SIGKILL_BIT: u64 = 1 << (libc::SIGKILL - 1);
+    pending_signals(process, tid).is_some_and(|signals| signals & SIGKILL_BIT != 0)
+}
+
+fn pending_signals(process: &Process, tid: Tid) -> Option<u64> {
+    let status = process.status(tid)?;
+    let hex = status.words("SigPnd").next()?;
+    u64::from_str_radix(hex, 16).ok()
+}
+
+/// The error for a process that has ended while we had borrowed this thread.
 fn cause_of_death(process: &Process, tid: Tid) -> Error {
     let Some(status) = await_exit_status(process) else {
         return Error::ThreadLost(format!(
-            "it ended before its borrowed thread {tid} was seen to come back, and rtop could not tell whether the \
-             injection was the cause"
+            "it ended before its borrowed thread {tid} was seen to come back, \
+             and rtop could not tell whether the injection was the cause"
         ));
     };
 
-    match FAULTS
-        .iter()
-        .find(|&&(signal, _)| libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == signal)
-    {
-        Some((_, name)) => Error::ThreadLost(format!(
-            "its borrowed thread {tid} did not come back: the process was killed by {name}, probably because of the \
-             injection"
+    match fault_name(status) {
+        Some(name) => Error::ThreadLost(format!(
+            "its borrowed thread {tid} did not come back: \
+             the process was killed by {name}, probably because of the injection"
         )),
         None => Error::Gone,
     }
 }
 
-/// `None` if its parent has collected it first.
+/// The name of the signal in an exit status, if it is one of the [`FAULTS`].
+fn fault_name(status: i32) -> Option<&'static str> {
+    if !libc::WIFSIGNALED(status) {
+        return None;
+    }
+    let (_, name) = FAULTS.iter().find(|(signal, _)| *signal == libc::WTERMSIG(status))?;
+    Some(name)
+}
+
+/// The status of a dying process, as `wait` would give it. `None` if its parent has collected it
+/// first.
 fn await_exit_status(process: &Process) -> Option<i32> {
+    /// The number of fields between `state` and `exit_code` in proc_pid_stat(5).
+    const BEFORE_EXIT_CODE: usize = 48;
+
     let start = Instant::now();
-    while start.elapsed() < PATIENCE {
-        // The state is the first field after the name, and the status is the 50th.
-        let text = String::from_utf8_lossy(&process.read_thread_file(process.pid(), "stat").ok()?)
-            .into_owned();
-        let mut fields = text.rsplit_once(')')?.1.split_ascii_whitespace();
-        if fields.next()? == "Z" {
-            return fields.nth(48)?.parse().ok();
+    while start.elapsed() < TIMEOUT {
+        let stat = process
+            .read_thread_file(process.pid(), "stat")
+            .inspect_err(|error| log::debug!("cannot read the target's exit status: {error}"))
+            .ok()?;
+        let stat = String::from_utf8_lossy(&stat);
+        let (_, after_name) = stat.rsplit_once(')')?;
+
+        let mut fields = after_name.split_ascii_whitespace();
+        let state = fields.next()?;
+        if state == "Z" {
+            return fields.nth(BEFORE_EXIT_CODE)?.parse().ok();
         }
         std::thread::sleep(POLL_INTERVAL);
     }

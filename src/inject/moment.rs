@@ -10,15 +10,16 @@ use rustc_hash::FxHashMap;
 use std::time::{Duration, Instant};
 
 /// A timeout that began at most this long ago may start over.
-const FRESH: Duration = Duration::from_millis(3);
+const JUST_WOKEN: Duration = Duration::from_millis(3);
 
-/// The best first.
+/// What a thread is doing, as far as it matters for a stop. The best moment is the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Moment {
     /// In a futex wait, which no signal is meant to end.
     Parked,
     /// In another call that loses nothing, or one that it has only just entered.
     Asleep,
+    /// Running, with no sign of calls that a stop would cut.
     Running,
     /// In a call that loses nothing, but a stop has cut an earlier call of this thread. It is the
     /// last resort, because the hooks of a process with one thread could not be removed otherwise.
@@ -29,27 +30,45 @@ pub enum Moment {
     Suspended,
     /// In a call that a stop would cut, likely to be in one, or in a sleep that nothing interrupts.
     Engaged,
+    /// It is exiting, or is a worker of the kernel that never runs the program's code.
     Gone,
 }
 
-/// Remembers enough of each thread to notice that it has just woken.
+/// Tells which [`Moment`] a thread is in. It remembers enough of each thread to notice that it has
+/// just woken.
 #[derive(Default)]
 pub struct Watch {
-    seen: FxHashMap<Tid, (Option<Schedule>, Instant)>,
-    /// The last time at which each had not yet run anew.
-    woke_after: FxHashMap<Tid, Instant>,
+    last_looks: FxHashMap<Tid, Look>,
     backoffs: FxHashMap<Tid, Backoff>,
     /// Why a thread was taken to sleep with a timeout, although it may have none.
     pub unknown_timeout: Option<std::io::Error>,
 }
 
+/// What a look at a thread has shown.
+#[derive(Clone, Copy)]
+struct Look {
+    at: Instant,
+    schedule: Option<Schedule>,
+    /// The thread last ran at some time after this. `None` if it has not run since the first look.
+    ran_after: Option<Instant>,
+    is_first: bool,
+}
+
+impl Look {
+    fn has_just_woken(&self) -> bool {
+        self.ran_after.is_some_and(|time| self.at - time < JUST_WOKEN)
+    }
+}
+
+/// The scheduler's totals for a thread. They change whenever it runs.
 pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
-    Schedule::parse(&process.read_thread_file(tid, "schedstat").ok()?)
+    Schedule::parse(&read_file(process, tid, "schedstat")?)
 }
 
 impl Watch {
+    /// The moment that the thread is in now. It stops nothing.
     pub fn look(&mut self, process: &Process, tid: Tid) -> Moment {
-        match self.look_at_present(process, tid) {
+        match self.look_ignoring_cuts(process, tid) {
             moment @ (Moment::Gone | Moment::Suspended) => moment,
             moment if !cuts::has_suffered(tid) => moment,
             Moment::Parked | Moment::Asleep => Moment::AsleepAfterCut,
@@ -59,66 +78,82 @@ impl Watch {
 
     /// Takes note of the call that a thread was leaving when it was stopped.
     pub fn saw_stop(&mut self, process: &Process, tid: Tid, returning: Option<(Syscall, i64)>) {
-        self.backoff(tid)
-            .saw_stop(process, returning, schedule(process, tid));
+        let schedule = schedule(process, tid);
+        self.backoff(tid).saw_stop(process, returning, schedule);
     }
 
-    fn look_at_present(&mut self, process: &Process, tid: Tid) -> Moment {
-        let Some(stat) = process
-            .stat(tid)
-            .filter(|stat| !stat.is_exiting() && !stat.is_kernel_worker())
-        else {
+    fn look_ignoring_cuts(&mut self, process: &Process, tid: Tid) -> Moment {
+        let Some(stat) = process.stat(tid) else {
             return Moment::Gone;
         };
+        if stat.is_exiting() || stat.is_kernel_worker() {
+            return Moment::Gone;
+        }
 
-        let now = Instant::now();
-        let schedule = schedule(process, tid);
-        let before = self.seen.insert(tid, (schedule, now));
-        self.woke_after.extend(
-            before
-                .filter(|&(earlier, _)| earlier != schedule)
-                .map(|(_, at)| (tid, at)),
-        );
-        let has_woken = self
-            .woke_after
-            .get(&tid)
-            .is_some_and(|&at| now - at < FRESH);
+        let look = self.record_look(process, tid);
+        let position = read_file(process, tid, "syscall").and_then(|text| Position::parse(&text));
 
-        let position = process
-            .read_thread_file(tid, "syscall")
-            .ok()
-            .and_then(|text| Position::parse(&text));
-        match (stat.state, position) {
-            ('T', _) => Moment::Suspended,
-            (
-                'S',
-                Some(Position::Blocked {
-                    call: Some(call), ..
-                }),
-            ) => {
-                self.backoff(tid)
-                    .saw_blocked(process, Some(&call), schedule);
-                let moment = of_call(tid, &call, has_woken);
-                if moment >= Moment::Timed && self.unknown_timeout.is_none() {
-                    self.unknown_timeout = calls::why_timeout_is_unknown(tid, &call);
-                }
-                moment
-            }
-            // One look may catch a writer between two sleeps, so a thread is stopped only at the
-            // second.
-            ('R', _) if before.is_some() => match self.backoff(tid).advise(process, schedule) {
-                Advice::Stop => Moment::Running,
-                Advice::Wait | Advice::Refrain => Moment::Engaged,
-            },
-            ('S', None) => {
-                let wchan = process.read_thread_file(tid, "wchan").unwrap_or_default();
-                if calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan)) {
-                    Moment::Asleep
-                } else {
-                    Moment::Engaged
-                }
-            }
+        match stat.state {
+            'T' => Moment::Suspended,
+            'S' => self.of_sleeping(process, tid, position, look),
+            'R' => self.of_running(process, tid, look),
             _ => Moment::Engaged,
+        }
+    }
+
+    fn record_look(&mut self, process: &Process, tid: Tid) -> Look {
+        let at = Instant::now();
+        let schedule = schedule(process, tid);
+
+        let previous = self.last_looks.get(&tid);
+        let ran_after = match previous {
+            Some(previous) if previous.schedule != schedule => Some(previous.at),
+            Some(previous) => previous.ran_after,
+            None => None,
+        };
+
+        let look = Look {
+            at,
+            schedule,
+            ran_after,
+            is_first: previous.is_none(),
+        };
+        self.last_looks.insert(tid, look);
+        look
+    }
+
+    fn of_sleeping(
+        &mut self,
+        process: &Process,
+        tid: Tid,
+        position: Option<Position>,
+        look: Look,
+    ) -> Moment {
+        let Some(position) = position else {
+            return of_wait_channel(process, tid);
+        };
+        let Position::Blocked { call: Some(call), .. } = position else {
+            return Moment::Engaged;
+        };
+
+        self.backoff(tid).saw_blocked(process, Some(&call), look.schedule);
+
+        let moment = of_call(tid, &call, look.has_just_woken());
+        if moment >= Moment::Timed && self.unknown_timeout.is_none() {
+            self.unknown_timeout = calls::why_timeout_is_unknown(tid, &call);
+        }
+        moment
+    }
+
+    fn of_running(&mut self, process: &Process, tid: Tid, look: Look) -> Moment {
+        // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
+        if look.is_first {
+            return Moment::Engaged;
+        }
+
+        match self.backoff(tid).advise(process, look.schedule) {
+            Advice::Stop => Moment::Running,
+            Advice::Wait | Advice::Refrain => Moment::Engaged,
         }
     }
 
@@ -126,6 +161,23 @@ impl Watch {
         self.backoffs
             .entry(tid)
             .or_insert_with(|| Backoff::new(tid, false))
+    }
+}
+
+fn read_file(process: &Process, tid: Tid, name: &str) -> Option<Vec<u8>> {
+    process
+        .read_thread_file(tid, name)
+        .inspect_err(|error| log::trace!("cannot read the {name} file of thread {tid}: {error}"))
+        .ok()
+}
+
+/// Judges a thread whose call cannot be read, by the kernel function that it sleeps in.
+fn of_wait_channel(process: &Process, tid: Tid) -> Moment {
+    let wchan = read_file(process, tid, "wchan").unwrap_or_default();
+    if calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan)) {
+        Moment::Asleep
+    } else {
+        Moment::Engaged
     }
 }
 

@@ -36,6 +36,7 @@ impl Call {
         }
     }
 
+    /// The same call, for which a filter may return an error.
     pub fn optional(self) -> Call {
         Call {
             may_fail: true,
@@ -43,19 +44,18 @@ impl Call {
         }
     }
 
+    /// The call as a filter sees it. The instruction pointer is left unknown.
     fn input(&self) -> bpf::Input {
-        let mut input = bpf::Input::default();
-        input[offset_of!(seccomp_data, nr) / 4] = Some(self.number as u32);
-        input[offset_of!(seccomp_data, arch) / 4] = Some(AUDIT_ARCH);
+        const WORD: usize = size_of::<u32>();
 
-        let halves = input[offset_of!(seccomp_data, args) / 4..]
-            .as_chunks_mut()
-            .0;
-        for (halves, argument) in halves.iter_mut().zip(self.arguments) {
-            *halves = [
-                argument.map(|value| value as u32),
-                argument.map(|value| (value >> 32) as u32),
-            ];
+        let mut input = bpf::Input::default();
+        input[offset_of!(seccomp_data, nr) / WORD] = Some(self.number as u32);
+        input[offset_of!(seccomp_data, arch) / WORD] = Some(AUDIT_ARCH);
+
+        for (index, argument) in self.arguments.into_iter().enumerate() {
+            let low_half = offset_of!(seccomp_data, args) / WORD + 2 * index;
+            input[low_half] = argument.map(|value| value as u32);
+            input[low_half + 1] = argument.map(|value| (value >> 32) as u32);
         }
         input
     }
@@ -74,27 +74,29 @@ pub fn exactly(value: impl TryInto<i64>) -> Option<u64> {
 /// An argument that is not known beforehand.
 pub const ANY: Option<u64> = None;
 
+/// Whether filters let calls through.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Verdict {
     Passes,
     /// The text says why it cannot be told. `--force` goes ahead.
     Unknown(String),
+    /// The text names the call and its fate. Not even `--force` goes ahead.
     Forbidden(String),
 }
 
+/// The seccomp filters of one thread. A call must pass all of them.
 pub enum Filters {
     /// Empty for a thread that has none.
     Read(Vec<Vec<sock_filter>>),
+    /// The text says why the kernel withholds them.
     Unreadable(String),
 }
 
 impl Filters {
     /// The thread must be stopped by us.
     pub fn of(process: &Process, tid: Tid) -> Filters {
-        if process
-            .status(tid)
-            .is_some_and(|status| mode(&status) == SECCOMP_MODE_DISABLED)
-        {
+        let status = process.status(tid);
+        if status.is_some_and(|status| mode(&status) == SECCOMP_MODE_DISABLED) {
             return Filters::Read(Vec::new());
         }
 
@@ -132,47 +134,55 @@ impl Filters {
 
 fn judge_call(filter: &[sock_filter], call: &Call) -> Verdict {
     let name = call.name;
-    let passes = |result: &u32| match result & SECCOMP_RET_ACTION_FULL {
-        SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => true,
-        SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE => call.may_fail,
-        _ => false,
-    };
-    let doubt =
-        |why: &str| Verdict::Unknown(format!("its seccomp filter {why} (--force goes ahead)"));
-
     let Some(results) = bpf::results(filter, &call.input()) else {
         return doubt(&format!("is too involved to tell whether it allows {name}"));
     };
-    let Some(&result) = results.iter().find(|result| !passes(result)) else {
+
+    let Some(&refusal) = results.iter().find(|&&result| !passes(result, call)) else {
         return Verdict::Passes;
     };
-    if results.iter().any(passes) {
+    if results.iter().any(|&result| passes(result, call)) {
         return doubt(&format!(
             "allows {name} only with some addresses or arguments, and ours are not known yet"
         ));
     }
 
-    let effect = match result & SECCOMP_RET_ACTION_FULL {
-        SECCOMP_RET_USER_NOTIF => {
-            return doubt(&format!(
-                "leaves {name} to a supervisor, whose answer is not known"
-            ));
-        }
+    match refusal & SECCOMP_RET_ACTION_FULL {
+        SECCOMP_RET_USER_NOTIF => doubt(&format!(
+            "leaves {name} to a supervisor, whose answer is not known"
+        )),
+        action => Verdict::Forbidden(forbidden_message(call, action)),
+    }
+}
+
+/// Whether we can live with this result of a filter for the call.
+fn passes(result: u32, call: &Call) -> bool {
+    match result & SECCOMP_RET_ACTION_FULL {
+        SECCOMP_RET_ALLOW | SECCOMP_RET_LOG => true,
+        SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE => call.may_fail,
+        _ => false,
+    }
+}
+
+fn doubt(why: &str) -> Verdict {
+    Verdict::Unknown(format!("its seccomp filter {why} (--force goes ahead)"))
+}
+
+fn forbidden_message(call: &Call, action: u32) -> String {
+    let name = call.name;
+    let effect = match action {
         SECCOMP_RET_ERRNO | SECCOMP_RET_TRACE => "make the call fail",
         SECCOMP_RET_TRAP => "raise SIGSYS",
         SECCOMP_RET_KILL_THREAD => "kill the thread",
         _ => "kill the process",
     };
-    let is_like_systemd =
-        call.makes_memory_executable() && result & SECCOMP_RET_ACTION_FULL == SECCOMP_RET_ERRNO;
-    let detail = if is_like_systemd {
+    let detail = if call.makes_memory_executable() && action == SECCOMP_RET_ERRNO {
         " with PROT_EXEC, as systemd's MemoryDenyWriteExecute does"
     } else {
         ""
     };
-    Verdict::Forbidden(format!(
-        "its seccomp filter forbids {name}{detail}, and would {effect}"
-    ))
+
+    format!("its seccomp filter forbids {name}{detail}, and would {effect}")
 }
 
 /// Refuses, without a stop, a process that has no thread which could pass. `force` accepts a filter
@@ -183,11 +193,14 @@ pub(super) fn check_modes(threads: &[Status], force: bool) -> Result<(), String>
         return Err("it runs in seccomp's strict mode, which would kill it".into());
     }
 
-    let needs_reading = !force && !modes.is_empty() && !modes.contains(&SECCOMP_MODE_DISABLED);
-    match needs_reading.then(own_handicap).flatten() {
-        Some(why) => Err(unreadable_message(why)),
-        None => Ok(()),
+    let all_have_filters = !modes.is_empty() && !modes.contains(&SECCOMP_MODE_DISABLED);
+    if all_have_filters
+        && !force
+        && let Some(why) = why_we_may_read_none()
+    {
+        return Err(unreadable_message(why));
     }
+    Ok(())
 }
 
 fn mode(status: &Status) -> u32 {
@@ -195,20 +208,23 @@ fn mode(status: &Status) -> u32 {
 }
 
 /// What about ourselves makes the kernel withhold every filter.
-fn own_handicap() -> Option<&'static str> {
-    let status = Status::read("/proc/self/status").ok()?;
+fn why_we_may_read_none() -> Option<&'static str> {
+    let status = Status::read("/proc/self/status")
+.inspect_err(|error| log::debug!("cannot read our own status: {error}")).ok()?;
     let capabilities = u64::from_str_radix(status.words("CapEff").next()?, 16).ok()?;
 
     if mode(&status) != SECCOMP_MODE_DISABLED {
         Some("rtop is under one too, as inside a container")
+    } else if capabilities & (1 << CAP_SYS_ADMIN) == 0 {
+        Some("that needs CAP_SYS_ADMIN")
     } else {
-        (capabilities >> CAP_SYS_ADMIN & 1 == 0).then_some("that needs CAP_SYS_ADMIN")
+        None
     }
 }
 
 fn why_unreadable(error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(EACCES) => own_handicap()
+        Some(EACCES) => why_we_may_read_none()
             .unwrap_or("that needs CAP_SYS_ADMIN outside any user namespace")
             .into(),
         Some(EINVAL | EIO) => "this kernel does not give filters out".into(),
@@ -218,8 +234,9 @@ fn why_unreadable(error: &io::Error) -> String {
 
 fn unreadable_message(why: &str) -> String {
     format!(
-        "its seccomp filter cannot be read ({why}), and may kill it for the agent's system calls (--force goes ahead; \
-         docs/injection.md lists the calls)"
+        "its seccomp filter cannot be read ({why}), \
+         and may kill it for the agent's system calls \
+         (--force goes ahead; docs/injection.md lists the calls)"
     )
 }
 
@@ -260,9 +277,10 @@ mod tests {
         };
 
         assert_eq!(judge(1, 8192), Verdict::Passes);
-        assert!(
-            matches!(judge(1, 4096), Verdict::Forbidden(why) if why.contains("mmap, and would kill the process"))
-        );
+        assert!(matches!(
+            judge(1, 4096),
+            Verdict::Forbidden(why) if why.contains("mmap, and would kill the process")
+        ));
         assert!(matches!(judge(0, 4096), Verdict::Unknown(why) if why.contains("mmap")));
     }
 

@@ -1,12 +1,12 @@
 //! A stopped thread whose state is saved, and the calls that it can be made to run.
 #![expect(non_upper_case_globals, reason = "libc's names for system calls")]
 
-use super::free_stack::{FramePlace, HEADROOM};
+use super::free_stack::{FrameSlot, HEADROOM};
 use super::seccomp::{ANY, Call, Filters, Verdict};
-use super::stopping::{STOP_PATIENCE, next_stop};
+use super::stopping::{STOP_TIMEOUT, next_stop};
 use super::{Error, Gadgets};
 use crate::arch::syscall::{SYS_IO_PGETEVENTS, Syscall};
-use crate::arch::{call, frame};
+use crate::arch::{Registers, call, frame};
 use crate::module::Placed;
 use crate::stop::calls;
 use crate::sys::{Tid, ptrace};
@@ -16,37 +16,44 @@ use std::io;
 use std::ops::Range;
 
 const ALL_SIGNALS: u64 = u64::MAX;
+/// A system call reports an error as a result from minus this to -1.
 const MAX_ERRNO: i64 = 4095;
 
 /// What a borrowed thread is about to do, as far as it limits the choice of the thread.
 #[derive(Clone)]
 pub struct Requirements {
     pub gadgets: Gadgets,
-    /// It takes the loader's lock, so it must not be in the loader, nor in any of the `avoided`
-    /// code.
+    /// The dynamic loader. Our code takes the loader's lock, so the thread must not be in it.
     pub loader: Placed,
+    /// Other code that the thread must not be in.
     pub avoided: Vec<Range<u64>>,
-    /// Every system call that it will make.
+    /// Every system call that the thread will make.
     pub calls: Vec<Call>,
     /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is
     /// accepted.
     pub force: bool,
 }
 
-/// At every step, the thread would restore itself if we died. Whoever stopped it lets it go.
+/// A stopped thread whose state is saved in a signal frame on its stack.
+///
+/// At every step, the thread would restore itself if we died. Dropping this does nothing: whoever
+/// stopped the thread lets it go.
 pub struct BorrowedThread {
     tid: Tid,
     gadgets: Gadgets,
     filters: Filters,
-    /// What it goes on with, a system call that it was in being due again.
-    resumed: user_regs_struct,
+    /// The registers with which it goes on with its own work. If it was in a system call, they make
+    /// that call again.
+    own_registers: user_regs_struct,
+    own_signal_mask: u64,
     /// It was in a sleep of which the kernel remembers the time that is left.
     has_time_left: bool,
-    mask: u64,
-    frame: u64,
+    frame_address: u64,
 }
 
 impl BorrowedThread {
+    /// Saves the state of a thread that the caller has stopped.
+    ///
     /// `Error::Refused` says why this thread will not do. It is then as it was.
     pub fn new(
         process: &Process,
@@ -55,62 +62,58 @@ impl BorrowedThread {
     ) -> Result<BorrowedThread, Error> {
         let gadgets = requirements.gadgets;
         let filters = Filters::of(process, tid);
-        let own_calls = [
-            Call::new("rt_sigreturn", SYS_rt_sigreturn, &[ANY; 6]),
-            Call::new("gettid", SYS_gettid, &[]),
-        ];
-        match filters.judge(&[&requirements.calls[..], &own_calls].concat()) {
-            Verdict::Forbidden(why) => return Err(why.into()),
-            Verdict::Unknown(why) if !requirements.force => return Err(why.into()),
-            Verdict::Passes | Verdict::Unknown(_) => {}
-        }
+        check_filters(&filters, requirements)?;
 
         let stopped = ptrace::registers(tid)?;
         let extended = ptrace::extended_state(tid)?;
-        let place = FramePlace::find(process, tid, &stopped, frame::size(&extended)).ok_or_else(|| {
-            let needed = (HEADROOM as usize + frame::size(&extended)).div_ceil(1 << 10);
-            format!("no thread that may be stopped has {needed} KiB at the end of its own stack that it has never used")
-        })?;
+        let slot = find_frame_slot(process, tid, &stopped, frame::size(&extended))?;
+        let interrupted = InterruptedCall::of(&stopped);
 
-        let interrupted =
-            Syscall::returning(&stopped).filter(|&(_, result)| calls::will_restart(result));
-        let mut resumed = call::resuming(&stopped, interrupted.map(|(call, _)| call.number));
-
-        // Only the kernel knows the mask that comes back after such a call, and older ones do not
-        // tell. But they put it back before they run the call again, so the thread is taken there.
-        let reenters = interrupted.is_some_and(|(call, _)| has_temporary_mask(&call));
-        if reenters {
+        // A call such as `ppoll` replaces the signal mask while it waits. The frame needs the mask
+        // that comes back afterwards, and older kernels do not tell it. But they put it back before
+        // they run the call again, so the thread is let run to the entry of that call.
+        let is_reentering = interrupted.is_some_and(|call| has_temporary_mask(&call.syscall));
+        if is_reentering {
             run_to_syscall_stop(tid)?;
         }
-
         let mask = ptrace::signal_mask(tid)?;
-        let bytes = frame::restoring(place.address, &resumed, &extended, mask, gadgets.sigreturn);
-        place.write(tid, &bytes.ok_or("its vector registers cannot be saved")?)?;
 
-        // The frame starts such a sleep over, since `rt_sigreturn` makes the kernel forget it. It
-        // serves only if we die.
-        let has_time_left =
-            interrupted.is_some_and(|(_, result)| result == calls::RESTART_WITH_TIME_LEFT);
-        if has_time_left {
-            resumed = call::resuming(&stopped, Some(SYS_restart_syscall));
-        }
+        let restarting = call::resuming(&stopped, interrupted.map(|call| call.syscall.number));
+        let frame = frame::restoring(slot.address, &restarting, &extended, mask, gadgets.sigreturn)
+            .ok_or("its vector registers cannot be saved")?;
+        slot.write(tid, &frame)?;
+
+        // `rt_sigreturn` makes the kernel forget how much of a sleep is left, so the frame starts
+        // the sleep over. That happens only if we die: otherwise the thread is restored without
+        // that call, and goes on with `restart_syscall`.
+        let has_time_left = interrupted.is_some_and(|call| call.has_time_left);
+        let own_registers = if has_time_left {
+            call::resuming(&stopped, Some(SYS_restart_syscall))
+        } else {
+            restarting
+        };
 
         let thread = BorrowedThread {
             tid,
             gadgets,
             filters,
-            resumed,
+            own_registers,
+            own_signal_mask: mask,
             has_time_left,
-            mask,
-            frame: place.address,
+            frame_address: slot.address,
         };
-        if reenters {
-            thread.set_registers(&call::already_entered(
-                &thread.syscall_registers(SYS_gettid, [0; 6]),
-            ))?;
-            run_to_syscall_stop(tid)?;
+        if is_reentering {
+            thread.skip_entered_call()?;
         }
         Ok(thread)
+    }
+
+    /// Takes a thread that is stopped at the entry of its own call out of the kernel again. The
+    /// call would block, so a harmless `gettid` runs in its place.
+    fn skip_entered_call(&self) -> io::Result<()> {
+        let gettid = self.syscall_registers(SYS_gettid, [0; 6]);
+        self.divert(&call::already_entered(&gettid))?;
+        run_to_syscall_stop(self.tid)
     }
 
     pub fn tid(&self) -> Tid {
@@ -122,66 +125,125 @@ impl BorrowedThread {
         self.filters.judge(&[call]) == Verdict::Passes
     }
 
-    /// Has the thread make a system call, and stop again.
+    /// Makes the thread run a system call, and stop again.
     pub fn syscall(&self, number: i64, arguments: [u64; 6]) -> io::Result<u64> {
-        self.set_registers(&self.syscall_registers(number, arguments))?;
-        for _ in ["entry", "exit"] {
-            run_to_syscall_stop(self.tid)?;
-        }
+        self.divert(&self.syscall_registers(number, arguments))?;
 
-        match call::result(&ptrace::registers(self.tid)?) {
-            error if (-MAX_ERRNO..0).contains(&error) => {
-                Err(io::Error::from_raw_os_error(-error as i32))
-            }
-            result => Ok(result as u64),
+        // The thread stops once at the entry of the call, and once at its exit.
+        run_to_syscall_stop(self.tid)?;
+        run_to_syscall_stop(self.tid)?;
+
+        let result = call::result(&ptrace::registers(self.tid)?);
+        if (-MAX_ERRNO..0).contains(&result) {
+            return Err(io::Error::from_raw_os_error(-result as i32));
         }
+        Ok(result as u64)
     }
 
     /// Sets the thread to call a function once it is let go, with all signals blocked.
     ///
     /// The function must leave zeros below its stack pointer, so that the stack still counts as
-    /// unused. A fifth argument of 1 asks it to restore the frame itself, and to go on with
-    /// `restart_syscall`.
+    /// unused. It gets a fifth argument. If that is 0, it simply returns, into `rt_sigreturn`. If
+    /// it is 1, it must restore the frame itself and go on with `restart_syscall`, so that the
+    /// thread's sleep keeps the time that is left.
     pub fn call(&self, function: u64, [first, second, third, fourth]: [u64; 4]) -> io::Result<()> {
         let arguments = [first, second, third, fourth, self.has_time_left.into()];
-        self.set_registers(&call::function(
-            &self.resumed,
-            function,
-            self.frame,
-            arguments,
-        ))
+        let registers =
+            call::function(&self.own_registers, function, self.frame_address, arguments);
+        self.divert(&registers)
     }
 
-    /// Sets the thread to go on with its own work.
+    /// Sets the thread to go on with its own work once it is let go.
     pub fn give_back(&self) -> io::Result<()> {
-        ptrace::set_signal_mask(self.tid, self.mask)?;
-        ptrace::set_registers(self.tid, &self.resumed)
+        // The mask comes first. If we died between the two in the other order, the thread would go
+        // on with all signals blocked.
+        ptrace::set_signal_mask(self.tid, self.own_signal_mask)?;
+        ptrace::set_registers(self.tid, &self.own_registers)
     }
 
+    /// Registers that make a system call, and then return into the frame.
     fn syscall_registers(&self, number: i64, arguments: [u64; 6]) -> user_regs_struct {
         call::syscall(
-            &self.resumed,
+            &self.own_registers,
             self.gadgets.syscall_and_return,
-            self.frame,
+            self.frame_address,
             number,
             arguments,
         )
     }
 
-    fn set_registers(&self, registers: &user_regs_struct) -> io::Result<()> {
+    /// Gives the thread registers that lead to the frame, and blocks its signals.
+    fn divert(&self, registers: &user_regs_struct) -> io::Result<()> {
+        // The registers come first, since only the frame gives the thread its own mask back.
         ptrace::set_registers(self.tid, registers)?;
-        // Only now is the thread sure to get its own mask back.
         ptrace::set_signal_mask(self.tid, ALL_SIGNALS)
     }
 }
 
+/// A system call that our stop has interrupted, and that the kernel would run again.
+#[derive(Clone, Copy)]
+struct InterruptedCall {
+    syscall: Syscall,
+    /// It would go on as `restart_syscall`, with the time that is left.
+    has_time_left: bool,
+}
+
+impl InterruptedCall {
+    fn of(registers: &user_regs_struct) -> Option<InterruptedCall> {
+        let (syscall, result) = Syscall::returning(registers)?;
+        calls::will_restart(result).then_some(InterruptedCall {
+            syscall,
+            has_time_left: result == calls::RESTART_WITH_TIME_LEFT,
+        })
+    }
+}
+
+/// Refuses a thread whose seccomp filters may stop one of the caller's system calls, or of ours.
+fn check_filters(filters: &Filters, requirements: &Requirements) -> Result<(), Error> {
+    let own_calls = [
+        Call::new("rt_sigreturn", SYS_rt_sigreturn, &[ANY; 6]),
+        Call::new("gettid", SYS_gettid, &[]),
+    ];
+    let all_calls = [&requirements.calls[..], &own_calls].concat();
+
+    match filters.judge(&all_calls) {
+        Verdict::Passes => Ok(()),
+        Verdict::Unknown(why) if requirements.force => {
+            log::debug!("going ahead by --force, although {why}");
+            Ok(())
+        }
+        Verdict::Unknown(why) | Verdict::Forbidden(why) => Err(Error::Refused(why)),
+    }
+}
+
+fn find_frame_slot(
+    process: &Process,
+    tid: Tid,
+    registers: &user_regs_struct,
+    frame_size: usize,
+) -> Result<FrameSlot, Error> {
+    let sp = Registers::of_stopped(registers).sp();
+    FrameSlot::find(process, tid, sp, frame_size).ok_or_else(|| {
+        let needed = (HEADROOM as usize + frame_size).div_ceil(1 << 10);
+        Error::Refused(format!(
+            "no thread that may be stopped has {needed} KiB at the end of its own stack \
+             that it has never used"
+        ))
+    })
+}
+
+/// Lets the thread run until it next enters or leaves a system call.
+///
 /// If a signal comes first, the thread is let go with it and finishes by itself. The error is then
 /// `Interrupted`.
 fn run_to_syscall_stop(tid: Tid) -> io::Result<()> {
     ptrace::run_to_syscall(tid, 0)?;
-    match next_stop(tid, STOP_PATIENCE)? {
+    match next_stop(tid, STOP_TIMEOUT)? {
         ptrace::SYSCALL_STOP => Ok(()),
-        signal => ptrace::detach(tid, signal).and(Err(io::ErrorKind::Interrupted.into())),
+        signal => {
+ ptrace::detach(tid, signal)?;
+ Err(io::ErrorKind::Interrupted.into())
+ }
     }
 }
 

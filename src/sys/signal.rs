@@ -25,6 +25,25 @@ fn set_of(signals: &[i32]) -> libc::sigset_t {
     }
 }
 
+/// Changes the calling thread's mask as `how` says, and returns the mask that it had.
+fn change_mask(how: i32, set: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = set_of(&[]);
+    // SAFETY: both sets are valid.
+    unsafe { libc::pthread_sigmask(how, set, &mut before) };
+    before
+}
+
+#[repr(usize)]
+enum Disposition {
+    Default = libc::SIG_DFL,
+    Ignore = libc::SIG_IGN,
+}
+
+fn set_disposition(signal: i32, disposition: Disposition) {
+    // SAFETY: neither disposition installs any code.
+    unsafe { libc::signal(signal, disposition as libc::sighandler_t) };
+}
+
 /// Keeps signals pending, for the calling thread and the threads that it starts, until dropped.
 pub struct Blocked {
     before: libc::sigset_t,
@@ -41,32 +60,29 @@ impl Blocked {
         signals.retain(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
         signals.push(libc::SIGCHLD);
 
-        let mut before = set_of(&[]);
-        // SAFETY: both sets are valid, and the default action installs no code.
-        unsafe {
-            // The kernel announces no stop under an inherited `SIG_IGN`.
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&signals), &mut before);
-        }
+        // The kernel announces no stop under an inherited `SIG_IGN`.
+        set_disposition(libc::SIGCHLD, Disposition::Default);
+
+        let before = change_mask(libc::SIG_BLOCK, &set_of(&signals));
         Blocked { before }
     }
 }
 
 impl Drop for Blocked {
     fn drop(&mut self) {
-        // SAFETY: `before` is the valid set that `pthread_sigmask` gave us.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+        change_mask(libc::SIG_SETMASK, &self.before);
     }
 }
 
 /// Blocks every signal in the calling thread, for good.
 pub(super) fn block_all() {
     // SAFETY: `sigfillset` initialises the set before it is used.
-    unsafe {
-        let mut all = std::mem::zeroed();
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_BLOCK, &all, ptr::null_mut());
-    }
+    let all = unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigfillset(&mut set);
+        set
+    };
+    change_mask(libc::SIG_BLOCK, &all);
 }
 
 fn is_ignored(signal: i32) -> bool {
@@ -121,8 +137,7 @@ pub fn forward(child: &std::process::Child, signal: i32) {
 
 /// Makes a write beyond the limit on file sizes fail, where it would otherwise end us.
 pub fn survive_size_limit() {
-    // SAFETY: ignoring a signal installs no code.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    set_disposition(libc::SIGXFSZ, Disposition::Ignore);
 }
 
 /// Until the guard is dropped, [`suspend_self`] waits. It is for holding a thread of the target
@@ -137,10 +152,10 @@ pub fn suspend_self() {
     let set = set_of(&[libc::SIGTSTP]);
     let _no_thread_is_held = defer_suspension();
 
-    // SAFETY: the set is valid. The raised signal is delivered as soon as it is unblocked.
-    unsafe {
-        libc::raise(libc::SIGTSTP);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
-        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
-    }
+    // SAFETY: it takes a plain number.
+    unsafe { libc::raise(libc::SIGTSTP) };
+
+    // The raised signal is delivered as soon as it is unblocked.
+    change_mask(libc::SIG_UNBLOCK, &set);
+    change_mask(libc::SIG_BLOCK, &set);
 }
