@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+/// Exit statuses.
 pub const FAILED: u8 = 1;
 pub const WRONG_USAGE: u8 = 2;
 
@@ -30,11 +31,11 @@ pub struct SearchOptions {
 }
 
 impl SearchOptions {
+    /// A catalog of modules that searches where these options and the environment say.
     pub fn catalog(&self, progress: Progress) -> Arc<Catalog> {
-        let (directories, sysroot) = (self.debuginfo_path.clone(), self.sysroot.clone());
         Catalog::new(Search {
-            directories,
-            sysroot,
+            directories: self.debuginfo_path.clone(),
+            sysroot: self.sysroot.clone(),
             debuginfod: Debuginfod::from_environment(progress),
         })
     }
@@ -68,6 +69,7 @@ impl ThreadOptions {
     }
 }
 
+/// Refuses a `--capture` that contradicts `--no-stop`.
 pub fn check_capture(choice: Choice, no_stop: bool) -> Result<(), String> {
     match choice {
         Choice::Ptrace if no_stop => {
@@ -86,15 +88,13 @@ fn directory(text: &str) -> Result<PathBuf, String> {
     }
 }
 
+/// Parses a regular expression, with an error of one line.
 pub fn regex(text: &str) -> Result<Regex, String> {
-    // The crate's own message takes several lines, the last of which has the cause.
     Regex::new(text).map_err(|error| {
-        error
-            .to_string()
-            .lines()
-            .last()
-            .unwrap_or_default()
-            .replace("error: ", "")
+        // The crate's own message takes several lines, the last of which has the cause.
+        let message = error.to_string();
+        let cause = message.lines().last().unwrap_or_default();
+        cause.replace("error: ", "")
     })
 }
 
@@ -109,97 +109,106 @@ pub fn duration(text: &str) -> Result<Duration, String> {
         ("min", 60.0),
         ("h", 3600.0),
     ];
-    let (number, unit) = split_unit(text);
-    let scale = UNITS
+    const EXPECTED: &str = "expected a time such as 10, 2.5s, 500ms or 5m";
+    const YEAR_SECONDS: f64 = 366.0 * 86400.0;
+
+    let (number, unit) = split_unit(text).ok_or(EXPECTED)?;
+    let (_, scale) = UNITS
         .iter()
         .find(|(name, _)| *name == unit)
-        .map(|(_, scale)| scale);
-    let seconds = number.zip(scale).map(|(number, scale)| number * scale);
-    let seconds = seconds.ok_or("expected a time such as 10, 2.5s, 500ms or 5m")?;
-    if seconds <= 366.0 * 86400.0 {
-        Ok(Duration::from_secs_f64(seconds))
-    } else {
-        Err("it is longer than a year".into())
+        .ok_or(EXPECTED)?;
+
+    let seconds = number * scale;
+    if seconds > YEAR_SECONDS {
+        return Err("it is longer than a year".into());
     }
+    Ok(Duration::from_secs_f64(seconds))
 }
 
 /// `4096`, `512k`, `1MiB`. Every unit is a power of 1024. From 1 byte to 1 TiB.
 pub fn size(text: &str) -> Result<u64, String> {
-    let (number, unit) = split_unit(text);
-    let unit = unit.to_lowercase();
-    let power = ["", "k", "m", "g", "t"].iter().position(|prefix| {
-        ["", "b", "ib"]
-            .iter()
-            .any(|end| unit == format!("{prefix}{end}") && unit != "ib")
-    });
-    let bytes = number
-        .zip(power)
-        .map(|(number, power)| number * 1024_f64.powi(power as i32));
-    let bytes = bytes.ok_or("expected a size such as 4096, 512k or 1MiB")?;
-    if (1.0..=1024_f64.powi(4)).contains(&bytes) {
-        Ok(bytes as u64)
-    } else {
-        Err("it must be from 1 byte to 1 TiB".into())
+    const EXPECTED: &str = "expected a size such as 4096, 512k or 1MiB";
+
+    let (number, unit) = split_unit(text).ok_or(EXPECTED)?;
+    let power = match unit.to_lowercase().as_str() {
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return Err(EXPECTED.into()),
+    };
+
+    let bytes = number * 1024_f64.powi(power);
+    if !(1.0..=1024_f64.powi(4)).contains(&bytes) {
+        return Err("it must be from 1 byte to 1 TiB".into());
     }
+    Ok(bytes as u64)
 }
 
-fn split_unit(text: &str) -> (Option<f64>, &str) {
-    let (number, unit) = text.split_at(
-        text.find(|c: char| !c.is_ascii_digit() && c != '.')
-            .unwrap_or(text.len()),
-    );
-    (number.parse().ok(), unit.trim())
+/// The number at the start of the text, and the unit after it. `None` if there is no number.
+fn split_unit(text: &str) -> Option<(f64, &str)> {
+    let ends_number = |character: char| !character.is_ascii_digit() && character != '.';
+    let number_end = text.find(ends_number).unwrap_or(text.len());
+
+    let (number, unit) = text.split_at(number_end);
+    Some((number.parse().ok()?, unit.trim()))
 }
 
-/// Parses the arguments, or exits. Wrong usage gets one line.
+/// Parses the arguments. It exits for `--help`, `--version`, `--generate` and wrong usage.
 pub fn parse<T: clap::Parser>(program: &str) -> T {
     let command = || manual::with_option(T::command());
-    let parsed =
-        command()
-            .try_get_matches()
-            .and_then(|matches| match manual::asked_for(&matches) {
-                Some(kind) => {
-                    let printed = print(|out| manual::write(kind, command(), out));
-                    std::process::exit(
-                        printed
-                            .map_err(|error| tell(program, error))
-                            .map_or(FAILED.into(), |_| 0),
-                    )
-                }
-                None => T::from_arg_matches(&matches),
-            });
-    parsed.unwrap_or_else(|error| {
-        if !error.use_stderr() {
-            error.exit();
+    let matches = command()
+        .try_get_matches()
+        .unwrap_or_else(|error| exit_for(program, &error));
+
+    if let Some(kind) = manual::asked_for(&matches) {
+        if let Err(error) = print(|out| manual::write(kind, command(), out)) {
+            tell(program, error);
+            std::process::exit(FAILED.into());
         }
-        let message = error.render().to_string();
-        let message = message
-            .split("\n\nUsage:")
-            .next()
-            .unwrap_or_default()
-            .split("\n\nFor more")
-            .next()
-            .unwrap_or_default();
-        let message = message
-            .replace("\n\n  tip:", ";")
-            .split_whitespace()
-            .collect::<Vec<_>>()
-            .join(" ");
-        wrong_usage(program, message.trim_start_matches("error: "))
-    })
+        std::process::exit(0);
+    }
+
+    T::from_arg_matches(&matches).unwrap_or_else(|error| exit_for(program, &error))
 }
 
+fn exit_for(program: &str, error: &clap::Error) -> ! {
+    // To clap, `--help` and `--version` are errors that go to standard output.
+    if !error.use_stderr() {
+        error.exit();
+    }
+    wrong_usage(program, &in_one_line(error))
+}
+
+/// The cause and the tip of clap's message, without the paragraphs that follow them.
+fn in_one_line(error: &clap::Error) -> String {
+    let mut message = error.render().to_string();
+    for paragraph in ["\n\nUsage:", "\n\nFor more"] {
+        if let Some(start) = message.find(paragraph) {
+            message.truncate(start);
+        }
+    }
+
+    let message = message.replace("\n\n  tip:", ";");
+    let words: Vec<&str> = message.split_whitespace().collect();
+    words.join(" ").trim_start_matches("error: ").to_owned()
+}
+
+/// Says in one line what is wrong with the arguments, and exits.
 pub fn wrong_usage(program: &str, message: &str) -> ! {
     tell(program, format_args!("{message} (see {program} --help)"));
     std::process::exit(WRONG_USAGE.into())
 }
 
-/// One line on standard error.
+/// Writes one line on standard error.
 pub fn tell(program: &str, message: impl std::fmt::Display) {
-    let _ = io::stderr()
-        .write_all(format!("{program}: {}\n", text::printable(&message.to_string())).as_bytes());
+    let line = format!("{program}: {}\n", text::printable(&message.to_string()));
+    // There is nowhere to report that standard error has failed.
+    let _ = io::stderr().write_all(line.as_bytes());
 }
 
+/// Whether the environment allows colour on a terminal.
 pub fn colour_is_allowed() -> bool {
     std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
         && std::env::var_os("TERM").is_none_or(|term| term != "dumb")

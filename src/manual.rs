@@ -15,17 +15,19 @@ pub enum Kind {
     Fish,
 }
 
+/// Adds `--generate` to a command line.
 pub fn with_option(command: Command) -> Command {
     let option = Arg::new(OPTION)
         .long(OPTION)
         .value_name("KIND")
         .value_parser(value_parser!(Kind))
-        .exclusive(true);
-    command
-        .next_help_heading(None)
-        .arg(option.help("Print the man page, or completions for a shell"))
+        .exclusive(true)
+        .help("Print the man page, or completions for a shell");
+
+    command.next_help_heading(None).arg(option)
 }
 
+/// What `--generate` asks for, if it was given.
 pub fn asked_for(matches: &ArgMatches) -> Option<Kind> {
     matches.get_one(OPTION).copied()
 }
@@ -37,8 +39,10 @@ pub fn write(kind: Kind, mut command: Command, out: &mut dyn Write) -> io::Resul
         Kind::Zsh => Shell::Zsh,
         Kind::Fish => Shell::Fish,
     };
-    // The generator panics if it cannot write.
-    let (name, mut script) = (command.get_name().to_owned(), Vec::new());
+
+    // The generator panics if it cannot write, so it writes to memory.
+    let mut script = Vec::new();
+    let name = command.get_name().to_owned();
     clap_complete::generate(shell, &mut command, name, &mut script);
     out.write_all(&script)
 }

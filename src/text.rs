@@ -1,14 +1,19 @@
 //! Text that comes from the target is untrusted. These functions keep it from acting on a terminal
-//! or a file format.
+//! or a file format. Numbers, times and sizes get their form for a reader here too.
 
 use std::borrow::Cow;
 use std::fmt::Write;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
-/// Control characters, line separators and the marks that reorder text.
-fn is_active(c: char) -> bool {
-    c.is_control()
-        || matches!(c, '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+/// Whether a character acts on the text around it, where others only show.
+fn is_active(character: char) -> bool {
+    match character {
+        // Line and paragraph separators.
+        '\u{2028}' | '\u{2029}' => true,
+        // The marks, embeddings, overrides and isolates that set the direction of text.
+        '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => true,
+        _ => character.is_control(),
+    }
 }
 
 /// Decodes bytes as UTF-8, and spells those that are not as `\xNN`.
@@ -17,23 +22,25 @@ pub fn from_bytes(bytes: &[u8]) -> String {
     for chunk in bytes.utf8_chunks() {
         text.push_str(chunk.valid());
         for byte in chunk.invalid() {
+            // Writing to a string cannot fail.
             let _ = write!(text, "\\x{byte:02x}");
         }
     }
     text
 }
 
+/// As [`from_bytes`], for a path.
 pub fn from_path(path: &std::path::Path) -> String {
     from_bytes(path.as_os_str().as_encoded_bytes())
 }
 
 /// One line of inert text: active characters are spelled out as escapes.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    escape_active(text, |c, out| match c {
+    escape_active(text, |character, out| match character {
         '\n' => out.write_str("\\n"),
         '\t' => out.write_str("\\t"),
-        '\0'..='\x7f' => write!(out, "\\x{:02x}", c as u32),
-        _ => write!(out, "\\u{{{:x}}}", c as u32),
+        '\0'..='\x7f' => write!(out, "\\x{:02x}", character as u32),
+        _ => write!(out, "\\u{{{:x}}}", character as u32),
     })
 }
 
@@ -41,7 +48,10 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 /// are.
 pub fn json(value: &impl serde::Serialize) -> String {
     let text = serde_json::to_string(value).expect("our JSON has only string keys");
-    escape_active(&text, |c, out| write!(out, "\\u{:04x}", c as u32)).into_owned()
+    escape_active(&text, |character, out| {
+        write!(out, "\\u{:04x}", character as u32)
+    })
+    .into_owned()
 }
 
 fn escape_active(
@@ -51,12 +61,14 @@ fn escape_active(
     if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return Cow::Borrowed(text);
     }
+
     let mut out = String::with_capacity(text.len() + 8);
-    for c in text.chars() {
-        if is_active(c) {
-            let _ = escape(c, &mut out);
+    for character in text.chars() {
+        if is_active(character) {
+            // Writing to a string cannot fail.
+            let _ = escape(character, &mut out);
         } else {
-            out.push(c);
+            out.push(character);
         }
     }
     Cow::Owned(out)
@@ -67,12 +79,22 @@ pub fn fit(text: &str, width: usize) -> Cow<'_, str> {
     if text.width() <= width {
         return Cow::Borrowed(text);
     }
+
+    let mut kept = String::new();
     let mut used = 0;
-    let kept = text.chars().take_while(|c| {
-        used += c.width().unwrap_or(0);
-        used < width
-    });
-    Cow::Owned(kept.chain((width > 0).then_some('…')).collect())
+    for character in text.chars() {
+        used += character.width().unwrap_or(0);
+        // The last column is for the ellipsis.
+        if used >= width {
+            break;
+        }
+        kept.push(character);
+    }
+
+    if width > 0 {
+        kept.push('…');
+    }
+    Cow::Owned(kept)
 }
 
 /// The last part of a path.
@@ -80,10 +102,12 @@ pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
 }
 
+/// Two lower-case digits for each byte.
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The reverse of [`hex`].
 pub fn from_hex(text: &str) -> Option<Vec<u8>> {
     (0..text.len())
         .step_by(2)
@@ -93,6 +117,7 @@ pub fn from_hex(text: &str) -> Option<Vec<u8>> {
 
 /// Microseconds in the unit that suits them: "850 us", "12.3 ms", "4.56 s".
 pub fn time(microseconds: f64) -> String {
+    // Each bound is where rounding would reach 1000.
     match microseconds.abs() {
         0.0 => "0".into(),
         ..999.5 => format!("{microseconds:.0} us"),
@@ -105,37 +130,37 @@ pub fn time(microseconds: f64) -> String {
 /// Bytes in the unit that suits them: "850 B", "12.3 KiB", "4.5 GiB".
 pub fn size(bytes: f64) -> String {
     const UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];
-    let scaled = UNITS
-        .iter()
-        .zip(1..)
-        .map(|(unit, power)| (bytes / 1024_f64.powi(power), unit));
-    match scaled.take_while(|(value, _)| value.abs() >= 0.9765).last() {
-        Some((value, unit)) => format!("{value:.1} {unit}"),
-        None => format!("{bytes:.0} B"),
+    /// A unit takes over from about 1000 of the one before, so that no number has four digits.
+    const LEAST_OF_A_UNIT: f64 = 0.9765;
+
+    for (index, unit) in UNITS.iter().enumerate().rev() {
+        let value = bytes / 1024_f64.powi(index as i32 + 1);
+        if value.abs() >= LEAST_OF_A_UNIT {
+            return format!("{value:.1} {unit}");
+        }
     }
+    format!("{bytes:.0} B")
 }
 
 /// Bytes a second, with a sign: "+1.2 MiB/s". A dash for none.
 pub fn rate(bytes: f64) -> String {
     if bytes.abs() < 0.5 {
-        "-".into()
-    } else {
-        format!("{}{}/s", if bytes > 0.0 { "+" } else { "" }, size(bytes))
+        return "-".into();
     }
+
+    let plus = if bytes > 0.0 { "+" } else { "" };
+    format!("{plus}{}/s", size(bytes))
 }
 
 /// "1,234,567".
 pub fn thousands(number: u64) -> String {
     let digits = number.to_string();
-    digits
-        .as_bytes()
-        .rchunks(3)
-        .rev()
-        .map(String::from_utf8_lossy)
-        .collect::<Vec<_>>()
-        .join(",")
+    let groups = digits.as_bytes().rchunks(3).rev();
+    let groups: Vec<_> = groups.map(String::from_utf8_lossy).collect();
+    groups.join(",")
 }
 
+/// `part` as a percentage of `whole`, or 0 if that is 0.
 pub fn percent(part: u64, whole: u64) -> f64 {
     if whole == 0 {
         0.0
@@ -145,8 +170,9 @@ pub fn percent(part: u64, whole: u64) -> f64 {
 }
 
 /// "1 thread", "2 threads".
-pub fn count(n: usize, noun: &str) -> String {
-    format!("{n} {noun}{}", if n == 1 { "" } else { "s" })
+pub fn count(number: usize, noun: &str) -> String {
+    let plural = if number == 1 { "" } else { "s" };
+    format!("{number} {noun}{plural}")
 }
 
 #[cfg(test)]

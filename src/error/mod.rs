@@ -8,6 +8,7 @@ pub use refusal::Refusal;
 use crate::sys::{self, Tid};
 use std::io;
 
+/// An error that ends a dump or a session.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("no such process: {0}")]
@@ -27,12 +28,13 @@ pub enum Error {
     #[error("no thread of process {0} matches --tid or --thread")]
     NoThreadMatches(Tid),
     #[error(
-        "gave up on process {pid} after {seconds} s: the kernel does not answer reads of its memory or files \
-         (a hung file system, or a memory lock that is never released)"
+        "gave up on process {pid} after {seconds} s: the kernel does not answer reads of its \
+         memory or files (a hung file system, or a memory lock that is never released)"
     )]
     Unresponsive { pid: Tid, seconds: u64 },
     #[error(
-        "cannot tell whether process {0} has a deadlock: the waits of its sleeping threads cannot be read"
+        "cannot tell whether process {0} has a deadlock: the waits of its sleeping threads cannot \
+         be read"
     )]
     Unchecked(Tid),
     #[error("ran out of file descriptors; raise the limit with ulimit -n")]

@@ -293,7 +293,10 @@ impl Search {
 /// If this fails, the thread is dead or has been let go, and restores itself from its frame.
 fn give_back(thread: &BorrowedThread) {
     if let Err(error) = thread.give_back() {
-        log::debug!("cannot give thread {} its state back: {error}", thread.tid());
+        log::debug!(
+            "cannot give thread {} its state back: {error}",
+            thread.tid()
+        );
     }
 }
 

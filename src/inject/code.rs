@@ -21,7 +21,13 @@ const PR_MDWE_REFUSE_EXEC_GAIN: u64 = 1;
 
 /// The system calls of [`map_code`], for the check of seccomp filters.
 pub fn map_code_calls(code_size: usize, size: usize) -> [Call; 3] {
-    let mmap = [exactly(0), exactly(size), exactly(DATA), exactly(FLAGS), exactly(NO_DESCRIPTOR)];
+    let mmap = [
+        exactly(0),
+        exactly(size),
+        exactly(DATA),
+        exactly(FLAGS),
+        exactly(NO_DESCRIPTOR),
+    ];
     let mprotect = [ANY, exactly(code_size), exactly(CODE)];
     let munmap = [ANY, exactly(size)];
 
@@ -52,7 +58,14 @@ pub fn map_code(
 }
 
 fn map_data(thread: &BorrowedThread, size: usize) -> Result<u64, Error> {
-    let arguments = [0, size as u64, DATA as u64, FLAGS as u64, NO_DESCRIPTOR as u64, 0];
+    let arguments = [
+        0,
+        size as u64,
+        DATA as u64,
+        FLAGS as u64,
+        NO_DESCRIPTOR as u64,
+        0,
+    ];
     let start = thread.syscall(SYS_mmap, arguments)?;
 
     // A call that a seccomp filter has answered with a signal returns its own number.

@@ -135,7 +135,9 @@ fn fault_name(status: i32) -> Option<&'static str> {
     if !libc::WIFSIGNALED(status) {
         return None;
     }
-    let (_, name) = FAULTS.iter().find(|(signal, _)| *signal == libc::WTERMSIG(status))?;
+    let (_, name) = FAULTS
+        .iter()
+        .find(|(signal, _)| *signal == libc::WTERMSIG(status))?;
     Some(name)
 }
 

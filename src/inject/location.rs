@@ -83,7 +83,9 @@ impl LocationCheck {
             .unwinder
             .unwind(registers, &memory, &mut self.space, Options::default());
 
-        let Requirements { loader, avoided, .. } = requirements;
+        let Requirements {
+            loader, avoided, ..
+        } = requirements;
         let is_avoided = |address: u64| avoided.iter().any(|code| code.contains(&address));
         stack
             .frames
@@ -111,7 +113,10 @@ fn is_in_restartable_sequence(process: &Process, tid: Tid, pc: u64) -> bool {
         return false;
     };
 
-    match (field(sequence, START_IP), field(sequence, POST_COMMIT_OFFSET)) {
+    match (
+        field(sequence, START_IP),
+        field(sequence, POST_COMMIT_OFFSET),
+    ) {
         (Some(start), Some(length)) => pc.wrapping_sub(start) < length,
         _ => false,
     }
@@ -121,7 +126,8 @@ fn read_word(process: &Process, address: u64) -> Option<u64> {
     process.read_array(address).map(u64::from_ne_bytes)
 }
 
-/// The part of a stack within [`SEARCHED_DEPTH`] of the stack pointer. Unwinding ends where it does.
+/// The part of a stack within [`SEARCHED_DEPTH`] of the stack pointer. Unwinding ends where it
+/// does.
 struct InnermostFrames<'a> {
     process: &'a Process,
     sp: u64,

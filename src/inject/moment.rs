@@ -56,7 +56,8 @@ struct Look {
 
 impl Look {
     fn has_just_woken(&self) -> bool {
-        self.ran_after.is_some_and(|time| self.at - time < JUST_WOKEN)
+        self.ran_after
+            .is_some_and(|time| self.at - time < JUST_WOKEN)
     }
 }
 
@@ -132,11 +133,15 @@ impl Watch {
         let Some(position) = position else {
             return of_wait_channel(process, tid);
         };
-        let Position::Blocked { call: Some(call), .. } = position else {
+        let Position::Blocked {
+            call: Some(call), ..
+        } = position
+        else {
             return Moment::Engaged;
         };
 
-        self.backoff(tid).saw_blocked(process, Some(&call), look.schedule);
+        self.backoff(tid)
+            .saw_blocked(process, Some(&call), look.schedule);
 
         let moment = of_call(tid, &call, look.has_just_woken());
         if moment >= Moment::Timed && self.unknown_timeout.is_none() {
@@ -146,7 +151,8 @@ impl Watch {
     }
 
     fn of_running(&mut self, process: &Process, tid: Tid, look: Look) -> Moment {
-        // One look may catch a writer between two sleeps, so a thread is stopped only at the second.
+        // One look may catch a writer between two sleeps, so a thread is stopped only at the
+        // second.
         if look.is_first {
             return Moment::Engaged;
         }

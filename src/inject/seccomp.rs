@@ -210,7 +210,8 @@ fn mode(status: &Status) -> u32 {
 /// What about ourselves makes the kernel withhold every filter.
 fn why_we_may_read_none() -> Option<&'static str> {
     let status = Status::read("/proc/self/status")
-.inspect_err(|error| log::debug!("cannot read our own status: {error}")).ok()?;
+        .inspect_err(|error| log::debug!("cannot read our own status: {error}"))
+        .ok()?;
     let capabilities = u64::from_str_radix(status.words("CapEff").next()?, 16).ok()?;
 
     if mode(&status) != SECCOMP_MODE_DISABLED {

@@ -79,8 +79,14 @@ impl BorrowedThread {
         let mask = ptrace::signal_mask(tid)?;
 
         let restarting = call::resuming(&stopped, interrupted.map(|call| call.syscall.number));
-        let frame = frame::restoring(slot.address, &restarting, &extended, mask, gadgets.sigreturn)
-            .ok_or("its vector registers cannot be saved")?;
+        let frame = frame::restoring(
+            slot.address,
+            &restarting,
+            &extended,
+            mask,
+            gadgets.sigreturn,
+        )
+        .ok_or("its vector registers cannot be saved")?;
         slot.write(tid, &frame)?;
 
         // `rt_sigreturn` makes the kernel forget how much of a sleep is left, so the frame starts
@@ -241,9 +247,9 @@ fn run_to_syscall_stop(tid: Tid) -> io::Result<()> {
     match next_stop(tid, STOP_TIMEOUT)? {
         ptrace::SYSCALL_STOP => Ok(()),
         signal => {
- ptrace::detach(tid, signal)?;
- Err(io::ErrorKind::Interrupted.into())
- }
+            ptrace::detach(tid, signal)?;
+            Err(io::ErrorKind::Interrupted.into())
+        }
     }
 }
 

@@ -1,19 +1,19 @@
 //! All that the kernel tells of the threads that we follow, in the order of time: clock samples,
 //! switches, births and exits.
 //!
-//! Each CPU has two rings, so that large samples cannot crowd out the switches. Where we may, an
-//! event watches each whole CPU. It needs nothing for each thread, and samples a brief thread as
-//! often as any other code. Otherwise each thread that runs gets events on every CPU, which the
-//! threads that it starts inherit.
+//! Where we may, an event watches each whole CPU. That needs nothing for each thread, and samples a
+//! brief thread as often as any other code. Otherwise each thread that runs is *attached*: it gets
+//! events on every CPU, which the threads that it starts inherit.
 
 use super::Access;
-use super::access::explain_ring;
 use super::cgroup::Cgroup;
 use super::record::{self, Change, Format, MAX_STACK_BYTES, Record};
+use super::rings::{CpuRings, Rings, SMALLEST_RING};
+use super::switch_limit::{self, SwitchLimit};
 use super::switch_sampler::SwitchSampler;
-use crate::model::{MILLISECOND, Nanos, SECOND};
+use crate::model::{Nanos, SECOND};
 use crate::sys::perf::bindings::perf_event_attr;
-use crate::sys::perf::{PerfEvent, Ring, Scope};
+use crate::sys::perf::{PerfEvent, Scope};
 use crate::sys::{self, Tid};
 use rustc_hash::FxHashMap;
 use std::io;
@@ -28,38 +28,39 @@ const DEFAULT_RATE_HZ: f64 = 99.0;
 const JITTER: f64 = 0.125;
 /// A new period starts the clock anew, so it is chosen only after this many samples.
 const SAMPLES_FOR_A_PERIOD: u32 = 16;
-/// A ring of samples should hold those of this long, within the bounds that follow.
-const RING_SECONDS: f64 = 0.3;
-const SMALLEST_RING: usize = 64 << 10;
-const LARGEST_RING: usize = 16 << 20;
-const RING_BUDGET: usize = 256 << 20;
-const LARGEST_SWITCH_RING: usize = 512 << 10;
-/// Switches are not recorded while a CPU makes more records than this in a second, each of which
-/// delays a switch.
-const MAX_SWITCH_RECORDS: u64 = 60_000;
-const SWITCH_RATE_WINDOW: Nanos = 50 * MILLISECOND;
-/// They are tried again after a rest, which doubles each time.
-const FIRST_REST: Nanos = SECOND;
-const LONGEST_REST: Nanos = 30 * SECOND;
+/// On each CPU, the rings take this many descriptors, and so do the events of each thread.
+const FILES_FOR_A_CPU: usize = 2;
+/// The events that watch a whole CPU are kept under this thread id.
+const ALL_THREADS: Tid = 0;
 
 pub struct FeedOptions {
     pub access: Access,
     pub rate_hz: f64,
     pub pid: Tid,
+    /// Whether the processes that the target starts are followed too.
     pub children: bool,
-    /// How many descriptors it may use.
+    /// How many descriptors the feed may use.
     pub files: usize,
 }
 
 struct Cpu {
-    number: u32,
-    samples: Ring,
-    switches: Ring,
+    rings: CpuRings,
     /// How many records of switches it has made in the present window.
     switch_records: u64,
     /// A thread that we follow has been preempted on it in the present window.
     has_preempted: bool,
     switch_sampler: Option<SwitchSampler>,
+}
+
+impl Cpu {
+    fn new(rings: CpuRings) -> Cpu {
+        Cpu {
+            rings,
+            switch_records: 0,
+            has_preempted: false,
+            switch_sampler: None,
+        }
+    }
 }
 
 /// The events of one thread, or of all threads, on one CPU.
@@ -70,13 +71,15 @@ struct Events {
     samples: u32,
 }
 
+/// The events on a set of threads, and their records. [`Feed::pull`] moves the records out of the
+/// kernel's rings, and [`Feed::take_before`] hands them over in order.
 pub struct Feed {
     options: FeedOptions,
     format: Format,
     period: Nanos,
     cgroup: Option<Cgroup>,
     cpus: Vec<Cpu>,
-    /// By thread and CPU. Those of a whole CPU have the thread 0.
+    /// By thread and CPU.
     events: FxHashMap<(Tid, u32), Events>,
     /// By thread: an event that does nothing and is not inherited. See [`Feed::anchor`].
     anchors: FxHashMap<Tid, PerfEvent>,
@@ -85,65 +88,56 @@ pub struct Feed {
     switch_sample_ring: usize,
     /// Records that have left their rings, in the order of time.
     pulled: Vec<Record>,
+    /// The start of the window in which the rate of switches is being measured.
     window_began: Nanos,
-    /// Until when switches are not recorded, and for how long they will not be the next time.
-    rests_until: Option<Nanos>,
-    next_rest: Nanos,
+    switch_limit: SwitchLimit,
 }
 
 impl Feed {
     pub fn open(options: FeedOptions) -> io::Result<Feed> {
+        // The least that is of use is the rings and one set of events.
         let cpus = sys::own::online_cpus();
-        if options.files < 4 * cpus {
+        if options.files < 2 * FILES_FOR_A_CPU * cpus {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
 
-        let rate_hz = options
-            .rate_hz
-            .min((MAX_TOTAL_RATE_HZ / cpus as f64).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ));
-        // Probes and sampled events need locked memory too.
-        let budget = RING_BUDGET.min(sys::own::lockable_memory() / 2) / cpus * 4 / 5;
-        let wanted = ((rate_hz.max(DEFAULT_RATE_HZ) * RING_SECONDS) as usize
-            * MAX_STACK_BYTES as usize)
-            .next_power_of_two()
-            .min(budget);
-        let mut size = 1 << wanted.clamp(SMALLEST_RING, LARGEST_RING).ilog2();
-        let rings = loop {
-            match map_rings(size) {
-                Err(error)
-                    if error.kind() == io::ErrorKind::OutOfMemory && size > SMALLEST_RING =>
-                {
-                    size /= 2
-                }
-                rings => break rings?,
-            }
+        let max_rate_hz = (MAX_TOTAL_RATE_HZ / cpus as f64).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ);
+        let rate_hz = options.rate_hz.min(max_rate_hz);
+        let rings = Rings::map(rate_hz.max(DEFAULT_RATE_HZ), cpus)?;
+
+        // A child may move to any cgroup, so events that follow children are not limited to one.
+        let cgroup = if options.access.by_cpu && !options.children {
+            Cgroup::of(options.pid)
+        } else {
+            None
         };
 
-        // A child may move to any cgroup.
-        let is_limited = options.access.by_cpu && !options.children;
         let mut feed = Feed {
+            options,
             format: Format {
-                stack_bytes: MAX_STACK_BYTES.min(size as u32 / 8),
+                // Even a small ring has room for about eight samples.
+                stack_bytes: MAX_STACK_BYTES.min(rings.size as u32 / 8),
                 ..Format::STACKS
             },
             period: (SECOND as f64 / rate_hz) as Nanos,
-            cgroup: is_limited.then(|| Cgroup::of(options.pid)).flatten(),
-            cpus: rings,
+            cgroup,
+            cpus: rings.by_cpu.into_iter().map(Cpu::new).collect(),
             events: FxHashMap::default(),
             anchors: FxHashMap::default(),
             wants_switch_samples: false,
-            switch_sample_ring: (size / 2).max(SMALLEST_RING),
+            switch_sample_ring: (rings.size / 2).max(SMALLEST_RING),
             pulled: Vec::new(),
             window_began: sys::clock::now(),
-            rests_until: None,
-            next_rest: FIRST_REST,
-            options,
+            switch_limit: SwitchLimit::new(),
         };
 
         // The kernel may have been built without events for cgroups.
-        if feed.is_by_cpu() && feed.add_events(0).is_err() {
+        if feed.is_by_cpu()
+            && let Err(error) = feed.add_events(ALL_THREADS)
+        {
+            log::debug!("cannot watch whole CPUs, and trying again without a cgroup: {error}");
             feed.cgroup = None;
-            feed.add_events(0)?;
+            feed.add_events(ALL_THREADS)?;
         }
         Ok(feed)
     }
@@ -165,19 +159,23 @@ impl Feed {
 
     /// How many descriptors a thread takes that is attached.
     pub fn files_for_a_thread(&self) -> usize {
-        2 * self.cpus.len()
+        FILES_FOR_A_CPU * self.cpus.len()
     }
 
-    /// For a feed that was opened with the id of the target's parent.
+    /// Names the target, for a feed that was opened with the id of the target's parent.
     pub fn set_target(&mut self, pid: Tid) {
-        self.cgroup.iter_mut().for_each(|cgroup| cgroup.pid = pid);
+        if let Some(cgroup) = &mut self.cgroup {
+            cgroup.pid = pid;
+        }
     }
 
     /// Whether the target has left the cgroup that the events are limited to.
     pub fn has_lost_target(&self) -> bool {
-        self.cgroup.as_ref().is_some_and(Cgroup::is_left)
+        self.cgroup.as_ref().is_some_and(Cgroup::has_lost_process)
     }
 
+    /// Opens events for a thread and for those that it starts.
+    ///
     /// The events stay when the thread has exited, because its offspring would lose theirs with
     /// them.
     pub fn attach(&mut self, tid: Tid) -> io::Result<()> {
@@ -187,11 +185,11 @@ impl Feed {
         self.add_events(tid)
     }
 
-    /// The rings take as many descriptors as a thread does.
     fn spare_files(&self) -> usize {
-        self.options
-            .files
-            .saturating_sub(2 * self.events.len() + self.anchors.len() + self.files_for_a_thread())
+        let for_rings = FILES_FOR_A_CPU * self.cpus.len();
+        let for_events = FILES_FOR_A_CPU * self.events.len();
+        let used = for_rings + for_events + self.anchors.len();
+        self.options.files.saturating_sub(used)
     }
 
     /// Keeps the clock of a thread that starts others from leaving with one of them.
@@ -207,15 +205,16 @@ impl Feed {
 
         let mut attributes = record::dummy();
         attributes.set_disabled(1);
-        // The thread may have exited since.
-        self.anchors.extend(
-            PerfEvent::open(attributes, Scope::Thread(tid))
-                .ok()
-                .map(|event| (tid, event)),
-        );
+        match PerfEvent::open(attributes, Scope::Thread(tid)) {
+            Ok(event) => {
+                self.anchors.insert(tid, event);
+            }
+            // The thread may have exited since.
+            Err(error) => log::debug!("cannot anchor the clock of thread {tid}: {error}"),
+        }
     }
 
-    /// Takes in that a thread has exited.
+    /// Closes the anchor of a thread that has exited.
     pub fn forget(&mut self, tid: Tid) {
         self.anchors.remove(&tid);
     }
@@ -226,32 +225,33 @@ impl Feed {
         self.wants_switch_samples = is_wanted && self.is_by_cpu();
     }
 
+    /// Opens the events of a thread on every CPU, or on none if one fails.
     fn add_events(&mut self, tid: Tid) -> io::Result<()> {
-        let on_cpu = |cpu: &Cpu| Ok(((tid, cpu.number), self.open_events(tid, cpu)?));
-        let opened = self
-            .cpus
-            .iter()
-            .map(on_cpu)
-            .collect::<io::Result<Vec<_>>>()?;
+        let mut opened = Vec::new();
+        for Cpu { rings, .. } in &self.cpus {
+            let events = self.open_events(tid, rings)?;
+            opened.push(((tid, rings.cpu), events));
+        }
+
         self.events.extend(opened);
         Ok(())
     }
 
-    fn open_events(&self, tid: Tid, cpu: &Cpu) -> io::Result<Events> {
-        let mut clock = self
-            .format
-            .clock(jittered(self.period), self.options.access.with_kernel);
+    fn open_events(&self, tid: Tid, rings: &CpuRings) -> io::Result<Events> {
+        // The clock also tells of births and exits, of `exec`, and of new code.
+        let with_kernel = self.options.access.with_kernel;
+        let mut clock = self.format.clock(jittered(self.period), with_kernel);
         clock.set_task(1);
         clock.set_comm(1);
         clock.set_mmap(1);
-        let clock = self.open_event(clock, tid, cpu.number)?;
-        clock.write_to(&cpu.samples)?;
+        let clock = self.open_event(clock, tid, rings.cpu)?;
+        clock.write_to(&rings.samples)?;
 
         let mut switches = record::dummy();
         switches.set_context_switch(1);
-        switches.set_disabled(self.rests_until.is_some().into());
-        let switches = self.open_event(switches, tid, cpu.number)?;
-        switches.write_to(&cpu.switches)?;
+        switches.set_disabled(self.switch_limit.is_paused().into());
+        let switches = self.open_event(switches, tid, rings.cpu)?;
+        switches.write_to(&rings.switches)?;
 
         Ok(Events {
             clock,
@@ -272,8 +272,9 @@ impl Feed {
 
         attributes.set_inherit(1);
         attributes.set_inherit_thread((!self.options.children).into());
-        PerfEvent::open(attributes, Scope::ThreadOnCpu(tid, cpu)).or_else(|_| {
+        PerfEvent::open(attributes, Scope::ThreadOnCpu(tid, cpu)).or_else(|error| {
             // Before Linux 5.13, child processes inherit what threads do.
+            log::trace!("retrying an event on thread {tid} without inherit_thread: {error}");
             attributes.set_inherit_thread(0);
             PerfEvent::open(attributes, Scope::ThreadOnCpu(tid, cpu))
         })
@@ -281,48 +282,57 @@ impl Feed {
 
     /// Empties the rings. Of the processes that are not `wanted`, only births are kept.
     pub fn pull(&mut self, wanted: impl Fn(Tid) -> bool) {
-        let is_kept = |record: &Record| match record.change {
-            Change::Born { .. } | Change::Lost(_) | Change::Throttled => true,
-            _ => wanted(record.pid),
-        };
+        let first_new = self.pulled.len();
+        self.pull_samples(&wanted);
+        let has_overflowed = self.pull_switches(&wanted);
 
-        let (format, before) = (self.format, self.pulled.len());
-        for cpu in &mut self.cpus {
-            cpu.samples.drain(|fields| {
-                self.pulled
-                    .extend(format.parse(fields, &wanted).filter(is_kept))
-            });
-            if let Some(sampler) = &mut cpu.switch_sampler {
-                sampler.pull(&wanted, &mut self.pulled);
-            }
-        }
-        let is_lost = |record: &Record| matches!(record.change, Change::Lost(_));
-        let mut has_overflowed = false;
-        for cpu in &mut self.cpus {
-            cpu.switches.drain(|fields| {
-                cpu.switch_records += 1;
-                match format.parse(fields, &wanted).filter(is_kept) {
-                    Some(record) if is_lost(&record) => has_overflowed = true,
-                    Some(record) => {
-                        cpu.has_preempted |= matches!(record.change, Change::Preempted);
-                        self.pulled.push(record);
-                    }
-                    None => {}
-                }
-            });
-        }
-
-        self.jitter(before);
+        self.jitter(first_new);
         self.pulled.sort_by_key(|record| record.at);
         self.limit_switch_rate(has_overflowed);
     }
 
-    /// Takes the pulled records from before a time at which no ring had been emptied yet. A later
-    /// record may still have a predecessor in another ring.
+    fn pull_samples(&mut self, wanted: &impl Fn(Tid) -> bool) {
+        for cpu in &mut self.cpus {
+            cpu.rings.samples.drain(|fields| {
+                if let Some(record) = self.format.parse(fields, wanted)
+                    && is_kept(&record, wanted)
+                {
+                    self.pulled.push(record);
+                }
+            });
+
+            if let Some(sampler) = &mut cpu.switch_sampler {
+                sampler.pull(wanted, &mut self.pulled);
+            }
+        }
+    }
+
+    /// Returns whether a ring has overflowed.
+    fn pull_switches(&mut self, wanted: &impl Fn(Tid) -> bool) -> bool {
+        let mut has_overflowed = false;
+        for cpu in &mut self.cpus {
+            cpu.rings.switches.drain(|fields| {
+                cpu.switch_records += 1;
+                let Some(record) = self.format.parse(fields, wanted) else {
+                    return;
+                };
+
+                if matches!(record.change, Change::Lost(_)) {
+                    has_overflowed = true;
+                } else if is_kept(&record, wanted) {
+                    cpu.has_preempted |= matches!(record.change, Change::Preempted);
+                    self.pulled.push(record);
+                }
+            });
+        }
+        has_overflowed
+    }
+
+    /// Takes the pulled records from before `time`, which must have been read before the last pull
+    /// began. A later record may still have a predecessor in another ring.
     pub fn take_before(&mut self, time: Nanos) -> Vec<Record> {
-        let later = self
-            .pulled
-            .split_off(self.pulled.partition_point(|record| record.at < time));
+        let count = self.pulled.partition_point(|record| record.at < time);
+        let later = self.pulled.split_off(count);
         std::mem::replace(&mut self.pulled, later)
     }
 
@@ -333,7 +343,7 @@ impl Feed {
 
     /// Whether every switch is being recorded.
     pub fn has_switches(&self) -> bool {
-        self.rests_until.is_none()
+        !self.switch_limit.is_paused()
     }
 
     /// Gives new periods to the clocks that are due for one, by the pulled records from `first` on.
@@ -343,7 +353,7 @@ impl Feed {
                 continue;
             };
             let tid = if self.options.access.by_cpu {
-                0
+                ALL_THREADS
             } else {
                 record.tid
             };
@@ -352,43 +362,44 @@ impl Feed {
             };
 
             events.samples += 1;
-            // A clock that keeps its old period is still a good one.
-            if events.samples >= SAMPLES_FOR_A_PERIOD
-                && events.clock.set_period(jittered(self.period)).is_ok()
-            {
-                events.samples = 0;
+            if events.samples < SAMPLES_FOR_A_PERIOD {
+                continue;
+            }
+            match events.clock.set_period(jittered(self.period)) {
+                Ok(()) => events.samples = 0,
+                Err(error) => log::trace!("a clock keeps its old period: {error}"),
             }
         }
     }
 
+    /// Pauses or resumes the recording of switches, and starts a new window when one is over.
     fn limit_switch_rate(&mut self, has_overflowed: bool) {
         let now = sys::clock::now();
         let elapsed = now - self.window_began;
-        let most = self
-            .cpus
-            .iter()
-            .map(|cpu| cpu.switch_records)
-            .max()
-            .unwrap_or(0);
-        let is_too_fast = most * SECOND / elapsed.max(SWITCH_RATE_WINDOW) > MAX_SWITCH_RECORDS;
+        let is_too_fast = |cpu: &Cpu| switch_limit::is_exceeded(cpu.switch_records, elapsed);
+        let has_too_many = has_overflowed || self.cpus.iter().any(is_too_fast);
 
-        let rests_until = match self.rests_until {
-            None if is_too_fast || has_overflowed => Some(now + self.next_rest),
-            until => until.filter(|&until| now < until),
-        };
-        if rests_until != self.rests_until {
-            self.rests_until = rests_until;
-            self.next_rest = LONGEST_REST.min(self.next_rest << u32::from(rests_until.is_some()));
-            for events in self.events.values() {
-                // The kernel never refuses this for an event that is open.
-                let _ = events.switches.set_enabled(rests_until.is_none());
-            }
+        let had_switches = self.has_switches();
+        self.switch_limit.update(now, has_too_many);
+        if self.has_switches() != had_switches {
+            self.enable_or_disable_switches();
         }
 
-        if elapsed >= SWITCH_RATE_WINDOW {
+        if elapsed >= switch_limit::WINDOW {
             self.adjust_switch_samplers(elapsed);
             self.window_began = now;
-            self.cpus.iter_mut().for_each(|cpu| cpu.switch_records = 0);
+            for cpu in &mut self.cpus {
+                cpu.switch_records = 0;
+                cpu.has_preempted = false;
+            }
+        }
+    }
+
+    fn enable_or_disable_switches(&self) {
+        for events in self.events.values() {
+            if let Err(error) = events.switches.set_enabled(self.has_switches()) {
+                log::debug!("cannot pause or resume the recording of switches: {error}");
+            }
         }
     }
 
@@ -397,67 +408,45 @@ impl Feed {
     fn adjust_switch_samplers(&mut self, elapsed: Nanos) {
         let is_wanted = self.wants_switch_samples && self.has_switches();
         for cpu in &mut self.cpus {
-            // A switch makes two records.
-            let period = cpu.switch_records as f64 / 2.0 * self.period as f64 / elapsed as f64;
-            match &mut cpu.switch_sampler {
-                _ if !is_wanted => cpu.switch_sampler = None,
-                Some(sampler) => sampler.adjust(period),
-                // Where the target has not been preempted, no ring is spent. Without one, probes
-                // serve alone.
-                None if cpu.has_preempted => {
-                    let scope = whole_cpu(self.cgroup.as_ref(), cpu.number);
-                    cpu.switch_sampler =
-                        SwitchSampler::open(self.format, scope, self.switch_sample_ring, period)
-                            .ok();
-                }
-                None => {}
+            if !is_wanted {
+                cpu.switch_sampler = None;
+                continue;
             }
-            cpu.has_preempted = false;
+
+            // A switch makes two records, and one switch is sampled for each period of the clock.
+            let switches = cpu.switch_records as f64 / 2.0;
+            let period = switches * self.period as f64 / elapsed as f64;
+
+            if let Some(sampler) = &mut cpu.switch_sampler {
+                sampler.adjust(period);
+            } else if cpu.has_preempted {
+                // A ring is spent only where the target has been preempted. Without one, probes
+                // serve alone.
+                let scope = whole_cpu(self.cgroup.as_ref(), cpu.rings.cpu);
+                match SwitchSampler::open(self.format, scope, self.switch_sample_ring, period) {
+                    Ok(sampler) => cpu.switch_sampler = Some(sampler),
+                    Err(error) => log::trace!("cannot sample the switches of a CPU: {error}"),
+                }
+            }
         }
+    }
+}
+
+fn is_kept(record: &Record, wanted: impl Fn(Tid) -> bool) -> bool {
+    match record.change {
+        Change::Born { .. } | Change::Lost(_) | Change::Throttled => true,
+        _ => wanted(record.pid),
     }
 }
 
 fn whole_cpu(cgroup: Option<&Cgroup>, cpu: u32) -> Scope<'_> {
-    cgroup.map_or(Scope::Cpu(cpu), |cgroup| {
-        Scope::CgroupOnCpu(&cgroup.directory, cpu)
-    })
-}
-
-/// The rings belong to events on our own thread, which record nothing themselves and last as long
-/// as we do.
-fn map_rings(size: usize) -> io::Result<Vec<Cpu>> {
-    let mut cpus = Vec::new();
-    for number in 0..sys::own::configured_cpus() as u32 {
-        let map = |size: usize| {
-            let mut attributes = record::dummy();
-            attributes.set_disabled(1);
-            Ring::map(
-                PerfEvent::open(attributes, Scope::ThreadOnCpu(0, number))?,
-                size,
-            )
-            .map_err(explain_ring)
-        };
-        if is_online(number) {
-            let switches = map((size / 4).min(LARGEST_SWITCH_RING))?;
-            cpus.push(Cpu {
-                number,
-                samples: map(size)?,
-                switches,
-                switch_records: 0,
-                has_preempted: false,
-                switch_sampler: None,
-            });
-        }
+    match cgroup {
+        Some(cgroup) => Scope::CgroupOnCpu(&cgroup.directory, cpu),
+        None => Scope::Cpu(cpu),
     }
-    Ok(cpus)
-}
-
-/// A CPU that cannot be turned off has no such file.
-fn is_online(cpu: u32) -> bool {
-    std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/online"))
-        .map_or(true, |state| state.starts_with(b"1"))
 }
 
 fn jittered(period: Nanos) -> Nanos {
-    (period as f64 * (1.0 + JITTER * (2.0 * fastrand::f64() - 1.0))) as Nanos
+    let deviation = JITTER * (2.0 * fastrand::f64() - 1.0);
+    (period as f64 * (1.0 + deviation)) as Nanos
 }

@@ -2,13 +2,15 @@
 //! in an interrupt, so the thread is not stopped and none of its system calls notices.
 //!
 //! A [`Feed`] tells all that happens to a set of threads. A [`Probe`] takes one sample of one
-//! thread.
+//! thread. [`Access`] says which of their features the kernel allows us.
 
 mod access;
 mod cgroup;
 mod feed;
 mod probe;
 pub mod record;
+mod rings;
+mod switch_limit;
 mod switch_sampler;
 
 pub use access::{Access, why_refused};

@@ -1,7 +1,7 @@
 //! One sample of one thread, as soon as it is on a CPU. It stands in for a ptrace stop.
 
 use super::Access;
-use super::access::explain_ring;
+use super::access::map_ring;
 use super::record::{Change, Format, RawSample};
 use crate::model::{MICROSECOND, Nanos};
 use crate::sys::Tid;
@@ -14,17 +14,20 @@ const RING_BYTES: usize = 128 << 10;
 /// ends in the switch that gives the thread its CPU, and the sample has the very registers with
 /// which the thread had left off.
 const AT_ONCE: Nanos = 1;
-/// Without the kernel's share, the clock goes on until it finds the thread in user space. Its
-/// interrupts must not take much of the time of a thread that stays in the kernel.
+/// Where no sample may fall in the kernel, the clock goes on until it finds the thread in user
+/// space. Its interrupts must not take much of the time of a thread that stays in the kernel.
 const USER_SPACE_PERIOD: Nanos = 50 * MICROSECOND;
 
+/// An event on one thread that takes one sample each time that it is armed.
 pub struct Probe {
     ring: Ring,
     /// When the thread was first given a CPU, if it was on none as the probe was armed.
     switched_in: Option<Nanos>,
+    /// The thread has got or lost a CPU between the arming and the sample.
     has_switched: bool,
 }
 
+/// The result of a probe.
 pub struct Probed {
     pub sample: RawSample,
     /// When the thread was given a CPU, if it was on none as the probe was armed.
@@ -34,15 +37,13 @@ pub struct Probed {
 impl Probe {
     /// Asks for a sample at the earliest moment that we may have.
     pub fn at_once(tid: Tid, access: Access) -> io::Result<Probe> {
-        let mut probe = Probe::open(
-            tid,
-            access,
-            if access.with_kernel {
-                AT_ONCE
-            } else {
-                USER_SPACE_PERIOD
-            },
-        )?;
+        let delay = if access.with_kernel {
+            AT_ONCE
+        } else {
+            USER_SPACE_PERIOD
+        };
+
+        let mut probe = Probe::open(tid, access, delay)?;
         probe.arm()?;
         Ok(probe)
     }
@@ -55,7 +56,7 @@ impl Probe {
         attributes.wakeup_events = 1;
 
         let event = PerfEvent::open(attributes, Scope::Thread(tid))?;
-        let ring = Ring::map(event, RING_BYTES).map_err(explain_ring)?;
+        let ring = map_ring(event, RING_BYTES)?;
         Ok(Probe {
             ring,
             switched_in: None,
@@ -63,7 +64,7 @@ impl Probe {
         })
     }
 
-    /// Call it again only when the last sample has been taken.
+    /// Asks for one sample. Call it again only when the last sample has been taken.
     pub fn arm(&mut self) -> io::Result<()> {
         self.switched_in = None;
         self.has_switched = false;
@@ -72,6 +73,7 @@ impl Probe {
 
     /// Whether a sample waits to be taken. It makes no system call.
     pub fn is_ready(&self) -> bool {
+        // Records of switches are small, so only a sample fills this much.
         self.ring.waiting() > Format::STACKS.stack_bytes as usize / 2
     }
 
@@ -80,22 +82,28 @@ impl Probe {
         self.has_switched
     }
 
+    /// The sample, if it has come.
     pub fn take(&mut self) -> Option<Probed> {
         let mut sample = None;
         self.ring.drain(|fields| {
-            let Some(record) = Format::STACKS
-                .parse(fields, |_| true)
-                .filter(|_| sample.is_none())
-            else {
+            // What the thread did after its sample does not matter.
+            if sample.is_some() {
+                return;
+            }
+            let Some(record) = Format::STACKS.parse(fields, |_| true) else {
                 return;
             };
+
             match record.change {
                 Change::Sample(taken) => sample = Some(*taken),
-                Change::SwitchedIn if !self.has_switched => self.switched_in = Some(record.at),
-                _ => {}
+                Change::SwitchedIn if !self.has_switched => {
+                    self.switched_in = Some(record.at);
+                    self.has_switched = true;
+                }
+                _ => self.has_switched = true,
             }
-            self.has_switched |= sample.is_none();
         });
+
         Some(Probed {
             sample: sample?,
             switched_in: self.switched_in,

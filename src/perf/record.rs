@@ -1,5 +1,5 @@
 //! The records of a ring, and the attributes that ask for them. Every record has its thread and its
-//! time.
+//! time. perf_event_open(2) gives their layouts.
 
 use crate::arch::{self, Registers};
 use crate::model::Nanos;
@@ -44,12 +44,12 @@ impl RawSample {
 impl Memory for RawSample {
     fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.registers?.sp())?;
-        Some(u64::from_le_bytes(
-            *self.stack.get(offset as usize..)?.first_chunk()?,
-        ))
+        let bytes = self.stack.get(offset as usize..)?.first_chunk()?;
+        Some(u64::from_le_bytes(*bytes))
     }
 }
 
+/// Something that has happened to a thread.
 #[derive(Debug)]
 pub struct Record {
     pub at: Nanos,
@@ -58,8 +58,10 @@ pub struct Record {
     pub change: Change,
 }
 
+/// What a record tells.
 #[derive(Debug)]
 pub enum Change {
+    /// A sample from a clock or a counter.
     Sample(Box<RawSample>),
     /// A sample from a switch. The thread's next record tells whether it was preempted or went to
     /// sleep.
@@ -70,6 +72,7 @@ pub enum Change {
     Preempted,
     /// It gave up its CPU to wait for something.
     Slept,
+    /// It was started by this thread.
     Born {
         parent_pid: Tid,
         parent_tid: Tid,
@@ -93,6 +96,7 @@ pub struct Format {
     pub callchain: Callchain,
 }
 
+/// Which return addresses the kernel collects by itself for a sample.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Callchain {
     None,
@@ -104,15 +108,16 @@ pub enum Callchain {
 }
 
 impl Format {
+    /// The format for profiles: as much of the stack as can be had.
     pub const STACKS: Format = Format {
         stack_bytes: MAX_STACK_BYTES,
         with_period: false,
         callchain: Callchain::FramePointers,
     };
 
-    /// Has an event take samples in this format.
+    /// Makes an event take samples in this format.
     pub fn apply(self, attributes: &mut perf_event_attr) {
-        stamp(attributes);
+        identify_records(attributes);
         attributes.sample_type |=
             u64::from(perf::PERF_SAMPLE_REGS_USER | perf::PERF_SAMPLE_STACK_USER);
         attributes.sample_regs_user = arch::PERF_REGISTERS;
@@ -135,8 +140,8 @@ impl Format {
         attributes
     }
 
-    /// An event that samples the thread that leaves a CPU, once in `period` switches. It needs the
-    /// kernel's share.
+    /// An event that samples the thread that leaves a CPU, once in `period` switches. It needs
+    /// the right to sample in the kernel.
     pub(super) fn switches(self, period: u64) -> perf_event_attr {
         let mut attributes = software(perf::PERF_COUNT_SW_CONTEXT_SWITCHES, true);
         attributes.sample_period = period;
@@ -147,65 +152,22 @@ impl Format {
     /// `None` for a record of no interest. The samples of a process that is not `wanted` are
     /// dropped unread.
     pub fn parse(self, mut fields: Fields, wanted: impl Fn(Tid) -> bool) -> Option<Record> {
-        let header = fields.word()?;
-        let (kind, flags) = (header as u32, u32::from((header >> 32) as u16));
-
-        if kind == perf::PERF_RECORD_SAMPLE {
-            let (pid, tid) = pair(fields.word()?);
-            let sample = wanted(pid).then(|| self.parse_sample(fields))??;
-            return Some(Record {
-                at: sample.at,
-                pid,
-                tid,
-                change: Change::Sample(Box::new(sample)),
-            });
+        let header = Header::read(&mut fields)?;
+        if header.kind != perf::PERF_RECORD_SAMPLE {
+            return parse_side_band(header, fields);
         }
 
-        let mut trailer = fields.clone();
-        trailer.skip(fields.left().checked_sub(TRAILER_BYTES)?)?;
-        let (mut pid, mut tid) = pair(trailer.word()?);
-        let at = trailer.word()?;
+        let (pid, tid) = read_ids(&mut fields)?;
+        if !wanted(pid) {
+            return None;
+        }
 
-        let has = |flag: u32| flags & flag != 0;
-        let change = match kind {
-            perf::PERF_RECORD_SWITCH | perf::PERF_RECORD_SWITCH_CPU_WIDE => match () {
-                _ if !has(perf::PERF_RECORD_MISC_SWITCH_OUT) => Change::SwitchedIn,
-                _ if has(perf::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT) => Change::Preempted,
-                _ => Change::Slept,
-            },
-            // The trailer of a birth names the parent.
-            perf::PERF_RECORD_FORK => {
-                let (parent_pid, parent_tid);
-                (pid, parent_pid) = pair(fields.word()?);
-                (tid, parent_tid) = pair(fields.word()?);
-                Change::Born {
-                    parent_pid,
-                    parent_tid,
-                }
-            }
-            perf::PERF_RECORD_EXIT => Change::Exited,
-            perf::PERF_RECORD_COMM if has(perf::PERF_RECORD_MISC_COMM_EXEC) => Change::Executed,
-            perf::PERF_RECORD_MMAP => {
-                let [_ids, start, length, _offset] = [
-                    fields.word()?,
-                    fields.word()?,
-                    fields.word()?,
-                    fields.word()?,
-                ];
-                Change::Mapped(start..start.saturating_add(length), read_path(fields))
-            }
-            perf::PERF_RECORD_LOST => {
-                let [_event, count] = [fields.word()?, fields.word()?];
-                Change::Lost(count)
-            }
-            perf::PERF_RECORD_THROTTLE => Change::Throttled,
-            _ => return None,
-        };
+        let sample = self.parse_sample(fields)?;
         Some(Record {
-            at,
+            at: sample.at,
             pid,
             tid,
-            change,
+            change: Change::Sample(Box::new(sample)),
         })
     }
 
@@ -243,31 +205,120 @@ impl Format {
     }
 }
 
-/// The record has the room that was asked for, then the room itself, then how much of it was
-/// filled.
+/// The parts of `perf_event_header` that say what a record is.
+#[derive(Clone, Copy)]
+struct Header {
+    kind: u32,
+    misc: u16,
+}
+
+impl Header {
+    fn read(fields: &mut Fields) -> Option<Header> {
+        let word = fields.word()?;
+        Some(Header {
+            kind: word as u32,
+            misc: (word >> 32) as u16,
+        })
+    }
+
+    fn has(self, flag: u32) -> bool {
+        u32::from(self.misc) & flag != 0
+    }
+}
+
+/// Parses a record that is no sample.
+fn parse_side_band(header: Header, mut fields: Fields) -> Option<Record> {
+    let mut trailer = fields.clone();
+    trailer.skip(fields.left().checked_sub(TRAILER_BYTES)?)?;
+    let (pid, tid) = read_ids(&mut trailer)?;
+    let at = trailer.word()?;
+
+    let change = match header.kind {
+        perf::PERF_RECORD_SWITCH | perf::PERF_RECORD_SWITCH_CPU_WIDE => parse_switch(header),
+        perf::PERF_RECORD_FORK => return parse_birth(fields, at),
+        perf::PERF_RECORD_EXIT => Change::Exited,
+        perf::PERF_RECORD_COMM if header.has(perf::PERF_RECORD_MISC_COMM_EXEC) => Change::Executed,
+        perf::PERF_RECORD_MMAP => parse_mapping(fields)?,
+        perf::PERF_RECORD_LOST => {
+            let _event_id = fields.word()?;
+            Change::Lost(fields.word()?)
+        }
+        perf::PERF_RECORD_THROTTLE => Change::Throttled,
+        _ => return None,
+    };
+    Some(Record {
+        at,
+        pid,
+        tid,
+        change,
+    })
+}
+
+fn parse_switch(header: Header) -> Change {
+    if !header.has(perf::PERF_RECORD_MISC_SWITCH_OUT) {
+        Change::SwitchedIn
+    } else if header.has(perf::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT) {
+        Change::Preempted
+    } else {
+        Change::Slept
+    }
+}
+
+/// The trailer of a birth names the parent, so the new thread's ids come from the body.
+fn parse_birth(mut fields: Fields, at: Nanos) -> Option<Record> {
+    let (pid, parent_pid) = read_ids(&mut fields)?;
+    let (tid, parent_tid) = read_ids(&mut fields)?;
+
+    let change = Change::Born {
+        parent_pid,
+        parent_tid,
+    };
+    Some(Record {
+        at,
+        pid,
+        tid,
+        change,
+    })
+}
+
+fn parse_mapping(mut fields: Fields) -> Option<Change> {
+    let _ids = fields.word()?;
+    let start = fields.word()?;
+    let length = fields.word()?;
+    let _file_offset = fields.word()?;
+
+    let addresses = start..start.saturating_add(length);
+    Some(Change::Mapped(addresses, read_path(fields)))
+}
+
+/// The record has the size of the room that was asked for, then the room itself, then how much of
+/// it was filled.
 fn read_stack(mut fields: Fields) -> Option<Vec<u8>> {
     let room = fields.word()? as usize;
     let mut after = fields.clone();
     after.skip(room)?;
 
-    let mut bytes = vec![0; room.min(after.word()? as usize)];
+    let filled = after.word()? as usize;
+    let mut bytes = vec![0; room.min(filled)];
     fields.read(&mut bytes)?;
     Some(bytes)
 }
 
-/// The kernel calls memory without a file `//anon`, `[heap]` and the like.
+/// The file of a mapping, if it has one. The kernel calls memory without a file `//anon`, `[heap]`
+/// and the like.
 fn read_path(mut fields: Fields) -> Option<PathBuf> {
     let mut bytes = vec![0; fields.left().checked_sub(TRAILER_BYTES)?];
     fields.read(&mut bytes)?;
 
     let path = CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes();
-    (path.starts_with(b"/") && !path.starts_with(b"//")).then(|| OsStr::from_bytes(path).into())
+    let is_file = path.starts_with(b"/") && !path.starts_with(b"//");
+    is_file.then(|| OsStr::from_bytes(path).into())
 }
 
 /// An event that counts nothing, and serves for its ring or for its records of switches.
 pub(super) fn dummy() -> perf_event_attr {
     let mut attributes = software(perf::PERF_COUNT_SW_DUMMY, false);
-    stamp(&mut attributes);
+    identify_records(&mut attributes);
     attributes
 }
 
@@ -282,8 +333,8 @@ fn software(config: u32, with_kernel: bool) -> perf_event_attr {
     attributes
 }
 
-/// Has every record say its thread, its time and its CPU.
-fn stamp(attributes: &mut perf_event_attr) {
+/// Makes every record say its thread, its time and its CPU.
+fn identify_records(attributes: &mut perf_event_attr) {
     attributes.sample_type =
         (perf::PERF_SAMPLE_TID | perf::PERF_SAMPLE_TIME | perf::PERF_SAMPLE_CPU).into();
     attributes.set_sample_id_all(1);
@@ -291,7 +342,8 @@ fn stamp(attributes: &mut perf_event_attr) {
     attributes.clockid = libc::CLOCK_MONOTONIC;
 }
 
-/// Two ids that share a word.
-fn pair(word: u64) -> (Tid, Tid) {
-    (word as Tid, (word >> 32) as Tid)
+/// Reads two ids that share a word.
+fn read_ids(fields: &mut Fields) -> Option<(Tid, Tid)> {
+    let word = fields.word()?;
+    Some((word as Tid, (word >> 32) as Tid))
 }

@@ -4,7 +4,7 @@
 //! CPU ourselves, which on a busy machine is no random moment for the target, and it is too slow
 //! for a wait of less than a millisecond.
 
-use super::access::explain_ring;
+use super::access::map_ring;
 use super::record::{Change, Format, Record};
 use crate::sys::Tid;
 use crate::sys::perf::{PerfEvent, Ring, Scope};
@@ -33,7 +33,8 @@ impl SwitchSampler {
     ) -> io::Result<SwitchSampler> {
         let period = period_near(wanted_period);
         let event = PerfEvent::open(format.switches(period), scope)?;
-        let ring = Ring::map(event, ring_bytes).map_err(explain_ring)?;
+        let ring = map_ring(event, ring_bytes)?;
+
         Ok(SwitchSampler {
             ring,
             format,
@@ -50,35 +51,33 @@ impl SwitchSampler {
         }
 
         let period = period_near(wanted_period);
-        if period != self.period && self.ring.event().set_period(period).is_ok() {
-            self.period = period;
-            self.samples = 0;
+        if period == self.period {
+            return;
         }
+        if let Err(error) = self.ring.event().set_period(period) {
+            log::trace!("a sampler of switches keeps its old period: {error}");
+            return;
+        }
+
+        self.period = period;
+        self.samples = 0;
     }
 
     /// Moves the samples of the `wanted` processes into `records`.
     pub fn pull(&mut self, wanted: impl Fn(Tid) -> bool, records: &mut Vec<Record>) {
         self.ring.drain(|fields| {
-            // A new period has the kernel sample the very next switch, which is likely to be one
+            // A new period makes the kernel sample the very next switch, which is likely to be one
             // that we caused.
             self.samples = self.samples.saturating_add(1);
             if self.samples == 1 && self.period > 1 {
                 return;
             }
 
-            if let Some(Record {
-                at,
-                pid,
-                tid,
-                change: Change::Sample(sample),
-            }) = self.format.parse(fields, &wanted)
+            if let Some(record) = self.format.parse(fields, &wanted)
+                && let Change::Sample(sample) = record.change
             {
-                records.push(Record {
-                    at,
-                    pid,
-                    tid,
-                    change: Change::Leaving(sample),
-                });
+                let change = Change::Leaving(sample);
+                records.push(Record { change, ..record });
             }
         });
     }
@@ -88,7 +87,9 @@ impl SwitchSampler {
 /// factor with their number. So the period is 1 or a prime, and not always the same one.
 fn period_near(wanted: f64) -> u64 {
     const LEAST_PRIME: u64 = 5;
-    let least = (wanted * (0.75 + fastrand::f64() / 2.0)) as u64;
+
+    let jitter = 0.75 + fastrand::f64() / 2.0;
+    let least = (wanted * jitter) as u64;
     if least < LEAST_PRIME / 2 {
         return 1;
     }

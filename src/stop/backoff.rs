@@ -153,7 +153,9 @@ impl Backoff {
     }
 
     fn back_off(&self, schedule: Option<Schedule>, cpu_time: Duration) {
-        history::update(self.tid, |restrictions| restrictions.back_off(schedule, cpu_time));
+        history::update(self.tid, |restrictions| {
+            restrictions.back_off(schedule, cpu_time)
+        });
     }
 }
 
@@ -186,8 +188,8 @@ fn quiet_after(tid: Tid, call: &Syscall, result: i64) -> Option<Duration> {
 
     let is_small_and_done = result >= 0 && request.size().is_some_and(|size| size <= SMALL_CALL);
     if is_small_and_done {
- Some(BRIEF_QUIET)
- } else {
- Some(QUIET)
- }
+        Some(BRIEF_QUIET)
+    } else {
+        Some(QUIET)
+    }
 }

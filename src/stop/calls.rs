@@ -10,7 +10,8 @@ use libc::*;
 // The kernel's `ERESTART` results, which never reach a program.
 /// `ERESTARTSYS`: the call runs again, unless a handler without `SA_RESTART` runs.
 const RESTART: i64 = -512;
-/// `ERESTARTNOINTR`: the call runs again, after any handler. A wait for a priority-inheriting mutex ends with this.
+/// `ERESTARTNOINTR`: the call runs again, after any handler. A wait for a priority-inheriting mutex
+/// ends with this.
 pub(super) const RESTART_ALWAYS: i64 = -513;
 /// `ERESTARTNOHAND`: the call runs again, unless a handler runs.
 pub(super) const RESTART_UNLESS_HANDLED: i64 = -514;

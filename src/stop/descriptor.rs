@@ -63,7 +63,10 @@ impl Descriptor {
 
     /// Whether its user must expect short counts. `O_NONBLOCK` means nothing to a regular file.
     pub fn is_nonblocking(&self) -> bool {
-        !self.is(Kind::File) && self.flags().is_some_and(|flags| flags & libc::O_NONBLOCK != 0)
+        !self.is(Kind::File)
+            && self
+                .flags()
+                .is_some_and(|flags| flags & libc::O_NONBLOCK != 0)
     }
 
     fn flags(&self) -> Option<i32> {
@@ -166,7 +169,11 @@ impl Descriptor {
             // link is a name such as `anon_inode:[eventfd]`, and no absolute path.
             _ => {
                 let link = self.or_log("follow", fs::read_link(self.path()))?;
-                Some(if link.is_relative() { Kind::Event } else { Kind::File })
+                Some(if link.is_relative() {
+                    Kind::Event
+                } else {
+                    Kind::File
+                })
             }
         }
     }
@@ -176,7 +183,9 @@ impl Descriptor {
         let Some(protocol) = self.or_log("read the protocol of", protocol) else {
             return false;
         };
-        DATAGRAM_PROTOCOLS.iter().any(|name| protocol.starts_with(name))
+        DATAGRAM_PROTOCOLS
+            .iter()
+            .any(|name| protocol.starts_with(name))
     }
 
     fn status(&self) -> Option<FileStatus> {

@@ -1,4 +1,6 @@
-//! The reasons not to stop each thread: a cut call, or a back-off that has not run out. They are kept for the whole program, so that they outlast a dump or a suspension, and so that the sampler and the injector share them.
+//! The reasons not to stop each thread: a cut call, or a back-off that has not run out. They are
+//! kept for the whole program, so that they outlast a dump or a suspension, and so that the sampler
+//! and the injector share them.
 
 use crate::sys::Tid;
 use crate::target::thread::{Schedule, Stat};
@@ -64,10 +66,7 @@ struct History {
 static HISTORY: LazyLock<Mutex<History>> = LazyLock::new(Mutex::default);
 
 pub fn of(tid: Tid) -> Restrictions {
-    crate::lock(&HISTORY)
-        .find(tid)
-        .copied()
-        .unwrap_or_default()
+    crate::lock(&HISTORY).find(tid).copied().unwrap_or_default()
 }
 
 pub fn update(tid: Tid, change: impl FnOnce(&mut Restrictions)) {

@@ -29,9 +29,9 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     pub fn new(tid: Tid, call: &'a Syscall) -> Request<'a> {
         let descriptor_argument = match call.number {
- SYS_splice | SYS_copy_file_range => 2,
- _ => 0,
- };
+            SYS_splice | SYS_copy_file_range => 2,
+            _ => 0,
+        };
 
         Request {
             tid,
@@ -82,8 +82,8 @@ impl<'a> Request<'a> {
         }
     }
 
-    /// Whether a short count has another reason than our stop: the file has ended, or the terminal has given what
-    /// it waits for.
+    /// Whether a short count has another reason than our stop: the file has ended, or the terminal
+    /// has given what it waits for.
     pub fn has_other_reason_for(&self, result: u64) -> bool {
         match self.call.number {
             SYS_sendfile => self.has_reached_end(self.call.int(1), self.call.args[2]),

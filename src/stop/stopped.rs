@@ -108,7 +108,8 @@ fn returning_call(tid: Tid, registers: &libc::user_regs_struct) -> Option<(Sysca
         return from_registers;
     }
 
-    // Under gVisor the registers may not name the call, but the code before the program counter can.
+    // Under gVisor the registers may not name the call, but the code before the program counter
+    // can.
     let mut code = [0; _];
     let pc = Registers::of_stopped(registers).pc();
     let start = pc.checked_sub(code.len() as u64)?;

@@ -31,7 +31,13 @@ pub fn open_regular_in(root: &Path, path: &Path) -> io::Result<File> {
     let directory = open_with_flags(root, libc::O_PATH | libc::O_DIRECTORY)?;
     let flags = OFlags::PATH | OFlags::CLOEXEC;
 
-    match rustix::fs::openat2(&directory, path, flags, Mode::empty(), ResolveFlags::IN_ROOT) {
+    match rustix::fs::openat2(
+        &directory,
+        path,
+        flags,
+        Mode::empty(),
+        ResolveFlags::IN_ROOT,
+    ) {
         Ok(handle) => reopen_regular(&handle.into()),
         // Kernels before 5.6 lack the call, and a seccomp filter may not know it. `EAGAIN` says
         // that a rename or a mount came during the lookup.

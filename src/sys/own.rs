@@ -92,11 +92,22 @@ fn shorten_time_slice() -> io::Result<()> {
     // SAFETY: an all-zero `sched_attr` is valid, and both calls are told its size.
     unsafe {
         let mut attributes: libc::sched_attr = std::mem::zeroed();
-        check(libc::syscall(libc::SYS_sched_getattr, 0, &raw mut attributes, size, 0))?;
+        check(libc::syscall(
+            libc::SYS_sched_getattr,
+            0,
+            &raw mut attributes,
+            size,
+            0,
+        ))?;
 
         if attributes.sched_policy == libc::SCHED_OTHER as u32 {
             attributes.sched_runtime = SHORTEST_SLICE_NS;
-            check(libc::syscall(libc::SYS_sched_setattr, 0, &raw const attributes, 0))?;
+            check(libc::syscall(
+                libc::SYS_sched_setattr,
+                0,
+                &raw const attributes,
+                0,
+            ))?;
         }
     }
     Ok(())

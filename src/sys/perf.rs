@@ -33,10 +33,12 @@ pub struct Reading {
     pub running: u64,
 }
 
+/// In a [`Scope`], the calling thread.
+pub const OWN_THREAD: Tid = 0;
+
 /// What an event watches.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
-    /// The thread 0 is the calling one.
     Thread(Tid),
     ThreadOnCpu(Tid, u32),
     Cpu(u32),

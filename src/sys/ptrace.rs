@@ -146,14 +146,20 @@ pub fn signal_mask(tid: Tid) -> io::Result<u64> {
 
 pub fn set_signal_mask(tid: Tid, mask: u64) -> io::Result<()> {
     // SAFETY: the kernel reads the 8 bytes that it is told of.
-    check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, SIGSET_BYTES, &raw const mask) }).map(drop)
+    check(unsafe { libc::ptrace(libc::PTRACE_SETSIGMASK, tid, SIGSET_BYTES, &raw const mask) })
+        .map(drop)
 }
 
 /// One of the thread's seccomp filters, counted from the oldest. `ENOENT` says that there are no
 /// more.
 pub fn seccomp_filter(tid: Tid, index: usize) -> io::Result<Vec<libc::sock_filter>> {
     const PTRACE_SECCOMP_GET_FILTER: u32 = 0x420c;
-    const BLANK: libc::sock_filter = libc::sock_filter { code: 0, jt: 0, jf: 0, k: 0 };
+    const BLANK: libc::sock_filter = libc::sock_filter {
+        code: 0,
+        jt: 0,
+        jf: 0,
+        k: 0,
+    };
 
     let mut filter = vec![BLANK; libc::BPF_MAXINSNS as usize];
 

@@ -24,9 +24,14 @@ pub struct Shared {
 }
 
 enum Backing {
-    File { file: File, map: memmap2::MmapRaw },
+    File {
+        file: File,
+        map: memmap2::MmapRaw,
+    },
     /// A System V segment, and the address at which we have attached it.
-    Segment { address: usize },
+    Segment {
+        address: usize,
+    },
 }
 
 impl Shared {
@@ -68,7 +73,9 @@ impl Shared {
             let address = check(libc::shmat(id, std::ptr::null(), 0) as isize);
             libc::shmctl(id, libc::IPC_RMID, std::ptr::null_mut());
             let shared = Shared {
-                backing: Backing::Segment { address: address? as usize },
+                backing: Backing::Segment {
+                    address: address? as usize,
+                },
                 size,
             };
 

@@ -85,9 +85,9 @@ fn stop_of(tid: Tid, status: Option<WaitStatus>) -> Option<Event> {
 /// Asks about one thread, or about any, without blocking. `None` if there is nothing to tell.
 fn wait(tid: Option<Tid>, flags: i32) -> Option<WaitStatus> {
     let (kind, id) = match tid {
- Some(tid) => (libc::P_PID, tid as libc::id_t),
- None => (libc::P_ALL, 0),
-};
+        Some(tid) => (libc::P_PID, tid as libc::id_t),
+        None => (libc::P_ALL, 0),
+    };
 
     // SAFETY: all zeros is a valid `siginfo_t`. The kernel fills in its pid and status, or leaves
     // them zero.
