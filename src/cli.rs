@@ -53,7 +53,13 @@ pub struct LogOptions {
 #[derive(clap::Args, Clone, Default)]
 pub struct ThreadOptions {
     /// Only the thread with this id (repeatable, or separated by commas)
-    #[arg(short, long, value_name = "TID", value_delimiter = ',', value_parser = clap::value_parser!(Tid).range(1..))]
+    #[arg(
+        short,
+        long,
+        value_name = "TID",
+        value_delimiter = ',',
+        value_parser = clap::value_parser!(Tid).range(1..)
+    )]
     pub tid: Vec<Tid>,
     /// Only the threads whose name matches (repeatable)
     #[arg(long, value_name = "REGEX", value_parser = regex)]

@@ -17,7 +17,7 @@ use std::sync::Arc;
 /// while it runs the program's code, and they are recursive.
 const SEARCHED_DEPTH: u64 = 8 << 10;
 
-/// Why a stopped thread cannot be borrowed where it is. Each of these passes.
+/// Why a stopped thread cannot be borrowed where it is. It may do at a later stop.
 #[derive(Debug)]
 pub enum Obstacle {
     /// It was killed, or runs 32-bit code.
