@@ -1,6 +1,10 @@
 //! Our own signals. They are blocked and then taken at points where no thread of the target is
 //! held.
+//!
+//! Masks and dispositions are set through libc. rustix leaves them out, because libc has to know
+//! of them.
 
+use rustix::process::{Pid, Signal};
 use std::ptr;
 use std::time::Duration;
 
@@ -21,6 +25,25 @@ fn set_of(signals: &[i32]) -> libc::sigset_t {
     }
 }
 
+/// Changes the calling thread's mask as `how` says, and returns the mask that it had.
+fn change_mask(how: i32, set: &libc::sigset_t) -> libc::sigset_t {
+    let mut before = set_of(&[]);
+    // SAFETY: both sets are valid.
+    unsafe { libc::pthread_sigmask(how, set, &mut before) };
+    before
+}
+
+#[repr(usize)]
+enum Disposition {
+    Default = libc::SIG_DFL,
+    Ignore = libc::SIG_IGN,
+}
+
+fn set_disposition(signal: i32, disposition: Disposition) {
+    // SAFETY: neither disposition installs any code.
+    unsafe { libc::signal(signal, disposition as libc::sighandler_t) };
+}
+
 /// Keeps signals pending, for the calling thread and the threads that it starts, until dropped.
 pub struct Blocked {
     before: libc::sigset_t,
@@ -36,22 +59,30 @@ impl Blocked {
         // A blocked signal is queued even when it is ignored, which would undo `nohup`.
         signals.retain(|&signal| signal != libc::SIGHUP || !is_ignored(signal));
         signals.push(libc::SIGCHLD);
-        let mut before = set_of(&[]);
-        // SAFETY: both sets are valid. No stop is announced under an inherited `SIG_IGN`, hence the
-        // default action.
-        unsafe {
-            libc::signal(libc::SIGCHLD, libc::SIG_DFL);
-            libc::pthread_sigmask(libc::SIG_BLOCK, &set_of(&signals), &mut before);
-        }
+
+        // The kernel announces no stop under an inherited `SIG_IGN`.
+        set_disposition(libc::SIGCHLD, Disposition::Default);
+
+        let before = change_mask(libc::SIG_BLOCK, &set_of(&signals));
         Blocked { before }
     }
 }
 
 impl Drop for Blocked {
     fn drop(&mut self) {
-        // SAFETY: `before` is the valid set that `pthread_sigmask` gave us.
-        unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.before, ptr::null_mut()) };
+        change_mask(libc::SIG_SETMASK, &self.before);
     }
+}
+
+/// Blocks every signal in the calling thread, for good.
+pub(super) fn block_all() {
+    // SAFETY: `sigfillset` initialises the set before it is used.
+    let all = unsafe {
+        let mut set = std::mem::zeroed();
+        libc::sigfillset(&mut set);
+        set
+    };
+    change_mask(libc::SIG_BLOCK, &all);
 }
 
 fn is_ignored(signal: i32) -> bool {
@@ -63,6 +94,7 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
+/// A signal that [`take`] has taken.
 #[derive(Clone, Copy, Debug)]
 pub struct Received {
     pub signal: i32,
@@ -76,15 +108,15 @@ pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
         tv_sec: timeout.as_secs() as _,
         tv_nsec: timeout.subsec_nanos() as _,
     };
+
     // SAFETY: the set and the timeout are valid, and all zeros is a valid `siginfo_t` for the
     // kernel to fill.
     let (signal, info) = unsafe {
         let mut info: libc::siginfo_t = std::mem::zeroed();
-        (
-            libc::sigtimedwait(&set_of(signals), &mut info, &timeout),
-            info,
-        )
+        let signal = libc::sigtimedwait(&set_of(signals), &mut info, &timeout);
+        (signal, info)
     };
+
     (signal > 0).then_some(Received {
         signal,
         is_from_terminal: info.si_code == libc::SI_KERNEL,
@@ -93,14 +125,19 @@ pub fn take(signals: &[i32], timeout: Duration) -> Option<Received> {
 
 /// Passes a signal on to a process that we started and have not yet waited for.
 pub fn forward(child: &std::process::Child, signal: i32) {
-    // SAFETY: it takes plain numbers.
-    unsafe { libc::kill(child.id() as i32, signal) };
+    let Some(named) = Signal::from_named_raw(signal) else {
+        log::debug!("signal {signal} has no name, and is not passed on");
+        return;
+    };
+
+    if let Err(error) = rustix::process::kill_process(Pid::from_child(child), named) {
+        log::debug!("cannot pass signal {signal} on to {}: {error}", child.id());
+    }
 }
 
-/// Has a write beyond the limit on file sizes fail, where it would otherwise end us.
+/// Makes a write beyond the limit on file sizes fail, where it would otherwise end us.
 pub fn survive_size_limit() {
-    // SAFETY: ignoring a signal installs no code.
-    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
+    set_disposition(libc::SIGXFSZ, Disposition::Ignore);
 }
 
 /// Until the guard is dropped, [`suspend_self`] waits. It is for holding a thread of the target
@@ -112,11 +149,13 @@ pub fn defer_suspension() -> std::sync::MutexGuard<'static, ()> {
 
 /// Suspends this process as Ctrl-Z would have, and returns when it is continued.
 pub fn suspend_self() {
-    let (set, _none_is_held) = (set_of(&[libc::SIGTSTP]), defer_suspension());
-    // SAFETY: the set is valid. The raised signal is delivered as soon as it is unblocked.
-    unsafe {
-        libc::raise(libc::SIGTSTP);
-        libc::pthread_sigmask(libc::SIG_UNBLOCK, &set, ptr::null_mut());
-        libc::pthread_sigmask(libc::SIG_BLOCK, &set, ptr::null_mut());
-    }
+    let set = set_of(&[libc::SIGTSTP]);
+    let _no_thread_is_held = defer_suspension();
+
+    // SAFETY: it takes a plain number.
+    unsafe { libc::raise(libc::SIGTSTP) };
+
+    // The raised signal is delivered as soon as it is unblocked.
+    change_mask(libc::SIG_UNBLOCK, &set);
+    change_mask(libc::SIG_BLOCK, &set);
 }
