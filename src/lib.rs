@@ -20,6 +20,7 @@ pub mod module;
 pub mod perf;
 pub mod profile;
 pub mod recording;
+pub mod runtime;
 pub mod session;
 pub mod stdout;
 pub mod stop;

@@ -1,8 +1,34 @@
-//! Everything that depends on the processor: registers, system calls, signal frames and instruction
-//! decoding.
+//! Everything that depends on the processor. Each processor is one directory, and this module
+//! exports the contents of the one that we are built for.
+//!
+//! A processor must provide the following, under the same names as `x86_64` does.
+//!
+//! | Where | What |
+//! |---|---|
+//! | top level | The sizes of the ABI, such as [`WORD_SIZE`] and [`RED_ZONE`]; [`ELF_MACHINE`] |
+//! | top level | [`Registers`] and [`OtherRegisters`], from each source that tells them |
+//! | top level | The DWARF numbers [`PC`], [`SP`], [`FP`] and [`CALLEE_SAVED`] |
+//! | [`syscall`] | Where a system call's number, arguments and result are, and the calls' names |
+//! | [`code`] | Recognising calls, PLT stubs, signal trampolines and thread entries; disassembly |
+//! | [`fast`] | framehop's types, and the unwind rules that it follows exactly |
+//! | [`step`] | Steps from a frame to its caller that need no unwind rules |
+//! | [`prologue`], [`epilogue`] | The shape of a frame, from the function's code, for [`step`] |
+//! | [`call`], [`frame`] | Making a stopped thread run a call of ours, and come back from it |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("rstack and rtop run on x86-64 Linux only");
 
 mod x86_64;
 pub use x86_64::*;
+
+use crate::model::frame::End;
+
+/// A thread's memory, as far as it is available.
+pub trait Memory {
+    fn word(&self, address: u64) -> Option<u64>;
+
+    /// As [`Memory::word`], for a word without which a walk has to end.
+    fn read(&self, address: u64) -> Result<u64, End> {
+        self.word(address).ok_or(End::Unreadable(address))
+    }
+}

@@ -1,7 +1,7 @@
 //! What must be read of a wait while it lasts. Making sense of it can come later, on another
 //! thread.
 
-use crate::arch::syscall::Syscall;
+use crate::arch::syscall::{POLLS, Syscall};
 use crate::sys::page_size;
 use crate::target::Process;
 use libc::*;
@@ -11,13 +11,15 @@ use std::path::PathBuf;
 /// lies within them.
 const AROUND: u64 = 48;
 
+/// What a blocked thread is in.
 #[derive(Clone, Debug)]
 pub struct Evidence {
-    /// As `ps` shows it.
+    /// The state as `ps` shows it.
     pub state: char,
     pub call: Option<Syscall>,
     /// 0 if the thread's position could not be read.
     pub sp: u64,
+    /// Only for a wait on a futex.
     pub window: Option<Window>,
     /// The descriptor that the call works on, and what it is open on. Its number may soon be used
     /// again.
@@ -26,18 +28,8 @@ pub struct Evidence {
 
 impl Evidence {
     pub fn gather(process: &Process, state: char, call: Option<Syscall>, sp: u64) -> Evidence {
-        let is_futex =
-            |call: &Syscall| call.number == SYS_futex || call.number == SYS_restart_syscall;
-        let window = call
-            .filter(is_futex)
-            .and_then(|call| Window::read(process, call.args[0]));
-        let fd = call.as_ref().and_then(|call| descriptor(call, process));
-        let file = fd.and_then(|fd| {
-            Some((
-                fd,
-                std::fs::read_link(process.path(&format!("fd/{fd}"))).ok()?,
-            ))
-        });
+        let window = call.and_then(|call| Window::of_futex(&call, process));
+        let file = call.and_then(|call| open_file(&call, process));
         Evidence {
             state,
             call,
@@ -48,6 +40,7 @@ impl Evidence {
     }
 }
 
+/// The calls that read from their first argument.
 pub const READS: [i64; 9] = [
     SYS_read,
     SYS_readv,
@@ -59,6 +52,7 @@ pub const READS: [i64; 9] = [
     SYS_recvmmsg,
     SYS_mq_timedreceive,
 ];
+/// The calls that write to their first argument.
 pub const WRITES: [i64; 10] = [
     SYS_write,
     SYS_writev,
@@ -71,27 +65,40 @@ pub const WRITES: [i64; 10] = [
     SYS_sendfile,
     SYS_mq_timedsend,
 ];
+/// The other calls that can wait on their first argument.
+const OTHER_FILE_CALLS: [i64; 8] = [
+    SYS_accept,
+    SYS_accept4,
+    SYS_connect,
+    SYS_flock,
+    SYS_fcntl,
+    SYS_fsync,
+    SYS_fdatasync,
+    SYS_ioctl,
+];
+
+/// The descriptor that the call works on, and what it is open on.
+fn open_file(call: &Syscall, process: &Process) -> Option<(i32, PathBuf)> {
+    let fd = descriptor(call, process)?;
+    let target = std::fs::read_link(process.path(&format!("fd/{fd}")))
+        .inspect_err(|error| {
+            log::trace!("cannot read descriptor {fd} of {}: {error}", process.pid())
+        })
+        .ok()?;
+    Some((fd, target))
+}
 
 fn descriptor(call: &Syscall, process: &Process) -> Option<i32> {
-    let others = [
-        SYS_accept,
-        SYS_accept4,
-        SYS_connect,
-        SYS_flock,
-        SYS_fcntl,
-        SYS_fsync,
-        SYS_fdatasync,
-        SYS_ioctl,
-    ];
-    if (call.number == SYS_poll || call.number == SYS_ppoll) && call.int(1) == 1 {
+    // A `pollfd` starts with its descriptor.
+    let is_poll_of_one = POLLS.contains(&call.number) && call.int(1) == 1;
+    if is_poll_of_one {
         return process.read_array(call.args[0]).map(i32::from_le_bytes);
     }
-    READS
-        .iter()
-        .chain(&WRITES)
-        .chain(&others)
-        .any(|&number| number == call.number)
-        .then(|| call.int(0))
+
+    let is_on_descriptor = READS.contains(&call.number)
+        || WRITES.contains(&call.number)
+        || OTHER_FILE_CALLS.contains(&call.number);
+    is_on_descriptor.then(|| call.int(0))
 }
 
 /// The memory around a futex.
@@ -103,26 +110,35 @@ pub struct Window {
 }
 
 impl Window {
-    fn read(process: &Process, futex: u64) -> Option<Window> {
-        let mut bytes = [0; 2 * AROUND as usize];
+    /// `None` for another call. A restarted call still has the arguments of the original one.
+    fn of_futex(call: &Syscall, process: &Process) -> Option<Window> {
+        if call.number != SYS_futex && call.number != SYS_restart_syscall {
+            return None;
+        }
+        let futex = call.args[0];
         let start = futex.checked_sub(AROUND)?;
-        // The page before the futex's own may not be mapped.
-        let known = [0, AROUND.saturating_sub(futex % page_size()) as usize]
-            .into_iter()
-            .find_map(|skip| {
-                let length = process.read(start + skip as u64, &mut bytes[skip..]);
-                (length > 0).then_some(skip..skip + length)
-            })?;
-        Some(Window { bytes, known })
+
+        // The page before the futex's own may not be mapped. The second try leaves it out.
+        let in_previous_page = AROUND.saturating_sub(futex % page_size()) as usize;
+        let mut bytes = [0; 2 * AROUND as usize];
+        for skipped in [0, in_previous_page] {
+            let length = process.read(start + skipped as u64, &mut bytes[skipped..]);
+            if length > 0 {
+                let known = skipped..skipped + length;
+                return Some(Window { bytes, known });
+            }
+        }
+        None
     }
 
     /// The 32-bit word at `offset` bytes from the futex.
     pub fn word(&self, offset: i64) -> Option<u32> {
-        let at = usize::try_from(offset + AROUND as i64)
-            .ok()
-            .filter(|at| self.known.contains(at))?;
-        Some(u32::from_le_bytes(
-            *self.bytes[at..self.known.end].first_chunk()?,
-        ))
+        let index = usize::try_from(offset + AROUND as i64).ok()?;
+        if !self.known.contains(&index) {
+            return None;
+        }
+
+        let bytes = self.bytes[index..self.known.end].first_chunk()?;
+        Some(u32::from_le_bytes(*bytes))
     }
 }

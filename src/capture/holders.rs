@@ -5,7 +5,7 @@
 //! and over while the sample is due, and keep those on which the two reads around the sample's time
 //! agree.
 
-use super::Words;
+use super::{Words, word_range};
 use crate::model::{MICROSECOND, Nanos};
 use crate::perf::{Access, Probe, RawSample};
 use crate::sys::{self, Tid};
@@ -20,10 +20,11 @@ const READING: Nanos = 4 * DELAY;
 const SLEEP: Duration = Duration::from_micros(300);
 /// Two reads this close together cannot both miss the interrupt.
 const CLOSE_TOGETHER: Nanos = 15 * MICROSECOND;
-/// Woken this soon on the sample's own CPU, we have taken that CPU as the interrupt ended.
+/// If we wake this soon on the sample's own CPU, we have taken that CPU as the interrupt ended.
 const PROMPT_WAKE: Nanos = 60 * MICROSECOND;
 const MAX_KEPT_PROBES: usize = 8;
 
+/// One read of all the words.
 struct Read {
     began: Nanos,
     ended: Nanos,
@@ -32,6 +33,20 @@ struct Read {
     woke_on: Option<u32>,
 }
 
+impl Read {
+    fn now(process: &Process, addresses: &[u64], woke_on: Option<u32>) -> Read {
+        let began = sys::clock::now();
+        let words = read_words(process, addresses);
+        Read {
+            began,
+            ended: sys::clock::now(),
+            words,
+            woke_on,
+        }
+    }
+}
+
+/// A running thread, with the owner words of locks at the same instant.
 pub struct Caught {
     pub tid: Tid,
     /// `None` if the thread was in the kernel, where we may take no sample.
@@ -42,11 +57,13 @@ pub struct Caught {
 
 /// Probes that are kept from one tick to the next, since opening one costs more than using it.
 #[derive(Default)]
-pub struct HolderProbes(FxHashMap<Tid, Probe>);
+pub struct HolderProbes {
+    kept: FxHashMap<Tid, Probe>,
+}
 
 impl HolderProbes {
     pub fn close(&mut self) {
-        self.0.clear();
+        self.kept.clear();
     }
 
     /// Samples these threads of a process, as far as they are running. `is_on_cpu` tells of those
@@ -59,46 +76,44 @@ impl HolderProbes {
         access: Access,
         is_on_cpu: impl Fn(Tid) -> bool,
     ) -> Vec<Caught> {
-        let mut probes: Vec<(Tid, Probe)> = Vec::new();
-        for &tid in tids {
-            probes.extend(
-                self.0
-                    .remove(&tid)
-                    .or_else(|| Probe::open(tid, access, DELAY).ok())
-                    .map(|probe| (tid, probe)),
-            );
-        }
-        probes.retain_mut(|(_, probe)| probe.arm().is_ok());
+        let probes = self.arm(tids, access);
         let armed_at = sys::clock::now();
         let reads = read_until_sampled(process, addresses, &probes);
 
-        if self.0.len() + probes.len() > MAX_KEPT_PROBES {
+        if self.kept.len() + probes.len() > MAX_KEPT_PROBES {
             self.close();
         }
+
         let mut caught = Vec::new();
         for (tid, mut probe) in probes {
             let sample = probe.take().map(|probed| probed.sample);
+
+            // A thread that kept its CPU and gave no sample on time was where we may take none.
             let is_late = sample
                 .as_ref()
                 .is_none_or(|sample| sample.at > armed_at + 2 * DELAY);
             let was_in_kernel =
                 !access.with_kernel && is_late && !probe.has_switched() && is_on_cpu(tid);
 
-            // One that is still armed is closed, which is the only way to take its request back.
+            // A probe that is still armed is closed, which is the only way to take its request
+            // back.
             if sample.is_some() {
-                self.0.insert(tid, probe);
+                self.kept.insert(tid, probe);
             }
+
             if was_in_kernel {
+                let words = words_at(&reads, armed_at + DELAY, None);
                 caught.push(Caught {
                     tid,
                     sample: None,
-                    words: words_at(&reads, armed_at + DELAY, None),
+                    words,
                 });
             } else if let Some(sample) = sample {
+                let words = words_at(&reads, sample.at, Some(sample.cpu));
                 caught.push(Caught {
                     tid,
-                    words: words_at(&reads, sample.at, Some(sample.cpu)),
                     sample: Some(sample),
+                    words,
                 });
             }
         }
@@ -106,55 +121,67 @@ impl HolderProbes {
         caught.retain(|caught| !caught.words.is_empty());
         caught
     }
+
+    /// All the probes are opened before any is armed, so that their samples come close together.
+    fn arm(&mut self, tids: &[Tid], access: Access) -> Vec<(Tid, Probe)> {
+        let mut probes = Vec::new();
+        for &tid in tids {
+            let probe = match self.kept.remove(&tid) {
+                Some(kept) => Ok(kept),
+                None => Probe::open(tid, access, DELAY),
+            };
+            match probe {
+                Ok(probe) => probes.push((tid, probe)),
+                Err(error) => log::trace!("cannot open a probe on thread {tid}: {error}"),
+            }
+        }
+
+        probes.retain_mut(|(tid, probe)| match probe.arm() {
+            Ok(()) => true,
+            Err(error) => {
+                log::trace!("cannot arm the probe on thread {tid}: {error}");
+                false
+            }
+        });
+        probes
+    }
 }
 
 /// The values of 32-bit words, as far as they can be read.
 pub fn read_words(process: &Process, addresses: &[u64]) -> Words {
-    let ranges: Vec<_> = addresses
-        .iter()
-        .map(|&address| address..address.saturating_add(4))
-        .collect();
-    let mut values = vec![[0; 4]; addresses.len()];
+    let ranges: Vec<_> = addresses.iter().copied().map(word_range).collect();
+    let mut values = vec![[0; size_of::<u32>()]; addresses.len()];
     let length = process.read_all(&ranges, values.as_flattened_mut());
 
-    // The copy ends at a lock that has been unmapped.
-    let (read, unread) = addresses.split_at(length / 4);
-    let mut words: Words = read
-        .iter()
-        .copied()
-        .zip(values.into_iter().map(u32::from_le_bytes))
-        .collect();
-    if let [_, later @ ..] = unread {
+    let (read, unread) = addresses.split_at(length / size_of::<u32>());
+    let values = values.into_iter().map(u32::from_le_bytes);
+    let mut words: Words = read.iter().copied().zip(values).collect();
+
+    // The copy ends at a lock that has been unmapped, and the later ones may still be there.
+    if let [_unmapped, later @ ..] = unread {
         words.extend(read_words(process, later));
     }
     words
 }
 
+/// Reads the words over and over, until every probe has its sample or we have waited long enough.
 fn read_until_sampled(process: &Process, addresses: &[u64], probes: &[(Tid, Probe)]) -> Vec<Read> {
-    let read = |woke_on| {
-        let began = sys::clock::now();
-        let words = read_words(process, addresses);
-        Read {
-            began,
-            ended: sys::clock::now(),
-            words,
-            woke_on,
-        }
-    };
+    let read = |woke_on| Read::now(process, addresses, woke_on);
     let unsampled = || {
-        probes
-            .iter()
-            .map(|(_, probe)| probe)
-            .filter(|probe| !probe.is_ready())
+        let all = probes.iter().map(|(_, probe)| probe);
+        all.filter(|probe| !probe.is_ready())
     };
+    let is_any_due = || unsampled().next().is_some();
 
     let mut reads = vec![read(None)];
-    while unsampled().next().is_some() && reads[reads.len() - 1].ended < reads[0].began + READING {
+    let deadline = reads[0].began + READING;
+    while is_any_due() && reads.last().is_some_and(|last| last.ended < deadline) {
         reads.push(read(None));
     }
+    // The last sample needs a read after it too.
     reads.push(read(None));
 
-    if unsampled().next().is_some() {
+    if is_any_due() {
         Probe::wait(unsampled(), SLEEP);
         reads.push(read(sys::own::cpu()));
     }
@@ -163,21 +190,22 @@ fn read_until_sampled(process: &Process, addresses: &[u64], probes: &[(Tid, Prob
 
 /// The words that are known for the time of a sample on this CPU.
 fn words_at(reads: &[Read], at: Nanos, cpu: Option<u32>) -> Words {
-    let Some([before, after]) = reads
-        .array_windows()
-        .find(|[before, after]| before.began < at && at <= after.began)
-    else {
+    let is_around = |[before, after]: &&[Read; 2]| before.began < at && at <= after.began;
+    let Some([before, after]) = reads.array_windows().find(is_around) else {
         return Words::new();
     };
 
     let is_close = after.ended - before.began <= CLOSE_TOGETHER;
     let has_preempted = cpu.is_some() && after.woke_on == cpu && after.ended - at <= PROMPT_WAKE;
-    after
+    if !is_close && !has_preempted {
+        return Words::new();
+    }
+
+    let unchanged = after
         .words
         .iter()
-        .filter(|word| (is_close || has_preempted) && before.words.contains(word))
-        .copied()
-        .collect()
+        .filter(|word| before.words.contains(word));
+    unchanged.copied().collect()
 }
 
 #[cfg(test)]

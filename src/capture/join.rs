@@ -1,27 +1,29 @@
 //! Unwinding a perf sample whose stack goes on beyond the copy.
 //!
 //! Go code always keeps frame pointers, so the chain of them that the kernel followed at the sample
-//! has the rest. For other code the rest is read from the live thread, which has moved on
-//! meanwhile. It is joined on only if the outermost return addresses of the copy are still in their
-//! places, and the walk then reaches the root. Even so the thread may have left and come back by
-//! another way, so the first joined frame is marked as a guess unless the same frames were there
-//! before the sample too.
+//! has the rest: see [`runtime::go`]. For other code the rest is read from the live thread, which
+//! has moved on meanwhile. It is joined on only if the outermost return addresses of the copy are
+//! still in their places, and the walk then reaches the root. Even so the thread may have left and
+//! come back by another way, so the first joined frame is marked as a guess unless the same frames
+//! were there before the sample too.
 
 use crate::arch::{self, RED_ZONE};
 use crate::model::{MILLISECOND, Nanos};
 use crate::module::AddressSpace;
 use crate::perf::RawSample;
-use crate::sys::page_size;
-use crate::sys::{self, Tid};
+use crate::runtime;
+use crate::sys::{self, Tid, page_size};
 use crate::target::Process;
 use crate::unwind::{End, Frame, LateUnwinder, Memory, Stack};
 use std::cell::RefCell;
 use std::sync::Arc;
 
-/// The first read of the rest is so long, and each further one four times as long, up to a total.
+/// The length of the first read of the rest. Each further one makes the total four times as large,
+/// up to a limit.
 const FIRST_READ: u64 = 32 << 10;
 const MAX_READ: u64 = 64 << 20;
 const MAX_PIECES: usize = 24;
+/// How far below the first word that is asked for a read starts.
 const SAVED_REGISTERS: u64 = 256;
 /// A first joined frame that is further than this from the copy is on another stack.
 const LARGEST_USUAL_FRAME: u64 = 256 << 10;
@@ -31,11 +33,26 @@ const CHECKED_FRAMES: usize = 8;
 /// read this soon.
 const FRESH: Nanos = 2 * MILLISECOND;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct FramePosition {
+    address: u64,
+    sp: u64,
+}
+
+impl FramePosition {
+    fn of(frame: &Frame) -> FramePosition {
+        FramePosition {
+            address: frame.address,
+            sp: frame.sp,
+        }
+    }
+}
+
 /// What the earlier joins of one thread found.
 #[derive(Default)]
 pub(super) struct Joins {
-    /// The address and stack pointer of each frame of the last stack that was joined.
-    last: Vec<(u64, u64)>,
+    /// The frames of the last stack that was joined.
+    last: Vec<FramePosition>,
     /// Every read since this time has found its outer frames.
     unchanged_since: Nanos,
     /// Two joins have found different callers at the same depth, so an agreement may be luck.
@@ -49,6 +66,7 @@ impl Joins {
         self.is_doubtful
     }
 
+    /// The stack of a sample of this thread, with as much joined on as can be believed.
     pub fn unwind(
         &mut self,
         sample: &RawSample,
@@ -62,15 +80,15 @@ impl Joins {
         };
 
         let mut sampled = late.unwind(registers, sample, space);
-        if sampled.end == End::Root
-            || sampled.frames.is_empty()
-            || late.follow_go(&mut sampled, &sample.callchain, space)
-        {
+        if sampled.end == End::Root || sampled.frames.is_empty() {
+            return sampled;
+        }
+        if runtime::go::complete_stack(&mut sampled, &sample.callchain, late.unchecked(), space) {
             return sampled;
         }
 
         let process = Arc::clone(space.process());
-        let memory = Extended {
+        let memory = SampleAndLive {
             sample,
             live: LiveStack::new(&process, tid),
         };
@@ -92,46 +110,37 @@ impl Joins {
         process: &Process,
         read_at: Nanos,
     ) -> Option<Stack> {
+        if joined.end != End::Root {
+            return None;
+        }
+
         let copied = sample.copied();
         let is_copied = |frame: &&Frame| (copied.start..=copied.end).contains(&frame.sp);
-        let (top, rest) = joined
-            .frames
-            .split_at(joined.frames.iter().take_while(is_copied).count());
-        let first_joined = rest.first().filter(|_| joined.end == End::Root)?;
+        let boundary = joined.frames.iter().take_while(is_copied).count();
+        let (top, rest) = joined.frames.split_at(boundary);
+        let first_joined = rest.first()?;
 
-        let returns = top
-            .iter()
-            .rev()
-            .filter(|frame| frame.is_return_address)
-            .take(CHECKED_FRAMES);
-        let slots: Vec<u64> = returns
-            .map(|frame| arch::return_address_slot(frame.sp))
-            .collect();
-        if slots
-            .iter()
-            .any(|&slot| process.read_array(slot).map(u64::from_le_bytes) != sample.word(slot))
-        {
+        let slots = outermost_return_slots(top);
+        let is_unchanged =
+            |&slot: &u64| process.read_array(slot).map(u64::from_le_bytes) == sample.word(slot);
+        if !slots.iter().all(is_unchanged) {
             return None;
         }
 
         // What a thread has left behind on another stack stays intact, and so proves nothing.
-        let goes_straight_on = first_joined.sp.wrapping_sub(copied.end) < LARGEST_USUAL_FRAME;
-        let has_evidence = (goes_straight_on && !slots.is_empty()) || read_at < sample.at + FRESH;
+        let is_same_stack = first_joined.sp.wrapping_sub(copied.end) < LARGEST_USUAL_FRAME;
+        let has_evidence = (is_same_stack && !slots.is_empty()) || read_at < sample.at + FRESH;
         let was_there = self.was_there_before(rest, sample.at, read_at);
 
-        let boundary = top.len();
-        self.last = joined
-            .frames
-            .iter()
-            .map(|frame| (frame.address, frame.sp))
-            .collect();
+        self.last = joined.frames.iter().map(FramePosition::of).collect();
         self.is_doubtful = !(was_there && has_evidence);
         joined.frames[boundary].guessed |= self.is_doubtful;
-        (goes_straight_on || has_evidence || was_there).then_some(joined)
+        (is_same_stack || has_evidence || was_there).then_some(joined)
     }
 
+    /// Whether the frames of `rest` were already on the stack when the sample was taken.
     fn was_there_before(&mut self, rest: &[Frame], sampled_at: Nanos, read_at: Nanos) -> bool {
-        let from_root = rest.iter().rev().map(|frame| (frame.address, frame.sp));
+        let from_root = rest.iter().rev().map(FramePosition::of);
         let same = from_root
             .zip(self.last.iter().rev())
             .take_while(|(now, then)| now == *then)
@@ -147,20 +156,33 @@ impl Joins {
     }
 }
 
+/// Where the last few return addresses of these frames are stored.
+fn outermost_return_slots(frames: &[Frame]) -> Vec<u64> {
+    let in_calls = frames.iter().rev().filter(|frame| frame.is_return_address);
+    in_calls
+        .take(CHECKED_FRAMES)
+        .map(|frame| arch::return_address_slot(frame.sp))
+        .collect()
+}
+
 /// A sample, and the live thread for what the sample lacks.
-struct Extended<'a> {
+struct SampleAndLive<'a> {
     sample: &'a RawSample,
     live: LiveStack<'a>,
 }
 
-impl Memory for Extended<'_> {
+impl Memory for SampleAndLive<'_> {
     fn word(&self, address: u64) -> Option<u64> {
+        if let Some(word) = self.sample.word(address) {
+            return Some(word);
+        }
+
         // The red zone is not in the sample, and has long been written over.
         let sp = self.sample.copied().start;
-        let is_red_zone = (sp.saturating_sub(RED_ZONE)..sp).contains(&address);
-        self.sample
-            .word(address)
-            .or_else(|| (!is_red_zone).then(|| self.live.word(address))?)
+        if (sp.saturating_sub(RED_ZONE)..sp).contains(&address) {
+            return None;
+        }
+        self.live.word(address)
     }
 }
 
@@ -177,6 +199,14 @@ struct Piece {
     read_at: Nanos,
 }
 
+impl Piece {
+    fn word(&self, address: u64) -> Option<u64> {
+        let offset = address.checked_sub(self.start)? as usize;
+        let bytes = self.bytes.get(offset..)?.first_chunk()?;
+        Some(u64::from_le_bytes(*bytes))
+    }
+}
+
 impl<'a> LiveStack<'a> {
     fn new(process: &'a Process, tid: Tid) -> LiveStack<'a> {
         LiveStack {
@@ -186,49 +216,52 @@ impl<'a> LiveStack<'a> {
         }
     }
 
-    /// When it first gave anything.
+    /// The time of the first read that gave anything.
     fn first_read(&self) -> Option<Nanos> {
-        self.pieces
-            .borrow()
-            .iter()
-            .find(|piece| !piece.bytes.is_empty())
-            .map(|piece| piece.read_at)
+        let pieces = self.pieces.borrow();
+        let first = pieces.iter().find(|piece| !piece.bytes.is_empty())?;
+        Some(first.read_at)
     }
 
     fn word(&self, address: u64) -> Option<u64> {
-        let in_piece = |piece: &Piece| {
-            let offset = address.checked_sub(piece.start)? as usize;
-            Some(u64::from_le_bytes(
-                *piece.bytes.get(offset..)?.first_chunk()?,
-            ))
-        };
         let mut pieces = self.pieces.borrow_mut();
-        if let Some(word) = pieces.iter().find_map(in_piece) {
+        if let Some(word) = pieces.iter().find_map(|piece| piece.word(address)) {
             return Some(word);
         }
 
-        let read: u64 = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
-        if read + FIRST_READ > MAX_READ || pieces.len() >= MAX_PIECES {
+        let total: u64 = pieces.iter().map(|piece| piece.bytes.len() as u64).sum();
+        if total + FIRST_READ > MAX_READ || pieces.len() >= MAX_PIECES {
             return None;
         }
 
         // A frame's saved registers are read after its return address, and lie below it.
-        let start = address
-            .saturating_sub(SAVED_REGISTERS)
-            .max(address & !(page_size() - 1));
-        let mut bytes = vec![0; (3 * read).clamp(FIRST_READ, MAX_READ - read) as usize];
-        let range = start..start.saturating_add(bytes.len() as u64);
-        let length = self
-            .process
-            .read_ranges(self.tid, &[range], &mut bytes)
-            .unwrap_or(0);
-        bytes.truncate(length);
+        let page = address & !(page_size() - 1);
+        let start = address.saturating_sub(SAVED_REGISTERS).max(page);
+        let piece = self.read_piece(start, (3 * total).clamp(FIRST_READ, MAX_READ - total));
 
-        pieces.push(Piece {
+        let word = piece.word(address);
+        pieces.push(piece);
+        word
+    }
+
+    fn read_piece(&self, start: u64, length: u64) -> Piece {
+        let mut bytes = vec![0; length as usize];
+        let range = start..start.saturating_add(length);
+        match self.process.read_ranges(self.tid, &[range], &mut bytes) {
+            Ok(copied) => bytes.truncate(copied),
+            Err(error) => {
+                log::trace!(
+                    "cannot read the rest of the stack of thread {}: {error}",
+                    self.tid
+                );
+                bytes.clear();
+            }
+        }
+
+        Piece {
             start,
             bytes,
             read_at: sys::clock::now(),
-        });
-        pieces.last().and_then(in_piece)
+        }
     }
 }

@@ -5,11 +5,11 @@
 //! from a stop.
 
 mod capturer;
+mod copy_plan;
 pub mod evidence;
 mod files;
 mod holders;
 mod join;
-mod reach;
 mod reader;
 mod snapshot;
 mod source;
@@ -24,6 +24,7 @@ use crate::model::Nanos;
 use crate::sys::{self, Tid};
 use crate::target::thread::Schedule;
 use crate::unwind::Stack;
+use std::ops::Range;
 use std::time::Duration;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -44,13 +45,14 @@ pub struct Settings {
     pub spare_files: usize,
 }
 
+/// What one look at a thread has found.
 pub enum Outcome {
     /// The thread has not run since its last capture.
     Unchanged,
     /// The thread can run, and its stack is left to [`Source::Caller`].
     Runnable,
     Captured(Box<Capture>),
-    /// Look again later.
+    /// A stop or a sample has not come yet. The caller should look again later.
     Pending,
     Gone,
 }
@@ -73,6 +75,12 @@ pub enum Verdict {
 /// Addresses of 32-bit words, with their values.
 pub type Words = Vec<(u64, u32)>;
 
+/// The bytes of one of the [`Words`].
+fn word_range(address: u64) -> Range<u64> {
+    address..address.saturating_add(size_of::<u32>() as u64)
+}
+
+/// One thread at one instant.
 pub struct Capture {
     pub tid: Tid,
     pub at: Nanos,
@@ -89,6 +97,7 @@ pub struct Capture {
     pub watched: Words,
     /// A perf sample gave the stack.
     pub is_sampled: bool,
+    /// Only under [`Settings::keep_snapshots`].
     pub snapshot: Option<Snapshot>,
 }
 

@@ -1,20 +1,41 @@
 //! Copying a stack and unwinding the copy. It is the same for a sleeping thread and a stopped one.
 
-use super::Snapshot;
-use super::reach::Reach;
-use crate::arch::Registers;
-use crate::module::{AddressSpace, Site};
+use super::copy_plan::CopyPlan;
+use super::{Snapshot, word_range};
+use crate::arch::{Registers, WORD_SIZE};
+use crate::module::AddressSpace;
 use crate::sys::Tid;
-use crate::unwind::{End, Options, Stack, Unwinder};
+use crate::unwind::{CopyAge, End, Options, Stack, StaleCheck, Unwinder};
 
 /// How many buffers are kept for later copies.
 const SPARE_SNAPSHOTS: usize = 4;
 
-/// One process, as captures need it.
-pub struct Subject {
+/// What captures need of one process.
+pub struct TrackedProcess {
     pub space: AddressSpace,
     /// Addresses of 32-bit words that are copied along with each stack.
     pub watched: Vec<u64>,
+}
+
+/// The stack that one copy has given.
+pub enum Unwound {
+    /// Another copy would do no better.
+    Final(Stack),
+    /// A new copy may improve on it. It is true as far as it goes.
+    Partial(Stack),
+}
+
+impl Unwound {
+    pub fn into_stack(self) -> Stack {
+        match self {
+            Unwound::Final(stack) | Unwound::Partial(stack) => stack,
+        }
+    }
+
+    /// Whether nothing but another register can take the stack further.
+    pub fn lacks_register(&self) -> bool {
+        matches!(self, Unwound::Final(stack) if stack.end == End::NeedsRegister)
+    }
 }
 
 #[derive(Default)]
@@ -24,81 +45,99 @@ pub struct Reader {
 }
 
 impl Reader {
+    /// Copies the stack that `registers` point to, with all that must date from the same instant.
     pub fn copy(
         &mut self,
         tid: Tid,
         registers: Registers,
-        reach: &Reach,
-        subject: &Subject,
+        plan: &CopyPlan,
+        tracked: &TrackedProcess,
     ) -> Snapshot {
         let mut snapshot = self.spare.pop().unwrap_or_default();
         snapshot.restart(registers);
-        let words = subject
-            .watched
-            .iter()
-            .map(|&address| address..address.saturating_add(4));
-        reach.copy(
-            subject.space.process(),
-            tid,
-            subject.space.volatile_witnesses().chain(words).collect(),
-            &mut snapshot,
-        );
+
+        let watched = tracked.watched.iter().copied().map(word_range);
+        let extras = tracked
+            .space
+            .volatile_fingerprints()
+            .chain(watched)
+            .collect();
+        plan.copy(tracked.space.process(), tid, extras, &mut snapshot);
         snapshot
     }
 
+    /// Keeps a snapshot's buffer for a later copy.
     pub fn recycle(&mut self, snapshot: Snapshot) {
         if self.spare.len() < SPARE_SNAPSHOTS {
             self.spare.push(snapshot);
         }
     }
 
-    /// `Err` holds a stack that a new copy may improve on. It is true as far as it goes.
+    /// Unwinds a copy, and adapts the `plan` for the next one to what this one lacked or wasted.
     pub fn unwind(
         &mut self,
         snapshot: &Snapshot,
-        search: bool,
-        reach: &mut Reach,
+        options: Options,
+        plan: &mut CopyPlan,
         space: &mut AddressSpace,
-    ) -> Result<Stack, Stack> {
-        let options = Options {
-            search,
-            ..Options::default()
-        };
+    ) -> Unwound {
         let mut stack = self
             .unwinder
             .unwind(snapshot.registers, snapshot, space, options);
-        let stray = match (stack.frames.first(), stack.end) {
-            (Some(first), _) if space.site(first.address) == Site::NotCode => Some(first.address),
-            (_, End::BadReturnAddress(address)) => Some(address),
-            _ => None,
-        };
-        // The mappings that we know may be older than the stack. What is there now may also be
-        // newer than it.
-        let changed = stray.is_some_and(|address| space.has_changed_at(address));
-        if changed || !space.confirm(&stack.modules(), |range| snapshot.outcome(range)) {
-            return Err(Stack::missing(End::CodeChanged));
+
+        // Without permission, the modules cannot be confirmed and the walk ends for some other
+        // reason, and neither says anything about the target.
+        let is_refused = snapshot.is_refused();
+        if is_stale(&stack, snapshot, space) {
+            let why = if is_refused {
+                End::NotPermitted
+            } else {
+                End::CodeChanged
+            };
+            return Unwound::Partial(Stack::missing(why));
         }
-        match stack.end {
-            End::Unreadable(address) if reach.widen(address, snapshot) => {
+        if is_refused && stack.end != End::Root {
+            stack.end = End::NotPermitted;
+        }
+
+        if let End::Unreadable(address) = stack.end {
+            if plan.widen(address, snapshot) {
                 stack.end = End::CopyLimit;
-                return Err(stack);
+                return Unwound::Partial(stack);
             }
-            End::Unreadable(address)
-                if space
-                    .mapping(address)
-                    .is_some_and(|mapping| mapping.writable) =>
-            {
-                let is_lost = !space.process().has_all_memory()
-                    && space.process().read_array::<8>(address).is_none();
-                stack.end = if is_lost {
-                    End::NotInCore
-                } else {
-                    End::CopyLimit
-                }
-            }
-            _ => {}
+            stack.end = why_unreadable(address, space);
         }
-        reach.narrow(&stack, snapshot);
-        Ok(stack)
+
+        plan.narrow(&stack, snapshot);
+        Unwound::Final(stack)
+    }
+}
+
+fn is_stale(stack: &Stack, snapshot: &Snapshot, space: &mut AddressSpace) -> bool {
+    let were_loaded = |space: &mut AddressSpace| {
+        space.were_loaded(&stack.modules(), |range| snapshot.bytes_if_requested(range))
+    };
+    StaleCheck::of(stack, space).is_stale(CopyAge::Fresh, space, were_loaded)
+}
+
+/// How a stack ends that needs the word at `address`, which no copy will have. Only an address
+/// where no stack can be is a sign of corruption.
+fn why_unreadable(address: u64, space: &AddressSpace) -> End {
+    if !space
+        .mapping(address)
+        .is_some_and(|mapping| mapping.writable)
+    {
+        return End::Unreadable(address);
+    }
+
+    let process = space.process();
+    if !process.has_all_memory()
+        && process
+            .read_array::<{ WORD_SIZE as usize }>(address)
+            .is_none()
+    {
+        End::NotInCore
+    } else {
+        End::CopyLimit
     }
 }

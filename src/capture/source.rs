@@ -16,11 +16,14 @@ pub enum Choice {
     Ptrace,
 }
 
+/// One way to the stack of a thread that can run.
 #[derive(Clone, Copy, Debug)]
 pub enum Source {
     /// The caller gets the stack by itself, as from the clock samples of a [`crate::perf::Feed`].
     Caller,
+    /// A perf event that is opened for a single sample.
     Probe(Access),
+    /// A ptrace stop.
     Stop,
 }
 
@@ -37,40 +40,53 @@ pub struct Plan {
 impl Plan {
     /// Tries perf events on a thread of the target, or with 0 on ourselves.
     pub fn new(choice: Choice, no_stop: bool, tid: Tid) -> Result<Plan> {
-        let found = (choice != Choice::Ptrace)
-            .then(|| Access::find(tid))
-            .transpose();
-        let plan = Plan {
-            perf: found.clone().unwrap_or_default(),
-            why_no_perf: found.err(),
+        let mut plan = Plan {
+            perf: None,
+            why_no_perf: None,
             may_stop: choice != Choice::Perf && !no_stop,
             insists_on_perf: choice == Choice::Perf,
         };
+        if choice == Choice::Ptrace {
+            return Ok(plan);
+        }
 
-        if let Some(why) = &plan.why_no_perf {
-            plan.without_perf(why)?;
+        match Access::find(tid) {
+            Ok(access) => plan.perf = Some(access),
+            Err(why) => {
+                log::debug!("perf events cannot give stacks: {why}");
+                plan.without_perf(&why)?;
+                plan.why_no_perf = Some(why);
+            }
         }
         Ok(plan)
     }
 
     /// What it means that perf events cannot serve, for this reason: a warning or an error.
     pub fn without_perf(&self, why: &str) -> Result<String> {
-        match () {
-            _ if self.insists_on_perf => Err(Error::Other(format!(
+        if self.insists_on_perf {
+            Err(Error::Other(format!(
                 "cannot capture with perf events: {why}"
-            ))),
-            _ if self.may_stop => Ok(format!(
+            )))
+        } else if self.may_stop {
+            Ok(format!(
                 "running threads are stopped for their stacks, because {why}"
-            )),
-            _ => Ok(format!("running threads have no stack: {why}")),
+            ))
+        } else {
+            Ok(format!("running threads have no stack: {why}"))
         }
     }
 
     /// The sources of a single stack, the best first. `prefers_stop` is for what only a stop can
     /// give.
     pub fn sources(&self, prefers_stop: bool) -> Vec<Source> {
-        let mut sources = Vec::from_iter(self.perf.map(Source::Probe));
-        sources.extend(self.may_stop.then_some(Source::Stop));
+        let mut sources = Vec::new();
+        if let Some(access) = self.perf {
+            sources.push(Source::Probe(access));
+        }
+        if self.may_stop {
+            sources.push(Source::Stop);
+        }
+
         if prefers_stop {
             sources.reverse();
         }

@@ -28,13 +28,13 @@ impl<T> ModuleCache<T> {
         if !self.entries.contains_key(&module.id) {
             self.take_retired().for_each(drop);
         }
-        &mut self
-            .entries
-            .entry(module.id)
-            .or_insert_with(|| (Arc::clone(module), make()))
-            .1
+
+        let entry = self.entries.entry(module.id);
+        let (_, value) = entry.or_insert_with(|| (Arc::clone(module), make()));
+        value
     }
 
+    /// Removes the values of retired modules, as far as the iterator is run.
     pub fn take_retired(&mut self) -> impl Iterator<Item = T> {
         let retired = self
             .entries

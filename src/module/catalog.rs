@@ -5,24 +5,29 @@
 //! build or a shell starts the same programs again and again. The rest are retired, and are dropped
 //! with their last stack.
 
+use super::candidate::Candidate;
 use super::debug_file::Search;
 use super::locate::Loaded;
 use super::{Module, ModuleId};
 use crate::elf::Elf;
-use crate::sys::fs::{open_regular, open_regular_in};
 use crate::target::Process;
 use crate::target::maps::FileId;
 use crate::text;
 use rustc_hash::FxHashMap;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Instant;
 
+/// How many idle modules are kept.
 const MAX_IDLE: usize = 128;
 
-/// A file, and the bytes that tell its build.
-type Identity = (Option<FileId>, Vec<u8>);
+/// What two mappings must have in common to share a module.
+#[derive(PartialEq, Eq, Hash)]
+struct Identity {
+    file: Option<FileId>,
+    fingerprint: Vec<u8>,
+}
 
 /// An address space's claim on a module. The catalog retires no module while there is one.
 #[derive(Clone)]
@@ -67,8 +72,12 @@ impl Catalog {
         })
     }
 
+    /// The module that is `loaded` in the process. It is loaded here too, unless it is known.
     pub(super) fn lease(&self, loaded: &Loaded, process: &Process) -> Option<Lease> {
-        let identity = (loaded.header.file, loaded.witness.bytes.clone());
+        let identity = Identity {
+            file: loaded.header.file,
+            fingerprint: loaded.fingerprint.bytes.clone(),
+        };
         if let Some(lease) = lease_known(&mut crate::lock(&self.modules), &identity) {
             return Some(lease);
         }
@@ -96,30 +105,43 @@ impl Catalog {
     }
 
     fn load(&self, loaded: &Loaded, process: &Process) -> Option<Module> {
+        let path = loaded.path();
+        let name = text::from_path(&path);
         if loaded.is_outdated(process) {
+            log::debug!("not loading {name}: its mapping has been replaced");
             return None;
         }
+
         let mut warnings = Vec::new();
         let file = if process.has_all_memory() {
             loaded.open_file(process, &self.search)
         } else {
             loaded.open_stand_in(process, &self.search, &mut warnings)
         };
+
         let from_memory = file.is_none();
-        let elf = file.or_else(|| loaded.read_image(process))?;
-        let module = Module {
-            from_memory,
-            ..self.describe(loaded.path(), elf, process.path("root"))
+        let elf = match file {
+            Some(elf) => elf,
+            None => {
+                log::debug!("{name} has no file that we can use, so it is read from memory");
+                let image = loaded.read_image(process);
+                image
+                    .inspect_err(|why| log::debug!("cannot read {name} from memory: {why}"))
+                    .ok()?
+            }
         };
-        warnings
-            .into_iter()
-            .for_each(|warning| module.warn(warning));
+
+        let mut module = self.new_module(path, elf, process.path("root"));
+        module.from_memory = from_memory;
+        for warning in warnings {
+            module.warn(warning);
+        }
         Some(module)
     }
 
     /// A module that is in no process: a file by itself.
     pub fn adopt(&self, path: PathBuf, elf: Elf) -> Arc<Module> {
-        Arc::new(self.describe(path, elf, "/".into()))
+        Arc::new(self.new_module(path, elf, "/".into()))
     }
 
     /// A file with the symbols of the build that a recording names, from where the user said to
@@ -130,14 +152,12 @@ impl Catalog {
         id: &[u8],
         warnings: &mut Vec<String>,
     ) -> Option<Arc<Module>> {
-        let absent = self.describe(path.to_owned(), Elf::absent(id), "/".into());
+        let absent = self.new_module(path.to_owned(), Elf::absent(id), "/".into());
         let found = absent.debug_file().cloned().or_else(|| absent.download(id));
-        warnings.extend(
-            absent
-                .warnings()
-                .iter()
-                .map(|warning| format!("{}: {warning}", absent.name)),
-        );
+
+        for warning in absent.warnings() {
+            warnings.push(format!("{}: {warning}", absent.name));
+        }
         found.map(|file| self.adopt(file.path, file.elf))
     }
 
@@ -151,45 +171,62 @@ impl Catalog {
             .find(is_same)
             .cloned();
         loaded.or_else(|| {
-            let in_sysroot = self
-                .search
-                .sysroot
-                .iter()
-                .map(|root| open_regular_in(root, path));
-            let copies = self.search.directories.iter().map(|directory| {
-                open_regular(&directory.join(path.file_name().unwrap_or_default()))
-            });
-            let mut files = in_sysroot
-                .chain([open_regular(path)])
-                .chain(copies)
-                .filter_map(|file| Elf::open(&file.ok()?).ok());
-            let elf = files.find(|elf| {
-                build_id.is_some()
-                    && elf.build_id().map(text::hex).as_deref() == build_id
-                    && elf.section(".text").is_some()
-            })?;
+            let elf = self.find_code(path, build_id?)?;
             Some(self.adopt(path.to_owned(), elf))
         })
     }
 
-    fn describe(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
+    fn find_code(&self, path: &Path, build_id: &str) -> Option<Elf> {
+        let mut candidates = Vec::new();
+        if let Some(sysroot) = &self.search.sysroot {
+            candidates.push(Candidate::in_root(sysroot, path.to_owned()));
+        }
+        candidates.push(Candidate::at(path.to_owned()));
+        for directory in &self.search.directories {
+            candidates.push(Candidate::at(
+                directory.join(path.file_name().unwrap_or_default()),
+            ));
+        }
+
+        for candidate in candidates {
+            let Some(elf) = candidate.open_elf() else {
+                continue;
+            };
+            if elf.build_id().map(text::hex).as_deref() != Some(build_id) {
+                candidate.log_rejection("it is from another build");
+            } else if elf.section(".text").is_none() {
+                candidate.log_rejection("it has no code");
+            } else {
+                log::debug!(
+                    "using {candidate} for the code of {}",
+                    text::from_path(path)
+                );
+                return Some(elf);
+            }
+        }
+        None
+    }
+
+    fn new_module(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
-        let corrupt = elf
-            .section_error
-            .iter()
-            .map(|error| format!("its section headers are corrupt ({error})"));
+
+        let mut warnings = Vec::new();
+        if let Some(error) = &elf.section_error {
+            warnings.push(format!("its section headers are corrupt ({error})"));
+        }
+
         Module {
             id: ModuleId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             name: text::from_path(&path),
-            warnings: Mutex::new(corrupt.collect()),
+            warnings: Mutex::new(warnings),
             path,
             elf,
             from_memory: false,
             root,
             search: Arc::clone(&self.search),
-            debug_file: Default::default(),
-            symbols: Default::default(),
-            go: Default::default(),
+            debug_file: OnceLock::new(),
+            symbols: OnceLock::new(),
+            go: OnceLock::new(),
             is_retired: AtomicBool::new(false),
         }
     }
@@ -213,9 +250,8 @@ fn retire_surplus(modules: &mut FxHashMap<Identity, Known>) {
         return;
     };
 
-    for (_, known) in
-        modules.extract_if(|_, known| known.lease.is_idle() && known.last_leased <= cutoff)
-    {
+    let is_surplus = |known: &Known| known.lease.is_idle() && known.last_leased <= cutoff;
+    for (_, known) in modules.extract_if(|_, known| is_surplus(known)) {
         known.lease.retire();
     }
 }

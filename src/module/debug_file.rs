@@ -2,18 +2,22 @@
 //! same build.
 
 use super::Module;
+use super::candidate::{Candidate, below};
 use super::debuginfod::Debuginfod;
-use crate::elf::{Elf, string_at};
-use crate::sys::fs::{open_regular, open_regular_in};
+use crate::elf::{Elf, HEAD_SIZE, string_at};
+use crate::sys::fs::open_regular;
 use crate::text;
 use bytes::Bytes;
 use std::ffi::OsStr;
+use std::fs;
+use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 const SYSTEM_DIRECTORY: &str = "/usr/lib/debug";
-/// How many files of the user's directories are searched for a build id.
+/// How many files of the user's directories are searched for a build id, and how much of each.
 const MAX_LISTED: usize = 10_000;
+const SEARCHED_BYTES: usize = 4 * HEAD_SIZE;
 
 /// Where else to look for files.
 #[derive(Default)]
@@ -29,237 +33,39 @@ pub struct DebugFile {
     pub elf: Elf,
 }
 
-/// A path, and the directory that stands for `/` in it if that is not our own.
-struct Place<'a> {
-    root: Option<&'a Path>,
-    path: PathBuf,
-}
+impl DebugFile {
+    /// `None` if there is no such file. The error is a warning for the user.
+    fn open(candidate: &Candidate) -> Option<Result<DebugFile, String>> {
+        let file = candidate.open()?;
+        let path = candidate.shown_path();
 
-impl Place<'_> {
-    /// `None` if there is no such file.
-    fn open(&self) -> Option<Result<DebugFile, String>> {
-        let file = self
-            .root
-            .map_or_else(
-                || open_regular(&self.path),
-                |root| open_regular_in(root, &self.path),
-            )
-            .ok()?;
-        // What lies in the target's root is reported by the path that the target knows.
-        let shown = self.root.filter(|root| !root.starts_with("/proc"));
-        let path = shown.map_or_else(|| self.path.clone(), |root| below(root, &self.path));
-        Some(match Elf::open(&file) {
+        let why = match Elf::open(&file) {
             Ok(Elf {
                 section_error: Some(why),
                 ..
             })
-            | Err(why) => Err(format!(
-                "ignored {}: it is corrupt ({why})",
-                text::from_path(&path)
-            )),
-            Ok(elf) => Ok(DebugFile { path, elf }),
-        })
-    }
-}
-
-fn usefulness(elf: &Elf) -> usize {
-    [".debug_info", ".debug_str", ".symtab"]
-        .iter()
-        .filter(|name| elf.section(name).is_some())
-        .count()
-}
-
-fn below(directory: &Path, path: &Path) -> PathBuf {
-    directory.join(path.strip_prefix("/").unwrap_or(path))
-}
-
-fn path_of(bytes: &[u8]) -> &Path {
-    Path::new(OsStr::from_bytes(bytes))
-}
-
-impl Module {
-    /// A path as `--sysroot`, the target and we ourselves see it, in that order.
-    fn in_each_root(&self, path: PathBuf) -> impl Iterator<Item = Place<'_>> {
-        let roots = self
-            .search
-            .sysroot
-            .as_deref()
-            .into_iter()
-            .chain([self.root.as_path()]);
-        roots.map(Some).chain([None]).map(move |root| Place {
-            root,
-            path: path.clone(),
-        })
-    }
-
-    fn in_user_directories(&self, path: PathBuf) -> impl Iterator<Item = Place<'_>> {
-        self.search.directories.iter().map(move |directory| Place {
-            root: None,
-            path: below(directory, &path),
-        })
-    }
-
-    fn in_debug_directories(&self, path: PathBuf) -> impl Iterator<Item = Place<'_>> {
-        let system = below(Path::new(SYSTEM_DIRECTORY), &path);
-        self.in_user_directories(path)
-            .chain(self.in_each_root(system))
-    }
-
-    fn by_build_id(&self, id: Option<&[u8]>) -> impl Iterator<Item = Place<'_>> {
-        let path = id
-            .and_then(<[u8]>::split_first)
-            .map(|(first, rest)| format!(".build-id/{first:02x}/{}.debug", text::hex(rest)));
-        path.into_iter()
-            .flat_map(|path| self.in_debug_directories(path.into()))
-    }
-
-    /// The first of the places that holds a file of the right build. The others that hold one get a
-    /// warning.
-    fn first_match<'a>(
-        &self,
-        places: impl Iterator<Item = Place<'a>>,
-        matches: impl Fn(&Elf) -> bool,
-    ) -> Option<DebugFile> {
-        places.filter_map(|place| place.open()).find_map(|opened| {
-            let checked = opened.and_then(|file| match matches(&file.elf) {
-                true => Ok(file),
-                false => Err(format!(
-                    "ignored {}: it is from another build",
-                    text::from_path(&file.path)
-                )),
-            });
-            let file = checked.map_err(|warning| self.warn(warning)).ok()?;
-            // A stripped copy of the module itself is the right build, and no help.
-            (usefulness(&file.elf) > 0).then_some(file)
-        })
-    }
-
-    /// A file of this build that lies directly in one of the user's directories, under whatever
-    /// name.
-    fn in_any_user_file(&self, id: &[u8]) -> Option<DebugFile> {
-        let entries = self
-            .search
-            .directories
-            .iter()
-            .filter_map(|directory| std::fs::read_dir(directory).ok())
-            .flatten()
-            .flatten();
-        let has_id = |path: &PathBuf| {
-            let mut head = vec![0; 4 * crate::elf::HEAD_SIZE];
-            let length = open_regular(path)
-                .and_then(|mut file| std::io::Read::read(&mut file, &mut head))
-                .unwrap_or(0);
-            head[..length]
-                .windows(id.len().max(1))
-                .any(|bytes| bytes == id)
+            | Err(why) => why,
+            Ok(elf) => return Some(Ok(DebugFile { path, elf })),
         };
-        let paths = entries
-            .take(MAX_LISTED)
-            .map(|entry| entry.path())
-            .filter(has_id);
-        paths
-            .filter_map(|path| Place { root: None, path }.open()?.ok())
-            .filter(|file| file.elf.build_id() == Some(id))
-            .max_by_key(|file| usefulness(&file.elf))
-            .filter(|file| usefulness(&file.elf) > 0)
+        candidate.log_rejection(format_args!("it is corrupt ({why})"));
+        Some(Err(format!(
+            "ignored {}: it is corrupt ({why})",
+            text::from_path(&path)
+        )))
     }
 
-    fn directory(&self) -> &Path {
-        self.path.parent().unwrap_or(Path::new("/"))
+    /// As [`DebugFile::open`], for a file that the user need not hear of if it is corrupt.
+    fn open_quietly(candidate: Candidate) -> Option<DebugFile> {
+        DebugFile::open(&candidate)?.ok()
     }
 
-    /// The file that `dwz` moved the shared parts of `owner`'s DWARF to. `None` if it names none.
-    pub fn supplement_of(&self, owner: &DebugFile) -> Option<Result<Elf, String>> {
-        let (name, id) = supplement_link(&owner.elf)?;
-        let name = path_of(&name);
-        let id = &*id;
-        // A relative name counts from where the file really is, and `.build-id` holds only links.
-        let real = owner
-            .path
-            .canonicalize()
-            .unwrap_or_else(|_| owner.path.clone());
-        let named = self.in_each_root(real.parent().unwrap_or(Path::new("/")).join(name));
-        let moved = name
-            .strip_prefix(SYSTEM_DIRECTORY)
-            .ok()
-            .into_iter()
-            .chain(name.file_name().map(Path::new));
-        let places = named
-            .chain(self.by_build_id(Some(id)))
-            .chain(moved.flat_map(|path| self.in_user_directories(path.into())));
-        let matches = |elf: &Elf| {
-            elf.build_id() == Some(id) || supplement_link(elf).is_some_and(|(_, own)| own == id)
-        };
-        let found = self
-            .first_match(places, matches)
-            .or_else(|| self.download(id));
-        Some(
-            found
-                .map(|file| file.elf)
-                .ok_or_else(|| format!("its dwz file {} is missing", text::from_path(name))),
-        )
+    /// How many of the sections that give names it has.
+    fn usefulness(&self) -> usize {
+        let sections = [".debug_info", ".debug_str", ".symtab"].iter();
+        sections
+            .filter(|name| self.elf.section(name).is_some())
+            .count()
     }
-
-    /// Files that may hold the rest of a split unit: its `.dwo`, where it was built and where it
-    /// may have moved.
-    pub fn split_files(&self, directory: &[u8], name: &[u8]) -> impl Iterator<Item = Elf> {
-        let built_at = path_of(directory).join(path_of(name));
-        let bare = PathBuf::from(built_at.file_name().unwrap_or_default());
-        let places = self
-            .in_each_root(built_at)
-            .chain(self.in_each_root(self.directory().join(&bare)));
-        places
-            .chain(self.in_user_directories(bare))
-            .filter_map(|place| Some(place.open()?.ok()?.elf))
-    }
-
-    /// Files that may be the `.dwp` package of all the module's split units.
-    pub fn package_files(&self) -> impl Iterator<Item = Elf> {
-        let path = self.path.with_added_extension("dwp");
-        let bare = PathBuf::from(path.file_name().unwrap_or_default());
-        let places = self
-            .in_each_root(path.clone())
-            .chain(self.in_debug_directories(path));
-        places
-            .chain(self.in_user_directories(bare))
-            .filter_map(|place| Some(place.open()?.ok()?.elf))
-    }
-
-    /// The debug file with this build id from debuginfod, if that is set up. It may take long.
-    pub fn download(&self, id: &[u8]) -> Option<DebugFile> {
-        let path = self
-            .search
-            .debuginfod
-            .as_ref()?
-            .fetch(id, text::file_name(&self.name));
-        let path = path.map_err(|warning| self.warn(warning)).ok()??;
-        self.first_match([Place { root: None, path }].into_iter(), |elf| {
-            elf.build_id() == Some(id)
-        })
-    }
-}
-
-/// The name and id in `.gnu_debugaltlink`, or in DWARF 5's `.debug_sup`.
-fn supplement_link(elf: &Elf) -> Option<(Bytes, Bytes)> {
-    let (bytes, length_bytes) = match elf.section(".gnu_debugaltlink") {
-        Some(section) => (section.bytes.clone(), 0),
-        None => {
-            // A version and a flag come before the name, and the id has its length in front.
-            let section = elf.section(".debug_sup")?.data().ok()?;
-            (section.slice_ref(section.get(3..)?), 1)
-        }
-    };
-
-    let name = string_at(&bytes, 0);
-    let id = bytes.get(name.len() + 1 + length_bytes..)?;
-    Some((bytes.slice_ref(name), bytes.slice_ref(id)))
-}
-
-/// The name and CRC in `.gnu_debuglink`.
-fn debug_link(elf: &Elf) -> Option<(&Path, u32)> {
-    let bytes = &elf.section(".gnu_debuglink")?.bytes;
-    let name = path_of(string_at(bytes, 0)).file_name()?;
-    Some((Path::new(name), u32::from_le_bytes(*bytes.last_chunk()?)))
 }
 
 /// Looks in gdb's order, and then for an unstripped copy in the places that the user gave.
@@ -267,45 +73,304 @@ pub(super) fn find(module: &Module) -> Option<DebugFile> {
     if module.elf.has_dwarf() {
         return None;
     }
-    let (id, link) = (module.elf.build_id(), debug_link(&module.elf));
-    let directory = module.directory();
-    let by_link = link.into_iter().flat_map(|(name, _)| {
-        let beside = [directory.join(name), directory.join(".debug").join(name)];
-        let beside = beside
-            .into_iter()
-            .flat_map(|path| module.in_each_root(path));
-        beside
-            .chain(module.in_debug_directories(directory.join(name)))
-            .chain(module.in_user_directories(name.into()))
-    });
-    let bare = PathBuf::from(module.path.file_name().unwrap_or_default());
-    let copies = [bare.with_added_extension("debug"), bare]
-        .into_iter()
-        .flat_map(|name| module.in_user_directories(name));
-    let in_sysroot = module.search.sysroot.as_deref().map(|root| Place {
-        root: Some(root),
-        path: module.path.clone(),
-    });
-    let places = module
-        .by_build_id(id)
-        .chain(by_link)
-        .chain(copies)
-        .chain(in_sysroot);
-    let found = module.first_match(places, |elf| match (id, elf.build_id()) {
+    let id = module.elf.build_id();
+    let link = DebugLink::of(&module.elf);
+
+    let by_id = id.into_iter().flat_map(|id| module.by_build_id(id));
+    let by_link = link.iter().flat_map(|link| module.by_debug_link(link.name));
+    let candidates = by_id.chain(by_link).chain(module.unstripped_copies());
+
+    let is_same_build = |elf: &Elf| match (id, elf.build_id()) {
         (Some(ours), Some(theirs)) => ours == theirs,
-        _ => {
-            link.is_some_and(|(_, crc)| crc32fast::hash(elf.bytes()) == crc)
-                || has_same_code(&module.elf, elf)
+        _ => link.is_some_and(|link| link.matches(elf)) || has_same_code(&module.elf, elf),
+    };
+    let found = module.first_match(candidates, is_same_build);
+    let found = found.or_else(|| module.in_any_user_file(id?));
+
+    if found.is_none() {
+        log::debug!("{} has no debug file on this machine", module.name);
+    }
+    found
+}
+
+impl Module {
+    /// The file that `dwz` moved the shared parts of `owner`'s DWARF to. `None` if it names none.
+    pub fn supplement_of(&self, owner: &DebugFile) -> Option<Result<Elf, String>> {
+        let link = SupplementLink::of(&owner.elf)?;
+        let name = path_of(&link.name);
+        let id = &*link.id;
+
+        // A relative name counts from where the file really is, and `.build-id` holds only links.
+        let real = owner.path.canonicalize().unwrap_or_else(|error| {
+            log::debug!("cannot resolve {}: {error}", text::from_path(&owner.path));
+            owner.path.clone()
+        });
+        let named = self.in_each_root(directory_of(&real).join(name));
+
+        // The user may have copied the system's directory, or the file alone.
+        let moved = [
+            name.strip_prefix(SYSTEM_DIRECTORY).ok(),
+            name.file_name().map(Path::new),
+        ];
+        let moved = moved
+            .into_iter()
+            .flatten()
+            .flat_map(|path| self.in_user_directories(path.into()));
+
+        let is_same_build = |elf: &Elf| {
+            elf.build_id() == Some(id) || SupplementLink::of(elf).is_some_and(|own| own.id == id)
+        };
+        let candidates = named.chain(self.by_build_id(id)).chain(moved);
+        let found = self
+            .first_match(candidates, is_same_build)
+            .or_else(|| self.download(id));
+        Some(match found {
+            Some(file) => Ok(file.elf),
+            None => Err(format!("its dwz file {} is missing", text::from_path(name))),
+        })
+    }
+
+    /// Files that may hold the rest of a split unit: its `.dwo`, where it was built and where it
+    /// may have moved.
+    pub fn split_files(&self, directory: &[u8], name: &[u8]) -> impl Iterator<Item = Elf> {
+        let built_at = path_of(directory).join(path_of(name));
+        let file_name = file_name_of(&built_at);
+
+        self.in_each_root(built_at)
+            .chain(self.in_each_root(directory_of(&self.path).join(&file_name)))
+            .chain(self.in_user_directories(file_name))
+            .filter_map(DebugFile::open_quietly)
+            .map(|file| file.elf)
+    }
+
+    /// Files that may be the `.dwp` package of all the module's split units.
+    pub fn package_files(&self) -> impl Iterator<Item = Elf> {
+        let path = self.path.with_added_extension("dwp");
+        let file_name = file_name_of(&path);
+
+        self.in_each_root(path.clone())
+            .chain(self.in_debug_directories(path))
+            .chain(self.in_user_directories(file_name))
+            .filter_map(DebugFile::open_quietly)
+            .map(|file| file.elf)
+    }
+
+    /// The debug file with this build id from debuginfod, if that is set up. It may take long.
+    pub fn download(&self, id: &[u8]) -> Option<DebugFile> {
+        let debuginfod = self.search.debuginfod.as_ref()?;
+        match debuginfod.fetch(id, text::file_name(&self.name)) {
+            Ok(path) => self.first_match([Candidate::at(path?)], |elf| elf.build_id() == Some(id)),
+            Err(warning) => {
+                self.warn(warning);
+                None
+            }
         }
-    });
-    found.or_else(|| module.in_any_user_file(id?))
+    }
+
+    /// The first of the candidates that is a useful file of the right build. Those before it that
+    /// are corrupt or of another build get a warning.
+    fn first_match<'a>(
+        &self,
+        candidates: impl IntoIterator<Item = Candidate<'a>>,
+        is_same_build: impl Fn(&Elf) -> bool,
+    ) -> Option<DebugFile> {
+        for candidate in candidates {
+            match DebugFile::open(&candidate) {
+                None => {}
+                Some(Err(warning)) => self.warn(warning),
+                Some(Ok(file)) if !is_same_build(&file.elf) => {
+                    candidate.log_rejection("it is from another build");
+                    let path = text::from_path(&file.path);
+                    self.warn(format!("ignored {path}: it is from another build"));
+                }
+                // A stripped copy of the module itself is the right build, and no help.
+                Some(Ok(file)) if file.usefulness() == 0 => {
+                    candidate.log_rejection("it has neither DWARF nor symbols");
+                }
+                Some(Ok(file)) => {
+                    log::debug!("using {candidate} as a debug file of {}", self.name);
+                    return Some(file);
+                }
+            }
+        }
+        None
+    }
+
+    /// The most useful file of this build that lies directly in one of the user's directories,
+    /// under whatever name.
+    fn in_any_user_file(&self, id: &[u8]) -> Option<DebugFile> {
+        let is_usable = |file: &DebugFile| {
+            let is_usable = file.elf.build_id() == Some(id) && file.usefulness() > 0;
+            if !is_usable {
+                let path = text::from_path(&file.path);
+                log::debug!("not using {path}: it is stripped, or from another build");
+            }
+            is_usable
+        };
+
+        let paths = self
+            .search
+            .directories
+            .iter()
+            .flat_map(|directory| list(directory));
+        let best = paths
+            .take(MAX_LISTED)
+            .filter(|path| mentions_at_start(path, id))
+            .filter_map(|path| DebugFile::open_quietly(Candidate::at(path)))
+            .filter(is_usable)
+            .max_by_key(DebugFile::usefulness)?;
+
+        log::debug!(
+            "using {} as a debug file of {}",
+            text::from_path(&best.path),
+            self.name
+        );
+        Some(best)
+    }
+
+    /// A path as `--sysroot`, the target and we ourselves see it, in that order.
+    fn in_each_root(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
+        let in_sysroot = self.in_sysroot(&path);
+        let in_target = Candidate::in_root(&self.root, path.clone());
+        in_sysroot
+            .into_iter()
+            .chain([in_target, Candidate::at(path)])
+    }
+
+    fn in_sysroot(&self, path: &Path) -> Option<Candidate<'_>> {
+        let sysroot = self.search.sysroot.as_ref()?;
+        Some(Candidate::in_root(sysroot, path.to_owned()))
+    }
+
+    fn in_user_directories(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
+        let directories = self.search.directories.iter();
+        directories.map(move |directory| Candidate::at(below(directory, &path)))
+    }
+
+    fn in_debug_directories(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
+        let system = below(Path::new(SYSTEM_DIRECTORY), &path);
+        self.in_user_directories(path)
+            .chain(self.in_each_root(system))
+    }
+
+    fn by_build_id(&self, id: &[u8]) -> Vec<Candidate<'_>> {
+        let Some((first, rest)) = id.split_first() else {
+            return Vec::new();
+        };
+
+        let path = format!(".build-id/{first:02x}/{}.debug", text::hex(rest));
+        self.in_debug_directories(path.into()).collect()
+    }
+
+    fn by_debug_link(&self, name: &Path) -> impl Iterator<Item = Candidate<'_>> {
+        let directory = directory_of(&self.path);
+        self.in_each_root(directory.join(name))
+            .chain(self.in_each_root(directory.join(".debug").join(name)))
+            .chain(self.in_debug_directories(directory.join(name)))
+            .chain(self.in_user_directories(name.into()))
+    }
+
+    fn unstripped_copies(&self) -> impl Iterator<Item = Candidate<'_>> {
+        let file_name = file_name_of(&self.path);
+        self.in_user_directories(file_name.with_added_extension("debug"))
+            .chain(self.in_user_directories(file_name))
+            .chain(self.in_sysroot(&self.path))
+    }
+}
+
+/// The contents of `.gnu_debuglink`.
+#[derive(Clone, Copy)]
+struct DebugLink<'a> {
+    name: &'a Path,
+    crc: u32,
+}
+
+impl DebugLink<'_> {
+    fn of(elf: &Elf) -> Option<DebugLink<'_>> {
+        let bytes = &elf.section(".gnu_debuglink")?.bytes;
+        let name = path_of(string_at(bytes, 0)).file_name()?;
+        Some(DebugLink {
+            name: Path::new(name),
+            crc: u32::from_le_bytes(*bytes.last_chunk()?),
+        })
+    }
+
+    fn matches(&self, elf: &Elf) -> bool {
+        crc32fast::hash(elf.bytes()) == self.crc
+    }
+}
+
+/// The contents of `.gnu_debugaltlink`, or of DWARF 5's `.debug_sup`.
+struct SupplementLink {
+    name: Bytes,
+    id: Bytes,
+}
+
+impl SupplementLink {
+    fn of(elf: &Elf) -> Option<SupplementLink> {
+        /// In `.debug_sup`, a version and a flag come before the name.
+        const HEADER_SIZE: usize = 3;
+        /// There, the id also has its length in front.
+        const LENGTH_SIZE: usize = 1;
+
+        if let Some(section) = elf.section(".gnu_debugaltlink") {
+            return SupplementLink::parse(&section.bytes, 0);
+        }
+        let section = elf.section(".debug_sup")?.data().ok()?;
+        SupplementLink::parse(&section.slice_ref(section.get(HEADER_SIZE..)?), LENGTH_SIZE)
+    }
+
+    /// `gap` is the number of bytes between the name's NUL and the id.
+    fn parse(bytes: &Bytes, gap: usize) -> Option<SupplementLink> {
+        let name = string_at(bytes, 0);
+        let id = bytes.get(name.len() + 1 + gap..)?;
+        Some(SupplementLink {
+            name: bytes.slice_ref(name),
+            id: bytes.slice_ref(id),
+        })
+    }
 }
 
 /// How an unstripped copy without a build id is recognised.
 fn has_same_code(module: &Elf, copy: &Elf) -> bool {
-    let code = |elf: &Elf| {
-        elf.section(".text")
-            .map(|section| (section.address, section.bytes.clone()))
-    };
-    code(module).is_some() && code(module) == code(copy)
+    match (module.section(".text"), copy.section(".text")) {
+        (Some(ours), Some(theirs)) => ours.address == theirs.address && ours.bytes == theirs.bytes,
+        _ => false,
+    }
+}
+
+fn list(directory: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = fs::read_dir(directory)
+        .inspect_err(|error| log::debug!("cannot list {}: {error}", text::from_path(directory)));
+    let readable = entries.into_iter().flatten().filter_map(Result::ok);
+    readable.map(|entry| entry.path())
+}
+
+/// Whether the file has these bytes near its start. This is far cheaper than parsing it.
+fn mentions_at_start(path: &Path, id: &[u8]) -> bool {
+    let mut head = vec![0; SEARCHED_BYTES];
+    match open_regular(path).and_then(|mut file| file.read(&mut head)) {
+        Ok(length) => head[..length]
+            .windows(id.len().max(1))
+            .any(|bytes| bytes == id),
+        Err(error) => {
+            log::trace!(
+                "cannot search {} for a build id: {error}",
+                text::from_path(path)
+            );
+            false
+        }
+    }
+}
+
+fn path_of(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+fn directory_of(path: &Path) -> &Path {
+    path.parent().unwrap_or(Path::new("/"))
+}
+
+fn file_name_of(path: &Path) -> PathBuf {
+    path.file_name().unwrap_or_default().into()
 }

@@ -1,35 +1,67 @@
 //! The tables that Go's runtime keeps for its own tracebacks (`pclntab`), for Go 1.18 and later.
 //!
 //! They survive stripping, and give names, lines, inlined calls and the size of each frame at each
-//! instruction.
+//! instruction. The layouts are those of Go's `runtime/symtab.go`.
 
-use crate::elf::{Elf, Svma, array, string_at};
+use crate::arch::{INSTRUCTION_ALIGNMENT, WORD_SIZE};
+use crate::elf::{Elf, Segment, Svma, array, string_at};
 use bytes::Bytes;
 use object::{LittleEndian as LE, U32, U64};
 use std::ops::Range;
 
+const POINTER_SIZE: usize = WORD_SIZE as usize;
 const MAX_INLINE_DEPTH: usize = 64;
-/// Positions in a function's record, in 32-bit words.
-const NAME: usize = 1;
-const FRAME_SIZES: usize = 4;
-const FILES: usize = 5;
-const LINES: usize = 6;
-const TABLE_COUNT: usize = 7;
-const UNIT: usize = 8;
-/// Which of a function's further tables and data describe its inlined calls.
-const INLINE_INDEXES: usize = 2;
-const INLINE_TREE: usize = 3;
+
+/// Positions in the table's `pcHeader`, in pointers. From `NAMES` on, each holds the offset of a
+/// part of the table.
+mod header {
+    pub const FUNCTION_COUNT: usize = 1;
+    pub const TEXT: usize = 3;
+    pub const NAMES: usize = 4;
+    pub const UNITS: usize = 5;
+    pub const FILES: usize = 6;
+    pub const VALUES: usize = 7;
+    pub const RECORDS: usize = 8;
+}
+
+/// Positions in a function's record, `_func`, in 32-bit words.
+mod record {
+    pub const NAME: usize = 1;
+    pub const FRAME_SIZES: usize = 4;
+    pub const FILES: usize = 5;
+    pub const LINES: usize = 6;
+    pub const TABLE_COUNT: usize = 7;
+    pub const UNIT: usize = 8;
+}
 
 /// Positions in `moduledata`, in pointers.
-const TEXT: usize = 22;
-/// Where `gofunc`, the base of function data, may be. It is at 38 in Go 1.18, at 40 in 1.20 and at
-/// 43 in 1.27, whose table has the same header as 1.20's. So each place is tried, until the inlined
-/// calls that it leads to make sense.
-const GOFUNC: Range<usize> = 38..56;
+mod module_data {
+    pub const TEXT: usize = 22;
+    /// Where `gofunc`, the base of function data, may be. It is at 38 in Go 1.18, at 40 in 1.20 and
+    /// at 43 in 1.27, whose table has the same header as 1.20's. So each place is tried, until the
+    /// inlined calls that it leads to make sense.
+    pub const GOFUNC: std::ops::Range<usize> = 38..56;
+}
+
+/// Which of a function's further tables (`pcdata`) and data (`funcdata`) describe its inlined
+/// calls.
+const INLINE_INDEXES: usize = 2;
+const INLINE_TREE: usize = 3;
+/// The offset of data that a function does not have.
+const NO_DATA: u32 = u32::MAX;
+/// `FuncFlagSPWrite`: the function sets the stack pointer to an arbitrary value.
+const WRITES_SP: u8 = 2;
+
 /// How many functions with inlined calls must agree on `gofunc`, and among how many they are looked
 /// for.
-const GOFUNC_WITNESSES: usize = 16;
+const GOFUNC_CHECKS: usize = 16;
 const GOFUNC_SEARCH: usize = 1024;
+
+/// The type and the name of the note that has Go's build id, and how far it is looked for.
+const GO_NOTE: &[u8] = b"\x04\0\0\0Go\0\0";
+const MAX_NOTE_OFFSET: usize = 4096;
+/// How many places in a segment that look like the table's header are tried.
+const MAX_HEADER_CANDIDATES: usize = 16;
 
 /// What differs between the formats of Go 1.18 and Go 1.20.
 #[derive(Clone, Copy)]
@@ -42,21 +74,29 @@ struct Format {
     inline_parent: usize,
 }
 
-fn format_of(table: &[u8]) -> Option<Format> {
-    match table.first_chunk()? {
-        [0xf0, 0xff, 0xff, 0xff, 0, 0, 1, 8] => Some(Format {
-            flags: 9,
-            inline_size: 5,
-            inline_name: 3,
-            inline_parent: 4,
-        }),
-        [0xf1, 0xff, 0xff, 0xff, 0, 0, 1, 8] => Some(Format {
-            flags: 10,
-            inline_size: 4,
-            inline_name: 1,
-            inline_parent: 2,
-        }),
-        _ => None,
+impl Format {
+    const GO_1_18: Format = Format {
+        flags: 9,
+        inline_size: 5,
+        inline_name: 3,
+        inline_parent: 4,
+    };
+    const GO_1_20: Format = Format {
+        flags: 10,
+        inline_size: 4,
+        inline_name: 1,
+        inline_parent: 2,
+    };
+
+    /// `None` unless `table` starts with a header for this processor.
+    fn of(table: &[u8]) -> Option<Format> {
+        const POINTER: u8 = POINTER_SIZE as u8;
+
+        match table.first_chunk()? {
+            [0xf0, 0xff, 0xff, 0xff, 0, 0, INSTRUCTION_ALIGNMENT, POINTER] => Some(Format::GO_1_18),
+            [0xf1, 0xff, 0xff, 0xff, 0, 0, INSTRUCTION_ALIGNMENT, POINTER] => Some(Format::GO_1_20),
+            _ => None,
+        }
     }
 }
 
@@ -68,9 +108,10 @@ fn pointer(bytes: &[u8], index: usize) -> Option<u64> {
     Some(array::<U64<LE>>(bytes).get(index)?.get(LE))
 }
 
-#[derive(Clone)]
+/// The `pclntab` of one module.
 pub struct GoTable {
     format: Format,
+    /// The address from which the offsets of code count.
     text: u64,
     names: Bytes,
     units: Bytes,
@@ -92,245 +133,301 @@ pub struct GoFunction<'a> {
     pub range: Range<u64>,
 }
 
+/// A position in the source.
 pub struct GoLine<'a> {
     pub function: &'a [u8],
     pub file: Option<&'a [u8]>,
     pub line: Option<u32>,
 }
 
+struct InlinedCall<'a> {
+    function: &'a [u8],
+    /// An address that has the source position of the call.
+    call_site: u64,
+}
+
 impl GoTable {
     pub fn find(elf: &Elf) -> Option<GoTable> {
-        let parse_at = |address: u64| GoTable::parse(elf, address);
-        if let Some(section) = elf
-            .section(".gopclntab")
-            .or_else(|| elf.section(".data.rel.ro.gopclntab"))
-        {
-            return parse_at(section.address);
+        let names = [".gopclntab", ".data.rel.ro.gopclntab"];
+        let found = match names.iter().find_map(|name| elf.section(name)) {
+            Some(section) => GoTable::parse(elf, section.address),
+            // An external linker folds the table into another section, and an image from memory has
+            // no sections.
+            None if is_go(elf) => {
+                let mut loaded = elf.segments.iter().filter(|segment| segment.is_load());
+                loaded.find_map(|segment| GoTable::search(elf, segment))
+            }
+            None => return None,
+        };
+
+        if found.is_none() {
+            log::debug!("a module has Go code, but no table in the format of Go 1.18 or later");
         }
-        // An external linker folds the table into another section, and an image from memory has no
-        // sections.
-        let mut notes = elf
-            .segments
-            .iter()
-            .filter(|segment| segment.kind == object::elf::PT_NOTE);
-        let is_go = elf.section(".go.buildinfo").is_some()
-            || notes.any(|notes| {
-                elf.segment_bytes(notes)
-                    .windows(8)
-                    .take(4096)
-                    .any(|note| note == b"\x04\0\0\0Go\0\0")
-            });
-        elf.segments
-            .iter()
-            .filter(|segment| is_go && segment.is_load())
-            .find_map(|segment| {
-                let places = elf
-                    .segment_bytes(segment)
-                    .chunks_exact(8)
-                    .zip(segment.addresses().step_by(8));
-                places
-                    .filter(|(bytes, _)| format_of(bytes).is_some())
-                    .take(16)
-                    .find_map(|(_, address)| parse_at(address))
-            })
+        found
+    }
+
+    fn search(elf: &Elf, segment: &Segment) -> Option<GoTable> {
+        let words = elf.segment_bytes(segment).chunks_exact(POINTER_SIZE);
+        let addresses = segment.addresses().step_by(POINTER_SIZE);
+        words
+            .zip(addresses)
+            .filter(|(word, _)| Format::of(word).is_some())
+            .take(MAX_HEADER_CANDIDATES)
+            .find_map(|(_, address)| GoTable::parse(elf, address))
     }
 
     fn parse(elf: &Elf, address: u64) -> Option<GoTable> {
         let bytes = elf.bytes_at(Svma(address));
-        let format = format_of(bytes)?;
+        let format = Format::of(bytes)?;
         let part = |index| Some(elf.share(bytes.get(pointer(bytes, index)? as usize..)?));
-        let (names_at, records) = (address.checked_add(pointer(bytes, 4)?)?, part(8)?);
-        // `moduledata` starts with pointers to this table and to its names.
-        let module_data = elf
-            .segments
-            .iter()
-            .filter(|segment| segment.is_load() && segment.writable)
-            .find_map(|segment| {
-                let data = elf.segment_bytes(segment);
-                let mut pairs = array::<U64<LE>>(data).windows(2);
-                data.get(
-                    8 * pairs.position(|pair| {
-                        pair[0].get(LE) == address && pair[1].get(LE) == names_at
-                    })?..,
-                )
-            });
-        let in_module_data = |index| pointer(module_data?, index);
-        let text = [pointer(bytes, 3), in_module_data(TEXT)]
-            .into_iter()
-            .flatten()
-            .find(|&text| text != 0 && elf.is_code(Svma(text)))?;
+
+        let records = part(header::RECORDS)?;
+        let function_count = pointer(bytes, header::FUNCTION_COUNT)? as usize;
+        let index = array::<IndexEntry>(&records).get(..=function_count)?;
+
+        let names_at = address.checked_add(pointer(bytes, header::NAMES)?)?;
+        let module_data = find_module_data(elf, address, names_at).unwrap_or_default();
+
+        // The header's address of the code may be 0, and `moduledata` has it too.
+        let texts = [
+            pointer(bytes, header::TEXT),
+            pointer(module_data, module_data::TEXT),
+        ];
+        let is_code = |&text: &u64| text != 0 && elf.is_code(Svma(text));
+        let text = texts.into_iter().flatten().find(is_code)?;
+
         let mut table = GoTable {
             format,
             text,
-            names: part(4)?,
-            units: part(5)?,
-            files: part(6)?,
-            values: part(7)?,
-            index: elf.share(object::bytes_of_slice(
-                array::<IndexEntry>(&records).get(..=pointer(bytes, 1)? as usize)?,
-            )),
+            names: part(header::NAMES)?,
+            units: part(header::UNITS)?,
+            files: part(header::FILES)?,
+            values: part(header::VALUES)?,
+            index: elf.share(object::bytes_of_slice(index)),
             records,
             function_data: Bytes::new(),
         };
-
-        let mut candidates = GOFUNC
-            .filter_map(in_module_data)
-            .map(|base| elf.share(elf.bytes_at(Svma(base))));
-        let found = candidates.find(|data| {
-            GoTable {
-                function_data: data.clone(),
-                ..table.clone()
-            }
-            .has_sound_inline_trees()
-        });
-        table.function_data = found.unwrap_or_default();
+        table.find_function_data(elf, module_data);
         Some(table)
+    }
+
+    fn find_function_data(&mut self, elf: &Elf, module_data: &[u8]) {
+        for gofunc in module_data::GOFUNC.filter_map(|index| pointer(module_data, index)) {
+            self.function_data = elf.share(elf.bytes_at(Svma(gofunc)));
+            if self.has_sound_inline_trees() {
+                return;
+            }
+        }
+
+        log::debug!("cannot find the function data of a Go module, so inlined calls have no names");
+        self.function_data = Bytes::new();
     }
 
     fn index(&self) -> &[IndexEntry] {
         array(&self.index)
     }
 
+    fn address_of(&self, offset: &U32<LE>) -> Option<u64> {
+        self.text.checked_add(offset.get(LE).into())
+    }
+
     fn has_sound_inline_trees(&self) -> bool {
-        let starts = self
-            .index()
+        self.index()
             .iter()
             .take(GOFUNC_SEARCH)
-            .map(|[start, _]| start.get(LE));
-        let functions =
-            starts.filter_map(|start| self.function(Svma(self.text.checked_add(start.into())?)));
-        let mut witnesses = functions
+            .filter_map(|[start, _]| self.function(Svma(self.address_of(start)?)))
             .filter(|function| function.inline_tree().is_some())
-            .take(GOFUNC_WITNESSES);
-
-        witnesses.all(|function| function.inlined_call(0).is_some())
+            .take(GOFUNC_CHECKS)
+            .all(|function| function.inlined_call(0).is_some())
     }
 
     pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
         let offset = u32::try_from(address.0.checked_sub(self.text)?).ok()?;
-        let next = self
-            .index()
-            .partition_point(|[start, _]| start.get(LE) <= offset);
-        let ([start, record], [end, _]) = (
-            self.index().get(next.checked_sub(1)?)?,
-            self.index().get(next)?,
-        );
-        let in_text = |offset: &U32<LE>| self.text.checked_add(offset.get(LE).into());
-        let record = self.records.get(record.get(LE) as usize..)?;
+        let index = self.index();
+        let next = index.partition_point(|[start, _]| start.get(LE) <= offset);
+        let [start, record] = index.get(next.checked_sub(1)?)?;
+        let [end, _] = index.get(next)?;
+
         let function = GoFunction {
             table: self,
-            record,
-            range: in_text(start)?..in_text(end)?,
+            record: self.records.get(record.get(LE) as usize..)?,
+            range: self.address_of(start)?..self.address_of(end)?,
         };
         // C code that was linked in between has an entry without tables, and padding has no values.
-        function.frame_size(address).map(|_| function)
+        function.frame_size(address).is_some().then_some(function)
     }
+}
+
+fn is_go(elf: &Elf) -> bool {
+    let has_go_note = |segment: &Segment| {
+        let windows = elf.segment_bytes(segment).windows(GO_NOTE.len());
+        segment.kind == object::elf::PT_NOTE
+            && windows.take(MAX_NOTE_OFFSET).any(|bytes| bytes == GO_NOTE)
+    };
+    elf.section(".go.buildinfo").is_some() || elf.segments.iter().any(has_go_note)
+}
+
+/// The bytes from `moduledata` on. It starts with pointers to the table and to the table's names.
+fn find_module_data(elf: &Elf, table_at: u64, names_at: u64) -> Option<&[u8]> {
+    let segments = elf.segments.iter();
+    let mut writable = segments.filter(|segment| segment.is_load() && segment.writable);
+
+    writable.find_map(|segment| {
+        let data = elf.segment_bytes(segment);
+        let mut pairs = array::<U64<LE>>(data).windows(2);
+        let index =
+            pairs.position(|pair| pair[0].get(LE) == table_at && pair[1].get(LE) == names_at)?;
+        data.get(POINTER_SIZE * index..)
+    })
 }
 
 impl<'a> GoFunction<'a> {
     pub fn name(&self) -> &'a [u8] {
-        word(self.record, NAME).map_or(&[], |offset| string_at(&self.table.names, offset.into()))
+        match word(self.record, record::NAME) {
+            Some(offset) => string_at(&self.table.names, offset.into()),
+            None => &[],
+        }
     }
 
     /// Whether the function moves to another stack, which its frame sizes know nothing of.
     pub fn switches_stack(&self) -> bool {
-        word(self.record, self.table.format.flags).is_some_and(|flags| flags >> 8 & 2 != 0)
+        self.flag_bytes()
+            .is_some_and(|[_, flags, _, _]| flags & WRITES_SP != 0)
+    }
+
+    /// The record's `funcID`, `flag`, padding and `nfuncdata`.
+    fn flag_bytes(&self) -> Option<[u8; 4]> {
+        word(self.record, self.table.format.flags).map(u32::to_le_bytes)
     }
 
     /// The bytes between the stack pointer and the return address.
     pub fn frame_size(&self, address: Svma) -> Option<u64> {
-        self.value(FRAME_SIZES, address.0).map(u64::from)
+        self.value(record::FRAME_SIZES, address.0).map(u64::from)
     }
 
     /// The source position at `address`, innermost inlined call first.
     pub fn lines(&self, address: Svma) -> Vec<GoLine<'a>> {
         let mut lines = Vec::new();
         let mut address = address.0;
+
         while let Some(index) = self.inline_index(address) {
-            let call = self
-                .inlined_call(index)
-                .filter(|_| lines.len() < MAX_INLINE_DEPTH);
-            // The line belongs to an inlined function that we cannot name, so it would mislead.
-            let Some((name, parent)) = call else {
-                return vec![GoLine {
-                    function: self.name(),
-                    file: None,
-                    line: None,
-                }];
-            };
-            lines.push(self.line(name, address));
-            address = parent;
+            match self.inlined_call(index) {
+                Some(call) if lines.len() < MAX_INLINE_DEPTH => {
+                    lines.push(self.line(call.function, address));
+                    address = call.call_site;
+                }
+                // The line belongs to an inlined function that we cannot name, so it would mislead.
+                _ => {
+                    return vec![GoLine {
+                        function: self.name(),
+                        file: None,
+                        line: None,
+                    }];
+                }
+            }
         }
+
         lines.push(self.line(self.name(), address));
         lines
     }
 
     fn line(&self, function: &'a [u8], address: u64) -> GoLine<'a> {
-        let file = || {
-            let index = word(self.record, UNIT)?.checked_add(self.value(FILES, address)?)?;
-            Some(string_at(
-                &self.table.files,
-                word(&self.table.units, index as usize)?.into(),
-            ))
-        };
         GoLine {
             function,
-            file: file().filter(|file| !file.is_empty()),
-            line: self.value(LINES, address),
+            file: self.file(address),
+            line: self.value(record::LINES, address),
         }
     }
 
+    fn file(&self, address: u64) -> Option<&'a [u8]> {
+        let unit = word(self.record, record::UNIT)?;
+        let index = unit.checked_add(self.value(record::FILES, address)?)?;
+        let offset = word(&self.table.units, index as usize)?;
+
+        let file = string_at(&self.table.files, offset.into());
+        (!file.is_empty()).then_some(file)
+    }
+
+    /// The word of the record at which the offsets of its further tables start.
+    fn tables_start(&self) -> usize {
+        self.table.format.flags + 1
+    }
+
+    fn table_count(&self) -> Option<usize> {
+        Some(word(self.record, record::TABLE_COUNT)? as usize)
+    }
+
+    /// Which entry of the inline tree the instruction belongs to, if it is inlined.
     fn inline_index(&self, address: u64) -> Option<u32> {
-        let has_table = word(self.record, TABLE_COUNT)? as usize > INLINE_INDEXES;
-        has_table.then(|| self.value(self.table.format.flags + 1 + INLINE_INDEXES, address))?
+        if self.table_count()? <= INLINE_INDEXES {
+            return None;
+        }
+        self.value(self.tables_start() + INLINE_INDEXES, address)
     }
 
     /// The offset of the function's inlined calls in the function data.
     fn inline_tree(&self) -> Option<u32> {
-        let flags = self.table.format.flags;
-        let data_count = word(self.record, flags)? >> 24;
-        let offset = word(
-            self.record,
-            flags + 1 + word(self.record, TABLE_COUNT)? as usize + INLINE_TREE,
-        )?;
-        (data_count as usize > INLINE_TREE && offset != u32::MAX).then_some(offset)
+        let [_, _, _, data_count] = self.flag_bytes()?;
+        if usize::from(data_count) <= INLINE_TREE {
+            return None;
+        }
+
+        let data_start = self.tables_start() + self.table_count()?;
+        word(self.record, data_start + INLINE_TREE).filter(|&offset| offset != NO_DATA)
     }
 
-    /// The name of an inlined function, and an address that has the position of its call.
-    fn inlined_call(&self, index: u32) -> Option<(&'a [u8], u64)> {
+    /// `None` also for an entry that makes no sense, as under a wrong `gofunc`.
+    fn inlined_call(&self, index: u32) -> Option<InlinedCall<'a>> {
         let GoTable {
             format,
             names,
             function_data,
             ..
         } = self.table;
-        let tree = self.inline_tree()?;
-        let entry = function_data.get(tree as usize + 4 * format.inline_size * index as usize..)?;
+        let entry_size = size_of::<u32>() * format.inline_size;
+        let entry =
+            function_data.get(self.inline_tree()? as usize + entry_size * index as usize..)?;
+
         let name = word(entry, format.inline_name)? as usize;
-        let parent = self
-            .range
-            .start
-            .checked_add(word(entry, format.inline_parent)?.into())?;
+        let call_offset = word(entry, format.inline_parent)?;
+        let call_site = self.range.start.checked_add(call_offset.into())?;
+
         let starts_a_name = names.get(name.checked_sub(1)?) == Some(&0);
-        (starts_a_name && self.range.contains(&parent))
-            .then(|| (string_at(names, name as u64), parent))
+        if !starts_a_name || !self.range.contains(&call_site) {
+            return None;
+        }
+        Some(InlinedCall {
+            function: string_at(names, name as u64),
+            call_site,
+        })
     }
 
-    /// Looks up an address in one of the function's tables: pairs of a change in value and a run of
-    /// code.
+    /// Looks up an address in the table that a field of the record leads to. A table has pairs of a
+    /// change in value and a length of code, and a change of 0 ends it. A value below 0 is `None`.
     fn value(&self, field: usize, address: u64) -> Option<u32> {
         let offset = word(self.record, field).filter(|&offset| offset != 0)?;
-        let mut bytes = gimli::EndianSlice::new(
-            self.table.values.get(offset as usize..)?,
-            gimli::LittleEndian,
-        );
-        let mut number = || u32::try_from(gimli::leb128::read::unsigned(&mut bytes).ok()?).ok();
-        let (mut value, mut end) = (-1_i32, self.range.start);
+        let table = self.table.values.get(offset as usize..)?;
+        let mut table = gimli::EndianSlice::new(table, gimli::LittleEndian);
+        let mut next_number =
+            || u32::try_from(gimli::leb128::read::unsigned(&mut table).ok()?).ok();
+
+        let mut value = -1_i32;
+        let mut end = self.range.start;
         while end <= address {
-            let change = number().filter(|&change| change != 0 || end == self.range.start)?;
-            value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
-            end = end.checked_add(number()?.into())?;
+            let change = next_number()?;
+            if change == 0 && end != self.range.start {
+                return None;
+            }
+            value = value.wrapping_add(decode_zigzag(change));
+
+            let length = u64::from(next_number()?) * u64::from(INSTRUCTION_ALIGNMENT);
+            end = end.checked_add(length)?;
         }
         u32::try_from(value).ok()
     }
+}
+
+/// The lowest bit of such a number is its sign.
+fn decode_zigzag(number: u32) -> i32 {
+    (number >> 1) as i32 ^ -((number & 1) as i32)
 }

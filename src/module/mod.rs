@@ -2,10 +2,12 @@
 //! be found.
 
 mod cache;
+mod candidate;
 mod catalog;
 pub mod debug_file;
 pub mod debuginfod;
 pub mod go;
+mod image;
 mod libc;
 mod locate;
 mod space;
@@ -35,7 +37,7 @@ pub struct Module {
     pub id: ModuleId,
     /// As the target's `maps` gives it.
     pub path: PathBuf,
-    /// The same as text.
+    /// The path as text.
     pub name: String,
     pub elf: Elf,
     /// Its file is gone or out of reach, so the image is what the process has of it in memory.
@@ -51,6 +53,7 @@ pub struct Module {
 }
 
 impl Module {
+    /// In hexadecimal.
     pub fn build_id(&self) -> Option<String> {
         self.elf.build_id().map(crate::text::hex)
     }
@@ -63,12 +66,14 @@ impl Module {
             .as_ref()
     }
 
+    /// The symbols of its functions.
     pub fn symbols(&self) -> &SymbolTable {
         self.symbols.get_or_init(|| {
             SymbolTable::functions(&self.elf, self.debug_file().map(|file| &file.elf))
         })
     }
 
+    /// The tables of Go's runtime, if the module has Go code.
     pub fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
     }

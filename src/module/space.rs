@@ -1,27 +1,32 @@
 //! What is at an address in a process, kept right while libraries come and go.
 
 use super::catalog::Lease;
-use super::locate::{self, Witness};
+use super::locate::{self, Fingerprint};
 use super::{Catalog, Module};
 use crate::elf::Svma;
+use crate::sys::clock;
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Reading the mappings may take one part in this many of our time.
 const REFRESH_SHARE: u32 = 10;
-/// The longest wait before code in a file that holds no module is looked at again.
+/// The wait before unexplained code is looked at again doubles and grows by the first of these each
+/// time, up to the second.
+const RETRY_DELAY_STEP: Duration = Duration::from_micros(50);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
-/// The most witnesses that are copied along with each stack.
+/// The most fingerprints that are copied along with each stack.
 const MAX_VOLATILE: usize = 16;
 
 /// A module at its place in a process.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Placed {
     pub module: Arc<Module>,
+    /// What is added to an address of the file to give the address in the process.
     pub bias: u64,
 }
 
@@ -35,6 +40,7 @@ impl Placed {
     }
 }
 
+/// The kind of code at an address.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Site {
     Module(Placed),
@@ -43,52 +49,87 @@ pub enum Site {
     NotCode,
 }
 
-struct Tenant {
-    _lease: Lease,
-    witness: Witness,
-    /// It arrived after we did, so it may well leave again.
-    volatile: bool,
+/// The module that a mapping belongs to.
+#[derive(Clone)]
+enum Owner {
+    NotLookedUp,
+    NoModule,
+    Module(Placed),
 }
 
-pub struct AddressSpace {
-    process: Arc<Process>,
-    catalog: Arc<Catalog>,
-    mappings: Vec<Mapping>,
-    /// For each mapping: whether it has been looked at, and the module found there.
-    owners: Vec<Option<Option<Placed>>>,
-    /// The mapping of the last address that was asked for. Most frames are in the same one as their
-    /// callee.
-    latest: usize,
-    /// Sorted, like `mappings`.
-    first_mappings: Vec<Mapping>,
-    tenants: FxHashMap<Placed, Tenant>,
-    next_refresh: Instant,
-    /// Code was found in a file that holds no module. Either a JIT compiler maps it, or it was
-    /// being replaced.
-    is_doubtful: bool,
+impl Owner {
+    fn placed(&self) -> Option<&Placed> {
+        match self {
+            Owner::Module(placed) => Some(placed),
+            Owner::NotLookedUp | Owner::NoModule => None,
+        }
+    }
+}
+
+/// What is kept of a module for as long as it is in its place.
+struct ModuleState {
+    _lease: Lease,
+    fingerprint: Fingerprint,
+    /// It arrived after we did, so it may well leave again.
+    is_volatile: bool,
+}
+
+/// Code in a file that holds no module. Either a JIT compiler maps it, or the file was being
+/// replaced when we looked. Only the second goes away, so we look again less and less often.
+struct UnexplainedCode {
+    was_met: bool,
     next_retry: Instant,
     retry_delay: Duration,
 }
 
+/// The mappings of one process, and the modules in them, which are loaded on first use.
+pub struct AddressSpace {
+    process: Arc<Process>,
+    catalog: Arc<Catalog>,
+    /// Sorted by address.
+    mappings: Vec<Mapping>,
+    /// Why `mappings` is empty, if they could never be read.
+    maps_error: Option<io::Error>,
+    /// One for each mapping.
+    owners: Vec<Owner>,
+    /// The mapping of the last address that was asked for. Most frames are in the same one as their
+    /// callee.
+    latest: usize,
+    /// The mappings of files that were there when we arrived, sorted.
+    first_mappings: Vec<Mapping>,
+    states: FxHashMap<Placed, ModuleState>,
+    next_refresh: Instant,
+    unexplained: UnexplainedCode,
+}
+
 impl AddressSpace {
+    /// If the mappings cannot be read, it has none and keeps the error: see
+    /// [`AddressSpace::maps_error`].
     pub fn new(process: Arc<Process>, catalog: Arc<Catalog>) -> AddressSpace {
-        let mappings = process.mappings().unwrap_or_default();
+        let (mappings, maps_error) = match process.mappings() {
+            Ok(mappings) => (mappings, None),
+            Err(error) => {
+                log::debug!("cannot read the mappings of {}: {error}", process.pid());
+                (Vec::new(), Some(error))
+            }
+        };
+
+        let of_files = mappings.iter().filter(|mapping| mapping.file.is_some());
         AddressSpace {
             process,
             catalog,
-            owners: vec![None; mappings.len()],
-            first_mappings: mappings
-                .iter()
-                .filter(|mapping| mapping.file.is_some())
-                .cloned()
-                .collect(),
+            owners: vec![Owner::NotLookedUp; mappings.len()],
+            first_mappings: of_files.cloned().collect(),
             mappings,
+            maps_error,
             latest: 0,
-            tenants: FxHashMap::default(),
+            states: FxHashMap::default(),
             next_refresh: Instant::now(),
-            is_doubtful: false,
-            next_retry: Instant::now(),
-            retry_delay: Duration::ZERO,
+            unexplained: UnexplainedCode {
+                was_met: false,
+                next_retry: Instant::now(),
+                retry_delay: Duration::ZERO,
+            },
         }
     }
 
@@ -96,184 +137,203 @@ impl AddressSpace {
         &self.process
     }
 
+    /// The latest failure to read the mappings, unless any read has succeeded.
+    pub fn maps_error(&self) -> Option<&io::Error> {
+        self.maps_error.as_ref()
+    }
+
     pub fn mapping(&self, address: u64) -> Option<&Mapping> {
         maps::position(&self.mappings, address).map(|index| &self.mappings[index])
     }
 
     pub fn site(&mut self, address: u64) -> Site {
-        let latest = self
-            .mappings
-            .get(self.latest)
-            .filter(|mapping| mapping.range.contains(&address))
-            .map(|_| self.latest);
-        match latest
-            .or_else(|| maps::position(&self.mappings, address))
-            .filter(|&index| self.mappings[index].executable)
-        {
-            Some(index) => {
-                self.latest = index;
-                let owner = self.owner(index);
-                self.is_doubtful |= owner.is_none()
-                    && self.mappings[index].file.is_some()
-                    && self.process.can_run();
-                owner.map_or(Site::Generated, Site::Module)
-            }
-            None => Site::NotCode,
+        let index = match self.mappings.get(self.latest) {
+            Some(latest) if latest.range.contains(&address) => Some(self.latest),
+            _ => maps::position(&self.mappings, address),
+        };
+        let Some(index) = index.filter(|&index| self.mappings[index].executable) else {
+            return Site::NotCode;
+        };
+        self.latest = index;
+
+        if let Some(placed) = self.owner(index) {
+            return Site::Module(placed);
         }
+        if self.mappings[index].file.is_some() && self.process.can_run() {
+            self.unexplained.was_met = true;
+        }
+        Site::Generated
     }
 
     /// The module that has code or a global variable at `address`.
     pub fn module_at(&mut self, address: u64) -> Option<Placed> {
         let placed = self.owner(maps::position(&self.mappings, address)?)?;
-        let mut loads = placed
-            .module
-            .elf
-            .segments
-            .iter()
-            .filter(|segment| segment.is_load());
-        loads
-            .any(|segment| segment.addresses().contains(&placed.svma(address).0))
-            .then_some(placed)
+
+        let svma = placed.svma(address);
+        let mut segments = placed.module.elf.segments.iter();
+        let is_in_segment =
+            segments.any(|segment| segment.is_load() && segment.addresses().contains(&svma.0));
+        is_in_segment.then_some(placed)
     }
 
     /// The modules that have code, in the order of their addresses.
     pub fn modules(&mut self) -> Vec<Placed> {
-        let has_code =
-            |&index: &usize| self.mappings[index].executable && self.mappings[index].file.is_some();
-        let indexes: Vec<usize> = (0..self.mappings.len()).filter(has_code).collect();
-        let mut modules: Vec<Placed> = indexes
-            .into_iter()
-            .filter_map(|index| self.owner(index))
-            .collect();
+        let mut modules = Vec::new();
+        for index in 0..self.mappings.len() {
+            let mapping = &self.mappings[index];
+            let has_code = mapping.executable && mapping.file.is_some();
+            if has_code && let Some(placed) = self.owner(index) {
+                modules.push(placed);
+            }
+        }
+
         modules.dedup();
         modules
     }
 
     fn owner(&mut self, index: usize) -> Option<Placed> {
-        if self.owners[index].is_none() {
-            self.owners[index] = Some(self.place(index));
+        if let Owner::NotLookedUp = self.owners[index] {
+            self.owners[index] = self.load(index).map_or(Owner::NoModule, Owner::Module);
         }
-        self.owners[index].clone().flatten()
+        self.owners[index].placed().cloned()
     }
 
-    fn place(&mut self, index: usize) -> Option<Placed> {
+    /// Finds and loads the module that a mapping belongs to.
+    fn load(&mut self, index: usize) -> Option<Placed> {
         let loaded = locate::find(&self.process, &self.mappings, index)?;
         let lease = self.catalog.lease(&loaded, &self.process)?;
-        (self.next_retry, self.retry_delay) = (Instant::now(), Duration::ZERO);
         let placed = Placed {
             module: Arc::clone(lease.module()),
             bias: loaded.bias,
         };
-        let at_first = maps::position(&self.first_mappings, loaded.header.range.start);
-        let volatile = loaded.header.file.is_some()
-            && at_first.is_none_or(|index| self.first_mappings[index] != *loaded.header);
-        self.tenants.insert(
-            placed.clone(),
-            Tenant {
-                _lease: lease,
-                witness: loaded.witness,
-                volatile,
-            },
-        );
+
+        // The process is loading libraries, so unexplained code is worth another look soon.
+        self.unexplained.next_retry = Instant::now();
+        self.unexplained.retry_delay = Duration::ZERO;
+
+        let was_there_at_first = maps::position(&self.first_mappings, loaded.header.range.start)
+            .is_some_and(|index| self.first_mappings[index] == *loaded.header);
+        let state = ModuleState {
+            _lease: lease,
+            is_volatile: loaded.header.file.is_some() && !was_there_at_first,
+            fingerprint: loaded.fingerprint,
+        };
+        self.states.insert(placed.clone(), state);
         Some(placed)
     }
 
-    /// Where the witnesses of libraries that come and go are. Copied with a stack, they date from
-    /// the same instant.
-    pub fn volatile_witnesses(&self) -> impl Iterator<Item = Range<u64>> {
-        self.tenants
-            .values()
-            .filter(|tenant| tenant.volatile)
+    /// Where the fingerprints of libraries that come and go are. Copied with a stack, they date
+    /// from the same instant.
+    pub fn volatile_fingerprints(&self) -> impl Iterator<Item = Range<u64>> {
+        let volatile = self.states.values().filter(|state| state.is_volatile);
+        volatile
             .take(MAX_VOLATILE)
-            .map(|tenant| range_of(&tenant.witness))
+            .map(|state| state.fingerprint.range())
     }
 
-    /// Whether these modules were really in their places. `copied` gives bytes that were copied
-    /// with the stack.
+    fn fingerprint(&self, placed: &Placed) -> Option<&Fingerprint> {
+        self.states.get(placed).map(|state| &state.fingerprint)
+    }
+
+    /// Whether these modules were in their places when a stack was copied. `copied` gives the bytes
+    /// that were copied with it.
     ///
     /// A module that has left, by `dlclose` or `exec`, is forgotten, and the mappings are read
     /// again.
-    pub fn confirm<'a>(
+    pub fn were_loaded<'a>(
         &mut self,
         modules: &[Placed],
         copied: impl Fn(Range<u64>) -> Option<&'a [u8]>,
     ) -> bool {
-        if self.takes_second_look() {
-            return false;
-        }
         // Of a library that we have only just met, nothing was copied. It may be newer than the
         // stack.
-        let is_of = |witness: &Range<u64>, placed| {
-            self.tenants
-                .get(placed)
-                .is_some_and(|tenant| range_of(&tenant.witness) == *witness)
-        };
-        if self.volatile_witnesses().any(|witness| {
-            modules.iter().any(|placed| is_of(&witness, placed)) && copied(witness).is_none()
-        }) {
-            return false;
+        for range in self.volatile_fingerprints() {
+            let mut used = modules.iter().filter_map(|placed| self.fingerprint(placed));
+            if used.any(|fingerprint| fingerprint.range() == range) && copied(range).is_none() {
+                return false;
+            }
         }
-        self.are_there(modules, copied)
+
+        self.check_fingerprints(modules, copied)
     }
 
-    /// Reads the mappings again if a walk has met doubtful code, less and less often. Returns
-    /// whether it did.
-    pub fn takes_second_look(&mut self) -> bool {
-        let is_due = std::mem::take(&mut self.is_doubtful) && Instant::now() >= self.next_retry;
-        if is_due {
-            self.refresh();
-            self.next_retry = Instant::now() + self.retry_delay;
-            self.retry_delay =
-                (2 * self.retry_delay + Duration::from_micros(50)).min(MAX_RETRY_DELAY);
-        }
-        is_due
-    }
-
-    /// Whether a module is in its place at this moment.
+    /// Whether a module is in its place at this moment. One that has left is forgotten.
     pub fn is_loaded(&mut self, placed: &Placed) -> bool {
-        self.are_there(std::slice::from_ref(placed), |_| None)
+        self.check_fingerprints(std::slice::from_ref(placed), |_| None)
     }
 
-    fn are_there<'a>(
+    fn check_fingerprints<'a>(
         &mut self,
         modules: &[Placed],
         copied: impl Fn(Range<u64>) -> Option<&'a [u8]>,
     ) -> bool {
-        let witness = |placed| self.tenants.get(placed).map(|tenant| &tenant.witness);
-        let unread: Vec<Range<u64>> = modules
-            .iter()
-            .filter_map(witness)
-            .map(range_of)
-            .filter(|range| copied(range.clone()).is_none())
-            .collect();
-        let mut now = vec![
-            0;
-            unread
-                .iter()
-                .map(|range| (range.end - range.start) as usize)
-                .sum()
-        ];
-        let length = self.process.read_all(&unread, &mut now);
-        let mut now = &now[..length];
-        let mut is_there = |witness: &Witness| match copied(range_of(witness)) {
-            Some(then) => then == witness.bytes,
-            None => now.split_off(..witness.bytes.len()) == Some(&witness.bytes),
-        };
-        let Some(gone) = modules
-            .iter()
-            .find(|placed| !witness(placed).is_some_and(&mut is_there))
-        else {
+        let Some(gone) = self.first_missing(modules, copied) else {
             return true;
         };
-        self.owners
-            .iter_mut()
-            .filter(|owner| owner.iter().flatten().any(|placed| placed == gone))
-            .for_each(|owner| *owner = None);
-        // Should it come back to the same place, it is no longer one of the settled ones.
+        log::trace!(
+            "{} is no longer at its place in {}",
+            gone.module.name,
+            self.process.pid()
+        );
+
+        for owner in &mut self.owners {
+            if owner.placed() == Some(gone) {
+                *owner = Owner::NotLookedUp;
+            }
+        }
+        // Should it come back to the same place, it must count as volatile.
         self.first_mappings
             .retain(|mapping| mapping.path != gone.module.path);
         self.refresh();
         false
+    }
+
+    /// The first module whose fingerprint is not there. Those that were not `copied` are read now,
+    /// all with one system call.
+    fn first_missing<'a, 'm>(
+        &self,
+        modules: &'m [Placed],
+        copied: impl Fn(Range<u64>) -> Option<&'a [u8]>,
+    ) -> Option<&'m Placed> {
+        let unread: Vec<Range<u64>> = modules
+            .iter()
+            .filter_map(|placed| self.fingerprint(placed))
+            .map(Fingerprint::range)
+            .filter(|range| copied(range.clone()).is_none())
+            .collect();
+        let size: u64 = unread.iter().map(|range| range.end - range.start).sum();
+        let mut buffer = vec![0; size as usize];
+        let length = self.process.read_all(&unread, &mut buffer);
+
+        let mut read_now = &buffer[..length];
+        for placed in modules {
+            let Some(fingerprint) = self.fingerprint(placed) else {
+                return Some(placed);
+            };
+            let found = match copied(fingerprint.range()) {
+                Some(bytes) => Some(bytes),
+                None => read_now.split_off(..fingerprint.bytes.len()),
+            };
+            if found != Some(&fingerprint.bytes) {
+                return Some(placed);
+            }
+        }
+        None
+    }
+
+    /// Reads the mappings again if a walk has met code in a file that holds no module, and another
+    /// look is due. Returns whether it did.
+    pub fn refresh_for_unexplained_code(&mut self) -> bool {
+        let was_met = std::mem::take(&mut self.unexplained.was_met);
+        if !was_met || Instant::now() < self.unexplained.next_retry {
+            return false;
+        }
+
+        self.refresh();
+        let delay = self.unexplained.retry_delay;
+        self.unexplained.next_retry = Instant::now() + delay;
+        self.unexplained.retry_delay = (2 * delay + RETRY_DELAY_STEP).min(MAX_RETRY_DELAY);
+        true
     }
 
     /// Reads the mappings again, unless that was done very recently. Returns whether `address` has
@@ -282,32 +342,52 @@ impl AddressSpace {
         if Instant::now() < self.next_refresh {
             return false;
         }
+
         let before = self.mapping(address).cloned();
         self.refresh();
         self.mapping(address) != before.as_ref()
     }
 
+    /// If the mappings cannot be read, the old ones stay: they serve for the last samples of a
+    /// process that has exited.
     fn refresh(&mut self) {
-        let (start, cpu_before) = (Instant::now(), crate::sys::clock::own_thread());
-        let Ok(mappings) = self.process.mappings() else {
-            return;
+        let start = Instant::now();
+        let cpu_before = clock::own_thread();
+        let mappings = match self.process.mappings() {
+            Ok(mappings) => mappings,
+            Err(error) => {
+                log::trace!(
+                    "cannot read the mappings of {} again: {error}",
+                    self.process.pid()
+                );
+                if self.maps_error.is_some() {
+                    self.maps_error = Some(error);
+                }
+                return;
+            }
         };
-        let kept = |new: &Mapping| {
-            let index = maps::position(&self.mappings, new.range.start)
-                .filter(|&old| self.mappings[old] == *new)?;
-            // A file that was half loaded when we first looked gets another chance.
-            self.owners[index]
-                .clone()
-                .filter(|owner| owner.is_some() || new.file.is_none())
-        };
-        self.owners = mappings.iter().map(kept).collect();
-        self.mappings = mappings;
-        let present: FxHashSet<&Placed> = self.owners.iter().flatten().flatten().collect();
-        self.tenants.retain(|placed, _| present.contains(placed));
-        self.next_refresh = start + (crate::sys::clock::own_thread() - cpu_before) * REFRESH_SHARE;
-    }
-}
 
-fn range_of(witness: &Witness) -> Range<u64> {
-    witness.address..witness.address.saturating_add(witness.bytes.len() as u64)
+        self.owners = mappings.iter().map(|new| self.known_owner(new)).collect();
+        self.mappings = mappings;
+        self.maps_error = None;
+
+        let present: FxHashSet<&Placed> = self.owners.iter().filter_map(Owner::placed).collect();
+        self.states.retain(|placed, _| present.contains(placed));
+
+        self.next_refresh = start + (clock::own_thread() - cpu_before) * REFRESH_SHARE;
+    }
+
+    /// What is still known of a mapping that has just been read again.
+    fn known_owner(&self, new: &Mapping) -> Owner {
+        let index = maps::position(&self.mappings, new.range.start);
+        let Some(index) = index.filter(|&index| self.mappings[index] == *new) else {
+            return Owner::NotLookedUp;
+        };
+
+        match &self.owners[index] {
+            // A file that was half loaded when we first looked gets another chance.
+            Owner::NoModule if new.file.is_some() => Owner::NotLookedUp,
+            owner => owner.clone(),
+        }
+    }
 }

@@ -1,11 +1,15 @@
 //! Unwinding a stack that something else copied a few milliseconds ago: the kernel for an event, or
 //! the heap agent.
 
-use super::{End, Memory, Options, Stack, Unwinder};
+use super::{CopyAge, End, Memory, Options, Stack, StaleCheck, Unwinder};
 use crate::arch::Registers;
-use crate::module::{AddressSpace, Placed, Site};
+use crate::module::{AddressSpace, Placed};
 use crate::sys::Tid;
+use crate::target::Process;
 use rustc_hash::FxHashSet;
+
+/// How often one copy is unwound, each time with newer mappings, before it is given up.
+const MAX_WALKS: usize = 3;
 
 #[derive(Default)]
 pub struct LateUnwinder {
@@ -15,94 +19,92 @@ pub struct LateUnwinder {
 }
 
 impl LateUnwinder {
-    /// Starts on a batch of copies.
+    /// Starts on a batch of copies. Each module is checked once for a batch.
     pub fn begin(&mut self) {
         self.confirmed.clear();
     }
 
-    /// Completes a stack that is cut in Go code, from the return addresses that frame pointers led
-    /// to at the same instant. Returns whether they reach the root through Go code alone.
-    pub fn follow_go(
-        &mut self,
-        stack: &mut Stack,
-        callchain: &[u64],
-        space: &mut AddressSpace,
-    ) -> bool {
-        let Some(last) = stack.frames.last().filter(|frame| frame.is_return_address) else {
-            return false;
-        };
-        // In a recursion, the chain has the same address several times.
-        let repeats = stack
-            .frames
-            .iter()
-            .filter(|frame| frame.address == last.address)
-            .count();
-        let mut places = callchain
-            .iter()
-            .enumerate()
-            .filter(|&(_, &address)| address == last.address);
-        let Some((index, _)) = places.nth(repeats - 1) else {
-            return false;
-        };
-
-        let Some(rest) = self.unwinder.go_frames(&callchain[index..], space) else {
-            return false;
-        };
-        stack.frames.extend(rest.into_iter().skip(1));
-        stack.end = End::Root;
-        true
+    /// The unwinder underneath, which does not check that modules are still in their places.
+    pub fn unchecked(&mut self) -> &mut Unwinder {
+        &mut self.unwinder
     }
 
+    /// The stack has no frames if its code has changed since it was copied.
     pub fn unwind(
         &mut self,
         registers: Registers,
         copied: &impl Memory,
         space: &mut AddressSpace,
     ) -> Stack {
-        let pid = space.process().pid();
-        for _ in 0..3 {
+        for _ in 0..MAX_WALKS {
             let mut stack = self
                 .unwinder
                 .unwind(registers, copied, space, Options::default());
-            let stray = match stack.end {
-                _ if space.site(registers.pc()) == Site::NotCode => Some(registers.pc()),
-                End::BadReturnAddress(address) => Some(address),
-                _ => None,
-            };
-            let unconfirmed: Vec<Placed> = stack
-                .modules()
-                .into_iter()
-                .filter(|placed| !self.confirmed.contains(&(pid, placed.clone())))
-                .collect();
-            // A process that has exited has changed nothing since its last samples.
-            let is_current = unconfirmed.iter().all(|placed| {
-                space.process().read_array::<1>(registers.sp()).is_none() || space.is_loaded(placed)
-            });
-            if is_current
-                && !space.takes_second_look()
-                && !stray.is_some_and(|address| space.has_changed_at(address))
-            {
-                self.confirmed
-                    .extend(unconfirmed.into_iter().map(|placed| (pid, placed)));
-                // The code has left its place since, or the whole process has.
-                let is_nameless = stack.end != End::Root
-                    && stack.frames.first().is_some_and(|top| top.placed.is_none());
-                if is_nameless && space.process().read_array::<1>(registers.pc()).is_none() {
-                    let is_alive = space.process().find_live_thread();
-                    return Stack::missing(if is_alive {
-                        End::CodeChanged
-                    } else {
-                        End::Exited
-                    });
-                } else if is_nameless && stray == Some(registers.pc()) {
-                    return Stack::missing(End::CodeChanged);
-                }
-                if let End::Unreadable(_) = stack.end {
-                    stack.end = End::CopyLimit;
-                }
-                return stack;
+            let check = StaleCheck::of(&stack, space);
+            if !self.confirm(&stack, &check, registers.sp(), space) {
+                continue;
             }
+
+            if let Some(why) = why_code_is_lost(&stack, &check, space.process()) {
+                return Stack::missing(why);
+            }
+            if let End::Unreadable(_) = stack.end {
+                stack.end = End::CopyLimit;
+            }
+            return stack;
         }
         Stack::missing(End::CodeChanged)
     }
+
+    /// Returns whether the stack is not stale, and remembers its modules if so.
+    fn confirm(
+        &mut self,
+        stack: &Stack,
+        check: &StaleCheck,
+        sp: u64,
+        space: &mut AddressSpace,
+    ) -> bool {
+        let pid = space.process().pid();
+        let mut unconfirmed = stack.modules();
+        unconfirmed.retain(|placed| !self.confirmed.contains(&(pid, placed.clone())));
+
+        // A process that has exited has changed nothing since its last samples.
+        let are_in_place = |space: &mut AddressSpace| {
+            let is_in_place = |placed| !is_readable(space.process(), sp) || space.is_loaded(placed);
+            unconfirmed.iter().all(is_in_place)
+        };
+        if check.is_stale(CopyAge::Late, space, are_in_place) {
+            return false;
+        }
+
+        self.confirmed
+            .extend(unconfirmed.into_iter().map(|placed| (pid, placed)));
+        true
+    }
+}
+
+/// Why a stack is cut with its innermost frame in no module, if the reason is that the code has
+/// left its place since the copy, or is out of our reach.
+fn why_code_is_lost(stack: &Stack, check: &StaleCheck, process: &Process) -> Option<End> {
+    let innermost = stack.frames.first()?;
+    if stack.end == End::Root || innermost.placed.is_some() {
+        return None;
+    }
+
+    if stack.end == End::NotPermitted {
+        return Some(End::NotPermitted);
+    }
+    if !is_readable(process, innermost.address) {
+        let is_alive = process.find_live_thread();
+        return Some(if is_alive {
+            End::CodeChanged
+        } else {
+            End::Exited
+        });
+    }
+    (check.stray_address == Some(innermost.address)).then_some(End::CodeChanged)
+}
+
+fn is_readable(process: &Process, address: u64) -> bool {
+    process.read_array::<1>(address).is_some()
 }

@@ -3,44 +3,58 @@
 //!
 //! Each step is taken by the most exact means that the code offers: its unwind tables, Go's own
 //! tables, and only then guesses, which are marked. A walk always moves on, is bounded, and says
-//! why it ended.
+//! why it ended. What a step does with the registers of one processor is in [`crate::arch`].
 
 pub mod cfi;
 mod fast;
 mod full;
+mod go;
 mod guess;
 mod late;
 mod plan;
 mod recover;
 mod stack;
+mod stale;
+#[cfg(all(test, target_arch = "x86_64"))]
+mod tests;
+mod unwinder;
 mod walk;
 
+pub use crate::arch::Memory;
 pub use crate::model::frame::{End, FrameKind};
 pub use late::LateUnwinder;
 pub use recover::Recovered;
 pub use stack::{Frame, Stack};
-pub use walk::{MAX_FRAMES, Options, Unwinder};
+pub use stale::{CopyAge, StaleCheck};
+pub use unwinder::{ReturnSite, Unwinder};
+pub use walk::{MAX_FRAMES, Options};
 
 use crate::arch::Registers;
-use crate::module::Site;
-
-/// The thread's memory, as far as it is available.
-pub trait Memory {
-    fn word(&self, address: u64) -> Option<u64>;
-
-    fn read(&self, address: u64) -> Result<u64, End> {
-        self.word(address).ok_or(End::Unreadable(address))
-    }
-}
+use crate::module::{AddressSpace, Site};
 
 /// Tells which code is at an address.
 pub trait CodeMap {
     fn site(&mut self, address: u64) -> Site;
+
+    /// Why it knows of no code at all, if that is so. Every walk then ends for this reason.
+    fn why_empty(&self) -> Option<End> {
+        None
+    }
 }
 
-impl CodeMap for crate::module::AddressSpace {
+impl CodeMap for AddressSpace {
     fn site(&mut self, address: u64) -> Site {
         Self::site(self, address)
+    }
+
+    fn why_empty(&self) -> Option<End> {
+        match self.maps_error()? {
+            error if error.kind() == std::io::ErrorKind::PermissionDenied => {
+                Some(End::NotPermitted)
+            }
+            error if crate::sys::is_gone(error) => Some(End::Exited),
+            _ => None,
+        }
     }
 }
 
@@ -59,6 +73,20 @@ impl Caller {
             registers,
             interrupted: false,
             guessed: false,
+        }
+    }
+
+    fn interrupted(registers: Registers) -> Caller {
+        Caller {
+            interrupted: true,
+            ..Caller::exact(registers)
+        }
+    }
+
+    fn guessed(registers: Registers) -> Caller {
+        Caller {
+            guessed: true,
+            ..Caller::exact(registers)
         }
     }
 }

@@ -1,13 +1,15 @@
 //! How to leave the frame at one address of a module. It is worked out once, and then looked up.
 
+use super::Frame;
 use super::cfi::{Cfi, Row};
-use super::fast::{FastRule, FastUnwinder};
+use super::fast::{FastStep, FastUnwinder};
+use super::go::{self, GoStep};
 use crate::arch::epilogue::{self, Exit};
 use crate::arch::prologue::{FunctionLayout, Layout};
-use crate::arch::{PC, code};
-use crate::elf::Svma;
-use crate::module::Module;
+use crate::arch::{PC, code, step};
+use crate::elf::{Elf, Svma};
 use crate::module::symtab::PLT_SECTIONS;
+use crate::module::{Module, ModuleCache, Placed};
 use gimli::RegisterRule;
 use rustc_hash::FxHashMap;
 use std::ops::Range;
@@ -18,35 +20,33 @@ use std::sync::Arc;
 /// to reach.
 const ENTRY_CODE: u64 = 64;
 
+/// The means by which a frame's caller is found.
 pub enum Method {
+    /// The frame has no caller.
     Root,
     /// The signal trampoline, known by its code.
     Signal,
+    /// DWARF's call frame information.
     Cfi {
         row: Row,
-        fast: Option<FastRule>,
+        fast: Option<FastStep>,
     },
-    /// `injected`: the runtime called this function by pushing the address of an instruction that
-    /// it had interrupted.
-    Go {
-        frame_size: u64,
-        injected: bool,
-    },
-    /// Go code that moves between stacks. Only the frame pointer leads across.
-    GoSwitch,
-    /// Go's call into C, which has noted on the system stack how deep the goroutine's was.
-    GoToC {
-        frame_size: u64,
-    },
-    /// The return address is this far above the stack pointer.
+    Go(GoStep),
+    /// A PLT without unwind data. The return address is this far above the stack pointer.
     Plt {
         depth: u64,
     },
-    /// No unwind data: what reading the function from its start, and on to its end, suggests.
-    Bare {
-        layout: Option<Layout>,
-        exit: Option<Exit>,
-    },
+    Bare(BareCode),
+}
+
+/// What the instructions of a function without unwind data suggest.
+pub struct BareCode {
+    /// From reading the function from its start.
+    pub layout: Option<Layout>,
+    /// From reading on to its end.
+    pub exit: Option<Exit>,
+    /// The previous instruction is the system call that makes a thread.
+    pub follows_clone: bool,
 }
 
 pub struct Plan {
@@ -57,18 +57,93 @@ pub struct Plan {
     pub is_plausible: bool,
 }
 
-pub struct ModulePlans {
+impl Plan {
+    /// Whether the address is in the trampoline that a signal handler returns into.
+    pub fn is_signal(&self) -> bool {
+        match &self.method {
+            Method::Signal => true,
+            Method::Cfi { row, .. } => row.is_signal,
+            _ => false,
+        }
+    }
+}
+
+/// The plans of all modules.
+#[derive(Default)]
+pub struct Plans(ModuleCache<ModulePlans>);
+
+impl Plans {
+    /// `address` is one in the process.
+    pub fn at(&mut self, placed: &Placed, address: u64, is_return_address: bool) -> Rc<Plan> {
+        let position = Position {
+            address: placed.svma(address),
+            is_return_address,
+        };
+        self.of(&placed.module).plan(position)
+    }
+
+    pub fn cfi(&mut self, module: &Arc<Module>) -> &Cfi {
+        &self.of(module).cfi
+    }
+
+    /// The frame pointer of a frame whose unwind rule rests on it, from its stack pointer and the
+    /// function's code.
+    pub fn frame_pointer_from_code(&mut self, frame: &Frame) -> Option<u64> {
+        let placed = frame.placed.as_ref()?;
+        let position = Position {
+            address: placed.svma(frame.address),
+            is_return_address: frame.is_return_address,
+        };
+
+        let plans = self.of(&placed.module);
+        let plan = plans.plan(position);
+        let Method::Cfi { row, .. } = &plan.method else {
+            return None;
+        };
+        let cfa_offset = row.cfa_offset_from_fp()?;
+
+        let layout = plans.layout(row.function.clone(), position)?;
+        step::frame_pointer(&layout, cfa_offset, frame.sp)
+    }
+
+    fn of(&mut self, module: &Arc<Module>) -> &mut ModulePlans {
+        self.0
+            .get_or_insert_with(module, || ModulePlans::new(module))
+    }
+}
+
+/// Where a frame is in its module.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Position {
+    address: Svma,
+    is_return_address: bool,
+}
+
+impl Position {
+    /// As [`Frame::instruction`].
+    fn instruction(self) -> Svma {
+        Svma(self.address.0.wrapping_sub(self.is_return_address.into()))
+    }
+}
+
+struct AnalysedFunction {
+    range: Range<u64>,
+    /// `None` if the function is too large.
+    layout: Option<FunctionLayout>,
+}
+
+struct ModulePlans {
     module: Arc<Module>,
-    pub cfi: Cfi,
-    pub fast: FastUnwinder,
-    plans: FxHashMap<(Svma, bool), Rc<Plan>>,
-    layouts: FxHashMap<(Svma, bool), Option<Layout>>,
-    /// The last function analysed. Samples tend to come back to it at other addresses.
-    analysed: Option<(Range<u64>, Option<FunctionLayout>)>,
+    cfi: Cfi,
+    fast: FastUnwinder,
+    plans: FxHashMap<Position, Rc<Plan>>,
+    layouts: FxHashMap<Position, Option<Layout>>,
+    /// Samples tend to come back to the same function at other addresses.
+    last_analysed: Option<AnalysedFunction>,
 }
 
 impl ModulePlans {
-    pub fn new(module: &Arc<Module>) -> ModulePlans {
+    fn new(module: &Arc<Module>) -> ModulePlans {
         let cfi = Cfi::new(module);
         let fast = FastUnwinder::new(&cfi);
         ModulePlans {
@@ -77,155 +152,158 @@ impl ModulePlans {
             fast,
             plans: FxHashMap::default(),
             layouts: FxHashMap::default(),
-            analysed: None,
+            last_analysed: None,
         }
     }
 
-    pub fn plan(&mut self, address: Svma, is_return_address: bool) -> Rc<Plan> {
-        if let Some(plan) = self.plans.get(&(address, is_return_address)) {
+    fn plan(&mut self, position: Position) -> Rc<Plan> {
+        if let Some(plan) = self.plans.get(&position) {
             return Rc::clone(plan);
         }
-        let plan = Rc::new(self.work_out(address, is_return_address));
-        self.plans
-            .insert((address, is_return_address), Rc::clone(&plan));
+
+        let plan = Rc::new(self.make_plan(position));
+        self.plans.insert(position, Rc::clone(&plan));
         plan
     }
 
-    fn work_out(&mut self, address: Svma, is_return_address: bool) -> Plan {
+    fn make_plan(&mut self, position: Position) -> Plan {
         let elf = &self.module.elf;
-        if code::is_signal_trampoline(elf.bytes_at(address)) {
+        if code::is_signal_trampoline(elf.bytes_at(position.address)) {
             return Plan {
                 method: Method::Signal,
                 is_entry: false,
                 is_plausible: true,
             };
         }
-        let follows_call = || {
-            code::call_before(elf.bytes_before(address, code::LONGEST_CALL), address.0).is_some()
-        };
-        let is_plausible = !is_return_address || follows_call();
+
         // `makecontext` and coroutine libraries make a stack's first function return into the start
         // of a trampoline.
-        if !is_plausible
-            && self
-                .cfi
-                .function(address)
-                .is_some_and(|function| function.start == address.0)
-        {
+        let is_plausible = !position.is_return_address || follows_call(elf, position.address);
+        if !is_plausible && self.starts_function(position.address) {
             return Plan {
                 method: Method::Root,
                 is_entry: true,
                 is_plausible: true,
             };
         }
-        let method = self.method(address, is_return_address);
-        // A goroutine's first function returns into `goexit`, which never called it.
-        let is_plausible =
-            is_plausible || (matches!(method, Method::Root) && self.module.go().is_some());
+
+        let method = self.method(position);
+        let is_root = matches!(method, Method::Root);
         Plan {
             method,
             is_entry: false,
-            is_plausible,
+            is_plausible: is_plausible || (is_root && go::has_roots_without_calls(&self.module)),
         }
     }
 
-    fn method(&mut self, address: Svma, is_return_address: bool) -> Method {
-        let module = Arc::clone(&self.module);
-        let elf = &module.elf;
-        let instruction = Svma(address.0.wrapping_sub(is_return_address.into()));
-        if let Some(function) = self
-            .module
-            .go()
-            .and_then(|table| table.function(instruction))
+    fn starts_function(&self, address: Svma) -> bool {
+        let function = self.cfi.function(address);
+        function.is_some_and(|function| function.start == address.0)
+    }
+
+    /// The most exact method that the code offers.
+    fn method(&mut self, position: Position) -> Method {
+        let instruction = position.instruction();
+
+        if let Some(table) = self.module.go()
+            && let Some(function) = table.function(instruction)
         {
-            return match function
-                .name()
-                .strip_prefix(b"runtime.")
-                .unwrap_or_default()
-            {
-                // `mcall` and `morestack` leave the goroutine for good and start the scheduler's
-                // stack afresh.
-                b"goexit" | b"mstart" | b"rt0_go" | b"mcall" | b"morestack" => Method::Root,
-                b"asmcgocall" if is_return_address => Method::GoToC {
-                    frame_size: function.frame_size(instruction).unwrap_or(0),
-                },
-                _ if function.switches_stack() => Method::GoSwitch,
-                name => Method::Go {
-                    frame_size: function.frame_size(instruction).unwrap_or(0),
-                    injected: name == b"asyncPreempt" || name.starts_with(b"sigpanic"),
-                },
-            };
+            if go::is_root(&function) {
+                return Method::Root;
+            }
+            return Method::Go(GoStep::of(
+                &function,
+                instruction,
+                position.is_return_address,
+            ));
         }
+
         if let Some(row) = self.cfi.row(instruction) {
-            return match row.rule(PC) {
-                None | Some(RegisterRule::Undefined) => Method::Root,
-                _ => Method::Cfi {
-                    fast: FastRule::of(&row, instruction),
-                    row,
-                },
-            };
+            if let None | Some(RegisterRule::Undefined) = row.rule(PC) {
+                return Method::Root;
+            }
+            let fast = self.fast.step_at(instruction, &row);
+            return Method::Cfi { row, fast };
         }
-        let mut plts = PLT_SECTIONS.iter().filter_map(|name| elf.section(name));
-        if let Some(plt) = plts.find(|plt| plt.addresses().contains(&instruction.0)) {
-            return Method::Plt {
-                depth: code::plt_depth(&plt.bytes, (instruction.0 - plt.address) as usize),
-            };
+
+        if let Some(depth) = plt_depth(&self.module.elf, instruction) {
+            return Method::Plt { depth };
         }
-        let is_thread_entry =
-            is_return_address && code::is_thread_entry(elf.bytes_before(address, 48), address.0);
-        if is_thread_entry || self.is_entry_code(instruction) {
+        if is_thread_entry(&self.module.elf, position) || self.is_program_entry(instruction) {
             return Method::Root;
         }
-        let symbol = self
-            .module
-            .symbols()
-            .at(instruction)
-            .next()
-            .map(|symbol| symbol.range());
-        Method::Bare {
-            layout: symbol.and_then(|function| self.layout(function, address, is_return_address)),
-            exit: epilogue::find_exit(address.0, |at| elf.bytes_at(Svma(at))),
+        Method::Bare(self.read_bare_code(position))
+    }
+
+    /// Whether `address` is a little after the file's entry point, with no other function between.
+    fn is_program_entry(&self, address: Svma) -> bool {
+        let entry = self.module.elf.entry.0;
+        let distance = address.0.checked_sub(entry);
+        let is_near = entry != 0 && distance.is_some_and(|distance| distance < ENTRY_CODE);
+
+        let has_unwind_data = |address| self.cfi.function(Svma(address)).is_some();
+        is_near && !(entry..address.0).any(has_unwind_data)
+    }
+
+    fn read_bare_code(&mut self, position: Position) -> BareCode {
+        let instruction = position.instruction();
+        let symbol = self.module.symbols().at(instruction).next();
+        let function = symbol.map(|symbol| symbol.range());
+        let layout = function.and_then(|function| self.layout(function, position));
+
+        let elf = &self.module.elf;
+        let before = elf.bytes_before(instruction, code::CLONE_CALL_LENGTH);
+        BareCode {
+            layout,
+            exit: epilogue::find_exit(position.address.0, |at| elf.bytes_at(Svma(at))),
+            follows_clone: code::ends_with_clone(before),
         }
     }
 
-    fn is_entry_code(&self, address: Svma) -> bool {
-        let entry = self.module.elf.entry.0;
-        let begins_function = |at| self.cfi.function(Svma(at)).is_some();
-        entry != 0
-            && address
-                .0
-                .checked_sub(entry)
-                .is_some_and(|distance| distance < ENTRY_CODE)
-            && !(entry..address.0).any(begins_function)
+    /// The layout of `function`'s frame at `position`, from its code.
+    fn layout(&mut self, function: Range<u64>, position: Position) -> Option<Layout> {
+        if let Some(&layout) = self.layouts.get(&position) {
+            return layout;
+        }
+
+        let layout = self
+            .analyse(function)
+            .and_then(|layouts| layouts.at(position.address.0, position.is_return_address));
+        self.layouts.insert(position, layout);
+        layout
     }
 
-    /// The layout of `function`'s frame at `address`, from its code.
-    pub fn layout(
-        &mut self,
-        function: Range<u64>,
-        address: Svma,
-        is_return_address: bool,
-    ) -> Option<Layout> {
+    fn analyse(&mut self, function: Range<u64>) -> Option<&FunctionLayout> {
+        self.last_analysed.take_if(|last| last.range != function);
+
         let elf = &self.module.elf;
-        *self
-            .layouts
-            .entry((address, is_return_address))
-            .or_insert_with(|| {
-                if self
-                    .analysed
-                    .as_ref()
-                    .is_none_or(|(range, _)| *range != function)
-                {
-                    self.analysed = Some((
-                        function.clone(),
-                        FunctionLayout::analyse(function, |at| elf.bytes_at(Svma(at))),
-                    ));
-                }
-                self.analysed
-                    .as_ref()?
-                    .1
-                    .as_ref()?
-                    .at(address.0, is_return_address)
-            })
+        let analysed = self.last_analysed.get_or_insert_with(|| AnalysedFunction {
+            range: function.clone(),
+            layout: FunctionLayout::analyse(function, |at| elf.bytes_at(Svma(at))),
+        });
+        analysed.layout.as_ref()
     }
+}
+
+fn follows_call(elf: &Elf, address: Svma) -> bool {
+    let before = elf.bytes_before(address, code::LONGEST_CALL);
+    code::call_before(before, address.0).is_some()
+}
+
+fn is_thread_entry(elf: &Elf, position: Position) -> bool {
+    if !position.is_return_address {
+        return false;
+    }
+
+    let before = elf.bytes_before(position.address, code::THREAD_ENTRY_LENGTH);
+    code::is_thread_entry(before, position.address.0)
+}
+
+/// `None` if the instruction is in no PLT.
+fn plt_depth(elf: &Elf, instruction: Svma) -> Option<u64> {
+    let mut plts = PLT_SECTIONS.iter().filter_map(|name| elf.section(name));
+    let plt = plts.find(|plt| plt.addresses().contains(&instruction.0))?;
+
+    let offset = (instruction.0 - plt.address) as usize;
+    Some(code::plt_depth(&plt.bytes, offset))
 }

@@ -4,8 +4,8 @@
 use super::plan::Method;
 use super::{Frame, Memory, Unwinder, full};
 use crate::arch::{FP, Registers};
-use gimli::CfaRule;
 
+/// What is known of the registers in one frame.
 #[derive(Clone, Copy, Debug)]
 pub struct Recovered {
     pub registers: Registers,
@@ -24,24 +24,29 @@ impl Unwinder {
         mut registers: Registers,
         memory: &impl Memory,
     ) -> Vec<Recovered> {
-        let recover = |(index, frame): (usize, &Frame)| {
+        let mut recovered = Vec::with_capacity(frames.len());
+        for (index, frame) in frames.iter().enumerate() {
             let next = frames.get(index + 1);
-            let mut own = registers;
-            let caller = self.step_in_full(frame, next, &mut own, memory);
-            let caller = caller.filter(|caller| {
-                next.is_none_or(|next| (caller.pc(), caller.sp()) == (next.address, next.sp))
+            let is_next = |caller: &Registers| {
+                next.is_none_or(|next| caller.pc() == next.address && caller.sp() == next.sp)
+            };
+            let caller = self
+                .step_in_full(frame, next, &mut registers, memory)
+                .filter(is_next);
+
+            recovered.push(Recovered {
+                registers,
+                cfa: caller.map(|caller| caller.sp()),
             });
             if let Some(next) = next {
                 registers = caller.unwrap_or_else(|| Registers::at(next.address, next.sp));
             }
-            Recovered {
-                registers: own,
-                cfa: caller.map(|caller| caller.sp()),
-            }
-        };
-        frames.iter().enumerate().map(recover).collect()
+        }
+        recovered
     }
 
+    /// The caller's registers, if the frame has exact rules. This also adds the frame pointer to
+    /// the frame's own `registers`, if `next` tells it.
     fn step_in_full(
         &mut self,
         frame: &Frame,
@@ -50,29 +55,23 @@ impl Unwinder {
         memory: &impl Memory,
     ) -> Option<Registers> {
         let placed = frame.placed.as_ref()?;
-        match &self
-            .plans(&placed.module)
-            .plan(placed.svma(frame.address), frame.is_return_address)
-            .method
-        {
+        let plan = self
+            .plans
+            .at(placed, frame.address, frame.is_return_address);
+
+        match &plan.method {
             Method::Signal => {
                 Registers::of_signal_frame(frame.sp, |address| memory.read(address)).ok()
             }
             Method::Cfi { row, .. } => {
                 // The walk has worked out a frame pointer that it was not given, and the caller's
-                // place tells which.
-                if let (
-                    CfaRule::RegisterAndOffset {
-                        register: FP,
-                        offset,
-                    },
-                    None,
-                ) = (&row.cfa, registers.get(FP))
+                // stack pointer tells which.
+                if registers.get(FP).is_none()
+                    && let Some(offset) = row.cfa_offset_from_fp()
                 {
-                    registers.set(
-                        FP,
-                        next.and_then(|next| next.sp.checked_add_signed(offset.checked_neg()?)),
-                    );
+                    let fp =
+                        next.and_then(|next| next.sp.checked_add_signed(offset.checked_neg()?));
+                    registers.set(FP, fp);
                 }
                 full::step(row, registers, memory).ok()
             }
@@ -85,8 +84,9 @@ impl Unwinder {
         let Some(placed) = frame.placed.as_ref() else {
             return false;
         };
-        let cfi = &self.plans(&placed.module).cfi;
-        let rule = |address| cfi.row(placed.svma(address)).map(|row| row.cfa);
-        rule(frame.instruction()) == rule(other)
+
+        let cfi = self.plans.cfi(&placed.module);
+        let cfa_rule = |address| cfi.row(placed.svma(address)).map(|row| row.cfa);
+        cfa_rule(frame.instruction()) == cfa_rule(other)
     }
 }

@@ -48,12 +48,13 @@ impl Frame {
         self.address.wrapping_sub(self.is_return_address.into())
     }
 
+    /// [`Frame::instruction`] as the module's file states it.
     pub fn svma(&self) -> Option<Svma> {
         Some(self.placed.as_ref()?.svma(self.instruction()))
     }
 }
 
-/// Innermost frame first.
+/// A thread's frames, the innermost first, and why there are no more.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Stack {
     pub frames: Vec<Frame>,
@@ -89,7 +90,8 @@ impl Stack {
 
     /// The frames of the process itself, without the kernel's.
     pub fn native(&self) -> &[Frame] {
-        &self.frames[self.frames.partition_point(|frame| !frame.is_native())..]
+        let first = self.frames.partition_point(|frame| !frame.is_native());
+        &self.frames[first..]
     }
 
     pub fn addresses(&self) -> impl Iterator<Item = u64> {
@@ -100,6 +102,7 @@ impl Stack {
     pub fn modules(&self) -> Vec<Placed> {
         let runs = self.frames.chunk_by(|a, b| a.placed == b.placed);
         let mut modules: Vec<Placed> = runs.filter_map(|run| run[0].placed.clone()).collect();
+
         modules.sort_unstable_by_key(|placed| (placed.bias, placed.module.id));
         modules.dedup();
         modules

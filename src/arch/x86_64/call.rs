@@ -31,7 +31,8 @@ pub fn resuming(stopped: &user_regs_struct, restarted: Option<i64>) -> user_regs
     }
 }
 
-/// `gadget` is the address of [`SYSCALL_AND_RETURN`].
+/// Registers with which the thread makes a system call, based on its `own`. `gadget` is the address
+/// of [`SYSCALL_AND_RETURN`].
 pub fn syscall(
     own: &user_regs_struct,
     gadget: u64,
@@ -55,7 +56,8 @@ pub fn syscall(
     }
 }
 
-/// The same for a thread that has stopped at the entry of another call, which ours then replaces.
+/// Adapts the result of [`syscall`] to a thread that has stopped at the entry of another call,
+/// which ours then replaces.
 pub fn already_entered(call: &user_regs_struct) -> user_regs_struct {
     user_regs_struct {
         rip: call.rip + SYSCALL_LENGTH,
@@ -64,6 +66,8 @@ pub fn already_entered(call: &user_regs_struct) -> user_regs_struct {
     }
 }
 
+/// Registers with which the thread runs the function at `entry`. The return address must be at
+/// `sp`.
 pub fn function(
     own: &user_regs_struct,
     entry: u64,

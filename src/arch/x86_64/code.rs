@@ -1,47 +1,89 @@
 //! Recognising short, fixed pieces of machine code: calls, signal trampolines, thread entries and
 //! PLT stubs.
 
+use super::{Registers, WORD_SIZE};
 use iced_x86::{
-    Decoder, DecoderOptions, FlowControl, Formatter, Instruction, Mnemonic, OpKind, Register,
+    Decoder, DecoderOptions, FlowControl, Formatter, Instruction, Mnemonic, OpAccess, OpKind,
+    Register,
 };
+use std::ops::Range;
 
 /// The longest call instruction that compilers emit, in bytes.
 pub const LONGEST_CALL: usize = 8;
+/// How many bytes [`is_thread_entry`] needs.
+pub const THREAD_ENTRY_LENGTH: usize = 48;
+/// How many bytes [`ends_with_clone`] needs.
+pub const CLONE_CALL_LENGTH: usize = 7;
 
+const PLT_STUB_SIZE: usize = 16;
+const PACKED_PLT_STUB_SIZE: usize = 8;
+
+pub(super) fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
+    Decoder::with_ip(u64::BITS, code, address, DecoderOptions::NONE)
+}
+
+/// The instruction at the start of `code`, which is at `address`.
 pub(super) fn decode(code: &[u8], address: u64) -> Option<Instruction> {
-    let instruction = Decoder::with_ip(64, code, address, DecoderOptions::NONE).decode();
+    let instruction = decoder(code, address).decode();
     (!instruction.is_invalid()).then_some(instruction)
 }
 
 fn instructions(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
-    Decoder::with_ip(64, code, address, DecoderOptions::NONE)
-        .into_iter()
-        .take_while(|i| !i.is_invalid())
+    let all = decoder(code, address).into_iter();
+    all.take_while(|instruction| !instruction.is_invalid())
+}
+
+/// The first operand, if it is a register.
+pub(super) fn first_register(instruction: &Instruction) -> Option<Register> {
+    let is_register = instruction.op_count() > 0 && instruction.op0_kind() == OpKind::Register;
+    is_register.then(|| instruction.op0_register())
+}
+
+pub(super) fn is_write(access: OpAccess) -> bool {
+    !matches!(
+        access,
+        OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
+    )
+}
+
+pub(super) fn is_call(instruction: &Instruction) -> bool {
+    instruction.is_call_near() || instruction.is_call_near_indirect()
+}
+
+fn is_branch(instruction: &Instruction) -> bool {
+    instruction.flow_control() != FlowControl::Next
+}
+
+/// Whether code that follows a call looks like padding or the start of another function.
+pub(super) fn starts_function(code: &[u8]) -> bool {
+    decode(code, 0).is_none_or(|first| match first.mnemonic() {
+        Mnemonic::Int3 | Mnemonic::Endbr64 => true,
+        Mnemonic::Nop => first.len() > 1,
+        Mnemonic::Push => first.op0_kind() == OpKind::Register,
+        _ => false,
+    })
 }
 
 /// Each instruction's addresses, its text as `objdump` writes it, and where it jumps or calls to.
 pub fn disassemble(
     code: &[u8],
     address: u64,
-) -> impl Iterator<Item = (std::ops::Range<u64>, String, Option<u64>)> {
+) -> impl Iterator<Item = (Range<u64>, String, Option<u64>)> {
     let mut formatter = iced_x86::GasFormatter::new();
     let options = formatter.options_mut();
     options.set_uppercase_hex(false);
     options.set_branch_leading_zeros(false);
     options.set_first_operand_char_index(7);
+
     instructions(code, address).map(move |instruction| {
+        let addresses = instruction.ip()..instruction.next_ip().max(instruction.ip());
         let mut text = String::new();
         formatter.format(&instruction, &mut text);
-        let target = if let Callee::Direct(target) = callee(&instruction) {
-            Some(target)
-        } else {
-            None
+        let target = match callee(&instruction) {
+            Callee::Direct(target) => Some(target),
+            Callee::Slot(_) | Callee::Computed => None,
         };
-        (
-            instruction.ip()..instruction.next_ip().max(instruction.ip()),
-            text,
-            target,
-        )
+        (addresses, text, target)
     })
 }
 
@@ -51,6 +93,7 @@ pub enum Callee {
     Direct(u64),
     /// Through the pointer at this address, as with a GOT entry.
     Slot(u64),
+    /// The target is in a register, or in memory that a register points to.
     Computed,
 }
 
@@ -71,64 +114,92 @@ pub fn call_before(code: &[u8], return_address: u64) -> Option<Callee> {
     [5, 6, 2, 3, 7, 4, 8].into_iter().find_map(|length| {
         let start = code.len().checked_sub(length)?;
         let call = decode(&code[start..], return_address.wrapping_sub(length as u64))?;
-        (call.len() == length && (call.is_call_near() || call.is_call_near_indirect()))
-            .then(|| callee(&call))
+        (call.len() == length && is_call(&call)).then(|| callee(&call))
     })
 }
 
 /// Whether `code` starts with the `rt_sigreturn` call that a signal handler returns into.
 pub fn is_signal_trampoline(code: &[u8]) -> bool {
-    code.starts_with(&[0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05])
-        || code.starts_with(&[0xb8, 15, 0, 0, 0, 0x0f, 0x05])
+    const NUMBER: u8 = libc::SYS_rt_sigreturn as u8;
+    /// `mov rax,NUMBER; syscall`
+    const BY_RAX: [u8; 9] = [0x48, 0xc7, 0xc0, NUMBER, 0, 0, 0, 0x0f, 0x05];
+    /// `mov eax,NUMBER; syscall`
+    const BY_EAX: [u8; 7] = [0xb8, NUMBER, 0, 0, 0, 0x0f, 0x05];
+
+    code.starts_with(&BY_RAX) || code.starts_with(&BY_EAX)
 }
 
 /// Whether the bytes before a return address are a thread's first code: by the ABI it clears rbp,
 /// then makes a call.
 pub fn is_thread_entry(code: &[u8], return_address: u64) -> bool {
-    (0..code.len()).any(|start| {
-        let mut rest = instructions(
-            &code[start..],
-            return_address.wrapping_sub((code.len() - start) as u64),
-        );
-        let clears_fp = rest.next().is_some_and(|i| {
-            i.mnemonic() == Mnemonic::Xor
-                && i.op0_register().full_register() == Register::RBP
-                && i.op0_register() == i.op1_register()
-        });
-        // Ordinary code clears rbp too, as a counter. Only an entry goes on to pop from, or align,
-        // a fresh stack.
-        let mut fresh_stack = false;
-        let first_branch = rest.find(|i| {
-            fresh_stack |= i.mnemonic() == Mnemonic::Pop
-                || (i.mnemonic() == Mnemonic::And && i.op0_register() == Register::RSP);
-            i.flow_control() != FlowControl::Next
-        });
-        clears_fp && fresh_stack && first_branch.is_some_and(|i| i.next_ip() == return_address)
-    })
+    (0..code.len()).any(|start| is_whole_thread_entry(&code[start..], return_address))
 }
 
-/// How many bytes [`is_new_thread`] needs.
-pub const CLONE_CALL_LENGTH: usize = 7;
+/// As [`is_thread_entry`], for code that starts with the instruction that clears rbp.
+fn is_whole_thread_entry(code: &[u8], return_address: u64) -> bool {
+    let mut rest = instructions(code, return_address.wrapping_sub(code.len() as u64));
+    if !rest.next().is_some_and(|first| clears_fp(&first)) {
+        return false;
+    }
 
-/// Whether a thread with these registers, right after this code, has only just been made by
-/// `clone`. The C library has no unwind data for that spot, since the parent passes it too.
-pub fn is_new_thread(code_before: &[u8], registers: &super::Registers) -> bool {
-    let [.., 0xb8, a, b, c, d, 0x0f, 0x05] = *code_before else {
+    // Ordinary code clears rbp too, as a counter. Only an entry goes on to pop from, or align, a
+    // fresh stack.
+    let mut has_fresh_stack = false;
+    for instruction in rest {
+        if is_branch(&instruction) {
+            return has_fresh_stack && instruction.next_ip() == return_address;
+        }
+        has_fresh_stack |= match instruction.mnemonic() {
+            Mnemonic::Pop => true,
+            Mnemonic::And => instruction.op0_register() == Register::RSP,
+            _ => false,
+        };
+    }
+    false
+}
+
+fn clears_fp(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Xor
+        && instruction.op0_register().full_register() == Register::RBP
+        && instruction.op0_register() == instruction.op1_register()
+}
+
+/// Whether `code` ends with a `clone` or `clone3` system call. The C library has no unwind data for
+/// the spot after it, since both the parent and the new thread pass there.
+pub fn ends_with_clone(code: &[u8]) -> bool {
+    // mov eax,NUMBER; syscall
+    let [.., 0xb8, a, b, c, d, 0x0f, 0x05] = *code else {
         return false;
     };
     let number = i64::from(u32::from_le_bytes([a, b, c, d]));
     [libc::SYS_clone, libc::SYS_clone3].contains(&number)
-        && registers.get(gimli::X86_64::RAX) == Some(0)
+}
+
+/// Whether a thread that has just come out of `clone` is the new one, and not its parent.
+pub fn is_new_thread(registers: &Registers) -> bool {
+    registers.get(gimli::X86_64::RAX) == Some(0)
 }
 
 /// The GOT entry that the PLT stub at the start of `code` jumps through.
 pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
-    let jump = instructions(code, address)
-        .take(3)
-        .find(|i| i.flow_control() != FlowControl::Next)?;
+    let jump = instructions(code, address).take(3).find(is_branch)?;
     match callee(&jump) {
         Callee::Slot(slot) if jump.is_jmp_near_indirect() => Some(slot),
         _ => None,
+    }
+}
+
+/// The size of each stub in the PLT section with this name and these contents.
+pub fn stub_size(section: &[u8], plt: &[u8]) -> usize {
+    /// The `nop` that fills a packed stub up, after its jump.
+    const FILLER: [u8; 2] = [0x66, 0x90];
+
+    // GNU ld packs the stubs of .plt.got, unless they start with `endbr64`.
+    let first_stub = plt.get(..PACKED_PLT_STUB_SIZE);
+    if section == b".plt.got" && first_stub.is_some_and(|stub| stub.ends_with(&FILLER)) {
+        PACKED_PLT_STUB_SIZE
+    } else {
+        PLT_STUB_SIZE
     }
 }
 
@@ -138,19 +209,25 @@ pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
 /// lld writes no unwind data for the PLT. Lazy binding pushes two words on the way to the resolver:
 /// the header pushes one or both, and the stub pushes the other.
 pub fn plt_depth(plt: &[u8], offset: usize) -> u64 {
-    let pushes = |code: &[u8]| {
-        instructions(code, 0)
-            .filter(|i| i.mnemonic() == Mnemonic::Push)
-            .count() as u64
-    };
-    let first_jump = instructions(plt, 0).find(|i| i.flow_control() != FlowControl::Next);
+    const PUSHED_FOR_RESOLVER: u64 = 2;
+
+    let first_jump = instructions(plt, 0).find(is_branch);
     let header = &plt[..first_jump.map_or(0, |jump| jump.next_ip() as usize)];
     let offset = offset.min(plt.len());
-    if offset < header.len() && pushes(header) > 0 {
-        8 * (2_u64.saturating_sub(pushes(header)) + pushes(&plt[..offset]))
+
+    let words = if offset < header.len() && count_pushes(header) > 0 {
+        let pushed_by_stub = PUSHED_FOR_RESOLVER.saturating_sub(count_pushes(header));
+        pushed_by_stub + count_pushes(&plt[..offset])
     } else {
-        8 * pushes(&plt[offset & !15..offset])
-    }
+        let stub_start = offset - offset % PLT_STUB_SIZE;
+        count_pushes(&plt[stub_start..offset])
+    };
+    WORD_SIZE * words
+}
+
+fn count_pushes(code: &[u8]) -> u64 {
+    let is_push = |instruction: &Instruction| instruction.mnemonic() == Mnemonic::Push;
+    instructions(code, 0).filter(is_push).count() as u64
 }
 
 #[cfg(test)]

@@ -3,15 +3,16 @@
 //! This needs no function boundaries, so it works in stripped code without unwind data. It can be
 //! fooled by a call that never returns, which is why its answers count as guesses.
 
-use super::code::decode;
-use super::prologue::{Layout, starts_function};
-use iced_x86::{FlowControl, InstructionInfoFactory, Mnemonic, OpKind, Register};
+use super::code::{decode, first_register, starts_function};
+use super::prologue::Layout;
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, Register};
 use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
 
+/// The most instructions that one search visits.
 const MAX_STEPS: usize = 4000;
 
-/// Offsets are in bytes above the current stack pointer.
+/// What a function finds when it returns. Offsets are in bytes above the current stack pointer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Exit {
     pub return_address: u64,
@@ -21,59 +22,82 @@ pub struct Exit {
     pub fp_untouched: bool,
 }
 
+/// How far one path through the code has come.
+struct Path {
+    address: u64,
+    /// Its distances count from the stack pointer at the start of the search.
+    layout: Layout,
+    /// The offset from which rbp was last popped.
+    popped_fp: Option<u64>,
+}
+
 /// The nearest way out of the function that contains `start`. `code` gives the bytes from an
 /// address on.
 pub fn find_exit<'a>(start: u64, code: impl Fn(u64) -> &'a [u8]) -> Option<Exit> {
     let mut info = InstructionInfoFactory::new();
     let mut seen = FxHashSet::default();
-    let mut work = VecDeque::from([(start, Layout::at_entry(), None)]);
-    while let Some((address, layout, mut popped_fp)) = work.pop_front() {
-        if seen.len() >= MAX_STEPS {
-            break;
+    let mut paths = VecDeque::from([Path {
+        address: start,
+        layout: Layout::at_entry(),
+        popped_fp: None,
+    }]);
+
+    while seen.len() < MAX_STEPS {
+        let mut path = paths.pop_front()?;
+        if !seen.insert(path.address) {
+            continue;
         }
-        let (true, Some(i), Some(depth)) = (
-            seen.insert(address),
-            decode(code(address), address),
-            layout.sp,
-        ) else {
+        let Some(instruction) = decode(code(path.address), path.address) else {
             continue;
         };
-        let above = u64::try_from(depth.saturating_neg()).ok();
-        if i.mnemonic() == Mnemonic::Pop
-            && i.op0_kind() == OpKind::Register
-            && i.op0_register() == Register::RBP
+        let Some(depth) = path.layout.sp else {
+            continue;
+        };
+
+        // This is `None` while the path has more on the stack than it had at the start.
+        let sp_offset = u64::try_from(depth.saturating_neg()).ok();
+        if instruction.mnemonic() == Mnemonic::Pop
+            && first_register(&instruction) == Some(Register::RBP)
         {
-            popped_fp = above;
+            path.popped_fp = sp_offset;
         }
-        let after = layout.after(&i, &mut info);
-        let mut go = |address| work.push_back((address, after, popped_fp));
-        match i.flow_control() {
-            FlowControl::Return => {
-                let Some(return_address) = above else {
-                    continue;
-                };
-                return Some(Exit {
-                    return_address,
-                    saved_fp: popped_fp,
-                    fp_untouched: layout.fp_untouched,
-                });
-            }
-            FlowControl::UnconditionalBranch => go(i.near_branch_target()),
-            FlowControl::ConditionalBranch => {
-                go(i.next_ip());
-                go(i.near_branch_target());
-            }
-            _ if i.mnemonic() == Mnemonic::Syscall => go(i.next_ip()),
-            FlowControl::Call | FlowControl::IndirectCall
-                if !starts_function(code(i.next_ip())) =>
-            {
-                go(i.next_ip())
-            }
-            FlowControl::Next if i.mnemonic() != Mnemonic::Hlt => go(i.next_ip()),
-            _ => {}
+        if instruction.flow_control() == FlowControl::Return
+            && let Some(return_address) = sp_offset
+        {
+            return Some(Exit {
+                return_address,
+                saved_fp: path.popped_fp,
+                fp_untouched: path.layout.fp_untouched,
+            });
+        }
+
+        let layout = path.layout.after(&instruction, &mut info);
+        for address in successors(&instruction, &code).into_iter().flatten() {
+            paths.push_back(Path {
+                address,
+                layout,
+                ..path
+            });
         }
     }
     None
+}
+
+/// The addresses at which the function can go on after this instruction.
+fn successors<'a>(instruction: &Instruction, code: impl Fn(u64) -> &'a [u8]) -> [Option<u64>; 2] {
+    let next = instruction.next_ip();
+    let target = instruction.near_branch_target();
+
+    match instruction.flow_control() {
+        FlowControl::UnconditionalBranch => [Some(target), None],
+        FlowControl::ConditionalBranch => [Some(next), Some(target)],
+        _ if instruction.mnemonic() == Mnemonic::Syscall => [Some(next), None],
+        FlowControl::Call | FlowControl::IndirectCall if !starts_function(code(next)) => {
+            [Some(next), None]
+        }
+        FlowControl::Next if instruction.mnemonic() != Mnemonic::Hlt => [Some(next), None],
+        _ => [None, None],
+    }
 }
 
 #[cfg(test)]

@@ -24,44 +24,41 @@ pub fn align_down(limit: u64) -> u64 {
     area.wrapping_sub(CONTEXT_SIZE as u64)
 }
 
-/// The frame for `address`, which is also the stack pointer that a function which returns into it
-/// starts with.
+/// The bytes of a frame at `address` that restores `registers`, the `XSAVE` area `extended` and the
+/// signal mask. `None` if `extended` is no such area.
 ///
-/// `trampoline` makes the `rt_sigreturn` call.
+/// A function that starts with `address` as its stack pointer returns into `trampoline`, which
+/// makes the `rt_sigreturn` call.
 pub fn restoring(
     address: u64,
-    r: &libc::user_regs_struct,
+    registers: &libc::user_regs_struct,
     extended: &[u8],
     mask: u64,
     trampoline: u64,
 ) -> Option<Vec<u8>> {
-    let area_address = address + CONTEXT_SIZE as u64;
-    let words: [&[u64]; 4] = [
-        &[trampoline, CONTEXT_FLAGS, 0, 0, INVALID_STACK_FLAGS, 0],
-        &[
-            r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15, r.rdi, r.rsi, r.rbp, r.rbx,
-            r.rdx, r.rax, r.rcx,
-        ],
-        &[
-            r.rsp,
-            r.rip,
-            r.eflags,
-            r.cs | r.ss << 48,
-            0,
-            0,
-            mask,
-            0,
-            area_address,
-        ],
-        &[0, 0, 0, 0, 0, 0, 0, 0, mask],
-    ];
+    // The kernel's `struct rt_sigframe`, up to the `siginfo_t`, which is left empty.
+    let mut words = Vec::with_capacity(CONTEXT_SIZE / size_of::<u64>());
+    words.push(trampoline);
+    words.extend([CONTEXT_FLAGS, 0]); // uc_flags, uc_link
+    words.extend([0, INVALID_STACK_FLAGS, 0]); // uc_stack
+    push_sigcontext(&mut words, registers, mask, address + CONTEXT_SIZE as u64);
+    words.push(mask); // uc_sigmask
 
-    let mut bytes: Vec<u8> = words
-        .concat()
-        .into_iter()
-        .flat_map(u64::to_le_bytes)
-        .collect();
+    let mut bytes: Vec<u8> = words.into_iter().flat_map(u64::to_le_bytes).collect();
     bytes.resize(CONTEXT_SIZE, 0);
     bytes.extend(xsave::for_sigreturn(extended)?);
     Some(bytes)
+}
+
+/// Adds the kernel's `struct sigcontext`.
+fn push_sigcontext(words: &mut Vec<u64>, saved: &libc::user_regs_struct, mask: u64, xsave_at: u64) {
+    words.extend([saved.r8, saved.r9, saved.r10, saved.r11]);
+    words.extend([saved.r12, saved.r13, saved.r14, saved.r15]);
+    words.extend([saved.rdi, saved.rsi, saved.rbp, saved.rbx]);
+    words.extend([saved.rdx, saved.rax, saved.rcx, saved.rsp]);
+    words.extend([saved.rip, saved.eflags]);
+    words.push(saved.cs | saved.ss << 48); // cs, gs, fs and ss, of 16 bits each
+    words.extend([0, 0, mask, 0]); // err, trapno, oldmask, cr2
+    words.push(xsave_at); // fpstate
+    words.extend([0; 8]); // reserved
 }

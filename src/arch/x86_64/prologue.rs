@@ -4,17 +4,17 @@
 //! pushed arguments and shrink-wrapping come out right, while `alloca` and a realigned stack give
 //! "unknown".
 
-use super::code::decode;
-use iced_x86::{
-    FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
-};
+use super::WORD_SIZE;
+use super::code::{decode, first_register, is_write, starts_function};
+use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
 use rustc_hash::FxHashMap;
 use std::ops::Range;
 
 /// The most instructions that one analysis visits.
 const MAX_STEPS: usize = 400_000;
 
-/// Distances are in bytes below the return address.
+/// The frame at one instruction. Distances are in bytes below the return address, and `None` means
+/// that one is unknown.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Layout {
     /// Where the stack pointer is.
@@ -40,8 +40,9 @@ impl Layout {
         }
     }
 
+    /// The facts that hold on both of two paths.
     fn common(self, other: Layout) -> Layout {
-        let same = |a: Option<i64>, b| a.filter(|_| a == b);
+        let same = |one: Option<i64>, other| if one == other { one } else { None };
         Layout {
             sp: same(self.sp, other.sp),
             fp: same(self.fp, other.fp),
@@ -61,84 +62,109 @@ impl Layout {
         }
     }
 
-    /// Where the instruction makes its first operand point, if that is a known place in the frame.
-    fn result(&self, i: &Instruction) -> Option<i64> {
-        let constant = || i.try_immediate(1).ok().map(|value| value as i64);
-        match i.mnemonic() {
-            Mnemonic::Mov if i.op1_kind() == OpKind::Register => self.position(i.op1_register()),
-            Mnemonic::Sub => self.position(i.op0_register())?.checked_add(constant()?),
-            Mnemonic::Add => self.position(i.op0_register())?.checked_sub(constant()?),
-            Mnemonic::Lea if i.memory_index() == Register::None => self
-                .position(i.memory_base())?
-                .checked_sub(i.memory_displacement64() as i64),
+    /// Where the instruction makes `register` point, if that is a known place in the frame.
+    fn result(&self, instruction: &Instruction, register: Register) -> Option<i64> {
+        if first_register(instruction) != Some(register) || !register.is_gpr64() {
+            return None;
+        }
+
+        let constant = || instruction.try_immediate(1).ok().map(|value| value as i64);
+        match instruction.mnemonic() {
+            Mnemonic::Mov if instruction.op1_kind() == OpKind::Register => {
+                self.position(instruction.op1_register())
+            }
+            Mnemonic::Sub => self.position(register)?.checked_add(constant()?),
+            Mnemonic::Add => self.position(register)?.checked_sub(constant()?),
+            Mnemonic::Lea if instruction.memory_index() == Register::None => {
+                let base = self.position(instruction.memory_base())?;
+                base.checked_sub(instruction.memory_displacement64() as i64)
+            }
             _ => None,
         }
-        .filter(|_| i.op0_register().is_gpr64())
     }
 
-    /// The layout once `i` has run. A call has returned by then.
-    pub(super) fn after(self, i: &Instruction, info: &mut InstructionInfoFactory) -> Layout {
-        let operand =
-            (i.op_count() > 0 && i.op0_kind() == OpKind::Register).then(|| i.op0_register());
+    /// The layout once the instruction has run. A call has returned by then.
+    pub(super) fn after(
+        self,
+        instruction: &Instruction,
+        info: &mut InstructionInfoFactory,
+    ) -> Layout {
         let mut next = self;
-        next.probe_compared = i.mnemonic() == Mnemonic::Cmp
-            && matches!(
-                (operand, i.op1_register()),
-                (Some(Register::RSP), Register::R11) | (Some(Register::R11), Register::RSP)
-            );
-        if i.mnemonic() == Mnemonic::Call {
-            return Layout {
-                probe_end: None,
-                ..next
-            };
+        next.probe_compared = compares_sp_with_probe_end(instruction);
+        if instruction.mnemonic() == Mnemonic::Call {
+            next.probe_end = None;
+            return next;
         }
-        let written = info.info(i).used_registers().iter().filter(|used| {
-            !matches!(
-                used.access(),
-                OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
-            )
-        });
-        for register in written.map(|used| used.register().full_register()) {
-            let value = self.result(i).filter(|_| operand == Some(register));
-            match register {
-                Register::RSP => next.sp = value,
-                Register::RBP => (next.fp, next.fp_untouched) = (value, false),
-                Register::R11 => next.probe_end = value,
-                _ => {}
+
+        for used in info.info(instruction).used_registers() {
+            if is_write(used.access()) {
+                let register = used.register().full_register();
+                next.set_position(register, self.result(instruction, register));
             }
         }
-        let moved = self
-            .sp
-            .and_then(|sp| sp.checked_sub(i.stack_pointer_increment().into()));
-        match i.mnemonic() {
+
+        next.apply_stack_operation(&self, instruction);
+        next
+    }
+
+    fn set_position(&mut self, register: Register, position: Option<i64>) {
+        match register {
+            Register::RSP => self.sp = position,
+            Register::RBP => {
+                self.fp = position;
+                self.fp_untouched = false;
+            }
+            Register::R11 => self.probe_end = position,
+            _ => {}
+        }
+    }
+
+    /// Takes in a `push`, a `pop` or a `leave`, which move the stack pointer without naming it.
+    fn apply_stack_operation(&mut self, before: &Layout, instruction: &Instruction) {
+        let operand = first_register(instruction);
+        let is_of_fp = operand == Some(Register::RBP);
+        let increment = i64::from(instruction.stack_pointer_increment());
+        let moved_sp = before.sp.and_then(|sp| sp.checked_sub(increment));
+
+        match instruction.mnemonic() {
             Mnemonic::Push | Mnemonic::Pushfq => {
-                next.sp = moved;
-                if operand == Some(Register::RBP) && self.fp_untouched && self.saved_fp.is_none() {
-                    next.saved_fp = moved;
+                self.sp = moved_sp;
+                if is_of_fp && before.fp_untouched && before.saved_fp.is_none() {
+                    self.saved_fp = moved_sp;
                 }
             }
             Mnemonic::Pop | Mnemonic::Popfq if operand != Some(Register::RSP) => {
-                next.sp = moved;
-                if operand == Some(Register::RBP) && self.sp.is_some() && self.sp == self.saved_fp {
-                    (next.fp_untouched, next.saved_fp) = (true, None);
+                self.sp = moved_sp;
+                if is_of_fp && before.sp.is_some() && before.sp == before.saved_fp {
+                    self.fp_untouched = true;
+                    self.saved_fp = None;
                 }
             }
             Mnemonic::Leave => {
-                next.sp = self.fp.and_then(|fp| fp.checked_sub(8));
-                (next.fp_untouched, next.saved_fp) =
-                    (self.fp.is_some() && self.fp == self.saved_fp, None);
+                self.sp = before.fp.and_then(|fp| fp.checked_sub(WORD_SIZE as i64));
+                self.fp_untouched = before.fp.is_some() && before.fp == before.saved_fp;
+                self.saved_fp = None;
             }
             _ => {}
         }
-        next
     }
 }
 
+fn compares_sp_with_probe_end(instruction: &Instruction) -> bool {
+    instruction.mnemonic() == Mnemonic::Cmp
+        && matches!(
+            (first_register(instruction), instruction.op1_register()),
+            (Some(Register::RSP), Register::R11) | (Some(Register::R11), Register::RSP)
+        )
+}
+
 /// The layout of one function at each of its instructions.
+#[derive(Default)]
 pub struct FunctionLayout {
+    /// The layout before each instruction runs, by its address.
     before: FxHashMap<u64, Layout>,
-    /// By return address. The next instruction's layout will not do: after a `noreturn` call it is
-    /// unrelated code.
+    /// The layout during each call, by its return address. The next instruction's layout will not
+    /// do: after a `noreturn` call it is unrelated code.
     in_call: FxHashMap<u64, Layout>,
 }
 
@@ -148,56 +174,33 @@ impl FunctionLayout {
         function: Range<u64>,
         code: impl Fn(u64) -> &'a [u8],
     ) -> Option<FunctionLayout> {
-        let mut walk = Walk {
-            layout: FunctionLayout {
-                before: FxHashMap::default(),
-                in_call: FxHashMap::default(),
-            },
-            function: function.clone(),
+        let entry = function.start;
+        let mut analysis = Analysis {
+            found: FunctionLayout::default(),
+            function,
             code,
             info: InstructionInfoFactory::new(),
             steps: 0,
             at_switch: None,
         };
-        walk.follow(function.start, Layout::at_entry())?;
-        // No direct jump leads to the cases of a switch or to a landing pad. They run in the
-        // function's body.
-        let shallowest_call = walk
-            .layout
-            .in_call
-            .values()
-            .copied()
-            .min_by_key(|layout| layout.sp);
-        let mut address = function.start;
-        while address < function.end {
-            let Some(instruction) = decode((walk.code)(address), address) else {
-                break;
-            };
-            let padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-            if !padding && !walk.layout.before.contains_key(&address) {
-                let Some(body) = walk.at_switch.or(shallowest_call) else {
-                    break;
-                };
-                walk.follow(address, body)?;
-            }
-            address = address.checked_add(instruction.len() as u64)?;
-        }
-        Some(walk.layout)
+
+        analysis.follow(entry, Layout::at_entry())?;
+        analysis.follow_unreached_code()?;
+        Some(analysis.found)
     }
 
     pub fn at(&self, address: u64, is_return_address: bool) -> Option<Layout> {
         if is_return_address {
-            &self.in_call
+            self.in_call.get(&address).copied()
         } else {
-            &self.before
+            self.before.get(&address).copied()
         }
-        .get(&address)
-        .copied()
     }
 }
 
-struct Walk<F> {
-    layout: FunctionLayout,
+/// The analysis of one function. Its methods return `None` when it has to be given up.
+struct Analysis<F> {
+    found: FunctionLayout,
     function: Range<u64>,
     code: F,
     info: InstructionInfoFactory,
@@ -206,74 +209,100 @@ struct Walk<F> {
     at_switch: Option<Layout>,
 }
 
-impl<'a, F: Fn(u64) -> &'a [u8]> Walk<F> {
+impl<'a, F: Fn(u64) -> &'a [u8]> Analysis<F> {
+    /// Follows every path from `start`, until no layout changes any more.
     fn follow(&mut self, start: u64, layout: Layout) -> Option<()> {
         let mut work = vec![(start, layout)];
         while let Some((address, arriving)) = work.pop() {
-            let known = self.layout.before.get(&address).copied();
+            let known = self.found.before.get(&address).copied();
             let layout = known.map_or(arriving, |known| known.common(arriving));
             if known == Some(layout) {
                 continue;
             }
+
             self.steps += 1;
             if self.steps > MAX_STEPS {
                 return None;
             }
-            self.layout.before.insert(address, layout);
-            let Some(i) = decode((self.code)(address), address) else {
-                continue;
-            };
-            let mut after = layout.after(&i, &mut self.info);
-            let in_frame = layout.sp != Some(0);
-            let flow = i.flow_control();
-            // A jump out of the function is a tail call, unless the frame is still up: then it
-            // leads to a cold part.
-            if matches!(
-                flow,
-                FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch
-            ) {
-                let target = i.near_branch_target();
-                if target != self.function.start && (in_frame || self.function.contains(&target)) {
-                    work.push((target, after));
-                }
-            }
-            let goes_on = match flow {
-                FlowControl::Next | FlowControl::XbeginXabortXend => i.mnemonic() != Mnemonic::Hlt,
-                FlowControl::ConditionalBranch => {
-                    if layout.probe_compared && i.mnemonic() == Mnemonic::Jne {
-                        after.sp = layout.probe_end;
-                    }
-                    true
-                }
-                FlowControl::Call | FlowControl::IndirectCall => {
-                    self.layout.in_call.insert(i.next_ip(), after);
-                    // Nothing marks the end of a cold part, and the next function's may follow a
-                    // `noreturn` call.
-                    self.function.contains(&address) || !starts_function((self.code)(i.next_ip()))
-                }
-                FlowControl::IndirectBranch if in_frame => {
-                    self.at_switch =
-                        Some(self.at_switch.map_or(layout, |other| other.common(layout)));
-                    false
-                }
-                _ => false,
-            };
-            if goes_on && (i.next_ip() != self.function.end || i.mnemonic() == Mnemonic::Syscall) {
-                work.push((i.next_ip(), after));
+
+            self.found.before.insert(address, layout);
+            if let Some(instruction) = decode((self.code)(address), address) {
+                self.add_successors(&instruction, layout, &mut work);
             }
         }
         Some(())
     }
-}
 
-/// Whether code that follows a call looks like padding or the start of another function.
-pub(super) fn starts_function(code: &[u8]) -> bool {
-    decode(code, 0).is_none_or(|i| match i.mnemonic() {
-        Mnemonic::Int3 | Mnemonic::Endbr64 => true,
-        Mnemonic::Nop => i.len() > 1,
-        Mnemonic::Push => i.op0_kind() == OpKind::Register,
-        _ => false,
-    })
+    /// Adds the instructions that can run after this one to `work`, each with its layout.
+    fn add_successors(
+        &mut self,
+        instruction: &Instruction,
+        before: Layout,
+        work: &mut Vec<(u64, Layout)>,
+    ) {
+        let mut after = before.after(instruction, &mut self.info);
+        let has_frame = before.sp != Some(0);
+        let flow = instruction.flow_control();
+        let mnemonic = instruction.mnemonic();
+        let next = instruction.next_ip();
+
+        // A jump out of the function is a tail call, unless the frame is still up: then it leads to
+        // a cold part.
+        if let FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch = flow {
+            let target = instruction.near_branch_target();
+            if target != self.function.start && (has_frame || self.function.contains(&target)) {
+                work.push((target, after));
+            }
+        }
+
+        let falls_through = match flow {
+            FlowControl::Next | FlowControl::XbeginXabortXend => mnemonic != Mnemonic::Hlt,
+            FlowControl::ConditionalBranch => {
+                // A stack-probing loop is left when rsp has reached r11.
+                if before.probe_compared && mnemonic == Mnemonic::Jne {
+                    after.sp = before.probe_end;
+                }
+                true
+            }
+            FlowControl::Call | FlowControl::IndirectCall => {
+                self.found.in_call.insert(next, after);
+                // Nothing marks the end of a cold part, and the next function's may follow a
+                // `noreturn` call.
+                self.function.contains(&instruction.ip()) || !starts_function((self.code)(next))
+            }
+            FlowControl::IndirectBranch if has_frame => {
+                self.at_switch = Some(self.at_switch.map_or(before, |other| other.common(before)));
+                false
+            }
+            _ => false,
+        };
+        if falls_through && (next != self.function.end || mnemonic == Mnemonic::Syscall) {
+            work.push((next, after));
+        }
+    }
+
+    /// No direct jump leads to the cases of a switch or to a landing pad. They are taken to run
+    /// with the layout of the function's body.
+    fn follow_unreached_code(&mut self) -> Option<()> {
+        let calls = self.found.in_call.values().copied();
+        let shallowest_call = calls.min_by_key(|layout| layout.sp);
+
+        let mut address = self.function.start;
+        while address < self.function.end {
+            let Some(instruction) = decode((self.code)(address), address) else {
+                break;
+            };
+            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+            if !is_padding && !self.found.before.contains_key(&address) {
+                let Some(body) = self.at_switch.or(shallowest_call) else {
+                    break;
+                };
+                self.follow(address, body)?;
+            }
+            address = address.checked_add(instruction.len() as u64)?;
+        }
+        Some(())
+    }
 }
 
 #[cfg(test)]
@@ -288,7 +317,9 @@ mod tests {
         layout.unwrap().at(end, true).unwrap()
     }
 
-    const PROLOGUE: [u8; 8] = [0x55, 0x48, 0x89, 0xe5, 0x48, 0x83, 0xec, 0x20]; // push rbp; mov rbp,rsp; sub rsp,32
+    /// `push rbp; mov rbp,rsp; sub rsp,32`
+    const PROLOGUE: [u8; 8] = [0x55, 0x48, 0x89, 0xe5, 0x48, 0x83, 0xec, 0x20];
+    /// `call rax`
     const CALL: [u8; 2] = [0xff, 0xd0];
 
     #[test]

@@ -1,11 +1,16 @@
 //! A system call in progress, and where the registers keep it.
 
+use libc::user_regs_struct;
+
 /// Calls that the `libc` crate does not name on every target.
 pub const SYS_IO_PGETEVENTS: i64 = 333;
 pub const SYS_FUTEX_WAIT: i64 = 455;
 
+/// The calls that take an array of `pollfd` and its length.
+pub const POLLS: [i64; 2] = [libc::SYS_poll, libc::SYS_ppoll];
+
 /// The offset in `user_regs_struct` of the register that holds a call's result.
-pub const RESULT_REGISTER: usize = std::mem::offset_of!(libc::user_regs_struct, rax);
+pub const RESULT_REGISTER: usize = std::mem::offset_of!(user_regs_struct, rax);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Syscall {
@@ -15,17 +20,26 @@ pub struct Syscall {
 
 impl Syscall {
     /// The call that a stopped thread is returning from, with its result so far.
-    pub fn returning(r: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
+    pub fn returning(registers: &user_regs_struct) -> Option<(Syscall, i64)> {
         // `syscall` leaves its return address in rcx. Once the kernel has rewound rip for a
         // restart, or has set up a signal handler, `orig_rax` still names the call but rax is no
         // longer its result.
-        (r.orig_rax as i64 >= 0 && r.rcx == r.rip).then_some((
-            Syscall {
-                number: r.orig_rax as i64,
-                args: [r.rdi, r.rsi, r.rdx, r.r10, r.r8, r.r9],
-            },
-            r.rax as i64,
-        ))
+        let number = registers.orig_rax as i64;
+        if number < 0 || registers.rcx != registers.rip {
+            return None;
+        }
+
+        let &user_regs_struct {
+            rdi,
+            rsi,
+            rdx,
+            r10,
+            r8,
+            r9,
+            ..
+        } = registers;
+        let args = [rdi, rsi, rdx, r10, r8, r9];
+        Some((Syscall { number, args }, registers.rax as i64))
     }
 
     /// As [`Syscall::returning`], for a call that gVisor has rewritten. `code` is the bytes before
@@ -34,12 +48,18 @@ impl Syscall {
     /// gVisor replaces `mov $NUMBER, %eax; syscall` with `jmp *ADDRESS`, to a stub of its own that
     /// leaves rcx alone.
     pub fn returning_from_stub(
-        r: &libc::user_regs_struct,
+        registers: &user_regs_struct,
         code: [u8; 7],
     ) -> Option<(Syscall, i64)> {
         const JUMP: [u8; 3] = [0xff, 0x24, 0x25];
-        Syscall::returning(&libc::user_regs_struct { rcx: r.rip, ..*r })
-            .filter(|_| code.starts_with(&JUMP))
+        if !code.starts_with(&JUMP) {
+            return None;
+        }
+
+        Syscall::returning(&user_regs_struct {
+            rcx: registers.rip,
+            ..*registers
+        })
     }
 
     /// An argument of C type `int`, whose upper half is garbage.
@@ -59,18 +79,18 @@ pub fn name(number: i64) -> Option<&'static str> {
     }
 
     let names = names!(
-        SYS_open SYS_openat SYS_openat2 SYS_close SYS_stat SYS_fstat SYS_lstat SYS_newfstatat SYS_statx SYS_statfs
-        SYS_access SYS_faccessat SYS_getdents64 SYS_readlink SYS_rename SYS_renameat SYS_renameat2 SYS_unlink
-        SYS_unlinkat SYS_mkdir SYS_rmdir SYS_truncate SYS_ftruncate SYS_fallocate SYS_fsync SYS_fdatasync SYS_sync
-        SYS_syncfs SYS_sync_file_range SYS_msync SYS_ioctl SYS_fcntl SYS_splice SYS_tee SYS_vmsplice
-        SYS_copy_file_range SYS_mmap SYS_munmap SYS_mremap SYS_mprotect SYS_madvise SYS_brk SYS_mlock SYS_mlockall
-        SYS_fork SYS_vfork SYS_clone SYS_clone3 SYS_execve SYS_exit SYS_exit_group SYS_msgrcv SYS_msgsnd
-        SYS_io_getevents SYS_io_submit SYS_io_uring_enter SYS_getrandom SYS_mount SYS_umount2 SYS_membarrier
-        SYS_read SYS_readv SYS_pread64 SYS_preadv SYS_preadv2 SYS_recvfrom SYS_recvmsg SYS_recvmmsg
-        SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2 SYS_sendto SYS_sendmsg SYS_sendmmsg SYS_sendfile
+        SYS_open SYS_openat SYS_openat2 SYS_close SYS_stat SYS_fstat SYS_lstat SYS_newfstatat
+        SYS_statx SYS_statfs SYS_access SYS_faccessat SYS_getdents64 SYS_readlink SYS_rename
+        SYS_renameat SYS_renameat2 SYS_unlink SYS_unlinkat SYS_mkdir SYS_rmdir SYS_truncate
+        SYS_ftruncate SYS_fallocate SYS_fsync SYS_fdatasync SYS_sync SYS_syncfs SYS_sync_file_range
+        SYS_msync SYS_ioctl SYS_fcntl SYS_splice SYS_tee SYS_vmsplice SYS_copy_file_range SYS_mmap
+        SYS_munmap SYS_mremap SYS_mprotect SYS_madvise SYS_brk SYS_mlock SYS_mlockall SYS_fork
+        SYS_vfork SYS_clone SYS_clone3 SYS_execve SYS_exit SYS_exit_group SYS_msgrcv SYS_msgsnd
+        SYS_io_getevents SYS_io_submit SYS_io_uring_enter SYS_getrandom SYS_mount SYS_umount2
+        SYS_membarrier SYS_read SYS_readv SYS_pread64 SYS_preadv SYS_preadv2 SYS_recvfrom
+        SYS_recvmsg SYS_recvmmsg SYS_write SYS_writev SYS_pwrite64 SYS_pwritev SYS_pwritev2
+        SYS_sendto SYS_sendmsg SYS_sendmmsg SYS_sendfile
     );
-    names
-        .iter()
-        .find(|&&(known, _)| known == number)
-        .map(|(_, name)| &name["SYS_".len()..])
+    let (_, constant) = names.iter().find(|&&(known, _)| known == number)?;
+    constant.strip_prefix("SYS_")
 }

@@ -25,25 +25,26 @@ const FIRST_EXTENDED: u32 = 2;
 const TILE_DATA: u32 = 18;
 const CPUID_XSAVE_LEAF: u32 = 0xd;
 
-/// `None` if `area` is no `XSAVE` area.
+/// The area as a signal frame has it. `None` if `area` is no `XSAVE` area.
 pub fn for_sigreturn(area: &[u8]) -> Option<Vec<u8>> {
     // In a virtual machine each question to the CPU takes microseconds, and the thread is held
     // meanwhile.
     static ENDS: LazyLock<[usize; 64]> = LazyLock::new(|| {
         std::array::from_fn(|component| {
-            let place = std::arch::x86_64::__cpuid_count(CPUID_XSAVE_LEAF, component as u32);
-            (place.ebx + place.eax) as usize
+            // The CPU tells the component's offset in ebx, and its size in eax.
+            let answer = std::arch::x86_64::__cpuid_count(CPUID_XSAVE_LEAF, component as u32);
+            (answer.ebx + answer.eax) as usize
         })
     });
 
     with_magic_words(area, |component| ENDS[component as usize])
 }
 
+/// `end_of` gives the offset at which a component of the area ends.
 fn with_magic_words(area: &[u8], end_of: impl Fn(u32) -> usize) -> Option<Vec<u8>> {
     let word = |offset: usize| {
-        Some(u64::from_le_bytes(
-            *area.get(offset..HEADER_END)?.first_chunk()?,
-        ))
+        let bytes = area.get(offset..HEADER_END)?.first_chunk()?;
+        Some(u64::from_le_bytes(*bytes))
     };
     let enabled = word(SOFTWARE_BYTES)?;
     let in_use = word(HEADER)? | X87_AND_SSE;
@@ -53,18 +54,18 @@ fn with_magic_words(area: &[u8], end_of: impl Fn(u32) -> usize) -> Option<Vec<u8
     let size = if has(enabled, TILE_DATA) && !has(in_use, TILE_DATA) {
         let others = (FIRST_EXTENDED..u64::BITS)
             .filter(|&number| number != TILE_DATA && has(enabled, number));
-        others
-            .map(end_of)
-            .fold(HEADER_END, usize::max)
-            .min(area.len())
+        let end = others.map(end_of).fold(HEADER_END, usize::max);
+        end.min(area.len())
     } else {
         area.len()
     };
 
+    // The second magic word goes to both places where a kernel may look for it.
     let mut frame = area.to_vec();
     frame.extend(FP_XSTATE_MAGIC2.to_le_bytes());
     frame[size..][..TRAILER_SIZE].copy_from_slice(&FP_XSTATE_MAGIC2.to_le_bytes());
 
+    // `magic1`, `extended_size`, the two halves of `xfeatures`, and `xstate_size`.
     let fields = [
         FP_XSTATE_MAGIC1,
         (size + TRAILER_SIZE) as u32,
