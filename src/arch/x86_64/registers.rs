@@ -19,8 +19,8 @@ pub const CALLEE_SAVED: [Register; 6] = [
 ];
 pub const REGISTER_COUNT: usize = 17;
 
-/// The same registers as a mask for perf_event. It has two runs, since the kernel numbers the flags
-/// and the segments between rip and r8.
+/// The general registers as a mask for perf_event. It has two runs, since the kernel numbers the
+/// flags and the segments between rip and r8.
 pub const PERF_REGISTERS: u64 = PERF_RAX_TO_RIP | PERF_R8_TO_R15;
 const PERF_RAX_TO_RIP: u64 = 0x1ff;
 const PERF_R8_TO_R15: u64 = 0xff << 16;
