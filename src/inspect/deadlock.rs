@@ -8,9 +8,16 @@ use super::wait::{Holder, Kind, OwnerField, Wait, file};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Position;
+use log::trace;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::Duration;
 
+/// A thread that we had to stop goes back into its wait a moment later, so a proof that fails is
+/// tried again. The pause doubles each time.
+const PROOF_ATTEMPTS: u32 = 8;
+const FIRST_PAUSE: Duration = Duration::from_micros(100);
+
+/// A blocked thread.
 pub struct Waiter<'a> {
     pub process: &'a Process,
     pub tid: Tid,
@@ -21,160 +28,214 @@ pub struct Waiter<'a> {
 /// of each waiter.
 pub type Deadlock = Vec<Tid>;
 
+/// The proven deadlocks, in order. Each starts with its lowest id.
 pub fn find(waiters: &[Waiter]) -> Vec<Deadlock> {
-    let by_tid: FxHashMap<Tid, &Waiter> = waiters
-        .iter()
-        .filter(|waiter| !waiter.wait.timed)
-        .map(|waiter| (waiter.tid, waiter))
-        .collect();
-    // Any thread of a process can release its file lock, so all of them must be stuck.
-    let releasers = |waiter: &Waiter| match waiter.wait.holder {
-        Holder::Thread(tid) | Holder::Foreign { tid, pid: Some(_) } => Some(vec![tid]),
-        Holder::Process(pid) => Some(
-            waiters
-                .iter()
-                .find(|other| other.process.pid() == pid)?
-                .process
-                .live_threads(),
-        ),
-        Holder::Gone(_) if waiter.wait.object.kind != Kind::Join => Some(Vec::new()),
-        Holder::Refused => Some(Vec::new()),
-        _ => None,
-    };
-    let edges: FxHashMap<Tid, Vec<Tid>> = by_tid
-        .iter()
-        .filter_map(|(&tid, waiter)| Some((tid, releasers(waiter)?)))
-        .collect();
-    // A thread is stuck for good if all that it leads to is waiting too.
-    let all_behind = |start: Tid| {
-        let (mut seen, mut work) = (FxHashSet::from_iter([start]), vec![start]);
-        while let Some(tid) = work.pop() {
-            work.extend(edges.get(&tid)?.iter().filter(|&&next| seen.insert(next)));
-        }
-        Some(seen)
-    };
-    let next = |tid: &Tid| {
-        let releasers = edges.get(tid)?;
-        let on_file_lock = releasers.iter().find(|tid| {
-            by_tid
-                .get(tid)
-                .is_some_and(|waiter| waiter.wait.object.kind == Kind::FileLock)
-        });
-        on_file_lock.or(releasers.first()).copied()
-    };
+    let graph = WaitGraph::new(waiters);
     let mut visited = FxHashSet::default();
     let mut deadlocks = Vec::new();
-    for start in waiters
-        .iter()
-        .map(|waiter| waiter.tid)
-        .filter(|tid| edges.contains_key(tid))
-    {
-        let path: Vec<Tid> = std::iter::successors(Some(start), next)
-            .take_while(|&tid| visited.insert(tid))
-            .collect();
-        let Some(last) = path.last() else { continue };
-        let mut suspect = match next(last) {
-            Some(again) => path
-                .iter()
-                .copied()
-                .skip_while(|&tid| tid != again)
-                .collect(),
-            None if edges.contains_key(last) => vec![*last],
-            None => Vec::new(),
+
+    for waiter in waiters {
+        let Some(suspect) = graph.suspect_from(waiter.tid, &mut visited) else {
+            continue;
         };
-        let lowest = (0..suspect.len())
-            .min_by_key(|&index| suspect[index])
-            .unwrap_or(0);
-        suspect.rotate_left(lowest);
-        let involved = suspect.first().and_then(|&first| all_behind(first));
-        if involved.is_some_and(|involved| {
-            is_proven(
-                &involved.iter().map(|tid| by_tid[tid]).collect::<Vec<_>>(),
-                &involved,
-            )
-        }) {
+        let Some(involved) = graph.reachable_if_all_wait(suspect[0]) else {
+            continue;
+        };
+
+        let stuck: Vec<&Waiter> = involved.iter().map(|tid| graph.waiters[tid]).collect();
+        if is_proven(&stuck, &involved) {
             deadlocks.push(suspect);
+        } else {
+            trace!("threads {suspect:?} seemed deadlocked, but a second read does not prove it");
         }
     }
+
     deadlocks.sort();
     deadlocks
 }
 
-/// A thread that we had to stop goes back into its wait a moment later, so a proof that fails is
-/// tried again.
+/// Who waits for whom. Waits with a timeout are left out.
+struct WaitGraph<'a> {
+    waiters: FxHashMap<Tid, &'a Waiter<'a>>,
+    /// For each waiter, the threads that can end its wait, if those are known.
+    releasers: FxHashMap<Tid, Vec<Tid>>,
+}
+
+impl<'a> WaitGraph<'a> {
+    fn new(all: &'a [Waiter<'a>]) -> WaitGraph<'a> {
+        let untimed = all.iter().filter(|waiter| !waiter.wait.timed);
+        let waiters: FxHashMap<_, _> = untimed.map(|waiter| (waiter.tid, waiter)).collect();
+        let releasers = waiters
+            .iter()
+            .filter_map(|(&tid, waiter)| Some((tid, waiter.releasers(all)?)))
+            .collect();
+        WaitGraph { waiters, releasers }
+    }
+
+    /// The thread that `tid` waits for. Of the threads of a process that holds a file lock, one
+    /// that waits for a file lock itself is preferred.
+    fn next(&self, tid: Tid) -> Option<Tid> {
+        let waits_for_file_lock = |tid: &Tid| {
+            let waiter = self.waiters.get(tid);
+            waiter.is_some_and(|waiter| waiter.wait.object.kind == Kind::FileLock)
+        };
+        let releasers = self.releasers.get(&tid)?;
+        let preferred = releasers.iter().copied().find(waits_for_file_lock);
+        preferred.or(releasers.first().copied())
+    }
+
+    /// Follows the waits from `start`, to a cycle or to a thread that nobody can release. `None` if
+    /// they lead to neither, or to a thread that an earlier call has visited.
+    fn suspect_from(&self, start: Tid, visited: &mut FxHashSet<Tid>) -> Option<Deadlock> {
+        if !self.releasers.contains_key(&start) {
+            return None;
+        }
+
+        let mut path = Vec::new();
+        let mut next = Some(start);
+        while let Some(tid) = next
+            && visited.insert(tid)
+        {
+            path.push(tid);
+            next = self.next(tid);
+        }
+        let last = *path.last()?;
+
+        let Some(met_again) = next else {
+            return self.releasers.contains_key(&last).then(|| vec![last]);
+        };
+        let cycle_start = path.iter().position(|&tid| tid == met_again)?;
+        let mut cycle = path.split_off(cycle_start);
+        let lowest = (0..cycle.len()).min_by_key(|&index| cycle[index])?;
+        cycle.rotate_left(lowest);
+        Some(cycle)
+    }
+
+    /// All the threads that `start` leads to, itself included. `None` if one of them may go on,
+    /// since a thread is stuck for good only if they all wait.
+    fn reachable_if_all_wait(&self, start: Tid) -> Option<FxHashSet<Tid>> {
+        let mut seen = FxHashSet::from_iter([start]);
+        let mut to_visit = vec![start];
+        while let Some(tid) = to_visit.pop() {
+            for &releaser in self.releasers.get(&tid)? {
+                if seen.insert(releaser) {
+                    to_visit.push(releaser);
+                }
+            }
+        }
+        Some(seen)
+    }
+}
+
+/// Whether the locks name the same holders again, while all the waiters sleep.
 fn is_proven(waiters: &[&Waiter], involved: &FxHashSet<Tid>) -> bool {
-    const TRIES: u32 = 8;
+    let have_same_holders = || waiters.iter().all(|one| one.has_same_holder(involved));
+    let are_waiting = || waiters.iter().all(|one| one.is_still_waiting());
+    let switch_counts = || -> Option<Vec<_>> { waiters.iter().map(|one| one.switches()).collect() };
+
     // A core is of one moment.
     if waiters.iter().all(|waiter| !waiter.process.can_run()) {
-        return waiters
-            .iter()
-            .all(|waiter| waiter.has_same_holder(involved));
+        return have_same_holders();
     }
-    for attempt in 0..TRIES {
-        let switches = |waiter: &&Waiter| {
-            let status = waiter.process.status(waiter.tid)?;
-            Some((
-                status.number::<u64>("voluntary_ctxt_switches")?,
-                status.number::<u64>("nonvoluntary_ctxt_switches")?,
-            ))
-        };
-        let before: Option<Vec<_>> = waiters.iter().map(switches).collect();
-        let were_waiting = waiters.iter().all(|waiter| waiter.is_still_waiting());
-        if before.is_none()
-            || !waiters
-                .iter()
-                .all(|waiter| waiter.has_same_holder(involved))
-        {
+
+    for attempt in 0..PROOF_ATTEMPTS {
+        let counts_before = switch_counts();
+        let were_waiting = are_waiting();
+        if counts_before.is_none() || !have_same_holders() {
             return false;
         }
-        // Asleep before and after, with no switch in between, is asleep throughout.
-        if were_waiting
-            && waiters.iter().all(|waiter| waiter.is_still_waiting())
-            && before == waiters.iter().map(switches).collect()
-        {
+
+        // A thread that is asleep before and after, with no switch in between, slept throughout.
+        if were_waiting && are_waiting() && counts_before == switch_counts() {
             return true;
         }
-        std::thread::sleep(Duration::from_micros(100 << attempt));
+        std::thread::sleep(FIRST_PAUSE * (1 << attempt));
     }
     false
 }
 
+/// How often a thread has left a CPU.
+#[derive(PartialEq, Eq)]
+struct SwitchCounts {
+    voluntary: u64,
+    involuntary: u64,
+}
+
 impl Waiter<'_> {
+    /// The threads that can end the wait. The list is empty if nobody can, and `None` if they are
+    /// not known.
+    fn releasers(&self, all: &[Waiter]) -> Option<Vec<Tid>> {
+        match self.wait.holder {
+            Holder::Thread(tid) | Holder::Foreign { tid, pid: Some(_) } => Some(vec![tid]),
+            // Any thread of a process can release its file lock, so all of them must be stuck.
+            Holder::Process(pid) => {
+                let holder = all.iter().find(|other| other.process.pid() == pid)?;
+                Some(holder.process.live_threads())
+            }
+            Holder::Gone(_) if self.wait.object.kind != Kind::Join => Some(Vec::new()),
+            Holder::Refused => Some(Vec::new()),
+            _ => None,
+        }
+    }
+
+    fn switches(&self) -> Option<SwitchCounts> {
+        let status = self.process.status(self.tid)?;
+        Some(SwitchCounts {
+            voluntary: status.number("voluntary_ctxt_switches")?,
+            involuntary: status.number("nonvoluntary_ctxt_switches")?,
+        })
+    }
+
+    /// Whether the thread is in the same call, on the same object, at the same depth of its stack.
     fn is_still_waiting(&self) -> bool {
-        let position = self
-            .process
-            .read_thread_file(self.tid, "syscall")
-            .ok()
-            .and_then(|text| Position::parse(&text));
-        matches!((position, self.wait.call), (Some(Position::Blocked { call: Some(now), sp, .. }), Some(then))
-            if sp == self.wait.sp && now.number == then.number && now.args[..2] == then.args[..2])
+        let position = match self.process.read_thread_file(self.tid, "syscall") {
+            Ok(text) => Position::parse(&text),
+            Err(error) => {
+                trace!("cannot read the call of thread {}: {error}", self.tid);
+                return false;
+            }
+        };
+        let Some(Position::Blocked { call, sp, .. }) = position else {
+            return false;
+        };
+        let Some((now, then)) = call.zip(self.wait.call) else {
+            return false;
+        };
+        sp == self.wait.sp && now.number == then.number && now.args[..2] == then.args[..2]
     }
 
     fn has_same_holder(&self, involved: &FxHashSet<Tid>) -> bool {
-        let recorded = || {
-            OwnerField::owner(u32::from_le_bytes(
-                self.process.read_array(self.wait.owner_field?.0)?,
-            ))
-        };
         match self.wait.holder {
-            Holder::Thread(tid) => recorded().is_some() && recorded() == self.process.own_tid(tid),
-            // It was gone before this read, and so cannot have been about to unlock.
-            Holder::Foreign { tid, .. } | Holder::Gone(tid) => recorded() == Some(tid),
+            Holder::Thread(tid) => {
+                self.read_owner().is_some() && self.read_owner() == self.process.own_tid(tid)
+            }
+            // The holder was gone before this read, and so cannot have been about to unlock.
+            Holder::Foreign { tid, .. } | Holder::Gone(tid) => self.read_owner() == Some(tid),
             Holder::Process(pid) => {
-                let is_all_involved = Process::open(pid).is_ok_and(|holder| {
-                    holder
-                        .live_threads()
-                        .iter()
-                        .all(|tid| involved.contains(tid))
-                });
-                is_all_involved
-                    && self
-                        .wait
-                        .fd
-                        .and_then(|fd| file::lock_holder(self.process, fd))
-                        == Some(pid)
+                is_wholly_involved(pid, involved) && self.read_file_lock_holder() == Some(pid)
             }
             holder => holder == Holder::Refused,
+        }
+    }
+
+    /// The id that the lock records now.
+    fn read_owner(&self) -> Option<Tid> {
+        let OwnerField(address) = self.wait.owner_field?;
+        OwnerField::owner(u32::from_le_bytes(self.process.read_array(address)?))
+    }
+
+    fn read_file_lock_holder(&self) -> Option<Tid> {
+        file::lock_holder(self.process, self.wait.fd?)
+    }
+}
+
+/// Whether every thread that the process has now is among the `involved`.
+fn is_wholly_involved(pid: Tid, involved: &FxHashSet<Tid>) -> bool {
+    match Process::open(pid) {
+        Ok(process) => involved.is_superset(&process.live_threads().into_iter().collect()),
+        Err(error) => {
+            trace!("cannot list the threads that hold a file lock: {error}");
+            false
         }
     }
 }

@@ -1,5 +1,140 @@
 //! From captured threads to their names, waits, holders and deadlocks. Both programs go through
-//! here.
+//! the [`Inspector`]. It only reads: no thread is stopped, and no code runs in the target.
 
 pub mod deadlock;
 pub mod wait;
+
+use crate::capture::Evidence;
+use crate::module::{Catalog, Module};
+use crate::symbol::{ModuleReport, Resolved, Symbolizer};
+use crate::sys::Tid;
+use crate::target::{NO_POSITIONS, Process, UNREADABLE_CALLS};
+use crate::unwind::{End, Frame};
+use deadlock::{Deadlock, Waiter};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+use wait::{Explainer, Holder, Wait};
+
+/// Names the frames of any process, and explains the waits of those that it follows.
+///
+/// Names do not depend on following, because samples can arrive after their process has gone.
+pub struct Inspector {
+    catalog: Arc<Catalog>,
+    symbolizer: Symbolizer,
+    /// One for each process that is followed, by pid.
+    explainers: FxHashMap<Tid, Explainer>,
+}
+
+/// A blocked thread, and what it waits for.
+pub struct ThreadWait<'a> {
+    pub pid: Tid,
+    pub tid: Tid,
+    pub wait: &'a Wait,
+}
+
+impl Inspector {
+    pub fn new(catalog: Arc<Catalog>, symbolizer: Symbolizer) -> Inspector {
+        Inspector {
+            catalog,
+            symbolizer,
+            explainers: FxHashMap::default(),
+        }
+    }
+
+    /// Begins to explain the waits of a process. What was learnt under its pid before is dropped.
+    pub fn follow(&mut self, process: &Arc<Process>) {
+        let explainer = Explainer::new(Arc::clone(process), Arc::clone(&self.catalog));
+        self.explainers.insert(process.pid(), explainer);
+    }
+
+    pub fn forget(&mut self, pid: Tid) {
+        self.explainers.remove(&pid);
+    }
+
+    pub fn follows(&self, pid: Tid) -> bool {
+        self.explainers.contains_key(&pid)
+    }
+
+    /// Names the first of `frames`. The others are its callers, which can tell apart functions
+    /// that the linker has folded into one.
+    pub fn name_frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
+        self.symbolizer.frame(process, frames)
+    }
+
+    /// Which file a module is, and where its debug information was found.
+    pub fn report_module(&mut self, module: &Arc<Module>) -> ModuleReport {
+        self.symbolizer.report(module)
+    }
+
+    /// For reading variables, which takes the same debug information as names do.
+    pub fn symbolizer(&mut self) -> &mut Symbolizer {
+        &mut self.symbolizer
+    }
+
+    /// What a thread with these native frames waits for. `None` if its process is not followed.
+    pub fn explain_wait(
+        &mut self,
+        pid: Tid,
+        evidence: &Evidence,
+        frames: &[Frame],
+    ) -> Option<Wait> {
+        let explainer = self.explainers.get_mut(&pid)?;
+        Some(explainer.explain(evidence, frames, &mut self.symbolizer))
+    }
+
+    /// Reads anew who holds the lock of a wait. It does nothing if the process is not followed.
+    pub fn refresh_wait(&mut self, pid: Tid, wait: &mut Wait) {
+        if let Some(explainer) = self.explainers.get_mut(&pid) {
+            explainer.refresh(wait);
+        }
+    }
+
+    /// Who holds a lock whose [`wait::OwnerField`] has this value. A thread of another process
+    /// counts as [`Holder::Gone`]. `None` if the process is not followed.
+    pub fn holder(&mut self, pid: Tid, owner_value: u32) -> Option<Holder> {
+        let explainer = self.explainers.get_mut(&pid)?;
+        Some(explainer.holder(Some(owner_value), false))
+    }
+
+    /// Whether this value of a lock's [`wait::OwnerField`] names the thread. Unlike
+    /// [`Inspector::holder`], it does not check that the thread is still alive.
+    pub fn is_holder(&mut self, pid: Tid, tid: Tid, owner_value: u32) -> bool {
+        let Some(explainer) = self.explainers.get_mut(&pid) else {
+            return false;
+        };
+        let owner = wait::OwnerField::owner(owner_value);
+        owner.is_some_and(|owner| explainer.own_id(tid) == Some(owner))
+    }
+
+    /// The proven deadlocks among these waits. Those of processes that are not followed are left
+    /// out.
+    pub fn find_deadlocks<'a>(
+        &self,
+        waits: impl IntoIterator<Item = ThreadWait<'a>>,
+    ) -> Vec<Deadlock> {
+        let mut waiters = Vec::new();
+        for ThreadWait { pid, tid, wait } in waits {
+            if let Some(explainer) = self.explainers.get(&pid) {
+                let process = explainer.process();
+                waiters.push(Waiter { process, tid, wait });
+            }
+        }
+        deadlock::find(&waiters)
+    }
+
+    /// What the user should know about the modules that were named, a line each. Later calls
+    /// repeat most.
+    pub fn take_warnings(&mut self) -> Vec<String> {
+        self.symbolizer.take_warnings()
+    }
+
+    /// What the user should be told if a blocked thread's stack has this end, whose cause lies in
+    /// the system and not in the thread.
+    pub fn missing_stack_warning(end: End) -> Option<&'static str> {
+        match end {
+            End::NotPermitted => Some(UNREADABLE_CALLS),
+            End::NotInProc => Some(NO_POSITIONS),
+            _ => None,
+        }
+    }
+}

@@ -15,63 +15,87 @@ pub enum Family {
     Opaque,
 }
 
-/// A part of a function's name, and what a wait in that function is.
-pub struct Rule(pub &'static str, pub Kind, pub Option<Access>, pub Family);
+/// What a wait inside a certain function is.
+pub struct Rule {
+    /// A part of the function's name, as [`matches`] takes it.
+    pub pattern: &'static str,
+    pub kind: Kind,
+    pub access: Option<Access>,
+    pub family: Family,
+}
 
-/// Parts of function names. The innermost frame that has one decides.
+impl Rule {
+    const fn new(pattern: &'static str, kind: Kind, family: Family) -> Rule {
+        Rule {
+            pattern,
+            kind,
+            access: None,
+            family,
+        }
+    }
+
+    const fn rwlock(pattern: &'static str, access: Access, family: Family) -> Rule {
+        Rule {
+            access: Some(access),
+            ..Rule::new(pattern, Kind::Rwlock, family)
+        }
+    }
+}
+
+pub const PTHREAD_ONCE: &str = "pthread_once";
+
+/// The innermost frame that matches a rule decides, by the first rule that it matches.
 const RULES: &[Rule] = {
-    use {Family::*, Kind::*};
-    const READ: Option<Access> = Some(Access::Read);
-    const WRITE: Option<Access> = Some(Access::Write);
+    use {Access::Read, Access::Write, Family::*, Kind::*};
     &[
-        Rule("pthread_mutex_", Mutex, None, Pthread),
+        Rule::new("pthread_mutex_", Mutex, Pthread),
         // These wait only for a lock inside the condition variable.
-        Rule("pthread_cond_signal", Condvar, None, Opaque),
-        Rule("pthread_cond_broadcast", Condvar, None, Opaque),
-        Rule("pthread_cond_", Condvar, None, Pthread),
-        Rule("pthread_rwlock_rdlock", Rwlock, READ, Pthread),
-        Rule("pthread_rwlock_timedrdlock", Rwlock, READ, Pthread),
-        Rule("pthread_rwlock_clockrdlock", Rwlock, READ, Pthread),
-        Rule("pthread_rwlock_", Rwlock, WRITE, Pthread),
-        Rule("pthread_join", Join, None, Pthread),
-        Rule("pthread_clockjoin", Join, None, Pthread),
-        Rule("pthread_timedjoin", Join, None, Pthread),
-        Rule("pthread_barrier_wait", Barrier, None, Pthread),
-        Rule("pthread_once", Once, None, Plain),
-        Rule("^mtx_lock", Mutex, None, Pthread),
-        Rule("^mtx_timedlock", Mutex, None, Pthread),
-        Rule("^cnd_", Condvar, None, Pthread),
-        Rule("^thrd_join", Join, None, Pthread),
-        Rule("^sem_", Semaphore, None, Plain),
-        Rule("^new_sem_wait", Semaphore, None, Plain),
-        Rule("^cxa_guard_acquire", Once, None, Plain),
-        Rule("__atomic_futex_unsigned", Future, None, Opaque),
-        Rule("std::__atomic_semaphore", Semaphore, None, Plain),
-        Rule("std::latch::", Barrier, None, Plain),
-        Rule("std::__tree_barrier", Barrier, None, Opaque),
-        Rule("mutex::futex::Mutex", Mutex, None, Plain),
-        Rule("futex_mutex::Mutex", Mutex, None, Plain),
-        Rule("::read_contended", Rwlock, READ, RustStd),
-        Rule("::write_contended", Rwlock, WRITE, RustStd),
-        Rule("condvar::futex::Condvar", Condvar, None, Plain),
-        Rule("futex_condvar::Condvar", Condvar, None, Plain),
-        Rule("once::futex::Once", Once, None, Plain),
-        Rule("thread_parking::futex::Parker", Park, None, Opaque),
-        Rule("std::thread::park", Park, None, Opaque),
-        Rule("std::thread::functions::park", Park, None, Opaque),
-        Rule("Thread>::park", Park, None, Opaque),
-        Rule("Thread::park", Park, None, Opaque),
-        Rule("raw_mutex::RawMutex", Mutex, None, ParkingLot),
-        Rule("::lock_shared_slow", Rwlock, READ, ParkingLot),
-        Rule("::lock_upgradable_slow", Rwlock, READ, ParkingLot),
-        Rule("::lock_exclusive_slow", Rwlock, WRITE, ParkingLot),
-        Rule("::wait_for_readers", Rwlock, WRITE, ParkingLot),
-        Rule("parking_lot::condvar::Condvar", Condvar, None, ParkingLot),
-        Rule("parking_lot::once::Once", Once, None, ParkingLot),
-        Rule("^runtime.lock2", Mutex, None, Plain),
-        Rule("^runtime.notesleep", Park, None, Opaque),
-        Rule("^runtime.notetsleep", Park, None, Opaque),
-        Rule("absl::Mutex::", Mutex, None, Opaque),
+        Rule::new("pthread_cond_signal", Condvar, Opaque),
+        Rule::new("pthread_cond_broadcast", Condvar, Opaque),
+        Rule::new("pthread_cond_", Condvar, Pthread),
+        Rule::rwlock("pthread_rwlock_rdlock", Read, Pthread),
+        Rule::rwlock("pthread_rwlock_timedrdlock", Read, Pthread),
+        Rule::rwlock("pthread_rwlock_clockrdlock", Read, Pthread),
+        Rule::rwlock("pthread_rwlock_", Write, Pthread),
+        Rule::new("pthread_join", Join, Pthread),
+        Rule::new("pthread_clockjoin", Join, Pthread),
+        Rule::new("pthread_timedjoin", Join, Pthread),
+        Rule::new("pthread_barrier_wait", Barrier, Pthread),
+        Rule::new(PTHREAD_ONCE, Once, Plain),
+        Rule::new("^mtx_lock", Mutex, Pthread),
+        Rule::new("^mtx_timedlock", Mutex, Pthread),
+        Rule::new("^cnd_", Condvar, Pthread),
+        Rule::new("^thrd_join", Join, Pthread),
+        Rule::new("^sem_", Semaphore, Plain),
+        Rule::new("^new_sem_wait", Semaphore, Plain),
+        Rule::new("^cxa_guard_acquire", Once, Plain),
+        Rule::new("__atomic_futex_unsigned", Future, Opaque),
+        Rule::new("std::__atomic_semaphore", Semaphore, Plain),
+        Rule::new("std::latch::", Barrier, Plain),
+        Rule::new("std::__tree_barrier", Barrier, Opaque),
+        Rule::new("mutex::futex::Mutex", Mutex, Plain),
+        Rule::new("futex_mutex::Mutex", Mutex, Plain),
+        Rule::rwlock("::read_contended", Read, RustStd),
+        Rule::rwlock("::write_contended", Write, RustStd),
+        Rule::new("condvar::futex::Condvar", Condvar, Plain),
+        Rule::new("futex_condvar::Condvar", Condvar, Plain),
+        Rule::new("once::futex::Once", Once, Plain),
+        Rule::new("thread_parking::futex::Parker", Park, Opaque),
+        Rule::new("std::thread::park", Park, Opaque),
+        Rule::new("std::thread::functions::park", Park, Opaque),
+        Rule::new("Thread>::park", Park, Opaque),
+        Rule::new("Thread::park", Park, Opaque),
+        Rule::new("raw_mutex::RawMutex", Mutex, ParkingLot),
+        Rule::rwlock("::lock_shared_slow", Read, ParkingLot),
+        Rule::rwlock("::lock_upgradable_slow", Read, ParkingLot),
+        Rule::rwlock("::lock_exclusive_slow", Write, ParkingLot),
+        Rule::rwlock("::wait_for_readers", Write, ParkingLot),
+        Rule::new("parking_lot::condvar::Condvar", Condvar, ParkingLot),
+        Rule::new("parking_lot::once::Once", Once, ParkingLot),
+        Rule::new("^runtime.lock2", Mutex, Plain),
+        Rule::new("^runtime.notesleep", Park, Opaque),
+        Rule::new("^runtime.notetsleep", Park, Opaque),
+        Rule::new("absl::Mutex::", Mutex, Opaque),
     ]
 };
 
@@ -90,12 +114,18 @@ const BUILT_ON_OTHERS: &[(&str, Kind)] = &[
     ("^PyThread_acquire_lock", Kind::Semaphore),
 ];
 
-/// A pattern that starts with `^` must start the name, but for underscores.
+/// `restart_syscall` does not say which call it goes on with. The end of a name among so many of
+/// the innermost does.
+const RESTARTABLE: [(&str, Kind); 2] = [("poll", Kind::Poll), ("nanosleep", Kind::Sleep)];
+const NAMES_ASKED_FOR_RESTART: usize = 12;
+
+/// A pattern that starts with `^` must start the name, but for underscores. Any other may be
+/// anywhere in it.
 fn matches(name: &str, pattern: &str) -> bool {
-    pattern.strip_prefix('^').map_or_else(
-        || name.contains(pattern),
-        |start| name.trim_start_matches('_').starts_with(start),
-    )
+    match pattern.strip_prefix('^') {
+        Some(start) => name.trim_start_matches('_').starts_with(start),
+        None => name.contains(pattern),
+    }
 }
 
 /// What the names of a stack's innermost frames tell.
@@ -112,39 +142,41 @@ pub struct Clues {
 }
 
 impl Clues {
-    pub fn is_in_glibc_mutex(&self) -> bool {
-        self.libc == Libc::Glibc
-            && matches!(self.rule, Some(Rule(_, Kind::Mutex, _, Family::Pthread)))
-    }
-
     /// `names` are innermost first.
     pub fn of(names: &[String], libc: Libc) -> Clues {
-        let rule_of = |name: &String| RULES.iter().find(|rule| matches(name, rule.0));
-        let outer_of = |name: &String| {
-            BUILT_ON_OTHERS
-                .iter()
-                .find(|(pattern, _)| matches(name, pattern))
-                .map(|&(_, kind)| kind)
+        let rule = names.iter().find_map(|name| rule_for(name));
+        let outer = match rule.map(|rule| rule.kind) {
+            Some(Kind::Condvar | Kind::Park) => names.iter().find_map(|name| outer_kind(name)),
+            _ => None,
         };
-        let restarted = |name: &String| {
-            [("poll", Kind::Poll), ("nanosleep", Kind::Sleep)]
-                .into_iter()
-                .find(|(word, _)| name.ends_with(word))
-        };
-        let rule = names.iter().find_map(rule_of);
+
+        let mut innermost = names.iter().take(NAMES_ASKED_FOR_RESTART);
         Clues {
             rule,
-            outer: names
-                .iter()
-                .find_map(outer_of)
-                .filter(|_| rule.is_some_and(|rule| matches!(rule.1, Kind::Condvar | Kind::Park))),
+            outer,
             libc,
             is_nameless: names.is_empty(),
-            restarted: names
-                .iter()
-                .take(12)
-                .find_map(restarted)
-                .map(|(_, kind)| kind),
+            restarted: innermost.find_map(|name| restarted_kind(name)),
         }
     }
+
+    pub fn is_in_glibc_mutex(&self) -> bool {
+        let is_pthread_mutex =
+            |rule: &Rule| rule.kind == Kind::Mutex && rule.family == Family::Pthread;
+        self.libc == Libc::Glibc && self.rule.is_some_and(is_pthread_mutex)
+    }
+}
+
+fn rule_for(name: &str) -> Option<&'static Rule> {
+    RULES.iter().find(|rule| matches(name, rule.pattern))
+}
+
+fn outer_kind(name: &str) -> Option<Kind> {
+    let mut known = BUILT_ON_OTHERS.iter();
+    known.find_map(|&(pattern, kind)| matches(name, pattern).then_some(kind))
+}
+
+fn restarted_kind(name: &str) -> Option<Kind> {
+    let mut known = RESTARTABLE.iter();
+    known.find_map(|&(ending, kind)| name.ends_with(ending).then_some(kind))
 }

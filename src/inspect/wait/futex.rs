@@ -1,26 +1,35 @@
-//! What a futex wait means. The kernel knows only an address and a value; the frames above tell
-//! which primitive it is, and that tells where the primitive keeps its holder.
+//! A futex wait as the kernel knows it, the memory around it, and what can be concluded from them.
 
-use super::clues::{Clues, Family, Rule};
-use super::glibc::{self, Layouts};
-use super::{Access, Kind, musl};
+use super::Kind;
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
-use crate::module::Libc;
 use crate::target::Process;
 use libc::{FUTEX_CMD_MASK, FUTEX_LOCK_PI, FUTEX_LOCK_PI2, FUTEX_PRIVATE_FLAG};
-use std::ops::Range;
 
-/// Where the writers' futex is in the `RwLock` of Rust's std. The readers' is at its start.
-const RUST_WRITER_NOTIFY: u64 = 4;
-/// In parking_lot each thread sleeps on a futex of its own, this far into a record that starts with
-/// the lock's address.
-const PARKING_LOT_FUTEX: u64 = 32;
-const USER_ADDRESSES: Range<u64> = 1 << 16..1 << 47;
+/// The arguments of `futex(uaddr, futex_op, val, timeout, ...)`.
+const ADDRESS_ARGUMENT: usize = 0;
+const OPERATION_ARGUMENT: usize = 1;
+const VALUE_ARGUMENT: usize = 2;
+const TIMEOUT_ARGUMENT: usize = 3;
+
+/// The size in bytes of a futex, and of most fields around one.
+pub const WORD: u64 = 4;
+/// The alignment of a structure that has a pointer or a `long` in it.
+pub const LONG_ALIGNMENT: u64 = 8;
+
+/// Whether threads of other processes may wake a thread in this call of `futex`.
+pub fn is_shared(call: &Syscall) -> bool {
+    call.int(OPERATION_ARGUMENT) & FUTEX_PRIVATE_FLAG == 0
+}
+
+pub fn has_timeout(call: &Syscall) -> bool {
+    call.args[TIMEOUT_ARGUMENT] != 0
+}
 
 /// A wait as the kernel knows it, and the memory that explains it.
 pub struct Futex<'a> {
     pub address: u64,
+    /// `FUTEX_WAIT` or one of its kin, without flags.
     pub operation: i32,
     /// What the futex held when the thread went to sleep.
     pub value: u32,
@@ -33,10 +42,10 @@ pub struct Futex<'a> {
 impl<'a> Futex<'a> {
     pub fn new(process: &'a Process, call: &Syscall, evidence: &'a Evidence) -> Futex<'a> {
         Futex {
-            address: call.args[0],
-            operation: call.int(1) & FUTEX_CMD_MASK,
-            value: call.args[2] as u32,
-            is_shared: call.int(1) & FUTEX_PRIVATE_FLAG == 0,
+            address: call.args[ADDRESS_ARGUMENT],
+            operation: call.int(OPERATION_ARGUMENT) & FUTEX_CMD_MASK,
+            value: call.args[VALUE_ARGUMENT] as u32,
+            is_shared: is_shared(call),
             process,
             evidence,
         }
@@ -44,10 +53,13 @@ impl<'a> Futex<'a> {
 
     /// A word near the futex is as it was during the wait. One further away is as it is now.
     pub fn word_at(&self, address: u64) -> Option<u32> {
-        let offset = i32::try_from(address.wrapping_sub(self.address) as i64).ok();
-        let during_wait =
-            offset.and_then(|offset| self.evidence.window.as_ref()?.word(offset.into()));
-        during_wait.or_else(|| self.process.read_array(address).map(u32::from_le_bytes))
+        let read_now = || self.process.read_array(address).map(u32::from_le_bytes);
+        self.word_during_wait(address).or_else(read_now)
+    }
+
+    fn word_during_wait(&self, address: u64) -> Option<u32> {
+        let offset = i32::try_from(address.wrapping_sub(self.address) as i64).ok()?;
+        self.evidence.window.as_ref()?.word(offset.into())
     }
 
     /// The structure that has the futex at this offset.
@@ -78,6 +90,12 @@ pub struct Structure<'a> {
 }
 
 impl Structure<'_> {
+    /// Whether it starts where a structure with a pointer or a `long` in it can.
+    pub fn is_aligned(self) -> bool {
+        self.start.is_multiple_of(LONG_ALIGNMENT)
+    }
+
+    /// The address of a field.
     pub fn field(self, offset: u64) -> u64 {
         self.start.wrapping_add(offset)
     }
@@ -87,7 +105,9 @@ impl Structure<'_> {
     }
 
     pub fn long(self, offset: u64) -> Option<u64> {
-        Some(u64::from(self.word(offset)?) | u64::from(self.word(offset + 4)?) << 32)
+        let low = u64::from(self.word(offset)?);
+        let high = u64::from(self.word(offset + WORD)?);
+        Some(high << u32::BITS | low)
     }
 }
 
@@ -100,12 +120,15 @@ pub enum Owner {
     /// At this address.
     At(u64),
     Readers,
+    /// See [`super::Holder::Refused`].
     Refused,
 }
 
+/// The primitive that a futex belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Meaning {
     pub kind: Kind,
+    /// Where the primitive starts.
     pub address: Option<u64>,
     pub owner: Owner,
 }
@@ -137,83 +160,4 @@ impl Meaning {
     pub fn with_owner(self, owner: Owner) -> Meaning {
         Meaning { owner, ..self }
     }
-}
-
-/// `is_thread` says whether the process has a thread with an id.
-pub fn interpret(
-    futex: &Futex,
-    clues: Clues,
-    layouts: &mut Layouts,
-    is_thread: impl FnMut(u32) -> bool,
-) -> Meaning {
-    let is_musl = clues.libc == Libc::Musl;
-
-    // The kernel itself requires such a futex to hold the id of its holder.
-    if futex.inherits_priority() {
-        let start = futex
-            .within(if is_musl { musl::MUTEX_FUTEX } else { 0 })
-            .start;
-        return Meaning::at(Kind::Mutex, start).with_owner(Owner::At(futex.address));
-    }
-
-    // An initialiser is the user's own code, and may wait for anything while `pthread_once` is on
-    // the stack.
-    let is_inside_initialiser =
-        |rule: &&Rule| rule.0 == "pthread_once" && !is_musl && !glibc::is_once(futex);
-    let Some(&Rule(_, kind, access, family)) =
-        clues.rule.filter(|rule| !is_inside_initialiser(rule))
-    else {
-        return by_contents(futex, clues, is_thread);
-    };
-
-    match (clues.outer, family) {
-        (_, Family::Opaque) => Meaning::unknown(clues.outer.unwrap_or(kind)),
-        // The inner primitive's address is near the outer one's, and serves to tell one from
-        // another.
-        (Some(outer), _) => Meaning::at(outer, futex.address),
-        (None, Family::Plain) => Meaning::at(kind, futex.address),
-        (None, Family::Pthread) => match clues.libc {
-            Libc::Glibc => layouts
-                .interpret(futex, kind)
-                .unwrap_or(Meaning::unknown(kind)),
-            Libc::Musl => musl::interpret(futex, kind, is_thread),
-            Libc::Unknown => Meaning::unknown(kind),
-        },
-        (None, Family::RustStd) => {
-            let offset = if access == Some(Access::Write) {
-                RUST_WRITER_NOTIFY
-            } else {
-                0
-            };
-            Meaning::at(kind, futex.within(offset).start)
-        }
-        (None, Family::ParkingLot) => {
-            let key = futex
-                .within(PARKING_LOT_FUTEX)
-                .long(0)
-                .filter(|key| USER_ADDRESSES.contains(key));
-            // A writer that waits for readers parks on the address after the lock's.
-            let address = key.map(|key| if kind == Kind::Rwlock { key & !1 } else { key });
-            Meaning {
-                address,
-                ..Meaning::unknown(kind)
-            }
-        }
-    }
-}
-
-/// For a wait in no function that we know. In a stripped static program, the object itself may tell
-/// what it is.
-fn by_contents(futex: &Futex, clues: Clues, is_thread: impl FnMut(u32) -> bool) -> Meaning {
-    let recognised = clues
-        .is_nameless
-        .then(|| glibc::recognise(futex, is_thread))
-        .flatten();
-
-    // glibc's own locks, in malloc and stdio, wait just as a mutex does, and record no thread id.
-    let is_lock = clues.libc != Libc::Musl && glibc::is_low_level_lock(futex);
-    recognised.unwrap_or(Meaning::at(
-        if is_lock { Kind::Mutex } else { Kind::Futex },
-        futex.address,
-    ))
 }

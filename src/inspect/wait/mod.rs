@@ -1,20 +1,29 @@
-//! What a blocked thread waits for, who holds it, and whether the waits form a deadlock.
+//! What a blocked thread waits for, and who holds it.
 //!
 //! No code runs in the target for this. A holder is named only where the lock itself records one.
 
+mod call;
 mod clues;
 mod explain;
 pub(super) mod file;
 mod futex;
 mod glibc;
 mod musl;
+mod primitive;
 mod socket;
+mod thread_ids;
 
 pub use crate::model::wait::{Access, Kind, Object};
 pub use explain::Explainer;
 
 use crate::arch::syscall::Syscall;
+use crate::capture::Evidence;
 use crate::sys::Tid;
+
+/// Linux gives no thread a higher id, and so no process has more threads.
+const PID_MAX_LIMIT: u32 = 1 << 22;
+/// Caches of things that a process can make without end are emptied at this size.
+const MAX_CACHED: usize = 1 << 16;
 
 /// Who can end a wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,23 +48,23 @@ pub enum Holder {
     Refused,
 }
 
-/// Where a lock keeps the id of its holder.
+/// The address at which a lock keeps the id of its holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OwnerField(pub u64);
 
 impl OwnerField {
     /// The id in the field's value. The upper bits are flags where the field is also the futex.
     pub fn owner(value: u32) -> Option<Tid> {
-        const HIGHEST_TID: u32 = 1 << 22;
-        Some(value & libc::FUTEX_TID_MASK)
-            .filter(|tid| (1..=HIGHEST_TID).contains(tid))
-            .map(|tid| tid as Tid)
+        let id = value & libc::FUTEX_TID_MASK;
+        (1..=PID_MAX_LIMIT).contains(&id).then_some(id as Tid)
     }
 }
 
+/// One thread's wait, as far as it can be explained.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Wait {
     pub object: Object,
+    /// Whether an rwlock is wanted for reading or for writing.
     pub access: Option<Access>,
     pub holder: Holder,
     pub owner_field: Option<OwnerField>,
@@ -68,22 +77,28 @@ pub struct Wait {
 }
 
 impl Wait {
-    /// In plain words. `name_of` gives the names of threads and processes.
+    /// A wait of which nothing is known but that it is in the kernel.
+    fn unexplained(evidence: &Evidence) -> Wait {
+        Wait {
+            object: Object::of_kind(Kind::Syscall),
+            access: None,
+            holder: Holder::Nobody,
+            owner_field: None,
+            fd: None,
+            timed: true,
+            call: evidence.call,
+            sp: evidence.sp,
+        }
+    }
+
+    /// The wait in plain words. `name_of` gives the names of threads and processes.
     pub fn describe(&self, name_of: impl Fn(Tid) -> Option<String>) -> String {
-        let named = |word, id| {
-            name_of(id).map_or(format!("{word} {id}"), |name| {
-                format!("{word} {id} \"{name}\"")
-            })
+        let named = |word, id| match name_of(id) {
+            Some(name) => format!("{word} {id} \"{name}\""),
+            None => format!("{word} {id}"),
         };
-        let mut text = self.object.phrase();
-        if let Some(fd) = self.fd {
-            text += &format!(" (fd {fd})");
-        }
-        match self.access {
-            Some(Access::Read) => text += " to read",
-            Some(Access::Write) => text += " to write",
-            None => {}
-        }
+
+        let text = self.describe_object();
         match (self.object.kind, self.holder) {
             (Kind::Join, Holder::Thread(tid)) => format!("waiting to join {}", named("LWP", tid)),
             (Kind::Child, Holder::Process(pid)) => {
@@ -95,28 +110,32 @@ impl Wait {
             (_, Holder::Changing) => text + ", which is changing hands",
             (_, Holder::Readers) => text + ", held by readers (it does not record which)",
             (_, Holder::Thread(tid)) => format!("{text}, held by {}", named("LWP", tid)),
-            (_, Holder::Gone(tid)) => {
-                format!(
-                    "{text}, held by LWP {tid}, which has exited (or was left behind by a fork)"
-                )
-            }
-            (
-                _,
-                Holder::Foreign {
-                    tid,
-                    pid: Some(pid),
-                },
-            ) => {
-                format!("{text}, held by LWP {tid} of {}", named("process", pid))
-            }
-            (_, Holder::Foreign { tid, pid: None }) => {
-                format!("{text}, held by LWP {tid} of another process")
-            }
+            (_, Holder::Gone(tid)) => format!(
+                "{text}, held by LWP {tid}, which has exited (or was left behind by a fork)"
+            ),
+            (_, Holder::Foreign { tid, pid }) => match pid {
+                Some(pid) => format!("{text}, held by LWP {tid} of {}", named("process", pid)),
+                None => format!("{text}, held by LWP {tid} of another process"),
+            },
             (_, Holder::Process(pid)) => format!("{text}, held by {}", named("process", pid)),
-            (_, Holder::Refused) => {
-                text + " for ever: the kernel refused it, for a deadlock or a holder that has exited"
-            }
+            (_, Holder::Refused) => format!(
+                "{text} for ever: the kernel refused it, for a deadlock or a holder that has exited"
+            ),
         }
+    }
+
+    /// "waiting for rwlock table_lock (0x55d0c2a04040) to read".
+    fn describe_object(&self) -> String {
+        let mut text = self.object.phrase();
+        if let Some(fd) = self.fd {
+            text += &format!(" (fd {fd})");
+        }
+        match self.access {
+            Some(Access::Read) => text += " to read",
+            Some(Access::Write) => text += " to write",
+            None => {}
+        }
+        text
     }
 
     /// The thread that holds the lock, or is being joined.

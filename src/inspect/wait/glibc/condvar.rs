@@ -3,8 +3,19 @@
 
 use super::{mutex, only};
 use crate::inspect::wait::Kind;
-use crate::inspect::wait::futex::{Futex, Meaning, Structure};
+use crate::inspect::wait::futex::{Futex, LONG_ALIGNMENT, Meaning, Structure, WORD};
 
+/// In the algorithm with groups, the low bits of these fields are flags, and a count is above them.
+const WSEQ_SHIFT: u32 = 1;
+const G1_ORIG_SIZE_SHIFT: u32 = 2;
+const WREFS_SHIFT: u32 = 3;
+/// The same for `g_refs`, `g1_start` and `g_signals`, where references are counted.
+const COUNTED_SHIFT: u32 = 1;
+/// The bit of `wseq` that is the index of the second group. `g1_start` has it too, where references
+/// are counted.
+const GROUP_INDEX: u64 = 1;
+
+/// The offsets of fields, which have glibc's own names.
 pub enum Layout {
     Sequences(Sequences),
     Groups(Groups),
@@ -114,13 +125,7 @@ pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<M
     };
     let Some(layout) = only(fitting(Fit::Exact)).or_else(|| only(fitting(Fit::Possible))) else {
         // On its way out of a wait, a thread takes its mutex back.
-        let retaken = mutex::in_use(futex);
-        return retaken.or_else(|| {
-            Some(Meaning::at(
-                Kind::Condvar,
-                known.as_ref()?.condvar_of(futex)?.start,
-            ))
-        });
+        return mutex::in_use(futex).or_else(|| known.as_ref()?.meaning(futex));
     };
     *known = Some(layout);
 
@@ -128,19 +133,22 @@ pub fn interpret(futex: &Futex, known: &mut Option<&'static Layout>) -> Option<M
         Layout::Sequences(sequences) => sequences.requeued_to(futex),
         Layout::Groups(_) => None,
     };
-    requeued.or(Some(Meaning::at(
-        Kind::Condvar,
-        layout.condvar_of(futex)?.start,
-    )))
+    let on_condvar = layout.meaning(futex)?;
+    Some(requeued.unwrap_or(on_condvar))
 }
 
 impl Layout {
+    fn meaning(&self, futex: &Futex) -> Option<Meaning> {
+        Some(Meaning::at(Kind::Condvar, self.condvar_of(futex)?.start))
+    }
+
     fn condvar_of<'a>(&self, futex: &'a Futex) -> Option<Structure<'a>> {
         let offset = match self {
             Layout::Sequences(sequences) => sequences.futex,
-            Layout::Groups(groups) => groups.g_signals + 4 * group_of(futex),
+            Layout::Groups(groups) => groups.g_signals + WORD * group_of(futex),
         };
-        Some(futex.within(offset)).filter(|condvar| condvar.start.is_multiple_of(8))
+        let condvar = futex.within(offset);
+        condvar.is_aligned().then_some(condvar)
     }
 
     fn fit(&self, futex: &Futex) -> Option<Fit> {
@@ -152,9 +160,9 @@ impl Layout {
     }
 }
 
-/// The two groups' futexes lie side by side, and the structure is aligned to 8 bytes.
+/// The index of the group that the thread waits in. The two groups' futexes lie side by side, and the structure is aligned to 8 bytes.
 fn group_of(futex: &Futex) -> u64 {
-    futex.address % 8 / 4
+    futex.address % LONG_ALIGNMENT / WORD
 }
 
 impl Sequences {
@@ -184,20 +192,20 @@ impl Sequences {
 impl Groups {
     fn fit(&self, condvar: Structure, futex: &Futex) -> Option<Fit> {
         let wseq = condvar.long(self.wseq)?;
-        let second = wseq & 1;
-        let first = second ^ 1;
-        let first_size = condvar.word(self.g1_orig_size)? >> 2;
+        let second = wseq & GROUP_INDEX;
+        let first = second ^ GROUP_INDEX;
+        let first_size = condvar.word(self.g1_orig_size)? >> G1_ORIG_SIZE_SHIFT;
         let (first_start, signals) = self.first_group(condvar, futex, first)?;
 
         // Each wait since the first group's last is in the second group, unless it was given up.
-        let arrived = (wseq >> 1)
+        let arrived = (wseq >> WSEQ_SHIFT)
             .checked_sub(first_start)?
             .checked_sub(first_size.into())?;
-        let given_up = condvar.word(self.g_size + 4 * second)?.wrapping_neg();
+        let given_up = condvar.word(self.g_size + WORD * second)?.wrapping_neg();
         let in_second = arrived.checked_sub(given_up.into())?;
-        let in_first = condvar.word(self.g_size + 4 * first)?;
+        let in_first = condvar.word(self.g_size + WORD * first)?;
         let asleep = in_second + u64::from(in_first);
-        let waiters = u64::from(condvar.word(self.wrefs)? >> 3);
+        let waiters = u64::from(condvar.word(self.wrefs)? >> WREFS_SHIFT);
 
         let in_own_group = if group_of(futex) == second {
             in_second
@@ -208,25 +216,27 @@ impl Groups {
         // The first group starts after wait 0 only if there has been a group before it, and no
         // group is empty.
         let is_possible = adds_up && (first_start == 0 || first_size > 0);
-        is_possible.then_some(if asleep == waiters && signals == 0 {
-            Fit::Exact
+        if !is_possible {
+            None
+        } else if asleep == waiters && signals == 0 {
+            Some(Fit::Exact)
         } else {
-            Fit::Possible
-        })
+            Some(Fit::Possible)
+        }
     }
 
     /// The number of the first group's first wait, and how many signals the group has yet to take.
     /// `None` if the references do not suit the layout.
     fn first_group(&self, condvar: Structure, futex: &Futex, first: u64) -> Option<(u64, u32)> {
         let start = condvar.long(self.g1_start)?;
-        let signals = condvar.word(self.g_signals + 4 * first)?;
+        let signals = condvar.word(self.g_signals + WORD * first)?;
 
         match self.g_refs {
             References::Counted(offset) => {
-                let has_sleeper = condvar.word(offset + 4 * group_of(futex))? >> 1 > 0;
-                let names_second_group = start & 1 != first;
-                (has_sleeper && names_second_group && futex.value == 0)
-                    .then_some((start >> 1, signals >> 1))
+                let sleepers = condvar.word(offset + WORD * group_of(futex))? >> COUNTED_SHIFT;
+                let names_second_group = start & GROUP_INDEX != first;
+                let fits = sleepers > 0 && names_second_group && futex.value == 0;
+                fits.then_some((start >> COUNTED_SHIFT, signals >> COUNTED_SHIFT))
             }
             References::Unused(offset) if condvar.long(offset)? != 0 => None,
             References::Unused(_) | References::Removed => {

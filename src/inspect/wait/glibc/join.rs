@@ -3,6 +3,7 @@
 use crate::inspect::wait::Kind;
 use crate::inspect::wait::futex::{Futex, Meaning, Owner};
 
+/// The offsets of fields in `struct pthread`.
 struct Layout {
     /// The field that the kernel clears when the thread ends.
     futex: u64,
@@ -26,14 +27,19 @@ const SELF_POINTERS: [u64; 2] = [0, 16];
 const ALIGNMENT: u64 = 64;
 
 pub fn interpret(futex: &Futex) -> Option<Meaning> {
-    [WAITS_ON_TID, WAITS_ON_STATE].iter().find_map(|layout| {
-        let thread = futex.within(layout.futex);
-        let fits = futex.is_shared
-            && thread.start.is_multiple_of(ALIGNMENT)
-            && SELF_POINTERS
-                .iter()
-                .all(|&offset| thread.long(offset) == Some(thread.start));
+    let layouts = [WAITS_ON_TID, WAITS_ON_STATE];
+    let layout = layouts.iter().find(|layout| layout.fits(futex))?;
 
-        fits.then(|| Meaning::unknown(Kind::Join).with_owner(Owner::At(thread.field(layout.tid))))
-    })
+    let tid_address = futex.within(layout.futex).field(layout.tid);
+    Some(Meaning::unknown(Kind::Join).with_owner(Owner::At(tid_address)))
+}
+
+impl Layout {
+    fn fits(&self, futex: &Futex) -> bool {
+        let thread = futex.within(self.futex);
+        let points_to_thread = |&offset: &u64| thread.long(offset) == Some(thread.start);
+        futex.is_shared
+            && thread.start.is_multiple_of(ALIGNMENT)
+            && SELF_POINTERS.iter().all(points_to_thread)
+    }
 }

@@ -11,6 +11,8 @@ mod join;
 mod mutex;
 mod rwlock;
 
+pub use mutex::MUTEX_FUTEX;
+
 use super::Kind;
 use super::futex::{Futex, Meaning, Owner};
 
@@ -48,10 +50,8 @@ pub fn recognise(futex: &Futex, is_thread: impl FnMut(u32) -> bool) -> Option<Me
     let Owner::At(address) = meaning.owner else {
         return None;
     };
-    futex
-        .word_at(address)
-        .is_some_and(is_thread)
-        .then_some(meaning)
+    let names_thread = futex.word_at(address).is_some_and(is_thread);
+    names_thread.then_some(meaning)
 }
 
 /// Whether the wait is that of `lll_lock`, the lock that plain mutexes are built on.
@@ -61,12 +61,13 @@ pub fn is_low_level_lock(futex: &Futex) -> bool {
 
 /// Whether the futex is a `pthread_once_t` whose initialiser is running.
 pub fn is_once(futex: &Futex) -> bool {
-    const STATE: u32 = 3;
+    const STATE_MASK: u32 = 3;
     const IN_PROGRESS: u32 = 1;
-    futex.value & STATE == IN_PROGRESS
+    futex.value & STATE_MASK == IN_PROGRESS
 }
 
 /// The one item, if there is exactly one.
 fn only<T>(mut items: impl Iterator<Item = T>) -> Option<T> {
-    items.next().filter(|_| items.next().is_none())
+    let first = items.next()?;
+    items.next().is_none().then_some(first)
 }

@@ -1,9 +1,13 @@
 //! `pthread_mutex_t`, which has had one layout in every release. Its futex is its first field.
 
-use crate::inspect::wait::Kind;
 use crate::inspect::wait::futex::{Futex, Meaning, Owner, Structure};
+use crate::inspect::wait::{Kind, PID_MAX_LIMIT};
 use libc::{FUTEX_WAIT, FUTEX_WAITERS};
 
+/// The offset of `__lock`.
+pub const MUTEX_FUTEX: u64 = 0;
+
+/// The offsets of the other fields.
 struct Layout {
     owner: u64,
     /// `__nusers`: the holder, and the threads that have lent the mutex to a condition variable.
@@ -23,37 +27,43 @@ pub const CONTENDED: u32 = 2;
 /// With either of these bits of `__kind`, the futex itself holds the holder's id.
 const ROBUST: u32 = 16;
 const PRIORITY_INHERITING: u32 = 32;
+/// All the bits of `__kind` that glibc uses lie below this one.
 const KIND_LIMIT: u32 = 1024;
-const USERS_LIMIT: u32 = 1 << 22;
 
 /// The mutex that the thread waits for. It may be between two holders.
 pub fn interpret(futex: &Futex) -> Option<Meaning> {
-    let mutex = futex.within(0);
+    let mutex = futex.within(MUTEX_FUTEX);
     let expects_contention = if has_holder_in_futex(mutex)? {
         futex.value & FUTEX_WAITERS != 0
     } else {
         futex.value == CONTENDED
     };
-    expects_contention.then(|| describe(mutex))?
+    if !expects_contention {
+        return None;
+    }
+
+    describe(mutex)
 }
 
 /// The same for a futex that may be anything else, and so must show that the mutex has a user.
 pub fn in_use(futex: &Futex) -> Option<Meaning> {
-    let mutex = futex.within(0);
+    let mutex = futex.within(MUTEX_FUTEX);
     let waits_as_mutex = futex.operation == FUTEX_WAIT || has_holder_in_futex(mutex)?;
-    interpret(futex)
-        .filter(|_| waits_as_mutex && mutex.word(MUTEX.users).is_some_and(|users| users > 0))
+    let meaning = interpret(futex)?;
+
+    let is_in_use = waits_as_mutex && mutex.word(MUTEX.users)? > 0;
+    is_in_use.then_some(meaning)
 }
 
 /// `None` if the structure cannot be a mutex.
 pub fn describe(mutex: Structure) -> Option<Meaning> {
     let users = mutex.word(MUTEX.users)?;
     let is_counted = users > 0 || mutex.word(MUTEX.owner)? == 0;
-    if !mutex.start.is_multiple_of(8)
-        || mutex.word(MUTEX.kind)? >= KIND_LIMIT
-        || users >= USERS_LIMIT
-        || !is_counted
-    {
+    let is_possible = mutex.is_aligned()
+        && mutex.word(MUTEX.kind)? < KIND_LIMIT
+        && users < PID_MAX_LIMIT
+        && is_counted;
+    if !is_possible {
         return None;
     }
 
