@@ -4,18 +4,21 @@ use clap::Parser;
 use rstack_tools::capture::Choice;
 use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
 use rstack_tools::dump::progress::History;
-use rstack_tools::dump::{self, Dumper};
-use rstack_tools::stdout;
+use rstack_tools::dump::text::Printer;
+use rstack_tools::dump::{self, Dump, Dumper};
 use rstack_tools::target::{self, CorePaths, Process};
 use rstack_tools::value::Wanted;
 use rstack_tools::value::expression::Expression;
+use rstack_tools::{Error, Result, logging, stdout, sys};
 use std::collections::HashSet;
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const PROGRAM: &str = "rstack";
+/// The exit status when `--check` has found a deadlock.
 const DEADLOCK: u8 = 3;
 
 /// Show what every thread of a live process is doing and waiting for, without disturbing it, or
@@ -23,7 +26,8 @@ const DEADLOCK: u8 = 3;
 #[derive(Parser)]
 #[command(name = PROGRAM, version)]
 #[command(
-    after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, 3 --check found a deadlock."
+    after_help = "Exit status: 0 done, 1 could not be done, 2 wrong usage, \
+                  3 --check found a deadlock."
 )]
 struct Arguments {
     /// Processes, by pid, by the id of one of their threads, or by name
@@ -56,7 +60,8 @@ struct Arguments {
     #[arg(long)]
     kernel: bool,
     /// Take N dumps, and say which threads are stuck and which move
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// The time from one dump to the next
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = cli::duration)]
@@ -65,10 +70,17 @@ struct Arguments {
     #[arg(long)]
     check: bool,
     /// Read a core file, written by the kernel or by gcore, instead of a live process
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["targets", "repeat", "kernel", "consistent", "capture"])]
+    #[arg(long, value_name = "FILE")]
+    #[arg(conflicts_with_all = ["targets", "repeat", "kernel", "consistent", "capture"])]
     core: Option<PathBuf>,
     /// The core's program, if it is no longer where it ran
-    #[arg(long, value_name = "FILE", requires = "core", conflicts_with = "targets", value_parser = file)]
+    #[arg(
+        long,
+        value_name = "FILE",
+        requires = "core",
+        conflicts_with = "targets"
+    )]
+    #[arg(value_parser = readable_file)]
     exe: Option<PathBuf>,
     #[command(flatten)]
     values: ValueOptions,
@@ -101,97 +113,86 @@ struct ValueOptions {
     stack_usage: bool,
 }
 
-fn file(text: &str) -> Result<PathBuf, String> {
-    let opened = rstack_tools::sys::fs::open_regular(text.as_ref());
-    opened
-        .map(|_| text.into())
-        .map_err(|error| rstack_tools::sys::reason(&error))
+fn readable_file(text: &str) -> Result<PathBuf, String> {
+    match sys::fs::open_regular(text.as_ref()) {
+        Ok(_) => Ok(text.into()),
+        Err(error) => Err(sys::reason(&error)),
+    }
 }
 
 impl Arguments {
-    fn dump_options(&self) -> dump::Options {
-        let &Arguments {
-            group,
-            names_only,
-            no_stop,
-            consistent,
-            kernel,
-            check,
-            ..
-        } = self;
-        let ValueOptions {
-            args,
-            locals,
-            registers,
-            stack_usage,
-            ref print,
-        } = self.values;
-        let is_about_threads = [
-            group,
-            consistent,
-            kernel,
-            check,
-            args,
-            locals,
-            registers,
-            stack_usage,
-        ]
-        .contains(&true)
-            || !self.threads.filter().is_empty()
-            || self.depth.is_some();
-        dump::Options {
-            threads: self.threads.filter(),
-            depth: self.depth.map(|depth| depth as usize),
-            names_only,
-            capture: self.capture,
-            no_stop,
-            consistent,
-            kernel,
-            variables: Wanted {
-                arguments: args,
-                locals,
-            },
-            registers,
-            stack_usage,
-            expressions: print.clone(),
-            skips_threads: !print.is_empty() && !is_about_threads,
+    /// Exits if options contradict each other in a way that clap cannot check.
+    fn check_usage(&self) {
+        if let Err(message) = cli::check_capture(self.capture, self.no_stop) {
+            cli::wrong_usage(PROGRAM, &message);
+        }
+        if self.consistent && self.capture == Choice::Perf {
+            let message = "--consistent holds running threads, which --capture perf forbids";
+            cli::wrong_usage(PROGRAM, message);
         }
     }
 
-    fn open_targets(&self) -> impl Iterator<Item = rstack_tools::Result<Process>> {
-        let (program, sysroot) = (self.exe.as_deref(), self.search.sysroot.as_deref());
-        let core = self.core.iter().map(move |core| {
+    /// Whether `--print` is given without any option that is about threads.
+    fn only_prints(&self) -> bool {
+        let values = &self.values;
+        let is_about_threads = self.group
+            || self.consistent
+            || self.kernel
+            || self.check
+            || self.depth.is_some()
+            || !self.threads.filter().is_empty()
+            || values.args
+            || values.locals
+            || values.registers
+            || values.stack_usage;
+        !values.print.is_empty() && !is_about_threads
+    }
+
+    fn dump_options(&self) -> dump::Options {
+        dump::Options {
+            threads: self.threads.filter(),
+            depth: self.depth.map(|depth| depth as usize),
+            names_only: self.names_only,
+            capture: self.capture,
+            no_stop: self.no_stop,
+            consistent: self.consistent,
+            kernel: self.kernel,
+            variables: Wanted {
+                arguments: self.values.args,
+                locals: self.values.locals,
+            },
+            registers: self.values.registers,
+            stack_usage: self.values.stack_usage,
+            expressions: self.values.print.clone(),
+            skips_threads: self.only_prints(),
+        }
+    }
+
+    /// Opens the core, or else each live process.
+    fn open_targets(&self) -> impl Iterator<Item = Result<Process>> {
+        let core = self.core.iter().map(|core| {
             Process::of_core(CorePaths {
                 core,
-                program,
-                sysroot,
+                program: self.exe.as_deref(),
+                sysroot: self.search.sysroot.as_deref(),
             })
         });
-        core.chain(
-            self.targets
-                .iter()
-                .map(|target| target::find_process(target)),
-        )
+        let live = self.targets.iter().map(|name| target::find_process(name));
+        core.chain(live)
     }
 }
 
 fn main() -> ExitCode {
     let arguments: Arguments = cli::parse(PROGRAM);
-    if let Err(message) = cli::check_capture(arguments.capture, arguments.no_stop) {
-        cli::wrong_usage(PROGRAM, &message);
-    }
-    if arguments.consistent && arguments.capture == Choice::Perf {
-        cli::wrong_usage(
-            PROGRAM,
-            "--consistent holds running threads, which --capture perf forbids",
-        );
-    }
-    let _log = rstack_tools::logging::start(PROGRAM, arguments.log.verbose);
-    rstack_tools::sys::own::grow_heap_in_large_steps();
+    arguments.check_usage();
+    let _log = logging::start(PROGRAM, arguments.log.verbose);
+    sys::own::grow_heap_in_large_steps();
+
+    // A target that cannot be opened does not keep the others from being dumped.
     let mut status = 0;
     let mut processes: Vec<Arc<Process>> = Vec::new();
-    for found in arguments.open_targets() {
-        match found {
+    for opened in arguments.open_targets() {
+        match opened {
             Ok(process) if processes.iter().any(|known| known.pid() == process.pid()) => {}
             Ok(process) => processes.push(Arc::new(process)),
             Err(error) => {
@@ -200,6 +201,7 @@ fn main() -> ExitCode {
             }
         }
     }
+
     match run(&arguments, processes) {
         Ok(outcome) => status.max(outcome).into(),
         Err(error) => {
@@ -209,87 +211,133 @@ fn main() -> ExitCode {
     }
 }
 
-fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> rstack_tools::Result<u8> {
-    let &Arguments {
-        group,
-        json,
-        repeat,
-        interval,
-        ..
-    } = arguments;
-    let options = arguments.dump_options();
-    let is_watch = options.skips_threads && repeat > 1;
-    let mut dumper = Dumper::new(
-        options,
-        arguments
-            .search
-            .catalog(Box::new(|line| cli::tell(PROGRAM, line))),
-    );
-    let (mut history, mut told, mut status) = (History::default(), HashSet::new(), 0);
-    let (start, colour) = (Instant::now(), cli::stdout_takes_colour());
-    for number in 1..=repeat {
+/// Takes and prints the dumps. Returns the exit status.
+fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> Result<u8> {
+    let catalog = arguments
+        .search
+        .catalog(Box::new(|line| cli::tell(PROGRAM, line)));
+    let mut dumper = Dumper::new(arguments.dump_options(), catalog);
+    let mut series = Series::new(arguments);
+    let mut status = 0;
+
+    for number in 1..=arguments.repeat {
         let began = Instant::now();
         let mut dump = dumper.dump(&processes);
-        if repeat > 1 {
-            history.add(&mut dump);
-        }
-        // An id that belongs to one of several processes is no error in the others.
-        if !dump.processes.is_empty() {
-            dump.errors
-                .retain(|error| !matches!(error, rstack_tools::Error::NoThreadMatches(_)));
-        }
-        if arguments.check {
-            dump.require_deadlock_check();
-        }
-        let is_read = dump.processes.is_empty()
-            || stdout::print(|out| {
-                if json {
-                    return writeln!(out, "{}", dump::json::render(&dump, group));
-                }
-                if is_watch {
-                    let seconds = (began - start).as_secs_f64();
-                    return dump::text::Printer::new(out, &dump, colour)
-                        .watch(seconds, arguments.targets.len() > 1);
-                }
-                if repeat > 1 {
-                    let gap = if number > 1 { "\n" } else { "" };
-                    writeln!(
-                        out,
-                        "{gap}Dump {number} of {repeat}, at {:.1} s\n",
-                        (began - start).as_secs_f64()
-                    )?;
-                }
-                let mut printer = dump::text::Printer::new(out, &dump, colour);
-                printer.stacks(group, arguments.targets.len() > 1)?;
-                if repeat > 1 && number == repeat {
-                    printer.progress(&history, repeat as usize, (began - start).as_secs_f64())?;
-                }
-                Ok(())
-            })?;
+        series.review(&mut dump);
+        let has_reader = dump.processes.is_empty()
+            || stdout::print(|out| series.write(out, &dump, number, began))?;
+
         if !dump.errors.is_empty() {
             status = status.max(cli::FAILED);
-            processes.retain(|process| process.check_access().is_ok());
+            processes.retain(|process| is_still_readable(process));
         }
         if arguments.check && !dump.deadlocks.is_empty() {
             status = DEADLOCK;
         }
-        if !is_read {
+        if !has_reader {
             break;
         }
-        let messages = dump
-            .warnings
-            .iter()
-            .cloned()
-            .chain(dump.errors.iter().map(ToString::to_string));
-        messages
-            .filter(|message| told.insert(message.clone()))
-            .for_each(|message| cli::tell(PROGRAM, message));
-        if number == repeat || processes.is_empty() {
+        series.tell_new_messages(&dump);
+
+        if number == arguments.repeat || processes.is_empty() {
             // Freeing a large dump and its debug information would only delay our exit.
             std::mem::forget((dump, dumper));
             break;
         }
-        std::thread::sleep(interval.saturating_sub(began.elapsed()));
+        std::thread::sleep(arguments.interval.saturating_sub(began.elapsed()));
     }
     Ok(status)
+}
+
+fn is_still_readable(process: &Process) -> bool {
+    process
+        .check_access()
+        .inspect_err(|error| log::debug!("a process is left out of later dumps: {error}"))
+        .is_ok()
+}
+
+/// The dumps of one run, which are several under `--repeat`, and what has been said of them.
+struct Series<'a> {
+    arguments: &'a Arguments,
+    start: Instant,
+    colour: bool,
+    history: History,
+    /// The warnings and errors that have been printed.
+    told: HashSet<String>,
+}
+
+impl Series<'_> {
+    fn new(arguments: &Arguments) -> Series<'_> {
+        Series {
+            arguments,
+            start: Instant::now(),
+            colour: cli::stdout_takes_colour(),
+            history: History::default(),
+            told: HashSet::new(),
+        }
+    }
+
+    /// Marks the threads of a new dump that are stuck, and settles what counts as an error in it.
+    fn review(&mut self, dump: &mut Dump) {
+        if self.arguments.repeat > 1 {
+            self.history.add(dump);
+        }
+
+        // An id that belongs to one of several processes is no error in the others.
+        if !dump.processes.is_empty() {
+            dump.errors
+                .retain(|error| !matches!(error, Error::NoThreadMatches(_)));
+        }
+        if self.arguments.check {
+            dump.require_deadlock_check();
+        }
+    }
+
+    /// Writes the dump that has this number, from 1, and was begun at this time.
+    fn write(
+        &self,
+        out: &mut dyn Write,
+        dump: &Dump,
+        number: u32,
+        began: Instant,
+    ) -> io::Result<()> {
+        let Arguments {
+            json,
+            group,
+            repeat,
+            ..
+        } = *self.arguments;
+        let has_several_targets = self.arguments.targets.len() > 1;
+        let seconds = (began - self.start).as_secs_f64();
+
+        if json {
+            return writeln!(out, "{}", dump::json::render(dump, group));
+        }
+        if repeat == 1 {
+            return Printer::new(out, dump, self.colour).stacks(group, has_several_targets);
+        }
+        if self.arguments.only_prints() {
+            return Printer::new(out, dump, self.colour).watch(seconds, has_several_targets);
+        }
+
+        let gap = if number > 1 { "\n" } else { "" };
+        writeln!(out, "{gap}Dump {number} of {repeat}, at {seconds:.1} s\n")?;
+        let mut printer = Printer::new(out, dump, self.colour);
+        printer.stacks(group, has_several_targets)?;
+        if number == repeat {
+            printer.progress(&self.history, repeat as usize, seconds)?;
+        }
+        Ok(())
+    }
+
+    /// Prints those warnings and errors of a dump that no earlier one has had.
+    fn tell_new_messages(&mut self, dump: &Dump) {
+        let warnings = dump.warnings.iter().cloned();
+        let errors = dump.errors.iter().map(ToString::to_string);
+        for message in warnings.chain(errors) {
+            if self.told.insert(message.clone()) {
+                cli::tell(PROGRAM, message);
+            }
+        }
+    }
 }

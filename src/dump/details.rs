@@ -1,179 +1,164 @@
 //! What a dump tells only when asked: variables, registers, stack usage and the values of
 //! expressions.
+//!
+//! Wherever a function here takes threads and raw stacks, they go together one for one.
 
+use super::data::{Evaluation, Register, Thread};
 use super::usage::Usage;
-use super::{Dumper, Options, Thread};
 use crate::capture::Snapshot;
 use crate::target::Process;
 use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
-use crate::unwind::Stack;
+use crate::unwind::{End, Frame};
 use crate::value::expression::Expression;
-use crate::value::{Failure, ValueReader, Variable, Variables};
+use crate::value::{ValueReader, Variable, Variables, Wanted};
 use crate::{Error, arch};
-use std::sync::Arc;
+use log::debug;
 use std::time::Duration;
 
-/// How long, for a whole dump, we wait for sleepers that we stopped to go back to sleep.
+/// How long in all we wait for the sleepers of a process that we stopped to go back to sleep, and
+/// how often we look meanwhile.
 const PATIENCE: Duration = Duration::from_millis(20);
+const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
-pub struct Details {
-    /// One entry for each line of the stack, or none at all.
-    pub variables: Vec<Variables>,
-    pub registers: Option<Vec<(&'static str, Option<u64>)>>,
-    pub usage: Option<Usage>,
-}
-
-/// What a thread's details are made from.
-pub struct Material {
-    pub stack: Stack,
+/// A thread's stack as it was unwound, which its details are made from.
+pub struct RawStack {
+    /// All its native frames, whatever `--depth` says. Empty if no detail needs them.
+    pub frames: Vec<Frame>,
+    pub end: End,
     pub snapshot: Option<Snapshot>,
 }
 
-pub struct Printed {
-    pub expression: String,
-    pub value: Result<String, Failure>,
-}
+pub fn add_usage(process: &Process, threads: &mut [Thread], stacks: &[RawStack]) {
+    let mappings = process.mappings().unwrap_or_else(|error| {
+        let pid = process.pid();
+        debug!("the stacks of process {pid} have no known sizes: cannot read its maps: {error}");
+        Vec::new()
+    });
+    let limit = process.stack_limit();
 
-impl Options {
-    pub(super) fn wants_variables(&self) -> bool {
-        self.variables.arguments || self.variables.locals
-    }
-
-    /// Whether a running thread has to be stopped, though a perf sample could give its stack.
-    pub(super) fn needs_stops(&self) -> bool {
-        self.consistent || self.wants_registers()
-    }
-
-    pub(super) fn wants_registers(&self) -> bool {
-        self.wants_variables() || self.registers
+    for (thread, stack) in threads.iter_mut().zip(stacks) {
+        let signal = process.fatal_signal_of(thread.tid);
+        let fault = signal.and_then(|signal| signal.address);
+        let own_stack = |address| ThreadStack::holding(address, process, thread.tid, &mappings);
+        thread.details.usage =
+            Usage::of(&stack.frames, stack.end, &mappings, own_stack, limit, fault);
     }
 }
 
-impl Dumper {
-    /// `materials` go with `threads`, one each. It may return a warning.
-    pub(super) fn add_details(
-        &mut self,
-        process: &Arc<Process>,
-        threads: &mut [Thread],
-        materials: &[Material],
-    ) -> Option<String> {
-        if self.options.stack_usage {
-            let (mappings, limit) = (
-                process.mappings().unwrap_or_default(),
-                process.stack_limit(),
-            );
-            for (thread, Material { stack, .. }) in threads.iter_mut().zip(materials) {
-                let fault = process
-                    .fatal_signal_of(thread.tid)
-                    .and_then(|signal| signal.address);
-                let own_stack =
-                    |address| ThreadStack::holding(address, process, thread.tid, &mappings);
-                thread.details.usage =
-                    Usage::of(&stack.frames, stack.end, &mappings, own_stack, limit, fault);
-            }
-        }
-        let (wanted, mut patience) = (self.options.variables, PATIENCE);
-        let mut inspector = self.options.wants_variables().then(|| {
-            ValueReader::new(
-                process,
-                &self.catalog,
-                &mut self.knowledge,
-                &mut self.symbols,
-            )
-        });
-        for (thread, Material { stack, snapshot }) in threads.iter_mut().zip(materials) {
-            let Some(snapshot) = snapshot else { continue };
-            let registers =
-                || arch::named_registers(&snapshot.registers, snapshot.other_registers.as_deref());
-            thread.details.registers = self.options.registers.then(registers);
-            if let Some(inspector) = &mut inspector {
-                let mut variables =
-                    inspector.variables(snapshot, &stack.frames, thread.split_frames().1, wanted);
-                if all_of(&mut variables).any(|it| it.read_later)
-                    && is_still_there(process, thread, snapshot, stack, &mut patience)
-                {
-                    all_of(&mut variables).for_each(|variable| variable.read_later = false);
-                }
-                thread.details.variables = variables;
-            }
-        }
-        inspector?.warning(materials.iter().flat_map(|material| &material.stack.frames))
-    }
-
-    pub(super) fn print_expressions(
-        &mut self,
-        process: &Arc<Process>,
-        errors: &mut Vec<Error>,
-    ) -> Vec<Printed> {
-        if self.options.expressions.is_empty() {
-            return Vec::new();
-        }
-        let mut inspector = ValueReader::new(
-            process,
-            &self.catalog,
-            &mut self.knowledge,
-            &mut self.symbols,
-        );
-        let print = |expression: &Expression| {
-            let printed = Printed {
-                expression: expression.text.clone(),
-                value: inspector.evaluate(expression),
-            };
-            if let Err(failure) = &printed.value {
-                errors.push(Error::Unprintable {
-                    expression: expression.text.clone(),
-                    why: failure.to_string(),
-                });
-            }
-            printed
+pub fn add_registers(threads: &mut [Thread], stacks: &[RawStack]) {
+    for (thread, stack) in threads.iter_mut().zip(stacks) {
+        let Some(snapshot) = &stack.snapshot else {
+            continue;
         };
-        self.options.expressions.iter().map(print).collect()
+        let named = arch::named_registers(&snapshot.registers, snapshot.other_registers.as_deref());
+        let registers = named
+            .into_iter()
+            .map(|(name, value)| Register { name, value });
+        thread.details.registers = Some(registers.collect());
     }
 }
 
-fn all_of(calls: &mut [Variables]) -> impl Iterator<Item = &mut Variable> {
+pub fn add_variables<'a>(
+    reader: &mut ValueReader<'a>,
+    wanted: Wanted,
+    process: &Process,
+    threads: &mut [Thread],
+    stacks: &'a [RawStack],
+) {
+    let mut patience = PATIENCE;
+    for (thread, stack) in threads.iter_mut().zip(stacks) {
+        let Some(snapshot) = &stack.snapshot else {
+            continue;
+        };
+        let mut calls = reader.variables(snapshot, &stack.frames, thread.native_frames(), wanted);
+
+        // If the thread has not moved, its pointers mean now what they meant when it was captured.
+        let is_any_read_later = variables_of(&mut calls).any(|variable| variable.read_later);
+        if is_any_read_later && is_unmoved(process, thread, snapshot, &stack.frames, &mut patience)
+        {
+            for variable in variables_of(&mut calls) {
+                variable.read_later = false;
+            }
+        }
+        thread.details.variables = calls;
+    }
+}
+
+/// Evaluates each expression, and adds an error for each that has no value.
+pub fn evaluate(
+    reader: &mut ValueReader,
+    expressions: &[Expression],
+    errors: &mut Vec<Error>,
+) -> Vec<Evaluation> {
+    let mut evaluations = Vec::new();
+    for expression in expressions {
+        let value = reader.evaluate(expression);
+        if let Err(failure) = &value {
+            errors.push(Error::Unprintable {
+                expression: expression.text.clone(),
+                why: failure.to_string(),
+            });
+        }
+        evaluations.push(Evaluation {
+            expression: expression.text.clone(),
+            value,
+        });
+    }
+    evaluations
+}
+
+fn variables_of(calls: &mut [Variables]) -> impl Iterator<Item = &mut Variable> {
     calls
         .iter_mut()
         .flat_map(|call| call.arguments.iter_mut().chain(&mut call.locals))
 }
 
-/// Whether the thread is blocked where it was, with the same stack. Its pointers then mean now what
-/// they meant then.
-fn is_still_there(
+/// Whether the thread is blocked where it was captured, with the same bytes on its stack.
+fn is_unmoved(
     process: &Process,
     thread: &Thread,
     snapshot: &Snapshot,
-    stack: &Stack,
+    frames: &[Frame],
     patience: &mut Duration,
 ) -> bool {
     if !process.can_run() {
         return true;
     }
-    let (pc, sp) = (snapshot.registers.pc(), snapshot.registers.sp());
-    let look = || {
-        process
-            .read_thread_file(thread.tid, "syscall")
-            .ok()
-            .and_then(|text| Position::parse(&text))
+
+    let Some(Position::Blocked { pc, sp, .. }) = settled_position(process, thread, patience) else {
+        return false;
     };
-    let mut position = look();
-    while position == Some(Position::Runnable)
-        && thread.wait.is_some()
-        && !thread.stopped.is_zero()
-        && !patience.is_zero()
-    {
-        std::thread::sleep(PATIENCE / 100);
-        (position, *patience) = (look(), patience.saturating_sub(PATIENCE / 100));
+    if pc != snapshot.registers.pc() || sp != snapshot.registers.sp() {
+        return false;
     }
+
     let then = snapshot.bytes_from(sp).unwrap_or_default();
-    let used = stack
-        .frames
-        .last()
-        .map_or(0, |root| root.sp.wrapping_sub(sp));
+    let used = frames.last().map_or(0, |root| root.sp.wrapping_sub(sp));
     let mut now = vec![0; then.len().min(used as usize)];
-    matches!(position, Some(Position::Blocked { pc: its_pc, sp: its_sp, .. }) if (its_pc, its_sp) == (pc, sp))
-        && process.read(sp, &mut now) == now.len()
-        && then.starts_with(&now)
+    process.read(sp, &mut now) == now.len() && then.starts_with(&now)
+}
+
+/// Where the thread is now. A sleeper that we stopped runs for a moment to restart its call, so we
+/// wait for it while `patience` lasts.
+fn settled_position(
+    process: &Process,
+    thread: &Thread,
+    patience: &mut Duration,
+) -> Option<Position> {
+    let tid = thread.tid;
+    let was_woken_by_us = thread.wait.is_some() && !thread.stopped.is_zero();
+    loop {
+        let text = process
+            .read_thread_file(tid, "syscall")
+            .inspect_err(|error| debug!("cannot tell whether thread {tid} has moved: {error}"))
+            .ok()?;
+        let position = Position::parse(&text)?;
+        if position != Position::Runnable || !was_woken_by_us || patience.is_zero() {
+            return Some(position);
+        }
+
+        std::thread::sleep(POLL_INTERVAL);
+        *patience = patience.saturating_sub(POLL_INTERVAL);
+    }
 }

@@ -1,68 +1,101 @@
 //! A dump as JSON. Fields are only ever added.
 
-use super::details::Printed;
+use super::data::{Dump, Evaluation, Line, ProcessDump, Register, Thread};
 use super::usage::Usage;
-use super::{Dump, Line, ProcessDump, Thread};
+use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Wait};
+use crate::model::record::Capture;
+use crate::symbol::ModuleReport;
 use crate::sys::Tid;
 use crate::target::FatalSignal;
+use crate::text;
 use crate::value::Variable;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-#[derive(Serialize, Default)]
-struct Frame<'a> {
-    address: Option<String>,
-    function: Option<&'a str>,
-    module: Option<&'a str>,
-    offset: Option<String>,
-    file: Option<&'a str>,
-    line: Option<u32>,
-    inlined: bool,
-    guessed: bool,
-    signal: bool,
-    shared_with: &'a [String],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    args: Option<&'a [Variable]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    locals: Option<&'a [Variable]>,
-    /// Absent unless asked for, and then `null` if unknown. So it is with the other nested options.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stack_bytes: Option<Option<u64>>,
+const VERSION: u32 = 1;
+
+/// The dump as one line.
+pub fn render(dump: &Dump, grouped: bool) -> String {
+    let process_json = |dumped| ProcessJson::new(dumped, dump, grouped);
+    text::json(&DumpJson {
+        version: VERSION,
+        processes: dump.processes.iter().map(process_json).collect(),
+    })
 }
 
-impl<'a> Frame<'a> {
-    fn new(
-        Line {
-            frame,
-            call,
-            is_inlined,
-            shared_with,
-            variables,
-            stack_bytes,
-        }: Line<'a>,
-        has_usage: bool,
-    ) -> Frame<'a> {
-        Frame {
-            address: Some(hex(frame.address)),
-            function: call.function.as_deref(),
-            module: frame
-                .placed
-                .as_ref()
-                .map(|placed| placed.module.name.as_str()),
-            offset: frame
-                .placed
-                .as_ref()
-                .map(|placed| hex(placed.svma(frame.address).0)),
-            file: call.at.file.as_ref().map(|file| file.path.as_str()),
-            line: call.at.line,
-            inlined: is_inlined,
-            guessed: frame.guessed,
-            signal: frame.is_signal,
-            shared_with,
-            args: variables.map(|variables| &variables.arguments[..]),
-            locals: variables.map(|variables| &variables.locals[..]),
-            stack_bytes: has_usage.then_some(stack_bytes),
+/// A field that only some dumps have, and that is `null` in those if its value is unknown.
+#[derive(Serialize, Default)]
+#[serde(untagged)]
+enum Optional<T> {
+    #[default]
+    Absent,
+    Present(Option<T>),
+}
+
+impl<T> Optional<T> {
+    fn present_if(is_present: bool, value: Option<T>) -> Optional<T> {
+        if is_present {
+            Optional::Present(value)
+        } else {
+            Optional::Absent
+        }
+    }
+
+    fn is_absent(&self) -> bool {
+        matches!(self, Optional::Absent)
+    }
+}
+
+#[derive(Serialize)]
+struct DumpJson<'a> {
+    version: u32,
+    processes: Vec<ProcessJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct ProcessJson<'a> {
+    pid: Tid,
+    command: &'a str,
+    consistent: Option<bool>,
+    capture: Option<Capture>,
+    cut_calls: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    core: Option<String>,
+    #[serde(skip_serializing_if = "Optional::is_absent")]
+    signal: Optional<Value>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    values: Vec<Value>,
+    modules: &'a [ModuleReport],
+    deadlocks: Vec<&'a Deadlock>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<Vec<Vec<Tid>>>,
+    threads: Vec<ThreadJson<'a>>,
+}
+
+impl<'a> ProcessJson<'a> {
+    fn new(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> ProcessJson<'a> {
+        let core = dumped.process.saved_in();
+        let signal = dumped.process.fatal_signal().map(signal_json);
+        let has_own_thread = |cycle: &&Deadlock| {
+            let mut threads = dumped.threads.iter();
+            threads.any(|thread| cycle.contains(&thread.tid))
+        };
+        let thread_json = |thread| ThreadJson::new(thread, dump.has_usage);
+
+        ProcessJson {
+            pid: dumped.process.pid(),
+            command: &dumped.command,
+            consistent: dumped.is_consistent,
+            capture: dumped.capture,
+            cut_calls: dumped.cuts.len(),
+            core: core.map(text::from_path),
+            signal: Optional::present_if(core.is_some(), signal),
+            values: dumped.evaluations.iter().map(evaluation_json).collect(),
+            modules: &dumped.modules,
+            deadlocks: dump.deadlocks.iter().filter(has_own_thread).collect(),
+            groups: grouped.then(|| grouped_tids(dumped)),
+            threads: dumped.shown().map(thread_json).collect(),
         }
     }
 }
@@ -78,38 +111,90 @@ struct ThreadJson<'a> {
     wait: Option<Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     registers: Option<Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    stack: Option<Option<Value>>,
-    frames: Vec<Frame<'a>>,
+    #[serde(skip_serializing_if = "Optional::is_absent")]
+    stack: Optional<Value>,
+    frames: Vec<FrameJson<'a>>,
 }
 
-#[derive(Serialize)]
-struct ProcessJson<'a> {
-    pid: Tid,
-    command: &'a str,
-    consistent: Option<bool>,
-    capture: Option<crate::model::record::Capture>,
-    cut_calls: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    core: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    signal: Option<Option<Value>>,
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    values: Vec<Value>,
-    modules: &'a [crate::symbol::ModuleReport],
-    deadlocks: Vec<&'a Vec<Tid>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    groups: Option<Vec<Vec<Tid>>>,
-    threads: Vec<ThreadJson<'a>>,
+impl<'a> ThreadJson<'a> {
+    fn new(thread: &'a Thread, has_usage: bool) -> ThreadJson<'a> {
+        let details = &thread.details;
+
+        // A frame of the kernel has the same fields as the others, with nothing in them.
+        let no_variables = (!details.variables.is_empty()).then_some(&[][..]);
+        let kernel_frames = thread.kernel_functions().map(|function| FrameJson {
+            function: Some(function),
+            module: Some("[kernel]"),
+            args: no_variables,
+            locals: no_variables,
+            stack_bytes: Optional::present_if(has_usage, None),
+            ..FrameJson::default()
+        });
+        let native_frames = thread.lines().map(|line| FrameJson::new(line, has_usage));
+
+        ThreadJson {
+            tid: thread.tid,
+            name: thread.name.as_deref(),
+            state: thread.state,
+            stopped_us: thread.stopped.as_nanos().div_ceil(1000),
+            end: thread.end.code(),
+            stuck: thread.is_stuck,
+            wait: thread.wait.as_ref().map(wait_json),
+            registers: details.registers.as_deref().map(registers_json),
+            stack: Optional::present_if(has_usage, details.usage.as_ref().map(usage_json)),
+            frames: kernel_frames.chain(native_frames).collect(),
+        }
+    }
 }
 
-#[derive(Serialize)]
-struct DumpJson<'a> {
-    version: u32,
-    processes: Vec<ProcessJson<'a>>,
+#[derive(Serialize, Default)]
+struct FrameJson<'a> {
+    address: Option<String>,
+    function: Option<&'a str>,
+    module: Option<&'a str>,
+    offset: Option<String>,
+    file: Option<&'a str>,
+    line: Option<u32>,
+    inlined: bool,
+    guessed: bool,
+    signal: bool,
+    shared_with: &'a [String],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    args: Option<&'a [Variable]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    locals: Option<&'a [Variable]>,
+    #[serde(skip_serializing_if = "Optional::is_absent")]
+    stack_bytes: Optional<u64>,
 }
 
-fn wait(wait: &Wait) -> Value {
+impl<'a> FrameJson<'a> {
+    fn new(line: Line<'a>, has_usage: bool) -> FrameJson<'a> {
+        let Line { frame, call, .. } = line;
+        let placed = frame.placed.as_ref();
+        FrameJson {
+            address: Some(hex(frame.address)),
+            function: call.function.as_deref(),
+            module: placed.map(|placed| placed.module.name.as_str()),
+            offset: placed.map(|placed| hex(placed.svma(frame.address).0)),
+            file: call.at.file.as_ref().map(|file| file.path.as_str()),
+            line: call.at.line,
+            inlined: line.is_inlined,
+            guessed: frame.guessed,
+            signal: frame.is_signal,
+            shared_with: line.shared_with,
+            args: line.variables.map(|variables| &variables.arguments[..]),
+            locals: line.variables.map(|variables| &variables.locals[..]),
+            stack_bytes: Optional::present_if(has_usage, line.stack_bytes),
+        }
+    }
+}
+
+fn grouped_tids(dumped: &ProcessDump) -> Vec<Vec<Tid>> {
+    let tids_of = |group: Vec<&Thread>| group.iter().map(|thread| thread.tid).collect();
+    dumped.groups().into_iter().map(tids_of).collect()
+}
+
+fn wait_json(wait: &Wait) -> Value {
     json!({
         "kind": wait.object.kind,
         "address": wait.object.address.map(hex),
@@ -122,24 +207,31 @@ fn wait(wait: &Wait) -> Value {
     })
 }
 
-fn signal(
-    FatalSignal {
-        number,
-        name,
-        tid,
-        address,
-        sender,
-        ..
-    }: FatalSignal,
-) -> Value {
-    json!({"number": number, "name": name, "tid": tid, "address": address.map(hex), "sender": sender})
+fn signal_json(signal: FatalSignal) -> Value {
+    json!({
+        "number": signal.number,
+        "name": signal.name,
+        "tid": signal.tid,
+        "address": signal.address.map(hex),
+        "sender": signal.sender,
+    })
 }
 
-fn printed(Printed { expression, value }: &Printed) -> Value {
-    json!({"expression": expression, "value": value.as_ref().ok(), "error": value.as_ref().err().map(ToString::to_string)})
+fn evaluation_json(Evaluation { expression, value }: &Evaluation) -> Value {
+    json!({
+        "expression": expression,
+        "value": value.as_ref().ok(),
+        "error": value.as_ref().err().map(ToString::to_string),
+    })
 }
 
-fn usage(usage: &Usage) -> Value {
+/// An object with a field for each register.
+fn registers_json(registers: &[Register]) -> Value {
+    let field = |register: &Register| (register.name, register.value.map(hex));
+    registers.iter().map(field).collect()
+}
+
+fn usage_json(usage: &Usage) -> Value {
     json!({
         "used_bytes": usage.used,
         "size_bytes": usage.size,
@@ -150,84 +242,4 @@ fn usage(usage: &Usage) -> Value {
 
 fn hex(number: u64) -> String {
     format!("{number:#x}")
-}
-
-fn thread(thread: &Thread, has_usage: bool) -> ThreadJson<'_> {
-    let no_variables = (!thread.details.variables.is_empty()).then_some(&[][..]);
-    let kernel = thread.kernel_functions().map(|function| Frame {
-        function: Some(function),
-        module: Some("[kernel]"),
-        args: no_variables,
-        locals: no_variables,
-        stack_bytes: has_usage.then_some(None),
-        ..Frame::default()
-    });
-    ThreadJson {
-        tid: thread.tid,
-        name: thread.name.as_deref(),
-        state: thread.state,
-        stopped_us: thread.stopped.as_nanos().div_ceil(1000),
-        end: thread.end.code(),
-        stuck: thread.is_stuck,
-        wait: thread.wait.as_ref().map(wait),
-        registers: thread.details.registers.as_ref().map(|all| {
-            all.iter()
-                .map(|&(name, value)| (name, value.map(hex)))
-                .collect()
-        }),
-        stack: has_usage.then(|| thread.details.usage.as_ref().map(usage)),
-        frames: kernel
-            .chain(thread.lines().map(|line| Frame::new(line, has_usage)))
-            .collect(),
-    }
-}
-
-fn process<'a>(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> ProcessJson<'a> {
-    ProcessJson {
-        pid: dumped.process.pid(),
-        command: &dumped.command,
-        consistent: dumped.is_consistent,
-        capture: dumped.capture,
-        cut_calls: dumped.cuts.len(),
-        core: dumped.process.saved_in().map(crate::text::from_path),
-        signal: dumped
-            .process
-            .saved_in()
-            .map(|_| dumped.process.fatal_signal().map(signal)),
-        values: dumped.printed.iter().map(printed).collect(),
-        modules: &dumped.modules,
-        deadlocks: dump
-            .deadlocks
-            .iter()
-            .filter(|cycle| {
-                dumped
-                    .threads
-                    .iter()
-                    .any(|thread| cycle.contains(&thread.tid))
-            })
-            .collect(),
-        groups: grouped.then(|| {
-            dumped
-                .groups()
-                .iter()
-                .map(|group| group.iter().map(|thread| thread.tid).collect())
-                .collect()
-        }),
-        threads: dumped
-            .shown()
-            .map(|shown| thread(shown, dump.has_usage))
-            .collect(),
-    }
-}
-
-/// One line.
-pub fn render(dump: &Dump, grouped: bool) -> String {
-    crate::text::json(&DumpJson {
-        version: 1,
-        processes: dump
-            .processes
-            .iter()
-            .map(|dumped| process(dumped, dump, grouped))
-            .collect(),
-    })
 }

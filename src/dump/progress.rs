@@ -1,10 +1,14 @@
 //! Telling, over several dumps, the threads that are stuck from those that move.
 
-use super::{Dump, Thread};
+use super::data::{Dump, NamedFrame, Thread};
 use crate::sys::Tid;
 use crate::target::thread::Schedule;
 use rustc_hash::FxHashMap;
 
+/// How often a thread that we stop is given a CPU for that alone: to stop, and to sleep again.
+const RUNS_FOR_A_STOP: u64 = 2;
+
+/// How much a thread has moved, from the least to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Progress {
     /// It has not run at all.
@@ -14,70 +18,69 @@ pub enum Progress {
     Moving,
 }
 
-struct Seen {
+/// What is remembered of a thread from one dump to the next.
+struct Sighting {
     schedule: Option<Schedule>,
     addresses: Vec<u64>,
     functions: Vec<Option<String>>,
     /// Our own stop made it run.
     was_stopped: bool,
+    /// The most that it has moved between any two dumps so far.
     progress: Option<Progress>,
 }
 
-impl Seen {
-    fn of(thread: &Thread) -> Seen {
-        Seen {
+impl Sighting {
+    fn of(thread: &Thread) -> Sighting {
+        let frames = &thread.frames;
+        let own_function = |(_, resolved): &NamedFrame| resolved.calls.last()?.function.clone();
+        Sighting {
             schedule: thread.schedule,
-            addresses: thread
-                .frames
-                .iter()
-                .map(|(frame, _)| frame.address)
-                .collect(),
-            functions: thread
-                .frames
-                .iter()
-                .map(|(_, resolved)| resolved.calls.last().and_then(|call| call.function.clone()))
-                .collect(),
+            addresses: frames.iter().map(|(frame, _)| frame.address).collect(),
+            functions: frames.iter().map(own_function).collect(),
             was_stopped: !thread.stopped.is_zero(),
             progress: None,
         }
     }
 
-    fn progress_since(&self, before: &Seen, is_blocked: bool) -> Progress {
-        let our_runs = if before.was_stopped { 2 } else { 0 };
-        let has_run = self
-            .schedule
-            .zip(before.schedule)
-            .is_some_and(|(now, then)| now.runs > then.runs + our_runs);
-        match () {
-            _ if is_blocked && !has_run && self.addresses == before.addresses => Progress::Stuck,
-            _ if self.functions == before.functions && !self.functions.is_empty() => {
-                Progress::SamePlace
-            }
-            _ => Progress::Moving,
+    /// `state` is the thread's present one, as `ps` shows it.
+    fn progress_since(&self, before: &Sighting, state: char) -> Progress {
+        let our_runs = if before.was_stopped {
+            RUNS_FOR_A_STOP
+        } else {
+            0
+        };
+        let schedules = self.schedule.zip(before.schedule);
+        let has_run = schedules.is_some_and(|(now, then)| now.runs > then.runs + our_runs);
+
+        if state != 'R' && !has_run && self.addresses == before.addresses {
+            Progress::Stuck
+        } else if self.functions == before.functions && !self.functions.is_empty() {
+            Progress::SamePlace
+        } else {
+            Progress::Moving
         }
     }
 }
 
+/// The threads of the latest dump, and how they have moved up to it.
 #[derive(Default)]
-pub struct History(FxHashMap<Tid, Seen>);
+pub struct History(FxHashMap<Tid, Sighting>);
 
 impl History {
     /// Compares a dump with those before it, and marks its threads.
     pub fn add(&mut self, dump: &mut Dump) {
-        let before = std::mem::take(&mut self.0);
-        for thread in dump
-            .processes
-            .iter_mut()
-            .flat_map(|process| &mut process.threads)
-        {
-            let mut seen = Seen::of(thread);
-            seen.progress = before.get(&thread.tid).and_then(|before| {
-                before
-                    .progress
-                    .max(Some(seen.progress_since(before, thread.state != 'R')))
-            });
-            thread.is_stuck = seen.progress.map(|progress| progress == Progress::Stuck);
-            self.0.insert(thread.tid, seen);
+        let earlier = std::mem::take(&mut self.0);
+        let processes = dump.processes.iter_mut();
+
+        for thread in processes.flat_map(|process| &mut process.threads) {
+            let mut sighting = Sighting::of(thread);
+            if let Some(before) = earlier.get(&thread.tid) {
+                let latest = sighting.progress_since(before, thread.state);
+                sighting.progress = before.progress.max(Some(latest));
+            }
+
+            thread.is_stuck = sighting.progress.map(|most| most == Progress::Stuck);
+            self.0.insert(thread.tid, sighting);
         }
     }
 

@@ -7,37 +7,41 @@ const MAX_PERIOD: usize = 64;
 /// A cycle is folded from this many rounds on.
 const MIN_ROUNDS: usize = 16;
 
+/// A cycle of `period` items that comes `rounds` times in a row.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Fold {
-    /// All rounds but the first and the last.
+    /// The indices of the items in all rounds but the first and the last.
     pub hidden: Range<usize>,
     pub period: usize,
     pub rounds: usize,
 }
 
-/// In the order of the items.
+/// The folds in the order of the items. They do not overlap, and the shortest period wins.
 pub fn folds<T: PartialEq>(items: &[T]) -> Vec<Fold> {
-    let (mut folds, mut start) = (Vec::new(), 0);
+    let mut folds = Vec::new();
+    let mut start = 0;
     while start < items.len() {
-        let rest = &items[start..];
-        let with_period = |period: usize| {
-            let rounds = 1 + rest
-                .iter()
-                .zip(rest.get(period..)?)
-                .take_while(|(a, b)| a == b)
-                .count()
-                / period;
-            (rounds >= MIN_ROUNDS).then(|| Fold {
-                hidden: start + period..start + (rounds - 1) * period,
-                period,
-                rounds,
-            })
-        };
-        let fold = (1..=MAX_PERIOD).find_map(with_period);
-        start += fold.as_ref().map_or(1, |fold| fold.period * fold.rounds);
-        folds.extend(fold);
+        match (1..=MAX_PERIOD).find_map(|period| fold_at(items, start, period)) {
+            Some(fold) => {
+                start += fold.period * fold.rounds;
+                folds.push(fold);
+            }
+            None => start += 1,
+        }
     }
     folds
+}
+
+fn fold_at<T: PartialEq>(items: &[T], start: usize, period: usize) -> Option<Fold> {
+    let pairs = items[start..].iter().zip(items.get(start + period..)?);
+    let repeated = pairs.take_while(|(item, later)| item == later).count();
+
+    let rounds = 1 + repeated / period;
+    (rounds >= MIN_ROUNDS).then(|| Fold {
+        hidden: start + period..start + (rounds - 1) * period,
+        period,
+        rounds,
+    })
 }
 
 #[cfg(test)]

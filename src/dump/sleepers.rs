@@ -1,12 +1,14 @@
 //! A head start on a process with many threads: those that can be read without a stop, on several
 //! CPUs at once.
 
-use crate::Result;
 use crate::capture::{Capture, Capturer, Outcome, Settings};
 use crate::module::Catalog;
+use crate::stop::Watchdog;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::End;
+use crate::{Result, stop};
+use log::debug;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 
@@ -14,11 +16,13 @@ use std::sync::{Arc, mpsc};
 const THREADS_FOR_A_READER: usize = 128;
 /// The machine has other work to do.
 const MAX_READERS: usize = 4;
+/// How many threads a reader takes from the queue at a time.
 const BATCH: usize = 16;
 
 enum Message {
     Captured(Vec<Capture>),
-    /// A reader that was given up never drops its end of the channel.
+    /// The channel cannot tell this by closing: a reader that hangs in the kernel is given up, and
+    /// never drops its end.
     Done(Result<()>),
 }
 
@@ -35,54 +39,110 @@ pub fn read(
     if wanted == 0 || settings.all_registers || !process.can_run() {
         return Ok(());
     }
+
     let (sender, messages) = mpsc::channel();
-    let due = Arc::new((tids.to_vec(), AtomicUsize::new(0)));
-    let start = |_: &usize| {
-        let (pid, process, catalog) = (process.pid(), Arc::clone(process), Arc::clone(catalog));
-        let (due, captured, done) = (Arc::clone(&due), sender.clone(), sender.clone());
-        let work = move |watchdog| {
-            let mut capturer = Capturer::new(
-                Settings {
-                    no_stop: true,
-                    ..settings
-                },
-                catalog,
-                watchdog,
-            );
-            while let Some(batch) = due
-                .0
-                .chunks(BATCH)
-                .nth(due.1.fetch_add(1, Ordering::Relaxed))
-            {
-                let captures = batch
-                    .iter()
-                    .filter_map(|&tid| whole(&mut capturer, &process, tid));
-                let _ = captured.send(Message::Captured(captures.collect()));
-            }
-        };
-        std::thread::Builder::new()
-            .spawn(move || done.send(Message::Done(crate::stop::trace(pid, work))))
-            .is_ok()
+    let reader = Reader {
+        process: Arc::clone(process),
+        catalog: Arc::clone(catalog),
+        settings: Settings {
+            no_stop: true,
+            ..settings
+        },
+        queue: Arc::new(Queue {
+            tids: tids.to_vec(),
+            next_batch: AtomicUsize::new(0),
+        }),
+        sender,
     };
-    let mut readers = (0..wanted.min(std::thread::available_parallelism().map_or(1, usize::from)))
-        .filter(start)
-        .count();
-    drop(sender);
-    while readers > 0 {
-        match messages.recv() {
-            Ok(Message::Captured(captures)) => captures.into_iter().for_each(&mut take),
-            Ok(Message::Done(result)) => readers = result.map(|()| readers - 1)?,
-            Err(_) => break,
+
+    let cpus = std::thread::available_parallelism().map_or(1, usize::from);
+    let mut running = 0;
+    for _ in 0..wanted.min(cpus) {
+        match reader.clone().spawn() {
+            Ok(()) => running += 1,
+            Err(error) => debug!("cannot start a reader of sleeping threads: {error}"),
+        }
+    }
+    drop(reader);
+
+    while running > 0
+        && let Ok(message) = messages.recv()
+    {
+        match message {
+            Message::Captured(captures) => captures.into_iter().for_each(&mut take),
+            Message::Done(result) => {
+                result?;
+                running -= 1;
+            }
         }
     }
     Ok(())
 }
 
-fn whole(capturer: &mut Capturer, process: &Arc<Process>, tid: Tid) -> Option<Capture> {
+/// The threads that the readers share out among themselves.
+struct Queue {
+    tids: Vec<Tid>,
+    next_batch: AtomicUsize,
+}
+
+impl Queue {
+    fn take_batch(&self) -> Option<&[Tid]> {
+        let index = self.next_batch.fetch_add(1, Ordering::Relaxed);
+        self.tids.chunks(BATCH).nth(index)
+    }
+}
+
+#[derive(Clone)]
+struct Reader {
+    process: Arc<Process>,
+    catalog: Arc<Catalog>,
+    settings: Settings,
+    queue: Arc<Queue>,
+    sender: mpsc::Sender<Message>,
+}
+
+impl Reader {
+    /// A reader stops nothing. It runs as a tracer for the sake of the watchdog, since a read of
+    /// `/proc` can hang.
+    fn spawn(self) -> std::io::Result<()> {
+        let pid = self.process.pid();
+        let sender = self.sender.clone();
+        std::thread::Builder::new().spawn(move || {
+            let result = stop::trace(pid, move |watchdog| self.run(watchdog));
+            send(&sender, Message::Done(result));
+        })?;
+        Ok(())
+    }
+
+    fn run(self, watchdog: Arc<Watchdog>) {
+        let mut capturer = Capturer::new(self.settings, self.catalog, watchdog);
+        while let Some(batch) = self.queue.take_batch() {
+            let captures = batch
+                .iter()
+                .filter_map(|&tid| capture_if_complete(&mut capturer, &self.process, tid));
+            send(&self.sender, Message::Captured(captures.collect()));
+        }
+    }
+}
+
+fn send(sender: &mpsc::Sender<Message>, message: Message) {
+    if sender.send(message).is_err() {
+        debug!("a reader's result is dropped, because another reader has failed");
+    }
+}
+
+/// The thread's capture, if its stack reaches the root without a guess.
+fn capture_if_complete(
+    capturer: &mut Capturer,
+    process: &Arc<Process>,
+    tid: Tid,
+) -> Option<Capture> {
     capturer.follow(process, tid, true);
     let Outcome::Captured(capture) = capturer.look(tid, &[]) else {
         return None;
     };
-    (capture.stack.end == End::Root && capture.stack.frames.iter().all(|frame| !frame.guessed))
-        .then_some(*capture)
+
+    let stack = &capture.stack;
+    let is_complete = stack.end == End::Root && stack.frames.iter().all(|frame| !frame.guessed);
+    is_complete.then_some(*capture)
 }

@@ -5,12 +5,13 @@ use crate::target::maps::Mapping;
 use crate::target::stack::{StackSource, ThreadStack};
 use crate::unwind::{End, Frame};
 
-/// From this share on, in percent, a stack is near overflow.
-const NEAR: u64 = 80;
+/// From this share on, a stack is near overflow.
+const NEAR_OVERFLOW_PERCENT: u64 = 80;
 /// The most that a thread's descriptor and thread-locals are expected to take at the top of its
 /// stack.
 const MAX_ABOVE_ROOT: u64 = 1 << 20;
 
+/// One thread's use of its stack, in bytes.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Usage {
     /// From the top of the thread's own stack to its innermost frame there.
@@ -36,63 +37,82 @@ impl Usage {
     ) -> Option<Usage> {
         let outermost = frames.last()?;
         let stack = own_stack(outermost.sp);
+        let sizes = frame_sizes(frames, mappings, stack.as_ref());
 
-        // A stack pointer that has run off its stack lies in a guard or in a gap, and belongs to
-        // what is above.
-        let mapping_of = |frame: &Frame| {
-            let above = mappings.partition_point(|mapping| mapping.range.end <= frame.sp);
-            (above..mappings.len())
-                .take(2)
-                .find(|&index| mappings[index].writable)
-        };
-        // An alternate signal stack can share a mapping with the thread's own.
-        let ends_other_stack = |frame: &Frame| {
-            frame.is_signal
-                && stack
-                    .as_ref()
-                    .is_some_and(|it| !it.range.contains(&frame.sp))
-        };
-        let size_of = |pair: &[Frame]| {
-            let is_one_stack =
-                mapping_of(&pair[0]) == mapping_of(&pair[1]) && !ends_other_stack(&pair[0]);
-            pair[1].sp.checked_sub(pair[0].sp).filter(|_| is_one_stack)
-        };
-        let sizes: Vec<Option<u64>> = frames.windows(2).map(size_of).chain([None]).collect();
-        let innermost = &frames[sizes[..frames.len() - 1]
-            .iter()
-            .rposition(Option::is_none)
-            .map_or(0, |other| other + 1)];
-        let has_run_out = |stack: &ThreadStack| {
-            fault.is_some_and(|fault| {
-                (innermost.sp.saturating_sub(RED_ZONE)..stack.range.start).contains(&fault)
-            })
+        // Frames inside the outermost change of stacks are on another one, such as a signal stack.
+        let last_change = sizes[..frames.len() - 1].iter().rposition(Option::is_none);
+        let innermost = &frames[last_change.map_or(0, |index| index + 1)];
+
+        let Some(stack) = stack.filter(|stack| has_true_bounds(stack, outermost, end)) else {
+            return Some(Usage {
+                used: outermost.sp - innermost.sp,
+                size: None,
+                has_overflowed: false,
+                frames: sizes,
+            });
         };
 
-        let is_stack_alone = |stack: &ThreadStack| {
-            let is_at_top = end != End::Root || stack.range.end - outermost.sp <= MAX_ABOVE_ROOT;
-            stack.source != StackSource::GuardedMapping || is_at_top
+        let beyond_end = innermost.sp.saturating_sub(RED_ZONE)..stack.range.start;
+        let has_run_out = fault.is_some_and(|fault| beyond_end.contains(&fault));
+        let length = stack.range.end - stack.range.start;
+        let size = match stack.source {
+            // The main stack grows, so its length is its size only once it could grow no more.
+            StackSource::Main => limit.or(has_run_out.then_some(length)),
+            _ => Some(length),
         };
-        let stack = stack.filter(is_stack_alone);
-        let size = stack.as_ref().and_then(|stack| {
-            let length = stack.range.end - stack.range.start;
-            match stack.source {
-                StackSource::Main => limit.or(has_run_out(stack).then_some(length)),
-                _ => Some(length),
-            }
-        });
 
-        let used = stack.as_ref().map_or(outermost.sp, |stack| stack.range.end) - innermost.sp;
-        let has_overflowed =
-            size.is_some_and(|size| used > size) || stack.as_ref().is_some_and(has_run_out);
+        let used = stack.range.end - innermost.sp;
         Some(Usage {
             used,
             size,
-            has_overflowed,
+            has_overflowed: has_run_out || size.is_some_and(|size| used > size),
             frames: sizes,
         })
     }
 
+    /// `None` if the size of the stack is unknown.
     pub fn is_near_overflow(&self) -> Option<bool> {
-        Some(u128::from(self.used) * 100 >= u128::from(self.size?) * u128::from(NEAR))
+        let threshold = u128::from(self.size?) * u128::from(NEAR_OVERFLOW_PERCENT);
+        Some(u128::from(self.used) * 100 >= threshold)
     }
+}
+
+/// See [`Usage::frames`]. There must be at least one frame.
+fn frame_sizes(
+    frames: &[Frame],
+    mappings: &[Mapping],
+    own_stack: Option<&ThreadStack>,
+) -> Vec<Option<u64>> {
+    let mut sizes = Vec::with_capacity(frames.len());
+    for (frame, caller) in frames.iter().zip(&frames[1..]) {
+        // An alternate signal stack can share a mapping with the thread's own.
+        let is_off_own_stack = own_stack.is_some_and(|stack| !stack.range.contains(&frame.sp));
+        let changes_stack = (frame.is_signal && is_off_own_stack)
+            || stack_mapping(mappings, frame.sp) != stack_mapping(mappings, caller.sp);
+
+        if changes_stack {
+            sizes.push(None);
+        } else {
+            sizes.push(caller.sp.checked_sub(frame.sp));
+        }
+    }
+
+    // The outermost frame has no caller.
+    sizes.push(None);
+    sizes
+}
+
+/// The index of the mapping that a stack pointer belongs to. One that has run off its stack lies in
+/// a guard or in a gap, and belongs to the mapping above.
+fn stack_mapping(mappings: &[Mapping], sp: u64) -> Option<usize> {
+    let first = mappings.partition_point(|mapping| mapping.range.end <= sp);
+    let mut candidates = (first..mappings.len()).take(2);
+    candidates.find(|&index| mappings[index].writable)
+}
+
+/// A mapping with a guard below it is only presumed to be a stack. If the root frame is far from
+/// its top, the mapping holds other things too, and its bounds are not those of the stack.
+fn has_true_bounds(stack: &ThreadStack, outermost: &Frame, end: End) -> bool {
+    let is_at_top = end != End::Root || stack.range.end - outermost.sp <= MAX_ABOVE_ROOT;
+    stack.source != StackSource::GuardedMapping || is_at_top
 }

@@ -1,0 +1,240 @@
+//! What a dump holds: processes, their threads, and the lines of their stacks.
+
+use super::usage::Usage;
+use crate::Error;
+use crate::inspect::ThreadWait;
+use crate::inspect::deadlock::Deadlock;
+use crate::inspect::wait::Wait;
+use crate::model::record;
+use crate::stop::cuts::Cut;
+use crate::symbol::{Call, ModuleReport, Resolved};
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::target::thread::Schedule;
+use crate::unwind::{End, Frame};
+use crate::value::{Failure, Variables};
+use rustc_hash::FxHashMap;
+use std::cmp::Reverse;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// One look at some processes.
+#[derive(Default)]
+pub struct Dump {
+    pub processes: Vec<ProcessDump>,
+    pub deadlocks: Vec<Deadlock>,
+    /// A process that is named here may still be in `processes`, with what could be learnt of it.
+    pub errors: Vec<Error>,
+    pub warnings: Vec<String>,
+    /// Stack usage was asked for.
+    pub(super) has_usage: bool,
+}
+
+impl Dump {
+    pub fn thread(&self, tid: Tid) -> Option<&Thread> {
+        self.threads().find(|thread| thread.tid == tid)
+    }
+
+    /// The threads of all the processes, hidden ones included.
+    pub(super) fn threads(&self) -> impl Iterator<Item = &Thread> {
+        self.processes.iter().flat_map(|process| &process.threads)
+    }
+}
+
+/// One process's part of a dump.
+pub struct ProcessDump {
+    pub process: Arc<Process>,
+    pub command: String,
+    pub threads: Vec<Thread>,
+    /// The modules that its stacks have frames in.
+    pub modules: Vec<ModuleReport>,
+    /// Under `--consistent`, whether all stacks are from one instant.
+    pub is_consistent: Option<bool>,
+    /// How the stacks of running threads were read. `None` if there were none.
+    pub capture: Option<record::Capture>,
+    /// The system calls that our stops cut short.
+    pub cuts: Vec<Cut>,
+    pub(super) evaluations: Vec<Evaluation>,
+}
+
+/// An expression of `--print`, and what came of it.
+pub(super) struct Evaluation {
+    pub expression: String,
+    pub value: Result<String, Failure>,
+}
+
+/// What threads must have in common for their stacks to be shown once.
+#[derive(PartialEq, Eq, Hash)]
+struct GroupKey<'a> {
+    addresses: Vec<u64>,
+    kernel_functions: Vec<&'a str>,
+    end: &'static str,
+    details: &'a Details,
+    has_crashed: bool,
+}
+
+impl ProcessDump {
+    pub(super) fn new(process: &Arc<Process>, threads: Vec<Thread>) -> ProcessDump {
+        ProcessDump {
+            process: Arc::clone(process),
+            command: process.command(),
+            threads,
+            modules: Vec::new(),
+            is_consistent: None,
+            capture: None,
+            cuts: Vec::new(),
+            evaluations: Vec::new(),
+        }
+    }
+
+    /// The threads that were asked for.
+    pub fn shown(&self) -> impl Iterator<Item = &Thread> {
+        self.threads.iter().filter(|thread| !thread.is_hidden)
+    }
+
+    /// The waits of its blocked threads, hidden ones included.
+    pub(super) fn waits(&self) -> impl Iterator<Item = ThreadWait<'_>> {
+        self.threads.iter().filter_map(|thread| {
+            Some(ThreadWait {
+                pid: self.process.pid(),
+                tid: thread.tid,
+                wait: thread.wait.as_ref()?,
+            })
+        })
+    }
+
+    /// The threads whose stacks read the same, values and all. The most common come first, after
+    /// one that crashed.
+    pub fn groups(&self) -> Vec<Vec<&Thread>> {
+        let has_crashed = |thread: &Thread| self.process.fatal_signal_of(thread.tid).is_some();
+
+        let mut by_key: FxHashMap<GroupKey, Vec<&Thread>> = FxHashMap::default();
+        for thread in self.shown() {
+            let key = GroupKey {
+                addresses: thread.lines().map(|line| line.frame.address).collect(),
+                kernel_functions: thread.kernel_functions().collect(),
+                end: thread.end.code(),
+                details: &thread.details,
+                has_crashed: has_crashed(thread),
+            };
+            by_key.entry(key).or_default().push(thread);
+        }
+
+        let mut groups: Vec<_> = by_key.into_values().collect();
+        groups.sort_by_key(|group| {
+            let first = group[0];
+            (!has_crashed(first), Reverse(group.len()), first.number)
+        });
+        groups
+    }
+}
+
+pub type NamedFrame = (Frame, Arc<Resolved>);
+
+/// One thread's part of a dump.
+pub struct Thread {
+    /// Its place among the process's threads, from 1, in the order of their creation. A hidden
+    /// thread has 0.
+    pub number: usize,
+    pub tid: Tid,
+    /// `None` for a thread of a core, which keeps only the main thread's name.
+    pub name: Option<String>,
+    /// As `ps` shows it.
+    pub state: char,
+    /// For how long we held it.
+    pub stopped: Duration,
+    pub wait: Option<Wait>,
+    /// Innermost first, so with the kernel's first if they were asked for.
+    pub frames: Vec<NamedFrame>,
+    /// How many of the calls in `frames` are shown.
+    pub(super) depth: usize,
+    pub end: End,
+    pub schedule: Option<Schedule>,
+    /// It was not asked for, and was read only because a thread that was waits for it.
+    pub is_hidden: bool,
+    /// Whether it has stayed where it was in all dumps so far. `None` in its first.
+    pub is_stuck: Option<bool>,
+    pub(super) details: Details,
+}
+
+/// What a dump tells of a thread only when asked.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+pub(super) struct Details {
+    /// One entry for each line of the stack, or none at all.
+    pub variables: Vec<Variables>,
+    pub registers: Option<Vec<Register>>,
+    pub usage: Option<Usage>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Register {
+    pub name: &'static str,
+    pub value: Option<u64>,
+}
+
+/// One line of a stack: a frame's own function, or a call that was inlined into it.
+pub struct Line<'a> {
+    pub frame: &'a Frame,
+    pub call: &'a Call,
+    pub is_inlined: bool,
+    /// Other functions that the linker folded into the same code.
+    pub shared_with: &'a [String],
+    pub variables: Option<&'a Variables>,
+    /// How much stack the frame takes. An inlined call has no frame of its own.
+    pub stack_bytes: Option<u64>,
+}
+
+impl Thread {
+    fn kernel_frame_count(&self) -> usize {
+        self.frames.partition_point(|(frame, _)| !frame.is_native())
+    }
+
+    /// The frames in the process, without those in the kernel.
+    pub(super) fn native_frames(&self) -> &[NamedFrame] {
+        &self.frames[self.kernel_frame_count()..]
+    }
+
+    /// The calls in the kernel, innermost first.
+    pub fn kernel_functions(&self) -> impl ExactSizeIterator<Item = &str> {
+        self.frames[..self.kernel_frame_count()]
+            .iter()
+            .map(|(_, resolved)| resolved.calls[0].function.as_deref().unwrap_or_default())
+    }
+
+    /// The calls in the process, innermost first.
+    pub fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        let frames = self.native_frames().iter().enumerate();
+        frames
+            .flat_map(|(index, named)| self.lines_of_frame(index, named))
+            .take(self.depth - self.kernel_frame_count())
+            .enumerate()
+            .map(|(index, line)| Line {
+                variables: self.details.variables.get(index),
+                ..line
+            })
+    }
+
+    /// The lines of the native frame that has this index, still without their variables.
+    fn lines_of_frame<'a>(
+        &'a self,
+        frame_index: usize,
+        (frame, resolved): &'a NamedFrame,
+    ) -> impl Iterator<Item = Line<'a>> {
+        let usage = self.details.usage.as_ref();
+        resolved.calls.iter().enumerate().map(move |(index, call)| {
+            let mut line = Line {
+                frame,
+                call,
+                is_inlined: index + 1 < resolved.calls.len(),
+                shared_with: &[],
+                variables: None,
+                stack_bytes: None,
+            };
+            if !line.is_inlined {
+                line.shared_with = &resolved.shared_with;
+                line.stack_bytes = usage.and_then(|usage| usage.frames[frame_index]);
+            }
+            line
+        })
+    }
+}

@@ -1,0 +1,423 @@
+//! Taking a dump: choosing threads, capturing them, and naming what was captured.
+
+use super::data::{Details, Dump, Evaluation, NamedFrame, ProcessDump, Thread};
+use super::details::{self, RawStack};
+use super::gather::{self, Method, Summary};
+use super::options::Options;
+use super::{shortfalls, sleepers};
+use crate::capture::{Capture, Choice, Settings};
+use crate::inspect::Inspector;
+use crate::inspect::wait::Holder;
+use crate::module::Catalog;
+use crate::stop::cuts;
+use crate::symbol::{ModuleReport, Symbolizer};
+use crate::sys::Tid;
+use crate::target::{Process, Shortage};
+use crate::unwind::{End, Frame, Stack};
+use crate::value::{Knowledge, ValueReader};
+use crate::{Error, Result};
+use log::debug;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::sync::Arc;
+
+/// The threads that were listed can all be gone before they are read, in a process that replaces
+/// them quickly or calls `exec`. They are then listed again, at most so many times.
+const MAX_RELISTINGS: usize = 16;
+
+/// Takes dumps, and keeps the debug information that it has read from one to the next.
+pub struct Dumper {
+    options: Options,
+    catalog: Arc<Catalog>,
+    inspector: Inspector,
+    knowledge: Knowledge,
+}
+
+/// A thread that was asked for.
+struct Selected {
+    /// See [`Thread::number`].
+    number: usize,
+    tid: Tid,
+}
+
+/// What came of reading the selected threads of a process.
+struct ThreadsRead {
+    threads: Vec<Thread>,
+    /// One for each of `threads`.
+    raw_stacks: Vec<RawStack>,
+    /// The threads that we set out to read. Some may have been gone.
+    tried: FxHashSet<Tid>,
+    summary: Summary,
+}
+
+impl Dumper {
+    pub fn new(options: Options, catalog: Arc<Catalog>) -> Dumper {
+        let wants_values = options.wants_variables() || !options.expressions.is_empty();
+        let symbolizer = if wants_values {
+            Symbolizer::for_values()
+        } else {
+            Symbolizer::new(options.names_only)
+        };
+        Dumper {
+            inspector: Inspector::new(Arc::clone(&catalog), symbolizer),
+            options,
+            catalog,
+            knowledge: Knowledge::default(),
+        }
+    }
+
+    /// Reads the processes one after another, and then looks for deadlocks in and between them.
+    pub fn dump(&mut self, processes: &[Arc<Process>]) -> Dump {
+        let mut dump = Dump {
+            has_usage: self.options.stack_usage,
+            ..Dump::default()
+        };
+        for process in processes {
+            self.inspector.follow(process);
+            self.add_process(process, &mut dump);
+        }
+
+        let waits = dump.processes.iter().flat_map(ProcessDump::waits);
+        dump.deadlocks = self.inspector.find_deadlocks(waits);
+        dump.warnings.extend(self.inspector.take_warnings());
+
+        // What is known of a process's locks and sockets may be out of date by the next dump.
+        for process in processes {
+            self.inspector.forget(process.pid());
+        }
+        dump
+    }
+
+    fn add_process(&mut self, process: &Arc<Process>, dump: &mut Dump) {
+        if let Some(warning) = process.warning() {
+            dump.warnings.push(warning);
+        }
+
+        // A lack of descriptors makes threads look as if they had exited, so it overrides any other
+        // result.
+        let shortage = Shortage::watch();
+        let dumped = self.dump_process(process, &mut dump.warnings);
+        match shortage.check().and(dumped) {
+            Ok(mut dumped) => {
+                dumped.evaluations = self.evaluate_expressions(process, &mut dump.errors);
+                dump.processes.push(dumped);
+            }
+            Err(error) => {
+                if let Some(dumped) = self.dump_without_stacks(process, &error) {
+                    dump.processes.push(dumped);
+                }
+                dump.errors.push(error);
+            }
+        }
+    }
+
+    fn dump_process(
+        &mut self,
+        process: &Arc<Process>,
+        warnings: &mut Vec<String>,
+    ) -> Result<ProcessDump> {
+        process.check_access()?;
+        if self.options.skips_threads {
+            return Ok(ProcessDump::new(process, Vec::new()));
+        }
+
+        let ThreadsRead {
+            mut threads,
+            raw_stacks,
+            tried,
+            summary,
+        } = self.read_selected(process)?;
+        self.add_details(process, &mut threads, &raw_stacks, warnings);
+        sort_crashed_first(process, &mut threads);
+        if !self.options.threads.is_empty() {
+            self.add_hidden_holders(process, &mut threads, tried)?;
+        }
+
+        let dumped = ProcessDump {
+            modules: self.report_modules(&threads),
+            is_consistent: summary.is_consistent,
+            capture: summary.capture,
+            cuts: cuts::take_new(),
+            ..ProcessDump::new(process, threads)
+        };
+        for warning in shortfalls::warnings(&dumped, &self.options, &summary.obstacles) {
+            warnings.push(format!("process {}: {warning}", process.pid()));
+        }
+        Ok(dumped)
+    }
+
+    /// What anyone may know of a process that we may not read: its threads, their names and their
+    /// states.
+    fn dump_without_stacks(
+        &mut self,
+        process: &Arc<Process>,
+        error: &Error,
+    ) -> Option<ProcessDump> {
+        if self.options.skips_threads {
+            return None;
+        }
+        let end = shortfalls::end_of_unread_stacks(error)?;
+
+        let mut threads = Vec::new();
+        for Selected { number, tid } in self.select(process) {
+            let Some(stat) = process.stat(tid) else {
+                continue;
+            };
+            let capture = Capture::new(tid, Stack::missing(end));
+            let (mut thread, _) = self.describe(process, number, capture);
+            thread.state = stat.state;
+            threads.push(thread);
+        }
+        Some(ProcessDump::new(process, threads))
+    }
+
+    fn select(&self, process: &Process) -> Vec<Selected> {
+        let name_of = |tid| process.stat(tid).map(|stat| stat.name).unwrap_or_default();
+        (1..)
+            .zip(process.threads())
+            .filter(|&(_, tid)| self.options.threads.admits(tid, || name_of(tid)))
+            .map(|(number, tid)| Selected { number, tid })
+            .collect()
+    }
+
+    /// Lists the threads that were asked for and reads them, until at least one could be read.
+    fn read_selected(&mut self, process: &Arc<Process>) -> Result<ThreadsRead> {
+        let pid = process.pid();
+        for _ in 0..=MAX_RELISTINGS {
+            let selected = self.select(process);
+            let read = self.read_threads(process, &selected)?;
+            if !read.threads.is_empty() {
+                return Ok(read);
+            }
+
+            if !process.await_live_thread() {
+                return Err(Error::Exited(pid));
+            }
+            if selected.is_empty() && !self.options.threads.is_empty() {
+                break;
+            }
+            debug!("the threads that process {pid} listed were gone before they could be read");
+        }
+        Err(Error::NoThreadMatches(pid))
+    }
+
+    fn read_threads(
+        &mut self,
+        process: &Arc<Process>,
+        selected: &[Selected],
+    ) -> Result<ThreadsRead> {
+        let numbers: FxHashMap<Tid, usize> = selected
+            .iter()
+            .map(|thread| (thread.tid, thread.number))
+            .collect();
+        let mut tids: Vec<Tid> = selected.iter().map(|thread| thread.tid).collect();
+        let catalog = Arc::clone(&self.catalog);
+        let method = Method {
+            settings: self.options.capture_settings(),
+            choice: self.options.capture,
+            consistent: self.options.consistent,
+        };
+
+        // Sleepers are named while others are still being read, unless naming may download debug
+        // files. A download must not come between the sleeping threads and the rest.
+        let mut described = Vec::new();
+        let mut undescribed = Vec::new();
+        if !method.consistent {
+            let mut done = FxHashSet::default();
+            sleepers::read(process, &tids, method.settings, &catalog, |capture| {
+                done.insert(capture.tid);
+                if catalog.search.debuginfod.is_some() {
+                    undescribed.push(capture);
+                } else {
+                    described.push(self.describe(process, numbers[&capture.tid], capture));
+                }
+            })?;
+            tids.retain(|tid| !done.contains(tid));
+        }
+
+        let gathered = gather::gather(process, tids, method, &catalog)?;
+        for capture in undescribed.into_iter().chain(gathered.captures) {
+            described.push(self.describe(process, numbers[&capture.tid], capture));
+        }
+
+        let (threads, raw_stacks) = described.into_iter().unzip();
+        Ok(ThreadsRead {
+            threads,
+            raw_stacks,
+            tried: numbers.into_keys().collect(),
+            summary: gathered.summary,
+        })
+    }
+
+    /// Adds the threads that `threads` wait for, and those that they wait for in turn. A deadlock
+    /// that a selected thread is part of runs through threads that were not selected.
+    fn add_hidden_holders(
+        &mut self,
+        process: &Arc<Process>,
+        threads: &mut Vec<Thread>,
+        mut tried: FxHashSet<Tid>,
+    ) -> Result<()> {
+        // A holder that runs is in no deadlock, so none is sampled or stopped.
+        let method = Method {
+            settings: Settings {
+                no_stop: true,
+                ..self.options.capture_settings()
+            },
+            choice: Choice::Ptrace,
+            consistent: false,
+        };
+
+        loop {
+            let holders = threads.iter().filter_map(awaited_thread);
+            let holders: Vec<Tid> = holders.filter(|&tid| tried.insert(tid)).collect();
+            if holders.is_empty() {
+                return Ok(());
+            }
+
+            for capture in gather::gather(process, holders, method, &self.catalog)?.captures {
+                let (mut thread, _) = self.describe(process, 0, capture);
+                thread.is_hidden = true;
+                threads.push(thread);
+            }
+        }
+    }
+
+    /// Names a captured thread's frames, and explains its wait.
+    fn describe(
+        &mut self,
+        process: &Process,
+        number: usize,
+        capture: Capture,
+    ) -> (Thread, RawStack) {
+        let state = capture.state();
+        let stack = &capture.stack;
+
+        let depth = self.options.depth.unwrap_or(usize::MAX);
+        let frames = self.name_frames(process, &stack.frames, depth);
+        let calls: usize = frames.iter().map(|(_, named)| named.calls.len()).sum();
+        let is_cut = stack.frames.len() > depth || calls > depth;
+
+        let name = thread_name(process, capture.tid, capture.name);
+        let wait = capture.blocked.and_then(|evidence| {
+            self.inspector
+                .explain_wait(process.pid(), &evidence, stack.native())
+        });
+        let thread = Thread {
+            number,
+            tid: capture.tid,
+            name,
+            state,
+            stopped: capture.stopped,
+            wait,
+            frames,
+            depth,
+            end: if is_cut { End::DepthLimit } else { stack.end },
+            schedule: capture.schedule,
+            is_hidden: false,
+            is_stuck: None,
+            details: Details::default(),
+        };
+
+        let mut raw_stack = RawStack {
+            frames: Vec::new(),
+            end: stack.end,
+            snapshot: capture.snapshot,
+        };
+        if self.options.stack_usage || raw_stack.snapshot.is_some() {
+            raw_stack.frames = stack.native().to_vec();
+        }
+        (thread, raw_stack)
+    }
+
+    /// Names the innermost `depth` of the frames.
+    fn name_frames(
+        &mut self,
+        process: &Process,
+        frames: &[Frame],
+        depth: usize,
+    ) -> Vec<NamedFrame> {
+        let name = |index: usize| {
+            let resolved = self.inspector.name_frame(process, &frames[index..]);
+            (frames[index].clone(), resolved)
+        };
+        (0..frames.len().min(depth)).map(name).collect()
+    }
+
+    /// The modules that the threads have frames in, in the order in which they first appear.
+    fn report_modules(&mut self, threads: &[Thread]) -> Vec<ModuleReport> {
+        let mut seen = FxHashSet::default();
+        let mut reports = Vec::new();
+        for (frame, _) in threads.iter().flat_map(|thread| &thread.frames) {
+            if let Some(placed) = &frame.placed
+                && seen.insert(placed.module.id)
+            {
+                reports.push(self.inspector.report_module(&placed.module));
+            }
+        }
+        reports
+    }
+
+    fn add_details(
+        &mut self,
+        process: &Arc<Process>,
+        threads: &mut [Thread],
+        raw_stacks: &[RawStack],
+        warnings: &mut Vec<String>,
+    ) {
+        if self.options.stack_usage {
+            details::add_usage(process, threads, raw_stacks);
+        }
+        if self.options.registers {
+            details::add_registers(threads, raw_stacks);
+        }
+
+        if self.options.wants_variables() {
+            let wanted = self.options.variables;
+            let symbolizer = self.inspector.symbolizer();
+            let mut reader =
+                ValueReader::new(process, &self.catalog, &mut self.knowledge, symbolizer);
+            details::add_variables(&mut reader, wanted, process, threads, raw_stacks);
+
+            let frames = raw_stacks.iter().flat_map(|stack| &stack.frames);
+            if let Some(warning) = reader.warning(frames) {
+                warnings.push(warning);
+            }
+        }
+    }
+
+    fn evaluate_expressions(
+        &mut self,
+        process: &Arc<Process>,
+        errors: &mut Vec<Error>,
+    ) -> Vec<Evaluation> {
+        if self.options.expressions.is_empty() {
+            return Vec::new();
+        }
+
+        let symbolizer = self.inspector.symbolizer();
+        let mut reader = ValueReader::new(process, &self.catalog, &mut self.knowledge, symbolizer);
+        details::evaluate(&mut reader, &self.options.expressions, errors)
+    }
+}
+
+/// See [`Thread::name`]. `captured` is the name that was read along with the stack, if one was.
+fn thread_name(process: &Process, tid: Tid, captured: Option<String>) -> Option<String> {
+    let name = captured.or_else(|| Some(process.stat(tid)?.name));
+    let name = name.unwrap_or_default();
+    (process.has_thread_names() || !name.is_empty()).then_some(name)
+}
+
+/// Puts the thread that got a core's fatal signal first, and the others in their order.
+fn sort_crashed_first(process: &Process, threads: &mut [Thread]) {
+    threads.sort_by_cached_key(|thread| {
+        let has_crashed = process.fatal_signal_of(thread.tid).is_some();
+        (!has_crashed, thread.number)
+    });
+}
+
+/// The thread of the same process that can end this thread's wait.
+fn awaited_thread(thread: &Thread) -> Option<Tid> {
+    match thread.wait.as_ref()?.holder {
+        Holder::Thread(tid) => Some(tid),
+        _ => None,
+    }
+}

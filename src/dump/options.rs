@@ -1,0 +1,49 @@
+//! What a dump is to show, and what it may do to the target for that.
+
+use crate::capture::{Choice, Settings};
+use crate::model::filter::ThreadFilter;
+use crate::value::Wanted;
+use crate::value::expression::Expression;
+
+/// Most fields are the options of rstack that have the same names.
+#[derive(Clone, Default)]
+pub struct Options {
+    pub threads: ThreadFilter,
+    pub depth: Option<usize>,
+    pub names_only: bool,
+    pub capture: Choice,
+    pub no_stop: bool,
+    pub consistent: bool,
+    pub kernel: bool,
+    pub variables: Wanted,
+    pub registers: bool,
+    pub stack_usage: bool,
+    pub expressions: Vec<Expression>,
+    /// Only the expressions are wanted, so no thread is looked at.
+    pub skips_threads: bool,
+}
+
+impl Options {
+    pub(super) fn wants_variables(&self) -> bool {
+        self.variables.arguments || self.variables.locals
+    }
+
+    /// Whether a running thread has to be stopped, though a perf sample could give its stack.
+    pub(super) fn needs_stops(&self) -> bool {
+        self.consistent || self.needs_all_registers()
+    }
+
+    fn needs_all_registers(&self) -> bool {
+        self.wants_variables() || self.registers
+    }
+
+    pub(super) fn capture_settings(&self) -> Settings {
+        Settings {
+            no_stop: self.no_stop,
+            kernel: self.kernel,
+            all_registers: self.needs_all_registers(),
+            keep_snapshots: self.needs_all_registers(),
+            ..Settings::default()
+        }
+    }
+}
