@@ -4,9 +4,10 @@
 use crate::capture::Plan;
 use crate::perf::{Feed, FeedOptions};
 use crate::sys::Tid;
+use log::debug;
 use std::sync::{Arc, Mutex};
 
-/// The default holds no feed.
+/// Keeps the feed until the first ticker takes it. The default holds no feed.
 #[derive(Clone, Default)]
 pub struct EarlyFeed(Arc<Mutex<Option<Feed>>>);
 
@@ -14,21 +15,25 @@ impl EarlyFeed {
     /// Only events on whole CPUs can be opened without a target. If they fail, the ticker tries
     /// again and says why.
     pub fn open(plan: &Plan, rate_hz: f64, children: bool) -> EarlyFeed {
-        // The command will start in our own cgroup.
-        let pid = std::process::id() as Tid;
-        let open = |access| {
-            Feed::open(FeedOptions {
-                access,
-                rate_hz,
-                pid,
-                children,
-                files: usize::MAX,
-            })
-            .ok()
+        let Some(access) = plan.perf.filter(|access| access.by_cpu) else {
+            return EarlyFeed::default();
         };
-        EarlyFeed(Arc::new(Mutex::new(
-            plan.perf.filter(|access| access.by_cpu).and_then(open),
-        )))
+
+        let options = FeedOptions {
+            access,
+            rate_hz,
+            // The command will start in our own cgroup.
+            pid: std::process::id() as Tid,
+            children,
+            files: usize::MAX,
+        };
+        match Feed::open(options) {
+            Ok(feed) => EarlyFeed(Arc::new(Mutex::new(Some(feed)))),
+            Err(error) => {
+                debug!("cannot open the feed before the command starts: {error}");
+                EarlyFeed::default()
+            }
+        }
     }
 
     /// Gives the feed once, for the process that has been started.

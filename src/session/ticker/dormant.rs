@@ -1,63 +1,83 @@
 //! Learning with one system call that none of a process's long-sleeping threads has run, where no
 //! record would tell.
 //!
+//! A thread is *dormant* if it is not due, and a *sweep* looks at all such threads of a process.
 //! The process's CPU clock is the sum of its threads', to the nanosecond. If it has grown by
 //! exactly what the threads that we look at have used, the others have used nothing.
 
-use super::budget::Expense;
+use super::budget::CpuTimer;
 use super::roster::{Dormancy, Roster};
 use crate::capture::Capturer;
+use crate::model::Nanos;
 use crate::sys::{self, Tid};
+use log::trace;
 
 /// With fewer dormant threads, looking at each is about as cheap.
 const MIN_DORMANT: usize = 32;
+/// Checking the clock reads each due thread too, which costs about as much as so many looks.
+const LOOKS_FOR_A_DUE_THREAD: usize = 4;
+/// How often the clock is tried while the due threads keep running.
+const CLOCK_ATTEMPTS: usize = 3;
 /// The kernel adds up every thread to read the clock. That may take one part in this many of a CPU.
 const CLOCK_SHARE: u64 = 200;
 /// The same for looking at every thread, once the clock has shown that one has run.
 const SWEEP_SHARE: u64 = 20;
 
-/// The threads of a member that may have run though they are not due. The caller must look at all
-/// of them, and then call [`end_sweep`].
-pub fn suspects(roster: &mut Roster, pid: Tid, capturer: &mut Capturer) -> Vec<Tid> {
-    let Some(member) = roster.members.get_mut(&pid) else {
+/// The threads of a process that may have run though they are not due. The caller must look at all
+/// of them, and then call [`charge_sweep`].
+pub fn threads_to_sweep(roster: &mut Roster, pid: Tid, capturer: &mut Capturer) -> Vec<Tid> {
+    let Some(followed) = roster.processes.get_mut(&pid) else {
         return Vec::new();
     };
-    let expense = Expense::begin();
-    let (due, dormant): (Vec<Tid>, Vec<Tid>) =
-        member.tids.iter().partition(|tid| roster.due.contains(tid));
-    if dormant.len() < MIN_DORMANT + 4 * due.len() {
+    let timer = CpuTimer::start();
+    let (due, dormant): (Vec<Tid>, Vec<Tid>) = followed
+        .tids
+        .iter()
+        .partition(|tid| roster.due.contains(tid));
+    if dormant.len() < MIN_DORMANT + LOOKS_FOR_A_DUE_THREAD * due.len() {
         return dormant;
     }
 
-    let of_dormant: u64 = dormant
-        .iter()
-        .filter_map(|tid| roster.threads.get(tid))
-        .map(|thread| thread.booked)
-        .sum();
-    let mut of_due = || {
-        due.iter()
-            .filter_map(|&tid| capturer.booked_ns(tid))
-            .sum::<u64>()
-    };
-    // The sum is exact only if none of its terms changed while it was taken.
-    let measure = |_| {
-        let (before, all) = (of_due(), sys::clock::of_process(pid)?.as_nanos() as u64);
-        (of_due() == before).then(|| all.wrapping_sub(before + of_dormant))
-    };
-    let unaccounted = (0..3).find_map(measure);
+    let dormant_threads = dormant.iter().filter_map(|tid| roster.threads.get(tid));
+    let of_dormant: Nanos = dormant_threads.map(|thread| thread.cpu_time).sum();
+    let unaccounted =
+        (0..CLOCK_ATTEMPTS).find_map(|_| unaccounted_time(pid, &due, of_dormant, capturer));
+    let dormancy = &mut followed.dormancy;
+    dormancy.budget.charge(timer, CLOCK_SHARE);
 
-    let dormancy = &mut member.dormancy;
-    dormancy.budget.charge(expense, CLOCK_SHARE);
-    if unaccounted.is_some() && dormancy.unaccounted.contains(&unaccounted) {
+    let has_none_run = unaccounted.is_some() && dormancy.unaccounted.contains(&unaccounted);
+    if has_none_run {
         dormancy.unaccounted = [unaccounted; 2];
         return Vec::new();
     }
+
+    trace!(
+        "one of the {} dormant threads of process {pid} may have run",
+        dormant.len()
+    );
     dormancy.unaccounted = [unaccounted, dormancy.unaccounted[0]];
     dormant
 }
 
-pub fn end_sweep(dormancy: &mut Dormancy, threads: usize, expense: Expense) {
+/// What the process's clock shows beyond the CPU time of its due threads now, and `of_dormant`.
+/// `None` if a due thread's changed meanwhile, since the sum is then not exact.
+fn unaccounted_time(
+    pid: Tid,
+    due: &[Tid],
+    of_dormant: Nanos,
+    capturer: &mut Capturer,
+) -> Option<Nanos> {
+    let mut read_due = || -> Nanos { due.iter().filter_map(|&tid| capturer.booked_ns(tid)).sum() };
+
+    let of_due = read_due();
+    let of_process = sys::clock::of_process(pid)?.as_nanos() as Nanos;
+    let is_exact = read_due() == of_due;
+    is_exact.then(|| of_process.wrapping_sub(of_due + of_dormant))
+}
+
+/// Puts the next sweep off, after one of so many threads. A small one is free.
+pub fn charge_sweep(dormancy: &mut Dormancy, threads: usize, sweep: CpuTimer) {
     if threads >= MIN_DORMANT {
-        dormancy.budget.charge(expense, SWEEP_SHARE);
+        dormancy.budget.charge(sweep, SWEEP_SHARE);
     }
 }

@@ -30,11 +30,13 @@ impl SampledWait {
     }
 }
 
+/// The preemptions of all threads, as the feed's records tell of them.
 #[derive(Default)]
 pub struct Preemptions {
     /// The samples of threads that have left their CPUs and are not back yet.
     held: FxHashMap<Tid, RawSample>,
-    over: Vec<SampledWait>,
+    /// The sampled waits that are over, until they are taken.
+    finished: Vec<SampledWait>,
     /// For how long threads have been preempted since the start of the present second.
     waited: Nanos,
     second_began: Nanos,
@@ -64,29 +66,35 @@ impl Preemptions {
             return;
         }
 
+        // The sample of a thread that went to sleep is of no use, and is dropped here too.
         let sample = self.held.remove(&tid);
-        if let Some((Activity::Preempted, since)) = before {
-            let length = at.saturating_sub(since);
-            self.waited += length;
-            self.over.extend(sample.map(|sample| SampledWait {
+        let Some((Activity::Preempted, since)) = before else {
+            return;
+        };
+
+        let length = at.saturating_sub(since);
+        self.waited += length;
+        if let Some(sample) = sample {
+            self.finished.push(SampledWait {
                 tid,
                 sample,
                 length,
-            }));
+            });
         }
     }
 
     /// The sampled waits that are over, or have lasted too long to be held.
-    pub fn take(&mut self, now: Nanos) -> Vec<SampledWait> {
-        let old = self
-            .held
-            .extract_if(|_, sample| sample.at + LONGEST_HELD < now);
-        self.over.extend(old.map(|(tid, sample)| SampledWait {
-            tid,
-            length: now - sample.at,
-            sample,
-        }));
-        std::mem::take(&mut self.over)
+    pub fn take_finished(&mut self, now: Nanos) -> Vec<SampledWait> {
+        let is_too_old = |_: &Tid, sample: &mut RawSample| sample.at + LONGEST_HELD < now;
+        for (tid, sample) in self.held.extract_if(is_too_old) {
+            let length = now - sample.at;
+            self.finished.push(SampledWait {
+                tid,
+                sample,
+                length,
+            });
+        }
+        std::mem::take(&mut self.finished)
     }
 
     /// Drops the samples whose waits can no longer be measured, because switches have gone

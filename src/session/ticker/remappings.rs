@@ -1,5 +1,5 @@
-//! The code that the processes have mapped lately, by which a sample is checked that is unwound a
-//! little after its time.
+//! The code that the processes have mapped lately. A sample is unwound a little after its time, and
+//! is checked against this.
 //!
 //! Libraries can take turns at one address, and `exec` replaces them all. The names of a stack come
 //! from what is there when it is unwound, so they are right only if that was there at the sample
@@ -16,9 +16,10 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 /// A mapping is remembered for this long, and so many are at most.
-const MEMORY: Nanos = SECOND;
+const KEPT_FOR: Nanos = SECOND;
 const MAX_KEPT: usize = 4096;
 
+/// A change of the code at some addresses of a process.
 pub struct Remapping {
     pub pid: Tid,
     at: Nanos,
@@ -65,55 +66,68 @@ impl Remappings {
     }
 
     pub fn forget_old(&mut self, now: Nanos) {
-        while self.0.pop_front_if(|old| old.at + MEMORY < now).is_some() {}
+        while self.0.pop_front_if(|old| old.at + KEPT_FOR < now).is_some() {}
+    }
+
+    pub fn clear(&mut self) {
+        self.0.clear();
     }
 
     /// Whether the space has other files under a stack's frames than were last mapped there before
     /// its sample.
     pub fn contradict(&self, stack: &Stack, sampled_at: Nanos, space: &AddressSpace) -> bool {
-        let is_earlier = |it: &&Remapping| it.pid == space.process().pid() && it.at <= sampled_at;
+        let pid = space.process().pid();
+        let is_earlier = |one: &&Remapping| one.pid == pid && one.at <= sampled_at;
         let earlier: Vec<&Remapping> = self.0.iter().rev().filter(is_earlier).collect();
 
-        // The module was identified from memory, which can be newer than the list of mappings.
-        let is_contradicted = |frame: &Frame| {
-            let then = earlier
-                .iter()
-                .find(|it| it.addresses.contains(&frame.address))?
-                .file
-                .as_ref()?;
-            let now = [
-                &frame.placed.as_ref()?.module.path,
-                &space.mapping(frame.address)?.path,
-            ];
-            Some(now.into_iter().any(|path| !is_same_file(then, path)))
-        };
-        !earlier.is_empty()
-            && stack
-                .frames
-                .iter()
-                .any(|frame| is_contradicted(frame) == Some(true))
+        let is_contradicted = |frame| is_in_other_file(frame, &earlier, space) == Some(true);
+        !earlier.is_empty() && stack.frames.iter().any(is_contradicted)
     }
 
     /// Whether code has been mapped over a stack since its sample. `unread` are records that have
     /// not been added yet.
-    pub fn overtake(
+    pub fn have_replaced(
         &self,
         stack: &Stack,
         pid: Tid,
         sampled_at: Nanos,
         unread: &[Remapping],
     ) -> bool {
-        let added = self.0.iter().rev().take_while(|it| it.at > sampled_at);
-        added
-            .chain(unread)
-            .any(|it| it.pid == pid && it.at > sampled_at && it.covers(stack))
+        let is_later = |one: &&Remapping| one.at > sampled_at;
+        let added = self.0.iter().rev().take_while(is_later);
+        let mut later = added.chain(unread.iter().filter(is_later));
+        later.any(|one| one.pid == pid && one.covers(stack))
     }
+}
+
+/// Whether we have placed a frame in another file than was last mapped at its address. `None` if
+/// either is unknown. The `remappings` are newest first.
+fn is_in_other_file(
+    frame: &Frame,
+    remappings: &[&Remapping],
+    space: &AddressSpace,
+) -> Option<bool> {
+    let last = remappings
+        .iter()
+        .find(|one| one.addresses.contains(&frame.address))?;
+    let mapped = last.file.as_ref()?;
+
+    // The module was identified from memory, which can be newer than the list of mappings, so both
+    // have to agree.
+    let of_module = &frame.placed.as_ref()?.module.path;
+    let of_mapping = &space.mapping(frame.address)?.path;
+    Some(!is_same_file(mapped, of_module) || !is_same_file(mapped, of_mapping))
 }
 
 /// One path may have more in front, since the process may have another root than ours. Either may
 /// end in " (deleted)".
 fn is_same_file(one: &Path, other: &Path) -> bool {
-    let [one, other] = [one, other].map(|path| path.as_os_str().as_bytes());
-    let [one, other] = [one, other].map(|path| path.strip_suffix(b" (deleted)").unwrap_or(path));
+    let one = without_deleted_mark(one);
+    let other = without_deleted_mark(other);
     one.ends_with(other) || other.ends_with(one)
+}
+
+fn without_deleted_mark(path: &Path) -> &[u8] {
+    let bytes = path.as_os_str().as_bytes();
+    bytes.strip_suffix(b" (deleted)").unwrap_or(bytes)
 }

@@ -1,16 +1,21 @@
 //! Adding up the records of one thread's context switches between two looks.
 
-use crate::model::Nanos;
+use crate::model::{MICROSECOND, Nanos};
 use crate::session::observation::{Activity, BRIEF_WAIT, Switched};
 
+/// A thread that lost its CPU no longer than this before we woke has probably lost it to us.
+pub const WAKE_UP_DELAY: Nanos = 50 * MICROSECOND;
+
+/// What the records of one thread's switches have told. The default knows nothing.
 #[derive(Default)]
 pub struct Switches {
     /// `None` while it is not known what the thread is doing.
     sums: Option<Switched>,
+    /// The sums include the time up to here.
     counted_to: Nanos,
     /// The sums reach back to the last look.
     is_whole: bool,
-    /// When the thread was first given a CPU since [`Switches::await_cpu`].
+    /// When the thread was first given a CPU since [`Switches::watch_for_cpu`].
     got_cpu: Option<Nanos>,
     /// The thread is new, and has had no CPU yet.
     is_unstarted: bool,
@@ -32,6 +37,7 @@ impl Switches {
         }
     }
 
+    /// For a new thread, which starts by waiting for a CPU.
     pub fn born(at: Nanos) -> Switches {
         Switches {
             is_unstarted: true,
@@ -48,6 +54,22 @@ impl Switches {
         self.sums.map(|sums| (sums.activity, sums.since))
     }
 
+    /// Whether the thread is known to be doing this.
+    pub fn is(&self, activity: Activity) -> bool {
+        self.sums.is_some_and(|sums| sums.activity == activity)
+    }
+
+    /// For how long the thread had been waiting for a CPU when we `woke`. It is 0 for one that is
+    /// running or that we have preempted, and `None` if unknown, as for one that has been woken.
+    pub fn queued_for(&self, woke: Nanos) -> Option<Nanos> {
+        match self.activity()? {
+            (Activity::OnCpu, _) => Some(0),
+            (Activity::Preempted, since) => Some(woke.saturating_sub(since + WAKE_UP_DELAY)),
+            (Activity::Asleep, _) => None,
+        }
+    }
+
+    /// Takes in a record that the thread began this activity.
     pub fn switch(&mut self, activity: Activity, at: Nanos) {
         self.count_to(at);
         let sums = self.sums.get_or_insert_default();
@@ -70,13 +92,13 @@ impl Switches {
     }
 
     /// Begins to watch for the end of the thread's present wait.
-    pub fn await_cpu(&mut self) {
+    pub fn watch_for_cpu(&mut self) {
         self.got_cpu = None;
     }
 
-    /// Whether the wait that [`Switches::await_cpu`] watched had ended by this time.
-    pub fn had_got_cpu(&self, by: Nanos) -> bool {
-        self.got_cpu.is_some_and(|at| at < by)
+    /// Whether the wait that [`Switches::watch_for_cpu`] watched had ended by this time.
+    pub fn got_cpu_before(&self, time: Nanos) -> bool {
+        self.got_cpu.is_some_and(|at| at < time)
     }
 
     /// The sums since the last call, if they are whole.
@@ -89,7 +111,8 @@ impl Switches {
             since: sums.since,
             ..Switched::default()
         });
-        std::mem::replace(&mut self.is_whole, true).then_some(sums)
+        let was_whole = std::mem::replace(&mut self.is_whole, true);
+        was_whole.then_some(sums)
     }
 
     fn count_to(&mut self, at: Nanos) {
@@ -97,12 +120,14 @@ impl Switches {
         self.counted_to += elapsed;
 
         let Some(sums) = &mut self.sums else { return };
-        *match sums.activity {
-            Activity::OnCpu => &mut sums.running,
-            Activity::Preempted => &mut sums.preempted,
-            Activity::Asleep => &mut sums.asleep,
-        } += elapsed;
-        sums.unstarted += if self.is_unstarted { elapsed } else { 0 };
+        match sums.activity {
+            Activity::OnCpu => sums.running += elapsed,
+            Activity::Preempted => sums.preempted += elapsed,
+            Activity::Asleep => sums.asleep += elapsed,
+        }
+        if self.is_unstarted {
+            sums.unstarted += elapsed;
+        }
     }
 }
 

@@ -160,7 +160,8 @@ impl Layout {
     }
 }
 
-/// The index of the group that the thread waits in. The two groups' futexes lie side by side, and the structure is aligned to 8 bytes.
+/// The index of the group that the thread waits in. The two groups' futexes lie side by side, and
+/// the structure is aligned to 8 bytes.
 fn group_of(futex: &Futex) -> u64 {
     futex.address % LONG_ALIGNMENT / WORD
 }
