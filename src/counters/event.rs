@@ -1,250 +1,191 @@
 //! Events by perf's names, and whether this machine lets us have them.
 
+use super::names::{self, Kind, Named};
 use crate::perf::record::{Callchain, Format};
 use crate::sys::Tid;
-use crate::sys::perf::bindings::{self as perf, perf_event_attr};
+use crate::sys::perf::bindings::perf_event_attr;
 use crate::sys::perf::{PerfEvent, Scope};
 use std::io;
 use std::sync::LazyLock;
-
-/// In the order of the kernel's numbers for them. A second name follows a space.
-const HARDWARE: [&str; 10] = [
-    "cycles cpu-cycles",
-    "instructions",
-    "cache-references",
-    "cache-misses",
-    "branches branch-instructions",
-    "branch-misses",
-    "bus-cycles",
-    "stalled-cycles-frontend",
-    "stalled-cycles-backend",
-    "ref-cycles",
-];
-const SOFTWARE: [&str; 9] = [
-    "cpu-clock",
-    "task-clock",
-    "page-faults faults",
-    "context-switches cs",
-    "cpu-migrations migrations",
-    "minor-faults",
-    "major-faults",
-    "alignment-faults",
-    "emulation-faults",
-];
-const CACHES: [&str; 7] = [
-    "L1-dcache",
-    "L1-icache",
-    "LLC",
-    "dTLB",
-    "iTLB",
-    "branch",
-    "node",
-];
-const CACHE_OPERATIONS: [[&str; 2]; 3] = [
-    ["loads", "load-misses"],
-    ["stores", "store-misses"],
-    ["prefetches", "prefetch-misses"],
-];
 
 /// Clocks and hardware events are sampled about this often in a second of CPU time, unless given a
 /// period.
 const FREQUENCY: u64 = 999;
 /// How much of the stack the kernel copies. A deeper stack is cut.
 const STACK_BYTES: u32 = 32 << 10;
-/// Minor faults come by the hundred thousand in a second. Other software events are sampled every
+/// One in this many of the frequent faults is sampled. Other software events are sampled every
 /// time.
 const FAULT_PERIOD: u64 = 64;
 /// The kernel's shortest period for a clock, in nanoseconds.
 const MIN_CLOCK_PERIOD: u64 = 10_000;
+/// The kernel's `PERF_PMU_TYPE_SHIFT`: where the `config` of a hardware event names its PMU.
+const PMU_TYPE_SHIFT: u32 = 32;
 
+/// A hybrid CPU has a performance monitoring unit (PMU) for each kind of core, and a hardware event
+/// counts on one only. These are their types. Any other CPU has none here.
+static HYBRID_PMUS: LazyLock<Vec<u32>> = LazyLock::new(|| {
+    ["cpu_core", "cpu_atom", "cpu_lowpower"]
+        .into_iter()
+        .filter_map(pmu_type)
+        .collect()
+});
+
+fn pmu_type(name: &str) -> Option<u32> {
+    let path = format!("/sys/bus/event_source/devices/{name}/type");
+    std::fs::read_to_string(path).ok()?.trim().parse().ok()
+}
+
+/// Something that the kernel can count, and sample on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     pub name: String,
-    kind: u32,
+    kind: Kind,
     config: u64,
-    /// For a clock, in nanoseconds.
+    /// The number of events between samples, if the user has given one. For a clock it is in
+    /// nanoseconds.
     pub period: Option<u64>,
 }
-
-/// Every event that has a name, with its other names.
-fn named() -> impl Iterator<Item = (String, u32, u64)> {
-    let numbered = |names: &'static [&str], kind| {
-        (0..)
-            .zip(names)
-            .map(move |(config, &names)| (names.to_owned(), kind, config))
-    };
-    let caches = (0..).zip(CACHES).flat_map(|(cache, name)| {
-        let results = (0..)
-            .zip(CACHE_OPERATIONS)
-            .flat_map(|(operation, results)| {
-                (0..)
-                    .zip(results)
-                    .map(move |(result, word)| (operation << 8 | result << 16, word))
-            });
-        results.map(move |(config, word): (u64, _)| {
-            (
-                format!("{name}-{word}"),
-                perf::PERF_TYPE_HW_CACHE,
-                config | cache,
-            )
-        })
-    });
-    numbered(&SOFTWARE, perf::PERF_TYPE_SOFTWARE)
-        .chain(numbered(&HARDWARE, perf::PERF_TYPE_HARDWARE))
-        .chain(caches)
-}
-
-/// A hybrid CPU has a unit for each kind of core, and a hardware event counts on one only.
-static UNITS: LazyLock<Vec<u32>> = LazyLock::new(|| {
-    let kind_of = |unit| {
-        std::fs::read_to_string(format!("/sys/bus/event_source/devices/{unit}/type"))
-            .ok()?
-            .trim()
-            .parse()
-            .ok()
-    };
-    ["cpu_core", "cpu_atom", "cpu_lowpower"]
-        .into_iter()
-        .filter_map(kind_of)
-        .collect()
-});
 
 /// An event that this machine has given us, and so is likely to give us again.
 #[derive(Clone, Debug)]
 pub struct Granted {
     pub event: Event,
+    /// What happens in the kernel is counted too.
     pub with_kernel: bool,
 }
 
 impl Event {
-    /// `NAME[:PERIOD]`, where a name may be a raw code such as `r01c2`.
-    pub fn parse(text: &str) -> Result<Event, String> {
-        let (name, period) = text
-            .split_once(':')
-            .map_or((text, None), |(name, period)| (name, Some(period)));
-        let period = period.map(|period| {
-            period
-                .parse()
-                .ok()
-                .filter(|period| (1..1 << 62).contains(period))
-                .ok_or("the period after : must be a whole number above 0")
-        });
-        let (wanted, period) = (name.replace('_', "-"), period.transpose()?);
-        let known = named().find(|(names, ..)| {
-            names
-                .split(' ')
-                .any(|name| name.eq_ignore_ascii_case(&wanted))
-        });
-        let raw = || {
-            Some((
-                name.to_owned(),
-                perf::PERF_TYPE_RAW,
-                u64::from_str_radix(name.strip_prefix('r')?, 16).ok()?,
-            ))
-        };
-        let (names, kind, config) = known
-            .or_else(raw)
-            .ok_or("there is no such event; rtop --list-events names them")?;
-        let event = Event {
-            name: names.split(' ').next().unwrap_or(name).to_owned(),
+    fn new(Named { name, kind, config }: Named, period: Option<u64>) -> Event {
+        Event {
+            name,
             kind,
             config,
             period,
-        };
-        match period {
-            Some(..MIN_CLOCK_PERIOD) if event.is_clock() => Err(format!(
-                "a clock's period is in nanoseconds, and at least {MIN_CLOCK_PERIOD}"
-            )),
-            _ => Ok(event),
         }
     }
 
+    /// `NAME[:PERIOD]`, where a name may be a raw code such as `r01c2`.
+    pub fn parse(text: &str) -> Result<Event, String> {
+        let (name, period) = match text.split_once(':') {
+            Some((name, period)) => (name, Some(parse_period(period)?)),
+            None => (text, None),
+        };
+        let named =
+            names::find(name).ok_or("there is no such event; rtop --list-events names them")?;
+
+        let event = Event::new(named, period);
+        if event.is_clock() && period.is_some_and(|period| period < MIN_CLOCK_PERIOD) {
+            return Err(format!(
+                "a clock's period is in nanoseconds, and at least {MIN_CLOCK_PERIOD}"
+            ));
+        }
+        Ok(event)
+    }
+
+    /// Every event that has a name.
     pub fn all() -> impl Iterator<Item = Event> {
-        named().filter_map(|(names, ..)| Event::parse(names.split(' ').next()?).ok())
+        let events = names::all().into_iter();
+        events.map(|named| Event::new(named, None))
     }
 
     pub fn is_hardware(&self) -> bool {
-        self.kind != perf::PERF_TYPE_SOFTWARE
+        matches!(self.kind, Kind::Hardware | Kind::Cache | Kind::Raw)
     }
 
     pub fn is_clock(&self) -> bool {
-        self.name.ends_with("-clock")
+        self.kind == Kind::Clock
     }
 
     /// Whether it happens in the kernel only, and so reads 0 where the kernel is left out.
     pub fn needs_kernel(&self) -> bool {
-        self.name == "context-switches" || self.name == "cpu-migrations"
+        self.kind == Kind::Scheduling
     }
 
-    /// One set of attributes for each unit that counts it.
-    fn attributes(&self, with_kernel: bool, units: &[u32]) -> Vec<perf_event_attr> {
-        let on_unit = |unit: Option<u32>| {
-            let (type_, config) = match unit {
-                Some(unit) if self.kind == perf::PERF_TYPE_RAW => (unit, self.config),
-                unit => (self.kind, self.config | u64::from(unit.unwrap_or(0)) << 32),
-            };
-            let mut attributes = perf_event_attr {
-                type_,
-                config,
-                ..Default::default()
-            };
-            attributes.set_exclude_kernel((!with_kernel).into());
-            attributes.set_exclude_hv(1);
+    /// One set of attributes for each PMU that counts it.
+    fn attributes(&self, with_kernel: bool, hybrid_pmus: &[u32]) -> Vec<perf_event_attr> {
+        let mut plain = perf_event_attr {
+            type_: self.kind.perf_type(),
+            config: self.config,
+            ..Default::default()
+        };
+        plain.set_exclude_kernel((!with_kernel).into());
+        plain.set_exclude_hv(1);
+        if !self.is_hardware() || hybrid_pmus.is_empty() {
+            return vec![plain];
+        }
+
+        let on_pmu = |&pmu: &u32| {
+            let mut attributes = plain;
+            if self.kind == Kind::Raw {
+                attributes.type_ = pmu;
+            } else {
+                attributes.config |= u64::from(pmu) << PMU_TYPE_SHIFT;
+            }
             attributes
         };
-        if self.is_hardware() && !units.is_empty() {
-            units.iter().map(|&unit| on_unit(Some(unit))).collect()
-        } else {
-            vec![on_unit(None)]
+        hybrid_pmus.iter().map(on_pmu).collect()
+    }
+
+    /// Tries it on a thread, with the kernel's share if that is allowed: for sampling if `sampled`,
+    /// and otherwise for counting. `Err` says why it cannot be had.
+    pub fn probe(&self, tid: Tid, sampled: bool) -> Result<Granted, String> {
+        let mut granted = Granted {
+            event: self.clone(),
+            with_kernel: true,
+        };
+
+        let mut result = granted.try_on(tid, sampled);
+        if let Err(error) = &result
+            && error.kind() == io::ErrorKind::PermissionDenied
+            && !self.needs_kernel()
+        {
+            log::debug!("{} is tried without the kernel's share: {error}", self.name);
+            granted.with_kernel = false;
+            result = granted.try_on(tid, sampled);
+        }
+
+        match result {
+            Ok(()) => Ok(granted),
+            Err(error) => {
+                log::debug!("cannot open {} on thread {tid}: {error}", self.name);
+                Err(self.why_refused(&error))
+            }
         }
     }
 
-    /// Tries it on a thread, with the kernel's share if that is allowed. `Err` says why it cannot
-    /// be had.
-    pub fn probe(&self, tid: Tid, sampled: bool) -> Result<Granted, String> {
-        let attempt = |with_kernel| {
-            let granted = Granted {
-                event: self.clone(),
-                with_kernel,
-            };
-            let adjust = |attributes: &mut perf_event_attr| {
-                if sampled {
-                    granted.configure_sampling(attributes)
-                }
-            };
-            granted.open(tid, adjust).map(|_| granted.clone())
-        };
-        let is_denied = |error: &io::Error| error.kind() == io::ErrorKind::PermissionDenied;
-        let granted = attempt(true).or_else(|error| {
-            if is_denied(&error) && !self.needs_kernel() {
-                attempt(false)
-            } else {
-                Err(error)
-            }
-        });
-        granted.map_err(|error| match error.raw_os_error() {
+    fn why_refused(&self, error: &io::Error) -> String {
+        let is_unknown = matches!(
+            error.raw_os_error(),
             Some(libc::ENOENT | libc::EOPNOTSUPP | libc::ENODEV | libc::EINVAL)
-                if self.is_hardware() =>
-            {
-                "this machine has no such hardware counter, as is usual in a VM".into()
-            }
-            _ => crate::perf::why_refused(&error, self.needs_kernel()),
-        })
+        );
+        if is_unknown && self.is_hardware() {
+            "this machine has no such hardware counter, as is usual in a VM".into()
+        } else {
+            crate::perf::why_refused(error, self.needs_kernel())
+        }
+    }
+}
+
+fn parse_period(text: &str) -> Result<u64, String> {
+    match text.parse() {
+        Ok(period) if (1..1 << 62).contains(&period) => Ok(period),
+        _ => Err("the period after : must be a whole number above 0".into()),
     }
 }
 
 impl Granted {
-    /// Asking a software event for its period would sample each occurrence, so only a frequency's
-    /// samples say theirs.
+    /// What each sample holds. Only an event that is sampled by frequency gives its period, since
+    /// asking a software event for that would sample each occurrence.
     pub fn sample_format(&self) -> Format {
+        let callchain = if self.with_kernel {
+            Callchain::Kernel
+        } else {
+            Callchain::None
+        };
         Format {
             stack_bytes: STACK_BYTES,
             with_period: self.period().is_none(),
-            callchain: if self.with_kernel {
-                Callchain::Kernel
-            } else {
-                Callchain::None
-            },
+            callchain,
         }
     }
 
@@ -256,40 +197,53 @@ impl Granted {
         attributes.set_freq(self.period().is_none().into());
     }
 
-    /// Succeeds if any of the units that count it does.
+    /// Opens it on a thread, once for each PMU that counts it. It succeeds if any of them does.
     pub fn open(
         &self,
         tid: Tid,
         adjust: impl Fn(&mut perf_event_attr),
     ) -> io::Result<Vec<PerfEvent>> {
-        let open = |mut attributes| {
+        let mut opened = Vec::new();
+        let mut first_error = None;
+
+        for mut attributes in self.event.attributes(self.with_kernel, &HYBRID_PMUS) {
             adjust(&mut attributes);
-            PerfEvent::open(attributes, Scope::Thread(tid))
-        };
-        let (opened, mut failed): (Vec<_>, Vec<_>) = self
-            .event
-            .attributes(self.with_kernel, &UNITS)
-            .into_iter()
-            .map(open)
-            .partition(Result::is_ok);
-        if opened.is_empty() {
-            failed.drain(..).collect()
-        } else {
-            opened.into_iter().collect()
+            match PerfEvent::open(attributes, Scope::Thread(tid)) {
+                Ok(event) => opened.push(event),
+                Err(error) => _ = first_error.get_or_insert(error),
+            }
         }
+
+        match first_error {
+            Some(error) if opened.is_empty() => return Err(error),
+            Some(error) => log::debug!("{} counts on some cores only: {error}", self.event.name),
+            None => {}
+        }
+        Ok(opened)
+    }
+
+    fn try_on(&self, tid: Tid, sampled: bool) -> io::Result<()> {
+        let adjust = |attributes: &mut perf_event_attr| {
+            if sampled {
+                self.configure_sampling(attributes);
+            }
+        };
+        self.open(tid, adjust).map(drop)
     }
 
     /// How many events a sample stands for. `None` if the kernel adapts that to a frequency.
     pub fn period(&self) -> Option<u64> {
-        self.event.period.or(match self.event.name.as_str() {
-            _ if self.event.is_clock() => Some(1_000_000_000 / FREQUENCY),
-            _ if self.event.is_hardware() => None,
-            "page-faults" | "minor-faults" => Some(FAULT_PERIOD),
-            _ => Some(1),
-        })
+        let default = match self.event.kind {
+            Kind::Clock => Some(1_000_000_000 / FREQUENCY),
+            Kind::FrequentFault => Some(FAULT_PERIOD),
+            Kind::Scheduling | Kind::RareFault => Some(1),
+            Kind::Hardware | Kind::Cache | Kind::Raw => None,
+        };
+        self.event.period.or(default)
     }
 }
 
+/// A set of events that answers one question.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 pub enum Preset {
     Cpu,
@@ -305,19 +259,23 @@ impl Preset {
         match self {
             Preset::Cpu => (
                 &["cycles cpu-clock"],
-                "the functions with the most self are where the CPU goes; under 1 instruction a cycle, it waits for memory",
+                "the functions with the most self are where the CPU goes; under 1 instruction a \
+                 cycle, it waits for memory",
             ),
             Preset::Cache => (
                 &["cache-misses", "L1-dcache-load-misses"],
-                "a function with a larger share of the misses than of cpu has data that is scattered or shared",
+                "a function with a larger share of the misses than of cpu has data that is \
+                 scattered or shared",
             ),
             Preset::Branch => (
                 &["branch-misses"],
-                "a function with a larger share of the misses than of cpu branches on data that cannot be predicted",
+                "a function with a larger share of the misses than of cpu branches on data that \
+                 cannot be predicted",
             ),
             Preset::Memory => (
                 &["page-faults", "major-faults", "dTLB-load-misses"],
-                "page faults show where fresh memory is first touched, and major ones where it is read from disk",
+                "page faults show where fresh memory is first touched, and major ones where it is \
+                 read from disk",
             ),
         }
     }
@@ -326,11 +284,16 @@ impl Preset {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::perf::bindings::{
+        PERF_COUNT_HW_BRANCH_MISSES, PERF_COUNT_SW_PAGE_FAULTS_MAJ, PERF_TYPE_HARDWARE,
+        PERF_TYPE_HW_CACHE, PERF_TYPE_SOFTWARE,
+    };
 
-    fn codes(text: &str, units: &[u32]) -> Vec<(u32, u64)> {
+    /// The `type` and `config` on each PMU.
+    fn codes(text: &str, hybrid_pmus: &[u32]) -> Vec<(u32, u64)> {
         Event::parse(text)
             .unwrap()
-            .attributes(true, units)
+            .attributes(true, hybrid_pmus)
             .iter()
             .map(|attributes| (attributes.type_, attributes.config))
             .collect()
@@ -340,27 +303,19 @@ mod tests {
     fn names_have_the_kernels_codes() {
         assert_eq!(
             codes("branch_misses:1000", &[]),
-            [(
-                perf::PERF_TYPE_HARDWARE,
-                perf::PERF_COUNT_HW_BRANCH_MISSES.into()
-            )]
+            [(PERF_TYPE_HARDWARE, PERF_COUNT_HW_BRANCH_MISSES.into())]
         );
         assert_eq!(
             codes("major-faults", &[]),
-            [(
-                perf::PERF_TYPE_SOFTWARE,
-                perf::PERF_COUNT_SW_PAGE_FAULTS_MAJ.into()
-            )]
+            [(PERF_TYPE_SOFTWARE, PERF_COUNT_SW_PAGE_FAULTS_MAJ.into())]
         );
         assert_eq!(
             codes("dtlb-store-misses", &[]),
-            [(perf::PERF_TYPE_HW_CACHE, 0x1_01_03)]
+            [(PERF_TYPE_HW_CACHE, 0x1_01_03)]
         );
-        assert!(
-            ["", "r", "rxyz", "cycles:0", "cycles:", "cpu-clock:5"]
-                .iter()
-                .all(|text| Event::parse(text).is_err())
-        );
+        for text in ["", "r", "rxyz", "cycles:0", "cycles:", "cpu-clock:5"] {
+            assert!(Event::parse(text).is_err(), "{text}");
+        }
     }
 
     #[test]
@@ -368,8 +323,8 @@ mod tests {
         assert_eq!(
             codes("instructions", &[4, 10]),
             [
-                (perf::PERF_TYPE_HARDWARE, 4 << 32 | 1),
-                (perf::PERF_TYPE_HARDWARE, 10 << 32 | 1)
+                (PERF_TYPE_HARDWARE, 4 << 32 | 1),
+                (PERF_TYPE_HARDWARE, 10 << 32 | 1)
             ]
         );
         assert_eq!(codes("r1c2", &[4, 10]), [(4, 0x1c2), (10, 0x1c2)]);

@@ -4,12 +4,68 @@
 //! Events are opened for each thread once it is seen to run, so that thousands of sleeping threads
 //! cost nothing.
 
+mod counter;
 pub mod event;
+mod names;
+mod process;
 mod samples;
 mod tally;
 mod watcher;
 
+pub use counter::{COUNTERS, Count, SOFTWARE};
 pub use event::Event;
 pub use samples::Sample;
-pub use tally::{COUNTERS, Count, SOFTWARE};
-pub use watcher::{Hint, Report, Setup, watch};
+pub use watcher::watch;
+
+use crate::module::Catalog;
+use crate::sys::Tid;
+use crate::target::Process;
+use event::Granted;
+use std::sync::Arc;
+
+/// What [`watch`] is to do, and with what.
+pub struct Setup {
+    /// The events on which stacks are sampled.
+    pub sampled: Vec<Granted>,
+    /// How many descriptors it may use.
+    pub files: usize,
+    pub catalog: Arc<Catalog>,
+}
+
+/// What the sampling loop tells [`watch`].
+pub enum Hint {
+    /// A process to watch, and whether it was there before us. If so, its counts start from now
+    /// and not from its birth.
+    Process(Arc<Process>, bool),
+    /// A thread has run. The ids are those of its process and its own.
+    Active(Tid, Tid),
+    End,
+}
+
+/// What [`watch`] has found.
+pub enum Report {
+    /// What a thread has used since its last report. Without a thread, it is what the process has
+    /// used in threads that were never read.
+    Counts {
+        pid: Tid,
+        tid: Option<Tid>,
+        counts: Vec<Count>,
+    },
+    /// `event` is a position in [`Setup::sampled`].
+    Sample {
+        pid: Tid,
+        event: usize,
+        sample: Sample,
+    },
+    /// The kernel has had no room for so many samples.
+    Lost {
+        event: usize,
+        samples: u64,
+    },
+    /// Why one of the [`COUNTERS`] cannot be had.
+    Missing {
+        counter: usize,
+        why: String,
+    },
+    Note(String),
+}

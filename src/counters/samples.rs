@@ -9,8 +9,7 @@ use crate::sys::perf::Ring;
 use crate::unwind::{End, LateUnwinder, Stack};
 use std::io;
 
-pub const SMALLEST_RING: usize = 128 << 10;
-
+/// A thread's stack at one occurrence of an event.
 pub struct Sample {
     pub tid: Tid,
     /// How many events it stands for.
@@ -32,6 +31,7 @@ impl Sample {
             None => Stack::missing(End::Unsupported),
         };
         stack.add_kernel_addresses(&raw.callchain);
+
         Sample {
             tid,
             weight: granted.period().or(raw.period).unwrap_or(0),
@@ -40,9 +40,11 @@ impl Sample {
     }
 }
 
+/// Starts to sample a thread, with a ring of `size` bytes for each kind of core.
 pub fn open(granted: &Granted, tid: Tid, size: usize) -> io::Result<Vec<Ring>> {
     let events = granted.open(tid, |attributes| {
         granted.configure_sampling(attributes);
+        // With the watermark flag this field counts bytes, so we are woken at a quarter full.
         attributes.set_watermark(1);
         attributes.wakeup_events = (size / 4) as u32;
     })?;

@@ -1,9 +1,9 @@
 //! Starting a command with the hooks in place before any of its code, or its libraries'
 //! constructors, has run.
 
-use super::{Hooks, Options, functions, refusal};
+use super::{Hooks, Options, plan, refusal};
 use crate::inject::stopping::next_stop;
-use crate::module::{AddressSpace, Catalog};
+use crate::module::{AddressSpace, Catalog, Placed};
 use crate::sys::{self, Tid, ptrace};
 use crate::target::Process;
 use crate::{Error, Result};
@@ -15,69 +15,88 @@ use std::time::Duration;
 /// How long one system call of the dynamic loader may take.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// A command whose heap cannot be tracked is ended before it has done anything.
+/// Starts a command and hooks it. A command whose heap cannot be tracked is killed before it has
+/// done anything.
 pub fn start(
     mut command: Command,
     catalog: &Arc<Catalog>,
     options: Options,
 ) -> Result<(Child, Arc<Process>, Hooks)> {
     ptrace::trace_from_birth(&mut command);
-    let mut child = command.spawn().map_err(Error::io(format!(
-        "cannot run {}",
-        command.get_program().display()
-    )))?;
-    let pid = child.id() as Tid;
-    let hooked = Process::open(pid).map(Arc::new).and_then(|process| {
-        run_loader(&process, catalog).map_err(|why| refusal(pid, why.into()))?;
-        let hooks = Hooks::install_with(&process, catalog, options, Some(pid));
-        Ok((hooks.map_err(|why| refusal(pid, why))?, process))
-    });
-    match hooked {
-        Ok((hooks, process)) => Ok((child, process, hooks)),
+    let failure = format!("cannot run {}", command.get_program().display());
+    let mut child = command.spawn().map_err(Error::io(failure))?;
+
+    match hook_newborn(child.id() as Tid, catalog, options) {
+        Ok((process, hooks)) => Ok((child, process, hooks)),
         Err(error) => {
-            let _ = child.kill();
+            if let Err(why) = child.kill() {
+                log::debug!("cannot kill process {}: {why}", child.id());
+            }
             Err(error)
         }
     }
+}
+
+fn hook_newborn(
+    pid: Tid,
+    catalog: &Arc<Catalog>,
+    options: Options,
+) -> Result<(Arc<Process>, Hooks)> {
+    let process = Arc::new(Process::open(pid)?);
+    run_loader(&process, catalog).map_err(|why| refusal(pid, why.into()))?;
+
+    let hooks = Hooks::install_with(&process, catalog, options, Some(pid))
+        .map_err(|why| refusal(pid, why))?;
+    Ok((process, hooks))
 }
 
 /// Follows the loader from one system call to the next, until it has relocated everything. Its last
 /// step is to protect its own data. A breakpoint would be quicker, and fatal if we died.
 fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), String> {
     let pid = process.pid();
-    let failed = |error: io::Error| match sys::is_gone(&error) {
-        true => "it ended while its libraries were being loaded".to_owned(),
-        false => sys::reason(&error),
-    };
-    next_stop(pid, PATIENCE).map_err(failed)?;
+    next_stop(pid, PATIENCE).map_err(explain)?;
     process.check_access().map_err(|error| error.to_string())?;
-    let loader = functions::loader(&mut AddressSpace::new(
-        Arc::clone(process),
-        Arc::clone(catalog),
-    ))?;
-    let is_in_loader = |address: u64| {
-        let mut segments = loader
-            .module
-            .elf
-            .segments
-            .iter()
-            .filter(|segment| segment.is_load());
-        segments.any(|segment| {
-            (segment.address & !0xfff..segment.addresses().end).contains(&loader.svma(address).0)
-        })
+
+    let loader = {
+        let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
+        plan::find_loader(&mut space)?
     };
-    let (mut signal, mut is_leaving) = (0, true);
+
+    // Stops at system calls alternate between entry and exit. The first stop was the exit of
+    // `exec`.
+    let mut is_at_exit = true;
+    let mut signal = 0;
     loop {
-        ptrace::run_to_syscall(pid, std::mem::take(&mut signal)).map_err(failed)?;
-        match next_stop(pid, PATIENCE).map_err(failed)? {
-            ptrace::SYSCALL_STOP => is_leaving = !is_leaving,
+        ptrace::run_to_syscall(pid, std::mem::take(&mut signal)).map_err(explain)?;
+        match next_stop(pid, PATIENCE).map_err(explain)? {
+            ptrace::SYSCALL_STOP => is_at_exit = !is_at_exit,
             other => signal = other,
         }
-        let registers = ptrace::registers(pid).map_err(failed)?;
+
+        let registers = ptrace::registers(pid).map_err(explain)?;
         let protects_itself =
-            registers.orig_rax == libc::SYS_mprotect as u64 && is_in_loader(registers.rdi);
-        if signal == 0 && is_leaving && (protects_itself || !is_in_loader(registers.rip)) {
+            registers.orig_rax == libc::SYS_mprotect as u64 && is_mapped(&loader, registers.rdi);
+        let has_left_loader = !is_mapped(&loader, registers.rip);
+        if signal == 0 && is_at_exit && (protects_itself || has_left_loader) {
             return Ok(());
         }
+    }
+}
+
+/// Whether an address is in a module. A segment is mapped from the start of its first page.
+fn is_mapped(placed: &Placed, address: u64) -> bool {
+    let stated = placed.svma(address).0;
+    let segments = placed.module.elf.segments.iter();
+    segments.filter(|segment| segment.is_load()).any(|segment| {
+        let first_page = segment.address & !(sys::page_size() - 1);
+        (first_page..segment.addresses().end).contains(&stated)
+    })
+}
+
+fn explain(error: io::Error) -> String {
+    if sys::is_gone(&error) {
+        "it ended while its libraries were being loaded".to_owned()
+    } else {
+        sys::reason(&error)
     }
 }

@@ -9,6 +9,7 @@ const SHARDS: usize = 256;
 /// Neighbours share a table, which is then likely to be in the cache.
 const REGION_BITS: u32 = 16;
 
+/// A hash map that is split into shards, each of which doubles by itself.
 pub struct ByAddress<T> {
     shards: Box<[FxHashMap<u64, T>; SHARDS]>,
     length: usize,
@@ -48,9 +49,9 @@ impl<T> ByAddress<T> {
         if self.length == 0 {
             return None;
         }
-        self.shards[shard_of(address)]
-            .remove(&address)
-            .inspect(|_| self.length -= 1)
+        let value = self.shards[shard_of(address)].remove(&address)?;
+        self.length -= 1;
+        Some(value)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (u64, &T)> {
@@ -68,23 +69,22 @@ mod tests {
     #[test]
     fn no_table_takes_much_more_than_its_share() {
         for step in [80, 4096, 2 << 20, 64 << 20] {
-            let (mut map, count) = (ByAddress::default(), 500_000);
-            (0..count)
-                .for_each(|index| _ = map.insert(0x5555_0000_0010 + index as u64 * step, index));
-            assert!(
-                map.shards
-                    .iter()
-                    .all(|shard| shard.len() < 2 * count / SHARDS),
-                "{step}"
-            );
-            assert_eq!(
-                (map.insert(0x5555_0000_0010, 7), map.len()),
-                (Some(0), count)
-            );
-            assert_eq!(
-                (map.remove(0x5555_0000_0010), map.remove(16), map.len()),
-                (Some(7), None, count - 1)
-            );
+            let count = 500_000;
+            let first = 0x5555_0000_0010;
+            let mut map = ByAddress::default();
+            for index in 0..count {
+                map.insert(first + index as u64 * step, index);
+            }
+
+            let is_small = |shard: &FxHashMap<_, _>| shard.len() < 2 * count / SHARDS;
+            assert!(map.shards.iter().all(is_small), "{step}");
+
+            assert_eq!(map.insert(first, 7), Some(0));
+            assert_eq!(map.len(), count);
+
+            assert_eq!(map.remove(first), Some(7));
+            assert_eq!(map.remove(16), None);
+            assert_eq!(map.len(), count - 1);
             assert_eq!(map.iter().count(), count - 1);
         }
     }

@@ -4,37 +4,29 @@ use crate::elf::{Elf, Svma, array, string_at};
 use crate::module::Placed;
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
+use std::iter::successors;
+use std::mem::offset_of;
 use std::ops::Range;
 
 /// The longest chain of symbols with one hash that is followed.
 const MAX_CHAIN: usize = 1 << 16;
 
+/// A symbol that a module exports, with its addresses in the process.
 #[derive(Clone, Debug)]
 pub struct Export {
     pub placed: Placed,
     pub code: Range<u64>,
     /// Where the process keeps the symbol's value.
     pub value_at: u64,
-    /// The address is that of a function which picks the real one.
+    /// It is an IFUNC: the address is that of a function which picks the real one.
     pub is_indirect: bool,
 }
 
 pub fn find(placed: &Placed, name: &str) -> Option<Export> {
     let elf = &placed.module.elf;
-    let (symbols, names) = (
-        array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB)),
-        elf.dynamic_table(elf::DT_STRTAB),
-    );
-    let (index, symbol) = candidates(elf, name.as_bytes())
-        .into_iter()
-        .find_map(|index| {
-            let symbol = symbols
-                .get(index)
-                .filter(|symbol| symbol.st_shndx.get(LE) != elf::SHN_UNDEF)?;
-            (string_at(names, symbol.st_name.get(LE).into()) == name.as_bytes())
-                .then_some((index as u64, symbol))
-        })?;
+    let (index, symbol) = definition(elf, name)?;
     let start = placed.address(Svma(symbol.st_value.get(LE)));
+
     // In an image that was rebuilt from memory, the loader has added the bias already.
     let table = elf.dynamic(elf::DT_SYMTAB)?;
     let table = if placed.module.from_memory && table >= placed.bias {
@@ -42,52 +34,76 @@ pub fn find(placed: &Placed, name: &str) -> Option<Export> {
     } else {
         placed.address(Svma(table))
     };
+    let value_offset = index * size_of::<Sym64<LE>>() + offset_of!(Sym64<LE>, st_value);
+
     Some(Export {
         placed: placed.clone(),
         code: start..start.saturating_add(symbol.st_size.get(LE)),
-        value_at: table.wrapping_add(index * size_of::<Sym64<LE>>() as u64 + 8),
+        value_at: table.wrapping_add(value_offset as u64),
         is_indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
     })
 }
 
-fn candidates(elf: &Elf, name: &[u8]) -> Vec<usize> {
-    let word = |table: &[u8], index: usize| {
-        Some(array::<object::U32<LE>>(table).get(index)?.get(LE) as usize)
+/// The addresses of an exported symbol as the file states them, wherever the module is loaded.
+pub fn stated_range(elf: &Elf, name: &str) -> Option<Range<u64>> {
+    let (_, symbol) = definition(elf, name)?;
+    let start = symbol.st_value.get(LE);
+    Some(start..start.saturating_add(symbol.st_size.get(LE)))
+}
+
+/// The dynamic symbol that defines a name, and its index.
+fn definition<'a>(elf: &'a Elf, name: &str) -> Option<(usize, &'a Sym64<LE>)> {
+    let name = name.as_bytes();
+    let symbols = array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB));
+    let names = elf.dynamic_table(elf::DT_STRTAB);
+
+    let chain = gnu_hash_chain(elf, name).or_else(|| sysv_hash_chain(elf, name))?;
+    chain.into_iter().find_map(|index| {
+        let symbol = symbols.get(index)?;
+        let is_match = symbol.st_shndx.get(LE) != elf::SHN_UNDEF
+            && string_at(names, symbol.st_name.get(LE).into()) == name;
+        is_match.then_some((index, symbol))
+    })
+}
+
+/// The indexes of the symbols in a name's bucket of `DT_GNU_HASH`. That table has a header, a Bloom
+/// filter of 64-bit words, the buckets, and a hash for each symbol from some index on.
+fn gnu_hash_chain(elf: &Elf, name: &[u8]) -> Option<Vec<usize>> {
+    const HEADER_WORDS: usize = 4;
+
+    let table = elf.dynamic_table(elf::DT_GNU_HASH);
+    let bucket_count = word(table, 0)?;
+    let first_hashed = word(table, 1)?;
+    let bloom_words = 2 * word(table, 2)?;
+    let buckets_at = HEADER_WORDS + bloom_words;
+    let hashes_at = buckets_at + bucket_count;
+
+    let bucket = (elf::gnu_hash(name) as usize).checked_rem(bucket_count)?;
+    let first = word(table, buckets_at + bucket)?;
+    let next = |&index: &usize| {
+        let hash = word(table, hashes_at + index.checked_sub(first_hashed)?)?;
+        let is_last = hash & 1 != 0;
+        (!is_last).then_some(index + 1)
     };
-    let by_gnu_hash = || {
-        let table = elf.dynamic_table(elf::DT_GNU_HASH);
-        let (buckets, first_hashed, buckets_at) =
-            (word(table, 0)?, word(table, 1)?, 4 + 2 * word(table, 2)?);
-        let first = word(
-            table,
-            buckets_at + (elf::gnu_hash(name) as usize).checked_rem(buckets)?,
-        )?;
-        let goes_on = |index: usize| {
-            Some(
-                word(
-                    table,
-                    buckets_at + buckets + index.checked_sub(first_hashed)?,
-                )? & 1
-                    == 0,
-            )
-        };
-        Some(
-            std::iter::successors(Some(first), |&index| goes_on(index)?.then_some(index + 1))
-                .take(MAX_CHAIN)
-                .collect(),
-        )
-    };
-    let by_hash = || {
-        let table = elf.dynamic_table(elf::DT_HASH);
-        let buckets = word(table, 0)?;
-        let first = word(table, 2 + (elf::hash(name) as usize).checked_rem(buckets)?);
-        let chain = std::iter::successors(first, |&index| word(table, 2 + buckets + index));
-        Some(
-            chain
-                .take_while(|&index| index != 0)
-                .take(MAX_CHAIN)
-                .collect(),
-        )
-    };
-    by_gnu_hash().or_else(by_hash).unwrap_or_default()
+    Some(successors(Some(first), next).take(MAX_CHAIN).collect())
+}
+
+/// The same for `DT_HASH`, which has a header, the buckets, and each symbol's successor.
+fn sysv_hash_chain(elf: &Elf, name: &[u8]) -> Option<Vec<usize>> {
+    const HEADER_WORDS: usize = 2;
+
+    let table = elf.dynamic_table(elf::DT_HASH);
+    let bucket_count = word(table, 0)?;
+    let successors_at = HEADER_WORDS + bucket_count;
+
+    let bucket = (elf::hash(name) as usize).checked_rem(bucket_count)?;
+    let first = word(table, HEADER_WORDS + bucket);
+    let chain = successors(first, |&index| word(table, successors_at + index));
+    let chain = chain.take_while(|&index| index != 0);
+    Some(chain.take(MAX_CHAIN).collect())
+}
+
+/// One of the 32-bit words of a hash table.
+fn word(table: &[u8], index: usize) -> Option<usize> {
+    Some(array::<object::U32<LE>>(table).get(index)?.get(LE) as usize)
 }

@@ -1,9 +1,10 @@
-//! Having the agent put its hooks in and take them out.
+//! Putting the hooks into a process and taking them out, by sending borrowed threads into the
+//! agent.
 
-use super::channel::{Channel, Survey};
-use super::functions::{self, Plan};
-use super::protocol::{SHARED_SIZE, SWITCH, Switch, TABLE, command};
-use super::region::{IN_USE, Outcome, Region};
+use super::channel::{Calls, Channel, Survey};
+use super::plan::Plan;
+use super::protocol::{SHARED_SIZE, SWITCH, Switch, TABLE};
+use super::region::{Command, IN_USE, Outcome, Region};
 use super::sharing::{self, Sharing};
 use super::{Options, refusal, syscalls, table};
 use crate::inject::{self, BorrowedThread, Error, Gadgets, Requirements};
@@ -26,13 +27,14 @@ pub struct Hooks {
     pub(super) options: Options,
     pub(super) channel: Channel,
     pub(super) plan: Plan,
-    /// It has every module that was loaded, so that their frames have names even once the process
-    /// is gone.
+    /// Every module that was loaded is open in this, so that their frames have names even once the
+    /// process is gone.
     pub(super) space: AddressSpace,
     pub(super) catalog: Arc<Catalog>,
     region: Region,
     /// What the thread that takes the hooks out must be like.
     requirements: Requirements,
+    /// The ticket of the command that installed them.
     ticket: u64,
 }
 
@@ -50,25 +52,23 @@ fn new_ticket() -> u64 {
     fastrand::u64(1..1 << 31)
 }
 
-/// What we map counts against the program's limit, and must not be what makes its own allocations
-/// fail.
+/// Refuses a process that is short of address space. What we map counts against the program's
+/// limit, and must not be what makes its own allocations fail.
 fn check_address_space(process: &Process) -> Result<(), String> {
     const LEAST_SPARE: u64 = 10 * SHARED_SIZE as u64;
 
-    match process
-        .spare_address_space()
-        .filter(|&spare| spare < LEAST_SPARE)
-    {
-        Some(spare) => Err(format!(
-            "its limit on address space (RLIMIT_AS) leaves it {} MiB, of which tracking would take {} (--force goes ahead)",
+    match process.spare_address_space() {
+        Some(spare) if spare < LEAST_SPARE => Err(format!(
+            "its limit on address space (RLIMIT_AS) leaves it {} MiB, of which tracking would \
+             take {} (--force goes ahead)",
             spare >> 20,
             SHARED_SIZE >> 20
         )),
-        None => Ok(()),
+        _ => Ok(()),
     }
 }
 
-/// Yields once for each attempt.
+/// Yields once for each attempt, and rests between them.
 fn attempts() -> impl Iterator<Item = ()> {
     let start = Instant::now();
     let again = move || (start.elapsed() < PATIENCE).then(|| std::thread::sleep(REST));
@@ -76,6 +76,7 @@ fn attempts() -> impl Iterator<Item = ()> {
 }
 
 impl Hooks {
+    /// Hooks a process that is running. This may wait seconds for a harmless moment.
     pub fn install(
         process: &Arc<Process>,
         catalog: &Arc<Catalog>,
@@ -94,7 +95,7 @@ impl Hooks {
         mut newborn: Option<Tid>,
     ) -> Result<Hooks, Error> {
         let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
-        let plan = functions::plan(&mut space, options.check)?;
+        let plan = Plan::new(&mut space, options.check)?;
         if !options.force {
             check_address_space(process)?;
         }
@@ -105,7 +106,7 @@ impl Hooks {
             gadgets: Gadgets::find(&plan.libc)
                 .ok_or("its libc lacks the code that a borrowed thread returns through")?,
             loader: plan.loader.clone(),
-            avoided: vec![plan.iterate.clone()],
+            avoided: vec![plan.dl_iterate_phdr.clone()],
             calls: syscalls::of_install(&plan, sharing),
             force: options.force,
         };
@@ -123,6 +124,7 @@ impl Hooks {
             if let Some((region, channel)) = installer.attempt(ticket, newborn.take())? {
                 return Ok(installer.finish(region, channel, ticket));
             }
+            log::debug!("the agent asks for another attempt at installing the hooks");
         }
         Err("it was loading libraries at every attempt, or the machine is too busy".into())
     }
@@ -137,26 +139,21 @@ impl Hooks {
     }
 
     /// Where the process has the shared memory. No other memory of ours holds addresses of blocks.
-    pub(super) fn region(&self) -> Range<u64> {
+    pub(super) fn shared_memory(&self) -> Range<u64> {
         self.region.shared_addresses()
     }
 
     /// The allocations and frees that went unseen so far, because their threads' stacks were nearly
     /// full.
-    pub(super) fn skipped(&self) -> Option<[u64; 2]> {
-        let switch: [u8; size_of::<Switch>()] = self
-            .process()
-            .read_array(self.region.start + SWITCH as u64)?;
-        let word = |offset: usize| {
-            switch[offset..]
-                .first_chunk()
-                .copied()
-                .map(u64::from_ne_bytes)
-        };
-        Some([
-            word(offset_of!(Switch, skipped_allocations))?,
-            word(offset_of!(Switch, skipped_frees))?,
-        ])
+    pub(super) fn skipped(&self) -> Option<Calls> {
+        let address = self.region.start + SWITCH as u64;
+        let switch: [u8; size_of::<Switch>()] = self.process().read_array(address)?;
+        let word = |offset: usize| Some(u64::from_ne_bytes(*switch[offset..].first_chunk()?));
+
+        Some(Calls {
+            allocations: word(offset_of!(Switch, skipped_allocations))?,
+            frees: word(offset_of!(Switch, skipped_frees))?,
+        })
     }
 
     /// False once the process has exited or called `exec`, or another rtop has taken over.
@@ -185,7 +182,8 @@ impl Hooks {
             Ok(Outcome::Done) => None,
             _ if !self.are_in_place() => None,
             Ok(Outcome::StillMapped) => Some(format!(
-                "the heap hooks are out, but {} MiB of address space stay mapped, since a thread is still inside one",
+                "the heap hooks are out, but {} MiB of address space stay mapped, since a thread \
+                 is still inside one",
                 SHARED_SIZE >> 20
             )),
             Ok(Outcome::TryAgain) => {
@@ -201,21 +199,19 @@ impl Hooks {
         let region = self.region.clone();
 
         // The program may have called `exec` since we came. Its filters are looked at anew, too.
-        let tid = inject::borrow(
-            self.process(),
-            &self.catalog,
-            self.requirements.clone(),
-            move |thread| {
-                if region.session() != Some(session) {
-                    return Err(Error::Gone);
-                }
-                region.send(thread, [command::REMOVE, ticket, 0, 0])?;
-                Ok(thread.tid())
-            },
-        )?;
+        let work = move |thread: &BorrowedThread| {
+            if region.session() != Some(session) {
+                return Err(Error::Gone);
+            }
+            region.send(thread, Command::Remove, ticket)?;
+            Ok(thread.tid())
+        };
+        let requirements = self.requirements.clone();
+        let tid = inject::borrow(self.process(), &self.catalog, requirements, work)?;
 
         let outcome = self.region.await_outcome(tid, ticket, |_| Ok(()))?;
-        inject::await_comeback(self.process(), tid).map(|()| outcome)
+        inject::await_comeback(self.process(), tid)?;
+        Ok(outcome)
     }
 }
 
@@ -233,43 +229,31 @@ impl Installer<'_> {
         }
 
         let survey = Survey::of(process);
+        let new_channel = |shared| Channel::new(process, shared, self.options, &survey, ticket);
+
+        // We make a segment before the agent runs. The agent makes the other kinds, and offers
+        // them.
         let mut channel = None;
         let mut segment = 0;
         if self.sharing == Sharing::Segment {
             let (shared, id) = sharing::new_segment(process)?;
-            channel = Some(Channel::new(
-                process,
-                shared,
-                self.options,
-                &survey,
-                ticket,
-            )?);
+            channel = Some(new_channel(shared)?);
             segment = id as u64;
         }
 
-        let what = if newborn.is_some() {
-            command::INSTALL_AT_BIRTH
-        } else {
-            command::INSTALL
+        let command = Command::Install {
+            is_at_birth: newborn.is_some(),
+            sharing: self.sharing,
+            segment,
         };
-        let (tid, region) = self.send(
-            earlier,
-            [what, ticket, self.sharing as u64, segment],
-            newborn,
-        )?;
+        let (tid, region) = self.send(earlier, command, ticket, newborn)?;
 
         let outcome = region.await_outcome(tid, ticket, |descriptor| {
             let shared = match self.sharing {
                 Sharing::Memfd => sharing::take_memfd(process, descriptor)?,
                 _ => sharing::take_anonymous(process, &region.shared_addresses(), ticket)?,
             };
-            channel = Some(Channel::new(
-                process,
-                shared,
-                self.options,
-                &survey,
-                ticket,
-            )?);
+            channel = Some(new_channel(shared)?);
             Ok(())
         })?;
 
@@ -277,31 +261,34 @@ impl Installer<'_> {
         if newborn.is_none() {
             inject::await_comeback(process, tid)?;
         }
-        Ok(channel
-            .filter(|_| outcome == Outcome::Done)
-            .map(|channel| (region, channel)))
+        match channel {
+            Some(channel) if outcome == Outcome::Done => Ok(Some((region, channel))),
+            _ => Ok(None),
+        }
     }
 
     /// Sends a thread into the agent, which is mapped first unless there is an `earlier` one.
     fn send(
         &self,
         earlier: Option<Region>,
-        arguments: [u64; 4],
+        command: Command,
+        ticket: u64,
         newborn: Option<Tid>,
     ) -> Result<(Tid, Region), Error> {
         let table = table::build(&self.plan, self.process, earlier.as_ref())?;
         let mut requirements = self.requirements.clone();
-        requirements
-            .avoided
-            .extend(earlier.as_ref().map(Region::addresses));
+        if let Some(region) = &earlier {
+            requirements.avoided.push(region.addresses());
+        }
 
         let process = Arc::clone(self.process);
         let work = move |thread: &BorrowedThread| {
-            let region = earlier
-                .clone()
-                .map_or_else(|| Region::map(&process, thread), Ok)?;
+            let region = match &earlier {
+                Some(region) => region.clone(),
+                None => Region::map(&process, thread)?,
+            };
             region.write(TABLE, &table)?;
-            region.send(thread, arguments)?;
+            region.send(thread, command, ticket)?;
             Ok((thread.tid(), region))
         };
 
@@ -323,23 +310,20 @@ impl Installer<'_> {
             ..
         } = self;
         channel.note_guards();
-        channel.take_memory();
+        channel.allocate_memory();
+
         requirements.avoided.push(region.addresses());
         requirements.calls = syscalls::of_remove(&plan);
 
-        // The agent is a module now, and the pages that it changed may have become mappings of
-        // their own.
+        // The mappings are read anew: the agent is a module now, and the pages that it changed may
+        // have become mappings of their own. Asking for an address opens the module there.
         let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
         space.site(region.start);
         for placed in &plan.modules {
-            for segment in placed
-                .module
-                .elf
-                .segments
-                .iter()
-                .filter(|segment| segment.is_load() && segment.executable)
-            {
-                space.site(placed.bias.wrapping_add(segment.address));
+            for segment in &placed.module.elf.segments {
+                if segment.is_load() && segment.executable {
+                    space.site(placed.bias.wrapping_add(segment.address));
+                }
             }
         }
 

@@ -1,9 +1,9 @@
 //! The blocks and anonymous mappings that are live, and what each site has allocated and freed
 //! since the last report.
 
+use super::Site;
 use super::by_address::ByAddress;
-use super::functions::Family;
-use super::{Report, Site};
+use super::hookable::Family;
 use crate::model::heap::Amounts;
 use crate::sys::Tid;
 use rustc_hash::FxHashMap;
@@ -14,30 +14,51 @@ use std::ops::Range;
 const MAX_BLOCKS: usize = 50_000_000;
 /// No block is larger, whatever the target says.
 const MAX_SIZE: u64 = 1 << 47;
+/// A new peak is worth a report if it exceeds the last by one part in this many.
+const PEAK_RESOLUTION: u64 = 128;
+
+/// A [`Site`] by the order in which the ledger met it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SiteId(u32);
 
 #[derive(Clone, Copy)]
 pub struct Block {
     pub size: u64,
-    /// An index into [`Ledger::sites`].
-    pub site: u32,
+    pub site: SiteId,
     /// How many blocks it stands for.
     pub objects: u32,
     /// `None` if it cannot be told.
     pub family: Option<Family>,
 }
 
+/// A block that has been passed to `realloc`. It counts as freed, and comes back if that fails.
+#[derive(Clone, Copy)]
+pub struct Resizing {
+    pub address: u64,
+    pub block: Block,
+}
+
+#[derive(Clone, Copy)]
+struct AnonymousMapping {
+    end: u64,
+    site: SiteId,
+}
+
+#[derive(Default)]
 pub struct Ledger {
+    /// The mean number of bytes between samples.
     interval: u64,
     pub blocks: ByAddress<Block>,
-    /// The block that each thread is passing to `realloc`.
-    pub resizing: FxHashMap<Tid, (u64, Block)>,
-    /// By start: the end and the site.
-    mappings: BTreeMap<u64, (u64, u32)>,
-    pub sites: Vec<Site>,
-    site_ids: FxHashMap<Site, u32>,
+    pub resizing: FxHashMap<Tid, Resizing>,
+    /// By their starts.
+    mappings: BTreeMap<u64, AnonymousMapping>,
+    sites: Vec<Site>,
+    site_ids: FxHashMap<Site, SiteId>,
+    /// For each site, what has not been reported yet.
     changes: Vec<Amounts>,
-    changed: Vec<u32>,
-    live: u64,
+    /// The sites that may have something in `changes`.
+    changed: Vec<SiteId>,
+    live_bytes: u64,
     /// The most that a report has shown to be live.
     reported_peak: u64,
     random: fastrand::Rng,
@@ -45,40 +66,34 @@ pub struct Ledger {
 
 impl Ledger {
     pub fn new(interval: u64) -> Ledger {
-        let (blocks, resizing, mappings, sites, site_ids, changes, changed, random) =
-            Default::default();
         Ledger {
             interval,
-            blocks,
-            resizing,
-            mappings,
-            sites,
-            site_ids,
-            changes,
-            changed,
-            live: 0,
-            reported_peak: 0,
-            random,
+            ..Ledger::default()
         }
     }
 
-    pub fn site(&mut self, site: Site) -> u32 {
+    pub fn site_id(&mut self, site: Site) -> SiteId {
         *self.site_ids.entry(site).or_insert_with(|| {
             self.sites.push(site);
             self.changes.push(Amounts::default());
-            self.sites.len() as u32 - 1
+            SiteId(self.sites.len() as u32 - 1)
         })
     }
 
-    fn change(&mut self, site: u32) -> &mut Amounts {
-        let change = &mut self.changes[site as usize];
+    pub fn site(&self, id: SiteId) -> Site {
+        self.sites[id.0 as usize]
+    }
+
+    fn change(&mut self, site: SiteId) -> &mut Amounts {
+        let change = &mut self.changes[site.0 as usize];
         if *change == Amounts::default() {
             self.changed.push(site);
         }
         change
     }
 
-    /// How many blocks of this size there are for each that is sampled.
+    /// How many blocks of this size there are for each that is sampled. The agent counts a block as
+    /// one byte more than its size, so its chance is `1 - exp(-(size + 1) / interval)`.
     fn scale(&self, size: u64) -> f64 {
         -1.0 / (-((size + 1) as f64) / self.interval as f64).exp_m1()
     }
@@ -92,11 +107,18 @@ impl Ledger {
         }
     }
 
-    /// Returns false if there was no room for it.
-    pub fn allocate(&mut self, address: u64, size: u64, site: u32, family: Option<Family>) -> bool {
+    /// Enters a new block. Returns false if there was no room for it.
+    pub fn allocate(
+        &mut self,
+        address: u64,
+        size: u64,
+        site: SiteId,
+        family: Option<Family>,
+    ) -> bool {
         if self.blocks.len() >= MAX_BLOCKS || size > MAX_SIZE {
             return false;
         }
+
         // Rounding at random keeps the estimate unbiased.
         let objects = if self.interval == 1 {
             1
@@ -110,102 +132,96 @@ impl Ledger {
             family,
         };
         self.enter(address, block);
+
         let bytes = self.bytes(&block);
-        let change = self.change(site);
-        change.allocated = [
-            change.allocated[0].saturating_add(bytes),
-            change.allocated[1] + u64::from(objects),
-        ];
+        let [allocated_bytes, allocated_objects] = &mut self.change(site).allocated;
+        *allocated_bytes = allocated_bytes.saturating_add(bytes);
+        *allocated_objects += u64::from(objects);
         true
     }
 
     /// Enters a block as live. One that is still listed at its address was freed behind our back.
     pub fn enter(&mut self, address: u64, block: Block) {
         if let Some(stale) = self.blocks.insert(address, block) {
-            self.count(&stale, -1);
+            self.count_live(&stale, -1);
         }
-        self.count(&block, 1);
+        self.count_live(&block, 1);
     }
 
     pub fn free(&mut self, address: u64) -> Option<Block> {
-        self.blocks
-            .remove(address)
-            .inspect(|block| self.count(block, -1))
+        let block = self.blocks.remove(address)?;
+        self.count_live(&block, -1);
+        Some(block)
     }
 
-    fn count(&mut self, block: &Block, sign: i64) {
-        let (bytes, objects) = (
-            sign * self.bytes(block) as i64,
-            sign * i64::from(block.objects),
-        );
-        self.live = self.live.saturating_add_signed(bytes);
-        let change = self.change(block.site);
-        change.live = [
-            change.live[0].saturating_add(bytes),
-            change.live[1] + objects,
-        ];
+    /// Adds a block to what is live if `sign` is 1, and takes it off if that is -1.
+    fn count_live(&mut self, block: &Block, sign: i64) {
+        let bytes = sign * self.bytes(block) as i64;
+        self.live_bytes = self.live_bytes.saturating_add_signed(bytes);
+
+        let [live_bytes, live_objects] = &mut self.change(block.site).live;
+        *live_bytes = live_bytes.saturating_add(bytes);
+        *live_objects += sign * i64::from(block.objects);
     }
 
     /// Whether the heap is larger than any report has shown it, by enough to be worth a report
     /// before it shrinks.
     pub fn is_at_peak(&self) -> bool {
-        self.live > self.reported_peak + self.reported_peak / 128
+        self.live_bytes > self.reported_peak + self.reported_peak / PEAK_RESOLUTION
     }
 
-    pub fn map(&mut self, pages: Range<u64>, site: u32) {
+    /// Enters an anonymous mapping, in place of whatever was there.
+    pub fn map(&mut self, pages: Range<u64>, site: SiteId) {
         self.unmap(pages.clone());
-        if !pages.is_empty() && pages.end <= MAX_SIZE {
-            self.mappings.insert(pages.start, (pages.end, site));
-            self.change(site).mapped += (pages.end - pages.start) as i64;
+
+        let Range { start, end } = pages;
+        if start < end && end <= MAX_SIZE {
+            self.mappings.insert(start, AnonymousMapping { end, site });
+            self.change(site).mapped += (end - start) as i64;
         }
     }
 
-    /// Returns whether any of it was tracked.
+    /// Cuts pages out of the mappings. Returns whether any of them was tracked.
     pub fn unmap(&mut self, pages: Range<u64>) -> bool {
-        let before = self
-            .mappings
-            .range(..pages.end)
-            .rev()
-            .map(|(&start, &(end, site))| (start, end, site));
-        let hit: Vec<_> = before
-            .take_while(|&(_, end, _)| end > pages.start && !pages.is_empty())
+        if pages.is_empty() {
+            return false;
+        }
+        let downwards = self.mappings.range(..pages.end).rev();
+        let overlapping: Vec<_> = downwards
+            .take_while(|(_, mapping)| mapping.end > pages.start)
+            .map(|(&start, &mapping)| (start, mapping))
             .collect();
-        for &(start, end, site) in &hit {
+
+        for &(start, AnonymousMapping { end, site }) in &overlapping {
             self.mappings.remove(&start);
             self.change(site).mapped -= (end.min(pages.end) - start.max(pages.start)) as i64;
-            let rest = [start..pages.start, pages.end..end]
-                .into_iter()
-                .filter(|rest| !rest.is_empty());
-            self.mappings
-                .extend(rest.map(|rest| (rest.start, (rest.end, site))));
+
+            for Range { start, end } in [start..pages.start, pages.end..end] {
+                if start < end {
+                    self.mappings.insert(start, AnonymousMapping { end, site });
+                }
+            }
         }
-        !hit.is_empty()
+        !overlapping.is_empty()
     }
 
     pub fn is_mapped(&self, address: u64) -> bool {
-        self.mappings
-            .range(..=address)
-            .next_back()
-            .is_some_and(|(_, &(end, _))| address < end)
+        let below = self.mappings.range(..=address).next_back();
+        below.is_some_and(|(_, mapping)| address < mapping.end)
     }
 
     /// What has changed since the last call.
-    pub fn report(&mut self, at: u64) -> Report {
-        self.reported_peak = self.reported_peak.max(self.live);
-        let take = |site: u32| {
-            (
-                self.sites[site as usize],
-                std::mem::take(&mut self.changes[site as usize]),
-            )
-        };
-        Report::Changes(
-            at,
-            self.changed
-                .drain(..)
-                .map(take)
-                .filter(|(_, change)| *change != Amounts::default())
-                .collect(),
-        )
+    pub fn take_changes(&mut self) -> Vec<(Site, Amounts)> {
+        self.reported_peak = self.reported_peak.max(self.live_bytes);
+
+        let mut changes = Vec::new();
+        for SiteId(index) in self.changed.drain(..) {
+            let change = std::mem::take(&mut self.changes[index as usize]);
+            if change != Amounts::default() {
+                changes.push((self.sites[index as usize], change));
+            }
+        }
+        changes
     }
 }
 
@@ -214,22 +230,18 @@ mod tests {
     use super::*;
 
     fn total(ledger: &mut Ledger) -> Amounts {
-        let Report::Changes(_, changes) = ledger.report(0) else {
-            unreachable!()
-        };
-        changes[0].1
+        ledger.take_changes()[0].1
     }
 
     #[test]
     fn a_mapping_can_be_unmapped_in_the_middle() {
         let mut ledger = Ledger::new(1);
-        let site = ledger.site(Site { tid: 1, stack: 0 });
+        let site = ledger.site_id(Site { tid: 1, stack: 0 });
         ledger.map(0x1000..0x9000, site);
-        assert!(
-            ledger.unmap(0x3000..0x4000)
-                && !ledger.unmap(0x3000..0x4000)
-                && ledger.unmap(0x8000..0xf000)
-        );
+
+        assert!(ledger.unmap(0x3000..0x4000));
+        assert!(!ledger.unmap(0x3000..0x4000));
+        assert!(ledger.unmap(0x8000..0xf000));
         assert_eq!(
             [0x2fff, 0x3000, 0x4000, 0x8000].map(|at| ledger.is_mapped(at)),
             [true, false, true, false]
@@ -241,7 +253,7 @@ mod tests {
     fn a_sample_stands_for_the_interval_or_for_itself() {
         for (size, bytes) in [(4095, 1_050_369), (64 << 20, 64 << 20)] {
             let mut ledger = Ledger::new(1 << 20);
-            let site = ledger.site(Site { tid: 1, stack: 0 });
+            let site = ledger.site_id(Site { tid: 1, stack: 0 });
             ledger.allocate(16, size, site, None);
             assert_eq!(total(&mut ledger).allocated[0], bytes);
         }

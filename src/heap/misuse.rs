@@ -1,202 +1,229 @@
 //! Remembering freed blocks, and finding double frees and frees by the wrong family. A doubt means
 //! no report.
 
-use super::Site;
 use super::by_address::ByAddress;
-use super::functions::Family;
+use super::channel::HookCall;
+use super::hookable::Family;
 use super::ledger::{Block, Ledger};
 use super::sites::Caller;
+use super::{Site, exports};
 use crate::model::heap::{Misuse, MisuseKind};
-use crate::module::{Module, ModuleCache, Placed};
+use crate::module::{Module, ModuleCache};
 use crate::sys::Tid;
+use object::elf::{DT_STRSZ, DT_STRTAB};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::ops::Range;
-use std::sync::Arc;
 
 /// At least this many of the latest frees are remembered, and at most twice as many.
 const REMEMBERED: usize = 1_000_000;
 const MAX_REPORTS: usize = 100;
 
+/// The symbol of every form of `new` and `delete` starts with one of these.
+const OPERATOR_STEMS: [&str; 4] = ["_ZdlPv", "_ZdaPv", "_Znwm", "_Znam"];
+/// A module that brings its own operators has one of these.
+const PLAIN_OPERATORS: [&str; 2] = ["_Znwm", "_ZdlPv"];
+
 #[derive(Clone, Copy)]
 struct Freed {
     /// `None` for a block from before the attach.
     block: Option<Block>,
+    /// `None` unless frees are checked, since they have no stacks then.
     site: Option<Site>,
 }
 
-/// The latest free of each address that has not been allocated since.
+/// The latest free of each address that has not been allocated since. The oldest are forgotten, a
+/// generation at a time.
 #[derive(Default)]
-pub struct Graveyard([ByAddress<Freed>; 2]);
+pub struct RecentFrees {
+    newer: ByAddress<Freed>,
+    older: ByAddress<Freed>,
+}
 
-impl Graveyard {
+impl RecentFrees {
     pub fn add(&mut self, address: u64, block: Option<Block>, site: Option<Site>) {
-        if self.0[0].len() >= REMEMBERED {
-            self.0 = [ByAddress::default(), std::mem::take(&mut self.0[0])];
+        if self.newer.len() >= REMEMBERED {
+            self.older = std::mem::take(&mut self.newer);
         }
-        self.0[0].insert(address, Freed { block, site });
+        self.newer.insert(address, Freed { block, site });
     }
 
-    pub fn reuse(&mut self, address: u64) {
-        self.0
-            .iter_mut()
-            .for_each(|freed| _ = freed.remove(address));
+    /// Forgets an address that is in use again.
+    pub fn forget(&mut self, address: u64) {
+        self.newer.remove(address);
+        self.older.remove(address);
     }
 
+    fn get(&self, address: u64) -> Option<&Freed> {
+        self.newer.get(address).or_else(|| self.older.get(address))
+    }
+
+    /// The memory of the freed blocks whose sizes are known.
     pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> {
-        self.0
-            .iter()
-            .flat_map(ByAddress::iter)
-            .filter_map(|(start, freed)| Some(start..start.checked_add(freed.block?.size)?))
+        let all = self.newer.iter().chain(self.older.iter());
+        all.filter_map(|(start, freed)| Some(start..start.checked_add(freed.block?.size)?))
     }
 }
 
 /// A call that frees a block.
-pub struct Release {
+#[derive(Clone, Copy)]
+pub struct Free {
     pub address: u64,
     pub site: Site,
+    /// `None` if it cannot be told.
     pub family: Option<Family>,
+}
+
+/// A `new` or `delete` that a thread has entered, and that will call `malloc` or `free`.
+#[derive(Clone, Copy)]
+struct Intent {
+    family: Family,
+    /// The size for a `new`, and the block for a `delete`.
+    argument: u64,
 }
 
 #[derive(Default)]
 pub struct Checker {
-    /// The outermost `new` or `delete` that each thread is in, with its argument.
-    intents: FxHashMap<Tid, (Family, u64)>,
+    /// The outermost operator that each thread is in.
+    intents: FxHashMap<Tid, Intent>,
     hides_operators: ModuleCache<bool>,
+    /// The numbers of the allocating and the freeing stack of each report so far.
     reported: FxHashSet<(Option<u32>, u32)>,
 }
 
 impl Checker {
-    pub fn intend(&mut self, tid: Tid, family: Family, argument: u64) {
-        let intent = self.intents.entry(tid).or_insert((family, argument));
-        // `new[]` goes on to `new` with the same size, and `delete[]` to `delete` with the same
-        // block.
-        if intent.1 != argument && argument > 1 {
-            *intent = (family, argument);
+    pub fn note_intent(&mut self, call: &HookCall) {
+        let new = Intent {
+            family: call.family(),
+            argument: call.address,
+        };
+        let outermost = self.intents.entry(call.tid).or_insert(new);
+
+        // `new[]` goes on to `new` with the same size, or with 1 in place of 0, and `delete[]` to
+        // `delete` with the same block. Any other argument belongs to a new call.
+        if new.argument != outermost.argument && new.argument > 1 {
+            *outermost = new;
         }
     }
 
-    /// The family of an allocation that came through a hook of the family `hooked`.
-    pub fn allocating(&mut self, tid: Tid, hooked: Family, caller: &Caller) -> Option<Family> {
-        match (self.intents.remove(&tid), hooked) {
-            (Some((family, _)), _) if caller.is_new || hooked != Family::Malloc => Some(family),
-            (None, Family::Malloc) if caller.is_new || self.is_doubtful(caller) => None,
-            (None, _) => Some(hooked),
-            _ => None,
+    /// The family that the program has allocated with. `None` if that cannot be told.
+    pub fn family_of_allocation(&mut self, call: &HookCall, caller: &Caller) -> Option<Family> {
+        let hooked = call.family();
+        let is_malloc = hooked == Family::Malloc;
+
+        match self.intents.remove(&call.tid) {
+            Some(intent) if caller.is_new || !is_malloc => Some(intent.family),
+            Some(_) => None,
+            None if is_malloc && (caller.is_new || self.may_be_operator(caller)) => None,
+            None => Some(hooked),
         }
     }
 
-    pub fn freeing(
-        &mut self,
-        tid: Tid,
-        hooked: Family,
-        address: u64,
-        caller: &Caller,
-    ) -> Option<Family> {
-        match self
-            .intents
-            .remove(&tid)
-            .filter(|&(_, intended)| intended == address)
-        {
-            Some((family, _)) => Some(family),
-            None => (hooked != Family::Malloc || !self.is_doubtful(caller)).then_some(hooked),
+    /// The family that the program frees with. `None` if that cannot be told.
+    pub fn family_of_free(&mut self, call: &HookCall, caller: &Caller) -> Option<Family> {
+        let hooked = call.family();
+        match self.intents.remove(&call.tid) {
+            Some(intent) if intent.argument == call.address => Some(intent.family),
+            _ if hooked == Family::Malloc && self.may_be_operator(caller) => None,
+            _ => Some(hooked),
         }
     }
 
     /// Whether a `malloc` or `free` from there may be a `new` or `delete` that is linked in, and so
     /// has no hook.
-    fn is_doubtful(&mut self, caller: &Caller) -> bool {
-        let Some(Placed { module, .. }) = &caller.module else {
+    fn may_be_operator(&mut self, caller: &Caller) -> bool {
+        let Some(module) = caller.module.upgrade() else {
             return true;
         };
         *self
             .hides_operators
-            .get_or_insert_with(module, || hides_operators(module))
+            .get_or_insert_with(&module, || hides_operators(&module))
     }
 
-    /// Each pair of stacks is reported once.
+    /// Checks a free before the ledger takes it in. Each pair of stacks is reported once.
     pub fn check(
         &mut self,
-        release: &Release,
+        free: Free,
         ledger: &Ledger,
-        graveyard: &Graveyard,
+        recent: &RecentFrees,
     ) -> Option<Misuse<Site>> {
-        let Release {
-            address,
-            site,
-            family,
-        } = *release;
-        let freed = graveyard.0.iter().find_map(|freed| freed.get(address));
-        let live = ledger
-            .blocks
-            .get(address)
-            .or_else(|| beside_cookie(address, family?, ledger).filter(|_| freed.is_none()));
-        let (kind, block, first_free) = match (live, freed) {
-            (Some(block), _) => {
-                let (allocator, releaser) = block.family.zip(family).filter(|(a, b)| a != b)?;
-                let kind = MisuseKind::Mismatch {
-                    allocated_with: allocator.names()[0].into(),
-                    freed_with: releaser.names()[1].into(),
-                };
-                (kind, Some(*block), None)
-            }
-            (None, Some(freed)) => (MisuseKind::DoubleFree, freed.block, freed.site),
-            (None, None) => return None,
-        };
-        let allocated = block.map(|block| ledger.sites[block.site as usize]);
-        let is_new = self.reported.len() < MAX_REPORTS
-            && self
-                .reported
-                .insert((allocated.map(|site| site.stack), site.stack));
-        is_new.then(|| Misuse {
-            kind,
-            address,
-            size: block.map(|block| block.size),
-            allocated,
-            first_free,
-            free: site,
-        })
+        let misuse = find_misuse(free, ledger, recent)?;
+        let stacks = (misuse.allocated.map(|site| site.stack), free.site.stack);
+        let is_new = self.reported.len() < MAX_REPORTS && self.reported.insert(stacks);
+        is_new.then_some(misuse)
     }
 }
 
-/// An array of objects with destructors starts with its length, so the wrong `delete` frees a
-/// little beside the block.
-fn beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block> {
-    let block_at = |start: u64| ledger.blocks.get(start);
-    match family {
-        Family::NewArray => {
-            block_at(address.wrapping_add(8)).filter(|block| address % 16 == 8 && block.size >= 16)
+fn find_misuse(free: Free, ledger: &Ledger, recent: &RecentFrees) -> Option<Misuse<Site>> {
+    let misuse = |kind, block: Option<Block>, first_free| Misuse {
+        kind,
+        address: free.address,
+        size: block.map(|block| block.size),
+        allocated: block.map(|block| ledger.site(block.site)),
+        first_free,
+        free: free.site,
+    };
+
+    let block = if let Some(block) = ledger.blocks.get(free.address) {
+        block
+    } else if let Some(freed) = recent.get(free.address) {
+        return Some(misuse(MisuseKind::DoubleFree, freed.block, freed.site));
+    } else {
+        block_beside_cookie(free.address, free.family?, ledger)?
+    };
+
+    let allocated_with = block.family?;
+    let freed_with = free.family?;
+    if allocated_with == freed_with {
+        return None;
+    }
+    let kind = MisuseKind::Mismatch {
+        allocated_with: allocated_with.allocator_name().into(),
+        freed_with: freed_with.deallocator_name().into(),
+    };
+    Some(misuse(kind, Some(*block), None))
+}
+
+/// The block that a free of this family may have been meant for. An array of objects with
+/// destructors starts with a *cookie* of 8 or 16 bytes that holds its length, so the wrong `delete`
+/// frees a little beside the block.
+fn block_beside_cookie(address: u64, family: Family, ledger: &Ledger) -> Option<&Block> {
+    // `delete[]` has stepped back over a cookie that is not there.
+    if family == Family::NewArray {
+        let block = ledger.blocks.get(address.wrapping_add(8))?;
+        return (address % 16 == 8 && block.size >= 16).then_some(block);
+    }
+
+    // `delete` or `free` has not stepped back over one that is.
+    [8, 16].into_iter().find_map(|cookie| {
+        let block = ledger.blocks.get(address.wrapping_sub(cookie))?;
+        (block.family == Some(Family::NewArray) && block.size > cookie).then_some(block)
+    })
+}
+
+/// Whether a module may have `new` and `delete` linked in: it defines them, or it handles
+/// exceptions and imports neither.
+fn hides_operators(module: &Module) -> bool {
+    let elf = &module.elf;
+    let size = elf.dynamic(DT_STRSZ).unwrap_or(0);
+    let names = crate::elf::clipped(elf.dynamic_table(DT_STRTAB), 0, size);
+    let mentions = |name: &str| {
+        let mut windows = names.windows(name.len());
+        windows.any(|window| window == name.as_bytes())
+    };
+
+    let is_libc = mentions("\0gnu_get_libc_version\0");
+    let has_dynamic_operators = OPERATOR_STEMS.into_iter().any(mentions);
+
+    // A PLT stub has the name of what it imports, so the full symbol table would mislead here.
+    let defines = |name| {
+        if has_dynamic_operators {
+            exports::stated_range(elf, name).is_some()
+        } else {
+            module.symbols().has(name)
         }
-        _ => [8, 16].into_iter().find_map(|cookie| {
-            block_at(address.wrapping_sub(cookie))
-                .filter(|block| block.family == Some(Family::NewArray) && block.size > cookie)
-        }),
-    }
-}
+    };
+    let defines_operators = PLAIN_OPERATORS.into_iter().any(defines);
+    let handles_exceptions = || elf.section(".gcc_except_table").is_some();
 
-/// A module that defines the operators, or that handles exceptions and imports none.
-fn hides_operators(module: &Arc<Module>) -> bool {
-    let names = module.elf.dynamic_table(object::elf::DT_STRTAB);
-    let names = crate::elf::clipped(
-        names,
-        0,
-        module.elf.dynamic(object::elf::DT_STRSZ).unwrap_or(0),
-    );
-    let mentions = |name: &[u8]| names.windows(name.len()).any(|window| window == name);
-    let is_libc = mentions(b"\0gnu_get_libc_version\0");
-    let imports = [&b"_ZdlPv"[..], b"_ZdaPv", b"_Znwm", b"_Znam"]
-        .into_iter()
-        .any(mentions);
-    // A PLT stub has the name of what it imports.
-    let defines = ["_Znwm", "_ZdlPv"].into_iter().any(|name| match imports {
-        true => super::exports::find(
-            &Placed {
-                module: Arc::clone(module),
-                bias: 0,
-            },
-            name,
-        )
-        .is_some(),
-        false => module.symbols().has(name),
-    });
-    !is_libc && (defines || (!imports && module.elf.section(".gcc_except_table").is_some()))
+    !is_libc && (defines_operators || (!has_dynamic_operators && handles_exceptions()))
 }

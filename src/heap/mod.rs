@@ -1,22 +1,33 @@
 //! Tracking a live process's allocations. docs/injection.md says what that does to the process.
 //!
-//! An agent is copied into the target, where it hooks the allocator and writes records, with the
+//! An *agent* is copied into the target, where it hooks the allocator and writes records, with the
 //! raw stack, to a ring in shared memory. Here they are unwound and entered in a ledger of live
 //! blocks.
+//!
+//! | Step | Modules |
+//! |---|---|
+//! | What both sides agree on | `hookable`, `protocol` |
+//! | Deciding what to hook | `plan`, `exports`, `table` |
+//! | Putting the hooks in and taking them out | `hooks`, `birth`, `region`, `sharing`, `syscalls` |
+//! | Reading the records | `tracker`, `channel`, `sites`, `stack_trie` |
+//! | Keeping count, and finding faults | `accounting`, `ledger`, `misuse`, `leaks` |
 
+mod accounting;
 mod birth;
 mod by_address;
 mod channel;
 mod exports;
-mod functions;
+pub mod hookable;
 mod hooks;
 mod leaks;
 mod ledger;
 mod misuse;
+mod plan;
 pub mod protocol;
 mod region;
 mod sharing;
 mod sites;
+mod stack_trie;
 mod syscalls;
 mod table;
 mod tracker;
@@ -27,6 +38,8 @@ pub use tracker::track;
 
 use crate::model::heap::{Amounts, Misuse};
 use crate::sys::Tid;
+use crate::target::Process;
+use crate::target::maps::Mapping;
 use crate::unwind::Stack;
 use crate::{Error, inject, text};
 
@@ -36,7 +49,9 @@ pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 pub struct Options {
     /// The mean number of bytes between samples. With 1, every allocation is tracked.
     pub interval: u64,
+    /// Scan for leaks at the end.
     pub leaks: bool,
+    /// Check for double frees and mismatched frees.
     pub check: bool,
     /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that
     /// starts over, of a descriptor that is taken for a moment, or of scarce address space.
@@ -49,22 +64,26 @@ impl Options {
     }
 }
 
-/// A thread, or 0 for any that was gone before we knew it, and a stack by the order in which it was
-/// reported.
+/// Who called the allocator, and from where.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Site {
+    /// 0 for a thread that was gone before we could look it up.
     pub tid: Tid,
+    /// Stacks are numbered in the order of their [`Report::Stack`]s.
     pub stack: u32,
 }
 
+/// What the tracker tells the rest of the program.
 pub enum Report {
-    /// Stacks are numbered anew, and no block is live.
+    /// Tracking has begun. Stacks are numbered anew, and no block is live.
     Started(Options),
+    /// The stack with the next number.
     Stack(Stack),
     /// What has happened since the last such report, up to this many microseconds into the run.
     Changes(u64, Vec<(Site, Amounts)>),
-    Leaks(Vec<leaks::Found>),
+    Leaks(Vec<leaks::LostBlocks>),
     Misuse(Misuse<Site>),
+    /// So many more calls have gone unseen.
     Dropped {
         allocations: u64,
         frees: u64,
@@ -82,4 +101,17 @@ fn refusal(pid: Tid, why: inject::Error) -> Error {
         "cannot track the heap of process {pid}: {}{advice}",
         text::printable(&why.to_string())
     ))
+}
+
+/// For a caller that can go on without the mappings. The log says what they were wanted for.
+fn mappings_or_none(process: &Process, purpose: &str) -> Vec<Mapping> {
+    process.mappings().unwrap_or_else(|error| {
+        let pid = process.pid();
+        log::debug!("cannot read the mappings of process {pid} to {purpose}: {error}");
+        Vec::new()
+    })
+}
+
+fn read_word(process: &Process, address: u64) -> Option<u64> {
+    process.read_array(address).map(u64::from_ne_bytes)
 }

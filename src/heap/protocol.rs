@@ -1,14 +1,18 @@
 //! What rtop and its agent agree on. Both compile this file.
 //!
-//! The agent has a private *region* in the target, which stays for good: its code, a [`Table`], and
-//! from [`SWITCH`] on what reads as zeros in a forked child. A call that is not sampled touches
-//! nothing else. The *shared* memory is a mapping of its own, which is there only while the heap is
-//! tracked.
+//! The agent uses two pieces of the target's memory:
+//!
+//! - Its private *region* stays for good. It holds the agent's code, a [`Table`], and from
+//!   [`SWITCH`] on the state that reads as zeros in a forked child. A call that is not sampled
+//!   touches nothing else.
+//! - The *shared* memory is a mapping of its own, which is there only while the heap is tracked. It
+//!   holds a [`Control`] block, some tables, and the ring of [`Record`]s.
 
+use super::hookable::{FUNCTIONS, SYMBOL_SIZE};
 use core::sync::atomic::AtomicU64;
 
 pub const PAGE: usize = 4096;
-/// Multiplying by it spreads an address into the top bits.
+/// The multiplier of Fibonacci hashing, which spreads an address into the top bits.
 pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 // Offsets in the region.
@@ -18,7 +22,8 @@ pub const SWITCH: usize = TABLE + 2 * PAGE;
 /// A [`Slot`] for each thread, by a hash of its thread pointer. Two threads may share one.
 pub const SLOTS: usize = SWITCH + PAGE;
 pub const SLOT_BITS: u32 = 12;
-/// For each bucket of sampled addresses, a bit for each place that is taken, and [`REPORT_ALL`].
+/// A byte for each of the [`BUCKETS`], with a bit for each place that is taken, and [`REPORT_ALL`].
+/// A free whose byte is 0 is of no interest.
 pub const FILTER: usize = SLOTS + (size_of::<Slot>() << SLOT_BITS);
 pub const BUCKET_BITS: u32 = 16;
 /// Every free of an address in this bucket is reported.
@@ -32,8 +37,10 @@ pub const DRAW_COUNT: usize = 4096;
 /// A set of pages at which unreadable memory may start, as bits by a hash of their addresses.
 pub const GUARDS: usize = DRAWS + 8 * DRAW_COUNT;
 const GUARD_BITS: u32 = 21;
+/// A hash table of the addresses of the sampled blocks that are live.
 pub const BUCKETS: usize = GUARDS + (1 << GUARD_BITS) / 8;
-pub const RING: usize = BUCKETS + (64 << BUCKET_BITS);
+pub const BUCKET_SIZE: usize = 64;
+pub const RING: usize = BUCKETS + (BUCKET_SIZE << BUCKET_BITS);
 pub const RING_SIZE: usize = 8 << 20;
 /// The most that is copied of a stack. A record is never split: one that starts near the end runs
 /// on past the ring.
@@ -51,39 +58,13 @@ pub const STACK_RESERVE: usize = 2 << 10;
 /// The unit of a hook's waits, in microseconds.
 pub const TICK_US: u64 = 100;
 
-/// The functions come in three groups: those whose first argument is the size, those whose first
-/// argument is the block to free, and the rest. `malloc`, `free`, `realloc` and `calloc` are the
-/// first of their groups.
-pub const FIRST_FREE: usize = 12;
-pub const FIRST_OTHER: usize = 30;
-pub const FUNCTION_COUNT: usize = 43;
-
-/// How a function's arguments and result are read.
-pub mod role {
-    /// The size is argument 0, 1, or the product of the two.
-    pub const SIZE_FIRST: u64 = 0;
-    pub const SIZE_SECOND: u64 = 1;
-    pub const PRODUCT: u64 = 2;
-    pub const POSIX_MEMALIGN: u64 = 3;
-    pub const REALLOC: u64 = 4;
-    pub const REALLOCARRAY: u64 = 5;
-    pub const FREE: u64 = 6;
-    /// A `new` or `delete` that passes the work on to another hooked function.
-    pub const INTENT: u64 = 7;
-    pub const MMAP: u64 = 8;
-    pub const MUNMAP: u64 = 9;
-    pub const MREMAP: u64 = 10;
-    /// These two are watched only for the guard pages that they make.
-    pub const MPROTECT: u64 = 11;
-    pub const MADVISE: u64 = 12;
-}
-
 /// What a record tells.
 pub mod event {
     pub const ALLOCATED: u8 = 1;
     pub const FREED: u8 = 2;
     /// The block is being passed to `realloc`. It is gone unless `KEPT` follows.
     pub const RESIZING: u8 = 3;
+    /// `realloc` has failed, so the block is still live.
     pub const KEPT: u8 = 4;
     /// The thread's next allocation or free is on behalf of this function.
     pub const INTENT: u8 = 5;
@@ -95,10 +76,12 @@ pub mod event {
     pub const EXITING: u8 = 9;
 }
 
-/// What a borrowed thread is sent to do.
+/// What a borrowed thread is sent to do. Each command comes with a *ticket*, a random number by
+/// which both sides tell its answers from those of an earlier command.
 pub mod command {
     pub const INSTALL: u64 = 1;
-    /// The same, in a process that has not begun to run: it has time, and it reports its exit.
+    /// Installs in a process that has not begun to run. The agent waits longer for rtop, and
+    /// reports the process's exit.
     pub const INSTALL_AT_BIRTH: u64 = 2;
     pub const REMOVE: u64 = 3;
 }
@@ -113,51 +96,62 @@ pub mod sharing {
     pub const MEMFD: u64 = 3;
 }
 
+/// What the agent knows of one of the [`FUNCTIONS`] in this process.
 #[repr(C)]
 pub struct Function {
-    /// 0 if no module defines it.
+    /// The function's address, or 0 if no module defines it. The hooks jump through the first word
+    /// of this struct, so this field has to stay first.
     pub real: AtomicU64,
     /// What the hook calls when it needs the result. For a `new` that throws, it is the form that
     /// does not.
     pub callee: AtomicU64,
-    /// The address of its `st_value` in the defining module's symbol table, and that module's bias.
+    /// The address of its `st_value` in the defining module's symbol table.
     pub symbol: AtomicU64,
+    /// The bias of that module.
     pub bias: AtomicU64,
+    /// A [`Role`](super::hookable::Role).
     pub role: AtomicU64,
+    /// 0 if the function is to be left without a hook.
     pub is_wanted: AtomicU64,
-    /// Each is 1 or 0: what is lost if a call goes unseen.
+    /// How many allocations are lost if a call goes unseen: 1 or 0.
     pub allocates: AtomicU64,
+    /// How many frees are.
     pub frees: AtomicU64,
-    pub name: [u8; 48],
+    pub name: [u8; SYMBOL_SIZE],
 }
 
+/// What rtop tells the agent about the process, and what the agent answers.
 #[repr(C)]
 pub struct Table {
-    pub functions: [Function; FUNCTION_COUNT],
-    /// The addresses of `dl_iterate_phdr` and `__cxa_atexit`.
-    pub iterate: AtomicU64,
-    pub at_exit: AtomicU64,
-    /// An address in the dynamic loader, and one in the allocator's library unless that is libc.
+    pub functions: [Function; FUNCTIONS.len()],
+    pub dl_iterate_phdr: AtomicU64,
+    pub cxa_atexit: AtomicU64,
+    /// An address in the dynamic loader.
     pub loader: AtomicU64,
+    /// An address in the allocator's library, or 0 if that is libc.
     pub allocator: AtomicU64,
     /// Where the main thread's frames begin.
     pub stack_top: AtomicU64,
-    /// From here on the agent writes, but for `answer`. This is the ticket of the command that
-    /// installed the hooks.
+
+    // rtop writes the fields above, and `answer`. The agent writes the others.
+    /// The ticket of the command that installed the hooks.
     pub session: AtomicU64,
-    /// `ticket << 32 | descriptor` while the agent offers new shared memory, which rtop fills and
-    /// then answers for.
+    /// `ticket << 32 | descriptor` while the agent offers new shared memory.
     pub offer: AtomicU64,
+    /// The ticket, once rtop has filled the memory that is offered.
     pub answer: AtomicU64,
     /// `ticket << 32 | errno` once a command is over.
     pub outcome: AtomicU64,
-    /// Where a thread's control block has its id, and the bounds of its stack.
+    /// Where glibc's control block of a thread has the thread's id.
     pub tid_offset: AtomicU64,
+    /// Where it has the bounds of the thread's stack, or 0 while that is not known.
     pub bounds_offset: AtomicU64,
 }
 
+/// Whether the hooks are active. A forked child finds zeros here, so its hooks are off.
 #[repr(C)]
 pub struct Switch {
+    /// The hooks test the first byte of this struct, so this field has to stay first.
     pub is_on: AtomicU64,
     pub is_running_command: AtomicU64,
     /// The address of the shared memory, or 0.
@@ -165,50 +159,55 @@ pub struct Switch {
     /// A copy of [`Control::is_exact`].
     pub is_exact: AtomicU64,
     /// Calls of threads that had less than [`STACK_RESERVE`] left.
-    pub skipped_allocations: Line,
-    pub skipped_frees: Line,
+    pub skipped_allocations: CacheLine,
+    pub skipped_frees: CacheLine,
 }
 
+/// A word that is written often, alone in its cache line.
 #[repr(C, align(64))]
-pub struct Line(pub AtomicU64);
+pub struct CacheLine(pub AtomicU64);
 
+/// The start of the shared memory: rtop's settings, and the state of the ring.
 #[repr(C)]
 pub struct Control {
     /// A robust futex with the id of a thread of rtop. The kernel clears the id when that thread
-    /// ends.
+    /// ends, which tells the hooks that nobody listens.
     pub owner: AtomicU64,
     /// Every allocation is reported, and a hook waits for room in the ring as long as rtop makes
     /// some.
     pub is_exact: AtomicU64,
     pub wants_free_stacks: AtomicU64,
-    /// That of the command which the memory is for. Each side makes sure by it that it has the
-    /// other's memory.
+    /// The ticket of the command that this memory is for. By it, each side makes sure that it has
+    /// the other's memory.
     pub ticket: AtomicU64,
     pub seed: AtomicU64,
     /// How many `pause` instructions take a tick.
     pub pauses_per_tick: AtomicU64,
-    /// It counts the ticks in which any hook has waited.
-    pub clock: Line,
-    /// Positions in the ring. They only grow.
-    pub head: Line,
-    pub tail: Line,
+    /// The number of ticks in which any hook has waited.
+    pub clock: CacheLine,
+    /// The position in the ring up to which hooks have reserved room. Positions only grow.
+    pub head: CacheLine,
+    /// The position up to which rtop has read.
+    pub tail: CacheLine,
     /// One more than the `tail` at which a hook gave up waiting.
-    pub stalled_at: Line,
-    /// The first changes whenever rtop looks at the ring, and the second often unless rtop is
-    /// suspended.
-    pub heartbeat: Line,
-    pub pulse: Line,
-    pub dropped_allocations: Line,
-    pub dropped_frees: Line,
+    pub stalled_at: CacheLine,
+    /// This changes whenever rtop looks at the ring.
+    pub heartbeat: CacheLine,
+    /// This changes often even while rtop is busy, but not while it is suspended.
+    pub pulse: CacheLine,
+    pub dropped_allocations: CacheLine,
+    pub dropped_frees: CacheLine,
 }
 
+/// The kernel's `FUTEX_TID_MASK`: the bits of [`Control::owner`] that hold the id.
 pub const OWNER_MASK: u64 = 0x3fff_ffff;
 
+/// A thread's sampling state.
 #[repr(C, align(64))]
 pub struct Slot {
-    /// Bytes until the next sample.
+    /// Bytes until the next sample. The hooks' fast path needs this field to stay first.
     pub countdown: AtomicU64,
-    /// 0 until the first distance has been drawn.
+    /// The state of the random generator. It is 0 until the first distance has been drawn.
     pub random: AtomicU64,
     /// How many hooks are using the shared memory, which is not unmapped under them.
     pub users: AtomicU64,
@@ -217,9 +216,8 @@ pub struct Slot {
 /// The head of a record in the ring. The stack follows.
 #[repr(C, align(64))]
 pub struct Record {
-    /// The record's position combined with [`BEGUN`] once its length is set, and with [`WHOLE`]
-    /// once all is. With [`WAITING`] all is set too, and the hook stands still until rtop has read
-    /// the rest of its stack.
+    /// The record's position XORed with [`BEGUN`], [`WHOLE`] or [`WAITING`]. What an earlier lap
+    /// left here has another position, and so is no stamp.
     pub stamp: AtomicU64,
     /// `copied << 32 | length`: the bytes of stack, and those of the whole record.
     pub lengths: AtomicU64,
@@ -233,8 +231,14 @@ pub struct Record {
     pub fp: AtomicU64,
 }
 
+/// A record's position and its length are multiples of this.
+pub const RECORD_ALIGNMENT: usize = align_of::<Record>();
+
+/// Only the record's lengths are set.
 pub const BEGUN: u64 = 0x9d3c_51a7_0000_0001;
+/// The record is complete.
 pub const WHOLE: u64 = 0x9d3c_51a7_0000_0002;
+/// The record is complete, and its hook stands still until rtop has read the rest of the stack.
 pub const WAITING: u64 = 0x9d3c_51a7_0000_0003;
 
 const _: () = assert!(TABLE + size_of::<Table>() <= SWITCH && RING.is_multiple_of(PAGE));

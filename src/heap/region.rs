@@ -1,8 +1,10 @@
 //! The agent's private region in a process, and the commands that a borrowed thread runs there.
 
 use super::protocol::{
-    self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table,
+    self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table, command,
 };
+use super::sharing::Sharing;
+use super::{mappings_or_none, read_word};
 use crate::inject::{self, BorrowedThread, Error};
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -16,13 +18,51 @@ use std::time::{Duration, Instant};
 const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const _: () = assert!(AGENT.len() <= CODE_SIZE);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
+/// The sleeps between two looks at a command's outcome grow from the one to the other.
+const SHORTEST_NAP: Duration = Duration::from_micros(20);
+const LONGEST_NAP: Duration = Duration::from_millis(2);
 
 pub const IN_USE: &str = "another rtop is tracking it";
 
+/// The agent's code and tables in a process. Once mapped, they stay.
 #[derive(Clone)]
 pub struct Region {
     pub process: Arc<Process>,
     pub start: u64,
+}
+
+/// What a borrowed thread is sent into the agent to do.
+#[derive(Clone, Copy)]
+pub enum Command {
+    Install {
+        /// The process has not begun to run.
+        is_at_birth: bool,
+        sharing: Sharing,
+        /// The id of the segment, with [`Sharing::Segment`].
+        segment: u64,
+    },
+    Remove,
+}
+
+impl Command {
+    /// The arguments of the agent's entry point.
+    fn arguments(self, ticket: u64) -> [u64; 4] {
+        match self {
+            Command::Install {
+                is_at_birth,
+                sharing,
+                segment,
+            } => {
+                let number = if is_at_birth {
+                    command::INSTALL_AT_BIRTH
+                } else {
+                    command::INSTALL
+                };
+                [number, ticket, sharing as u64, segment]
+            }
+            Command::Remove => [command::REMOVE, ticket, 0, 0],
+        }
+    }
 }
 
 /// How a command has ended.
@@ -36,10 +76,12 @@ pub enum Outcome {
 }
 
 impl Region {
-    /// One that an earlier attach left, to this process or to the one that it was forked from.
+    /// The region that an earlier attach left, to this process or to the one that it was forked
+    /// from.
     pub fn find(process: &Arc<Process>) -> Option<Region> {
         let mut code = vec![0; AGENT.len()];
-        let found = process.mappings().ok()?.into_iter().find(|mapping| {
+        let mappings = mappings_or_none(process, "find an earlier agent");
+        let found = mappings.into_iter().find(|mapping| {
             mapping.executable
                 && mapping.range.end - mapping.range.start == CODE_SIZE as u64
                 && mapping.file.is_none()
@@ -66,26 +108,19 @@ impl Region {
 
     /// Empty if the shared memory is not mapped.
     pub fn shared_addresses(&self) -> Range<u64> {
-        let start = self
-            .word(SWITCH + offset_of!(Switch, shared))
-            .filter(|&start| start != 0);
-        start.map_or(0..0, |start| {
-            start..start.saturating_add(SHARED_SIZE as u64)
-        })
+        match self.word(SWITCH + offset_of!(Switch, shared)) {
+            Some(0) | None => 0..0,
+            Some(start) => start..start.saturating_add(SHARED_SIZE as u64),
+        }
     }
 
     pub fn word(&self, offset: usize) -> Option<u64> {
-        self.process
-            .read_array(self.start + offset as u64)
-            .map(u64::from_ne_bytes)
+        read_word(&self.process, self.start + offset as u64)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
-        sys::memory::write(
-            self.process.live_thread(),
-            self.start + offset as u64,
-            bytes,
-        )
+        let tid = self.process.live_thread();
+        sys::memory::write(tid, self.start + offset as u64, bytes)
     }
 
     /// The ticket of the command that installed the hooks.
@@ -93,29 +128,21 @@ impl Region {
         self.word(TABLE + offset_of!(Table, session))
     }
 
+    /// Whether the hooks are on, and the rtop that installed them is still listening.
     pub fn is_in_use(&self) -> bool {
-        let owner_address = self
-            .shared_addresses()
-            .start
-            .wrapping_add(offset_of!(Control, owner) as u64);
-        let owner = self
-            .process
-            .read_array(owner_address)
-            .map(u64::from_ne_bytes);
+        let control = self.shared_addresses().start;
+        let owner_address = control.wrapping_add(offset_of!(Control, owner) as u64);
+        let owner = read_word(&self.process, owner_address).unwrap_or(0);
 
-        let is_on = self
-            .word(SWITCH + offset_of!(Switch, is_on))
-            .is_some_and(|is_on| is_on != 0);
-        is_on && owner.is_some_and(|owner| owner & protocol::OWNER_MASK != 0)
+        let is_on = self.word(SWITCH + offset_of!(Switch, is_on)).unwrap_or(0);
+        is_on != 0 && owner & protocol::OWNER_MASK != 0
     }
 
-    /// The arguments are the command, its ticket, the way of sharing memory, and a segment's id.
-    pub fn send(&self, thread: &BorrowedThread, arguments: [u64; 4]) -> io::Result<()> {
+    /// Sets a thread up to run a command once it is let go.
+    pub fn send(&self, thread: &BorrowedThread, command: Command, ticket: u64) -> io::Result<()> {
         let entry = AGENT[offset_of!(FileHeader64<LittleEndian>, e_entry)..].first_chunk();
-        thread.call(
-            self.start + u64::from_le_bytes(*entry.expect("the agent has an ELF header")),
-            arguments,
-        )
+        let entry = u64::from_le_bytes(*entry.expect("the agent has an ELF header"));
+        thread.call(self.start + entry, command.arguments(ticket))
     }
 
     /// Waits for the end of the thread's command. Meanwhile `accept` takes the memory that the
@@ -131,11 +158,11 @@ impl Region {
 
         while start.elapsed() < COMMAND_PATIENCE {
             // A thread that has ended by now may have finished the command first.
-            let is_alive = inject::check_alive(&self.process, tid);
+            let liveness = inject::check_alive(&self.process, tid);
             if let Some(errno) = self.field_for(ticket, offset_of!(Table, outcome)) {
                 return interpret(errno, accepted.and_then(Result::err));
             }
-            is_alive?;
+            liveness?;
             if self.session().is_none() {
                 return inject::check_alive(&self.process, tid).and(Err(Error::Gone));
             }
@@ -147,13 +174,13 @@ impl Region {
                     || self.write(TABLE + offset_of!(Table, answer), &ticket.to_ne_bytes());
                 accepted = Some(accept(descriptor).and_then(|()| answer()));
             }
-            std::thread::sleep(
-                (start.elapsed() / 20).clamp(Duration::from_micros(20), Duration::from_millis(2)),
-            );
+
+            std::thread::sleep((start.elapsed() / 20).clamp(SHORTEST_NAP, LONGEST_NAP));
         }
 
         Err(Error::ThreadLost(format!(
-            "its borrowed thread {tid} has not come back in {} s: the process is stopped, or its loader's lock is stuck",
+            "its borrowed thread {tid} has not come back in {} s: the process is stopped, or its \
+             loader's lock is stuck",
             COMMAND_PATIENCE.as_secs()
         )))
     }
@@ -166,6 +193,7 @@ impl Region {
     }
 }
 
+/// `sharing_error` is why we could not take the memory that the agent offered.
 fn interpret(errno: i32, sharing_error: Option<io::Error>) -> Result<Outcome, Error> {
     // If the agent has given up on us and withdrawn its offer, that is no reason not to try again.
     let lasting = sharing_error
@@ -179,10 +207,9 @@ fn interpret(errno: i32, sharing_error: Option<io::Error>) -> Result<Outcome, Er
         (libc::EAGAIN, _) => Ok(Outcome::TryAgain),
         (libc::ETIMEDOUT, _) => Ok(Outcome::StillMapped),
         (libc::EBUSY, _) => Err(IN_USE.into()),
-        _ => Err(format!(
-            "the agent failed: {}",
-            sys::reason(&io::Error::from_raw_os_error(errno))
-        )
-        .into()),
+        _ => {
+            let reason = sys::reason(&io::Error::from_raw_os_error(errno));
+            Err(format!("the agent failed: {reason}").into())
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! number, which another thread may be counting on, as one does that has closed its standard input
 //! in order to open another.
 
+use super::mappings_or_none;
 use super::protocol::{Control, SHARED_SIZE, sharing};
 use crate::sys::shared::Shared;
 use crate::target::Process;
@@ -27,24 +28,20 @@ pub enum Sharing {
     Anonymous = sharing::ANONYMOUS,
     /// A System V segment, which needs a common IPC namespace.
     Segment = sharing::SEGMENT,
+    /// A memfd, which takes one of the target's descriptors for a moment.
     Memfd = sharing::MEMFD,
 }
 
 impl Sharing {
+    /// The first way that is open.
     pub fn choose(process: &Process, force: bool) -> Result<Sharing, String> {
-        let mappings = process.mappings().unwrap_or_default();
-        let first_file = mappings.iter().find(|mapping| mapping.file.is_some());
-        if first_file
-            .is_some_and(|mapping| fs::metadata(mapped_file(process, &mapping.range)).is_ok())
-        {
-            return Ok(Sharing::Anonymous);
+        match check_map_files(process) {
+            Ok(()) => return Ok(Sharing::Anonymous),
+            Err(error) => log::debug!("cannot share memory through map_files: {error}"),
         }
-
-        let own_namespace = fs::read_link("/proc/self/ns/ipc").ok();
-        let shares_namespace =
-            fs::read_link(process.path("ns/ipc")).is_ok_and(|theirs| Some(theirs) == own_namespace);
-        if shares_namespace && new_segment(process).is_ok() {
-            return Ok(Sharing::Segment);
+        match check_segments(process) {
+            Ok(()) => return Ok(Sharing::Segment),
+            Err(error) => log::debug!("cannot share a System V segment: {error}"),
         }
 
         // The borrowed thread has its signals blocked, so if it is the only one, nothing can
@@ -52,24 +49,39 @@ impl Sharing {
         if force || process.thread_count() == 1 {
             return Ok(Sharing::Memfd);
         }
-        Err("without CAP_SYS_ADMIN or a System V segment in a common IPC namespace, the agent would have to take its \
-             lowest free descriptor for a moment (--force accepts that)"
-            .into())
+        Err(
+            "without CAP_SYS_ADMIN or a System V segment in a common IPC namespace, the agent \
+             would have to take its lowest free descriptor for a moment (--force accepts that)"
+                .into(),
+        )
     }
+}
+
+fn check_map_files(process: &Process) -> io::Result<()> {
+    let mappings = mappings_or_none(process, "try its map_files");
+    let Some(mapping) = mappings.iter().find(|mapping| mapping.file.is_some()) else {
+        return Err(io::Error::other("no mapped file is known"));
+    };
+    fs::metadata(mapped_file(process, &mapping.range)).map(drop)
+}
+
+fn check_segments(process: &Process) -> io::Result<()> {
+    if fs::read_link("/proc/self/ns/ipc")? != fs::read_link(process.path("ns/ipc"))? {
+        return Err(io::Error::other("the process is in another IPC namespace"));
+    }
+    new_segment(process).map(drop)
 }
 
 /// A segment that the process may attach, and its id.
 pub fn new_segment(process: &Process) -> io::Result<(Shared, i32)> {
     let status = process.status(process.live_thread());
     let effective_user = status.and_then(|status| status.words("Uid").nth(1)?.parse().ok());
-    Shared::new_segment(
-        SHARED_SIZE,
-        effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?,
-    )
+    let effective_user = effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
+    Shared::new_segment(SHARED_SIZE, effective_user)
 }
 
-/// The anonymous memory that the agent offers. It may have given up by now, and the place may be
-/// the program's.
+/// Maps the anonymous memory that the agent offers. The agent may have given up by now, and the
+/// program may have mapped something else there, so the name, size and ticket are checked.
 pub fn take_anonymous(
     process: &Process,
     addresses: &Range<u64>,
@@ -86,16 +98,19 @@ pub fn take_anonymous(
     Shared::of_file(file, SHARED_SIZE)
 }
 
-/// The memfd that the agent offers. The number may by now be that of one of the program's own
-/// files.
+/// Maps the memfd that the agent offers. The number may by now be that of one of the program's own
+/// files, so the name and size are checked.
 pub fn take_memfd(process: &Process, descriptor: i32) -> io::Result<Shared> {
     let file = match crate::sys::descriptor::copy(process.pid(), descriptor) {
-        Ok(copy) => check_identity(&copy, MEMFD_NAME, 0).map(|_| copy)?,
-        Err(_) => reopen(
-            &open_handle(process.path(&format!("fd/{descriptor}")))?,
-            MEMFD_NAME,
-            0,
-        )?,
+        Ok(copy) => {
+            check_identity(&copy, MEMFD_NAME, 0)?;
+            copy
+        }
+        Err(error) => {
+            log::debug!("cannot copy the agent's memfd, so it is opened in /proc: {error}");
+            let handle = open_handle(process.path(&format!("fd/{descriptor}")))?;
+            reopen(&handle, MEMFD_NAME, 0)?
+        }
     };
     Shared::of_memfd(file, SHARED_SIZE)
 }
@@ -107,7 +122,7 @@ fn mapped_file(process: &Process, addresses: &Range<u64>) -> PathBuf {
     ))
 }
 
-/// It does nothing to the file, whatever that is.
+/// Opens a path without acting on the file. A plain `open` could, if it is a device or a FIFO.
 fn open_handle(path: PathBuf) -> io::Result<File> {
     OpenOptions::new()
         .read(true)
@@ -115,14 +130,13 @@ fn open_handle(path: PathBuf) -> io::Result<File> {
         .open(path)
 }
 
+/// Opens the file behind a handle for reading and writing, if it has this name and size.
 fn reopen(handle: &File, name: &str, size: u64) -> io::Result<File> {
-    OpenOptions::new()
-        .read(true)
-        .write(true)
-        .open(check_identity(handle, name, size)?)
+    let path = check_identity(handle, name, size)?;
+    OpenOptions::new().read(true).write(true).open(path)
 }
 
-/// Returns a path that leads to this very file.
+/// Checks a file's name and size, and returns a path that leads to this very file.
 fn check_identity(file: &File, name: &str, size: u64) -> io::Result<String> {
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let is_ours = fs::read_link(&path)?.as_os_str() == name && file.metadata()?.len() == size;

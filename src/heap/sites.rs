@@ -1,139 +1,108 @@
 //! From the raw stacks of records to numbered stacks, at the rate at which a program allocates.
 //!
-//! The unwinder's course depends only on the words that it reads. So each course is kept in a trie
-//! of those words, and a stack that has been seen before is recognised by reading the same places,
-//! without unwinding.
+//! Only a new stack is unwound. One that has been seen before is found in a [`StackTrie`].
 
-use super::channel::Entry;
-use super::functions::FUNCTIONS;
-use super::{Report, exports};
-use crate::module::{AddressSpace, ModuleId, Placed};
-use crate::unwind::{End, LateUnwinder, Memory, Stack};
+use super::channel::HookCall;
+use super::hookable::FUNCTIONS;
+use super::stack_trie::StackTrie;
+use super::{Report, exports, mappings_or_none};
+use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
+use crate::sys::page_size;
+use crate::target::maps;
+use crate::unwind::{End, Frame, LateUnwinder, Memory, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-/// Beyond this many nodes the trie starts afresh, and beyond this many stacks new ones are lumped
-/// together.
-const MAX_NODES: usize = 4_000_000;
+/// Beyond this many stacks, new ones are lumped together.
 const MAX_STACKS: usize = 2_000_000;
+/// For each late module, so much time passes between two checks that they are all still loaded.
+const CHECK_INTERVAL_PER_MODULE: Duration = Duration::from_micros(50);
+/// For how many pages of unknown code, how often and at what interval we look for a new module.
 const MAX_STRAY_PAGES: usize = 1024;
-const MISSING: u64 = u64::MAX;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Node {
-    /// Reads the word this far above the stack pointer. `first` is its first value seen, and the
-    /// node that follows.
-    Read {
-        offset: u32,
-        is_return_address: bool,
-        first: (u64, u32),
-    },
-    Stack(u32),
-}
+const MODULE_POLLS: usize = 50;
+const MODULE_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Who called the allocator.
-#[derive(Clone)]
 pub struct Caller {
-    pub module: Option<Placed>,
+    /// Callers are kept for the whole run, so a strong reference would keep the file of an unloaded
+    /// library mapped. This leads nowhere if the code is in no module.
+    pub module: Weak<Module>,
     /// It was an `operator new`, whose frames are left out of the stack.
     pub is_new: bool,
 }
 
-struct Noting<'a> {
-    entry: &'a Entry<'a>,
+/// A stack that notes where the unwinder reads it.
+struct ReadLog<'a> {
+    call: &'a HookCall<'a>,
     reads: RefCell<Vec<u64>>,
 }
 
-impl Memory for Noting<'_> {
+impl Memory for ReadLog<'_> {
     fn word(&self, address: u64) -> Option<u64> {
         self.reads.borrow_mut().push(address);
-        self.entry.word(address)
+        self.call.word(address)
     }
 }
 
-/// A frame's address, and the id of its module.
-type Key = (Vec<(u64, Option<ModuleId>)>, End);
+/// What makes two stacks the same.
+#[derive(PartialEq, Eq, Hash)]
+struct StackKey {
+    /// Each frame's address and module.
+    frames: Vec<(u64, Option<ModuleId>)>,
+    end: End,
+}
 
+impl StackKey {
+    fn of(stack: &Stack) -> StackKey {
+        let frame_key = |frame: &Frame| {
+            let module = frame.placed.as_ref().map(|placed| placed.module.id);
+            (frame.address, module)
+        };
+        StackKey {
+            frames: stack.frames.iter().map(frame_key).collect(),
+            end: stack.end,
+        }
+    }
+}
+
+/// The stacks from which the allocator has been called.
 pub struct Sites {
     space: AddressSpace,
     unwinder: LateUnwinder,
+    /// Where the agent is. Its frames are left out.
     agent: Range<u64>,
-    nodes: Vec<Node>,
-    roots: FxHashMap<(u64, u64), u32>,
-    branches: FxHashMap<(u32, u64), u32>,
-    ids: FxHashMap<Key, u32>,
-    /// By stack.
-    pub callers: Vec<Caller>,
-    /// For each module met: where its `operator new` are.
-    operators: FxHashMap<Placed, Vec<Range<u64>>>,
-    /// The modules that were there before us, and those in the trie that were not and so may well
-    /// leave.
-    settled: FxHashSet<Placed>,
-    guests: Vec<Placed>,
-    checked: Instant,
+    trie: StackTrie,
+    ids: FxHashMap<StackKey, u32>,
+    /// By the number of the stack.
+    callers: Vec<Caller>,
+    /// Where each module has its forms of `operator new`, as its file states the addresses.
+    operators: ModuleCache<Vec<Range<u64>>>,
+    /// The modules that were there before us, and are taken to stay.
+    initial_modules: FxHashSet<Placed>,
+    /// The other modules that stacks in the trie pass through. They may well be unloaded.
+    late_modules: Vec<Placed>,
+    last_check: Instant,
+    /// The numbers of the pages that a return address led to, and that held no known code.
     stray_pages: FxHashSet<u64>,
 }
 
-/// What matters of a word that is no return address: where in the stack it points, if it does.
-fn gist(entry: &Entry, word: u64) -> u64 {
-    let offset = word.wrapping_sub(entry.sp);
-    if offset <= entry.stack_size() {
-        offset + 1
-    } else {
-        0
-    }
-}
-
-fn value(entry: &Entry, offset: u32, is_return_address: bool) -> u64 {
-    let word = entry.word(entry.sp.wrapping_add(offset.into()));
-    word.map_or(MISSING, |word| {
-        if is_return_address {
-            word
-        } else {
-            gist(entry, word)
-        }
-    })
-}
-
 impl Sites {
-    pub fn new(space: AddressSpace, agent: Range<u64>, settled: &[Placed]) -> Sites {
-        let (unwinder, nodes, roots, branches, ids, callers, operators, guests, stray_pages) =
-            Default::default();
-        let (settled, checked) = (settled.iter().cloned().collect(), Instant::now());
+    pub fn new(space: AddressSpace, agent: Range<u64>, initial_modules: &[Placed]) -> Sites {
         Sites {
             space,
-            unwinder,
+            unwinder: LateUnwinder::default(),
             agent,
-            nodes,
-            roots,
-            branches,
-            ids,
-            callers,
-            operators,
-            settled,
-            guests,
-            checked,
-            stray_pages,
-        }
-    }
-
-    /// Starts on a batch of records, and forgets what rests on a library that has left.
-    pub fn begin(&mut self) {
-        if self.checked.elapsed() < Duration::from_micros(50) * self.guests.len() as u32 {
-            return;
-        }
-        self.checked = Instant::now();
-        self.unwinder.begin();
-        let is_alive =
-            |space: &AddressSpace| space.process().read_array::<1>(self.agent.start).is_some();
-        if self
-            .guests
-            .iter()
-            .any(|guest| is_alive(&self.space) && !self.space.is_loaded(guest))
-        {
-            self.forget();
+            trie: StackTrie::default(),
+            ids: FxHashMap::default(),
+            callers: Vec::new(),
+            operators: ModuleCache::default(),
+            initial_modules: initial_modules.iter().cloned().collect(),
+            late_modules: Vec::new(),
+            last_check: Instant::now(),
+            stray_pages: FxHashSet::default(),
         }
     }
 
@@ -141,193 +110,159 @@ impl Sites {
         &mut self.space
     }
 
-    fn forget(&mut self) {
-        self.nodes.clear();
-        self.roots.clear();
-        self.branches.clear();
-        self.guests.clear();
+    pub fn caller(&self, stack: u32) -> &Caller {
+        &self.callers[stack as usize]
     }
 
-    /// The number of the record's stack. A new stack is added to the reports.
-    pub fn of(&mut self, entry: &Entry, reports: &mut Vec<Report>) -> u32 {
-        self.recognise(entry)
-            .unwrap_or_else(|| self.unwind(entry, reports))
+    /// Starts on a batch of records. If a library has been unloaded, the trie is emptied, since the
+    /// same return addresses may now mean other code.
+    pub fn begin_batch(&mut self) {
+        let interval = CHECK_INTERVAL_PER_MODULE * self.late_modules.len() as u32;
+        if self.last_check.elapsed() < interval {
+            return;
+        }
+        self.last_check = Instant::now();
+        self.unwinder.begin();
+
+        // A process that has exited has unloaded nothing since its last records.
+        let is_unloaded = |placed: &Placed| {
+            let agent = self.space.process().read_array::<1>(self.agent.start);
+            agent.is_some() && !self.space.is_loaded(placed)
+        };
+        if self.late_modules.iter().any(is_unloaded) {
+            self.clear_trie();
+        }
     }
 
-    fn recognise(&self, entry: &Entry) -> Option<u32> {
-        let mut node = *self.roots.get(&(entry.pc, gist(entry, entry.fp)))?;
-        loop {
-            match self.nodes[node as usize] {
-                Node::Stack(id) => return Some(id),
-                Node::Read {
-                    offset,
-                    is_return_address,
-                    first,
-                } => {
-                    let value = value(entry, offset, is_return_address);
-                    node = if value == first.0 {
-                        first.1
-                    } else {
-                        *self.branches.get(&(node, value))?
-                    };
-                }
-            }
+    fn clear_trie(&mut self) {
+        self.trie.clear();
+        self.late_modules.clear();
+    }
+
+    /// The number of the call's stack. A new stack is added to the reports.
+    pub fn stack_of(&mut self, call: &HookCall, reports: &mut Vec<Report>) -> u32 {
+        match self.trie.find(call) {
+            Some(id) => id,
+            None => self.unwind(call, reports),
         }
     }
 
     #[cold]
-    fn unwind(&mut self, entry: &Entry, reports: &mut Vec<Report>) -> u32 {
-        let noting = Noting {
-            entry,
-            reads: RefCell::default(),
-        };
-        let mut stack = self
-            .unwinder
-            .unwind(entry.registers(), &noting, &mut self.space);
-        while matches!(stack.end, End::BadReturnAddress(address) if self.awaits_module_at(address))
-        {
-            noting.reads.take();
-            stack = self
-                .unwinder
-                .unwind(entry.registers(), &noting, &mut self.space);
-        }
+    fn unwind(&mut self, call: &HookCall, reports: &mut Vec<Report>) -> u32 {
+        let (stack, reads) = self.unwind_noting_reads(call);
         let returns: FxHashSet<u64> = stack.addresses().collect();
-        let (is_lasting, modules) = (
-            matches!(stack.end, End::Root | End::CopyLimit),
-            stack.modules(),
-        );
+        let modules = stack.modules();
+        // A stack that ends in any other way may unwind further the next time.
+        let is_final = matches!(stack.end, End::Root | End::CopyLimit);
+
         let id = self.number(stack, reports);
-        if is_lasting {
-            self.learn(entry, &noting.reads.into_inner(), &returns, id);
-            for module in modules
-                .into_iter()
-                .filter(|module| !self.settled.contains(module))
-            {
-                if !self.guests.contains(&module) && !self.agent.contains(&module.bias) {
-                    self.guests.push(module);
-                }
+        if !is_final {
+            return id;
+        }
+
+        if !self.trie.has_room_for(reads.len()) {
+            log::debug!("the trie of allocation stacks is full, and starts afresh");
+            self.clear_trie();
+        }
+        self.trie.insert(call, &reads, &returns, id);
+        for placed in modules {
+            let stays = self.initial_modules.contains(&placed) || self.agent.contains(&placed.bias);
+            if !stays && !self.late_modules.contains(&placed) {
+                self.late_modules.push(placed);
             }
         }
         id
     }
 
-    /// The mappings are read again only now and then, and a library's first allocations should not
-    /// suffer for it.
-    fn awaits_module_at(&mut self, address: u64) -> bool {
-        let is_code_now = |space: &AddressSpace| {
-            let mappings = space.process().mappings().unwrap_or_default();
-            crate::target::maps::position(&mappings, address)
-                .is_some_and(|index| mappings[index].executable)
-        };
-        let is_new = self.stray_pages.len() < MAX_STRAY_PAGES
-            && self.stray_pages.insert(address >> 12)
-            && is_code_now(&self.space);
-        let has_come = |_| {
-            std::thread::sleep(Duration::from_micros(200));
-            self.space.has_changed_at(address)
-        };
-        is_new && (0..50).any(has_come)
-    }
-
-    fn learn(&mut self, entry: &Entry, reads: &[u64], returns: &FxHashSet<u64>, id: u32) {
-        if self.nodes.len() + reads.len() > MAX_NODES {
-            self.forget();
-        }
-        let offsets: Option<Vec<u32>> = reads
-            .iter()
-            .map(|address| address.wrapping_sub(entry.sp).try_into().ok())
-            .collect();
-        let Some(offsets) = offsets else { return };
-        let (mut rest, new) = (&offsets[..], self.nodes.len() as u32);
-        let mut node = *self
-            .roots
-            .entry((entry.pc, gist(entry, entry.fp)))
-            .or_insert(new);
-        while node != new {
-            // A walk that had to start over reads more than one that did not, and is not worth
-            // keeping.
-            let Node::Read {
-                offset,
-                is_return_address,
-                first,
-            } = self.nodes[node as usize]
-            else {
-                return;
+    /// The stack, and the addresses that were read to unwind it.
+    fn unwind_noting_reads(&mut self, call: &HookCall) -> (Stack, Vec<u64>) {
+        loop {
+            let log = ReadLog {
+                call,
+                reads: RefCell::default(),
             };
-            if rest.split_off_first() != Some(&offset) {
-                return;
+            let registers = call.registers();
+            let stack = self.unwinder.unwind(registers, &log, &mut self.space);
+            match stack.end {
+                End::BadReturnAddress(address) if self.await_module_at(address) => {}
+                _ => return (stack, log.reads.into_inner()),
             }
-            let value = value(entry, offset, is_return_address);
-            node = if value == first.0 {
-                first.1
-            } else {
-                *self.branches.entry((node, value)).or_insert(new)
-            };
         }
-        for &offset in rest {
-            let is_return_address = returns.contains(&value(entry, offset, true));
-            let first = (
-                value(entry, offset, is_return_address),
-                self.nodes.len() as u32 + 1,
-            );
-            self.nodes.push(Node::Read {
-                offset,
-                is_return_address,
-                first,
-            });
-        }
-        self.nodes.push(Node::Stack(id));
     }
 
-    fn number(&mut self, mut stack: Stack, reports: &mut Vec<Report>) -> u32 {
-        stack
-            .frames
-            .retain(|frame| !self.agent.contains(&frame.address));
-        let module = stack.frames.first().and_then(|frame| frame.placed.clone());
-        let key = |stack: &Stack| -> Key {
-            (
-                stack
-                    .frames
-                    .iter()
-                    .map(|frame| {
-                        (
-                            frame.address,
-                            frame.placed.as_ref().map(|placed| placed.module.id),
-                        )
-                    })
-                    .collect(),
-                stack.end,
-            )
-        };
-        if self.ids.len() >= MAX_STACKS && !self.ids.contains_key(&key(&stack)) {
-            stack = Stack::missing(End::DepthLimit);
+    /// If there is new code at an address, waits until the address space knows of it, and returns
+    /// whether it does. It reads the mappings again only now and then, and a library's first
+    /// allocations should not suffer for that.
+    fn await_module_at(&mut self, address: u64) -> bool {
+        let page = address / page_size();
+        if self.stray_pages.len() >= MAX_STRAY_PAGES || !self.stray_pages.insert(page) {
+            return false;
         }
-        let next = self.callers.len() as u32;
-        *self.ids.entry(key(&stack)).or_insert_with(|| {
-            let is_operator = |frame: &&crate::unwind::Frame| {
-                let Some(placed) = &frame.placed else {
-                    return false;
-                };
-                let names = FUNCTIONS.iter().filter(|(name, _)| name.starts_with("_Zn"));
-                let find = || {
-                    names
-                        .filter_map(|(name, _)| Some(exports::find(placed, name)?.code))
-                        .collect()
-                };
-                self.operators
-                    .entry(placed.clone())
-                    .or_insert_with(find)
-                    .iter()
-                    .any(|code| code.contains(&frame.instruction()))
-            };
-            let operators = stack.frames.iter().take_while(is_operator).count();
-            stack.frames.drain(..operators);
-            self.callers.push(Caller {
-                module,
-                is_new: operators > 0,
-            });
-            reports.push(Report::Stack(stack));
-            next
-        })
+
+        let mappings = mappings_or_none(self.space.process(), "look for a new library");
+        let index = maps::position(&mappings, address);
+        if !index.is_some_and(|index| mappings[index].executable) {
+            return false;
+        }
+
+        for _ in 0..MODULE_POLLS {
+            std::thread::sleep(MODULE_POLL_INTERVAL);
+            if self.space.has_changed_at(address) {
+                return true;
+            }
+        }
+        false
     }
+
+    /// The number of a stack. A new one is reported, without the frames of the agent and of `new`.
+    fn number(&mut self, mut stack: Stack, reports: &mut Vec<Report>) -> u32 {
+        let frames = &mut stack.frames;
+        frames.retain(|frame| !self.agent.contains(&frame.address));
+        let top = frames.first().and_then(|frame| frame.placed.as_ref());
+        let module = top.map_or_else(Weak::new, |placed| Arc::downgrade(&placed.module));
+
+        let mut key = StackKey::of(&stack);
+        if self.ids.len() >= MAX_STACKS && !self.ids.contains_key(&key) {
+            stack = Stack::missing(End::DepthLimit);
+            key = StackKey::of(&stack);
+        }
+        if let Some(&id) = self.ids.get(&key) {
+            return id;
+        }
+
+        let frames = stack.frames.iter();
+        let operator_frames = frames.take_while(|frame| self.is_in_new(frame)).count();
+        stack.frames.drain(..operator_frames);
+
+        let id = self.callers.len() as u32;
+        self.ids.insert(key, id);
+        self.callers.push(Caller {
+            module,
+            is_new: operator_frames > 0,
+        });
+        reports.push(Report::Stack(stack));
+        id
+    }
+
+    fn is_in_new(&mut self, frame: &Frame) -> bool {
+        let Some(placed) = &frame.placed else {
+            return false;
+        };
+        let module = &placed.module;
+        let operators = self
+            .operators
+            .get_or_insert_with(module, || forms_of_new(module));
+
+        let address = placed.svma(frame.instruction()).0;
+        operators.iter().any(|code| code.contains(&address))
+    }
+}
+
+/// The code of each form of `operator new` that a module exports.
+fn forms_of_new(module: &Module) -> Vec<Range<u64>> {
+    FUNCTIONS
+        .iter()
+        .filter(|function| function.is_operator() && function.allocates())
+        .filter_map(|function| exports::stated_range(&module.elf, function.symbol))
+        .collect()
 }

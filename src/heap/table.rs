@@ -1,9 +1,10 @@
 //! Filling in the table from which the agent learns what to hook.
 
-use super::exports;
-use super::functions::{FUNCTIONS, Hook, Plan};
-use super::protocol::{FIRST_FREE, Function, TABLE, Table, role};
+use super::hookable::{FUNCTIONS, Hookable};
+use super::plan::{Hook, Plan};
+use super::protocol::{Function, TABLE, Table};
 use super::region::Region;
+use super::{exports, mappings_or_none, read_word};
 use crate::elf::Svma;
 use crate::module::Placed;
 use crate::target::Process;
@@ -19,122 +20,106 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
     let mut put =
         |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
 
-    for (index, (hook, (name, _))) in plan.hooks.iter().zip(FUNCTIONS).enumerate() {
-        let start = index * size_of::<Function>();
+    for (index, (function, hook)) in FUNCTIONS.iter().zip(&plan.hooks).enumerate() {
+        let start = offset_of!(Table, functions) + index * size_of::<Function>();
+        let name = function.symbol;
         put(start + offset_of!(Function, name), name.as_bytes());
 
         let Some(hook) = hook else { continue };
-        let fields = function_fields(hook, index, process, earlier).ok_or_else(|| {
-            format!("its {name} is already hooked, by another tool or another version of rtop")
-        })?;
+        let Some(fields) = function_fields(function, hook, start, process, earlier) else {
+            return Err(format!(
+                "its {name} is already hooked, by another tool or another version of rtop"
+            ));
+        };
         for (field, value) in fields {
             put(start + field, &value.to_ne_bytes());
         }
     }
 
-    let fields = [
-        (offset_of!(Table, iterate), plan.iterate.start),
-        (offset_of!(Table, at_exit), plan.at_exit),
-        (offset_of!(Table, loader), address_in(&plan.loader)),
-        (
-            offset_of!(Table, allocator),
-            if plan.allocator == plan.libc {
-                0
-            } else {
-                address_in(&plan.allocator)
-            },
-        ),
-        (
-            offset_of!(Table, stack_top),
-            stack_top(plan, process).ok_or("its main stack cannot be found")?,
-        ),
-    ];
-    for (field, value) in fields {
+    for (field, value) in process_fields(plan, process)? {
         put(field, &value.to_ne_bytes());
     }
     Ok(bytes)
 }
 
-/// `None` if the function's symbol leads to a hook that is not ours.
+/// The fields of the [`Function`] at the offset `start` in the table. `None` if the function's
+/// symbol leads to a hook that is not ours.
 fn function_fields(
+    function: &Hookable,
     hook: &Hook,
-    index: usize,
+    start: usize,
     process: &Process,
     earlier: Option<&Region>,
 ) -> Option<Fields> {
-    let placed = &hook.export.placed;
+    let export = &hook.export;
+    let placed = &export.placed;
     let is_ours =
         |address: u64| earlier.is_some_and(|region| region.addresses().contains(&address));
 
-    // A module that is known from memory alone shows the hook as the symbol's value.
-    let kept = |field| {
-        earlier.and_then(|region| region.word(TABLE + index * size_of::<Function>() + field))
+    // A module that is known from memory alone shows our earlier hook as the symbol's value. The
+    // earlier table then still has the real address.
+    let past_hook = |address: u64, field: usize| match earlier {
+        Some(region) if is_ours(address) => region.word(TABLE + start + field).unwrap_or(0),
+        _ => address,
     };
-    let past_hook = |address: u64, field| {
-        if is_ours(address) {
-            kept(field).unwrap_or(0)
-        } else {
-            address
-        }
-    };
-    let real = past_hook(hook.export.code.start, offset_of!(Function, real));
+    let real = past_hook(export.code.start, offset_of!(Function, real));
 
-    let bound = process
-        .read_array(hook.export.value_at)
-        .map(|value| u64::from_ne_bytes(value).wrapping_add(placed.bias));
-    if !placed.module.elf.is_code(placed.svma(real))
-        || bound.is_some_and(|bound| bound != real && !is_ours(bound))
-    {
+    let bound = read_word(process, export.value_at).map(|value| value.wrapping_add(placed.bias));
+    let is_redirected = bound.is_some_and(|bound| bound != real && !is_ours(bound));
+    if !placed.module.elf.is_code(placed.svma(real)) || is_redirected {
         return None;
     }
 
-    let (allocates, frees) = match hook.role {
-        role::FREE | role::MUNMAP => (false, true),
-        role::REALLOC | role::REALLOCARRAY | role::MREMAP => (true, true),
-        role::MPROTECT | role::MADVISE => (false, false),
-        role::INTENT => (index < FIRST_FREE, index >= FIRST_FREE),
-        _ => (true, false),
-    };
+    let callee = past_hook(hook.callee, offset_of!(Function, callee));
     Some(vec![
         (offset_of!(Function, real), real),
-        (
-            offset_of!(Function, callee),
-            past_hook(hook.callee, offset_of!(Function, callee)),
-        ),
-        (offset_of!(Function, symbol), hook.export.value_at),
+        (offset_of!(Function, callee), callee),
+        (offset_of!(Function, symbol), export.value_at),
         (offset_of!(Function, bias), placed.bias),
-        (offset_of!(Function, role), hook.role),
+        (offset_of!(Function, role), hook.role as u64),
         (offset_of!(Function, is_wanted), hook.is_wanted.into()),
-        (offset_of!(Function, allocates), allocates.into()),
-        (offset_of!(Function, frees), frees.into()),
+        (offset_of!(Function, allocates), function.allocates().into()),
+        (offset_of!(Function, frees), function.frees().into()),
     ])
 }
 
+fn process_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
+    let dl_iterate_phdr = plan.dl_iterate_phdr.start;
+    let allocator = if plan.allocator == plan.libc {
+        0
+    } else {
+        address_in(&plan.allocator)
+    };
+    let stack_top = stack_top(plan, process).ok_or("its main stack cannot be found")?;
+
+    Ok(vec![
+        (offset_of!(Table, dl_iterate_phdr), dl_iterate_phdr),
+        (offset_of!(Table, cxa_atexit), plan.cxa_atexit),
+        (offset_of!(Table, loader), address_in(&plan.loader)),
+        (offset_of!(Table, allocator), allocator),
+        (offset_of!(Table, stack_top), stack_top),
+    ])
+}
+
+/// Any address by which the agent can recognise a module.
 fn address_in(placed: &Placed) -> u64 {
-    let first = placed
-        .module
-        .elf
-        .segments
-        .iter()
-        .find(|segment| segment.is_load());
+    let segments = &placed.module.elf.segments;
+    let first = segments.iter().find(|segment| segment.is_load());
     first.map_or(0, |segment| placed.address(Svma(segment.address)))
 }
 
 /// Above this are only the arguments and the environment. The agent copies up to it, so it must be
 /// on the main stack.
 fn stack_top(plan: &Plan, process: &Process) -> Option<u64> {
-    let stack = process
-        .mappings()
-        .ok()?
+    let stack = mappings_or_none(process, "find its main stack")
         .into_iter()
         .find(|mapping| mapping.path.as_os_str() == "[stack]")?
         .range;
-    let noted = exports::find(&plan.loader, "__libc_stack_end")
-        .and_then(|export| process.read_array(export.code.start));
-    Some(
-        noted
-            .map(u64::from_ne_bytes)
-            .filter(|top| stack.contains(top))
-            .unwrap_or(stack.end),
-    )
+
+    let loaders_top = exports::find(&plan.loader, "__libc_stack_end")
+        .and_then(|export| read_word(process, export.code.start));
+    match loaders_top {
+        Some(top) if stack.contains(&top) => Some(top),
+        _ => Some(stack.end),
+    }
 }

@@ -1,7 +1,8 @@
 //! What a borrowed thread does here, untraced and with its signals blocked, and how it finds its
 //! way back.
 
-use crate::kernel::{self, PROT_READ, PROT_WRITE};
+use crate::kernel::{self, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
+use crate::patch::ERRNO_MASK;
 use crate::protocol::{
     Control, REGION_SIZE, SHARED_SIZE, SWITCH, TICK_US, command, event, sharing,
 };
@@ -14,17 +15,17 @@ const OFFER_MS: u64 = 100;
 const OFFER_AT_BIRTH_MS: u64 = 5000;
 /// How long it waits for the last hooks to leave that memory.
 const DRAIN_MS: u64 = 20;
-/// How long an exiting process waits for an rtop that shows no sign of life.
+/// For how many ticks an exiting process waits for an rtop that shows no sign of life.
 const EXIT_PATIENCE: u64 = 2_000_000 / TICK_US;
-/// More stack than any command uses.
+/// More stack than any command uses. It is zeroed afterwards, since rtop borrows a thread only if
+/// the far end of its stack is all zeros.
 const USED_STACK: usize = 4 << 10;
 
 const MADV_DONTFORK: u64 = 10;
 const MADV_DONTDUMP: u64 = 16;
 const MADV_WIPEONFORK: u64 = 18;
-const MAP_SHARED: u64 = 0x1;
-const MAP_ANONYMOUS: u64 = 0x20;
-const MFD_CLOEXEC_AND_SEALING: u64 = 3;
+const MFD_CLOEXEC: u64 = 1;
+const MFD_ALLOW_SEALING: u64 = 2;
 const SIG_SETMASK: u64 = 2;
 /// The x87, SSE, AVX, AVX-512 and APX registers, which are all that a command can have changed.
 const CHANGED_COMPONENTS: u32 = 0x8_00e7;
@@ -39,11 +40,13 @@ mod context {
     pub const MASK: usize = 296;
 }
 
-// Entered as a signal handler would be: it returns into `rt_sigreturn`, below a frame with the
-// thread's own state. That call makes the kernel forget how much of an interrupted sleep is left.
-// So if r8 says that the thread resumes with `restart_syscall`, the same frame is restored by hand.
-// The thread's next instruction is then a `syscall`, which overwrites rcx, so that register is free
-// for the jump.
+// The agent's entry point. It is entered as a signal handler would be: it returns into
+// `rt_sigreturn`, below a frame with the thread's own state.
+//
+// That call makes the kernel forget how much of an interrupted sleep is left. So if r8 says that
+// the thread resumes with `restart_syscall`, the same frame is restored by hand (2). The thread's
+// next instruction is then a `syscall`, which overwrites rcx, so that register is free for the
+// jump.
 core::arch::global_asm!(
     ".text",
     ".globl rtop_command",
@@ -106,13 +109,15 @@ core::arch::global_asm!(
     mask = const context::MASK,
 );
 
+/// Runs one of the [`command`]s. `way` is one of the ways of [`sharing`], and `segment` is the id
+/// of a System V segment if that is the way.
 extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     let is_alone = switch().is_running_command.swap(1, Acquire) == 0;
     let result = match what {
         _ if !is_alone => Err(kernel::EAGAIN),
         command::INSTALL => install(ticket, way, segment, OFFER_MS),
         command::INSTALL_AT_BIRTH => {
-            install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| ask_to_hear_of_exit())
+            install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| register_exit_handler())
         }
         command::REMOVE => remove(),
         _ => Ok(()),
@@ -121,9 +126,8 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     if is_alone {
         switch().is_running_command.store(0, Release);
     }
-    table()
-        .outcome
-        .store(ticket << 32 | result.err().unwrap_or(0) & 0xffff, Release);
+    let errno = result.err().unwrap_or(0) & ERRNO_MASK;
+    table().outcome.store(ticket << 32 | errno, Release);
 
     // A short program would be over before rtop had looked at its libraries.
     if what == command::INSTALL_AT_BIRTH {
@@ -137,13 +141,11 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
     if Shared::enter().is_some() {
         return Err(kernel::EBUSY);
     }
-    advise(
-        (region() + SWITCH) as u64,
-        REGION_SIZE - SWITCH,
-        MADV_WIPEONFORK,
-    )?;
 
-    // The memory of an rtop that was killed. If a hook is stuck in it, it is abandoned.
+    let state = (region() + SWITCH) as u64;
+    advise(state, REGION_SIZE - SWITCH, MADV_WIPEONFORK)?;
+
+    // An rtop that was killed has left its memory. If a hook is stuck in that, it is abandoned.
     let _ = unmap_shared();
     set(&switch().shared, 0);
 
@@ -152,17 +154,17 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
         set(&switch().skipped_allocations.0, 0);
         set(&switch().skipped_frees.0, 0);
         stack::find_offsets((&raw const ticket) as u64);
-        patch::all(true).inspect_err(|_| _ = patch::all(false))
+        patch::install().inspect_err(|_| _ = patch::remove())
     });
     installed.inspect_err(|_| _ = unmap_shared())?;
 
     set(&table().session, ticket);
-    // Only now is every free seen.
+    // The hooks are switched on last, because only now is every free seen.
     switch().is_on.store(1, SeqCst);
     Ok(())
 }
 
-/// Returns once rtop has filled the memory.
+/// Maps the shared memory, and returns once rtop has filled it.
 fn map_shared(
     ticket: u64,
     way: u64,
@@ -172,17 +174,9 @@ fn map_shared(
     // SAFETY: each of these calls makes something new, at a place that the kernel chooses.
     let make = |number, arguments| unsafe { kernel::call(number, arguments) };
     let map = |flags, file| {
-        make(
-            kernel::MMAP,
-            [
-                0,
-                SHARED_SIZE as u64,
-                PROT_READ | PROT_WRITE,
-                flags,
-                file,
-                0,
-            ],
-        )
+        let rights = PROT_READ | PROT_WRITE;
+        let arguments = [0, SHARED_SIZE as u64, rights, flags, file, 0];
+        make(kernel::MMAP, arguments)
     };
     let offer = |descriptor: u64| {
         table().offer.store(ticket << 32 | descriptor, SeqCst);
@@ -199,17 +193,9 @@ fn map_shared(
         sharing::ANONYMOUS => map(MAP_SHARED | MAP_ANONYMOUS, u64::MAX)?,
         sharing::SEGMENT => make(kernel::SHMAT, [segment, 0, 0, 0, 0, 0])?,
         sharing::MEMFD => {
-            let file = make(
-                kernel::MEMFD_CREATE,
-                [
-                    c"rtop-heap".as_ptr() as u64,
-                    MFD_CLOEXEC_AND_SEALING,
-                    0,
-                    0,
-                    0,
-                    0,
-                ],
-            )?;
+            let name = c"rtop-heap".as_ptr() as u64;
+            let flags = MFD_CLOEXEC | MFD_ALLOW_SEALING;
+            let file = make(kernel::MEMFD_CREATE, [name, flags, 0, 0, 0, 0])?;
             let mapped = offer(file).and_then(|()| map(MAP_SHARED, file));
             // SAFETY: the descriptor is ours.
             let _ = unsafe { kernel::call(kernel::CLOSE, [file, 0, 0, 0, 0, 0]) };
@@ -243,11 +229,11 @@ fn unmap_shared() -> Result<(), u64> {
 
     // A hook counts itself before it looks at the switch, so any that we miss here stays out.
     switch().is_on.store(0, SeqCst);
-    if !kernel::wait(DRAIN_MS, || {
-        sampling::slots()
-            .iter()
-            .all(|slot| slot.users.load(SeqCst) == 0)
-    }) {
+    let is_unused = || {
+        let mut slots = sampling::slots().iter();
+        slots.all(|slot| slot.users.load(SeqCst) == 0)
+    };
+    if !kernel::wait(DRAIN_MS, is_unused) {
         return Err(kernel::ETIMEDOUT);
     }
 
@@ -268,17 +254,18 @@ fn remove() -> Result<(), u64> {
     }
 
     let unmapped = unmap_shared();
-    patch::all(false).and(unmapped)
+    patch::remove().and(unmapped)
 }
 
-/// As the first handler of the process, ours runs last.
-fn ask_to_hear_of_exit() {
+/// Exit handlers run in reverse order, so ours, which is the first of the process, runs last.
+fn register_exit_handler() {
     type Register = extern "C" fn(extern "C" fn(), u64, u64) -> i32;
     // SAFETY: rtop has put the address of `__cxa_atexit` there.
-    unsafe { core::mem::transmute::<u64, Register>(get(&table().at_exit))(at_exit, 0, 0) };
+    unsafe { core::mem::transmute::<u64, Register>(get(&table().cxa_atexit))(at_exit, 0, 0) };
 }
 
-/// Like a hook, it runs under whatever filter the program has by then.
+/// Holds the exiting process until rtop lets go, so that rtop can scan it for leaks. Like a hook,
+/// it makes no system call, since it runs under whatever seccomp filter the program has by then.
 extern "C" fn at_exit() {
     let mut is_alive = ring::report(event::EXITING, 0, 0, 0);
     while is_alive && let Some(shared) = Shared::enter() {

@@ -4,20 +4,21 @@
 //! The C++ runtime does not know this code, so no exception may pass through a frame of it. A `new`
 //! that can throw is therefore always jumped to, and only the form that cannot is called.
 
-use crate::kernel::PROT_READ;
-use crate::protocol::{
-    self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event, role,
-};
+use crate::hookable::{self, FUNCTIONS, Role};
+use crate::kernel::{MAP_ANONYMOUS, PROT_READ};
+use crate::protocol::{self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event};
 use crate::sampling::{forget, is_sampled, remember};
 use crate::{get, ring, stack, table};
 use core::mem::offset_of;
 
+/// The distance from one hook to the next.
 const STRIDE: usize = 128;
 const MADV_GUARD_INSTALL: u32 = 102;
-const MAP_ANONYMOUS: u64 = 0x20;
 const MAP_FIXED: u64 = 0x10;
 const MAP_FAILED: u64 = u64::MAX;
 
+// Each function gets a stub, which is its hook. A stub either jumps to the real function (2), or
+// takes the slow path (3) that all of them share (4), with the function's `Function` in r11.
 core::arch::global_asm!(
     ".text",
     ".balign {stride}",
@@ -30,7 +31,8 @@ core::arch::global_asm!(
     ".rept {count}",
     "   cmp byte ptr [rip + rtop_region + {switch}], 0",
     "   je 2f",
-    "   .if .Lindex < {first_free}",
+    // The size is counted down in the thread's slot, as `sampling::counts_down` does.
+    "   .if .Lindex < {size_first_end}",
     "       movabs r10, {spread}",
     "       imul r10, qword ptr fs:[0]",
     "       shr r10, 64 - {slot_bits}",
@@ -41,7 +43,8 @@ core::arch::global_asm!(
     "       jbe 3f",
     "       dec rax",
     "       mov [r11 + r10], rax",
-    "   .elseif .Lindex < {first_other}",
+    // The block to free is looked up in the filter, as `sampling::forget` does.
+    "   .elseif .Lindex < {free_end}",
     "       movabs r10, {spread}",
     "       imul r10, rdi",
     "       shr r10, 64 - {bucket_bits}",
@@ -65,6 +68,7 @@ core::arch::global_asm!(
     "   sub rax, qword ptr fs:[r10 + 16]",
     "   cmp rax, {stack_reserve}",
     "   jb 6f",
+    // The pushed registers are the `Arguments`, and the `Outcome` comes back in rax and rdx.
     ".irp register, r11, r9, r8, rcx, rdx, rsi, rdi",
     "   push \\register",
     "   .cfi_adjust_cfa_offset 8",
@@ -79,6 +83,7 @@ core::arch::global_asm!(
     ".endr",
     "   jz 5f",
     "   ret",
+    // The stack is nearly full, so the call is only counted.
     "6: mov rax, [r11 + {allocates}]",
     "   lock add [rip + rtop_region + {skipped_allocations}], rax",
     "   mov rax, [r11 + {frees}]",
@@ -87,9 +92,9 @@ core::arch::global_asm!(
     ".cfi_endproc",
     ".size rtop_hooks, . - rtop_hooks",
     stride = const STRIDE,
-    count = const protocol::FUNCTION_COUNT,
-    first_free = const protocol::FIRST_FREE,
-    first_other = const protocol::FIRST_OTHER,
+    count = const FUNCTIONS.len(),
+    size_first_end = const hookable::SIZE_FIRST_END,
+    free_end = const hookable::FREE_END,
     switch = const protocol::SWITCH,
     table = const protocol::TABLE,
     slots = const protocol::SLOTS,
@@ -107,16 +112,22 @@ core::arch::global_asm!(
     dispatch = sym dispatch,
 );
 
+/// The address of the hook of the function at this position in the table.
 pub fn address(index: usize) -> u64 {
     let first: usize;
     // SAFETY: it only computes an address.
     unsafe {
-        core::arch::asm!("lea {}, [rip + rtop_hooks]", out(reg) first, options(pure, nomem, nostack))
+        core::arch::asm!(
+            "lea {}, [rip + rtop_hooks]",
+            out(reg) first,
+            options(pure, nomem, nostack),
+        )
     };
     (first + index * STRIDE) as u64
 }
 
-/// Unless the call is done, the hook goes on to jump to the real function.
+/// What a handler has made of a call. Unless the call is done, the hook goes on to jump to the real
+/// function.
 #[repr(C)]
 struct Outcome {
     result: u64,
@@ -134,35 +145,38 @@ fn done(result: u64) -> Outcome {
 
 type Arguments = [u64; 6];
 
-/// It jumps to the handler of the role. As one function, they would all need the stack of the
-/// largest.
+/// Jumps to the handler of the function's role. The handlers are never inlined, because as one
+/// function they would all need the stack of the largest.
 extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
-    match get(&function.role) {
-        role::SIZE_FIRST => allocate(function, arguments, arguments[0]),
-        role::SIZE_SECOND => allocate(function, arguments, arguments[1]),
-        role::PRODUCT => arguments[0]
-            .checked_mul(arguments[1])
-            .map_or(PASS_ON, |size| allocate(function, arguments, size)),
-        role::POSIX_MEMALIGN => posix_memalign(function, arguments),
-        role::REALLOC => resize(function, arguments[0], arguments[1], arguments[2]),
-        // The real one may go on to `realloc` through a hook, or may not.
-        role::REALLOCARRAY => match arguments[1].checked_mul(arguments[2]) {
-            Some(size) => resize(
-                &table().functions[protocol::FIRST_OTHER],
-                arguments[0],
-                size,
-                0,
-            ),
+    let number = get(&function.role);
+    if number > Role::LAST as u64 {
+        return PASS_ON;
+    }
+    // SAFETY: `Role` is a `u64` whose values run from 0 to `LAST` without a gap.
+    let role = unsafe { core::mem::transmute::<u64, Role>(number) };
+
+    match role {
+        Role::SizeFirst => allocate(function, arguments, arguments[0]),
+        Role::SizeSecond => allocate(function, arguments, arguments[1]),
+        Role::Product => match arguments[0].checked_mul(arguments[1]) {
+            Some(size) => allocate(function, arguments, size),
             None => PASS_ON,
         },
-        role::FREE => free(function, arguments[0]),
-        role::INTENT => intend(function, arguments[0]),
-        role::MMAP => map(function, arguments),
-        role::MUNMAP => unmap(function, arguments),
-        role::MREMAP => remap(function, arguments),
-        role::MPROTECT => protect(arguments),
-        role::MADVISE => advise(arguments),
-        _ => PASS_ON,
+        Role::PosixMemalign => posix_memalign(function, arguments),
+        Role::Realloc => resize(function, arguments[0], arguments[1], arguments[2]),
+        // The real `reallocarray` may or may not reach `realloc` through a hook. Calling the real
+        // `realloc` ourselves counts the block exactly once.
+        Role::ReallocArray => match arguments[1].checked_mul(arguments[2]) {
+            Some(size) => resize(&table().functions[hookable::REALLOC], arguments[0], size, 0),
+            None => PASS_ON,
+        },
+        Role::Free => free(function, arguments[0]),
+        Role::Intent => intend(function, arguments[0]),
+        Role::Mmap => map(function, arguments),
+        Role::Munmap => unmap(function, arguments),
+        Role::Mremap => remap(function, arguments),
+        Role::Mprotect => protect(arguments),
+        Role::Madvise => advise(arguments),
     }
 }
 
@@ -184,7 +198,7 @@ fn report(event: u8, function: &Function, address: u64, size: u64) -> bool {
     ring::report(event, index_of(function), address, size)
 }
 
-/// The block is noted before the program can hand it to a thread that frees it.
+/// Reports and remembers a new block, before the program can hand it to a thread that frees it.
 #[inline(always)]
 fn report_block(function: &Function, address: u64, size: u64) {
     if address != 0 && report(event::ALLOCATED, function, address, size) {
@@ -201,7 +215,7 @@ extern "C" fn allocate(function: &Function, arguments: &Arguments, size: u64) ->
     let address = call(function, arguments);
     report_block(function, address, size);
 
-    // What must throw gets its chance to.
+    // A `new` that throws has failed in the form that does not. The real one gets to throw.
     if address == 0 && get(&function.callee) != get(&function.real) {
         PASS_ON
     } else {
@@ -218,11 +232,8 @@ extern "C" fn posix_memalign(function: &Function, arguments: &Arguments) -> Outc
     let error = call(function, arguments);
     if error as i32 == 0 {
         // SAFETY: the function has just written the block's address there.
-        report_block(
-            function,
-            unsafe { (arguments[0] as *const u64).read_unaligned() },
-            arguments[2],
-        );
+        let address = unsafe { (arguments[0] as *const u64).read_unaligned() };
+        report_block(function, address, arguments[2]);
     }
     done(error)
 }
@@ -252,7 +263,8 @@ extern "C" fn free(function: &Function, address: u64) -> Outcome {
 
 #[inline(never)]
 extern "C" fn intend(function: &Function, first_argument: u64) -> Outcome {
-    if first_argument != 0 || index_of(function) < protocol::FIRST_FREE {
+    // A `new` of 0 bytes still allocates, but a `delete` of null frees nothing.
+    if first_argument != 0 || index_of(function) < hookable::SIZE_FIRST_END {
         report(event::INTENT, function, first_argument, 0);
     }
     PASS_ON
@@ -270,16 +282,13 @@ extern "C" fn map(function: &Function, arguments: &Arguments) -> Outcome {
 
     let address = call(function, arguments);
     if address != MAP_FAILED {
-        report(
-            if flags & MAP_ANONYMOUS != 0 {
-                event::MAPPED
-            } else {
-                event::UNMAPPED
-            },
-            function,
-            address,
-            size,
-        );
+        // A file that is mapped at a fixed address replaces whatever was there.
+        let event = if flags & MAP_ANONYMOUS != 0 {
+            event::MAPPED
+        } else {
+            event::UNMAPPED
+        };
+        report(event, function, address, size);
     }
     done(address)
 }
@@ -307,7 +316,7 @@ extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
 
 #[inline(never)]
 extern "C" fn protect(&[start, size, rights, ..]: &Arguments) -> Outcome {
-    // Opening a part of a guard makes the rest of it start anew.
+    // If the start of a guard is made readable, the rest of it is a guard that starts at `end`.
     let end = start.wrapping_add(size).wrapping_add(PAGE as u64 - 1);
     stack::note_guard(if rights & PROT_READ == 0 { start } else { end });
     PASS_ON

@@ -1,8 +1,8 @@
 //! System calls made directly, since libc's wrappers would change `errno`. Only a borrowed thread
 //! makes them.
 //!
-//! Each one must be listed in `../syscalls.rs` with its arguments, which is what seccomp filters
-//! are asked about.
+//! Each one must be listed with its arguments in `../syscalls.rs`. rtop runs that list through
+//! the target's seccomp filters before it sends a thread here.
 
 pub const CLOSE: u64 = 3;
 pub const MMAP: u64 = 9;
@@ -21,12 +21,18 @@ pub const PROT_READ: u64 = 1;
 pub const PROT_WRITE: u64 = 2;
 pub const PROT_EXEC: u64 = 4;
 
+pub const MAP_SHARED: u64 = 0x1;
+pub const MAP_ANONYMOUS: u64 = 0x20;
+
 pub const EAGAIN: u64 = 11;
 pub const EBUSY: u64 = 16;
 pub const EINVAL: u64 = 22;
 pub const ETIMEDOUT: u64 = 110;
 
-/// The result, or an `errno`.
+/// The kernel returns an error as its negated number, which is at most this.
+const MAX_ERRNO: u64 = 4095;
+
+/// Makes a system call, and returns its result or an `errno`.
 ///
 /// # Safety
 /// The call must do nothing to memory that the program relies on.
@@ -35,10 +41,16 @@ pub unsafe fn call(number: u64, [a, b, c, d, e, f]: [u64; 6]) -> Result<u64, u64
     let result: u64;
     // SAFETY: the caller vouches for the call, and these are the registers that the kernel uses.
     unsafe {
-        core::arch::asm!("syscall", inlateout("rax") number => result, in("rdi") a, in("rsi") b, in("rdx") c,
-            in("r10") d, in("r8") e, in("r9") f, lateout("rcx") _, lateout("r11") _, options(nostack));
+        core::arch::asm!(
+            "syscall",
+            inlateout("rax") number => result,
+            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
+            lateout("rcx") _, lateout("r11") _,
+            options(nostack),
+        );
     }
-    if result > -4096_i64 as u64 {
+
+    if result >= MAX_ERRNO.wrapping_neg() {
         Err(result.wrapping_neg())
     } else {
         Ok(result)
@@ -47,17 +59,22 @@ pub unsafe fn call(number: u64, [a, b, c, d, e, f]: [u64; 6]) -> Result<u64, u64
 
 /// Waits until `is_done`, for about `milliseconds` at most. Returns whether it came true.
 pub fn wait(milliseconds: u64, mut is_done: impl FnMut() -> bool) -> bool {
-    let mut left = milliseconds * 1_000_000;
-    let mut nap = 20_000;
+    const LONGEST_NAP_NS: u64 = 1_000_000;
+
+    let mut left_ns = milliseconds * 1_000_000;
+    let mut nap_ns = 20_000;
     while !is_done() {
-        if left < nap {
+        if left_ns < nap_ns {
             return false;
         }
-        let mut time = [0, nap];
-        // SAFETY: it writes to `time` only. `nanosleep` would spoil the kernel's note of a sleep
-        // that we interrupted.
+
+        // `nanosleep` would overwrite what the kernel remembers of a sleep that we interrupted.
+        let mut time = [0, nap_ns];
+        // SAFETY: it writes to `time` only.
         let _ = unsafe { call(PSELECT, [0, 0, 0, 0, (&raw mut time) as u64, 0]) };
-        (left, nap) = (left - nap, (2 * nap).min(1_000_000));
+
+        left_ns -= nap_ns;
+        nap_ns = (2 * nap_ns).min(LONGEST_NAP_NS);
     }
     true
 }

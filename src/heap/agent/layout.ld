@@ -1,4 +1,5 @@
-/* One read-only segment whose addresses are its file offsets, so that a plain copy of the file runs anywhere. */
+/* One read-only segment whose addresses are its file offsets, so that a plain copy of the file runs
+   anywhere. */
 ENTRY(rtop_command)
 
 PHDRS {
@@ -17,5 +18,6 @@ SECTIONS {
     .eh_frame : { KEEP(*(.eh_frame)) } :code
     .rela.dyn : { *(.rela.*) } :code
     .data : { *(.data .data.* .bss .bss.*) } :code
-    ASSERT(SIZEOF(.rela.dyn) == 0 && SIZEOF(.data) == 0, "the agent must need no relocation and have no data")
+    ASSERT(SIZEOF(.rela.dyn) == 0 && SIZEOF(.data) == 0,
+           "the agent must need no relocation and have no data")
 }

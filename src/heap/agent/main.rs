@@ -9,6 +9,9 @@
 #![deny(clippy::undocumented_unsafe_blocks)]
 
 mod command;
+#[allow(dead_code, reason = "only rtop reads the rows")]
+#[path = "../hookable.rs"]
+mod hookable;
 mod hooks;
 mod kernel;
 mod patch;
@@ -23,17 +26,23 @@ use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 use protocol::{SPREAD, Slot, Switch, Table};
 
+/// The address at which the agent has been mapped.
 #[inline(always)]
 fn region() -> usize {
     let address;
     // SAFETY: it only computes an address.
     unsafe {
-        core::arch::asm!("lea {}, [rip + rtop_region]", out(reg) address, options(pure, nomem, nostack))
+        core::arch::asm!(
+            "lea {}, [rip + rtop_region]",
+            out(reg) address,
+            options(pure, nomem, nostack),
+        )
     };
     address
 }
 
-/// `T` consists of atomics, or of bytes that rtop wrote before any hook ran.
+/// What lies at an offset in the region. `T` must consist of atomics, or of bytes that rtop wrote
+/// before any hook ran.
 #[inline(always)]
 fn at<T>(offset: usize) -> &'static T {
     // SAFETY: the region stays mapped for the life of the process, and callers pass aligned offsets
@@ -69,6 +78,7 @@ fn thread_pointer() -> u64 {
     address
 }
 
+/// The calling thread's slot. The hooks' fast path computes the same hash.
 fn slot() -> &'static Slot {
     let index = thread_pointer().wrapping_mul(SPREAD) >> (64 - protocol::SLOT_BITS);
     at(protocol::SLOTS + index as usize * size_of::<Slot>())

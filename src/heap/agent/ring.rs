@@ -1,24 +1,27 @@
 //! Writing records for rtop. The order of the records is the order in which their room was taken.
 
-use crate::protocol::{BEGUN, RING, RING_SIZE, Record, TICK_US, WAITING, WHOLE, event};
+use crate::protocol::{
+    BEGUN, RECORD_ALIGNMENT, RING, RING_SIZE, Record, TICK_US, WAITING, WHOLE, event,
+};
 use crate::shared::Shared;
 use crate::stack::{self, Extent};
 use crate::{get, set};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 
-/// How long a hook waits for an rtop that takes nothing from the ring. None waits again until it
-/// has.
+/// For how many ticks a hook waits for an rtop that takes nothing from the ring. After that, no
+/// hook waits again until rtop has taken something.
 const EXACT_PATIENCE: u64 = 300_000 / TICK_US;
 const SAMPLED_PATIENCE: u64 = 20_000 / TICK_US;
 /// Waiting threads take CPU time from rtop, so exact tracking has this many times the patience
-/// unless it is suspended.
+/// unless rtop is suspended.
 const EXTENSIONS: u32 = 10;
 
-/// Returns whether the record was written.
+/// Writes a record of an [`event`] in the function at this position in the table. Returns whether
+/// the record was written.
 #[inline(never)]
 pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
-    // The real function may have taken long, or may have been entered in the parent of this
-    // process.
+    // rtop may have stopped listening since the hook was entered: the real function may have taken
+    // long, or may have been entered in the parent of this process.
     let Some(shared) = Shared::enter() else {
         return false;
     };
@@ -28,28 +31,28 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     let frees = what == event::FREED || what == event::RESIZING;
     let wants_stack = adds || (frees && get(&control.wants_free_stacks) != 0);
     let extent = if wants_stack {
-        Extent::above(registers().1, &shared)
+        Extent::above(registers().sp, &shared)
     } else {
         Extent::NONE
     };
-    let length = (size_of::<Record>() as u64 + extent.readable).next_multiple_of(64);
+    let unpadded = size_of::<Record>() as u64 + extent.readable;
+    let length = unpadded.next_multiple_of(RECORD_ALIGNMENT as u64);
 
     // A lost free would pass for a leak, so allocations leave part of the ring to them.
-    let Some(position) = reserve(
-        &shared,
-        length,
-        if adds { RING_SIZE / 8 * 7 } else { RING_SIZE } as u64,
-    ) else {
-        if adds {
+    let room = if adds { RING_SIZE / 8 * 7 } else { RING_SIZE };
+    let Some(position) = reserve(&shared, length, room as u64) else {
+        let dropped = if adds {
             &control.dropped_allocations
         } else {
             &control.dropped_frees
-        }
-        .0
-        .fetch_add(1, Relaxed);
+        };
+        dropped.0.fetch_add(1, Relaxed);
         return false;
     };
-    let record: &Record = shared.at(RING + ((position as usize % RING_SIZE) & !63));
+
+    // The program can overwrite the shared memory, so the position is aligned once more.
+    let offset = (position as usize % RING_SIZE) & !(RECORD_ALIGNMENT - 1);
+    let record: &Record = shared.at(RING + offset);
     set(&record.lengths, extent.readable << 32 | length);
     record.stamp.store(position ^ BEGUN, Release);
 
@@ -60,7 +63,7 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     set(&record.address, address);
     set(&record.size, size);
 
-    let (pc, sp, fp) = registers();
+    let Registers { pc, sp, fp } = registers();
     set(&record.pc, pc);
     set(&record.sp, sp);
     set(&record.fp, fp);
@@ -74,19 +77,32 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     true
 }
 
-/// The program counter, the stack pointer and the frame pointer.
+/// What rtop needs to start unwinding.
+struct Registers {
+    pc: u64,
+    sp: u64,
+    fp: u64,
+}
+
 #[inline(always)]
-fn registers() -> (u64, u64, u64) {
+fn registers() -> Registers {
     let (pc, sp, fp);
     // SAFETY: it only reads registers. Without `nostack`, the calling function has its whole frame
     // in place by now.
     unsafe {
-        core::arch::asm!("lea rax, [rip]", "mov rcx, rsp", "mov rdx, rbp", out("rax") pc, out("rcx") sp,
-            out("rdx") fp, options(nomem, preserves_flags));
+        core::arch::asm!(
+            "lea rax, [rip]",
+            "mov rcx, rsp",
+            "mov rdx, rbp",
+            out("rax") pc, out("rcx") sp, out("rdx") fp,
+            options(nomem, preserves_flags),
+        );
     }
-    (pc, sp, fp)
+    Registers { pc, sp, fp }
 }
 
+/// Takes `length` bytes of the ring, unless more than `room` would then be in use. Returns their
+/// position.
 #[inline(always)]
 fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
     let control = shared.control();
@@ -95,12 +111,10 @@ fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
         let head = get(&control.head.0);
 
         if head.wrapping_sub(tail).saturating_add(length) <= room {
-            if control
-                .head
-                .0
-                .compare_exchange_weak(head, head.wrapping_add(length), AcqRel, Relaxed)
-                .is_ok()
-            {
+            let end = head.wrapping_add(length);
+            let shared_head = &control.head.0;
+            let swapped = shared_head.compare_exchange_weak(head, end, AcqRel, Relaxed);
+            if swapped.is_ok() {
                 return Some(head);
             }
         } else if get(&control.is_exact) == 0 || !await_progress(shared, tail, || false) {
@@ -110,7 +124,7 @@ fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
 }
 
 /// Stands still while rtop reads the rest of the stack. Whichever side changes the stamp first
-/// decides whether it did.
+/// decides whether that read counts.
 #[inline(always)]
 fn await_read(shared: &Shared, record: &Record, position: u64) {
     record.stamp.store(position ^ WAITING, Release);

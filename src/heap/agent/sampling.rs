@@ -1,6 +1,6 @@
 //! Which allocations are sampled, and which frees are therefore of interest.
 
-use crate::protocol::{self, BUCKET_BITS, DRAW_COUNT, REPORT_ALL, SPREAD, Slot};
+use crate::protocol::{self, BUCKET_BITS, BUCKET_SIZE, DRAW_COUNT, REPORT_ALL, SPREAD, Slot};
 use crate::shared::Shared;
 use crate::{at, get, set, slot, switch, thread_pointer};
 use core::sync::atomic::Ordering::{Acquire, Release};
@@ -8,16 +8,18 @@ use core::sync::atomic::{AtomicU8, AtomicU64};
 
 /// How many addresses a bucket holds.
 const PLACES: u32 = 7;
-/// Knuth's, for a linear congruential generator of 64 bits.
+/// Knuth's multiplier for a linear congruential generator of 64 bits.
 const MULTIPLIER: u64 = 6_364_136_223_846_793_005;
 
-/// A block counts one byte more than its size, so that an empty one can be sampled too. The stubs
-/// do the same.
 #[inline(always)]
 pub fn is_sampled(size: u64) -> bool {
     get(&switch().is_exact) != 0 || (!counts_down(slot(), size) && draw_next(size))
 }
 
+/// Takes a block off the distance to the next sample. Returns false if the block reaches that far.
+///
+/// A block counts one byte more than its size, so that an empty one can be sampled too. The hooks'
+/// fast path does the same.
 #[inline(always)]
 fn counts_down(slot: &Slot, size: u64) -> bool {
     let left = get(&slot.countdown);
@@ -27,8 +29,8 @@ fn counts_down(slot: &Slot, size: u64) -> bool {
     left > size
 }
 
-/// Draws the distance to the next sample. Returns whether this block is one, which a thread's first
-/// need not be.
+/// Draws the distance to the next sample. Returns whether this block is sampled. It is, unless the
+/// countdown was at 0 only because the thread had never drawn a distance.
 #[inline(never)]
 fn draw_next(size: u64) -> bool {
     let Some(shared) = Shared::enter() else {
@@ -38,10 +40,9 @@ fn draw_next(size: u64) -> bool {
     let draw = |previous: u64| {
         let random = previous.wrapping_mul(MULTIPLIER).wrapping_add(1);
         set(&slot.random, random);
-        set(
-            &slot.countdown,
-            get(shared.at(protocol::DRAWS + 8 * ((random >> 40) as usize % DRAW_COUNT))),
-        );
+
+        let index = (random >> 40) as usize % DRAW_COUNT;
+        set(&slot.countdown, get(shared.at(protocol::DRAWS + 8 * index)));
     };
 
     if get(&slot.random) == 0 {
@@ -59,9 +60,11 @@ fn bucket_of(address: u64) -> usize {
 }
 
 fn place(shared: &Shared, bucket: usize, index: u32) -> &AtomicU64 {
-    shared.at(protocol::BUCKETS + 64 * bucket + 8 * index as usize)
+    shared.at(protocol::BUCKETS + BUCKET_SIZE * bucket + 8 * index as usize)
 }
 
+/// Notes a sampled block, so that its free is reported. Once a bucket has overflowed, every free in
+/// it is.
 #[inline(never)]
 pub fn remember(address: u64) {
     let bucket = bucket_of(address);
@@ -76,13 +79,15 @@ pub fn remember(address: u64) {
     if (0..PLACES).any(|index| get(place(&shared, bucket, index)) == address) {
         return;
     }
+
+    // Setting a place's bit claims the place, if the bit was clear.
     match (0..PLACES).find(|index| taken.fetch_or(1 << index, Acquire) >> index & 1 == 0) {
         Some(index) => set(place(&shared, bucket, index), address),
         None => _ = taken.fetch_or(REPORT_ALL, Release),
     }
 }
 
-/// Returns whether rtop may know the block.
+/// Takes a block out of its bucket. Returns whether rtop may know the block.
 #[inline(never)]
 pub fn forget(address: u64) -> bool {
     let bucket = bucket_of(address);
@@ -99,6 +104,7 @@ pub fn forget(address: u64) -> bool {
     else {
         return false;
     };
+
     set(place(&shared, bucket, index), 0);
     taken.fetch_and(!(1 << index), Release);
     true
@@ -128,6 +134,9 @@ pub fn reset(is_exact: bool) {
     } else {
         0
     };
-    filter.iter().for_each(|word| change(word, bits));
+    for word in filter {
+        change(word, bits);
+    }
+
     set(&switch().is_exact, is_exact.into());
 }

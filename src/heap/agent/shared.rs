@@ -4,7 +4,7 @@ use crate::protocol::{Control, OWNER_MASK};
 use crate::{get, set, slot, switch};
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-/// The memory stays mapped while this lives. It is never held across a call of the program's
+/// A guard that keeps the shared memory mapped. It is never held across a call of the program's
 /// allocator, which may take any time or never return.
 pub struct Shared {
     start: usize,
@@ -20,14 +20,14 @@ impl Shared {
             start: get(&switch().shared) as usize,
         };
 
-        if is_on && !shared.is_heard() {
+        if is_on && !shared.is_rtop_listening() {
             set(&switch().is_on, 0);
             return None;
         }
         is_on.then_some(shared)
     }
 
-    /// `T` consists of atomics.
+    /// What lies at an offset in the shared memory. `T` must consist of atomics.
     #[inline(always)]
     pub fn at<T>(&self, offset: usize) -> &T {
         // SAFETY: the memory is mapped while `self` lives, and callers pass aligned offsets within
@@ -41,7 +41,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    fn is_heard(&self) -> bool {
+    fn is_rtop_listening(&self) -> bool {
         get(&self.control().owner) & OWNER_MASK != 0
     }
 
@@ -57,7 +57,7 @@ impl Shared {
 
         loop {
             let now = get(clock);
-            if now >= end || !self.is_heard() {
+            if now >= end || !self.is_rtop_listening() {
                 return false;
             }
 

@@ -37,12 +37,15 @@ pub fn tid() -> u64 {
 /// Learns where glibc keeps a thread's id and the bounds of its stack. The caller runs on its
 /// thread's own stack.
 pub fn find_offsets(sp: u64) {
+    /// Where `tid` is in most versions. The search starts there, and wraps around.
     const USUAL: u64 = 0x2d0;
+    const SEARCHED: u64 = 0x400;
+
     // SAFETY: the call takes no arguments, and the offsets are small enough.
     let offset = unsafe {
         let tid = kernel::call(kernel::GETTID, [0; 6]).unwrap_or(0) as u32;
-        (0..0x100)
-            .map(|index| (USUAL + 4 * index) % 0x400)
+        (0..SEARCHED / 4)
+            .map(|index| (USUAL + 4 * index) % SEARCHED)
             .find(|&offset| in_control_block::<u32>(offset) == tid)
     };
     set(&table().tid_offset, offset.unwrap_or(USUAL));
@@ -53,14 +56,13 @@ pub fn find_offsets(sp: u64) {
 
 #[inline(always)]
 fn find_bounds(are_at: impl Fn(u64) -> bool) {
-    if let Some(offset) = (BOUNDS_FROM / 8..BOUNDS_TO / 8)
-        .map(|index| 8 * index)
-        .find(|&offset| are_at(offset))
-    {
+    let mut offsets = (BOUNDS_FROM / 8..BOUNDS_TO / 8).map(|index| 8 * index);
+    if let Some(offset) = offsets.find(|&offset| are_at(offset)) {
         set(&table().bounds_offset, offset);
     }
 }
 
+/// The two words at an offset in the control block, which may be a stack's base and size.
 #[inline(always)]
 fn bounds(offset: u64) -> (u64, u64) {
     // SAFETY: the offset is below `BOUNDS_TO`.
@@ -94,7 +96,7 @@ fn own_top(sp: u64) -> Option<u64> {
     (offset != 0 && holds(offset, sp)).then(thread_pointer)
 }
 
-/// The program is about to make memory unreadable from this page on.
+/// Notes that the program is about to make memory unreadable from this page on.
 #[inline(never)]
 pub fn note_guard(address: u64) {
     if let Some(shared) = Shared::enter() {
@@ -103,6 +105,7 @@ pub fn note_guard(address: u64) {
     }
 }
 
+/// The part of a stack that goes with a record, from the stack pointer up.
 #[derive(Clone, Copy)]
 pub struct Extent {
     /// So many bytes are sure to be readable.
@@ -151,8 +154,13 @@ impl Extent {
         if self.readable != 0 {
             // SAFETY: the source is readable, and the caller has reserved the room.
             unsafe {
-                core::arch::asm!("rep movsb", inout("rsi") sp => _, inout("rdi") destination => _,
-                    inout("rcx") self.readable => _, options(nostack, preserves_flags));
+                core::arch::asm!(
+                    "rep movsb",
+                    inout("rsi") sp => _,
+                    inout("rdi") destination => _,
+                    inout("rcx") self.readable => _,
+                    options(nostack, preserves_flags),
+                );
             }
         }
     }

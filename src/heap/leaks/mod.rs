@@ -6,10 +6,14 @@
 
 mod graph;
 mod in_kernel;
+mod memory;
 mod pause;
 mod pointers;
+mod ranges;
 mod stacks;
+mod threads;
+mod verdict;
 
-pub use graph::{Found, find};
-pub use pause::scan;
+pub use pause::{Scan, scan};
 pub use pointers::Granules;
+pub use verdict::{LostBlocks, find};

@@ -9,12 +9,16 @@ pub const MAX_BEFORE_START: u64 = 8;
 /// others.
 const ADDRESS_BITS: u32 = 48;
 
-/// The parts of the address space that have tracked blocks, coarsely.
+/// The place of a pointer that is in a register, or that the kernel keeps.
+pub const NOT_IN_MEMORY: u64 = 0;
+
+/// The parts of the address space that have tracked blocks, in *granules* of 256 KiB. Every word of
+/// the process is tested against them during the pause, so two cheaper tests come before the set.
 pub struct Granules {
     numbers: FxHashSet<u64>,
-    /// Most values fail this test, and most others the next, which is by the low bits of the
-    /// number.
+    /// From the lowest number to the highest. Most values fail this test.
     span: Range<u64>,
+    /// Whether any number has these low bits. Most other values fail this one.
     filter: Box<[bool; Granules::FILTER_SIZE]>,
 }
 
@@ -27,21 +31,22 @@ impl Granules {
             block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS..=block.end >> Self::BITS
         };
         let numbers: FxHashSet<u64> = blocks.flat_map(of_block).collect();
-        let span = numbers.iter().min().map_or(0, |&first| first)
-            ..numbers.iter().max().map_or(0, |last| last + 1);
+        let start = numbers.iter().min().copied().unwrap_or(0);
+        let end = numbers.iter().max().map_or(0, |last| last + 1);
 
         let mut filter = Box::new([false; Self::FILTER_SIZE]);
-        numbers
-            .iter()
-            .for_each(|&number| filter[number as usize % Self::FILTER_SIZE] = true);
+        for &number in &numbers {
+            filter[number as usize % Self::FILTER_SIZE] = true;
+        }
+
         Granules {
             numbers,
-            span,
+            span: start..end,
             filter,
         }
     }
 
-    pub fn has(&self, address: u64) -> bool {
+    pub fn contains(&self, address: u64) -> bool {
         let number = address >> Self::BITS;
         self.is_in_span(address)
             && self.filter[number as usize % Self::FILTER_SIZE]
@@ -56,7 +61,7 @@ impl Granules {
 /// An aligned word whose value is near a tracked block.
 #[derive(Clone, Copy)]
 pub struct Pointer {
-    /// Where it is. That is 0 for a register, and for what the kernel keeps.
+    /// Where it is, or [`NOT_IN_MEMORY`].
     pub at: u64,
     pub value: u64,
 }
@@ -77,18 +82,14 @@ impl Pointers {
 
     /// Takes in a value that is not in memory. Call it before [`Pointers::add_memory`].
     pub fn add_root(&mut self, value: u64, granules: &Granules) {
-        self.add_word(0, value, 0, granules);
+        self.add_word(NOT_IN_MEMORY, value, 0, granules);
     }
 
-    /// Takes in the words that start in `bytes`, but for the last, which is only there for values
-    /// that straddle two.
+    /// Takes in the words of `bytes`, which were read at `address`. The last word is only there for
+    /// the unaligned values that reach into it.
     pub fn add_memory(&mut self, address: u64, bytes: &[u8], granules: &Granules) {
-        for (&[word, next], at) in bytes
-            .as_chunks()
-            .0
-            .array_windows()
-            .zip((address..).step_by(8))
-        {
+        let (words, _) = bytes.as_chunks();
+        for (&[word, next], at) in words.array_windows().zip((address..).step_by(8)) {
             let word = u64::from_le_bytes(word);
             let next = u64::from_le_bytes(next);
             if word != 0 || next != 0 {
@@ -99,21 +100,19 @@ impl Pointers {
 
     #[inline]
     fn add_word(&mut self, at: u64, word: u64, next: u64, granules: &Granules) {
-        if granules.has(word) {
-            return self.plain.push(Pointer { at, value: word });
+        if granules.contains(word) {
+            self.plain.push(Pointer { at, value: word });
+            return;
         }
 
         let untagged = word & ((1 << ADDRESS_BITS) - 1);
-        for value in [
-            untagged,
-            word >> (64 - ADDRESS_BITS),
-            !word,
-            word.wrapping_neg(),
-        ] {
+        let unshifted = word >> (64 - ADDRESS_BITS);
+        for value in [untagged, unshifted, !word, word.wrapping_neg()] {
             self.add_disguised(value, granules);
         }
 
-        // An address ends in a zero byte, which has to be in the next word.
+        // The top byte of an address is zero. If the address is unaligned, that byte is in the next
+        // word.
         if has_zero_byte(next) {
             for shift in (8..64).step_by(8) {
                 self.add_disguised(word >> shift | next << (64 - shift), granules);
@@ -123,7 +122,7 @@ impl Pointers {
 
     #[inline]
     fn add_disguised(&mut self, value: u64, granules: &Granules) {
-        if granules.has(value) {
+        if granules.contains(value) {
             self.disguised.insert(value);
         }
     }

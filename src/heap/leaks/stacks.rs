@@ -26,16 +26,18 @@ pub struct PausedStack {
 }
 
 impl PausedStack {
+    /// `None` unless the thread is on its own stack, whose bounds are known.
     pub fn copy(
         process: &Process,
         tid: Tid,
         registers: Registers,
         mappings: &[Mapping],
     ) -> Option<PausedStack> {
-        let stack = ThreadStack::holding(registers.sp(), process, tid, mappings);
-        let bounds = stack
-            .filter(|stack| stack.source != StackSource::GuardedMapping)?
-            .range;
+        let stack = ThreadStack::holding(registers.sp(), process, tid, mappings)?;
+        if stack.source == StackSource::GuardedMapping {
+            return None;
+        }
+        let bounds = stack.range;
 
         let mut copy = vec![0; (bounds.end - registers.sp()).min(MAX_COPY) as usize];
         let length = process.read(registers.sp(), &mut copy);
@@ -47,6 +49,7 @@ impl PausedStack {
         })
     }
 
+    /// The part of the stack that the current call does not use.
     pub fn below(&self) -> Range<u64> {
         self.bounds.start..self.registers.sp().saturating_sub(RED_ZONE)
     }
@@ -63,29 +66,23 @@ impl PausedStack {
 
         // The root is `_start` or `clone`, and calls glibc. The root of a coroutine calls the
         // program's code.
-        let is_glibc = |placed: &Placed| {
-            placed == libc
-                || placed
-                    .module
-                    .path
-                    .file_name()
-                    .is_some_and(|it| it.as_encoded_bytes().starts_with(b"libpthread"))
-        };
-        let starter = stack
-            .frames
-            .iter()
-            .rev()
-            .nth(1)
-            .and_then(|frame| frame.placed.as_ref());
+        let starter = stack.frames.iter().rev().nth(1);
+        let starter = starter.and_then(|frame| frame.placed.as_ref());
+        let is_glibc = |placed: &Placed| placed == libc || is_libpthread(placed);
         stack.end == End::Root && starter.is_some_and(is_glibc)
     }
+}
+
+/// Before glibc 2.34, threads start in a library of their own.
+fn is_libpthread(placed: &Placed) -> bool {
+    let name = placed.module.path.file_name();
+    name.is_some_and(|name| name.as_encoded_bytes().starts_with(b"libpthread"))
 }
 
 impl Memory for PausedStack {
     fn word(&self, address: u64) -> Option<u64> {
         let offset = address.checked_sub(self.registers.sp())?;
-        Some(u64::from_le_bytes(
-            *self.copy.get(offset as usize..)?.first_chunk()?,
-        ))
+        let bytes = self.copy.get(offset as usize..)?.first_chunk()?;
+        Some(u64::from_le_bytes(*bytes))
     }
 }

@@ -1,0 +1,272 @@
+//! Every function that can be hooked, as one row of [`FUNCTIONS`]. To hook another, add a row.
+//!
+//! rtop and the agent both compile this file. The agent may have no data that needs a relocation,
+//! so it never reads the rows: it uses only [`Role`] and the positions that are derived here at
+//! compile time. The rest reaches it through the table that rtop writes into the target.
+
+use Action::{Allocates, Frees, Protects, Resizes};
+use Family::{Malloc, Mmap, New, NewArray};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Hookable {
+    pub symbol: &'static str,
+    pub family: Family,
+    pub action: Action,
+    pub role: Role,
+    pub support: Support,
+    /// For a `new` that throws, the symbol of the form that does not. A hook calls that one
+    /// instead, because no exception can pass through a frame of the agent.
+    pub nothrow_form: Option<&'static str>,
+}
+
+/// The functions that belong together: memory must be freed by the family that allocated it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    Malloc,
+    New,
+    NewArray,
+    Mmap,
+}
+
+/// What a function does to the program's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Action {
+    Allocates,
+    Frees,
+    /// It frees one block and allocates another.
+    Resizes,
+    /// It can make pages unreadable, which a hook must know before it copies a stack.
+    Protects,
+}
+
+/// How the agent reads a function's arguments and result. Each role has a handler in the agent.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)]
+pub enum Role {
+    /// The first argument is the size, and the result is the block.
+    SizeFirst,
+    /// The second argument is the size.
+    SizeSecond,
+    /// The size is the product of the first two arguments.
+    Product,
+    PosixMemalign,
+    Realloc,
+    ReallocArray,
+    /// The first argument is the block to free.
+    Free,
+    /// A `new` or `delete` that passes the work on to another hooked function, and so only
+    /// announces its family. No row has this role: it depends on who defines the operator.
+    Intent,
+    Mmap,
+    Munmap,
+    Mremap,
+    Mprotect,
+    Madvise,
+}
+
+/// Which allocators have a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Support {
+    /// An allocator that does not define it cannot be tracked.
+    Required,
+    Optional,
+    /// It is hooked only in a library that replaces libc's allocator. Anywhere else it ends in
+    /// `malloc` or `free`, and would be counted twice.
+    Extension,
+}
+
+/// A function's position here is also its number in the agent's table and in the ring's records.
+///
+/// The rows with [`Role::SizeFirst`] come first and those with [`Role::Free`] next, because the
+/// agent has a fast path for each of these two groups. The compiler checks that.
+pub const FUNCTIONS: &[Hookable] = &[
+    row("malloc", Malloc, Allocates, Role::SizeFirst).required(),
+    row("valloc", Malloc, Allocates, Role::SizeFirst),
+    row("pvalloc", Malloc, Allocates, Role::SizeFirst),
+    row("mallocx", Malloc, Allocates, Role::SizeFirst).extension(),
+    operator_new("_Znwm", New).throws_unlike("_ZnwmRKSt9nothrow_t"),
+    operator_new("_Znam", NewArray).throws_unlike("_ZnamRKSt9nothrow_t"),
+    operator_new("_ZnwmRKSt9nothrow_t", New),
+    operator_new("_ZnamRKSt9nothrow_t", NewArray),
+    operator_new("_ZnwmSt11align_val_t", New).throws_unlike("_ZnwmSt11align_val_tRKSt9nothrow_t"),
+    operator_new("_ZnamSt11align_val_t", NewArray)
+        .throws_unlike("_ZnamSt11align_val_tRKSt9nothrow_t"),
+    operator_new("_ZnwmSt11align_val_tRKSt9nothrow_t", New),
+    operator_new("_ZnamSt11align_val_tRKSt9nothrow_t", NewArray),
+    // The first argument of these is the block to free.
+    row("free", Malloc, Frees, Role::Free).required(),
+    row("free_sized", Malloc, Frees, Role::Free).extension(),
+    row("free_aligned_sized", Malloc, Frees, Role::Free).extension(),
+    row("dallocx", Malloc, Frees, Role::Free).extension(),
+    row("sdallocx", Malloc, Frees, Role::Free).extension(),
+    row("tc_free", Malloc, Frees, Role::Free).extension(),
+    operator_delete("_ZdlPv", New),
+    operator_delete("_ZdaPv", NewArray),
+    operator_delete("_ZdlPvm", New),
+    operator_delete("_ZdaPvm", NewArray),
+    operator_delete("_ZdlPvRKSt9nothrow_t", New),
+    operator_delete("_ZdaPvRKSt9nothrow_t", NewArray),
+    operator_delete("_ZdlPvSt11align_val_t", New),
+    operator_delete("_ZdaPvSt11align_val_t", NewArray),
+    operator_delete("_ZdlPvmSt11align_val_t", New),
+    operator_delete("_ZdaPvmSt11align_val_t", NewArray),
+    operator_delete("_ZdlPvSt11align_val_tRKSt9nothrow_t", New),
+    operator_delete("_ZdaPvSt11align_val_tRKSt9nothrow_t", NewArray),
+    // These have no fast path.
+    row("realloc", Malloc, Resizes, Role::Realloc).required(),
+    row("calloc", Malloc, Allocates, Role::Product),
+    row("reallocarray", Malloc, Resizes, Role::ReallocArray),
+    row("rallocx", Malloc, Resizes, Role::Realloc).extension(),
+    row("memalign", Malloc, Allocates, Role::SizeSecond),
+    row("aligned_alloc", Malloc, Allocates, Role::SizeSecond),
+    row("posix_memalign", Malloc, Allocates, Role::PosixMemalign),
+    row("mmap", Mmap, Allocates, Role::Mmap),
+    row("mmap64", Mmap, Allocates, Role::Mmap),
+    row("munmap", Mmap, Frees, Role::Munmap),
+    row("mremap", Mmap, Resizes, Role::Mremap),
+    row("mprotect", Mmap, Protects, Role::Mprotect),
+    row("madvise", Mmap, Protects, Role::Madvise),
+];
+
+/// The room for a symbol in the agent's table, with its terminator.
+pub const SYMBOL_SIZE: usize = 48;
+
+/// Where the groups with a fast path end.
+pub const SIZE_FIRST_END: usize = count_of(Role::SizeFirst);
+pub const FREE_END: usize = SIZE_FIRST_END + count_of(Role::Free);
+
+/// The positions of the functions that the agent has to tell from the others.
+pub const MALLOC: usize = position_of("malloc");
+pub const FREE: usize = position_of("free");
+pub const REALLOC: usize = position_of("realloc");
+pub const CALLOC: usize = position_of("calloc");
+
+impl Hookable {
+    /// Whether it is a form of C++'s `new` or `delete`.
+    pub const fn is_operator(&self) -> bool {
+        matches!(self.family, New | NewArray)
+    }
+
+    pub const fn allocates(&self) -> bool {
+        matches!(self.action, Allocates | Resizes)
+    }
+
+    pub const fn frees(&self) -> bool {
+        matches!(self.action, Frees | Resizes)
+    }
+
+    const fn required(mut self) -> Hookable {
+        self.support = Support::Required;
+        self
+    }
+
+    const fn extension(mut self) -> Hookable {
+        self.support = Support::Extension;
+        self
+    }
+
+    const fn throws_unlike(mut self, nothrow_form: &'static str) -> Hookable {
+        self.nothrow_form = Some(nothrow_form);
+        self
+    }
+}
+
+impl Family {
+    pub fn allocator_name(self) -> &'static str {
+        match self {
+            Malloc => "malloc",
+            New => "new",
+            NewArray => "new[]",
+            Mmap => "mmap",
+        }
+    }
+
+    pub fn deallocator_name(self) -> &'static str {
+        match self {
+            Malloc => "free",
+            New => "delete",
+            NewArray => "delete[]",
+            Mmap => "munmap",
+        }
+    }
+}
+
+impl Role {
+    /// Every number up to this one's is a role.
+    pub const LAST: Role = Role::Madvise;
+
+    /// `==` cannot be used in a constant.
+    const fn is(self, other: Role) -> bool {
+        self as u64 == other as u64
+    }
+}
+
+const fn row(symbol: &'static str, family: Family, action: Action, role: Role) -> Hookable {
+    Hookable {
+        symbol,
+        family,
+        action,
+        role,
+        support: Support::Optional,
+        nothrow_form: None,
+    }
+}
+
+const fn operator_new(symbol: &'static str, family: Family) -> Hookable {
+    row(symbol, family, Allocates, Role::SizeFirst)
+}
+
+const fn operator_delete(symbol: &'static str, family: Family) -> Hookable {
+    row(symbol, family, Frees, Role::Free)
+}
+
+const fn count_of(role: Role) -> usize {
+    let mut count = 0;
+    let mut index = 0;
+    while index < FUNCTIONS.len() {
+        if FUNCTIONS[index].role.is(role) {
+            count += 1;
+        }
+        index += 1;
+    }
+    count
+}
+
+/// The first row with this symbol. Without one, the constant does not compile.
+const fn position_of(symbol: &str) -> usize {
+    let mut index = 0;
+    while !are_equal(FUNCTIONS[index].symbol.as_bytes(), symbol.as_bytes()) {
+        index += 1;
+    }
+    index
+}
+
+const fn are_equal(one: &[u8], other: &[u8]) -> bool {
+    let mut index = 0;
+    while index < one.len() && index < other.len() && one[index] == other[index] {
+        index += 1;
+    }
+    index == one.len() && index == other.len()
+}
+
+/// Whether the agent looks at a symbol when it goes through a module's relocations. To be quick, it
+/// skips all that start with an underscore, but for C++'s operators.
+const fn passes_name_filter(symbol: &str) -> bool {
+    matches!(symbol.as_bytes(), [b'_', b'Z', b'n' | b'd', ..]) || symbol.as_bytes()[0] != b'_'
+}
+
+// What the agent takes for granted about the rows.
+const _: () = {
+    assert!(FUNCTIONS.len() <= 256, "a record has one byte for it");
+
+    let mut index = 0;
+    while index < FUNCTIONS.len() {
+        let Hookable { symbol, role, .. } = FUNCTIONS[index];
+        assert!(position_of(symbol) == index, "a symbol has two rows");
+        assert!(symbol.len() < SYMBOL_SIZE && passes_name_filter(symbol));
+        assert!(role as u64 <= Role::LAST as u64);
+        assert!(role.is(Role::SizeFirst) == (index < SIZE_FIRST_END));
+        assert!(role.is(Role::Free) == (index >= SIZE_FIRST_END && index < FREE_END));
+        index += 1;
+    }
+};
