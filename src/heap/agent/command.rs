@@ -126,8 +126,9 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     if is_alone {
         switch().is_running_command.store(0, Release);
     }
-    let errno = result.err().unwrap_or(0) & ERRNO_MASK;
-    table().outcome.store(ticket << 32 | errno, Release);
+    let outcome = &table().outcome;
+    let errno = result.err().unwrap_or(0);
+    outcome.store(ticket << 32 | errno & ERRNO_MASK, Release);
 
     // A short program would be over before rtop had looked at its libraries.
     if what == command::INSTALL_AT_BIRTH {

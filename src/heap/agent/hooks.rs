@@ -145,7 +145,7 @@ fn done(result: u64) -> Outcome {
 
 type Arguments = [u64; 6];
 
-/// Jumps to the handler of the function's role. The handlers are never inlined, because as one
+/// Calls the handler of the function's role. The handlers are never inlined, because as one
 /// function they would all need the stack of the largest.
 extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
     let number = get(&function.role);
