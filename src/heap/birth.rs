@@ -2,6 +2,8 @@
 //! constructors, has run.
 
 use super::{Hooks, Options, plan, refusal};
+use crate::arch::Registers;
+use crate::arch::syscall::Syscall;
 use crate::inject::stopping::next_stop;
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::sys::{self, Tid, ptrace};
@@ -74,9 +76,9 @@ fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), Stri
         }
 
         let registers = ptrace::registers(pid).map_err(explain)?;
-        let protects_itself =
-            registers.orig_rax == libc::SYS_mprotect as u64 && is_mapped(&loader, registers.rdi);
-        let has_left_loader = !is_mapped(&loader, registers.rip);
+        let (call, address) = Syscall::number_and_first_argument(&registers);
+        let protects_itself = call == libc::SYS_mprotect && is_mapped(&loader, address);
+        let has_left_loader = !is_mapped(&loader, Registers::of_stopped(&registers).pc());
         if signal == 0 && is_at_exit && (protects_itself || has_left_loader) {
             return Ok(());
         }

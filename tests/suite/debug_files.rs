@@ -209,3 +209,18 @@ fn a_silent_or_lying_server_costs_only_the_names() {
         );
     }
 }
+
+#[test]
+fn the_password_in_a_servers_url_is_in_no_message() {
+    let target = start(stripped(), "").settled(1);
+    let cache = scratch();
+    let server = format!("127.0.0.1:{}", servers::free_port());
+
+    let mut tool = command(RSTACK);
+    tool.env("DEBUGINFOD_URLS", format!("http://user:secret@{server}"));
+    tool.env("DEBUGINFOD_CACHE_PATH", cache.path()).env("NO_PROXY", "127.0.0.1");
+    let messages = run(tool.args(["-vv", &target.to_string()])).ok().stderr;
+
+    assert_has(&messages, &format!("debuginfod server http://{server}: "));
+    assert!(!messages.contains("secret"), "{messages}");
+}

@@ -6,6 +6,16 @@ use libc::user_regs_struct;
 pub const SYS_IO_PGETEVENTS: i64 = 333;
 pub const SYS_FUTEX_WAIT: i64 = 455;
 
+/// The calls that x86-64 has and newer processors lack. Those have only the successors: `ppoll`,
+/// `pselect6`, `epoll_pwait` and `clone`.
+pub mod legacy {
+    pub const POLL: i64 = libc::SYS_poll;
+    pub const SELECT: i64 = libc::SYS_select;
+    pub const EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
+    pub const PAUSE: i64 = libc::SYS_pause;
+    pub const VFORK: i64 = libc::SYS_vfork;
+}
+
 /// The calls that take an array of `pollfd` and its length.
 pub const POLLS: [i64; 2] = [libc::SYS_poll, libc::SYS_ppoll];
 
@@ -19,6 +29,11 @@ pub struct Syscall {
 }
 
 impl Syscall {
+    /// The number and the first argument of the call at whose entry or exit a thread is stopped.
+    pub fn number_and_first_argument(registers: &user_regs_struct) -> (i64, u64) {
+        (registers.orig_rax as i64, registers.rdi)
+    }
+
     /// The call that a stopped thread is returning from, with its result so far.
     pub fn returning(registers: &user_regs_struct) -> Option<(Syscall, i64)> {
         // `syscall` leaves its return address in rcx. Once the kernel has rewound rip for a

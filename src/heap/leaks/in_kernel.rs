@@ -1,5 +1,6 @@
 //! The pointers that a process has handed to the kernel, and will get back with an event.
 
+use crate::model::heap::Doubt;
 use crate::target::Process;
 use std::ffi::OsString;
 use std::fs;
@@ -11,8 +12,9 @@ use std::path::Path;
 pub struct KernelObjects {
     /// The numbers of the epoll descriptors.
     epolls: Vec<OsString>,
-    /// Nothing shows the `user_data` of an io_uring's requests.
-    pub has_io_uring: bool,
+    /// Set if the kernel may hold pointers that we cannot see, such as the `user_data` of an
+    /// io_uring's requests.
+    pub doubt: Option<Doubt>,
 }
 
 impl KernelObjects {
@@ -23,6 +25,7 @@ impl KernelObjects {
             Ok(descriptors) => descriptors,
             Err(error) => {
                 log::debug!("cannot list {}: {error}", directory.display());
+                objects.doubt = Some(Doubt::Unread);
                 return objects;
             }
         };
@@ -34,7 +37,7 @@ impl KernelObjects {
             };
             match target.to_str() {
                 Some("anon_inode:[eventpoll]") => objects.epolls.push(descriptor.file_name()),
-                Some("anon_inode:[io_uring]") => objects.has_io_uring = true,
+                Some("anon_inode:[io_uring]") => objects.doubt = Some(Doubt::IoUring),
                 _ => {}
             }
         }

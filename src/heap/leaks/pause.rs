@@ -124,7 +124,7 @@ impl<'a> Scanner<'a> {
     fn scan_roots(&self, threads: &HeldThreads, sleepers: &Sleepers, mappings: &[Mapping]) -> Scan {
         let mut scan = Scan {
             sleepers: sleepers.len(),
-            doubt: self.kernel_objects.has_io_uring.then_some(Doubt::IoUring),
+            doubt: self.kernel_objects.doubt,
             ..Scan::default()
         };
 

@@ -11,16 +11,6 @@ use crate::text;
 use libc::*;
 use std::path::Path;
 
-/// The calls that x86-64 has and newer processors lack. Those have only the successors: `ppoll`,
-/// `pselect6`, `epoll_pwait` and `clone`.
-mod x86_only {
-    pub const POLL: i64 = libc::SYS_poll;
-    pub const SELECT: i64 = libc::SYS_select;
-    pub const EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
-    pub const PAUSE: i64 = libc::SYS_pause;
-    pub const VFORK: i64 = libc::SYS_vfork;
-}
-
 /// Which argument of `poll` and of `select` is `nfds`. Without descriptors, they only sleep.
 const POLL_NFDS: usize = 1;
 const SELECT_NFDS: usize = 0;
@@ -92,7 +82,7 @@ impl CallExplainer {
 }
 
 pub fn is_pause(call: &Syscall) -> bool {
-    call.number == x86_only::PAUSE
+    call.number == syscall::legacy::PAUSE
 }
 
 /// The kind of a wait that has no holder, and no other name than that of its file.
@@ -102,13 +92,13 @@ fn plain_kind(call: &Syscall) -> Option<Kind> {
         number if READS.contains(&number) => Kind::Read,
         number if WRITES.contains(&number) => Kind::Write,
         SYS_nanosleep | SYS_clock_nanosleep => Kind::Sleep,
-        x86_only::POLL | SYS_ppoll if call.int(POLL_NFDS) == 0 => Kind::Sleep,
-        x86_only::SELECT | SYS_pselect6 if call.int(SELECT_NFDS) == 0 => Kind::Sleep,
-        x86_only::POLL | SYS_ppoll | x86_only::SELECT | SYS_pselect6 => Kind::Poll,
-        x86_only::EPOLL_WAIT | SYS_epoll_pwait | SYS_epoll_pwait2 => Kind::Epoll,
+        syscall::legacy::POLL | SYS_ppoll if call.int(POLL_NFDS) == 0 => Kind::Sleep,
+        syscall::legacy::SELECT | SYS_pselect6 if call.int(SELECT_NFDS) == 0 => Kind::Sleep,
+        syscall::legacy::POLL | SYS_ppoll | syscall::legacy::SELECT | SYS_pselect6 => Kind::Poll,
+        syscall::legacy::EPOLL_WAIT | SYS_epoll_pwait | SYS_epoll_pwait2 => Kind::Epoll,
         SYS_accept | SYS_accept4 => Kind::Accept,
         SYS_connect => Kind::Connect,
-        x86_only::PAUSE | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Kind::Signal,
+        syscall::legacy::PAUSE | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Kind::Signal,
         SYS_futex_waitv | syscall::SYS_FUTEX_WAIT => Kind::Futex,
         _ => return None,
     };
@@ -131,7 +121,7 @@ fn awaited_child(call: &Syscall) -> Option<Tid> {
 #[expect(non_upper_case_globals, reason = "libc's names for system calls")]
 fn is_vfork(process: &Process, call: &Syscall) -> bool {
     let flags = match call.number {
-        x86_only::VFORK => return true,
+        syscall::legacy::VFORK => return true,
         SYS_clone => call.args[0],
         // The flags are the first field of `struct clone_args`.
         SYS_clone3 => process

@@ -20,7 +20,7 @@ const PARKING_LOT_KEY: u64 = 0;
 /// A writer that waits for readers parks on the address of the lock plus this bit.
 const PARKING_LOT_AWAITS_READERS: u64 = 1;
 
-const USER_ADDRESSES: Range<u64> = 1 << 16..1 << 47;
+const USER_ADDRESSES: Range<u64> = 1 << 16..crate::arch::USER_ADDRESS_LIMIT;
 
 /// `is_thread` says whether the process has a thread with an id.
 pub fn interpret(

@@ -129,12 +129,11 @@ impl Debuginfod {
                     misses += 1;
                 }
                 Err(why) => {
-                    log::debug!(
-                        "debuginfod server {number} has failed: {}",
-                        without_url(&why)
-                    );
+                    let message = format!("debuginfod server {}: {why}", server.url);
+                    let message = without_credentials(&message, &server.url);
+                    log::debug!("{message}");
                     server.failed.store(true, Ordering::Relaxed);
-                    failure = Some(format!("debuginfod server {}: {why}", server.url));
+                    failure = Some(message);
                 }
             }
             remove(&partial);
@@ -234,12 +233,12 @@ fn megabytes(bytes: u64) -> String {
     format!("{:.1} MB", bytes as f64 / 1e6)
 }
 
-/// An error as the log may have it. Some errors of the HTTP client quote the URL.
-fn without_url(why: &str) -> &str {
-    if why.contains("://") || why.contains('@') {
-        "the reason is left out, since it quotes a URL"
-    } else {
-        why
+/// A message ends up in logs and in recordings, so it must not quote the `user:password@` of a URL.
+fn without_credentials(message: &str, url: &str) -> String {
+    let after_scheme = url.split_once("://").map_or(url, |(_, rest)| rest);
+    match after_scheme.rfind('@') {
+        Some(end) => message.replace(&after_scheme[..=end], ""),
+        None => message.to_owned(),
     }
 }
 
