@@ -4,7 +4,7 @@ use clap::ValueEnum;
 use rstack_tools::arch::Registers;
 use rstack_tools::dump::{self, Dumper};
 use rstack_tools::elf::{Elf, Svma};
-use rstack_tools::export::{Choices, Format, Report};
+use rstack_tools::export::{Choices, Format, Selection};
 use rstack_tools::module::{Catalog, Placed, Site};
 use rstack_tools::profile::Profile;
 use rstack_tools::symbol::{Symbolizer, name};
@@ -127,7 +127,8 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
 
 /// Opens a recording and writes every format. Returns whether it opened.
 pub fn recording(bytes: &[u8]) -> bool {
-    let Ok(profile) = rstack_tools::recording::read(bytes, Profile::new(0..u64::MAX, true), None)
+    let Ok(profile) =
+        rstack_tools::recording::read(bytes, Profile::default().with_timeline(), None)
     else {
         return false;
     };
@@ -137,7 +138,7 @@ pub fn recording(bytes: &[u8]) -> bool {
             by_thread: true,
             ..Choices::default()
         };
-        let Ok(report) = Report::new(&profile, &choices) else {
+        let Ok(report) = Selection::new(&profile, &choices) else {
             continue;
         };
         for format in Format::value_variants() {

@@ -2,6 +2,7 @@
 //! release may change it.
 #![doc(hidden)]
 
+pub mod analysis;
 pub mod arch;
 pub mod capture;
 pub mod cli;

@@ -3,15 +3,16 @@
 use crate::PROGRAM;
 use clap::{ArgGroup, Parser, ValueEnum};
 use regex::Regex;
+use rstack_tools::analysis::select::Filter;
+use rstack_tools::analysis::suppress::Suppressions;
 use rstack_tools::capture::Choice;
 use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
 use rstack_tools::counters::Event;
 use rstack_tools::counters::event::Preset;
 use rstack_tools::export::{Choices, Format};
 use rstack_tools::heap;
+use rstack_tools::model::metric::HeapMetric;
 use rstack_tools::profile::Profile;
-use rstack_tools::profile::select::Filter;
-use rstack_tools::profile::suppress::Suppressions;
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::path::PathBuf;
@@ -94,7 +95,7 @@ pub struct Arguments {
     /// memory is read
     #[arg(long, help_heading = "Heap")]
     leaks: bool,
-    /// Report double frees, and a mismatched new, delete or free. It tracks every allocation
+    /// Selection double frees, and a mismatched new, delete or free. It tracks every allocation
     #[arg(long, help_heading = "Heap")]
     heap_check: bool,
     /// Leave out the leaks that match a leak:PATTERN line of this LeakSanitizer file (repeatable)
@@ -300,12 +301,7 @@ impl Arguments {
                 .metric
                 .as_deref()
                 .map(|name| name.replace('_', "-").to_lowercase());
-            let metric = metric.filter(|name| {
-                rstack_tools::profile::heap::METRICS
-                    .iter()
-                    .any(|(known, _)| known == name)
-            });
-            match metric.as_deref() {
+            match metric.as_deref().and_then(HeapMetric::named) {
                 _ if !self.suppressions.is_empty() && !self.leaks => {
                     return Err("--suppressions needs --leaks".into());
                 }
@@ -315,11 +311,11 @@ impl Arguments {
                 _ if massif && !self.tracks_heap() => {
                     return Err("--export massif needs --heap".into());
                 }
-                Some("leaked-space") if !self.leaks => {
+                Some(HeapMetric::LeakedSpace) if !self.leaks => {
                     return Err("--metric leaked-space needs --leaks".into());
                 }
-                Some(name) if !self.tracks_heap() => {
-                    return Err(format!("--metric {name} needs --heap"));
+                Some(metric) if !self.tracks_heap() => {
+                    return Err(format!("--metric {} needs --heap", metric.name()));
                 }
                 Some(_) => return Ok(()),
                 None => {}
@@ -354,7 +350,7 @@ impl Arguments {
                 Ok(())
             }
             Some(event) => Err(format!("--metric {0} needs -e {0}", event.name)),
-            None => rstack_tools::export::Report::new(&self.empty_profile(), &self.choices())
+            None => rstack_tools::export::Selection::new(&self.empty_profile(), &self.choices())
                 .map(drop)
                 .map_err(|error| error.to_string()),
         }
@@ -445,10 +441,11 @@ impl Arguments {
             .export
             .iter()
             .any(|export| export.format == Format::Firefox);
-        let profile = Profile::new(
-            self.from.map_or(0, microseconds)..self.to.map_or(u64::MAX, microseconds),
-            needs_timeline,
-        );
+        let window = self.from.map_or(0, microseconds)..self.to.map_or(u64::MAX, microseconds);
+        let mut profile = Profile::within(window);
+        if needs_timeline {
+            profile = profile.with_timeline();
+        }
         if self.shows_ui() {
             profile.with_recent()
         } else {

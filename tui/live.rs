@@ -353,7 +353,7 @@ fn record(session: &Session, child: Option<&Child>, duration: Option<Duration>) 
                     .count(),
                 "thread",
             );
-            let deadlock = if profile.deadlocks.is_empty() {
+            let deadlock = if profile.waits.deadlocks.is_empty() {
                 ""
             } else {
                 ", DEADLOCK"

@@ -6,10 +6,10 @@ mod live;
 mod ui;
 
 use arguments::{Arguments, Export};
-use rstack_tools::export::{self, Format, Report, annotate};
+use rstack_tools::export::{self, Format, Selection, annotate};
+use rstack_tools::model::metric::HeapMetric;
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
-use rstack_tools::profile::heap::ALLOC_OBJECTS;
 use rstack_tools::stdout;
 use rstack_tools::{Result, cli, recording, text};
 use std::path::Path;
@@ -64,7 +64,7 @@ fn run(arguments: &mut Arguments) -> Result<u8> {
         .clone()
         .map_or_else(recording::store::latest, Ok)?;
     let (profile, choices) = (open(&path, arguments)?, arguments.choices());
-    Report::new(&profile, &choices)?;
+    Selection::new(&profile, &choices)?;
     if arguments.shows_ui() {
         let (profile, catalog) = (
             Arc::new(Mutex::new(profile)),
@@ -120,8 +120,9 @@ fn deliver(
     rstack_tools::sys::signal::survive_size_limit();
     let choices = arguments.choices();
     let (report, base) = (
-        Report::new(profile, &choices)?,
-        base.map(|base| Report::new(base, &choices)).transpose()?,
+        Selection::new(profile, &choices)?,
+        base.map(|base| Selection::new(base, &choices))
+            .transpose()?,
     );
     let default = [Export {
         format: Format::Text,
@@ -150,6 +151,7 @@ fn deliver(
     if let Some(name) = &arguments.annotate {
         let report = report.with_metric(
             profile
+                .metrics
                 .events()
                 .next()
                 .filter(|_| arguments.metric.is_none())
@@ -162,13 +164,18 @@ fn deliver(
             status = cli::FAILED;
         }
     }
-    for (&metric, lost) in profile.lost_by_metric.iter().filter(|(_, lost)| **lost > 0) {
-        let name = &profile.metrics[metric as usize].name;
+    for (&metric, lost) in profile
+        .quality
+        .lost_by_metric
+        .iter()
+        .filter(|(_, lost)| **lost > 0)
+    {
+        let name = &profile.metrics[metric].name;
         tell(format_args!(
             "{lost} samples of {name} were lost, and are not in its total; -e {name}:PERIOD takes fewer"
         ));
     }
-    profile.notes.iter().for_each(tell);
+    profile.quality.notes.iter().for_each(tell);
     if let Some(heap) = &profile.heap {
         heap.warning().into_iter().for_each(tell);
         // The text report has said these itself.
@@ -179,9 +186,9 @@ fn deliver(
                     misuse.title()
                 ))
             });
-            let allocations = profile.sum(
-                heap.metric(ALLOC_OBJECTS),
-                &(0..profile.cells.len()).collect::<Vec<_>>(),
+            let allocations = profile.heap_sum(
+                HeapMetric::AllocObjects,
+                &profile.cells.ids().collect::<Vec<_>>(),
             );
             tell(format_args!(
                 "heap: {}{}",
@@ -195,7 +202,7 @@ fn deliver(
         }
     }
     base.iter()
-        .flat_map(|base| &base.profile.notes)
+        .flat_map(|base| &base.profile.quality.notes)
         .for_each(|note| tell(format_args!("in the base: {note}")));
     if report.cells.is_empty() && !profile.cells.is_empty() {
         tell("no sample passes the filters");

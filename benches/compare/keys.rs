@@ -3,8 +3,8 @@
 
 use crate::harness::*;
 use crate::median;
-use rstack_tools::model::record::{CallRecord, LocationRecord, Run};
-use rstack_tools::profile::{Id, Record, State};
+use rstack_tools::model::record::{CallRecord, LocationRecord, Record, Run, State};
+use rstack_tools::model::{LocationId, StackId, ThreadId};
 use rstack_tools::recording::Writer;
 use rustix::pty::{self, OpenptFlags};
 use std::fs::File;
@@ -14,9 +14,9 @@ use std::process::Child;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant};
 
-const THREADS: Id = 5000;
+const THREADS: u32 = 5000;
 const STACKS: usize = 100_000;
-const FUNCTIONS: Id = 20_000;
+const FUNCTIONS: u32 = 20_000;
 /// Each changes the screen. They visit every view, and search, sort, drill and change what is in
 /// force.
 const KEYS: &str =
@@ -64,26 +64,36 @@ fn record(path: &Path) {
     // sampled.
     let (mut above, mut next) = (0..0, 0);
     for height in (0..25).rev() {
-        let level = next..next + (STACKS as f64 / 1.5_f64.powi(height)) as Id;
+        let level = next..next + (STACKS as f64 / 1.5_f64.powi(height)) as u32;
         for stack in level.clone() {
-            let caller = (!above.is_empty()).then(|| above.start + stack % above.len() as Id);
-            writer.add(&Record::Stack(caller, random.u32(..FUNCTIONS)));
+            let caller = (!above.is_empty()).then(|| above.start + stack % above.len() as u32);
+            writer.add(&Record::Stack {
+                caller: caller.map(StackId),
+                location: LocationId(random.u32(..FUNCTIONS)),
+            });
         }
         (next, above) = (level.end, level);
     }
     for (stack, thread) in above.zip((0..THREADS).cycle()) {
         let elapsed = random.u64(500_000..1_500_000);
-        (thread == 0).then(|| writer.add(&Record::Tick(elapsed + 1_500_000, THREADS, THREADS, 0)));
-        writer.add(&Record::Enter(
-            thread,
-            elapsed,
-            stack,
-            if random.bool() {
+        (thread == 0).then(|| {
+            writer.add(&Record::Tick {
+                elapsed: elapsed + 1_500_000,
+                taken: THREADS,
+                due: THREADS,
+                lost: 0,
+            })
+        });
+        writer.add(&Record::Enter {
+            thread: ThreadId(thread),
+            ago: elapsed,
+            stack: StackId(stack),
+            state: if random.bool() {
                 State::RUNNING
             } else {
                 State::QUEUED
             },
-        ));
+        });
     }
     writer.add(&Record::End);
     writer.flush();

@@ -83,15 +83,15 @@ fn by_perf(script: &str) -> HashMap<String, f64> {
 /// By the function that the innermost frame belongs to, since perf does not tell inlined calls
 /// apart.
 fn by_rtop(recording: &std::path::Path) -> HashMap<String, f64> {
-    let empty = rstack_tools::profile::Profile::new(0..u64::MAX, false);
+    let empty = rstack_tools::profile::Profile::default();
     let profile = rstack_tools::recording::open(recording, empty, None).unwrap();
 
-    percentages(profile.cells.iter().enumerate().map(|(index, cell)| {
-        let location = &profile.locations[profile.stacks[cell.stack as usize].location as usize];
-        let function = &profile.functions[location.lines.last().unwrap().function as usize];
+    percentages(profile.cells.entries().map(|(index, cell)| {
+        let location = &profile.code.locations[profile.code.stacks[cell.stack].location as usize];
+        let function = &profile.code.functions[location.lines.last().unwrap().function];
         (
             plain(&function.name),
-            profile.value(rstack_tools::profile::CPU, index) as f64,
+            profile.value(rstack_tools::model::metric::CPU, index) as f64,
         )
     }))
 }

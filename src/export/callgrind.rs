@@ -4,227 +4,317 @@
 //! times over. So a function's calls to itself are left out, and where it is entered again through
 //! others it is `name'2`, as in callgrind's own files.
 
-use super::Report;
-use crate::profile::names::Names;
-use crate::profile::tree::{ROOT, Step, Tree};
-use crate::profile::{CPU, Id, OFF_CPU, Profile, WALL};
+use super::Selection;
+use crate::analysis::names::{Label, Names};
+use crate::analysis::tree::{Node, ROOT, Shape, Step, Tree};
+use crate::model::metric::{CPU, OFF_CPU, WALL};
+use crate::model::{FileId, MetricId};
+use crate::profile::Profile;
 use crate::text::printable;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::io::{Result, Write};
 
-/// A label, and whether the function is already further out on the stack.
-type Function = (Id, bool);
-/// A file and line, and the function called there, if the cost is that of a call.
-type Position = (Option<Id>, u32, Option<Function>);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct Function {
+    label: Label,
+    /// The function is already further out on the stack, so this is `name'2`.
+    is_reentered: bool,
+}
 
-pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    let profile = report.profile;
-    let is_kept = |&metric: &Id| {
-        metric != report.metric
-            && ([WALL, CPU, OFF_CPU].contains(&metric) || profile.sum(metric, &report.cells) > 0)
+/// Where in a function a cost arose.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Position {
+    file: Option<FileId>,
+    line: u32,
+    /// The function that is called there, if the cost is that of a call.
+    callee: Option<Function>,
+}
+
+impl Position {
+    fn of(node: Node, callee: Option<Function>) -> Position {
+        Position {
+            file: node.file,
+            line: node.line.unwrap_or(0),
+            callee,
+        }
+    }
+}
+
+/// The value of each metric, at each position of one function.
+type Positions = BTreeMap<Position, Vec<u64>>;
+type Costs = BTreeMap<Function, Positions>;
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    let metrics = metrics(selection);
+    let shape = Shape {
+        by_line: true,
+        ..selection.shape()
     };
-    // gprof2dot shows the first event only.
-    let metrics: Vec<Id> = [report.metric]
-        .into_iter()
-        .chain((0..profile.metrics.len() as Id).filter(is_kept))
-        .collect();
-    let tree = report.tree(&metrics, true);
-    let events: Vec<String> = metrics
-        .iter()
-        .map(|&id| printable(&profile.metrics[id as usize].name).replace(' ', "_"))
-        .collect();
+    let tree = Tree::new(profile, &selection.cells, &metrics, shape);
+
+    write_header(profile, &metrics, out)?;
+    writeln!(out, "summary: {}", numbers(tree.total(ROOT)))?;
+
+    let costs = costs(&tree);
+    let mut writer = Writer {
+        out,
+        profile,
+        costs: &costs,
+        names: selection.whole_names(),
+        introduced: FxHashSet::default(),
+    };
+    for (&function, positions) in &costs {
+        writer.write_function(function, positions)?;
+    }
+    writeln!(out, "\ntotals: {}", numbers(tree.total(ROOT)))
+}
+
+/// The chosen metric comes first, since gprof2dot shows only that one.
+fn metrics(selection: &Selection) -> Vec<MetricId> {
+    let mut metrics = vec![selection.metric];
+    for metric in selection.profile.metrics.ids() {
+        let is_always_listed = [WALL, CPU, OFF_CPU].contains(&metric);
+        if metric != selection.metric && (is_always_listed || selection.sum(metric) > 0) {
+            metrics.push(metric);
+        }
+    }
+    metrics
+}
+
+fn write_header(profile: &Profile, metrics: &[MetricId], out: &mut dyn Write) -> Result<()> {
+    let event = |&metric: &MetricId| printable(&profile.metrics[metric].name).replace(' ', "_");
+    let events: Vec<String> = metrics.iter().map(event).collect();
+    let rate = profile.achieved_hz();
+
+    writeln!(out, "# callgrind format")?;
+    writeln!(out, "version: 1")?;
+    writeln!(out, "creator: rtop {}", env!("CARGO_PKG_VERSION"))?;
+    writeln!(out, "pid: {}", profile.run.pid)?;
+    writeln!(out, "cmd: {}", printable(&profile.run.command_line))?;
     writeln!(
         out,
-        "# callgrind format\nversion: 1\ncreator: rtop {}",
-        env!("CARGO_PKG_VERSION")
-    )?;
-    writeln!(
-        out,
-        "pid: {}\ncmd: {}",
-        profile.run.pid,
-        printable(&profile.run.command_line)
-    )?;
-    writeln!(
-        out,
-        "desc: Unit: times are microseconds, sampled on the wall clock at {:.0} Hz",
-        profile.achieved_hz()
+        "desc: Unit: times are microseconds, sampled on the wall clock at {rate:.0} Hz"
     )?;
     writeln!(
         out,
         "desc: Calls: a sampled profile knows no call counts, so every call is given as 1"
     )?;
-    writeln!(
-        out,
-        "positions: line\nevents: {}\nsummary: {}",
-        events.join(" "),
-        numbers(tree.total(ROOT))
-    )?;
-    let costs = costs(&tree);
-    // A function with no place of its own, as Go's, is listed under the file of its first line.
-    let home = |function: &Function| {
-        let declared = profile
-            .functions
-            .get(function.0 as usize)
-            .filter(|function| function.line.is_some())
-            .and_then(|function| function.file);
-        declared.or_else(|| costs.get(function)?.keys().find_map(|position| position.0))
-    };
-    let mut writer = Writer {
-        out,
-        profile,
-        names: report.whole_names(),
-        introduced: FxHashSet::default(),
-    };
-    for (function, positions) in &costs {
-        writeln!(writer.out)?;
-        let mut current = home(function);
-        writer.function(["ob", "fl", "fn"], *function, current)?;
-        for (&(file, line, callee), values) in positions {
-            if file.is_some() && file != current {
-                writer.file(if file == home(function) { "fe" } else { "fi" }, file)?;
-                current = file;
-            }
-            if let Some(callee) = callee {
-                writer.function(["cob", "cfi", "cfn"], callee, home(&callee))?;
-                writeln!(
-                    writer.out,
-                    "calls=1 {}",
-                    profile
-                        .functions
-                        .get(callee.0 as usize)
-                        .and_then(|callee| callee.line)
-                        .unwrap_or(0)
-                )?;
-            }
-            writeln!(writer.out, "{line} {}", numbers(values))?;
-        }
-    }
-    writeln!(writer.out, "\ntotals: {}", numbers(tree.total(ROOT)))
+    writeln!(out, "positions: line")?;
+    writeln!(out, "events: {}", events.join(" "))
 }
 
 fn numbers(values: &[u64]) -> String {
-    values
-        .iter()
-        .map(u64::to_string)
-        .collect::<Vec<_>>()
-        .join(" ")
+    let numbers: Vec<String> = values.iter().map(u64::to_string).collect();
+    numbers.join(" ")
 }
 
-fn costs(tree: &Tree) -> BTreeMap<Function, BTreeMap<Position, Vec<u64>>> {
-    let mut costs: BTreeMap<Function, BTreeMap<Position, Vec<u64>>> = BTreeMap::new();
+/// The functions from the root down to the node that a walk has reached.
+#[derive(Default)]
+struct Path {
+    functions: Vec<Function>,
+    counts: FxHashMap<Function, u32>,
+}
+
+impl Path {
+    fn contains(&self, function: Function) -> bool {
+        self.counts.get(&function).is_some_and(|&count| count > 0)
+    }
+
+    /// The function that a call of `label` from the end of the path counts as.
+    fn callee(&self, label: Label) -> Function {
+        match self.functions.last() {
+            Some(&caller) if caller.label == label => caller,
+            _ => {
+                let is_reentered = self.contains(Function {
+                    label,
+                    is_reentered: false,
+                });
+                Function {
+                    label,
+                    is_reentered,
+                }
+            }
+        }
+    }
+
+    fn push(&mut self, function: Function) {
+        *self.counts.entry(function).or_default() += 1;
+        self.functions.push(function);
+    }
+
+    fn pop(&mut self) {
+        if let Some(function) = self.functions.pop() {
+            *self.counts.entry(function).or_default() -= 1;
+        }
+    }
+}
+
+fn costs(tree: &Tree) -> Costs {
+    let zeros = vec![0; tree.total(ROOT).len()];
+    let mut costs = Costs::new();
     let mut add = |function, position, values: &[u64]| {
-        let sums = costs
-            .entry(function)
-            .or_default()
-            .entry(position)
-            .or_insert_with(|| vec![0; values.len()]);
-        sums.iter_mut()
-            .zip(values)
-            .for_each(|(sum, value)| *sum += value);
+        let positions = costs.entry(function).or_default();
+        let sums = positions.entry(position).or_insert_with(|| zeros.clone());
+        for (sum, value) in sums.iter_mut().zip(values) {
+            *sum += value;
+        }
     };
-    let mut path: Vec<Function> = Vec::new();
-    let mut open: FxHashMap<Function, u32> = FxHashMap::default();
+
+    let mut path = Path::default();
     for step in tree.walk() {
         let Step::Enter(index) = step else {
-            path.pop()
-                .into_iter()
-                .for_each(|function| *open.entry(function).or_default() -= 1);
+            path.pop();
             continue;
         };
-        let (node, caller) = (tree.nodes[index], path.last().copied());
-        let is_open = |function| open.get(&function).is_some_and(|&count| count > 0);
-        let function = caller
-            .filter(|caller| caller.0 == node.label)
-            .unwrap_or((node.label, is_open((node.label, false))));
-        if let Some(caller) = caller.filter(|_| !is_open(function)) {
-            let at = tree.nodes[node.parent];
+        let node = tree.nodes[index];
+        let function = path.callee(node.label);
+
+        if let Some(&caller) = path.functions.last()
+            && !path.contains(function)
+        {
+            let call_site = tree.nodes[node.parent];
             add(
                 caller,
-                (at.file, at.line.unwrap_or(0), Some(function)),
+                Position::of(call_site, Some(function)),
                 tree.total(index),
             );
             // `callgrind_annotate` shows a call only on a line that has a cost of its own, be it 0.
-            add(
-                caller,
-                (at.file, at.line.unwrap_or(0), None),
-                &vec![0; tree.total(index).len()],
-            );
+            add(caller, Position::of(call_site, None), &zeros);
         }
-        if tree.own(index).iter().any(|&value| value > 0) {
-            add(
-                function,
-                (node.file, node.line.unwrap_or(0), None),
-                tree.own(index),
-            );
+        if tree.own(index) != zeros {
+            add(function, Position::of(node, None), tree.own(index));
         }
-        *open.entry(function).or_default() += 1;
         path.push(function);
     }
     costs
 }
 
+/// The format numbers each of these kinds of names apart.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum NameKind {
+    Object,
+    File,
+    Function,
+}
+
+/// The keys of the lines that name a function: the one whose costs follow, or one that it calls.
+struct Keys {
+    object: &'static str,
+    file: &'static str,
+    function: &'static str,
+}
+
+const OWN_KEYS: Keys = Keys {
+    object: "ob",
+    file: "fl",
+    function: "fn",
+};
+const CALLEE_KEYS: Keys = Keys {
+    object: "cob",
+    file: "cfi",
+    function: "cfn",
+};
+
+/// The number of a file or an object. 1 stands for an unknown one.
+fn name_number(id: Option<impl Into<u64>>) -> u64 {
+    id.map_or(1, |id| id.into() + 2)
+}
+
+/// Each name is spelled out once, and is a number from then on.
+type Introduced = FxHashSet<(NameKind, u64)>;
+
 struct Writer<'a> {
     out: &'a mut dyn Write,
     profile: &'a Profile,
+    costs: &'a Costs,
     names: Names,
-    /// Each name is spelled out once, and is a number from then on.
-    introduced: FxHashSet<(char, u64)>,
+    introduced: Introduced,
 }
 
 impl Writer<'_> {
-    fn name(&mut self, key: &str, kind: char, number: u64, name: &str) -> Result<()> {
-        match self.introduced.insert((kind, number)) {
-            true => writeln!(
-                self.out,
-                "{key}=({number}) {}",
-                if name.trim().is_empty() {
-                    "???".into()
-                } else {
-                    printable(name)
-                }
-            ),
-            false => writeln!(self.out, "{key}=({number})"),
+    fn write_function(&mut self, function: Function, positions: &Positions) -> Result<()> {
+        writeln!(self.out)?;
+        self.write_names(OWN_KEYS, function)?;
+
+        let home = self.home_file(function);
+        let mut current_file = home;
+        for (&Position { file, line, callee }, values) in positions {
+            // `fi` switches to the file of inlined code, and `fe` back.
+            if file.is_some() && file != current_file {
+                self.write_file(if file == home { "fe" } else { "fi" }, file)?;
+                current_file = file;
+            }
+            if let Some(callee) = callee {
+                self.write_names(CALLEE_KEYS, callee)?;
+                let declared = callee
+                    .label
+                    .function(self.profile)
+                    .and_then(|callee| callee.line);
+                writeln!(self.out, "calls=1 {}", declared.unwrap_or(0))?;
+            }
+            writeln!(self.out, "{line} {}", numbers(values))?;
         }
+        Ok(())
     }
 
-    fn file(&mut self, key: &str, file: Option<Id>) -> Result<()> {
-        self.name(
-            key,
-            'f',
-            file.map_or(1, |id| u64::from(id) + 2),
-            self.profile.file(file).unwrap_or_default(),
-        )
+    /// A function with no declaration, as Go's, is listed under the file of its first line.
+    fn home_file(&self, function: Function) -> Option<FileId> {
+        if let Some(declared) = function.label.function(self.profile)
+            && declared.file.is_some()
+            && declared.line.is_some()
+        {
+            return declared.file;
+        }
+        self.costs
+            .get(&function)?
+            .keys()
+            .find_map(|position| position.file)
     }
 
-    fn function(
-        &mut self,
-        keys: [&str; 3],
-        (label, is_again): Function,
-        file: Option<Id>,
-    ) -> Result<()> {
-        let module = self
-            .profile
-            .functions
-            .get(label as usize)
+    /// Writes the object, the file and the name of a function.
+    fn write_names(&mut self, keys: Keys, function: Function) -> Result<()> {
+        let profile = self.profile;
+        let module = function
+            .label
+            .function(profile)
             .and_then(|function| function.module);
-        self.name(
-            keys[0],
-            'o',
-            module.map_or(1, |id| u64::from(id) + 2),
-            self.profile.module_path(module).unwrap_or_default(),
-        )?;
-        self.file(keys[1], file)?;
-        let name = format!(
-            "{}{}",
-            self.names.of(label),
-            if is_again { "'2" } else { "" }
-        );
-        self.name(
-            keys[2],
-            'n',
-            2 * u64::from(label) + u64::from(is_again) + 1,
+        let path = profile.code.module_path(module).unwrap_or_default();
+        self.write_name(keys.object, NameKind::Object, name_number(module), path)?;
+        self.write_file(keys.file, self.home_file(function))?;
+
+        let suffix = if function.is_reentered { "'2" } else { "" };
+        let name = format!("{}{suffix}", self.names.of(function.label));
+        self.write_name(
+            keys.function,
+            NameKind::Function,
+            self.number_of(function),
             &name,
         )
+    }
+
+    /// Each label has two numbers, counted from 1. Those of threads follow those of functions.
+    fn number_of(&self, function: Function) -> u64 {
+        let index = match function.label {
+            Label::All => 0,
+            Label::Function(function) => function.into(),
+            Label::Thread(thread) => self.profile.code.functions.len() as u64 + u64::from(thread),
+        };
+        2 * index + u64::from(function.is_reentered) + 1
+    }
+
+    fn write_file(&mut self, key: &str, file: Option<FileId>) -> Result<()> {
+        let path = self.profile.code.file(file).unwrap_or_default();
+        self.write_name(key, NameKind::File, name_number(file), path)
+    }
+
+    fn write_name(&mut self, key: &str, kind: NameKind, number: u64, name: &str) -> Result<()> {
+        if !self.introduced.insert((kind, number)) {
+            return writeln!(self.out, "{key}=({number})");
+        }
+
+        let name = if name.trim().is_empty() { "???" } else { name };
+        writeln!(self.out, "{key}=({number}) {}", printable(name))
     }
 }

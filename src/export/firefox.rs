@@ -1,161 +1,238 @@
 //! The Firefox Profiler's format: a timeline for each thread. A sample's weight is its
 //! milliseconds, or its count.
 
-use super::Report;
-use crate::profile::{Id, Span, State};
+use super::Selection;
+use crate::analysis::names::Names;
+use crate::analysis::threads::Activity;
+use crate::model::metric::Unit;
+use crate::model::record::State;
+use crate::model::{CellId, Micros, ThreadId};
+use crate::profile::{Sample, Span};
+use crate::sys::Tid;
 use crate::text::printable;
 use fxprof_processed_profile::{
-    CategoryColor, CpuDelta, Frame, FrameFlags, FrameInfo, Profile, ReferenceTimestamp,
-    SamplingInterval, StackHandle, Timestamp, WeightType,
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, ProcessHandle, Profile,
+    ReferenceTimestamp, SamplingInterval, StackHandle, ThreadHandle, Timestamp, WeightType,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::io::{Result, Write};
 
-/// The viewer draws samples, not stretches. A long wait is cut into pieces, this many for the whole
-/// run.
+/// The viewer draws samples, not stretches. A long stretch is cut into pieces, of which the whole
+/// run would have this many.
 const PIECES_OF_WAITING: u64 = 50;
 const PIECES_OF_RUNNING: u64 = 10_000;
+/// A weight has 31 bits, so a large value is cut into pieces too, though into no more than this.
+const MAX_WEIGHT: u64 = 1 << 30;
+const MAX_PIECES_FOR_WEIGHT: u64 = 1 << 10;
+/// This keeps an absurd rate in a recording from overflowing the period in nanoseconds.
+const MAX_PERIOD: Micros = 1 << 40;
 
-pub fn write(report: &Report, out: &mut dyn Write) -> Result<()> {
-    let (profile, names) = (report.profile, report.whole_names());
-    let at = |microseconds: u64| {
-        Timestamp::from_nanos_since_reference(microseconds.saturating_mul(1000))
-    };
-    let period = ((1e6 / profile.run.rate_hz) as u64).clamp(1, 1 << 40);
-    let started =
-        ReferenceTimestamp::from_millis_since_unix_epoch(profile.run.started_unix_ms as f64);
-    let mut firefox = Profile::new(
-        &printable(&profile.run.command),
-        started,
-        SamplingInterval::from_nanos(1000 * period),
-    );
-    firefox.set_symbolicated(true);
-    let categories = [
-        ("Running", CategoryColor::Yellow),
-        ("Waiting for a CPU", CategoryColor::Purple),
-        ("Lock", CategoryColor::Red),
-        ("I/O", CategoryColor::Blue),
-        ("Idle", CategoryColor::Transparent),
-    ];
-    let categories = categories.map(|(name, colour)| firefox.add_category(name, colour));
-    let is_time = profile.metrics[report.metric as usize].is_time();
-    let weight_type = match profile.metrics[report.metric as usize].unit.as_str() {
-        _ if is_time => WeightType::TracingMs,
-        "bytes" => WeightType::Bytes,
-        _ => WeightType::Samples,
-    };
-    let unit = if is_time { 1000 } else { 1 };
-    let selected: FxHashSet<usize> = report.cells.iter().copied().collect();
-    let (mut processes, mut threads) = (FxHashMap::default(), FxHashMap::default());
-    let mut stacks: FxHashMap<usize, Option<StackHandle>> = FxHashMap::default();
-    // What rounding to milliseconds has left over, for each cell.
-    let mut remainders: FxHashMap<usize, u64> = FxHashMap::default();
-    // A level has no moments of its own: all of it is given at the end.
-    let is_level = profile
-        .heap
-        .as_ref()
-        .is_some_and(|heap| heap.is_level(report.metric));
-    let end = profile.time().end;
-    let level = |&cell: &usize| Span {
-        cell,
-        time: end..end,
-        sample: Some((report.metric, profile.value(report.metric, cell))),
-    };
-    let levels: Vec<Span> = report
-        .cells
-        .iter()
-        .filter(|_| is_level)
-        .map(level)
-        .collect();
-    let mut spans: Vec<&Span> = profile
-        .timeline
-        .iter()
-        .flatten()
+/// These are in the order of [`Activity`].
+const CATEGORIES: [(&str, CategoryColor); 5] = [
+    ("Running", CategoryColor::Yellow),
+    ("Waiting for a CPU", CategoryColor::Purple),
+    ("Lock", CategoryColor::Red),
+    ("I/O", CategoryColor::Blue),
+    ("Idle", CategoryColor::Transparent),
+];
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let selected: FxHashSet<CellId> = selection.cells.iter().copied().collect();
+    let timeline = selection.profile.timeline().iter();
+    let mut spans: Vec<&Span> = timeline
         .filter(|span| selected.contains(&span.cell))
         .collect();
     spans.sort_by_key(|span| span.time.start);
-    for span in spans.into_iter().chain(&levels) {
+
+    let mut builder = Builder::new(selection);
+    for span in spans {
+        builder.add_span(span);
+    }
+    if selection.profile.metrics[selection.metric].is_level() {
+        builder.add_levels();
+    }
+    Ok(serde_json::to_writer(out, &builder.firefox)?)
+}
+
+fn timestamp(at: Micros) -> Timestamp {
+    Timestamp::from_nanos_since_reference(at.saturating_mul(1000))
+}
+
+struct Builder<'a> {
+    selection: &'a Selection<'a>,
+    names: Names,
+    /// The time between samples that was asked for.
+    period: Micros,
+    firefox: Profile,
+    categories: [CategoryHandle; 5],
+    processes: FxHashMap<Tid, ProcessHandle>,
+    threads: FxHashMap<ThreadId, ThreadHandle>,
+    stacks: FxHashMap<CellId, Option<StackHandle>>,
+    /// What rounding to milliseconds has left over.
+    remainders: FxHashMap<CellId, u64>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(selection: &'a Selection) -> Builder<'a> {
+        let run = &selection.profile.run;
+        let period = ((1e6 / run.rate_hz) as u64).clamp(1, MAX_PERIOD);
+        let started = ReferenceTimestamp::from_millis_since_unix_epoch(run.started_unix_ms as f64);
+        let interval = SamplingInterval::from_nanos(1000 * period);
+
+        let mut firefox = Profile::new(&printable(&run.command), started, interval);
+        firefox.set_symbolicated(true);
+        let categories = CATEGORIES.map(|(name, colour)| firefox.add_category(name, colour));
+
+        Builder {
+            selection,
+            names: selection.whole_names(),
+            period,
+            firefox,
+            categories,
+            processes: FxHashMap::default(),
+            threads: FxHashMap::default(),
+            stacks: FxHashMap::default(),
+            remainders: FxHashMap::default(),
+        }
+    }
+
+    /// A level has no moments of its own, so all of it is given at the end.
+    fn add_levels(&mut self) {
+        let &Selection {
+            profile, metric, ..
+        } = self.selection;
+        let end = profile.time().end;
+        for &cell in &self.selection.cells {
+            let value = profile.value(metric, cell);
+            self.add_span(&Span {
+                cell,
+                time: end..end,
+                sample: Some(Sample { metric, value }),
+            });
+        }
+    }
+
+    fn add_span(&mut self, span: &Span) {
+        let value = self.value_of(span);
+        if value == 0 {
+            return;
+        }
+
+        let profile = self.selection.profile;
         let cell = profile.cells[span.cell];
-        let value = match span.sample {
-            Some((metric, value)) if metric == report.metric => value,
-            None if profile.metrics_of(cell.state).contains(&report.metric) => {
+        let thread = self.thread(cell.thread, span.time.start);
+        let stack = self.stack(span.cell, thread);
+
+        let is_time = profile.metrics[self.selection.metric].is_time();
+        let is_cpu_time = is_time && cell.state == State::RUNNING;
+        let value_per_weight = if is_time { 1000 } else { 1 };
+        let length = span.time.end - span.time.start;
+        let pieces = self.pieces(cell.state, length, value / value_per_weight);
+        let up_to = |whole: u64, piece: u64| {
+            (u128::from(whole) * u128::from(piece) / u128::from(pieces)) as u64
+        };
+
+        let remainder = self
+            .remainders
+            .entry(span.cell)
+            .or_insert(value_per_weight / 2);
+        for piece in 1..=pieces {
+            let part = up_to(value, piece) - up_to(value, piece - 1);
+            let weight = (*remainder + part) / value_per_weight;
+            *remainder = (*remainder + part) % value_per_weight;
+
+            let at = timestamp(span.time.start + up_to(length, piece));
+            let cpu = CpuDelta::from_micros(if is_cpu_time { part } else { 0 });
+            let weight = i32::try_from(weight).unwrap_or(i32::MAX);
+            self.firefox.add_sample(thread, at, stack, cpu, weight);
+        }
+    }
+
+    /// What a span adds to the chosen metric.
+    fn value_of(&self, span: &Span) -> u64 {
+        let &Selection {
+            profile, metric, ..
+        } = self.selection;
+        let state = profile.cells[span.cell].state;
+        match span.sample {
+            Some(sample) if sample.metric == metric => sample.value,
+            None if profile.waits.metrics_of(state).contains(&metric) => {
                 span.time.end - span.time.start
             }
             _ => 0,
-        };
-        if value == 0 {
-            continue;
-        }
-        let thread = *threads.entry(cell.thread).or_insert_with(|| {
-            let thread = &profile.threads[cell.thread as usize];
-            let process = *processes.entry(thread.pid).or_insert_with(|| {
-                firefox.add_process(&printable(&thread.name), thread.pid as u32, at(0))
-            });
-            let handle = firefox.add_thread(
-                process,
-                thread.tid as u32,
-                at(span.time.start),
-                thread.tid == thread.pid,
-            );
-            firefox.set_thread_name(handle, &printable(&thread.name));
-            firefox.set_thread_samples_weight_type(handle, weight_type.clone());
-            handle
-        });
-        let stack = *stacks.entry(span.cell).or_insert_with(|| {
-            let category = profile.activity(cell.state) as usize;
-            // A sample has the category of its innermost frame.
-            let functions: Vec<Id> = profile
-                .lines_of(cell.stack)
-                .map(|line| line.function)
-                .collect();
-            functions
-                .iter()
-                .enumerate()
-                .rev()
-                .fold(None, |caller, (depth, &function)| {
-                    let frame = Frame::Label(firefox.intern_string(names.of(function)));
-                    let category_pair = categories[if depth == 0 { category } else { 0 }].into();
-                    let frame = firefox.intern_frame(
-                        thread,
-                        FrameInfo {
-                            frame,
-                            category_pair,
-                            flags: FrameFlags::empty(),
-                        },
-                    );
-                    Some(firefox.intern_stack(thread, caller, frame))
-                })
-        });
-        let is_running = cell.state == State::RUNNING;
-        let longest = period.max(
-            (profile.time().end - profile.time().start)
-                / if is_running {
-                    PIECES_OF_RUNNING
-                } else {
-                    PIECES_OF_WAITING
-                },
-        );
-        let length = span.time.end - span.time.start;
-        // A weight has 31 bits.
-        let pieces = ((length + longest / 2) / longest)
-            .max((value / unit).div_ceil(1 << 30).clamp(1, 1 << 10));
-        let remainder = remainders.entry(span.cell).or_insert(unit / 2);
-        for piece in 1..=pieces {
-            let share = |whole: u64, piece: u64| {
-                (u128::from(whole) * u128::from(piece) / u128::from(pieces)) as u64
-            };
-            let time = share(value, piece) - share(value, piece - 1);
-            let weight = (*remainder + time) / unit;
-            *remainder = (*remainder + time) % unit;
-            let cpu = CpuDelta::from_micros(if is_running && is_time { time } else { 0 });
-            firefox.add_sample(
-                thread,
-                at(span.time.start + share(length, piece)),
-                stack,
-                cpu,
-                i32::try_from(weight).unwrap_or(i32::MAX),
-            );
         }
     }
-    Ok(serde_json::to_writer(out, &firefox)?)
+
+    /// How many samples a span is cut into.
+    fn pieces(&self, state: State, length: Micros, weight: u64) -> u64 {
+        let in_run = if state == State::RUNNING {
+            PIECES_OF_RUNNING
+        } else {
+            PIECES_OF_WAITING
+        };
+        let longest = self.period.max(self.selection.profile.duration() / in_run);
+
+        let for_length = (length + longest / 2) / longest;
+        let for_weight = weight.div_ceil(MAX_WEIGHT).clamp(1, MAX_PIECES_FOR_WEIGHT);
+        for_length.max(for_weight)
+    }
+
+    /// A new thread starts at `now`.
+    fn thread(&mut self, id: ThreadId, now: Micros) -> ThreadHandle {
+        if let Some(&known) = self.threads.get(&id) {
+            return known;
+        }
+
+        let profile = self.selection.profile;
+        let thread = &profile.threads[id];
+        let name = printable(&thread.name);
+        let process = *self.processes.entry(thread.pid).or_insert_with(|| {
+            self.firefox
+                .add_process(&name, thread.pid as u32, timestamp(0))
+        });
+        let weight_type = match profile.metrics[self.selection.metric].unit {
+            Unit::Microseconds => WeightType::TracingMs,
+            Unit::Bytes => WeightType::Bytes,
+            Unit::Count | Unit::Other(_) => WeightType::Samples,
+        };
+
+        let is_main = thread.tid == thread.pid;
+        let handle = self
+            .firefox
+            .add_thread(process, thread.tid as u32, timestamp(now), is_main);
+        self.firefox.set_thread_name(handle, &name);
+        self.firefox
+            .set_thread_samples_weight_type(handle, weight_type);
+        self.threads.insert(id, handle);
+        handle
+    }
+
+    fn stack(&mut self, id: CellId, thread: ThreadHandle) -> Option<StackHandle> {
+        if let Some(&known) = self.stacks.get(&id) {
+            return known;
+        }
+
+        let profile = self.selection.profile;
+        let cell = profile.cells[id];
+        let lines: Vec<_> = profile.code.lines_of(cell.stack).collect();
+
+        let mut stack = None;
+        for (depth, line) in lines.iter().enumerate().rev() {
+            // A sample has the category of its innermost frame.
+            let activity = if depth == 0 {
+                Activity::of(profile, cell.state)
+            } else {
+                Activity::Running
+            };
+            let frame = FrameInfo {
+                frame: Frame::Label(self.firefox.intern_string(self.names.of(line.function))),
+                category_pair: self.categories[activity as usize].into(),
+                flags: FrameFlags::empty(),
+            };
+            let frame = self.firefox.intern_frame(thread, frame);
+            stack = Some(self.firefox.intern_stack(thread, stack, frame));
+        }
+        self.stacks.insert(id, stack);
+        stack
+    }
 }

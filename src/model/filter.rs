@@ -3,7 +3,7 @@
 use crate::sys::Tid;
 use regex::Regex;
 
-/// An empty one admits every thread.
+/// The threads that `--tid` and `--thread` name. An empty filter admits every thread.
 #[derive(Clone, Default)]
 pub struct ThreadFilter {
     pub tid: Vec<Tid>,
@@ -15,14 +15,19 @@ impl ThreadFilter {
         self.tid.is_empty() && self.thread.is_empty()
     }
 
-    /// A thread passes if any of the options names it.
+    /// A thread passes if any of the options names it. `name` is called only if it is needed, since
+    /// it may have to read `/proc`.
     pub fn admits<S: AsRef<str>>(&self, tid: Tid, name: impl FnOnce() -> S) -> bool {
-        let by_name = || {
-            let name = name();
-            self.thread
-                .iter()
-                .any(|pattern| pattern.is_match(name.as_ref()))
-        };
-        self.is_empty() || self.tid.contains(&tid) || (!self.thread.is_empty() && by_name())
+        if self.is_empty() || self.tid.contains(&tid) {
+            return true;
+        }
+        if self.thread.is_empty() {
+            return false;
+        }
+
+        let name = name();
+        self.thread
+            .iter()
+            .any(|pattern| pattern.is_match(name.as_ref()))
     }
 }

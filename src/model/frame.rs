@@ -13,15 +13,16 @@ pub enum FrameKind {
 }
 
 impl FrameKind {
-    /// Each name is kept once and for good, since the kernel has only so many functions.
+    /// The frame of a named function of the kernel. Each name is leaked once, which is bounded
+    /// because the kernel has only so many functions.
     pub fn kernel_function(name: &str) -> FrameKind {
         static NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
 
         let mut names = crate::lock(&NAMES);
-        let kept = names
-            .get(name)
-            .copied()
-            .unwrap_or_else(|| name.to_owned().leak());
+        let kept = match names.get(name) {
+            Some(&known) => known,
+            None => name.to_owned().leak(),
+        };
         names.insert(kept);
         FrameKind::Kernel { name: Some(kept) }
     }
@@ -32,16 +33,19 @@ impl FrameKind {
 pub enum End {
     /// The thread's, or the coroutine's, first function was reached.
     Root,
+    /// The stack has more frames than were asked for.
     DepthLimit,
+    /// Nothing tells how to find the caller of the last frame.
     NoUnwindData,
     /// The return address found is not in any code.
     BadReturnAddress(u64),
-    /// The memory at this address was not to be had.
+    /// The memory at this address could not be read.
     Unreadable(u64),
     /// The stack goes on at a place that was not copied.
     CopyLimit,
     /// The stack goes on at a place that the core file lacks.
     NotInCore,
+    /// The next frame does not lie above this one, so the walk could go round for ever.
     NoProgress,
     /// The next step needs a register that only a stop can tell.
     NeedsRegister,
@@ -65,7 +69,9 @@ pub enum End {
     Moved,
     /// The process had exited before its code could be looked at.
     Exited,
+    /// The thread was running, and another tracer kept us from stopping it.
     Traced,
+    /// We have no permission to read the thread.
     NotPermitted,
     /// The thread sleeps, and this kernel's `/proc` does not say where.
     NotInProc,
@@ -76,16 +82,17 @@ pub enum End {
 }
 
 impl End {
-    /// The name in JSON.
+    /// The name in JSON and in recordings.
     pub fn code(self) -> &'static str {
-        self.names().0
+        self.code_and_explanation().0
     }
 
+    /// The reason in words.
     pub fn explanation(self) -> &'static str {
-        self.names().1
+        self.code_and_explanation().1
     }
 
-    fn names(self) -> (&'static str, &'static str) {
+    fn code_and_explanation(self) -> (&'static str, &'static str) {
         match self {
             End::Root => ("root", "the thread's first function"),
             End::DepthLimit => ("depth-limit", "the depth limit was reached"),

@@ -1,24 +1,47 @@
-//! What the records of the heap hold.
+//! What the records of the heap hold. As in [`super::record`], every name on the wire is spelled
+//! out.
 
-use super::Id;
+use super::{StackId, ThreadId};
+use crate::text;
 use serde::{Deserialize, Serialize};
 
-/// A thread and a stack.
-pub type Place = (Id, Id);
+/// Where a block was allocated or freed. On the wire it is `[thread, stack]`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(from = "(ThreadId, StackId)", into = "(ThreadId, StackId)")]
+pub struct ThreadStack {
+    pub thread: ThreadId,
+    pub stack: StackId,
+}
 
-/// A change at one site. The pairs are bytes and objects.
+impl From<(ThreadId, StackId)> for ThreadStack {
+    fn from((thread, stack): (ThreadId, StackId)) -> ThreadStack {
+        ThreadStack { thread, stack }
+    }
+}
+
+impl From<ThreadStack> for (ThreadId, StackId) {
+    fn from(site: ThreadStack) -> (ThreadId, StackId) {
+        (site.thread, site.stack)
+    }
+}
+
+/// A change at one allocation site.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(from = "(u64, u64, i64, i64, i64)", into = "(u64, u64, i64, i64, i64)")]
+#[serde(from = "WireAmounts", into = "WireAmounts")]
 pub struct Amounts {
+    /// The bytes and the objects that were allocated.
     pub allocated: [u64; 2],
+    /// By how much the live bytes and the live objects have grown.
     pub live: [i64; 2],
+    /// By how many bytes the anonymous mappings have grown.
     pub mapped: i64,
 }
 
-impl From<(u64, u64, i64, i64, i64)> for Amounts {
-    fn from(
-        (bytes, objects, live_bytes, live_objects, mapped): (u64, u64, i64, i64, i64),
-    ) -> Amounts {
+/// The numbers of [`Amounts`] in one flat array.
+type WireAmounts = (u64, u64, i64, i64, i64);
+
+impl From<WireAmounts> for Amounts {
+    fn from((bytes, objects, live_bytes, live_objects, mapped): WireAmounts) -> Amounts {
         Amounts {
             allocated: [bytes, objects],
             live: [live_bytes, live_objects],
@@ -27,115 +50,134 @@ impl From<(u64, u64, i64, i64, i64)> for Amounts {
     }
 }
 
-impl From<Amounts> for (u64, u64, i64, i64, i64) {
-    fn from(
-        Amounts {
-            allocated,
-            live,
-            mapped,
-        }: Amounts,
-    ) -> Self {
-        (allocated[0], allocated[1], live[0], live[1], mapped)
+impl From<Amounts> for WireAmounts {
+    fn from(amounts: Amounts) -> WireAmounts {
+        let [bytes, objects] = amounts.allocated;
+        let [live_bytes, live_objects] = amounts.live;
+        (bytes, objects, live_bytes, live_objects, amounts.mapped)
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
 pub enum MisuseKind {
+    #[serde(rename = "double-free")]
     DoubleFree,
+    /// A block was freed by a function that does not go with the one that allocated it.
+    #[serde(rename = "mismatch")]
     Mismatch {
+        #[serde(rename = "allocated_with")]
         allocated_with: String,
+        #[serde(rename = "freed_with")]
         freed_with: String,
     },
 }
 
+/// A wrong call of `free` or the like. `Site` is how the thread and stack of a call are given.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Misuse<P = Place> {
+pub struct Misuse<Site = ThreadStack> {
+    #[serde(rename = "kind")]
     pub kind: MisuseKind,
+    #[serde(rename = "address")]
     pub address: u64,
-    /// These two are unknown for a block from before the attach.
+    /// The size and the allocation are unknown for a block from before the attach.
+    #[serde(rename = "size")]
     pub size: Option<u64>,
-    pub allocated: Option<P>,
-    pub first_free: Option<P>,
-    pub free: P,
+    #[serde(rename = "allocated")]
+    pub allocated: Option<Site>,
+    #[serde(rename = "first_free")]
+    pub first_free: Option<Site>,
+    #[serde(rename = "free")]
+    pub free: Site,
 }
 
-impl<P: Copy> Misuse<P> {
-    pub fn map<Q>(self, mut change: impl FnMut(P) -> Q) -> Misuse<Q> {
-        let (allocated, first_free) = (
-            self.allocated.map(&mut change),
-            self.first_free.map(&mut change),
-        );
+impl<Site: Copy> Misuse<Site> {
+    /// Converts each of the sites.
+    pub fn map<Other>(self, mut convert: impl FnMut(Site) -> Other) -> Misuse<Other> {
         Misuse {
             kind: self.kind,
             address: self.address,
             size: self.size,
-            allocated,
-            first_free,
-            free: change(self.free),
+            allocated: self.allocated.map(&mut convert),
+            first_free: self.first_free.map(&mut convert),
+            free: convert(self.free),
         }
     }
 
     /// "double free of 24 bytes at 0x55d0c2a04040". It is not yet safe to print.
     pub fn title(&self) -> String {
-        let block = self
-            .size
-            .map_or("a block from before the attach".into(), |size| {
-                crate::text::count(size as usize, "byte")
-            });
+        let address = self.address;
+        let block = match self.size {
+            Some(size) => text::count(size as usize, "byte"),
+            None => "a block from before the attach".into(),
+        };
+
         match &self.kind {
-            MisuseKind::DoubleFree => format!("double free of {block} at {:#x}", self.address),
+            MisuseKind::DoubleFree => format!("double free of {block} at {address:#x}"),
             MisuseKind::Mismatch {
                 allocated_with,
                 freed_with,
             } => {
-                format!(
-                    "mismatched {freed_with} of {block} from {allocated_with} at {:#x}",
-                    self.address
-                )
+                format!("mismatched {freed_with} of {block} from {allocated_with} at {address:#x}")
             }
         }
     }
 
-    /// Each of its stacks, with what happened there.
-    pub fn places(&self) -> impl Iterator<Item = (&'static str, P)> {
-        let last = if self.kind == MisuseKind::DoubleFree {
-            "freed again"
-        } else {
-            "freed"
+    /// What is known to have happened to the block, in words and in order, each with its site.
+    pub fn steps(&self) -> impl Iterator<Item = (&'static str, Site)> {
+        let last = match self.kind {
+            MisuseKind::DoubleFree => "freed again",
+            MisuseKind::Mismatch { .. } => "freed",
         };
-        [
+        let steps = [
             ("allocated", self.allocated),
             ("first freed", self.first_free),
             (last, Some(self.free)),
-        ]
-        .into_iter()
-        .filter_map(|(what, place)| Some((what, place?)))
+        ];
+        steps
+            .into_iter()
+            .filter_map(|(what, site)| Some((what, site?)))
     }
 }
 
+/// Unreachable blocks that were allocated at one site.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leak {
-    pub place: Place,
+    #[serde(rename = "place")]
+    pub site: ThreadStack,
     /// Where the leaked block that alone leads to these was allocated. `None` for blocks that
     /// nothing points to.
-    pub head: Option<Place>,
+    #[serde(rename = "head")]
+    pub head: Option<ThreadStack>,
+    #[serde(rename = "bytes")]
     pub bytes: u64,
+    #[serde(rename = "objects")]
     pub objects: u64,
     /// Why they may still be in use. `None` for blocks that are leaked.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "doubt", default, skip_serializing_if = "Option::is_none")]
     pub doubt: Option<Doubt>,
+}
+
+impl Leak {
+    /// Its own site, and that of its head if it has one.
+    pub fn sites(&self) -> impl Iterator<Item = ThreadStack> {
+        std::iter::once(self.site).chain(self.head)
+    }
 }
 
 /// Why a block to which no plain pointer leads may still be in use.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
 pub enum Doubt {
+    #[serde(rename = "interior")]
     Interior,
+    #[serde(rename = "disguised")]
     Disguised,
+    #[serde(rename = "below-stack-pointer")]
     BelowStackPointer,
+    #[serde(rename = "registers")]
     Registers,
+    #[serde(rename = "unread")]
     Unread,
+    #[serde(rename = "io-uring")]
     IoUring,
 }
 

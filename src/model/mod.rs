@@ -4,11 +4,23 @@
 pub mod filter;
 pub mod frame;
 pub mod heap;
+mod id;
+pub mod metric;
 pub mod record;
+mod table;
 pub mod wait;
 
-/// Things of one kind are numbered from 0, in the order in which the records introduce them.
-pub type Id = u32;
+pub use id::{
+    CellId, CounterId, FileId, FunctionId, Id, LocationId, MetricId, ModuleIndex, ObjectId,
+    StackId, ThreadId,
+};
+pub use table::Table;
+
+/// A length of time, or a moment counted from the start of a run, in microseconds. Records and
+/// profiles keep their times in this unit.
+pub type Micros = u64;
+
+pub const MICROS_PER_SECOND: Micros = 1_000_000;
 
 /// A length of time, or a moment on the clock of [`crate::sys::clock::now`], in nanoseconds.
 pub type Nanos = u64;

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Defines [`Kind`] from a table. A row has the variant, its code, the wait in words, and the words
+/// that go before the name of what is waited for.
 macro_rules! kinds {
     ($($kind:ident $code:literal $alone:literal $before_identity:literal,)*) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -66,8 +68,15 @@ impl Kind {
             Kind::Read | Kind::Write | Kind::Connect | Kind::Disk | Kind::PageFault
         )
     }
+
+    /// Whether it is I/O that ought to end soon. A read is not, since it may be a server's wait
+    /// for work.
+    pub fn is_io_in_progress(self) -> bool {
+        self.is_io() && self != Kind::Read
+    }
 }
 
+/// The way in which a thread wants to take an rwlock or a file lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
@@ -78,11 +87,12 @@ pub enum Access {
 /// The thing that is waited for.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Object {
+    #[serde(rename = "kind")]
     pub kind: Kind,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "address", default, skip_serializing_if = "Option::is_none")]
     pub address: Option<u64>,
     /// A variable, a path, a socket's addresses or a system call.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(rename = "name", default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
 }
 
@@ -106,18 +116,19 @@ impl Object {
 
     /// "mutex accounts_lock (0x55d0c2a04040)".
     pub fn title(&self) -> String {
-        [Some(self.kind.code().to_owned()), self.identity()]
-            .into_iter()
-            .flatten()
-            .collect::<Vec<_>>()
-            .join(" ")
+        let kind = self.kind.code();
+        match self.identity() {
+            Some(identity) => format!("{kind} {identity}"),
+            None => kind.to_owned(),
+        }
     }
 
     /// "waiting for mutex accounts_lock (0x55d0c2a04040)".
     pub fn phrase(&self) -> String {
         let (alone, before_identity) = self.kind.phrases();
-        self.identity().map_or(alone.to_owned(), |identity| {
-            format!("{before_identity} {identity}")
-        })
+        match self.identity() {
+            Some(identity) => format!("{before_identity} {identity}"),
+            None => alone.to_owned(),
+        }
     }
 }

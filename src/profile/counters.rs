@@ -1,33 +1,33 @@
 //! The counters of a profile: by thread, in total, and over the last few minutes.
 
-use super::Id;
-use crate::text;
+use crate::model::{MICROS_PER_SECOND as SECOND, Micros, Table, ThreadId};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::ops::Range;
 
 /// How many seconds of history are kept.
 const HISTORY: usize = 300;
-const SECOND: u64 = 1_000_000;
-/// The time for which a reading stands: that since the last one, within these bounds.
-const SHORTEST_READING: u64 = SECOND / 2;
-const LONGEST_READING: u64 = 2 * SECOND;
+/// A reading stands for the time since the last one, within these bounds.
+const SHORTEST_READING: Micros = SECOND / 2;
+const LONGEST_READING: Micros = 2 * SECOND;
 
 #[derive(Clone, Default)]
 pub struct Counter {
+    /// The name that `perf stat` gives it.
     pub name: String,
-    /// Why it could not be had.
+    /// Why the counter could not be opened.
     pub missing: Option<String>,
-    /// Every thread has it, so one without counts has counted nothing.
+    /// Every thread has the counter, so a thread without counts has counted nothing.
     pub is_universal: bool,
+    /// Some counts are estimates, because the counter had to share the hardware.
     pub is_scaled: bool,
-    /// `None` stands for threads that were never read.
-    by_thread: FxHashMap<Option<Id>, u64>,
+    /// The key `None` stands for threads that were never read.
+    by_thread: FxHashMap<Option<ThreadId>, u64>,
     /// The count in each second, up to the one numbered `last_second`.
     history: VecDeque<u64>,
     last_second: u64,
     /// The time that the latest reading stands for.
-    reading: Range<u64>,
+    reading: Range<Micros>,
 }
 
 impl Counter {
@@ -39,128 +39,87 @@ impl Counter {
         }
     }
 
-    pub(super) fn add(&mut self, thread: Option<Id>, value: u64, is_scaled: bool, clock: u64) {
+    /// Returns `None` if the counter did not count in this thread.
+    pub fn of_thread(&self, thread: ThreadId) -> Option<u64> {
+        self.by_thread
+            .get(&Some(thread))
+            .copied()
+            .or(self.implied_zero())
+    }
+
+    /// The sum over the admitted threads. Counts of unknown threads are included only if all
+    /// threads are admitted.
+    pub fn total(&self, admitted: &Table<ThreadId, bool>) -> Option<u64> {
+        let admits_all = admitted.iter().all(|&is_admitted| is_admitted);
+        let admits = |thread: Option<ThreadId>| match thread {
+            Some(thread) => admitted.get(thread) == Some(&true),
+            None => admits_all,
+        };
+
+        let counts = self.by_thread.iter().filter(|&(&thread, _)| admits(thread));
+        let sum = counts.map(|(_, &count)| count).reduce(u64::saturating_add);
+        sum.or(self.implied_zero())
+    }
+
+    /// The count in each whole second, oldest first.
+    pub fn history(&self) -> impl DoubleEndedIterator<Item = u64> + ExactSizeIterator {
+        let whole_seconds = self.history.len().saturating_sub(1);
+        self.history.iter().copied().take(whole_seconds)
+    }
+
+    /// What the lack of a count means: zero if the counter works and every thread has it.
+    fn implied_zero(&self) -> Option<u64> {
+        (self.is_universal && !self.by_thread.is_empty()).then_some(0)
+    }
+
+    pub(super) fn add(
+        &mut self,
+        thread: Option<ThreadId>,
+        amount: u64,
+        is_scaled: bool,
+        now: Micros,
+    ) {
         let sum = self.by_thread.entry(thread).or_insert(0);
-        (*sum, self.is_scaled) = (sum.saturating_add(value), self.is_scaled || is_scaled);
-        if clock > self.reading.end {
-            self.reading = clock
-                .saturating_sub((clock - self.reading.end).clamp(SHORTEST_READING, LONGEST_READING))
-                ..clock;
+        *sum = sum.saturating_add(amount);
+        self.is_scaled |= is_scaled;
+
+        if now > self.reading.end {
+            let length = (now - self.reading.end).clamp(SHORTEST_READING, LONGEST_READING);
+            self.reading = now.saturating_sub(length)..now;
         }
-        self.extend_history(clock / SECOND);
-        // Readings do not fall on whole seconds, so each is shared among the seconds that it
-        // covers.
+        self.extend_history(now / SECOND);
+        if thread.is_some() {
+            self.spread_over_reading(amount);
+        }
+    }
+
+    /// Readings do not fall on whole seconds, so each is shared among the seconds that it covers.
+    fn spread_over_reading(&mut self, amount: u64) {
         let Range { start, end } = self.reading;
-        let seconds = (start / SECOND..=self.last_second)
-            .rev()
-            .zip(self.history.iter_mut().rev());
-        for (second, count) in seconds.filter(|_| thread.is_some()) {
-            let covered = end
-                .min((second + 1) * SECOND)
-                .saturating_sub(start.max(second * SECOND));
-            *count = count.saturating_add(
-                (value as f64 * covered as f64 / (end - start).max(1) as f64).round() as u64,
-            );
+        let length = (end - start).max(1);
+
+        let seconds = (start / SECOND..=self.last_second).rev();
+        for (second, count) in seconds.zip(self.history.iter_mut().rev()) {
+            let from = start.max(second * SECOND);
+            let until = end.min((second + 1) * SECOND);
+            let share = amount as f64 * until.saturating_sub(from) as f64 / length as f64;
+            *count = count.saturating_add(share.round() as u64);
         }
     }
 
     /// A counter that does not grow has no readings, and its history goes on with zeros.
-    pub(super) fn pass_time(&mut self, clock: u64) {
-        self.extend_history(clock.saturating_sub(LONGEST_READING) / SECOND);
+    pub(super) fn pass_time(&mut self, now: Micros) {
+        self.extend_history(now.saturating_sub(LONGEST_READING) / SECOND);
     }
 
     fn extend_history(&mut self, second: u64) {
         let passed = second.saturating_sub(self.last_second).min(HISTORY as u64) as usize;
         self.last_second = self.last_second.max(second);
         self.history.resize(self.history.len().max(1) + passed, 0);
-        self.history
-            .drain(..self.history.len().saturating_sub(HISTORY));
+
+        let excess = self.history.len().saturating_sub(HISTORY);
+        self.history.drain(..excess);
     }
-
-    /// `None` if it did not count.
-    pub fn of_thread(&self, thread: Id) -> Option<u64> {
-        self.by_thread
-            .get(&Some(thread))
-            .copied()
-            .or((self.is_universal && !self.by_thread.is_empty()).then_some(0))
-    }
-
-    /// Of the threads that are `admitted`, by id.
-    pub fn total(&self, admitted: &[bool]) -> Option<u64> {
-        let are_all = admitted.iter().all(|&is_admitted| is_admitted);
-        let counts = self.by_thread.iter().filter(|(thread, _)| {
-            thread.map_or(are_all, |id| admitted.get(id as usize) == Some(&true))
-        });
-        counts
-            .map(|(_, &count)| count)
-            .reduce(u64::saturating_add)
-            .or((self.is_universal && !self.by_thread.is_empty()).then_some(0))
-    }
-
-    /// Whole seconds only, oldest first.
-    pub fn history(&self) -> impl DoubleEndedIterator<Item = u64> + ExactSizeIterator {
-        self.history
-            .iter()
-            .copied()
-            .take(self.history.len().saturating_sub(1))
-    }
-
-    pub fn amount(&self, value: Option<u64>) -> String {
-        match value {
-            None => "not counted".into(),
-            Some(nanoseconds) if self.name == "task-clock" => text::time(nanoseconds as f64 / 1e3),
-            Some(count) => text::thousands(count),
-        }
-    }
-}
-
-/// What a counter's value means beside the others, as `perf stat` puts it. `value_of` gives their
-/// values by name.
-pub fn remark(name: &str, seconds: f64, value_of: impl Fn(&str) -> Option<u64>) -> Option<String> {
-    let value = value_of(name)? as f64;
-    let over = |other| Some(value / value_of(other).filter(|&other| other > 0)? as f64);
-    Some(match name {
-        "task-clock" if seconds > 0.0 => format!("{:.2} CPUs used", value / 1e9 / seconds),
-        "cycles" => format!("{:.2} GHz", over("task-clock")?),
-        "instructions" => format!("{:.2} per cycle (IPC)", over("cycles")?),
-        "cache-misses" => format!(
-            "{:.1}% of cache references",
-            100.0 * over("cache-references")?
-        ),
-        "branch-misses" => format!("{:.1}% of branches", 100.0 * over("branches")?),
-        _ if seconds > 0.0 => format!("{} per second", text::thousands((value / seconds) as u64)),
-        _ => return None,
-    })
-}
-
-/// A line for each counter: its value, its name, and what it means or why it is missing.
-pub fn rows(profile: &super::Profile, admitted: &[bool]) -> Vec<(String, String, String)> {
-    let value_of = |name: &str| {
-        profile
-            .counters
-            .iter()
-            .find(|counter| counter.name == name)?
-            .total(admitted)
-    };
-    let row = |(index, counter): (usize, &Counter)| {
-        // One reason is given once.
-        let is_repeat = index > 0 && profile.counters[index - 1].missing == counter.missing;
-        let meaning = remark(&counter.name, profile.seconds(), value_of)
-            .or(counter.missing.clone().filter(|_| !is_repeat))
-            .unwrap_or_default();
-        let meaning = meaning
-            + if counter.is_scaled {
-                " (scaled: it shared a counter)"
-            } else {
-                ""
-            };
-        (
-            counter.amount(counter.total(admitted)),
-            text::printable(&counter.name).into_owned(),
-            text::printable(&meaning).into_owned(),
-        )
-    };
-    profile.counters.iter().enumerate().map(row).collect()
 }
 
 #[cfg(test)]
@@ -170,33 +129,14 @@ mod tests {
     #[test]
     fn a_steady_rate_has_a_level_history_that_falls_to_zero_after_it() {
         let mut counter = Counter::default();
-        for (before, now) in [0, 490, 1010, 1510, 1995, 2500, 2999, 3510, 4020]
-            .map(|ms| 1000 * ms)
-            .windows(2)
-            .map(|pair| (pair[0], pair[1]))
-        {
-            counter.add(Some(0), (now - before) / 1000, false, now);
+        let readings_ms = [0, 490, 1010, 1510, 1995, 2500, 2999, 3510, 4020];
+        for pair in readings_ms.windows(2) {
+            counter.add(Some(ThreadId(0)), pair[1] - pair[0], false, 1000 * pair[1]);
         }
-        assert!(
-            counter.history().len() == 4
-                && counter.history().all(|count| count.abs_diff(1000) < 20)
-        );
+        assert_eq!(counter.history().len(), 4);
+        assert!(counter.history().all(|count| count.abs_diff(1000) < 20));
+
         counter.pass_time(9 * SECOND);
         assert_eq!(counter.history().skip(5).collect::<Vec<_>>(), [0, 0]);
-    }
-
-    #[test]
-    fn ratios_need_both_counts() {
-        let value_of = |name: &str| {
-            [("instructions", 300), ("cycles", 200), ("cache-misses", 5)]
-                .into_iter()
-                .find(|(known, _)| *known == name)
-                .map(|(_, value)| value)
-        };
-        assert_eq!(
-            remark("instructions", 1.0, value_of).as_deref(),
-            Some("1.50 per cycle (IPC)")
-        );
-        assert_eq!(remark("cache-misses", 1.0, value_of), None);
     }
 }

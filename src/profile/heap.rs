@@ -3,47 +3,69 @@
 //! `alloc-*` add up like any metric. `inuse-*` and `mmap-space` are levels: what was allocated
 //! within the profile's time, less what was freed in it, for each cell and never below zero.
 
-pub use crate::model::heap::{Amounts, Doubt, Leak, Misuse, MisuseKind, Place};
-
-use super::{Cell, Id, Invalid, Metric, Profile, State, check, has};
+use super::{Cell, Code, Invalid, Profile, Sample, check};
+use crate::model::heap::{Amounts, Leak, Misuse, ThreadStack};
+use crate::model::metric::HeapMetric;
+use crate::model::record::State;
+use crate::model::{CellId, Micros};
+use crate::text;
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
-/// In the order of their ids, from [`Heap::first_metric`] on.
-pub const METRICS: [(&str, &str); 6] = [
-    ("inuse-space", "bytes"),
-    ("inuse-objects", "count"),
-    ("alloc-space", "bytes"),
-    ("alloc-objects", "count"),
-    ("mmap-space", "bytes"),
-    ("leaked-space", "bytes"),
-];
-pub const INUSE_SPACE: Id = 0;
-pub const INUSE_OBJECTS: Id = 1;
-pub const ALLOC_SPACE: Id = 2;
-pub const ALLOC_OBJECTS: Id = 3;
-pub const MMAP_SPACE: Id = 4;
-pub const LEAKED_SPACE: Id = 5;
 /// When there are this many snapshots, every other one is dropped, and they are taken half as
 /// often.
 const MAX_SNAPSHOTS: usize = 96;
 /// No level may pass this, so that sums of them cannot overflow.
 const MAX_LEVEL: i64 = 1 << 48;
 
+/// The heap at one moment. It is cheap to clone.
 #[derive(Clone, Default)]
 pub struct Snapshot {
-    pub at: u64,
+    pub at: Micros,
     /// The live bytes of each cell that has any.
-    pub cells: Vec<(usize, u64)>,
+    pub cells: Arc<[(CellId, u64)]>,
+}
+
+/// What is live in one cell. A level is negative if blocks from before the profile's time were
+/// freed in it.
+#[derive(Clone, Copy, Default)]
+struct Levels {
+    bytes: i64,
+    objects: i64,
+    mapped: i64,
+}
+
+impl Levels {
+    fn add(&mut self, change: &Amounts) {
+        let sum = |level: i64, change| level.saturating_add(change).clamp(-MAX_LEVEL, MAX_LEVEL);
+        let [bytes, objects] = change.live;
+        self.bytes = sum(self.bytes, bytes);
+        self.objects = sum(self.objects, objects);
+        self.mapped = sum(self.mapped, change.mapped);
+    }
+
+    /// The change that brings all the levels to zero.
+    fn undo(self) -> Amounts {
+        Amounts {
+            allocated: [0, 0],
+            live: [-self.bytes, -self.objects],
+            mapped: -self.mapped,
+        }
+    }
+}
+
+fn at_least_zero(level: i64) -> u64 {
+    level.max(0) as u64
 }
 
 #[derive(Clone, Default)]
 pub struct Heap {
-    pub first_metric: Id,
-    /// The mean number of bytes between samples, or 1.
+    /// The mean number of bytes between samples, or 1 if every allocation is tracked.
     pub interval: u64,
     /// Nothing was allocated before tracking began.
     pub is_from_start: bool,
     pub is_tracking: bool,
+    /// Frees were checked for misuse.
     pub is_checked: bool,
     pub dropped_allocations: u64,
     pub dropped_frees: u64,
@@ -51,48 +73,35 @@ pub struct Heap {
     /// `None` without a scan.
     pub leaks: Option<Vec<Leak>>,
     pub suppressed_bytes: u64,
-    /// Evenly spread over the time, oldest first.
+    /// These are evenly spread over the time, oldest first.
     pub snapshots: Vec<Snapshot>,
-    pub peak: Snapshot,
-    /// The time of the latest change.
-    pub at: u64,
-    spacing: u64,
-    /// Live bytes, live objects and mapped bytes, by cell.
-    levels: FxHashMap<usize, [i64; 3]>,
-    live: u64,
-    peak_bytes: u64,
+    snapshot_spacing: Micros,
+    changed_at: Micros,
+    levels: FxHashMap<CellId, Levels>,
+    live_bytes: u64,
+    /// The highest point that the heap has fallen from, and its size there.
+    past_peak: Snapshot,
+    past_peak_bytes: u64,
 }
 
 impl Heap {
-    pub fn metric(&self, which: Id) -> Id {
-        self.first_metric + which
-    }
-
-    pub fn is_level(&self, metric: Id) -> bool {
-        [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE, LEAKED_SPACE]
-            .map(|which| self.metric(which))
-            .contains(&metric)
-    }
-
+    /// The heap as of its latest change.
     pub fn now(&self) -> Snapshot {
-        let live = self
-            .levels
-            .iter()
-            .filter(|(_, levels)| levels[0] > 0)
-            .map(|(&cell, levels)| (cell, levels[0] as u64));
+        let live = self.levels.iter().filter(|(_, levels)| levels.bytes > 0);
         Snapshot {
-            at: self.at,
-            cells: live.collect(),
+            at: self.changed_at,
+            cells: live
+                .map(|(&cell, levels)| (cell, levels.bytes as u64))
+                .collect(),
         }
     }
 
-    /// The peak is noted only as the heap is about to fall from it, so that steady growth costs
-    /// nothing.
-    pub fn highest(&self) -> Snapshot {
-        if self.live > self.peak_bytes {
+    /// The heap when it was largest.
+    pub fn peak(&self) -> Snapshot {
+        if self.live_bytes > self.past_peak_bytes {
             self.now()
         } else {
-            self.peak.clone()
+            self.past_peak.clone()
         }
     }
 
@@ -102,38 +111,104 @@ impl Heap {
             1 => "every allocation".into(),
             interval => format!(
                 "estimated from a sample every {}",
-                crate::text::size(interval as f64)
+                text::size(interval as f64)
             ),
         };
-        format!(
-            "{how}; {}",
-            if self.is_from_start {
-                "tracked from the start"
-            } else {
-                "blocks from before the attach are not seen"
-            }
-        )
+        let since = if self.is_from_start {
+            "tracked from the start"
+        } else {
+            "blocks from before the attach are not seen"
+        };
+        format!("{how}; {since}")
     }
 
     /// What makes the numbers wrong, if anything.
     pub fn warning(&self) -> Option<String> {
-        (self.dropped_allocations > 0 || self.dropped_frees > 0).then(|| {
-            let [allocations, frees] = [self.dropped_allocations, self.dropped_frees].map(crate::text::thousands);
-            format!(
-                "{allocations} allocations and {frees} frees were dropped, because rtop was suspended or could not keep \
-                 up, or a stack was nearly full; the heap's figures lack them"
-            )
-        })
+        if self.dropped_allocations == 0 && self.dropped_frees == 0 {
+            return None;
+        }
+
+        let allocations = text::thousands(self.dropped_allocations);
+        let frees = text::thousands(self.dropped_frees);
+        Some(format!(
+            "{allocations} allocations and {frees} frees were dropped, because rtop was suspended \
+             or could not keep up, or a stack was nearly full; the heap's figures lack them"
+        ))
+    }
+
+    pub(super) fn add_dropped(&mut self, allocations: u64, frees: u64) {
+        self.dropped_allocations = self.dropped_allocations.saturating_add(allocations);
+        self.dropped_frees = self.dropped_frees.saturating_add(frees);
+    }
+
+    /// A peak is saved only as the heap is about to fall from it, so that steady growth costs
+    /// nothing.
+    fn save_peak_before(&mut self, changes: &[(CellId, Amounts)]) {
+        let live_bytes = changes.iter().map(|(_, change)| change.live[0]);
+        let growth = live_bytes.fold(0, i64::saturating_add);
+        if growth <= 0 && self.live_bytes > self.past_peak_bytes {
+            self.past_peak = self.now();
+            self.past_peak_bytes = self.live_bytes;
+        }
+    }
+
+    /// Returns the cell's new levels.
+    fn change_levels(&mut self, cell: CellId, change: &Amounts) -> Levels {
+        let levels = self.levels.entry(cell).or_default();
+        let in_other_cells = self.live_bytes.saturating_sub(at_least_zero(levels.bytes));
+        levels.add(change);
+        self.live_bytes = in_other_cells.saturating_add(at_least_zero(levels.bytes));
+        *levels
+    }
+
+    fn take_snapshot_if_due(&mut self) {
+        let now = self.changed_at;
+        let last = self.snapshots.last();
+        if last.is_none_or(|last| now - last.at >= self.snapshot_spacing) {
+            self.snapshots.push(self.now());
+        }
+
+        if self.snapshots.len() >= MAX_SNAPSHOTS {
+            let mean_spacing = (now - self.snapshots[0].at) / MAX_SNAPSHOTS as u64;
+            self.snapshot_spacing = 2 * self.snapshot_spacing.max(mean_spacing);
+            self.snapshots = self.snapshots.iter().step_by(2).cloned().collect();
+        }
+    }
+}
+
+/// The heap's values are kept in cells whose state is "running".
+fn cell_of(site: ThreadStack) -> Cell {
+    Cell {
+        thread: site.thread,
+        stack: site.stack,
+        state: State::RUNNING,
     }
 }
 
 impl Profile {
-    /// The id of one of the heap's metrics, if the heap was tracked.
-    pub fn heap_metric(&self, which: Id) -> Option<Id> {
-        Some(self.heap.as_ref()?.metric(which)).filter(|&metric| has(&self.metrics, metric))
+    /// The sum of one of the heap's metrics, or 0 if the run has not measured it.
+    pub fn heap_sum(&self, which: HeapMetric, cells: &[CellId]) -> u64 {
+        self.metrics
+            .of_heap(which)
+            .map_or(0, |metric| self.sum(metric, cells))
     }
 
-    fn heap_mut(&mut self) -> Result<&mut Heap, Invalid> {
+    /// Drops the leaks that pass the test, and counts them as suppressed.
+    pub fn suppress_leaks(&mut self, is_suppressed: impl Fn(&Code, &Leak) -> bool) {
+        let Some(heap) = &mut self.heap else {
+            return;
+        };
+        let Some(leaks) = &mut heap.leaks else {
+            return;
+        };
+
+        for leak in leaks.extract_if(.., |leak| is_suppressed(&self.code, leak)) {
+            heap.suppressed_bytes = heap.suppressed_bytes.saturating_add(leak.bytes);
+        }
+        self.recount_leaked_space();
+    }
+
+    pub(super) fn heap_mut(&mut self) -> Result<&mut Heap, Invalid> {
         self.heap.as_mut().ok_or(Invalid)
     }
 
@@ -143,185 +218,125 @@ impl Profile {
         is_from_start: bool,
         is_checked: bool,
     ) -> Result<(), Invalid> {
-        if self.heap.is_none() {
+        if self.heap.is_some() {
+            self.forget_live_blocks()?;
+        } else {
             self.heap = Some(Heap {
-                first_metric: self.metrics.len() as Id,
                 is_from_start,
                 ..Heap::default()
             });
-            METRICS[..LEAKED_SPACE as usize]
-                .iter()
-                .try_for_each(|&metric| self.add_heap_metric(metric))?;
-        } else {
-            // The blocks that were live are no longer followed.
-            let heap = self.heap_mut()?;
-            let undo = |(&cell, &[bytes, objects, mapped]): (&usize, &[i64; 3])| {
-                (
-                    cell,
-                    Amounts {
-                        allocated: [0; 2],
-                        live: [-bytes, -objects],
-                        mapped: -mapped,
-                    },
-                )
-            };
-            let (at, changes) = (heap.at, heap.levels.iter().map(undo).collect());
-            heap.is_from_start = false;
-            self.change_cells(at, changes)?;
+            for metric in HeapMetric::TRACKED {
+                self.add_metric(metric.into())?;
+            }
         }
+
         let heap = self.heap_mut()?;
-        (heap.interval, heap.is_tracking, heap.is_checked) = (interval, true, is_checked);
+        heap.interval = interval;
+        heap.is_tracking = true;
+        heap.is_checked = is_checked;
         Ok(())
     }
 
-    fn add_heap_metric(&mut self, (name, unit): (&str, &str)) -> Result<(), Invalid> {
-        self.add_metric(Metric {
-            name: name.into(),
-            unit: unit.into(),
-        })
-    }
+    /// When tracking begins again, the blocks that were live are no longer followed.
+    fn forget_live_blocks(&mut self) -> Result<(), Invalid> {
+        let heap = self.heap_mut()?;
+        heap.is_from_start = false;
 
-    fn cell_at(&mut self, (thread, stack): Place) -> Result<usize, Invalid> {
-        self.cell(Cell {
-            thread,
-            stack,
-            state: State::RUNNING,
-        })
+        let at = heap.changed_at;
+        let changes = heap
+            .levels
+            .iter()
+            .map(|(&cell, levels)| (cell, levels.undo()))
+            .collect();
+        self.change_cells(at, changes)
     }
 
     pub(super) fn change_heap(
         &mut self,
-        at: u64,
-        changes: Vec<(Place, Amounts)>,
+        at: Micros,
+        changes: Vec<(ThreadStack, Amounts)>,
     ) -> Result<(), Invalid> {
         let changes = changes
             .into_iter()
-            .map(|(place, change)| Ok((self.cell_at(place)?, change)));
-        let changes = changes.collect::<Result<_, _>>()?;
-        let is_in_window =
-            (self.window.start < at || self.window.start == 0) && at <= self.window.end;
-        if is_in_window {
-            self.change_cells(at, changes)
-        } else {
-            Ok(())
+            .map(|(site, change)| Ok((self.cell_id(cell_of(site))?, change)))
+            .collect::<Result<_, _>>()?;
+
+        if self.clock.counts(at) {
+            self.change_cells(at, changes)?;
         }
+        Ok(())
     }
 
-    fn change_cells(&mut self, at: u64, changes: Vec<(usize, Amounts)>) -> Result<(), Invalid> {
-        let mut heap = self.heap.take().ok_or(Invalid)?;
-        let growth = changes
-            .iter()
-            .fold(0_i64, |sum, (_, change)| sum.saturating_add(change.live[0]));
-        if growth <= 0 && heap.live > heap.peak_bytes {
-            (heap.peak, heap.peak_bytes) = (heap.now(), heap.live);
-        }
+    fn change_cells(&mut self, at: Micros, changes: Vec<(CellId, Amounts)>) -> Result<(), Invalid> {
+        let heap = self.heap.as_mut().ok_or(Invalid)?;
+        let id_of = |which| self.metrics.of_heap(which).ok_or(Invalid);
+        let inuse_space = id_of(HeapMetric::InuseSpace)?;
+        let inuse_objects = id_of(HeapMetric::InuseObjects)?;
+        let mmap_space = id_of(HeapMetric::MmapSpace)?;
+        let allocated = [
+            id_of(HeapMetric::AllocSpace)?,
+            id_of(HeapMetric::AllocObjects)?,
+        ];
+
+        heap.save_peak_before(&changes);
         for (cell, change) in changes {
-            let levels = heap.levels.entry(cell).or_default();
-            let before = levels[0].max(0) as u64;
-            for (level, change) in
-                levels
-                    .iter_mut()
-                    .zip([change.live[0], change.live[1], change.mapped])
-            {
-                *level = level.saturating_add(change).clamp(-MAX_LEVEL, MAX_LEVEL);
-            }
-            let levels = levels.map(|level| level.max(0) as u64);
-            heap.live = heap.live.saturating_sub(before).saturating_add(levels[0]);
-            for (which, level) in [INUSE_SPACE, INUSE_OBJECTS, MMAP_SPACE]
-                .into_iter()
-                .zip(levels)
-            {
-                self.set(heap.metric(which), cell, level);
-            }
-            for (which, value) in [ALLOC_SPACE, ALLOC_OBJECTS]
-                .into_iter()
-                .zip(change.allocated)
-                .filter(|&(_, value)| value > 0)
-            {
-                self.add_sample(heap.metric(which), cell, value, at);
+            let levels = heap.change_levels(cell, &change);
+            self.values
+                .set(inuse_space, cell, at_least_zero(levels.bytes));
+            self.values
+                .set(inuse_objects, cell, at_least_zero(levels.objects));
+            self.values
+                .set(mmap_space, cell, at_least_zero(levels.mapped));
+
+            for (metric, value) in allocated.into_iter().zip(change.allocated) {
+                if value > 0 {
+                    self.values.add(&[metric], cell, value);
+                    self.history.add_sample(cell, Sample { metric, value }, at);
+                }
             }
         }
-        heap.at = at.max(heap.at);
-        if heap
-            .snapshots
-            .last()
-            .is_none_or(|last| heap.at - last.at >= heap.spacing)
-        {
-            heap.snapshots.push(heap.now());
-        }
-        if heap.snapshots.len() >= MAX_SNAPSHOTS {
-            heap.spacing =
-                (2 * heap.spacing).max((heap.at - heap.snapshots[0].at) / MAX_SNAPSHOTS as u64 * 2);
-            heap.snapshots = std::mem::take(&mut heap.snapshots)
-                .into_iter()
-                .step_by(2)
-                .collect();
-        }
-        self.heap = Some(heap);
+
+        heap.changed_at = at.max(heap.changed_at);
+        heap.take_snapshot_if_due();
         Ok(())
     }
 
     pub(super) fn add_leaks(&mut self, leaks: Vec<Leak>) -> Result<(), Invalid> {
         if self.heap_mut()?.leaks.is_none() {
-            check(self.heap_mut()?.metric(LEAKED_SPACE) == self.metrics.len() as Id)?;
-            self.add_heap_metric(METRICS[LEAKED_SPACE as usize])?;
+            self.add_metric(HeapMetric::LeakedSpace.into())?;
         }
-        for place in leaks
-            .iter()
-            .flat_map(|leak| [leak.place].into_iter().chain(leak.head))
-        {
-            self.cell_at(place)?;
+        for site in leaks.iter().flat_map(Leak::sites) {
+            self.cell_id(cell_of(site))?;
         }
+
         self.heap_mut()?.leaks.get_or_insert_default().extend(leaks);
-        self.keep_leaks(|_, _| true);
+        self.recount_leaked_space();
         Ok(())
     }
 
-    /// Drops the leaks that fail the test, and counts them as suppressed.
-    pub fn keep_leaks(&mut self, keeps: impl Fn(&Profile, &Leak) -> bool) {
-        let Some((metric, leaks)) = self
-            .heap_metric(LEAKED_SPACE)
-            .zip(self.heap.as_mut().and_then(|heap| heap.leaks.take()))
-        else {
+    /// Works out `leaked-space` from the list of leaks. Those that are in doubt do not count.
+    fn recount_leaked_space(&mut self) {
+        let Some(metric) = self.metrics.of_heap(HeapMetric::LeakedSpace) else {
             return;
         };
-        let (kept, dropped): (Vec<Leak>, Vec<Leak>) =
-            leaks.into_iter().partition(|leak| keeps(self, leak));
-        (0..self.cells.len()).for_each(|cell| self.set(metric, cell, 0));
-        for leak in kept.iter().filter(|leak| leak.doubt.is_none()) {
-            let cell = self.cell_ids[&Cell {
-                thread: leak.place.0,
-                stack: leak.place.1,
-                state: State::RUNNING,
-            }];
-            self.add(&[metric], cell, leak.bytes);
+        for cell in self.cells.ids() {
+            self.values.set(metric, cell, 0);
         }
-        if let Some(heap) = &mut self.heap {
-            heap.suppressed_bytes = dropped.iter().fold(heap.suppressed_bytes, |sum, leak| {
-                sum.saturating_add(leak.bytes)
-            });
-            heap.leaks = Some(kept);
+
+        let leaks = self.heap.as_ref().and_then(|heap| heap.leaks.as_deref());
+        for leak in leaks.unwrap_or_default() {
+            if leak.doubt.is_none() {
+                let cell = self.cells.intern(cell_of(leak.site));
+                self.values.add(&[metric], cell, leak.bytes);
+            }
         }
     }
 
     pub(super) fn add_misuse(&mut self, misuse: Misuse) -> Result<(), Invalid> {
-        check(
-            misuse
-                .places()
-                .all(|(_, (thread, stack))| has(&self.threads, thread) && has(&self.stacks, stack)),
-        )?;
+        for (_, site) in misuse.steps() {
+            check(self.threads.has(site.thread) && self.code.stacks.has(site.stack))?;
+        }
         self.heap_mut()?.misuses.push(misuse);
         Ok(())
-    }
-
-    pub(super) fn add_dropped(&mut self, allocations: u64, frees: u64) -> Result<(), Invalid> {
-        let heap = self.heap_mut()?;
-        heap.dropped_allocations = heap.dropped_allocations.saturating_add(allocations);
-        heap.dropped_frees = heap.dropped_frees.saturating_add(frees);
-        Ok(())
-    }
-
-    pub(super) fn stop_heap(&mut self) -> Result<(), Invalid> {
-        self.heap_mut().map(|heap| heap.is_tracking = false)
     }
 }

@@ -1,156 +1,122 @@
 //! The last minute of a run, moment by moment, for the UI's timelines and its time window.
 
-use super::{Id, Profile, State};
-use std::collections::VecDeque;
+use super::Profile;
+use super::shared::SharedQueue;
+use crate::model::{CellId, MICROS_PER_SECOND, MetricId, Micros};
 use std::ops::Range;
 
-pub const SPAN: u64 = 60_000_000;
-/// Beyond this many entries, less than the whole minute is kept.
-const MAX_ENTRIES: usize = 1_000_000;
+pub const RECENT_SPAN: Micros = 60 * MICROS_PER_SECOND;
+/// Beyond this many additions, less than the whole minute is kept.
+const MAX_ADDITIONS: usize = 1_000_000;
 
-/// What a thread's time is spent on, coarsely.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
-    Running,
-    Runnable,
-    Lock,
-    Io,
-    Idle,
-}
-
+/// Something that was added to a cell.
 #[derive(Clone)]
-struct Entry {
-    cell: u32,
-    /// With a metric, a value at the time `end`. Without, so much time up to `end`.
+struct Addition {
+    cell: CellId,
+    /// With a metric, `amount` is a sample at the time `end`. Without one, it is the length of a
+    /// stretch that lasted until `end`. Every metric's id fits in a byte, which saves a quarter of
+    /// the room.
     metric: Option<u8>,
     amount: u64,
-    end: u64,
+    end: Micros,
 }
 
 #[derive(Clone, Default)]
-pub struct Recent {
-    entries: VecDeque<Entry>,
+pub(super) struct Recent {
+    additions: SharedQueue<Addition>,
     /// Nothing after this time has been dropped.
-    complete_from: u64,
+    complete_from: Micros,
 }
 
 impl Recent {
-    pub(super) fn add(&mut self, cell: usize, metric: Option<Id>, amount: u64, end: u64) {
-        while let Some(old) = self
-            .entries
-            .front()
-            .filter(|old| old.end + SPAN < end || self.entries.len() >= MAX_ENTRIES)
-        {
-            self.complete_from = self.complete_from.max(old.end);
-            self.entries.pop_front();
-        }
-        self.entries.push_back(Entry {
-            cell: cell as u32,
-            metric: metric.map(|metric| metric as u8),
-            amount,
-            end,
+    pub fn add_time(&mut self, cell: CellId, time: Range<Micros>) {
+        self.add(Addition {
+            cell,
+            metric: None,
+            amount: time.end - time.start,
+            end: time.end,
         });
+    }
+
+    pub fn add_sample(&mut self, cell: CellId, metric: MetricId, value: u64, at: Micros) {
+        self.add(Addition {
+            cell,
+            metric: Some(metric.0 as u8),
+            amount: value,
+            end: at,
+        });
+    }
+
+    fn add(&mut self, addition: Addition) {
+        while let Some(oldest) = self.additions.front() {
+            let is_expired = oldest.end + RECENT_SPAN < addition.end;
+            if !is_expired && self.additions.len() < MAX_ADDITIONS {
+                break;
+            }
+            self.complete_from = self.complete_from.max(oldest.end);
+            self.additions.drop_front();
+        }
+        self.additions.push_back(addition);
     }
 }
 
 impl Profile {
-    /// Has the last minute kept from now on.
-    pub fn with_recent(self) -> Profile {
-        Profile {
-            recent: Some(Recent::default()),
-            ..self
-        }
+    /// The last `length` of the profile's time, as far as it is known moment by moment.
+    pub fn latest(&self, length: Micros) -> Range<Micros> {
+        let time = self.time();
+        let known_from = match &self.history.recent {
+            Some(recent) => recent.complete_from,
+            None => time.end,
+        };
+
+        let start = time.end.saturating_sub(length).max(time.start);
+        start.max(known_from).min(time.end)..time.end
     }
 
-    pub fn activity(&self, state: State) -> Activity {
-        match self.object_of(state).map(|object| object.kind) {
-            None if state == State::RUNNING => Activity::Running,
-            None => Activity::Runnable,
-            Some(kind) if kind.is_lock() => Activity::Lock,
-            Some(kind) if kind.is_io() => Activity::Io,
-            Some(_) => Activity::Idle,
-        }
-    }
-
-    /// A copy of the profile as it is now, without the timeline.
-    pub fn snapshot(&mut self) -> Profile {
-        self.settle();
-        let timeline = self.timeline.take();
-        let copy = self.clone();
-        self.timeline = timeline;
-        copy
-    }
-
-    /// The last `length` microseconds, as far as they are known moment by moment.
-    pub fn latest(&self, length: u64) -> Range<u64> {
-        let (time, known) = (
-            self.time(),
-            self.recent
-                .as_ref()
-                .map_or(u64::MAX, |recent| recent.complete_from),
-        );
-        time.end
-            .saturating_sub(length)
-            .max(time.start)
-            .max(known)
-            .min(time.end)..time.end
-    }
-
-    /// The stretches of all threads within a [`Profile::latest`] time, each with its cell.
-    pub fn stretches(&self, time: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
-        let over = self
-            .recent
-            .iter()
-            .flat_map(|recent| &recent.entries)
-            .filter(|entry| entry.metric.is_none());
-        let over = over.map(|entry| (entry.cell as usize, entry.end - entry.amount..entry.end));
+    /// The stretches of all threads within a time from [`Profile::latest`], each with its cell.
+    pub fn stretches(&self, time: Range<Micros>) -> impl Iterator<Item = (CellId, Range<Micros>)> {
+        let finished = self
+            .recent_additions()
+            .filter(|addition| addition.metric.is_none())
+            .map(|addition| (addition.cell, addition.end - addition.amount..addition.end));
         let open = self
             .threads
             .iter()
             .filter_map(|thread| Some((thread.current?, thread.since..thread.accrued_to)));
-        over.chain(open)
-            .map(move |(cell, stretch)| {
-                (
-                    cell,
-                    stretch.start.max(time.start)..stretch.end.min(time.end),
-                )
-            })
-            .filter(|(_, stretch)| !stretch.is_empty())
+
+        finished.chain(open).filter_map(move |(cell, stretch)| {
+            let clipped = stretch.start.max(time.start)..stretch.end.min(time.end);
+            (!clipped.is_empty()).then_some((cell, clipped))
+        })
     }
 
-    /// A copy that has the values of the last `length` microseconds only. The heap's levels stay
-    /// what they are now.
-    pub fn narrowed(&self, length: u64) -> Profile {
-        let (time, mut copy) = (self.latest(length), self.clone());
-        let is_level = |metric: usize| {
-            self.heap
-                .as_ref()
-                .is_some_and(|heap| heap.is_level(metric as Id))
-        };
+    /// A copy, for reading only, that has the values of the last `length` of time. Metrics that are
+    /// levels stay what they are now.
+    pub fn narrowed(&self, length: Micros) -> Profile {
+        let time = self.latest(length);
+        let mut copy = self.clone();
+        copy.clock.window = time.clone();
         copy.values
-            .iter_mut()
-            .enumerate()
-            .filter(|&(metric, _)| !is_level(metric))
-            .for_each(|(_, values)| values.clear());
-        (copy.window, copy.total) = (time.clone(), 0);
+            .clear_unless(|metric| self.metrics[metric].is_level());
+
         for (cell, stretch) in self.stretches(time.clone()) {
-            copy.add(
-                self.metrics_of(self.cells[cell].state),
-                cell,
-                stretch.end - stretch.start,
-            );
+            copy.add_time(cell, stretch.end - stretch.start);
         }
-        for entry in self
-            .recent
-            .iter()
-            .flat_map(|recent| &recent.entries)
-            .filter(|entry| entry.end > time.start)
-        {
-            entry
-                .metric
-                .into_iter()
-                .for_each(|metric| copy.add(&[metric.into()], entry.cell as usize, entry.amount));
+        for addition in self.recent_additions() {
+            if let Some(metric) = addition.metric
+                && addition.end > time.start
+            {
+                let metric = MetricId(metric.into());
+                copy.values.add(&[metric], addition.cell, addition.amount);
+            }
         }
         copy
+    }
+
+    fn recent_additions(&self) -> impl Iterator<Item = &Addition> {
+        self.history
+            .recent
+            .iter()
+            .flat_map(|recent| recent.additions.iter())
     }
 }

@@ -8,94 +8,136 @@ use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+/// How many recordings are kept, including the new one.
 const KEPT: usize = 5;
-/// For one recording, and for all the finished ones together.
+/// The limit for one recording, and also for all the finished ones together.
 const MAX_SIZE: u64 = 256 << 20;
+/// A name begins with the time in milliseconds, padded to this width so that names sort by it.
+const TIME_DIGITS: usize = 13;
 
-fn directory() -> Result<PathBuf> {
-    let given = std::env::var_os("XDG_STATE_HOME")
-        .map(PathBuf::from)
-        .filter(|path| path.is_absolute());
-    let state = given.or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-    Ok(state
-        .ok_or(Error::Other(
-            "neither XDG_STATE_HOME nor HOME is set".into(),
-        ))?
-        .join("rtop"))
+/// Starts a new recording in the store.
+pub fn create(pid: Tid) -> Result<Writer> {
+    Writer::create(&new_path(pid)?, MAX_SIZE)
 }
 
-/// Newest first. Only names that we give are listed, so nothing else is ever removed.
-fn recordings(directory: &Path) -> Vec<PathBuf> {
-    let is_ours = |name: &str| {
-        name.strip_suffix(".rtop").is_some_and(|stem| {
-            stem.len() > 14
-                && stem
-                    .bytes()
-                    .all(|byte| byte.is_ascii_digit() || byte == b'-')
-        })
+/// Notes that the latest recording was saved elsewhere. The run goes on if that fails.
+pub fn link(saved: &Path, pid: Tid) {
+    if let Err(error) = try_link(saved, pid) {
+        log::debug!(
+            "{} is not noted as the latest recording: {error}",
+            text::from_path(saved)
+        );
+    }
+}
+
+fn try_link(saved: &Path, pid: Tid) -> Result<()> {
+    let link = new_path(pid)?;
+    let saved = saved
+        .canonicalize()
+        .map_err(Error::io("cannot resolve its path"))?;
+    if !saved.is_file() {
+        return Err(Error::Other("it is not a regular file".into()));
+    }
+    std::os::unix::fs::symlink(saved, link).map_err(Error::io("cannot link to it"))
+}
+
+/// The path of the latest recording, wherever it was saved.
+pub fn latest() -> Result<PathBuf> {
+    let directory = directory()?;
+    let Some(latest) = recordings(&directory).into_iter().next() else {
+        return Err(Error::Other(format!(
+            "there is no recording in {}; make one with rtop --attach PID",
+            text::from_path(&directory)
+        )));
     };
-    let entries = fs::read_dir(directory).into_iter().flatten().flatten();
-    let mut paths: Vec<PathBuf> = entries
-        .filter(|entry| entry.file_name().to_str().is_some_and(is_ours))
-        .map(|entry| entry.path())
-        .collect();
-    paths.sort_by(|a, b| b.cmp(a));
-    paths
+    Ok(fs::read_link(&latest).unwrap_or(latest))
+}
+
+fn directory() -> Result<PathBuf> {
+    if let Some(state) = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from)
+        && state.is_absolute()
+    {
+        return Ok(state.join("rtop"));
+    }
+
+    match std::env::home_dir() {
+        Some(home) => Ok(home.join(".local/state/rtop")),
+        None => Err(Error::Other(
+            "neither XDG_STATE_HOME nor HOME is set".into(),
+        )),
+    }
 }
 
 /// Makes room, and returns the path for a new recording.
 fn new_path(pid: Tid) -> Result<PathBuf> {
     let directory = directory()?;
+    let failed = Error::io(format!("cannot create {}", text::from_path(&directory)));
     DirBuilder::new()
         .recursive(true)
         .mode(0o700)
         .create(&directory)
-        .map_err(Error::io(format!(
-            "cannot create {}",
-            text::from_path(&directory)
-        )))?;
-    let mut size = 0;
-    for (index, path) in recordings(&directory).iter().enumerate() {
-        let Ok(metadata) = path.symlink_metadata() else {
-            continue;
-        };
-        size += metadata.len();
-        let is_in_use = || {
-            metadata.is_file() && File::open(path).is_ok_and(|file| file.try_lock_shared().is_err())
-        };
-        if (index + 1 >= KEPT || size > MAX_SIZE) && !is_in_use() {
-            let _ = fs::remove_file(path);
-        }
-    }
+        .map_err(failed)?;
+    remove_old(&directory);
+
     let now = SystemTime::UNIX_EPOCH
         .elapsed()
         .unwrap_or_default()
         .as_millis();
-    Ok(directory.join(format!("{now:013}-{pid}-{}.rtop", std::process::id())))
+    let own_pid = std::process::id();
+    Ok(directory.join(format!("{now:0TIME_DIGITS$}-{pid}-{own_pid}.rtop")))
 }
 
-pub fn create(pid: Tid) -> Result<Writer> {
-    Writer::create(&new_path(pid)?, MAX_SIZE)
+/// Whether [`new_path`] could have given this name.
+fn is_ours(name: &str) -> bool {
+    let Some(stem) = name.strip_suffix(".rtop") else {
+        return false;
+    };
+    stem.len() > TIME_DIGITS + 1
+        && stem
+            .bytes()
+            .all(|byte| byte.is_ascii_digit() || byte == b'-')
 }
 
-/// Notes that the latest recording was saved elsewhere.
-pub fn link(saved: &Path, pid: Tid) {
-    if let (Some(saved), Ok(path)) = (
-        saved.canonicalize().ok().filter(|saved| saved.is_file()),
-        new_path(pid),
-    ) {
-        let _ = std::os::unix::fs::symlink(saved, path);
+/// The newest comes first. Only names that we give are listed, so nothing else is ever removed.
+fn recordings(directory: &Path) -> Vec<PathBuf> {
+    let entries = match fs::read_dir(directory) {
+        Ok(entries) => entries,
+        Err(error) => {
+            log::debug!("cannot list {}: {error}", text::from_path(directory));
+            return Vec::new();
+        }
+    };
+
+    let mut paths: Vec<PathBuf> = entries
+        .flatten()
+        .filter(|entry| entry.file_name().to_str().is_some_and(is_ours))
+        .map(|entry| entry.path())
+        .collect();
+    paths.sort();
+    paths.reverse();
+    paths
+}
+
+fn remove_old(directory: &Path) {
+    let mut size = 0;
+    for (index, path) in recordings(directory).iter().enumerate() {
+        // Another run may have just removed it.
+        let Ok(metadata) = path.symlink_metadata() else {
+            continue;
+        };
+        size += metadata.len();
+
+        let has_room = index + 1 < KEPT && size <= MAX_SIZE;
+        if has_room || (metadata.is_file() && is_being_written(path)) {
+            continue;
+        }
+        if let Err(error) = fs::remove_file(path) {
+            log::debug!("cannot remove {}: {error}", text::from_path(path));
+        }
     }
 }
 
-pub fn latest() -> Result<PathBuf> {
-    let directory = directory()?;
-    let none = || {
-        Error::Other(format!(
-            "there is no recording in {}; make one with rtop --attach PID",
-            text::from_path(&directory)
-        ))
-    };
-    let latest = recordings(&directory).into_iter().next().ok_or_else(none)?;
-    Ok(fs::read_link(&latest).unwrap_or(latest))
+/// A [`Writer`] keeps its file locked.
+fn is_being_written(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| file.try_lock_shared().is_err())
 }

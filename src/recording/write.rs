@@ -1,52 +1,38 @@
 //! Appending records. Each chunk stands alone, so a file that is cut anywhere opens up to the cut.
 
-use super::{MAGIC, MAX_CHUNK, VERSION};
-use crate::profile::Record;
-use crate::{Error, Result, text};
+use super::framing::{ChunkHeader, MAGIC, MAX_CHUNK, VERSION};
+use crate::model::record::Record;
+use crate::{Error, Result, sys, text};
 use flate2::Compression;
 use flate2::write::DeflateEncoder;
-use std::fs::{File, OpenOptions, Permissions};
+use std::fs::{File, OpenOptions, Permissions, TryLockError};
 use std::io::{self, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// A chunk is written when it has grown to this size, if not before.
 const FULL_CHUNK: usize = MAX_CHUNK / 16;
+/// A recording tells much about the process, so only its owner may read it.
+const PRIVATE: u32 = 0o600;
 
 pub struct Writer {
     pub path: PathBuf,
     file: File,
+    /// The lines of the next chunk.
     pending: Vec<u8>,
     /// How many more bytes may be written.
     room: u64,
-    /// Why writing has stopped. The run goes on without.
+    /// Why writing has stopped. The run goes on without a recording.
     pub failure: Option<String>,
 }
 
 impl Writer {
+    /// Starts a recording whose chunks may take up to `room` bytes.
     pub fn create(path: &Path, room: u64) -> Result<Writer> {
-        let start = || {
-            let mut file = OpenOptions::new()
-                .write(true)
-                .create(true)
-                .truncate(false)
-                .mode(0o600)
-                .open(path)?;
-            // The lock tells other runs that this file is not theirs to remove or replace.
-            if file.metadata()?.is_file() {
-                if let Err(std::fs::TryLockError::WouldBlock) = file.try_lock() {
-                    return Err(io::Error::other("another rtop is writing it"));
-                }
-                file.set_len(0)?;
-                let _ = file.set_permissions(Permissions::from_mode(0o600));
-            }
-            file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())
-                .map(|()| file)
-        };
-        let file = start().map_err(Error::io(format!("cannot write {}", text::from_path(path))))?;
+        let failed = Error::io(format!("cannot write {}", text::from_path(path)));
         Ok(Writer {
             path: path.to_owned(),
-            file,
+            file: start_file(path).map_err(failed)?,
             pending: Vec::new(),
             room,
             failure: None,
@@ -54,22 +40,24 @@ impl Writer {
     }
 
     pub fn add(&mut self, record: &Record) {
-        if self.failure.is_none() {
-            serde_json::to_writer(&mut self.pending, record)
-                .expect("a record has only string keys");
-            self.pending.push(b'\n');
-            if self.pending.len() >= FULL_CHUNK {
-                self.flush();
-            }
+        if self.failure.is_some() {
+            return;
+        }
+
+        serde_json::to_writer(&mut self.pending, record).expect("a record has only string keys");
+        self.pending.push(b'\n');
+        if self.pending.len() >= FULL_CHUNK {
+            self.flush();
         }
     }
 
+    /// Writes the records that have been added as one chunk.
     pub fn flush(&mut self) {
-        if self.failure.is_none() && !self.pending.is_empty() {
-            self.failure = self
-                .write_chunk()
-                .err()
-                .map(|error| crate::sys::reason(&error));
+        if self.failure.is_none()
+            && !self.pending.is_empty()
+            && let Err(error) = self.write_chunk()
+        {
+            self.failure = Some(sys::reason(&error));
         }
         self.pending.clear();
     }
@@ -77,20 +65,52 @@ impl Writer {
     fn write_chunk(&mut self) -> io::Result<()> {
         let mut encoder = DeflateEncoder::new(Vec::new(), Compression::default());
         encoder.write_all(&self.pending)?;
-        let packed = encoder.finish()?;
-        let header = [
-            packed.len() as u32,
-            self.pending.len() as u32,
-            crc32fast::hash(&packed),
-        ]
-        .map(u32::to_le_bytes);
-        let chunk = [header.as_flattened(), &packed].concat();
-        self.room = self
-            .room
-            .checked_sub(chunk.len() as u64)
-            .ok_or(io::Error::other(
+        let compressed = encoder.finish()?;
+
+        let header = ChunkHeader {
+            compressed_size: compressed.len() as u32,
+            expanded_size: self.pending.len() as u32,
+            checksum: crc32fast::hash(&compressed),
+        };
+        let mut chunk = header.to_bytes();
+        chunk.extend(compressed);
+
+        let Some(room) = self.room.checked_sub(chunk.len() as u64) else {
+            return Err(io::Error::other(
                 "it has reached its size limit; --save FILE has none",
-            ))?;
+            ));
+        };
+        self.room = room;
         self.file.write_all(&chunk)
     }
+}
+
+/// Opens the file and writes its header. A device or a pipe is written to as it is.
+fn start_file(path: &Path) -> io::Result<File> {
+    // Truncating on opening would destroy a recording that another run is writing.
+    let mut file = OpenOptions::new()
+        .write(true)
+        .create(true)
+        .truncate(false)
+        .mode(PRIVATE)
+        .open(path)?;
+
+    if file.metadata()?.is_file() {
+        // The lock tells other runs that this file is not theirs to remove or replace.
+        match file.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                return Err(io::Error::other("another rtop is writing it"));
+            }
+            Err(error) => log::debug!("cannot lock {}: {error}", text::from_path(path)),
+        }
+
+        file.set_len(0)?;
+        if let Err(error) = file.set_permissions(Permissions::from_mode(PRIVATE)) {
+            log::debug!("cannot make {} private: {error}", text::from_path(path));
+        }
+    }
+
+    file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+    Ok(file)
 }

@@ -2,7 +2,9 @@
 
 use crate::counters::event::Granted;
 use crate::counters::{COUNTERS, Count, SOFTWARE};
-use crate::profile::{Id, METRICS, Metric, Record, State};
+use crate::model::metric::Unit;
+use crate::model::record::{Record, State};
+use crate::model::{CounterId, Id, MetricId, StackId, ThreadId};
 use rustc_hash::FxHashSet;
 
 /// The events that a run samples on. Each is a metric.
@@ -21,14 +23,13 @@ impl Sampled {
                 name: (*name).into(),
                 universal: index < SOFTWARE,
             });
-        let metric = |Granted { event, .. }: &Granted| Metric {
+        let metric = |Granted { event, .. }: &Granted| Record::Metric {
             name: event.name.clone(),
             unit: if event.is_clock() {
-                "microseconds"
+                Unit::Microseconds
             } else {
-                "count"
-            }
-            .into(),
+                Unit::Count
+            },
         };
         let user_only = self.events.iter().any(|granted| !granted.with_kernel);
         let note = user_only.then(|| {
@@ -37,33 +38,34 @@ impl Sampled {
                     .into(),
             )
         });
-        counters
-            .chain(self.events.iter().map(metric).map(Record::Metric))
-            .chain(note)
+        counters.chain(self.events.iter().map(metric)).chain(note)
     }
 }
 
 pub struct Events {
     sampled: Sampled,
+    /// The metric of each sampled event.
+    metrics: Vec<MetricId>,
     /// The counters that have been recorded for each thread. Their zeros need not be again.
-    counted: FxHashSet<(Option<Id>, usize)>,
+    counted: FxHashSet<(Option<ThreadId>, usize)>,
 }
 
 impl Events {
-    pub fn new(sampled: Sampled) -> Events {
+    pub fn new(sampled: Sampled, metrics: Vec<MetricId>) -> Events {
         Events {
             sampled,
+            metrics,
             counted: FxHashSet::default(),
         }
     }
 
-    pub fn metric(event: usize) -> Id {
-        (METRICS.len() + event) as Id
+    pub fn metric(&self, event: usize) -> MetricId {
+        self.metrics[event]
     }
 
     pub fn add_counts(
         &mut self,
-        thread: Option<Id>,
+        thread: Option<ThreadId>,
         counts: Vec<Count>,
         records: &mut Vec<Record>,
     ) {
@@ -77,16 +79,27 @@ impl Events {
                  counter,
                  value,
                  is_scaled,
-             }| Record::Count(counter as Id, thread, value, is_scaled),
+             }| Record::Count {
+                counter: CounterId::from_index(counter),
+                thread,
+                amount: value,
+                is_scaled,
+            },
         ));
     }
 
-    pub fn sample(&self, event: usize, thread: Id, stack: Id, weight: u64) -> Record {
+    pub fn sample(&self, event: usize, thread: ThreadId, stack: StackId, weight: u64) -> Record {
         let value = if self.sampled.events[event].event.is_clock() {
             weight / 1000
         } else {
             weight
         };
-        Record::Sample(Events::metric(event), thread, stack, State::RUNNING, value)
+        Record::Sample {
+            metric: self.metric(event),
+            thread,
+            stack,
+            state: State::RUNNING,
+            value,
+        }
     }
 }

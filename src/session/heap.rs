@@ -2,8 +2,9 @@
 
 use super::observation::Event;
 use crate::heap::{self, Hooks, Report, Site};
-use crate::profile::heap::{Leak, Place};
-use crate::profile::{Id, Record};
+use crate::model::heap::{Leak, ThreadStack};
+use crate::model::record::Record;
+use crate::model::{StackId, ThreadId};
 use crate::sys::Tid;
 use crate::{Result, unwind};
 use std::sync::Arc;
@@ -59,14 +60,14 @@ impl Tracking {
 
 /// What a report needs from the rest of the recorder.
 pub trait Numbering {
-    fn thread(&mut self, tid: Tid) -> Id;
-    fn stack(&mut self, stack: &unwind::Stack) -> Id;
+    fn thread(&mut self, tid: Tid) -> ThreadId;
+    fn stack(&mut self, stack: &unwind::Stack) -> StackId;
 }
 
 #[derive(Default)]
 pub struct HeapRecords {
     /// The profile's id of each stack that the tracker has reported.
-    stacks: Vec<Id>,
+    stacks: Vec<StackId>,
     /// The hooks were in place before the program began.
     is_from_start: bool,
 }
@@ -80,8 +81,9 @@ impl HeapRecords {
     }
 
     pub fn of(&mut self, report: Report, numbering: &mut impl Numbering) -> Vec<Record> {
-        let mut place = |site: Site| -> Place {
-            (numbering.thread(site.tid), self.stacks[site.stack as usize])
+        let mut place = |site: Site| ThreadStack {
+            thread: numbering.thread(site.tid),
+            stack: self.stacks[site.stack as usize],
         };
         match report {
             Report::Started(options) => {
@@ -102,11 +104,11 @@ impl HeapRecords {
                     .into_iter()
                     .map(|(site, change)| (place(site), change))
                     .collect();
-                in_parts(changes, |part| Record::Blocks(at, part))
+                in_parts(changes, |changes| Record::Blocks { at, changes })
             }
             Report::Leaks(leaks) => {
                 let leaks = leaks.into_iter().map(|found| Leak {
-                    place: place(found.site),
+                    site: place(found.site),
                     head: found.head.map(&mut place),
                     bytes: found.bytes,
                     objects: found.objects,
@@ -115,7 +117,7 @@ impl HeapRecords {
                 in_parts(leaks.collect(), Record::Leaks)
             }
             Report::Misuse(misuse) => vec![Record::Misuse(misuse.map(place))],
-            Report::Dropped { allocations, frees } => vec![Record::Dropped(allocations, frees)],
+            Report::Dropped { allocations, frees } => vec![Record::Dropped { allocations, frees }],
             Report::Note(note) => vec![Record::Note(note)],
             Report::Stopped => vec![Record::HeapEnd],
         }

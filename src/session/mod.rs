@@ -17,8 +17,9 @@ use crate::capture::{self, Plan};
 use crate::counters;
 use crate::heap::Hooks;
 use crate::model::Nanos;
+use crate::model::record::Record;
 use crate::module::Catalog;
-use crate::profile::{Profile, Record};
+use crate::profile::Profile;
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -125,6 +126,7 @@ impl Session {
             true,
         );
 
+        let event_metrics = crate::lock(&profile).metrics.events().collect();
         let recorder_parts = (
             Arc::clone(&process),
             Arc::clone(&catalog),
@@ -134,7 +136,7 @@ impl Session {
         let is_heap_from_start = options.is_ours && hooks.is_some();
         let recording = spawn("recorder", move || {
             let (root, catalog, options, shared) = recorder_parts;
-            Recorder::new(root, catalog, &options, is_heap_from_start).run(
+            Recorder::new(root, catalog, &options, event_metrics, is_heap_from_start).run(
                 &arriving,
                 destination,
                 &shared,

@@ -169,23 +169,25 @@ fn the_wrong_outer_frames_are_never_joined_on_as_certain() {
     let (target, directory) = (start(fixture("stacks/deep_running.c"), ""), scratch());
     let path = directory.path().join("run");
     rtop(&format!("{target} -r 500 -d 2 --save {}", path.display())).ok();
-    let empty = rstack_tools::profile::Profile::new(0..u64::MAX, false);
+    let empty = rstack_tools::profile::Profile::default();
     let profile = rstack_tools::recording::open(&path, empty, None).unwrap();
 
     let (mut deep, mut wrong) = (0, 0);
-    for (index, cell) in profile.cells.iter().enumerate() {
+    for (index, cell) in profile.cells.entries() {
         let has = |name| {
             profile
+                .code
                 .lines_of(cell.stack)
-                .any(|it| profile.functions[it.function as usize].name == name)
+                .any(|it| profile.code.functions[it.function].name == name)
         };
         let is_guessed = profile
+            .code
             .locations_of(cell.stack)
-            .any(|it| profile.locations[it as usize].guessed);
+            .any(|location| location.guessed);
         let is_mixed =
             (has("for_left") && has("from_right")) || (has("for_right") && has("from_left"));
 
-        let time = profile.value(rstack_tools::profile::WALL, index);
+        let time = profile.value(rstack_tools::model::metric::WALL, index);
         deep += time * u64::from(has("for_left") || has("for_right"));
         wrong += time * u64::from(is_mixed && !is_guessed);
     }

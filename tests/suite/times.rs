@@ -301,14 +301,15 @@ fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
 /// The lengths of the episodes in a function, in the order of their starts.
 fn episodes(recording: &Path, function: &str) -> Vec<f64> {
     let profile =
-        rstack_tools::recording::open(recording, Profile::new(0..u64::MAX, true), None).unwrap();
+        rstack_tools::recording::open(recording, Profile::default().with_timeline(), None).unwrap();
     let is_in_function = |stack| {
         profile
+            .code
             .lines_of(stack)
-            .any(|it| profile.functions[it.function as usize].name == function)
+            .any(|it| profile.code.functions[it.function].name == function)
     };
 
-    let mut spans: Vec<_> = profile.timeline.iter().flatten().collect();
+    let mut spans: Vec<_> = profile.timeline().iter().collect();
     spans.retain(|span| {
         profile.cells[span.cell].state.object().is_some()
             && is_in_function(profile.cells[span.cell].stack)

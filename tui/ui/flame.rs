@@ -1,7 +1,7 @@
 //! Where the boxes of the flame graph are, and moving among them.
 
 use super::state::State;
-use rstack_tools::profile::tree::ROOT;
+use rstack_tools::analysis::tree::ROOT;
 
 /// Deeper calls are reached by zooming.
 const MAX_DEPTH: usize = 1000;

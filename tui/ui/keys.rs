@@ -3,7 +3,10 @@
 use super::data::Subject;
 use super::state::{Connection, Overlay, Prompt, State, Target, View};
 use crossterm::event::{KeyCode, KeyEvent, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use rstack_tools::analysis::findings::FindingKind;
 use rstack_tools::export::Format;
+use rstack_tools::model::metric::WALL;
+use rstack_tools::model::{Id, MetricId};
 use rstack_tools::sys::Tid;
 use std::path::PathBuf;
 
@@ -164,11 +167,9 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         }
         KeyCode::Char('m' | 'M') => {
             let profile = &state.data.summary.profile;
-            let now = profile.metric_named(&state.scope.metric).unwrap_or(0) as usize;
-            state
-                .scope
-                .metric
-                .clone_from(&profile.metrics[cycle(now, step, profile.metrics.len())].name);
+            let now = profile.metrics.named(&state.scope.metric).unwrap_or(WALL);
+            let next = MetricId::from_index(cycle(now.index(), step, profile.metrics.len()));
+            state.scope.metric.clone_from(&profile.metrics[next].name);
         }
         KeyCode::Char('t' | 'T') => {
             let now = WINDOWS
@@ -222,11 +223,11 @@ fn follow(state: &mut State, index: usize) {
     match findings
         .get(index)
         .or(findings.first())
-        .map(|finding| (finding.label, finding.subject))
+        .map(|finding| (finding.kind, finding.subject))
     {
         None => state.message = Some("There is no finding".into()),
-        Some(("DEADLOCK", _)) => state.switch_to(View::Locks),
-        Some(("STARVED", _)) => state.switch_to(View::Threads),
+        Some((FindingKind::Deadlock, _)) => state.switch_to(View::Locks),
+        Some((FindingKind::Starved, _)) => state.switch_to(View::Threads),
         Some((_, Some(subject))) => state.open(subject),
         Some(_) => state.switch_to(View::Heap),
     }
@@ -239,7 +240,7 @@ fn arguments(state: &mut State) -> Option<Action> {
         _ => state.scope.thread,
     };
     let action = thread
-        .map(|id| &state.summary().profile.threads[id as usize])
+        .map(|id| &state.summary().profile.threads[id])
         .map(|thread| Action::Arguments(thread.pid, thread.tid));
     state.message = Some(
         if action.is_some() {

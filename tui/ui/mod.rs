@@ -20,7 +20,7 @@ use crossterm::event::Event;
 use data::summary::Scope;
 use data::{Query, Worker};
 use keys::Action;
-use rstack_tools::export::{self, Choices, Report};
+use rstack_tools::export::{self, Choices, Selection};
 use rstack_tools::session::Session;
 use rstack_tools::sys::{self, Tid, signal};
 use rstack_tools::target::Process;
@@ -223,7 +223,7 @@ impl Ui<'_> {
                 };
                 self.state.message = Some("Writing…".into());
                 self.in_background(move || {
-                    let report = Report {
+                    let report = Selection {
                         profile: &summary.profile,
                         choices: &choices,
                         cells: summary.cells.clone(),
@@ -231,7 +231,7 @@ impl Ui<'_> {
                     };
                     let base = base
                         .as_deref()
-                        .and_then(|base| Report::new(base, &choices).ok());
+                        .and_then(|base| Selection::new(base, &choices).ok());
                     export::file::write(&path, |out| format.write(&report, base.as_ref(), out))?;
                     Ok(Done::Message(format!("Wrote {}", text::from_path(&path))))
                 });

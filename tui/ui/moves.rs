@@ -2,9 +2,10 @@
 
 use super::data::Subject;
 use super::state::{Cursor, State, View, Visit};
-use rstack_tools::profile::heap::{ALLOC_SPACE, INUSE_SPACE, MMAP_SPACE};
-use rstack_tools::profile::tree::ROOT;
-use rstack_tools::profile::{Id, WALL};
+use rstack_tools::analysis::own_code::{is_own, is_own_function};
+use rstack_tools::analysis::tree::ROOT;
+use rstack_tools::model::metric::{HeapMetric, WALL};
+use rstack_tools::model::{FunctionId, MetricId, StackId};
 use std::sync::Arc;
 
 const MAX_HISTORY: usize = 100;
@@ -61,13 +62,13 @@ impl State {
     }
 
     /// The function under the cursor, and its line if the view has one.
-    fn pointed_at(&self) -> Option<(Id, Option<u32>)> {
+    fn pointed_at(&self) -> Option<(FunctionId, Option<u32>)> {
         let (summary, pane) = (self.summary(), self.place.pane);
         let of_node = |paths: &super::data::summary::Paths, node: usize| {
-            (node != ROOT).then(|| (paths.tree.nodes[node].label, None))
+            Some((paths.tree.nodes[node].label.function_id()?, None))
         };
         match self.place.view {
-            View::Functions => Some((self.list(pane).row()?.id.try_into().ok()?, None)),
+            View::Functions => Some((self.list(pane).row()?.function()?, None)),
             View::Tree => of_node(summary.tree(), self.list(0).row()?.index),
             View::Flame => {
                 let flame = self.flame();
@@ -82,10 +83,10 @@ impl State {
                     self.list(pane.max(1))
                         .row()
                         .into_iter()
-                        .flat_map(|row| summary.profile.lines_of(row.id as Id))
+                        .flat_map(|row| summary.profile.code.lines_of(row.stack()))
                 };
                 lines()
-                    .find(|line| summary.profile.is_own(line))
+                    .find(|line| is_own(&summary.profile, line))
                     .or(lines().next())
                     .map(|line| (line.function, line.line))
             }
@@ -96,17 +97,17 @@ impl State {
     pub fn switch_to(&mut self, view: View) {
         if view == View::Source && self.place.view != view {
             let (profile, rows) = (&self.summary().profile, &self.summary().flat.rows);
-            let hottest = rows
-                .iter()
-                .find(|row| profile.is_own_function(row.label))
-                .or(rows.first());
-            let hottest = hottest.map(|row| (row.label, None));
+            let functions = || rows.iter().filter_map(|row| row.label.function_id());
+            let hottest = functions()
+                .find(|&function| is_own_function(profile, function))
+                .or(functions().next());
+            let hottest = hottest.map(|function| (function, None));
             self.aim_source(self.pointed_at().or(self.place.source).or(hottest));
         }
         (self.place.view, self.place.pane) = (view, 0);
     }
 
-    fn aim_source(&mut self, source: Option<(Id, Option<u32>)>) {
+    fn aim_source(&mut self, source: Option<(FunctionId, Option<u32>)>) {
         if std::mem::replace(&mut self.place.source, source) != source {
             self.cursors[View::Source as usize] = Default::default();
         }
@@ -124,10 +125,10 @@ impl State {
 
     /// An allocation site has no wall-clock time to show, and a thread or a lock nothing of the
     /// heap.
-    fn suit_metric(&mut self, site: Option<Id>) {
+    fn suit_metric(&mut self, site: Option<StackId>) {
         let summary = self.summary();
         let profile = &*summary.profile;
-        let value = |metric: Id| {
+        let value = |metric: MetricId| {
             summary
                 .cells
                 .iter()
@@ -135,23 +136,24 @@ impl State {
                 .map(|&cell| profile.value(metric, cell))
                 .sum::<u64>()
         };
-        let is_of_heap = profile
-            .heap
-            .as_ref()
-            .is_some_and(|heap| summary.metric >= heap.first_metric);
-        let of_heap = [INUSE_SPACE, ALLOC_SPACE, MMAP_SPACE]
-            .into_iter()
-            .filter_map(|which| profile.heap_metric(which));
+        let is_of_heap = profile.metrics[summary.metric].is_of_heap();
+        let of_heap = [
+            HeapMetric::InuseSpace,
+            HeapMetric::AllocSpace,
+            HeapMetric::MmapSpace,
+        ]
+        .into_iter()
+        .filter_map(|which| profile.metrics.of_heap(which));
         let suited = match site {
             Some(_) => is_of_heap
                 .then_some(summary.metric)
                 .into_iter()
                 .chain(of_heap)
                 .find(|&metric| value(metric) > 0)
-                .or(profile.heap_metric(INUSE_SPACE)),
+                .or(profile.metrics.of_heap(HeapMetric::InuseSpace)),
             None => is_of_heap.then_some(WALL),
         };
-        if let Some(name) = suited.map(|metric| profile.metrics[metric as usize].name.clone()) {
+        if let Some(name) = suited.map(|metric| profile.metrics[metric].name.clone()) {
             let before = std::mem::replace(&mut self.scope.metric, name);
             self.history
                 .last_mut()
@@ -177,13 +179,14 @@ impl State {
         let (view, pane) = (self.place.view, self.place.pane);
         // The selection stays on this row, wherever the row moves.
         self.move_by(0, 0);
-        let id = self.list(pane).row().map(|row| row.id);
-        match (view, pane, id.and_then(|id| Id::try_from(id).ok())) {
-            (View::Threads | View::Counters, 0, Some(thread)) => self.open(Subject::Thread(thread)),
-            (View::Locks, 0, Some(object)) => self.open(Subject::Lock(object)),
-            (View::Heap, 0, Some(stack)) => self.open(Subject::Site(stack)),
-            (View::Functions, 1.., Some(_)) => {
-                self.choose(0, id);
+        match (view, pane, self.list(pane).row()) {
+            (View::Threads | View::Counters, 0, Some(row)) => {
+                self.open(Subject::Thread(row.thread()))
+            }
+            (View::Locks, 0, Some(row)) => self.open(Subject::Lock(row.object())),
+            (View::Heap, 0, Some(row)) => self.open(Subject::Site(row.stack())),
+            (View::Functions, 1.., Some(row)) => {
+                self.choose(0, Some(row.id));
                 self.place.pane = 0;
             }
             (View::Flame, ..) if self.flame().selected != 0 => {
@@ -202,7 +205,7 @@ impl State {
                     .list(0)
                     .row()
                     .filter(|_| view == View::Heap)
-                    .map(|row| row.id as Id);
+                    .map(|row| row.stack());
                 self.remember_place();
                 if matches!(view, View::Heap | View::Locks | View::Threads) {
                     self.suit_metric(site);

@@ -2,9 +2,15 @@
 
 use super::data::summary::Paths;
 use super::state::{Row, State, View};
-use rstack_tools::export::annotate;
-use rstack_tools::profile::tree::ROOT;
-use rstack_tools::profile::{CPU, Id, LOCK_WAIT, Line, RUN_QUEUE, WALL, select};
+use rstack_tools::analysis::annotate;
+use rstack_tools::analysis::diff::Rates;
+use rstack_tools::analysis::own_code::is_own;
+use rstack_tools::analysis::sums;
+use rstack_tools::analysis::threads::IoWaits;
+use rstack_tools::analysis::tree::ROOT;
+use rstack_tools::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
+use rstack_tools::model::{FunctionId, MetricId};
+use rstack_tools::profile::Line;
 use std::cmp::Reverse;
 
 /// How many frames of a stack, and how many of a lock's stacks, are listed.
@@ -101,7 +107,7 @@ impl State {
                 .frames()
                 .iter()
                 .take(rows.len())
-                .position(|line| self.summary().profile.is_own(line)),
+                .position(|line| is_own(&self.summary().profile, line)),
             _ => None,
         }
     }
@@ -126,9 +132,9 @@ impl State {
                 Some(changes) => numbered(
                     &mut (1_u64 << 32..)
                         .zip(changes)
-                        .map(|(other, change)| change.label.map_or(other, u64::from)),
+                        .map(|(other, change)| change.label.map_or(other, Row::id_of)),
                 ),
-                None => numbered(&mut summary.flat.rows.iter().map(|row| row.label.into())),
+                None => numbered(&mut summary.flat.rows.iter().map(|row| Row::id_of(row.label))),
             },
             View::Tree => return self.tree_rows(summary.tree()),
             View::Flame => Vec::new(),
@@ -143,15 +149,10 @@ impl State {
                     .map(|row| row.id),
             ),
         };
-        let thread = |row: &Row| {
-            (
-                &summary.threads[row.index],
-                &profile.threads[row.id as usize],
-            )
-        };
-        let share = |row: &Row, metric: Id| {
-            let values = &thread(row).0.values;
-            1000 * u128::from(values[metric as usize]) / u128::from(values[WALL as usize].max(1))
+        let thread = |row: &Row| (&summary.threads[row.index], &profile.threads[row.thread()]);
+        let share = |row: &Row, metric: MetricId| {
+            let values = &thread(row).0.totals.values;
+            1000 * u128::from(values[metric]) / u128::from(values[WALL].max(1))
         };
         let change = |row: &Row| summary.changes.as_ref().map(|changes| &changes[row.index]);
         match (self.place.view, sort) {
@@ -161,7 +162,7 @@ impl State {
                 (
                     theirs.has_exited,
                     Reverse(
-                        (20 * u128::from(ours.active))
+                        (20 * u128::from(ours.totals.active_time(IoWaits::Active)))
                             .div_ceil(u128::from(profile.time().end - profile.time().start).max(1)),
                     ),
                 )
@@ -177,26 +178,35 @@ impl State {
                     .iter()
                     .find(|counter| counter.name.eq_ignore_ascii_case(name));
                 rows.sort_by_cached_key(|row| {
-                    Reverse(counter.and_then(|counter| counter.of_thread(row.id as Id)))
+                    Reverse(counter.and_then(|counter| counter.of_thread(row.thread())))
                 });
             }
             (_, "TOTAL") => rows.sort_by_key(|row| Reverse(summary.flat.rows[row.index].total)),
             (_, "ΔSELF/s" | "ΔTOTAL/s") => rows.sort_by_key(|row| {
-                let size = |[before, now]: [f64; 2]| (now - before).abs() as u64;
+                let size = |rates: Rates| rates.growth().abs() as u64;
                 let sizes = change(row).map(|change| [size(change.own), size(change.total)]);
                 Reverse(sizes.map(|sizes| (sizes[self.sort()], sizes)))
             }),
             (_, "FUNCTION") => rows.sort_by_key(|row| {
-                change(row).map_or_else(|| summary.names.of(row.id as Id), |change| &change.name)
+                change(row).map_or_else(
+                    || summary.names.of(summary.flat.rows[row.index].label),
+                    |change| &change.name,
+                )
             }),
             (_, "PEAK") => rows.sort_by_key(|row| Reverse(summary.locks[row.index].peak_waiters)),
-            (_, "LOCK") => rows.sort_by_cached_key(|row| profile.objects[row.id as usize].title()),
+            (_, "LOCK") => {
+                rows.sort_by_cached_key(|row| profile.waits.objects[row.object()].title())
+            }
             (View::Heap, "IN USE" | "BLOCKS" | "ALLOCATED" | "MMAP") => {
                 rows.sort_by_cached_key(|row| {
                     let site = &summary.sites[row.index];
                     Reverse(
-                        [site.live[0], site.live[1], site.allocated[0], site.mapped]
-                            [self.sort() - 1],
+                        [
+                            site.live.bytes,
+                            site.live.objects,
+                            site.allocated.bytes,
+                            site.mapped,
+                        ][self.sort() - 1],
                     )
                 })
             }
@@ -207,11 +217,12 @@ impl State {
 
     fn other_rows(&self, pane: usize) -> Vec<Row> {
         let summary = self.summary();
-        let valued = |(id, extra): (Id, u64)| Row {
-            id: id.into(),
+        let valued = |id: u64, extra: u64| Row {
+            id,
             index: id as usize,
             extra,
         };
+        let relative = |(label, value)| valued(Row::id_of(label), value);
         let counted = |count: usize| {
             (0..count)
                 .map(|index| Row {
@@ -223,8 +234,16 @@ impl State {
         };
         match self.place.view {
             View::Functions => match self.function() {
-                Some(function) if pane == 1 => summary.flat.callers(function).map(valued).collect(),
-                Some(function) => summary.flat.callees(function).map(valued).collect(),
+                Some(function) if pane == 1 => summary
+                    .flat
+                    .callers(function.into())
+                    .map(relative)
+                    .collect(),
+                Some(function) => summary
+                    .flat
+                    .callees(function.into())
+                    .map(relative)
+                    .collect(),
                 None => Vec::new(),
             },
             View::Locks => {
@@ -243,12 +262,15 @@ impl State {
                 let merged = stacks.map(|&(stack, value)| {
                     (
                         *firsts
-                            .entry(summary.names.gist(&summary.profile, stack, 3))
+                            .entry(summary.names.brief_stack(&summary.profile, stack, 3))
                             .or_insert(stack),
                         value,
                     )
                 });
-                select::ranked(merged).into_iter().map(valued).collect()
+                sums::ranked(merged)
+                    .into_iter()
+                    .map(|(stack, value)| valued(stack.into(), value))
+                    .collect()
             }
             View::Source => counted(self.listing(1).len()),
             _ => counted(self.frames().len()),
@@ -266,7 +288,7 @@ impl State {
         });
         stack
             .into_iter()
-            .flat_map(|stack| summary.profile.lines_of(stack))
+            .flat_map(|stack| summary.profile.code.lines_of(stack))
             .take(MAX_FRAMES)
             .copied()
             .collect()
@@ -286,8 +308,8 @@ impl State {
     }
 
     /// The selected function of the Functions view.
-    pub fn function(&self) -> Option<Id> {
-        self.list(0).row()?.id.try_into().ok()
+    pub fn function(&self) -> Option<FunctionId> {
+        self.list(0).row()?.function()
     }
 
     pub fn is_open(&self, paths: &Paths, node: usize) -> bool {
@@ -333,23 +355,22 @@ impl State {
             && match (self.place.view, pane) {
                 (View::Threads | View::Counters, 0) => {
                     let (thread, place) = (
-                        &profile.threads[row.id as usize],
+                        &profile.threads[row.thread()],
                         summary.threads[row.index].place,
                     );
                     self.matches_text(&thread.name)
                         || self.search == thread.tid.to_string()
                         || place.is_some_and(|cell| {
                             self.matches_stack(cell.stack)
-                                || self.matches_text(&profile.describe(cell.state))
+                                || self.matches_text(&profile.waits.describe(cell.state))
                         })
                 }
                 (View::Functions, _) => row
-                    .id
-                    .try_into()
-                    .is_ok_and(|function| self.matches(function)),
+                    .function()
+                    .is_some_and(|function| self.matches(function)),
                 (View::Tree, _) => self.matches(summary.tree().tree.nodes[row.index].label),
-                (View::Locks, 0) => self.matches_text(&profile.objects[row.id as usize].title()),
-                (View::Locks, _) | (View::Heap, 0) => self.matches_stack(row.id as Id),
+                (View::Locks, 0) => self.matches_text(&profile.waits.objects[row.object()].title()),
+                (View::Locks, _) | (View::Heap, 0) => self.matches_stack(row.stack()),
                 (View::Stacks, 0) => self
                     .detail()
                     .is_some_and(|detail| self.matches_stack(detail.stacks[row.index].stack)),

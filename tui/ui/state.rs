@@ -5,8 +5,9 @@ use super::data::summary::{self, Scope, Summary};
 use super::data::{Data, Query, Subject};
 use ratatui::layout::Rect;
 use regex::Regex;
+use rstack_tools::analysis::names::Label;
 use rstack_tools::export::Format;
-use rstack_tools::profile::Id;
+use rstack_tools::model::{FunctionId, ObjectId, StackId, Table, ThreadId};
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
 
@@ -63,14 +64,14 @@ pub struct Place {
     /// Whose stacks the Stacks view shows.
     pub stacks_of: Option<Subject>,
     /// The function in the Source view, and the line that led there.
-    pub source: Option<(Id, Option<u32>)>,
+    pub source: Option<(FunctionId, Option<u32>)>,
     /// The node that the flame graph is zoomed to.
     pub zoom: u64,
 }
 
 pub struct Visit {
     pub place: Place,
-    pub thread: Option<Id>,
+    pub thread: Option<ThreadId>,
     /// The metric to return to, if the drill changed it.
     pub metric: Option<String>,
 }
@@ -126,7 +127,7 @@ pub struct State {
     pub search: String,
     pub matcher: Option<Regex>,
     /// By function: whether it matches the search.
-    pub matching: Vec<bool>,
+    pub matching: Table<FunctionId, bool>,
     /// By view, and then by pane.
     pub cursors: [[Cursor; 3]; 9],
     /// By view: the column that its list is sorted by.
@@ -168,7 +169,7 @@ impl State {
             next_finding: 0,
             search: String::new(),
             matcher: None,
-            matching: Vec::new(),
+            matching: Table::default(),
             cursors: Default::default(),
             sorts: [0; 9],
             sorted: RefCell::default(),
@@ -225,7 +226,11 @@ impl State {
         self.matcher = summary::matcher(&text);
         let summary = self.summary();
         let matches = |matcher: &Regex| {
-            (0..summary.profile.functions.len() as Id)
+            summary
+                .profile
+                .code
+                .functions
+                .ids()
                 .map(|label| matcher.is_match(summary.names.of(label)))
                 .collect()
         };
@@ -233,8 +238,9 @@ impl State {
             (self.matcher.as_ref().map(matches).unwrap_or_default(), text);
     }
 
-    pub fn matches(&self, function: Id) -> bool {
-        self.matching.get(function as usize) == Some(&true)
+    pub fn matches(&self, label: impl Into<Label>) -> bool {
+        let function = label.into().function_id();
+        function.and_then(|function| self.matching.get(function)) == Some(&true)
     }
 
     pub fn matches_text(&self, text: &str) -> bool {
@@ -243,11 +249,12 @@ impl State {
             .is_some_and(|matcher| matcher.is_match(text))
     }
 
-    pub fn matches_stack(&self, stack: Id) -> bool {
+    pub fn matches_stack(&self, stack: StackId) -> bool {
         self.matcher.is_some()
             && self
                 .summary()
                 .profile
+                .code
                 .lines_of(stack)
                 .take(256)
                 .any(|line| self.matches(line.function))
@@ -280,4 +287,29 @@ pub struct Row {
     pub index: usize,
     /// Its value where that is not to be found there, or its indentation in the tree.
     pub extra: u64,
+}
+
+/// Which of these a row's identity is depends on its list.
+impl Row {
+    pub fn thread(self) -> ThreadId {
+        ThreadId(self.id as u32)
+    }
+
+    pub fn object(self) -> ObjectId {
+        ObjectId(self.id as u32)
+    }
+
+    pub fn stack(self) -> StackId {
+        StackId(self.id as u32)
+    }
+
+    /// `None` for a function that only the base has.
+    pub fn function(self) -> Option<FunctionId> {
+        self.id.try_into().ok().map(FunctionId)
+    }
+
+    /// The identity of a function's row. The UI's trees have no other labels below their roots.
+    pub fn id_of(label: Label) -> u64 {
+        label.function_id().map_or(u64::MAX, u64::from)
+    }
 }

@@ -6,8 +6,7 @@
 
 use super::account::{Limits, Pool};
 use crate::inspect::wait::{Kind, OwnerField, Wait};
-use crate::model::record::Id;
-use crate::model::{MICROSECOND, Nanos, SECOND};
+use crate::model::{MICROSECOND, Nanos, ObjectId, SECOND, StackId};
 use crate::sys::Tid;
 use std::collections::BTreeMap;
 
@@ -19,7 +18,7 @@ const LINGER: Nanos = 2 * SECOND;
 const PATIENCE: Nanos = 10 * SECOND;
 
 /// A thread and its stack. `None` stands for a holder that is not known.
-type Holder = Option<(Tid, Id)>;
+type Holder = Option<(Tid, StackId)>;
 
 #[derive(Default)]
 pub struct Contended {
@@ -44,30 +43,30 @@ pub struct Contended {
 /// What a tick saw of a lock's holder.
 pub enum Sighting {
     /// Threads, each with its stack.
-    Caught(Vec<(Tid, Id)>),
+    Caught(Vec<(Tid, StackId)>),
     Missed,
     /// It is no thread that we follow.
     Foreign,
 }
 
 pub struct Charge {
-    pub lock: Id,
+    pub lock: ObjectId,
     pub pid: Tid,
     pub tid: Tid,
     /// `None` for a holder that is not known.
-    pub stack: Option<Id>,
+    pub stack: Option<StackId>,
     pub microseconds: u64,
 }
 
 #[derive(Default)]
 pub struct Blame {
-    locks: BTreeMap<Id, Contended>,
+    locks: BTreeMap<ObjectId, Contended>,
     watched: Vec<(Tid, u64)>,
 }
 
 impl Blame {
     /// Takes in that a look has found a thread waiting.
-    pub fn add_waiter(&mut self, lock: Id, pid: Tid, tid: Tid, wait: &Wait) {
+    pub fn add_waiter(&mut self, lock: ObjectId, pid: Tid, tid: Tid, wait: &Wait) {
         let lock = self.locks.entry(lock).or_default();
         lock.pid = pid;
         lock.field = wait.owner_field.or(lock.field);
@@ -76,24 +75,24 @@ impl Blame {
         lock.waiters += 1;
     }
 
-    pub fn remove_waiter(&mut self, lock: Id) {
+    pub fn remove_waiter(&mut self, lock: ObjectId) {
         self.locks.entry(lock).and_modify(|lock| lock.waiters -= 1);
     }
 
     /// Takes in waiting that has been measured.
-    pub fn add_time(&mut self, lock: Id, tid: Tid, length: Nanos) {
+    pub fn add_time(&mut self, lock: ObjectId, tid: Tid, length: Nanos) {
         let lock = self.locks.entry(lock).or_default();
         lock.last_waiter = tid;
         lock.measured.add_time(length, 0);
     }
 
     /// Takes in an episode of waiting that began `ago`, and goes on with the clock.
-    pub fn enter(&mut self, lock: Id, tid: Tid, ago: Nanos) {
+    pub fn enter(&mut self, lock: ObjectId, tid: Tid, ago: Nanos) {
         self.add_time(lock, tid, ago);
         self.locks.entry(lock).and_modify(|lock| lock.episodes += 1);
     }
 
-    pub fn leave(&mut self, lock: Id, ago: Nanos) {
+    pub fn leave(&mut self, lock: ObjectId, ago: Nanos) {
         self.locks.entry(lock).and_modify(|lock| {
             lock.episodes -= 1;
             lock.overcounted += ago;
@@ -180,7 +179,7 @@ impl Blame {
     }
 
     /// The most threads that have waited for each lock at once, since the last call.
-    pub fn take_peaks(&mut self) -> impl Iterator<Item = (Id, u32)> {
+    pub fn take_peaks(&mut self) -> impl Iterator<Item = (ObjectId, u32)> {
         let peaks = self
             .locks
             .iter_mut()

@@ -5,8 +5,8 @@ use super::account::{Episode, Stretch};
 use super::blame::Blame;
 use super::stacks::Stacks;
 use crate::inspect::wait::{Kind, Object};
-use crate::model::record::{Id, Record, State};
-use crate::model::{MICROSECOND, MILLISECOND, Nanos};
+use crate::model::record::{Record, State};
+use crate::model::{Id, MICROSECOND, MILLISECOND, Nanos, ObjectId, StackId, ThreadId};
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -35,8 +35,8 @@ pub struct Books {
     resumed: u64,
     stacks: Stacks,
     /// The same address in two processes is two locks.
-    objects: FxHashMap<(Tid, Object), Id>,
-    locks: FxHashSet<Id>,
+    objects: FxHashMap<(Tid, Object), ObjectId>,
+    locks: FxHashSet<ObjectId>,
     notes: FxHashSet<String>,
 }
 
@@ -80,7 +80,12 @@ impl Books {
     pub fn tick(&mut self, at: Nanos, taken: u32, due: u32, lost: u64) {
         let elapsed = at.saturating_sub(self.now()) / MICROSECOND;
         self.clock += elapsed;
-        self.records.push(Record::Tick(elapsed, taken, due, lost));
+        self.records.push(Record::Tick {
+            elapsed,
+            taken,
+            due,
+            lost,
+        });
     }
 
     /// Moves the clock over a time in which nothing was sampled.
@@ -103,18 +108,18 @@ impl Books {
             .map_or_else(|| self.root.command(), |stat| stat.name)
     }
 
-    pub fn stack(&mut self, pid: Tid, stack: &Stack) -> Id {
+    pub fn stack(&mut self, pid: Tid, stack: &Stack) -> StackId {
         let process = self.processes.get(&pid).unwrap_or(&self.root);
         self.stacks
             .of(stack, process, &mut self.symbols, &mut self.records)
     }
 
     /// A stack of one frame that is not code.
-    pub fn remark(&mut self, text: &str) -> Id {
+    pub fn remark(&mut self, text: &str) -> StackId {
         self.stacks.remark(text.into(), None, &mut self.records)
     }
 
-    pub fn object(&mut self, pid: Tid, object: &Object) -> Id {
+    pub fn object(&mut self, pid: Tid, object: &Object) -> ObjectId {
         let mut key = (
             if object.address.is_some() { pid } else { 0 },
             object.clone(),
@@ -129,7 +134,7 @@ impl Books {
             key = (0, Object::of_kind(object.kind));
         }
 
-        let next = self.objects.len() as Id;
+        let next = ObjectId::from_index(self.objects.len());
         *self.objects.entry(key).or_insert_with_key(|(_, object)| {
             self.locks.extend(is_lock.then_some(next));
             self.records.push(Record::Object(object.clone()));
@@ -137,21 +142,25 @@ impl Books {
         })
     }
 
-    fn lock_of(&self, state: State) -> Option<Id> {
+    fn lock_of(&self, state: State) -> Option<ObjectId> {
         state.object().filter(|object| self.locks.contains(object))
     }
 
     /// Records that a thread is in an episode, whose time goes on with the clock.
-    pub fn enter(&mut self, row: Id, tid: Tid, Episode { place, since, .. }: Episode) {
+    pub fn enter(&mut self, row: ThreadId, tid: Tid, Episode { place, since, .. }: Episode) {
         let ago = self.clock - self.on_clock(since);
-        self.records
-            .push(Record::Enter(row, ago, place.stack, place.state));
+        self.records.push(Record::Enter {
+            thread: row,
+            ago,
+            stack: place.stack,
+            state: place.state,
+        });
         if let Some(lock) = self.lock_of(place.state) {
             self.blame.enter(lock, tid, ago * MICROSECOND);
         }
     }
 
-    pub fn end_episode(&mut self, row: Id, tid: Tid, episode: Episode, until: Nanos) {
+    pub fn end_episode(&mut self, row: ThreadId, tid: Tid, episode: Episode, until: Nanos) {
         let (place, end) = (episode.place, self.on_clock(until));
         if !episode.is_entered {
             return self.add_time(
@@ -163,7 +172,10 @@ impl Books {
             );
         }
 
-        self.records.push(Record::Leave(row, self.clock - end));
+        self.records.push(Record::Leave {
+            thread: row,
+            ago: self.clock - end,
+        });
         if let Some(lock) = self.lock_of(place.state) {
             self.blame.leave(lock, (self.clock - end) * MICROSECOND);
         }
@@ -172,7 +184,7 @@ impl Books {
     /// Records time from a pool, around the moment of its sample.
     pub fn spend(
         &mut self,
-        row: Id,
+        row: ThreadId,
         tid: Tid,
         Stretch {
             stack,
@@ -201,10 +213,22 @@ impl Books {
         }
     }
 
-    fn add_time(&mut self, row: Id, tid: Tid, (stack, state): (Id, State), end: u64, length: u64) {
+    fn add_time(
+        &mut self,
+        row: ThreadId,
+        tid: Tid,
+        (stack, state): (StackId, State),
+        end: u64,
+        length: u64,
+    ) {
         if length > 0 {
-            self.records
-                .push(Record::Spent(row, self.clock - end, length, stack, state));
+            self.records.push(Record::Spent {
+                thread: row,
+                ago: self.clock - end,
+                length,
+                stack,
+                state,
+            });
         }
         if let Some(lock) = self.lock_of(state) {
             self.blame.add_time(lock, tid, length * MICROSECOND);

@@ -5,16 +5,16 @@ use super::Recorder;
 use super::blame::{Charge, Contended, Sighting};
 use crate::capture::Words;
 use crate::inspect::wait::{Holder, OwnerField};
-use crate::model::Nanos;
-use crate::model::record::{Id, Record, State};
-use crate::profile::LOCK_BLAME;
+use crate::model::metric::LOCK_BLAME;
+use crate::model::record::{Record, State};
+use crate::model::{Nanos, StackId};
 use crate::sys::Tid;
 
 /// A stack, with the watched words as they were at its instant.
 pub(super) struct Sighted {
     pub pid: Tid,
     pub tid: Tid,
-    pub stack: Id,
+    pub stack: StackId,
     pub words: Words,
 }
 
@@ -42,7 +42,7 @@ impl Recorder {
                 sighted.pid == lock.pid
                     && owner.is_some_and(|owner| explainer.own_id(sighted.tid) == Some(owner))
             };
-            let mut holders: Vec<(Tid, Id)> = self
+            let mut holders: Vec<(Tid, StackId)> = self
                 .sighted
                 .iter()
                 .filter(holds)
@@ -84,7 +84,7 @@ impl Recorder {
             books
                 .blame
                 .take_peaks()
-                .map(|(lock, most)| Record::Waiters(lock, most)),
+                .map(|(object, count)| Record::Waiters { object, count }),
         );
 
         for Charge {
@@ -97,13 +97,13 @@ impl Recorder {
         {
             let row = self.threads.row_for(pid, tid, books);
             let stack = stack.unwrap_or_else(|| books.remark("[holder unknown]"));
-            books.records.push(Record::Sample(
-                LOCK_BLAME,
-                row,
+            books.records.push(Record::Sample {
+                metric: LOCK_BLAME,
+                thread: row,
                 stack,
-                State::waiting_for(lock),
-                microseconds,
-            ));
+                state: State::waiting_for(lock),
+                value: microseconds,
+            });
         }
     }
 }

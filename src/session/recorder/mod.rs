@@ -16,8 +16,8 @@ use super::observation::{
 use super::{Options, Shared};
 use crate::counters::Report;
 use crate::inspect::wait::Explainer;
-use crate::model::record::{Id, Record, Run, State};
-use crate::model::{MILLISECOND, Nanos, SECOND};
+use crate::model::record::{Record, Run, State};
+use crate::model::{CounterId, Id, MILLISECOND, MetricId, Nanos, SECOND, StackId, ThreadId};
 use crate::module::Catalog;
 use crate::profile::Profile;
 use crate::recording::Writer;
@@ -100,6 +100,7 @@ impl Recorder {
         root: Arc<Process>,
         catalog: Arc<Catalog>,
         options: &Options,
+        event_metrics: Vec<MetricId>,
         is_heap_from_start: bool,
     ) -> Recorder {
         Recorder {
@@ -107,7 +108,7 @@ impl Recorder {
             threads: Threads::default(),
             catalog,
             explainers: FxHashMap::default(),
-            events: Events::new(options.sampled.clone()),
+            events: Events::new(options.sampled.clone(), event_metrics),
             heap: HeapRecords::new(is_heap_from_start),
             spacing: Spacing::default(),
             settled: options.start.at,
@@ -414,24 +415,26 @@ impl Recorder {
                     .records
                     .push(self.events.sample(event, row, stack, sample.weight));
             }
-            Report::Lost { event, samples } => books
-                .records
-                .push(Record::Lost(Events::metric(event), samples)),
-            Report::Missing { counter, why } => {
-                books.records.push(Record::Missing(counter as Id, why))
-            }
+            Report::Lost { event, samples } => books.records.push(Record::Lost {
+                metric: self.events.metric(event),
+                samples,
+            }),
+            Report::Missing { counter, why } => books.records.push(Record::Missing {
+                counter: CounterId::from_index(counter),
+                why,
+            }),
             Report::Note(note) => books.note(note),
         }
     }
 }
 
 impl Numbering for Recorder {
-    fn thread(&mut self, tid: Tid) -> Id {
+    fn thread(&mut self, tid: Tid) -> ThreadId {
         self.threads
             .row_for(self.books.root.pid(), tid, &mut self.books)
     }
 
-    fn stack(&mut self, stack: &Stack) -> Id {
+    fn stack(&mut self, stack: &Stack) -> StackId {
         self.books.stack(self.books.root.pid(), stack)
     }
 }

@@ -1,8 +1,9 @@
 //! Numbering the stacks, locations and modules of a run, with a record for each new one.
 
-use crate::model::record::LocationRecord;
+use crate::model::record::{LocationRecord, Record};
+use crate::model::{Id, LocationId, ModuleIndex, StackId};
 use crate::module::ModuleId;
-use crate::profile::{Id, KERNEL, Record};
+use crate::profile::KERNEL;
 use crate::symbol::{ModuleReport, Resolved, Symbolizer};
 use crate::target::Process;
 use crate::unwind::{End, Frame, FrameKind, Stack};
@@ -26,9 +27,9 @@ enum Key {
 #[derive(Default)]
 pub struct Stacks {
     /// `None` stands for the kernel.
-    modules: FxHashMap<Option<ModuleId>, Id>,
-    locations: FxHashMap<Key, (Id, Option<Arc<Resolved>>)>,
-    stacks: FxHashMap<(Option<Id>, Id), Id>,
+    modules: FxHashMap<Option<ModuleId>, ModuleIndex>,
+    locations: FxHashMap<Key, (LocationId, Option<Arc<Resolved>>)>,
+    stacks: FxHashMap<(Option<StackId>, LocationId), StackId>,
 }
 
 impl Stacks {
@@ -38,7 +39,7 @@ impl Stacks {
         process: &Process,
         symbols: &mut Symbolizer,
         records: &mut Vec<Record>,
-    ) -> Id {
+    ) -> StackId {
         let mut id = match (stack.end, stack.native().is_empty()) {
             (End::Root, false) => None,
             (End::InKernel, true) => {
@@ -68,8 +69,8 @@ impl Stacks {
     }
 
     /// A stack of one frame that is not code.
-    pub fn remark(&mut self, text: String, cut: Option<End>, records: &mut Vec<Record>) -> Id {
-        let next = self.locations.len() as Id;
+    pub fn remark(&mut self, text: String, cut: Option<End>, records: &mut Vec<Record>) -> StackId {
+        let next = LocationId::from_index(self.locations.len());
         let &mut (location, _) = self
             .locations
             .entry(Key::Remark(text.clone()))
@@ -83,16 +84,25 @@ impl Stacks {
         self.stack(None, location, records)
     }
 
-    fn stack(&mut self, caller: Option<Id>, location: Id, records: &mut Vec<Record>) -> Id {
-        let next = self.stacks.len() as Id;
+    fn stack(
+        &mut self,
+        caller: Option<StackId>,
+        location: LocationId,
+        records: &mut Vec<Record>,
+    ) -> StackId {
+        let next = StackId::from_index(self.stacks.len());
         *self.stacks.entry((caller, location)).or_insert_with(|| {
-            records.push(Record::Stack(caller, location));
+            records.push(Record::Stack { caller, location });
             next
         })
     }
 
-    fn kernel_location(&mut self, resolved: Arc<Resolved>, records: &mut Vec<Record>) -> Id {
-        let next_module = self.modules.len() as Id;
+    fn kernel_location(
+        &mut self,
+        resolved: Arc<Resolved>,
+        records: &mut Vec<Record>,
+    ) -> LocationId {
+        let next_module = ModuleIndex::from_index(self.modules.len());
         let module = Some(*self.modules.entry(None).or_insert_with(|| {
             records.push(Record::Module(ModuleReport {
                 path: KERNEL.into(),
@@ -102,7 +112,7 @@ impl Stacks {
             next_module
         }));
 
-        let next = self.locations.len() as Id;
+        let next = LocationId::from_index(self.locations.len());
         let key = Key::Kernel(Arc::as_ptr(&resolved).addr());
         let add = || {
             let name = resolved.calls[0]
@@ -124,7 +134,7 @@ impl Stacks {
         resolved: Arc<Resolved>,
         symbols: &mut Symbolizer,
         records: &mut Vec<Record>,
-    ) -> Id {
+    ) -> LocationId {
         // Generated code moves, and its addresses mean nothing afterwards.
         let (module, address) = (
             frame.placed.as_ref().map(|placed| &placed.module),
@@ -136,9 +146,9 @@ impl Stacks {
             names: Arc::as_ptr(&resolved).addr(),
             guessed: frame.guessed,
         };
-        let next = self.locations.len() as Id;
+        let next = LocationId::from_index(self.locations.len());
         let add = || {
-            let next_module = self.modules.len() as Id;
+            let next_module = ModuleIndex::from_index(self.modules.len());
             let module = module.map(|module| {
                 *self.modules.entry(Some(module.id)).or_insert_with(|| {
                     records.push(Record::Module(symbols.report(module)));

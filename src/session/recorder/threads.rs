@@ -7,8 +7,8 @@
 use super::account::{Account, Episode, Pools, Stretch};
 use super::books::Books;
 use crate::inspect::wait::Wait;
-use crate::model::record::{Id, Record};
-use crate::model::{MILLISECOND, Nanos, SECOND};
+use crate::model::record::Record;
+use crate::model::{MILLISECOND, Nanos, ObjectId, SECOND, StackId, ThreadId};
 use crate::session::observation::{Origin, Spacing};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -32,15 +32,15 @@ const LEAST_UNSEEN: Nanos = 20 * MILLISECOND;
 pub struct Thread {
     pub pid: Tid,
     name: Option<String>,
-    pub row: Option<Id>,
+    pub row: Option<ThreadId>,
     /// When it was born, for as long as its time is not its own.
     young_since: Option<Nanos>,
     is_old: bool,
     pub account: Account,
     /// What it waits for, and in which stack since when.
-    pub wait: Option<(Wait, Id, Nanos)>,
+    pub wait: Option<(Wait, StackId, Nanos)>,
     /// The lock that it waits for.
-    pub lock: Option<Id>,
+    pub lock: Option<ObjectId>,
     pub unreported_stop: Duration,
 }
 
@@ -50,15 +50,15 @@ pub struct Threads {
     /// The threads that have time to settle, and those that are young.
     unsettled: FxHashSet<Tid>,
     /// The rows of threads that have exited, or that have not been reported yet.
-    other_rows: FxHashMap<Tid, Id>,
-    exited: FxHashSet<Id>,
+    other_rows: FxHashMap<Tid, ThreadId>,
+    exited: FxHashSet<ThreadId>,
     /// Threads that have exited without a row: the latest, and those before.
     rowless: [FxHashSet<Tid>; 2],
-    rows: Id,
+    rows: u32,
     /// How many rows of new threads have outlived them.
     spent_rows: u32,
     shared: Pools,
-    shared_row: Option<Id>,
+    shared_row: Option<ThreadId>,
     /// The CPU time that has been accounted for.
     used: Nanos,
 }
@@ -107,9 +107,10 @@ impl Threads {
         else {
             return;
         };
-        books
-            .records
-            .extend(thread.row.map(|row| Record::Rename(row, name.clone())));
+        books.records.extend(thread.row.map(|row| Record::Rename {
+            thread: row,
+            name: name.clone(),
+        }));
         thread.name = Some(name);
     }
 
@@ -117,13 +118,13 @@ impl Threads {
         FIRST_AGE << (2 * (self.spent_rows / ROWS_FOR_A_STEP).min(16))
     }
 
-    fn add_row(&mut self, pid: Tid, tid: Tid, name: String, books: &mut Books) -> Id {
+    fn add_row(&mut self, pid: Tid, tid: Tid, name: String, books: &mut Books) -> ThreadId {
         books.records.push(Record::Thread { pid, tid, name });
         self.rows += 1;
-        self.rows - 1
+        ThreadId(self.rows - 1)
     }
 
-    fn shared_row(&mut self, books: &mut Books) -> Id {
+    fn shared_row(&mut self, books: &mut Books) -> ThreadId {
         if self.shared_row.is_none() {
             let row = self.add_row(books.root.pid(), 0, SHARED_NAME.into(), books);
             books.records.push(Record::Exit(row));
@@ -133,7 +134,7 @@ impl Threads {
     }
 
     /// The row of a live thread, which it gets now if it has none.
-    pub fn own_row(&mut self, tid: Tid, books: &mut Books) -> Option<Id> {
+    pub fn own_row(&mut self, tid: Tid, books: &mut Books) -> Option<ThreadId> {
         let thread = self.live.get(&tid)?;
         if thread.row.is_none() {
             let (pid, name) = (
@@ -151,7 +152,7 @@ impl Threads {
 
     /// The row for a thread's counts, blocks and blame. It may have exited, or not have been
     /// reported yet.
-    pub fn row_for(&mut self, pid: Tid, tid: Tid, books: &mut Books) -> Id {
+    pub fn row_for(&mut self, pid: Tid, tid: Tid, books: &mut Books) -> ThreadId {
         let thread = self.live.get(&tid);
         if let Some(row) = thread
             .and_then(|thread| thread.row)
@@ -348,10 +349,12 @@ impl Threads {
             }
             _ => return thread.unreported_stop = Duration::from_micros(stopped),
         };
-        books.records.extend(
-            row.filter(|_| stopped > 0)
-                .map(|row| Record::Stopped(row, stopped)),
-        );
+        books
+            .records
+            .extend(row.filter(|_| stopped > 0).map(|row| Record::Stopped {
+                thread: row,
+                length: stopped,
+            }));
     }
 
     fn settle_shared(&mut self, spacing: Spacing, is_final: bool, books: &mut Books) {

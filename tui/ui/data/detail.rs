@@ -3,10 +3,11 @@
 
 use super::Subject;
 use super::summary::Summary;
-use rstack_tools::export::annotate::{self, Annotation};
-use rstack_tools::export::{Choices, Report};
+use rstack_tools::analysis::annotate::{Annotation, FunctionCosts};
+use rstack_tools::analysis::sums;
+use rstack_tools::model::StackId;
+use rstack_tools::model::record::State;
 use rstack_tools::module::Catalog;
-use rstack_tools::profile::{Id, State, select};
 use rustc_hash::FxHashMap;
 use std::hash::{Hash, Hasher};
 
@@ -18,7 +19,7 @@ const MARGIN: u64 = 40;
 pub struct StackRow {
     /// The same for stacks of the same calls.
     pub id: u64,
-    pub stack: Id,
+    pub stack: StackId,
     pub what: String,
     pub amount: String,
     pub share: f64,
@@ -36,13 +37,8 @@ impl Detail {
         let profile = &*summary.profile;
         let (title, stacks) = match subject {
             Subject::Function(function) => {
-                let report = Report {
-                    profile,
-                    choices: &Choices::default(),
-                    cells: summary.cells.clone(),
-                    metric: summary.metric,
-                };
-                let annotation = Some(annotate::annotate(&report, function, MARGIN, catalog));
+                let costs = FunctionCosts::new(profile, &summary.cells, summary.metric, function);
+                let annotation = Some(costs.annotate(profile, MARGIN, catalog));
                 return Detail {
                     title: summary.names.of(function).into(),
                     stacks: Vec::new(),
@@ -51,7 +47,7 @@ impl Detail {
             }
             Subject::Thread(id) => {
                 let (thread, cells) = (
-                    &profile.threads[id as usize],
+                    &profile.threads[id],
                     summary
                         .cells
                         .iter()
@@ -84,7 +80,7 @@ impl Detail {
                         rstack_tools::text::time(value as f64)
                     })
                 });
-                (profile.objects[object as usize].title(), rows.collect())
+                (profile.waits.objects[object].title(), rows.collect())
             }
             Subject::Site(stack) => {
                 let cells = summary
@@ -117,7 +113,7 @@ impl Detail {
 /// stands for them.
 fn merged(
     summary: &Summary,
-    values: impl Iterator<Item = (Id, Option<State>, u64)>,
+    values: impl Iterator<Item = (StackId, Option<State>, u64)>,
     role: &str,
     amount: impl Fn(u64) -> String,
 ) -> Vec<StackRow> {
@@ -130,19 +126,19 @@ fn merged(
     );
     let keyed = values.into_iter().map(|(stack, state, value)| {
         let mut hasher = rustc_hash::FxHasher::default();
-        let innermost = &profile.stacks[stack as usize];
+        let innermost = &profile.code.stacks[stack];
         (role, state, innermost.caller).hash(&mut hasher);
-        profile.locations[innermost.location as usize]
+        profile.code.locations[innermost.location]
             .lines
             .iter()
             .for_each(|line| line.function.hash(&mut hasher));
         heaviest.entry(hasher.finish()).or_insert((stack, state));
         (hasher.finish(), value)
     });
-    let ranked = select::ranked(keyed);
+    let ranked = sums::ranked(keyed);
     let row = |(id, value): (u64, u64)| {
         let (stack, state) = heaviest[&id];
-        let what = state.map_or(role.into(), |state| profile.describe(state));
+        let what = state.map_or(role.into(), |state| profile.waits.describe(state));
         StackRow {
             id,
             stack,

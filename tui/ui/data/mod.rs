@@ -4,26 +4,15 @@
 //! at once however large the profile is. Until the new figures come, it shows the old ones.
 
 pub mod detail;
-pub mod findings;
 pub mod summary;
 mod worker;
 
+pub use rstack_tools::analysis::findings::Subject;
 pub use worker::{Source, Worker};
 
 use detail::Detail;
-use rstack_tools::profile::Id;
 use std::sync::Arc;
 use summary::{Scope, Summary};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Subject {
-    Thread(Id),
-    /// By its object.
-    Lock(Id),
-    /// By its stack.
-    Site(Id),
-    Function(Id),
-}
 
 #[derive(Clone, PartialEq)]
 pub struct Query {

@@ -1,28 +1,25 @@
 //! The profile, summed up for one choice of metric, threads and time.
 
-use super::findings::{self, Finding};
 use regex::Regex;
-use rstack_tools::export::{Choices, Report};
-use rstack_tools::inspect::wait::Kind;
-use rstack_tools::profile::diff::{self, Change, Side};
-use rstack_tools::profile::flat::Flat;
-use rstack_tools::profile::growth::{self, Site};
-use rstack_tools::profile::locks::{self, Lock};
-use rstack_tools::profile::names::Names;
-use rstack_tools::profile::recent::{self, Activity};
-use rstack_tools::profile::tree::{ROOT, Shape, Tree};
-use rstack_tools::profile::{
-    CPU, Cell, Id, LOCK_BLAME, LOCK_WAIT, Profile, RUN_QUEUE, WALL, counters, select,
-};
+use rstack_tools::analysis::counters::{self, CounterRow};
+use rstack_tools::analysis::diff::{self, Change, Rates, Side};
+use rstack_tools::analysis::findings::{self, Finding};
+use rstack_tools::analysis::flat::Flat;
+use rstack_tools::analysis::growth::{self, Site};
+use rstack_tools::analysis::locks::{self, Lock};
+use rstack_tools::analysis::names::{NameStyle, Names};
+use rstack_tools::analysis::threads::{self, Activity, ThreadTotals};
+use rstack_tools::analysis::tree::{ROOT, Shape, Tree};
+use rstack_tools::export::{Choices, Selection};
+use rstack_tools::model::metric::WALL;
+use rstack_tools::model::{CellId, MetricId, Table, ThreadId};
+use rstack_tools::profile::{Cell, Profile, RECENT_SPAN};
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
 /// How many parts a timeline has.
 const MOMENTS: u64 = 120;
-/// A thread is idle if it runs, or waits for something that is due, for less than one part in this
-/// many.
-const IDLE_BELOW: u64 = 500;
 
 /// What the user has chosen to see. It holds across the views.
 #[derive(Clone, Default, PartialEq)]
@@ -31,7 +28,7 @@ pub struct Scope {
     pub metric: String,
     /// In seconds.
     pub window: Option<u64>,
-    pub thread: Option<Id>,
+    pub thread: Option<ThreadId>,
     /// A thread's id, or part of its name.
     pub pattern: String,
     pub hides_idle: bool,
@@ -52,11 +49,8 @@ pub fn matcher(text: &str) -> Option<Regex> {
 }
 
 pub struct ThreadRow {
-    pub id: Id,
-    /// By metric.
-    pub values: Vec<u64>,
-    /// The time in which it ran, or waited for something that is due.
-    pub active: u64,
+    pub id: ThreadId,
+    pub totals: ThreadTotals,
     /// Where it was last seen.
     pub place: Option<Cell>,
     /// For each part of the time, how much went to each activity.
@@ -68,7 +62,7 @@ pub struct Paths {
     pub tree: Tree,
     pub ids: Vec<u64>,
     /// With a base: each node's total per second there, and now.
-    pub rates: Option<Vec<[f64; 2]>>,
+    pub rates: Option<Vec<Rates>>,
 }
 
 impl Paths {
@@ -113,8 +107,8 @@ impl Paths {
 pub struct Summary {
     /// Within the time window.
     pub profile: Arc<Profile>,
-    pub metric: Id,
-    pub cells: Vec<usize>,
+    pub metric: MetricId,
+    pub cells: Vec<CellId>,
     pub names: Names,
     /// All that pass the filters, also when one is singled out.
     pub threads: Vec<ThreadRow>,
@@ -128,8 +122,7 @@ pub struct Summary {
     pub changes: Option<Vec<Change>>,
     pub locks: Vec<Lock>,
     pub sites: Vec<Site>,
-    /// The value, name and meaning of each counter.
-    pub counters: Vec<(String, String, String)>,
+    pub counters: Vec<CounterRow>,
     pub findings: Vec<Finding>,
     /// Of the whole run.
     pub seconds: f64,
@@ -149,39 +142,32 @@ impl Summary {
             |length| Arc::new(whole.narrowed(length)),
         );
         let (metric, recent) = (
-            profile.metric_named(&scope.metric).unwrap_or(WALL),
-            whole.latest(length.unwrap_or(recent::SPAN)),
+            profile.metrics.named(&scope.metric).unwrap_or(WALL),
+            whole.latest(length.unwrap_or(RECENT_SPAN)),
         );
         let mut cells = choices.filter.cells(&profile);
         let (mut admitted, pattern) = (choices.filter.threads(&profile), matcher(&scope.pattern));
-        for (is_admitted, thread) in admitted.iter_mut().zip(&profile.threads) {
+        for (is_admitted, thread) in admitted.iter_mut().zip(profile.threads.iter()) {
             *is_admitted &= pattern.as_ref().is_none_or(|pattern| {
                 pattern.is_match(&thread.name) || scope.pattern == thread.tid.to_string()
             });
         }
         let mut threads = thread_rows(&profile, &cells, recent.clone());
-        threads.retain(|row| admitted[row.id as usize]);
-        let is_idle = |row: &ThreadRow| {
-            // A thread that sleeps on a lock that others want, or whose memory is being looked at,
-            // matters.
-            let matters = row.values[LOCK_BLAME as usize] > 0
-                || (metric > LOCK_BLAME && row.values[metric as usize] > 0);
-            row.active <= row.values[WALL as usize] / IDLE_BELOW
-                && !matters
-                && scope.thread != Some(row.id)
-        };
+        threads.retain(|row| admitted[row.id]);
+        let is_idle =
+            |row: &ThreadRow| row.totals.is_idle(&profile, metric) && scope.thread != Some(row.id);
         let idle_threads = threads.iter().filter(|row| is_idle(row)).count();
-        let mut shown = vec![false; admitted.len()];
+        let mut shown: Table<ThreadId, bool> = admitted.ids().map(|_| false).collect();
         threads.retain(|row| !(scope.hides_idle && is_idle(row)));
-        threads.iter().for_each(|row| {
-            shown[row.id as usize] = scope.thread.is_none_or(|only| only == row.id)
-        });
+        threads
+            .iter()
+            .for_each(|row| shown[row.id] = scope.thread.is_none_or(|only| only == row.id));
         let all_cells = cells.clone();
-        cells.retain(|&cell| shown[profile.cells[cell].thread as usize]);
+        cells.retain(|&cell| shown[profile.cells[cell].thread]);
         // What an idle thread has allocated is still in use.
-        let of_admitted = |&cell: &usize| {
+        let of_admitted = |&cell: &CellId| {
             let thread = profile.cells[cell].thread;
-            admitted[thread as usize] && scope.thread.is_none_or(|only| only == thread)
+            admitted[thread] && scope.thread.is_none_or(|only| only == thread)
         };
         let sites = growth::sites(
             &profile,
@@ -195,7 +181,8 @@ impl Summary {
             metric: scope.metric.clone(),
             ..choices.clone()
         };
-        let before = base.and_then(|base| Report::new(base, &base_choices).ok());
+        let before = base.and_then(|base| Selection::new(base, &base_choices).ok());
+        let style = NameStyle::whole_if(scope.whole_names);
         let paths = |bottom_up| {
             let shape = Shape {
                 bottom_up,
@@ -223,12 +210,12 @@ impl Summary {
                         profile: &profile,
                         tree: &paths.tree,
                     },
-                    scope.whole_names,
+                    style,
                 )
             });
             (paths, changes)
         };
-        let ((top_down, changes), names) = (paths(false), Names::new(&profile, scope.whole_names));
+        let ((top_down, changes), names) = (paths(false), Names::new(&profile, style));
         Summary {
             findings: findings::find(&profile, &all_cells, &names, &sites),
             bottom_up: scope.bottom_up.then(|| paths(true).0),
@@ -257,46 +244,28 @@ impl Summary {
 
     /// A value of the metric, with its unit.
     pub fn amount(&self, value: u64) -> String {
-        self.profile.metrics[self.metric as usize].amount(value as f64)
+        self.profile.metrics[self.metric].amount(value as f64)
     }
 
     /// How a value per second has changed since the base.
-    pub fn change(&self, [before, now]: [f64; 2]) -> String {
+    pub fn change(&self, Rates { base: before, now }: Rates) -> String {
         format!(
             "{}{}",
             if now > before { "+" } else { "" },
-            self.profile.metrics[self.metric as usize].amount(now - before)
+            self.profile.metrics[self.metric].amount(now - before)
         )
     }
 }
 
-fn thread_rows(profile: &Profile, cells: &[usize], recent: Range<u64>) -> Vec<ThreadRow> {
-    let row =
-        |((id, thread), values): ((Id, &rstack_tools::profile::Thread), Vec<u64>)| ThreadRow {
-            id,
-            active: [CPU, RUN_QUEUE, LOCK_WAIT]
-                .iter()
-                .map(|&metric| values[metric as usize])
-                .sum(),
-            values,
-            place: thread.last.map(|cell| profile.cells[cell]),
-            timeline: Vec::new(),
-        };
-    let mut rows: Vec<ThreadRow> = (0..)
-        .zip(&profile.threads)
-        .zip(select::by_thread(profile, cells))
-        .map(row)
-        .collect();
-    for &index in cells {
-        let cell = profile.cells[index];
-        // A read may be a server's wait for work, so it alone does not make a thread busy.
-        if profile
-            .object_of(cell.state)
-            .is_some_and(|object| object.kind.is_io() && object.kind != Kind::Read)
-        {
-            rows[cell.thread as usize].active += profile.value(WALL, index);
-        }
-    }
+fn thread_rows(profile: &Profile, cells: &[CellId], recent: Range<u64>) -> Vec<ThreadRow> {
+    let row = |((id, thread), totals): ((ThreadId, &rstack_tools::profile::Thread), _)| ThreadRow {
+        id,
+        totals,
+        place: thread.last.map(|cell| profile.cells[cell]),
+        timeline: Vec::new(),
+    };
+    let totals = threads::totals(profile, cells);
+    let mut rows: Table<ThreadId, _> = profile.threads.entries().zip(totals).map(row).collect();
     let part = (recent.end - recent.start).div_ceil(MOMENTS).max(1);
     for (index, stretch) in profile.stretches(recent.clone()) {
         let (cell, start, end) = (
@@ -305,8 +274,8 @@ fn thread_rows(profile: &Profile, cells: &[usize], recent: Range<u64>) -> Vec<Th
             stretch.end - recent.start,
         );
         let (timeline, activity): (_, Activity) = (
-            &mut rows[cell.thread as usize].timeline,
-            profile.activity(cell.state),
+            &mut rows[cell.thread].timeline,
+            Activity::of(profile, cell.state),
         );
         timeline.resize(MOMENTS as usize, [0; 5]);
         for moment in start / part..end.div_ceil(part) {
@@ -314,5 +283,5 @@ fn thread_rows(profile: &Profile, cells: &[usize], recent: Range<u64>) -> Vec<Th
                 (end.min((moment + 1) * part) - start.max(moment * part)) as u32;
         }
     }
-    rows
+    rows.into_iter().collect()
 }

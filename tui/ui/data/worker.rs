@@ -107,7 +107,7 @@ fn work(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &
         } else {
             REFRESH.max(SHARE * began.elapsed())
         };
-        refresh_at = refresh_at.or((!profile.is_complete).then(|| began + pause));
+        refresh_at = refresh_at.or((!profile.quality.is_complete).then(|| began + pause));
         let next = match refresh_at.filter(|_| !query.is_paused) {
             Some(due) => queries.recv_timeout(due.saturating_duration_since(Instant::now())),
             None => queries.recv().map_err(RecvTimeoutError::from),

@@ -1,9 +1,11 @@
 //! A made-up run of `fixtures/demo.c`, the same every time.
 
 use rstack_tools::inspect::wait::{Kind, Object};
-use rstack_tools::model::record::{CallRecord, LocationRecord, Run, Stuck};
-use rstack_tools::profile::heap::Amounts;
-use rstack_tools::profile::{Id, LOCK_BLAME, Profile, Record, State};
+use rstack_tools::model::heap::Amounts;
+use rstack_tools::model::metric::LOCK_BLAME;
+use rstack_tools::model::record::{CallRecord, LocationRecord, Record, Run, State, Stuck};
+use rstack_tools::model::{CounterId, LocationId, ModuleIndex, ObjectId, StackId, ThreadId};
+use rstack_tools::profile::Profile;
 use rstack_tools::symbol::ModuleReport;
 use std::collections::HashMap;
 
@@ -34,7 +36,7 @@ pub const BANK: Scene = Scene {
 
 struct Builder {
     profile: Profile,
-    stacks: HashMap<(Option<Id>, String, u32), Id>,
+    stacks: HashMap<(Option<StackId>, String, u32), StackId>,
 }
 
 impl Builder {
@@ -43,13 +45,19 @@ impl Builder {
     }
 
     /// The calls of a thread, from the outermost, each with its line.
-    fn stack(&mut self, calls: &[(&str, u32)]) -> Id {
+    fn stack(&mut self, calls: &[(&str, u32)]) -> StackId {
         let mut caller = None;
         for &(function, line) in [(LIBC[0], 0)].iter().chain(calls) {
-            let (key, id) = ((caller, function.to_owned(), line), self.stacks.len() as Id);
+            let (key, id) = (
+                (caller, function.to_owned(), line),
+                self.stacks.len() as u32,
+            );
             if !self.stacks.contains_key(&key) {
                 let file = (!LIBC.contains(&function)).then(|| "fixtures/demo.c".to_owned());
-                let (module, line) = (Some(Id::from(file.is_none())), file.as_ref().map(|_| line));
+                let (module, line) = (
+                    Some(ModuleIndex(file.is_none().into())),
+                    file.as_ref().map(|_| line),
+                );
                 let call = CallRecord {
                     function: Some(function.into()),
                     declared_file: file.clone(),
@@ -64,9 +72,12 @@ impl Builder {
                     calls: vec![call],
                     ..Default::default()
                 }));
-                self.add(Record::Stack(caller, id));
+                self.add(Record::Stack {
+                    caller,
+                    location: LocationId(id),
+                });
             }
-            caller = Some(*self.stacks.entry(key).or_insert(id));
+            caller = Some(*self.stacks.entry(key).or_insert(StackId(id)));
         }
         caller.unwrap()
     }
@@ -76,7 +87,7 @@ impl Scene<'_> {
     /// Twenty seconds of it.
     pub fn profile(self) -> Profile {
         let mut run = Builder {
-            profile: Profile::new(0..u64::MAX, false).with_recent(),
+            profile: Profile::default().with_recent(),
             stacks: HashMap::new(),
         };
         run.add(Record::Run(Run {
@@ -117,10 +128,10 @@ impl Scene<'_> {
             name: "cycles".into(),
             universal: false,
         });
-        run.add(Record::Missing(
-            2,
-            "this machine has no hardware counters".into(),
-        ));
+        run.add(Record::Missing {
+            counter: CounterId(2),
+            why: "this machine has no hardware counters".into(),
+        });
         if self.has_heap {
             run.add(Record::Heap {
                 interval: 1,
@@ -128,7 +139,7 @@ impl Scene<'_> {
                 checked: false,
             });
         }
-        let [on_lock, asleep, on_disk] = [0, 1, 2].map(State::waiting_for);
+        let [on_lock, asleep, on_disk] = [0, 1, 2].map(ObjectId).map(State::waiting_for);
         let queueing = run.stack(&[("teller", 22), ("transfer", 11), ("pthread_mutex_lock", 0)]);
         let transferring = run.stack(&[("teller", 22), ("transfer", 12)]);
         let writing = run.stack(&[
@@ -161,27 +172,53 @@ impl Scene<'_> {
                     State::RUNNING
                 },
             );
-            run.add(Record::Tick(TICK, 5, 5, 0));
+            run.add(Record::Tick {
+                elapsed: TICK,
+                taken: 5,
+                due: 5,
+                lost: 0,
+            });
             for (thread, (stack, state)) in
-                (0..).zip([teller, teller, auditor, busy, (idling, asleep)])
+                (0..)
+                    .map(ThreadId)
+                    .zip([teller, teller, auditor, busy, (idling, asleep)])
             {
-                run.add(Record::Enter(thread, TICK, stack, state));
-                run.add(Record::Count(
-                    0,
-                    Some(thread),
-                    if state == State::RUNNING {
+                run.add(Record::Enter {
+                    thread,
+                    ago: TICK,
+                    stack,
+                    state,
+                });
+                run.add(Record::Count {
+                    counter: CounterId(0),
+                    thread: Some(thread),
+                    amount: if state == State::RUNNING {
                         1000 * TICK
                     } else {
                         0
                     },
-                    false,
-                ));
-                run.add(Record::Count(1, Some(thread), u64::from(thread < 3), false));
+                    is_scaled: false,
+                });
+                run.add(Record::Count {
+                    counter: CounterId(1),
+                    thread: Some(thread),
+                    amount: u64::from(thread.0 < 3),
+                    is_scaled: false,
+                });
             }
             if is_held {
-                run.add(Record::Sample(LOCK_BLAME, 2, writing, on_lock, 2 * TICK));
+                run.add(Record::Sample {
+                    metric: LOCK_BLAME,
+                    thread: ThreadId(2),
+                    stack: writing,
+                    state: on_lock,
+                    value: 2 * TICK,
+                });
             }
-            run.add(Record::Stopped(3, 40));
+            run.add(Record::Stopped {
+                thread: ThreadId(3),
+                length: 40,
+            });
             run.add(Record::Resident(
                 (8 << 20) + if self.has_heap { tick << 17 } else { 0 },
             ));
@@ -195,15 +232,18 @@ impl Scene<'_> {
                     allocated: [1 << 20, 512],
                     ..Amounts::default()
                 };
-                run.add(Record::Blocks(
-                    (tick + 1) * TICK,
-                    vec![((0, transferring), leak), ((3, computing[0]), churn)],
-                ));
+                run.add(Record::Blocks {
+                    at: (tick + 1) * TICK,
+                    changes: vec![
+                        ((ThreadId(0), transferring).into(), leak),
+                        ((ThreadId(3), computing[0]).into(), churn),
+                    ],
+                });
             }
         }
         if self.has_deadlock {
-            let stuck = |(thread, holder): (Id, &str)| Stuck {
-                thread,
+            let stuck = |(thread, holder): (u32, &str)| Stuck {
+                thread: ThreadId(thread),
                 stack: queueing,
                 description: format!(
                     "waiting for mutex accounts_lock (0x4040), held by LWP {holder} \"teller\""

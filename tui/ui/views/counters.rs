@@ -5,8 +5,8 @@ use super::{Canvas, no_samples, parts};
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
-use rstack_tools::profile::Id;
-use rstack_tools::profile::counters::Counter;
+use rstack_tools::analysis::counters::{self, CounterRow};
+use rstack_tools::profile::Counter;
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
     let state = canvas.state;
@@ -18,10 +18,18 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     let (counted, missing): (Vec<_>, Vec<_>) = summary
         .counters
         .iter()
-        .zip(&profile.counters)
+        .zip(profile.counters.iter())
         .partition(|(_, counter)| counter.missing.is_none());
     let mut lines: Vec<Line> = Vec::new();
-    for ((value, name, meaning), counter) in &counted {
+    for (
+        CounterRow {
+            value,
+            name,
+            meaning,
+        },
+        counter,
+    ) in &counted
+    {
         let width = usize::from(area.width).saturating_sub(62);
         let seconds: Vec<u64> = counter.history().rev().take(width).rev().collect();
         let bars = parts::sparkline(&seconds, seconds.iter().copied().max().unwrap_or(0), width);
@@ -33,7 +41,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     for alike in missing.chunk_by(|a, b| a.1.missing == b.1.missing) {
         let names: Vec<&str> = alike
             .iter()
-            .map(|((_, name, _), _)| name.as_str())
+            .map(|(CounterRow { name, .. }, _)| name.as_str())
             .collect();
         let text = format!(
             "Not counted: {}: {}",
@@ -55,7 +63,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         lines,
     );
     let (mut columns, mut used) = (vec![Column::number("LWP", 7), Column::text("NAME", 12)], 21);
-    for ((_, name, _), _) in &counted {
+    for (CounterRow { name, .. }, _) in &counted {
         let width = if area.width < 90 {
             name.len()
         } else {
@@ -76,9 +84,9 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &no_samples(state),
         &columns,
         |row, _| {
-            let thread = &profile.threads[row.id as usize];
+            let thread = &profile.threads[row.thread()];
             let values = counted.iter().map(|(_, counter): &(_, &Counter)| {
-                counter.amount(counter.of_thread(row.id as Id))
+                counters::amount(counter, counter.of_thread(row.thread()))
             });
             (
                 [thread.tid.to_string(), thread.name.clone()]

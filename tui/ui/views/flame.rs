@@ -6,7 +6,8 @@ use super::{Canvas, no_samples, parts, whole};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
-use rstack_tools::profile::tree::ROOT;
+use rstack_tools::analysis::own_code::is_own_function;
+use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::text::{self, percent};
 
 /// Backgrounds that black text can be read on: for the program's own code, and for the runtime's.
@@ -73,16 +74,21 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         };
         let (mark, colour) = match rates {
             _ if is_match => ("*", Color::LightMagenta),
-            Some([before, now]) if now - before > UNCHANGED * now => ("+", Color::LightRed),
-            Some([before, now]) if before - now > UNCHANGED * now => ("-", Color::LightCyan),
+            Some(rates) if rates.growth() > UNCHANGED * rates.now => ("+", Color::LightRed),
+            Some(rates) if -rates.growth() > UNCHANGED * rates.now => ("-", Color::LightCyan),
             _ if at.node == ROOT || rates.is_some() => ("", Color::Gray),
             _ => (
                 "",
-                pick(if summary.profile.is_own_function(label) {
-                    &OWN
-                } else {
-                    &RUNTIME
-                }),
+                pick(
+                    if label
+                        .function_id()
+                        .is_some_and(|function| is_own_function(&summary.profile, function))
+                    {
+                        &OWN
+                    } else {
+                        &RUNTIME
+                    },
+                ),
             ),
         };
         let style = match at.node == selected.node {

@@ -6,13 +6,14 @@ use super::{Canvas, halves, no_samples, parts, whole};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
-use rstack_tools::profile::Id;
+use rstack_tools::analysis::diff::Rates;
+use rstack_tools::analysis::names::Label;
 use rstack_tools::text;
 
 /// A change since the base, with its sign and a colour to match.
-pub fn change(summary: &Summary, rates: [f64; 2]) -> Line<'static> {
+pub fn change(summary: &Summary, rates: Rates) -> Line<'static> {
     let text = summary.change(rates);
-    if rates[1] > rates[0] {
+    if rates.now > rates.base {
         text.red()
     } else {
         text.light_blue()
@@ -28,9 +29,10 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &state.summary().flat,
     );
     let [upper, lower] = Layout::vertical([Constraint::Fill(2), Constraint::Fill(1)]).areas(area);
-    let module = |function: Id| {
+    let module = |label: Label| {
         profile
-            .module_path(profile.functions[function as usize].module)
+            .code
+            .module_path(label.function(profile).and_then(|function| function.module))
             .map_or("", text::file_name)
             .to_owned()
             .dim()
@@ -71,7 +73,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
                     changes[row.index].name.clone(),
                 );
                 let [own_now, total_now] =
-                    [own, total].map(|[_, now]| summary.amount(now as u64).into());
+                    [own, total].map(|rates| summary.amount(rates.now as u64).into());
                 let module = changes[row.index]
                     .label
                     .map_or("only in the base".dim().into(), module);
@@ -111,7 +113,9 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     let function = state.function();
     let (name, total) = (
         function.map_or("", |function| summary.names.of(function)),
-        flat.rows.iter().find(|row| Some(row.label) == function),
+        flat.rows
+            .iter()
+            .find(|row| row.label.function_id() == function),
     );
     for (pane, (area, (title, empty))) in (1..).zip(halves(lower, 30).into_iter().zip([
         ("Callers", "None: stacks begin here."),
@@ -131,7 +135,10 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
                 (
                     vec![
                         share.into(),
-                        summary.names.of(row.id as Id).to_owned().into(),
+                        row.function()
+                            .map_or("", |function| summary.names.of(function))
+                            .to_owned()
+                            .into(),
                     ],
                     false,
                 )

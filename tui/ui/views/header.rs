@@ -7,8 +7,9 @@ use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
+use rstack_tools::analysis::findings::FindingKind;
+use rstack_tools::model::metric::{CPU, WALL};
 use rstack_tools::model::record::Capture;
-use rstack_tools::profile::CPU;
 use rstack_tools::text::{self, printable};
 
 /// Returns the room that is left for the view.
@@ -43,24 +44,28 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
         row(canvas, plain(load(state, width)));
     }
     for (index, finding) in summary.findings.iter().enumerate().take(room.min(5)) {
-        let label = if finding.is_grave {
-            format!(" {} ", finding.label).red().reversed()
+        let label = if finding.kind.is_grave() {
+            format!(" {} ", finding.kind.label()).red().reversed()
         } else {
-            format!(" {}", finding.label).red()
+            format!(" {}", finding.kind.label()).red()
+        };
+        let hint = match finding.kind {
+            FindingKind::GrowingResident => "; H tracks the heap, to find where",
+            _ => "",
         };
         let target = Some(Target::Finding(index));
         row(
             canvas,
             vec![
                 (label.bold(), target),
-                (format!(" {}", finding.text).into(), target),
+                (format!(" {}{hint}", finding.text).into(), target),
             ],
         );
     }
     let note = state
         .download
         .as_ref()
-        .or(summary.profile.notes.last())
+        .or(summary.profile.quality.notes.last())
         .filter(|_| summary.findings.len() < room);
     note.into_iter()
         .for_each(|note| row(canvas, plain(vec![format!(" note: {note}").italic()])));
@@ -100,9 +105,12 @@ fn title(state: &State) -> Vec<Span<'static>> {
         .filter(|thread| state.connection != Connection::Attached || !thread.has_exited)
         .count();
     let lost = profile
+        .quality
         .lost_by_metric
         .values()
-        .fold(profile.lost_samples, |sum, &lost| sum.saturating_add(lost));
+        .fold(profile.quality.lost_samples, |sum, &lost| {
+            sum.saturating_add(lost)
+        });
     let facts = format!(
         "  {:.1} s  {}  {:.0}/{} Hz  {lost} lost",
         summary.seconds,
@@ -131,7 +139,8 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
     let graph = (width.saturating_sub(62) / 2).min(60);
     let cpu: Vec<u64> = profile
         .counters
-        .first()
+        .iter()
+        .next()
         .map(|clock| clock.history().rev().take(graph.max(1)).rev().collect())
         .unwrap_or_default();
     // Until a whole second has been counted, the samples tell.
@@ -139,7 +148,7 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         summary
             .threads
             .iter()
-            .map(|row| row.values[CPU as usize])
+            .map(|row| row.totals.values[CPU])
             .sum::<u64>() as f64
             / 1e6
             / profile.seconds().max(1e-3)
@@ -151,7 +160,7 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         .resident
         .points
         .iter()
-        .map(|&(_, bytes)| bytes)
+        .map(|point| point.value)
         .collect();
     let line = |values: &[u64], least: u64| {
         format!(
@@ -171,7 +180,10 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
         .own_cpu
         .filter(|_| state.connection == Connection::Attached)
         .map(|share| format!(", {:.0}% CPU", 100.0 * share));
-    let stops = match (profile.capture, profile.cut_calls.unwrap_or(0)) {
+    let stops = match (
+        profile.quality.capture,
+        profile.quality.cut_calls.unwrap_or(0),
+    ) {
         (Some(Capture::Perf), 0) if busiest == 0.0 => "no stops".to_owned(),
         (_, 0) => format!("stops ≤{busiest:.2}%"),
         (_, cut) => format!("cut {}", text::count(cut as usize, "call")),
@@ -197,15 +209,14 @@ fn load(state: &State, width: usize) -> Vec<Span<'static>> {
 
 fn scope(state: &State) -> Vec<(Span<'static>, Option<Target>)> {
     let (scope, summary) = (&state.scope, state.summary());
-    let threads = match scope.thread.map(|id| &summary.profile.threads[id as usize]) {
+    let threads = match scope.thread.map(|id| &summary.profile.threads[id]) {
         Some(thread) => format!("only LWP {}", thread.tid),
         None if scope.pattern.is_empty() => "all threads".into(),
         None => format!("threads ~ {}", text::fit(&scope.pattern, 16)),
     };
     // The heap's metrics are there only once it is tracked.
-    let metric = &summary.profile.metrics
-        [summary.profile.metric_named(&scope.metric).unwrap_or(0) as usize]
-        .name;
+    let metric =
+        &summary.profile.metrics[summary.profile.metrics.named(&scope.metric).unwrap_or(WALL)].name;
     let mut choices = vec![
         ('m', metric.clone(), true),
         (

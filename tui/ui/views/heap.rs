@@ -6,6 +6,7 @@ use super::{Canvas, parts, split, stacks};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Line;
+use rstack_tools::profile::Point;
 use rstack_tools::profile::heap::Heap;
 use rstack_tools::text::{self, size, thousands};
 use std::ops::Range;
@@ -27,12 +28,10 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         .iter()
         .flat_map(|heap| &heap.snapshots)
         .chain(&now);
-    let live: Vec<(u64, u64)> = snapshots
-        .map(|snapshot| {
-            (
-                snapshot.at,
-                snapshot.cells.iter().map(|(_, bytes)| bytes).sum(),
-            )
+    let live: Vec<Point> = snapshots
+        .map(|snapshot| Point {
+            at: snapshot.at,
+            value: snapshot.cells.iter().map(|(_, bytes)| bytes).sum(),
         })
         .collect();
     let time = profile
@@ -49,6 +48,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         Color::Cyan,
     );
     let refusal = profile
+        .quality
         .notes
         .iter()
         .rfind(|note| note.starts_with("cannot track the heap"))
@@ -74,10 +74,10 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         .chain(heap.warning())
         .chain(refusal.cloned());
     let misuses = heap.misuses.iter().take(3).flat_map(|misuse| {
-        let places = misuse.places().map(|(what, (_, stack))| {
+        let places = misuse.steps().map(|(what, site)| {
             Line::from(format!(
                 "  {what} in {}",
-                summary.names.gist(profile, stack, 3)
+                summary.names.brief_stack(profile, site.stack, 3)
             ))
         });
         [misuse.title().red().bold().into()]
@@ -117,26 +117,30 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &columns,
         |row, widths| {
             let site = &summary.sites[row.index];
-            let growth = if site.is_steady {
-                text::rate(site.growth).red().bold()
+            let growth = if site.trend.is_steady {
+                text::rate(site.trend.rate).red().bold()
             } else {
-                text::rate(site.growth).into()
+                text::rate(site.trend.rate).into()
             };
             let history = parts::sparkline(
                 &site.history,
                 site.history.iter().copied().max().unwrap_or(0),
                 widths[1],
             );
-            let [live, allocated, mapped, leaked] =
-                [site.live[0], site.allocated[0], site.mapped, site.leaked]
-                    .map(|bytes| size(bytes as f64).into());
-            let gist = summary.names.gist(profile, site.stack, 3);
+            let [live, allocated, mapped, leaked] = [
+                site.live.bytes,
+                site.allocated.bytes,
+                site.mapped,
+                site.leaked,
+            ]
+            .map(|bytes| size(bytes as f64).into());
+            let gist = summary.names.brief_stack(profile, site.stack, 3);
             (
                 vec![
                     growth.into(),
                     history.magenta().into(),
                     live,
-                    thousands(site.live[1]).into(),
+                    thousands(site.live.objects).into(),
                     allocated,
                     mapped,
                     leaked,
@@ -154,27 +158,27 @@ fn chart(
     canvas: &mut Canvas,
     area: Rect,
     name: &str,
-    points: &[(u64, u64)],
+    points: &[Point],
     time: Range<u64>,
     colour: Color,
 ) {
-    let highest = points.iter().map(|&(_, value)| value).max().unwrap_or(0);
-    let title = points.last().map_or(name.into(), |&(_, now)| {
+    let highest = points.iter().map(|point| point.value).max().unwrap_or(0);
+    let title = points.last().map_or(name.into(), |now| {
         format!(
             "{name} {}, at most {}",
-            size(now as f64),
+            size(now.value as f64),
             size(highest as f64)
         )
     });
     let (area, ceiling) = (
         canvas.titled(area, &title),
-        parts::ceiling(points.iter().map(|&(_, value)| value)),
+        parts::ceiling(points.iter().map(|point| point.value)),
     );
     let share = |column: u16| {
         let at =
             time.start + (time.end - time.start) * u64::from(column + 1) / u64::from(area.width);
-        let known = points[..points.partition_point(|&(when, _)| when <= at)].last();
-        known.map_or(0.0, |&(_, value)| value as f64 / ceiling as f64)
+        let known = points[..points.partition_point(|point| point.at <= at)].last();
+        known.map_or(0.0, |point| point.value as f64 / ceiling as f64)
     };
     let row = |below: u16| {
         (0..area.width)

@@ -5,19 +5,19 @@ use super::{Canvas, WIDE, halves, parts, split};
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
-use rstack_tools::profile::Id;
 use rstack_tools::text::{percent, time};
 
 pub fn draw(canvas: &mut Canvas, mut area: Rect) {
     let state = canvas.state;
     let (summary, profile) = (state.summary(), &*state.summary().profile);
     let stuck = profile
+        .waits
         .deadlocks
         .iter()
         .flatten()
         .take(area.height.into())
         .flat_map(|stuck| {
-            let thread = &profile.threads[stuck.thread as usize];
+            let thread = &profile.threads[stuck.thread];
             let what = parts::wrapped(
                 &format!(
                     "LWP {} \"{}\" is {}",
@@ -27,7 +27,7 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) {
             );
             what.into_iter().chain([format!(
                 "    in {}",
-                summary.names.gist(profile, stuck.stack, 2)
+                summary.names.brief_stack(profile, stuck.stack, 2)
             )
             .bold()
             .into()])
@@ -52,7 +52,7 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) {
         &columns,
         |row, _| {
             let lock = &summary.locks[row.index];
-            let title = profile.objects[lock.object as usize].title();
+            let title = profile.waits.objects[lock.object].title();
             (
                 [
                     time(lock.wait_us as f64),
@@ -85,7 +85,7 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) {
                 (
                     vec![
                         format!("{:.1}%", percent(row.extra, whole)).into(),
-                        summary.names.gist(profile, row.id as Id, 3).into(),
+                        summary.names.brief_stack(profile, row.stack(), 3).into(),
                     ],
                     false,
                 )

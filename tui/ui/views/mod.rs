@@ -165,7 +165,7 @@ fn no_samples(state: &State) -> String {
     };
     format!(
         "No samples of {} here. {advice}.",
-        state.summary().profile.metrics[state.summary().metric as usize].name
+        state.summary().profile.metrics[state.summary().metric].name
     )
 }
 
@@ -175,6 +175,6 @@ fn whole(state: &State) -> String {
     format!(
         "% of all {} of {}",
         summary.amount(summary.flat.total),
-        summary.profile.metrics[summary.metric as usize].name
+        summary.profile.metrics[summary.metric].name
     )
 }

@@ -26,7 +26,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     let facts = format!(
         " {} of {}, {:.1}% of all, in ",
         summary.amount(annotation.whole),
-        summary.profile.metrics[summary.metric as usize].name,
+        summary.profile.metrics[summary.metric].name,
         percent(annotation.whole, summary.flat.total)
     );
     canvas.lines(area, [Line::from(vec![facts.into(), name.clone().bold()])]);

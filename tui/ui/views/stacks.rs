@@ -5,6 +5,7 @@ use super::{Canvas, no_samples, split};
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
+use rstack_tools::analysis::own_code::is_own;
 use rstack_tools::text;
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
@@ -33,7 +34,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &columns,
         |row, _| {
             let row = &stacks[row.index];
-            let gist = summary.names.gist(&summary.profile, row.stack, 4);
+            let gist = summary.names.brief_stack(&summary.profile, row.stack, 4);
             (
                 [
                     format!("{:.1}", row.share),
@@ -75,9 +76,11 @@ pub fn frames(canvas: &mut Canvas, area: Rect, title: &str) {
     canvas.list((1, area), title, "", &columns, |row, _| {
         let line = &frames[row.index];
         let module = profile
-            .module_path(profile.functions[line.function as usize].module)
+            .code
+            .module_path(profile.code.functions[line.function].module)
             .map_or("", text::file_name);
         let place = profile
+            .code
             .file(line.file)
             .zip(line.line)
             .map(|(file, number)| format!("{}:{number}", text::file_name(file)));
@@ -91,7 +94,7 @@ pub fn frames(canvas: &mut Canvas, area: Rect, title: &str) {
         (
             cells
                 .map(|cell| {
-                    if profile.is_own(line) {
+                    if is_own(profile, line) {
                         Line::from(cell)
                     } else {
                         cell.dim().into()

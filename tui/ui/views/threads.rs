@@ -6,8 +6,8 @@ use super::{Canvas, no_samples, parts, split, stacks};
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
-use rstack_tools::profile::recent::Activity;
-use rstack_tools::profile::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
+use rstack_tools::analysis::threads::Activity;
+use rstack_tools::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
 
 /// By activity: its mark, its colour and its name.
 const MARKS: [(&str, Color, &str); 5] = [
@@ -74,24 +74,20 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
         &no_samples(state),
         &columns,
         |row, widths| {
-            let (ours, thread) = (
-                &summary.threads[row.index],
-                &profile.threads[row.id as usize],
-            );
-            let [cpu, queue, lock] = [CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| {
-                parts::share(ours.values[metric as usize], ours.values[WALL as usize])
-            });
+            let (ours, thread) = (&summary.threads[row.index], &profile.threads[row.thread()]);
+            let [cpu, queue, lock] = [CPU, RUN_QUEUE, LOCK_WAIT]
+                .map(|metric| parts::share(ours.totals.values[metric], ours.totals.values[WALL]));
             let now = match ours.place.filter(|_| !thread.has_exited) {
                 Some(cell) => Span::styled(
-                    profile.describe(cell.state),
-                    Style::new().fg(MARKS[profile.activity(cell.state) as usize].1),
+                    profile.waits.describe(cell.state),
+                    Style::new().fg(MARKS[Activity::of(profile, cell.state) as usize].1),
                 ),
                 None => if thread.has_exited { "exited" } else { "" }.dim(),
             };
             let gist = ours
                 .place
                 .filter(|_| widths[7] > 0)
-                .map(|cell| summary.names.gist(profile, cell.stack, 2))
+                .map(|cell| summary.names.brief_stack(profile, cell.stack, 2))
                 .unwrap_or_default();
             (
                 vec![
@@ -128,13 +124,17 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     }
     let selected = state.list(0).row().and_then(|row| {
         Some((
-            &profile.threads[row.id as usize],
+            &profile.threads[row.thread()],
             summary.threads[row.index].place?,
         ))
     });
     let title = selected.map_or("Stack".into(), |(thread, cell)| match thread.has_exited {
         true => format!("LWP {}, when it was last seen", thread.tid),
-        false => format!("LWP {} is {}", thread.tid, profile.describe(cell.state)),
+        false => format!(
+            "LWP {} is {}",
+            thread.tid,
+            profile.waits.describe(cell.state)
+        ),
     });
     stacks::frames(canvas, lower, &title);
 }

@@ -11,15 +11,15 @@ mod timer;
 pub use pool::{Limits, Pool};
 pub use pools::{Pools, Stretch};
 
-use crate::model::Nanos;
-use crate::model::record::{Id, State};
+use crate::model::record::State;
+use crate::model::{Nanos, StackId};
 use crate::session::observation::{Activity, Origin, Purpose, Reading, Spacing, Switched};
 use crate::target::thread::Schedule;
 use timer::{Timer, Times};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
-    pub stack: Id,
+    pub stack: StackId,
     pub state: State,
 }
 
@@ -57,7 +57,7 @@ pub struct Account {
     timer: Option<Timer>,
     sleep: Option<Sleep>,
     /// The stack of the last sample, for as long as the thread has not run since.
-    stopped_in: Option<Id>,
+    stopped_in: Option<StackId>,
     in_kernel: Option<Nanos>,
     pub pools: Pools,
     /// The episodes that have ended, each with the time of that.
@@ -101,14 +101,14 @@ impl Account {
     }
 
     /// Where the thread is, as far as the last look can vouch for it.
-    pub fn resting_stack(&self) -> Option<Id> {
+    pub fn resting_stack(&self) -> Option<StackId> {
         self.sleep
             .as_ref()
             .map(|sleep| sleep.episode.place.stack)
             .or(self.stopped_in)
     }
 
-    pub fn add_sample(&mut self, stack: Id, at: Nanos, weight: u64, purpose: Purpose) {
+    pub fn add_sample(&mut self, stack: StackId, at: Nanos, weight: u64, purpose: Purpose) {
         if matches!(purpose, Purpose::Running | Purpose::Runnable) {
             self.pools.running.add_sample(stack, at, weight);
         }
@@ -124,7 +124,7 @@ impl Account {
     }
 
     /// Takes in that we have held the thread. It stays in this stack until it runs again.
-    pub fn stop_in(&mut self, stack: Id, at: Nanos, length: Nanos) {
+    pub fn stop_in(&mut self, stack: StackId, at: Nanos, length: Nanos) {
         self.stopped_in = Some(stack);
         if let Some(timer) = self.timer.as_mut().filter(|_| self.sleep.is_none()) {
             timer.add_stop(length);
@@ -133,7 +133,7 @@ impl Account {
     }
 
     /// Takes in that we have stopped the thread in its sleep.
-    pub fn restart_in(&mut self, stack: Id, held: Nanos) {
+    pub fn restart_in(&mut self, stack: StackId, held: Nanos) {
         self.pools.held_asleep += held;
         self.pools.restarted_in = Some(stack);
     }

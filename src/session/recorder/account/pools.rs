@@ -3,8 +3,8 @@
 use super::Place;
 use super::pool::{self, Limits, Pool, Share};
 use super::timer::Times;
-use crate::model::record::{Id, State};
-use crate::model::{MILLISECOND, Nanos, SECOND};
+use crate::model::record::State;
+use crate::model::{MILLISECOND, Nanos, SECOND, StackId};
 use crate::session::observation::Spacing;
 use crate::unwind::End;
 
@@ -22,7 +22,7 @@ const EDGES: Nanos = MILLISECOND;
 #[derive(Debug)]
 pub struct Stretch {
     /// `Err` says why it has no stack.
-    pub stack: Result<Id, End>,
+    pub stack: Result<StackId, End>,
     /// `None` for a sleep of which nothing is known.
     pub state: Option<State>,
     pub at: Nanos,
@@ -31,20 +31,20 @@ pub struct Stretch {
 
 #[derive(Default)]
 pub struct Pools {
-    pub(super) running: Pool<Id>,
-    pub(super) queued: Pool<Id>,
-    pub(super) briefly_queued: Pool<Id>,
+    pub(super) running: Pool<StackId>,
+    pub(super) queued: Pool<StackId>,
+    pub(super) briefly_queued: Pool<StackId>,
     /// Waiting for the first CPU of the thread's life, when it has no stack yet.
     unstarted: Nanos,
     /// How much of these two kinds the switches have shown, and the timer has yet to hand out.
     pub(super) brief_to_come: Nanos,
     pub(super) unstarted_to_come: Nanos,
     /// Waiting for a CPU at the end of a sleep that no look has found.
-    pub(super) woken: Pool<Id>,
+    pub(super) woken: Pool<StackId>,
     /// The same for sleeps that were found, and the time for which we held the thread. Each sample
     /// weighs its own length.
-    pub(super) after_sleep: Pool<Id>,
-    pub(super) held: Pool<Id>,
+    pub(super) after_sleep: Pool<StackId>,
+    pub(super) held: Pool<StackId>,
     pub(super) blocked: Pool<Place>,
     /// Running time that is known to be the kernel's, where no sample can fall.
     pub(super) in_kernel: Nanos,
@@ -59,7 +59,7 @@ pub struct Pools {
     /// For how long we have held the thread in its sleeps, and where it last had to restart its
     /// call for that.
     pub(super) held_asleep: Nanos,
-    pub(super) restarted_in: Option<Id>,
+    pub(super) restarted_in: Option<StackId>,
 }
 
 impl Pools {

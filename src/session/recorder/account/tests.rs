@@ -10,7 +10,7 @@ const SPACING: Spacing = Spacing {
     misses_brief_threads: false,
 };
 const NAP: Place = Place {
-    stack: 7,
+    stack: StackId(7),
     state: State::QUEUED,
 };
 
@@ -151,7 +151,7 @@ fn time_without_a_sample_has_no_stack() {
             None,
         )
     });
-    account.add_sample(3, 5 * MILLISECOND, 1, Purpose::Running);
+    account.add_sample(StackId(3), 5 * MILLISECOND, 1, Purpose::Running);
 
     let stretches = account.pools.settle(
         SPACING,
@@ -163,5 +163,5 @@ fn time_without_a_sample_has_no_stack() {
         .iter()
         .map(|stretch| (stretch.stack, stretch.length / MILLISECOND))
         .collect();
-    assert_eq!(lengths, [(Ok(3), 60), (Err(End::NotSampled), 140)]);
+    assert_eq!(lengths, [(Ok(StackId(3)), 60), (Err(End::NotSampled), 140)]);
 }

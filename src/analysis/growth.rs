@@ -1,0 +1,188 @@
+//! Where memory grows: allocation sites, ranked so that a steady leak stands out from churn, and
+//! the trend of the resident memory.
+
+use crate::model::metric::HeapMetric;
+use crate::model::{CellId, MICROS_PER_SECOND, Micros, StackId, Table};
+use crate::profile::heap::Heap;
+use crate::profile::{Point, Profile};
+use rustc_hash::FxHashMap;
+
+/// A history with fewer points than this shows no trend.
+const MIN_HISTORY: usize = 8;
+/// Growth of the resident memory is noise unless it passes both of these.
+const RESIDENT_NOISE_BYTES: u64 = 4 << 20;
+const RESIDENT_NOISE_TIME: Micros = 2 * MICROS_PER_SECOND;
+
+/// An amount of heap blocks.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Blocks {
+    pub bytes: u64,
+    pub objects: u64,
+}
+
+/// All threads' allocations with one stack.
+#[derive(Clone, Default)]
+pub struct Site {
+    pub stack: StackId,
+    pub live: Blocks,
+    pub allocated: Blocks,
+    /// The bytes of its anonymous mappings.
+    pub mapped: u64,
+    pub leaked: u64,
+    /// The live bytes at each of the heap's snapshots, and now. Empty if there never were any.
+    pub history: Vec<u64>,
+    pub trend: Trend,
+}
+
+/// How the floor of a history has risen. What churn adds on top does not count.
+#[derive(Clone, Copy, Default)]
+pub struct Trend {
+    /// In bytes a second.
+    pub rate: f64,
+    /// The floor has risen in every part of the time.
+    pub is_steady: bool,
+}
+
+impl Trend {
+    /// Compares the lowest values of the last three quarters. In the first, even churn grows, from
+    /// nothing.
+    fn of(history: &[u64], times: &[Micros]) -> Trend {
+        if history.len() < MIN_HISTORY {
+            return Trend::default();
+        }
+
+        let start = |quarter: usize| quarter * history.len() / 4;
+        let floor = |quarter| {
+            let values = &history[start(quarter)..start(quarter + 1)];
+            values.iter().copied().min().unwrap_or(0)
+        };
+        let [second, third, last] = [1, 2, 3].map(floor);
+
+        let seconds = (times[start(3)] - times[start(1)]) as f64 / 1e6;
+        let rate = if seconds > 0.0 {
+            (last as f64 - second as f64) / seconds
+        } else {
+            0.0
+        };
+        let is_steady = rate > 0.0 && second < third && third < last && last - second > last / 4;
+        Trend { rate, is_steady }
+    }
+}
+
+/// The index of each cell's site, for the cells that have one.
+type SiteOfCell = Table<CellId, Option<usize>>;
+
+/// The sites of these cells: the fastest growing first, and then the largest.
+pub fn sites(profile: &Profile, cells: &[CellId]) -> Vec<Site> {
+    let Some(heap) = &profile.heap else {
+        return Vec::new();
+    };
+
+    let (mut sites, site_of_cell) = sum_by_stack(profile, cells);
+    add_histories(&mut sites, &site_of_cell, heap);
+
+    let size = |site: &Site| (site.live, site.mapped, site.allocated);
+    sites.sort_by(|first, second| {
+        let by_growth = second.trend.rate.total_cmp(&first.trend.rate);
+        by_growth.then(size(second).cmp(&size(first)))
+    });
+    sites
+}
+
+fn sum_by_stack(profile: &Profile, cells: &[CellId]) -> (Vec<Site>, SiteOfCell) {
+    let column = |which| {
+        let metric = profile.metrics.of_heap(which);
+        move |cell| metric.map_or(0, |metric| profile.value(metric, cell))
+    };
+    let inuse_space = column(HeapMetric::InuseSpace);
+    let inuse_objects = column(HeapMetric::InuseObjects);
+    let alloc_space = column(HeapMetric::AllocSpace);
+    let alloc_objects = column(HeapMetric::AllocObjects);
+    let mmap_space = column(HeapMetric::MmapSpace);
+    let leaked_space = column(HeapMetric::LeakedSpace);
+
+    let mut sites: Vec<Site> = Vec::new();
+    let mut site_of_stack: FxHashMap<StackId, usize> = FxHashMap::default();
+    let mut site_of_cell: SiteOfCell = profile.cells.ids().map(|_| None).collect();
+    for &cell in cells {
+        if alloc_objects(cell) + mmap_space(cell) + leaked_space(cell) == 0 {
+            continue;
+        }
+
+        let stack = profile.cells[cell].stack;
+        let index = *site_of_stack.entry(stack).or_insert_with(|| {
+            sites.push(Site {
+                stack,
+                ..Site::default()
+            });
+            sites.len() - 1
+        });
+        site_of_cell[cell] = Some(index);
+
+        let site = &mut sites[index];
+        site.live.bytes += inuse_space(cell);
+        site.live.objects += inuse_objects(cell);
+        site.allocated.bytes += alloc_space(cell);
+        site.allocated.objects += alloc_objects(cell);
+        site.mapped += mmap_space(cell);
+        site.leaked += leaked_space(cell);
+    }
+    (sites, site_of_cell)
+}
+
+fn add_histories(sites: &mut [Site], site_of_cell: &SiteOfCell, heap: &Heap) {
+    let now = heap.now();
+    let snapshots: Vec<_> = heap.snapshots.iter().chain([&now]).collect();
+    for (moment, snapshot) in snapshots.iter().enumerate() {
+        for &(cell, bytes) in snapshot.cells.iter() {
+            if let Some(index) = site_of_cell[cell] {
+                let history = &mut sites[index].history;
+                history.resize(snapshots.len(), 0);
+                history[moment] += bytes;
+            }
+        }
+    }
+
+    let times: Vec<Micros> = snapshots.iter().map(|snapshot| snapshot.at).collect();
+    for site in sites {
+        site.trend = Trend::of(&site.history, &times);
+    }
+}
+
+/// The growth in bytes a second, if the resident memory has risen in each of the last four fifths
+/// of the run, and by more than noise.
+pub fn resident_growth(profile: &Profile) -> Option<f64> {
+    let points = &profile.resident.points;
+    if points.len() < 5 {
+        return None;
+    }
+
+    let ends: [Point; 5] = [1, 2, 3, 4, 5].map(|fifth| points[points.len() * fifth / 5 - 1]);
+    if !ends.is_sorted_by(|earlier, later| earlier.value < later.value) {
+        return None;
+    }
+
+    let [first, .., last] = ends;
+    let bytes = last.value - first.value;
+    let length = last.at - first.at;
+    let is_significant = bytes > RESIDENT_NOISE_BYTES && length > RESIDENT_NOISE_TIME;
+    is_significant.then(|| bytes as f64 * 1e6 / length as f64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_small_leak_grows_and_large_churn_does_not() {
+        let times: Vec<u64> = (0..40).map(|second| second * 1_000_000).collect();
+        let leak: Vec<u64> = (0..40).map(|second| 100 * second).collect();
+        let churn: Vec<u64> = (0..40)
+            .map(|second| second.min(2) * 1_000_000 + second % 5 * 500_000)
+            .collect();
+        let leak = Trend::of(&leak, &times);
+        assert_eq!((leak.rate, leak.is_steady), (100.0, true));
+        let churn = Trend::of(&churn, &times);
+        assert_eq!((churn.rate, churn.is_steady), (0.0, false));
+    }
+}

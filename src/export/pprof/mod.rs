@@ -1,0 +1,255 @@
+//! pprof's format: a protocol buffer, compressed with gzip.
+
+mod proto;
+
+use super::Selection;
+use crate::analysis::names::{Label, Names};
+use crate::model::record::State;
+use crate::model::{CellId, FileId, LocationId, ModuleIndex, ThreadId};
+use crate::profile::{Cell, Profile};
+use crate::text::printable;
+use prost::Message;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeSet;
+use std::io::{Result, Write};
+
+/// Modules are laid out this far apart, each at its own file's addresses.
+const MODULE_SPACING: u64 = 1 << 40;
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let mut builder = Builder::new(selection);
+    builder.describe_run();
+    for &cell in &selection.cells {
+        builder.add_sample(cell);
+    }
+    for frame in std::mem::take(&mut builder.used_frames) {
+        builder.add_location(frame);
+    }
+    for module in selection.profile.code.modules.ids() {
+        builder.add_mapping(module);
+    }
+
+    let mut compressed = flate2::write::GzEncoder::new(out, flate2::Compression::default());
+    compressed.write_all(&builder.pprof.encode_to_vec())?;
+    compressed.finish()?;
+    Ok(())
+}
+
+/// What one of pprof's locations stands for.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Frame {
+    Code(LocationId),
+    /// The outermost frame under `--by-thread`.
+    Thread(ThreadId),
+}
+
+impl Frame {
+    /// Threads are numbered after the real locations.
+    fn location_id(self, profile: &Profile) -> u64 {
+        match self {
+            Frame::Code(location) => u64::from(location) + 1,
+            Frame::Thread(thread) => profile.code.locations.len() as u64 + u64::from(thread) + 1,
+        }
+    }
+}
+
+fn mapping_id(module: ModuleIndex) -> u64 {
+    u64::from(module) + 1
+}
+
+fn mapping_start(mapping_id: u64) -> u64 {
+    mapping_id.wrapping_mul(MODULE_SPACING)
+}
+
+struct Builder<'a> {
+    selection: &'a Selection<'a>,
+    profile: &'a Profile,
+    names: Names,
+    pprof: proto::Profile,
+    string_ids: FxHashMap<String, u64>,
+    /// pprof keeps the file with the function, so a function whose lines lie in two files is listed
+    /// twice.
+    function_ids: FxHashMap<(Label, Option<FileId>), u64>,
+    used_frames: BTreeSet<Frame>,
+}
+
+impl<'a> Builder<'a> {
+    fn new(selection: &'a Selection) -> Builder<'a> {
+        let mut builder = Builder {
+            selection,
+            profile: selection.profile,
+            names: selection.whole_names(),
+            pprof: proto::Profile::default(),
+            string_ids: FxHashMap::default(),
+            function_ids: FxHashMap::default(),
+            used_frames: BTreeSet::new(),
+        };
+
+        // The format requires string 0 to be empty.
+        builder.string("");
+        builder
+    }
+
+    /// Returns the index of a text in the table of strings.
+    fn string(&mut self, text: &str) -> u64 {
+        let table = &mut self.pprof.string_table;
+        let text = printable(text).into_owned();
+        *self.string_ids.entry(text).or_insert_with_key(|text| {
+            table.push(text.clone());
+            table.len() as u64 - 1
+        })
+    }
+
+    fn describe_run(&mut self) {
+        let profile = self.profile;
+        for metric in profile.metrics.iter() {
+            let name = self.string(&metric.name);
+            let unit = self.string(metric.unit.name());
+            self.pprof.sample_type.push(proto::ValueType { name, unit });
+        }
+        self.pprof.default_sample_type = self.string(&profile.metrics[self.selection.metric].name);
+
+        self.pprof.period_type = self.pprof.sample_type.first().cloned();
+        self.pprof.period = (1e6 / profile.run.rate_hz) as u64;
+        self.pprof.time_nanos = profile.run.started_unix_ms.saturating_mul(1_000_000);
+        self.pprof.duration_nanos = (profile.seconds() * 1e9) as u64;
+        self.pprof.comment = profile
+            .quality
+            .notes
+            .iter()
+            .map(|note| self.string(note))
+            .collect();
+    }
+
+    fn add_sample(&mut self, id: CellId) {
+        let profile = self.profile;
+        let values: Vec<u64> = profile
+            .metrics
+            .ids()
+            .map(|metric| profile.value(metric, id))
+            .collect();
+        if values.iter().all(|&value| value == 0) {
+            return;
+        }
+
+        let cell = profile.cells[id];
+        let stacks = profile.code.stack_and_callers(cell.stack);
+        let mut frames: Vec<Frame> = stacks
+            .map(|stack| Frame::Code(profile.code.stacks[stack].location))
+            .collect();
+        if self.selection.choices.by_thread {
+            frames.push(Frame::Thread(cell.thread));
+        }
+        self.used_frames.extend(&frames);
+
+        let sample = proto::Sample {
+            location_id: frames
+                .iter()
+                .map(|frame| frame.location_id(profile))
+                .collect(),
+            value: values,
+            label: self.labels(cell),
+        };
+        self.pprof.sample.push(sample);
+    }
+
+    fn labels(&mut self, cell: Cell) -> Vec<proto::Label> {
+        let thread = &self.profile.threads[cell.thread];
+        let object = self.profile.waits.object_of(cell.state);
+        let state = match object {
+            Some(object) => object.kind.code(),
+            None if cell.state == State::RUNNING => "running",
+            None => "run-queue",
+        };
+
+        let mut labels = vec![
+            self.label("thread", &thread.name),
+            self.label("tid", &thread.tid.to_string()),
+            self.label("pid", &thread.pid.to_string()),
+            self.label("state", state),
+        ];
+        if let Some(object) = object
+            && object.kind.is_lock()
+        {
+            labels.push(self.label("lock", &object.title()));
+        }
+        labels
+    }
+
+    fn label(&mut self, key: &str, text: &str) -> proto::Label {
+        proto::Label {
+            key: self.string(key),
+            text: self.string(text),
+        }
+    }
+
+    fn add_location(&mut self, frame: Frame) {
+        let mut message = proto::Location {
+            id: frame.location_id(self.profile),
+            ..proto::Location::default()
+        };
+
+        match frame {
+            Frame::Code(location) => {
+                let location = &self.profile.code.locations[location];
+                message.mapping_id = location.module.map_or(0, mapping_id);
+                message.address =
+                    mapping_start(message.mapping_id) + location.address % MODULE_SPACING;
+                for line in &location.lines {
+                    message.line.push(proto::Line {
+                        function_id: self.function_id(line.function.into(), line.file),
+                        line: line.line.unwrap_or(0),
+                    });
+                }
+            }
+            Frame::Thread(thread) => {
+                let function_id = self.function_id(Label::Thread(thread), None);
+                message.line.push(proto::Line {
+                    function_id,
+                    line: 0,
+                });
+            }
+        }
+        self.pprof.location.push(message);
+    }
+
+    fn function_id(&mut self, label: Label, file: Option<FileId>) -> u64 {
+        if let Some(&known) = self.function_ids.get(&(label, file)) {
+            return known;
+        }
+
+        let profile = self.profile;
+        let id = self.pprof.function.len() as u64 + 1;
+        let name = self.names.of(label).to_owned();
+        let function = proto::Function {
+            id,
+            name: self.string(&name),
+            filename: self.string(profile.code.file(file).unwrap_or_default()),
+            start_line: label
+                .function(profile)
+                .and_then(|function| function.line)
+                .unwrap_or(0),
+        };
+        self.pprof.function.push(function);
+        self.function_ids.insert((label, file), id);
+        id
+    }
+
+    fn add_mapping(&mut self, index: ModuleIndex) {
+        let module = &self.profile.code.modules[index];
+        let id = mapping_id(index);
+        let mapping = proto::Mapping {
+            id,
+            memory_start: mapping_start(id),
+            memory_limit: mapping_start(id + 1),
+            filename: self.string(&module.path),
+            build_id: self.string(module.build_id.as_deref().unwrap_or_default()),
+            // These keep pprof from looking for the binaries.
+            has_functions: true,
+            has_filenames: true,
+            has_line_numbers: true,
+            has_inline_frames: true,
+        };
+        self.pprof.mapping.push(mapping);
+    }
+}

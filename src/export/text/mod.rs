@@ -1,0 +1,225 @@
+//! The text report: a summary, deadlocks, the heap, flat profiles, locks, counters, threads, and
+//! callers and callees.
+
+pub mod diff;
+mod functions;
+mod heap;
+mod parts;
+
+use super::Selection;
+use crate::analysis::counters::{self, CounterRow};
+use crate::analysis::flat::Flat;
+use crate::analysis::names::Names;
+use crate::analysis::threads::{self, IoWaits};
+use crate::analysis::{locks, sums};
+use crate::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
+use crate::profile::Profile;
+use crate::text::{self, percent, printable, time};
+use parts::{thread_title, write_omitted};
+use std::cmp::Reverse;
+use std::io::{Result, Write};
+
+/// How many rows each part has at most.
+const LOCKS: usize = 5;
+const STACKS_OF_LOCK: usize = 3;
+const THREADS: usize = 20;
+/// A smaller percentage would be shown as 0.0.
+const MIN_PERCENT: f64 = 0.05;
+
+pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    let names = Names::new(profile, selection.name_style());
+
+    let threads = text::count(profile.threads.len(), "thread");
+    writeln!(
+        out,
+        "Profile of {}: {:.2} s, {threads}",
+        selection.title(),
+        profile.seconds()
+    )?;
+    write_method(profile, out)?;
+    write_thread_time(selection, out)?;
+    write_deadlocks(profile, &names, out)?;
+    heap::write(selection, &names, out)?;
+
+    let flat = Flat::new(&selection.tree());
+    functions::write_flat_profile(selection, &flat, &names, out)?;
+    for metric in profile
+        .metrics
+        .events()
+        .filter(|&event| event != selection.metric)
+    {
+        let event = selection.with_metric(metric);
+        functions::write_flat_profile(&event, &Flat::new(&event.tree()), &names, out)?;
+    }
+
+    write_locks(selection, &names, out)?;
+    write_counters(selection, out)?;
+    write_threads(selection, out)?;
+    functions::write_call_graph(selection, &flat, &names, out)
+}
+
+/// Tells how the run was sampled, and what that did to the target.
+fn write_method(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+    let quality = &profile.quality;
+    let achieved = profile.achieved_hz();
+    write!(
+        out,
+        "Sampled at {achieved:.1} Hz of {} asked for",
+        profile.run.rate_hz
+    )?;
+    if let Some(capture) = quality.capture {
+        write!(out, "; running threads were read {}", capture.phrase())?;
+    }
+    if quality.lost_samples > 0 {
+        write!(
+            out,
+            "; {} lost",
+            text::count(quality.lost_samples as usize, "sample")
+        )?;
+    }
+    writeln!(out)?;
+
+    if let Some(cut @ 1..) = quality.cut_calls {
+        writeln!(
+            out,
+            "Our stops cut {} short",
+            text::count(cut as usize, "system call")
+        )?;
+    }
+    Ok(())
+}
+
+/// Tells what the threads' time went to, and how much of it lacks a whole stack.
+fn write_thread_time(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let [wall, cpu, queue, lock] =
+        [WALL, CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| selection.sum(metric));
+    let parts = [
+        (cpu, "running"),
+        (queue, "waiting for a CPU"),
+        (lock, "waiting for locks"),
+        (wall.saturating_sub(cpu + queue + lock), "in other waits"),
+    ];
+    let parts = parts.map(|(value, what)| format!("{} {what}", time(value as f64)));
+    let scope = if selection.choices.filter.is_empty() {
+        "Thread time"
+    } else {
+        "Thread time that passes the filters"
+    };
+    writeln!(out, "{scope}: {}", parts.join(", "))?;
+
+    for (end, value) in sums::by_cut(selection.profile, &selection.cells, WALL) {
+        let share = percent(value, wall);
+        if share >= MIN_PERCENT {
+            let end = printable(end);
+            writeln!(
+                out,
+                "{share:.1}% of that time has no stack, or one that is cut: {end}"
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn write_deadlocks(profile: &Profile, names: &Names, out: &mut dyn Write) -> Result<()> {
+    for cycle in &profile.waits.deadlocks {
+        writeln!(out, "\nDeadlock of {}", text::count(cycle.len(), "thread"))?;
+        for stuck in cycle {
+            let thread = thread_title(&profile.threads[stuck.thread]);
+            writeln!(out, "  {thread} is {}", printable(&stuck.description))?;
+            writeln!(
+                out,
+                "      in {}",
+                names.brief_stack(profile, stuck.stack, 1)
+            )?;
+        }
+    }
+    Ok(())
+}
+
+fn write_locks(selection: &Selection, names: &Names, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    let locks = locks::locks(profile, &selection.cells);
+    if locks.is_empty() {
+        return Ok(());
+    }
+
+    writeln!(
+        out,
+        "\nLocks, by time waited; percentages are of each lock's wait"
+    )?;
+    for lock in locks.iter().take(LOCKS) {
+        writeln!(
+            out,
+            "  {}: {} waited, {:.2} waiters on average, {} at most",
+            printable(&profile.waits.objects[lock.object].title()),
+            time(lock.wait_us as f64),
+            lock.mean_waiters,
+            lock.peak_waiters
+        )?;
+
+        for (role, stacks) in [("waiting in", &lock.waiters), ("held in", &lock.holders)] {
+            let whole = stacks.iter().map(|(_, time)| time).sum();
+            let brief = stacks
+                .iter()
+                .map(|&(stack, time)| (names.brief_stack(profile, stack, 2), time));
+            for (stack, time) in sums::ranked(brief).into_iter().take(STACKS_OF_LOCK) {
+                writeln!(out, "    {:>5.1}% {role:<10} {stack}", percent(time, whole))?;
+            }
+        }
+    }
+    write_omitted(locks.len(), LOCKS, "lock", out)
+}
+
+fn write_counters(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    if profile.counters.is_empty() {
+        return Ok(());
+    }
+
+    writeln!(out, "\nCounters")?;
+    let admitted = selection.choices.filter.threads(profile);
+    for CounterRow {
+        value,
+        name,
+        meaning,
+    } in counters::rows(profile, &admitted)
+    {
+        let line = format!("{value:>18}  {name:<18} {meaning}");
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    Ok(())
+}
+
+fn write_threads(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    let totals = threads::totals(profile, &selection.cells);
+    let mut rows: Vec<_> = profile.threads.iter().zip(totals).collect();
+    rows.retain(|(_, totals)| totals.values[WALL] > 0);
+    // The table has no column for I/O, so that does not count towards its order.
+    rows.sort_by_key(|(_, totals)| Reverse(totals.active_time(IoWaits::Inactive)));
+    if rows.is_empty() {
+        return Ok(());
+    }
+
+    writeln!(out, "\nThreads; percentages are of each thread's time")?;
+    writeln!(
+        out,
+        "{:>9} {:>10} {:>6} {:>6} {:>6} {:>9}  NAME",
+        "LWP", "WALL", "CPU", "QUEUE", "LOCKS", "STOPPED"
+    )?;
+    for (thread, totals) in rows.iter().take(THREADS) {
+        let wall = totals.values[WALL];
+        let [cpu, queue, lock] =
+            [CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| percent(totals.values[metric], wall));
+        writeln!(
+            out,
+            "{:>9} {:>10} {cpu:>5.1}% {queue:>5.1}% {lock:>5.1}% {:>9}  {}",
+            thread.tid,
+            time(wall as f64),
+            time(thread.stopped_us as f64),
+            printable(&thread.name)
+        )?;
+    }
+    write_omitted(rows.len(), THREADS, "thread", out)
+}

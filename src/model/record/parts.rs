@@ -1,0 +1,147 @@
+//! The values that records hold.
+
+use crate::model::{ModuleIndex, ObjectId, StackId, ThreadId};
+use crate::sys::Tid;
+use serde::{Deserialize, Serialize};
+
+/// What was profiled, when, and at which rate.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Run {
+    #[serde(rename = "pid")]
+    pub pid: Tid,
+    #[serde(rename = "command")]
+    pub command: String,
+    #[serde(rename = "command_line")]
+    pub command_line: String,
+    #[serde(rename = "rate_hz")]
+    pub rate_hz: f64,
+    #[serde(rename = "started_unix_ms")]
+    pub started_unix_ms: u64,
+}
+
+/// An executable or a library, and the separate file that its debug information came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ModuleReport {
+    #[serde(rename = "path")]
+    pub path: String,
+    #[serde(rename = "build_id")]
+    pub build_id: Option<String>,
+    #[serde(rename = "debug_file")]
+    pub debug_file: Option<String>,
+}
+
+/// A function that is executing at a location: the line that it is at, and where it is declared.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct CallRecord {
+    #[serde(rename = "function")]
+    pub function: Option<String>,
+    #[serde(rename = "file")]
+    pub file: Option<String>,
+    #[serde(rename = "line")]
+    pub line: Option<u32>,
+    #[serde(rename = "declared_file")]
+    pub declared_file: Option<String>,
+    #[serde(rename = "declared_line")]
+    pub declared_line: Option<u32>,
+}
+
+/// The instruction of a frame, with its names.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct LocationRecord {
+    #[serde(rename = "module")]
+    pub module: Option<ModuleIndex>,
+    /// An address inside the instruction, as the module's file counts addresses.
+    #[serde(rename = "address")]
+    pub address: u64,
+    /// Where the function starts, if it has no name.
+    #[serde(rename = "start")]
+    pub start: Option<u64>,
+    /// The inlined calls, innermost first, and then the function that holds them.
+    #[serde(rename = "calls")]
+    pub calls: Vec<CallRecord>,
+    /// Whether the unwinder found the frame by guessing.
+    #[serde(rename = "guessed")]
+    pub guessed: bool,
+    /// For the outermost location of a stack that does not reach its root, the reason's code.
+    #[serde(rename = "cut")]
+    pub cut: Option<String>,
+}
+
+impl LocationRecord {
+    /// A frame that is not code, but a remark.
+    pub fn remark(text: String) -> LocationRecord {
+        let call = CallRecord {
+            function: Some(text),
+            ..CallRecord::default()
+        };
+        LocationRecord {
+            calls: vec![call],
+            ..LocationRecord::default()
+        }
+    }
+}
+
+/// What a thread is doing: running, waiting for a CPU, or waiting for an object. It is one number,
+/// as on the wire, because it is hashed for every sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct State(u32);
+
+impl State {
+    pub const RUNNING: State = State(0);
+    pub const QUEUED: State = State(1);
+    /// The number of the state of waiting for object 0.
+    const FIRST_OBJECT: u32 = 2;
+
+    pub fn waiting_for(object: ObjectId) -> State {
+        State(object.0 + State::FIRST_OBJECT)
+    }
+
+    pub fn object(self) -> Option<ObjectId> {
+        self.0.checked_sub(State::FIRST_OBJECT).map(ObjectId)
+    }
+}
+
+/// How the stacks of running threads were read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Capture {
+    #[serde(rename = "perf")]
+    Perf,
+    #[serde(rename = "ptrace")]
+    Ptrace,
+    #[serde(rename = "mixed")]
+    Mixed,
+}
+
+impl Capture {
+    /// The way of a run that has used both this one and `earlier`.
+    pub fn with(self, earlier: Option<Capture>) -> Capture {
+        match earlier {
+            Some(earlier) if earlier != self => Capture::Mixed,
+            _ => self,
+        }
+    }
+
+    /// The words that follow "running threads were read".
+    pub fn phrase(self) -> &'static str {
+        match self {
+            Capture::Perf => "from perf samples, without a stop",
+            Capture::Ptrace => "by ptrace stops",
+            Capture::Mixed => "from perf samples and by ptrace stops",
+        }
+    }
+}
+
+/// A thread that is part of a deadlock.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stuck {
+    #[serde(rename = "thread")]
+    pub thread: ThreadId,
+    #[serde(rename = "stack")]
+    pub stack: StackId,
+    /// Its wait in words.
+    #[serde(rename = "description")]
+    pub description: String,
+}

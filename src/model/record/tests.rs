@@ -1,0 +1,324 @@
+//! Pins the JSON of each kind of record. Recordings on users' disks have these very bytes, so a
+//! failure here is mended in the types, and not in the expected text.
+
+use super::*;
+use crate::model::ModuleIndex;
+use crate::model::heap::{Doubt, MisuseKind};
+use crate::model::wait::Kind;
+use serde::de::DeserializeOwned;
+use std::fmt::Debug;
+
+const THREAD: ThreadId = ThreadId(1);
+const STACK: StackId = StackId(2);
+const SITE: ThreadStack = ThreadStack {
+    thread: THREAD,
+    stack: STACK,
+};
+
+#[track_caller]
+fn pin<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T, json: &str) {
+    assert_eq!(serde_json::to_string(&value).unwrap(), json);
+    assert_eq!(serde_json::from_str::<T>(json).unwrap(), value);
+}
+
+#[test]
+fn records_of_the_run() {
+    let run = Run {
+        pid: 7,
+        command: "a".into(),
+        command_line: "a b".into(),
+        rate_hz: 99.0,
+        started_unix_ms: 5,
+    };
+    pin(
+        Record::Run(run),
+        concat!(
+            r#"{"run":{"pid":7,"command":"a","command_line":"a b","rate_hz":99.0,"#,
+            r#""started_unix_ms":5}}"#
+        ),
+    );
+    pin(
+        Record::Tick {
+            elapsed: 1,
+            taken: 2,
+            due: 3,
+            lost: 4,
+        },
+        r#"{"t":[1,2,3,4]}"#,
+    );
+    pin(Record::Capture(Capture::Perf), r#"{"capture":"perf"}"#);
+    pin([Capture::Ptrace, Capture::Mixed], r#"["ptrace","mixed"]"#);
+    pin(Record::CutCalls(3), r#"{"cut_calls":3}"#);
+    pin(Record::Resident(4096), r#"{"r":4096}"#);
+    pin(Record::Note("a".into()), r#"{"note":"a"}"#);
+    pin(Record::End, r#""end""#);
+}
+
+#[test]
+fn records_of_code() {
+    let module = ModuleReport {
+        path: "/a".into(),
+        build_id: Some("9f".into()),
+        debug_file: None,
+    };
+    pin(
+        Record::Module(module),
+        r#"{"module":{"path":"/a","build_id":"9f","debug_file":null}}"#,
+    );
+
+    let call = CallRecord {
+        function: Some("f".into()),
+        file: Some("a.c".into()),
+        line: Some(3),
+        declared_file: Some("a.h".into()),
+        declared_line: Some(4),
+    };
+    let location = LocationRecord {
+        module: Some(ModuleIndex(1)),
+        address: 16,
+        start: Some(8),
+        calls: vec![call],
+        guessed: true,
+        cut: None,
+    };
+    pin(
+        Record::Location(location),
+        concat!(
+            r#"{"location":{"module":1,"address":16,"start":8,"calls":[{"function":"f","#,
+            r#""file":"a.c","line":3,"declared_file":"a.h","declared_line":4}],"#,
+            r#""guessed":true,"cut":null}}"#
+        ),
+    );
+    pin(
+        Record::Stack {
+            caller: Some(STACK),
+            location: LocationId(3),
+        },
+        r#"{"n":[2,3]}"#,
+    );
+}
+
+#[test]
+fn records_of_threads() {
+    let thread = THREAD;
+    let stack = STACK;
+    let state = State::waiting_for(ObjectId(3));
+
+    pin(
+        Record::Thread {
+            pid: 7,
+            tid: 8,
+            name: "a".into(),
+        },
+        r#"{"thread":{"pid":7,"tid":8,"name":"a"}}"#,
+    );
+    pin(
+        Record::Rename {
+            thread,
+            name: "b".into(),
+        },
+        r#"{"rename":[1,"b"]}"#,
+    );
+    pin(Record::Exit(thread), r#"{"exit":1}"#);
+    pin(Record::Unknown(thread), r#"{"u":1}"#);
+    pin(
+        Record::Enter {
+            thread,
+            ago: 10,
+            stack,
+            state,
+        },
+        r#"{"e":[1,10,2,5]}"#,
+    );
+    pin(Record::Leave { thread, ago: 10 }, r#"{"l":[1,10]}"#);
+    pin(
+        Record::Spent {
+            thread,
+            ago: 10,
+            length: 20,
+            stack,
+            state,
+        },
+        r#"{"d":[1,10,20,2,5]}"#,
+    );
+    pin(
+        Record::Stopped { thread, length: 20 },
+        r#"{"stopped":[1,20]}"#,
+    );
+    pin([State::RUNNING, State::QUEUED], "[0,1]");
+}
+
+#[test]
+fn records_of_waits() {
+    let lock = Object {
+        kind: Kind::FileLock,
+        address: Some(16),
+        name: Some("a".into()),
+    };
+    pin(
+        Record::Object(lock),
+        r#"{"object":{"kind":"file-lock","address":16,"name":"a"}}"#,
+    );
+    pin(Object::of_kind(Kind::Sleep), r#"{"kind":"sleep"}"#);
+    pin(
+        Record::Waiters {
+            object: ObjectId(3),
+            count: 4,
+        },
+        r#"{"w":[3,4]}"#,
+    );
+
+    let stuck = Stuck {
+        thread: THREAD,
+        stack: STACK,
+        description: "a".into(),
+    };
+    pin(
+        Record::Deadlock(vec![stuck]),
+        r#"{"deadlock":[{"thread":1,"stack":2,"description":"a"}]}"#,
+    );
+}
+
+#[test]
+fn records_of_events_and_counters() {
+    let metric = MetricId(6);
+    pin(
+        Record::Metric {
+            name: "a".into(),
+            unit: Unit::Count,
+        },
+        r#"{"metric":{"name":"a","unit":"count"}}"#,
+    );
+    pin(
+        [
+            Unit::Microseconds,
+            Unit::Bytes,
+            Unit::Other("joules".into()),
+        ],
+        r#"["microseconds","bytes","joules"]"#,
+    );
+    pin(
+        Record::Sample {
+            metric,
+            thread: THREAD,
+            stack: STACK,
+            state: State::RUNNING,
+            value: 9,
+        },
+        r#"{"s":[6,1,2,0,9]}"#,
+    );
+    pin(Record::Lost { metric, samples: 9 }, r#"{"lost":[6,9]}"#);
+
+    let counter = CounterId(3);
+    pin(
+        Record::Counter {
+            name: "a".into(),
+            universal: true,
+        },
+        r#"{"counter":{"name":"a","universal":true}}"#,
+    );
+    pin(
+        Record::Missing {
+            counter,
+            why: "a".into(),
+        },
+        r#"{"missing":[3,"a"]}"#,
+    );
+    pin(
+        Record::Count {
+            counter,
+            thread: Some(THREAD),
+            amount: 9,
+            is_scaled: false,
+        },
+        r#"{"c":[3,1,9,false]}"#,
+    );
+}
+
+#[test]
+fn records_of_the_heap() {
+    pin(
+        Record::Heap {
+            interval: 1,
+            from_start: true,
+            checked: false,
+        },
+        r#"{"heap":{"interval":1,"from_start":true,"checked":false}}"#,
+    );
+    let amounts = Amounts {
+        allocated: [3, 4],
+        live: [-5, -6],
+        mapped: 7,
+    };
+    pin(
+        Record::Blocks {
+            at: 10,
+            changes: vec![(SITE, amounts)],
+        },
+        r#"{"b":[10,[[[1,2],[3,4,-5,-6,7]]]]}"#,
+    );
+    pin(
+        Record::Dropped {
+            allocations: 1,
+            frees: 2,
+        },
+        r#"{"dropped":[1,2]}"#,
+    );
+    pin(Record::HeapEnd, r#""heap_end""#);
+}
+
+#[test]
+fn records_of_leaks_and_misuse() {
+    let leak = Leak {
+        site: SITE,
+        head: None,
+        bytes: 3,
+        objects: 4,
+        doubt: None,
+    };
+    pin(
+        Record::Leaks(vec![leak.clone()]),
+        r#"{"leaks":[{"place":[1,2],"head":null,"bytes":3,"objects":4}]}"#,
+    );
+    pin(
+        Leak {
+            head: Some(SITE),
+            doubt: Some(Doubt::Interior),
+            ..leak
+        },
+        r#"{"place":[1,2],"head":[1,2],"bytes":3,"objects":4,"doubt":"interior"}"#,
+    );
+    pin(
+        [
+            Doubt::Disguised,
+            Doubt::BelowStackPointer,
+            Doubt::Registers,
+            Doubt::Unread,
+            Doubt::IoUring,
+        ],
+        r#"["disguised","below-stack-pointer","registers","unread","io-uring"]"#,
+    );
+
+    let misuse = Misuse {
+        kind: MisuseKind::DoubleFree,
+        address: 16,
+        size: Some(8),
+        allocated: Some(SITE),
+        first_free: None,
+        free: SITE,
+    };
+    pin(
+        Record::Misuse(misuse),
+        concat!(
+            r#"{"misuse":{"kind":"double-free","address":16,"size":8,"allocated":[1,2],"#,
+            r#""first_free":null,"free":[1,2]}}"#
+        ),
+    );
+    pin(
+        MisuseKind::Mismatch {
+            allocated_with: "new".into(),
+            freed_with: "free".into(),
+        },
+        r#"{"mismatch":{"allocated_with":"new","freed_with":"free"}}"#,
+    );
+}

@@ -1,0 +1,154 @@
+//! The code that a profile has seen: its modules, files, functions, locations and stacks.
+
+use super::{Interner, Invalid, SharedTable, check};
+use crate::model::record::{CallRecord, LocationRecord, ModuleReport};
+use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
+use crate::symbol::name;
+use crate::text;
+
+/// The path of the module of frames in the kernel.
+pub const KERNEL: &str = "[kernel]";
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    pub name: String,
+    /// The name without parameters and template arguments.
+    pub short_name: String,
+    /// A function without a symbol has a name that we made of its module and offset.
+    pub is_named: bool,
+    pub module: Option<ModuleIndex>,
+    /// Where the function is declared.
+    pub file: Option<FileId>,
+    pub line: Option<u32>,
+}
+
+/// A function, and the source line that it is executing.
+#[derive(Clone, Copy, Debug)]
+pub struct Line {
+    pub function: FunctionId,
+    pub file: Option<FileId>,
+    pub line: Option<u32>,
+}
+
+/// The instruction of a frame. [`LocationRecord`] explains the fields.
+#[derive(Clone)]
+pub struct Location {
+    pub module: Option<ModuleIndex>,
+    pub address: u64,
+    /// One line for each inlined call, innermost first. There is always at least one.
+    pub lines: Vec<Line>,
+    pub guessed: bool,
+    pub cut: Option<String>,
+}
+
+/// Stacks form a tree, in which a caller's id is lower than its callee's.
+#[derive(Clone, Copy)]
+pub struct Stack {
+    pub caller: Option<StackId>,
+    pub location: LocationId,
+}
+
+#[derive(Clone, Default)]
+pub struct Code {
+    pub modules: SharedTable<ModuleIndex, ModuleReport>,
+    /// The paths of source files.
+    pub files: Interner<FileId, String>,
+    pub functions: Interner<FunctionId, Function>,
+    pub locations: SharedTable<LocationId, Location>,
+    pub stacks: SharedTable<StackId, Stack>,
+}
+
+impl Code {
+    /// A stack and then each of its callers.
+    pub fn stack_and_callers(&self, stack: StackId) -> impl Iterator<Item = StackId> {
+        std::iter::successors(Some(stack), |&stack| self.stacks[stack].caller)
+    }
+
+    pub fn innermost_location(&self, stack: StackId) -> &Location {
+        &self.locations[self.stacks[stack].location]
+    }
+
+    /// The locations of a stack, innermost first.
+    pub fn locations_of(&self, stack: StackId) -> impl Iterator<Item = &Location> {
+        self.stack_and_callers(stack)
+            .map(|stack| self.innermost_location(stack))
+    }
+
+    /// The calls of a stack, innermost first, including those that are inlined.
+    pub fn lines_of(&self, stack: StackId) -> impl Iterator<Item = &Line> {
+        self.locations_of(stack)
+            .flat_map(|location| &location.lines)
+    }
+
+    pub fn file(&self, file: Option<FileId>) -> Option<&str> {
+        Some(&self.files[file?])
+    }
+
+    pub fn module_path(&self, module: Option<ModuleIndex>) -> Option<&str> {
+        Some(&self.modules[module?].path)
+    }
+
+    /// "bank.c:41", if both are known. It is not yet safe to print.
+    pub fn file_and_line(&self, line: &Line) -> Option<String> {
+        let file = text::file_name(self.file(line.file)?);
+        Some(format!("{file}:{}", line.line?))
+    }
+
+    pub(super) fn add_stack(
+        &mut self,
+        caller: Option<StackId>,
+        location: LocationId,
+    ) -> Result<(), Invalid> {
+        check(caller.is_none_or(|caller| self.stacks.has(caller)))?;
+        check(self.locations.has(location))?;
+        self.stacks.push(Stack { caller, location });
+        Ok(())
+    }
+
+    pub(super) fn add_location(&mut self, record: LocationRecord) -> Result<(), Invalid> {
+        let module = record.module;
+        check(!record.calls.is_empty())?;
+        check(module.is_none_or(|module| self.modules.has(module)))?;
+
+        let start = record.start.unwrap_or(record.address);
+        let mut lines = Vec::with_capacity(record.calls.len());
+        for call in record.calls {
+            lines.push(self.add_call(call, module, start));
+        }
+
+        self.locations.push(Location {
+            module,
+            address: record.address,
+            lines,
+            guessed: record.guessed,
+            cut: record.cut,
+        });
+        Ok(())
+    }
+
+    /// A function without a name is called after `start`, its address in the module.
+    fn add_call(&mut self, call: CallRecord, module: Option<ModuleIndex>, start: u64) -> Line {
+        let is_named = call.function.is_some();
+        let name = match (call.function, self.module_path(module)) {
+            (Some(name), _) => name,
+            (None, Some(path)) => format!("{}+{start:#x}", text::file_name(path)),
+            (None, None) => "[generated code]".into(),
+        };
+
+        let file = call.file.map(|path| self.files.intern(path));
+        let declared_file = call.declared_file.map(|path| self.files.intern(path));
+        let function = self.functions.intern(Function {
+            short_name: name::shorten(&name),
+            name,
+            is_named,
+            module,
+            file: declared_file,
+            line: call.declared_line,
+        });
+        Line {
+            function,
+            file,
+            line: call.line,
+        }
+    }
+}
