@@ -87,7 +87,7 @@ fn by_rtop(recording: &std::path::Path) -> HashMap<String, f64> {
     let profile = rstack_tools::recording::open(recording, empty, None).unwrap();
 
     percentages(profile.cells.entries().map(|(index, cell)| {
-        let location = &profile.code.locations[profile.code.stacks[cell.stack].location as usize];
+        let location = profile.code.innermost_location(cell.stack);
         let function = &profile.code.functions[location.lines.last().unwrap().function];
         (
             plain(&function.name),

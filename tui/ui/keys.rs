@@ -235,7 +235,7 @@ fn follow(state: &mut State, index: usize) {
 
 fn arguments(state: &mut State) -> Option<Action> {
     let thread = match (state.place.view, state.place.stacks_of) {
-        (View::Threads | View::Counters, _) => state.list(0).row().map(|row| row.id as u32),
+        (View::Threads | View::Counters, _) => state.list(0).row().map(|row| row.thread()),
         (View::Stacks, Some(Subject::Thread(thread))) => Some(thread),
         _ => state.scope.thread,
     };

@@ -1,7 +1,8 @@
 //! Modules for `#[serde(with = "...")]` that put the named fields of an enum's variant on the wire
 //! as an array, in the order of their declaration.
 //!
-//! Serde hands `serialize` each field as an argument, and expects them from `deserialize` as a tuple.
+//! Serde hands `serialize` each field as an argument, and expects them from `deserialize` as a
+//! tuple.
 
 macro_rules! array_module {
     ($module:ident: $($field:ident $Type:ident),*) => {
