@@ -2,7 +2,7 @@
 
 use crate::arguments::Arguments;
 use crate::{deliver, events, tell, ui};
-use rstack_tools::capture::{Plan, Settings};
+use rstack_tools::capture::{Settings, SourcePlan};
 use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
@@ -36,7 +36,7 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
     attached.iter().try_for_each(Process::check_access)?;
     let tried_on = attached.as_ref().map_or(0, Process::live_thread);
     let sampled = events::choose(arguments, tried_on)?;
-    let plan = Plan::new(arguments.capture, arguments.no_stop, tried_on)?;
+    let plan = SourcePlan::new(arguments.capture, arguments.no_stop, tried_on)?;
     // The file is not replaced until there is something to record.
     arguments
         .save
@@ -111,7 +111,7 @@ struct Run {
     process: Arc<Process>,
     /// When we started the process, if we did.
     born: Option<Start>,
-    plan: Plan,
+    plan: SourcePlan,
     early_feed: EarlyFeed,
     sampled: Sampled,
     hooks: Option<Hooks>,
@@ -267,7 +267,7 @@ fn profile(
 fn session_options(
     arguments: &Arguments,
     born: Option<Start>,
-    plan: Plan,
+    plan: SourcePlan,
     sampled: Sampled,
     files: u64,
 ) -> Options {
@@ -298,7 +298,7 @@ fn session_options(
         is_ours: born.is_some(),
         capture: Settings {
             no_stop: arguments.no_stop,
-            keep_verdict: true,
+            keep_brief_sleeps: true,
             spare_files,
             ..Settings::default()
         },

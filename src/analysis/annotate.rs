@@ -2,7 +2,7 @@
 
 use crate::arch::code;
 use crate::elf::{self, Svma};
-use crate::model::record::ModuleReport;
+use crate::model::record::ModuleRecord;
 use crate::model::{CellId, FileId, FunctionId, MetricId};
 use crate::module::{Catalog, Module};
 use crate::profile::{KERNEL, Profile};
@@ -182,7 +182,7 @@ fn source_rows(path: &str, costs: &Costs, margin: u64) -> Vec<Row> {
     rows
 }
 
-fn instruction_listing(module: &ModuleReport, mut costs: Costs, catalog: &Catalog) -> Listing {
+fn instruction_listing(module: &ModuleRecord, mut costs: Costs, catalog: &Catalog) -> Listing {
     let path = printable(&module.path);
     let Some(file) = catalog.code_of(module.path.as_ref(), module.build_id.as_deref()) else {
         return Listing {

@@ -18,7 +18,7 @@ pub use capturer::Capturer;
 pub use evidence::Evidence;
 pub use holders::{HolderProbes, read_words};
 pub use snapshot::Snapshot;
-pub use source::{Choice, Plan, Source};
+pub use source::{Choice, Source, SourcePlan};
 
 use crate::model::Nanos;
 use crate::sys::{self, Tid};
@@ -40,7 +40,7 @@ pub struct Settings {
     pub all_registers: bool,
     /// A thread that wakes as it is read still counts as blocked. Looking again would hide brief
     /// sleeps from a profile.
-    pub keep_verdict: bool,
+    pub keep_brief_sleeps: bool,
     /// How many files may be kept open between looks.
     pub spare_files: usize,
 }

@@ -29,7 +29,7 @@ pub enum Source {
 
 /// The ways in which running threads may be read.
 #[derive(Clone, Debug)]
-pub struct Plan {
+pub struct SourcePlan {
     pub perf: Option<Access>,
     /// Why perf events cannot serve, if they were wanted.
     pub why_no_perf: Option<String>,
@@ -37,10 +37,10 @@ pub struct Plan {
     insists_on_perf: bool,
 }
 
-impl Plan {
+impl SourcePlan {
     /// Tries perf events on a thread of the target, or with 0 on ourselves.
-    pub fn new(choice: Choice, no_stop: bool, tid: Tid) -> Result<Plan> {
-        let mut plan = Plan {
+    pub fn new(choice: Choice, no_stop: bool, tid: Tid) -> Result<SourcePlan> {
+        let mut plan = SourcePlan {
             perf: None,
             why_no_perf: None,
             may_stop: choice != Choice::Perf && !no_stop,

@@ -43,7 +43,7 @@ pub enum Hint {
 }
 
 /// What [`watch`] has found.
-pub enum Report {
+pub enum CounterReport {
     /// What a thread has used since its last report. Without a thread, it is what the process has
     /// used in threads that were never read.
     Counts {

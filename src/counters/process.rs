@@ -1,7 +1,7 @@
 //! The counters of one process: those of its threads, and what is left over for the threads that
 //! came and went unread.
 
-use super::Report;
+use super::CounterReport;
 use super::counter::{Count, Counter, value_of};
 use super::tally::{ProcCounts, Tally};
 use crate::sys::{self, Tid};
@@ -93,7 +93,7 @@ impl ProcessCounters {
     /// Takes a thread's tally on, and reads it at once: what a new thread has done so far is in
     /// `/proc` only, and is lost if it exits before the next reading. `files` is the number of
     /// descriptors that are left.
-    pub fn add(&mut self, tid: Tid, mut tally: Tally, files: &mut usize) -> Report {
+    pub fn add(&mut self, tid: Tid, mut tally: Tally, files: &mut usize) -> CounterReport {
         let usage = tally.read(&self.process, tid);
         *files = files.saturating_sub(tally.files());
         self.active.insert(tid, tally);
@@ -102,7 +102,7 @@ impl ProcessCounters {
 
     /// Reads every active thread, and forgets those that are gone. The descriptors that this closes
     /// are added to `files`.
-    pub fn read(&mut self, files: &mut usize, reports: &mut Vec<Report>) {
+    pub fn read(&mut self, files: &mut usize, reports: &mut Vec<CounterReport>) {
         // The totals are read first, so that they hold nothing that a live thread has yet to
         // report.
         for total in &mut self.totals {
@@ -123,8 +123,8 @@ impl ProcessCounters {
     }
 
     /// What the process has used in threads that were never read.
-    pub fn report_rest(&self) -> Report {
-        Report::Counts {
+    pub fn report_rest(&self) -> CounterReport {
+        CounterReport::Counts {
             pid: self.process.pid(),
             tid: None,
             counts: self.totals.iter().map(Total::unreported).collect(),
@@ -132,11 +132,16 @@ impl ProcessCounters {
     }
 }
 
-fn report_thread(process: &Process, tid: Tid, counts: Vec<Count>, totals: &mut [Total]) -> Report {
+fn report_thread(
+    process: &Process,
+    tid: Tid,
+    counts: Vec<Count>,
+    totals: &mut [Total],
+) -> CounterReport {
     for total in totals {
         total.reported += value_of(total.counter, &counts).unwrap_or(0);
     }
-    Report::Counts {
+    CounterReport::Counts {
         pid: process.pid(),
         tid: Some(tid),
         counts,

@@ -6,7 +6,7 @@ use super::event::Event;
 use super::process::ProcessCounters;
 use super::samples::{self, Sample};
 use super::tally::GrantedCounter;
-use super::{Hint, Report, Setup};
+use super::{CounterReport, Hint, Setup};
 use crate::module::AddressSpace;
 use crate::perf::Change;
 use crate::sys::perf::{self, Ring};
@@ -61,11 +61,15 @@ struct Watcher {
     rings: Vec<SampleRing>,
     unwinder: LateUnwinder,
     /// What has not been sent yet.
-    reports: Vec<Report>,
+    reports: Vec<CounterReport>,
 }
 
 /// Runs until it is told to end. `send` returns whether there is room for more samples.
-pub fn watch(setup: Setup, hints: &Receiver<Hint>, mut send: impl FnMut(Vec<Report>) -> bool) {
+pub fn watch(
+    setup: Setup,
+    hints: &Receiver<Hint>,
+    mut send: impl FnMut(Vec<CounterReport>) -> bool,
+) {
     let mut watcher = Watcher {
         setup,
         granted_counters: None,
@@ -128,7 +132,7 @@ impl Watcher {
     }
 
     fn note(&mut self, text: impl Into<String>) {
-        self.reports.push(Report::Note(text.into()));
+        self.reports.push(CounterReport::Note(text.into()));
     }
 
     /// `is_old` says that the process was there before us.
@@ -173,7 +177,7 @@ impl Watcher {
                     lacks_kernel |= counter.is_hardware() && !granted.with_kernel;
                     counters.push(GrantedCounter { counter, granted });
                 }
-                Err(why) if counter.is_hardware() => self.reports.push(Report::Missing {
+                Err(why) if counter.is_hardware() => self.reports.push(CounterReport::Missing {
                     counter: counter.index(),
                     why,
                 }),
@@ -205,7 +209,7 @@ impl Watcher {
         if !is_counted && has_hardware && is_alive() {
             let note =
                 "hardware counters leave out some threads, for lack of descriptors (ulimit -n)";
-            self.reports.push(Report::Note(note.into()));
+            self.reports.push(CounterReport::Note(note.into()));
         }
         let first_counts = counters.add(tid, tally, &mut self.setup.files);
         self.reports.push(first_counts);
@@ -313,9 +317,12 @@ impl Watcher {
             match format.parse(fields, |_| true).map(|record| record.change) {
                 Some(Change::Sample(raw)) => {
                     let sample = Sample::unwind(&raw, tid, granted, &mut self.unwinder, space);
-                    self.reports.push(Report::Sample { pid, event, sample });
+                    self.reports
+                        .push(CounterReport::Sample { pid, event, sample });
                 }
-                Some(Change::Lost(samples)) => self.reports.push(Report::Lost { event, samples }),
+                Some(Change::Lost(samples)) => {
+                    self.reports.push(CounterReport::Lost { event, samples })
+                }
                 _ => {}
             }
         });

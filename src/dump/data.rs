@@ -7,7 +7,7 @@ use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::Wait;
 use crate::model::record;
 use crate::stop::cuts::Cut;
-use crate::symbol::{Call, ModuleReport, Resolved};
+use crate::symbol::{Call, ModuleRecord, Resolved};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
@@ -47,7 +47,7 @@ pub struct ProcessDump {
     pub command: String,
     pub threads: Vec<Thread>,
     /// The modules that its stacks have frames in.
-    pub modules: Vec<ModuleReport>,
+    pub modules: Vec<ModuleRecord>,
     /// Under `--consistent`, whether all stacks are from one instant.
     pub is_consistent: Option<bool>,
     /// How the stacks of running threads were read. `None` if there were none.

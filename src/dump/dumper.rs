@@ -10,7 +10,7 @@ use crate::inspect::Inspector;
 use crate::inspect::wait::Holder;
 use crate::module::Catalog;
 use crate::stop::cuts;
-use crate::symbol::{ModuleReport, Symbolizer};
+use crate::symbol::{ModuleRecord, Symbolizer};
 use crate::sys::Tid;
 use crate::target::{Process, Shortage};
 use crate::unwind::{End, Frame, Stack};
@@ -343,7 +343,7 @@ impl Dumper {
     }
 
     /// The modules that the threads have frames in, in the order in which they first appear.
-    fn report_modules(&mut self, threads: &[Thread]) -> Vec<ModuleReport> {
+    fn report_modules(&mut self, threads: &[Thread]) -> Vec<ModuleRecord> {
         let mut seen = FxHashSet::default();
         let mut reports = Vec::new();
         for (frame, _) in threads.iter().flat_map(|thread| &thread.frames) {

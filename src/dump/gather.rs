@@ -1,6 +1,6 @@
 //! Capturing a list of threads once, within a deadline.
 
-use crate::capture::{Capture, Capturer, Choice, Outcome, Plan, Settings, Source};
+use crate::capture::{Capture, Capturer, Choice, Outcome, Settings, Source, SourcePlan};
 use crate::model::record;
 use crate::module::Catalog;
 use crate::sys::Tid;
@@ -94,8 +94,8 @@ pub fn gather(
 
 impl Method {
     /// Finds out how running threads can be read, by trying perf events on this one.
-    fn plan(&self, tid: Tid) -> Result<Plan> {
-        Plan::new(self.choice, self.settings.no_stop, tid)
+    fn plan(&self, tid: Tid) -> Result<SourcePlan> {
+        SourcePlan::new(self.choice, self.settings.no_stop, tid)
     }
 }
 
@@ -104,7 +104,7 @@ struct Gatherer {
     capturer: Capturer,
     method: Method,
     /// `None` until a running thread has been met.
-    plan: Option<Plan>,
+    plan: Option<SourcePlan>,
     /// The latest capture of each thread.
     captures: FxHashMap<Tid, Capture>,
 }

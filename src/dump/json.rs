@@ -5,7 +5,7 @@ use super::usage::Usage;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Wait};
 use crate::model::record::Capture;
-use crate::symbol::ModuleReport;
+use crate::symbol::ModuleRecord;
 use crate::sys::Tid;
 use crate::target::FatalSignal;
 use crate::text;
@@ -66,7 +66,7 @@ struct ProcessJson<'a> {
     signal: Optional<Value>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     values: Vec<Value>,
-    modules: &'a [ModuleReport],
+    modules: &'a [ModuleRecord],
     deadlocks: Vec<&'a Deadlock>,
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Vec<Tid>>>,

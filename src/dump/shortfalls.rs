@@ -105,6 +105,6 @@ fn could_hide_deadlock(dumped: &ProcessDump) -> bool {
     };
 
     let call = dumped.process.open_thread_file(sleeper.tid, "syscall");
-    !kernel::shows_positions()
+    !kernel::has_proc_syscall()
         || call.is_err_and(|error| error.kind() == ErrorKind::PermissionDenied)
 }

@@ -6,7 +6,7 @@ use super::misuse::{Checker, Free, RecentFrees};
 use super::plan::Plan;
 use super::protocol::{STACK_RESERVE, event};
 use super::sites::Sites;
-use super::{Options, Report, Site};
+use super::{HeapReport, Options, Site};
 use crate::sys::{Tid, page_size};
 use crate::target::Process;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -39,7 +39,7 @@ pub struct Accounting {
     /// The process has called `exit`, and waits for us.
     pub is_exiting: bool,
     /// What has not been sent yet.
-    pub reports: Vec<Report>,
+    pub reports: Vec<HeapReport>,
 }
 
 impl Accounting {
@@ -50,8 +50,8 @@ impl Accounting {
         sites: Sites,
         start: Instant,
     ) -> Accounting {
-        let mut reports = vec![Report::Started(options)];
-        reports.extend(plan.notes.iter().cloned().map(Report::Note));
+        let mut reports = vec![HeapReport::Started(options)];
+        reports.extend(plan.notes.iter().cloned().map(HeapReport::Note));
 
         Accounting {
             options,
@@ -72,13 +72,13 @@ impl Accounting {
     }
 
     pub fn note(&mut self, text: impl Into<String>) {
-        self.reports.push(Report::Note(text.into()));
+        self.reports.push(HeapReport::Note(text.into()));
     }
 
     pub fn report_changes(&mut self) {
         let at = self.start.elapsed().as_micros() as u64;
         let changes = self.ledger.take_changes();
-        self.reports.push(Report::Changes(at, changes));
+        self.reports.push(HeapReport::Changes(at, changes));
     }
 
     /// Takes in the agent's count of the calls that it skipped for lack of stack.
@@ -105,7 +105,7 @@ impl Accounting {
             return;
         }
 
-        self.reports.push(Report::Dropped {
+        self.reports.push(HeapReport::Dropped {
             allocations: missed.allocations.saturating_sub(self.missed.allocations),
             frees: missed.frees.saturating_sub(self.missed.frees),
         });
@@ -196,7 +196,7 @@ impl Accounting {
             family: self.checker.family_of_free(call, caller),
         };
         if let Some(misuse) = self.checker.check(free, &self.ledger, &self.recent_frees) {
-            self.reports.push(Report::Misuse(misuse));
+            self.reports.push(HeapReport::Misuse(misuse));
         }
     }
 

@@ -9,7 +9,7 @@ use super::protocol::{
 use super::{Options, mappings_or_none};
 use crate::arch::Registers;
 use crate::sys::Tid;
-use crate::sys::shared::{Presence, Shared};
+use crate::sys::shared::{LivenessFutex, Shared};
 use crate::target::Process;
 use crate::unwind::Memory;
 use std::io;
@@ -128,7 +128,7 @@ pub struct Channel {
     process: Arc<Process>,
     shared: Arc<Shared>,
     /// This tells the hooks that we listen.
-    presence: Option<Presence>,
+    presence: Option<LivenessFutex>,
     /// The position of the next record.
     tail: u64,
     /// The rest of the current record's stack.
@@ -147,7 +147,7 @@ impl Channel {
         ticket: u64,
     ) -> io::Result<Channel> {
         let shared = Arc::new(shared);
-        let presence = Presence::new(
+        let presence = LivenessFutex::new(
             Arc::clone(&shared),
             offset_of!(Control, owner),
             offset_of!(Control, pulse),

@@ -210,7 +210,7 @@ impl Hooks {
         let tid = inject::borrow(self.process(), &self.catalog, requirements, work)?;
 
         let outcome = self.region.await_outcome(tid, ticket, |_| Ok(()))?;
-        inject::await_comeback(self.process(), tid)?;
+        inject::await_return(self.process(), tid)?;
         Ok(outcome)
     }
 }
@@ -259,7 +259,7 @@ impl Installer<'_> {
 
         // A newborn stays in the agent until we take its first records.
         if newborn.is_none() {
-            inject::await_comeback(process, tid)?;
+            inject::await_return(process, tid)?;
         }
         match channel {
             Some(channel) if outcome == Outcome::Done => Ok(Some((region, channel))),

@@ -69,12 +69,12 @@ impl Options {
 pub struct Site {
     /// 0 for a thread that was gone before we could look it up.
     pub tid: Tid,
-    /// Stacks are numbered in the order of their [`Report::Stack`]s.
+    /// Stacks are numbered in the order of their [`HeapReport::Stack`]s.
     pub stack: u32,
 }
 
 /// What the tracker tells the rest of the program.
-pub enum Report {
+pub enum HeapReport {
     /// Tracking has begun. Stacks are numbered anew, and no block is live.
     Started(Options),
     /// The stack with the next number.

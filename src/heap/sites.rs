@@ -5,7 +5,7 @@
 use super::channel::HookCall;
 use super::hookable::FUNCTIONS;
 use super::stack_trie::StackTrie;
-use super::{Report, exports, mappings_or_none};
+use super::{HeapReport, exports, mappings_or_none};
 use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
 use crate::sys::page_size;
 use crate::target::maps;
@@ -140,7 +140,7 @@ impl Sites {
     }
 
     /// The number of the call's stack. A new stack is added to the reports.
-    pub fn stack_of(&mut self, call: &HookCall, reports: &mut Vec<Report>) -> u32 {
+    pub fn stack_of(&mut self, call: &HookCall, reports: &mut Vec<HeapReport>) -> u32 {
         match self.trie.find(call) {
             Some(id) => id,
             None => self.unwind(call, reports),
@@ -148,7 +148,7 @@ impl Sites {
     }
 
     #[cold]
-    fn unwind(&mut self, call: &HookCall, reports: &mut Vec<Report>) -> u32 {
+    fn unwind(&mut self, call: &HookCall, reports: &mut Vec<HeapReport>) -> u32 {
         let (stack, reads) = self.unwind_noting_reads(call);
         let returns: FxHashSet<u64> = stack.addresses().collect();
         let modules = stack.modules();
@@ -215,7 +215,7 @@ impl Sites {
     }
 
     /// The number of a stack. A new one is reported, without the frames of the agent and of `new`.
-    fn number(&mut self, mut stack: Stack, reports: &mut Vec<Report>) -> u32 {
+    fn number(&mut self, mut stack: Stack, reports: &mut Vec<HeapReport>) -> u32 {
         let frames = &mut stack.frames;
         frames.retain(|frame| !self.agent.contains(&frame.address));
         let top = frames.first().and_then(|frame| frame.placed.as_ref());
@@ -240,7 +240,7 @@ impl Sites {
             module,
             is_new: operator_frames > 0,
         });
-        reports.push(Report::Stack(stack));
+        reports.push(HeapReport::Stack(stack));
         id
     }
 

@@ -5,7 +5,7 @@ use super::channel::Unfinished;
 use super::leaks::{self, Granules, LostBlocks, Scan};
 use super::protocol::RING_SIZE;
 use super::sites::Sites;
-use super::{Hooks, Report};
+use super::{HeapReport, Hooks};
 use crate::module::AddressSpace;
 use crate::{stop, text};
 use std::sync::Arc;
@@ -35,7 +35,7 @@ pub fn track(
     mut hooks: Hooks,
     start: Instant,
     should_stop: &AtomicBool,
-    mut send: impl FnMut(Vec<Report>),
+    mut send: impl FnMut(Vec<HeapReport>),
 ) {
     let process = Arc::clone(hooks.process());
     let catalog = Arc::clone(&hooks.catalog);
@@ -54,16 +54,16 @@ pub fn track(
             Err(why) => {
                 log::debug!("the heap is not tracked after exec: {why}");
                 if process.find_live_thread() {
-                    last_reports.push(Report::Note(format!("after exec: {why}")));
+                    last_reports.push(HeapReport::Note(format!("after exec: {why}")));
                 }
                 break;
             }
         };
         let note = "the process called exec; its heap was tracked anew from a little later";
-        send(vec![Report::Note(note.into())]);
+        send(vec![HeapReport::Note(note.into())]);
     }
 
-    last_reports.push(Report::Stopped);
+    last_reports.push(HeapReport::Stopped);
     send(last_reports);
 }
 
@@ -93,13 +93,13 @@ impl Tracker<'_> {
         Tracker { hooks, accounting }
     }
 
-    fn run(mut self, should_stop: &AtomicBool, send: &mut impl FnMut(Vec<Report>)) -> Ending {
+    fn run(mut self, should_stop: &AtomicBool, send: &mut impl FnMut(Vec<HeapReport>)) -> Ending {
         let ending = self.follow(should_stop, send);
 
         if self.hooks.options.leaks && ending != Ending::Exec {
             let report = match self.find_leaks() {
-                Ok(leaks) => Report::Leaks(leaks),
-                Err(why) => Report::Note(format!("there was no scan for leaks: {why}")),
+                Ok(leaks) => HeapReport::Leaks(leaks),
+                Err(why) => HeapReport::Note(format!("there was no scan for leaks: {why}")),
             };
             self.accounting.reports.push(report);
         } else {
@@ -109,13 +109,17 @@ impl Tracker<'_> {
 
         if !self.accounting.is_exiting && self.hooks.are_in_place() {
             let trouble = self.hooks.remove();
-            send(trouble.map(Report::Note).into_iter().collect());
+            send(trouble.map(HeapReport::Note).into_iter().collect());
         }
         ending
     }
 
     /// Takes records and sends reports for as long as the program is tracked.
-    fn follow(&mut self, should_stop: &AtomicBool, send: &mut impl FnMut(Vec<Report>)) -> Ending {
+    fn follow(
+        &mut self,
+        should_stop: &AtomicBool,
+        send: &mut impl FnMut(Vec<HeapReport>),
+    ) -> Ending {
         let mut next_report = Instant::now();
         let mut nap = SHORTEST_NAP;
         let mut is_hooked = true;
@@ -160,7 +164,7 @@ impl Tracker<'_> {
         }
     }
 
-    fn flush(&mut self, send: &mut impl FnMut(Vec<Report>)) {
+    fn flush(&mut self, send: &mut impl FnMut(Vec<HeapReport>)) {
         self.accounting.report_changes();
         send(std::mem::take(&mut self.accounting.reports));
     }

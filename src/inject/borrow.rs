@@ -3,9 +3,9 @@
 //! It goes in rounds. Each round looks at some threads, and tries those that are in a good enough
 //! moment, the best first. Halfway to the deadline, worse moments are accepted.
 
-use super::comeback::await_comeback;
 use super::location::LocationCheck;
-use super::moment::{Moment, Watch};
+use super::moment::{Moment, MomentTracker};
+use super::thread_return::await_return;
 use super::{BorrowedThread, Error, Requirements, seccomp, stopping};
 use crate::module::Catalog;
 use crate::stop::{self, Stopped, Stops};
@@ -28,7 +28,7 @@ const MAX_FAILED_STOPS: u32 = 20;
 /// Refuses, without a stop, a process that our system calls or our way of returning might end.
 pub fn check_process(process: &Process, force: bool) -> Result<(), Error> {
     // Under gVisor, a borrowed thread comes back with other settings than it had.
-    if !sys::kernel::shows_positions() {
+    if !sys::kernel::has_proc_syscall() {
         let why = "this kernel (gVisor?) has no /proc/PID/task/TID/syscall, \
                    without which no thread can be borrowed safely";
         return Err(why.into());
@@ -74,7 +74,7 @@ pub fn borrow<T: Send + 'static>(
             process,
             requirements,
             stops: Stops::new(watchdog),
-            watch: Watch::default(),
+            watch: MomentTracker::default(),
             rejected: FxHashSet::default(),
             last_rejection: None,
             failed_stops: 0,
@@ -91,7 +91,7 @@ struct Search {
     requirements: Requirements,
     location: LocationCheck,
     stops: Stops,
-    watch: Watch,
+    watch: MomentTracker,
     /// Threads that will not do later either, as for their seccomp filter or their full stack.
     rejected: FxHashSet<Tid>,
     /// Why the latest of those was rejected.
@@ -249,7 +249,7 @@ impl Search {
         // A call that a seccomp filter kills for merely seems to fail, until the thread is let go.
         // The death of the process is then the error to report.
         drop(stopped);
-        await_comeback(&self.process, tid)?;
+        await_return(&self.process, tid)?;
 
         match error {
             Error::Io(error) if sys::is_gone(&error) => Ok(()),
@@ -277,7 +277,7 @@ impl Search {
                  (--force accepts that)"
             }
             Moment::Suspended => "it is stopped",
-            Moment::Engaged | Moment::Gone => {
+            Moment::MustNotStop | Moment::Gone => {
                 "all its threads are in system calls that must not be interrupted"
             }
             _ if self.has_met_obstacle => "for 5 s, no thread was found outside the dynamic loader",

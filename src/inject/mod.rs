@@ -30,7 +30,7 @@
 //! 8. The thread runs our function untraced, with all signals blocked, and restores itself from the
 //!    frame.
 //! 9. The caller waits for the function's result, and uses [`check_alive`] meanwhile. Then
-//!    [`await_comeback`] confirms that the thread is back at its own work.
+//!    [`await_return`] confirms that the thread is back at its own work.
 //!
 //! # If we are killed
 //!
@@ -44,7 +44,6 @@
 mod borrow;
 mod bpf;
 mod code;
-mod comeback;
 mod free_stack;
 mod gadgets;
 mod location;
@@ -52,12 +51,13 @@ pub mod moment;
 pub mod seccomp;
 pub mod stopping;
 mod thread;
+mod thread_return;
 
 pub use borrow::{borrow, check_process};
 pub use code::{map_code, map_code_calls};
-pub use comeback::{await_comeback, check_alive};
 pub use gadgets::Gadgets;
 pub use thread::{BorrowedThread, Requirements};
+pub use thread_return::{await_return, check_alive};
 
 use crate::sys;
 use std::io;

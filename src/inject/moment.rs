@@ -29,7 +29,7 @@ pub enum Moment {
     /// Stopped by job control.
     Suspended,
     /// In a call that a stop would cut, likely to be in one, or in a sleep that nothing interrupts.
-    Engaged,
+    MustNotStop,
     /// It is exiting, or is a worker of the kernel that never runs the program's code.
     Gone,
 }
@@ -37,7 +37,7 @@ pub enum Moment {
 /// Tells which [`Moment`] a thread is in. It remembers enough of each thread to notice that it has
 /// just woken.
 #[derive(Default)]
-pub struct Watch {
+pub struct MomentTracker {
     last_looks: FxHashMap<Tid, Look>,
     backoffs: FxHashMap<Tid, Backoff>,
     /// Why a thread was taken to sleep with a timeout, although it may have none.
@@ -66,14 +66,14 @@ pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
     Schedule::parse(&read_file(process, tid, "schedstat")?)
 }
 
-impl Watch {
+impl MomentTracker {
     /// The moment that the thread is in now. It stops nothing.
     pub fn look(&mut self, process: &Process, tid: Tid) -> Moment {
         match self.look_ignoring_cuts(process, tid) {
             moment @ (Moment::Gone | Moment::Suspended) => moment,
-            moment if !cuts::has_suffered(tid) => moment,
+            moment if !cuts::was_cut(tid) => moment,
             Moment::Parked | Moment::Asleep => Moment::AsleepAfterCut,
-            _ => Moment::Engaged,
+            _ => Moment::MustNotStop,
         }
     }
 
@@ -98,7 +98,7 @@ impl Watch {
             'T' => Moment::Suspended,
             'S' => self.of_sleeping(process, tid, position, look),
             'R' => self.of_running(process, tid, look),
-            _ => Moment::Engaged,
+            _ => Moment::MustNotStop,
         }
     }
 
@@ -137,7 +137,7 @@ impl Watch {
             call: Some(call), ..
         } = position
         else {
-            return Moment::Engaged;
+            return Moment::MustNotStop;
         };
 
         self.backoff(tid)
@@ -154,12 +154,12 @@ impl Watch {
         // One look may catch a writer between two sleeps, so a thread is stopped only at the
         // second.
         if look.is_first {
-            return Moment::Engaged;
+            return Moment::MustNotStop;
         }
 
         match self.backoff(tid).advise(process, look.schedule) {
             Advice::Stop => Moment::Running,
-            Advice::Wait | Advice::Refrain => Moment::Engaged,
+            Advice::Wait | Advice::Refrain => Moment::MustNotStop,
         }
     }
 
@@ -183,7 +183,7 @@ fn of_wait_channel(process: &Process, tid: Tid) -> Moment {
     if calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan)) {
         Moment::Asleep
     } else {
-        Moment::Engaged
+        Moment::MustNotStop
     }
 }
 
@@ -193,6 +193,6 @@ fn of_call(tid: Tid, call: &Syscall, has_just_woken: bool) -> Moment {
         Sleep::Survives | Sleep::Repairable => Moment::Asleep,
         Sleep::TimeoutStartsOver if has_just_woken => Moment::Asleep,
         Sleep::TimeoutStartsOver => Moment::Timed,
-        Sleep::Vulnerable | Sleep::Unknown => Moment::Engaged,
+        Sleep::Vulnerable | Sleep::Unknown => Moment::MustNotStop,
     }
 }

@@ -6,7 +6,7 @@ pub mod wait;
 
 use crate::capture::Evidence;
 use crate::module::{Catalog, Module};
-use crate::symbol::{ModuleReport, Resolved, Symbolizer};
+use crate::symbol::{ModuleRecord, Resolved, Symbolizer};
 use crate::sys::Tid;
 use crate::target::{NO_POSITIONS, Process, UNREADABLE_CALLS};
 use crate::unwind::{End, Frame};
@@ -62,7 +62,7 @@ impl Inspector {
     }
 
     /// Which file a module is, and where its debug information was found.
-    pub fn report_module(&mut self, module: &Arc<Module>) -> ModuleReport {
+    pub fn report_module(&mut self, module: &Arc<Module>) -> ModuleRecord {
         self.symbolizer.report(module)
     }
 

@@ -1,7 +1,7 @@
 //! The code that a profile has seen: its modules, files, functions, locations and stacks.
 
 use super::{Interner, Invalid, SharedTable, check};
-use crate::model::record::{CallRecord, LocationRecord, ModuleReport};
+use crate::model::record::{CallRecord, LocationRecord, ModuleRecord};
 use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
 use crate::symbol::name;
 use crate::text;
@@ -50,7 +50,7 @@ pub struct Stack {
 
 #[derive(Clone, Default)]
 pub struct Code {
-    pub modules: SharedTable<ModuleIndex, ModuleReport>,
+    pub modules: SharedTable<ModuleIndex, ModuleRecord>,
     /// The paths of source files.
     pub files: Interner<FileId, String>,
     pub functions: Interner<FunctionId, Function>,

@@ -1,7 +1,7 @@
 //! Giving a recording the names that the machine it was made on did not have.
 
 use crate::elf::Svma;
-use crate::model::record::{CallRecord, LocationRecord, ModuleReport, Record};
+use crate::model::record::{CallRecord, LocationRecord, ModuleRecord, Record};
 use crate::model::{ModuleIndex, Table};
 use crate::module::{Catalog, Module};
 use crate::symbol::{SIGNAL_FRAME, Symbolizer};
@@ -36,7 +36,7 @@ impl LateSymbolizer<'_> {
         }
     }
 
-    fn add_module(&mut self, module: &mut ModuleReport) {
+    fn add_module(&mut self, module: &mut ModuleRecord) {
         let found = self.find_build(module);
         if let Some(found) = &found {
             module.debug_file = Some(found.name.clone());
@@ -45,7 +45,7 @@ impl LateSymbolizer<'_> {
     }
 
     /// A module that had its debug file at the time is not looked for.
-    fn find_build(&mut self, module: &ModuleReport) -> Option<Arc<Module>> {
+    fn find_build(&mut self, module: &ModuleRecord) -> Option<Arc<Module>> {
         if module.debug_file.is_some() {
             return None;
         }

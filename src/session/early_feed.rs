@@ -1,7 +1,7 @@
 //! A feed that is opened before a command is started. On a busy machine, the command would
 //! otherwise run for tenths of a second without samples while we set up.
 
-use crate::capture::Plan;
+use crate::capture::SourcePlan;
 use crate::perf::{Feed, FeedOptions};
 use crate::sys::Tid;
 use log::debug;
@@ -14,7 +14,7 @@ pub struct EarlyFeed(Arc<Mutex<Option<Feed>>>);
 impl EarlyFeed {
     /// Only events on whole CPUs can be opened without a target. If they fail, the ticker tries
     /// again and says why.
-    pub fn open(plan: &Plan, rate_hz: f64, children: bool) -> EarlyFeed {
+    pub fn open(plan: &SourcePlan, rate_hz: f64, children: bool) -> EarlyFeed {
         let Some(access) = plan.perf.filter(|access| access.by_cpu) else {
             return EarlyFeed::default();
         };

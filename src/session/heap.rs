@@ -1,7 +1,7 @@
 //! Records for what the heap tracker reports, and the thread that runs it.
 
 use super::observation::Event;
-use crate::heap::{self, Hooks, Report, Site};
+use crate::heap::{self, HeapReport, Hooks, Site};
 use crate::model::heap::{Leak, ThreadStack};
 use crate::model::record::Record;
 use crate::model::{StackId, ThreadId};
@@ -30,12 +30,12 @@ impl Tracking {
     ) -> Result<Tracking> {
         let should_stop = Arc::new(AtomicBool::new(false));
         let theirs = Arc::clone(&should_stop);
-        let send = move |reports: Vec<Report>| {
+        let send = move |reports: Vec<HeapReport>| {
             _ = events.send(reports.into_iter().map(Event::Heap).collect())
         };
         let thread = super::spawn("heap", move || match install() {
             Ok(hooks) => heap::track(hooks, start, &theirs, send),
-            Err(error) => send(vec![Report::Note(error.to_string())]),
+            Err(error) => send(vec![HeapReport::Note(error.to_string())]),
         })?;
         Ok(Tracking {
             should_stop,
@@ -80,13 +80,13 @@ impl HeapRecords {
         }
     }
 
-    pub fn of(&mut self, report: Report, numbering: &mut impl Numbering) -> Vec<Record> {
+    pub fn of(&mut self, report: HeapReport, numbering: &mut impl Numbering) -> Vec<Record> {
         let mut place = |site: Site| ThreadStack {
             thread: numbering.thread(site.tid),
             stack: self.stacks[site.stack as usize],
         };
         match report {
-            Report::Started(options) => {
+            HeapReport::Started(options) => {
                 self.stacks.clear();
                 let from_start = std::mem::take(&mut self.is_from_start);
                 vec![Record::Heap {
@@ -95,18 +95,18 @@ impl HeapRecords {
                     checked: options.check,
                 }]
             }
-            Report::Stack(stack) => {
+            HeapReport::Stack(stack) => {
                 self.stacks.push(numbering.stack(&stack));
                 Vec::new()
             }
-            Report::Changes(at, changes) => {
+            HeapReport::Changes(at, changes) => {
                 let changes: Vec<_> = changes
                     .into_iter()
                     .map(|(site, change)| (place(site), change))
                     .collect();
                 in_parts(changes, |changes| Record::Blocks { at, changes })
             }
-            Report::Leaks(leaks) => {
+            HeapReport::Leaks(leaks) => {
                 let leaks = leaks.into_iter().map(|found| Leak {
                     site: place(found.site),
                     head: found.head.map(&mut place),
@@ -116,10 +116,12 @@ impl HeapRecords {
                 });
                 in_parts(leaks.collect(), Record::Leaks)
             }
-            Report::Misuse(misuse) => vec![Record::Misuse(misuse.map(place))],
-            Report::Dropped { allocations, frees } => vec![Record::Dropped { allocations, frees }],
-            Report::Note(note) => vec![Record::Note(note)],
-            Report::Stopped => vec![Record::HeapEnd],
+            HeapReport::Misuse(misuse) => vec![Record::Misuse(misuse.map(place))],
+            HeapReport::Dropped { allocations, frees } => {
+                vec![Record::Dropped { allocations, frees }]
+            }
+            HeapReport::Note(note) => vec![Record::Note(note)],
+            HeapReport::Stopped => vec![Record::HeapEnd],
         }
     }
 }

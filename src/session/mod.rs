@@ -13,7 +13,7 @@ mod ticker;
 pub use early_feed::EarlyFeed;
 pub use events::Sampled;
 
-use crate::capture::{self, Plan};
+use crate::capture::{self, SourcePlan};
 use crate::counters;
 use crate::heap::Hooks;
 use crate::model::Nanos;
@@ -40,7 +40,7 @@ pub struct Options {
     /// We started the process: its threads have no past, and its end is the end of the run.
     pub is_ours: bool,
     pub capture: capture::Settings,
-    pub plan: Plan,
+    pub plan: SourcePlan,
     pub early_feed: EarlyFeed,
     pub sampled: Sampled,
     /// How many descriptors the counters and events may use, and how many the feed of samples may.
@@ -276,7 +276,7 @@ fn start_counting(
         files: options.event_files,
         catalog: Arc::clone(catalog),
     };
-    let send = move |reports: Vec<counters::Report>| {
+    let send = move |reports: Vec<counters::CounterReport>| {
         let reports: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
         let backlog = shared
             .backlog

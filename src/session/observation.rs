@@ -32,8 +32,8 @@ pub enum Event {
     Capture(record::Capture),
     Cut(Cut),
     Note(String),
-    Counted(counters::Report),
-    Heap(crate::heap::Report),
+    Counted(counters::CounterReport),
+    Heap(crate::heap::HeapReport),
     /// A tracer that was given up never drops its end of the channel.
     End,
 }
@@ -43,7 +43,7 @@ impl Event {
     pub fn frames(&self) -> usize {
         match self {
             Event::Tick(tick) => tick.observations.iter().map(Observation::frames).sum(),
-            Event::Counted(counters::Report::Sample { sample, .. }) => {
+            Event::Counted(counters::CounterReport::Sample { sample, .. }) => {
                 sample.stack.frames.len() + 1
             }
             _ => 0,

@@ -149,7 +149,7 @@ impl Backoff {
 
     /// Whether the thread, which sleeps in this call, may be stopped for its registers.
     pub fn may_stop_asleep(&self, process: &Process, call: &Syscall) -> bool {
-        process.can_run() && !cuts::has_suffered(self.tid) && calls::survives_stop(self.tid, call)
+        process.can_run() && !cuts::was_cut(self.tid) && calls::survives_stop(self.tid, call)
     }
 
     fn back_off(&self, schedule: Option<Schedule>, cpu_time: Duration) {

@@ -38,7 +38,7 @@ pub fn take_new() -> Vec<Cut> {
 
 /// Whether a call of this thread has been cut since we started. Such a thread must not be stopped
 /// again.
-pub fn has_suffered(tid: Tid) -> bool {
+pub fn was_cut(tid: Tid) -> bool {
     history::of(tid).is_cut
 }
 

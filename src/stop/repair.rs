@@ -180,10 +180,10 @@ mod tests {
         };
 
         record_failed_repair(tid, &call, &io::Error::from_raw_os_error(libc::ESRCH));
-        assert!(!cuts::has_suffered(tid));
+        assert!(!cuts::was_cut(tid));
 
         record_failed_repair(tid, &call, &io::Error::from_raw_os_error(libc::EIO));
-        assert!(cuts::has_suffered(tid));
+        assert!(cuts::was_cut(tid));
     }
 
     #[test]

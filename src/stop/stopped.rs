@@ -104,7 +104,7 @@ fn read_registers(tid: Tid) -> Option<libc::user_regs_struct> {
 /// The call that a stopped thread is returning from, and its result.
 fn returning_call(tid: Tid, registers: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
     let from_registers = Syscall::returning(registers);
-    if from_registers.is_some() || sys::kernel::shows_positions() {
+    if from_registers.is_some() || sys::kernel::has_proc_syscall() {
         return from_registers;
     }
 

@@ -17,7 +17,7 @@ mod search;
 mod sections;
 mod unit;
 
-pub use crate::model::record::ModuleReport;
+pub use crate::model::record::ModuleRecord;
 pub use die::Die;
 pub use index::Sort;
 
@@ -264,7 +264,7 @@ impl Symbolizer {
         self.module(module).libc()
     }
 
-    pub fn report(&mut self, module: &Arc<Module>) -> ModuleReport {
+    pub fn report(&mut self, module: &Arc<Module>) -> ModuleRecord {
         self.module(module).report()
     }
 

@@ -4,7 +4,7 @@ use super::dwarf::DebugInfo;
 use super::{Call, Detail, Die, Place, Resolved, SourceFile, name};
 use crate::arch::code::{self, Callee};
 use crate::elf::Svma;
-use crate::model::record::ModuleReport;
+use crate::model::record::ModuleRecord;
 use crate::module::debug_file::DebugFile;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
 use crate::module::{Libc, Module, Placed};
@@ -391,12 +391,12 @@ impl ModuleNames {
             .get_or_init(|| Libc::of(&self.module.path, self.symbols()))
     }
 
-    pub fn report(&self) -> ModuleReport {
+    pub fn report(&self) -> ModuleRecord {
         let debug_file = self
             .debug_file
             .as_ref()
             .map(|file| text::from_path(&file.path));
-        ModuleReport {
+        ModuleRecord {
             path: self.module.name.clone(),
             build_id: self.module.build_id(),
             debug_file,

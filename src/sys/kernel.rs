@@ -26,7 +26,7 @@ pub fn setting(name: &str) -> Option<String> {
 }
 
 /// Whether `/proc` tells where sleeping threads are. gVisor's does not.
-pub fn shows_positions() -> bool {
+pub fn has_proc_syscall() -> bool {
     static SHOWS: LazyLock<bool> =
         LazyLock::new(|| fs::exists("/proc/self/syscall").unwrap_or(true));
     *SHOWS

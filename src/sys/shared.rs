@@ -155,16 +155,20 @@ impl Drop for Shared {
 ///
 /// The word is a robust futex. A robust `pthread_mutex_t` would keep pointers of ours in the
 /// target's reach.
-pub struct Presence {
+pub struct LivenessFutex {
     /// Dropping it ends the thread.
     keep_running: Option<mpsc::Sender<()>>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Presence {
+impl LivenessFutex {
     /// The thread id goes to the word at `offset`. The word at `pulse_offset` keeps changing unless
     /// we are suspended.
-    pub fn new(shared: Arc<Shared>, offset: usize, pulse_offset: usize) -> io::Result<Presence> {
+    pub fn new(
+        shared: Arc<Shared>,
+        offset: usize,
+        pulse_offset: usize,
+    ) -> io::Result<LivenessFutex> {
         let (keep_running, until_dropped) = mpsc::channel();
         let (report, registered) = mpsc::channel();
 
@@ -192,14 +196,14 @@ impl Presence {
             .spawn(hold_futex)?;
 
         registered.recv().map_err(io::Error::other)??;
-        Ok(Presence {
+        Ok(LivenessFutex {
             keep_running: Some(keep_running),
             thread: Some(thread),
         })
     }
 }
 
-impl Drop for Presence {
+impl Drop for LivenessFutex {
     fn drop(&mut self) {
         drop(self.keep_running.take());
 

@@ -111,7 +111,7 @@ fn stop_regardless(pid: i32, tid: i32, times: usize) {
         for _ in 0..times {
             let stopped = stops.ask(&process, tid).unwrap();
             drop(stopped.unwrap_or_else(|| eventually("the thread has stopped", || stops.next())));
-            if cuts::has_suffered(tid) {
+            if cuts::was_cut(tid) {
                 break;
             }
             std::thread::sleep(Duration::from_micros(fastrand::u64(100..500)));
@@ -200,17 +200,13 @@ fn our_stop_repairs_a_call_or_knows_that_it_has_cut_it() {
         if !mode.can_be_cut() {
             stop_regardless(target.pid(), caller, 60);
             assert_eq!(harm_so_far(&mut target), 0.0, "{}", mode.name);
-            assert!(
-                !cuts::has_suffered(caller),
-                "{} raised a false alarm",
-                mode.name
-            );
+            assert!(!cuts::was_cut(caller), "{} raised a false alarm", mode.name);
             continue;
         }
 
         until(&format!("{} is cut", mode.name), || {
             stop_regardless(target.pid(), caller, 60);
-            cuts::has_suffered(caller)
+            cuts::was_cut(caller)
         });
         assert!(
             harm_so_far(&mut target) <= 1.0,

@@ -218,7 +218,8 @@ fn the_password_in_a_servers_url_is_in_no_message() {
 
     let mut tool = command(RSTACK);
     tool.env("DEBUGINFOD_URLS", format!("http://user:secret@{server}"));
-    tool.env("DEBUGINFOD_CACHE_PATH", cache.path()).env("NO_PROXY", "127.0.0.1");
+    tool.env("DEBUGINFOD_CACHE_PATH", cache.path())
+        .env("NO_PROXY", "127.0.0.1");
     let messages = run(tool.args(["-vv", &target.to_string()])).ok().stderr;
 
     assert_has(&messages, &format!("debuginfod server http://{server}: "));

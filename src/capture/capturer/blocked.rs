@@ -33,7 +33,7 @@ impl Capturer {
         // The copy comes first, since many sleeps last only microseconds.
         let position = Position::Blocked { call, sp, pc };
         let snapshot = self.copy(thread, Registers::of_blocked(pc, sp, call.as_ref()))?;
-        let woke_during_copy = self.settings.keep_verdict && !thread.has_stayed(position);
+        let woke_during_copy = self.settings.keep_brief_sleeps && !thread.has_stayed(position);
 
         let Some(stat) = thread.read_live_stat() else {
             return Some(Outcome::Gone);
@@ -52,7 +52,7 @@ impl Capturer {
             evidence: Evidence::gather(&thread.process, state, call, sp),
             kernel_functions: self.kernel_functions(thread),
         };
-        if !self.settings.keep_verdict && !thread.has_stayed(position) {
+        if !self.settings.keep_brief_sleeps && !thread.has_stayed(position) {
             self.reader.recycle(snapshot);
             return None;
         }
@@ -113,7 +113,7 @@ impl Capturer {
         }
 
         let capture = self.finish(thread, unwound, snapshot)?;
-        if self.settings.keep_verdict && thread.progress.captures > 0 {
+        if self.settings.keep_brief_sleeps && thread.progress.captures > 0 {
             thread.sleeps.add(&capture.stack);
         }
         Some(sleep.complete(capture, thread))
@@ -213,7 +213,7 @@ impl Capturer {
             return outcome;
         }
 
-        let why = if sys::kernel::shows_positions() {
+        let why = if sys::kernel::has_proc_syscall() {
             End::NotPermitted
         } else {
             End::NotInProc
@@ -239,7 +239,7 @@ impl Capturer {
             });
 
         !self.settings.no_stop
-            && !cuts::has_suffered(tid)
+            && !cuts::was_cut(tid)
             && calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan))
     }
 }

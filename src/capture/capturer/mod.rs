@@ -134,7 +134,7 @@ impl Capturer {
     }
 
     /// The CPU time that the scheduler has booked for a thread by now.
-    pub fn booked_ns(&mut self, tid: Tid) -> Option<u64> {
+    pub fn cpu_time_ns(&mut self, tid: Tid) -> Option<u64> {
         let thread = self.threads.get_mut(&tid)?;
         let schedule = thread.read_schedule();
         thread.files.fit_budget(&mut self.settings.spare_files);
@@ -193,7 +193,7 @@ impl Capturer {
     }
 
     /// Makes the next samples check again that their modules are still in their places.
-    pub fn doubt_modules(&mut self) {
+    pub fn recheck_modules(&mut self) {
         self.late.begin();
     }
 

@@ -1,7 +1,7 @@
 //! Holding a process's threads still for a scan, and reading their registers.
 
 use crate::arch::Registers;
-use crate::inject::moment::{self, Moment, Watch};
+use crate::inject::moment::{self, Moment, MomentTracker};
 use crate::inject::stopping;
 use crate::stop::{Stopped, Stops, Watchdog};
 use crate::sys::{self, Tid};
@@ -29,7 +29,7 @@ pub struct ThreadState {
 /// The threads that we have stopped. They resume when this is dropped.
 pub struct HeldThreads<'a> {
     process: &'a Process,
-    watch: Watch,
+    watch: MomentTracker,
     /// These are resumed before `stops` is dropped.
     held: FxHashMap<Tid, Stopped>,
     stops: Stops,
@@ -41,7 +41,7 @@ impl HeldThreads<'_> {
             process,
             stops: Stops::new(watchdog),
             held: FxHashMap::default(),
-            watch: Watch::default(),
+            watch: MomentTracker::default(),
         }
     }
 
@@ -77,7 +77,7 @@ impl HeldThreads<'_> {
                     self.hold(tid);
                     is_settled = false;
                 }
-                Moment::AsleepAfterCut | Moment::Timed | Moment::Engaged => {
+                Moment::AsleepAfterCut | Moment::Timed | Moment::MustNotStop => {
                     is_settled &= process.stat(tid).is_none_or(|stat| stat.state != 'R');
                     sleepers.insert(tid, schedule);
                 }

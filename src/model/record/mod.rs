@@ -10,7 +10,7 @@ mod parts;
 #[cfg(test)]
 mod tests;
 
-pub use parts::{CallRecord, Capture, LocationRecord, ModuleReport, Run, State, Stuck};
+pub use parts::{CallRecord, Capture, LocationRecord, ModuleRecord, Run, State, Stuck};
 
 use super::heap::{Amounts, Leak, Misuse, ThreadStack};
 use super::metric::Unit;
@@ -35,7 +35,7 @@ pub enum Record {
         unit: Unit,
     },
     #[serde(rename = "module")]
-    Module(ModuleReport),
+    Module(ModuleRecord),
     #[serde(rename = "location")]
     Location(LocationRecord),
     /// Introduces a stack, by adding an innermost location to the stack of its caller.

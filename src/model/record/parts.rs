@@ -21,7 +21,7 @@ pub struct Run {
 
 /// An executable or a library, and the separate file that its debug information came from.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ModuleReport {
+pub struct ModuleRecord {
     #[serde(rename = "path")]
     pub path: String,
     #[serde(rename = "build_id")]

@@ -56,7 +56,7 @@ fn records_of_the_run() {
 
 #[test]
 fn records_of_code() {
-    let module = ModuleReport {
+    let module = ModuleRecord {
         path: "/a".into(),
         build_id: Some("9f".into()),
         debug_file: None,

@@ -14,7 +14,7 @@ use super::observation::{
     Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick,
 };
 use super::{Options, Shared};
-use crate::counters::Report;
+use crate::counters::CounterReport;
 use crate::inspect::wait::Explainer;
 use crate::model::record::{Record, Run, State};
 use crate::model::{CounterId, Id, MILLISECOND, MetricId, Nanos, SECOND, StackId, ThreadId};
@@ -396,17 +396,17 @@ impl Recorder {
         self.books.skip_to(until);
     }
 
-    fn add_report(&mut self, report: Report) {
+    fn add_report(&mut self, report: CounterReport) {
         let books = &mut self.books;
         match report {
-            Report::Counts { pid, tid, counts } => {
+            CounterReport::Counts { pid, tid, counts } => {
                 let row = tid.map(|tid| self.threads.row_for(pid, tid, books));
                 self.events.add_counts(row, counts, &mut books.records);
                 if tid.is_none() && !self.explainers.contains_key(&pid) {
                     books.processes.remove(&pid);
                 }
             }
-            Report::Sample { pid, event, sample } => {
+            CounterReport::Sample { pid, event, sample } => {
                 let (row, stack) = (
                     self.threads.row_for(pid, sample.tid, books),
                     books.stack(pid, &sample.stack),
@@ -415,15 +415,15 @@ impl Recorder {
                     .records
                     .push(self.events.sample(event, row, stack, sample.weight));
             }
-            Report::Lost { event, samples } => books.records.push(Record::Lost {
+            CounterReport::Lost { event, samples } => books.records.push(Record::Lost {
                 metric: self.events.metric(event),
                 samples,
             }),
-            Report::Missing { counter, why } => books.records.push(Record::Missing {
+            CounterReport::Missing { counter, why } => books.records.push(Record::Missing {
                 counter: CounterId::from_index(counter),
                 why,
             }),
-            Report::Note(note) => books.note(note),
+            CounterReport::Note(note) => books.note(note),
         }
     }
 }

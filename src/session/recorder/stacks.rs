@@ -4,7 +4,7 @@ use crate::model::record::{LocationRecord, Record};
 use crate::model::{Id, LocationId, ModuleIndex, StackId};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
-use crate::symbol::{ModuleReport, Resolved, Symbolizer};
+use crate::symbol::{ModuleRecord, Resolved, Symbolizer};
 use crate::target::Process;
 use crate::unwind::{End, Frame, FrameKind, Stack};
 use rustc_hash::FxHashMap;
@@ -104,7 +104,7 @@ impl Stacks {
     ) -> LocationId {
         let next_module = ModuleIndex::from_index(self.modules.len());
         let module = Some(*self.modules.entry(None).or_insert_with(|| {
-            records.push(Record::Module(ModuleReport {
+            records.push(Record::Module(ModuleRecord {
                 path: KERNEL.into(),
                 build_id: None,
                 debug_file: None,

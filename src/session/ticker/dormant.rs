@@ -67,7 +67,11 @@ fn unaccounted_time(
     of_dormant: Nanos,
     capturer: &mut Capturer,
 ) -> Option<Nanos> {
-    let mut read_due = || -> Nanos { due.iter().filter_map(|&tid| capturer.booked_ns(tid)).sum() };
+    let mut read_due = || -> Nanos {
+        due.iter()
+            .filter_map(|&tid| capturer.cpu_time_ns(tid))
+            .sum()
+    };
 
     let of_due = read_due();
     let of_process = sys::clock::of_process(pid)?.as_nanos() as Nanos;

@@ -168,11 +168,11 @@ impl FeedReader {
             Change::Sample(raw) => self.queue_clock_sample(pid, tid, *raw, roster),
             Change::Leaving(raw) if self.has_switches => self.preemptions.hold(tid, *raw),
             Change::Leaving(_) => {}
-            Change::Mapped(..) => self.samples.doubt_modules(),
+            Change::Mapped(..) => self.samples.recheck_modules(),
             Change::Executed => {
                 // The thread that called `exec` has taken over the id of the process.
                 roster.relist(pid);
-                self.samples.doubt_modules();
+                self.samples.recheck_modules();
             }
             Change::Exited => {
                 self.exits.insert(tid, at);
@@ -204,7 +204,7 @@ impl FeedReader {
         self.lost_samples += samples;
         self.has_missed_births = true;
         self.samples.remappings.clear();
-        self.samples.doubt_modules();
+        self.samples.recheck_modules();
         roster.relist_all();
     }
 
@@ -214,7 +214,7 @@ impl FeedReader {
         if self.follows_children && is_new_child {
             trace!("process {parent_pid} has a new child, {pid}");
             self.unrelated_pids.remove(&pid);
-            self.samples.doubt_modules();
+            self.samples.recheck_modules();
             roster.newborn.insert(pid);
 
             let fork = Fork {

@@ -78,7 +78,7 @@ impl SampleQueue {
     }
 
     /// Makes the next unwinding check that the modules are still in their places.
-    pub fn doubt_modules(&mut self) {
+    pub fn recheck_modules(&mut self) {
         self.may_have_remapped = true;
     }
 
@@ -93,7 +93,7 @@ impl SampleQueue {
         // Only a feed of whole CPUs records every new mapping. With that, a module that was in its
         // place stays there until such a record comes.
         if std::mem::take(&mut self.may_have_remapped) || !feed.is_by_cpu() {
-            capturer.doubt_modules();
+            capturer.recheck_modules();
         }
 
         let mut stacks = Vec::new();

@@ -6,7 +6,7 @@ use rstack_tools::model::metric::LOCK_BLAME;
 use rstack_tools::model::record::{CallRecord, LocationRecord, Record, Run, State, Stuck};
 use rstack_tools::model::{CounterId, LocationId, ModuleIndex, ObjectId, StackId, ThreadId};
 use rstack_tools::profile::Profile;
-use rstack_tools::symbol::ModuleReport;
+use rstack_tools::symbol::ModuleRecord;
 use std::collections::HashMap;
 
 const TICK: u64 = 100_000;
@@ -97,7 +97,7 @@ impl Scene<'_> {
             ..Run::default()
         }));
         for path in ["/srv/bank", "/lib/libc.so.6"] {
-            run.add(Record::Module(ModuleReport {
+            run.add(Record::Module(ModuleRecord {
                 path: path.into(),
                 build_id: None,
                 debug_file: None,

@@ -33,7 +33,7 @@ const FAULTS: [(i32, &str); 6] = [
 ///
 /// Nothing on the way back sleeps or takes long. So the thread is back once it sleeps, or has used
 /// some CPU time.
-pub fn await_comeback(process: &Process, tid: Tid) -> Result<(), Error> {
+pub fn await_return(process: &Process, tid: Tid) -> Result<(), Error> {
     let start = Instant::now();
     let cpu_time = || schedule(process, tid).map(|schedule| schedule.running_ns);
     let cpu_time_at_first = cpu_time();
