@@ -5,6 +5,9 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
+/// What the kernel appends to the path of a file that has been removed or replaced.
+pub(super) const DELETED_SUFFIX: &str = " (deleted)";
+
 /// Identifies a file for as long as something keeps it open or mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FileId {
@@ -12,12 +15,14 @@ pub struct FileId {
     pub inode: u64,
 }
 
+/// A range of addresses that a process has mapped with the same permissions from the same source.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Mapping {
     pub range: Range<u64>,
     pub readable: bool,
     pub writable: bool,
     pub executable: bool,
+    /// Where in the file the mapping starts.
     pub offset: u64,
     pub file: Option<FileId>,
     /// A path, a name in brackets such as `[vdso]`, or empty.
@@ -33,15 +38,11 @@ pub fn parse(text: &[u8]) -> Vec<Mapping> {
     for mut mapping in text.split(|&byte| byte == b'\n').filter_map(parse_line) {
         // The kernel writes a page at a time, and mappings can change in between. The later line is
         // the newer.
-        while mappings
-            .last()
-            .is_some_and(|last| last.range.end > mapping.range.start)
-        {
-            mappings.pop();
-        }
-        if mappings
-            .last()
-            .is_some_and(|last| is_nameless_vdso(&mapping, last))
+        let overlaps = |last: &mut Mapping| last.range.end > mapping.range.start;
+        while mappings.pop_if(overlaps).is_some() {}
+
+        if let Some(previous) = mappings.last()
+            && is_nameless_vdso(&mapping, previous)
         {
             mapping.path = "[vdso]".into();
         }
@@ -57,27 +58,37 @@ fn is_nameless_vdso(mapping: &Mapping, previous: &Mapping) -> bool {
     follows_data && mapping.executable && !mapping.writable && mapping.path.as_os_str().is_empty()
 }
 
+/// A line is `START-END PERMISSIONS OFFSET MAJOR:MINOR INODE PATH`.
 fn parse_line(line: &[u8]) -> Option<Mapping> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut text = || str::from_utf8(fields.next()?).ok();
+    let mut next_field = || str::from_utf8(fields.next()?).ok();
     let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let (start, end) = text()?.split_once('-')?;
-    let permissions = text()?.as_bytes();
-    let offset = hex(text()?)?;
-    let (major, minor) = text()?.split_once(':')?;
-    let inode = text()?.parse().ok()?;
+
+    let (start, end) = next_field()?.split_once('-')?;
+    let range = hex(start)?..hex(end)?;
+    if range.is_empty() {
+        return None;
+    }
+
+    let permissions = next_field()?.as_bytes();
+    let offset = hex(next_field()?)?;
+    let (major, minor) = next_field()?.split_once(':')?;
     let device = libc::makedev(hex(major)? as u32, hex(minor)? as u32);
+    let inode = next_field()?.parse().ok()?;
+
     let name = fields.next().unwrap_or_default().trim_ascii_start();
-    let kept = name.strip_suffix(b" (deleted)");
+    let deleted_name = name.strip_suffix(DELETED_SUFFIX.as_bytes());
+    let path = unescape_newlines(deleted_name.unwrap_or(name));
+
     Some(Mapping {
-        range: Some(hex(start)?..hex(end)?).filter(|range| !range.is_empty())?,
+        range,
         readable: permissions.first() == Some(&b'r'),
         writable: permissions.get(1) == Some(&b'w'),
         executable: permissions.get(2) == Some(&b'x'),
         offset,
         file: (inode != 0).then_some(FileId { device, inode }),
-        path: OsString::from_vec(unescape_newlines(kept.unwrap_or(name))).into(),
-        deleted: kept.is_some(),
+        path: OsString::from_vec(path).into(),
+        deleted: deleted_name.is_some(),
     })
 }
 
@@ -85,21 +96,22 @@ fn parse_line(line: &[u8]) -> Option<Mapping> {
 fn unescape_newlines(mut name: &[u8]) -> Vec<u8> {
     let mut path = Vec::with_capacity(name.len());
     while let Some((&byte, rest)) = name.split_first() {
-        let after_newline = name.strip_prefix(b"\\012");
-        path.push(if after_newline.is_some() { b'\n' } else { byte });
-        name = after_newline.unwrap_or(rest);
+        if let Some(after_newline) = name.strip_prefix(b"\\012") {
+            path.push(b'\n');
+            name = after_newline;
+        } else {
+            path.push(byte);
+            name = rest;
+        }
     }
     path
 }
 
-/// The index of the mapping that holds `address`.
+/// The index of the mapping that holds `address`, in a sorted list.
 pub fn position(mappings: &[Mapping], address: u64) -> Option<usize> {
     let index = mappings.partition_point(|mapping| mapping.range.end <= address);
-    mappings
-        .get(index)?
-        .range
-        .contains(&address)
-        .then_some(index)
+    let mapping = mappings.get(index)?;
+    mapping.range.contains(&address).then_some(index)
 }
 
 #[cfg(test)]
@@ -108,8 +120,12 @@ mod tests {
 
     #[test]
     fn odd_paths_survive() {
-        let maps =
-            parse(b"1000-2000 r-xp 00003000 fe:01 42    /a b/x\\012y (deleted)\n3000-4000 rw-p 0 00:00 0 \njunk");
+        let maps = parse(
+            b"1000-2000 r-xp 00003000 fe:01 42    /a b/x\\012y (deleted)\n\
+              3000-4000 rw-p 0 00:00 0 \n\
+              junk",
+        );
+
         assert_eq!(maps.len(), 2);
         assert_eq!(maps[0].path, PathBuf::from("/a b/x\ny"));
         assert!(maps[0].deleted && maps[0].executable && maps[0].offset == 0x3000);

@@ -1,32 +1,32 @@
 //! A process as `/proc` or a core file shows it: threads, mappings, memory and namespaces. Nothing
 //! here stops a thread.
+//!
+//! [`Process`] is the one interface. Behind it, `live` and `core` each implement the trait in
+//! `source`. No other code asks which of the two it has; it asks what the process can tell.
 
 mod access;
+mod auxv;
 mod core;
 mod find;
+mod live;
 pub mod maps;
+mod permission;
 mod process;
+mod pthread;
 pub mod resident;
 mod shortage;
+mod signal;
+mod source;
 pub mod stack;
+mod status;
 pub mod thread;
 
-pub use self::core::{CorePaths, FatalSignal, SavedThread};
-pub use access::{NO_POSITIONS, UNREADABLE_CALLS, user_name, why_not_stoppable};
+pub use self::core::CorePaths;
+pub use access::{NO_POSITIONS, UNREADABLE_CALLS, why_not_stoppable};
 pub use find::find_process;
-pub use process::{Process, Status};
-
-/// An entry of the auxiliary vector, which the kernel gave the program at its start.
-fn auxiliary_value(vector: &[u8], key: u64) -> Option<u64> {
-    let pairs = vector
-        .as_chunks()
-        .0
-        .as_chunks()
-        .0
-        .iter()
-        .map(|pair: &[_; 2]| pair.map(u64::from_le_bytes));
-    pairs
-        .filter_map(|[found, value]| (found == key).then_some(value))
-        .next()
-}
+pub use permission::user_name;
+pub use process::Process;
 pub use shortage::Shortage;
+pub use signal::FatalSignal;
+pub use source::SavedThread;
+pub use status::Status;

@@ -6,13 +6,14 @@
 //! once while the process runs. Later the windows that had pages are read first, and the search
 //! ends when it has as many pages as `smaps` counts.
 
-use super::Process;
 use super::maps::Mapping;
+use super::process::Process;
 use crate::sys::page_size;
 use crate::sys::pagemap::{Pagemap, Pages};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::time::Instant;
 
@@ -22,10 +23,13 @@ const WINDOW: u64 = 64 << 20;
 /// AddressSanitizer keeps a byte for every eight of the program's, from here on. Its few pages are
 /// looked for there first. That decides only the order of the search.
 const ASAN_SHADOW: u64 = 0x7fff_8000;
+const ASAN_SCALE: u64 = 8;
 
+/// Finds the pages of one process that are in memory or in swap.
 pub struct Resident<'a> {
     process: &'a Process,
     pagemap: Option<Pagemap>,
+    /// Whether the kernel has `PAGEMAP_SCAN`, which lists the pages.
     can_scan: bool,
     /// The numbers of the windows in which pages have been found, or are likely.
     occupied: BTreeSet<u64>,
@@ -37,16 +41,19 @@ pub struct Resident<'a> {
 /// The pages of one mapping, in the order of their addresses.
 pub struct Runs {
     pub ranges: Vec<Range<u64>>,
-    /// Otherwise there may be more.
+    /// False if the search was incomplete, so that there may be more pages.
     pub are_all: bool,
 }
 
 impl<'a> Resident<'a> {
     pub fn new(process: &'a Process) -> Resident<'a> {
-        let pagemap = File::open(process.path("pagemap")).ok().map(Pagemap);
-        let can_scan = pagemap
-            .as_ref()
-            .is_some_and(|it| it.scan(0..page_size(), Pages::All, &mut Vec::new()).is_ok());
+        let pid = process.pid();
+        let pagemap = File::open(process.path("pagemap"))
+            .inspect_err(|error| log::debug!("process {pid}: no pagemap, so we guess: {error}"))
+            .ok()
+            .map(Pagemap);
+        let can_scan = pagemap.as_ref().is_some_and(can_scan);
+
         Resident {
             process,
             pagemap,
@@ -71,12 +78,10 @@ impl<'a> Resident<'a> {
         let (large, small): (Vec<_>, Vec<_>) = mappings
             .map(|mapping| mapping.range.clone())
             .partition(is_large);
-        let shadows = small
-            .iter()
-            .flat_map(|range| [range.start, range.end])
-            .map(|address| address / 8 + ASAN_SHADOW);
-        self.occupied
-            .extend(shadows.map(|address| address / WINDOW));
+        for address in small.iter().flat_map(|range| [range.start, range.end]) {
+            let shadow = address / ASAN_SCALE + ASAN_SHADOW;
+            self.occupied.insert(shadow / WINDOW);
+        }
 
         for range in large {
             self.search(range, Pages::All, deadline, on_progress, &mut Vec::new());
@@ -94,8 +99,12 @@ impl<'a> Resident<'a> {
         let mut ranges = Vec::new();
 
         let are_all = match &self.pagemap {
-            Some(pagemap) if self.can_scan => pagemap.scan(range, pages, &mut ranges).is_ok(),
-            Some(pagemap) if !is_large(&range) => pagemap.read(range, pages, &mut ranges).is_ok(),
+            Some(pagemap) if self.can_scan => {
+                or_log(pagemap.scan(range, pages, &mut ranges)).is_some()
+            }
+            Some(pagemap) if !is_large(&range) => {
+                or_log(pagemap.read(range, pages, &mut ranges)).is_some()
+            }
             Some(_) => self.search(range, pages, deadline, &|| {}, &mut ranges),
             None => self.guess(mapping, &mut ranges),
         };
@@ -104,7 +113,7 @@ impl<'a> Resident<'a> {
 
     /// Without `pagemap`, as under gVisor, any page of a mapping that has some may be one of them.
     /// Reading the others would make them resident, so a large mapping that is mostly empty is left
-    /// out.
+    /// out. Returns whether `runs` covers all pages.
     fn guess(&mut self, mapping: &Mapping, runs: &mut Vec<Range<u64>>) -> bool {
         let range = mapping.range.clone();
         let size = self.size_of(&range);
@@ -114,11 +123,15 @@ impl<'a> Resident<'a> {
 
         let is_sparse =
             is_large(&range) && size.is_none_or(|size| size < (range.end - range.start) / 4);
-        runs.extend((!is_sparse).then_some(range));
-        !is_sparse
+        if is_sparse {
+            return false;
+        }
+        runs.push(range);
+        true
     }
 
-    /// Returns whether it has found all.
+    /// Reads `pagemap` a window at a time, starting with the windows that had pages before. The
+    /// deadline applies only to the others. Returns whether all pages were found.
     fn search(
         &mut self,
         range: Range<u64>,
@@ -143,13 +156,21 @@ impl<'a> Resident<'a> {
                 break;
             }
 
-            let part = range.start.max(window * WINDOW)..range.end.min((window + 1) * WINDOW);
             let is_in_time = known.contains(&window) || Instant::now() < deadline;
-            let Some(Ok(bytes)) = is_in_time.then(|| pagemap.read(part, pages, runs)) else {
+            if !is_in_time {
+                log::debug!("no time to search all of the mapping at {:#x}", range.start);
+                is_whole = false;
+                break;
+            }
+
+            let part = range.start.max(window * WINDOW)..range.end.min((window + 1) * WINDOW);
+            let Some(bytes) = or_log(pagemap.read(part, pages, runs)) else {
                 is_whole = false;
                 break;
             };
-            self.occupied.extend((bytes > 0).then_some(window));
+            if bytes > 0 {
+                self.occupied.insert(window);
+            }
             found += bytes;
             on_progress();
         }
@@ -158,26 +179,39 @@ impl<'a> Resident<'a> {
         is_whole
     }
 
+    /// How many bytes of a mapping are in memory or in swap.
     fn size_of(&mut self, range: &Range<u64>) -> Option<u64> {
-        let read = || {
-            parse_sizes(
-                &self
-                    .process
-                    .read_thread_file(self.process.live_thread(), "smaps")
-                    .unwrap_or_default(),
-            )
-        };
-        self.sizes
-            .get_or_insert_with(read)
-            .get(&range.start)
-            .copied()
+        let sizes = self.sizes.get_or_insert_with(|| read_sizes(self.process));
+        sizes.get(&range.start).copied()
     }
+}
+
+fn can_scan(pagemap: &Pagemap) -> bool {
+    pagemap
+        .scan(0..page_size(), Pages::All, &mut Vec::new())
+        .inspect_err(|error| log::debug!("no PAGEMAP_SCAN, so pagemap is read: {error}"))
+        .is_ok()
+}
+
+fn or_log<T>(result: io::Result<T>) -> Option<T> {
+    result
+        .inspect_err(|error| log::debug!("cannot read pagemap: {error}"))
+        .ok()
 }
 
 fn is_large(range: &Range<u64>) -> bool {
     range.end - range.start > WINDOW
 }
 
+fn read_sizes(process: &Process) -> FxHashMap<u64, u64> {
+    let smaps = process
+        .read_thread_file(process.live_thread(), "smaps")
+        .inspect_err(|error| log::debug!("process {}: cannot read smaps: {error}", process.pid()))
+        .unwrap_or_default();
+    parse_sizes(&smaps)
+}
+
+/// `smaps` has a line as in `maps` for each mapping, followed by lines such as `Rss: 4 kB`.
 fn parse_sizes(smaps: &[u8]) -> FxHashMap<u64, u64> {
     const COUNTED: [&str; 4] = ["Rss:", "Swap:", "Shared_Hugetlb:", "Private_Hugetlb:"];
     let mut sizes = FxHashMap::default();
@@ -186,15 +220,13 @@ fn parse_sizes(smaps: &[u8]) -> FxHashMap<u64, u64> {
     for line in String::from_utf8_lossy(smaps).lines() {
         let mut words = line.split_ascii_whitespace();
         let first = words.next().unwrap_or_default();
-        if let Some(address) = first
-            .split_once('-')
-            .and_then(|(digits, _)| u64::from_str_radix(digits, 16).ok())
+
+        if let Some((digits, _)) = first.split_once('-')
+            && let Ok(address) = u64::from_str_radix(digits, 16)
         {
             start = address;
-        } else if let Some(Ok(kib)) = words
-            .next()
-            .filter(|_| COUNTED.contains(&first))
-            .map(str::parse::<u64>)
+        } else if COUNTED.contains(&first)
+            && let Some(Ok(kib)) = words.next().map(str::parse::<u64>)
         {
             *sizes.entry(start).or_default() += kib << 10;
         }
@@ -215,7 +247,9 @@ mod tests {
             .map_anon()
             .unwrap();
         let offsets = [1 << 20, 3 << 30, 7 << 30];
-        offsets.into_iter().for_each(|offset| memory[offset] = 1);
+        for offset in offsets {
+ memory[offset] = 1;
+}
         // This keeps it from merging with its neighbours.
         memory.advise(memmap2::Advice::Random).unwrap();
 
@@ -225,7 +259,7 @@ mod tests {
             .mappings()
             .unwrap()
             .into_iter()
-            .find(|it| it.range.start == start)
+            .find(|mapping| mapping.range.start == start)
             .unwrap();
         let has_all = |runs: &Runs| {
             let is_found = |offset: &usize| {
@@ -254,7 +288,7 @@ mod tests {
                 .are_all
         );
 
-        // Without signs of life, the watch on the tracer would give up on a long survey.
+        // Without signs of life, the watchdog of the tracer would give up on a long survey.
         let signs = std::cell::Cell::new(0);
         on_old_kernel.survey([&mapping].into_iter(), later, &|| {
             signs.set(signs.get() + 1)

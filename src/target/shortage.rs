@@ -8,13 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 static FAILED_OPENS: AtomicU64 = AtomicU64::new(0);
 
+/// Every failure to open a file of `/proc` is to be passed to this.
 pub(super) fn note(error: &io::Error) {
     if sys::is_out_of_descriptors(error) {
         FAILED_OPENS.fetch_add(1, Ordering::Relaxed);
     }
 }
 
-/// Watches from its creation on.
+/// Tells whether an open has failed for lack of descriptors since this value was created.
 #[derive(Clone, Copy)]
 pub struct Shortage(u64);
 

@@ -4,8 +4,22 @@ use crate::arch::syscall::Syscall;
 use crate::sys::kernel;
 use crate::text;
 
-/// The unit of the times in `stat`.
-const NS_PER_TICK: u64 = 10_000_000;
+/// The times in `stat` are in clock ticks, of which the ABI has this many in a second (`USER_HZ`).
+pub(super) const TICKS_PER_SECOND: u64 = 100;
+const NS_PER_TICK: u64 = 1_000_000_000 / TICKS_PER_SECOND;
+
+/// The fields of `stat`, by the names and numbers that proc_pid_stat(5) gives them.
+mod field {
+    pub const STATE: usize = 3;
+    pub const FLAGS: usize = 9;
+    pub const MINFLT: usize = 10;
+    pub const MAJFLT: usize = 12;
+    pub const STIME: usize = 15;
+    pub const CUTIME: usize = 16;
+    pub const CSTIME: usize = 17;
+    pub const STARTTIME: usize = 22;
+    pub const PROCESSOR: usize = 39;
+}
 
 /// `schedstat`: the scheduler's account of a thread. While it stays the same, the thread has not
 /// been given a CPU.
@@ -13,20 +27,20 @@ const NS_PER_TICK: u64 = 10_000_000;
 pub struct Schedule {
     pub running_ns: u64,
     pub queued_ns: u64,
+    /// How often the thread has been given a CPU.
     pub runs: u64,
 }
 
 impl Schedule {
     /// `None` also for the zeros that a kernel without scheduler accounting prints.
     pub fn parse(text: &[u8]) -> Option<Schedule> {
-        let mut numbers = str::from_utf8(text)
-            .ok()?
-            .split_ascii_whitespace()
-            .map(|word| word.parse().ok());
+        let mut words = str::from_utf8(text).ok()?.split_ascii_whitespace();
+        let mut next_number = || words.next()?.parse().ok();
+
         let schedule = Schedule {
-            running_ns: numbers.next()??,
-            queued_ns: numbers.next()??,
-            runs: numbers.next()??,
+            running_ns: next_number()?,
+            queued_ns: next_number()?,
+            runs: next_number()?,
         };
         (schedule.runs != 0).then_some(schedule)
     }
@@ -45,12 +59,15 @@ pub enum Position {
 }
 
 impl Position {
+    /// The file has the call's number, its six arguments, sp and pc. Outside a call, the number is
+    /// -1 and there are no arguments.
     pub fn parse(text: &[u8]) -> Option<Position> {
         let mut words = str::from_utf8(text).ok()?.split_ascii_whitespace();
         let number: i64 = match words.next()? {
             "running" => return Some(Position::Runnable),
             number => number.parse().ok()?,
         };
+
         let mut hex = || u64::from_str_radix(words.next()?.strip_prefix("0x")?, 16).ok();
         let call = match number {
             ..0 => None,
@@ -73,16 +90,17 @@ pub struct Stat {
     pub name: String,
     /// As `ps` shows it: R, S, D, T, t, Z and so on.
     pub state: char,
+    /// The kernel's `PF_*` bits.
     pub flags: u64,
-    /// Minor and major together.
+    /// Minor and major page faults together.
     pub faults: u64,
     /// The CPU time spent in the kernel, which it counts in hundredths of a second.
     pub system_ns: u64,
     /// The CPU time of the children that the process has waited for, and of theirs.
     pub children_ns: u64,
-    /// In hundredths of a second since the machine started.
+    /// When the thread started, in hundredths of a second since the machine did.
     pub started: u64,
-    /// The CPU that it last ran on.
+    /// The CPU that the thread last ran on.
     pub cpu: u32,
 }
 
@@ -91,29 +109,25 @@ impl Stat {
         // The name is not escaped and may hold anything, so it ends at the *last* parenthesis.
         let open = text.iter().position(|&byte| byte == b'(')?;
         let close = text.iter().rposition(|&byte| byte == b')')?;
-        let fields: Vec<&str> = str::from_utf8(&text[close + 1..])
-            .ok()?
+        let after_name = str::from_utf8(&text[close + 1..]).ok()?;
+        let fields: Vec<&str> = after_name
             .split_ascii_whitespace()
-            .take(37)
+            .take(field::PROCESSOR - field::STATE + 1)
             .collect();
 
-        // The fields have the numbers that proc_pid_stat(5) gives them. The state is the third.
-        let number = |field: usize| fields.get(field - 3)?.parse::<u64>().ok();
-        let sum = |fields: &[usize]| {
-            fields
-                .iter()
-                .filter_map(|&field| number(field))
-                .fold(0, u64::saturating_add)
-        };
+        let number = |which: usize| fields.get(which - field::STATE)?.parse::<u64>().ok();
+        let or_zero = |which: usize| number(which).unwrap_or(0);
+        let children_ticks = or_zero(field::CUTIME).saturating_add(or_zero(field::CSTIME));
+
         Some(Stat {
             name: text::from_bytes(text.get(open + 1..close)?),
             state: fields.first()?.chars().next()?,
-            flags: number(9)?,
-            faults: sum(&[10, 12]),
-            system_ns: sum(&[15]).saturating_mul(NS_PER_TICK),
-            children_ns: sum(&[16, 17]).saturating_mul(NS_PER_TICK),
-            started: sum(&[22]),
-            cpu: sum(&[39]) as u32,
+            flags: number(field::FLAGS)?,
+            faults: or_zero(field::MINFLT).saturating_add(or_zero(field::MAJFLT)),
+            system_ns: or_zero(field::STIME).saturating_mul(NS_PER_TICK),
+            children_ns: children_ticks.saturating_mul(NS_PER_TICK),
+            started: or_zero(field::STARTTIME),
+            cpu: or_zero(field::PROCESSOR) as u32,
         })
     }
 
@@ -149,6 +163,7 @@ impl Stat {
 
 /// `stack`: the kernel functions that a blocked thread is in, innermost first.
 pub fn parse_kernel_stack(text: &[u8]) -> Vec<String> {
+    // A line is `[<0>] function+0x12/0x80`.
     let function = |line: &str| Some(line.split_once("] ")?.1.split('+').next()?.to_owned());
     String::from_utf8_lossy(text)
         .lines()

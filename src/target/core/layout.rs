@@ -4,97 +4,139 @@
 //! that the process has not changed, so there the permissions come from the file's own program
 //! headers.
 
-use super::Core;
-use super::notes::Notes;
+use super::memory::Memory;
+use super::notes::{MappedFile, Notes};
 use crate::elf::{self, HEAD_SIZE, Segment};
 use crate::target::maps::{FileId, Mapping};
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-pub fn mappings(core: &Core, notes: &Notes) -> Vec<Mapping> {
-    let anonymous = |segment: &Segment| {
-        let has = |address: Option<u64>| {
-            address.is_some_and(|address| segment.addresses().contains(&address))
-        };
-        let name = [(notes.vdso, "[vdso]"), (notes.on_stack, "[stack]")]
-            .into_iter()
-            .find(|&(address, _)| has(address));
-        Mapping {
-            range: segment.addresses(),
-            readable: true,
-            writable: segment.writable,
-            executable: segment.executable,
-            offset: 0,
-            file: None,
-            path: name.map_or_else(PathBuf::new, |(_, name)| name.into()),
-            deleted: false,
-        }
+/// A core tells neither device nor inode. Its files get this device, and a number for each path.
+const NO_DEVICE: u64 = u64::MAX;
+
+/// The result is sorted and free of overlaps.
+pub fn mappings(memory: &Memory, notes: &Notes) -> Vec<Mapping> {
+    let mut layout = Layout {
+        memory,
+        page_size: notes.page_size(),
+        by_start: BTreeMap::new(),
     };
-    let mut by_start: BTreeMap<u64, Mapping> = core
-        .loads
-        .iter()
-        .map(|segment| (segment.address, anonymous(segment)))
-        .collect();
-    let mut numbers: FxHashMap<&Path, u64> = FxHashMap::default();
-    for run in notes.files.chunk_by(|a, b| a.path == b.path) {
-        let next = numbers.len() as u64 + 1;
+    for segment in memory.loads() {
+        let mapping = anonymous_mapping(segment, notes);
+        layout.by_start.insert(segment.address, mapping);
+    }
+
+    let mut inodes: FxHashMap<&Path, u64> = FxHashMap::default();
+    for parts in notes.files.chunk_by(|a, b| a.path == b.path) {
+        let next_inode = inodes.len() as u64 + 1;
         let id = FileId {
-            device: u64::MAX,
-            inode: *numbers.entry(&run[0].path).or_insert(next),
+            device: NO_DEVICE,
+            inode: *inodes.entry(&parts[0].path).or_insert(next_inode),
         };
+        layout.add_file(id, parts);
+    }
+
+    layout.without_overlaps()
+}
+
+struct Layout<'a> {
+    memory: &'a Memory,
+    page_size: u64,
+    by_start: BTreeMap<u64, Mapping>,
+}
+
+impl Layout<'_> {
+    /// Adds consecutive mappings of one file, in the place of the anonymous ones at their
+    /// addresses.
+    fn add_file(&mut self, id: FileId, parts: &[MappedFile]) {
         let mut loads = Vec::new();
-        for file in run {
-            let load_at = |loads: &[Segment]| {
-                let has_page = |load: &&Segment| {
-                    (load.address & !0xfff..load.addresses().end).contains(&file.range.start)
-                };
-                loads
-                    .iter()
-                    .rfind(has_page)
-                    .map(|load| (load.writable, load.executable))
-            };
-            // lld maps a small file's first page once for each segment.
-            if file.offset == 0 && load_at(&loads).is_none() {
-                loads = placed_loads(core, file.range.start).unwrap_or_default();
+        for part in parts {
+            let start = part.range.start;
+            // Offset 0 need not start a new image: lld maps a small file's first page once for each
+            // segment.
+            if part.offset == 0 && self.load_at(&loads, start).is_none() {
+                loads = placed_loads(self.memory, start).unwrap_or_default();
             }
-            let dumped = by_start
-                .get(&file.range.start)
-                .map(|mapping| (mapping.writable, mapping.executable));
-            let (writable, executable) = dumped.or_else(|| load_at(&loads)).unwrap_or_default();
-            let mapping = Mapping {
-                range: file.range.clone(),
+
+            let mut mapping = Mapping {
+                range: part.range.clone(),
                 readable: true,
-                writable,
-                executable,
-                offset: file.offset,
+                writable: false,
+                executable: false,
+                offset: part.offset,
                 file: Some(id),
-                path: file.path.clone(),
-                deleted: file.deleted,
+                path: part.path.clone(),
+                deleted: part.deleted,
             };
-            by_start.insert(file.range.start, mapping);
+            if let Some(dumped) = self.by_start.get(&start) {
+                mapping.writable = dumped.writable;
+                mapping.executable = dumped.executable;
+            } else if let Some(load) = self.load_at(&loads, start) {
+                mapping.writable = load.writable;
+                mapping.executable = load.executable;
+            }
+            self.by_start.insert(start, mapping);
         }
     }
-    let mut end = 0;
-    let is_next = |mapping: &Mapping| {
-        let fits = mapping.range.start >= end && !mapping.range.is_empty();
-        end = if fits { mapping.range.end } else { end };
-        fits
+
+    /// The last of an image's segments that has a part of the page at `address`.
+    fn load_at<'s>(&self, loads: &'s [Segment], address: u64) -> Option<&'s Segment> {
+        loads.iter().rfind(|load| {
+            let first_page = load.address - load.address % self.page_size;
+            (first_page..load.addresses().end).contains(&address)
+        })
+    }
+
+    fn without_overlaps(self) -> Vec<Mapping> {
+        let mut mappings = Vec::new();
+        let mut end = 0;
+        for mapping in self.by_start.into_values() {
+            if mapping.range.start >= end && !mapping.range.is_empty() {
+                end = mapping.range.end;
+                mappings.push(mapping);
+            }
+        }
+        mappings
+    }
+}
+
+fn anonymous_mapping(segment: &Segment, notes: &Notes) -> Mapping {
+    let range = segment.addresses();
+    let holds = |address: Option<u64>| address.is_some_and(|address| range.contains(&address));
+    let name = if holds(notes.vdso) {
+        "[vdso]"
+    } else if holds(notes.on_stack) {
+        "[stack]"
+    } else {
+        ""
     };
-    by_start.into_values().filter(is_next).collect()
+
+    Mapping {
+        range,
+        readable: true,
+        writable: segment.writable,
+        executable: segment.executable,
+        offset: 0,
+        file: None,
+        path: name.into(),
+        deleted: false,
+    }
 }
 
 /// The loaded segments of the ELF image whose header is at `start`, at their addresses in the
 /// process.
-fn placed_loads(core: &Core, start: u64) -> Option<Vec<Segment>> {
+fn placed_loads(memory: &Memory, start: u64) -> Option<Vec<Segment>> {
     let mut head = [0; HEAD_SIZE];
-    core.read(start, &mut head);
+    memory.read(start, &mut head);
     let table = elf::program_headers(&head)?;
+
     let mut loads = elf::segments(head.get(table.start as usize..table.end as usize)?);
     loads.retain(Segment::is_load);
+
     let bias = loads.first()?.bias(start);
-    loads
-        .iter_mut()
-        .for_each(|load| load.address = load.address.wrapping_add(bias));
+    for load in &mut loads {
+        load.address = load.address.wrapping_add(bias);
+    }
     Some(loads)
 }

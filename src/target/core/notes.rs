@@ -1,11 +1,14 @@
 //! The notes of a core: its threads, its mapped files and its signal.
 
-use super::{FatalSignal, SavedThread};
+use super::file::CoreFile;
 use crate::arch::syscall::Syscall;
 use crate::arch::{self, OtherRegisters, Registers};
-use crate::elf::{clipped, string_at};
-use crate::sys::Tid;
-use crate::target::auxiliary_value;
+use crate::elf::clipped;
+use crate::sys::{self, Tid};
+use crate::target::auxv;
+use crate::target::maps::DELETED_SUFFIX;
+use crate::target::signal::FatalSignal;
+use crate::target::source::SavedThread;
 use crate::text;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
@@ -14,10 +17,38 @@ use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+const MAX_NOTE_BYTES: u64 = 1 << 30;
 const MAX_FILES: usize = 1 << 22;
+/// Linux aligns a core's notes to four bytes, even on a 64-bit machine.
+const NOTE_ALIGNMENT: u64 = 4;
 
+/// Offsets in `struct elf_prstatus` on 64-bit Linux.
+mod prstatus {
+    pub const CURSIG: usize = 12;
+    pub const PID: usize = 32;
+    pub const REGISTERS: usize = 112;
+}
+
+/// Offsets and sizes in `struct elf_prpsinfo` on 64-bit Linux.
+mod prpsinfo {
+    pub const PID: usize = 24;
+    pub const FNAME: u64 = 40;
+    pub const FNAME_SIZE: u64 = 16;
+    pub const PSARGS: u64 = 56;
+    pub const PSARGS_SIZE: u64 = 80;
+}
+
+/// Offsets in `siginfo_t` on 64-bit Linux.
+mod siginfo {
+    pub const SIGNO: usize = 0;
+    pub const CODE: usize = 8;
+    /// The union, which starts with a sender's pid or with a fault's address.
+    pub const FIELDS: usize = 16;
+}
+
+/// One mapping of a file.
 pub struct MappedFile {
     pub range: Range<u64>,
     pub offset: u64,
@@ -31,7 +62,7 @@ pub struct Notes {
     pub command: String,
     pub command_line: String,
     pub threads: BTreeMap<Tid, SavedThread>,
-    /// The one that got the signal, if there is one.
+    /// If there is a signal, this is the thread that got it.
     pub first_thread: Option<Tid>,
     pub signal: Option<FatalSignal>,
     pub files: Vec<MappedFile>,
@@ -39,106 +70,170 @@ pub struct Notes {
     pub vdso: Option<u64>,
     /// An address on the main thread's stack.
     pub on_stack: Option<u64>,
+    /// Whether some notes are missing or make no sense.
+    pub is_damaged: bool,
+    page_size: Option<u64>,
     /// The thread that the notes which follow are about.
-    current: Option<Tid>,
-}
-
-fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
-    bytes.get(offset..)?.first_chunk().copied()
+    current_thread: Option<Tid>,
 }
 
 impl Notes {
-    /// Takes in one note segment. Returns whether all of it made sense.
-    pub fn add(&mut self, segment: &[u8]) -> bool {
-        let Ok(mut notes) = NoteIterator::<FileHeader64<LE>>::new(LE, 4, segment) else {
-            return false;
-        };
-        let mut is_sound = true;
-        loop {
-            match notes.next() {
-                Ok(Some(note)) if note.name() == b"CORE" => {
-                    is_sound &= self.note(note.n_type(LE), note.desc()).is_some()
-                }
-                Ok(Some(_)) => {}
-                Ok(None) => return is_sound,
-                Err(_) => return false,
+    pub fn read(core: &CoreFile) -> Notes {
+        let mut notes = Notes::default();
+        let mut room = MAX_NOTE_BYTES;
+
+        for segment in &core.segments {
+            if segment.kind != elf::PT_NOTE {
+                continue;
+            }
+
+            let bytes = core.read_part(segment.offset, segment.file_size.min(room));
+            room -= bytes.len() as u64;
+            notes.is_damaged |= bytes.len() as u64 != segment.file_size;
+
+            if let Err(error) = notes.add_segment(&bytes) {
+                log::debug!("the core's notes are corrupt: {error}");
+                notes.is_damaged = true;
             }
         }
+        notes
     }
 
-    /// The offsets are those in `elf_prstatus`, `elf_prpsinfo` and `siginfo_t`.
-    fn note(&mut self, kind: elf::NoteType, bytes: &[u8]) -> Option<()> {
+    /// The path of the file that holds the entry point.
+    pub fn program(&self) -> Option<&Path> {
+        let entry = self.entry?;
+        let file = self.files.iter().find(|file| file.range.contains(&entry))?;
+        Some(&file.path)
+    }
+
+    /// The page size of the machine that wrote the core, or ours if the core does not tell it. The
+    /// one in `NT_FILE` will not do: that is only a unit, and `gcore` makes it 1.
+    pub fn page_size(&self) -> u64 {
+        let stated = self.page_size.filter(|size| size.is_power_of_two());
+        stated.unwrap_or_else(|| {
+            log::debug!("the core does not tell its page size, so ours is used");
+            sys::page_size()
+        })
+    }
+
+    fn add_segment(&mut self, segment: &[u8]) -> object::Result<()> {
+        let mut notes = NoteIterator::<FileHeader64<LE>>::new(LE, NOTE_ALIGNMENT, segment)?;
+        while let Some(note) = notes.next()? {
+            let kind = note.n_type(LE);
+            if note.name() == b"CORE" && self.add_note(kind, note.desc()).is_none() {
+                log::debug!("the core has a corrupt note of type {:#x}", kind.0);
+                self.is_damaged = true;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns `None` if the note makes no sense.
+    fn add_note(&mut self, kind: elf::NoteType, bytes: &[u8]) -> Option<()> {
         match kind {
-            elf::NT_PRSTATUS => {
-                self.current = None;
-                let tid = Some(Tid::from_le_bytes(field(bytes, 32)?)).filter(|&tid| tid > 0)?;
-                let saved = arch::saved_registers(bytes.get(112..)?)?;
-                let thread = SavedThread {
-                    registers: Registers::of_stopped(&saved),
-                    other_registers: OtherRegisters::of_stopped(&saved),
-                    returning: Syscall::returning(&saved),
-                };
-                if self.first_thread.is_none() {
-                    self.first_thread = Some(tid);
-                    self.signal =
-                        FatalSignal::new(i16::from_le_bytes(field(bytes, 12)?).into(), tid);
-                }
-                self.threads.insert(tid, thread);
-                self.current = Some(tid);
+            elf::NT_PRSTATUS => self.add_thread(bytes)?,
+            elf::NT_FPREGSET => {
+                let thread = self.threads.get_mut(&self.current_thread?)?;
+                thread.other_registers.set_vectors(bytes);
             }
-            elf::NT_FPREGSET => self
-                .threads
-                .get_mut(&self.current?)?
-                .other_registers
-                .set_vectors(bytes),
-            elf::NT_PRPSINFO => {
-                let string = |offset, size| {
-                    text::from_bytes(string_at(&[clipped(bytes, offset, size), &[0]].concat(), 0))
-                };
-                self.pid = Some(Tid::from_le_bytes(field(bytes, 24)?));
-                (self.command, self.command_line) =
-                    (string(40, 16), string(56, 80).trim_end().to_owned());
-            }
-            elf::NT_SIGINFO => {
-                let number = i32::from_le_bytes(field(bytes, 0)?);
-                let is_its = |signal: &&mut FatalSignal| {
-                    Some(signal.tid) == self.current && signal.number == number
-                };
-                if let Some(signal) = self.signal.as_mut().filter(is_its) {
-                    signal.explain(
-                        i32::from_le_bytes(field(bytes, 8)?),
-                        u64::from_le_bytes(field(bytes, 16)?),
-                    );
-                }
-            }
+            elf::NT_PRPSINFO => self.add_process_info(bytes)?,
+            elf::NT_SIGINFO => self.add_signal_info(bytes)?,
             elf::NT_AUXV => {
-                [self.entry, self.vdso, self.on_stack] =
-                    [libc::AT_ENTRY, libc::AT_SYSINFO_EHDR, libc::AT_RANDOM]
-                        .map(|key| auxiliary_value(bytes, key));
+                self.entry = auxv::value(bytes, libc::AT_ENTRY);
+                self.vdso = auxv::value(bytes, libc::AT_SYSINFO_EHDR);
+                self.on_stack = auxv::value(bytes, libc::AT_RANDOM);
+                self.page_size = auxv::value(bytes, libc::AT_PAGESZ);
             }
             elf::NT_FILE => self.files = mapped_files(bytes)?,
             _ => {}
         }
         Some(())
     }
+
+    fn add_thread(&mut self, bytes: &[u8]) -> Option<()> {
+        // If this note is corrupt, those that follow must not be taken for the previous thread's.
+        self.current_thread = None;
+
+        let tid = Tid::from_le_bytes(field(bytes, prstatus::PID)?);
+        if tid <= 0 {
+            return None;
+        }
+        let saved = arch::saved_registers(bytes.get(prstatus::REGISTERS..)?)?;
+        let thread = SavedThread {
+            registers: Registers::of_stopped(&saved),
+            other_registers: OtherRegisters::of_stopped(&saved),
+            returning: Syscall::returning(&saved),
+        };
+
+        if self.first_thread.is_none() {
+            let signal = i16::from_le_bytes(field(bytes, prstatus::CURSIG)?);
+            self.first_thread = Some(tid);
+            self.signal = FatalSignal::new(signal.into(), tid);
+        }
+        self.threads.insert(tid, thread);
+        self.current_thread = Some(tid);
+        Some(())
+    }
+
+    fn add_process_info(&mut self, bytes: &[u8]) -> Option<()> {
+        self.pid = Some(Tid::from_le_bytes(field(bytes, prpsinfo::PID)?));
+        self.command = text_field(bytes, prpsinfo::FNAME, prpsinfo::FNAME_SIZE);
+
+        let arguments = text_field(bytes, prpsinfo::PSARGS, prpsinfo::PSARGS_SIZE);
+        self.command_line = arguments.trim_end().to_owned();
+        Some(())
+    }
+
+    fn add_signal_info(&mut self, bytes: &[u8]) -> Option<()> {
+        let number = i32::from_le_bytes(field(bytes, siginfo::SIGNO)?);
+
+        if let Some(signal) = &mut self.signal
+            && Some(signal.tid) == self.current_thread
+            && signal.number == number
+        {
+            let code = i32::from_le_bytes(field(bytes, siginfo::CODE)?);
+            let first_word = u64::from_le_bytes(field(bytes, siginfo::FIELDS)?);
+            signal.explain(code, first_word);
+        }
+        Some(())
+    }
 }
 
-/// A count and a page size, three words for each mapping, and then their paths.
+fn field<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}
+
+/// The text in an array of `char`. It has no NUL at its end if it fills the array.
+fn text_field(bytes: &[u8], offset: u64, size: u64) -> String {
+    let array = clipped(bytes, offset, size);
+    text::from_bytes(array.split(|&byte| byte == 0).next().unwrap_or_default())
+}
+
+/// `NT_FILE` has a count and the unit of its offsets, then the start, end and offset of each
+/// mapping, and then their paths.
 fn mapped_files(bytes: &[u8]) -> Option<Vec<MappedFile>> {
-    let word = |index: usize| field(bytes, 8 * index).map(u64::from_le_bytes);
-    let (count, page_size) = (
-        Some(word(0)? as usize).filter(|&count| count <= MAX_FILES)?,
-        word(1)?,
-    );
-    let names = bytes.get(8 * (2 + 3 * count)..)?.split(|&byte| byte == 0);
-    let file = |(index, name): (usize, &[u8])| {
-        let kept = name.strip_suffix(b" (deleted)");
-        Some(MappedFile {
-            range: word(2 + 3 * index)?..word(3 + 3 * index)?,
-            offset: word(4 + 3 * index)?.checked_mul(page_size)?,
-            path: OsStr::from_bytes(kept.unwrap_or(name)).into(),
-            deleted: kept.is_some(),
-        })
-    };
-    (0..count).zip(names).map(file).collect()
+    const WORD: usize = size_of::<u64>();
+    const HEADER_WORDS: usize = 2;
+    const MAPPING_WORDS: usize = 3;
+    let word = |index: usize| field(bytes, WORD * index).map(u64::from_le_bytes);
+
+    let count = word(0)? as usize;
+    let offset_unit = word(1)?;
+    if count > MAX_FILES {
+        return None;
+    }
+    let names = bytes.get(WORD * (HEADER_WORDS + MAPPING_WORDS * count)..)?;
+
+    let mut files = Vec::new();
+    for (index, name) in names.split(|&byte| byte == 0).take(count).enumerate() {
+        let first = HEADER_WORDS + MAPPING_WORDS * index;
+        let deleted_name = name.strip_suffix(DELETED_SUFFIX.as_bytes());
+        files.push(MappedFile {
+            range: word(first)?..word(first + 1)?,
+            offset: word(first + 2)?.checked_mul(offset_unit)?,
+            path: OsStr::from_bytes(deleted_name.unwrap_or(name)).into(),
+            deleted: deleted_name.is_some(),
+        });
+    }
+    Some(files)
 }

@@ -1,10 +1,11 @@
 //! The signal that ended a core's process.
 
 use crate::sys::Tid;
-use libc::*;
+use libc::{SI_KERNEL, SI_QUEUE, SI_TKILL, SI_USER};
+use libc::{SIGABRT, SIGBUS, SIGFPE, SIGILL, SIGQUIT, SIGSEGV, SIGSYS, SIGTRAP, SIGXCPU, SIGXFSZ};
 use std::fmt;
 
-/// The signals that make the kernel write a core.
+/// The signals that make the kernel write a core, each with its name and its meaning.
 const FATAL: [(i32, &str, &str); 10] = [
     (SIGQUIT, "SIGQUIT", "Quit"),
     (SIGILL, "SIGILL", "Illegal instruction"),
@@ -17,6 +18,9 @@ const FATAL: [(i32, &str, &str); 10] = [
     (SIGXFSZ, "SIGXFSZ", "File size limit exceeded"),
     (SIGSYS, "SIGSYS", "Bad system call"),
 ];
+
+/// The signals that come with an address when the processor raises them.
+const FAULTS: [i32; 4] = [SIGILL, SIGBUS, SIGFPE, SIGSEGV];
 
 #[derive(Clone, Copy, Debug)]
 pub struct FatalSignal {
@@ -48,10 +52,11 @@ impl FatalSignal {
     /// Takes in `si_code`, and the first word of the union whose meaning it gives.
     pub(super) fn explain(&mut self, code: i32, word: u64) {
         match code {
-            SI_USER | SI_QUEUE | SI_TKILL => self.sender = Some(word as Tid).filter(|&pid| pid > 0),
-            1..SI_KERNEL if [SIGILL, SIGBUS, SIGFPE, SIGSEGV].contains(&self.number) => {
-                self.address = Some(word)
+            SI_USER | SI_QUEUE | SI_TKILL => {
+                let sender = word as Tid;
+                self.sender = (sender > 0).then_some(sender);
             }
+            1..SI_KERNEL if FAULTS.contains(&self.number) => self.address = Some(word),
             _ => {}
         }
     }
