@@ -1,12 +1,14 @@
 //! Names for generated code, from the `/tmp/perf-PID.map` that Node.js, the JVM and others can
 //! write.
 
-use super::Resolved;
+use super::call::Resolved;
 use crate::sys::fs::open_regular_in;
 use crate::target::Process;
 use crate::text;
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -16,140 +18,160 @@ const MAX_SIZE: u64 = 256 << 20;
 const MAX_NAME: usize = 1024;
 /// How often the file is checked for new lines.
 const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// A file may seem this much older than the process that wrote it, since both ages are coarse.
+const AGE_TOLERANCE: Duration = Duration::from_secs(2);
 
+/// The map of one process, which is read on as the process appends to it.
 #[derive(Default)]
 pub struct PerfMap {
     file: Option<File>,
+    /// The path as the process sees it.
     path: String,
     read_to: u64,
     checked: Option<Instant>,
-    /// By start address: the end, and the name. They do not overlap.
-    functions: BTreeMap<u64, (u64, Arc<Resolved>)>,
+    /// By start address. They do not overlap.
+    functions: BTreeMap<u64, Function>,
+    /// The answer for every address without a name. It is set once there has been one.
     unnamed: Option<Arc<Resolved>>,
+}
+
+struct Function {
+    end: u64,
+    name: Arc<Resolved>,
 }
 
 impl PerfMap {
     pub fn resolve(&mut self, process: &Process, address: u64) -> Arc<Resolved> {
-        if self
-            .checked
-            .is_none_or(|checked| checked.elapsed() >= CHECK_INTERVAL)
-        {
-            self.read_more(process);
+        let is_due = |checked: Instant| checked.elapsed() >= CHECK_INTERVAL;
+        if self.checked.is_none_or(is_due) {
+            if self.file.is_none() {
+                self.open(process);
+            }
+            if let Err(error) = self.read_more() {
+                log::trace!("cannot read {}: {error}", self.path);
+            }
             self.checked = Some(Instant::now());
         }
-        let found = self
-            .functions
-            .range(..=address)
-            .next_back()
-            .filter(|(_, (end, _))| address < *end);
-        Arc::clone(found.map_or_else(
-            || {
-                &*self
-                    .unnamed
-                    .get_or_insert_with(|| Arc::new(Resolved::named(None)))
-            },
-            |(_, (_, name))| name,
-        ))
+
+        if let Some((_, function)) = self.functions.range(..=address).next_back()
+            && address < function.end
+        {
+            return Arc::clone(&function.name);
+        }
+        let unnamed = || Arc::new(Resolved::named(None));
+        Arc::clone(self.unnamed.get_or_insert_with(unnamed))
     }
 
     pub fn warning(&self) -> Option<String> {
-        let remedy =
-            "Node.js writes it under --perf-basic-prof, and the JVM on `jcmd PID Compiler.perfmap`";
-        (self.file.is_none() && self.unnamed.is_some()).then(|| {
-            format!(
-                "no names for generated code: there is no usable {}; {remedy}",
-                self.path
-            )
-        })
+        if self.file.is_some() || self.unnamed.is_none() {
+            return None;
+        }
+        Some(format!(
+            "no names for generated code: there is no usable {}; Node.js writes it under \
+             --perf-basic-prof, and the JVM on `jcmd PID Compiler.perfmap`",
+            self.path
+        ))
     }
 
-    fn read_more(&mut self, process: &Process) {
-        if self.file.is_none() {
-            self.path = format!(
-                "/tmp/perf-{}.map",
-                process.own_tid(process.pid()).unwrap_or(process.pid())
-            );
-            self.file = open_regular_in(&process.path("root"), self.path.as_ref())
-                .ok()
-                // Nothing tells whether a map is that of a core's process.
-                .filter(|file| process.has_current_ids() && is_written_by(file, process));
+    fn open(&mut self, process: &Process) {
+        let pid = process.pid();
+        self.path = format!("/tmp/perf-{}.map", process.own_tid(pid).unwrap_or(pid));
+        let path = &self.path;
+
+        match open_map(path, process) {
+            Ok(file) => {
+                log::debug!("process {pid}: names of generated code come from {path}");
+                self.file = Some(file);
+            }
+            // We try again at every check, since the process may write its map later.
+            Err(why) if self.checked.is_some() => log::trace!("process {pid}: {path}: {why}"),
+            Err(why) => log::debug!("process {pid}: {path}: {why}"),
         }
-        let Some((file, size)) = self
-            .file
-            .as_ref()
-            .and_then(|file| Some((file, file.metadata().ok()?.len().min(MAX_SIZE))))
-        else {
-            return;
+    }
+
+    fn read_more(&mut self) -> io::Result<()> {
+        let Some(file) = &self.file else {
+            return Ok(());
         };
+
+        let size = file.metadata()?.len().min(MAX_SIZE);
         if size < self.read_to {
-            (self.read_to, self.functions) = Default::default();
+            log::debug!("{} has shrunk, and is read anew", self.path);
+            self.read_to = 0;
+            self.functions.clear();
         }
+
         let mut bytes = vec![0; (size - self.read_to) as usize];
-        let length = file.read_at(&mut bytes, self.read_to).unwrap_or(0);
+        let length = file.read_at(&mut bytes, self.read_to)?;
+
         // The last line may be half written.
-        let whole = bytes[..length]
-            .iter()
-            .rposition(|&byte| byte == b'\n')
-            .map_or(0, |at| at + 1);
-        self.read_to += whole as u64;
-        self.add(&bytes[..whole]);
+        if let Some(newline) = bytes[..length].iter().rposition(|&byte| byte == b'\n') {
+            self.read_to += newline as u64 + 1;
+            self.add(&bytes[..=newline]);
+        }
+        Ok(())
     }
 
     /// Code is moved and replaced, so a later line wins over all that it overlaps.
     fn add(&mut self, lines: &[u8]) {
-        for (start, end, name) in lines.split(|&byte| byte == b'\n').filter_map(parse_line) {
-            while let Some((&old, _)) = self
-                .functions
-                .range(..end)
-                .next_back()
-                .filter(|(_, (old_end, _))| *old_end > start)
+        for (range, name) in lines.split(|&byte| byte == b'\n').filter_map(parse_line) {
+            while let Some((&start, old)) = self.functions.range(..range.end).next_back()
+                && old.end > range.start
             {
-                self.functions.remove(&old);
+                self.functions.remove(&start);
             }
-            self.functions.insert(
-                start,
-                (end, Arc::new(Resolved::named(Some(text::from_bytes(name))))),
-            );
+
+            let function = Function {
+                end: range.end,
+                name: Arc::new(Resolved::named(Some(text::from_bytes(name)))),
+            };
+            self.functions.insert(range.start, function);
         }
     }
 }
 
-/// Anyone can write to `/tmp`, and an earlier process with the same pid may have left its file
-/// there.
-fn is_written_by(file: &File, process: &Process) -> bool {
-    let uid = process
-        .status(process.live_thread())
-        .and_then(|status| status.number::<u32>("Uid"));
-    let is_owned =
-        |metadata: &std::fs::Metadata| metadata.uid() == 0 || Some(metadata.uid()) == uid;
-    let age = |metadata: std::fs::Metadata| metadata.modified().ok()?.elapsed().ok();
-    let is_stale = |metadata| {
-        age(metadata)
-            .zip(process.age())
-            .is_some_and(|(file, process)| file > process + Duration::from_secs(2))
-    };
-    file.metadata()
-        .is_ok_and(|metadata| is_owned(&metadata) && !is_stale(metadata))
+/// Opens the map if it can be trusted. Anyone can write to `/tmp`, and an earlier process with the
+/// same pid may have left its file there.
+fn open_map(path: &str, process: &Process) -> io::Result<File> {
+    let file = open_regular_in(&process.path("root"), path.as_ref())?;
+    if !process.has_current_ids() {
+        return Err(io::Error::other("nothing tells whether it is the map of a core's process"));
+    }
+
+    let status = process.status(process.live_thread());
+    let uid = status.and_then(|status| status.number::<u32>("Uid"));
+    let metadata = file.metadata()?;
+    if metadata.uid() != 0 && Some(metadata.uid()) != uid {
+        return Err(io::Error::other("it belongs to another user"));
+    }
+    if is_older_than(process, &metadata) {
+        return Err(io::Error::other("it is older than the process"));
+    }
+    Ok(file)
 }
 
-fn parse_line(line: &[u8]) -> Option<(u64, u64, &[u8])> {
+fn is_older_than(process: &Process, file: &Metadata) -> bool {
+    let file_age = file.modified().ok().and_then(|time| time.elapsed().ok());
+    match (file_age, process.age()) {
+        (Some(file_age), Some(process_age)) => file_age > process_age + AGE_TOLERANCE,
+        _ => false,
+    }
+}
+
+/// A line is `START SIZE NAME`.
+fn parse_line(line: &[u8]) -> Option<(Range<u64>, &[u8])> {
     let mut fields = line.trim_ascii().splitn(3, |&byte| byte == b' ');
-    let mut hex = || {
-        u64::from_str_radix(
-            str::from_utf8(fields.next()?)
-                .ok()?
-                .trim_start_matches("0x"),
-            16,
-        )
-        .ok()
-    };
-    let (start, size) = (hex()?, hex().filter(|&size| size > 0)?);
+    let start = parse_hex(fields.next()?)?;
+    let size = parse_hex(fields.next()?).filter(|&size| size > 0)?;
     let name = fields.next()?.trim_ascii();
-    Some((
-        start,
-        start.checked_add(size)?,
-        &name[..name.len().min(MAX_NAME)],
-    ))
+
+    let range = start..start.checked_add(size)?;
+    Some((range, &name[..name.len().min(MAX_NAME)]))
+}
+
+fn parse_hex(field: &[u8]) -> Option<u64> {
+    let digits = str::from_utf8(field).ok()?.trim_start_matches("0x");
+    u64::from_str_radix(digits, 16).ok()
 }
 
 #[cfg(test)]
@@ -163,7 +185,7 @@ mod tests {
         let names: Vec<_> = map
             .functions
             .iter()
-            .map(|(start, (_, name))| (*start, name.calls[0].function.as_deref()))
+            .map(|(start, function)| (*start, function.name.calls[0].function.as_deref()))
             .collect();
         assert_eq!(
             names,

@@ -2,27 +2,36 @@
 //! once.
 //!
 //! A name is given only where a table says that it covers the address. Otherwise there is none.
+//!
+//! # Why the DWARF lookup is ours
+//!
+//! gimli parses DWARF for us, but the lookup on top of it is not the addr2line crate's:
+//!
+//! - A unit is read only when an address leads to it. addr2line reads the header and the root entry
+//!   of every unit before its first answer, so a dump would cost more the larger the program is.
+//! - A compressed `.debug_info` is expanded only as far as needed, and of a large one only the
+//!   units that are used stay in memory. addr2line needs whole sections, and expanding libc's would
+//!   be most of a small dump.
+//! - The same lazy reading has to follow references into a `dwz` file, split DWARF and type units,
+//!   all of which are found by our own search, within the target's root.
+//! - Where the linker has folded identical functions, the caller's call site tells which one was
+//!   meant, and lines that disagree are left out. addr2line does not read call sites.
+//! - Variables need the entries themselves ([`Die`]), by address and by name. With one reader for
+//!   both, a frame's variables belong to exactly the inlined calls that its names show.
 
-mod die;
+mod aliases;
+mod call;
 mod dwarf;
-mod headers;
-mod index;
 mod jit;
 mod kernel;
-mod lines;
+mod module_names;
 pub mod name;
-mod ranges;
-mod resolve;
-mod search;
-mod sections;
-mod unit;
 
 pub use crate::model::record::ModuleReport;
-pub use die::Die;
-pub use index::Sort;
+pub use call::{Call, Resolved, SourceFile, SourcePosition};
+pub use dwarf::{Die, DieKey, NameKind};
 
 use crate::elf::Svma;
-use crate::model::record::{CallRecord, LocationRecord};
 use crate::module::symtab::SymbolTable;
 use crate::module::{Libc, Module, ModuleCache};
 use crate::sys::Tid;
@@ -30,109 +39,25 @@ use crate::target::Process;
 use crate::unwind::{Frame, FrameKind};
 use jit::PerfMap;
 use kernel::KernelSymbols;
-use resolve::ModuleNames;
+use module_names::ModuleNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// The name of the frame between a signal handler and the code that it interrupted, as gdb has it.
 pub const SIGNAL_FRAME: &str = "<signal handler called>";
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct SourceFile {
-    pub path: String,
-    /// Where the part that is relative to the directory of the build starts.
-    relative_from: usize,
-}
-
-impl SourceFile {
-    pub fn as_compiled(&self) -> &str {
-        &self.path[self.relative_from..]
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Place {
-    pub file: Option<Arc<SourceFile>>,
-    pub line: Option<u32>,
-}
-
-impl Place {
-    /// With what it lacks taken from `other`.
-    fn or(self, other: Place) -> Place {
-        Place {
-            file: self.file.or(other.file),
-            line: self.line.or(other.line),
-        }
-    }
-}
-
-/// One function in a frame: the frame's own, or one that was inlined there.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Call {
-    pub function: Option<String>,
-    /// What the function is executing.
-    pub at: Place,
-    /// Where the function is defined, which tells static functions of one name apart.
-    pub declared: Place,
-}
-
-/// All that is known of one address.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Resolved {
-    /// Innermost first, and never empty. The last is the function that the frame belongs to.
-    pub calls: Vec<Call>,
-    /// Where a function without a name starts.
-    pub unnamed_start: Option<Svma>,
-    /// Other functions that the linker folded into this same code. Any of them may be the one that
-    /// was called.
-    pub shared_with: Vec<String>,
-}
-
-impl Resolved {
-    /// Gives these names to a location of a recording.
-    pub fn write_to(&self, location: &mut LocationRecord) {
-        let path = |place: &Place| place.file.as_ref().map(|file| file.path.clone());
-        let calls = self.calls.iter().map(|call| CallRecord {
-            function: call.function.clone(),
-            file: path(&call.at),
-            line: call.at.line,
-            declared_file: path(&call.declared),
-            declared_line: call.declared.line,
-        });
-        location.calls = calls.collect();
-        location.start = self.unnamed_start.map(|start| start.0);
-
-        let own_name = location
-            .calls
-            .last_mut()
-            .and_then(|own| own.function.as_mut());
-        if let Some(name) = own_name.filter(|_| !self.shared_with.is_empty()) {
-            *name += &format!(
-                " [identical code shared with {}]",
-                self.shared_with.join(", ")
-            );
-        }
-    }
-
-    fn named(function: Option<String>) -> Resolved {
-        Resolved {
-            calls: vec![Call {
-                function,
-                ..Call::default()
-            }],
-            ..Resolved::default()
-        }
-    }
-}
-
 /// How much of the debug information is read.
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Detail {
+    /// Only symbol tables are read.
     Names,
+    /// Lines and inlined calls are read too.
     Lines,
+    /// The locations and types of variables are read too.
     Values,
 }
 
+/// Looks up names for the frames of any number of processes, and keeps what it has read.
 pub struct Symbolizer {
     detail: Detail,
     modules: ModuleCache<ModuleNames>,
@@ -147,36 +72,37 @@ pub struct Symbolizer {
 impl Symbolizer {
     /// With `names_only`, debug information is not read: there are no lines and no inlined calls.
     pub fn new(names_only: bool) -> Symbolizer {
-        let signal_frame = Arc::new(Resolved::named(Some(SIGNAL_FRAME.into())));
-        let detail = if names_only {
-            Detail::Names
+        if names_only {
+            Symbolizer::with_detail(Detail::Names)
         } else {
-            Detail::Lines
-        };
+            Symbolizer::with_detail(Detail::Lines)
+        }
+    }
+
+    /// A symbolizer that also reads where variables are.
+    pub fn for_values() -> Symbolizer {
+        Symbolizer::with_detail(Detail::Values)
+    }
+
+    fn with_detail(detail: Detail) -> Symbolizer {
         Symbolizer {
             detail,
             modules: ModuleCache::default(),
             retired_warnings: Vec::new(),
             perf_maps: FxHashMap::default(),
             kernel: KernelSymbols::default(),
-            signal_frame,
-        }
-    }
-
-    /// One that also reads where variables are.
-    pub fn for_values() -> Symbolizer {
-        Symbolizer {
-            detail: Detail::Values,
-            ..Symbolizer::new(false)
+            signal_frame: Arc::new(Resolved::named(Some(SIGNAL_FRAME.into()))),
         }
     }
 
     fn module(&mut self, module: &Arc<Module>) -> &mut ModuleNames {
+        // The cache drops retired modules when it grows, and their warnings would go with them.
         if self.modules.get(module).is_none() {
-            let retired = self.modules.take_retired();
-            self.retired_warnings
-                .extend(retired.flat_map(|names| names.warnings()));
+            for retired in self.modules.take_retired() {
+                self.retired_warnings.extend(retired.warnings());
+            }
         }
+
         self.modules
             .get_or_insert_with(module, || ModuleNames::new(module, self.detail))
     }
@@ -185,7 +111,7 @@ impl Symbolizer {
         self.module(module).resolve(address)
     }
 
-    /// The first of `frames`. Its caller, the second, can tell which of several folded functions
+    /// Looks up the first of `frames`. Its caller, the second, can tell which of several folded functions
     /// was meant.
     pub fn frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
         let frame = &frames[0];
@@ -196,30 +122,29 @@ impl Symbolizer {
             return Arc::clone(&self.signal_frame);
         }
         let Some((placed, address)) = frame.placed.as_ref().zip(frame.svma()) else {
-            return self
-                .perf_maps
-                .entry(process.pid())
-                .or_default()
-                .resolve(process, frame.instruction());
+            let perf_map = self.perf_maps.entry(process.pid()).or_default();
+            return perf_map.resolve(process, frame.instruction());
         };
+
         let names = self.module(&placed.module);
         let resolved = names.resolve(address);
-        let caller = frames
-            .get(1)
-            .filter(|caller| !resolved.shared_with.is_empty() && caller.placed == frame.placed);
-        caller
-            .and_then(|caller| names.as_called_from(&resolved, placed.svma(caller.address)))
-            .unwrap_or(resolved)
+        if !resolved.shared_with.is_empty()
+            && let Some(caller) = frames.get(1)
+            && caller.placed == frame.placed
+            && let Some(settled) = names.as_called_from(address, placed.svma(caller.address))
+        {
+            return settled;
+        }
+        resolved
     }
 
     /// Every name that tells what a frame is doing, innermost first: the imported function that it
     /// calls, which may have left no frame, then what is inlined, then the frame's own names.
     pub fn all_names(&mut self, frame: &Frame) -> Vec<String> {
-        frame
-            .placed
-            .as_ref()
-            .map(|placed| self.module(&placed.module).all_names(placed, frame))
-            .unwrap_or_default()
+        match &frame.placed {
+            Some(placed) => self.module(&placed.module).all_names(placed, frame),
+            None => Vec::new(),
+        }
     }
 
     /// The global variable at an address: `accounts_lock`, or `server+0x40`.
@@ -241,14 +166,14 @@ impl Symbolizer {
     pub fn entries_named(
         &mut self,
         module: &Arc<Module>,
-        sort: Sort,
+        kind: NameKind,
         name: &str,
         is_final: impl Fn(&Die) -> bool,
     ) -> Vec<Die> {
-        self.module(module)
-            .debug_info()
-            .map(|info| search::search(info, sort, name.as_bytes(), is_final))
-            .unwrap_or_default()
+        match self.module(module).debug_info() {
+            Some(info) => dwarf::search(info, kind, name.as_bytes(), is_final),
+            None => Vec::new(),
+        }
     }
 
     pub fn function_symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {

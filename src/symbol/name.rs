@@ -7,7 +7,13 @@ use std::fmt::Write;
 /// stays mangled.
 const MAX_LENGTH: usize = 16 << 10;
 
-/// A compiler's name for a part or a variant of a function, without what marks it as such.
+/// Whether a symbol is mangled, as C++ or Rust does it.
+pub(super) fn is_mangled(symbol: &[u8]) -> bool {
+    symbol.starts_with(b"_Z") || symbol.starts_with(b"_R")
+}
+
+/// Takes off the suffixes, such as `.isra.0` or `.cold`, that mark a part or a variant of a
+/// function.
 pub fn without_clone_suffix(mut name: &str) -> &str {
     const MARKS: [&str; 10] = [
         "cold",
@@ -21,17 +27,20 @@ pub fn without_clone_suffix(mut name: &str) -> &str {
         "specialized",
         "abi0",
     ];
+
     loop {
-        let numberless = name
-            .rsplit_once('.')
-            .filter(|(_, last)| last.bytes().all(|byte| byte.is_ascii_digit()));
-        match numberless.map_or(name, |(rest, _)| rest).rsplit_once('.') {
+        let without_number = match name.rsplit_once('.') {
+            Some((rest, last)) if last.bytes().all(|byte| byte.is_ascii_digit()) => rest,
+            _ => name,
+        };
+        match without_number.rsplit_once('.') {
             Some((rest, mark)) if MARKS.contains(&mark) && !rest.is_empty() => name = rest,
             _ => return name,
         }
     }
 }
 
+/// A string that fails to be written to once it is longer than [`MAX_LENGTH`].
 struct Bounded(String);
 
 impl Write for Bounded {
@@ -49,29 +58,39 @@ impl Write for Bounded {
 pub fn demangle(linkage_name: &[u8]) -> String {
     let text = text::from_bytes(linkage_name);
     let name = without_clone_suffix(&text);
-    let mut out = Bounded(String::new());
-    // Rust's older scheme looks like C++'s, and differs in ending with a hash.
-    let is_rust = name.starts_with("_R")
-        || name
-            .len()
-            .checked_sub(20)
-            .and_then(|at| name.get(at..))
-            .is_some_and(|end| end.starts_with("17h"));
-    let done = match rustc_demangle::try_demangle(name) {
-        Ok(rust) if is_rust => write!(out, "{rust:#}").is_ok(),
-        _ if name.starts_with("_Z") => {
-            cpp_demangle::Symbol::new(name.as_bytes()).is_ok_and(|symbol| {
-                symbol
-                    .structured_demangle(
-                        &mut out,
-                        &cpp_demangle::DemangleOptions::new().no_return_type(),
-                    )
-                    .is_ok()
-            })
-        }
-        _ => false,
+
+    let demangled = match rustc_demangle::try_demangle(name) {
+        Ok(symbol) if is_rust(name) => spell_rust(&symbol),
+        _ if name.starts_with("_Z") => demangle_cpp(name),
+        _ => None,
     };
-    if done { tidy(out.0) } else { name.to_owned() }
+    demangled.map_or_else(|| name.to_owned(), tidy)
+}
+
+/// Rust's older scheme looks like C++'s, and differs in ending with a hash: `17h`, 16 hexadecimal
+/// digits and `E`.
+fn is_rust(name: &str) -> bool {
+    const HASH_LENGTH: usize = 20;
+
+    let start = name.len().checked_sub(HASH_LENGTH);
+    let hash = start.and_then(|start| name.get(start..));
+    name.starts_with("_R") || hash.is_some_and(|hash| hash.starts_with("17h"))
+}
+
+fn spell_rust(symbol: &rustc_demangle::Demangle) -> Option<String> {
+    let mut out = Bounded(String::new());
+    // The alternate format leaves out the hash.
+    write!(out, "{symbol:#}").ok()?;
+    Some(out.0)
+}
+
+fn demangle_cpp(name: &str) -> Option<String> {
+    let symbol = cpp_demangle::Symbol::new(name.as_bytes()).ok()?;
+    let options = cpp_demangle::DemangleOptions::new().no_return_type();
+
+    let mut out = Bounded(String::new());
+    symbol.structured_demangle(&mut out, &options).ok()?;
+    Some(out.0)
 }
 
 /// Spells the standard library's types as people write them.
@@ -90,6 +109,7 @@ fn tidy(mut name: String) -> String {
         ),
         ("std::string >", "std::string>"),
     ];
+
     for (long, short) in SPELLINGS {
         if name.contains(long) {
             name = name.replace(long, short);
@@ -101,52 +121,61 @@ fn tidy(mut name: String) -> String {
 /// A name without its parameters and template arguments. It may be ambiguous, which the caller must
 /// mend.
 pub fn shorten(name: &str) -> String {
+    /// The operators that look like the start of a group, longer ones before their prefixes.
+    const OPERATOR_SIGNS: [&str; 6] = ["()", "<=>", "<<=", "<<", "<=", "<"];
+
     let mut short = String::with_capacity(name.len().min(128));
     let mut rest = name;
-    while let Some(at) = rest.find(['<', '(']) {
-        let (before, from) = rest.split_at(at);
-        short.push_str(before);
-        let operator = ["()", "<=>", "<<=", "<<", "<=", "<"]
-            .into_iter()
-            .find(|sign| short.ends_with("operator") && from.starts_with(sign));
-        let Some(length) = operator.map(str::len).or_else(|| group_length(from)) else {
+
+    while let Some(bracket) = rest.find(['<', '(']) {
+        short.push_str(&rest[..bracket]);
+        rest = &rest[bracket..];
+
+        if short.ends_with("operator")
+            && let Some(sign) = OPERATOR_SIGNS.iter().find(|&sign| rest.starts_with(sign))
+        {
+            short.push_str(sign);
+            rest = &rest[sign.len()..];
+            continue;
+        }
+
+        let Some(length) = group_length(rest) else {
             return name.to_owned();
         };
-        let group = &from[..length];
-        // Not arguments: `<T as Trait>::f` in Rust, `pkg.(*T).f` in Go, and a place in a name that
-        // starts with it.
-        let starts_a_part = short.is_empty() || short.ends_with(['.', ' ', '&']);
-        if operator.is_some() || group == "(anonymous namespace)" {
-            short.push_str(group);
-        } else if starts_a_part {
-            short.extend([
-                &group[..1],
-                &shorten_inner(&group[1..length - 1]),
-                &group[length - 1..],
-            ]);
-        } else if group.starts_with('<') {
-            short.truncate(short.trim_end_matches("::").len());
-            short.push_str("<…>");
-        }
-        rest = &from[length..];
+        push_shortened_group(&mut short, &rest[..length]);
+        rest = &rest[length..];
     }
     short.push_str(rest);
-    short
-        .strip_suffix(" const")
-        .unwrap_or(&short)
-        .replace(" const::", "::")
+
+    let short = short.strip_suffix(" const").unwrap_or(&short);
+    short.replace(" const::", "::")
 }
 
-/// Nesting is as deep as the target likes, so it is followed for one level only.
+/// Appends what stands for a bracketed group. A list of parameters leaves nothing.
+fn push_shortened_group(short: &mut String, group: &str) {
+    // A group that starts a part of the name holds no arguments: `<T as Trait>::f` in Rust, and
+    // `pkg.(*T).f` in Go.
+    let starts_a_part = short.is_empty() || short.ends_with(['.', ' ', '&']);
+
+    if group == "(anonymous namespace)" {
+        short.push_str(group);
+    } else if starts_a_part {
+        let last = group.len() - 1;
+        short.push_str(&group[..1]);
+        short.push_str(&shorten_inner(&group[1..last]));
+        short.push_str(&group[last..]);
+    } else if group.starts_with('<') {
+        short.truncate(short.trim_end_matches("::").len());
+        short.push_str("<…>");
+    }
+}
+
+/// Nesting is as deep as the target likes, so it is followed for one level only: a name in which
+/// another group starts a part stays as it is.
 fn shorten_inner(name: &str) -> String {
-    if name.starts_with(['<', '('])
-        || name.contains(" <")
-        || name.contains(" (")
-        || name.contains("&<")
-        || name.contains("&(")
-        || name.contains(".(")
-        || name.contains(".<")
-    {
+    const PART_STARTS: [&str; 6] = [" <", " (", "&<", "&(", ".(", ".<"];
+
+    if name.starts_with(['<', '(']) || PART_STARTS.iter().any(|start| name.contains(start)) {
         return name.to_owned();
     }
     shorten(name)
@@ -159,6 +188,7 @@ fn group_length(text: &str) -> Option<usize> {
     for (index, &byte) in bytes.iter().enumerate() {
         match byte {
             b'<' | b'(' => depth += 1,
+            // The arrow of `fn() -> u8` closes nothing.
             b'>' if bytes[index - 1] == b'-' => {}
             b'>' | b')' => depth -= 1,
             _ => {}
@@ -198,12 +228,13 @@ pub fn is_runtime(function: &str, file: &str, module: &str) -> bool {
         "syscall",
         "flock",
     ];
-    let (function, module) = (function.trim_start_matches('<'), text::file_name(module));
-    LIBRARIES.iter().any(|start| module.starts_with(start))
-        || PREFIXES.iter().any(|start| function.starts_with(start))
-        || ["/usr/include/", "/rustc/"]
-            .iter()
-            .any(|start| file.starts_with(start))
+    const SOURCE_DIRECTORIES: [&str; 2] = ["/usr/include/", "/rustc/"];
+
+    let starts_with_any =
+        |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
+    starts_with_any(text::file_name(module), &LIBRARIES)
+        || starts_with_any(function.trim_start_matches('<'), &PREFIXES)
+        || starts_with_any(file, &SOURCE_DIRECTORIES)
 }
 
 #[cfg(test)]

@@ -5,10 +5,14 @@ use std::ops::Range;
 /// How many ranges back one that encloses an address is looked for.
 const MAX_OVERLAP: usize = 8;
 
-/// The values whose range covers `address`, from a list sorted by start.
+/// The ranges that start at or before `address`, from a list that is sorted by start.
+pub fn starting_up_to<T>(sorted: &[(Range<u64>, T)], address: u64) -> &[(Range<u64>, T)] {
+    &sorted[..sorted.partition_point(|(range, _)| range.start <= address)]
+}
+
+/// The values whose range covers `address`, the one that starts last first.
 pub fn covering<T>(sorted: &[(Range<u64>, T)], address: u64) -> impl Iterator<Item = &T> {
-    let before = &sorted[..sorted.partition_point(|(range, _)| range.start <= address)];
-    before
+    starting_up_to(sorted, address)
         .iter()
         .rev()
         .take(MAX_OVERLAP)

@@ -1,0 +1,140 @@
+//! The DWARF sections of one file, expanded where they are compressed.
+
+use super::headers::Headers;
+use super::Dwarf;
+use crate::symbol::Detail;
+use crate::elf::{Elf, Reader, Section, reader};
+use bytes::Bytes;
+use gimli::{DwarfPackage, SectionId};
+use rustc_hash::FxHashMap;
+use std::io;
+use std::thread::{self, ScopedJoinHandle};
+
+/// A compressed section of this size is worth a thread of its own.
+const LARGE_SECTION: usize = 128 << 10;
+
+/// What lines and inlined calls need, besides `.debug_info`.
+const FOR_LINES: [SectionId; 10] = {
+    use SectionId::*;
+    [
+        DebugAbbrev,
+        DebugLine,
+        DebugStr,
+        DebugLineStr,
+        DebugAranges,
+        DebugRanges,
+        DebugRngLists,
+        DebugAddr,
+        DebugStrOffsets,
+        DebugCuIndex,
+    ]
+};
+/// What variables need besides.
+const FOR_VALUES: [SectionId; 3] = [
+    SectionId::DebugLoc,
+    SectionId::DebugLocLists,
+    SectionId::DebugTypes,
+];
+/// What split DWARF needs besides. A package's index has entries for the last three too, and they must lie within their sections.
+const FOR_SPLIT: [SectionId; 4] = [
+    SectionId::DebugInfo,
+    SectionId::DebugMacinfo,
+    SectionId::DebugMacro,
+    SectionId::DebugTuIndex,
+];
+
+/// Loads the DWARF of a module, its debug file or its supplement.
+///
+/// The units are to be reached through the headers, because a compressed `.debug_info` is not in
+/// the `Dwarf`.
+pub fn load(elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
+    let debug_info = elf.section(SectionId::DebugInfo.name());
+    let lazy = debug_info.and_then(Section::expand_lazily);
+
+    let mut ids = FOR_LINES.to_vec();
+    if detail == Detail::Values {
+        ids.extend(FOR_VALUES);
+    }
+    if lazy.is_none() {
+        ids.push(SectionId::DebugInfo);
+    }
+    if lazy.is_none() && debug_info.is_some_and(Section::is_compressed) {
+        log::debug!("this .debug_info cannot be expanded in parts, so it is expanded whole");
+    }
+
+    let sections = ids.into_iter().filter_map(|id| Some((id, elf.section(id.name())?)));
+    let contents = Contents::expand(sections)?;
+    let dwarf = Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())?;
+
+    let headers = match lazy {
+        Some(section) => Headers::compressed(section),
+        None => Headers::plain(&dwarf.debug_info),
+    };
+    Ok((dwarf, headers))
+}
+
+/// Loads a `.dwo` file.
+pub fn load_dwo(elf: &Elf) -> Result<Dwarf, String> {
+    let contents = Contents::expand(split_sections(elf))?;
+    Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())
+}
+
+/// Loads a `.dwp` file.
+pub fn load_package(elf: &Elf) -> Result<DwarfPackage<Reader>, String> {
+    let contents = Contents::expand(split_sections(elf))?;
+    let empty = reader(Bytes::new());
+    DwarfPackage::load(|id| contents.reader(id), empty).map_err(|error| error.to_string())
+}
+
+fn split_sections(elf: &Elf) -> impl Iterator<Item = (SectionId, &Section)> {
+    FOR_LINES
+        .into_iter()
+        .chain(FOR_VALUES)
+        .chain(FOR_SPLIT)
+        .filter_map(|id| Some((id, elf.section(id.dwo_name()?)?)))
+}
+
+/// The expanded contents of sections.
+struct Contents(FxHashMap<SectionId, Bytes>);
+
+impl Contents {
+    /// Each large compressed section is expanded on a thread of its own, and the rest on this one.
+    fn expand<'a>(
+        sections: impl Iterator<Item = (SectionId, &'a Section)>,
+    ) -> Result<Contents, String> {
+        let is_large = |section: &Section| {
+            section.is_compressed() && section.bytes.len() > LARGE_SECTION
+        };
+        let (large, small): (Vec<_>, Vec<_>) = sections.partition(|(_, section)| is_large(section));
+
+        thread::scope(|scope| {
+            let threads: Vec<_> = large
+                .iter()
+                .map(|(_, section)| thread::Builder::new().spawn_scoped(scope, || section.data()))
+                .collect();
+
+            let mut contents = FxHashMap::default();
+            for (id, section) in small {
+                contents.insert(id, section.data()?);
+            }
+            for (&(id, section), thread) in large.iter().zip(threads) {
+                let data = result_of(thread).unwrap_or_else(|| section.data());
+                contents.insert(id, data?);
+            }
+            Ok(Contents(contents))
+        })
+    }
+
+    /// A section that is missing reads as empty.
+    fn reader(&self, id: SectionId) -> gimli::Result<Reader> {
+        Ok(reader(self.0.get(&id).cloned().unwrap_or_default()))
+    }
+}
+
+/// `None` if the thread could not be started, or has panicked.
+fn result_of<T>(thread: io::Result<ScopedJoinHandle<T>>) -> Option<T> {
+    let thread = thread
+        .inspect_err(|error| log::debug!("no thread to expand a section on: {error}"))
+        .ok()?;
+    thread.join().ok()
+}
