@@ -176,11 +176,17 @@ impl Elf {
 
     /// The bytes from `address` to the end of its segment. Empty if the file has none there.
     pub fn bytes_at(&self, Svma(address): Svma) -> &[u8] {
-        let holder = self.loads().find(|load| load.addresses().contains(&address));
+        let holder = self
+            .loads()
+            .find(|load| load.addresses().contains(&address));
         let Some(segment) = holder else {
             return &[];
         };
-        clipped(self.segment_bytes(segment), address - segment.address, u64::MAX)
+        clipped(
+            self.segment_bytes(segment),
+            address - segment.address,
+            u64::MAX,
+        )
     }
 
     /// What a process sees of the file in the page at `start`. Empty if the process can write to
@@ -194,7 +200,9 @@ impl Elf {
 
         match holder {
             Some(segment) if !segment.writable => {
-                let offset = segment.offset.wrapping_add(start.wrapping_sub(segment.address));
+                let offset = segment
+                    .offset
+                    .wrapping_add(start.wrapping_sub(segment.address));
                 clipped(&self.bytes, offset, size)
             }
             _ => &[],

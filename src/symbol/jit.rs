@@ -135,7 +135,9 @@ impl PerfMap {
 fn open_map(path: &str, process: &Process) -> io::Result<File> {
     let file = open_regular_in(&process.path("root"), path.as_ref())?;
     if !process.has_current_ids() {
-        return Err(io::Error::other("nothing tells whether it is the map of a core's process"));
+        return Err(io::Error::other(
+            "nothing tells whether it is the map of a core's process",
+        ));
     }
 
     let status = process.status(process.live_thread());

@@ -198,7 +198,10 @@ impl ModuleNames {
                 return calls;
             }
             let module = &self.module.name;
-            log::trace!("{module}: no DWARF covers {:#x}, so symbols must do", address.0);
+            log::trace!(
+                "{module}: no DWARF covers {:#x}, so symbols must do",
+                address.0
+            );
         }
         vec![Call::default()]
     }
@@ -256,7 +259,10 @@ impl ModuleNames {
             names.push(name::shorten(&name::demangle(called)));
         }
 
-        let own = resolved.calls.iter().filter_map(|call| call.function.as_deref());
+        let own = resolved
+            .calls
+            .iter()
+            .filter_map(|call| call.function.as_deref());
         names.extend(own.map(name::shorten));
 
         let aliases = self.aliases(instruction);

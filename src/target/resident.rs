@@ -248,8 +248,8 @@ mod tests {
             .unwrap();
         let offsets = [1 << 20, 3 << 30, 7 << 30];
         for offset in offsets {
- memory[offset] = 1;
-}
+            memory[offset] = 1;
+        }
         // This keeps it from merging with its neighbours.
         memory.advise(memmap2::Advice::Random).unwrap();
 

@@ -5,8 +5,10 @@ use std::str::FromStr;
 const MAX_LENGTH: usize = 1024;
 const MAX_NESTING: usize = 32;
 
+/// An expression that has been parsed. Its names have not been looked up.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Expression {
+    /// As the user wrote it.
     pub text: String,
     pub(super) path: Path,
 }
@@ -22,7 +24,7 @@ pub(super) struct Path {
 pub(super) struct Name {
     /// From `'file.c'::name`: the source file or the library.
     pub file: Option<String>,
-    /// With as many of its scopes as were given.
+    /// The variable's name, with as many of its scopes as were given.
     pub scoped: String,
 }
 
@@ -30,6 +32,7 @@ pub(super) struct Name {
 pub(super) enum Step {
     Member(String),
     Index(i64),
+    /// The index is the value of another variable.
     IndexBy(Path),
     Dereference,
 }
@@ -41,11 +44,13 @@ impl FromStr for Expression {
         if text.len() > MAX_LENGTH {
             return Err(format!("it is longer than {MAX_LENGTH} bytes"));
         }
-        let mut parser = Parser(text);
+
+        let mut parser = Parser { rest: text };
         let path = parser.path(0)?;
-        if !parser.0.trim().is_empty() {
+        if !parser.rest.trim().is_empty() {
             return Err(parser.expected("`.`, `->`, `[` or the end"));
         }
+
         Ok(Expression {
             text: text.trim().to_owned(),
             path,
@@ -53,23 +58,31 @@ impl FromStr for Expression {
     }
 }
 
-/// What is left of the text.
-struct Parser<'t>(&'t str);
+/// Parses by recursive descent. Any token may follow white space.
+struct Parser<'t> {
+    rest: &'t str,
+}
 
 impl<'t> Parser<'t> {
     fn expected(&self, what: &str) -> String {
-        match self.0.trim() {
+        match self.rest.trim() {
             "" => format!("expected {what} at the end"),
             rest => format!("expected {what} at `{rest}`"),
         }
     }
 
+    fn is_at_digit(&self) -> bool {
+        let rest = self.rest.trim_start();
+        rest.starts_with(|c: char| c.is_ascii_digit())
+    }
+
+    /// Passes over a token if it comes next, and returns whether it did.
     fn take(&mut self, token: &str) -> bool {
-        self.0
-            .trim_start()
-            .strip_prefix(token)
-            .map(|rest| self.0 = rest)
-            .is_some()
+        let Some(rest) = self.rest.trim_start().strip_prefix(token) else {
+            return false;
+        };
+        self.rest = rest;
+        true
     }
 
     fn require(&mut self, token: &str) -> Result<(), String> {
@@ -80,18 +93,17 @@ impl<'t> Parser<'t> {
         }
     }
 
+    /// An identifier or a number. `what` names it in the error.
     fn word(&mut self, what: &str) -> Result<&'t str, String> {
-        let rest = self.0.trim_start();
-        match rest.split_at(
-            rest.find(|c: char| !c.is_alphanumeric() && c != '_' && c != '$')
-                .unwrap_or(rest.len()),
-        ) {
-            ("", _) => Err(self.expected(what)),
-            (word, rest) => {
-                self.0 = rest;
-                Ok(word)
-            }
+        let ends_word = |c: char| !c.is_alphanumeric() && c != '_' && c != '$';
+        let text = self.rest.trim_start();
+        let (word, rest) = text.split_at(text.find(ends_word).unwrap_or(text.len()));
+        if word.is_empty() {
+            return Err(self.expected(what));
         }
+
+        self.rest = rest;
+        Ok(word)
     }
 
     fn path(&mut self, nesting: usize) -> Result<Path, String> {
@@ -103,19 +115,12 @@ impl<'t> Parser<'t> {
             path.steps.push(Step::Dereference);
             return Ok(path);
         }
-        let mut path = match self.take("(") {
-            true => self
-                .path(nesting + 1)
-                .and_then(|inner| self.require(")").map(|()| inner))?,
-            false => Path {
-                name: self.name()?,
-                steps: Vec::new(),
-            },
-        };
+
+        let mut path = self.operand(nesting)?;
         loop {
             if self.take(".") || self.take("->") {
-                path.steps
-                    .push(Step::Member(self.word("a member's name")?.to_owned()));
+                let member = self.word("a member's name")?;
+                path.steps.push(Step::Member(member.to_owned()));
             } else if self.take("[") {
                 path.steps.push(self.index(nesting)?);
                 self.require("]")?;
@@ -125,43 +130,54 @@ impl<'t> Parser<'t> {
         }
     }
 
+    /// A variable, or a path in parentheses.
+    fn operand(&mut self, nesting: usize) -> Result<Path, String> {
+        if self.take("(") {
+            let inner = self.path(nesting + 1)?;
+            self.require(")")?;
+            return Ok(inner);
+        }
+
+        Ok(Path {
+            name: self.name()?,
+            steps: Vec::new(),
+        })
+    }
+
     fn index(&mut self, nesting: usize) -> Result<Step, String> {
-        let sign = if self.take("-") { -1 } else { 1 };
-        if sign == 1
-            && !self
-                .0
-                .trim_start()
-                .starts_with(|c: char| c.is_ascii_digit())
-        {
+        let is_negative = self.take("-");
+        if !is_negative && !self.is_at_digit() {
             return self.path(nesting + 1).map(Step::IndexBy);
         }
+
         let word = self.word("a number")?;
-        let number = word
-            .strip_prefix("0x")
-            .map_or_else(|| word.parse(), |digits| i64::from_str_radix(digits, 16));
-        number
-            .map(|number| Step::Index(sign * number))
-            .map_err(|_| format!("`{word}` is not an index"))
+        let parsed = match word.strip_prefix("0x") {
+            Some(digits) => i64::from_str_radix(digits, 16),
+            None => word.parse(),
+        };
+        let number = parsed.map_err(|_| format!("`{word}` is not an index"))?;
+        Ok(Step::Index(if is_negative { -number } else { number }))
     }
 
     fn name(&mut self) -> Result<Name, String> {
+        const NAME: &str = "a variable's name";
+
         let mut file = None;
         if self.take("'") {
-            let (quoted, rest) = self.0.split_once('\'').ok_or("a quote is not closed")?;
-            (file, self.0) = (Some(quoted.to_owned()), rest);
+            let (quoted, rest) = self.rest.split_once('\'').ok_or("a quote is not closed")?;
+            file = Some(quoted.to_owned());
+            self.rest = rest;
             self.require("::")?;
         }
-        if self
-            .0
-            .trim_start()
-            .starts_with(|c: char| c.is_ascii_digit())
-        {
-            return Err(self.expected("a variable's name"));
+
+        if self.is_at_digit() {
+            return Err(self.expected(NAME));
         }
-        let mut parts = Vec::new();
-        while parts.is_empty() || self.take("::") {
-            parts.push(self.word("a variable's name")?);
+        let mut parts = vec![self.word(NAME)?];
+        while self.take("::") {
+            parts.push(self.word(NAME)?);
         }
+
         Ok(Name {
             file,
             scoped: parts.join("::"),

@@ -1,126 +1,235 @@
 //! Finding the global or static that a name means.
 
-use super::data::{Place, Value};
+use super::ValueReader;
+use super::data::{Storage, Value};
+use super::error::Failure;
 use super::expression::Name;
-use super::location::Context;
-use super::{Failure, ValueReader};
+use super::locate::Context;
+use super::print::Syntax;
 use crate::elf::Svma;
-use crate::module::ModuleId;
 use crate::module::symtab::{Binding, SymbolTable};
-use crate::module::{Module, Placed};
-use crate::symbol::{Die, Sort, name};
+use crate::module::{Module, ModuleCache, Placed};
+use crate::symbol::name::demangle;
+use crate::symbol::{Die, NameKind, Symbolizer};
 use crate::text;
 use gimli::{Operation, constants as dw};
 use rustc_hash::FxHashMap;
+use std::path::Path;
 use std::rc::Rc;
 use std::sync::Arc;
 
 /// How many of the variables that a name could mean are listed.
-const LISTED: usize = 6;
+const MAX_LISTED: usize = 6;
 
-/// Entries with their whole names.
-type Entries = Rc<[(String, Die)]>;
+/// A variable that a name may mean.
+#[derive(Clone)]
+struct Namesake {
+    qualified_name: String,
+    die: Die,
+}
+
+/// A namesake in one process.
+struct Candidate {
+    placed: Placed,
+    qualified_name: String,
+    die: Die,
+    address: Option<u64>,
+}
+
+/// The results of the searches in one module.
+type Searches = FxHashMap<(NameKind, Name), Rc<[Namesake]>>;
 
 #[derive(Default)]
 pub struct Globals {
-    symbols: FxHashMap<ModuleId, Rc<SymbolTable>>,
-    entries: FxHashMap<(ModuleId, Sort, Name), Entries>,
+    symbols: ModuleCache<SymbolTable>,
+    searches: ModuleCache<Searches>,
 }
 
 impl Globals {
-    /// These need no DWARF, so they tell cheaply which library is worth opening.
-    fn symbols(&mut self, module: &Arc<Module>) -> Rc<SymbolTable> {
-        let read = || {
-            Rc::new(SymbolTable::variables(
-                &module.elf,
-                module.debug_file().map(|file| &file.elf),
-            ))
-        };
-        Rc::clone(self.symbols.entry(module.id).or_insert_with(read))
+    /// Symbols need no DWARF, so they tell cheaply which library is worth opening.
+    fn symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {
+        self.symbols.get_or_insert_with(module, || {
+            SymbolTable::variables(&module.elf, module.debug_file().map(|file| &file.elf))
+        })
+    }
+
+    fn has_symbol(&mut self, module: &Arc<Module>, name: &Name) -> bool {
+        let mut symbols = self.symbols(module).mentioning(name.plain().as_bytes());
+        symbols.any(|symbol| {
+            // Compilers append a suffix such as `.3` to the static variables of functions.
+            let demangled = demangle(symbol.name());
+            name.is_end_of(demangled.split('.').next().unwrap_or_default())
+        })
+    }
+
+    fn namesakes(
+        &mut self,
+        symbols: &mut Symbolizer,
+        module: &Arc<Module>,
+        kind: NameKind,
+        name: &Name,
+    ) -> Rc<[Namesake]> {
+        let searches = self.searches.get_or_insert_with(module, Searches::default);
+        let found = searches
+            .entry((kind, name.clone()))
+            .or_insert_with(|| search(symbols, module, kind, name).into());
+        Rc::clone(found)
     }
 }
 
+fn search(
+    symbols: &mut Symbolizer,
+    module: &Arc<Module>,
+    kind: NameKind,
+    name: &Name,
+) -> Vec<Namesake> {
+    // A module has only one external variable of a name, and nothing else would be preferred to it.
+    let is_final = |die: &Die| {
+        name.file.is_none()
+            && is_external(die)
+            && (has_storage(die) || kind == NameKind::Declaration)
+            && die.qualified_name().as_ref() == Some(&name.scoped)
+    };
+    let is_in_file = |die: &Die| {
+        let file = die.declared().file;
+        file.is_some_and(|file| name.admits_file(&file.path))
+    };
+
+    let mut namesakes = Vec::new();
+    for die in symbols.entries_named(module, kind, name.plain(), is_final) {
+        let Some(qualified_name) = die.qualified_name() else {
+            continue;
+        };
+        let qualified_name = qualified_name.replace("(anonymous namespace)::", "");
+
+        if name.is_end_of(&qualified_name) && (name.admits_file(&module.name) || is_in_file(&die)) {
+            namesakes.push(Namesake {
+                qualified_name,
+                die,
+            });
+        }
+    }
+    namesakes
+}
+
 impl Name {
+    /// The name without any scope.
     fn plain(&self) -> &str {
         self.scoped.rsplit("::").next().unwrap_or_default()
     }
 
-    fn is_end_of(&self, whole: &str) -> bool {
-        whole
+    /// Whether the name is this one, perhaps with outer scopes left out.
+    fn is_end_of(&self, qualified: &str) -> bool {
+        qualified
             .strip_suffix(&self.scoped)
             .is_some_and(|rest| rest.is_empty() || rest.ends_with("::"))
     }
 
     fn admits_file(&self, path: &str) -> bool {
-        self.file
-            .as_ref()
-            .is_none_or(|file| std::path::Path::new(path).ends_with(file))
+        let file = self.file.as_ref();
+        file.is_none_or(|file| Path::new(path).ends_with(file))
     }
 }
 
 impl ValueReader<'_> {
-    /// The variable, and whether it is Rust's.
+    /// The variable that a name means, and the syntax of its language.
     ///
     /// It is looked for in the program, then in the libraries whose symbols have the name. Where
     /// none of them describes it, a declaration in the program gives its type and the symbol its
     /// address.
-    pub(super) fn global(&mut self, name: &Name) -> Result<(Value, bool), Failure> {
+    pub(super) fn global(&mut self, name: &Name) -> Result<(Value, Syntax), Failure> {
         let program = self.program();
         let program = program.as_ref();
-        let mut found = program
-            .map(|program| self.candidates(program, Sort::Variable, name))
-            .unwrap_or_default();
-        let mut holders = if found.is_empty() {
-            self.memory.space.modules()
-        } else {
-            Vec::new()
+
+        let mut found = match program {
+            Some(program) => self.candidates(program, NameKind::Variable, name),
+            None => Vec::new(),
         };
-        let is_it = |mangled: &[u8]| {
-            name.is_end_of(
-                name::demangle(mangled)
-                    .split('.')
-                    .next()
-                    .unwrap_or_default(),
-            )
-        };
-        holders.retain(|placed| {
-            self.known
-                .globals
-                .symbols(&placed.module)
-                .mentioning(name.plain().as_bytes())
-                .any(|symbol| is_it(symbol.name()))
-        });
-        found.extend(
-            holders
-                .iter()
-                .flat_map(|placed| self.candidates(placed, Sort::Variable, name)),
-        );
-        if let Some(program) = program.filter(|_| found.is_empty() && !holders.is_empty()) {
-            found.extend(self.candidates(program, Sort::Declaration, name).pop());
+
+        let mut holders = Vec::new();
+        if found.is_empty() {
+            holders = self.memory.space.modules();
+            holders.retain(|placed| self.cache.globals.has_symbol(&placed.module, name));
+            for holder in &holders {
+                found.extend(self.candidates(holder, NameKind::Variable, name));
+            }
         }
-        let Some((placed, die)) = choose(found, name)? else {
-            return Err(Failure::Meaningless(
-                self.why_not_found(name, &holders, program),
-            ));
+
+        if found.is_empty()
+            && !holders.is_empty()
+            && let Some(program) = program
+            && let Some(declared) = self.candidates(program, NameKind::Declaration, name).pop()
+        {
+            found.push(declared);
+        }
+
+        let Some(chosen) = choose(found, name)? else {
+            let why = self.why_not_found(name, &holders, program);
+            return Err(Failure::Meaningless(why));
         };
-        if is_thread_local(&die) {
-            return Err(Failure::Meaningless(format!(
+        if is_thread_local(&chosen.die) {
+            let why = format!(
                 "`{}` is thread-local, and those cannot be read",
                 name.scoped
-            )));
+            );
+            return Err(Failure::Meaningless(why));
         }
-        let mut value = self.variable(&die, Context::global(&placed));
-        // A program that uses a library's variable has a copy of it, and the library then uses that
-        // one too.
-        let elsewhere = holders.iter().filter(|_| !is_placed(&die));
-        let mut owners = program
-            .into_iter()
-            .filter(|&program| *program != placed || !is_placed(&die))
-            .chain(elsewhere);
-        if let Some(address) = owners.find_map(|owner| self.exported_by(owner, &die)) {
-            value.place = Place::Memory(address);
+
+        let mut value = self.variable(&chosen.die, Context::global(&chosen.placed));
+        if let Some(address) = self.address_by_symbol(&chosen, &holders, program) {
+            value.storage = Storage::Memory(address);
         }
-        Ok((value, die.is_rust()))
+        Ok((value, Syntax::of(&chosen.die)))
+    }
+
+    fn candidates(&mut self, placed: &Placed, kind: NameKind, name: &Name) -> Vec<Candidate> {
+        let globals = &mut self.cache.globals;
+        let namesakes = globals.namesakes(self.symbols, &placed.module, kind, name);
+
+        let mut candidates = Vec::new();
+        for Namesake {
+            qualified_name,
+            die,
+        } in namesakes.iter().cloned()
+        {
+            let value = self.variable(&die, Context::global(placed));
+            candidates.push(Candidate {
+                placed: placed.clone(),
+                qualified_name,
+                die,
+                address: value.storage.address().ok(),
+            });
+        }
+        candidates
+    }
+
+    /// The address of a variable where its DWARF gives none, or not the one in use. A program that
+    /// uses a library's variable has a copy of it, and the library then uses that one too.
+    fn address_by_symbol(
+        &mut self,
+        variable: &Candidate,
+        holders: &[Placed],
+        program: Option<&Placed>,
+    ) -> Option<u64> {
+        let die = &variable.die;
+        if !has_storage(die) {
+            let mut owners = program.into_iter().chain(holders);
+            return owners.find_map(|owner| self.exported_by(owner, die));
+        }
+
+        let program = program.filter(|&program| *program != variable.placed)?;
+        self.exported_by(program, die)
+    }
+
+    fn exported_by(&mut self, owner: &Placed, die: &Die) -> Option<u64> {
+        let name = die.linkage_name()?;
+        if !is_external(die) {
+            return None;
+        }
+
+        let mut symbols = self.cache.globals.symbols(&owner.module).named(&name);
+        let symbol = symbols.find(|symbol| symbol.binding != Binding::Local)?;
+        Some(owner.address(Svma(symbol.start)))
     }
 
     fn why_not_found(
@@ -129,136 +238,45 @@ impl ValueReader<'_> {
         holders: &[Placed],
         program: Option<&Placed>,
     ) -> String {
-        let undescribed = holders
-            .iter()
-            .map(|placed| &placed.module)
-            .find(|module| !self.symbols.has_debug_info(module));
-        let bare_program = program
-            .map(|program| &program.module)
-            .filter(|module| !self.symbols.has_debug_info(module));
-        let remedy = "build it with -g, install its debug package, or give --debuginfo-path DIR";
-        let scoped = &name.scoped;
-        match (undescribed, bare_program) {
-            _ if program.is_some_and(|program| program.module.go().is_some()) => {
-                "Go's variables cannot be read".into()
-            }
-            (Some(module), _) => format!(
-                "`{scoped}` is in {}, which has no debug information; {remedy}",
-                module.name
-            ),
-            (_, Some(module)) => {
-                format!(
-                    "`{scoped}` was not found, and {} has no debug information; {remedy}",
-                    module.name
-                )
-            }
-            _ => format!("no global or static variable is named `{scoped}`"),
+        const REMEDY: &str =
+            "build it with -g, install its debug package, or give --debuginfo-path DIR";
+
+        let mut lacks_dwarf = |placed: &&Placed| !self.symbols.has_debug_info(&placed.module);
+        let bare_holder = holders.iter().find(&mut lacks_dwarf);
+        let bare_program = program.filter(lacks_dwarf);
+
+        let name = &name.scoped;
+        if program.is_some_and(|program| program.module.go().is_some()) {
+            "Go's variables cannot be read".into()
+        } else if let Some(holder) = bare_holder {
+            let module = &holder.module.name;
+            format!("`{name}` is in {module}, which has no debug information; {REMEDY}")
+        } else if let Some(program) = bare_program {
+            let module = &program.module.name;
+            format!("`{name}` was not found, and {module} has no debug information; {REMEDY}")
+        } else {
+            format!("no global or static variable is named `{name}`")
         }
     }
-
-    fn exported_by(&mut self, owner: &Placed, die: &Die) -> Option<u64> {
-        let name = die.linkage_name().filter(|_| is_external(die))?;
-        let symbols = self.known.globals.symbols(&owner.module);
-        let symbol = symbols
-            .named(&name)
-            .find(|symbol| symbol.binding != Binding::Local)?;
-        Some(owner.address(Svma(symbol.start)))
-    }
-
-    fn candidates(&mut self, placed: &Placed, sort: Sort, name: &Name) -> Vec<Candidate> {
-        let module = &placed.module;
-        let search = || {
-            let is_final = |die: &Die| {
-                name.file.is_none()
-                    && is_external(die)
-                    && (is_placed(die) || sort == Sort::Declaration)
-                    && die.qualified_name().as_ref() == Some(&name.scoped)
-            };
-            let admit = |die: Die| {
-                let whole = die.qualified_name()?.replace("(anonymous namespace)::", "");
-                let is_in_file = || {
-                    die.declared()
-                        .file
-                        .is_some_and(|file| name.admits_file(&file.path))
-                };
-                (name.is_end_of(&whole) && (name.admits_file(&module.name) || is_in_file()))
-                    .then_some((whole, die))
-            };
-            self.symbols
-                .entries_named(module, sort, name.plain(), is_final)
-                .into_iter()
-                .filter_map(admit)
-                .collect()
-        };
-        let entries = Rc::clone(
-            self.known
-                .globals
-                .entries
-                .entry((module.id, sort, name.clone()))
-                .or_insert_with(search),
-        );
-        let candidate = |(whole, die): &(String, Die)| {
-            let address =
-                if let Place::Memory(address) = self.variable(die, Context::global(placed)).place {
-                    Some(address)
-                } else {
-                    None
-                };
-            Candidate {
-                placed: placed.clone(),
-                die: die.clone(),
-                whole: whole.clone(),
-                address,
-            }
-        };
-        entries.iter().map(candidate).collect()
-    }
-}
-
-struct Candidate {
-    placed: Placed,
-    die: Die,
-    whole: String,
-    address: Option<u64>,
 }
 
 /// The one variable that a name means. As in the language, a name that is given whole beats one in
 /// an inner scope.
-fn choose(mut found: Vec<Candidate>, name: &Name) -> Result<Option<(Placed, Die)>, Failure> {
-    let preferences: [&dyn Fn(&Candidate) -> bool; 3] = [
-        &|it| it.whole == name.scoped,
-        &|it| is_placed(&it.die),
-        &|it| it.whole == name.scoped && is_external(&it.die),
-    ];
-    for is_preferred in preferences {
-        if found.iter().any(is_preferred) {
-            found.retain(is_preferred);
-        }
-    }
-    // Each unit that includes a header describes its variables again.
-    let mut seen = Vec::new();
-    found.retain(|it| {
-        let identity = (it.address, it.address.is_none().then(|| it.die.declared()));
-        let is_new = !seen.contains(&identity);
-        seen.push(identity);
-        is_new
+fn choose(mut found: Vec<Candidate>, name: &Name) -> Result<Option<Candidate>, Failure> {
+    let is_exact = |candidate: &Candidate| candidate.qualified_name == name.scoped;
+    prefer(&mut found, is_exact);
+    prefer(&mut found, |candidate| has_storage(&candidate.die));
+    prefer(&mut found, |candidate| {
+        is_exact(candidate) && is_external(&candidate.die)
     });
+    drop_duplicates(&mut found);
+
     if found.len() <= 1 {
-        return Ok(found.pop().map(|it| (it.placed, it.die)));
+        return Ok(found.pop());
     }
-    let spell = |it: &Candidate| {
-        let is_by_module = found
-            .iter()
-            .all(|other| std::ptr::eq(other, it) || other.placed != it.placed);
-        let file = it.die.declared().file.filter(|_| !is_by_module);
-        let file = file
-            .as_ref()
-            .map_or(text::file_name(&it.placed.module.name), |file| {
-                file.as_compiled()
-            });
-        format!("'{file}'::{}", it.whole)
-    };
-    let spellings: Vec<String> = found.iter().take(LISTED).map(spell).collect();
+
+    let listed = found.iter().take(MAX_LISTED);
+    let spellings: Vec<String> = listed.map(|one| unambiguous_name(one, &found)).collect();
     Err(Failure::Meaningless(format!(
         "{} variables have that name; give one: {}",
         found.len(),
@@ -266,21 +284,58 @@ fn choose(mut found: Vec<Candidate>, name: &Name) -> Result<Option<(Placed, Die)
     )))
 }
 
-fn is_external(die: &Die) -> bool {
-    die.lineage().any(|die| die.flag(dw::DW_AT_external))
+/// Keeps only the preferred candidates, if there are any.
+fn prefer(candidates: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) {
+    if candidates.iter().any(&is_preferred) {
+        candidates.retain(is_preferred);
+    }
 }
 
-fn is_placed(die: &Die) -> bool {
-    die.attribute(dw::DW_AT_location)
-        .or(die.attribute(dw::DW_AT_const_value))
-        .is_some()
+/// Each unit that includes a header describes its variables again. A variable is known by its
+/// address or, if it has none, by where it is declared.
+fn drop_duplicates(candidates: &mut Vec<Candidate>) {
+    let mut addresses = Vec::new();
+    let mut positions = Vec::new();
+    candidates.retain(|candidate| match candidate.address {
+        Some(address) => push_if_new(&mut addresses, address),
+        None => push_if_new(&mut positions, candidate.die.declared()),
+    });
 }
 
-fn is_thread_local(die: &Die) -> bool {
-    die.expression(dw::DW_AT_location, None)
-        .is_some_and(|expression| {
-            let mut operations = expression.operations(die.unit().encoding());
-            std::iter::from_fn(|| operations.next().ok()?)
-                .any(|operation| operation == Operation::TLS)
-        })
+fn push_if_new<T: PartialEq>(seen: &mut Vec<T>, item: T) -> bool {
+    let is_new = !seen.contains(&item);
+    if is_new {
+        seen.push(item);
+    }
+    is_new
+}
+
+/// How the user can name one candidate: by its module if it is the only one there, or else by its
+/// source file.
+fn unambiguous_name(candidate: &Candidate, all: &[Candidate]) -> String {
+    let in_same_module = all.iter().filter(|other| other.placed == candidate.placed);
+    let shares_module = in_same_module.count() > 1;
+
+    let declared = candidate.die.declared();
+    let file = match &declared.file {
+        Some(file) if shares_module => file.as_compiled(),
+        _ => text::file_name(&candidate.placed.module.name),
+    };
+    format!("'{file}'::{}", candidate.qualified_name)
+}
+
+fn is_external(variable: &Die) -> bool {
+    variable
+        .with_origins()
+        .any(|die| die.flag(dw::DW_AT_external))
+}
+
+/// Whether the entry says where the variable is, or what its value is.
+fn has_storage(variable: &Die) -> bool {
+    variable.has(dw::DW_AT_location) || variable.has(dw::DW_AT_const_value)
+}
+
+fn is_thread_local(variable: &Die) -> bool {
+    let mut operations = variable.location_operations();
+    operations.any(|operation| operation == Operation::TLS)
 }

@@ -1,7 +1,8 @@
 //! The memory that values are read from: the thread's copied stack first, then the process, then
 //! its files.
 
-use super::Missing;
+use super::error::Missing;
+use super::{WORD_SIZE, little_endian};
 use crate::capture::Snapshot;
 use crate::module::AddressSpace;
 use crate::sys::page_size;
@@ -11,13 +12,21 @@ const MAX_PAGES: usize = 4096;
 
 struct Page {
     bytes: Vec<u8>,
+    /// Whether the page is of a file and read-only, so that it does not matter when it is read.
     is_constant: bool,
+}
+
+/// The start of a NUL-terminated string.
+pub struct CText {
+    pub bytes: Vec<u8>,
+    /// Whether the NUL was reached.
+    pub is_whole: bool,
 }
 
 pub struct Memory<'a> {
     pub space: AddressSpace,
     pub snapshot: Option<&'a Snapshot>,
-    /// Bytes were read that are not in the snapshot, and may have changed since it was taken.
+    /// Whether bytes were read that are not in the snapshot, and may have changed since it was taken.
     pub went_beyond_snapshot: bool,
     pages: FxHashMap<u64, Page>,
 }
@@ -38,61 +47,54 @@ impl<'a> Memory<'a> {
         self.pages.clear();
     }
 
-    /// Up to `length` bytes. They end early at the first that cannot be read.
-    pub fn read_some(&mut self, address: u64, length: usize) -> Vec<u8> {
+    /// Exactly `length` bytes.
+    pub fn read(&mut self, address: u64, length: usize) -> Result<Vec<u8>, Missing> {
         let mut bytes = Vec::new();
-        while let Some(at) = address
-            .checked_add(bytes.len() as u64)
-            .filter(|_| bytes.len() < length)
-        {
-            let part = self.bytes_from(at);
+        while bytes.len() < length {
+            let next = address.checked_add(bytes.len() as u64);
+            let part = self.bytes_from(next.ok_or(Missing::Unavailable)?);
             if part.is_empty() {
-                break;
+                return Err(Missing::Unavailable);
             }
             bytes.extend(&part[..part.len().min(length - bytes.len())]);
         }
-        bytes
-    }
-
-    pub fn read(&mut self, address: u64, length: usize) -> Result<Vec<u8>, Missing> {
-        Some(self.read_some(address, length))
-            .filter(|bytes| bytes.len() == length)
-            .ok_or(Missing::Unavailable)
+        Ok(bytes)
     }
 
     pub fn word(&mut self, address: u64) -> Result<u64, Missing> {
-        Ok(super::little_endian(&self.read(address, 8)?) as u64)
+        Ok(little_endian(&self.read(address, WORD_SIZE)?) as u64)
     }
 
-    /// The bytes before a NUL, at most `limit`, and whether the NUL was reached. `None` if there is
-    /// nothing to read.
-    pub fn string(&mut self, address: u64, limit: usize) -> Option<(Vec<u8>, bool)> {
+    /// The bytes before a NUL, at most `limit`. `None` if there is nothing to read.
+    pub fn string(&mut self, address: u64, limit: usize) -> Option<CText> {
         let mut bytes = Vec::new();
-        while let Some(at) = address.checked_add(bytes.len() as u64) {
-            let part = self.bytes_from(at);
-            let text = part
-                .iter()
-                .take(limit - bytes.len())
-                .take_while(|&&byte| byte != 0);
-            let before = bytes.len();
-            bytes.extend(text);
-            match part.get(bytes.len() - before) {
-                Some(&next) => return Some((bytes, next == 0)),
-                None if part.is_empty() => break,
-                None => {}
+        while let Some(next) = address.checked_add(bytes.len() as u64) {
+            let part = self.bytes_from(next);
+            if part.is_empty() {
+                break;
+            }
+
+            for &byte in part {
+                if byte == 0 || bytes.len() == limit {
+                    let is_whole = byte == 0;
+                    return Some(CText { bytes, is_whole });
+                }
+                bytes.push(byte);
             }
         }
-        (!bytes.is_empty()).then_some((bytes, false))
+
+        let is_whole = false;
+        (!bytes.is_empty()).then_some(CText { bytes, is_whole })
     }
 
     /// The bytes from `address` to the end of the copy or the page that has it.
     fn bytes_from(&mut self, address: u64) -> &[u8] {
-        if let Some(copied) = self
-            .snapshot
-            .and_then(|snapshot| snapshot.bytes_from(address))
+        if let Some(snapshot) = self.snapshot
+            && let Some(copied) = snapshot.bytes_from(address)
         {
             return copied;
         }
+
         if self.pages.len() >= MAX_PAGES {
             self.pages.clear();
         }
@@ -101,6 +103,7 @@ impl<'a> Memory<'a> {
             .pages
             .entry(start)
             .or_insert_with(|| read_page(&mut self.space, start));
+
         self.went_beyond_snapshot |= !page.is_constant && !page.bytes.is_empty();
         page.bytes
             .get((address - start) as usize..)
@@ -112,23 +115,33 @@ fn read_page(space: &mut AddressSpace, start: u64) -> Page {
     let is_constant = space
         .mapping(start)
         .is_some_and(|mapping| mapping.file.is_some() && !mapping.writable);
+
     let mut bytes = vec![0; page_size() as usize];
     let length = space.process().read(start, &mut bytes);
     bytes.truncate(length);
-    // A core leaves out what a process cannot have changed. A writable segment may have been
-    // relocated.
-    if length == 0
-        && !space.process().has_all_memory()
-        && let Some(placed) = space
-            .module_at(start + page_size() - 1)
-            .or_else(|| space.module_at(start))
-        && !placed.module.from_memory
-    {
-        bytes = placed
-            .module
-            .elf
-            .constant_page(placed.svma(start), page_size())
-            .to_vec();
+
+    if length == 0 && !space.process().has_all_memory() {
+        bytes = page_from_file(space, start).unwrap_or_default();
     }
     Page { bytes, is_constant }
+}
+
+/// A core leaves out what a process cannot have changed, so such a page comes from its file. That
+/// does not go for a writable segment, which may have been relocated.
+fn page_from_file(space: &mut AddressSpace, start: u64) -> Option<Vec<u8>> {
+    let last = start + page_size() - 1;
+    let placed = space.module_at(last).or_else(|| space.module_at(start))?;
+    if placed.module.from_memory {
+        return None;
+    }
+
+    log::trace!(
+        "the page at {start:#x} is looked for in {}",
+        placed.module.name
+    );
+    let page = placed
+        .module
+        .elf
+        .constant_page(placed.svma(start), page_size());
+    Some(page.to_vec())
 }

@@ -4,25 +4,22 @@
 //! A value is shown only where the debug information places it and the bytes there are known. All
 //! else reads `<optimized out>` or `<unavailable>`.
 
-mod call_site;
 mod data;
+mod error;
 mod evaluate;
 pub mod expression;
 mod frames;
 mod global;
 mod library;
-mod location;
+mod locate;
 mod memory;
-mod number;
 mod print;
 mod scope;
 mod types;
 
-pub use data::Missing;
-pub use evaluate::Failure;
+pub use error::{Failure, Missing};
 pub use frames::{Variable, Variables, Wanted};
 
-use crate::capture::Snapshot;
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::symbol::Symbolizer;
 use crate::target::Process;
@@ -30,19 +27,23 @@ use crate::unwind::Unwinder;
 use memory::Memory;
 use std::sync::Arc;
 
-/// What has been worked out from debug information. It serves any process, at any time.
+/// The size of a pointer and of a general register, in bytes.
+const WORD_SIZE: usize = size_of::<u64>();
+
+/// What has been worked out from debug information. It serves any process, at any time, and lets go
+/// of what it knows of a module once that is retired.
 #[derive(Default)]
 pub struct Knowledge {
     types: types::Types,
     functions: scope::Functions,
-    tail_calls: call_site::TailCalls,
+    tail_calls: locate::TailCalls,
     globals: global::Globals,
     unwinder: Unwinder,
 }
 
 /// Reads the values of one process, for one dump.
 pub struct ValueReader<'a> {
-    known: &'a mut Knowledge,
+    cache: &'a mut Knowledge,
     symbols: &'a mut Symbolizer,
     memory: Memory<'a>,
 }
@@ -52,13 +53,14 @@ impl<'a> ValueReader<'a> {
     pub fn new(
         process: &Arc<Process>,
         catalog: &Arc<Catalog>,
-        known: &'a mut Knowledge,
+        cache: &'a mut Knowledge,
         symbols: &'a mut Symbolizer,
     ) -> ValueReader<'a> {
+        let space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
         ValueReader {
-            known,
+            cache,
             symbols,
-            memory: Memory::new(AddressSpace::new(Arc::clone(process), Arc::clone(catalog))),
+            memory: Memory::new(space),
         }
     }
 
@@ -67,15 +69,12 @@ impl<'a> ValueReader<'a> {
         let space = &mut self.memory.space;
         space.module_at(space.process().entry()?)
     }
-
-    fn snapshot(&self) -> Option<&'a Snapshot> {
-        self.memory.snapshot
-    }
 }
 
+/// The number in up to 16 bytes. Any further bytes are ignored.
 fn little_endian(bytes: &[u8]) -> u128 {
     bytes
         .iter()
-        .take(16)
+        .take(size_of::<u128>())
         .rfold(0, |number, &byte| number << 8 | u128::from(byte))
 }

@@ -2,9 +2,8 @@
 //! inlined into it.
 
 use crate::elf::Svma;
-use crate::module::Module;
-use crate::module::ModuleId;
-use crate::symbol::{Die, Place, Symbolizer};
+use crate::module::{Module, ModuleCache};
+use crate::symbol::{Die, DieKey, SourcePosition, Symbolizer};
 use gimli::constants as dw;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::rc::Rc;
@@ -13,27 +12,30 @@ use std::sync::Arc;
 /// How deeply blocks and inlined calls may nest, and how many of them are entered for one address.
 const MAX_BLOCKS: usize = 1024;
 
+/// An argument or a local variable.
 pub struct Declared {
     pub name: String,
     pub die: Die,
-    pub place: Place,
+    pub position: SourcePosition,
 }
 
+/// The variables of one call.
 #[derive(Default)]
 pub struct Scope {
     pub arguments: Vec<Declared>,
-    /// Those of inner blocks first.
+    /// Those of inner blocks come first.
     pub locals: Vec<Declared>,
 }
 
+/// A function as it is seen from one address in it.
 pub struct Function {
     pub die: Die,
-    /// Innermost first. The last is the function's own.
+    /// One for each call, innermost first. The last is the function's own.
     pub scopes: Vec<Scope>,
 }
 
 #[derive(Default)]
-pub struct Functions(FxHashMap<(ModuleId, Svma), Option<Rc<Function>>>);
+pub struct Functions(ModuleCache<FxHashMap<Svma, Option<Rc<Function>>>>);
 
 impl Functions {
     pub fn at(
@@ -44,90 +46,123 @@ impl Functions {
     ) -> Option<Rc<Function>> {
         let read = || {
             let die = symbols.function_entry(module, address)?;
-            let mut scopes = Vec::new();
-            let mut next = Some(die.clone());
-            while let Some(call) = next.take().filter(|_| scopes.len() < MAX_BLOCKS) {
-                let (scope, inlined) = read_scope(call, address.0);
-                scopes.insert(0, scope);
-                next = inlined;
-            }
+            let scopes = read_scopes(&die, address);
             Some(Rc::new(Function { die, scopes }))
         };
-        self.0
-            .entry((module.id, address))
-            .or_insert_with(read)
-            .clone()
+
+        let functions = self.0.get_or_insert_with(module, FxHashMap::default);
+        functions.entry(address).or_insert_with(read).clone()
     }
 }
 
+fn read_scopes(function: &Die, address: Svma) -> Vec<Scope> {
+    let mut scopes = Vec::new();
+    let mut next = Some(function.clone());
+    while scopes.len() < MAX_BLOCKS
+        && let Some(call) = next
+    {
+        let (scope, inlined) = read_scope(call, address);
+        scopes.push(scope);
+        next = inlined;
+    }
+
+    scopes.reverse();
+    scopes
+}
+
 /// The variables of one call, and the call that is inlined into it at this address.
-fn read_scope(call: Die, address: u64) -> (Scope, Option<Die>) {
-    let (mut scope, mut inlined, mut blocks) = (Scope::default(), None, vec![call]);
+fn read_scope(call: Die, address: Svma) -> (Scope, Option<Die>) {
+    let mut scope = Scope::default();
+    let mut inlined = None;
+    let mut blocks = vec![call];
+
     for _ in 0..MAX_BLOCKS {
         let Some(block) = blocks.pop() else { break };
+
         let mut locals = Vec::new();
         for child in children_with_origins(&block) {
-            let covers = || {
-                child
-                    .ranges()
-                    .map(|ranges| ranges.iter().any(|range| range.contains(&address)))
-            };
             match child.tag() {
-                dw::DW_TAG_formal_parameter => scope.arguments.extend(declared(child)),
+                dw::DW_TAG_formal_parameter => push_if_named(&mut scope.arguments, child),
                 dw::DW_TAG_variable if !child.flag(dw::DW_AT_declaration) => {
-                    locals.extend(declared(child))
+                    push_if_named(&mut locals, child);
                 }
                 dw::DW_TAG_GNU_formal_parameter_pack => blocks.push(child),
-                dw::DW_TAG_lexical_block if covers() != Some(false) => blocks.push(child),
-                dw::DW_TAG_inlined_subroutine if covers() == Some(true) => inlined = Some(child),
+                dw::DW_TAG_lexical_block if covers(&child, address) != Some(false) => {
+                    blocks.push(child);
+                }
+                dw::DW_TAG_inlined_subroutine if covers(&child, address) == Some(true) => {
+                    inlined = Some(child);
+                }
                 _ => {}
             }
         }
         scope.locals.splice(..0, locals);
     }
-    // gcc may describe a variable of the origin in a block of its own making.
-    let origins = scope
-        .arguments
-        .iter()
-        .chain(&scope.locals)
-        .flat_map(|declared| declared.die.lineage().skip(1));
-    let described: FxHashSet<_> = origins.map(|origin| origin.key()).collect();
-    scope
-        .locals
-        .retain(|declared| !described.contains(&declared.die.key()));
+
+    drop_duplicate_origins(&mut scope);
     (scope, inlined)
 }
 
-fn declared(die: Die) -> Option<Declared> {
-    Some(Declared {
-        name: die.name()?,
-        place: die.declared(),
-        die,
-    })
+/// `None` if the entry does not say where its code is.
+fn covers(block: &Die, address: Svma) -> Option<bool> {
+    let ranges = block.ranges()?;
+    Some(ranges.iter().any(|range| range.contains(&address.0)))
+}
+
+fn push_if_named(variables: &mut Vec<Declared>, die: Die) {
+    if let Some(name) = die.name() {
+        let position = die.declared();
+        variables.push(Declared {
+            name,
+            die,
+            position,
+        });
+    }
+}
+
+/// gcc may describe a variable of the origin in a block of its own making. The origin's entry, which
+/// was listed because the variable seemed lost, must then go.
+fn drop_duplicate_origins(scope: &mut Scope) {
+    let described: FxHashSet<DieKey> = scope
+        .arguments
+        .iter()
+        .chain(&scope.locals)
+        .flat_map(|variable| variable.die.with_origins().skip(1))
+        .map(|origin| origin.key())
+        .collect();
+
+    scope
+        .locals
+        .retain(|local| !described.contains(&local.die.key()));
 }
 
 /// An instance of a function leaves out the variables that it has lost, and lists the others in any
-/// order.
+/// order. So we start from the variables of its origin, and put the instance's own in their place.
 fn children_with_origins(block: &Die) -> Vec<Die> {
     let own = block.children();
     let Some(origin) = block.follow(dw::DW_AT_abstract_origin) else {
         return own;
     };
-    let is_variable =
-        |die: &Die| matches!(die.tag(), dw::DW_TAG_formal_parameter | dw::DW_TAG_variable);
+
     let mut all = origin.children();
     all.retain(is_variable);
-    let mut places: FxHashMap<_, _> = all.iter().map(Die::key).zip(0..).collect();
+    let mut unclaimed: FxHashMap<DieKey, usize> = all.iter().map(Die::key).zip(0..).collect();
+
     for child in own {
-        let origin = is_variable(&child).then(|| {
-            child
-                .lineage()
-                .find_map(|origin| places.remove(&origin.key()))
-        });
-        match origin.flatten() {
-            Some(place) => all[place] = child,
+        let index = if is_variable(&child) {
+            let mut origins = child.with_origins();
+            origins.find_map(|origin| unclaimed.remove(&origin.key()))
+        } else {
+            None
+        };
+        match index {
+            Some(index) => all[index] = child,
             None => all.push(child),
         }
     }
     all
+}
+
+fn is_variable(die: &Die) -> bool {
+    matches!(die.tag(), dw::DW_TAG_formal_parameter | dw::DW_TAG_variable)
 }

@@ -96,7 +96,9 @@ impl DebugInfo {
 
         let split = self.split_units.of_skeleton(&lines, start, &self.dwarf);
         let unit = split.unwrap_or_else(|| Rc::clone(&lines));
-        let function = unit.function_at(address).map(|offset| DieRef { unit, offset });
+        let function = unit
+            .function_at(address)
+            .map(|offset| DieRef { unit, offset });
         Some(Coverage { lines, function })
     }
 
@@ -177,7 +179,9 @@ impl DebugInfo {
 
     /// The unit or, if it is a skeleton, the split unit that it stands for.
     pub(super) fn whole_unit(&mut self, id: UnitId) -> Option<Rc<Unit>> {
-        let unit = self.units.starting_at(select(&self.dwarf, id.file)?, id.start)?;
+        let unit = self
+            .units
+            .starting_at(select(&self.dwarf, id.file)?, id.start)?;
         let split = self.split_units.of_skeleton(&unit, id.start, &self.dwarf);
         Some(split.unwrap_or(unit))
     }

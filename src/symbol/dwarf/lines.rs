@@ -1,8 +1,8 @@
 //! One unit's table from addresses to source lines, and the paths of its files.
 
 use super::ranges::{covering, starting_up_to};
-use crate::symbol::call::SourceFile;
 use crate::elf::Reader;
+use crate::symbol::call::SourceFile;
 use crate::text;
 use gimli::{IncompleteLineProgram, UnitRef};
 use std::ops::Range;
@@ -143,8 +143,8 @@ fn normalised(path: &Path) -> String {
         match part {
             Component::CurDir => {}
             Component::ParentDir if normal.file_name().is_some() => {
- normal.pop();
- }
+                normal.pop();
+            }
             _ => normal.push(part),
         }
     }

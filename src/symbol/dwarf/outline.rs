@@ -122,7 +122,9 @@ impl Outline {
 
     /// The scope that another scope lies in.
     pub fn scope_of(&self, scope: UnitOffset) -> Option<UnitOffset> {
-        let found = self.nested.binary_search_by_key(&scope, |&(inner, _)| inner);
+        let found = self
+            .nested
+            .binary_search_by_key(&scope, |&(inner, _)| inner);
         let (_, outer) = self.nested[found.ok()?];
         Some(outer)
     }
@@ -162,7 +164,11 @@ pub struct CallSite {
 }
 
 impl Body {
-    pub fn read(module: &Module, unit: UnitRef<Reader>, function: UnitOffset) -> gimli::Result<Body> {
+    pub fn read(
+        module: &Module,
+        unit: UnitRef<Reader>,
+        function: UnitOffset,
+    ) -> gimli::Result<Body> {
         let mut body = Body::default();
         // A function that is defined inside this one has code of its own, and is skipped. This is
         // its depth while we are in it.
@@ -205,7 +211,11 @@ impl Body {
 
     pub fn call_returning_to(&self, address: u64) -> Option<UnitOffset> {
         let mut sites = self.call_sites.iter();
-        Some(sites.find(|site| site.return_address == Some(address))?.offset)
+        Some(
+            sites
+                .find(|site| site.return_address == Some(address))?
+                .offset,
+        )
     }
 }
 
@@ -229,7 +239,11 @@ impl CallSite {
 }
 
 /// The addresses of an entry's code, without what the linker has discarded.
-fn ranges(module: &Module, unit: UnitRef<Reader>, entry: &RawDie) -> gimli::Result<Vec<Range<u64>>> {
+fn ranges(
+    module: &Module,
+    unit: UnitRef<Reader>,
+    entry: &RawDie,
+) -> gimli::Result<Vec<Range<u64>>> {
     let mut ranges = Vec::new();
     for range in unit.die_ranges(entry)?.take(MAX_RANGES) {
         let range = range?;

@@ -131,7 +131,9 @@ fn has_fixed_address(variable: &Die) -> bool {
     let mut operations = location.operations(variable.unit().encoding());
     let starts_with_address = matches!(
         operations.next(),
-        Ok(Some(Operation::Address { .. } | Operation::AddressIndex { .. }))
+        Ok(Some(
+            Operation::Address { .. } | Operation::AddressIndex { .. }
+        ))
     );
     starts_with_address && matches!(operations.next(), Ok(None))
 }

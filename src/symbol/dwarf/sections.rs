@@ -1,9 +1,9 @@
 //! The DWARF sections of one file, expanded where they are compressed.
 
-use super::headers::Headers;
 use super::Dwarf;
-use crate::symbol::Detail;
+use super::headers::Headers;
 use crate::elf::{Elf, Reader, Section, reader};
+use crate::symbol::Detail;
 use bytes::Bytes;
 use gimli::{DwarfPackage, SectionId};
 use rustc_hash::FxHashMap;
@@ -62,7 +62,9 @@ pub fn load(elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
         log::debug!("this .debug_info cannot be expanded in parts, so it is expanded whole");
     }
 
-    let sections = ids.into_iter().filter_map(|id| Some((id, elf.section(id.name())?)));
+    let sections = ids
+        .into_iter()
+        .filter_map(|id| Some((id, elf.section(id.name())?)));
     let contents = Contents::expand(sections)?;
     let dwarf = Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())?;
 
@@ -102,9 +104,8 @@ impl Contents {
     fn expand<'a>(
         sections: impl Iterator<Item = (SectionId, &'a Section)>,
     ) -> Result<Contents, String> {
-        let is_large = |section: &Section| {
-            section.is_compressed() && section.bytes.len() > LARGE_SECTION
-        };
+        let is_large =
+            |section: &Section| section.is_compressed() && section.bytes.len() > LARGE_SECTION;
         let (large, small): (Vec<_>, Vec<_>) = sections.partition(|(_, section)| is_large(section));
 
         thread::scope(|scope| {

@@ -49,7 +49,10 @@ impl TypeUnits {
         let found = self.find(signature, from, sources);
         if found.is_none() {
             let module = &from.module.name;
-            log::debug!("{module}: no type unit has the signature {:#x}", signature.0);
+            log::debug!(
+                "{module}: no type unit has the signature {:#x}",
+                signature.0
+            );
         }
         self.types.insert(signature, found.clone());
         found
@@ -82,8 +85,14 @@ fn type_headers(dwarf: &Dwarf, debug_info: &mut Headers) -> TypeHeaders {
 
     let mut found = TypeHeaders::default();
     for header in debug_info.all().chain(debug_types) {
-        if let UnitType::Type { type_signature, type_offset: offset }
-        | UnitType::SplitType { type_signature, type_offset: offset } = header.type_()
+        if let UnitType::Type {
+            type_signature,
+            type_offset: offset,
+        }
+        | UnitType::SplitType {
+            type_signature,
+            type_offset: offset,
+        } = header.type_()
         {
             found.insert(type_signature, TypeHeader { header, offset });
         }

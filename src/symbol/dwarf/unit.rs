@@ -125,7 +125,9 @@ impl Unit {
             Some(AttributeValue::FileIndex(index)) => self.file(index),
             _ => None,
         };
-        let line = entry.attr(line).and_then(|line| known_line(line.udata_value()?));
+        let line = entry
+            .attr(line)
+            .and_then(|line| known_line(line.udata_value()?));
         SourcePosition { file, line }
     }
 

@@ -79,7 +79,10 @@ impl Units {
 
     fn parse(&mut self, dwarf: &Arc<Dwarf>, start: DebugInfoOffset) -> Option<Unit> {
         let Some(header) = self.with_headers(dwarf, |headers| headers.starting_at(start)) else {
-            report_corruption(&self.module, format_args!("no unit starts at {:#x}", start.0));
+            report_corruption(
+                &self.module,
+                format_args!("no unit starts at {:#x}", start.0),
+            );
             return None;
         };
 

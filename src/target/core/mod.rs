@@ -71,7 +71,9 @@ impl Core {
         let notes = Notes::read(&file);
         let Some(first_thread) = notes.first_thread else {
             return Err(match truncation {
-                Some(cut) => format!("it is truncated ({cut}), and the threads' registers are lost"),
+                Some(cut) => {
+                    format!("it is truncated ({cut}), and the threads' registers are lost")
+                }
                 None => "it is corrupt: it describes no thread".into(),
             });
         };
@@ -246,7 +248,9 @@ impl Source for Core {
 
     fn warning(&self) -> Option<String> {
         if let Some(cut) = self.truncation {
-            Some(format!("the core file is truncated ({cut}), so some memory is missing"))
+            Some(format!(
+                "the core file is truncated ({cut}), so some memory is missing"
+            ))
         } else if self.has_damaged_notes {
             Some("the core file's notes are corrupt, so threads may be missing".into())
         } else {

@@ -36,7 +36,10 @@ impl StandIns {
         };
 
         let given = given.into_iter().filter_map(open_plain);
-        let in_sysroot = self.sysroot.iter().filter_map(move |root| open_in(root, path));
+        let in_sysroot = self
+            .sysroot
+            .iter()
+            .filter_map(move |root| open_in(root, path));
         let in_our_root = std::iter::once(path).filter_map(open_plain);
         given.chain(in_sysroot).chain(in_our_root)
     }

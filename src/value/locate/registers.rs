@@ -1,0 +1,95 @@
+//! The value that a register has in a frame.
+
+use super::Locator;
+use super::context::Context;
+use crate::arch::{self, OtherRegisters};
+use crate::elf::Svma;
+use crate::value::WORD_SIZE;
+use crate::value::error::Missing;
+use gimli::{Operation, Register};
+
+const VECTOR_REGISTER_SIZE: usize = size_of::<u128>();
+
+/// How far into a function its code is read for a register's copy.
+const MAX_SEARCHED_CODE: usize = 16 << 10;
+/// How many operations of a location are searched for the register that has the copy.
+const MAX_SEARCHED_OPERATIONS: usize = 32;
+
+/// The size of a register in bytes.
+pub fn size(register: Register) -> usize {
+    if usize::from(register.0) < arch::REGISTER_COUNT {
+        WORD_SIZE
+    } else {
+        VECTOR_REGISTER_SIZE
+    }
+}
+
+impl Locator<'_, '_> {
+    pub(super) fn register(
+        &mut self,
+        register: Register,
+        context: Context,
+    ) -> Result<u128, Missing> {
+        let general = context.register(register);
+        if let Some(value) = general.or_else(|| self.copy_of(register, context)) {
+            return Ok(value.into());
+        }
+
+        self.other_registers(context)
+            .and_then(|others| others.vector(register))
+            .ok_or(Missing::Unavailable)
+    }
+
+    /// LLVM leaves a variable in a register that a call destroys until the call returns, and only
+    /// then names the copy that it made. That could also be the variable's next value, so the code
+    /// has to show the copy being made.
+    fn copy_of(&mut self, lost: Register, context: Context) -> Option<u64> {
+        let after_call = context.after_call?;
+        let code = self.code_through_call(context)?;
+
+        for operation in after_call.operations().take(MAX_SEARCHED_OPERATIONS) {
+            if let Operation::Register { register } | Operation::RegisterOffset { register, .. } =
+                operation
+                && let Some(value) = context.register(register)
+                && arch::holds_copy_at_call(code, register, lost)
+            {
+                return Some(value);
+            }
+        }
+        None
+    }
+
+    /// The function's code up to the end of the frame's call, unless that is too much to search.
+    fn code_through_call<'c>(&mut self, context: Context<'c>) -> Option<&'c [u8]> {
+        let last_byte = context.instruction()?;
+        let ranges = self.reader.function(context)?.die.ranges()?;
+        let start = ranges
+            .iter()
+            .find(|range| range.contains(&last_byte))?
+            .start;
+
+        let from_start = context.placed.module.elf.bytes_at(Svma(start));
+        let code = from_start.get(..=(last_byte - start) as usize)?;
+        (code.len() <= MAX_SEARCHED_CODE).then_some(code)
+    }
+
+    /// No call preserves these, so they are known only in the innermost frame and under a signal
+    /// handler.
+    fn other_registers(&mut self, context: Context) -> Option<OtherRegisters> {
+        let memory = &mut self.reader.memory;
+        let Some(callee) = context.callee else {
+            return memory.snapshot?.other_registers.as_deref().copied();
+        };
+        if !callee.is_signal {
+            return None;
+        }
+
+        let pointer = callee.sp.wrapping_add(arch::SIGNAL_FRAME_VECTOR_STATE);
+        let address = memory.word(pointer).ok()?;
+        let state = memory.read(address, arch::VECTOR_STATE_SIZE).ok()?;
+
+        let mut registers = OtherRegisters::default();
+        registers.set_vectors(&state);
+        Some(registers)
+    }
+}
