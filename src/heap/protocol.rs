@@ -34,6 +34,7 @@ pub const REGION_SIZE: usize = FILTER + (1 << BUCKET_BITS);
 /// Distances between samples, in bytes, from which the agent picks at random.
 pub const DRAWS: usize = PAGE;
 pub const DRAW_COUNT: usize = 4096;
+pub const OUTCOME_COUNT: usize = 8;
 /// A set of pages at which unreadable memory may start, as bits by a hash of their addresses.
 pub const GUARDS: usize = DRAWS + 8 * DRAW_COUNT;
 const GUARD_BITS: u32 = 21;
@@ -140,8 +141,9 @@ pub struct Table {
     pub offer: AtomicU64,
     /// The ticket, once rtop has filled the memory that is offered.
     pub answer: AtomicU64,
-    /// `ticket << 32 | errno` once a command is over.
-    pub outcome: AtomicU64,
+    /// `ticket << 32 | errno` of the last commands that have ended. One word would not do: the
+    /// command of an rtop that was killed can end just after ours, and overwrite our outcome.
+    pub outcomes: [AtomicU64; OUTCOME_COUNT],
     /// Where glibc's control block of a thread has the thread's id.
     pub tid_offset: AtomicU64,
     /// Where it has the bounds of the thread's stack, or 0 while that is not known.
@@ -154,6 +156,7 @@ pub struct Switch {
     /// The hooks test the first byte of this struct, so this field has to stay first.
     pub is_on: AtomicU64,
     pub is_running_command: AtomicU64,
+    pub commands_ended: AtomicU64,
     /// The address of the shared memory, or 0.
     pub shared: AtomicU64,
     /// A copy of [`Control::is_exact`].

@@ -159,7 +159,7 @@ impl Region {
         while start.elapsed() < COMMAND_PATIENCE {
             // A thread that has ended by now may have finished the command first.
             let liveness = inject::check_alive(&self.process, tid);
-            if let Some(errno) = self.field_for(ticket, offset_of!(Table, outcome)) {
+            if let Some(errno) = self.outcome_of(ticket) {
                 return interpret(errno, accepted.and_then(Result::err));
             }
             liveness?;
@@ -183,6 +183,14 @@ impl Region {
              loader's lock is stuck",
             COMMAND_PATIENCE.as_secs()
         )))
+    }
+
+    /// The errno of the command with this ticket, once it has ended.
+    fn outcome_of(&self, ticket: u64) -> Option<i32> {
+        let offsets = (offset_of!(Table, outcomes)..).step_by(size_of::<u64>());
+        offsets
+            .take(super::protocol::OUTCOME_COUNT)
+            .find_map(|offset| self.field_for(ticket, offset))
     }
 
     /// The lower half of a word of the table, if the upper half is this ticket.

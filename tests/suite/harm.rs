@@ -495,7 +495,9 @@ fn hostile_names_stay_text() {
         .arg(&program))
     .ok();
     let target = start(&program, "names").settled(1);
-    assert_chain(named(&dump(&target)["threads"], "a) R 1 (b\n"), &["busy"]);
+    until("the busy thread has had its first CPU", || {
+        functions(named(&dump(&target)["threads"], "a) R 1 (b\n")).contains(&"busy")
+    });
     let exports = [
         "text",
         "json",

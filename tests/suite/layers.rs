@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 28] = [
+const LAYERS: [&str; 29] = [
     "sys",
     "text",
     "logging",
@@ -34,6 +34,7 @@ const LAYERS: [&str; 28] = [
     "export",
     "session",
     "dump",
+    "manual",
     "cli",
 ];
 

@@ -25,7 +25,7 @@ fn it_gives_the_cause_of_a_fallback_in_both_programs() {
         let log = without_perf(program, &format!("-v {target} {options}"))
             .ok()
             .stderr;
-        let is_cause = |line: &str| line.contains(" perf] ") && line.contains("not permitted");
+        let is_cause = |line: &str| line.contains(" capture] ") && line.contains("forbidden");
         assert!(log.lines().any(is_cause), "{log}");
     }
 }

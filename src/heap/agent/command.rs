@@ -126,7 +126,8 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     if is_alone {
         switch().is_running_command.store(0, Release);
     }
-    let outcome = &table().outcome;
+    let number = switch().commands_ended.fetch_add(1, SeqCst) as usize;
+    let outcome = &table().outcomes[number % crate::protocol::OUTCOME_COUNT];
     let errno = result.err().unwrap_or(0);
     outcome.store(ticket << 32 | errno & ERRNO_MASK, Release);
 
