@@ -18,7 +18,7 @@ const PROOF_ATTEMPTS: u32 = 8;
 const FIRST_PAUSE: Duration = Duration::from_micros(100);
 
 /// A blocked thread.
-pub struct Waiter<'a> {
+pub(super) struct Waiter<'a> {
     pub process: &'a Process,
     pub tid: Tid,
     pub wait: &'a Wait,
@@ -29,7 +29,7 @@ pub struct Waiter<'a> {
 pub type Deadlock = Vec<Tid>;
 
 /// The proven deadlocks, in order. Each starts with its lowest id.
-pub fn find(waiters: &[Waiter]) -> Vec<Deadlock> {
+pub(super) fn find(waiters: &[Waiter]) -> Vec<Deadlock> {
     let graph = WaitGraph::new(waiters);
     let mut visited = FxHashSet::default();
     let mut deadlocks = Vec::new();

@@ -1,11 +1,12 @@
-//! Records for what the counter thread reports.
+//! The counters that a run keeps, and the events on which it samples stacks.
 
 use crate::counters::event::Granted;
-use crate::counters::{COUNTERS, Count, SOFTWARE};
+use crate::counters::{COUNTERS, SOFTWARE};
 use crate::model::metric::Unit;
-use crate::model::record::{Record, State};
-use crate::model::{CounterId, Id, MetricId, StackId, ThreadId};
-use rustc_hash::FxHashSet;
+use crate::model::record::Record;
+
+const USER_SPACE_ONLY: &str =
+    "events are sampled in user space only; the kernel's share takes CAP_PERFMON";
 
 /// The events that a run samples on. Each is a metric.
 #[derive(Clone, Default)]
@@ -14,92 +15,32 @@ pub struct Sampled {
 }
 
 impl Sampled {
-    /// The records that introduce the counters and the metrics.
-    pub fn introduce(&self) -> impl Iterator<Item = Record> {
-        let counters = COUNTERS
-            .iter()
-            .enumerate()
-            .map(|(index, name)| Record::Counter {
-                name: (*name).into(),
-                universal: index < SOFTWARE,
+    /// Adds the records that introduce the counters and the metrics.
+    pub(super) fn introduce(&self, records: &mut Vec<Record>) {
+        for (counter, &name) in COUNTERS.iter().enumerate() {
+            records.push(Record::Counter {
+                name: name.into(),
+                universal: !is_hardware(counter),
             });
-        let metric = |Granted { event, .. }: &Granted| Record::Metric {
-            name: event.name.clone(),
-            unit: if event.is_clock() {
+        }
+
+        for Granted { event, .. } in &self.events {
+            let unit = if event.is_clock() {
                 Unit::Microseconds
             } else {
                 Unit::Count
-            },
-        };
-        let user_only = self.events.iter().any(|granted| !granted.with_kernel);
-        let note = user_only.then(|| {
-            Record::Note(
-                "events are sampled in user space only; the kernel's share takes CAP_PERFMON"
-                    .into(),
-            )
-        });
-        counters.chain(self.events.iter().map(metric)).chain(note)
+            };
+            let name = event.name.clone();
+            records.push(Record::Metric { name, unit });
+        }
+
+        if self.events.iter().any(|granted| !granted.with_kernel) {
+            records.push(Record::Note(USER_SPACE_ONLY.into()));
+        }
     }
 }
 
-pub struct Events {
-    sampled: Sampled,
-    /// The metric of each sampled event.
-    metrics: Vec<MetricId>,
-    /// The counters that have been recorded for each thread. Their zeros need not be again.
-    counted: FxHashSet<(Option<ThreadId>, usize)>,
-}
-
-impl Events {
-    pub fn new(sampled: Sampled, metrics: Vec<MetricId>) -> Events {
-        Events {
-            sampled,
-            metrics,
-            counted: FxHashSet::default(),
-        }
-    }
-
-    pub fn metric(&self, event: usize) -> MetricId {
-        self.metrics[event]
-    }
-
-    pub fn add_counts(
-        &mut self,
-        thread: Option<ThreadId>,
-        counts: Vec<Count>,
-        records: &mut Vec<Record>,
-    ) {
-        let is_news = |count: &Count| {
-            self.counted
-                .insert((thread.filter(|_| count.counter >= SOFTWARE), count.counter))
-                || count.value > 0
-        };
-        records.extend(counts.into_iter().filter(is_news).map(
-            |Count {
-                 counter,
-                 value,
-                 is_scaled,
-             }| Record::Count {
-                counter: CounterId::from_index(counter),
-                thread,
-                amount: value,
-                is_scaled,
-            },
-        ));
-    }
-
-    pub fn sample(&self, event: usize, thread: ThreadId, stack: StackId, weight: u64) -> Record {
-        let value = if self.sampled.events[event].event.is_clock() {
-            weight / 1000
-        } else {
-            weight
-        };
-        Record::Sample {
-            metric: self.metric(event),
-            thread,
-            stack,
-            state: State::RUNNING,
-            value,
-        }
-    }
+/// Whether the counter at this position of [`COUNTERS`] is one of the CPU, which a thread may lack.
+pub fn is_hardware(counter: usize) -> bool {
+    counter >= SOFTWARE
 }

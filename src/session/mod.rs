@@ -1,13 +1,16 @@
 //! A live run: the clock that drives captures into a profile.
 //!
 //! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns
-//! its observations into names, measured time and records.
+//! its observations into names, measured time and records, and gives those to the sinks. Two more
+//! threads report to the recorder: one reads counters, and one tracks the heap if that is asked
+//! for.
 
 mod early_feed;
 mod events;
 mod heap;
 mod observation;
 mod recorder;
+mod sink;
 mod ticker;
 
 pub use early_feed::EarlyFeed;
@@ -17,25 +20,35 @@ use crate::capture::{self, SourcePlan};
 use crate::counters;
 use crate::heap::Hooks;
 use crate::model::Nanos;
-use crate::model::record::Record;
+use crate::model::record::{Record, Run};
 use crate::module::Catalog;
 use crate::profile::Profile;
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::{Error, Result};
+use heap::{HeapTracking, Tracker};
+use log::debug;
 use observation::Event;
 use recorder::Recorder;
+use sink::{Flush, Sinks};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
+/// With this many frames waiting for their names, sampling waits too.
+const MAX_BACKLOG: usize = 2_000_000;
+/// How often we check whether the ticker has let go of the target for a pause.
+const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(1);
+
+/// What a run is to sample, and with which means.
 #[derive(Clone)]
 pub struct Options {
     pub start: Start,
     pub rate_hz: f64,
     pub duration: Option<Duration>,
+    /// The descendants of the process are followed too.
     pub children: bool,
     /// We started the process: its threads have no past, and its end is the end of the run.
     pub is_ours: bool,
@@ -66,35 +79,38 @@ impl Start {
     }
 }
 
-/// With this many frames waiting for their names, sampling waits too.
-const MAX_BACKLOG: usize = 2_000_000;
+/// The owner fields of contended locks, which the ticker reads. Each is a pid and an address.
+type WatchList = Vec<(Tid, u64)>;
 
+/// What the threads of a session tell each other, apart from events.
 #[derive(Default)]
 struct Shared {
     should_end: AtomicBool,
     should_pause: AtomicBool,
+    /// The ticker may have threads of the target seized.
     is_tracing: AtomicBool,
     has_target_exited: AtomicBool,
     /// How many frames wait to be named.
     backlog: AtomicUsize,
-    /// `None` once the run is over, and else the latest tracking of the heap, if there has been
-    /// any.
-    heap: Mutex<Option<Option<heap::Tracking>>>,
-    /// A new list of words to watch, by pid.
-    to_watch: Mutex<Option<Vec<(Tid, u64)>>>,
+    heap: Mutex<HeapTracking>,
+    /// A new list from the recorder, until the ticker takes it.
+    to_watch: Mutex<Option<WatchList>>,
 }
 
+/// A run that is under way on threads of its own.
 pub struct Session {
     pub profile: Arc<Mutex<Profile>>,
-    shared: Arc<Shared>,
     pub process: Arc<Process>,
     pub catalog: Arc<Catalog>,
+    shared: Arc<Shared>,
     events: mpsc::Sender<Vec<Event>>,
     start: Instant,
-    sampling: JoinHandle<Result<()>>,
-    recording: JoinHandle<Option<Writer>>,
+    sampler: JoinHandle<Result<()>>,
+    recorder: JoinHandle<Finished>,
 }
 
+/// What a run leaves behind, apart from its profile.
+#[derive(Default)]
 pub struct Finished {
     pub recording: Option<Writer>,
     /// Why sampling ended before it should have. The profile is good up to there.
@@ -111,46 +127,30 @@ impl Session {
         recording: Option<Writer>,
         hooks: Option<Hooks>,
     ) -> Result<Session> {
-        let (profile, shared) = (Arc::new(Mutex::new(profile)), Arc::new(Shared::default()));
-        let (events, arriving) = mpsc::channel();
-        let mut destination = recorder::Destination {
-            profile: Arc::clone(&profile),
-            file: recording,
+        let profile = Arc::new(Mutex::new(profile));
+        let mut sinks = Sinks::new(recording, Arc::clone(&profile));
+        sinks.deliver(&mut opening_records(&process, &options), Flush::Now);
+
+        let shared = Arc::new(Shared::default());
+        let recorder_setup = recorder::Setup {
+            root: Arc::clone(&process),
+            catalog: Arc::clone(&catalog),
+            start: options.start.at,
+            sampled: options.sampled.clone(),
+            event_metrics: crate::lock(&profile).metrics.events().collect(),
+            is_heap_from_start: options.is_ours && hooks.is_some(),
         };
-        let run = Record::Run(recorder::describe_run(&process, options.rate_hz));
-        destination.take(
-            &mut [run, Record::CutCalls(0)]
-                .into_iter()
-                .chain(options.sampled.introduce())
-                .collect(),
-            true,
-        );
+        let (events, recorder) = start_recorder(recorder_setup, sinks, Arc::clone(&shared))?;
+        let (hints, counter) =
+            start_counter(&options, &catalog, Arc::clone(&shared), events.clone())?;
 
-        let event_metrics = crate::lock(&profile).metrics.events().collect();
-        let recorder_parts = (
-            Arc::clone(&process),
-            Arc::clone(&catalog),
-            options.clone(),
-            Arc::clone(&shared),
-        );
-        let is_heap_from_start = options.is_ours && hooks.is_some();
-        let recording = spawn("recorder", move || {
-            let (root, catalog, options, shared) = recorder_parts;
-            Recorder::new(root, catalog, &options, event_metrics, is_heap_from_start).run(
-                &arriving,
-                destination,
-                &shared,
-            )
-        })?;
-
-        let (hints, counting) =
-            start_counting(&options, &catalog, Arc::clone(&shared), events.clone())?;
         let start = options.start.instant;
-        let tracking = hooks
-            .map(|hooks| heap::Tracking::start(|| Ok(hooks), start, events.clone()))
-            .transpose()?;
-        *crate::lock(&shared.heap) = Some(tracking);
-        let setup = ticker::Setup {
+        if let Some(hooks) = hooks {
+            let tracker = Tracker::start(|| Ok(hooks), start, events.clone())?;
+            *crate::lock(&shared.heap) = HeapTracking::Started(tracker);
+        }
+
+        let ticker_setup = ticker::Setup {
             root: Arc::clone(&process),
             options,
             catalog: Arc::clone(&catalog),
@@ -158,71 +158,45 @@ impl Session {
             events: events.clone(),
             hints,
         };
-        let sampling = spawn("sampler", move || {
-            let result = ticker::sample(&setup);
-            let _ = setup.hints.send(counters::Hint::End);
-            // If the kernel does not answer the tracer, it may not answer this thread either.
-            let tracking = crate::lock(&setup.shared.heap).take().flatten();
-            if result.is_ok() {
-                tracking.into_iter().for_each(heap::Tracking::finish);
-                join(counting);
-            }
-            // Taking the heap's hooks out makes stops too.
-            let _ = setup.events.send(
-                crate::stop::cuts::take_new()
-                    .into_iter()
-                    .map(Event::Cut)
-                    .collect(),
-            );
-            let _ = setup.events.send(vec![Event::End]);
-            result
-        })?;
+        let sampler = spawn("sampler", move || sample_to_end(&ticker_setup, counter))?;
         Ok(Session {
             profile,
-            shared,
             process,
             catalog,
+            shared,
             events,
             start,
-            sampling,
-            recording,
+            sampler,
+            recorder,
         })
     }
 
     /// Starts to track the heap, unless that is under way. A refusal becomes a note of the profile.
     pub fn track_heap(&self, options: crate::heap::Options) -> Result<()> {
-        if let Some(slot) = crate::lock(&self.shared.heap)
-            .as_mut()
-            .filter(|slot| slot.as_ref().is_none_or(heap::Tracking::is_over))
-        {
-            let (process, catalog) = (Arc::clone(&self.process), Arc::clone(&self.catalog));
-            let install = move || Hooks::install(&process, &catalog, options);
-            *slot = Some(heap::Tracking::start(
-                install,
-                self.start,
-                self.events.clone(),
-            )?);
+        let mut tracking = crate::lock(&self.shared.heap);
+        if !tracking.can_start() {
+            return Ok(());
         }
+
+        let process = Arc::clone(&self.process);
+        let catalog = Arc::clone(&self.catalog);
+        let install = move || Hooks::install(&process, &catalog, options);
+        let tracker = Tracker::start(install, self.start, self.events.clone())?;
+        *tracking = HeapTracking::Started(tracker);
         Ok(())
     }
 
     pub fn stop_tracking_heap(&self) {
-        crate::lock(&self.shared.heap)
-            .iter()
-            .flatten()
-            .for_each(heap::Tracking::stop);
+        crate::lock(&self.shared.heap).stop();
     }
 
     pub fn is_tracking_heap(&self) -> bool {
-        crate::lock(&self.shared.heap)
-            .iter()
-            .flatten()
-            .any(|tracking| !tracking.is_over())
+        crate::lock(&self.shared.heap).is_under_way()
     }
 
     /// Whether sampling has ended by itself.
     pub fn has_ended(&self) -> bool {
-        self.sampling.is_finished()
+        self.sampler.is_finished()
     }
 
     pub fn has_target_exited(&self) -> bool {
@@ -233,7 +207,7 @@ impl Session {
     pub fn while_paused(&self, action: impl FnOnce()) {
         self.shared.should_pause.store(true, Ordering::SeqCst);
         while self.shared.is_tracing.load(Ordering::SeqCst) {
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(RELEASE_POLL_INTERVAL);
         }
         action();
         self.shared.should_pause.store(false, Ordering::SeqCst);
@@ -244,8 +218,9 @@ impl Session {
         self.shared.should_end.store(true, Ordering::SeqCst);
     }
 
+    /// Whether the recorder has given the sinks its last record.
     pub fn is_drained(&self) -> bool {
-        self.recording.is_finished()
+        self.recorder.is_finished()
     }
 
     pub fn cancel_downloads(&self) {
@@ -254,17 +229,49 @@ impl Session {
         }
     }
 
+    /// Ends the run, and waits until all of it has been recorded.
     pub fn finish(self) -> Finished {
         self.detach();
-        let error = join(self.sampling).err();
-        Finished {
-            recording: join(self.recording),
-            error,
-        }
+        let sampled = join(self.sampler);
+        let mut finished = join(self.recorder);
+        finished.error = sampled.err();
+        finished
     }
 }
 
-fn start_counting(
+/// The records that describe a run, and introduce its counters and metrics.
+fn opening_records(process: &Process, options: &Options) -> Vec<Record> {
+    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_else(|error| {
+        debug!("the run is dated 1970, since the system's clock is before that: {error}");
+        Duration::ZERO
+    });
+    let run = Run {
+        pid: process.pid(),
+        command: process.command(),
+        command_line: process.command_line(),
+        rate_hz: options.rate_hz,
+        started_unix_ms: since_epoch.as_millis() as u64,
+    };
+
+    let mut records = vec![Record::Run(run), Record::CutCalls(0)];
+    options.sampled.introduce(&mut records);
+    records
+}
+
+/// Starts the recorder's thread, and returns the way to it.
+fn start_recorder(
+    setup: recorder::Setup,
+    sinks: Sinks,
+    shared: Arc<Shared>,
+) -> Result<(mpsc::Sender<Vec<Event>>, JoinHandle<Finished>)> {
+    let (events, arriving) = mpsc::channel();
+    let record = move || Recorder::new(setup).run(&arriving, sinks, &shared);
+    let thread = spawn("recorder", record)?;
+    Ok((events, thread))
+}
+
+/// Starts the thread that reads counters, and returns the way to it.
+fn start_counter(
     options: &Options,
     catalog: &Arc<Catalog>,
     shared: Arc<Shared>,
@@ -276,17 +283,50 @@ fn start_counting(
         files: options.event_files,
         catalog: Arc::clone(catalog),
     };
-    let send = move |reports: Vec<counters::CounterReport>| {
-        let reports: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
-        let backlog = shared
-            .backlog
-            .fetch_add(reports.iter().map(Event::frames).sum(), Ordering::Relaxed);
-        (reports.is_empty() || events.send(reports).is_ok()) && backlog < MAX_BACKLOG / 2
-    };
-    Ok((
-        hints,
-        spawn("counter", move || counters::watch(setup, &arriving, send))?,
-    ))
+    let send = move |reports| send_counter_reports(reports, &events, &shared);
+    let thread = spawn("counter", move || counters::watch(setup, &arriving, send))?;
+    Ok((hints, thread))
+}
+
+/// Returns whether the recorder has room for more. The counter thread may fill only half of the
+/// backlog, so that it does not hold up the ticker.
+fn send_counter_reports(
+    reports: Vec<counters::CounterReport>,
+    events: &mpsc::Sender<Vec<Event>>,
+    shared: &Shared,
+) -> bool {
+    let batch: Vec<Event> = reports.into_iter().map(Event::Counted).collect();
+    let frames = batch.iter().map(Event::frames).sum();
+    let backlog = shared.backlog.fetch_add(frames, Ordering::Relaxed);
+
+    let is_delivered = batch.is_empty() || events.send(batch).is_ok();
+    is_delivered && backlog < MAX_BACKLOG / 2
+}
+
+/// Samples until the run is over, and then ends the other threads, the recorder last.
+fn sample_to_end(setup: &ticker::Setup, counter: JoinHandle<()>) -> Result<()> {
+    let result = ticker::sample(setup);
+
+    if setup.hints.send(counters::Hint::End).is_err() {
+        debug!("the counter thread has ended before the run");
+    }
+    let tracker = crate::lock(&setup.shared.heap).close();
+    // If the kernel does not answer the tracer, it may not answer these two threads either.
+    if result.is_ok() {
+        if let Some(tracker) = tracker {
+            tracker.finish();
+        }
+        join(counter);
+    }
+
+    // Taking the heap's hooks out makes stops too, which may have cut calls short.
+    let cuts = crate::stop::cuts::take_new().into_iter().map(Event::Cut);
+    for batch in [cuts.collect(), vec![Event::End]] {
+        if setup.events.send(batch).is_err() {
+            debug!("the recorder has ended before the run");
+        }
+    }
+    result
 }
 
 fn spawn<T: Send + 'static>(
@@ -299,6 +339,7 @@ fn spawn<T: Send + 'static>(
         .map_err(Error::io("cannot start a thread"))
 }
 
+/// Waits for a thread, and passes on its panic.
 fn join<T>(thread: JoinHandle<T>) -> T {
     thread
         .join()

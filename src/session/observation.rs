@@ -1,8 +1,7 @@
 //! What the sampling thread tells the recorder. Moments are on the clock of
 //! [`crate::sys::clock::now`].
 
-use crate::capture::Evidence;
-use crate::capture::Words;
+use crate::capture::{Evidence, Words};
 use crate::counters;
 use crate::model::{MILLISECOND, Nanos, record};
 use crate::stop::cuts::Cut;
@@ -18,7 +17,9 @@ use std::time::Duration;
 /// one kind must not speak for the other.
 pub const BRIEF_WAIT: Nanos = MILLISECOND;
 
+/// A message to the recorder.
 pub enum Event {
+    /// The process is followed from now on.
     Process(Arc<Process>),
     ProcessGone(Tid),
     Tick(Tick),
@@ -30,16 +31,19 @@ pub enum Event {
     Used(Nanos),
     /// Running threads are read in this way from now on, some of them at least.
     Capture(record::Capture),
+    /// One of our stops has cut a system call short.
     Cut(Cut),
+    /// A warning for the user.
     Note(String),
     Counted(counters::CounterReport),
     Heap(crate::heap::HeapReport),
-    /// A tracer that was given up never drops its end of the channel.
+    /// The last event, in a batch of its own. The recorder cannot wait for the channel to close
+    /// instead, because a tracer that was given up never drops its end.
     End,
 }
 
 impl Event {
-    /// What it adds to the backlog.
+    /// How many frames the event adds to the backlog.
     pub fn frames(&self) -> usize {
         match self {
             Event::Tick(tick) => tick.observations.iter().map(Observation::frames).sum(),
@@ -61,7 +65,7 @@ pub struct Tick {
     /// The CPU time that the processes have used in the run by their own clocks, if every thread's
     /// is accounted for.
     pub used: Option<Nanos>,
-    /// How many threads there are, and how many of them owe us a stack.
+    /// How many threads there are, and for how many of them a stack has yet to come.
     pub threads: u32,
     pub pending: u32,
     /// Clock samples that the kernel dropped.
@@ -75,8 +79,8 @@ pub struct Spacing {
     pub looks: Nanos,
     /// From one sample of a running thread to the next, in its CPU time.
     pub running: Nanos,
-    /// A thread gets no sample until it has run for that long, so a brief thread's samples speak
-    /// for no other.
+    /// A thread gets no sample until it has run for `running`, so a brief thread's samples speak
+    /// for no other thread.
     pub misses_brief_threads: bool,
 }
 
@@ -87,6 +91,7 @@ impl Spacing {
     }
 }
 
+/// One thing that has been seen of one thread.
 pub struct Observation {
     pub pid: Tid,
     pub tid: Tid,
@@ -104,7 +109,7 @@ impl Observation {
 }
 
 pub enum Seen {
-    /// It comes before all else of a thread.
+    /// The thread is followed from now on. This comes before all else that is seen of it.
     Began(Origin),
     Look(Reading, Found),
     Sample(Sample),
@@ -118,6 +123,7 @@ pub enum Seen {
     },
 }
 
+/// When a thread was born.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Origin {
     /// It was there before we were.
@@ -159,6 +165,7 @@ pub struct Switched {
     pub since: Nanos,
 }
 
+/// What a thread is doing, by its last switch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Activity {
     #[default]
@@ -167,6 +174,7 @@ pub enum Activity {
     Asleep,
 }
 
+/// The state in which a look has found a thread.
 pub enum Found {
     /// It has not run since it was last found blocked, or was last stopped.
     Unchanged,
@@ -174,11 +182,13 @@ pub enum Found {
     Blocked(Box<Blocked>),
 }
 
+/// The stack of a blocked thread, and what tells of its wait.
 pub struct Blocked {
     pub stack: Stack,
     pub evidence: Evidence,
     /// For how long we held it for a register. If we did, it runs for a moment to restart its call.
     pub stopped: Duration,
+    /// The watched words, as they were when the stack was copied.
     pub watched: Words,
 }
 
@@ -207,6 +217,6 @@ pub enum Purpose {
     Woken,
     /// Running and queued alike.
     Runnable,
-    /// None of its own thread's. It can only show that the thread holds a lock.
+    /// No time of its own thread. The sample can only show that the thread holds a lock.
     Blame,
 }

@@ -22,7 +22,7 @@ use std::sync::Arc;
 const FRAMES_ASKED: usize = 12;
 
 /// Explains the waits of one process.
-pub struct Explainer {
+pub(in crate::inspect) struct Explainer {
     process: Arc<Process>,
     catalog: Arc<Catalog>,
     /// It is read when the first variable has to be named.

@@ -14,7 +14,7 @@ mod socket;
 mod thread_ids;
 
 pub use crate::model::wait::{Access, Kind, Object};
-pub use explain::Explainer;
+pub(super) use explain::Explainer;
 
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;

@@ -4,209 +4,256 @@
 //! sighting weighs as much as the waiting that the looks have seen since the last one, and the
 //! sightings share the waiting that was measured.
 
-use super::account::{Limits, Pool};
+use super::account::{Limits, Pool, Settlement};
+use super::clock::round_to_micros;
 use crate::inspect::wait::{Kind, OwnerField, Wait};
-use crate::model::{MICROSECOND, Nanos, ObjectId, SECOND, StackId};
+use crate::model::{MICROSECOND, Micros, Nanos, ObjectId, SECOND, StackId};
+use crate::session::WatchList;
 use crate::sys::Tid;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 /// The most locks whose holders are followed at once. Each lengthens every read a little.
 const MAX_WATCHED: usize = 16;
 /// A lock is watched for this long after its last waiter.
 const LINGER: Nanos = 2 * SECOND;
-/// A mutex whose holder is not caught for this long is given up on.
+/// If a mutex's holder is not caught for this long, the time goes to an unknown holder.
 const PATIENCE: Nanos = 10 * SECOND;
 
-/// A thread and its stack. `None` stands for a holder that is not known.
-type Holder = Option<(Tid, StackId)>;
-
-#[derive(Default)]
-pub struct Contended {
-    pub pid: Tid,
-    field: Option<OwnerField>,
-    is_mutex: bool,
-    /// How many threads the looks find waiting, and the most since that was last reported.
-    waiters: u32,
-    most_waiters: u32,
-    /// The time of a holder that cannot be told is listed under this thread.
-    last_waiter: Tid,
-    last_waited: Nanos,
-    /// The waiting that the looks have seen since the last sighting.
-    unsighted: Nanos,
-    /// How many threads are in episodes of waiting for it, and how much too long those have been
-    /// counted.
-    episodes: u64,
-    overcounted: Nanos,
-    measured: Pool<Holder>,
+/// A thread that held a lock, and where it was.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct HolderStack {
+    pub tid: Tid,
+    pub stack: StackId,
 }
 
 /// What a tick saw of a lock's holder.
 pub enum Sighting {
-    /// Threads, each with its stack.
-    Caught(Vec<(Tid, StackId)>),
+    /// One holder at least. A lock can change hands within a tick.
+    Caught(Vec<HolderStack>),
     Missed,
-    /// It is no thread that we follow.
-    Foreign,
+    /// The holder is no thread that we follow, or the lock does not record it.
+    NotFollowed,
 }
 
+/// Time for which other threads waited for a lock that this one held.
 pub struct Charge {
     pub lock: ObjectId,
     pub pid: Tid,
     pub tid: Tid,
-    /// `None` for a holder that is not known.
+    /// `None` for a holder that is not known. The thread is then the last waiter.
     pub stack: Option<StackId>,
-    pub microseconds: u64,
+    pub length: Micros,
 }
 
+/// The locks that threads wait for, or have lately waited for.
 #[derive(Default)]
 pub struct Blame {
-    locks: BTreeMap<ObjectId, Contended>,
-    watched: Vec<(Tid, u64)>,
+    locks: BTreeMap<ObjectId, ContendedLock>,
+    watched: WatchList,
 }
 
 impl Blame {
-    /// Takes in that a look has found a thread waiting.
+    /// Notes that a look has found a thread waiting.
     pub fn add_waiter(&mut self, lock: ObjectId, pid: Tid, tid: Tid, wait: &Wait) {
         let lock = self.locks.entry(lock).or_default();
         lock.pid = pid;
-        lock.field = wait.owner_field.or(lock.field);
+        lock.owner_field = wait.owner_field.or(lock.owner_field);
         lock.is_mutex = wait.object.kind == Kind::Mutex;
         lock.last_waiter = tid;
         lock.waiters += 1;
     }
 
     pub fn remove_waiter(&mut self, lock: ObjectId) {
-        self.locks.entry(lock).and_modify(|lock| lock.waiters -= 1);
+        if let Some(lock) = self.locks.get_mut(&lock) {
+            lock.waiters -= 1;
+        }
     }
 
-    /// Takes in waiting that has been measured.
+    /// Adds waiting that has been measured.
     pub fn add_time(&mut self, lock: ObjectId, tid: Tid, length: Nanos) {
         let lock = self.locks.entry(lock).or_default();
         lock.last_waiter = tid;
         lock.measured.add_time(length, 0);
     }
 
-    /// Takes in an episode of waiting that began `ago`, and goes on with the clock.
-    pub fn enter(&mut self, lock: ObjectId, tid: Tid, ago: Nanos) {
+    /// Adds an episode of waiting that began `ago`, and goes on with the clock.
+    pub fn enter_episode(&mut self, lock: ObjectId, tid: Tid, ago: Nanos) {
         self.add_time(lock, tid, ago);
-        self.locks.entry(lock).and_modify(|lock| lock.episodes += 1);
-    }
-
-    pub fn leave(&mut self, lock: ObjectId, ago: Nanos) {
-        self.locks.entry(lock).and_modify(|lock| {
-            lock.episodes -= 1;
-            lock.overcounted += ago;
-        });
-    }
-
-    /// Lets the episodes go on. It comes before all else of a tick.
-    pub fn pass_time(&mut self, elapsed: Nanos) {
-        self.locks
-            .values_mut()
-            .for_each(|lock| lock.measured.add_time(lock.episodes * elapsed, 0));
-    }
-
-    /// Takes in what a tick has seen of the holders, for the `elapsed` time up to `now`.
-    pub fn sight(
-        &mut self,
-        now: Nanos,
-        elapsed: Nanos,
-        mut sight: impl FnMut(&Contended, OwnerField) -> Sighting,
-    ) {
-        for lock in self.locks.values_mut() {
-            lock.unsighted += u64::from(lock.waiters) * elapsed;
-            lock.most_waiters = lock.most_waiters.max(lock.waiters);
-            if lock.waiters > 0 {
-                lock.last_waited = now;
-            }
-            if lock.unsighted == 0 {
-                continue;
-            }
-
-            let may_wait =
-                lock.is_mutex && lock.unsighted < u64::from(lock.waiters.max(1)) * PATIENCE;
-            let holders: Vec<Holder> = match lock
-                .field
-                .map_or(Sighting::Foreign, |field| sight(lock, field))
-            {
-                Sighting::Caught(holders) => holders.into_iter().map(Some).collect(),
-                // An rwlock that names nobody is held by readers, for whom its next writer must not
-                // pay.
-                Sighting::Missed if may_wait => continue,
-                _ => vec![None],
-            };
-            let weight = std::mem::take(&mut lock.unsighted) / holders.len() as u64;
-            holders.into_iter().for_each(|holder| {
-                lock.measured
-                    .add_sample(holder, now, weight.div_ceil(MICROSECOND))
-            });
+        if let Some(lock) = self.locks.get_mut(&lock) {
+            lock.episodes += 1;
         }
     }
 
-    /// Shares out the waiting that has been measured. Unless it `is_final`, time without a sighting
-    /// waits for one.
-    pub fn settle(&mut self, now: Nanos, is_final: bool) -> Vec<Charge> {
+    /// Notes that an episode of waiting ended `ago`.
+    pub fn leave_episode(&mut self, lock: ObjectId, ago: Nanos) {
+        if let Some(lock) = self.locks.get_mut(&lock) {
+            lock.episodes -= 1;
+            lock.overcounted += ago;
+        }
+    }
+
+    /// Adds the time of the episodes that go on. It must come before all else of a tick.
+    pub fn pass_time(&mut self, elapsed: Nanos) {
+        for lock in self.locks.values_mut() {
+            lock.measured.add_time(lock.episodes * elapsed, 0);
+        }
+    }
+
+    /// Adds what a tick has seen of the holders, for the `elapsed` time up to `now`.
+    /// `find_holders` is asked about each lock that needs a sighting, by its pid and owner field.
+    pub fn add_sightings(
+        &mut self,
+        now: Nanos,
+        elapsed: Nanos,
+        mut find_holders: impl FnMut(Tid, OwnerField) -> Sighting,
+    ) {
+        for lock in self.locks.values_mut() {
+            lock.count_waiters(now, elapsed);
+            if lock.since_sighting == 0 {
+                continue;
+            }
+
+            let sighting = match lock.owner_field {
+                Some(field) => find_holders(lock.pid, field),
+                None => Sighting::NotFollowed,
+            };
+            match sighting {
+                Sighting::Caught(holders) => {
+                    lock.add_holders(holders.into_iter().map(Some), now);
+                }
+                Sighting::Missed if lock.can_wait_for_sighting() => {}
+                Sighting::Missed | Sighting::NotFollowed => {
+                    lock.add_holders(std::iter::once(None), now);
+                }
+            }
+        }
+    }
+
+    /// Shares out the waiting that has been measured, and drops the locks that have become quiet.
+    /// Until the final settlement, time without a sighting waits for one.
+    pub fn settle(&mut self, now: Nanos, settlement: Settlement) -> Vec<Charge> {
         let mut charges = Vec::new();
         self.locks.retain(|&id, lock| {
-            let stays = !is_final
-                && (lock.waiters > 0 || lock.episodes > 0 || now < lock.last_waited + LINGER);
+            let stays = settlement == Settlement::Interim && lock.is_active(now);
             lock.overcounted -= lock.measured.take_time(lock.overcounted);
 
             // While a holder is still being looked for, the time is not for the last one that was
             // caught.
-            if stays && lock.unsighted > 0 && !lock.measured.has_samples() {
+            if stays && lock.since_sighting > 0 && !lock.measured.has_samples() {
                 return true;
             }
-            let limits = Limits {
-                per_sample: None,
-                carried: if stays { PATIENCE } else { 0 },
-            };
-            charges.extend(lock.measured.settle(limits, &[]).into_iter().map(|share| {
-                let (tid, stack) = share.place.flatten().unzip();
-                let microseconds = (share.length + MICROSECOND / 2) / MICROSECOND;
-                Charge {
-                    lock: id,
-                    pid: lock.pid,
-                    tid: tid.unwrap_or(lock.last_waiter),
-                    stack,
-                    microseconds,
-                }
-            }));
+            let carried = if stays { PATIENCE } else { 0 };
+            lock.charge_holders(id, carried, &mut charges);
             stays
         });
-        charges.retain(|charge| charge.microseconds > 0);
         charges
     }
 
-    /// The most threads that have waited for each lock at once, since the last call.
+    /// The most threads that have waited for each lock at once since the last call, where that is
+    /// more than one.
     pub fn take_peaks(&mut self) -> impl Iterator<Item = (ObjectId, u32)> {
-        let peaks = self
-            .locks
-            .iter_mut()
-            .map(|(&id, lock)| (id, std::mem::take(&mut lock.most_waiters)));
-        peaks.filter(|&(_, most)| most > 1)
+        self.locks.iter_mut().filter_map(|(&id, lock)| {
+            let most = std::mem::take(&mut lock.most_waiters);
+            (most > 1).then_some((id, most))
+        })
     }
 
-    /// The owner fields to watch, by pid, if they are not the same as last time.
-    pub fn new_watch_list(&mut self) -> Option<Vec<(Tid, u64)>> {
-        let mut locks: Vec<(&Contended, OwnerField)> = self
-            .locks
-            .values()
-            .filter_map(|lock| Some((lock, lock.field?)))
-            .collect();
-        locks.sort_by_key(|(lock, _)| {
-            std::cmp::Reverse((lock.unsighted, lock.waiters, lock.last_waited))
+    /// The owner fields of the most contended locks, if they are not the same as last time.
+    pub fn new_watch_list(&mut self) -> Option<WatchList> {
+        let mut candidates = Vec::new();
+        for lock in self.locks.values() {
+            if let Some(OwnerField(address)) = lock.owner_field {
+                candidates.push((lock, address));
+            }
+        }
+        candidates.sort_by_key(|(lock, _)| {
+            Reverse((lock.since_sighting, lock.waiters, lock.last_waited))
         });
 
-        let mut list: Vec<(Tid, u64)> = locks
-            .iter()
-            .take(MAX_WATCHED)
-            .map(|(lock, field)| (lock.pid, field.0))
-            .collect();
+        let chosen = candidates.iter().take(MAX_WATCHED);
+        let mut list: WatchList = chosen.map(|&(lock, address)| (lock.pid, address)).collect();
         list.sort_unstable();
-        (list != self.watched).then(|| {
-            self.watched.clone_from(&list);
-            list
-        })
+        if list == self.watched {
+            return None;
+        }
+        self.watched.clone_from(&list);
+        Some(list)
+    }
+}
+
+#[derive(Default)]
+struct ContendedLock {
+    pid: Tid,
+    owner_field: Option<OwnerField>,
+    is_mutex: bool,
+    /// How many threads the looks find waiting, and the most since that was last reported.
+    waiters: u32,
+    most_waiters: u32,
+    /// The time of an unknown holder is listed under this thread.
+    last_waiter: Tid,
+    /// When a tick last found a waiter.
+    last_waited: Nanos,
+    /// The waiting that the looks have seen since the last sighting, summed over the waiters.
+    since_sighting: Nanos,
+    /// How many threads are in episodes of waiting for the lock.
+    episodes: u64,
+    /// The time that episodes were counted for after their ends, which we learn of late.
+    overcounted: Nanos,
+    /// The measured waiting, with the sightings as its samples. `None` is an unknown holder.
+    measured: Pool<Option<HolderStack>>,
+}
+
+impl ContendedLock {
+    fn is_active(&self, now: Nanos) -> bool {
+        self.waiters > 0 || self.episodes > 0 || now < self.last_waited + LINGER
+    }
+
+    fn count_waiters(&mut self, now: Nanos, elapsed: Nanos) {
+        self.since_sighting += u64::from(self.waiters) * elapsed;
+        self.most_waiters = self.most_waiters.max(self.waiters);
+        if self.waiters > 0 {
+            self.last_waited = now;
+        }
+    }
+
+    /// Whether the time may go to the next holder that is caught. An rwlock that names nobody is
+    /// held by readers, for whom its next writer must not pay.
+    fn can_wait_for_sighting(&self) -> bool {
+        self.is_mutex && self.since_sighting < u64::from(self.waiters.max(1)) * PATIENCE
+    }
+
+    /// Gives the holders equal parts of the waiting since the last sighting.
+    fn add_holders(
+        &mut self,
+        holders: impl ExactSizeIterator<Item = Option<HolderStack>>,
+        now: Nanos,
+    ) {
+        let part = std::mem::take(&mut self.since_sighting) / holders.len() as u64;
+        let weight = part.div_ceil(MICROSECOND);
+        for holder in holders {
+            self.measured.add_sample(holder, now, weight);
+        }
+    }
+
+    /// `carried` is as [`Limits::carried`].
+    fn charge_holders(&mut self, id: ObjectId, carried: Nanos, charges: &mut Vec<Charge>) {
+        let limits = Limits {
+            per_sample: None,
+            carried,
+        };
+        for share in self.measured.settle(limits, &[]) {
+            let holder = share.place.flatten();
+            let length = round_to_micros(share.length);
+            if length > 0 {
+                charges.push(Charge {
+                    lock: id,
+                    pid: self.pid,
+                    tid: holder.map_or(self.last_waiter, |holder| holder.tid),
+                    stack: holder.map(|holder| holder.stack),
+                    length,
+                });
+            }
+        }
     }
 }

@@ -1,69 +1,112 @@
-//! Looking for deadlocks among the waits that the looks have found.
+//! Looking for deadlocks among the waits that the looks have found. Each is recorded once.
 
-use super::Recorder;
-use crate::inspect::deadlock::{self, Waiter};
+use super::emitter::Emitter;
+use super::threads::Threads;
+use crate::inspect::ThreadWait;
+use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Kind, Wait};
-use crate::model::Nanos;
 use crate::model::record::{Record, Stuck};
+use crate::model::{MILLISECOND, Nanos, StackId};
 use crate::sys::Tid;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-pub(super) fn can_be_deadlocked(wait: &Wait) -> bool {
-    let has_holder = wait.object.kind.is_lock() || wait.object.kind == Kind::Join;
-    (has_holder && !wait.timed) || wait.holder == Holder::Refused
+/// How often deadlocks are looked for, among threads that have waited at least this long.
+const SEARCH_INTERVAL: Nanos = 250 * MILLISECOND;
+
+/// The wait that a thread is in.
+pub struct OngoingWait {
+    pub pid: Tid,
+    pub wait: Wait,
+    pub stack: StackId,
+    pub since: Nanos,
 }
 
-impl Recorder {
-    /// Among the threads that have waited for `at_least`.
-    pub(super) fn find_deadlocks(&mut self, at_least: Nanos) {
-        let now = self.books.now();
-        let has_waited = |tid: &Tid| {
-            let wait = self
-                .threads
-                .get(*tid)
-                .and_then(|thread| thread.wait.as_ref());
-            wait.is_some_and(|&(_, _, since)| now.saturating_sub(since) >= at_least)
-        };
-        let suspects: Vec<Tid> = self.suspects.iter().copied().filter(has_waited).collect();
+pub struct DeadlockSearch {
+    /// The waits that could be part of a deadlock, by thread.
+    suspects: FxHashMap<Tid, OngoingWait>,
+    reported: FxHashSet<Deadlock>,
+    last_search: Nanos,
+}
 
-        for &tid in &suspects {
-            let Some(thread) = self.threads.get_mut(tid) else {
-                continue;
-            };
-            if let Some((explainer, (wait, ..))) = self
-                .explainers
-                .get_mut(&thread.pid)
-                .zip(thread.wait.as_mut())
-            {
-                explainer.refresh(wait);
+impl DeadlockSearch {
+    pub fn new(start: Nanos) -> DeadlockSearch {
+        DeadlockSearch {
+            suspects: FxHashMap::default(),
+            reported: FxHashSet::default(),
+            last_search: start,
+        }
+    }
+
+    pub fn begin_wait(&mut self, tid: Tid, ongoing: OngoingWait) {
+        if can_be_deadlocked(&ongoing.wait) {
+            self.suspects.insert(tid, ongoing);
+        }
+    }
+
+    pub fn end_wait(&mut self, tid: Tid) {
+        self.suspects.remove(&tid);
+    }
+
+    pub fn forget_waits(&mut self) {
+        self.suspects.clear();
+    }
+
+    pub fn search_if_due(&mut self, threads: &mut Threads, emitter: &mut Emitter) {
+        let now = emitter.now();
+        if now >= self.last_search + SEARCH_INTERVAL {
+            self.search(SEARCH_INTERVAL, threads, emitter);
+            self.last_search = now;
+        }
+    }
+
+    /// Searches among all waits, however new, as is needed at the end of the run.
+    pub fn search_all(&mut self, threads: &mut Threads, emitter: &mut Emitter) {
+        self.search(0, threads, emitter);
+    }
+
+    fn search(&mut self, least_wait: Nanos, threads: &mut Threads, emitter: &mut Emitter) {
+        let now = emitter.now();
+        let mut waits = Vec::new();
+        for (&tid, suspect) in &mut self.suspects {
+            if now.saturating_sub(suspect.since) >= least_wait {
+                // A lock can change hands while its waiter sleeps on.
+                emitter
+                    .inspector
+                    .refresh_wait(suspect.pid, &mut suspect.wait);
+                waits.push(ThreadWait {
+                    pid: suspect.pid,
+                    tid,
+                    wait: &suspect.wait,
+                });
             }
         }
-        let waiters = suspects.iter().filter_map(|&tid| {
-            let thread = self.threads.get(tid)?;
-            Some(Waiter {
-                process: self.explainers.get(&thread.pid)?.process(),
-                tid,
-                wait: &thread.wait.as_ref()?.0,
-            })
-        });
 
-        for cycle in deadlock::find(&waiters.collect::<Vec<_>>()) {
-            if self.deadlocks.insert(cycle.clone()) {
-                let stuck = cycle
-                    .iter()
-                    .filter_map(|&tid| self.describe_stuck(tid))
-                    .collect();
-                self.books.records.push(Record::Deadlock(stuck));
+        for deadlock in emitter.inspector.find_deadlocks(waits) {
+            if self.reported.insert(deadlock.clone()) {
+                let describe = |&tid: &Tid| self.describe_stuck(tid, threads, emitter);
+                let stuck = deadlock.iter().filter_map(describe).collect();
+                emitter.push(Record::Deadlock(stuck));
             }
         }
     }
 
-    fn describe_stuck(&mut self, tid: Tid) -> Option<Stuck> {
-        let row = self.threads.own_row(tid, &mut self.books)?;
-        let (wait, stack, _) = self.threads.get(tid)?.wait.as_ref()?;
+    fn describe_stuck(
+        &self,
+        tid: Tid,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) -> Option<Stuck> {
+        let row = threads.own_row(tid, emitter)?;
+        let suspect = self.suspects.get(&tid)?;
         Some(Stuck {
             thread: row,
-            stack: *stack,
-            description: wait.describe(|tid| self.threads.name_of(tid)),
+            stack: suspect.stack,
+            description: suspect.wait.describe(|tid| threads.name_of(tid)),
         })
     }
+}
+
+fn can_be_deadlocked(wait: &Wait) -> bool {
+    let has_holder = wait.object.kind.is_lock() || wait.object.kind == Kind::Join;
+    (has_holder && !wait.timed) || wait.holder == Holder::Refused
 }

@@ -1,109 +1,142 @@
 //! Telling from a tick's stacks and owner words who held each contended lock, and recording the
 //! blame.
 
-use super::Recorder;
-use super::blame::{Charge, Contended, Sighting};
+use super::account::Settlement;
+use super::blame::{HolderStack, Sighting};
+use super::emitter::Emitter;
+use super::threads::Threads;
 use crate::capture::Words;
+use crate::inspect::Inspector;
 use crate::inspect::wait::{Holder, OwnerField};
 use crate::model::metric::LOCK_BLAME;
 use crate::model::record::{Record, State};
 use crate::model::{Nanos, StackId};
 use crate::sys::Tid;
+use rustc_hash::FxHashSet;
 
-/// A stack, with the watched words as they were at its instant.
-pub(super) struct Sighted {
-    pub pid: Tid,
-    pub tid: Tid,
-    pub stack: StackId,
-    pub words: Words,
+/// A thread's stack, with the watched owner words as they were at its instant.
+struct StackWithWords {
+    pid: Tid,
+    tid: Tid,
+    stack: StackId,
+    words: Words,
 }
 
-impl Recorder {
-    pub(super) fn add_sighted(&mut self, sighted: Sighted) {
-        if !sighted.words.is_empty() {
-            self.sighted.push(sighted);
-        }
-    }
+/// Collects what one tick shows of the holders of locks.
+#[derive(Default)]
+pub struct HolderSearch {
+    stacks: Vec<StackWithWords>,
+    /// The threads that have run since the last look at them.
+    have_run: FxHashSet<Tid>,
+}
 
-    pub(super) fn sight_holders(&mut self, watched: &[(Tid, Words)], elapsed: Nanos) {
-        let value_in = |words: &Words, address| {
-            words
-                .iter()
-                .find(|&&(at, _)| at == address)
-                .map(|&(_, value)| value)
-        };
-        let sight = |lock: &Contended, OwnerField(address)| {
-            let Some(explainer) = self.explainers.get_mut(&lock.pid) else {
-                return Sighting::Foreign;
-            };
-
-            let holds = |sighted: &&Sighted| {
-                let owner = value_in(&sighted.words, address).and_then(OwnerField::owner);
-                sighted.pid == lock.pid
-                    && owner.is_some_and(|owner| explainer.own_id(sighted.tid) == Some(owner))
-            };
-            let mut holders: Vec<(Tid, StackId)> = self
-                .sighted
-                .iter()
-                .filter(holds)
-                .map(|it| (it.tid, it.stack))
-                .collect();
-
-            // A thread that has not run since the tick began is still where it was then.
-            let at_first = watched
-                .iter()
-                .find(|(pid, _)| *pid == lock.pid)
-                .and_then(|(_, words)| value_in(words, address));
-            match at_first.map(|value| explainer.holder(Some(value), false)) {
-                Some(Holder::Thread(tid)) if !self.moved.contains(&tid) => {
-                    let stack = self
-                        .threads
-                        .get(tid)
-                        .and_then(|thread| thread.account.resting_stack());
-                    holders.extend(stack.map(|stack| (tid, stack)));
-                }
-                Some(Holder::Gone(_)) if holders.is_empty() => return Sighting::Foreign,
-                _ => {}
-            }
-            if holders.is_empty() {
-                Sighting::Missed
-            } else {
-                Sighting::Caught(holders)
-            }
-        };
-
-        let now = self.books.now();
-        self.books.blame.sight(now, elapsed, sight);
-        self.sighted.clear();
-        self.moved.clear();
-    }
-
-    pub(super) fn settle_blame(&mut self, is_final: bool) {
-        let (now, books) = (self.books.now(), &mut self.books);
-        books.records.extend(
-            books
-                .blame
-                .take_peaks()
-                .map(|(object, count)| Record::Waiters { object, count }),
-        );
-
-        for Charge {
-            lock,
-            pid,
-            tid,
-            stack,
-            microseconds,
-        } in books.blame.settle(now, is_final)
-        {
-            let row = self.threads.row_for(pid, tid, books);
-            let stack = stack.unwrap_or_else(|| books.remark("[holder unknown]"));
-            books.records.push(Record::Sample {
-                metric: LOCK_BLAME,
-                thread: row,
+impl HolderSearch {
+    /// `words` are the watched words as they were at the instant of the stack.
+    pub fn add_stack(&mut self, pid: Tid, tid: Tid, stack: StackId, words: Words) {
+        if !words.is_empty() {
+            self.stacks.push(StackWithWords {
+                pid,
+                tid,
                 stack,
-                state: State::waiting_for(lock),
-                value: microseconds,
+                words,
             });
         }
+    }
+
+    pub fn mark_as_run(&mut self, tid: Tid) {
+        self.have_run.insert(tid);
+    }
+
+    /// Tells the blame who held each lock in a tick that stands for the time `elapsed`. `watched`
+    /// has the words of each process as they were when the tick began.
+    pub fn end_tick(
+        &mut self,
+        watched: &[(Tid, Words)],
+        elapsed: Nanos,
+        threads: &Threads,
+        emitter: &mut Emitter,
+    ) {
+        let now = emitter.now();
+        let inspector = &mut emitter.inspector;
+        let find_holders = |pid, field| self.find_holders(pid, field, watched, threads, inspector);
+        emitter.blame.add_sightings(now, elapsed, find_holders);
+
+        self.stacks.clear();
+        self.have_run.clear();
+    }
+
+    fn find_holders(
+        &self,
+        pid: Tid,
+        field: OwnerField,
+        watched: &[(Tid, Words)],
+        threads: &Threads,
+        inspector: &mut Inspector,
+    ) -> Sighting {
+        if !inspector.follows(pid) {
+            return Sighting::NotFollowed;
+        }
+
+        let mut holders = Vec::new();
+        for seen in &self.stacks {
+            if seen.pid == pid
+                && let Some(value) = value_of(field, &seen.words)
+                && inspector.is_holder(pid, seen.tid, value)
+            {
+                holders.push(HolderStack {
+                    tid: seen.tid,
+                    stack: seen.stack,
+                });
+            }
+        }
+
+        let first_words = watched.iter().find(|(of, _)| *of == pid);
+        let first_value = first_words.and_then(|(_, words)| value_of(field, words));
+        match first_value.and_then(|value| inspector.holder(pid, value)) {
+            // A thread that has not run since the tick began is still where it was then.
+            Some(Holder::Thread(tid)) if !self.have_run.contains(&tid) => {
+                if let Some(thread) = threads.get(tid)
+                    && let Some(stack) = thread.account.resting_stack()
+                {
+                    holders.push(HolderStack { tid, stack });
+                }
+            }
+            Some(Holder::Gone(_)) if holders.is_empty() => return Sighting::NotFollowed,
+            _ => {}
+        }
+
+        if holders.is_empty() {
+            Sighting::Missed
+        } else {
+            Sighting::Caught(holders)
+        }
+    }
+}
+
+fn value_of(OwnerField(field): OwnerField, words: &Words) -> Option<u32> {
+    let word = words.iter().find(|&&(address, _)| address == field);
+    word.map(|&(_, value)| value)
+}
+
+/// Records how many threads have waited for each lock, and whose stacks that time is charged to.
+pub fn record_blame(settlement: Settlement, threads: &mut Threads, emitter: &mut Emitter) {
+    for (object, count) in emitter.blame.take_peaks() {
+        emitter.records.push(Record::Waiters { object, count });
+    }
+
+    let now = emitter.now();
+    for charge in emitter.blame.settle(now, settlement) {
+        let row = threads.row_for(charge.pid, charge.tid, emitter);
+        let stack = match charge.stack {
+            Some(stack) => stack,
+            None => emitter.remark_id("[holder unknown]"),
+        };
+        emitter.push(Record::Sample {
+            metric: LOCK_BLAME,
+            thread: row,
+            stack,
+            state: State::waiting_for(charge.lock),
+            value: charge.length,
+        });
     }
 }

@@ -1,237 +1,185 @@
-//! Turning what the sampling thread saw into records, for the profile and for its file.
+//! Turning what the other threads have seen into records, for the sinks.
+//!
+//! The [`Recorder`] only passes each event to the parts that it concerns:
+//!
+//! - [`threads`] keeps an [`account`] of each thread's time, and gives it one of the [`rows`].
+//! - [`holders`] finds who holds the contended locks, and [`blame`] charges the waiting to them.
+//! - [`deadlocks`] searches among the waits that last.
+//! - [`counters`] and [`heap`] translate the reports of those two threads.
+//!
+//! All of them write through the [`emitter`], which has the run's [`clock`] and numbers its
+//! [`stacks`] and [`objects`].
 
 mod account;
 mod blame;
-mod books;
+mod clock;
+mod counters;
 mod deadlocks;
+mod emitter;
+mod heap;
 mod holders;
+mod objects;
+mod rows;
 mod stacks;
 mod threads;
 
-use super::events::Events;
-use super::heap::{HeapRecords, Numbering};
+use super::events::Sampled;
 use super::observation::{
     Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick,
 };
-use super::{Options, Shared};
-use crate::counters::CounterReport;
-use crate::inspect::wait::Explainer;
-use crate::model::record::{Record, Run, State};
-use crate::model::{CounterId, Id, MILLISECOND, MetricId, Nanos, SECOND, StackId, ThreadId};
+use super::sink::{Flush, Sinks};
+use super::{Finished, Shared};
+use crate::inspect::Inspector;
+use crate::model::record::{Record, State};
+use crate::model::{MILLISECOND, MetricId, Nanos, SECOND};
 use crate::module::Catalog;
-use crate::profile::Profile;
-use crate::recording::Writer;
+use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::unwind::{End, Stack};
-use account::{Look, Place};
-use books::Books;
-use deadlocks::can_be_deadlocked;
-use holders::Sighted;
-use rustc_hash::{FxHashMap, FxHashSet};
+use account::{Look, Settlement, SleepSite};
+use counters::CounterRecords;
+use deadlocks::{DeadlockSearch, OngoingWait};
+use emitter::Emitter;
+use heap::HeapRecords;
+use holders::{HolderSearch, record_blame};
+use log::trace;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
-use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
 use threads::Threads;
 
 /// How much of the run a killed rtop may lose.
 const FLUSH_INTERVAL: Nanos = 500 * MILLISECOND;
 /// Measured time is shared out among its samples this often.
 const SETTLE_INTERVAL: Nanos = 200 * MILLISECOND;
-/// How often deadlocks are looked for, among threads that have waited at least this long.
-const DEADLOCK_INTERVAL: Nanos = 250 * MILLISECOND;
 
-pub struct Destination {
-    pub profile: Arc<Mutex<Profile>>,
-    pub file: Option<Writer>,
-}
-
-impl Destination {
-    pub fn take(&mut self, records: &mut Vec<Record>, flush: bool) {
-        if let Some(file) = &mut self.file {
-            records.iter().for_each(|record| file.add(record));
-            if flush {
-                file.flush();
-            }
-        }
-        let mut profile = crate::lock(&self.profile);
-        records.drain(..).for_each(|record| {
-            profile
-                .apply(record)
-                .expect("we refer only to what we have introduced")
-        });
-    }
-}
-
-pub fn describe_run(process: &Process, rate_hz: f64) -> Run {
-    let started_unix_ms = SystemTime::UNIX_EPOCH
-        .elapsed()
-        .unwrap_or_default()
-        .as_millis() as u64;
-    Run {
-        pid: process.pid(),
-        command: process.command(),
-        command_line: process.command_line(),
-        rate_hz,
-        started_unix_ms,
-    }
+/// What a recorder needs to know of its run.
+pub struct Setup {
+    /// The process that the user named or had us start.
+    pub root: Arc<Process>,
+    pub catalog: Arc<Catalog>,
+    pub start: Nanos,
+    pub sampled: Sampled,
+    /// The metric of each sampled event.
+    pub event_metrics: Vec<MetricId>,
+    /// The heap's hooks were in place before the program began.
+    pub is_heap_from_start: bool,
 }
 
 pub struct Recorder {
-    books: Books,
+    emitter: Emitter,
     threads: Threads,
-    catalog: Arc<Catalog>,
-    explainers: FxHashMap<Tid, Explainer>,
-    events: Events,
+    holders: HolderSearch,
+    deadlocks: DeadlockSearch,
+    counters: CounterRecords,
     heap: HeapRecords,
+    /// The spacing of the latest tick.
     spacing: Spacing,
-    settled: Nanos,
-    /// In this tick: the stacks that came with watched words, and the threads that have run.
-    sighted: Vec<Sighted>,
-    moved: FxHashSet<Tid>,
-    /// The threads whose waits could be part of a deadlock, and the cycles that have been reported.
-    suspects: FxHashSet<Tid>,
-    deadlocks: FxHashSet<Vec<Tid>>,
+    last_settlement: Nanos,
+    last_flush: Nanos,
 }
 
 impl Recorder {
-    pub fn new(
-        root: Arc<Process>,
-        catalog: Arc<Catalog>,
-        options: &Options,
-        event_metrics: Vec<MetricId>,
-        is_heap_from_start: bool,
-    ) -> Recorder {
+    pub fn new(setup: Setup) -> Recorder {
+        let inspector = Inspector::new(setup.catalog, Symbolizer::new(false));
         Recorder {
-            books: Books::new(root, options.start.at),
+            emitter: Emitter::new(setup.root, inspector, setup.start),
             threads: Threads::default(),
-            catalog,
-            explainers: FxHashMap::default(),
-            events: Events::new(options.sampled.clone(), event_metrics),
-            heap: HeapRecords::new(is_heap_from_start),
+            holders: HolderSearch::default(),
+            deadlocks: DeadlockSearch::new(setup.start),
+            counters: CounterRecords::new(setup.sampled, setup.event_metrics),
+            heap: HeapRecords::new(setup.is_heap_from_start),
             spacing: Spacing::default(),
-            settled: options.start.at,
-            sighted: Vec::new(),
-            moved: FxHashSet::default(),
-            suspects: FxHashSet::default(),
-            deadlocks: FxHashSet::default(),
+            last_settlement: setup.start,
+            last_flush: setup.start,
         }
     }
 
-    /// Runs until the last event.
+    /// Runs until [`Event::End`], or until nothing can send events any more.
     pub fn run(
         mut self,
         batches: &Receiver<Vec<Event>>,
-        mut destination: Destination,
+        mut sinks: Sinks,
         shared: &Shared,
-    ) -> Option<Writer> {
-        let (mut flushed, mut searched) = (self.books.now(), self.books.now());
-        for events in batches
-            .iter()
-            .take_while(|events| !matches!(events[..], [Event::End]))
-        {
+    ) -> Finished {
+        for events in batches {
+            if matches!(events[..], [Event::End]) {
+                break;
+            }
             for event in events {
                 shared.backlog.fetch_sub(event.frames(), Ordering::Relaxed);
                 self.handle(event);
             }
-            if let Some(list) = self.books.blame.new_watch_list() {
-                *crate::lock(&shared.to_watch) = Some(list);
-            }
-
-            let now = self.books.now();
-            if now >= searched + DEADLOCK_INTERVAL {
-                self.find_deadlocks(DEADLOCK_INTERVAL);
-                searched = now;
-            }
-            let is_due = now >= flushed + FLUSH_INTERVAL;
-            if is_due {
-                self.catch_up();
-                flushed = now;
-            }
-            destination.take(&mut self.books.records, is_due);
+            self.end_batch(&mut sinks, shared);
         }
 
-        self.find_deadlocks(0);
+        self.deadlocks
+            .search_all(&mut self.threads, &mut self.emitter);
         self.close_accounts();
-        self.catch_up();
-        self.books.records.push(Record::End);
-        destination.take(&mut self.books.records, true);
-        crate::lock(&destination.profile).settle();
+        self.record_memory_and_warnings();
+        self.emitter.push(Record::End);
+        sinks.deliver(&mut self.emitter.records, Flush::Now);
 
         // Freeing all the debug information would only delay the exports.
         std::mem::forget(self);
-        destination.file
+        sinks.finish()
+    }
+
+    fn end_batch(&mut self, sinks: &mut Sinks, shared: &Shared) {
+        if let Some(list) = self.emitter.blame.new_watch_list() {
+            *crate::lock(&shared.to_watch) = Some(list);
+        }
+        self.deadlocks
+            .search_if_due(&mut self.threads, &mut self.emitter);
+
+        let now = self.emitter.now();
+        let mut flush = Flush::Later;
+        if now >= self.last_flush + FLUSH_INTERVAL {
+            self.record_memory_and_warnings();
+            self.last_flush = now;
+            flush = Flush::Now;
+        }
+        sinks.deliver(&mut self.emitter.records, flush);
     }
 
     fn handle(&mut self, event: Event) {
+        let emitter = &mut self.emitter;
         match event {
-            Event::Process(process) => {
-                self.books
-                    .processes
-                    .insert(process.pid(), Arc::clone(&process));
-                self.explainers.insert(
-                    process.pid(),
-                    Explainer::new(process, Arc::clone(&self.catalog)),
-                );
-            }
-            Event::ProcessGone(pid) => drop(self.explainers.remove(&pid)),
-            Event::Tick(tick) => self.tick(tick),
-            Event::Gap { until } => self.skip_to(until),
-            Event::Used(used) => self.threads.add_unseen(used, self.books.now()),
-            Event::Capture(capture) => self.books.records.push(Record::Capture(capture)),
+            Event::Process(process) => emitter.follow(&process),
+            Event::ProcessGone(pid) => emitter.inspector.forget(pid),
+            Event::Tick(tick) => self.add_tick(tick),
+            Event::Gap { until } => self.add_gap(until),
+            Event::Used(used) => self.threads.add_unseen(used, emitter.now()),
+            Event::Capture(capture) => emitter.push(Record::Capture(capture)),
             Event::Cut(cut) => {
-                self.books.records.push(Record::CutCalls(1));
-                self.books.note(cut.to_string());
+                emitter.push(Record::CutCalls(1));
+                emitter.note(cut.to_string());
             }
-            Event::Note(note) => self.books.note(note),
-            Event::Counted(report) => self.add_report(report),
-            Event::Heap(report) => {
-                let mut heap = std::mem::take(&mut self.heap);
-                let records = heap.of(report, self);
-                self.books.records.extend(records);
-                self.heap = heap;
-            }
+            Event::Note(note) => emitter.note(note),
+            Event::Counted(report) => self.counters.add(report, &mut self.threads, emitter),
+            Event::Heap(report) => self.heap.add(report, &mut self.threads, emitter),
             Event::End => {}
         }
     }
 
-    /// Records what need not be recorded at once.
-    fn catch_up(&mut self) {
-        let root = &self.books.root;
-        let pages = root
-            .read_thread_file(root.live_thread(), "statm")
-            .ok()
-            .and_then(|text| {
-                str::from_utf8(&text)
-                    .ok()?
-                    .split(' ')
-                    .nth(1)?
-                    .parse::<u64>()
-                    .ok()
-                    .filter(|&pages| pages > 0)
-            });
-        self.books
-            .records
-            .extend(pages.map(|pages| Record::Resident(pages * crate::sys::page_size())));
-        self.books
-            .symbols
-            .take_warnings()
-            .into_iter()
-            .for_each(|warning| self.books.note(warning));
+    fn record_memory_and_warnings(&mut self) {
+        if let Some(bytes) = resident_bytes(&self.emitter.root) {
+            self.emitter.push(Record::Resident(bytes));
+        }
+        for warning in self.emitter.inspector.take_warnings() {
+            self.emitter.note(warning);
+        }
     }
 
-    fn tick(&mut self, tick: Tick) {
-        let last_tick = self.books.now();
+    fn add_tick(&mut self, tick: Tick) {
+        let last_tick = self.emitter.now();
+        let taken = tick.threads.saturating_sub(tick.pending);
+        self.emitter.tick(tick.at, taken, tick.threads, tick.lost);
         self.spacing = tick.spacing;
-        self.books.tick(
-            tick.at,
-            tick.threads.saturating_sub(tick.pending),
-            tick.threads,
-            tick.lost,
-        );
-        let now = self.books.now();
-        self.books.blame.pass_time(now - last_tick);
+
+        let now = self.emitter.now();
+        let elapsed = now - last_tick;
+        self.emitter.blame.pass_time(elapsed);
 
         for observation in tick.observations {
             self.observe(observation, last_tick);
@@ -239,27 +187,30 @@ impl Recorder {
         if let Some(used) = tick.used {
             self.threads.add_unseen(used, now);
         }
-        self.sight_holders(&tick.watched, now - last_tick);
+        let emitter = &mut self.emitter;
+        self.holders
+            .end_tick(&tick.watched, elapsed, &self.threads, emitter);
 
-        if now >= self.settled + SETTLE_INTERVAL {
-            self.threads.settle(self.spacing, &mut self.books);
-            self.settle_blame(false);
-            self.settled = now;
+        if now >= self.last_settlement + SETTLE_INTERVAL {
+            self.threads.settle(self.spacing, emitter);
+            record_blame(Settlement::Interim, &mut self.threads, emitter);
+            self.last_settlement = now;
         }
     }
 
     fn observe(&mut self, Observation { pid, tid, seen }: Observation, last_tick: Nanos) {
         match seen {
             Seen::Began(origin) => {
-                self.threads
-                    .begin(pid, tid, origin, self.books.resumed(), &self.books)
+                // The wait of an earlier thread with this id is not the new thread's.
+                self.deadlocks.end_wait(tid);
+                self.threads.begin(pid, tid, origin, &self.emitter);
             }
-            Seen::Named(name) => self.threads.rename(tid, name, &mut self.books),
-            Seen::Stopped(time) => self
-                .threads
-                .get_mut(tid)
-                .into_iter()
-                .for_each(|it| it.unreported_stop += time),
+            Seen::Named(name) => self.threads.rename(tid, name, &mut self.emitter),
+            Seen::Stopped(length) => {
+                if let Some(thread) = self.threads.get_mut(tid) {
+                    thread.unreported_stop += length;
+                }
+            }
             Seen::Look(reading, found) => self.add_look(pid, tid, &reading, found, last_tick),
             Seen::Sample(sample) => self.add_sample(pid, tid, sample),
             Seen::Ended { at, switched } => {
@@ -267,7 +218,7 @@ impl Recorder {
                 if let Some(thread) = self.threads.get_mut(tid) {
                     thread.account.end(at, switched, self.spacing, last_tick);
                 }
-                self.threads.end(tid, at, self.spacing, &mut self.books);
+                self.threads.end(tid, at, self.spacing, &mut self.emitter);
             }
         }
     }
@@ -275,166 +226,116 @@ impl Recorder {
     fn add_look(&mut self, pid: Tid, tid: Tid, reading: &Reading, found: Found, last_tick: Nanos) {
         if !matches!(found, Found::Unchanged) {
             self.end_wait(tid);
-            self.moved.insert(tid);
+            self.holders.mark_as_run(tid);
         }
 
         let look = match found {
             Found::Unchanged => Look::Unchanged,
             Found::Runnable => Look::Runnable,
-            Found::Blocked(blocked) => self
-                .begin_wait(pid, tid, *blocked, reading.at)
-                .map_or(Look::Runnable, Look::Blocked),
+            Found::Blocked(blocked) => match self.begin_wait(pid, tid, *blocked, reading.at) {
+                Some(site) => Look::Blocked(site),
+                None => Look::Runnable,
+            },
         };
         if let Some(thread) = self.threads.get_mut(tid) {
             thread.account.look(reading, look, self.spacing, last_tick);
         }
-        self.threads.record_episodes(tid, &mut self.books);
+        self.threads.record_episodes(tid, &mut self.emitter);
     }
 
-    fn begin_wait(&mut self, pid: Tid, tid: Tid, blocked: Blocked, at: Nanos) -> Option<Place> {
-        let Blocked {
-            stack: frames,
-            evidence,
-            stopped,
-            watched,
-        } = blocked;
-        let wait = self.explainers.get_mut(&pid)?.explain(
-            &evidence,
-            frames.native(),
-            &mut self.books.symbols,
-        );
-        if frames.end == End::NotPermitted {
-            self.books.note(crate::target::UNREADABLE_CALLS.into());
-        } else if frames.end == End::NotInProc {
-            self.books.note(crate::target::NO_POSITIONS.into());
+    /// Explains the wait of a blocked thread. `None` if it or its process is not followed.
+    fn begin_wait(&mut self, pid: Tid, tid: Tid, blocked: Blocked, at: Nanos) -> Option<SleepSite> {
+        let emitter = &mut self.emitter;
+        let frames = blocked.stack.native();
+        let wait = emitter
+            .inspector
+            .explain_wait(pid, &blocked.evidence, frames)?;
+        if let Some(warning) = Inspector::missing_stack_warning(blocked.stack.end) {
+            emitter.note(warning.into());
         }
 
-        let (stack, object) = (
-            self.books.stack(pid, &frames),
-            self.books.object(pid, &wait.object),
-        );
-        self.add_sighted(Sighted {
-            pid,
-            tid,
-            stack,
-            words: watched,
-        });
+        let stack = emitter.stack_id(pid, &blocked.stack);
+        let object = emitter.object_id(pid, &wait.object);
+        self.holders.add_stack(pid, tid, stack, blocked.watched);
 
         let thread = self.threads.get_mut(tid)?;
-        if !stopped.is_zero() {
-            thread
-                .account
-                .restart_in(stack, stopped.as_nanos() as Nanos);
+        if !blocked.stopped.is_zero() {
+            let length = blocked.stopped.as_nanos() as Nanos;
+            thread.account.add_stop_in_sleep(stack, length);
         }
         if wait.object.kind.is_lock() {
-            self.books.blame.add_waiter(object, pid, tid, &wait);
+            emitter.blame.add_waiter(object, pid, tid, &wait);
             thread.lock = Some(object);
         }
-        if can_be_deadlocked(&wait) {
-            self.suspects.insert(tid);
-            thread.wait = Some((wait, stack, at));
-        }
-        Some(Place {
+
+        let ongoing = OngoingWait {
+            pid,
+            wait,
             stack,
-            state: State::waiting_for(object),
-        })
+            since: at,
+        };
+        self.deadlocks.begin_wait(tid, ongoing);
+        let state = State::waiting_for(object);
+        Some(SleepSite { stack, state })
     }
 
     fn end_wait(&mut self, tid: Tid) {
-        let Some(thread) = self.threads.get_mut(tid) else {
-            return;
-        };
-        if let Some(lock) = thread.lock.take() {
-            self.books.blame.remove_waiter(lock);
+        if let Some(thread) = self.threads.get_mut(tid)
+            && let Some(lock) = thread.lock.take()
+        {
+            self.emitter.blame.remove_waiter(lock);
         }
-        if thread.wait.take().is_some() {
-            self.suspects.remove(&tid);
-        }
+        self.deadlocks.end_wait(tid);
     }
 
     fn add_sample(&mut self, pid: Tid, tid: Tid, sample: Sample) {
-        let stack = self.books.stack(pid, &sample.stack);
+        let stack = self.emitter.stack_id(pid, &sample.stack);
         let Some(thread) = self.threads.get_mut(tid) else {
             return;
         };
 
-        thread
-            .account
-            .add_sample(stack, sample.at, sample.weight, sample.purpose);
+        let account = &mut thread.account;
+        account.add_sample(stack, sample.at, sample.weight, sample.purpose);
         if !sample.stopped.is_zero() {
-            thread
-                .account
-                .stop_in(stack, sample.at, sample.stopped.as_nanos() as Nanos);
+            account.add_stop(stack, sample.at, sample.stopped.as_nanos() as Nanos);
         }
         self.threads.mark_unsettled(tid);
-        self.add_sighted(Sighted {
-            pid,
-            tid,
-            stack,
-            words: sample.watched,
-        });
+        self.holders.add_stack(pid, tid, stack, sample.watched);
     }
 
     fn close_accounts(&mut self) {
-        self.threads.close(self.spacing, &mut self.books);
-        self.settle_blame(true);
+        self.threads.close(self.spacing, &mut self.emitter);
+        record_blame(Settlement::Final, &mut self.threads, &mut self.emitter);
     }
 
-    fn skip_to(&mut self, until: Nanos) {
+    /// Records that nothing is known of any thread from the last tick to `until`.
+    fn add_gap(&mut self, until: Nanos) {
         self.close_accounts();
-        self.threads.forget(&mut self.books);
-        self.suspects.clear();
+        self.threads.forget(&mut self.emitter);
+        self.deadlocks.forget_waits();
 
         let seconds = |time: Nanos| time as f64 / SECOND as f64;
-        let (length, from) = (
-            seconds(until.saturating_sub(self.books.now())),
-            seconds(self.books.elapsed()),
-        );
-        self.books.note(format!(
-            "nothing was sampled for {length:.1} s from {from:.1} s on: rtop was suspended, or the process changed its cgroup"
+        let length = seconds(until.saturating_sub(self.emitter.now()));
+        let from = seconds(self.emitter.clock().elapsed());
+        self.emitter.note(format!(
+            "nothing was sampled for {length:.1} s from {from:.1} s on: rtop was suspended, or the \
+             process changed its cgroup"
         ));
-        self.books.skip_to(until);
-    }
-
-    fn add_report(&mut self, report: CounterReport) {
-        let books = &mut self.books;
-        match report {
-            CounterReport::Counts { pid, tid, counts } => {
-                let row = tid.map(|tid| self.threads.row_for(pid, tid, books));
-                self.events.add_counts(row, counts, &mut books.records);
-                if tid.is_none() && !self.explainers.contains_key(&pid) {
-                    books.processes.remove(&pid);
-                }
-            }
-            CounterReport::Sample { pid, event, sample } => {
-                let (row, stack) = (
-                    self.threads.row_for(pid, sample.tid, books),
-                    books.stack(pid, &sample.stack),
-                );
-                books
-                    .records
-                    .push(self.events.sample(event, row, stack, sample.weight));
-            }
-            CounterReport::Lost { event, samples } => books.records.push(Record::Lost {
-                metric: self.events.metric(event),
-                samples,
-            }),
-            CounterReport::Missing { counter, why } => books.records.push(Record::Missing {
-                counter: CounterId::from_index(counter),
-                why,
-            }),
-            CounterReport::Note(note) => books.note(note),
-        }
+        self.emitter.skip_to(until);
     }
 }
 
-impl Numbering for Recorder {
-    fn thread(&mut self, tid: Tid) -> ThreadId {
-        self.threads
-            .row_for(self.books.root.pid(), tid, &mut self.books)
-    }
+/// How much of a process is in memory. `None` once it has exited, when the kernel may say 0.
+fn resident_bytes(process: &Process) -> Option<u64> {
+    let statm = match process.read_thread_file(process.live_thread(), "statm") {
+        Ok(statm) => statm,
+        Err(error) => {
+            trace!("cannot read the memory use of {}: {error}", process.pid());
+            return None;
+        }
+    };
 
-    fn stack(&mut self, stack: &Stack) -> StackId {
-        self.books.stack(self.books.root.pid(), stack)
-    }
+    let resident_field = str::from_utf8(&statm).ok()?.split(' ').nth(1)?;
+    let pages: u64 = resident_field.parse().ok()?;
+    (pages > 0).then(|| pages * crate::sys::page_size())
 }

@@ -1,170 +1,218 @@
 //! Numbering the stacks, locations and modules of a run, with a record for each new one.
 
+use crate::inspect::Inspector;
 use crate::model::record::{LocationRecord, Record};
 use crate::model::{Id, LocationId, ModuleIndex, StackId};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
-use crate::symbol::{ModuleRecord, Resolved, Symbolizer};
+use crate::symbol::{ModuleRecord, Resolved};
 use crate::target::Process;
 use crate::unwind::{End, Frame, FrameKind, Stack};
 use rustc_hash::FxHashMap;
+use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 #[derive(PartialEq, Eq, Hash)]
-enum Key {
-    /// `names` is the address of a [`Resolved`], which the table keeps alive.
+enum ModuleKey {
+    Kernel,
+    File(ModuleId),
+}
+
+/// `names` is the address of a [`Resolved`], which is quicker to hash than its contents.
+#[derive(PartialEq, Eq, Hash)]
+enum LocationKey {
     Code {
         module: Option<ModuleId>,
         address: u64,
         names: usize,
         guessed: bool,
     },
+    Kernel {
+        names: usize,
+    },
     Remark(String),
-    /// The address of the [`Resolved`] that names a function of the kernel.
-    Kernel(usize),
+}
+
+struct Location {
+    id: LocationId,
+    /// The names are kept alive, or others could get the address that is in the key.
+    _names: Option<Arc<Resolved>>,
+}
+
+#[derive(PartialEq, Eq, Hash)]
+struct StackKey {
+    caller: Option<StackId>,
+    location: LocationId,
 }
 
 #[derive(Default)]
 pub struct Stacks {
-    /// `None` stands for the kernel.
-    modules: FxHashMap<Option<ModuleId>, ModuleIndex>,
-    locations: FxHashMap<Key, (LocationId, Option<Arc<Resolved>>)>,
-    stacks: FxHashMap<(Option<StackId>, LocationId), StackId>,
+    modules: Modules,
+    locations: FxHashMap<LocationKey, Location>,
+    stacks: FxHashMap<StackKey, StackId>,
 }
 
 impl Stacks {
-    pub fn of(
+    /// Names the frames of a stack. If it is not whole, its outermost frame says why.
+    pub fn id_of(
         &mut self,
         stack: &Stack,
         process: &Process,
-        symbols: &mut Symbolizer,
+        inspector: &mut Inspector,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let mut id = match (stack.end, stack.native().is_empty()) {
-            (End::Root, false) => None,
-            (End::InKernel, true) => {
-                Some(self.remark("[in the kernel]".into(), Some(End::InKernel), records))
-            }
-            (end, true) => {
-                Some(self.remark(format!("[no stack: {}]", end.code()), Some(end), records))
-            }
-            (end, false) => {
-                Some(self.remark(format!("[stack cut: {}]", end.code()), Some(end), records))
-            }
-        };
+        let mut id = remark_on_end(stack).map(|text| self.remark(text, Some(stack.end), records));
 
-        let mut outer = None;
+        let mut outer_location = None;
         for (index, frame) in stack.frames.iter().enumerate().rev() {
-            let resolved = symbols.frame(process, &stack.frames[index..]);
+            let names = inspector.name_frame(process, &stack.frames[index..]);
             let location = match frame.kind {
-                FrameKind::Native => self.location(frame, resolved, symbols, records),
-                FrameKind::Kernel { .. } => self.kernel_location(resolved, records),
+                FrameKind::Native => self.native_location(frame, names, inspector, records),
+                FrameKind::Kernel { .. } => self.kernel_location(names, records),
             };
+
             // A run of the kernel's frames that have one name, or none, is shown once.
-            if outer.replace(location) != Some(location) || frame.is_native() {
-                id = Some(self.stack(id, location, records));
+            if outer_location != Some(location) || frame.is_native() {
+                id = Some(self.extend(id, location, records));
             }
+            outer_location = Some(location);
         }
         id.expect("a stack without frames has a remark")
     }
 
-    /// A stack of one frame that is not code.
+    /// The id of a stack of one frame that is not code.
     pub fn remark(&mut self, text: String, cut: Option<End>, records: &mut Vec<Record>) -> StackId {
-        let next = LocationId::from_index(self.locations.len());
-        let &mut (location, _) = self
-            .locations
-            .entry(Key::Remark(text.clone()))
-            .or_insert_with(|| {
+        let id = LocationId::from_index(self.locations.len());
+        let location = match self.locations.entry(LocationKey::Remark(text.clone())) {
+            Entry::Occupied(known) => known.get().id,
+            Entry::Vacant(slot) => {
                 records.push(Record::Location(LocationRecord {
                     cut: cut.map(|end| end.code().into()),
                     ..LocationRecord::remark(text)
                 }));
-                (next, None)
-            });
-        self.stack(None, location, records)
+                slot.insert(Location { id, _names: None }).id
+            }
+        };
+        self.extend(None, location, records)
     }
 
-    fn stack(
+    /// The id of the caller's stack with one more frame.
+    fn extend(
         &mut self,
         caller: Option<StackId>,
         location: LocationId,
         records: &mut Vec<Record>,
     ) -> StackId {
         let next = StackId::from_index(self.stacks.len());
-        *self.stacks.entry((caller, location)).or_insert_with(|| {
+        let key = StackKey { caller, location };
+        *self.stacks.entry(key).or_insert_with(|| {
             records.push(Record::Stack { caller, location });
             next
         })
     }
 
-    fn kernel_location(
-        &mut self,
-        resolved: Arc<Resolved>,
-        records: &mut Vec<Record>,
-    ) -> LocationId {
-        let next_module = ModuleIndex::from_index(self.modules.len());
-        let module = Some(*self.modules.entry(None).or_insert_with(|| {
-            records.push(Record::Module(ModuleRecord {
-                path: KERNEL.into(),
-                build_id: None,
-                debug_file: None,
-            }));
-            next_module
-        }));
-
-        let next = LocationId::from_index(self.locations.len());
-        let key = Key::Kernel(Arc::as_ptr(&resolved).addr());
-        let add = || {
-            let name = resolved.calls[0]
-                .function
-                .as_ref()
-                .map_or(KERNEL.into(), |name| format!("{name} {KERNEL}"));
-            records.push(Record::Location(LocationRecord {
-                module,
-                ..LocationRecord::remark(name)
-            }));
-            (next, Some(resolved))
+    fn kernel_location(&mut self, names: Arc<Resolved>, records: &mut Vec<Record>) -> LocationId {
+        let describe_kernel = || ModuleRecord {
+            path: KERNEL.into(),
+            build_id: None,
+            debug_file: None,
         };
-        self.locations.entry(key).or_insert_with(add).0
+        let module = self
+            .modules
+            .index_of(ModuleKey::Kernel, describe_kernel, records);
+
+        let key = LocationKey::Kernel {
+            names: Arc::as_ptr(&names).addr(),
+        };
+        let id = LocationId::from_index(self.locations.len());
+        let slot = match self.locations.entry(key) {
+            Entry::Occupied(known) => return known.get().id,
+            Entry::Vacant(slot) => slot,
+        };
+
+        let text = match &names.calls[0].function {
+            Some(function) => format!("{function} {KERNEL}"),
+            None => KERNEL.into(),
+        };
+        records.push(Record::Location(LocationRecord {
+            module: Some(module),
+            ..LocationRecord::remark(text)
+        }));
+        slot.insert(Location {
+            id,
+            _names: Some(names),
+        });
+        id
     }
 
-    fn location(
+    fn native_location(
         &mut self,
         frame: &Frame,
-        resolved: Arc<Resolved>,
-        symbols: &mut Symbolizer,
+        names: Arc<Resolved>,
+        inspector: &mut Inspector,
         records: &mut Vec<Record>,
     ) -> LocationId {
+        let module = frame.placed.as_ref().map(|placed| &placed.module);
         // Generated code moves, and its addresses mean nothing afterwards.
-        let (module, address) = (
-            frame.placed.as_ref().map(|placed| &placed.module),
-            frame.svma().map_or(0, |svma| svma.0),
-        );
-        let key = Key::Code {
+        let address = frame.svma().map_or(0, |svma| svma.0);
+
+        let key = LocationKey::Code {
             module: module.map(|module| module.id),
             address,
-            names: Arc::as_ptr(&resolved).addr(),
+            names: Arc::as_ptr(&names).addr(),
             guessed: frame.guessed,
         };
-        let next = LocationId::from_index(self.locations.len());
-        let add = || {
-            let next_module = ModuleIndex::from_index(self.modules.len());
-            let module = module.map(|module| {
-                *self.modules.entry(Some(module.id)).or_insert_with(|| {
-                    records.push(Record::Module(symbols.report(module)));
-                    next_module
-                })
-            });
-            let mut location = LocationRecord {
-                module,
-                address,
-                guessed: frame.guessed,
-                ..LocationRecord::default()
-            };
-            resolved.write_to(&mut location);
-            records.push(Record::Location(location));
-            (next, Some(resolved))
+        let id = LocationId::from_index(self.locations.len());
+        let slot = match self.locations.entry(key) {
+            Entry::Occupied(known) => return known.get().id,
+            Entry::Vacant(slot) => slot,
         };
-        self.locations.entry(key).or_insert_with(add).0
+
+        let mut location = LocationRecord {
+            address,
+            guessed: frame.guessed,
+            ..LocationRecord::default()
+        };
+        if let Some(module) = module {
+            let key = ModuleKey::File(module.id);
+            let describe = || inspector.report_module(module);
+            location.module = Some(self.modules.index_of(key, describe, records));
+        }
+        names.write_to(&mut location);
+        records.push(Record::Location(location));
+        slot.insert(Location {
+            id,
+            _names: Some(names),
+        });
+        id
+    }
+}
+
+#[derive(Default)]
+struct Modules(FxHashMap<ModuleKey, ModuleIndex>);
+
+impl Modules {
+    fn index_of(
+        &mut self,
+        key: ModuleKey,
+        describe: impl FnOnce() -> ModuleRecord,
+        records: &mut Vec<Record>,
+    ) -> ModuleIndex {
+        let next = ModuleIndex::from_index(self.0.len());
+        *self.0.entry(key).or_insert_with(|| {
+            records.push(Record::Module(describe()));
+            next
+        })
+    }
+}
+
+/// The frame that stands for what a stack lacks. `None` if it is whole.
+fn remark_on_end(stack: &Stack) -> Option<String> {
+    let has_frames = !stack.native().is_empty();
+    match stack.end {
+        End::Root if has_frames => None,
+        end if has_frames => Some(format!("[stack cut: {}]", end.code())),
+        End::InKernel => Some("[in the kernel]".into()),
+        end => Some(format!("[no stack: {}]", end.code())),
     }
 }

@@ -1,47 +1,69 @@
-//! The threads of a run, their rows in the profile, and the records of their time.
+//! The live threads of a run, and the records of their time.
 //!
-//! A thread that is born during the run has its time to itself only once it has reached a certain
-//! age. The others share one row, where the samples of the few that were hit speak for the many
-//! that were not. That age rises as threads come and go, so the profile does not grow with them.
+//! A thread is *young* from its birth until it has the age that [`Rows`] asks for. Its time is held
+//! back meanwhile, and goes to the shared row if the thread exits first or the wait gets too long.
 
-use super::account::{Account, Episode, Pools, Stretch};
-use super::books::Books;
-use crate::inspect::wait::Wait;
+use super::account::{Account, Pools, Settlement};
+use super::emitter::{Emitter, SHARED_TID};
+use super::rows::Rows;
 use crate::model::record::Record;
-use crate::model::{MILLISECOND, Nanos, ObjectId, SECOND, StackId, ThreadId};
+use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, SECOND, ThreadId};
 use crate::session::observation::{Origin, Spacing};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::time::Duration;
 
-const SHARED_NAME: &str = "[short-lived threads]";
-/// The age that a new thread needs at first. It is multiplied by four whenever so many rows have
-/// outlived their threads.
-const FIRST_AGE: Nanos = 20 * MILLISECOND;
-const ROWS_FOR_A_STEP: u32 = 128;
-/// The time of a thread that is still too young waits this long for it, and then goes to the shared
-/// row.
+/// The time of a young thread is held back for this long after its birth.
 const HOLD_BACK: Nanos = SECOND;
-/// How many ids of threads without a row are remembered after their exit, for counts that come
-/// late.
-const REMEMBERED_EXITS: usize = 4096;
-/// Less CPU time than this that no thread accounts for is only the ends of the threads that we
+/// If less CPU time than this is in no thread's account, it is only the ends of the threads that we
 /// know.
 const LEAST_UNSEEN: Nanos = 20 * MILLISECOND;
 
 pub struct Thread {
-    pub pid: Tid,
+    pid: Tid,
     name: Option<String>,
-    pub row: Option<ThreadId>,
-    /// When it was born, for as long as its time is not its own.
+    row: Option<ThreadId>,
+    /// When it was born, for as long as it is young.
     young_since: Option<Nanos>,
-    is_old: bool,
+    began_young: bool,
     pub account: Account,
-    /// What it waits for, and in which stack since when.
-    pub wait: Option<(Wait, StackId, Nanos)>,
     /// The lock that it waits for.
     pub lock: Option<ObjectId>,
+    /// For how long we have held it since the last record of that.
     pub unreported_stop: Duration,
+}
+
+impl Thread {
+    fn is_young(&self) -> bool {
+        self.young_since.is_some()
+    }
+
+    fn come_of_age(&mut self, now: Nanos, least_age: Nanos) {
+        if self.young_since.is_some_and(|born| now >= born + least_age) {
+            self.young_since = None;
+        }
+    }
+
+    /// Its own row, which it gets now if it has none.
+    fn ensure_row(&mut self, tid: Tid, rows: &mut Rows, emitter: &mut Emitter) -> ThreadId {
+        if let Some(row) = self.row {
+            return row;
+        }
+
+        let name = match &self.name {
+            Some(name) => name.clone(),
+            None => emitter.read_thread_name(self.pid, tid),
+        };
+        let row = rows.add(self.pid, tid, name, emitter);
+        self.row = Some(row);
+        row
+    }
+
+    /// Takes the unreported stop, rounded up.
+    fn take_stop(&mut self) -> Micros {
+        let stop = std::mem::take(&mut self.unreported_stop);
+        stop.as_nanos().div_ceil(MICROSECOND.into()) as Micros
+    }
 }
 
 #[derive(Default)]
@@ -49,18 +71,11 @@ pub struct Threads {
     live: FxHashMap<Tid, Thread>,
     /// The threads that have time to settle, and those that are young.
     unsettled: FxHashSet<Tid>,
-    /// The rows of threads that have exited, or that have not been reported yet.
-    other_rows: FxHashMap<Tid, ThreadId>,
-    exited: FxHashSet<ThreadId>,
-    /// Threads that have exited without a row: the latest, and those before.
-    rowless: [FxHashSet<Tid>; 2],
-    rows: u32,
-    /// How many rows of new threads have outlived them.
-    spent_rows: u32,
-    shared: Pools,
-    shared_row: Option<ThreadId>,
-    /// The CPU time that has been accounted for.
-    used: Nanos,
+    rows: Rows,
+    /// The time and samples of the shared row.
+    shared_pools: Pools,
+    /// The CPU time that has been accounted for since the last gap.
+    cpu_time: Nanos,
 }
 
 impl Threads {
@@ -76,299 +91,239 @@ impl Threads {
         self.live.get(&tid)?.name.clone()
     }
 
-    /// `since` is when the run began, or went on after a gap.
-    pub fn begin(&mut self, pid: Tid, tid: Tid, origin: Origin, since: Nanos, books: &Books) {
+    pub fn begin(&mut self, pid: Tid, tid: Tid, origin: Origin, emitter: &Emitter) {
+        // The main thread of the root has its time to itself, however briefly it lives.
         let young_since = match origin {
-            Origin::Born(at) | Origin::After(at) if tid != books.root.pid() => Some(at),
+            Origin::Born(at) | Origin::After(at) if tid != emitter.root.pid() => Some(at),
             _ => None,
         };
         let thread = Thread {
             pid,
             name: None,
-            row: self
-                .other_rows
-                .remove(&tid)
-                .filter(|row| !self.exited.contains(row)),
+            row: self.rows.claim(tid),
             young_since,
-            is_old: young_since.is_none(),
-            account: Account::new(origin, since),
-            wait: None,
+            began_young: young_since.is_some(),
+            account: Account::new(origin, emitter.clock().resumed_at()),
             lock: None,
             unreported_stop: Duration::ZERO,
         };
         self.live.insert(tid, thread);
     }
 
-    pub fn rename(&mut self, tid: Tid, name: String, books: &mut Books) {
-        let Some(thread) = self
-            .live
-            .get_mut(&tid)
-            .filter(|thread| thread.name.as_ref() != Some(&name))
-        else {
+    pub fn rename(&mut self, tid: Tid, name: String, emitter: &mut Emitter) {
+        let Some(thread) = self.live.get_mut(&tid) else {
             return;
         };
-        books.records.extend(thread.row.map(|row| Record::Rename {
-            thread: row,
-            name: name.clone(),
-        }));
+        if thread.name.as_ref() == Some(&name) {
+            return;
+        }
+
+        if let Some(row) = thread.row {
+            let name = name.clone();
+            emitter.push(Record::Rename { thread: row, name });
+        }
         thread.name = Some(name);
     }
 
-    fn least_age(&self) -> Nanos {
-        FIRST_AGE << (2 * (self.spent_rows / ROWS_FOR_A_STEP).min(16))
-    }
-
-    fn add_row(&mut self, pid: Tid, tid: Tid, name: String, books: &mut Books) -> ThreadId {
-        books.records.push(Record::Thread { pid, tid, name });
-        self.rows += 1;
-        ThreadId(self.rows - 1)
-    }
-
-    fn shared_row(&mut self, books: &mut Books) -> ThreadId {
-        if self.shared_row.is_none() {
-            let row = self.add_row(books.root.pid(), 0, SHARED_NAME.into(), books);
-            books.records.push(Record::Exit(row));
-            self.shared_row = Some(row);
-        }
-        self.shared_row.unwrap_or_default()
-    }
-
     /// The row of a live thread, which it gets now if it has none.
-    pub fn own_row(&mut self, tid: Tid, books: &mut Books) -> Option<ThreadId> {
-        let thread = self.live.get(&tid)?;
-        if thread.row.is_none() {
-            let (pid, name) = (
-                thread.pid,
-                thread
-                    .name
-                    .clone()
-                    .unwrap_or_else(|| books.thread_name(thread.pid, tid)),
-            );
-            let row = self.add_row(pid, tid, name, books);
-            self.live.get_mut(&tid)?.row = Some(row);
-        }
-        self.live.get(&tid)?.row
+    pub fn own_row(&mut self, tid: Tid, emitter: &mut Emitter) -> Option<ThreadId> {
+        let thread = self.live.get_mut(&tid)?;
+        Some(thread.ensure_row(tid, &mut self.rows, emitter))
     }
 
-    /// The row for a thread's counts, blocks and blame. It may have exited, or not have been
-    /// reported yet.
-    pub fn row_for(&mut self, pid: Tid, tid: Tid, books: &mut Books) -> ThreadId {
-        let thread = self.live.get(&tid);
-        if let Some(row) = thread
-            .and_then(|thread| thread.row)
-            .or(self.other_rows.get(&tid).copied())
-        {
+    /// The row for a thread's counts, blocks and blame. The thread may have exited, or not have
+    /// been reported yet.
+    pub fn row_for(&mut self, pid: Tid, tid: Tid, emitter: &mut Emitter) -> ThreadId {
+        let thread = self.live.get_mut(&tid);
+        let own_row = thread.as_ref().and_then(|thread| thread.row);
+        if let Some(row) = own_row.or(self.rows.parked(tid)) {
             return row;
         }
 
-        let is_young = thread.is_none_or(|thread| thread.young_since.is_some());
-        let has_exited =
-            tid == 0 || (thread.is_none() && self.rowless.iter().any(|tids| tids.contains(&tid)));
-        if has_exited || (is_young && self.spent_rows >= ROWS_FOR_A_STEP) {
-            return self.shared_row(books);
+        let is_young = thread.as_ref().is_none_or(|thread| thread.is_young());
+        let has_exited = thread.is_none() && self.rows.has_exited_without_row(tid);
+        if tid == SHARED_TID || has_exited || (is_young && self.rows.are_scarce()) {
+            return self.rows.shared(emitter);
         }
 
-        self.own_row(tid, books).unwrap_or_else(|| {
-            let row = self.add_row(pid, tid, books.thread_name(pid, tid), books);
-            self.other_rows.insert(tid, row);
-            self.spent_rows += 1;
-            row
-        })
+        match thread {
+            Some(thread) => thread.ensure_row(tid, &mut self.rows, emitter),
+            None => self.rows.add_unreported(pid, tid, emitter),
+        }
     }
 
-    /// Records the episodes that a look has begun or ended.
-    pub fn record_episodes(&mut self, tid: Tid, books: &mut Books) {
-        let least_age = self.least_age();
+    /// Records the episodes that a look has begun or ended, unless the thread is young.
+    pub fn record_episodes(&mut self, tid: Tid, emitter: &mut Emitter) {
         let Some(thread) = self.live.get_mut(&tid) else {
             return;
         };
         self.unsettled.insert(tid);
-        self.used += std::mem::take(&mut thread.account.used);
+        self.cpu_time += thread.account.take_cpu_time();
 
-        thread
-            .young_since
-            .take_if(|&mut born| books.now() >= born + least_age);
-        if thread.young_since.is_some() {
+        thread.come_of_age(emitter.now(), self.rows.least_age());
+        if thread.is_young() {
             return;
         }
 
-        let Some(row) = self.own_row(tid, books) else {
-            return;
-        };
-        let Some(Thread { account, .. }) = self.live.get_mut(&tid) else {
-            return;
-        };
-        account
-            .over
-            .drain(..)
-            .for_each(|(episode, until)| books.end_episode(row, tid, episode, until));
-        account
-            .episode()
-            .filter(|episode| !episode.is_entered)
-            .into_iter()
-            .for_each(|episode| {
-                books.enter(row, tid, *episode);
-                episode.is_entered = true;
-            });
+        let row = thread.ensure_row(tid, &mut self.rows, emitter);
+        for ended in thread.account.ended_episodes.drain(..) {
+            emitter.end_episode(row, tid, ended);
+        }
+        if let Some(episode) = thread.account.episode()
+            && !episode.is_entered
+        {
+            emitter.enter_episode(row, tid, *episode);
+            episode.is_entered = true;
+        }
     }
 
     pub fn mark_unsettled(&mut self, tid: Tid) {
         self.unsettled.insert(tid);
     }
 
-    /// Takes in the CPU time of the processes by their own clocks. What no thread accounts for,
-    /// unseen ones have used.
+    /// `total` is the CPU time of the processes by their own clocks. What is in no thread's account
+    /// was used by threads that we never saw, and goes to the shared row.
     pub fn add_unseen(&mut self, total: Nanos, now: Nanos) {
-        let unseen = total.saturating_sub(self.used);
-        if unseen >= LEAST_UNSEEN || self.shared_row.is_some() {
-            self.shared.add_unseen(unseen, now);
-            self.used += unseen;
+        let unseen = total.saturating_sub(self.cpu_time);
+        if unseen >= LEAST_UNSEEN || self.rows.has_shared() {
+            self.shared_pools.add_unseen(unseen, now);
+            self.cpu_time += unseen;
         }
     }
 
-    /// Records the time of a thread whose account has been ended.
-    pub fn end(&mut self, tid: Tid, at: Nanos, spacing: Spacing, books: &mut Books) {
-        let least_age = self.least_age();
+    /// Records the time and the exit of a thread whose account has been ended.
+    pub fn end(&mut self, tid: Tid, at: Nanos, spacing: Spacing, emitter: &mut Emitter) {
         let Some(thread) = self.live.get_mut(&tid) else {
             return;
         };
-        thread
-            .young_since
-            .take_if(|&mut born| at >= born + least_age);
+        thread.come_of_age(at, self.rows.least_age());
 
-        // One that was gone before its first look has nothing to show.
-        if thread.young_since.is_none() && (thread.row.is_some() || thread.account.has_time()) {
-            self.record_episodes(tid, books);
+        // A thread that was gone before its first look has nothing to show, and gets no row.
+        if !thread.is_young() && (thread.row.is_some() || thread.account.has_time()) {
+            self.record_episodes(tid, emitter);
         }
-        self.settle_thread(tid, spacing, true, books);
+        self.settle_thread(tid, spacing, Settlement::Final, emitter);
 
         self.unsettled.remove(&tid);
         let Some(thread) = self.live.remove(&tid) else {
             return;
         };
-        if let Some(row) = thread.row {
-            books.records.push(Record::Exit(row));
-            self.other_rows.insert(tid, row);
-            self.exited.insert(row);
-            self.spent_rows += u32::from(!thread.is_old);
-        } else {
-            if self.rowless[0].len() >= REMEMBERED_EXITS {
-                self.rowless.swap(0, 1);
-                self.rowless[0].clear();
+        match thread.row {
+            Some(row) => {
+                self.rows.exit(tid, row, emitter);
+                if thread.began_young {
+                    self.rows.count_outlived();
+                }
             }
-            self.rowless[0].insert(tid);
+            None => self.rows.exit_without_row(tid),
         }
     }
 
     /// Shares out the time that has been measured since the last call.
-    pub fn settle(&mut self, spacing: Spacing, books: &mut Books) {
+    pub fn settle(&mut self, spacing: Spacing, emitter: &mut Emitter) {
         let mut tids: Vec<Tid> = self.unsettled.iter().copied().collect();
         tids.sort_unstable();
 
         for tid in tids {
-            self.record_episodes(tid, books);
-            self.settle_thread(tid, spacing, false, books);
+            self.record_episodes(tid, emitter);
+            self.settle_thread(tid, spacing, Settlement::Interim, emitter);
         }
-        self.unsettled.retain(|tid| {
-            self.live
-                .get(tid)
-                .is_some_and(|thread| thread.young_since.is_some())
-        });
-        self.settle_shared(spacing, false, books);
+        let is_young = |tid: &Tid| self.live.get(tid).is_some_and(Thread::is_young);
+        self.unsettled.retain(is_young);
+        self.settle_shared(spacing, Settlement::Interim, emitter);
     }
 
-    /// Accounts for all time up to now, and forgets the threads. Their rows stay, in case the run
-    /// goes on.
-    pub fn close(&mut self, spacing: Spacing, books: &mut Books) {
+    /// Accounts for all time up to now, at the end of the run or before a gap in it.
+    pub fn close(&mut self, spacing: Spacing, emitter: &mut Emitter) {
         let mut tids: Vec<Tid> = self.live.keys().copied().collect();
         tids.sort_unstable();
 
+        let now = emitter.now();
         for tid in tids {
-            self.live.entry(tid).and_modify(|thread| {
-                thread.account.close(books.now());
-                let last = thread
-                    .account
-                    .episode()
-                    .map(|episode| (*episode, books.now()));
-                thread
-                    .account
-                    .over
-                    .extend(last.filter(|(episode, _)| !episode.is_entered));
-                thread
-                    .account
-                    .episode()
-                    .into_iter()
-                    .for_each(|episode| episode.is_entered = true);
-            });
-            self.record_episodes(tid, books);
-            self.settle_thread(tid, spacing, true, books);
+            if let Some(thread) = self.live.get_mut(&tid) {
+                thread.account.close(now);
+            }
+            self.record_episodes(tid, emitter);
+            self.settle_thread(tid, spacing, Settlement::Final, emitter);
         }
-        self.settle_shared(spacing, true, books);
+        self.settle_shared(spacing, Settlement::Final, emitter);
     }
 
-    /// After [`Threads::close`], says that nothing is known of any thread from now on.
-    pub fn forget(&mut self, books: &mut Books) {
+    /// After [`Threads::close`], records that nothing is known of any thread from now on. Their
+    /// rows are kept for when the run goes on.
+    pub fn forget(&mut self, emitter: &mut Emitter) {
         for (tid, thread) in self.live.drain() {
-            books.records.extend(thread.row.map(Record::Unknown));
-            self.other_rows.extend(thread.row.map(|row| (tid, row)));
+            if let Some(row) = thread.row {
+                emitter.push(Record::Unknown(row));
+                self.rows.park(tid, row);
+            }
         }
         self.unsettled.clear();
-        self.used = 0;
+        self.cpu_time = 0;
     }
 
-    fn settle_thread(&mut self, tid: Tid, spacing: Spacing, is_final: bool, books: &mut Books) {
+    fn settle_thread(
+        &mut self,
+        tid: Tid,
+        spacing: Spacing,
+        settlement: Settlement,
+        emitter: &mut Emitter,
+    ) {
         let Some(thread) = self.live.get_mut(&tid) else {
             return;
         };
-        self.used += std::mem::take(&mut thread.account.used);
-        let stopped = std::mem::take(&mut thread.unreported_stop)
-            .as_nanos()
-            .div_ceil(1000) as u64;
+        self.cpu_time += thread.account.take_cpu_time();
+        let stopped = thread.take_stop();
+        let account = &mut thread.account;
+        let now = emitter.now();
 
-        let row = match (thread.young_since, thread.row) {
+        match (thread.young_since, thread.row) {
             (None, Some(row)) => {
-                let stretches = thread.account.pools.settle(
-                    spacing,
-                    Pools::usual_reach(spacing),
-                    books.now(),
-                    is_final,
-                );
-                stretches
-                    .into_iter()
-                    .for_each(|stretch| books.spend(row, tid, stretch));
-                Some(row)
-            }
-            (Some(born), _) if is_final || books.now() >= born + HOLD_BACK => {
-                thread.account.pools.pour_into(&mut self.shared);
-                let over: Vec<(Episode, Nanos)> = std::mem::take(&mut thread.account.over);
-                let row = (!over.is_empty() || stopped > 0).then(|| self.shared_row(books));
-                for ((episode, until), row) in over.into_iter().zip(row.iter().cycle()) {
-                    books.end_episode(*row, 0, episode, until);
+                let per_sample = Pools::usual_time_per_sample(spacing);
+                for time in account.pools.settle(spacing, per_sample, now, settlement) {
+                    emitter.add_placed_time(row, tid, time);
                 }
-                row
+                record_stop(row, stopped, emitter);
             }
-            _ => return thread.unreported_stop = Duration::from_micros(stopped),
-        };
-        books
-            .records
-            .extend(row.filter(|_| stopped > 0).map(|row| Record::Stopped {
-                thread: row,
-                length: stopped,
-            }));
+            (Some(born), _) if settlement == Settlement::Final || now >= born + HOLD_BACK => {
+                account.pools.move_into(&mut self.shared_pools);
+                let episodes = std::mem::take(&mut account.ended_episodes);
+                if episodes.is_empty() && stopped == 0 {
+                    return;
+                }
+
+                let row = self.rows.shared(emitter);
+                for ended in episodes {
+                    emitter.end_episode(row, SHARED_TID, ended);
+                }
+                record_stop(row, stopped, emitter);
+            }
+            // It is not known yet which row the time will go to.
+            _ => thread.unreported_stop = Duration::from_micros(stopped),
+        }
     }
 
-    fn settle_shared(&mut self, spacing: Spacing, is_final: bool, books: &mut Books) {
-        let reach = if spacing.misses_brief_threads {
+    fn settle_shared(&mut self, spacing: Spacing, settlement: Settlement, emitter: &mut Emitter) {
+        let per_sample = if spacing.misses_brief_threads {
             spacing.running
         } else {
-            Pools::usual_reach(spacing)
+            Pools::usual_time_per_sample(spacing)
         };
-        self.shared.explain(books.now());
+        let now = emitter.now();
+        self.shared_pools.assign_unexplained(now);
 
-        let stretches: Vec<Stretch> = self.shared.settle(spacing, reach, books.now(), is_final);
-        for stretch in stretches {
-            let row = self.shared_row(books);
-            books.spend(row, 0, stretch);
+        for time in self
+            .shared_pools
+            .settle(spacing, per_sample, now, settlement)
+        {
+            let row = self.rows.shared(emitter);
+            emitter.add_placed_time(row, SHARED_TID, time);
         }
+    }
+}
+
+fn record_stop(thread: ThreadId, length: Micros, emitter: &mut Emitter) {
+    if length > 0 {
+        emitter.push(Record::Stopped { thread, length });
     }
 }

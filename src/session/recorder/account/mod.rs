@@ -9,16 +9,17 @@ mod pools;
 mod timer;
 
 pub use pool::{Limits, Pool};
-pub use pools::{Pools, Stretch};
+pub use pools::{PlacedTime, Pools, Settlement};
 
 use crate::model::record::State;
 use crate::model::{Nanos, StackId};
 use crate::session::observation::{Activity, Origin, Purpose, Reading, Spacing, Switched};
 use crate::target::thread::Schedule;
-use timer::{Timer, Times};
+use timer::{RunState, Timer, Times};
 
+/// Where a thread sleeps, and what it waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Place {
+pub struct SleepSite {
     pub stack: StackId,
     pub state: State,
 }
@@ -26,18 +27,35 @@ pub struct Place {
 /// What a look found.
 #[derive(Clone, Copy)]
 pub enum Look {
+    /// The thread has not run since it was last found blocked, or was last stopped.
     Unchanged,
     Runnable,
-    Blocked(Place),
+    Blocked(SleepSite),
 }
 
 /// A sleep with its own start and length.
 #[derive(Clone, Copy, Debug)]
 pub struct Episode {
-    pub place: Place,
+    pub site: SleepSite,
     pub since: Nanos,
     /// Its start is in the profile already.
     pub is_entered: bool,
+}
+
+impl Episode {
+    fn new(site: SleepSite, since: Nanos) -> Episode {
+        Episode {
+            site,
+            since,
+            is_entered: false,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct EndedEpisode {
+    pub episode: Episode,
+    pub until: Nanos,
 }
 
 /// The sleep that the last look found.
@@ -45,10 +63,24 @@ struct Sleep {
     episode: Episode,
     /// Its start comes from a record of the switch. Otherwise it is the time of the first look.
     is_exact: bool,
+    /// How many looks have found it.
     looks: u64,
+    /// It is too long to be missed, and so is recorded as an episode.
     is_long: bool,
 }
 
+impl Sleep {
+    fn add_look(&mut self, at: Nanos, spacing: Spacing) {
+        self.looks += 1;
+        self.is_long |= if self.is_exact {
+            at.saturating_sub(self.episode.since) >= spacing.long_sleep()
+        } else {
+            self.looks > 1
+        };
+    }
+}
+
+/// Turns the looks at one thread into episodes and pooled time.
 pub struct Account {
     origin: Origin,
     /// When the thread is followed from, if it is old.
@@ -56,136 +88,140 @@ pub struct Account {
     /// `None` until the thread's start is known.
     timer: Option<Timer>,
     sleep: Option<Sleep>,
-    /// The stack of the last sample, for as long as the thread has not run since.
+    /// The stack in which we last stopped the thread, for as long as it has not run since.
     stopped_in: Option<StackId>,
-    in_kernel: Option<Nanos>,
+    /// The latest [`Reading::in_kernel`].
+    kernel_total: Option<Nanos>,
+    /// The CPU time that has been measured and not yet taken by the caller.
+    cpu_time: Nanos,
     pub pools: Pools,
-    /// The episodes that have ended, each with the time of that.
-    pub over: Vec<(Episode, Nanos)>,
-    /// All the CPU time that has been measured and not yet taken by the caller.
-    pub used: Nanos,
+    /// The caller takes these out to record them.
+    pub ended_episodes: Vec<EndedEpisode>,
 }
 
 impl Account {
     /// `since` is when the run began, or went on after a gap.
     pub fn new(origin: Origin, since: Nanos) -> Account {
+        let timer = match origin {
+            Origin::Born(at) => Some(Timer::new(at, Some(Schedule::default()))),
+            Origin::Old | Origin::After(_) => None,
+        };
         Account {
             origin,
             since,
-            timer: if let Origin::Born(at) = origin {
-                Some(Timer::new(at, Some(Schedule::default())))
-            } else {
-                None
-            },
+            timer,
             sleep: None,
             stopped_in: None,
-            in_kernel: (origin != Origin::Old).then_some(0),
+            kernel_total: (origin != Origin::Old).then_some(0),
+            cpu_time: 0,
             pools: Pools::default(),
-            over: Vec::new(),
-            used: 0,
+            ended_episodes: Vec::new(),
         }
     }
 
     pub fn has_time(&self) -> bool {
-        self.used > 0
-            || !self.over.is_empty()
+        self.cpu_time > 0
+            || !self.ended_episodes.is_empty()
             || self.pools.running.time() + self.pools.blocked.time() > 0
+    }
+
+    /// The CPU time that has been measured since the last call. It stays in the pools.
+    pub fn take_cpu_time(&mut self) -> Nanos {
+        std::mem::take(&mut self.cpu_time)
     }
 
     /// The episode that the thread is in.
     pub fn episode(&mut self) -> Option<&mut Episode> {
-        self.sleep
-            .as_mut()
-            .filter(|sleep| sleep.is_long)
-            .map(|sleep| &mut sleep.episode)
+        match &mut self.sleep {
+            Some(sleep) if sleep.is_long => Some(&mut sleep.episode),
+            _ => None,
+        }
     }
 
     /// Where the thread is, as far as the last look can vouch for it.
     pub fn resting_stack(&self) -> Option<StackId> {
-        self.sleep
-            .as_ref()
-            .map(|sleep| sleep.episode.place.stack)
-            .or(self.stopped_in)
+        match &self.sleep {
+            Some(sleep) => Some(sleep.episode.site.stack),
+            None => self.stopped_in,
+        }
     }
 
     pub fn add_sample(&mut self, stack: StackId, at: Nanos, weight: u64, purpose: Purpose) {
-        if matches!(purpose, Purpose::Running | Purpose::Runnable) {
-            self.pools.running.add_sample(stack, at, weight);
-        }
-        if matches!(purpose, Purpose::Queued | Purpose::Runnable) {
-            self.pools.queued.add_sample(stack, at, weight);
-        }
-        if purpose == Purpose::BrieflyQueued {
-            self.pools.briefly_queued.add_sample(stack, at, weight);
-        }
-        if purpose == Purpose::Woken {
-            self.pools.woken.add_sample(stack, at, weight);
+        let pools = &mut self.pools;
+        match purpose {
+            Purpose::Running => pools.running.add_sample(stack, at, weight),
+            Purpose::Queued => pools.queued.add_sample(stack, at, weight),
+            Purpose::BrieflyQueued => pools.briefly_queued.add_sample(stack, at, weight),
+            Purpose::Woken => pools.woken.add_sample(stack, at, weight),
+            Purpose::Runnable => {
+                pools.running.add_sample(stack, at, weight);
+                pools.queued.add_sample(stack, at, weight);
+            }
+            Purpose::Blame => {}
         }
     }
 
-    /// Takes in that we have held the thread. It stays in this stack until it runs again.
-    pub fn stop_in(&mut self, stack: StackId, at: Nanos, length: Nanos) {
+    /// Notes that we have held the thread for a sample. It stays in this stack until it runs again.
+    pub fn add_stop(&mut self, stack: StackId, at: Nanos, length: Nanos) {
         self.stopped_in = Some(stack);
-        if let Some(timer) = self.timer.as_mut().filter(|_| self.sleep.is_none()) {
+        if self.sleep.is_none()
+            && let Some(timer) = &mut self.timer
+        {
             timer.add_stop(length);
             self.pools.held.add_exact(stack, at, length);
         }
     }
 
-    /// Takes in that we have stopped the thread in its sleep.
-    pub fn restart_in(&mut self, stack: StackId, held: Nanos) {
-        self.pools.held_asleep += held;
+    /// Notes that we have held the thread in its sleep, after which it runs to restart its call.
+    pub fn add_stop_in_sleep(&mut self, stack: StackId, length: Nanos) {
+        self.pools.held_asleep += length;
         self.pools.restarted_in = Some(stack);
     }
 
-    /// `last_tick` is when the tick before this one ended.
+    /// Accounts for the time up to a look. `last_tick` is when the tick before this one ended.
     pub fn look(&mut self, reading: &Reading, look: Look, spacing: Spacing, last_tick: Nanos) {
         if let Some(total) = reading.in_kernel {
-            self.pools.in_kernel +=
-                total.saturating_sub(self.in_kernel.replace(total).unwrap_or(total));
+            let before = self.kernel_total.replace(total).unwrap_or(total);
+            self.pools.in_kernel += total.saturating_sub(before);
         }
 
-        let mut timer = self
-            .timer
-            .take()
-            .unwrap_or_else(|| self.start(reading, look, spacing));
-        let goes_on = matches!(look, Look::Unchanged) && self.sleep.is_some();
+        let mut timer = match self.timer.take() {
+            Some(timer) => timer,
+            None => self.start(reading, look, spacing),
+        };
+        let sleeps_on = matches!(look, Look::Unchanged) && self.sleep.is_some();
+        let state = if sleeps_on || matches!(look, Look::Blocked(_)) {
+            RunState::Blocked
+        } else {
+            RunState::Runnable
+        };
         self.add_switches(&mut timer, reading.switched);
-        timer.read(
-            reading.at,
-            reading.schedule,
-            !goes_on && !matches!(look, Look::Blocked(_)),
-        );
+        timer.read(reading.at, reading.schedule, state);
 
-        match look {
-            _ if goes_on || self.sleep.as_ref().is_some_and(|sleep| sleep.looks == 0) => {}
-            Look::Blocked(place) => {
-                self.begin_sleep(&mut timer, reading, place, spacing, last_tick)
-            }
-            Look::Runnable | Look::Unchanged => {
-                self.pools.runnable_looks += 1;
-                if let Some(stack) = self
-                    .stopped_in
-                    .take()
-                    .filter(|_| matches!(look, Look::Unchanged))
-                {
-                    self.add_sample(stack, reading.at, 1, Purpose::Queued);
-                    self.stopped_in = Some(stack);
-                }
+        // Only a sleep that `start` has just begun has had no look.
+        let was_asleep_at_start = self.sleep.as_ref().is_some_and(|sleep| sleep.looks == 0);
+        if !sleeps_on && !was_asleep_at_start {
+            if let Look::Blocked(site) = look {
+                self.begin_sleep(&mut timer, reading, site, spacing, last_tick);
+            } else {
+                self.count_runnable_look(look, reading.at);
                 self.end_sleep(&mut timer, reading.switched, reading.at, spacing, last_tick);
-                self.add(timer.advance(reading.at, false), reading.at);
+                self.add_times(timer.advance(reading.at, RunState::Runnable), reading.at);
             }
         }
         self.timer = Some(timer);
 
         if let Some(sleep) = &mut self.sleep {
-            sleep.looks += 1;
-            let age = reading.at.saturating_sub(sleep.episode.since);
-            sleep.is_long |= if sleep.is_exact {
-                age >= spacing.long_sleep()
-            } else {
-                sleep.looks > 1
-            };
+            sleep.add_look(reading.at, spacing);
+        }
+    }
+
+    /// A thread that has not run since we stopped it waits for a CPU in the stack of that stop.
+    fn count_runnable_look(&mut self, look: Look, at: Nanos) {
+        self.pools.runnable_looks += 1;
+        match (look, self.stopped_in) {
+            (Look::Unchanged, Some(stack)) => self.add_sample(stack, at, 1, Purpose::Queued),
+            _ => self.stopped_in = None,
         }
     }
 
@@ -197,23 +233,17 @@ impl Account {
             (Origin::After(after), _)
                 if totals.running_ns <= reading.at.saturating_sub(after) + spacing.looks =>
             {
-                let slept = if matches!(look, Look::Blocked(_)) {
-                    spacing.looks / 2
-                } else {
-                    0
+                let slept = match look {
+                    Look::Blocked(_) => spacing.looks / 2,
+                    Look::Runnable | Look::Unchanged => 0,
                 };
                 let age = totals.running_ns + totals.queued_ns + slept;
                 Timer::born_about(reading.at.saturating_sub(age), after)
             }
             // The first look stands for the moments that it took us to get to it.
-            (Origin::Old, Look::Blocked(place)) => {
-                let episode = Episode {
-                    place,
-                    since: self.since,
-                    is_entered: false,
-                };
+            (Origin::Old, Look::Blocked(site)) => {
                 self.sleep = Some(Sleep {
-                    episode,
+                    episode: Episode::new(site, self.since),
                     is_exact: true,
                     looks: 0,
                     is_long: true,
@@ -222,10 +252,8 @@ impl Account {
             }
             (Origin::Old, _) => {
                 let missed = reading.at.saturating_sub(self.since);
-                self.pools.add(
-                    timer::in_proportion(missed, totals.running_ns, totals.queued_ns, 0),
-                    reading.at,
-                );
+                let times = timer::in_proportion(missed, totals.running_ns, totals.queued_ns, 0);
+                self.pools.add(times, reading.at);
                 Timer::new(reading.at, reading.schedule)
             }
             // It has taken over its id by `exec`, and has the totals of a longer life.
@@ -237,33 +265,29 @@ impl Account {
         &mut self,
         timer: &mut Timer,
         reading: &Reading,
-        place: Place,
+        site: SleepSite,
         spacing: Spacing,
         last_tick: Nanos,
     ) {
         // The records end a moment before the look, and may still be in the sleep before this one.
-        let is_this_one = |switched: &Switched| {
+        let is_in_this_sleep = |switched: Switched| {
             switched.activity == Activity::Asleep
                 && (self.sleep.is_none() || switched.woke.is_some())
         };
-        let since = reading
-            .switched
-            .filter(is_this_one)
-            .map_or(reading.at, |switched| switched.since);
-
-        self.end_sleep(timer, reading.switched, since, spacing, last_tick);
-        let since = since
-            .max(timer.accounted_to() + timer.unpaid().running)
-            .min(reading.at);
-        self.add(timer.advance(since, true), since);
-
-        let episode = Episode {
-            place,
-            since: since.max(timer.accounted_to()).min(reading.at),
-            is_entered: false,
+        let since = match reading.switched {
+            Some(switched) if is_in_this_sleep(switched) => switched.since,
+            _ => reading.at,
         };
+        self.end_sleep(timer, reading.switched, since, spacing, last_tick);
+
+        // The sleep cannot have begun before the thread had used its CPU time.
+        let ran_until = timer.accounted_to() + timer.pending().running;
+        let since = since.max(ran_until).min(reading.at);
+        self.add_times(timer.advance(since, RunState::Blocked), since);
+
+        let since = since.max(timer.accounted_to()).min(reading.at);
         self.sleep = Some(Sleep {
-            episode,
+            episode: Episode::new(site, since),
             is_exact: reading.switched.is_some(),
             looks: 0,
             is_long: false,
@@ -280,62 +304,59 @@ impl Account {
         spacing: Spacing,
         last_tick: Nanos,
     ) {
-        let Some(Sleep {
-            episode,
-            is_exact,
-            looks,
-            is_long,
-        }) = self.sleep.take()
-        else {
+        let Some(sleep) = self.sleep.take() else {
             return;
         };
-        let by_totals = latest.saturating_sub(timer.unpaid().total());
+        let episode = sleep.episode;
+        let end_by_totals = latest.saturating_sub(timer.pending().total());
 
         // A look cannot tell a thread that has been woken from one that sleeps, until it is given a
         // CPU.
-        let waited = timer.first_wake_up(last_tick.saturating_sub(by_totals), switched);
-        let got_cpu = switched.map_or(last_tick, |it| {
-            it.woke
-                .filter(|&woke| woke >= episode.since)
-                .unwrap_or(latest)
-        });
-        let until = got_cpu
-            .saturating_sub(if switched.is_some() { waited } else { 0 })
-            .min(by_totals)
-            .max(episode.since);
-        timer.add_wake_up(waited);
-        self.pools
-            .after_sleep
-            .add_exact(episode.place.stack, until, waited);
-
-        let is_long = is_long || (is_exact && until - episode.since >= spacing.long_sleep());
-        if is_long {
-            timer.add_sleep(until - episode.since);
-            self.over.push((episode, until));
-        }
-
-        // The time before the first look and after the last is in the pool, and one sample stands
-        // for that.
-        let weight = if is_long {
-            u64::from(!is_exact || switched.is_none())
-        } else {
-            looks
+        let waited = timer.first_wake_up(last_tick.saturating_sub(end_by_totals), switched);
+        let woken_at = match switched {
+            Some(switched) => {
+                let got_cpu = switched.woke.filter(|&woke| woke >= episode.since);
+                got_cpu.unwrap_or(latest).saturating_sub(waited)
+            }
+            None => last_tick,
         };
-        self.pools
+        let until = woken_at.min(end_by_totals).max(episode.since);
+        timer.add_wake_up(waited);
+        let pools = &mut self.pools;
+        pools
+            .after_sleep
+            .add_exact(episode.site.stack, until, waited);
+
+        let length = until - episode.since;
+        let weight = if sleep.is_long || (sleep.is_exact && length >= spacing.long_sleep()) {
+            timer.add_sleep(length);
+            self.ended_episodes.push(EndedEpisode { episode, until });
+
+            // Unless switches tell both ends, the time before the first look and after the last is
+            // in the pool, and one sample stands for that.
+            u64::from(!sleep.is_exact || switched.is_none())
+        } else {
+            sleep.looks
+        };
+        pools
             .blocked
-            .add_sample(episode.place, episode.since, weight);
-        self.pools.last_sleep = Some(episode.place);
+            .add_sample(episode.site, episode.since, weight);
+        pools.last_sleep = Some(episode.site);
     }
 
     fn add_switches(&mut self, timer: &mut Timer, switched: Option<Switched>) {
         timer.add_switches(switched);
-        self.pools.brief_to_come =
-            switched.map_or(0, |it| self.pools.brief_to_come + it.briefly_preempted);
-        self.pools.unstarted_to_come += switched.map_or(0, |it| it.unstarted);
+        match switched {
+            Some(switched) => {
+                self.pools.brief_to_come += switched.briefly_preempted;
+                self.pools.unstarted_to_come += switched.unstarted;
+            }
+            None => self.pools.brief_to_come = 0,
+        }
     }
 
-    fn add(&mut self, times: Times, at: Nanos) {
-        self.used += times.running;
+    fn add_times(&mut self, times: Times, at: Nanos) {
+        self.cpu_time += times.running;
         self.pools.add(times, at);
     }
 
@@ -350,35 +371,45 @@ impl Account {
         let Some(mut timer) = self.timer.take() else {
             return;
         };
-        let was_blocked = self.sleep.is_some();
+        let at_last_look = match self.sleep {
+            Some(_) => RunState::Blocked,
+            None => RunState::Runnable,
+        };
 
         self.add_switches(&mut timer, switched);
         self.end_sleep(&mut timer, switched, at, spacing, last_tick.min(at));
-        let rest = timer.close(at, was_blocked);
+        let rest = timer.close(at, at_last_look);
+        if switched.is_some() {
+            self.add_times(rest, at);
+            return;
+        }
 
         // An estimate of its last CPU time is left out, since the clock of the process has the real
         // one.
-        self.add(
-            Times {
-                running: if switched.is_some() { rest.running } else { 0 },
-                ..rest
-            },
-            at,
-        );
-        if switched.is_none() && matches!(self.origin, Origin::Born(_)) {
+        self.add_times(Times { running: 0, ..rest }, at);
+        if matches!(self.origin, Origin::Born(_)) {
             self.pools.guessed_end = rest;
         }
     }
 
     /// Accounts for all time up to the end of the run, or up to a gap in it.
     pub fn close(&mut self, at: Nanos) {
-        match (&mut self.sleep, self.timer.take()) {
-            (Some(sleep), _) => {
-                sleep.is_long = true;
-                self.pools.last_sleep = Some(sleep.episode.place);
+        let timer = self.timer.take();
+        if let Some(sleep) = &mut self.sleep {
+            sleep.is_long = true;
+            self.pools.last_sleep = Some(sleep.episode.site);
+
+            // An episode that has been entered runs with the clock. Any other is recorded whole,
+            // and must not be entered afterwards.
+            if !sleep.episode.is_entered {
+                self.ended_episodes.push(EndedEpisode {
+                    episode: sleep.episode,
+                    until: at,
+                });
+                sleep.episode.is_entered = true;
             }
-            (None, Some(mut timer)) => self.add(timer.close(at, false), at),
-            (None, None) => {}
+        } else if let Some(mut timer) = timer {
+            self.add_times(timer.close(at, RunState::Runnable), at);
         }
     }
 }

@@ -1,13 +1,15 @@
-//! Sharing the measured time of one state among the samples that were taken of it.
+//! Sharing the measured time of one state among the samples that were taken of it. All the time
+//! that goes into a pool comes out of it again, if need be without a place.
 
 use crate::model::{MILLISECOND, Nanos};
 
 /// Without a limit, a sample goes on standing for so many times the share that it got, in case no
 /// other follows.
-const AFTERMATH: u64 = 8;
-/// It stands for this much at least, since it is a better guess than a sample of another state.
-const LEAST_AFTERMATH: Nanos = 500 * MILLISECOND;
+const CREDIT_IN_SHARES: u64 = 8;
+/// That credit is this much at least, since the sample is a better guess than one of another state.
+const LEAST_CREDIT: Nanos = 500 * MILLISECOND;
 
+/// A sample at a place `P`, which is a stack or has one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Sample<P> {
     pub place: P,
@@ -15,6 +17,29 @@ pub struct Sample<P> {
     pub weight: u64,
 }
 
+impl<P> Sample<P> {
+    /// A sample of weight 1.
+    pub fn single(place: P, at: Nanos) -> Sample<P> {
+        Sample {
+            place,
+            at,
+            weight: 1,
+        }
+    }
+
+    /// Takes in another sample at the same place. The moment becomes their weighted mean.
+    fn merge(&mut self, at: Nanos, weight: u64) {
+        let shift = scale(at.abs_diff(self.at), weight, self.weight + weight);
+        if at > self.at {
+            self.at += shift;
+        } else {
+            self.at -= shift;
+        }
+        self.weight += weight;
+    }
+}
+
+/// A part of a pool's time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Share<P> {
     /// `None` for time that no sample speaks for.
@@ -33,13 +58,21 @@ pub struct Limits {
     pub carried: Nanos,
 }
 
+/// The latest sample that has had its share.
+#[derive(Clone, Copy)]
+struct LastSample<P> {
+    place: P,
+    /// How much more time it may stand for.
+    credit: Nanos,
+}
+
+/// Measured time, and the samples that will share it.
 pub struct Pool<P> {
     time: Nanos,
     /// When time was last added.
     at: Nanos,
     samples: Vec<Sample<P>>,
-    /// The latest sample that has had its share, and how much more it may stand for.
-    last: Option<(P, Nanos)>,
+    last: Option<LastSample<P>>,
 }
 
 impl<P> Default for Pool<P> {
@@ -58,7 +91,7 @@ impl<P: Copy + PartialEq> Pool<P> {
         self.time
     }
 
-    /// That of the samples which wait for their share.
+    /// The weight of the samples that wait for their share.
     pub fn weight(&self) -> u64 {
         self.samples.iter().map(|sample| sample.weight).sum()
     }
@@ -82,19 +115,11 @@ impl<P: Copy + PartialEq> Pool<P> {
     }
 
     pub fn add_sample(&mut self, place: P, at: Nanos, weight: u64) {
+        if weight == 0 {
+            return;
+        }
         match self.samples.last_mut() {
-            _ if weight == 0 => {}
-            // The sample for both lies between the two.
-            Some(last) if last.place == place => {
-                let moved =
-                    at.abs_diff(last.at) as u128 * weight as u128 / (last.weight + weight) as u128;
-                last.at = if at > last.at {
-                    last.at + moved as u64
-                } else {
-                    last.at - moved as u64
-                };
-                last.weight += weight;
-            }
+            Some(last) if last.place == place => last.merge(at, weight),
             _ => self.samples.push(Sample { place, at, weight }),
         }
     }
@@ -106,54 +131,26 @@ impl<P: Copy + PartialEq> Pool<P> {
     }
 
     /// Moves the time and the samples into another pool.
-    pub fn pour_into(&mut self, other: &mut Pool<P>) {
+    pub fn move_into(&mut self, other: &mut Pool<P>) {
         other.add_time(std::mem::take(&mut self.time), self.at);
         other.samples.append(&mut self.samples);
     }
 
     /// The samples that wait for their share, or else the last that has had one.
     pub fn places(&self) -> Vec<Sample<P>> {
-        let last = self.last.filter(|_| self.samples.is_empty());
-        self.samples
-            .iter()
-            .copied()
-            .chain(last.map(|(place, _)| Sample {
-                place,
-                at: self.at,
-                weight: 1,
-            }))
-            .collect()
+        match self.last {
+            Some(last) if self.samples.is_empty() => vec![Sample::single(last.place, self.at)],
+            _ => self.samples.clone(),
+        }
     }
 
     /// Shares out the time. `stand_ins` get what the pool's own samples cannot stand for.
     pub fn settle(&mut self, limits: Limits, stand_ins: &[Sample<P>]) -> Vec<Share<P>> {
         let mut shares = Vec::new();
-        let weight = self.weight();
-        let samples = std::mem::take(&mut self.samples);
-
-        if let Some(latest) = samples.iter().max_by_key(|sample| sample.at) {
-            let shared = self.take_time(
-                limits
-                    .per_sample
-                    .map_or(Nanos::MAX, |most| most.saturating_mul(weight)),
-            );
-            divide(shared, &samples, &mut shares);
-
-            let usual = shared / samples.len() as u64;
-            let credit = limits
-                .per_sample
-                .map_or(LEAST_AFTERMATH.max(usual * AFTERMATH), |most| {
-                    most - shared / weight
-                });
-            self.last = Some((latest.place, credit));
-        } else if let Some((place, credit)) = self.last {
-            let length = self.take_time(credit);
-            self.last = Some((place, credit - length));
-            shares.push(Share {
-                place: Some(place),
-                at: self.at,
-                length,
-            });
+        if self.has_samples() {
+            self.share_among_samples(limits.per_sample, &mut shares);
+        } else {
+            self.share_with_last_sample(&mut shares);
         }
 
         if !stand_ins.is_empty() {
@@ -169,12 +166,48 @@ impl<P: Copy + PartialEq> Pool<P> {
         shares.retain(|share| share.length > 0);
         shares
     }
+
+    fn share_among_samples(&mut self, per_sample: Option<Nanos>, shares: &mut Vec<Share<P>>) {
+        let weight = self.weight();
+        let samples = std::mem::take(&mut self.samples);
+        let Some(latest) = samples.iter().max_by_key(|sample| sample.at) else {
+            return;
+        };
+
+        let limit = per_sample.map_or(Nanos::MAX, |most| most.saturating_mul(weight));
+        let shared = self.take_time(limit);
+        divide(shared, &samples, shares);
+
+        let mean_share = shared / samples.len() as u64;
+        let credit = match per_sample {
+            Some(most) => most - shared / weight,
+            None => LEAST_CREDIT.max(mean_share * CREDIT_IN_SHARES),
+        };
+        let place = latest.place;
+        self.last = Some(LastSample { place, credit });
+    }
+
+    fn share_with_last_sample(&mut self, shares: &mut Vec<Share<P>>) {
+        let Some(mut last) = self.last else {
+            return;
+        };
+        let length = self.take_time(last.credit);
+        last.credit -= length;
+        self.last = Some(last);
+
+        shares.push(Share {
+            place: Some(last.place),
+            at: self.at,
+            length,
+        });
+    }
 }
 
+/// Divides time by weight. Each share is a part of what is left, so rounding loses nothing.
 fn divide<P: Copy>(mut time: Nanos, samples: &[Sample<P>], shares: &mut Vec<Share<P>>) {
     let mut weight: u64 = samples.iter().map(|sample| sample.weight).sum();
     for sample in samples {
-        let length = (time as u128 * sample.weight as u128 / weight as u128) as Nanos;
+        let length = scale(time, sample.weight, weight);
         time -= length;
         weight -= sample.weight;
         shares.push(Share {
@@ -185,19 +218,22 @@ fn divide<P: Copy>(mut time: Nanos, samples: &[Sample<P>], shares: &mut Vec<Shar
     }
 }
 
+/// `time * part / whole`, whose product need not fit in 64 bits.
+fn scale(time: Nanos, part: u64, whole: u64) -> Nanos {
+    (time as u128 * part as u128 / whole as u128) as Nanos
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     fn settled(pool: &mut Pool<char>, time: Nanos) -> Vec<(Option<char>, Nanos)> {
         pool.add_time(time, 0);
-        let shares = pool.settle(
-            Limits {
-                per_sample: Some(60),
-                carried: 60,
-            },
-            &[],
-        );
+        let limits = Limits {
+            per_sample: Some(60),
+            carried: 60,
+        };
+        let shares = pool.settle(limits, &[]);
         shares
             .into_iter()
             .map(|share| (share.place, share.length))
@@ -209,9 +245,9 @@ mod tests {
         let mut pool = Pool::default();
         assert_eq!(settled(&mut pool, 20), []);
 
-        [('a', 1), ('b', 2), ('b', 3)]
-            .into_iter()
-            .for_each(|(place, at)| pool.add_sample(place, at, 1));
+        for (place, at) in [('a', 1), ('b', 2), ('b', 3)] {
+            pool.add_sample(place, at, 1);
+        }
         assert_eq!(settled(&mut pool, 10), [(Some('a'), 10), (Some('b'), 20)]);
         assert_eq!(settled(&mut pool, 1000), [(Some('b'), 50), (None, 950)]);
     }

@@ -1,7 +1,7 @@
 //! A pool for each state of a thread, and whose samples stand in where a pool has none.
 
-use super::Place;
-use super::pool::{self, Limits, Pool, Share};
+use super::SleepSite;
+use super::pool::{Limits, Pool, Sample};
 use super::timer::Times;
 use crate::model::record::State;
 use crate::model::{MILLISECOND, Nanos, SECOND, StackId};
@@ -11,51 +11,64 @@ use crate::unwind::End;
 /// A sample stands for at most this many times the usual distance between two. By chance alone, a
 /// wider gap comes once in 400 times. Otherwise it means that samples are missing, and its time
 /// gets no stack.
-const REACH: u64 = 6;
+const MAX_SPACINGS: u64 = 6;
 /// On an overloaded machine, a thread can wait for a CPU this long before it has run enough for its
 /// first sample.
 const LONGEST_UNPLACED_WAIT: Nanos = 3 * SECOND;
 /// So little blocked time without a sample is only the edges of the thread's episodes.
 const EDGES: Nanos = MILLISECOND;
 
+/// Whether more samples can come for the time that is being shared out.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Settlement {
+    /// They can, so a little time that has no sample waits for one.
+    Interim,
+    /// The thread has exited, or the run has come to its end or to a gap.
+    Final,
+}
+
 /// Time from a pool, with its place.
 #[derive(Debug)]
-pub struct Stretch {
+pub struct PlacedTime {
     /// `Err` says why it has no stack.
     pub stack: Result<StackId, End>,
     /// `None` for a sleep of which nothing is known.
     pub state: Option<State>,
+    /// About when it was.
     pub at: Nanos,
     pub length: Nanos,
 }
 
+/// The unsettled time and samples of one thread, or of all those in the shared row.
 #[derive(Default)]
 pub struct Pools {
     pub(super) running: Pool<StackId>,
     pub(super) queued: Pool<StackId>,
+    /// Preemptions shorter than [`crate::session::observation::BRIEF_WAIT`].
     pub(super) briefly_queued: Pool<StackId>,
     /// Waiting for the first CPU of the thread's life, when it has no stack yet.
     unstarted: Nanos,
-    /// How much of these two kinds the switches have shown, and the timer has yet to hand out.
+    /// How much brief and unstarted waiting the switches have shown, which the timer has yet to
+    /// hand out.
     pub(super) brief_to_come: Nanos,
     pub(super) unstarted_to_come: Nanos,
     /// Waiting for a CPU at the end of a sleep that no look has found.
     pub(super) woken: Pool<StackId>,
-    /// The same for sleeps that were found, and the time for which we held the thread. Each sample
-    /// weighs its own length.
+    /// Waiting for a CPU at the end of a sleep that was found. Each sample weighs its own length.
     pub(super) after_sleep: Pool<StackId>,
+    /// The time for which we held the thread while it could run, with samples of the same kind.
     pub(super) held: Pool<StackId>,
-    pub(super) blocked: Pool<Place>,
+    pub(super) blocked: Pool<SleepSite>,
     /// Running time that is known to be the kernel's, where no sample can fall.
     pub(super) in_kernel: Nanos,
-    /// The end of a life that no record of a switch tells of, as it was guessed. Its running time
-    /// is in no pool.
+    /// The guessed time between the thread's last look and its exit, where no record of a switch
+    /// tells of that. Its running time is in no pool.
     pub(super) guessed_end: Times,
-    /// The ends of many such lives, less the running time that they turn out to have had.
+    /// The sum of many threads' guessed ends, less the running time that they turn out to have had.
     unexplained: i64,
     /// How many looks have found the thread able to run.
     pub(super) runnable_looks: u64,
-    pub(super) last_sleep: Option<Place>,
+    pub(super) last_sleep: Option<SleepSite>,
     /// For how long we have held the thread in its sleeps, and where it last had to restart its
     /// call for that.
     pub(super) held_asleep: Nanos,
@@ -69,31 +82,27 @@ impl Pools {
         self.unexplained -= length as i64;
     }
 
-    /// Gives states to the ends of lives, so that the share of blocked time comes close to that
-    /// among the looks.
-    pub fn explain(&mut self, now: Nanos) {
+    /// Divides the guessed ends of lives between blocked and queued, so that the share of blocked
+    /// time comes close to that among the looks.
+    pub fn assign_unexplained(&mut self, now: Nanos) {
         let unexplained = std::mem::take(&mut self.unexplained).max(0) as Nanos;
         let blocked_looks = self.blocked.weight();
         let looks = blocked_looks + std::mem::take(&mut self.runnable_looks);
 
         let asleep = self.blocked.time() + self.after_sleep.time();
-        let awake = [
-            &self.running,
-            &self.queued,
-            &self.briefly_queued,
-            &self.woken,
-        ]
-        .map(Pool::time);
-        let lives = asleep + awake.iter().sum::<Nanos>() + self.unstarted + unexplained;
-        let expected = (lives as u128 * blocked_looks as u128).checked_div(looks as u128);
+        let queued = self.queued.time() + self.briefly_queued.time() + self.woken.time();
+        let lives = asleep + self.running.time() + queued + self.unstarted + unexplained;
+        let expected_asleep = (lives as u128 * blocked_looks as u128).checked_div(looks as u128);
 
-        let blocked = expected.map_or(unexplained, |time| {
-            (time as Nanos).saturating_sub(asleep).min(unexplained)
-        });
+        let blocked = match expected_asleep {
+            Some(expected) => (expected as Nanos).saturating_sub(asleep).min(unexplained),
+            None => unexplained,
+        };
         self.blocked.add_time(blocked, now);
         self.queued.add_time(unexplained - blocked, now);
     }
 
+    /// Puts time that the timer has handed out into the pools of its states.
     pub(super) fn add(&mut self, times: Times, at: Nanos) {
         self.running.add_time(times.running, at);
 
@@ -110,145 +119,165 @@ impl Pools {
         self.blocked.add_time(times.blocked, at);
     }
 
-    /// `other` is shared by brief threads, whose looks together tell more of their ends than each
-    /// one's last look does.
-    pub fn pour_into(&mut self, other: &mut Pools) {
+    /// Moves the time and samples to the pools of the shared row. The guess about the thread's end
+    /// is taken back, since the looks at all brief threads tell more than its own last look does.
+    pub fn move_into(&mut self, other: &mut Pools) {
         let end = std::mem::take(&mut self.guessed_end);
         let taken_back = self.queued.take_time(end.queued) + self.blocked.take_time(end.blocked);
         other.unexplained += (end.running + taken_back) as i64;
         other.runnable_looks += std::mem::take(&mut self.runnable_looks);
 
-        self.running.pour_into(&mut other.running);
-        self.queued.pour_into(&mut other.queued);
-        self.briefly_queued.pour_into(&mut other.briefly_queued);
-        self.woken.pour_into(&mut other.woken);
-        self.after_sleep.pour_into(&mut other.after_sleep);
-        self.held.pour_into(&mut other.held);
-        self.blocked.pour_into(&mut other.blocked);
+        self.running.move_into(&mut other.running);
+        self.queued.move_into(&mut other.queued);
+        self.briefly_queued.move_into(&mut other.briefly_queued);
+        self.woken.move_into(&mut other.woken);
+        self.after_sleep.move_into(&mut other.after_sleep);
+        self.held.move_into(&mut other.held);
+        self.blocked.move_into(&mut other.blocked);
         other.unstarted += std::mem::take(&mut self.unstarted);
         other.in_kernel += std::mem::take(&mut self.in_kernel);
     }
 
-    /// Shares out the time, oldest first. Unless it `is_final`, a little that has no sample waits
-    /// for one.
-    ///
-    /// `reach` is as [`Pools::usual_reach`], or less.
+    /// Shares out the time, oldest first. `per_running_sample` is at most
+    /// [`Pools::usual_time_per_sample`].
     pub fn settle(
         &mut self,
         spacing: Spacing,
-        reach: Nanos,
+        per_running_sample: Nanos,
         now: Nanos,
-        is_final: bool,
-    ) -> Vec<Stretch> {
-        let limits = |per_sample: Option<Nanos>| {
-            let carried = per_sample
-                .unwrap_or(LONGEST_UNPLACED_WAIT)
-                .max(REACH * spacing.looks);
-            Limits {
-                per_sample,
-                carried: if is_final { 0 } else { carried },
-            }
+        settlement: Settlement,
+    ) -> Vec<PlacedTime> {
+        let round = Round {
+            spacing,
+            now,
+            settlement,
         };
-        let mut stretches = Vec::new();
+        let mut placed = Vec::new();
+        self.settle_stackless(now, &mut placed);
+        self.settle_runnable(round, per_running_sample, &mut placed);
+        self.settle_blocked(round, &mut placed);
 
-        let length = self.running.take_time(self.in_kernel);
-        self.in_kernel -= length;
-        stretches.push(Stretch {
+        placed.retain(|time| time.length > 0);
+        placed.sort_by_key(|time| (time.at, time.length));
+        placed
+    }
+
+    /// Takes out the time that is known to have no stack, so that no sample gets it.
+    fn settle_stackless(&mut self, now: Nanos, placed: &mut Vec<PlacedTime>) {
+        let in_kernel = self.running.take_time(self.in_kernel);
+        self.in_kernel -= in_kernel;
+        placed.push(PlacedTime {
             stack: Err(End::InKernel),
             state: Some(State::RUNNING),
             at: now,
-            length,
+            length: in_kernel,
         });
 
-        let length = std::mem::take(&mut self.unstarted);
-        stretches.push(Stretch {
+        placed.push(PlacedTime {
             stack: Err(End::NotStarted),
             state: Some(State::QUEUED),
             at: now,
-            length,
+            length: std::mem::take(&mut self.unstarted),
         });
+    }
 
+    fn settle_runnable(&mut self, round: Round, per_sample: Nanos, placed: &mut Vec<PlacedTime>) {
         // A thread is preempted where it runs, and woken where it sleeps, unless its own samples
-        // say otherwise.
+        // say otherwise. These places must be read first, since settling a pool empties it.
+        let ran_in = self.running.places();
+        let queued_in = self.queued.places();
         let slept_in = self.after_sleep.places();
-        let restarted_in = self
-            .restarted_in
-            .filter(|_| is_final && self.running.time() < EDGES);
-        let restarted_in = Vec::from_iter(restarted_in.map(|place| pool::Sample {
-            place,
-            at: now,
-            weight: 1,
-        }));
-        let known_places = [
-            self.running.places(),
-            self.queued.places(),
-            slept_in.clone(),
-        ];
-        let preempted_in = known_places
-            .into_iter()
-            .find(|places| !places.is_empty())
-            .unwrap_or_default();
-        let pools = [
-            (
-                &mut self.running,
-                State::RUNNING,
-                Some(reach),
-                &restarted_in,
-            ),
-            (&mut self.queued, State::QUEUED, None, &preempted_in),
-            (&mut self.briefly_queued, State::QUEUED, None, &preempted_in),
-            (
-                &mut self.woken,
-                State::QUEUED,
-                None,
-                if slept_in.is_empty() {
-                    &preempted_in
-                } else {
-                    &slept_in
-                },
-            ),
-            (&mut self.after_sleep, State::QUEUED, None, &slept_in),
-            (&mut self.held, State::QUEUED, None, &preempted_in),
-        ];
-        for (pool, state, per_sample, stand_ins) in pools {
-            stretches.extend(pool.settle(limits(per_sample), stand_ins).into_iter().map(
-                |Share { place, at, length }| Stretch {
-                    stack: place.ok_or(End::NotSampled),
-                    state: Some(state),
-                    at,
-                    length,
-                },
-            ));
-        }
+        let preempted_in = first_with_samples(&[&ran_in, &queued_in, &slept_in]);
+        let woken_in = first_with_samples(&[&slept_in, preempted_in]);
 
-        let edges_of = self
-            .last_sleep
-            .filter(|_| is_final && self.blocked.time() < EDGES + self.held_asleep);
-        let stand_ins = Vec::from_iter(edges_of.map(|place| pool::Sample {
-            place,
-            at: now,
-            weight: 1,
-        }));
-        for Share { place, at, length } in self
-            .blocked
-            .settle(limits(Some(REACH * spacing.looks)), &stand_ins)
-        {
-            let stack = place.map(|place| place.stack).ok_or(End::NotSampled);
-            stretches.push(Stretch {
-                stack,
-                state: place.map(|place| place.state),
-                at,
-                length,
+        // A thread that has hardly run has done so to restart the call that our stop interrupted.
+        let restarted_in = round.final_stand_in(self.restarted_in, self.running.time(), EDGES);
+
+        let mut settle =
+            |pool: &mut Pool<StackId>, state, limits, stand_ins: &[Sample<StackId>]| {
+                for share in pool.settle(limits, stand_ins) {
+                    placed.push(PlacedTime {
+                        stack: share.place.ok_or(End::NotSampled),
+                        state: Some(state),
+                        at: share.at,
+                        length: share.length,
+                    });
+                }
+            };
+        let limits = round.limits(Some(per_sample));
+        settle(
+            &mut self.running,
+            State::RUNNING,
+            limits,
+            restarted_in.as_slice(),
+        );
+
+        let limits = round.limits(None);
+        settle(&mut self.queued, State::QUEUED, limits, preempted_in);
+        settle(
+            &mut self.briefly_queued,
+            State::QUEUED,
+            limits,
+            preempted_in,
+        );
+        settle(&mut self.woken, State::QUEUED, limits, woken_in);
+        settle(&mut self.after_sleep, State::QUEUED, limits, &slept_in);
+        settle(&mut self.held, State::QUEUED, limits, preempted_in);
+    }
+
+    fn settle_blocked(&mut self, round: Round, placed: &mut Vec<PlacedTime>) {
+        let edges = EDGES + self.held_asleep;
+        let stand_in = round.final_stand_in(self.last_sleep, self.blocked.time(), edges);
+        let limits = round.limits(Some(MAX_SPACINGS * round.spacing.looks));
+
+        for share in self.blocked.settle(limits, stand_in.as_slice()) {
+            placed.push(PlacedTime {
+                stack: share.place.map(|site| site.stack).ok_or(End::NotSampled),
+                state: share.place.map(|site| site.state),
+                at: share.at,
+                length: share.length,
             });
         }
-
-        stretches.retain(|stretch| stretch.length > 0);
-        stretches.sort_by_key(|stretch| (stretch.at, stretch.length));
-        stretches
     }
 
     /// The most CPU time that a sample of a running thread stands for.
-    pub fn usual_reach(spacing: Spacing) -> Nanos {
-        REACH * spacing.running
+    pub fn usual_time_per_sample(spacing: Spacing) -> Nanos {
+        MAX_SPACINGS * spacing.running
     }
+}
+
+/// What is the same for all the pools in one call of [`Pools::settle`].
+#[derive(Clone, Copy)]
+struct Round {
+    spacing: Spacing,
+    now: Nanos,
+    settlement: Settlement,
+}
+
+impl Round {
+    fn limits(self, per_sample: Option<Nanos>) -> Limits {
+        let longest = per_sample.unwrap_or(LONGEST_UNPLACED_WAIT);
+        let carried = match self.settlement {
+            Settlement::Interim => longest.max(MAX_SPACINGS * self.spacing.looks),
+            Settlement::Final => 0,
+        };
+        Limits {
+            per_sample,
+            carried,
+        }
+    }
+
+    /// A sample at `place` for the last of a pool's time, if that is less than `limit`.
+    fn final_stand_in<P>(self, place: Option<P>, time: Nanos, limit: Nanos) -> Option<Sample<P>> {
+        if self.settlement == Settlement::Final && time < limit {
+            place.map(|place| Sample::single(place, self.now))
+        } else {
+            None
+        }
+    }
+}
+
+fn first_with_samples<'a>(choices: &[&'a [Sample<StackId>]]) -> &'a [Sample<StackId>] {
+    let first = choices.iter().find(|samples| !samples.is_empty());
+    first.copied().unwrap_or_default()
 }

@@ -9,7 +9,7 @@ const SPACING: Spacing = Spacing {
     running: 10 * MILLISECOND,
     misses_brief_threads: false,
 };
-const NAP: Place = Place {
+const NAP: SleepSite = SleepSite {
     stack: StackId(7),
     state: State::QUEUED,
 };
@@ -32,36 +32,23 @@ fn look(
         in_kernel: None,
         switched,
     };
-    account.look(
-        &reading,
-        look,
-        SPACING,
-        reading.at.saturating_sub(SPACING.looks),
-    );
+    let last_tick = reading.at.saturating_sub(SPACING.looks);
+    account.look(&reading, look, SPACING, last_tick);
 }
 
 /// Running, waiting for a CPU, and blocked.
 fn pooled_ms(account: &Account) -> [u64; 3] {
-    let Pools {
-        running,
-        queued,
-        woken,
-        after_sleep,
-        blocked,
-        ..
-    } = &account.pools;
-    [
-        running.time(),
-        queued.time() + woken.time() + after_sleep.time(),
-        blocked.time(),
-    ]
-    .map(|time| time / MILLISECOND)
+    let pools = &account.pools;
+    let queued = pools.queued.time() + pools.woken.time() + pools.after_sleep.time();
+    [pools.running.time(), queued, pools.blocked.time()].map(|time| time / MILLISECOND)
 }
 
 #[test]
 fn a_wait_for_a_cpu_shows_before_it_is_booked_and_is_never_called_blocked() {
     let mut account = Account::new(Origin::Old, 0);
-    (0..=30).for_each(|tick| look(&mut account, 10 * tick, [500, 500, 9], Look::Runnable, None));
+    for tick in 0..=30 {
+        look(&mut account, 10 * tick, [500, 500, 9], Look::Runnable, None);
+    }
     assert_eq!(pooled_ms(&account), [0, 290, 0]);
 
     // The wait had begun 100 ms before the run.
@@ -72,15 +59,10 @@ fn a_wait_for_a_cpu_shows_before_it_is_booked_and_is_never_called_blocked() {
 #[test]
 fn sleeps_that_no_look_finds_are_still_measured() {
     let mut account = Account::new(Origin::Old, 0);
-    (0..=100).for_each(|tick| {
-        look(
-            &mut account,
-            10 * tick,
-            [6 * tick, tick, 1 + 50 * tick],
-            Look::Runnable,
-            None,
-        )
-    });
+    for tick in 0..=100 {
+        let totals = [6 * tick, tick, 1 + 50 * tick];
+        look(&mut account, 10 * tick, totals, Look::Runnable, None);
+    }
     account.close(1000 * MILLISECOND);
 
     let [running, queued, blocked] = pooled_ms(&account);
@@ -98,27 +80,17 @@ fn a_long_sleep_keeps_its_start_and_ends_where_the_wait_for_a_cpu_begins() {
         ..Switched::default()
     };
 
-    look(
-        &mut account,
-        10,
-        [3, 0, 1],
-        Look::Blocked(NAP),
-        Some(Switched {
-            running: ms(3),
-            asleep: ms(7),
-            ..asleep
-        }),
-    );
-    look(
-        &mut account,
-        20,
-        [3, 0, 1],
-        Look::Unchanged,
-        Some(Switched {
-            asleep: ms(10),
-            ..asleep
-        }),
-    );
+    let fell_asleep = Some(Switched {
+        running: ms(3),
+        asleep: ms(7),
+        ..asleep
+    });
+    look(&mut account, 10, [3, 0, 1], Look::Blocked(NAP), fell_asleep);
+    let slept_on = Some(Switched {
+        asleep: ms(10),
+        ..asleep
+    });
+    look(&mut account, 20, [3, 0, 1], Look::Unchanged, slept_on);
     assert_eq!(account.episode().map(|episode| episode.since), Some(ms(3)));
 
     let woken = Switched {
@@ -130,9 +102,10 @@ fn a_long_sleep_keeps_its_start_and_ends_where_the_wait_for_a_cpu_begins() {
         ..Switched::default()
     };
     look(&mut account, 250, [3, 45, 2], Look::Runnable, Some(woken));
-    assert!(
-        matches!(account.over[..], [(episode, until)] if (episode.since, until) == (ms(3), ms(203)))
-    );
+    let [EndedEpisode { episode, until }] = account.ended_episodes[..] else {
+        panic!("not one episode: {:?}", account.ended_episodes);
+    };
+    assert_eq!((episode.since, until), (ms(3), ms(203)));
     assert_eq!(
         (pooled_ms(&account), account.pools.after_sleep.time()),
         ([3, 45, 0], ms(45))
@@ -142,26 +115,18 @@ fn a_long_sleep_keeps_its_start_and_ends_where_the_wait_for_a_cpu_begins() {
 #[test]
 fn time_without_a_sample_has_no_stack() {
     let mut account = Account::new(Origin::Old, 0);
-    (0..=20).for_each(|tick| {
-        look(
-            &mut account,
-            10 * tick,
-            [10 * tick, 0, 1],
-            Look::Runnable,
-            None,
-        )
-    });
+    for tick in 0..=20 {
+        let totals = [10 * tick, 0, 1];
+        look(&mut account, 10 * tick, totals, Look::Runnable, None);
+    }
     account.add_sample(StackId(3), 5 * MILLISECOND, 1, Purpose::Running);
 
-    let stretches = account.pools.settle(
-        SPACING,
-        Pools::usual_reach(SPACING),
-        200 * MILLISECOND,
-        true,
-    );
-    let lengths: Vec<_> = stretches
+    let per_sample = Pools::usual_time_per_sample(SPACING);
+    let pools = &mut account.pools;
+    let placed = pools.settle(SPACING, per_sample, 200 * MILLISECOND, Settlement::Final);
+    let lengths: Vec<_> = placed
         .iter()
-        .map(|stretch| (stretch.stack, stretch.length / MILLISECOND))
+        .map(|time| (time.stack, time.length / MILLISECOND))
         .collect();
     assert_eq!(lengths, [(Ok(StackId(3)), 60), (Err(End::NotSampled), 140)]);
 }

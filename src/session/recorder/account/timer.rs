@@ -4,6 +4,9 @@
 //! totals lag: time on a CPU is booked at the scheduler's ticks, and a wait for a CPU only once it
 //! is over. So while the thread can run, the time that may be unbooked is held back. Everything is
 //! counted from the start, so no error builds up.
+//!
+//! Time is *booked* once it is in the scheduler's totals, and *handed out* once the timer has given
+//! it to its caller. In between it is *pending*.
 
 use crate::model::{MILLISECOND, Nanos, SECOND};
 use crate::session::observation::{Activity, Switched};
@@ -16,6 +19,14 @@ const LONGEST_LAG: Nanos = 2 * SECOND;
 /// How far the totals may be behind the switches, when those begin to be known.
 const UNKNOWN_LAG: i64 = 5 * BOOKING_LAG as i64;
 
+/// What a look says of a thread. The totals of a blocked one have no lag.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RunState {
+    Runnable,
+    Blocked,
+}
+
+/// A length of time for each state.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Times {
     pub running: Nanos,
@@ -33,26 +44,42 @@ impl Times {
 }
 
 /// The time that the switches have shown and that has not been handed out yet. The totals are read
-/// after the records, and so can be ahead of them.
+/// after the records, and so can be ahead of them, which makes `running` negative.
 #[derive(Clone, Copy, Default)]
-struct Shown {
+struct SwitchTimes {
     running: i64,
     preempted: i64,
     asleep: i64,
     activity: Activity,
 }
 
+impl SwitchTimes {
+    /// Divides the last of a thread's time. What the switches do not cover counts as queued.
+    fn divide(self, time: Nanos) -> Times {
+        let running = at_least_zero(self.running).min(time);
+        let not_preempted = (time - running).saturating_sub(at_least_zero(self.preempted));
+        let blocked = at_least_zero(self.asleep).min(not_preempted);
+        Times {
+            running,
+            queued: time - running - blocked,
+            woken: 0,
+            blocked,
+        }
+    }
+}
+
+/// Turns the readings of one thread into lengths of time that add up to its life.
 pub struct Timer {
-    /// When the thread was born or first seen. A birth that was estimated may turn out to be as
-    /// early as the second.
+    /// When the thread was born or first seen.
     start: Nanos,
+    /// A birth that was estimated may turn out to be as early as this.
     earliest_start: Nanos,
     /// The scheduler's totals at the latest reading.
     latest: Option<Schedule>,
     read_at: Nanos,
-    /// The totals took their present values after the first of these times, and had them by the
-    /// second.
-    changed: (Nanos, Nanos),
+    /// The totals took their present values between these two readings.
+    changed_after: Nanos,
+    changed_by: Nanos,
     /// What the scheduler has booked since the start.
     booked_running: Nanos,
     booked_queued: Nanos,
@@ -60,7 +87,7 @@ pub struct Timer {
     mean_wait: Nanos,
     handed_out: Times,
     /// `None` while the switches are not known.
-    shown: Option<Shown>,
+    shown: Option<SwitchTimes>,
 }
 
 impl Timer {
@@ -71,16 +98,17 @@ impl Timer {
             earliest_start: start,
             latest: totals,
             read_at: start,
-            changed: (start, start),
+            changed_after: start,
+            changed_by: start,
             booked_running: 0,
             booked_queued: 0,
             mean_wait: 0,
             handed_out: Times::default(),
-            shown: Some(Shown::default()),
+            shown: Some(SwitchTimes::default()),
         }
     }
 
-    /// For a new thread whose time of birth is an estimate.
+    /// The timer of a new thread whose time of birth is an estimate.
     pub fn born_about(start: Nanos, earliest_start: Nanos) -> Timer {
         Timer {
             earliest_start,
@@ -95,12 +123,12 @@ impl Timer {
 
     /// Takes in the switches since the last look.
     pub fn add_switches(&mut self, switched: Option<Switched>) {
-        let before = self.shown.unwrap_or(Shown {
+        let before = self.shown.unwrap_or(SwitchTimes {
             preempted: UNKNOWN_LAG,
             asleep: UNKNOWN_LAG,
-            ..Shown::default()
+            ..SwitchTimes::default()
         });
-        self.shown = switched.map(|switched| Shown {
+        self.shown = switched.map(|switched| SwitchTimes {
             running: before.running + switched.running as i64,
             preempted: before.preempted + switched.preempted as i64,
             asleep: before.asleep + switched.asleep as i64,
@@ -110,43 +138,37 @@ impl Timer {
 
     /// Takes in a look's totals. Where the kernel keeps none, the look stands for the time since
     /// the last.
-    pub fn read(&mut self, at: Nanos, totals: Option<Schedule>, is_runnable: bool) {
+    pub fn read(&mut self, at: Nanos, totals: Option<Schedule>, state: RunState) {
         let elapsed = at.saturating_sub(self.read_at);
 
-        match totals.zip(self.latest) {
-            None => self.booked_running += if is_runnable { elapsed } else { 0 },
-            // After an `exec` by another thread, the id has that thread's totals, which are no
-            // growth.
-            Some((now, before)) => {
-                let running = now
-                    .running_ns
-                    .checked_sub(before.running_ns)
-                    .filter(|&it| it <= elapsed + LONGEST_LAG);
-                let (running, queued) = running
-                    .zip(now.queued_ns.checked_sub(before.queued_ns))
-                    .unwrap_or_default();
-                self.booked_running += running;
-                self.booked_queued += queued;
-                self.mean_wait = queued / now.runs.saturating_sub(before.runs).max(1);
-            }
+        if let (Some(now), Some(before)) = (totals, self.latest) {
+            let grown = growth(before, now, elapsed).unwrap_or_default();
+            self.booked_running += grown.running;
+            self.booked_queued += grown.queued;
+            self.mean_wait = grown.queued / now.runs.saturating_sub(before.runs).max(1);
+        } else if state == RunState::Runnable {
+            self.booked_running += elapsed;
         }
 
         if totals != self.latest || totals.is_none() {
-            self.changed = (self.read_at, at);
+            self.changed_after = self.read_at;
+            self.changed_by = at;
         }
         self.latest = totals;
         self.read_at += elapsed;
     }
 
     /// What has been booked and not yet handed out.
-    pub fn unpaid(&self) -> Times {
+    pub fn pending(&self) -> Times {
         let running = self.booked_running.saturating_sub(self.handed_out.running);
-        let queued = self
-            .booked_queued
-            .saturating_sub(self.handed_out.queued + self.handed_out.woken);
-        let woken = self
-            .shown
-            .map_or(0, |shown| queued.saturating_sub(owed(shown.preempted)));
+        let queued_before = self.handed_out.queued + self.handed_out.woken;
+        let queued = self.booked_queued.saturating_sub(queued_before);
+
+        // A wait for a CPU that no preemption explains came after a wake-up.
+        let woken = match self.shown {
+            Some(shown) => queued.saturating_sub(at_least_zero(shown.preempted)),
+            None => 0,
+        };
         Times {
             running,
             queued: queued - woken,
@@ -158,12 +180,13 @@ impl Timer {
     /// How long the thread waited for a CPU after the first of its wake-ups since the last look. It
     /// is known to have waited for `least`.
     pub fn first_wake_up(&self, least: Nanos, switched: Option<Switched>) -> Nanos {
-        let unpaid = self.unpaid();
+        let pending = self.pending();
         match switched {
-            Some(switched) => least
-                .max(unpaid.woken / switched.wakes.max(1))
-                .min(unpaid.woken),
-            None => least.max(self.mean_wait).min(unpaid.queued),
+            Some(switched) => {
+                let mean_wait = pending.woken / switched.wakes.max(1);
+                least.max(mean_wait).min(pending.woken)
+            }
+            None => least.max(self.mean_wait).min(pending.queued),
         }
     }
 
@@ -181,95 +204,88 @@ impl Timer {
         self.add_wake_up(length);
     }
 
-    /// Hands out the time before `until` that is certain. `is_blocked` says that the totals have no
-    /// lag.
-    pub fn advance(&mut self, until: Nanos, is_blocked: bool) -> Times {
-        // The first wait to be booked may have begun before we did.
-        let unpaid = self.unpaid();
-        let excess = (unpaid.queued + unpaid.woken)
-            .min((self.accounted_to() + unpaid.total()).saturating_sub(until));
-        let older_by = excess.min(self.start - self.earliest_start);
-        self.start -= older_by;
-        self.booked_queued -= excess - older_by;
+    /// Hands out the time before `until` that is certain.
+    pub fn advance(&mut self, until: Nanos, state: RunState) -> Times {
+        self.trim_excess_wait(until);
 
-        let mut times = self.unpaid();
+        let mut times = self.pending();
         let rest = until.saturating_sub(self.accounted_to() + times.total());
-        if is_blocked {
-            times.blocked = rest;
-        } else {
-            let surely_booked_to = self.changed.0.saturating_sub(BOOKING_LAG);
-            let explained =
-                self.start + self.booked_running + self.booked_queued + self.handed_out.blocked;
-            times.blocked = surely_booked_to.saturating_sub(explained).min(rest);
-
-            let wait = self.unbooked_wait(until, &times).min(rest - times.blocked);
-            let is_woken = self
-                .shown
-                .is_some_and(|shown| shown.activity == Activity::Asleep);
-            *if is_woken {
-                &mut times.woken
-            } else {
-                &mut times.queued
-            } += wait;
+        match state {
+            RunState::Blocked => times.blocked = rest,
+            RunState::Runnable => self.add_certain_part(&mut times, rest, until),
         }
 
         // What no sleep explains was taken by the hypervisor.
-        let stolen = self
-            .shown
-            .map_or(0, |shown| times.blocked.saturating_sub(owed(shown.asleep)));
-        self.booked_queued += stolen;
-        let times = self.hand_out(Times {
-            blocked: times.blocked - stolen,
-            queued: times.queued + stolen,
-            ..times
-        });
+        if let Some(shown) = self.shown {
+            let stolen = times.blocked.saturating_sub(at_least_zero(shown.asleep));
+            self.booked_queued += stolen;
+            times.blocked -= stolen;
+            times.queued += stolen;
+        }
+        self.hand_out(times);
 
         // Leaving a CPU books all the time on it.
-        if let Some(shown) = self
-            .shown
-            .as_mut()
-            .filter(|shown| shown.activity != Activity::OnCpu)
+        if let Some(shown) = &mut self.shown
+            && shown.activity != Activity::OnCpu
         {
             shown.running = shown.running.min(0);
         }
         times
     }
 
-    /// A thread that can run, and whose totals stand still, is waiting for a CPU. That must show
-    /// before it is over.
-    fn unbooked_wait(&self, now: Nanos, due: &Times) -> Nanos {
-        let is_on_cpu = self
-            .shown
-            .is_some_and(|shown| shown.activity == Activity::OnCpu);
-        let waited = if is_on_cpu {
-            0
-        } else {
-            now.saturating_sub(self.changed.1 + BOOKING_LAG)
-        };
-        (self.booked_queued + waited)
-            .saturating_sub(self.handed_out.queued + self.handed_out.woken + due.queued + due.woken)
+    /// The first wait to be booked may have begun before we did, and then does not fit before
+    /// `until`. An estimated birth is moved back to make room, and the rest of the wait is dropped.
+    fn trim_excess_wait(&mut self, until: Nanos) {
+        let pending = self.pending();
+        let overshoot = (self.accounted_to() + pending.total()).saturating_sub(until);
+        let excess = (pending.queued + pending.woken).min(overshoot);
+
+        let older_by = excess.min(self.start - self.earliest_start);
+        self.start -= older_by;
+        self.booked_queued -= excess - older_by;
     }
 
-    /// Hands out all the rest, up to the thread's exit or the end of the run. `was_blocked` is of
-    /// the last look.
-    pub fn close(&mut self, at: Nanos, was_blocked: bool) -> Times {
+    /// Adds to the pending `times` of a runnable thread what is certain of the unbooked `rest`.
+    fn add_certain_part(&self, times: &mut Times, rest: Nanos, until: Nanos) {
+        let surely_booked_to = self.changed_after.saturating_sub(BOOKING_LAG);
+        let explained_to =
+            self.start + self.booked_running + self.booked_queued + self.handed_out.blocked;
+        times.blocked = surely_booked_to.saturating_sub(explained_to).min(rest);
+
+        let wait = self.unbooked_wait(until, times).min(rest - times.blocked);
+        if self.activity() == Some(Activity::Asleep) {
+            times.woken += wait;
+        } else {
+            times.queued += wait;
+        }
+    }
+
+    /// What the thread is doing by its last switch, if that is known.
+    fn activity(&self) -> Option<Activity> {
+        self.shown.map(|shown| shown.activity)
+    }
+
+    /// A thread that can run, and whose totals stand still, is waiting for a CPU. That must show
+    /// before it is over.
+    fn unbooked_wait(&self, now: Nanos, pending: &Times) -> Nanos {
+        let waited = match self.activity() {
+            Some(Activity::OnCpu) => 0,
+            _ => now.saturating_sub(self.changed_by + BOOKING_LAG),
+        };
+        let counted =
+            self.handed_out.queued + self.handed_out.woken + pending.queued + pending.woken;
+        (self.booked_queued + waited).saturating_sub(counted)
+    }
+
+    /// Hands out all the rest, up to the thread's exit or the end of the run.
+    pub fn close(&mut self, at: Nanos, at_last_look: RunState) -> Times {
         let rest = at.saturating_sub(self.accounted_to());
-        let has_stood_still =
-            self.changed.1 + BOOKING_LAG < self.read_at || self.latest == Some(Schedule::default());
+        let has_never_run = self.latest == Some(Schedule::default());
+        let has_stood_still = self.changed_by + BOOKING_LAG < self.read_at || has_never_run;
 
         let times = match self.shown {
-            Some(shown) => {
-                let running = owed(shown.running).min(rest);
-                let blocked =
-                    owed(shown.asleep).min((rest - running).saturating_sub(owed(shown.preempted)));
-                Times {
-                    running,
-                    blocked,
-                    queued: rest - running - blocked,
-                    woken: 0,
-                }
-            }
-            None if was_blocked => Times {
+            Some(shown) => shown.divide(rest),
+            None if at_last_look == RunState::Blocked => Times {
                 blocked: rest,
                 ..Times::default()
             },
@@ -278,16 +294,12 @@ impl Timer {
                 ..Times::default()
             },
             None => {
-                let Times {
-                    running,
-                    queued,
-                    woken,
-                    blocked,
-                } = self.handed_out;
-                in_proportion(rest, running, queued + woken, blocked)
+                let past = self.handed_out;
+                in_proportion(rest, past.running, past.queued + past.woken, past.blocked)
             }
         };
-        self.hand_out(times)
+        self.hand_out(times);
+        times
     }
 
     /// Hands out a sleep whose length is known by itself.
@@ -298,7 +310,7 @@ impl Timer {
         });
     }
 
-    fn hand_out(&mut self, times: Times) -> Times {
+    fn hand_out(&mut self, times: Times) {
         self.handed_out.running += times.running;
         self.handed_out.queued += times.queued;
         self.handed_out.woken += times.woken;
@@ -309,19 +321,34 @@ impl Timer {
             shown.preempted = (shown.preempted - times.queued as i64).max(0);
             shown.asleep = (shown.asleep - (times.blocked + times.woken) as i64).max(0);
         }
-        times
     }
 }
 
-fn owed(shown: i64) -> Nanos {
+/// By how much the totals have grown in the time `elapsed`. `None` if they cannot be one thread's:
+/// after an `exec` by another thread, the id has that thread's totals.
+fn growth(before: Schedule, now: Schedule, elapsed: Nanos) -> Option<Times> {
+    let running = now.running_ns.checked_sub(before.running_ns)?;
+    let queued = now.queued_ns.checked_sub(before.queued_ns)?;
+    if running > elapsed + LONGEST_LAG {
+        return None;
+    }
+    Some(Times {
+        running,
+        queued,
+        ..Times::default()
+    })
+}
+
+fn at_least_zero(shown: i64) -> Nanos {
     shown.max(0) as Nanos
 }
 
-/// Divides a time like these three. Without any, it counts as running.
+/// Divides `time` in the proportions of the other three. If all are 0, it counts as running.
 pub fn in_proportion(time: Nanos, running: Nanos, queued: Nanos, blocked: Nanos) -> Times {
     let whole = (running as u128 + queued as u128 + blocked as u128).max(1);
-    let [queued, blocked] =
-        [queued, blocked].map(|part| (time as u128 * part as u128 / whole) as Nanos);
+    let share_of = |part: Nanos| (time as u128 * part as u128 / whole) as Nanos;
+    let queued = share_of(queued);
+    let blocked = share_of(blocked);
     Times {
         running: time - queued - blocked,
         queued,

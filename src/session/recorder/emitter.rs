@@ -1,0 +1,228 @@
+//! Making a run's records. Whatever a record refers to by an id has been introduced before it, and
+//! all time that is recorded as waiting for a lock reaches [`Blame`] too.
+
+use super::account::{EndedEpisode, Episode, PlacedTime};
+use super::blame::Blame;
+use super::clock::{RunClock, round_to_micros};
+use super::objects::Objects;
+use super::stacks::Stacks;
+use crate::inspect::Inspector;
+use crate::inspect::wait::{Kind, Object};
+use crate::model::record::{Record, State};
+use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, StackId, ThreadId};
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::unwind::Stack;
+use log::debug;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::sync::Arc;
+
+/// The id that stands for all the threads of the shared row.
+pub const SHARED_TID: Tid = 0;
+
+const MAX_NOTES: usize = 100;
+/// Time that many threads have spent side by side is written in pieces of at most this length.
+const LONGEST_SHARED_PIECE: Micros = 250 * MILLISECOND / MICROSECOND;
+
+/// Time that a thread has spent in one stack and state, and that ended `ago`.
+struct Span {
+    stack: StackId,
+    state: State,
+    ago: Micros,
+    length: Micros,
+}
+
+/// The records that the sinks have yet to get, and the clock and tables that they refer to.
+pub struct Emitter {
+    /// The process that the user named or had us start.
+    pub root: Arc<Process>,
+    pub records: Vec<Record>,
+    pub inspector: Inspector,
+    pub blame: Blame,
+    /// The processes that are followed, and those that have exited until their last counts have
+    /// come.
+    processes: FxHashMap<Tid, Arc<Process>>,
+    clock: RunClock,
+    stacks: Stacks,
+    objects: Objects,
+    notes: FxHashSet<String>,
+}
+
+impl Emitter {
+    pub fn new(root: Arc<Process>, inspector: Inspector, start: Nanos) -> Emitter {
+        Emitter {
+            root,
+            records: Vec::new(),
+            inspector,
+            blame: Blame::default(),
+            processes: FxHashMap::default(),
+            clock: RunClock::new(start),
+            stacks: Stacks::default(),
+            objects: Objects::default(),
+            notes: FxHashSet::default(),
+        }
+    }
+
+    pub fn push(&mut self, record: Record) {
+        self.records.push(record);
+    }
+
+    /// Records a warning for the user, unless it has been given before.
+    pub fn note(&mut self, note: String) {
+        if self.notes.len() < MAX_NOTES && self.notes.insert(note.clone()) {
+            self.push(Record::Note(note));
+        }
+    }
+
+    pub fn clock(&self) -> &RunClock {
+        &self.clock
+    }
+
+    /// The moment of the latest tick.
+    pub fn now(&self) -> Nanos {
+        self.clock.now()
+    }
+
+    /// Moves the clock to `at`. The counts are those of [`Record::Tick`].
+    pub fn tick(&mut self, at: Nanos, taken: u32, due: u32, lost: u64) {
+        let elapsed = self.clock.advance_to(at);
+        self.push(Record::Tick {
+            elapsed,
+            taken,
+            due,
+            lost,
+        });
+    }
+
+    /// Moves the clock over a time in which nothing was sampled.
+    pub fn skip_to(&mut self, at: Nanos) {
+        self.tick(at, 0, 1, 0);
+        self.clock.resume();
+    }
+
+    pub fn follow(&mut self, process: &Arc<Process>) {
+        self.processes.insert(process.pid(), Arc::clone(process));
+        self.inspector.follow(process);
+    }
+
+    /// Lets go of a process that the inspector has forgotten. Until then, its late samples can
+    /// still be named.
+    pub fn drop_process_if_gone(&mut self, pid: Tid) {
+        if !self.inspector.follows(pid) {
+            self.processes.remove(&pid);
+        }
+    }
+
+    /// Reads a thread's name from `/proc`.
+    pub fn read_thread_name(&self, pid: Tid, tid: Tid) -> String {
+        let process = self.processes.get(&pid).unwrap_or(&self.root);
+        let Some(stat) = process.stat(tid) else {
+            debug!("cannot read the name of thread {tid}, so it is named after the command");
+            return self.root.command();
+        };
+        stat.name
+    }
+
+    pub fn stack_id(&mut self, pid: Tid, stack: &Stack) -> StackId {
+        let process = self.processes.get(&pid).unwrap_or(&self.root);
+        let records = &mut self.records;
+        self.stacks
+            .id_of(stack, process, &mut self.inspector, records)
+    }
+
+    /// The id of a stack of one frame that is not code.
+    pub fn remark_id(&mut self, text: &str) -> StackId {
+        self.stacks.remark(text.into(), None, &mut self.records)
+    }
+
+    pub fn object_id(&mut self, pid: Tid, object: &Object) -> ObjectId {
+        self.objects.id_of(pid, object, &mut self.records)
+    }
+
+    /// Records that a thread is in an episode, whose time goes on with the clock.
+    pub fn enter_episode(&mut self, row: ThreadId, tid: Tid, episode: Episode) {
+        let ago = self.clock.ago(episode.since);
+        self.push(Record::Enter {
+            thread: row,
+            ago,
+            stack: episode.site.stack,
+            state: episode.site.state,
+        });
+        if let Some(lock) = self.objects.lock_of(episode.site.state) {
+            self.blame.enter_episode(lock, tid, ago * MICROSECOND);
+        }
+    }
+
+    /// Records the end of an episode, or the whole of one whose start has no record.
+    pub fn end_episode(&mut self, row: ThreadId, tid: Tid, ended: EndedEpisode) {
+        let EndedEpisode { episode, until } = ended;
+        let ago = self.clock.ago(until);
+
+        if episode.is_entered {
+            self.push(Record::Leave { thread: row, ago });
+            if let Some(lock) = self.objects.lock_of(episode.site.state) {
+                self.blame.leave_episode(lock, ago * MICROSECOND);
+            }
+        } else {
+            let span = Span {
+                stack: episode.site.stack,
+                state: episode.site.state,
+                ago,
+                length: self.clock.ago(episode.since).saturating_sub(ago),
+            };
+            self.add_span(row, tid, span);
+        }
+    }
+
+    /// Records time from a pool, around the moment of its sample.
+    pub fn add_placed_time(&mut self, row: ThreadId, tid: Tid, time: PlacedTime) {
+        let since_resumed = self.clock.since_resumed();
+        let longest_piece = if tid == SHARED_TID {
+            since_resumed.min(LONGEST_SHARED_PIECE)
+        } else {
+            since_resumed
+        };
+        let mut left = round_to_micros(time.length);
+        if left == 0 || longest_piece == 0 {
+            return;
+        }
+
+        let stack = match time.stack {
+            Ok(stack) => stack,
+            Err(why) => self.stack_id(0, &Stack::missing(why)),
+        };
+        let state = match time.state {
+            Some(state) => state,
+            None => State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Syscall))),
+        };
+
+        while left > 0 {
+            let length = left.min(longest_piece);
+            let centred = self.clock.ago(time.at + length * MICROSECOND / 2);
+            let span = Span {
+                stack,
+                state,
+                // The piece must not begin before the run did, or in a gap.
+                ago: centred.min(since_resumed - length),
+                length,
+            };
+            self.add_span(row, tid, span);
+            left -= length;
+        }
+    }
+
+    fn add_span(&mut self, row: ThreadId, tid: Tid, span: Span) {
+        if span.length > 0 {
+            self.push(Record::Spent {
+                thread: row,
+                ago: span.ago,
+                length: span.length,
+                stack: span.stack,
+                state: span.state,
+            });
+        }
+        if let Some(lock) = self.objects.lock_of(span.state) {
+            self.blame.add_time(lock, tid, span.length * MICROSECOND);
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! Records for what the heap tracker reports. Only the root process has its heap tracked.
+
+use super::emitter::Emitter;
+use super::threads::Threads;
+use crate::heap::{HeapReport, Site};
+use crate::model::StackId;
+use crate::model::heap::{Leak, ThreadStack};
+use crate::model::record::Record;
+
+/// The most sites in one record, which has to fit in a chunk of the recording.
+const SITES_PER_RECORD: usize = 20_000;
+
+pub struct HeapRecords {
+    /// The profile's id of each stack that the present tracker has reported.
+    stacks: Vec<StackId>,
+    /// The hooks were in place before the program began. That can only be so for the first tracker.
+    is_from_start: bool,
+}
+
+impl HeapRecords {
+    pub fn new(is_from_start: bool) -> HeapRecords {
+        HeapRecords {
+            stacks: Vec::new(),
+            is_from_start,
+        }
+    }
+
+    pub fn add(&mut self, report: HeapReport, threads: &mut Threads, emitter: &mut Emitter) {
+        let pid = emitter.root.pid();
+        let mut to_ids = |site: Site| ThreadStack {
+            thread: threads.row_for(pid, site.tid, emitter),
+            stack: self.stacks[site.stack as usize],
+        };
+
+        match report {
+            HeapReport::Started(options) => {
+                self.stacks.clear();
+                emitter.push(Record::Heap {
+                    interval: options.interval,
+                    from_start: std::mem::take(&mut self.is_from_start),
+                    checked: options.check,
+                });
+            }
+            HeapReport::Stack(stack) => self.stacks.push(emitter.stack_id(pid, &stack)),
+            HeapReport::Changes(at, changes) => {
+                let changes = changes.into_iter();
+                let changes = changes
+                    .map(|(site, change)| (to_ids(site), change))
+                    .collect();
+                push_in_parts(changes, |changes| Record::Blocks { at, changes }, emitter);
+            }
+            HeapReport::Leaks(leaks) => {
+                let leaks = leaks.into_iter().map(|found| Leak {
+                    site: to_ids(found.site),
+                    head: found.head.map(&mut to_ids),
+                    bytes: found.bytes,
+                    objects: found.objects,
+                    doubt: found.doubt,
+                });
+                push_in_parts(leaks.collect(), Record::Leaks, emitter);
+            }
+            HeapReport::Misuse(misuse) => {
+                let misuse = misuse.map(to_ids);
+                emitter.push(Record::Misuse(misuse));
+            }
+            HeapReport::Dropped { allocations, frees } => {
+                emitter.push(Record::Dropped { allocations, frees });
+            }
+            HeapReport::Note(note) => emitter.push(Record::Note(note)),
+            HeapReport::Stopped => emitter.push(Record::HeapEnd),
+        }
+    }
+}
+
+/// Makes at least one record, since an empty one says something too: that a scan found no leak.
+fn push_in_parts<T: Clone>(
+    items: Vec<T>,
+    to_record: impl Fn(Vec<T>) -> Record,
+    emitter: &mut Emitter,
+) {
+    if items.len() <= SITES_PER_RECORD {
+        emitter.push(to_record(items));
+        return;
+    }
+    for part in items.chunks(SITES_PER_RECORD) {
+        emitter.push(to_record(part.to_vec()));
+    }
+}
