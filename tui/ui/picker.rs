@@ -6,7 +6,7 @@ use super::processes::{self, Entry};
 use super::terminal::{self, Input, Screen};
 use super::views::table::{Column, Table};
 use super::views::{self, parts};
-use crossterm::event::{Event, KeyCode, KeyEvent, MouseButton, MouseEventKind};
+use crossterm::event::{Event, KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 use ratatui::Frame;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
@@ -15,133 +15,214 @@ use rstack_tools::sys::{Tid, signal};
 use rstack_tools::{Result, cli, text};
 use std::cell::{Cell, RefCell};
 use std::cmp::Reverse;
+use std::io;
 use std::time::Duration;
 
-const SORTS: [&str; 5] = ["CPU%", "RSS", "THREADS", "PID", "COMMAND"];
+/// How long a signal or a new list can go unnoticed.
+const POLL: Duration = Duration::from_millis(50);
+/// The use of the CPU is compared in steps of half a percent. Memory decides within a step.
+const CPU_SORT_STEPS: f64 = 200.0;
 
+const HINTS: [(&str, &str); 4] = [
+    ("Enter", "attach"),
+    ("/", "search"),
+    ("s", "sort"),
+    ("q", "quit"),
+];
+
+/// The process that the user has settled on, or `None` to leave without one.
+type Decision = Option<Tid>;
+
+#[derive(Clone, Copy, Default)]
+enum SortKey {
+    #[default]
+    Cpu,
+    Resident,
+    Threads,
+    Pid,
+    Command,
+}
+
+impl SortKey {
+    fn next(self) -> SortKey {
+        match self {
+            SortKey::Cpu => SortKey::Resident,
+            SortKey::Resident => SortKey::Threads,
+            SortKey::Threads => SortKey::Pid,
+            SortKey::Pid => SortKey::Command,
+            SortKey::Command => SortKey::Cpu,
+        }
+    }
+
+    fn column_title(self) -> &'static str {
+        match self {
+            SortKey::Cpu => "CPU%",
+            SortKey::Resident => "RSS",
+            SortKey::Threads => "THREADS",
+            SortKey::Pid => "PID",
+            SortKey::Command => "COMMAND",
+        }
+    }
+
+    fn sort(self, rows: &mut [&Entry]) {
+        let cpu_step = |entry: &Entry| (CPU_SORT_STEPS * entry.cpu) as u64;
+        match self {
+            SortKey::Cpu => rows.sort_by_key(|entry| Reverse((cpu_step(entry), entry.resident))),
+            SortKey::Resident => rows.sort_by_key(|entry| Reverse(entry.resident)),
+            SortKey::Threads => rows.sort_by_key(|entry| Reverse(entry.threads)),
+            SortKey::Pid => rows.sort_by_key(|entry| entry.pid),
+            SortKey::Command => rows.sort_by_key(|entry| &entry.command),
+        }
+    }
+}
+
+/// The list, and where the user is in it.
 #[derive(Default)]
 pub struct Picker {
     pub entries: Vec<Entry>,
-    chosen: Option<Tid>,
+    /// The selection is kept by pid, so that it follows its process when the order changes. `None`
+    /// selects the first row.
+    selected_pid: Option<Tid>,
     search: String,
     is_typing: bool,
-    sort: usize,
+    sort_key: SortKey,
+    /// The index of the first row on the screen.
     top: Cell<usize>,
-    /// Where the rows were last drawn.
-    drawn: RefCell<Vec<(Rect, usize)>>,
+    /// Where each row was last drawn, and its index.
+    drawn_rows: RefCell<Vec<(Rect, usize)>>,
 }
 
-/// `None` if the user leaves without one.
+/// Lets the user choose a process. Returns `None` if they leave without one.
 pub fn choose() -> Result<Option<Tid>> {
-    let chosen = Screen::with(|screen| {
-        let (lists, mut picker, mut is_stale) = (processes::watch()?, Picker::default(), true);
-        loop {
-            if let Some(entries) = lists.try_iter().last() {
-                (picker.entries, is_stale) = (entries, true);
-            }
-            if std::mem::take(&mut is_stale) {
-                screen.draw(|frame| picker.draw(frame, cli::colour_is_allowed()))?;
-            }
-            let Some(input) = screen.input(Duration::from_millis(50))? else {
-                continue;
-            };
-            is_stale = true;
-            let key = match input {
-                Input::Action(action) => Err(action),
-                Input::Event(Event::Key(key)) => keys::global(key).map_or(Ok(key), Err),
-                Input::Event(Event::Mouse(mouse)) => Ok(picker.click(mouse.kind, mouse.row).into()),
-                Input::Event(_) => continue,
-            };
-            match key.map(|key| picker.press(key)) {
-                Ok(Some(outcome)) => return Ok(outcome),
-                Ok(None) => {}
-                Err(Action::Suspend) => screen.away(signal::suspend_self)?,
-                Err(Action::Redraw) => screen.away(|| {})?,
-                Err(_) => return Ok(None),
+    Ok(Screen::with(run)?.flatten())
+}
+
+fn run(screen: &mut Screen) -> io::Result<Decision> {
+    let lists = processes::watch()?;
+    let mut picker = Picker::default();
+    let mut needs_drawing = true;
+
+    loop {
+        if let Some(entries) = lists.try_iter().last() {
+            picker.entries = entries;
+            needs_drawing = true;
+        }
+        if needs_drawing {
+            screen.draw(|frame| picker.draw(frame, cli::colour_is_allowed()))?;
+            needs_drawing = false;
+        }
+
+        let Some(input) = screen.input(POLL)? else {
+            continue;
+        };
+        needs_drawing = true;
+
+        match global_action(&input) {
+            Some(Action::Suspend) => screen.while_released(signal::suspend_self)?,
+            Some(Action::Redraw) => screen.reset()?,
+            Some(_) => return Ok(None),
+            None => {
+                if let Some(decision) = picker.apply(input) {
+                    return Ok(decision);
+                }
             }
         }
-    });
-    chosen.map(Option::flatten)
+    }
+}
+
+/// What a signal asks for, or one of the keys that mean the same everywhere.
+fn global_action(input: &Input) -> Option<Action> {
+    match input {
+        Input::Action(action) => Some(action.clone()),
+        Input::Event(Event::Key(key)) => keys::global(*key),
+        Input::Event(_) => None,
+    }
 }
 
 impl Picker {
-    /// The rows, and which is selected.
-    fn rows(&self) -> (Vec<&Entry>, usize) {
-        let matcher = matcher(&self.search);
-        let passes = |entry: &&Entry| {
-            matcher.as_ref().is_none_or(|matcher| {
+    /// The processes that match the search, in order.
+    fn rows(&self) -> Vec<&Entry> {
+        let mut rows: Vec<&Entry> = self.entries.iter().collect();
+        if let Some(matcher) = matcher(&self.search) {
+            rows.retain(|entry| {
                 matcher.is_match(&entry.command)
                     || self.search == entry.user
                     || entry.pid.to_string().starts_with(&self.search)
-            })
+            });
+        }
+
+        self.sort_key.sort(&mut rows);
+        rows
+    }
+
+    fn selected_index(&self, rows: &[&Entry]) -> usize {
+        let is_selected = |entry: &&Entry| Some(entry.pid) == self.selected_pid;
+        rows.iter().position(is_selected).unwrap_or(0)
+    }
+
+    fn apply(&mut self, input: Input) -> Option<Decision> {
+        let key = match input {
+            Input::Event(Event::Key(key)) => key,
+            Input::Event(Event::Mouse(mouse)) => self.click(mouse)?.into(),
+            _ => return None,
         };
-        let mut rows: Vec<&Entry> = self.entries.iter().filter(passes).collect();
-        match SORTS[self.sort] {
-            "CPU%" => {
-                rows.sort_by_key(|entry| Reverse(((200.0 * entry.cpu) as u64, entry.resident)))
-            }
-            "RSS" => rows.sort_by_key(|entry| Reverse(entry.resident)),
-            "THREADS" => rows.sort_by_key(|entry| Reverse(entry.threads)),
-            "PID" => rows.sort_by_key(|entry| entry.pid),
-            _ => rows.sort_by_key(|entry| &entry.command),
-        }
-        let selected = rows
-            .iter()
-            .position(|entry| Some(entry.pid) == self.chosen)
-            .unwrap_or(0);
-        (rows, selected)
+        self.press(key)
     }
 
-    /// The key that a use of the mouse amounts to.
-    fn click(&mut self, kind: MouseEventKind, row: u16) -> KeyCode {
-        let index = self
-            .drawn
-            .borrow()
-            .iter()
-            .find(|(area, _)| area.y == row)
-            .map(|&(_, index)| index);
-        match (
-            kind,
-            index.and_then(|index| Some(self.rows().0.get(index)?.pid)),
-        ) {
-            (MouseEventKind::ScrollDown, _) => KeyCode::Down,
-            (MouseEventKind::ScrollUp, _) => KeyCode::Up,
-            (MouseEventKind::Down(MouseButton::Left), Some(pid))
-                if self.chosen.replace(pid) == Some(pid) =>
-            {
-                KeyCode::Enter
+    /// Returns the key that a use of the mouse amounts to. A click selects a row, and a second
+    /// click on it is Enter.
+    fn click(&mut self, mouse: MouseEvent) -> Option<KeyCode> {
+        match mouse.kind {
+            MouseEventKind::ScrollDown => Some(KeyCode::Down),
+            MouseEventKind::ScrollUp => Some(KeyCode::Up),
+            MouseEventKind::Down(MouseButton::Left) => {
+                let pid = self.pid_drawn_at(mouse.row)?;
+                let was_selected = self.selected_pid == Some(pid);
+                self.selected_pid = Some(pid);
+                was_selected.then_some(KeyCode::Enter)
             }
-            _ => KeyCode::Null,
+            _ => None,
         }
     }
 
-    /// `Some` once the user has decided.
-    pub fn press(&mut self, key: KeyEvent) -> Option<Option<Tid>> {
+    fn pid_drawn_at(&self, y: u16) -> Option<Tid> {
+        let drawn_rows = self.drawn_rows.borrow();
+        let &(_, index) = drawn_rows.iter().find(|(area, _)| area.y == y)?;
+        Some(self.rows().get(index)?.pid)
+    }
+
+    /// Acts on a key. Returns `Some` once the user has decided.
+    pub fn press(&mut self, key: KeyEvent) -> Option<Decision> {
         if self.is_typing && keys::edit(key, &mut self.search) {
-            self.chosen = None;
+            self.selected_pid = None;
             return None;
         }
-        let (rows, selected) = self.rows();
-        if let Some(distance) = keys::distance(key, self.drawn.borrow().len().max(1))
-            .map(|distance| selected.saturating_add_signed(distance))
-        {
-            self.chosen = rows.get(distance).or(rows.last()).map(|entry| entry.pid);
+
+        let rows = self.rows();
+        let selected = self.selected_index(&rows);
+        let page = self.drawn_rows.borrow().len().max(1);
+        if let Some(distance) = keys::distance(key, page) {
+            let index = selected.saturating_add_signed(distance);
+            self.selected_pid = rows.get(index).or(rows.last()).map(|entry| entry.pid);
             return None;
         }
+
         match key.code {
             KeyCode::Enter => {
-                return rows
-                    .get(selected)
-                    .filter(|entry| entry.refusal.is_none())
-                    .map(|entry| Some(entry.pid));
+                let entry = rows.get(selected)?;
+                if entry.refusal.is_none() {
+                    return Some(Some(entry.pid));
+                }
             }
             KeyCode::Esc if self.is_typing => {
-                (self.is_typing, self.search) = (false, String::new())
+                self.is_typing = false;
+                self.search.clear();
             }
             KeyCode::Char('q') | KeyCode::Esc | KeyCode::F(10) => return Some(None),
             KeyCode::Char('/') | KeyCode::F(3 | 4) => self.is_typing = true,
             KeyCode::Char('s') | KeyCode::F(6) => {
-                (self.sort, self.chosen) = ((self.sort + 1) % SORTS.len(), None)
+                self.sort_key = self.sort_key.next();
+                self.selected_pid = None;
             }
             _ => {}
         }
@@ -149,34 +230,37 @@ impl Picker {
     }
 
     pub fn draw(&self, frame: &mut Frame, colour: bool) {
-        let (rows, selected) = self.rows();
-        let refusal = rows
-            .get(selected)
-            .and_then(|entry| entry.refusal.as_ref())
-            .map(|why| format!("Cannot attach: {why}"));
-        let refusal = refusal
-            .map(|why| parts::wrapped(&why, frame.area().width))
-            .unwrap_or_default();
+        let rows = self.rows();
+        let selected = self.selected_index(&rows);
+        let refusal = match rows.get(selected).and_then(|entry| entry.refusal.as_ref()) {
+            Some(why) => parts::wrapped(&format!("Cannot attach: {why}"), frame.area().width),
+            None => Vec::new(),
+        };
+
         let heights = [
             Constraint::Fill(1),
             Constraint::Length(refusal.len() as u16),
             Constraint::Length(1),
         ];
-        let [list, why, footer] = Layout::vertical(heights).areas(frame.area());
-        let open = self
-            .entries
-            .iter()
-            .filter(|entry| entry.refusal.is_none())
-            .count();
-        let list = parts::pane(
-            frame,
-            list,
-            &format!(
-                "Choose a process: rtop can attach to {open} of {}",
-                self.entries.len()
-            ),
-            true,
+        let [list_area, refusal_area, footer_area] = Layout::vertical(heights).areas(frame.area());
+        self.draw_list(frame, list_area, &rows, selected);
+        parts::lines(frame, refusal_area, refusal);
+        frame.render_widget(self.footer(footer_area.width), footer_area);
+
+        if !colour {
+            terminal::strip_colour(frame);
+        }
+    }
+
+    fn draw_list(&self, frame: &mut Frame, area: Rect, rows: &[&Entry], selected: usize) {
+        let attachable = self.entries.iter().filter(|entry| entry.refusal.is_none());
+        let title = format!(
+            "Choose a process: rtop can attach to {} of {}",
+            attachable.count(),
+            self.entries.len()
         );
+        let area = parts::pane(frame, area, &title, true);
+
         let columns = [
             Column::number("PID", 7),
             Column::text("USER", 9).from(70),
@@ -188,60 +272,41 @@ impl Picker {
         ];
         let table = Table {
             columns: &columns,
-            sorted: SORTS[self.sort],
+            sorted: self.sort_key.column_title(),
             count: rows.len(),
             selected,
             has_focus: true,
             top: &self.top,
         };
-        let drawn = table.draw(frame, list, |index, _| {
-            let entry = rows[index];
-            let cells = [
-                entry.pid.to_string(),
-                entry.user.clone(),
-                format!("{:.1}", 100.0 * entry.cpu),
-                text::size(entry.resident as f64),
-                entry.threads.to_string(),
-                if entry.refusal.is_some() { "no" } else { "yes" }.into(),
-                entry.command.clone(),
-            ];
-            (
-                cells
-                    .map(|cell| {
-                        if entry.refusal.is_some() {
-                            Line::from(cell.dim())
-                        } else {
-                            cell.into()
-                        }
-                    })
-                    .into(),
-                false,
-            )
-        });
-        self.drawn.replace(drawn.rows);
-        parts::lines(frame, why, refusal);
-        match self.is_typing {
-            true => frame.render_widget(
-                views::overlay::prompt(
-                    "Search",
-                    &self.search,
-                    "Enter attach  Esc clear",
-                    footer.width,
-                ),
-                footer,
-            ),
-            false => frame.render_widget(
-                parts::hints(&[
-                    ("Enter", "attach"),
-                    ("/", "search"),
-                    ("s", "sort"),
-                    ("q", "quit"),
-                ]),
-                footer,
-            ),
+        let drawn = table.draw(frame, area, |index, _| (cells(rows[index]), false));
+        self.drawn_rows.replace(drawn.rows);
+    }
+
+    fn footer(&self, width: u16) -> Line<'static> {
+        if self.is_typing {
+            views::overlay::prompt("Search", &self.search, "Enter attach  Esc clear", width)
+        } else {
+            parts::hints(&HINTS)
         }
-        if !colour {
-            terminal::strip_colour(frame);
-        }
+    }
+}
+
+/// A cell for each column. They are dim for a process that cannot be attached to.
+fn cells(entry: &Entry) -> Vec<Line<'static>> {
+    let can_attach = entry.refusal.is_none();
+    let texts = [
+        entry.pid.to_string(),
+        entry.user.clone(),
+        format!("{:.1}", 100.0 * entry.cpu),
+        text::size(entry.resident as f64),
+        entry.threads.to_string(),
+        if can_attach { "yes" } else { "no" }.into(),
+        entry.command.clone(),
+    ];
+
+    if can_attach {
+        texts.map(Line::from).into()
+    } else {
+        texts.map(|text| Line::from(text.dim())).into()
     }
 }

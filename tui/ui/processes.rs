@@ -5,83 +5,132 @@ use rstack_tools::sys::{self, Tid};
 use rstack_tools::target::{Process, user_name};
 use rstack_tools::{Error, Refusal};
 use rustc_hash::FxHashMap;
-use std::sync::mpsc::{self, Receiver};
+use std::io;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-/// The second look comes soon, because CPU use shows only then.
-const INTERVALS: [Duration; 2] = [Duration::from_millis(250), Duration::from_millis(1500)];
+/// The second list comes soon, because the use of the CPU shows only then.
+const FIRST_INTERVAL: Duration = Duration::from_millis(250);
+const INTERVAL: Duration = Duration::from_millis(1500);
 
+/// A process, as the picker lists it.
 #[derive(Clone)]
 pub struct Entry {
     pub pid: Tid,
     pub user: String,
     pub command: String,
-    /// The share of a CPU that it has used since the last look.
+    /// The share of a CPU that the process has used since the last list.
     pub cpu: f64,
+    /// Its resident memory, in bytes.
     pub resident: u64,
     pub threads: usize,
     /// Why it cannot be attached to.
     pub refusal: Option<String>,
 }
 
-pub fn watch() -> std::io::Result<Receiver<Vec<Entry>>> {
+/// Starts a thread that keeps sending new lists, until the receiver is dropped.
+pub fn watch() -> io::Result<Receiver<Vec<Entry>>> {
     let (sender, lists) = mpsc::channel();
-    let work = move || {
-        let (mut used, mut users) = (FxHashMap::default(), FxHashMap::default());
-        for interval in INTERVALS.into_iter().chain(std::iter::repeat(INTERVALS[1])) {
-            let before = std::mem::take(&mut used);
-            let entry = |pid: Tid| {
-                let process = Process::open(pid).ok()?;
-                let refusal = match process.check_access() {
-                    Ok(()) => None,
-                    Err(Error::Refused { refusal, .. })
-                        if ![Refusal::KernelThread, Refusal::Ourselves].contains(&refusal) =>
-                    {
-                        Some(refusal.to_string())
-                    }
-                    Err(_) => return None,
-                };
-                let (status, now) = (
-                    process.status(process.live_thread())?,
-                    (
-                        Instant::now(),
-                        sys::clock::of_process(pid).unwrap_or_default(),
-                    ),
-                );
-                used.insert(pid, now);
-                let cpu = before.get(&pid).map(|&(at, time): &(Instant, Duration)| {
-                    now.1.saturating_sub(time).div_duration_f64(now.0 - at)
-                });
-                let command = Some(process.command_line())
-                    .filter(|line| !line.is_empty())
-                    .unwrap_or_else(|| process.command());
-                let user = users
-                    .entry(status.number("Uid")?)
-                    .or_insert_with_key(|&uid| user_name(uid).unwrap_or_else(|| uid.to_string()))
-                    .clone();
-                let resident = 1024 * status.number("VmRSS").unwrap_or(0);
-                Some(Entry {
-                    pid,
-                    user,
-                    command,
-                    cpu: cpu.unwrap_or(0.0),
-                    resident,
-                    threads: process.thread_count(),
-                    refusal,
-                })
-            };
-            let pids = std::fs::read_dir("/proc")
-                .into_iter()
-                .flatten()
-                .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-            if sender.send(pids.filter_map(entry).collect()).is_err() {
-                return;
-            }
-            std::thread::sleep(interval);
-        }
-    };
     std::thread::Builder::new()
         .name("processes".into())
-        .spawn(work)
-        .map(|_| lists)
+        .spawn(move || send_lists(&sender))?;
+    Ok(lists)
+}
+
+fn send_lists(sender: &Sender<Vec<Entry>>) {
+    let mut lister = Lister::default();
+    let mut interval = FIRST_INTERVAL;
+    while sender.send(lister.list()).is_ok() {
+        std::thread::sleep(interval);
+        interval = INTERVAL;
+    }
+}
+
+/// How much CPU time a process had used at some moment.
+#[derive(Clone, Copy)]
+struct CpuReading {
+    at: Instant,
+    used: Duration,
+}
+
+/// What is remembered from one list to the next.
+#[derive(Default)]
+struct Lister {
+    previous_readings: FxHashMap<Tid, CpuReading>,
+    readings: FxHashMap<Tid, CpuReading>,
+    user_names: FxHashMap<u32, String>,
+}
+
+impl Lister {
+    fn list(&mut self) -> Vec<Entry> {
+        self.previous_readings = std::mem::take(&mut self.readings);
+
+        let directory = match std::fs::read_dir("/proc") {
+            Ok(directory) => directory,
+            Err(error) => {
+                log::debug!("cannot list /proc: {error}");
+                return Vec::new();
+            }
+        };
+        directory
+            .filter_map(|file| file.ok()?.file_name().to_str()?.parse().ok())
+            .filter_map(|pid| self.describe(pid))
+            .collect()
+    }
+
+    /// `None` for a process that has gone, for a kernel thread and for ourselves.
+    fn describe(&mut self, pid: Tid) -> Option<Entry> {
+        let log_omission = |error: &Error| log::trace!("process {pid} is not listed: {error}");
+        let process = Process::open(pid).inspect_err(log_omission).ok()?;
+        let refusal = match process.check_access() {
+            Ok(()) => None,
+            Err(Error::Refused { refusal, .. })
+                if !matches!(refusal, Refusal::KernelThread | Refusal::Ourselves) =>
+            {
+                Some(refusal.to_string())
+            }
+            Err(error) => {
+                log_omission(&error);
+                return None;
+            }
+        };
+
+        let status = process.status(process.live_thread())?;
+        let cpu = self.measure_cpu(pid);
+        let mut command = process.command_line();
+        if command.is_empty() {
+            command = process.command();
+        }
+        let resident_kib: u64 = status.number("VmRSS").unwrap_or(0);
+
+        Some(Entry {
+            pid,
+            user: self.user_name(status.number("Uid")?),
+            command,
+            cpu,
+            resident: 1024 * resident_kib,
+            threads: process.thread_count(),
+            refusal,
+        })
+    }
+
+    /// The share of a CPU that the process has used since the last list, or 0 if it is new.
+    fn measure_cpu(&mut self, pid: Tid) -> f64 {
+        let now = CpuReading {
+            at: Instant::now(),
+            used: sys::clock::of_process(pid).unwrap_or_default(),
+        };
+        self.readings.insert(pid, now);
+
+        let Some(before) = self.previous_readings.get(&pid) else {
+            return 0.0;
+        };
+        let used = now.used.saturating_sub(before.used);
+        used.div_duration_f64(now.at - before.at)
+    }
+
+    fn user_name(&mut self, uid: u32) -> String {
+        let look_up = || user_name(uid).unwrap_or_else(|| uid.to_string());
+        self.user_names.entry(uid).or_insert_with(look_up).clone()
+    }
 }

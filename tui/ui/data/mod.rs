@@ -14,14 +14,17 @@ use detail::Detail;
 use std::sync::Arc;
 use summary::{Scope, Summary};
 
+/// Which figures the UI wants.
 #[derive(Clone, PartialEq)]
 pub struct Query {
     pub scope: Scope,
+    /// What the user has drilled into.
     pub subject: Option<Subject>,
-    /// The profile is not looked at anew.
+    /// While this is set, the worker keeps its copy of the profile and takes no new one.
     pub is_paused: bool,
 }
 
+/// The figures that answer a query.
 #[derive(Clone)]
 pub struct Data {
     pub query: Query,

@@ -12,81 +12,100 @@ use rstack_tools::analysis::threads::{self, Activity, ThreadTotals};
 use rstack_tools::analysis::tree::{ROOT, Shape, Tree};
 use rstack_tools::export::{Choices, Selection};
 use rstack_tools::model::metric::WALL;
-use rstack_tools::model::{CellId, MetricId, Table, ThreadId};
+use rstack_tools::model::{CellId, MetricId, Micros, Table, ThreadId};
 use rstack_tools::profile::{Cell, Profile, RECENT_SPAN};
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// How many parts a timeline has.
-const MOMENTS: u64 = 120;
+/// How many slots of equal length a timeline has.
+const TIMELINE_SLOTS: u64 = 120;
+/// How many kinds of [`Activity`] there are.
+const ACTIVITIES: usize = 5;
+const MICROS_PER_SECOND: Micros = 1_000_000;
 
 /// What the user has chosen to see. It holds across the views.
 #[derive(Clone, Default, PartialEq)]
 pub struct Scope {
-    /// By name, since the heap's metrics may come later.
+    /// The metric is kept by name, since those of the heap may be added later.
     pub metric: String,
-    /// In seconds.
+    /// Only the last so many seconds are shown.
     pub window: Option<u64>,
+    /// The one thread that is singled out.
     pub thread: Option<ThreadId>,
-    /// A thread's id, or part of its name.
+    /// Only threads with this id, or with a name that matches, are shown.
     pub pattern: String,
     pub hides_idle: bool,
     pub whole_names: bool,
     pub bottom_up: bool,
 }
 
-/// What the user typed, as a regular expression if it is one. Case counts only if it has a capital.
-pub fn matcher(text: &str) -> Option<Regex> {
-    let build = |pattern: &str| {
-        regex::RegexBuilder::new(pattern)
-            .case_insensitive(!text.chars().any(char::is_uppercase))
-            .build()
-    };
-    // C++ names are full of characters that mean something else there.
-    let either = format!("(?:{text})|{}", regex::escape(text));
-    (!text.is_empty()).then(|| build(&either).or_else(|_| build(&regex::escape(text))).ok())?
+impl Scope {
+    /// Whether no thread is singled out, or else this one.
+    fn covers(&self, thread: ThreadId) -> bool {
+        self.thread.is_none_or(|only| only == thread)
+    }
 }
 
+/// Matches what the user has typed, both literally and as a regular expression if it is one. Case
+/// counts only if the text has a capital. An empty text gives `None`.
+pub fn matcher(text: &str) -> Option<Regex> {
+    if text.is_empty() {
+        return None;
+    }
+
+    let ignores_case = !text.chars().any(char::is_uppercase);
+    let build = |pattern: &str| {
+        regex::RegexBuilder::new(pattern)
+            .case_insensitive(ignores_case)
+            .build()
+    };
+
+    // C++ names are full of characters that mean something else in a regular expression.
+    let literal = regex::escape(text);
+    let either = format!("(?:{text})|{literal}");
+    build(&either).or_else(|_| build(&literal)).ok()
+}
+
+/// A thread, as the Threads view lists it.
 pub struct ThreadRow {
     pub id: ThreadId,
     pub totals: ThreadTotals,
-    /// Where it was last seen.
+    /// The stack and the state in which the thread was last seen.
     pub place: Option<Cell>,
-    /// For each part of the time, how much went to each activity.
-    pub timeline: Vec<[u32; 5]>,
+    /// For each slot of the recent time, the microseconds that went to each [`Activity`]. It is
+    /// empty for a thread that was not seen in that time.
+    pub timeline: Vec<[u32; ACTIVITIES]>,
 }
 
-/// A tree whose nodes keep their identity from one summary to the next.
+/// A call tree whose nodes keep their identity from one summary to the next.
 pub struct Paths {
     pub tree: Tree,
+    /// For each node, a hash of its path from the root.
     pub ids: Vec<u64>,
-    /// With a base: each node's total per second there, and now.
+    /// With a base, each node's total per second there and now.
     pub rates: Option<Vec<Rates>>,
 }
 
 impl Paths {
-    fn new(mut tree: Tree, profile: &Profile, base: Option<(&Profile, &Tree)>) -> Paths {
+    fn new(mut tree: Tree, profile: &Profile, base: Option<&Side>) -> Paths {
         tree.sort_by_total();
+
+        // Zeros hash to zero, which is the root's id. The constant keeps other nodes from that.
         let mut ids = vec![0];
         for node in &tree.nodes[1..] {
             ids.push(rustc_hash::FxBuildHasher.hash_one((ids[node.parent], node.label, 1)));
         }
-        let rates = base.map(|(base, before)| {
-            diff::by_path(
-                &Side {
-                    profile: base,
-                    tree: before,
-                },
-                &Side {
-                    profile,
-                    tree: &tree,
-                },
-            )
-        });
+
+        let now = Side {
+            profile,
+            tree: &tree,
+        };
+        let rates = base.map(|base| diff::by_path(base, &now));
         Paths { tree, ids, rates }
     }
 
+    /// The index of the node with this id.
     pub fn find(&self, id: u64) -> Option<usize> {
         self.ids.iter().position(|&known| known == id)
     }
@@ -95,130 +114,97 @@ impl Paths {
         self.tree.total(node)[0]
     }
 
-    /// From the parent to the root.
+    /// The nodes from this one's parent up to the root.
     pub fn ancestors(&self, node: usize) -> impl Iterator<Item = usize> {
-        std::iter::successors(Some(node), |&node| {
-            (node != ROOT).then(|| self.tree.nodes[node].parent)
-        })
-        .skip(1)
+        let parent = |&node: &usize| (node != ROOT).then(|| self.tree.nodes[node].parent);
+        std::iter::successors(parent(&node), parent)
     }
 }
 
+/// All that the views show for one [`Scope`].
 pub struct Summary {
-    /// Within the time window.
+    /// The part of the profile that lies within the time window.
     pub profile: Arc<Profile>,
     pub metric: MetricId,
+    /// The cells that pass the filters, of the threads that are shown.
     pub cells: Vec<CellId>,
     pub names: Names,
-    /// All that pass the filters, also when one is singled out.
+    /// All threads that pass the filters, also when one is singled out.
     pub threads: Vec<ThreadRow>,
+    /// How many threads are idle, whether or not they are hidden.
     pub idle_threads: usize,
     /// The time that the timelines cover.
-    pub recent: Range<u64>,
+    pub recent: Range<Micros>,
     pub top_down: Paths,
+    /// This tree is built only while the scope asks for it.
     pub bottom_up: Option<Paths>,
     pub flat: Flat,
-    /// Against the base, if there is one.
+    /// How the functions have changed since the base, if there is one.
     pub changes: Option<Vec<Change>>,
     pub locks: Vec<Lock>,
     pub sites: Vec<Site>,
     pub counters: Vec<CounterRow>,
     pub findings: Vec<Finding>,
-    /// Of the whole run.
+    /// The length of the whole run, whatever the window.
     pub seconds: f64,
     pub achieved_hz: f64,
 }
 
 impl Summary {
+    /// `choices` are those of the command line, and `scope` narrows them further.
     pub fn new(
         whole: &Arc<Profile>,
         base: Option<&Profile>,
         choices: &Choices,
         scope: &Scope,
     ) -> Summary {
-        let length = scope.window.map(|seconds| seconds * 1_000_000);
-        let profile = length.map_or_else(
-            || Arc::clone(whole),
-            |length| Arc::new(whole.narrowed(length)),
-        );
-        let (metric, recent) = (
-            profile.metrics.named(&scope.metric).unwrap_or(WALL),
-            whole.latest(length.unwrap_or(RECENT_SPAN)),
-        );
-        let mut cells = choices.filter.cells(&profile);
-        let (mut admitted, pattern) = (choices.filter.threads(&profile), matcher(&scope.pattern));
-        for (is_admitted, thread) in admitted.iter_mut().zip(profile.threads.iter()) {
-            *is_admitted &= pattern.as_ref().is_none_or(|pattern| {
-                pattern.is_match(&thread.name) || scope.pattern == thread.tid.to_string()
-            });
-        }
-        let mut threads = thread_rows(&profile, &cells, recent.clone());
+        let window = scope.window.map(|seconds| seconds * MICROS_PER_SECOND);
+        let profile = match window {
+            Some(length) => Arc::new(whole.narrowed(length)),
+            None => Arc::clone(whole),
+        };
+        let recent = whole.latest(window.unwrap_or(RECENT_SPAN));
+        let metric = profile.metrics.named(&scope.metric).unwrap_or(WALL);
+
+        let filtered = choices.filter.cells(&profile);
+        let admitted = admitted_threads(&profile, choices, scope);
+        let mut threads = thread_rows(&profile, &filtered, recent.clone());
         threads.retain(|row| admitted[row.id]);
+
         let is_idle =
             |row: &ThreadRow| row.totals.is_idle(&profile, metric) && scope.thread != Some(row.id);
         let idle_threads = threads.iter().filter(|row| is_idle(row)).count();
+        if scope.hides_idle {
+            threads.retain(|row| !is_idle(row));
+        }
+
         let mut shown: Table<ThreadId, bool> = admitted.ids().map(|_| false).collect();
-        threads.retain(|row| !(scope.hides_idle && is_idle(row)));
-        threads
-            .iter()
-            .for_each(|row| shown[row.id] = scope.thread.is_none_or(|only| only == row.id));
-        let all_cells = cells.clone();
-        cells.retain(|&cell| shown[profile.cells[cell].thread]);
-        // What an idle thread has allocated is still in use.
-        let of_admitted = |&cell: &CellId| {
-            let thread = profile.cells[cell].thread;
-            admitted[thread] && scope.thread.is_none_or(|only| only == thread)
-        };
-        let sites = growth::sites(
-            &profile,
-            &all_cells
-                .iter()
-                .copied()
-                .filter(of_admitted)
-                .collect::<Vec<_>>(),
-        );
+        for row in &threads {
+            shown[row.id] = scope.covers(row.id);
+        }
+        let cells = cells_of(&profile, &filtered, |thread| shown[thread]);
+
+        // What an idle thread has allocated is still in use, so hiding it does not hide its sites.
+        let counts_for_heap = |thread| admitted[thread] && scope.covers(thread);
+        let sites = growth::sites(&profile, &cells_of(&profile, &filtered, counts_for_heap));
+
         let base_choices = Choices {
             metric: scope.metric.clone(),
             ..choices.clone()
         };
-        let before = base.and_then(|base| Selection::new(base, &base_choices).ok());
-        let style = NameStyle::whole_if(scope.whole_names);
-        let paths = |bottom_up| {
-            let shape = Shape {
-                bottom_up,
-                ..Shape::default()
-            };
-            let before = before.as_ref().map(|report| {
-                (
-                    report.profile,
-                    Tree::new(report.profile, &report.cells, &[report.metric], shape),
-                )
-            });
-            let base = before.as_ref().map(|(profile, tree)| (*profile, tree));
-            let paths = Paths::new(
-                Tree::new(&profile, &cells, &[metric], shape),
-                &profile,
-                base,
-            );
-            let changes = base.filter(|_| !bottom_up).map(|(base, tree)| {
-                diff::changes(
-                    &Side {
-                        profile: base,
-                        tree,
-                    },
-                    &Side {
-                        profile: &profile,
-                        tree: &paths.tree,
-                    },
-                    style,
-                )
-            });
-            (paths, changes)
+        let trees = TreeBuilder {
+            profile: &profile,
+            cells: &cells,
+            metric,
+            base: base.and_then(|base| select_base(base, &base_choices)),
         };
-        let ((top_down, changes), names) = (paths(false), Names::new(&profile, style));
+        let style = NameStyle::whole_if(scope.whole_names);
+        let (top_down, changes) = trees.top_down(style);
+        let bottom_up = scope.bottom_up.then(|| trees.bottom_up());
+
+        let names = Names::new(&profile, style);
         Summary {
-            findings: findings::find(&profile, &all_cells, &names, &sites),
-            bottom_up: scope.bottom_up.then(|| paths(true).0),
+            findings: findings::find(&profile, &filtered, &names, &sites),
             flat: Flat::new(&top_down.tree),
             locks: locks::locks(&profile, &cells),
             counters: counters::rows(whole, &admitted),
@@ -232,6 +218,7 @@ impl Summary {
             idle_threads,
             recent,
             top_down,
+            bottom_up,
             changes,
             sites,
         }
@@ -248,39 +235,115 @@ impl Summary {
     }
 
     /// How a value per second has changed since the base.
-    pub fn change(&self, Rates { base: before, now }: Rates) -> String {
-        format!(
-            "{}{}",
-            if now > before { "+" } else { "" },
-            self.profile.metrics[self.metric].amount(now - before)
-        )
+    pub fn change(&self, Rates { base, now }: Rates) -> String {
+        let sign = if now > base { "+" } else { "" };
+        let amount = self.profile.metrics[self.metric].amount(now - base);
+        format!("{sign}{amount}")
     }
 }
 
-fn thread_rows(profile: &Profile, cells: &[CellId], recent: Range<u64>) -> Vec<ThreadRow> {
-    let row = |((id, thread), totals): ((ThreadId, &rstack_tools::profile::Thread), _)| ThreadRow {
-        id,
-        totals,
-        place: thread.last.map(|cell| profile.cells[cell]),
-        timeline: Vec::new(),
-    };
+/// The part of the base to compare with. There is none if the base lacks the chosen metric.
+pub fn select_base<'a>(base: &'a Profile, choices: &'a Choices) -> Option<Selection<'a>> {
+    Selection::new(base, choices)
+        .inspect_err(|error| log::trace!("nothing is compared with the base: {error}"))
+        .ok()
+}
+
+/// For each thread, whether it passes both the command line's filter and the pattern of the scope.
+fn admitted_threads(profile: &Profile, choices: &Choices, scope: &Scope) -> Table<ThreadId, bool> {
+    let mut admitted = choices.filter.threads(profile);
+    if let Some(pattern) = matcher(&scope.pattern) {
+        for (id, thread) in profile.threads.entries() {
+            admitted[id] &=
+                pattern.is_match(&thread.name) || scope.pattern == thread.tid.to_string();
+        }
+    }
+    admitted
+}
+
+/// Those of the cells whose thread passes the test.
+fn cells_of(profile: &Profile, cells: &[CellId], test: impl Fn(ThreadId) -> bool) -> Vec<CellId> {
+    let passes = |&cell: &CellId| test(profile.cells[cell].thread);
+    cells.iter().copied().filter(passes).collect()
+}
+
+/// Builds the call trees of some cells, each compared with the same tree of the base.
+struct TreeBuilder<'a> {
+    profile: &'a Profile,
+    cells: &'a [CellId],
+    metric: MetricId,
+    base: Option<Selection<'a>>,
+}
+
+impl TreeBuilder<'_> {
+    /// The tree from callers to callees and, with a base, how each function has changed.
+    fn top_down(&self, style: NameStyle) -> (Paths, Option<Vec<Change>>) {
+        let shape = Shape::default();
+        let base_tree = self.base_tree(shape);
+        let base = self.base_side(base_tree.as_ref());
+        let paths = self.paths(shape, base.as_ref());
+
+        let now = Side {
+            profile: self.profile,
+            tree: &paths.tree,
+        };
+        let changes = base.map(|base| diff::changes(&base, &now, style));
+        (paths, changes)
+    }
+
+    fn bottom_up(&self) -> Paths {
+        let shape = Shape {
+            bottom_up: true,
+            ..Shape::default()
+        };
+        let base_tree = self.base_tree(shape);
+        let base = self.base_side(base_tree.as_ref());
+        self.paths(shape, base.as_ref())
+    }
+
+    fn paths(&self, shape: Shape, base: Option<&Side>) -> Paths {
+        let tree = Tree::new(self.profile, self.cells, &[self.metric], shape);
+        Paths::new(tree, self.profile, base)
+    }
+
+    fn base_tree(&self, shape: Shape) -> Option<Tree> {
+        let base = self.base.as_ref()?;
+        Some(Tree::new(base.profile, &base.cells, &[base.metric], shape))
+    }
+
+    fn base_side<'a>(&'a self, base_tree: Option<&'a Tree>) -> Option<Side<'a>> {
+        Some(Side {
+            profile: self.base.as_ref()?.profile,
+            tree: base_tree?,
+        })
+    }
+}
+
+/// A row for each of the profile's threads, with the totals of `cells` and a timeline of `recent`.
+fn thread_rows(profile: &Profile, cells: &[CellId], recent: Range<Micros>) -> Vec<ThreadRow> {
     let totals = threads::totals(profile, cells);
-    let mut rows: Table<ThreadId, _> = profile.threads.entries().zip(totals).map(row).collect();
-    let part = (recent.end - recent.start).div_ceil(MOMENTS).max(1);
-    for (index, stretch) in profile.stretches(recent.clone()) {
-        let (cell, start, end) = (
-            profile.cells[index],
-            stretch.start - recent.start,
-            stretch.end - recent.start,
-        );
-        let (timeline, activity): (_, Activity) = (
-            &mut rows[cell.thread].timeline,
-            Activity::of(profile, cell.state),
-        );
-        timeline.resize(MOMENTS as usize, [0; 5]);
-        for moment in start / part..end.div_ceil(part) {
-            timeline[moment as usize][activity as usize] +=
-                (end.min((moment + 1) * part) - start.max(moment * part)) as u32;
+    let mut rows: Table<ThreadId, ThreadRow> = Table::default();
+    for ((id, thread), totals) in profile.threads.entries().zip(totals) {
+        rows.push(ThreadRow {
+            id,
+            totals,
+            place: thread.last.map(|cell| profile.cells[cell]),
+            timeline: Vec::new(),
+        });
+    }
+
+    let slot_length = (recent.end - recent.start).div_ceil(TIMELINE_SLOTS).max(1);
+    for (cell, stretch) in profile.stretches(recent.clone()) {
+        let cell = profile.cells[cell];
+        let activity = Activity::of(profile, cell.state);
+        let timeline = &mut rows[cell.thread].timeline;
+        timeline.resize(TIMELINE_SLOTS as usize, [0; ACTIVITIES]);
+
+        let start = stretch.start - recent.start;
+        let end = stretch.end - recent.start;
+        for slot in start / slot_length..end.div_ceil(slot_length) {
+            let overlap = end.min((slot + 1) * slot_length) - start.max(slot * slot_length);
+            timeline[slot as usize][activity as usize] += overlap as u32;
         }
     }
     rows.into_iter().collect()

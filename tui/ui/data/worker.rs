@@ -1,116 +1,108 @@
-//! The thread that answers queries, and looks at a live profile anew now and then.
+//! The thread that answers queries, and takes a new snapshot of a live profile now and then.
 
 use super::detail::Detail;
-use super::summary::Summary;
+use super::summary::{Scope, Summary};
 use super::{Data, Query};
 use rstack_tools::export::Choices;
 use rstack_tools::lock;
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
+use std::io;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+/// How often a new snapshot is taken.
 const REFRESH: Duration = Duration::from_millis(500);
+/// The same while the profile is still empty.
 const FIRST_REFRESH: Duration = Duration::from_millis(100);
 /// A huge profile is summed up less often, so that this takes one part in so many of a CPU.
-const SHARE: u32 = 10;
+const CPU_SHARE_DIVISOR: u32 = 10;
 
+/// What the UI shows.
 #[derive(Clone)]
 pub struct Source {
+    /// In a live run, the session keeps adding to this.
     pub profile: Arc<Mutex<Profile>>,
+    /// The profile of `--diff`.
     pub base: Option<Arc<Profile>>,
     pub choices: Choices,
     pub catalog: Arc<Catalog>,
 }
 
+/// The UI's handle on the thread, which ends once this is dropped.
 pub struct Worker {
     queries: Sender<Query>,
     answers: Receiver<Data>,
-    asked: Query,
+    last_asked: Query,
 }
 
 impl Worker {
-    /// Returns once there is something to show.
-    pub fn start(source: Source, query: Query) -> std::io::Result<(Worker, Data)> {
-        let ((queries, asked), (answer, answers), first) =
-            (mpsc::channel(), mpsc::channel(), query.clone());
+    /// Starts the thread, and waits for its answer to the first query.
+    pub fn start(source: Source, query: Query) -> io::Result<(Worker, Data)> {
+        let (queries, query_receiver) = mpsc::channel();
+        let (answer_sender, answers) = mpsc::channel();
+        let first_query = query.clone();
         std::thread::Builder::new()
             .name("summary".into())
-            .spawn(move || work(&source, first, &asked, &answer))?;
-        let data = answers.recv().map_err(std::io::Error::other)?;
-        Ok((
-            Worker {
-                queries,
-                answers,
-                asked: query,
-            },
-            data,
-        ))
+            .spawn(move || serve(&source, first_query, &query_receiver, &answer_sender))?;
+
+        let data = answers.recv().map_err(io::Error::other)?;
+        let worker = Worker {
+            queries,
+            answers,
+            last_asked: query,
+        };
+        Ok((worker, data))
     }
 
+    /// Sends the query, unless it is the same as the last.
     pub fn ask(&mut self, query: Query) {
-        if query != self.asked {
+        if query != self.last_asked {
+            // This fails only if the thread has panicked, which `answer` reports.
             let _ = self.queries.send(query.clone());
-            self.asked = query;
+            self.last_asked = query;
         }
     }
 
     /// The latest answer, if there is a new one within `timeout`. It fails if the thread has
     /// panicked.
-    pub fn answer(&self, timeout: Duration) -> std::io::Result<Option<Data>> {
+    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Data>> {
         match self.answers.recv_timeout(timeout) {
-            Ok(first) => Ok(self.answers.try_iter().last().or(Some(first))),
+            Ok(first) => Ok(Some(self.answers.try_iter().last().unwrap_or(first))),
             Err(RecvTimeoutError::Timeout) => Ok(None),
-            Err(error) => Err(std::io::Error::other(error)),
+            Err(error) => Err(io::Error::other(error)),
         }
     }
 }
 
-fn work(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &Sender<Data>) {
-    let look = || Arc::new(lock(&source.profile).snapshot());
-    let (mut profile, mut last, mut refresh_at) = (look(), None::<Data>, None);
-    // Freeing a large summary takes long enough to be felt, so the last reference is dropped here.
-    let mut retired: Vec<Arc<Summary>> = Vec::new();
+/// Answers each new query, and the same one again for each new snapshot, until the UI has gone.
+fn serve(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &Sender<Data>) {
+    let mut summarizer = Summarizer::new(source);
+    let mut refresh_at: Option<Instant> = None;
+
     loop {
         let began = Instant::now();
         if !query.is_paused && refresh_at.is_some_and(|due| began >= due) {
-            (profile, last, refresh_at) = (look(), None, None);
+            summarizer.refresh();
+            refresh_at = None;
         }
-        let summary = match last.take().filter(|last| last.query.scope == query.scope) {
-            Some(last) => last.summary,
-            None => {
-                retired.push(Arc::new(Summary::new(
-                    &profile,
-                    source.base.as_deref(),
-                    &source.choices,
-                    &query.scope,
-                )));
-                Arc::clone(&retired[retired.len() - 1])
-            }
-        };
-        let detail = query
-            .subject
-            .map(|subject| Detail::new(&summary, subject, &source.catalog))
-            .unwrap_or_default();
-        let data = last.insert(Data {
-            query: query.clone(),
-            summary,
-            detail: Arc::new(detail),
-        });
-        if answers.send(data.clone()).is_err() {
+
+        if answers.send(summarizer.answer(&query)).is_err() {
             return;
         }
-        retired.retain(|summary| Arc::strong_count(summary) > 1);
-        let pause = if profile.cells.is_empty() {
-            FIRST_REFRESH
-        } else {
-            REFRESH.max(SHARE * began.elapsed())
-        };
-        refresh_at = refresh_at.or((!profile.quality.is_complete).then(|| began + pause));
-        let next = match refresh_at.filter(|_| !query.is_paused) {
-            Some(due) => queries.recv_timeout(due.saturating_duration_since(Instant::now())),
-            None => queries.recv().map_err(RecvTimeoutError::from),
+        summarizer.free_unused();
+
+        let profile = &summarizer.snapshot;
+        if refresh_at.is_none() && !profile.quality.is_complete {
+            refresh_at = Some(began + refresh_interval(profile, began.elapsed()));
+        }
+
+        let next = match refresh_at {
+            Some(due) if !query.is_paused => {
+                queries.recv_timeout(due.saturating_duration_since(Instant::now()))
+            }
+            _ => queries.recv().map_err(RecvTimeoutError::from),
         };
         match next {
             Ok(next) => query = queries.try_iter().last().unwrap_or(next),
@@ -118,4 +110,80 @@ fn work(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &
             Err(RecvTimeoutError::Disconnected) => return,
         }
     }
+}
+
+/// `cost` is how long it took to answer a query about the profile.
+fn refresh_interval(profile: &Profile, cost: Duration) -> Duration {
+    if profile.cells.is_empty() {
+        FIRST_REFRESH
+    } else {
+        REFRESH.max(CPU_SHARE_DIVISOR * cost)
+    }
+}
+
+/// A snapshot of the profile, and what has been worked out from it.
+struct Summarizer<'a> {
+    source: &'a Source,
+    snapshot: Arc<Profile>,
+    /// The last answer from this snapshot. Its summary serves again for the same scope.
+    last: Option<Data>,
+    /// Every summary that the UI may still hold. Freeing a large one takes long enough to be felt,
+    /// so its last reference is dropped on this thread.
+    handed_out: Vec<Arc<Summary>>,
+}
+
+impl Summarizer<'_> {
+    fn new(source: &Source) -> Summarizer<'_> {
+        Summarizer {
+            source,
+            snapshot: take_snapshot(source),
+            last: None,
+            handed_out: Vec::new(),
+        }
+    }
+
+    fn refresh(&mut self) {
+        self.snapshot = take_snapshot(self.source);
+        self.last = None;
+    }
+
+    fn answer(&mut self, query: &Query) -> Data {
+        let summary = self.summary(&query.scope);
+        let detail = match query.subject {
+            Some(subject) => Detail::new(&summary, subject, &self.source.catalog),
+            None => Detail::default(),
+        };
+
+        let data = Data {
+            query: query.clone(),
+            summary,
+            detail: Arc::new(detail),
+        };
+        self.last = Some(data.clone());
+        data
+    }
+
+    fn summary(&mut self, scope: &Scope) -> Arc<Summary> {
+        if let Some(last) = self.last.take()
+            && last.query.scope == *scope
+        {
+            return last.summary;
+        }
+
+        let base = self.source.base.as_deref();
+        let summary = Summary::new(&self.snapshot, base, &self.source.choices, scope);
+        let summary = Arc::new(summary);
+        self.handed_out.push(Arc::clone(&summary));
+        summary
+    }
+
+    fn free_unused(&mut self) {
+        self.handed_out
+            .retain(|summary| Arc::strong_count(summary) > 1);
+    }
+}
+
+/// The live profile stays locked only for the time of this call.
+fn take_snapshot(source: &Source) -> Arc<Profile> {
+    Arc::new(lock(&source.profile).snapshot())
 }

@@ -1,0 +1,368 @@
+//! rtop's command line, and what it asks for.
+//!
+//! The doc comments of [`Arguments`] and of its options are the text of `--help` and of the manual.
+
+mod check;
+
+use crate::PROGRAM;
+use clap::{ArgGroup, Parser, ValueEnum};
+use regex::Regex;
+use rstack_tools::analysis::select::Filter;
+use rstack_tools::analysis::suppress::Suppressions;
+use rstack_tools::capture::Choice;
+use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
+use rstack_tools::counters::Event;
+use rstack_tools::counters::event::Preset;
+use rstack_tools::export::{Choices, Format};
+use rstack_tools::heap;
+use rstack_tools::profile::Profile;
+use rstack_tools::sys::Tid;
+use std::ffi::OsString;
+use std::io::{self, IsTerminal};
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const USAGE: &str = "\
+rtop [OPTIONS]
+       rtop [OPTIONS] [--attach] <PID|NAME>
+       rtop [OPTIONS] -- <COMMAND>...
+       rtop [OPTIONS] --open <FILE> [--diff <BASE>]
+       rtop [OPTIONS] --export <FORMAT>";
+
+const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not be done, 2 wrong usage. \
+                           With a COMMAND, that of the command.";
+
+/// The options that make no sense for a recording that is opened.
+const LIVE_OPTIONS: [&str; 12] = [
+    "duration",
+    "rate",
+    "children",
+    "capture",
+    "no_stop",
+    "save",
+    "event",
+    "preset",
+    "heap",
+    "heap_interval",
+    "leaks",
+    "heap_check",
+];
+
+const RATES_HZ: RangeInclusive<f64> = 0.01..=1e6;
+
+/// Show where the wall-clock time of a live process goes, blocked and lock time included, and
+/// export it.
+#[derive(Parser)]
+#[command(name = PROGRAM, version, args_override_self = true)]
+#[command(group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
+#[command(override_usage = USAGE, after_help = EXIT_STATUS)]
+pub struct Arguments {
+    /// The process to profile, by pid, by the id of one of its threads, or by name. Without one, a
+    /// list to choose from
+    #[arg(value_name = "PID|NAME")]
+    target: Option<String>,
+    /// A program to start and profile. It keeps the terminal, so there is no UI
+    #[arg(last = true)]
+    pub command: Vec<OsString>,
+    /// The same as a bare PID or NAME
+    #[arg(short = 'p', long, value_name = "PID|NAME")]
+    attach: Option<String>,
+    /// Read a saved recording
+    #[arg(long, value_name = "FILE", conflicts_with_all = LIVE_OPTIONS)]
+    pub open: Option<PathBuf>,
+    /// Record without the UI, until --duration, a signal or the target's exit
+    #[arg(long)]
+    pub no_tui: bool,
+
+    /// Detach after this long: 10, 2.5s, 500ms, 5m
+    #[arg(short, long, value_name = "TIME", value_parser = cli::duration)]
+    #[arg(help_heading = "Sampling")]
+    pub duration: Option<Duration>,
+    /// Samples of each thread in a second
+    #[arg(short, long, value_name = "HZ", default_value = "99", value_parser = parse_rate)]
+    #[arg(help_heading = "Sampling")]
+    pub rate: f64,
+    /// Follow child processes, both those that exist and those to come
+    #[arg(long, help_heading = "Sampling")]
+    pub children: bool,
+    /// How running threads are read
+    #[arg(
+        long,
+        value_name = "HOW",
+        default_value = "auto",
+        help_heading = "Sampling"
+    )]
+    pub capture: Choice,
+    /// Never stop a thread. Where perf events are not allowed, running threads then have no stack
+    #[arg(long, help_heading = "Sampling")]
+    pub no_stop: bool,
+    /// Sample stacks on a perf event too, which becomes a metric: page-faults, cache-misses:10000,
+    /// r01c2 (repeatable)
+    #[arg(short, long, value_name = "NAME[:PERIOD]", value_delimiter = ',')]
+    #[arg(value_parser = Event::parse, help_heading = "Sampling")]
+    pub event: Vec<Event>,
+    /// Sample on a set of events that suits a question
+    #[arg(long, value_name = "NAME", help_heading = "Sampling")]
+    pub preset: Option<Preset>,
+    /// List the events that this machine offers
+    #[arg(long, exclusive = true, help_heading = "Sampling")]
+    pub list_events: bool,
+    /// Where the recording goes [default: under $XDG_STATE_HOME/rtop]
+    #[arg(long, value_name = "FILE", help_heading = "Sampling")]
+    pub save: Option<PathBuf>,
+
+    /// Track allocations. This puts hooks into the process; blocks from before the attach are not
+    /// seen
+    #[arg(long, help_heading = "Heap")]
+    heap: bool,
+    /// Sample one allocation in this many bytes on average; 1 tracks every one [default: 512k; with
+    /// --leaks, 1]
+    #[arg(long, value_name = "SIZE", value_parser = cli::size, help_heading = "Heap")]
+    heap_interval: Option<u64>,
+    /// At the end, find the tracked blocks that nothing points to. It pauses the process while its
+    /// memory is read
+    #[arg(long, help_heading = "Heap")]
+    leaks: bool,
+    /// Report double frees, and a mismatched new, delete or free. It tracks every allocation
+    #[arg(long, help_heading = "Heap")]
+    heap_check: bool,
+    /// Leave out the leaks that match a leak:PATTERN line of this LeakSanitizer file (repeatable)
+    #[arg(long, value_name = "FILE", help_heading = "Heap")]
+    suppressions: Vec<PathBuf>,
+    /// Track the heap even under a seccomp filter that cannot be read and may kill the process, if
+    /// a timeout has to start over, if a descriptor has to be taken for a moment, or if address
+    /// space is scarce
+    #[arg(long, help_heading = "Heap")]
+    force: bool,
+    // What the files of `--suppressions` hold, once they have been read.
+    #[arg(skip)]
+    loaded_suppressions: Vec<Suppressions>,
+
+    /// callgrind, pprof, folded, flamegraph, firefox, massif, text or json (repeatable); the path -
+    /// is standard output. Without a target, the latest recording is exported
+    #[arg(long, value_name = "FORMAT[=PATH]", value_parser = parse_export, help_heading = "Output")]
+    pub export: Vec<Export>,
+    /// The path, where there is one export
+    #[arg(short, long, value_name = "PATH", help_heading = "Output")]
+    output: Option<PathBuf>,
+    /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait,
+    /// lock-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space or
+    /// leaked-space [default: wall; for --annotate, the first event]
+    #[arg(long, value_name = "NAME", help_heading = "Output")]
+    pub metric: Option<String>,
+    /// Print a function's cost by source line and by instruction
+    #[arg(long, value_name = "FUNCTION", help_heading = "Output")]
+    pub annotate: Option<String>,
+    /// Show what grew and shrank since this recording, in the UI or as text, flamegraph or json
+    #[arg(long, value_name = "BASE", help_heading = "Output")]
+    pub diff: Option<PathBuf>,
+    /// Keep threads apart in exports
+    #[arg(long, help_heading = "Output")]
+    by_thread: bool,
+    /// Show parameters and template arguments in tables too
+    #[arg(long, help_heading = "Output")]
+    full_names: bool,
+
+    #[command(flatten, next_help_heading = "Filters")]
+    threads: ThreadOptions,
+    /// Only the stacks with a function that matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
+    focus: Vec<Regex>,
+    /// Not the stacks with a function that matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
+    ignore: Vec<Regex>,
+    /// Only the time from this far into the run
+    #[arg(long, value_name = "TIME", value_parser = cli::duration)]
+    from: Option<Duration>,
+    /// Only the time up to this far into the run
+    #[arg(long, value_name = "TIME", value_parser = cli::duration)]
+    to: Option<Duration>,
+
+    #[command(flatten)]
+    pub search: SearchOptions,
+    #[command(flatten)]
+    pub log: cli::LogOptions,
+}
+
+/// One `--export`.
+#[derive(Clone)]
+pub struct Export {
+    pub format: Format,
+    /// `None` stands for the format's default path.
+    pub path: Option<PathBuf>,
+}
+
+/// Parses `FORMAT[=PATH]`.
+fn parse_export(text: &str) -> Result<Export, String> {
+    let (name, path) = match text.split_once('=') {
+        Some((name, path)) => (name, Some(path)),
+        None => (text, None),
+    };
+
+    let ignore_case = true;
+    let Ok(format) = Format::from_str(name, ignore_case) else {
+        return Err(format!("the formats are {}", format_names().join(", ")));
+    };
+    if path == Some("") {
+        return Err("the path after = is empty".into());
+    }
+
+    Ok(Export {
+        format,
+        path: path.map(PathBuf::from),
+    })
+}
+
+fn format_names() -> Vec<String> {
+    let formats = Format::value_variants().iter();
+    formats
+        .filter_map(Format::to_possible_value)
+        .map(|value| value.get_name().to_owned())
+        .collect()
+}
+
+fn parse_rate(text: &str) -> Result<f64, String> {
+    match text.parse() {
+        Ok(rate) if RATES_HZ.contains(&rate) => Ok(rate),
+        _ => Err("expected a number from 0.01 to 1000000".into()),
+    }
+}
+
+impl Arguments {
+    /// Parses and checks the command line, or exits.
+    pub fn read() -> Arguments {
+        let mut arguments: Arguments = cli::parse(PROGRAM);
+        if let Err(message) = arguments.check() {
+            cli::wrong_usage(PROGRAM, &message);
+        }
+        arguments
+    }
+
+    /// The pid or the name of the process to attach to.
+    pub fn target(&self) -> Option<&str> {
+        self.attach.as_deref().or(self.target.as_deref())
+    }
+
+    /// Makes the process that the user has picked the target.
+    pub fn attach_to(&mut self, pid: Tid) {
+        self.attach = Some(pid.to_string());
+    }
+
+    /// Whether a process is to be sampled, as opposed to a recording being read.
+    pub fn is_live(&self) -> bool {
+        self.target().is_some() || !self.command.is_empty() || self.wants_picker()
+    }
+
+    /// Whether the user is to choose a process from a list, since nothing says what to look at.
+    pub fn wants_picker(&self) -> bool {
+        let has_source = self.target().is_some() || !self.command.is_empty() || self.open.is_some();
+        !has_source && !self.has_job_without_source() && self.has_terminal()
+    }
+
+    /// Whether there is something to do even if no process or file is named. An export, a diff or
+    /// an annotation is then about the latest recording.
+    fn has_job_without_source(&self) -> bool {
+        !self.export.is_empty()
+            || self.diff.is_some()
+            || self.annotate.is_some()
+            || self.list_events
+    }
+
+    /// There is no UI for a command, which keeps the terminal, nor for a recording that is to be
+    /// exported or annotated, which is done at once.
+    pub fn shows_ui(&self) -> bool {
+        self.has_terminal()
+            && self.command.is_empty()
+            && (self.is_live() || (self.export.is_empty() && self.annotate.is_none()))
+    }
+
+    /// Whether there is a terminal that the UI can and may use.
+    fn has_terminal(&self) -> bool {
+        !self.no_tui
+            && io::stdout().is_terminal()
+            && io::stdin().is_terminal()
+            && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+    }
+
+    /// Whether `-e` asks for the event of this name.
+    pub fn names_event(&self, name: &str) -> bool {
+        self.event.iter().any(|event| event.name == name)
+    }
+
+    /// The event that `--metric` names, if it names one.
+    pub fn metric_as_event(&self) -> Option<Event> {
+        Event::parse(self.metric.as_deref()?).ok()
+    }
+
+    pub fn tracks_heap(&self) -> bool {
+        self.heap || self.heap_interval.is_some() || self.leaks || self.heap_check
+    }
+
+    pub fn heap_options(&self) -> heap::Options {
+        let default_interval = if self.leaks || self.heap_check {
+            1
+        } else {
+            heap::DEFAULT_INTERVAL
+        };
+
+        heap::Options {
+            interval: self.heap_interval.unwrap_or(default_interval),
+            leaks: self.leaks,
+            check: self.heap_check,
+            force: self.force,
+        }
+    }
+
+    /// Reads the files of `--suppressions`.
+    pub fn read_suppressions(&mut self) -> rstack_tools::Result<()> {
+        for path in &self.suppressions {
+            self.loaded_suppressions.push(Suppressions::open(path)?);
+        }
+        Ok(())
+    }
+
+    /// Drops the leaks that those files match.
+    pub fn apply_suppressions(&self, profile: &mut Profile) {
+        for suppressions in &self.loaded_suppressions {
+            suppressions.apply(profile);
+        }
+    }
+
+    fn exports(&self, format: Format) -> bool {
+        self.export.iter().any(|export| export.format == format)
+    }
+
+    /// What the views and the exports show of a profile.
+    pub fn choices(&self) -> Choices {
+        let filter = Filter {
+            threads: self.threads.filter(),
+            focus: self.focus.clone(),
+            ignore: self.ignore.clone(),
+        };
+
+        Choices {
+            metric: self.metric.as_deref().unwrap_or("wall").into(),
+            filter,
+            by_thread: self.by_thread,
+            full_names: self.full_names,
+        }
+    }
+
+    /// A profile to fill. It keeps the time from `--from` to `--to`, and only as much history as
+    /// the output needs.
+    pub fn empty_profile(&self) -> Profile {
+        let microseconds = |time: Duration| time.as_micros() as u64;
+        let from = self.from.map_or(0, microseconds);
+        let to = self.to.map_or(u64::MAX, microseconds);
+
+        let mut profile = Profile::within(from..to);
+        if self.exports(Format::Firefox) {
+            profile = profile.with_timeline();
+        }
+        if self.shows_ui() {
+            profile = profile.with_recent();
+        }
+        profile
+    }
+}

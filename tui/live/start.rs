@@ -1,0 +1,88 @@
+//! Starting to sample a process that is running: the heap's hooks, the recording and the session.
+
+use super::Run;
+use super::descriptors::Budget;
+use super::launch::Target;
+use crate::arguments::Arguments;
+use crate::tell;
+use rstack_tools::Result;
+use rstack_tools::capture::Settings;
+use rstack_tools::heap::Hooks;
+use rstack_tools::recording::{Writer, store};
+use rstack_tools::session::{Options, Session, Start};
+use rstack_tools::sys::{self, Tid};
+use std::sync::Arc;
+
+/// Signals must be blocked by now, because this starts threads.
+pub fn session(run: &Run, target: Target) -> Result<Session> {
+    let arguments = run.arguments;
+    let Target {
+        process,
+        spawned_at,
+        plan,
+        early_feed,
+        sampled,
+        mut hooks,
+    } = target;
+
+    // A command that has already finished gives an empty profile. One that we may not read is an
+    // error.
+    if run.child.is_some()
+        && let Err(error) = process.check_access()
+        && process.find_live_thread()
+    {
+        return Err(error);
+    }
+
+    let file_limit = sys::own::raise_file_limit();
+    if arguments.tracks_heap() && hooks.is_none() {
+        let options = arguments.heap_options();
+        hooks = Some(Hooks::install(&process, &run.catalog, options)?);
+    }
+    let recording = create_recording(arguments, process.pid())?;
+
+    let budget = Budget::new(file_limit, &plan, arguments);
+    let options = Options {
+        start: spawned_at.unwrap_or_else(Start::now),
+        rate_hz: arguments.rate,
+        duration: arguments.duration,
+        children: arguments.children,
+        is_ours: spawned_at.is_some(),
+        capture: Settings {
+            no_stop: arguments.no_stop,
+            keep_brief_sleeps: true,
+            spare_files: budget.spare,
+            ..Settings::default()
+        },
+        plan,
+        early_feed,
+        sampled,
+        event_files: budget.events,
+        feed_files: budget.feed,
+        max_processes: 1 + budget.children,
+    };
+
+    let catalog = Arc::clone(&run.catalog);
+    let profile = arguments.empty_profile();
+    Session::start(process, options, catalog, profile, recording, hooks)
+}
+
+/// Creates the file of `--save`, or else one in the store. Only the first is needed for the run to
+/// go on.
+fn create_recording(arguments: &Arguments, pid: Tid) -> Result<Option<Writer>> {
+    if let Some(path) = &arguments.save {
+        let recording = Writer::create(path, u64::MAX)?;
+        store::link(&recording.path, pid);
+        return Ok(Some(recording));
+    }
+
+    match store::create(pid) {
+        Ok(recording) => Ok(Some(recording)),
+        Err(error) => {
+            tell(format_args!(
+                "this run is not recorded: {error}; --save FILE records it elsewhere"
+            ));
+            Ok(None)
+        }
+    }
+}
