@@ -10,7 +10,7 @@ use rstack_tools::profile::Profile;
 use rstack_tools::symbol::{Symbolizer, name};
 use rstack_tools::target::{CorePaths, Process, maps, thread};
 use rstack_tools::unwind::{CodeMap, Memory, Options, Unwinder};
-use rstack_tools::value::Wanted;
+use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
 use std::io::{Read, Write};
 use std::path::Path;
@@ -99,7 +99,7 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
     let expressions = ["server", "*server.clients[chosen]", "shop::till", "CONFIG"]
         .map(|text| text.parse().unwrap());
     let options = dump::Options {
-        variables: Wanted {
+        variables: WantedVariables {
             arguments: true,
             locals: true,
         },

@@ -7,7 +7,7 @@ use rstack_tools::dump::progress::History;
 use rstack_tools::dump::text::Printer;
 use rstack_tools::dump::{self, Dump, Dumper};
 use rstack_tools::target::{self, CorePaths, Process};
-use rstack_tools::value::Wanted;
+use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
 use rstack_tools::{Error, Result, logging, stdout, sys};
 use std::collections::HashSet;
@@ -157,7 +157,7 @@ impl Arguments {
             no_stop: self.no_stop,
             consistent: self.consistent,
             kernel: self.kernel,
-            variables: Wanted {
+            variables: WantedVariables {
                 arguments: self.values.args,
                 locals: self.values.locals,
             },

@@ -4,7 +4,7 @@ use crate::arguments::Arguments;
 use crate::tell;
 use rstack_tools::counters::Event;
 use rstack_tools::counters::event::{Granted, Preset};
-use rstack_tools::session::Sampled;
+use rstack_tools::session::SampledEvents;
 use rstack_tools::sys::Tid;
 use rstack_tools::{Error, Result, stdout};
 use std::io::{self, Write};
@@ -17,7 +17,7 @@ const MAX_NAMES_LISTED: usize = 6;
 
 /// The events to sample on, each of which has been tried on thread `tid`. An event of `-e` has to
 /// be available. Of a preset, one is enough.
-pub fn choose(arguments: &Arguments, tid: Tid) -> Result<Sampled> {
+pub fn choose(arguments: &Arguments, tid: Tid) -> Result<SampledEvents> {
     let mut events = Vec::new();
     for event in &arguments.event {
         events.push(probe(event, tid)?);
@@ -43,7 +43,7 @@ pub fn choose(arguments: &Arguments, tid: Tid) -> Result<Sampled> {
             metric.name
         )));
     }
-    Ok(Sampled { events })
+    Ok(SampledEvents { events })
 }
 
 fn name_of(granted: &Granted) -> &str {

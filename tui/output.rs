@@ -59,9 +59,13 @@ pub fn deliver(
     Ok(status)
 }
 
-fn exports_to_write(arguments: &Arguments, default: DefaultOutput) -> Vec<Export> {
+fn writes_default_report(arguments: &Arguments, default: DefaultOutput) -> bool {
     let asks_for_output = !arguments.export.is_empty() || arguments.annotate.is_some();
-    if asks_for_output || default == DefaultOutput::Nothing {
+    !asks_for_output && default == DefaultOutput::TextReport
+}
+
+fn exports_to_write(arguments: &Arguments, default: DefaultOutput) -> Vec<Export> {
+    if !writes_default_report(arguments, default) {
         return arguments.export.clone();
     }
 
@@ -131,7 +135,7 @@ fn tell_heap(profile: &Profile, arguments: &Arguments, default: DefaultOutput) {
     }
 
     // The text report has said the rest itself.
-    if arguments.export.is_empty() && default == DefaultOutput::TextReport {
+    if writes_default_report(arguments, default) {
         return;
     }
 

@@ -1,6 +1,6 @@
 //! The counters that every run keeps for each thread.
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Counter {
     /// CPU time, in nanoseconds.
     TaskClock,
@@ -54,31 +54,16 @@ impl Counter {
         )
     }
 
-    /// Its position in [`COUNTERS`], by which reports name it.
+    /// Its position in [`Counter::ALL`], which is its id in a recording.
     pub const fn index(self) -> usize {
         self as usize
     }
 }
 
-/// The name of each counter. The first [`SOFTWARE`] are software counters.
-pub const COUNTERS: [&str; Counter::ALL.len()] = {
-    let mut names = [""; Counter::ALL.len()];
-    let mut index = 0;
-    while index < names.len() {
-        let counter = Counter::ALL[index];
-        assert!(counter.index() == index && counter.is_hardware() == (index >= SOFTWARE));
-        names[index] = counter.name();
-        index += 1;
-    }
-    names
-};
-pub const SOFTWARE: usize = 4;
-
 /// By how much a counter has grown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Count {
-    /// A position in [`COUNTERS`].
-    pub counter: usize,
+    pub counter: Counter,
     pub value: u64,
     /// It had a hardware counter for only part of the time, and is scaled up.
     pub is_scaled: bool,
@@ -87,7 +72,7 @@ pub struct Count {
 impl Count {
     pub(super) fn exact(counter: Counter, value: u64) -> Count {
         Count {
-            counter: counter.index(),
+            counter,
             value,
             is_scaled: false,
         }
@@ -96,6 +81,6 @@ impl Count {
 
 /// The value of a counter among some counts, which have at most one for each.
 pub fn value_of(counter: Counter, counts: &[Count]) -> Option<u64> {
-    let count = counts.iter().find(|count| count.counter == counter.index());
+    let count = counts.iter().find(|count| count.counter == counter);
     count.map(|count| count.value)
 }

@@ -12,7 +12,7 @@ mod samples;
 mod tally;
 mod watcher;
 
-pub use counter::{COUNTERS, Count, SOFTWARE};
+pub use counter::{Count, Counter};
 pub use event::Event;
 pub use samples::Sample;
 pub use watcher::watch;
@@ -62,9 +62,9 @@ pub enum CounterReport {
         event: usize,
         samples: u64,
     },
-    /// Why one of the [`COUNTERS`] cannot be had.
+    /// Why a counter cannot be had.
     Missing {
-        counter: usize,
+        counter: Counter,
         why: String,
     },
     Note(String),

@@ -167,7 +167,7 @@ impl Tally {
 
             if value_of(opened.counter, &counts).is_none() {
                 counts.push(Count {
-                    counter: opened.counter.index(),
+                    counter: opened.counter,
                     value,
                     is_scaled,
                 });

@@ -177,10 +177,9 @@ impl Watcher {
                     lacks_kernel |= counter.is_hardware() && !granted.with_kernel;
                     counters.push(GrantedCounter { counter, granted });
                 }
-                Err(why) if counter.is_hardware() => self.reports.push(CounterReport::Missing {
-                    counter: counter.index(),
-                    why,
-                }),
+                Err(why) if counter.is_hardware() => {
+                    self.reports.push(CounterReport::Missing { counter, why })
+                }
                 Err(_) => {}
             }
         }

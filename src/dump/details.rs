@@ -11,7 +11,7 @@ use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
 use crate::unwind::{End, Frame};
 use crate::value::expression::Expression;
-use crate::value::{ValueReader, Variable, Variables, Wanted};
+use crate::value::{ValueReader, Variable, Variables, WantedVariables};
 use crate::{Error, arch};
 use log::debug;
 use std::time::Duration;
@@ -61,7 +61,7 @@ pub fn add_registers(threads: &mut [Thread], stacks: &[RawStack]) {
 
 pub fn add_variables<'a>(
     reader: &mut ValueReader<'a>,
-    wanted: Wanted,
+    wanted: WantedVariables,
     process: &Process,
     threads: &mut [Thread],
     stacks: &'a [RawStack],

@@ -12,9 +12,9 @@ use crate::module::Catalog;
 use crate::stop::cuts;
 use crate::symbol::{ModuleRecord, Symbolizer};
 use crate::sys::Tid;
-use crate::target::{Process, Shortage};
+use crate::target::{DescriptorShortage, Process};
 use crate::unwind::{End, Frame, Stack};
-use crate::value::{Knowledge, ValueReader};
+use crate::value::{ValueCache, ValueReader};
 use crate::{Error, Result};
 use log::debug;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -29,7 +29,7 @@ pub struct Dumper {
     options: Options,
     catalog: Arc<Catalog>,
     inspector: Inspector,
-    knowledge: Knowledge,
+    knowledge: ValueCache,
 }
 
 /// A thread that was asked for.
@@ -61,7 +61,7 @@ impl Dumper {
             inspector: Inspector::new(Arc::clone(&catalog), symbolizer),
             options,
             catalog,
-            knowledge: Knowledge::default(),
+            knowledge: ValueCache::default(),
         }
     }
 
@@ -94,7 +94,7 @@ impl Dumper {
 
         // A lack of descriptors makes threads look as if they had exited, so it overrides any other
         // result.
-        let shortage = Shortage::watch();
+        let shortage = DescriptorShortage::watch();
         let dumped = self.dump_process(process, &mut dump.warnings);
         match shortage.check().and(dumped) {
             Ok(mut dumped) => {

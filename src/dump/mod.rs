@@ -24,7 +24,7 @@ use crate::model::filter::ThreadFilter;
 use crate::module::Catalog;
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::value::Wanted;
+use crate::value::WantedVariables;
 use crate::{Error, Result};
 use std::sync::Arc;
 
@@ -46,7 +46,7 @@ pub fn frames_with_arguments(
             ..ThreadFilter::default()
         },
         depth: Some(MAX_LINES),
-        variables: Wanted {
+        variables: WantedVariables {
             arguments: true,
             locals: false,
         },

@@ -2,7 +2,7 @@
 
 use crate::capture::{Choice, Settings};
 use crate::model::filter::ThreadFilter;
-use crate::value::Wanted;
+use crate::value::WantedVariables;
 use crate::value::expression::Expression;
 
 /// Most fields are the options of rstack that have the same names.
@@ -15,7 +15,7 @@ pub struct Options {
     pub no_stop: bool,
     pub consistent: bool,
     pub kernel: bool,
-    pub variables: Wanted,
+    pub variables: WantedVariables,
     pub registers: bool,
     pub stack_usage: bool,
     pub expressions: Vec<Expression>,

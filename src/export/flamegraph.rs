@@ -122,7 +122,7 @@ struct Graph<'a> {
 /// How a frame is filled, and the words that explain that.
 struct Fill {
     colour: String,
-    remark: String,
+    remark: Option<String>,
 }
 
 impl Graph<'_> {
@@ -156,6 +156,9 @@ impl Graph<'_> {
         ));
         let legend = match base {
             _ if self.total == 0 => "No samples".to_owned(),
+            None if selection.profile.metrics[selection.metric].is_of_heap() => {
+                "Click to zoom.".to_owned()
+            }
             None => {
                 "Orange: on a CPU. Blue: off it (blocked, or waiting for a CPU). Click to zoom."
                     .to_owned()
@@ -226,7 +229,7 @@ impl Graph<'_> {
         write!(
             out,
             "<title>{}</title>",
-            escape(&self.tooltip(node, &remark))
+            escape(&self.tooltip(node, remark))
         )?;
         write!(
             out,
@@ -241,7 +244,8 @@ impl Graph<'_> {
         )
     }
 
-    fn tooltip(&self, node: usize, remark: &str) -> String {
+    fn tooltip(&self, node: usize, remark: Option<String>) -> String {
+        let remark = remark.map_or(String::new(), |remark| format!("; {remark}"));
         let name = self.whole_names.of(self.tree.nodes[node].label);
         let value = self.tree.total(node)[0];
         let amount = self.selection.amount(value as f64);
@@ -252,7 +256,7 @@ impl Graph<'_> {
         } else {
             ""
         };
-        format!("{name} ({amount}, {share:.2}% of all {metric}; {remark}{guess})")
+        format!("{name} ({amount}, {share:.2}% of all {metric}{remark}{guess})")
     }
 
     fn fill_by_change(&self, Rates { base, now }: Rates) -> Fill {
@@ -261,13 +265,14 @@ impl Graph<'_> {
         let [base, now] = [base, now].map(|rate| self.selection.amount(rate));
         Fill {
             colour: mix(UNCHANGED, extreme, change),
-            remark: format!("per second {base} before, {now} now"),
+            remark: Some(format!("per second {base} before, {now} now")),
         }
     }
 
     fn fill_by_cpu(&self, node: usize) -> Fill {
         // Under any metric but wall time, all of a frame is of one kind.
         let metric = self.selection.metric;
+        let is_of_heap = self.selection.profile.metrics[metric].is_of_heap();
         let off_cpu = match self.tree.total(node) {
             &[_, off_cpu, wall] if metric == WALL => percent(off_cpu, wall) / 100.0,
             _ if metric == CPU || self.selection.profile.metrics[metric].is_event() => 0.0,
@@ -281,7 +286,7 @@ impl Graph<'_> {
         let blue = [110.0, 160.0 + tint, 240.0];
         Fill {
             colour: mix(orange, blue, off_cpu),
-            remark: format!("{:.0}% off CPU", 100.0 * off_cpu),
+            remark: (!is_of_heap).then(|| format!("{:.0}% off CPU", 100.0 * off_cpu)),
         }
     }
 }

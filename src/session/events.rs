@@ -1,7 +1,7 @@
 //! The counters that a run keeps, and the events on which it samples stacks.
 
+use crate::counters::Counter;
 use crate::counters::event::Granted;
-use crate::counters::{COUNTERS, SOFTWARE};
 use crate::model::metric::Unit;
 use crate::model::record::Record;
 
@@ -10,17 +10,17 @@ const USER_SPACE_ONLY: &str =
 
 /// The events that a run samples on. Each is a metric.
 #[derive(Clone, Default)]
-pub struct Sampled {
+pub struct SampledEvents {
     pub events: Vec<Granted>,
 }
 
-impl Sampled {
+impl SampledEvents {
     /// Adds the records that introduce the counters and the metrics.
     pub(super) fn introduce(&self, records: &mut Vec<Record>) {
-        for (counter, &name) in COUNTERS.iter().enumerate() {
+        for counter in Counter::ALL {
             records.push(Record::Counter {
-                name: name.into(),
-                universal: !is_hardware(counter),
+                name: counter.name().into(),
+                universal: !counter.is_hardware(),
             });
         }
 
@@ -38,9 +38,4 @@ impl Sampled {
             records.push(Record::Note(USER_SPACE_ONLY.into()));
         }
     }
-}
-
-/// Whether the counter at this position of [`COUNTERS`] is one of the CPU, which a thread may lack.
-pub fn is_hardware(counter: usize) -> bool {
-    counter >= SOFTWARE
 }

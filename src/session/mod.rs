@@ -14,7 +14,7 @@ mod sink;
 mod ticker;
 
 pub use early_feed::EarlyFeed;
-pub use events::Sampled;
+pub use events::SampledEvents;
 
 use crate::capture::{self, SourcePlan};
 use crate::counters;
@@ -55,7 +55,7 @@ pub struct Options {
     pub capture: capture::Settings,
     pub plan: SourcePlan,
     pub early_feed: EarlyFeed,
-    pub sampled: Sampled,
+    pub sampled: SampledEvents,
     /// How many descriptors the counters and events may use, and how many the feed of samples may.
     pub event_files: usize,
     pub feed_files: usize,

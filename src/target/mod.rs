@@ -26,7 +26,7 @@ pub use access::{NO_POSITIONS, UNREADABLE_CALLS, why_not_stoppable};
 pub use find::find_process;
 pub use permission::user_name;
 pub use process::Process;
-pub use shortage::Shortage;
+pub use shortage::DescriptorShortage;
 pub use signal::FatalSignal;
 pub use source::SavedThread;
 pub use status::Status;

@@ -17,11 +17,11 @@ pub(super) fn note(error: &io::Error) {
 
 /// Tells whether an open has failed for lack of descriptors since this value was created.
 #[derive(Clone, Copy)]
-pub struct Shortage(u64);
+pub struct DescriptorShortage(u64);
 
-impl Shortage {
-    pub fn watch() -> Shortage {
-        Shortage(FAILED_OPENS.load(Ordering::Relaxed))
+impl DescriptorShortage {
+    pub fn watch() -> DescriptorShortage {
+        DescriptorShortage(FAILED_OPENS.load(Ordering::Relaxed))
     }
 
     pub fn has_occurred(self) -> bool {

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 /// Which variables are to be shown.
 #[derive(Clone, Copy, Default)]
-pub struct Wanted {
+pub struct WantedVariables {
     pub arguments: bool,
     pub locals: bool,
 }
@@ -53,7 +53,7 @@ impl<'a> ValueReader<'a> {
         snapshot: &'a Snapshot,
         frames: &[Frame],
         named: &[(Frame, Arc<Resolved>)],
-        wanted: Wanted,
+        wanted: WantedVariables,
     ) -> Vec<Variables> {
         self.memory.start_over(Some(snapshot));
         let unwinder = &mut self.cache.unwinder;
@@ -89,7 +89,7 @@ impl<'a> ValueReader<'a> {
         context: Context,
         function: &Function,
         resolved: &Resolved,
-        wanted: Wanted,
+        wanted: WantedVariables,
     ) -> Vec<Variables> {
         let mut all = Vec::new();
         for (scope, call) in function.scopes.iter().zip(&resolved.calls) {

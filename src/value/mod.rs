@@ -18,7 +18,7 @@ mod scope;
 mod types;
 
 pub use error::{Failure, Missing};
-pub use frames::{Variable, Variables, Wanted};
+pub use frames::{Variable, Variables, WantedVariables};
 
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::symbol::Symbolizer;
@@ -33,7 +33,7 @@ const WORD_SIZE: usize = size_of::<u64>();
 /// What has been worked out from debug information. It serves any process, at any time, and lets go
 /// of what it knows of a module once that is retired.
 #[derive(Default)]
-pub struct Knowledge {
+pub struct ValueCache {
     types: types::Types,
     functions: scope::Functions,
     tail_calls: locate::TailCalls,
@@ -43,7 +43,7 @@ pub struct Knowledge {
 
 /// Reads the values of one process, for one dump.
 pub struct ValueReader<'a> {
-    cache: &'a mut Knowledge,
+    cache: &'a mut ValueCache,
     symbols: &'a mut Symbolizer,
     memory: Memory<'a>,
 }
@@ -53,7 +53,7 @@ impl<'a> ValueReader<'a> {
     pub fn new(
         process: &Arc<Process>,
         catalog: &Arc<Catalog>,
-        cache: &'a mut Knowledge,
+        cache: &'a mut ValueCache,
         symbols: &'a mut Symbolizer,
     ) -> ValueReader<'a> {
         let space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));

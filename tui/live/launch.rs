@@ -9,7 +9,7 @@ use crate::{events, tell};
 use rstack_tools::capture::SourcePlan;
 use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
-use rstack_tools::session::{EarlyFeed, Sampled, Start};
+use rstack_tools::session::{EarlyFeed, SampledEvents, Start};
 use rstack_tools::sys::Tid;
 use rstack_tools::target::{self, Process};
 use rstack_tools::{Error, Result, export, lock};
@@ -24,7 +24,7 @@ pub struct Target {
     pub spawned_at: Option<Start>,
     pub plan: SourcePlan,
     pub early_feed: EarlyFeed,
-    pub sampled: Sampled,
+    pub sampled: SampledEvents,
     /// The heap's hooks, if the process was started with them.
     pub hooks: Option<Hooks>,
 }

@@ -21,7 +21,7 @@ use crate::perf::RawSample;
 use crate::stop::{Stops, Watchdog};
 use crate::sys::Tid;
 use crate::target::thread::{Position, Schedule};
-use crate::target::{Process, Shortage};
+use crate::target::{DescriptorShortage, Process};
 use crate::unwind::{End, LateUnwinder, Options, Stack};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -223,7 +223,7 @@ impl Capturer {
 
         // Each further try is for a thread that moved as it was read, or for a copy that fell
         // short.
-        let shortage = Shortage::watch();
+        let shortage = DescriptorShortage::watch();
         let mut outcome = match (0..MAX_TRIES).find_map(|_| self.try_look(&mut thread, sources)) {
             // A thread whose files we lack the descriptors to open only seems to be gone.
             Some(Outcome::Gone) if shortage.has_occurred() => Outcome::Pending,

@@ -2,29 +2,29 @@
 
 use super::emitter::Emitter;
 use super::threads::Threads;
-use crate::counters::{Count, CounterReport};
+use crate::counters::{Count, Counter, CounterReport};
 use crate::model::record::{Record, State};
 use crate::model::{CounterId, Id, MICROSECOND, MetricId, ThreadId};
-use crate::session::events::{Sampled, is_hardware};
+use crate::session::events::SampledEvents;
 use rustc_hash::FxHashSet;
 
 /// A counter that has had a record. Its zeros need none from then on.
 #[derive(PartialEq, Eq, Hash)]
 struct KnownCounter {
-    counter: usize,
+    counter: Counter,
     /// `None` for a software counter, which all threads have if one has.
     thread: Option<ThreadId>,
 }
 
 pub struct CounterRecords {
-    sampled: Sampled,
+    sampled: SampledEvents,
     /// The metric of each sampled event.
     metrics: Vec<MetricId>,
     known: FxHashSet<KnownCounter>,
 }
 
 impl CounterRecords {
-    pub fn new(sampled: Sampled, metrics: Vec<MetricId>) -> CounterRecords {
+    pub fn new(sampled: SampledEvents, metrics: Vec<MetricId>) -> CounterRecords {
         CounterRecords {
             sampled,
             metrics,
@@ -59,7 +59,7 @@ impl CounterRecords {
                 emitter.push(Record::Lost { metric, samples });
             }
             CounterReport::Missing { counter, why } => {
-                let counter = CounterId::from_index(counter);
+                let counter = CounterId::from_index(counter.index());
                 emitter.push(Record::Missing { counter, why });
             }
             CounterReport::Note(note) => emitter.note(note),
@@ -70,12 +70,12 @@ impl CounterRecords {
         let counter = count.counter;
         let is_first = self.known.insert(KnownCounter {
             counter,
-            thread: if is_hardware(counter) { thread } else { None },
+            thread: if counter.is_hardware() { thread } else { None },
         });
 
         if is_first || count.value > 0 {
             emitter.push(Record::Count {
-                counter: CounterId::from_index(counter),
+                counter: CounterId::from_index(counter.index()),
                 thread,
                 amount: count.value,
                 is_scaled: count.is_scaled,

@@ -23,7 +23,7 @@ mod rows;
 mod stacks;
 mod threads;
 
-use super::events::Sampled;
+use super::events::SampledEvents;
 use super::observation::{
     Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick,
 };
@@ -59,7 +59,7 @@ pub struct Setup {
     pub root: Arc<Process>,
     pub catalog: Arc<Catalog>,
     pub start: Nanos,
-    pub sampled: Sampled,
+    pub sampled: SampledEvents,
     /// The metric of each sampled event.
     pub event_metrics: Vec<MetricId>,
     /// The heap's hooks were in place before the program began.

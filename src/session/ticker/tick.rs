@@ -10,7 +10,7 @@ use crate::model::Nanos;
 use crate::perf::Feed;
 use crate::session::observation::Spacing;
 use crate::sys::{self, Tid};
-use crate::target::Shortage;
+use crate::target::DescriptorShortage;
 use std::time::{Duration, Instant};
 
 /// How long a tick waits for its stops. Those that come later go to a later tick.
@@ -23,7 +23,7 @@ impl Ticker {
     /// Returns an ending if the tick has found that the ticker cannot go on.
     pub(super) fn tick(&mut self, began: Instant, is_last: bool) -> Result<Option<Ending>> {
         let woke = sys::clock::now();
-        let shortage = Shortage::watch();
+        let shortage = DescriptorShortage::watch();
 
         // What is read before the records and the looks is sure to be covered by them.
         let watched = self.read_watched_words();

@@ -10,7 +10,7 @@ use crate::perf::Feed;
 use crate::session::observation::{Event, Tick};
 use crate::stop::cuts;
 use crate::sys::{self, Tid};
-use crate::target::Shortage;
+use crate::target::DescriptorShortage;
 use crate::{Error, Result};
 use log::{debug, trace};
 use std::mem::take;
@@ -93,7 +93,7 @@ impl Ticker {
 
     /// If the tick ran out of descriptors, gives up the files that are kept open for speed. It is
     /// an error if that does not help.
-    pub(super) fn check_descriptors(&mut self, shortage: Shortage) -> Result<()> {
+    pub(super) fn check_descriptors(&mut self, shortage: DescriptorShortage) -> Result<()> {
         if !shortage.has_occurred() {
             self.ticks_short_of_files = 0;
             return Ok(());
@@ -112,7 +112,11 @@ impl Ticker {
     }
 
     /// Drops what has exited. Returns an ending if the ticker cannot go on.
-    pub(super) fn close_tick(&mut self, woke: Nanos, shortage: Shortage) -> Option<Ending> {
+    pub(super) fn close_tick(
+        &mut self,
+        woke: Nanos,
+        shortage: DescriptorShortage,
+    ) -> Option<Ending> {
         self.roster.forget_old_children(woke);
         self.drop_exited_processes(shortage);
 
@@ -135,7 +139,7 @@ impl Ticker {
         None
     }
 
-    fn drop_exited_processes(&mut self, shortage: Shortage) {
+    fn drop_exited_processes(&mut self, shortage: DescriptorShortage) {
         self.roster.processes.retain(|&pid, followed| {
             if !followed.tids.is_empty() {
                 return true;

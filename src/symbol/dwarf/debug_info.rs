@@ -110,7 +110,7 @@ impl DebugInfo {
         let mut unlisted = self.units.starts(&self.dwarf);
         unlisted.retain(|start| !listed.contains(start));
         log::debug!(
-            "{}: .debug_aranges misses an address, so the {} units that it omits are read",
+            "{}: .debug_aranges misses an address, and omits {} units, which are now read",
             self.units.module().name,
             unlisted.len()
         );

@@ -3,7 +3,7 @@
 use super::Live;
 use crate::sys::{self, Tid};
 use crate::target::permission;
-use crate::target::shortage::Shortage;
+use crate::target::shortage::DescriptorShortage;
 use crate::target::source::Source;
 use crate::{Error, Refusal, Result, elf};
 use std::fs::{self, File};
@@ -11,7 +11,7 @@ use std::os::unix::fs::FileExt;
 
 /// Checks that the process's stacks can be read.
 pub fn check(process: &Live) -> Result<()> {
-    let shortage = Shortage::watch();
+    let shortage = DescriptorShortage::watch();
     let error = match find_refusal(process) {
         Ok(None) => return Ok(()),
         Ok(Some(refusal)) => Error::Refused {

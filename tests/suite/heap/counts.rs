@@ -303,6 +303,18 @@ fn the_heap_reaches_every_export_and_massif_has_the_peak() {
         live
     );
     assert_eq!(live["heap"]["peak_space"], 64 << 20);
+
+    let graph = open("--metric alloc-space --export flamegraph=-");
+    assert!(
+        graph.contains("spike") && !graph.contains("off CPU"),
+        "{graph}"
+    );
+    let annotated = rtop(&format!(
+        "--open {} --metric alloc-space --annotate spike",
+        recording.display()
+    ));
+    assert_has(&annotated.ok().stderr, "heap: ");
+
     open(&format!(
         "--export massif={0}/massif --export pprof={0}/pprof --export callgrind={0}/callgrind",
         directory.path().display()
