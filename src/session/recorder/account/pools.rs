@@ -12,6 +12,9 @@ use crate::unwind::End;
 /// wider gap comes once in 400 times. Otherwise it means that samples are missing, and its time
 /// gets no stack.
 const MAX_SPACINGS: u64 = 6;
+/// The same for the sleeps of short-lived threads. On a busy machine the ticker's turns on a CPU
+/// fall in step with theirs, so looks find them asleep in bursts, with long gaps between.
+const MAX_SPACINGS_WHEN_SHARED: u64 = 30;
 /// On an overloaded machine, a thread can wait for a CPU this long before it has run enough for its
 /// first sample.
 const LONGEST_UNPLACED_WAIT: Nanos = 3 * SECOND;
@@ -73,6 +76,8 @@ pub struct Pools {
     /// call for that.
     pub(super) held_asleep: Nanos,
     pub(super) restarted_in: Option<StackId>,
+    /// These are the pools of the shared row.
+    is_shared: bool,
 }
 
 impl Pools {
@@ -122,6 +127,8 @@ impl Pools {
     /// Moves the time and samples to the pools of the shared row. The guess about the thread's end
     /// is taken back, since the looks at all brief threads tell more than its own last look does.
     pub fn move_into(&mut self, other: &mut Pools) {
+        other.is_shared = true;
+
         let end = std::mem::take(&mut self.guessed_end);
         let taken_back = self.queued.take_time(end.queued) + self.blocked.take_time(end.blocked);
         other.unexplained += (end.running + taken_back) as i64;
@@ -228,7 +235,12 @@ impl Pools {
     fn settle_blocked(&mut self, round: Round, placed: &mut Vec<PlacedTime>) {
         let edges = EDGES + self.held_asleep;
         let stand_in = round.final_stand_in(self.last_sleep, self.blocked.time(), edges);
-        let limits = round.limits(Some(MAX_SPACINGS * round.spacing.looks));
+        let spacings = if self.is_shared {
+            MAX_SPACINGS_WHEN_SHARED
+        } else {
+            MAX_SPACINGS
+        };
+        let limits = round.limits(Some(spacings * round.spacing.looks));
 
         for share in self.blocked.settle(limits, stand_in.as_slice()) {
             placed.push(PlacedTime {
