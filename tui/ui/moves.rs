@@ -1,313 +1,386 @@
-//! Getting about: within a list, to the next match, into a row and back out.
+//! Navigation: within a list, into a row and back out, and to the next match of the search.
 
 use super::data::Subject;
-use super::state::{Cursor, State, View, Visit};
+use super::data::summary::Paths;
+use super::flame;
+use super::state::{ROOT_ID, SourceLocation, State, View, Visit, pane};
 use rstack_tools::analysis::own_code::{is_own, is_own_function};
 use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::model::metric::{HeapMetric, WALL};
-use rstack_tools::model::{FunctionId, MetricId, StackId};
+use rstack_tools::model::{MetricId, StackId};
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 const MAX_HISTORY: usize = 100;
 
+/// The metrics that an allocation site may be shown in, in the order of preference.
+const SITE_METRICS: [HeapMetric; 3] = [
+    HeapMetric::InuseSpace,
+    HeapMetric::AllocSpace,
+    HeapMetric::MmapSpace,
+];
+
+/// Which match of the search to go to.
+#[derive(Clone, Copy)]
+pub enum Seek {
+    /// In a list, the selected row if it matches, or else the next match. In a tree, the heaviest.
+    FromHere,
+    Next,
+    Previous,
+}
+
+// Moving within a view.
 impl State {
+    /// Moves the selection down, or up if `rows` is negative. With 0 it pins the selection to its
+    /// row, so that it follows that row when the order changes.
     pub fn move_by(&mut self, pane: usize, rows: isize) {
-        if self.place.view == View::Flame {
-            return self.climb(rows.clamp(-1000, 1000));
+        if self.position.view == View::Flame {
+            let limit = flame::MAX_DEPTH as isize;
+            return self.move_in_depth(rows.clamp(-limit, limit));
         }
+
         let list = self.list(pane);
-        self.choose(
-            pane,
-            list.rows
-                .get(list.selected.saturating_add_signed(rows))
-                .or(list.rows.last())
-                .map(|row| row.id),
-        );
+        let index = list.selected.saturating_add_signed(rows);
+        let row = list.rows.get(index).or(list.rows.last());
+        self.choose(pane, row.map(|row| row.id));
     }
 
-    /// Left or right: to another pane or box, or folding the tree.
+    /// Moves right, or left if `step` is negative: to another pane or box, or folding the tree.
     pub fn move_across(&mut self, step: isize) {
-        match self.place.view {
-            View::Flame => self.sidestep(step),
-            View::Tree => self.fold(step > 0),
-            _ => {
-                self.move_by(0, 0);
-                self.place.pane = self
-                    .place
-                    .pane
-                    .saturating_add_signed(step)
-                    .min(self.panes() - 1);
+        match self.position.view {
+            View::Flame => self.move_in_row(step),
+            View::Tree => self.move_across_tree(step),
+            view => {
+                self.move_by(pane::MAIN, 0);
+                let pane = self.position.pane.saturating_add_signed(step);
+                self.position.pane = pane.min(view.pane_count() - 1);
             }
         }
     }
 
-    fn fold(&mut self, opens: bool) {
-        let (Some(row), summary) = (self.list(0).row(), Arc::clone(&self.data.summary)) else {
+    /// Right opens a node and then goes to its first child. Left closes it and then goes to its
+    /// parent.
+    fn move_across_tree(&mut self, step: isize) {
+        let Some(row) = self.main_row() else {
             return;
         };
-        let (paths, node) = (summary.tree(), row.index);
-        let has_children = !paths.tree.children[node].is_empty();
-        let next = match opens {
-            _ if has_children && self.is_open(paths, node) != opens => {
-                self.folds.insert(row.id, opens).map_or(node, |_| node)
-            }
-            true => paths.tree.children[node].first().copied().unwrap_or(node),
-            false => paths
-                .ancestors(node)
-                .next()
-                .filter(|&parent| parent != ROOT)
-                .unwrap_or(node),
-        };
-        self.choose(0, Some(paths.ids[next]));
-    }
+        let summary = Arc::clone(&self.data.summary);
+        let paths = summary.tree();
+        let node = row.index;
+        let children = &paths.tree.children[node];
+        let opens = step > 0;
 
-    /// The function under the cursor, and its line if the view has one.
-    fn pointed_at(&self) -> Option<(FunctionId, Option<u32>)> {
-        let (summary, pane) = (self.summary(), self.place.pane);
-        let of_node = |paths: &super::data::summary::Paths, node: usize| {
-            Some((paths.tree.nodes[node].label.function_id()?, None))
+        let next = if !children.is_empty() && self.is_open(paths, node) != opens {
+            self.folds.insert(row.id, opens);
+            None
+        } else if opens {
+            children.first().copied()
+        } else {
+            let parent = paths.ancestors(node).next();
+            parent.filter(|&parent| parent != ROOT)
         };
-        match self.place.view {
-            View::Functions => Some((self.list(pane).row()?.function()?, None)),
-            View::Tree => of_node(summary.tree(), self.list(0).row()?.index),
-            View::Flame => {
-                let flame = self.flame();
-                of_node(&summary.top_down, flame.boxes[flame.selected].node)
-            }
-            View::Threads | View::Heap | View::Stacks => self
-                .frames()
-                .get(self.list(1).selected)
-                .map(|line| (line.function, line.line)),
-            View::Locks => {
-                let lines = || {
-                    self.list(pane.max(1))
-                        .row()
-                        .into_iter()
-                        .flat_map(|row| summary.profile.code.lines_of(row.stack()))
-                };
-                lines()
-                    .find(|line| is_own(&summary.profile, line))
-                    .or(lines().next())
-                    .map(|line| (line.function, line.line))
-            }
-            View::Counters | View::Source => None,
-        }
+        self.choose(pane::MAIN, Some(paths.ids[next.unwrap_or(node)]));
     }
+}
 
+// Moving between views.
+impl State {
+    /// Goes to a tab, and leaves nothing for Esc to retrace.
     pub fn switch_to(&mut self, view: View) {
-        if view == View::Source && self.place.view != view {
-            let (profile, rows) = (&self.summary().profile, &self.summary().flat.rows);
-            let functions = || rows.iter().filter_map(|row| row.label.function_id());
-            let hottest = functions()
-                .find(|&function| is_own_function(profile, function))
-                .or(functions().next());
-            let hottest = hottest.map(|function| (function, None));
-            self.aim_source(self.pointed_at().or(self.place.source).or(hottest));
+        if view == View::Source && self.position.view != view {
+            let source = self.source_under_cursor().or(self.position.source);
+            self.set_source(source.or_else(|| self.hottest_function()));
         }
-        (self.place.view, self.place.pane) = (view, 0);
+        self.position.view = view;
+        self.position.pane = pane::MAIN;
     }
 
-    fn aim_source(&mut self, source: Option<(FunctionId, Option<u32>)>) {
-        if std::mem::replace(&mut self.place.source, source) != source {
+    /// Does what Enter does: goes one step from the selected row towards the source.
+    pub fn drill(&mut self) {
+        let view = self.position.view;
+        let pane = self.position.pane;
+        self.move_by(pane::MAIN, 0);
+
+        match (view, pane, self.list(pane).row()) {
+            (View::Threads | View::Counters, pane::MAIN, Some(row)) => {
+                self.open_stacks(Subject::Thread(row.thread()))
+            }
+            (View::Locks, pane::MAIN, Some(row)) => self.open_stacks(Subject::Lock(row.object())),
+            (View::Heap, pane::MAIN, Some(row)) => self.open_stacks(Subject::Site(row.stack())),
+            (View::Functions, pane::CALLERS | pane::CALLEES, Some(row)) => {
+                self.choose(pane::MAIN, Some(row.id));
+                self.position.pane = pane::MAIN;
+            }
+            (View::Flame, ..) if !self.flame().is_top_selected() => {
+                self.push_history();
+                self.position.zoom = self.cursor(pane::MAIN).chosen.unwrap_or(ROOT_ID);
+            }
+            (View::Stacks, pane::MAIN, _) => {
+                self.push_history();
+                self.position.pane = pane::FRAMES;
+            }
+            _ => self.open_source(),
+        }
+    }
+
+    /// Does what Esc does: goes one step back. At the start it lifts the search, then the filters.
+    pub fn back(&mut self) {
+        if let Some(visit) = self.history.pop() {
+            self.position = visit.position;
+            self.scope.thread = visit.thread;
+            if let Some(metric) = visit.metric {
+                self.scope.metric = metric;
+            }
+        } else if self.position.pane != pane::MAIN {
+            self.position.pane = pane::MAIN;
+        } else if !self.search.text.is_empty() {
+            self.search_for(String::new());
+        } else {
+            self.scope.thread = None;
+            self.scope.pattern.clear();
+            self.position.zoom = ROOT_ID;
+        }
+    }
+
+    /// Drills into the stacks of a thread, a lock or an allocation site.
+    pub fn open_stacks(&mut self, subject: Subject) {
+        self.push_history();
+        match subject {
+            Subject::Thread(thread) => self.scope.thread = Some(thread),
+            Subject::Site(stack) => self.adapt_metric(Some(stack)),
+            _ => self.adapt_metric(None),
+        }
+
+        self.cursors[View::Stacks as usize] = Default::default();
+        self.position.view = View::Stacks;
+        self.position.stacks_of = Some(subject);
+        // A site has only one stack, so there is nothing to choose in the main pane.
+        self.position.pane = match subject {
+            Subject::Site(_) => pane::FRAMES,
+            _ => pane::MAIN,
+        };
+    }
+
+    /// Drills into the function under the cursor, if there is one.
+    fn open_source(&mut self) {
+        let Some(source) = self.source_under_cursor() else {
+            return;
+        };
+
+        self.push_history();
+        match self.position.view {
+            View::Heap => self.adapt_metric(self.main_row().map(|row| row.stack())),
+            View::Locks | View::Threads => self.adapt_metric(None),
+            _ => {}
+        }
+
+        self.set_source(Some(source));
+        self.position.view = View::Source;
+        self.position.pane = pane::MAIN;
+    }
+
+    fn set_source(&mut self, source: Option<SourceLocation>) {
+        if self.position.source != source {
+            self.position.source = source;
             self.cursors[View::Source as usize] = Default::default();
         }
     }
 
-    fn remember_place(&mut self) {
-        self.history
-            .drain(..(self.history.len() + 1).saturating_sub(MAX_HISTORY));
+    fn push_history(&mut self) {
+        if self.history.len() >= MAX_HISTORY {
+            self.history.remove(0);
+        }
         self.history.push(Visit {
-            place: self.place.clone(),
+            position: self.position.clone(),
             thread: self.scope.thread,
             metric: None,
         });
     }
 
-    /// An allocation site has no wall-clock time to show, and a thread or a lock nothing of the
-    /// heap.
-    fn suit_metric(&mut self, site: Option<StackId>) {
+    fn source_under_cursor(&self) -> Option<SourceLocation> {
+        let summary = self.summary();
+        let pane = self.position.pane;
+        let function = match self.position.view {
+            View::Functions => self.list(pane).row()?.function(),
+            View::Tree => {
+                let node = self.main_row()?.index;
+                summary.tree().tree.nodes[node].label.function_id()
+            }
+            View::Flame => {
+                let node = self.flame().selected_box().node;
+                summary.top_down.tree.nodes[node].label.function_id()
+            }
+            View::Threads | View::Heap | View::Stacks => {
+                let selected = self.list(pane::FRAMES).selected;
+                return self.frames().get(selected).map(SourceLocation::of_frame);
+            }
+            View::Locks => {
+                // In the list of locks, the selected holder stands for the lock.
+                let row = self.list(pane.max(pane::HOLDERS)).row()?;
+                return self.source_of_stack(row.stack());
+            }
+            View::Counters | View::Source => None,
+        };
+        function.map(SourceLocation::of_function)
+    }
+
+    /// The innermost frame in the program's own code, or else the innermost of all.
+    fn source_of_stack(&self, stack: StackId) -> Option<SourceLocation> {
+        let profile = &self.summary().profile;
+        let frames = || profile.code.lines_of(stack);
+        let own = frames().find(|frame| is_own(profile, frame));
+        own.or(frames().next()).map(SourceLocation::of_frame)
+    }
+
+    /// The hottest function in the program's own code, or else the hottest of all.
+    fn hottest_function(&self) -> Option<SourceLocation> {
+        let summary = self.summary();
+        let rows = &summary.flat.rows;
+        let functions = || rows.iter().filter_map(|row| row.label.function_id());
+        let own = functions().find(|&function| is_own_function(&summary.profile, function));
+        own.or(functions().next()).map(SourceLocation::of_function)
+    }
+
+    /// Changes the metric for a drill, until Esc. An allocation site has no wall-clock time to
+    /// show, and a thread or a lock (`site` is `None`) has nothing of the heap.
+    fn adapt_metric(&mut self, site: Option<StackId>) {
+        let summary = self.summary();
+        let metrics = &summary.profile.metrics;
+        let metric = match site {
+            Some(site) => self.metric_for_site(site),
+            None if metrics[summary.metric].is_of_heap() => Some(WALL),
+            None => None,
+        };
+        let Some(metric) = metric else {
+            return;
+        };
+
+        let name = metrics[metric].name.clone();
+        let previous = std::mem::replace(&mut self.scope.metric, name);
+        if let Some(visit) = self.history.last_mut() {
+            visit.metric = Some(previous);
+        }
+    }
+
+    /// A metric of the heap in which the site has a value. The one in force is preferred.
+    fn metric_for_site(&self, site: StackId) -> Option<MetricId> {
         let summary = self.summary();
         let profile = &*summary.profile;
-        let value = |metric: MetricId| {
-            summary
-                .cells
-                .iter()
-                .filter(|&&cell| Some(profile.cells[cell].stack) == site)
-                .map(|&cell| profile.value(metric, cell))
-                .sum::<u64>()
+        let has_value = |metric: MetricId| {
+            let mut cells = summary.cells.iter();
+            cells.any(|&cell| profile.cells[cell].stack == site && profile.value(metric, cell) > 0)
         };
-        let is_of_heap = profile.metrics[summary.metric].is_of_heap();
-        let of_heap = [
-            HeapMetric::InuseSpace,
-            HeapMetric::AllocSpace,
-            HeapMetric::MmapSpace,
-        ]
-        .into_iter()
-        .filter_map(|which| profile.metrics.of_heap(which));
-        let suited = match site {
-            Some(_) => is_of_heap
-                .then_some(summary.metric)
-                .into_iter()
-                .chain(of_heap)
-                .find(|&metric| value(metric) > 0)
-                .or(profile.metrics.of_heap(HeapMetric::InuseSpace)),
-            None => is_of_heap.then_some(WALL),
-        };
-        if let Some(name) = suited.map(|metric| profile.metrics[metric].name.clone()) {
-            let before = std::mem::replace(&mut self.scope.metric, name);
-            self.history
-                .last_mut()
-                .into_iter()
-                .for_each(|visit| visit.metric = Some(before.clone()));
+
+        if profile.metrics[summary.metric].is_of_heap() && has_value(summary.metric) {
+            return Some(summary.metric);
+        }
+        SITE_METRICS
+            .into_iter()
+            .filter_map(|which| profile.metrics.of_heap(which))
+            .find(|&metric| has_value(metric))
+            .or(profile.metrics.of_heap(HeapMetric::InuseSpace))
+    }
+}
+
+// Moving among the matches of the search.
+impl State {
+    /// Selects a match, wrapping around at the ends. Returns whether there is any.
+    pub fn select_match(&mut self, seek: Seek) -> bool {
+        match self.position.view {
+            View::Tree => self.select_match_in_tree(seek),
+            View::Flame => self.select_match_in_flame(seek),
+            _ => self.select_match_in_list(seek),
         }
     }
 
-    pub fn open(&mut self, subject: Subject) {
-        self.remember_place();
-        match subject {
-            Subject::Thread(thread) => self.scope.thread = Some(thread),
-            Subject::Site(stack) => self.suit_metric(Some(stack)),
-            _ => self.suit_metric(None),
-        }
-        self.cursors[View::Stacks as usize] = <[Cursor; 3]>::default();
-        (self.place.view, self.place.stacks_of) = (View::Stacks, Some(subject));
-        self.place.pane = usize::from(matches!(subject, Subject::Site(_)));
-    }
-
-    /// Enter.
-    pub fn drill(&mut self) {
-        let (view, pane) = (self.place.view, self.place.pane);
-        // The selection stays on this row, wherever the row moves.
-        self.move_by(0, 0);
-        match (view, pane, self.list(pane).row()) {
-            (View::Threads | View::Counters, 0, Some(row)) => {
-                self.open(Subject::Thread(row.thread()))
+    fn select_match_in_list(&mut self, seek: Seek) -> bool {
+        let view = self.position.view;
+        let pane = self.position.pane;
+        let list = self.list(pane);
+        let frames = self.frames();
+        let lines = self.listing(pane);
+        let is_match = |index: usize| {
+            if view == View::Source {
+                self.search.matches_text(&lines[index].text)
+            } else if view.has_frames() && pane == pane::FRAMES {
+                self.search.matches_function(frames[index].function)
+            } else {
+                self.is_match(pane, list.rows[index])
             }
-            (View::Locks, 0, Some(row)) => self.open(Subject::Lock(row.object())),
-            (View::Heap, 0, Some(row)) => self.open(Subject::Site(row.stack())),
-            (View::Functions, 1.., Some(row)) => {
-                self.choose(0, Some(row.id));
-                self.place.pane = 0;
-            }
-            (View::Flame, ..) if self.flame().selected != 0 => {
-                self.remember_place();
-                self.place.zoom = self.cursor(0).chosen.unwrap_or(0);
-            }
-            (View::Stacks, 0, _) => {
-                self.remember_place();
-                self.place.pane = 1;
-            }
-            _ => {
-                let Some(source) = self.pointed_at() else {
-                    return;
-                };
-                let site = self
-                    .list(0)
-                    .row()
-                    .filter(|_| view == View::Heap)
-                    .map(|row| row.stack());
-                self.remember_place();
-                if matches!(view, View::Heap | View::Locks | View::Threads) {
-                    self.suit_metric(site);
-                }
-                self.aim_source(Some(source));
-                (self.place.view, self.place.pane) = (View::Source, 0);
-            }
-        }
-    }
-
-    /// Esc: one step back, and at the start it lifts the search and then the filters.
-    pub fn back(&mut self) {
-        match self.history.pop() {
-            Some(Visit {
-                place,
-                thread,
-                metric,
-            }) => {
-                (self.place, self.scope.thread) = (place, thread);
-                self.scope.metric = metric.unwrap_or_else(|| self.scope.metric.clone());
-            }
-            None if self.place.pane > 0 => self.place.pane = 0,
-            None if !self.search.is_empty() => self.search_for(String::new()),
-            None => {
-                (self.scope.thread, self.scope.pattern, self.place.zoom) = (None, String::new(), 0)
-            }
-        }
-    }
-
-    /// To the next match in that direction. With 0, the selection stays if it matches. Returns
-    /// whether there is any.
-    pub fn find(&mut self, step: isize) -> bool {
-        if matches!(self.place.view, View::Tree | View::Flame) {
-            return self.find_node(step);
-        }
-        let (pane, list) = (self.place.pane, self.list(self.place.pane));
-        let (frames, lines, count) = (self.frames(), self.listing(pane), list.rows.len() as isize);
-        let is_match = |index: usize| match self.place.view {
-            View::Source => self.matches_text(&lines[index].text),
-            View::Threads | View::Heap | View::Stacks if pane == 1 => {
-                self.matches(frames[index].function)
-            }
-            _ => self.is_match(pane, list.rows[index]),
         };
-        let at = |distance: isize| {
-            (list.selected as isize + step + distance * if step < 0 { -1 } else { 1 })
-                .rem_euclid(count) as usize
-        };
-        let found = (0..count).map(at).find(|&index| is_match(index));
-        found
-            .map(|index| self.choose(pane, Some(list.rows[index].id)))
-            .is_some()
-    }
 
-    /// The matches of a tree are visited from the heaviest down, and brought into sight.
-    fn find_node(&mut self, step: isize) -> bool {
-        let (summary, is_flame) = (
-            Arc::clone(&self.data.summary),
-            self.place.view == View::Flame,
-        );
-        let paths = if is_flame {
-            &summary.top_down
-        } else {
-            summary.tree()
+        let count = list.rows.len() as isize;
+        let index_after = |tried: isize| {
+            let offset = match seek {
+                Seek::FromHere => tried,
+                Seek::Next => tried + 1,
+                Seek::Previous => -(tried + 1),
+            };
+            (list.selected as isize + offset).rem_euclid(count) as usize
         };
-        let rank = |&node: &usize| (std::cmp::Reverse(paths.total(node)), node);
-        let matching =
-            || (1..paths.ids.len()).filter(|&node| self.matches(paths.tree.nodes[node].label));
-        let now = self
-            .cursor(0)
-            .chosen
-            .and_then(|id| paths.find(id))
-            .filter(|&node| node != ROOT && self.matches(paths.tree.nodes[node].label));
-        let next = match (now, step) {
-            (Some(now), 1..) => matching()
-                .filter(|node| rank(node) > rank(&now))
-                .min_by_key(rank),
-            (Some(now), -1) => matching()
-                .filter(|node| rank(node) < rank(&now))
-                .max_by_key(rank)
-                .or_else(|| matching().max_by_key(rank)),
-            _ => None,
-        };
-        let Some(node) = next.or_else(|| matching().min_by_key(rank)) else {
+        let Some(found) = (0..count).map(index_after).find(|&index| is_match(index)) else {
             return false;
         };
-        self.choose(0, Some(paths.ids[node]));
-        if !is_flame {
-            self.folds.extend(
-                paths
-                    .ancestors(node)
-                    .map(|ancestor| (paths.ids[ancestor], true)),
-            );
-            return true;
+
+        self.choose(pane, Some(list.rows[found].id));
+        true
+    }
+
+    /// Opens the match's ancestors, so that it is in sight.
+    fn select_match_in_tree(&mut self, seek: Seek) -> bool {
+        let summary = Arc::clone(&self.data.summary);
+        let paths = summary.tree();
+        let Some(node) = self.matching_node(paths, seek) else {
+            return false;
+        };
+
+        self.choose(pane::MAIN, Some(paths.ids[node]));
+        for ancestor in paths.ancestors(node) {
+            self.folds.insert(paths.ids[ancestor], true);
         }
-        // A box that is too narrow to be drawn is zoomed to.
-        for zoom in [self.place.zoom, 0, paths.ids[node]] {
-            self.place.zoom = zoom;
-            if self.flame().boxes.iter().any(|at| at.node == node) {
+        true
+    }
+
+    /// Zooms out if the match is outside the zoom, and in to it if it is too narrow to be drawn.
+    fn select_match_in_flame(&mut self, seek: Seek) -> bool {
+        let paths = &self.summary().top_down;
+        let Some(node) = self.matching_node(paths, seek) else {
+            return false;
+        };
+        let id = paths.ids[node];
+
+        self.choose(pane::MAIN, Some(id));
+        for zoom in [self.position.zoom, ROOT_ID, id] {
+            self.position.zoom = zoom;
+            if self.flame().boxes.iter().any(|drawn| drawn.node == node) {
                 break;
             }
         }
         true
+    }
+
+    /// The matches of a tree are visited from the heaviest down.
+    fn matching_node(&self, paths: &Paths, seek: Seek) -> Option<usize> {
+        let is_match = |&node: &usize| {
+            node != ROOT && self.search.matches_function(paths.tree.nodes[node].label)
+        };
+        let matches = || (0..paths.ids.len()).filter(is_match);
+        let rank = |&node: &usize| (Reverse(paths.total(node)), node);
+
+        let chosen = self.cursor(pane::MAIN).chosen;
+        let current = chosen.and_then(|id| paths.find(id)).filter(is_match);
+        let neighbour = match (current, seek) {
+            (Some(current), Seek::Next) => {
+                let lighter = matches().filter(|node| rank(node) > rank(&current));
+                lighter.min_by_key(rank)
+            }
+            (Some(current), Seek::Previous) => {
+                let heavier = matches().filter(|node| rank(node) < rank(&current));
+                let lightest = || matches().max_by_key(rank);
+                heavier.max_by_key(rank).or_else(lightest)
+            }
+            _ => None,
+        };
+        neighbour.or_else(|| matches().min_by_key(rank))
     }
 }

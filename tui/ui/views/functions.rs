@@ -1,148 +1,136 @@
 //! The table of functions, and the callers and callees of the selected one.
 
-use super::super::data::summary::Summary;
-use super::table::Column;
-use super::{Canvas, halves, no_samples, parts, whole};
+use super::canvas::{Canvas, ListPane};
+use super::table::{AMOUNT_WIDTH, CHANGE_WIDTH, Column, PERCENT_WIDTH, TableRow};
+use super::{layout, parts, wording};
+use crate::ui::data::summary::Summary;
+use crate::ui::state::pane;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
-use rstack_tools::analysis::diff::Rates;
+use rstack_tools::analysis::diff::Change;
+use rstack_tools::analysis::flat;
 use rstack_tools::analysis::names::Label;
 use rstack_tools::text;
 
-/// A change since the base, with its sign and a colour to match.
-pub fn change(summary: &Summary, rates: Rates) -> Line<'static> {
-    let text = summary.change(rates);
-    if rates.now > rates.base {
-        text.red()
-    } else {
-        text.light_blue()
-    }
-    .into()
-}
+const MODULE_WIDTH: usize = 22;
+/// The width of the screen from which the modules are shown.
+const MODULE_FROM: u16 = 110;
+/// Callers and callees stand side by side if each gets this width.
+const MIN_CALLS_WIDTH: u16 = 30;
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
-    let state = canvas.state;
-    let (summary, profile, flat) = (
-        state.summary(),
-        &*state.summary().profile,
-        &state.summary().flat,
-    );
     let [upper, lower] = Layout::vertical([Constraint::Fill(2), Constraint::Fill(1)]).areas(area);
-    let module = |label: Label| {
-        profile
-            .code
-            .module_path(label.function(profile).and_then(|function| function.module))
-            .map_or("", text::file_name)
-            .to_owned()
-            .dim()
-            .into()
-    };
-    let [first, second, third, fourth] = match summary.changes {
-        Some(_) => [
-            ("ΔSELF/s", 11),
-            ("SELF/s", 10),
-            ("ΔTOTAL/s", 11),
-            ("TOTAL/s", 10),
-        ],
-        None => [("SELF%", 6), ("SELF", 10), ("TOTAL%", 6), ("TOTAL", 10)],
+    match &canvas.state.summary().changes {
+        Some(changes) => draw_changes(canvas, upper, changes),
+        None => draw_functions(canvas, upper),
     }
-    .map(|(title, width)| Column::number(title, width));
-    let columns = [
-        first,
-        second,
-        third,
-        fourth,
-        Column::rest("FUNCTION", 1),
-        Column::text("MODULE", 22).from(110),
-    ];
-    let title = summary.changes.as_ref().map_or_else(
-        || format!("Functions, {}", whole(state)),
-        |_| "Functions against the base, for each second of the runs".into(),
-    );
-    canvas.list(
-        (0, upper),
-        &title,
-        &no_samples(state),
-        &columns,
-        |row, _| {
-            if let Some(changes) = &summary.changes {
-                let (own, total, name) = (
-                    changes[row.index].own,
-                    changes[row.index].total,
-                    changes[row.index].name.clone(),
-                );
-                let [own_now, total_now] =
-                    [own, total].map(|rates| summary.amount(rates.now as u64).into());
-                let module = changes[row.index]
-                    .label
-                    .map_or("only in the base".dim().into(), module);
-                return (
-                    vec![
-                        change(summary, own),
-                        own_now,
-                        change(summary, total),
-                        total_now,
-                        name.into(),
-                        module,
-                    ],
-                    false,
-                );
-            }
-            let row = &flat.rows[row.index];
-            let name = format!(
-                "{}{}",
-                summary.names.of(row.label),
-                if row.guessed { " [guessed]" } else { "" }
-            );
-            let [own, total] = [row.own, row.total].map(|value| {
-                [
-                    parts::share(value, flat.total),
-                    summary.amount(value).into(),
-                ]
-            });
-            (
-                own.into_iter()
-                    .chain(total)
-                    .chain([name.into(), module(row.label)])
-                    .collect(),
-                false,
-            )
-        },
-    );
-    let function = state.function();
-    let (name, total) = (
-        function.map_or("", |function| summary.names.of(function)),
-        flat.rows
-            .iter()
-            .find(|row| row.label.function_id() == function),
-    );
-    for (pane, (area, (title, empty))) in (1..).zip(halves(lower, 30).into_iter().zip([
-        ("Callers", "None: stacks begin here."),
-        ("Callees", "None."),
-    ])) {
-        let columns = [Column::number("", 6), Column::rest("", 1)];
-        canvas.list(
-            (pane, area),
-            &format!("{title} of {name}"),
-            empty,
-            &columns,
-            |row, _| {
-                let share = format!(
-                    "{:.1}%",
-                    text::percent(row.extra, total.map_or(0, |row| row.total))
-                );
-                (
-                    vec![
-                        share.into(),
-                        row.function()
-                            .map_or("", |function| summary.names.of(function))
-                            .to_owned()
-                            .into(),
-                    ],
-                    false,
-                )
-            },
-        );
+    draw_callers_and_callees(canvas, lower);
+}
+
+fn draw_functions(canvas: &mut Canvas, area: Rect) {
+    let summary = canvas.state.summary();
+    let look = ListPane {
+        pane: pane::MAIN,
+        title: &format!("Functions, {}", wording::percent_of_all(summary)),
+        if_empty: &wording::no_samples(canvas.state),
+        columns: &[
+            Column::number("SELF%", PERCENT_WIDTH),
+            Column::number("SELF", AMOUNT_WIDTH),
+            Column::number("TOTAL%", PERCENT_WIDTH),
+            Column::number("TOTAL", AMOUNT_WIDTH),
+            Column::rest("FUNCTION", 1),
+            Column::text("MODULE", MODULE_WIDTH).from(MODULE_FROM),
+        ],
+    };
+    canvas.list(area, look, |row, _| {
+        function_row(summary, &summary.flat.rows[row.index])
+    });
+}
+
+fn function_row(summary: &Summary, function: &flat::Row) -> TableRow {
+    TableRow::new([
+        parts::share(function.own, summary.flat.total),
+        summary.amount(function.own).into(),
+        parts::share(function.total, summary.flat.total),
+        summary.amount(function.total).into(),
+        wording::function_name(summary, function.label, function.guessed).into(),
+        module_cell(summary, function.label),
+    ])
+}
+
+/// Draws the table of a diff.
+fn draw_changes(canvas: &mut Canvas, area: Rect, changes: &[Change]) {
+    let summary = canvas.state.summary();
+    let look = ListPane {
+        pane: pane::MAIN,
+        title: "Functions against the base, for each second of the runs",
+        if_empty: &wording::no_samples(canvas.state),
+        columns: &[
+            Column::number("ΔSELF/s", CHANGE_WIDTH),
+            Column::number("SELF/s", AMOUNT_WIDTH),
+            Column::number("ΔTOTAL/s", CHANGE_WIDTH),
+            Column::number("TOTAL/s", AMOUNT_WIDTH),
+            Column::rest("FUNCTION", 1),
+            Column::text("MODULE", MODULE_WIDTH).from(MODULE_FROM),
+        ],
+    };
+    canvas.list(area, look, |row, _| {
+        change_row(summary, &changes[row.index])
+    });
+}
+
+fn change_row(summary: &Summary, change: &Change) -> TableRow {
+    let module = match change.label {
+        Some(label) => module_cell(summary, label),
+        None => "only in the base".dim().into(),
+    };
+    TableRow::new([
+        wording::change(summary, change.own),
+        summary.amount(change.own.now as u64).into(),
+        wording::change(summary, change.total),
+        summary.amount(change.total.now as u64).into(),
+        change.name.clone().into(),
+        module,
+    ])
+}
+
+fn module_cell(summary: &Summary, label: Label) -> Line<'static> {
+    let profile = &*summary.profile;
+    let module = label.function(profile).and_then(|function| function.module);
+    let name = profile.code.module_path(module).map_or("", text::file_name);
+    name.to_owned().dim().into()
+}
+
+fn draw_callers_and_callees(canvas: &mut Canvas, area: Rect) {
+    let summary = canvas.state.summary();
+    let selected = canvas.state.selected_function();
+    let name = selected.map_or("", |function| summary.names.of(function));
+    let mut functions = summary.flat.rows.iter();
+    let total = functions
+        .find(|row| row.label.function_id() == selected)
+        .map_or(0, |row| row.total);
+
+    let columns = &[Column::number("", PERCENT_WIDTH), Column::rest("", 1)];
+    let callers = ListPane {
+        pane: pane::CALLERS,
+        title: &format!("Callers of {name}"),
+        if_empty: "None: stacks begin here.",
+        columns,
+    };
+    let callees = ListPane {
+        pane: pane::CALLEES,
+        title: &format!("Callees of {name}"),
+        if_empty: "None.",
+        columns,
+    };
+
+    let [left, right] = layout::halves(area, MIN_CALLS_WIDTH);
+    for (area, look) in [(left, callers), (right, callees)] {
+        canvas.list(area, look, |row, _| {
+            let share = format!("{:.1}%", text::percent(row.value, total));
+            let name = row.function().map_or("", |id| summary.names.of(id));
+            TableRow::new([share, name.to_owned()])
+        });
     }
 }

@@ -1,97 +1,108 @@
 //! The lines above the views: the target and what it costs, findings, the tabs, and what is in
 //! force.
 
-use super::super::state::{Connection, State, Target, View};
-use super::{Canvas, parts};
+use super::canvas::Canvas;
+use super::parts;
+use crate::ui::data::summary::Summary;
+use crate::ui::state::{ClickTarget, Connection, State, View};
 use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
-use rstack_tools::analysis::findings::FindingKind;
+use rstack_tools::analysis::findings::{Finding, FindingKind};
 use rstack_tools::model::metric::{CPU, WALL};
 use rstack_tools::model::record::Capture;
 use rstack_tools::text::{self, printable};
 
+/// Findings and a note get one row for every so many that the screen has.
+const SCREEN_ROWS_PER_NOTICE: usize = 8;
+const MAX_FINDINGS: usize = 5;
+/// The widths of the screen from which all tabs have their names, and a space after them.
+const TAB_NAMES_FROM: u16 = 72;
+const TAB_PADDING_FROM: u16 = 80;
+/// The columns of the load line that its two graphs leave for text.
+const LOAD_TEXT_WIDTH: usize = 62;
+const MAX_GRAPH_WIDTH: usize = 60;
+/// How much of the thread filter is shown.
+const MAX_PATTERN_WIDTH: usize = 16;
+
+const NANOS_PER_SECOND: u64 = 1_000_000_000;
+/// A run counts as at least this long, so that nothing is divided by zero.
+const MIN_SECONDS: f64 = 1e-3;
+
+/// A piece of a line, and what a click on it does.
+struct Segment {
+    span: Span<'static>,
+    target: Option<ClickTarget>,
+}
+
+impl Segment {
+    fn plain(span: Span<'static>) -> Segment {
+        Segment { span, target: None }
+    }
+
+    fn clickable(span: Span<'static>, target: ClickTarget) -> Segment {
+        Segment {
+            span,
+            target: Some(target),
+        }
+    }
+}
+
 /// Returns the room that is left for the view.
 pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
     let state = canvas.state;
-    let (summary, width) = (state.summary(), usize::from(area.width));
-    let mut row = |canvas: &mut Canvas, parts: Vec<(Span<'static>, Option<Target>)>| {
-        let mut x = area.x;
-        for (span, target) in &parts {
-            let place = Rect {
-                x,
-                width: span.width().min(width) as u16,
-                height: 1,
-                ..area
-            }
-            .intersection(area);
-            target
-                .iter()
-                .for_each(|&target| canvas.target(place, target));
-            x = place.right();
-        }
-        canvas.lines(
-            area,
-            [parts.into_iter().map(|(span, _)| span).collect::<Line>()],
-        );
+    let summary = state.summary();
+    let notice_rows = usize::from(canvas.frame.area().height) / SCREEN_ROWS_PER_NOTICE;
+
+    let mut lines = vec![title_line(state)];
+    if notice_rows > 1 {
+        lines.push(load_line(state, area.width.into()));
+    }
+    let findings = summary.findings.iter().take(notice_rows.min(MAX_FINDINGS));
+    for (index, finding) in findings.enumerate() {
+        lines.push(finding_line(index, finding));
+    }
+    let latest_note = summary.profile.quality.notes.last();
+    if let Some(note) = state.download.as_ref().or(latest_note)
+        && summary.findings.len() < notice_rows
+    {
+        lines.push(vec![Segment::plain(format!(" note: {note}").italic())]);
+    }
+    lines.push(tab_line(state, area.width));
+    lines.push(scope_line(state));
+
+    for line in lines {
+        draw_line(canvas, area, line);
         area = parts::below(area, 1);
-    };
-    let plain = |spans: Vec<Span<'static>>| spans.into_iter().map(|span| (span, None)).collect();
-    let room = usize::from(canvas.frame.area().height) / 8;
-    row(canvas, plain(title(state)));
-    if room > 1 {
-        row(canvas, plain(load(state, width)));
     }
-    for (index, finding) in summary.findings.iter().enumerate().take(room.min(5)) {
-        let label = if finding.kind.is_grave() {
-            format!(" {} ", finding.kind.label()).red().reversed()
-        } else {
-            format!(" {}", finding.kind.label()).red()
-        };
-        let hint = match finding.kind {
-            FindingKind::GrowingResident => "; H tracks the heap, to find where",
-            _ => "",
-        };
-        let target = Some(Target::Finding(index));
-        row(
-            canvas,
-            vec![
-                (label.bold(), target),
-                (format!(" {}{hint}", finding.text).into(), target),
-            ],
-        );
-    }
-    let note = state
-        .download
-        .as_ref()
-        .or(summary.profile.quality.notes.last())
-        .filter(|_| summary.findings.len() < room);
-    note.into_iter()
-        .for_each(|note| row(canvas, plain(vec![format!(" note: {note}").italic()])));
-    let tab = |(number, view): (usize, View)| {
-        let title = if width >= 72 || view == state.place.view {
-            format!(" {number} {view:?}")
-        } else {
-            format!(" {number}")
-        };
-        let title = title + if width >= 80 { " " } else { "" };
-        (
-            if view == state.place.view {
-                title.bold().reversed()
-            } else {
-                title.into()
-            },
-            Some(Target::Tab(view)),
-        )
-    };
-    row(canvas, (1..).zip(View::TABS).map(tab).collect());
-    row(canvas, scope(state));
     area
 }
 
-fn title(state: &State) -> Vec<Span<'static>> {
-    let (summary, profile) = (state.summary(), &*state.summary().profile);
+/// Draws on the first row of `area`.
+fn draw_line(canvas: &mut Canvas, area: Rect, segments: Vec<Segment>) {
+    let mut x = area.x;
+    for segment in &segments {
+        let width = segment.span.width().min(area.width.into()) as u16;
+        let wanted = Rect {
+            x,
+            width,
+            height: 1,
+            ..area
+        };
+        let visible = wanted.intersection(area);
+        if let Some(target) = segment.target {
+            canvas.on_click(visible, target);
+        }
+        x = visible.right();
+    }
+
+    let line: Line = segments.into_iter().map(|segment| segment.span).collect();
+    canvas.lines(area, [line]);
+}
+
+fn title_line(state: &State) -> Vec<Segment> {
+    let run = &state.summary().profile.run;
     let status = match state.connection {
         Connection::Attached => "attached".green(),
         Connection::Detaching => "detaching".bold(),
@@ -99,166 +110,213 @@ fn title(state: &State) -> Vec<Span<'static>> {
         Connection::Exited => " EXITED ".reversed(),
         Connection::Recording => "recording".bold(),
     };
-    let threads = profile
-        .threads
-        .iter()
-        .filter(|thread| state.connection != Connection::Attached || !thread.has_exited)
-        .count();
-    let lost = profile
-        .quality
-        .lost_by_metric
-        .values()
-        .fold(profile.quality.lost_samples, |sum, &lost| {
-            sum.saturating_add(lost)
-        });
-    let facts = format!(
-        "  {:.1} s  {}  {:.0}/{} Hz  {lost} lost",
-        summary.seconds,
-        text::count(threads, "thread"),
-        summary.achieved_hz,
-        profile.run.rate_hz
-    );
     let paused = if state.is_paused {
         " PAUSED ".reversed()
     } else {
         "".into()
     };
-    vec![
-        printable(&profile.run.command).into_owned().bold(),
-        format!(" (pid {})  ", profile.run.pid).into(),
+
+    let spans = [
+        printable(&run.command).into_owned().bold(),
+        format!(" (pid {})  ", run.pid).into(),
         status,
-        facts.into(),
+        sampling_facts(state).into(),
         "  ".into(),
         paused,
-    ]
+    ];
+    spans.map(Segment::plain).into()
 }
 
-fn load(state: &State, width: usize) -> Vec<Span<'static>> {
-    const SECOND: u64 = 1_000_000_000;
-    let (summary, profile) = (state.summary(), &*state.summary().profile);
-    let graph = (width.saturating_sub(62) / 2).min(60);
-    let cpu: Vec<u64> = profile
-        .counters
-        .iter()
-        .next()
-        .map(|clock| clock.history().rev().take(graph.max(1)).rev().collect())
-        .unwrap_or_default();
-    // Until a whole second has been counted, the samples tell.
-    let sampled = || {
-        summary
-            .threads
-            .iter()
-            .map(|row| row.totals.values[CPU])
-            .sum::<u64>() as f64
-            / 1e6
-            / profile.seconds().max(1e-3)
-    };
-    let now = cpu
-        .last()
-        .map_or_else(sampled, |&used| used as f64 / SECOND as f64);
-    let resident: Vec<u64> = profile
-        .resident
-        .points
-        .iter()
-        .map(|point| point.value)
-        .collect();
-    let line = |values: &[u64], least: u64| {
-        format!(
-            "{:graph$}",
-            parts::sparkline(values, values.iter().copied().fold(least, u64::max), graph)
-        )
-    };
-    let busiest = profile
+/// The length of the run, its threads, the achieved and the wanted rate, and the lost samples.
+fn sampling_facts(state: &State) -> String {
+    let summary = state.summary();
+    let profile = &*summary.profile;
+    let threads = profile
         .threads
         .iter()
-        .map(|thread| thread.stopped_us)
-        .max()
-        .unwrap_or(0) as f64
-        / 1e4
-        / summary.seconds.max(1e-3);
-    let own = state
-        .own_cpu
-        .filter(|_| state.connection == Connection::Attached)
-        .map(|share| format!(", {:.0}% CPU", 100.0 * share));
-    let stops = match (
-        profile.quality.capture,
-        profile.quality.cut_calls.unwrap_or(0),
-    ) {
-        (Some(Capture::Perf), 0) if busiest == 0.0 => "no stops".to_owned(),
-        (_, 0) => format!("stops ≤{busiest:.2}%"),
+        .filter(|thread| !state.is_attached() || !thread.has_exited)
+        .count();
+
+    let mut lost = profile.quality.lost_samples;
+    for &lost_of_metric in profile.quality.lost_by_metric.values() {
+        lost = lost.saturating_add(lost_of_metric);
+    }
+
+    format!(
+        "  {:.1} s  {}  {:.0}/{} Hz  {lost} lost",
+        summary.seconds,
+        text::count(threads, "thread"),
+        summary.achieved_hz,
+        profile.run.rate_hz
+    )
+}
+
+/// The target's CPU and resident memory over time, and what rtop costs.
+fn load_line(state: &State, width: usize) -> Vec<Segment> {
+    let summary = state.summary();
+    let profile = &*summary.profile;
+    let graph_width = (width.saturating_sub(LOAD_TEXT_WIDTH) / 2).min(MAX_GRAPH_WIDTH);
+    let graph = |values: &[u64], min_scale: u64| {
+        let bars = parts::sparkline(values, parts::largest(values).max(min_scale), graph_width);
+        format!("{bars:graph_width$}")
+    };
+
+    // The first counter is the task clock: the nanoseconds of CPU used in each second.
+    let cpu: Vec<u64> = match profile.counters.iter().next() {
+        Some(clock) => clock
+            .history()
+            .rev()
+            .take(graph_width.max(1))
+            .rev()
+            .collect(),
+        None => Vec::new(),
+    };
+    let cpu_now = match cpu.last() {
+        Some(&used) => used as f64 / NANOS_PER_SECOND as f64,
+        None => sampled_cpu(summary),
+    };
+
+    let points = &profile.resident.points;
+    let resident: Vec<u64> = points.iter().map(|point| point.value).collect();
+    let resident_now = match profile.resident.latest() {
+        Some(bytes) => text::size(bytes as f64),
+        None => "?".into(),
+    };
+
+    let spans = [
+        "CPU".bold(),
+        format!(" {:>3.0}% ", 100.0 * cpu_now).into(),
+        graph(&cpu, NANOS_PER_SECOND).green(),
+        "  RSS".bold(),
+        format!(" {resident_now} ").into(),
+        graph(&resident, parts::ceiling(resident.iter().copied())).cyan(),
+        "  rtop".bold(),
+        overhead(state).into(),
+    ];
+    spans.map(Segment::plain).into()
+}
+
+/// The CPUs in use according to the samples, for as long as no whole second has been counted.
+fn sampled_cpu(summary: &Summary) -> f64 {
+    let threads = summary.threads.iter();
+    let micros: u64 = threads.map(|thread| thread.totals.values[CPU]).sum();
+    micros as f64 / 1e6 / summary.profile.seconds().max(MIN_SECONDS)
+}
+
+/// Says what rtop's stops cost the target, and how much CPU rtop takes.
+fn overhead(state: &State) -> String {
+    let summary = state.summary();
+    let quality = &summary.profile.quality;
+    let threads = summary.profile.threads.iter();
+    let most_stopped_us = threads.map(|thread| thread.stopped_us).max().unwrap_or(0);
+    // One percent of a second is 1e4 microseconds.
+    let stopped_percent = most_stopped_us as f64 / 1e4 / summary.seconds.max(MIN_SECONDS);
+
+    let stops = match (quality.capture, quality.cut_calls.unwrap_or(0)) {
+        (Some(Capture::Perf), 0) if stopped_percent == 0.0 => "no stops".to_owned(),
+        (_, 0) => format!("stops ≤{stopped_percent:.2}%"),
         (_, cut) => format!("cut {}", text::count(cut as usize, "call")),
     };
+    match state.own_cpu {
+        Some(share) if state.is_attached() => format!(" {stops}, {:.0}% CPU", 100.0 * share),
+        _ => format!(" {stops}"),
+    }
+}
+
+fn finding_line(index: usize, finding: &Finding) -> Vec<Segment> {
+    let label = if finding.kind.is_grave() {
+        format!(" {} ", finding.kind.label()).red().reversed()
+    } else {
+        format!(" {}", finding.kind.label()).red()
+    };
+    let advice = match finding.kind {
+        FindingKind::GrowingResident => "; H tracks the heap, to find where",
+        _ => "",
+    };
+
+    let target = ClickTarget::Finding(index);
     vec![
-        "CPU".bold(),
-        format!(" {:>3.0}% ", 100.0 * now).into(),
-        line(&cpu, SECOND).green(),
-        "  RSS".bold(),
-        format!(
-            " {} ",
-            profile
-                .resident
-                .latest()
-                .map_or("?".into(), |bytes| text::size(bytes as f64))
-        )
-        .into(),
-        line(&resident, parts::ceiling(resident.iter().copied())).cyan(),
-        "  rtop".bold(),
-        format!(" {stops}{}", own.unwrap_or_default()).into(),
+        Segment::clickable(label.bold(), target),
+        Segment::clickable(format!(" {}{advice}", finding.text).into(), target),
     ]
 }
 
-fn scope(state: &State) -> Vec<(Span<'static>, Option<Target>)> {
-    let (scope, summary) = (&state.scope, state.summary());
-    let threads = match scope.thread.map(|id| &summary.profile.threads[id]) {
-        Some(thread) => format!("only LWP {}", thread.tid),
-        None if scope.pattern.is_empty() => "all threads".into(),
-        None => format!("threads ~ {}", text::fit(&scope.pattern, 16)),
+fn tab_line(state: &State, width: u16) -> Vec<Segment> {
+    let padding = if width >= TAB_PADDING_FROM { " " } else { "" };
+    let mut tabs = Vec::new();
+    for (number, view) in (1..).zip(View::TABS) {
+        let span = if view == state.position.view {
+            format!(" {number} {view:?}{padding}").bold().reversed()
+        } else if width >= TAB_NAMES_FROM {
+            format!(" {number} {view:?}{padding}").into()
+        } else {
+            format!(" {number}{padding}").into()
+        };
+        tabs.push(Segment::clickable(span, ClickTarget::Tab(view)));
+    }
+    tabs
+}
+
+/// One of the choices that hold across the views.
+struct Setting {
+    /// The key that changes it.
+    key: char,
+    value: String,
+    is_highlighted: bool,
+}
+
+fn scope_line(state: &State) -> Vec<Segment> {
+    let mut segments = Vec::new();
+    for setting in settings(state) {
+        let target = ClickTarget::Key(KeyCode::Char(setting.key));
+        let key = format!(" {}:", setting.key).dim();
+        let mut value = Span::from(format!("{} ", setting.value));
+        if setting.is_highlighted {
+            value = value.bold().cyan();
+        }
+        segments.push(Segment::clickable(key, target));
+        segments.push(Segment::clickable(value, target));
+    }
+
+    if state.is_waiting() {
+        segments.push(Segment::plain(" updating…".italic()));
+    }
+    segments
+}
+
+fn settings(state: &State) -> Vec<Setting> {
+    let scope = &state.scope;
+    let summary = state.summary();
+    let metrics = &summary.profile.metrics;
+
+    // The chosen metric may not exist yet: the heap's are there only once it is tracked.
+    let metric = metrics.named(&scope.metric).unwrap_or(WALL);
+    let window = match scope.window {
+        Some(seconds) => format!("last {seconds} s"),
+        None => "whole run".into(),
     };
-    // The heap's metrics are there only once it is tracked.
-    let metric =
-        &summary.profile.metrics[summary.profile.metrics.named(&scope.metric).unwrap_or(WALL)].name;
-    let mut choices = vec![
-        ('m', metric.clone(), true),
-        (
-            't',
-            scope
-                .window
-                .map_or("whole run".into(), |seconds| format!("last {seconds} s")),
-            scope.window.is_some(),
-        ),
-        (
-            'f',
-            threads,
-            scope.thread.is_some() || !scope.pattern.is_empty(),
-        ),
-        (
-            'i',
-            format!(
-                "{} idle {}",
-                summary.idle_threads,
-                if scope.hides_idle { "hidden" } else { "shown" }
-            ),
-            scope.hides_idle,
-        ),
+    let threads = match scope.thread {
+        Some(thread) => format!("only LWP {}", summary.profile.threads[thread].tid),
+        None if scope.pattern.is_empty() => "all threads".into(),
+        None => format!("threads ~ {}", text::fit(&scope.pattern, MAX_PATTERN_WIDTH)),
+    };
+    let visibility = if scope.hides_idle { "hidden" } else { "shown" };
+    let idle = format!("{} idle {visibility}", summary.idle_threads);
+    let filters_threads = scope.thread.is_some() || !scope.pattern.is_empty();
+
+    let setting = |key, value, is_highlighted| Setting {
+        key,
+        value,
+        is_highlighted,
+    };
+    let mut settings = vec![
+        setting('m', metrics[metric].name.clone(), true),
+        setting('t', window, scope.window.is_some()),
+        setting('f', threads, filters_threads),
+        setting('i', idle, scope.hides_idle),
     ];
-    choices.extend((!state.search.is_empty()).then(|| ('/', state.search.clone(), true)));
-    let mut spans: Vec<_> = choices
-        .into_iter()
-        .flat_map(|(key, text, is_chosen)| {
-            let target = Some(Target::Key(KeyCode::Char(key)));
-            [
-                (format!(" {key}:").dim(), target),
-                (
-                    if is_chosen {
-                        format!("{text} ").bold().cyan()
-                    } else {
-                        format!("{text} ").into()
-                    },
-                    target,
-                ),
-            ]
-        })
-        .collect();
-    spans.extend(state.is_waiting().then(|| (" updating…".italic(), None)));
-    spans
+    if !state.search.text.is_empty() {
+        settings.push(setting('/', state.search.text.clone(), true));
+    }
+    settings
 }

@@ -1,194 +1,208 @@
 //! The live bytes beside the resident memory over time, and the allocation sites by growth.
 
-use super::super::state::Connection;
-use super::table::Column;
-use super::{Canvas, parts, split, stacks};
+use super::canvas::{Canvas, ListPane};
+use super::table::{AMOUNT_WIDTH, Column, TableRow};
+use super::{frames, layout, parts};
+use crate::ui::data::summary::Summary;
+use crate::ui::rows::SortKey;
+use crate::ui::state::{State, pane};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Stylize};
 use ratatui::text::Line;
+use rstack_tools::analysis::growth::Site;
 use rstack_tools::profile::Point;
 use rstack_tools::profile::heap::Heap;
 use rstack_tools::text::{self, size, thousands};
-use std::ops::Range;
+
+/// The charts get a fifth of the height, within these limits.
+const MIN_CHART_HEIGHT: u16 = 2;
+const MAX_CHART_HEIGHT: u16 = 9;
+const MAX_MISUSES: usize = 3;
+/// How many calls of a site's stack are shown.
+const SITE_CALLS: usize = 3;
+const GROWTH_WIDTH: usize = 12;
+const MAX_HISTORY_WIDTH: usize = 24;
+/// The index of the HISTORY column.
+const HISTORY_COLUMN: usize = 1;
+/// The widths of the screen from which these columns are shown.
+const HISTORY_FROM: u16 = 70;
+const BLOCKS_FROM: u16 = 110;
+
+const SITES_TITLE: &str = "Allocation sites";
+const NO_SITES: &str = "No allocation has been seen: the program makes none or too few to sample, \
+    or has an allocator of its own.";
 
 pub fn draw(canvas: &mut Canvas, area: Rect) {
     let state = canvas.state;
-    let (summary, profile) = (state.summary(), &*state.summary().profile);
-    let [graphs, rest] = Layout::vertical([
-        Constraint::Length((area.height / 5).clamp(2, 9)),
-        Constraint::Fill(1),
-    ])
-    .areas(area);
-    let [left, right] = Layout::horizontal([Constraint::Fill(1); 2])
-        .spacing(1)
-        .areas(graphs);
-    let now = profile.heap.as_ref().map(Heap::now);
-    let snapshots = profile
-        .heap
-        .iter()
-        .flat_map(|heap| &heap.snapshots)
-        .chain(&now);
-    let live: Vec<Point> = snapshots
+    let summary = state.summary();
+    let chart_height = (area.height / 5).clamp(MIN_CHART_HEIGHT, MAX_CHART_HEIGHT);
+    let [charts, rest] =
+        Layout::vertical([Constraint::Length(chart_height), Constraint::Fill(1)]).areas(area);
+
+    let heap = summary.profile.heap.as_ref();
+    let live = heap.map(live_bytes).unwrap_or_default();
+    let resident = &summary.profile.resident.points;
+    let [left, right] = layout::side_by_side(charts);
+    draw_chart(canvas, left, "Live", &live, Color::Magenta);
+    draw_chart(canvas, right, "RSS", resident, Color::Cyan);
+
+    let Some(heap) = heap else {
+        let inner = canvas.titled(rest, SITES_TITLE);
+        return canvas.paragraphs(inner, why_untracked(state));
+    };
+
+    let mut remarks = remarks(state, heap, rest.width);
+    remarks.truncate(usize::from(rest.height) / 2);
+    let lists = parts::below(rest, remarks.len());
+    canvas.lines(rest, remarks);
+
+    let [upper, lower] = layout::list_and_rest(lists, summary.sites.len());
+    draw_sites(canvas, upper, heap);
+    frames::draw(canvas, lower, "Allocated in");
+}
+
+/// The bytes in use at each snapshot of the heap, and now.
+fn live_bytes(heap: &Heap) -> Vec<Point> {
+    let now = heap.now();
+    let snapshots = heap.snapshots.iter().chain([&now]);
+    snapshots
         .map(|snapshot| Point {
             at: snapshot.at,
             value: snapshot.cells.iter().map(|(_, bytes)| bytes).sum(),
         })
-        .collect();
-    let time = profile
-        .time()
-        .end
-        .saturating_sub((summary.seconds * 1e6) as u64)..profile.time().end;
-    chart(canvas, left, "Live", &live, time.clone(), Color::Magenta);
-    chart(
-        canvas,
-        right,
-        "RSS",
-        &profile.resident.points,
-        time,
-        Color::Cyan,
-    );
-    let refusal = profile
-        .quality
-        .notes
-        .iter()
-        .rfind(|note| note.starts_with("cannot track the heap"))
-        .filter(|_| !state.is_tracking_heap);
-    let Some(heap) = &profile.heap else {
-        let text = match state.connection {
-            _ if state.is_tracking_heap => {
-                "Waiting for a moment at which a thread can be borrowed without harm…"
-            }
-            Connection::Attached => "The heap is not being tracked. Press H to start.",
-            _ => "The heap was not tracked in this run. rtop --heap does that.",
-        };
-        let area = canvas.titled(rest, "Allocation sites");
-        return canvas.say(area, refusal.map_or(text, String::as_str));
-    };
-    let stopped = if heap.is_tracking || state.connection != Connection::Attached {
-        ""
-    } else {
-        "Stopped. "
-    };
-    let remarks = [format!("{stopped}Heap: {}", heap.method())]
-        .into_iter()
-        .chain(heap.warning())
-        .chain(refusal.cloned());
-    let misuses = heap.misuses.iter().take(3).flat_map(|misuse| {
-        let places = misuse.steps().map(|(what, site)| {
-            Line::from(format!(
-                "  {what} in {}",
-                summary.names.brief_stack(profile, site.stack, 3)
-            ))
-        });
-        [misuse.title().red().bold().into()]
-            .into_iter()
-            .chain(places)
-    });
-    let remarks: Vec<Line> = remarks
-        .flat_map(|remark| parts::wrapped(&remark, rest.width))
-        .chain(misuses)
-        .take(usize::from(rest.height) / 2)
-        .collect();
-    let [upper, lower] = split(parts::below(rest, remarks.len()), summary.sites.len());
-    canvas.lines(rest, remarks);
-    let optional = |is_there: bool, width: u16| if is_there { width } else { u16::MAX };
-    let columns = [
-        Column::number("GROWTH", 12),
-        Column::picture("HISTORY", usize::from(area.width / 10).min(24)).from(70),
-        Column::number("IN USE", 10),
-        Column::number("BLOCKS", 10).from(if state.sort_name() == "BLOCKS" {
-            0
-        } else {
-            110
-        }),
-        Column::number("ALLOCATED", 10),
-        Column::number("MMAP", 10).from(optional(
-            state.sort_name() == "MMAP" || summary.sites.iter().any(|site| site.mapped > 0),
-            0,
-        )),
-        Column::number("LEAKED", 10).from(optional(heap.leaks.is_some(), 0)),
-        Column::rest("SITE", 1),
-    ];
-    let empty = "No allocation has been seen: the program makes none or too few to sample, or has an allocator of its own.";
-    canvas.list(
-        (0, upper),
-        "Allocation sites",
-        empty,
-        &columns,
-        |row, widths| {
-            let site = &summary.sites[row.index];
-            let growth = if site.trend.is_steady {
-                text::rate(site.trend.rate).red().bold()
-            } else {
-                text::rate(site.trend.rate).into()
-            };
-            let history = parts::sparkline(
-                &site.history,
-                site.history.iter().copied().max().unwrap_or(0),
-                widths[1],
-            );
-            let [live, allocated, mapped, leaked] = [
-                site.live.bytes,
-                site.allocated.bytes,
-                site.mapped,
-                site.leaked,
-            ]
-            .map(|bytes| size(bytes as f64).into());
-            let gist = summary.names.brief_stack(profile, site.stack, 3);
-            (
-                vec![
-                    growth.into(),
-                    history.magenta().into(),
-                    live,
-                    thousands(site.live.objects).into(),
-                    allocated,
-                    mapped,
-                    leaked,
-                    gist.into(),
-                ],
-                false,
-            )
-        },
-    );
-    stacks::frames(canvas, lower, "Allocated in");
+        .collect()
 }
 
-/// A value over the run's time, from zero up.
-fn chart(
-    canvas: &mut Canvas,
-    area: Rect,
-    name: &str,
-    points: &[Point],
-    time: Range<u64>,
-    colour: Color,
-) {
-    let highest = points.iter().map(|point| point.value).max().unwrap_or(0);
-    let title = points.last().map_or(name.into(), |now| {
-        format!(
-            "{name} {}, at most {}",
-            size(now.value as f64),
-            size(highest as f64)
-        )
-    });
-    let (area, ceiling) = (
-        canvas.titled(area, &title),
-        parts::ceiling(points.iter().map(|point| point.value)),
-    );
-    let share = |column: u16| {
-        let at =
-            time.start + (time.end - time.start) * u64::from(column + 1) / u64::from(area.width);
+/// Draws a level over the run's time, from zero up.
+fn draw_chart(canvas: &mut Canvas, area: Rect, name: &str, points: &[Point], colour: Color) {
+    let values = points.iter().map(|point| point.value);
+    let title = match points.last() {
+        Some(latest) => {
+            let highest = size(values.clone().max().unwrap_or(0) as f64);
+            format!("{name} {}, at most {highest}", size(latest.value as f64))
+        }
+        None => name.into(),
+    };
+    let area = canvas.titled(area, &title);
+
+    let summary = canvas.state.summary();
+    let end = summary.profile.time().end;
+    let start = end.saturating_sub((summary.seconds * 1e6) as u64);
+    let ceiling = parts::ceiling(values);
+    // The height of a column, in rows, is that of the last point before the column's end.
+    let height_of = |column: u16| {
+        let at = start + (end - start) * u64::from(column + 1) / u64::from(area.width);
         let known = points[..points.partition_point(|point| point.at <= at)].last();
-        known.map_or(0.0, |point| point.value as f64 / ceiling as f64)
+        let share = known.map_or(0.0, |point| point.value as f64 / ceiling as f64);
+        share * f64::from(area.height)
     };
-    let row = |below: u16| {
-        (0..area.width)
-            .map(|column| parts::bar(share(column) * f64::from(area.height) - f64::from(below)))
-            .collect::<String>()
+
+    let row = |rows_below: u16| {
+        let bar = |column| parts::bar(height_of(column) - f64::from(rows_below));
+        let bars: String = (0..area.width).map(bar).collect();
+        Line::from(bars.fg(colour))
     };
-    canvas.lines(
-        area,
-        (0..area.height)
-            .rev()
-            .map(|below| row(below).fg(colour).into()),
-    );
+    canvas.lines(area, (0..area.height).rev().map(row));
+}
+
+/// The note that says why the last attempt to track the heap failed, unless it is tracked now.
+fn refusal(state: &State) -> Option<&str> {
+    if state.is_tracking_heap {
+        return None;
+    }
+    let mut notes = state.summary().profile.quality.notes.iter();
+    let note = notes.rfind(|note| note.starts_with("cannot track the heap"))?;
+    Some(note)
+}
+
+fn why_untracked(state: &State) -> &str {
+    if let Some(refusal) = refusal(state) {
+        refusal
+    } else if state.is_tracking_heap {
+        "Waiting for a moment at which a thread can be borrowed without harm…"
+    } else if state.is_attached() {
+        "The heap is not being tracked. Press H to start."
+    } else {
+        "The heap was not tracked in this run. rtop --heap does that."
+    }
+}
+
+/// The lines above the sites: how the heap is tracked, any warnings, and the first misuses.
+fn remarks(state: &State, heap: &Heap, width: u16) -> Vec<Line<'static>> {
+    let is_stopped = !heap.is_tracking && state.is_attached();
+    let stopped = if is_stopped { "Stopped. " } else { "" };
+    let mut lines = parts::wrapped(&format!("{stopped}Heap: {}", heap.method()), width);
+    if let Some(warning) = heap.warning() {
+        lines.extend(parts::wrapped(&warning, width));
+    }
+    if let Some(refusal) = refusal(state) {
+        lines.extend(parts::wrapped(refusal, width));
+    }
+
+    let summary = state.summary();
+    let profile = &*summary.profile;
+    for misuse in heap.misuses.iter().take(MAX_MISUSES) {
+        lines.push(misuse.title().red().bold().into());
+        for (step, site) in misuse.steps() {
+            let calls = summary.names.brief_stack(profile, site.stack, SITE_CALLS);
+            lines.push(format!("  {step} in {calls}").into());
+        }
+    }
+    lines
+}
+
+fn draw_sites(canvas: &mut Canvas, area: Rect, heap: &Heap) {
+    let summary = canvas.state.summary();
+    let history_width = usize::from(area.width / 10).min(MAX_HISTORY_WIDTH);
+
+    // The column that the sites are sorted by is always shown.
+    let sort_key = canvas.state.sort_key();
+    let blocks_from = match sort_key {
+        Some(SortKey::Blocks) => 0,
+        _ => BLOCKS_FROM,
+    };
+    let shows_mapped =
+        sort_key == Some(SortKey::Mapped) || summary.sites.iter().any(|site| site.mapped > 0);
+
+    let look = ListPane {
+        pane: pane::MAIN,
+        title: SITES_TITLE,
+        if_empty: NO_SITES,
+        columns: &[
+            Column::number("GROWTH", GROWTH_WIDTH),
+            Column::picture("HISTORY", history_width).from(HISTORY_FROM),
+            Column::number("IN USE", AMOUNT_WIDTH),
+            Column::number("BLOCKS", AMOUNT_WIDTH).from(blocks_from),
+            Column::number("ALLOCATED", AMOUNT_WIDTH),
+            Column::number("MMAP", AMOUNT_WIDTH).only_if(shows_mapped),
+            Column::number("LEAKED", AMOUNT_WIDTH).only_if(heap.leaks.is_some()),
+            Column::rest("SITE", 1),
+        ],
+    };
+    canvas.list(area, look, |row, widths| {
+        site_row(summary, &summary.sites[row.index], widths[HISTORY_COLUMN])
+    });
+}
+
+fn site_row(summary: &Summary, site: &Site, history_width: usize) -> TableRow {
+    let growth = if site.trend.is_steady {
+        text::rate(site.trend.rate).red().bold()
+    } else {
+        text::rate(site.trend.rate).into()
+    };
+    let history = parts::sparkline(&site.history, parts::largest(&site.history), history_width);
+    let calls = summary
+        .names
+        .brief_stack(&summary.profile, site.stack, SITE_CALLS);
+
+    TableRow::new([
+        growth,
+        history.magenta(),
+        size(site.live.bytes as f64).into(),
+        thousands(site.live.objects).into(),
+        size(site.allocated.bytes as f64).into(),
+        size(site.mapped as f64).into(),
+        size(site.leaked as f64).into(),
+        calls.into(),
+    ])
 }

@@ -1,95 +1,119 @@
 //! Any deadlock, the contended locks, and who holds and who waits for the selected one.
 
-use super::table::Column;
-use super::{Canvas, WIDE, halves, parts, split};
+use super::canvas::{Canvas, ListPane};
+use super::table::{AMOUNT_WIDTH, Column, PERCENT_WIDTH, TableRow};
+use super::{layout, parts};
+use crate::ui::data::summary::Summary;
+use crate::ui::rows::LOCK_STACK_CALLS;
+use crate::ui::state::pane;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
+use rstack_tools::analysis::locks::Lock;
+use rstack_tools::model::StackId;
+use rstack_tools::model::record::Stuck;
 use rstack_tools::text::{percent, time};
 
-pub fn draw(canvas: &mut Canvas, mut area: Rect) {
+/// How many calls of a deadlocked thread's stack are shown.
+const DEADLOCK_CALLS: usize = 2;
+
+pub fn draw(canvas: &mut Canvas, area: Rect) {
     let state = canvas.state;
-    let (summary, profile) = (state.summary(), &*state.summary().profile);
-    let stuck = profile
-        .waits
-        .deadlocks
-        .iter()
-        .flatten()
-        .take(area.height.into())
-        .flat_map(|stuck| {
-            let thread = &profile.threads[stuck.thread];
-            let what = parts::wrapped(
-                &format!(
-                    "LWP {} \"{}\" is {}",
-                    thread.tid, thread.name, stuck.description
-                ),
-                area.width,
-            );
-            what.into_iter().chain([format!(
-                "    in {}",
-                summary.names.brief_stack(profile, stuck.stack, 2)
-            )
-            .bold()
-            .into()])
-        });
-    let stuck: Vec<Line> = stuck.take(usize::from(area.height) * 3 / 5).collect();
-    if !stuck.is_empty() {
-        let inner = canvas.titled(area, "Deadlock");
-        area = parts::below(inner, stuck.len());
-        canvas.lines(inner, stuck);
+    let locks = &state.summary().locks;
+
+    let rest = draw_deadlocks(canvas, area);
+    let [upper, lower] = layout::list_and_rest(rest, locks.len());
+    draw_locks(canvas, upper);
+    if let Some(row) = state.main_row() {
+        draw_holders_and_waiters(canvas, lower, &locks[row.index]);
     }
-    let [upper, lower] = split(area, summary.locks.len());
-    let columns = [
-        Column::number("WAITED", 10),
-        Column::number("MEAN WAITERS", 12),
-        Column::number("PEAK", 5),
-        Column::rest("LOCK", 1),
-    ];
-    canvas.list(
-        (0, upper),
-        "Locks",
-        "No thread has been seen waiting for a lock.",
-        &columns,
-        |row, _| {
-            let lock = &summary.locks[row.index];
-            let title = profile.waits.objects[lock.object].title();
-            (
-                [
-                    time(lock.wait_us as f64),
-                    format!("{:.2}", lock.mean_waiters),
-                    lock.peak_waiters.to_string(),
-                    title,
-                ]
-                .map(Line::from)
-                .into(),
-                false,
-            )
-        },
-    );
-    let Some(lock) = state.list(0).row().map(|row| &summary.locks[row.index]) else {
-        return;
+}
+
+/// Returns the room that is left, which is all of it if there is no deadlock.
+fn draw_deadlocks(canvas: &mut Canvas, area: Rect) -> Rect {
+    let summary = canvas.state.summary();
+    let stuck_threads = summary.profile.waits.deadlocks.iter().flatten();
+    let lines: Vec<Line> = stuck_threads
+        .flat_map(|stuck| stuck_lines(summary, stuck, area.width))
+        .take(layout::max_upper_rows(area))
+        .collect();
+    if lines.is_empty() {
+        return area;
+    }
+
+    let inner = canvas.titled(area, "Deadlock");
+    let rest = parts::below(inner, lines.len());
+    canvas.lines(inner, lines);
+    rest
+}
+
+/// Says what a deadlocked thread waits for, and where.
+fn stuck_lines(summary: &Summary, stuck: &Stuck, width: u16) -> Vec<Line<'static>> {
+    let profile = &*summary.profile;
+    let thread = &profile.threads[stuck.thread];
+    let wait = &stuck.description;
+    let sentence = format!("LWP {} \"{}\" is {wait}", thread.tid, thread.name);
+    let calls = summary
+        .names
+        .brief_stack(profile, stuck.stack, DEADLOCK_CALLS);
+
+    let mut lines = parts::wrapped(&sentence, width);
+    lines.push(format!("    in {calls}").bold().into());
+    lines
+}
+
+fn draw_locks(canvas: &mut Canvas, area: Rect) {
+    let summary = canvas.state.summary();
+    let look = ListPane {
+        pane: pane::MAIN,
+        title: "Locks",
+        if_empty: "No thread has been seen waiting for a lock.",
+        columns: &[
+            Column::number("WAITED", AMOUNT_WIDTH),
+            Column::number("MEAN WAITERS", 12),
+            Column::number("PEAK", 5),
+            Column::rest("LOCK", 1),
+        ],
     };
-    let roles = [
-        ("Held in (the code to fix), % of its wait", &lock.holders),
-        ("Waiting in", &lock.waiters),
-    ];
-    for (pane, (area, (title, stacks))) in (1..).zip(halves(lower, WIDE / 2).into_iter().zip(roles))
-    {
-        let whole = stacks.iter().map(|(_, value)| value).sum();
-        canvas.list(
-            (pane, area),
-            title,
-            "Not known.",
-            &[Column::number("", 6), Column::rest("", 1)],
-            |row, _| {
-                (
-                    vec![
-                        format!("{:.1}%", percent(row.extra, whole)).into(),
-                        summary.names.brief_stack(profile, row.stack(), 3).into(),
-                    ],
-                    false,
-                )
-            },
-        );
-    }
+    canvas.list(area, look, |row, _| {
+        let lock = &summary.locks[row.index];
+        TableRow::new([
+            time(lock.wait_us as f64),
+            format!("{:.2}", lock.mean_waiters),
+            lock.peak_waiters.to_string(),
+            summary.profile.waits.objects[lock.object].title(),
+        ])
+    });
+}
+
+fn draw_holders_and_waiters(canvas: &mut Canvas, area: Rect, lock: &Lock) {
+    let [first, second] = layout::halves(area, layout::WIDE / 2);
+    let held_in = "Held in (the code to fix), % of its wait";
+    draw_stacks(canvas, first, pane::HOLDERS, held_in, &lock.holders);
+    draw_stacks(canvas, second, pane::WAITERS, "Waiting in", &lock.waiters);
+}
+
+fn draw_stacks(
+    canvas: &mut Canvas,
+    area: Rect,
+    pane: usize,
+    title: &str,
+    stacks: &[(StackId, u64)],
+) {
+    let summary = canvas.state.summary();
+    let profile = &*summary.profile;
+    let whole = stacks.iter().map(|(_, value)| value).sum();
+    let look = ListPane {
+        pane,
+        title,
+        if_empty: "Not known.",
+        columns: &[Column::number("", PERCENT_WIDTH), Column::rest("", 1)],
+    };
+    canvas.list(area, look, |row, _| {
+        let share = format!("{:.1}%", percent(row.value, whole));
+        let calls = summary
+            .names
+            .brief_stack(profile, row.stack(), LOCK_STACK_CALLS);
+        TableRow::new([share, calls])
+    });
 }

@@ -1,238 +1,175 @@
 //! The last line, with its keys, messages and prompts, and the boxes that open over a view.
 
-use super::super::keys::{EXPORTS, HELP};
-use super::super::state::{Connection, Overlay, Prompt, State, Target, View};
-use super::{Canvas, parts};
-use crossterm::event::KeyCode;
-use ratatui::layout::{Constraint, Rect};
+use super::canvas::Canvas;
+use super::{hints, parts};
+use crate::ui::keys::{EXPORTS, HELP};
+use crate::ui::state::{Overlay, Prompt, PromptKind, State};
+use ratatui::layout::{Constraint, Margin, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 use ratatui::widgets::{Block, Clear};
 use rstack_tools::text;
+use std::path::Path;
 use unicode_width::UnicodeWidthStr;
 
-const BOX_WIDTH: u16 = 74;
-const START_HEAP: &str = "rtop borrows one thread for a few milliseconds, and puts hooks into the allocator. Each allocation \
-                          then takes a little longer. Blocks from before now are not seen. Detach takes the hooks out.";
+/// The room between a box's edge and its text, the border included.
+const BOX_MARGIN: Margin = Margin::new(2, 1);
+/// A box's text counts as no wider and no higher than this, so that its size fits a `u16`.
+const MAX_TEXT_SIZE: usize = 1000;
+/// The width of a box with a paragraph of prose.
+const PROSE_BOX_WIDTH: u16 = 74;
+/// The width of the keys in the help.
+const HELP_KEYS_WIDTH: usize = 17;
+/// This goes before the continuation of a line that had to be broken.
+const HANGING_INDENT: &str = "    ";
+/// The columns that a prompt keeps free: for the colon and its space, the cursor and one to spare.
+const PROMPT_MARGIN: usize = 4;
+
+const START_HEAP: &str = "rtop borrows one thread for a few milliseconds, and puts hooks into the \
+    allocator. Each allocation then takes a little longer. Blocks from before now are not seen. \
+    Detach takes the hooks out.";
+const STOP_HEAP: &str = "The hooks are taken out. The figures stay as they are now.";
+
+/// A box over the middle of the screen.
+struct Dialog<'a> {
+    title: &'a str,
+    /// The keys that close it, for its lower border.
+    keys: &'static str,
+    lines: Vec<Line<'static>>,
+}
 
 pub fn draw(canvas: &mut Canvas, footer: Rect) {
     let state = canvas.state;
-    match (&state.overlay, &state.message) {
-        (Some(Overlay::Prompt(kind, typed, _)), message) => {
-            let (title, remark) = match kind {
-                Prompt::Search => (
-                    "Search",
-                    if message.is_some() {
-                        "no match here"
-                    } else {
-                        "Enter keep  Esc cancel"
-                    },
-                ),
-                Prompt::Threads => ("Threads (name or id)", "Enter keep  Esc cancel"),
-                Prompt::Path(_) if std::path::Path::new(typed).exists() => {
-                    ("Write to", "Enter REPLACES that file  Esc cancel")
-                }
-                Prompt::Path(_) => ("Write to", "Enter write  Esc cancel"),
-            };
-            canvas.lines(footer, [prompt(title, typed, remark, footer.width)]);
-        }
-        (_, Some(message)) => canvas.lines(footer, [message.clone().bold().into()]),
-        _ => keys(canvas, footer),
-    }
-    let (title, closing, lines): (&str, _, Vec<Line>) = match &state.overlay {
-        Some(Overlay::Help) => {
-            let line = |(keys, meaning): &(&str, &str)| {
-                Line::from(vec![
-                    format!("{keys:<17}").bold(),
-                    meaning.to_string().into(),
-                ])
-            };
-            ("Keys", "Esc close", HELP.iter().map(line).collect())
-        }
-        Some(Overlay::Export(chosen)) => {
-            let line = |(index, (_, text)): (usize, &(_, &str))| {
-                if index == *chosen {
-                    format!("> {text}").reversed().into()
-                } else {
-                    format!("  {text}").into()
-                }
-            };
-            (
-                "Export what is shown, as",
-                "Enter choose  Esc cancel",
-                EXPORTS.iter().enumerate().map(line).collect(),
-            )
-        }
-        Some(Overlay::ConfirmHeap) if state.is_tracking_heap => (
-            "Stop tracking the heap?",
-            "y yes  n no",
-            vec!["The hooks are taken out. The figures stay as they are now.".into()],
-        ),
-        Some(Overlay::ConfirmHeap) => (
-            "Track the heap?",
-            "y yes  n no",
-            parts::wrapped(START_HEAP, BOX_WIDTH.min(footer.width).saturating_sub(4)),
-        ),
-        Some(Overlay::Text(title, lines)) => {
-            let hanging = |line: &String| {
-                let mut parts = parts::wrapped(line, footer.width.saturating_sub(8));
-                parts
-                    .iter_mut()
-                    .skip(1)
-                    .for_each(|part| part.spans.insert(0, "    ".into()));
-                parts
-            };
-            (title, "Esc close", lines.iter().flat_map(hanging).collect())
-        }
-        _ => return,
-    };
-    let width = lines
-        .iter()
-        .map(Line::width)
-        .chain([title.width(), closing.width()])
-        .max()
-        .unwrap_or(0)
-        .min(1000) as u16
-        + 4;
-    let area = canvas.frame.area().centered(
-        Constraint::Length(width),
-        Constraint::Length(lines.len().min(1000) as u16 + 2),
-    );
-    let room = usize::from(area.height).saturating_sub(2);
-    state.overlay_top.set(
-        state
-            .overlay_top
-            .get()
-            .min(lines.len().saturating_sub(room)),
-    );
-    let more = if lines.len() > room {
-        "Up Down scroll  "
+    if let Some(Overlay::Prompt(open)) = &state.overlay {
+        canvas.lines(footer, [prompt_line(open, state, footer.width)]);
+    } else if let Some(message) = &state.message {
+        canvas.lines(footer, [message.clone().bold().into()]);
     } else {
-        ""
-    };
-    let block = Block::bordered()
-        .title(format!(" {} ", text::printable(title)).bold())
-        .title_bottom(format!(" {more}{closing} "));
-    canvas.frame.render_widget(Clear, area);
-    canvas.frame.render_widget(block, area);
-    canvas.lines(
-        area.inner(ratatui::layout::Margin::new(2, 1)),
-        lines.into_iter().skip(state.overlay_top.get()),
-    );
+        hints::draw(canvas, footer);
+    }
+
+    if let Some(dialog) = dialog(state, footer.width) {
+        draw_dialog(canvas, dialog);
+    }
 }
 
-/// A line that is being typed. Its end stays in sight.
+fn prompt_line(open: &Prompt, state: &State, width: u16) -> Line<'static> {
+    let title = match open.kind {
+        PromptKind::Search => "Search",
+        PromptKind::ThreadFilter => "Threads (name or id)",
+        PromptKind::ExportPath(_) => "Write to",
+    };
+    let remark = match open.kind {
+        PromptKind::Search if state.message.is_some() => "no match here",
+        PromptKind::Search | PromptKind::ThreadFilter => "Enter keep  Esc cancel",
+        PromptKind::ExportPath(_) if Path::new(&open.typed).exists() => {
+            "Enter REPLACES that file  Esc cancel"
+        }
+        PromptKind::ExportPath(_) => "Enter write  Esc cancel",
+    };
+    prompt(title, &open.typed, remark, width)
+}
+
+/// A line that is being typed. If it is too long, its end stays in sight.
 pub fn prompt(title: &str, typed: &str, remark: &str, width: u16) -> Line<'static> {
-    let room = usize::from(width).saturating_sub(title.len() + 4);
-    let end = typed
-        .char_indices()
-        .map(|(at, _)| &typed[at..])
-        .find(|end| end.width() <= room)
-        .unwrap_or_default();
+    let room = usize::from(width).saturating_sub(title.len() + PROMPT_MARGIN);
+    let mut tails = typed.char_indices().map(|(start, _)| &typed[start..]);
+    let visible = tails.find(|tail| tail.width() <= room).unwrap_or_default();
+
     Line::from(vec![
         format!("{title}: ").bold(),
-        text::printable(end).into_owned().into(),
+        text::printable(visible).into_owned().into(),
         " ".reversed(),
         format!("   {remark}").dim(),
     ])
 }
 
-/// As many as fit, the most useful here first. Help and quit are always among them.
-fn keys(canvas: &mut Canvas, area: Rect) {
-    let mut hints = hints(canvas.state);
-    let width = |hint: &(&str, &str)| parts::hints(&[*hint]).width();
-    while hints.len() > 2 && hints.iter().map(width).sum::<usize>() > usize::from(area.width) + 2 {
-        hints.remove(hints.len() - 3);
-    }
-    let mut x = area.x;
-    for hint in &hints {
-        let key = match hint.0 {
-            "Enter" => KeyCode::Enter,
-            "Esc" => KeyCode::Esc,
-            "Space" => KeyCode::Char(' '),
-            "←→" => KeyCode::Right,
-            letter => letter.chars().next().map_or(KeyCode::Null, KeyCode::Char),
-        };
-        canvas.target(
-            Rect {
-                x,
-                width: width(hint) as u16,
-                ..area
-            },
-            Target::Key(key),
-        );
-        x += width(hint) as u16;
-    }
-    canvas.frame.render_widget(parts::hints(&hints), area);
+fn dialog(state: &State, screen_width: u16) -> Option<Dialog<'_>> {
+    let text_width = |box_width: u16| box_width.saturating_sub(2 * BOX_MARGIN.horizontal);
+    let dialog = match state.overlay.as_ref()? {
+        Overlay::Prompt(_) => return None,
+        Overlay::Help => Dialog {
+            title: "Keys",
+            keys: "Esc close",
+            lines: help_lines(),
+        },
+        Overlay::Export(selected) => Dialog {
+            title: "Export what is shown, as",
+            keys: "Enter choose  Esc cancel",
+            lines: export_lines(*selected),
+        },
+        Overlay::ConfirmHeap if state.is_tracking_heap => Dialog {
+            title: "Stop tracking the heap?",
+            keys: "y yes  n no",
+            lines: vec![STOP_HEAP.into()],
+        },
+        Overlay::ConfirmHeap => Dialog {
+            title: "Track the heap?",
+            keys: "y yes  n no",
+            lines: parts::wrapped(START_HEAP, text_width(PROSE_BOX_WIDTH.min(screen_width))),
+        },
+        Overlay::Text(title, lines) => Dialog {
+            title,
+            keys: "Esc close",
+            lines: with_hanging_indent(lines, text_width(screen_width)),
+        },
+    };
+    Some(dialog)
 }
 
-fn hints(state: &State) -> Vec<(&'static str, &'static str)> {
-    let (view, pane, is_attached) = (
-        state.place.view,
-        state.place.pane,
-        state.connection == Connection::Attached,
-    );
-    let enter = match (view, pane) {
-        (View::Threads | View::Locks | View::Counters, 0) => "stacks",
-        (View::Heap, 0) => "stack",
-        (View::Functions, 1..) => "go to it",
-        (View::Flame, _) if state.flame().selected != 0 => "zoom",
-        (View::Stacks, 0) => "frames",
-        _ => "source",
+fn help_lines() -> Vec<Line<'static>> {
+    let line = |(keys, meaning): (&str, &'static str)| {
+        let keys = format!("{keys:<HELP_KEYS_WIDTH$}");
+        Line::from(vec![keys.bold(), meaning.into()])
     };
-    let across = match view {
-        View::Tree => "fold",
-        View::Flame => "move",
-        _ => "pane",
-    };
-    let offered = [
-        (
-            !state.summary().findings.is_empty() && state.history.is_empty(),
-            "!",
-            "finding",
-        ),
-        (
-            view != View::Source && (view != View::Heap || !state.summary().sites.is_empty()),
-            "Enter",
-            enter,
-        ),
-        (!state.history.is_empty(), "Esc", "back"),
-        (
-            view == View::Heap && is_attached,
-            "H",
-            if state.is_tracking_heap {
-                "stop"
-            } else {
-                "track"
-            },
-        ),
-        (
-            view == View::Tree,
-            "b",
-            if state.scope.bottom_up {
-                "top-down"
-            } else {
-                "bottom-up"
-            },
-        ),
-        (view != View::Counters, "←→", across),
-        (!state.search.is_empty(), "n", "next"),
-        (true, "/", "search"),
-        (!state.sort_names().is_empty(), "s", "sort"),
-        (view == View::Threads && is_attached, "a", "arguments"),
-        (
-            is_attached,
-            "Space",
-            if state.is_paused { "resume" } else { "pause" },
-        ),
-        (true, "e", "export"),
-        (is_attached, "d", "detach"),
-        (true, "?", "help"),
-        (true, "q", "quit"),
-    ];
-    offered
-        .into_iter()
-        .filter(|(is_offered, ..)| *is_offered)
-        .map(|(_, key, meaning)| (key, meaning))
-        .collect()
+    HELP.into_iter().map(line).collect()
+}
+
+fn export_lines(selected: usize) -> Vec<Line<'static>> {
+    let mut lines = Vec::new();
+    for (index, (_, description)) in EXPORTS.iter().enumerate() {
+        if index == selected {
+            lines.push(format!("> {description}").reversed().into());
+        } else {
+            lines.push(format!("  {description}").into());
+        }
+    }
+    lines
+}
+
+/// Breaks each line to fit the width, and indents its continuations.
+fn with_hanging_indent(lines: &[String], width: u16) -> Vec<Line<'static>> {
+    let width = width.saturating_sub(HANGING_INDENT.len() as u16);
+    let mut all = Vec::new();
+    for line in lines {
+        let mut pieces = parts::wrapped(line, width);
+        for continuation in pieces.iter_mut().skip(1) {
+            continuation.spans.insert(0, HANGING_INDENT.into());
+        }
+        all.append(&mut pieces);
+    }
+    all
+}
+
+fn draw_dialog(canvas: &mut Canvas, Dialog { title, keys, lines }: Dialog) {
+    let longest_line = lines.iter().map(Line::width).max().unwrap_or(0);
+    let text_width = longest_line.max(title.width()).max(keys.width());
+    let width = text_width.min(MAX_TEXT_SIZE) as u16 + 2 * BOX_MARGIN.horizontal;
+    let height = lines.len().min(MAX_TEXT_SIZE) as u16 + 2 * BOX_MARGIN.vertical;
+    let screen = canvas.frame.area();
+    let area = screen.centered(Constraint::Length(width), Constraint::Length(height));
+
+    // The keys scroll without a limit, because only the drawing knows how many lines there are.
+    let room = usize::from(area.height.saturating_sub(2 * BOX_MARGIN.vertical));
+    let hidden = lines.len().saturating_sub(room);
+    let top = canvas.state.overlay_top.get().min(hidden);
+    canvas.state.overlay_top.set(top);
+
+    let scroll_keys = if hidden > 0 { "Up Down scroll  " } else { "" };
+    let border = Block::bordered()
+        .title(format!(" {} ", text::printable(title)).bold())
+        .title_bottom(format!(" {scroll_keys}{keys} "));
+    canvas.frame.render_widget(Clear, area);
+    canvas.frame.render_widget(border, area);
+    canvas.lines(area.inner(BOX_MARGIN), lines.into_iter().skip(top));
 }

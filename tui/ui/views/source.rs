@@ -1,108 +1,130 @@
 //! One function's source lines and instructions, with what each has cost.
 
-use super::table::Column;
-use super::{Canvas, WIDE, no_samples, parts};
+use super::canvas::{Canvas, ListPane};
+use super::table::{Column, PERCENT_WIDTH, TableRow};
+use super::{layout, parts, wording};
+use crate::ui::state::{State, pane};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Stylize;
 use ratatui::text::Line;
+use rstack_tools::analysis::annotate::{self, Annotation};
 use rstack_tools::text::{self, percent};
 
+/// The width of the screen from which a file is named by its whole path.
+const WHOLE_PATH_FROM: u16 = 100;
+/// A line is hot if it has one part in this many of the function's cost.
+const HOT_FROM: u64 = 10;
+
 pub fn draw(canvas: &mut Canvas, area: Rect) {
-    let (state, summary) = (canvas.state, canvas.state.summary());
-    let found = state
-        .detail()
-        .and_then(|detail| Some((&detail.title, detail.annotation.as_ref()?)));
-    let Some((name, annotation)) = found.filter(|(_, annotation)| annotation.whole > 0) else {
-        let area = canvas.titled(area, found.map_or("Source", |(name, _)| name));
-        return canvas.say(
-            area,
-            &if state.is_waiting() {
-                "…".into()
-            } else {
-                no_samples(state)
-            },
-        );
+    let state = canvas.state;
+    let summary = state.summary();
+    let Some(detail) = state.detail() else {
+        return draw_empty(canvas, area, "Source");
     };
+    let Some(annotation) = &detail.annotation else {
+        return draw_empty(canvas, area, "Source");
+    };
+    if annotation.whole == 0 {
+        return draw_empty(canvas, area, &detail.title);
+    }
+
     let facts = format!(
         " {} of {}, {:.1}% of all, in ",
         summary.amount(annotation.whole),
-        summary.profile.metrics[summary.metric].name,
+        wording::metric_name(summary),
         percent(annotation.whole, summary.flat.total)
     );
-    canvas.lines(area, [Line::from(vec![facts.into(), name.clone().bold()])]);
-    // The pane in focus gets most of the room, unless it has nothing to show.
-    let is_large = |pane: usize| {
-        !state.listing(pane).is_empty()
-            && (state.place.pane == pane || state.listing(1 - pane).is_empty())
-    };
-    let shares = [0, 1].map(|pane| Constraint::Fill(if is_large(pane) { 2 } else { 1 }));
-    let layout = if area.width >= WIDE {
-        Layout::horizontal([Constraint::Fill(1); 2]).spacing(1)
+    let heading = Line::from(vec![facts.into(), detail.title.clone().bold()]);
+    canvas.lines(area, [heading]);
+
+    draw_listings(canvas, parts::below(area, 1), annotation);
+}
+
+fn draw_empty(canvas: &mut Canvas, area: Rect, title: &str) {
+    let area = canvas.titled(area, title);
+    if canvas.state.is_waiting() {
+        canvas.paragraphs(area, "…");
     } else {
-        Layout::vertical(shares)
-    };
-    let files: Vec<&str> = annotation
-        .sources
-        .iter()
-        .map(|source| {
-            if annotation.sources.len() > 1 || area.width < 100 {
-                text::file_name(&source.title)
-            } else {
-                &source.title
-            }
-        })
-        .collect();
-    let panes = [
-        (
-            format!("Source {}", files.join(", then ")),
-            "There are no line numbers: the code has no debug information.",
-        ),
-        (
-            format!(
-                "Instructions in {}",
-                annotation
-                    .instructions
-                    .as_ref()
-                    .map_or("", |listing| text::file_name(&listing.title))
-            ),
-            "This is not code in a file.",
-        ),
+        canvas.paragraphs(area, &wording::no_samples(canvas.state));
+    }
+}
+
+fn draw_listings(canvas: &mut Canvas, area: Rect, annotation: &Annotation) {
+    let state = canvas.state;
+    let instructions = annotation.instructions.as_ref();
+    let module = instructions.map_or("", |listing| text::file_name(&listing.title));
+
+    let columns = &[
+        Column::number("SELF%", "SELF%".len()),
+        Column::number("TOTAL%", PERCENT_WIDTH),
+        Column::rest("", 1),
     ];
-    for (pane, (area, (title, empty))) in layout
-        .areas::<2>(parts::below(area, 1))
-        .into_iter()
-        .zip(panes)
-        .enumerate()
-    {
-        let (lines, columns) = (
-            state.listing(pane),
-            [
-                Column::number("SELF%", 5),
-                Column::number("TOTAL%", 6),
-                Column::rest("", 1),
-            ],
-        );
-        canvas.list((pane, area), &title, empty, &columns, |row, _| {
-            let line = lines[row.index];
-            let [own, total] = [line.cost.own, line.cost.total].map(|value| match value {
-                0 => Line::default(),
-                _ if value >= annotation.whole / 10 => {
-                    parts::share(value, annotation.whole).red().bold()
-                }
-                _ => parts::share(value, annotation.whole),
-            });
-            (
-                vec![
-                    own,
-                    total,
-                    if line.cost.total > 0 {
-                        line.text.clone().bold().into()
-                    } else {
-                        line.text.clone().into()
-                    },
-                ],
-                state.matches_text(&line.text),
-            )
+    let source = ListPane {
+        pane: pane::MAIN,
+        title: &source_title(annotation, area.width),
+        if_empty: "There are no line numbers: the code has no debug information.",
+        columns,
+    };
+    let instructions = ListPane {
+        pane: pane::INSTRUCTIONS,
+        title: &format!("Instructions in {module}"),
+        if_empty: "This is not code in a file.",
+        columns,
+    };
+
+    let [first, second] = pane_areas(state, area);
+    for (area, look) in [(first, source), (second, instructions)] {
+        let lines = state.listing(look.pane);
+        canvas.list(area, look, |row, _| {
+            line_row(state, lines[row.index], annotation.whole)
         });
+    }
+}
+
+/// On a narrow screen the pane in focus gets most of the room, unless it has nothing to show.
+fn pane_areas(state: &State, area: Rect) -> [Rect; 2] {
+    if area.width >= layout::WIDE {
+        return layout::side_by_side(area);
+    }
+
+    let is_empty = |pane: usize| state.listing(pane).is_empty();
+    let height = |pane: usize, other: usize| {
+        let is_large = !is_empty(pane) && (state.position.pane == pane || is_empty(other));
+        Constraint::Fill(if is_large { 2 } else { 1 })
+    };
+    let heights = [
+        height(pane::MAIN, pane::INSTRUCTIONS),
+        height(pane::INSTRUCTIONS, pane::MAIN),
+    ];
+    Layout::vertical(heights).areas(area)
+}
+
+fn source_title(annotation: &Annotation, width: u16) -> String {
+    let files: Vec<&str> = match annotation.sources.as_slice() {
+        [only] if width >= WHOLE_PATH_FROM => vec![&only.title],
+        all => all
+            .iter()
+            .map(|file| text::file_name(&file.title))
+            .collect(),
+    };
+    format!("Source {}", files.join(", then "))
+}
+
+/// `whole` is the cost of the whole function.
+fn line_row(state: &State, line: &annotate::Row, whole: u64) -> TableRow {
+    let share = |cost: u64| match cost {
+        0 => Line::default(),
+        _ if cost >= whole / HOT_FROM => parts::share(cost, whole).red().bold(),
+        _ => parts::share(cost, whole),
+    };
+    let text = if line.cost.total > 0 {
+        line.text.clone().bold().into()
+    } else {
+        line.text.clone().into()
+    };
+
+    TableRow {
+        cells: vec![share(line.cost.own), share(line.cost.total), text],
+        is_match: state.search.matches_text(&line.text),
     }
 }
