@@ -1,27 +1,28 @@
-//! The views as text, after keys and clicks. `INSTA_UPDATE=always cargo test --bin rtop` takes in a
-//! changed screen.
+//! The views as text, after keys and clicks. To accept a changed screen, run
+//! `INSTA_UPDATE=always cargo test --bin rtop`.
 
+mod desk;
 mod scene;
 
-use super::data::summary::Scope;
-use super::data::{Query, Source, Worker};
-use super::keys::{self, Action};
+use super::keys::Action;
 use super::picker::Picker;
 use super::processes::Entry;
-use super::state::{Connection, State, View};
-use super::views;
-use crossterm::event::{KeyCode, KeyModifiers, MouseButton, MouseEvent, MouseEventKind};
+use super::state::{Connection, View};
+use crossterm::event::{MouseButton, MouseEventKind};
+use desk::{DEFAULT_SIZE, Desk, drawn, key, text};
 use insta::assert_snapshot;
-use ratatui::backend::TestBackend;
-use ratatui::buffer::Buffer;
+use ratatui::buffer::Cell;
 use ratatui::style::{Color, Modifier};
-use ratatui::{Frame, Terminal};
-use rstack_tools::export::{Choices, Format};
+use rstack_tools::export::Format;
 use scene::{BANK, Scene};
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
-use unicode_width::UnicodeWidthStr;
 
+/// The keys that lead to each of the tabs.
+const TAB_KEYS: [&str; 8] = ["1", "2", "3", "4", "5", "6", "7", "8"];
+
+const DEADLOCKED: Scene = Scene {
+    has_deadlock: true,
+    ..BANK
+};
 const LEAKY: Scene = Scene {
     has_heap: true,
     ..BANK
@@ -30,140 +31,6 @@ const ALL: Scene = Scene {
     has_deadlock: true,
     ..LEAKY
 };
-
-fn drawn((width, height): (u16, u16), draw: impl FnOnce(&mut Frame)) -> Buffer {
-    Terminal::new(TestBackend::new(width, height))
-        .unwrap()
-        .draw(draw)
-        .unwrap()
-        .buffer
-        .clone()
-}
-
-fn text(buffer: &Buffer) -> String {
-    let row = |cells: &[ratatui::buffer::Cell]| {
-        let mut row = String::new();
-        // A wide character covers the next cell.
-        for (column, cell) in cells.iter().enumerate() {
-            row += if row.width() <= column {
-                cell.symbol()
-            } else {
-                ""
-            };
-        }
-        row.trim_end().to_owned() + "\n"
-    };
-    buffer
-        .content
-        .chunks(buffer.area.width.max(1).into())
-        .map(row)
-        .collect()
-}
-
-/// Enter is `\n`, Esc `\x1b`, and Tab `\t`.
-fn key(letter: char) -> KeyCode {
-    match letter {
-        '\n' => KeyCode::Enter,
-        '\x1b' => KeyCode::Esc,
-        '\t' => KeyCode::Tab,
-        letter => KeyCode::Char(letter),
-    }
-}
-
-struct Desk {
-    state: State,
-    worker: Worker,
-    size: (u16, u16),
-    actions: Vec<Action>,
-}
-
-impl Desk {
-    fn new(scene: Scene) -> Desk {
-        Desk::against(scene, None)
-    }
-
-    fn against(scene: Scene, base: Option<Scene>) -> Desk {
-        let source = Source {
-            profile: Arc::new(Mutex::new(scene.profile())),
-            base: base.map(|base| Arc::new(base.profile())),
-            choices: Choices {
-                metric: "wall".into(),
-                ..Choices::default()
-            },
-            catalog: Arc::default(),
-        };
-        let scope = Scope {
-            metric: "wall".into(),
-            ..Scope::default()
-        };
-        let (worker, data) = Worker::start(
-            source,
-            Query {
-                scope,
-                subject: None,
-                is_paused: false,
-            },
-        )
-        .unwrap();
-        Desk {
-            state: State::new(data, Connection::Attached, true),
-            worker,
-            size: (80, 24),
-            actions: Vec::new(),
-        }
-    }
-
-    /// Once the figures have come.
-    fn buffer(&mut self) -> Buffer {
-        self.worker.ask(self.state.query());
-        while self.state.is_waiting() {
-            // The screen between a key and its figures has to be drawn too.
-            drawn(self.size, |frame| views::draw(frame, &self.state));
-            self.state.show(
-                self.worker
-                    .answer(Duration::from_secs(60))
-                    .unwrap()
-                    .unwrap(),
-            );
-        }
-        drawn(self.size, |frame| views::draw(frame, &self.state))
-    }
-
-    fn press(&mut self, letters: &str) -> String {
-        for letter in letters.chars() {
-            self.buffer();
-            self.actions
-                .extend(keys::press(key(letter).into(), &mut self.state));
-        }
-        text(&self.buffer())
-    }
-
-    fn mouse(&mut self, kind: MouseEventKind, (column, row): (u16, u16)) -> String {
-        self.actions.extend(keys::click(
-            MouseEvent {
-                kind,
-                column,
-                row,
-                modifiers: KeyModifiers::NONE,
-            },
-            &mut self.state,
-        ));
-        self.press("")
-    }
-
-    /// On the first place where the screen has this text.
-    fn click(&mut self, part: &str) -> String {
-        let screen = self.press("");
-        let place = screen
-            .lines()
-            .enumerate()
-            .find_map(|(row, line)| Some((line[..line.find(part)?].width() as u16, row as u16)));
-        self.mouse(
-            MouseEventKind::Down(MouseButton::Left),
-            place.unwrap_or_else(|| panic!("no {part} in\n{screen}")),
-        )
-    }
-}
 
 #[test]
 fn each_view() {
@@ -175,14 +42,7 @@ fn each_view() {
         ("flame", BANK, "4/ledger\n"),
         ("flame_zoomed", BANK, "4j\n"),
         ("locks", BANK, "5"),
-        (
-            "deadlock",
-            Scene {
-                has_deadlock: true,
-                ..BANK
-            },
-            "!",
-        ),
+        ("deadlock", DEADLOCKED, "!"),
         ("heap", LEAKY, "6"),
         ("heap_not_tracked", BANK, "6H"),
         ("counters", BANK, "7"),
@@ -194,6 +54,7 @@ fn each_view() {
     for (name, scene, letters) in screens {
         assert_snapshot!(name, Desk::new(scene).press(letters));
     }
+
     assert_snapshot!(
         "wide",
         Desk {
@@ -207,13 +68,14 @@ fn each_view() {
 #[test]
 fn a_diff_uses_the_same_views() {
     let mut desk = Desk::against(BANK, Some(Scene { held: 2, ..BANK }));
-    ["2", "3", "4"]
-        .into_iter()
-        .for_each(|view| assert_snapshot!(format!("diff_{view}"), desk.press(view)));
+    for view in ["2", "3", "4"] {
+        assert_snapshot!(format!("diff_{view}"), desk.press(view));
+    }
 }
 
 #[test]
 fn enter_leads_to_the_source_and_esc_back() {
+    // The keys to start with, the line that Enter has to end on, and the metric there.
     let drills = [
         ("1/auditor\n", "write_ledger(void)", "wall"),
         ("5", "write_ledger(void)", "wall"),
@@ -221,11 +83,15 @@ fn enter_leads_to_the_source_and_esc_back() {
     ];
     for (start, line, metric) in drills {
         let mut desk = Desk::new(LEAKY);
-        let (before, mut steps) = (desk.press(start), 0);
-        while desk.state.place.view != View::Source {
-            (_, steps) = (desk.press("\n"), steps + 1);
+        let before = desk.press(start);
+
+        let mut steps = 0;
+        while desk.state.position.view != View::Source {
+            desk.press("\n");
+            steps += 1;
             assert!(steps <= 3, "{}", desk.press(""));
         }
+
         let screen = desk.press("");
         assert!(
             screen
@@ -250,8 +116,9 @@ fn what_is_chosen_holds_across_the_views() {
     );
     assert!(desk.press("t2").contains("of all 20.00 s of wall"));
     assert!(desk.press("finter\nm").contains("of all 5.00 s of cpu"));
+
     desk.press("/round\n");
-    for view in ["1", "2", "3", "4", "5", "6", "7", "8"] {
+    for view in TAB_KEYS {
         let screen = desk.press(view);
         assert!(
             screen.contains(" m:cpu  t:last 5 s  f:threads ~ inter  i:0 idle hidden  /:round"),
@@ -268,6 +135,7 @@ fn the_mouse_selects_drills_sorts_and_scrolls() {
         desk.mouse(MouseEventKind::ScrollUp, (5, 8))
             .contains("LWP 4313 is")
     );
+
     assert!(desk.click("NAME").contains("Threads by name"));
     assert!(
         desk.click("janitor").contains("LWP 4316 is")
@@ -281,6 +149,7 @@ fn the_mouse_selects_drills_sorts_and_scrolls() {
         desk.click("4 Flame").contains("Flame graph")
             && desk.click("audit ").contains("%  audit\n")
     );
+
     desk.click("q quit");
     assert_eq!(desk.actions, [Action::Quit]);
 }
@@ -290,6 +159,7 @@ fn the_heap_is_touched_only_after_a_yes() {
     let mut desk = Desk::new(BANK);
     desk.press("HnH\nH\x1b");
     assert_eq!(desk.actions, []);
+
     desk.press("Hy1ae\n\nd");
     let export = Action::Export(Format::Flamegraph, "rtop.4311.svg".into());
     assert_eq!(
@@ -301,34 +171,38 @@ fn the_heap_is_touched_only_after_a_yes() {
             Action::Detach
         ]
     );
+
     desk.state.connection = Connection::Exited;
     assert!(desk.press("H").contains("needs a process") && desk.state.overlay.is_none());
 }
 
 #[test]
 fn colours_are_the_basic_sixteen_and_nothing_rests_on_them() {
-    let (mut coloured, mut plain) = (Desk::new(ALL), Desk::new(ALL));
+    let colours = |desk: &mut Desk| {
+        let cells = desk.buffer().content;
+        cells.into_iter().flat_map(|cell| [cell.fg, cell.bg])
+    };
+    // White or black text on the terminal's own background would vanish on one of the two.
+    let vanishes =
+        |cell: &Cell| cell.bg == Color::Reset && matches!(cell.fg, Color::White | Color::Black);
+
+    let mut coloured = Desk::new(ALL);
+    let mut plain = Desk::new(ALL);
     plain.state.colour = false;
-    for view in ["1", "2", "3", "4", "5", "6", "7", "8"] {
+
+    for view in TAB_KEYS {
         assert_eq!(coloured.press(view), plain.press(view));
-        let colours = |desk: &mut Desk| {
-            desk.buffer()
-                .content
-                .into_iter()
-                .flat_map(|cell| [cell.fg, cell.bg])
-        };
         assert!(
             colours(&mut coloured)
                 .all(|colour| !matches!(colour, Color::Rgb(..) | Color::Indexed(_)))
         );
         assert!(colours(&mut coloured).any(|colour| colour != Color::Reset));
         assert!(colours(&mut plain).all(|colour| colour == Color::Reset));
-        // White or black text on the terminal's own background would vanish on one of the two.
-        let vanishes = |cell: &ratatui::buffer::Cell| {
-            cell.bg == Color::Reset && matches!(cell.fg, Color::White | Color::Black)
-        };
         assert!(!coloured.buffer().content.iter().any(vanishes));
-        let below_the_header = plain.buffer().content.split_off(7 * 80);
+
+        let header_rows = 7;
+        let header_cells = header_rows * usize::from(DEFAULT_SIZE.0);
+        let below_the_header = plain.buffer().content.split_off(header_cells);
         assert!(
             below_the_header
                 .iter()
@@ -342,9 +216,11 @@ fn colours_are_the_basic_sixteen_and_nothing_rests_on_them() {
 fn wide_long_and_hostile_names_stay_in_their_columns() {
     let long = format!("计算利息\x1b[2J<{}>", "std::vector<int>, ".repeat(28));
     let mut desk = Desk::new(Scene {
-        busy: ["利息\x07利息利息利息", &long],
+        busy_thread: "利息\x07利息利息利息",
+        busy_function: &long,
         ..BANK
     });
+
     assert_snapshot!("odd_threads", desk.press("w1/利息\n"));
     assert_snapshot!("odd_functions", desk.press("2n"));
     for view in ["1", "2", "3", "4", "7", "8"] {
@@ -354,51 +230,58 @@ fn wide_long_and_hostile_names_stay_in_their_columns() {
 
 #[test]
 fn no_key_click_or_size_makes_it_panic() {
-    let (mut random, letters): (_, Vec<char>) = (
-        fastrand::Rng::with_seed(1),
-        "12345678jjkkhlgG\n\n\n\n\x1b\x1b\t!/nNmMtfisSbwaHye ?(利"
-            .chars()
-            .collect(),
-    );
-    for base in [
-        None,
-        Some(Scene {
-            held: 2,
-            busy: ["old", "gone"],
-            ..BANK
-        }),
-    ] {
+    let mut random = fastrand::Rng::with_seed(1);
+    // A key that is here several times is pressed more often.
+    let letters = "12345678jjkkhlgG\n\n\n\n\x1b\x1b\t!/nNmMtfisSbwaHye ?(利";
+    let letters: Vec<char> = letters.chars().collect();
+    let older = Scene {
+        held: 2,
+        busy_thread: "old",
+        busy_function: "gone",
+        ..BANK
+    };
+
+    for base in [None, Some(older)] {
         let mut desk = Desk::against(ALL, base);
         for _ in 0..1000 {
-            match random.u8(..10) {
-                0 => {
-                    desk.size = if random.bool() {
-                        (random.u16(..12), random.u16(..8))
-                    } else {
-                        (random.u16(..260), random.u16(..72))
-                    }
-                }
-                1 => {
-                    let kinds = [
-                        MouseEventKind::Down(MouseButton::Left),
-                        MouseEventKind::ScrollDown,
-                    ];
-                    desk.mouse(
-                        kinds[random.usize(..2)],
-                        (random.u16(..=desk.size.0), random.u16(..=desk.size.1)),
-                    );
-                }
-                _ => drop(desk.press(&letters[random.usize(..letters.len())].to_string())),
-            }
+            give_random_input(&mut desk, &mut random, &letters);
         }
-        desk.size = (80, 24);
+
+        desk.size = DEFAULT_SIZE;
         assert!(desk.press("\x1b\x1b").ends_with("? help  q quit\n"));
+    }
+}
+
+/// Resizes the screen, uses the mouse, or most often presses one of the letters.
+fn give_random_input(desk: &mut Desk, random: &mut fastrand::Rng, letters: &[char]) {
+    match random.u8(..10) {
+        0 => {
+            let is_tiny = random.bool();
+            desk.size = if is_tiny {
+                (random.u16(..12), random.u16(..8))
+            } else {
+                (random.u16(..260), random.u16(..72))
+            };
+        }
+        1 => {
+            let kinds = [
+                MouseEventKind::Down(MouseButton::Left),
+                MouseEventKind::ScrollDown,
+            ];
+            let kind = kinds[random.usize(..kinds.len())];
+            let (width, height) = desk.size;
+            desk.mouse(kind, (random.u16(..=width), random.u16(..=height)));
+        }
+        _ => {
+            let letter = letters[random.usize(..letters.len())];
+            desk.press(&letter.to_string());
+        }
     }
 }
 
 #[test]
 fn the_picker_searches_and_says_what_cannot_be_attached() {
-    let entry = |(pid, command, cpu): (i32, &str, f64)| Entry {
+    let entry = |pid: i32, command: &str, cpu: f64| Entry {
         pid,
         user: if pid == 1 { "root" } else { "bank" }.into(),
         command: command.into(),
@@ -408,23 +291,20 @@ fn the_picker_searches_and_says_what_cannot_be_attached() {
         refusal: (pid == 1).then(|| "it belongs to another user".into()),
     };
     let mut picker = Picker::default();
-    picker.entries = [
-        (1, "/sbin/init", 0.0),
-        (4311, "/srv/bank --port 80", 1.5),
-        (4400, "redis-server", 0.2),
-    ]
-    .map(entry)
-    .into();
+    picker.entries = vec![
+        entry(1, "/sbin/init", 0.0),
+        entry(4311, "/srv/bank --port 80", 1.5),
+        entry(4400, "redis-server", 0.2),
+    ];
     let mut press = |letters: &str| {
         let chosen = letters
             .chars()
             .filter_map(|letter| picker.press(key(letter).into()))
             .last();
-        (
-            chosen,
-            text(&drawn((80, 8), |frame| picker.draw(frame, true))),
-        )
+        let screen = text(&drawn((80, 8), |frame| picker.draw(frame, true)));
+        (chosen, screen)
     };
+
     let (chosen, screen) = press("G\n");
     assert_eq!(chosen, None);
     assert_snapshot!("picker", screen);
