@@ -1,7 +1,7 @@
 //! Navigation: within a list, into a row and back out, and to the next match of the search.
 
 use super::data::Subject;
-use super::data::summary::Paths;
+use super::data::summary::KeyedTree;
 use super::flame;
 use super::state::{ROOT_ID, SourceLocation, State, View, Visit, pane};
 use rstack_tools::analysis::own_code::{is_own, is_own_function};
@@ -360,7 +360,7 @@ impl State {
     }
 
     /// The matches of a tree are visited from the heaviest down.
-    fn matching_node(&self, paths: &Paths, seek: Seek) -> Option<usize> {
+    fn matching_node(&self, paths: &KeyedTree, seek: Seek) -> Option<usize> {
         let is_match = |&node: &usize| {
             node != ROOT && self.search.matches_function(paths.tree.nodes[node].label)
         };

@@ -2,9 +2,9 @@
 
 use super::data::summary::matcher;
 use super::keys::{self, Action};
-use super::processes::{self, Entry};
+use super::processes::{self, ListedProcess};
 use super::terminal::{self, Input, Screen};
-use super::views::table::{Column, Table};
+use super::views::table::{Column, Table, TableRow};
 use super::views::{self, parts};
 use crossterm::event::{Event, KeyCode, KeyEvent, MouseButton, MouseEvent, MouseEventKind};
 use ratatui::Frame;
@@ -64,8 +64,8 @@ impl SortKey {
         }
     }
 
-    fn sort(self, rows: &mut [&Entry]) {
-        let cpu_step = |entry: &Entry| (CPU_SORT_STEPS * entry.cpu) as u64;
+    fn sort(self, rows: &mut [&ListedProcess]) {
+        let cpu_step = |entry: &ListedProcess| (CPU_SORT_STEPS * entry.cpu) as u64;
         match self {
             SortKey::Cpu => rows.sort_by_key(|entry| Reverse((cpu_step(entry), entry.resident))),
             SortKey::Resident => rows.sort_by_key(|entry| Reverse(entry.resident)),
@@ -79,7 +79,7 @@ impl SortKey {
 /// The list, and where the user is in it.
 #[derive(Default)]
 pub struct Picker {
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ListedProcess>,
     /// The selection is kept by pid, so that it follows its process when the order changes. `None`
     /// selects the first row.
     selected_pid: Option<Tid>,
@@ -141,8 +141,8 @@ fn global_action(input: &Input) -> Option<Action> {
 
 impl Picker {
     /// The processes that match the search, in order.
-    fn rows(&self) -> Vec<&Entry> {
-        let mut rows: Vec<&Entry> = self.entries.iter().collect();
+    fn rows(&self) -> Vec<&ListedProcess> {
+        let mut rows: Vec<&ListedProcess> = self.entries.iter().collect();
         if let Some(matcher) = matcher(&self.search) {
             rows.retain(|entry| {
                 matcher.is_match(&entry.command)
@@ -155,8 +155,8 @@ impl Picker {
         rows
     }
 
-    fn selected_index(&self, rows: &[&Entry]) -> usize {
-        let is_selected = |entry: &&Entry| Some(entry.pid) == self.selected_pid;
+    fn selected_index(&self, rows: &[&ListedProcess]) -> usize {
+        let is_selected = |entry: &&ListedProcess| Some(entry.pid) == self.selected_pid;
         rows.iter().position(is_selected).unwrap_or(0)
     }
 
@@ -252,7 +252,7 @@ impl Picker {
         }
     }
 
-    fn draw_list(&self, frame: &mut Frame, area: Rect, rows: &[&Entry], selected: usize) {
+    fn draw_list(&self, frame: &mut Frame, area: Rect, rows: &[&ListedProcess], selected: usize) {
         let attachable = self.entries.iter().filter(|entry| entry.refusal.is_none());
         let title = format!(
             "Choose a process: rtop can attach to {} of {}",
@@ -278,7 +278,7 @@ impl Picker {
             has_focus: true,
             top: &self.top,
         };
-        let drawn = table.draw(frame, area, |index, _| (cells(rows[index]), false));
+        let drawn = table.draw(frame, area, |index, _| TableRow::new(cells(rows[index])));
         self.drawn_rows.replace(drawn.rows);
     }
 
@@ -292,7 +292,7 @@ impl Picker {
 }
 
 /// A cell for each column. They are dim for a process that cannot be attached to.
-fn cells(entry: &Entry) -> Vec<Line<'static>> {
+fn cells(entry: &ListedProcess) -> Vec<Line<'static>> {
     let can_attach = entry.refusal.is_none();
     let texts = [
         entry.pid.to_string(),

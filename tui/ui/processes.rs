@@ -15,7 +15,7 @@ const INTERVAL: Duration = Duration::from_millis(1500);
 
 /// A process, as the picker lists it.
 #[derive(Clone)]
-pub struct Entry {
+pub struct ListedProcess {
     pub pid: Tid,
     pub user: String,
     pub command: String,
@@ -29,7 +29,7 @@ pub struct Entry {
 }
 
 /// Starts a thread that keeps sending new lists, until the receiver is dropped.
-pub fn watch() -> io::Result<Receiver<Vec<Entry>>> {
+pub fn watch() -> io::Result<Receiver<Vec<ListedProcess>>> {
     let (sender, lists) = mpsc::channel();
     std::thread::Builder::new()
         .name("processes".into())
@@ -37,7 +37,7 @@ pub fn watch() -> io::Result<Receiver<Vec<Entry>>> {
     Ok(lists)
 }
 
-fn send_lists(sender: &Sender<Vec<Entry>>) {
+fn send_lists(sender: &Sender<Vec<ListedProcess>>) {
     let mut lister = Lister::default();
     let mut interval = FIRST_INTERVAL;
     while sender.send(lister.list()).is_ok() {
@@ -62,7 +62,7 @@ struct Lister {
 }
 
 impl Lister {
-    fn list(&mut self) -> Vec<Entry> {
+    fn list(&mut self) -> Vec<ListedProcess> {
         self.previous_readings = std::mem::take(&mut self.readings);
 
         let directory = match std::fs::read_dir("/proc") {
@@ -79,7 +79,7 @@ impl Lister {
     }
 
     /// `None` for a process that has gone, for a kernel thread and for ourselves.
-    fn describe(&mut self, pid: Tid) -> Option<Entry> {
+    fn describe(&mut self, pid: Tid) -> Option<ListedProcess> {
         let log_omission = |error: &Error| log::trace!("process {pid} is not listed: {error}");
         let process = Process::open(pid).inspect_err(log_omission).ok()?;
         let refusal = match process.check_access() {
@@ -103,7 +103,7 @@ impl Lister {
         }
         let resident_kib: u64 = status.number("VmRSS").unwrap_or(0);
 
-        Some(Entry {
+        Some(ListedProcess {
             pid,
             user: self.user_name(status.number("Uid")?),
             command,

@@ -26,7 +26,7 @@ pub struct Query {
 
 /// The figures that answer a query.
 #[derive(Clone)]
-pub struct Data {
+pub struct Figures {
     pub query: Query,
     pub summary: Arc<Summary>,
     pub detail: Arc<Detail>,

@@ -79,7 +79,7 @@ pub struct ThreadRow {
 }
 
 /// A call tree whose nodes keep their identity from one summary to the next.
-pub struct Paths {
+pub struct KeyedTree {
     pub tree: Tree,
     /// For each node, a hash of its path from the root.
     pub ids: Vec<u64>,
@@ -87,8 +87,8 @@ pub struct Paths {
     pub rates: Option<Vec<Rates>>,
 }
 
-impl Paths {
-    fn new(mut tree: Tree, profile: &Profile, base: Option<&Side>) -> Paths {
+impl KeyedTree {
+    fn new(mut tree: Tree, profile: &Profile, base: Option<&Side>) -> KeyedTree {
         tree.sort_by_total();
 
         // Zeros hash to zero, which is the root's id. The constant keeps other nodes from that.
@@ -102,7 +102,7 @@ impl Paths {
             tree: &tree,
         };
         let rates = base.map(|base| diff::by_path(base, &now));
-        Paths { tree, ids, rates }
+        KeyedTree { tree, ids, rates }
     }
 
     /// The index of the node with this id.
@@ -135,9 +135,9 @@ pub struct Summary {
     pub idle_threads: usize,
     /// The time that the timelines cover.
     pub recent: Range<Micros>,
-    pub top_down: Paths,
+    pub top_down: KeyedTree,
     /// This tree is built only while the scope asks for it.
-    pub bottom_up: Option<Paths>,
+    pub bottom_up: Option<KeyedTree>,
     pub flat: Flat,
     /// How the functions have changed since the base, if there is one.
     pub changes: Option<Vec<Change>>,
@@ -225,7 +225,7 @@ impl Summary {
     }
 
     /// The tree that the Tree view shows.
-    pub fn tree(&self) -> &Paths {
+    pub fn tree(&self) -> &KeyedTree {
         self.bottom_up.as_ref().unwrap_or(&self.top_down)
     }
 
@@ -277,7 +277,7 @@ struct TreeBuilder<'a> {
 
 impl TreeBuilder<'_> {
     /// The tree from callers to callees and, with a base, how each function has changed.
-    fn top_down(&self, style: NameStyle) -> (Paths, Option<Vec<Change>>) {
+    fn top_down(&self, style: NameStyle) -> (KeyedTree, Option<Vec<Change>>) {
         let shape = Shape::default();
         let base_tree = self.base_tree(shape);
         let base = self.base_side(base_tree.as_ref());
@@ -291,7 +291,7 @@ impl TreeBuilder<'_> {
         (paths, changes)
     }
 
-    fn bottom_up(&self) -> Paths {
+    fn bottom_up(&self) -> KeyedTree {
         let shape = Shape {
             bottom_up: true,
             ..Shape::default()
@@ -301,9 +301,9 @@ impl TreeBuilder<'_> {
         self.paths(shape, base.as_ref())
     }
 
-    fn paths(&self, shape: Shape, base: Option<&Side>) -> Paths {
+    fn paths(&self, shape: Shape, base: Option<&Side>) -> KeyedTree {
         let tree = Tree::new(self.profile, self.cells, &[self.metric], shape);
-        Paths::new(tree, self.profile, base)
+        KeyedTree::new(tree, self.profile, base)
     }
 
     fn base_tree(&self, shape: Shape) -> Option<Tree> {

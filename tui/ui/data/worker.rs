@@ -2,7 +2,7 @@
 
 use super::detail::Detail;
 use super::summary::{Scope, Summary};
-use super::{Data, Query};
+use super::{Figures, Query};
 use rstack_tools::export::Choices;
 use rstack_tools::lock;
 use rstack_tools::module::Catalog;
@@ -33,13 +33,13 @@ pub struct Source {
 /// The UI's handle on the thread, which ends once this is dropped.
 pub struct Worker {
     queries: Sender<Query>,
-    answers: Receiver<Data>,
+    answers: Receiver<Figures>,
     last_asked: Query,
 }
 
 impl Worker {
     /// Starts the thread, and waits for its answer to the first query.
-    pub fn start(source: Source, query: Query) -> io::Result<(Worker, Data)> {
+    pub fn start(source: Source, query: Query) -> io::Result<(Worker, Figures)> {
         let (queries, query_receiver) = mpsc::channel();
         let (answer_sender, answers) = mpsc::channel();
         let first_query = query.clone();
@@ -67,7 +67,7 @@ impl Worker {
 
     /// The latest answer, if there is a new one within `timeout`. It fails if the thread has
     /// panicked.
-    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Data>> {
+    pub fn answer(&self, timeout: Duration) -> io::Result<Option<Figures>> {
         match self.answers.recv_timeout(timeout) {
             Ok(first) => Ok(Some(self.answers.try_iter().last().unwrap_or(first))),
             Err(RecvTimeoutError::Timeout) => Ok(None),
@@ -77,7 +77,7 @@ impl Worker {
 }
 
 /// Answers each new query, and the same one again for each new snapshot, until the UI has gone.
-fn serve(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &Sender<Data>) {
+fn serve(source: &Source, mut query: Query, queries: &Receiver<Query>, answers: &Sender<Figures>) {
     let mut summarizer = Summarizer::new(source);
     let mut refresh_at: Option<Instant> = None;
 
@@ -126,7 +126,7 @@ struct Summarizer<'a> {
     source: &'a Source,
     snapshot: Arc<Profile>,
     /// The last answer from this snapshot. Its summary serves again for the same scope.
-    last: Option<Data>,
+    last: Option<Figures>,
     /// Every summary that the UI may still hold. Freeing a large one takes long enough to be felt,
     /// so its last reference is dropped on this thread.
     handed_out: Vec<Arc<Summary>>,
@@ -147,14 +147,14 @@ impl Summarizer<'_> {
         self.last = None;
     }
 
-    fn answer(&mut self, query: &Query) -> Data {
+    fn answer(&mut self, query: &Query) -> Figures {
         let summary = self.summary(&query.scope);
         let detail = match query.subject {
             Some(subject) => Detail::new(&summary, subject, &self.source.catalog),
             None => Detail::default(),
         };
 
-        let data = Data {
+        let data = Figures {
             query: query.clone(),
             summary,
             detail: Arc::new(detail),

@@ -5,7 +5,7 @@ mod sort;
 
 pub use sort::SortKey;
 
-use super::data::summary::{Paths, Summary};
+use super::data::summary::{KeyedTree, Summary};
 use super::state::{Row, State, View, pane};
 use rstack_tools::analysis::annotate;
 use rstack_tools::analysis::names::Label;
@@ -227,7 +227,7 @@ impl State {
     }
 
     /// Whether the Tree view shows a node's children.
-    pub fn is_open(&self, paths: &Paths, node: usize) -> bool {
+    pub fn is_open(&self, paths: &KeyedTree, node: usize) -> bool {
         if let Some(&is_open) = self.folds.get(&paths.ids[node]) {
             return is_open;
         }
@@ -241,7 +241,7 @@ impl State {
 
     /// The nodes that are in sight, depth first. A call is indented only where the tree branches,
     /// so that deep stacks fit.
-    fn tree_rows(&self, paths: &Paths) -> Vec<Row> {
+    fn tree_rows(&self, paths: &KeyedTree) -> Vec<Row> {
         let tree = &paths.tree;
         let children_of = |node: usize, indent: usize| {
             tree.children[node].iter().rev().map(move |&child| Row {

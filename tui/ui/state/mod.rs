@@ -8,7 +8,7 @@ pub use position::{Cursor, Position, ROOT_ID, Row, SourceLocation, View, Visit, 
 
 use super::data::detail::Detail;
 use super::data::summary::{self, Scope, Summary};
-use super::data::{Data, Query, Subject};
+use super::data::{Figures, Query, Subject};
 use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use regex::Regex;
@@ -139,7 +139,7 @@ pub struct State {
     pub history: Vec<Visit>,
     pub scope: Scope,
     pub search: Search,
-    pub data: Data,
+    pub data: Figures,
     pub connection: Connection,
     pub is_paused: bool,
     pub is_tracking_heap: bool,
@@ -168,7 +168,7 @@ pub struct State {
 }
 
 impl State {
-    pub fn new(data: Data, connection: Connection, colour: bool) -> State {
+    pub fn new(data: Figures, connection: Connection, colour: bool) -> State {
         State {
             position: Position {
                 view: View::Threads,
@@ -238,7 +238,7 @@ impl State {
     }
 
     /// Takes in new figures from the worker.
-    pub fn show(&mut self, data: Data) {
+    pub fn show(&mut self, data: Figures) {
         let is_new_summary = !Arc::ptr_eq(&self.data.summary, &data.summary);
         self.data = data;
 

@@ -6,7 +6,7 @@ mod scene;
 
 use super::keys::Action;
 use super::picker::Picker;
-use super::processes::Entry;
+use super::processes::ListedProcess;
 use super::state::{Connection, View};
 use crossterm::event::{MouseButton, MouseEventKind};
 use desk::{DEFAULT_SIZE, Desk, drawn, key, text};

@@ -101,12 +101,6 @@ impl TableRow {
     }
 }
 
-impl From<(Vec<Line<'static>>, bool)> for TableRow {
-    fn from((cells, is_match): (Vec<Line<'static>>, bool)) -> TableRow {
-        TableRow { cells, is_match }
-    }
-}
-
 pub struct Table<'a> {
     /// If no column has a title, the table has no heading.
     pub columns: &'a [Column],
@@ -149,11 +143,11 @@ impl Highlight {
 
 impl Table<'_> {
     /// `make_row` gets the index of each row in sight, and the columns' widths.
-    pub fn draw<R: Into<TableRow>>(
+    pub fn draw(
         self,
         frame: &mut Frame,
         area: Rect,
-        make_row: impl Fn(usize, &[usize]) -> R,
+        make_row: impl Fn(usize, &[usize]) -> TableRow,
     ) -> Drawn {
         let widths = self.column_widths(area.width);
 
@@ -168,7 +162,7 @@ impl Table<'_> {
 
         let mut rows = Vec::new();
         for (index, row_area) in (self.top.get()..self.count).zip(body.rows()) {
-            let row = make_row(index, &widths).into();
+            let row = make_row(index, &widths);
             frame.render_widget(self.row_line(index, row, &widths), row_area);
             rows.push((row_area, index));
         }

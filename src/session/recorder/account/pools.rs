@@ -12,8 +12,8 @@ use crate::unwind::End;
 /// wider gap comes once in 400 times. Otherwise it means that samples are missing, and its time
 /// gets no stack.
 const MAX_SPACINGS: u64 = 6;
-/// The same for the sleeps of short-lived threads. On a busy machine the ticker's turns on a CPU
-/// fall in step with theirs, so looks find them asleep in bursts, with long gaps between.
+/// The same for the sleeps of short-lived threads. On a busy machine, looks find those asleep
+/// in bursts, with gaps of several hundred milliseconds between.
 const MAX_SPACINGS_WHEN_SHARED: u64 = 30;
 /// On an overloaded machine, a thread can wait for a CPU this long before it has run enough for its
 /// first sample.
