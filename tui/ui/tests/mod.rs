@@ -281,7 +281,7 @@ fn give_random_input(desk: &mut Desk, random: &mut fastrand::Rng, letters: &[cha
 
 #[test]
 fn the_picker_searches_and_says_what_cannot_be_attached() {
-    let entry = |pid: i32, command: &str, cpu: f64| Entry {
+    let entry = |pid: i32, command: &str, cpu: f64| ListedProcess {
         pid,
         user: if pid == 1 { "root" } else { "bank" }.into(),
         command: command.into(),
