@@ -1,4 +1,4 @@
-//! One thread's stack, by the cheapest way that cannot harm it.
+//! One thread's stack, by the cheapest and least harmful way that is allowed.
 //!
 //! A thread that has not run since the last look costs one small read. A blocked thread is read
 //! where it sleeps. A running thread's stack comes from a perf sample, or where that is not allowed
@@ -52,7 +52,8 @@ pub enum Outcome {
     /// The thread can run, and its stack is left to [`Source::Caller`].
     Runnable,
     Captured(Box<Capture>),
-    /// A stop or a sample has not come yet. The caller should look again later.
+    /// There is no stack yet: a stop or a sample has not come, or cannot be asked for at the
+    /// moment. The caller should look again later.
     Pending,
     Gone,
 }

@@ -18,13 +18,13 @@ use crate::sys::{self, Tid};
 use rustc_hash::FxHashMap;
 use std::io;
 
-/// The most samples in a second: of one CPU, and of all together unless that leaves each fewer than
-/// the default.
+/// One CPU takes at most `MAX_RATE_HZ` samples in a second. All CPUs together take at most
+/// `MAX_TOTAL_RATE_HZ`, unless that would leave each fewer than `DEFAULT_RATE_HZ`.
 const MAX_RATE_HZ: f64 = 2000.0;
 const MAX_TOTAL_RATE_HZ: f64 = 10_000.0;
 const DEFAULT_RATE_HZ: f64 = 99.0;
-/// A clock's period is this much longer or shorter at random, so that no loop of the target stays
-/// in step with it.
+/// A clock's period is longer or shorter at random by up to this fraction, so that no loop of the
+/// target stays in step with it.
 const JITTER: f64 = 0.125;
 /// A new period starts the clock anew, so it is chosen only after this many samples.
 const SAMPLES_FOR_A_PERIOD: u32 = 16;
@@ -280,7 +280,8 @@ impl Feed {
         })
     }
 
-    /// Empties the rings. Of the processes that are not `wanted`, only births are kept.
+    /// Empties the rings. Of the processes that are not `wanted`, only births are kept. Records of
+    /// lost or throttled samples are always kept.
     pub fn pull(&mut self, wanted: impl Fn(Tid) -> bool) {
         let first_new = self.pulled.len();
         self.pull_samples(&wanted);
@@ -328,8 +329,9 @@ impl Feed {
         has_overflowed
     }
 
-    /// Takes the pulled records from before `time`, which must have been read before the last pull
-    /// began. A later record may still have a predecessor in another ring.
+    /// Takes the pulled records from before `time`. The caller must have read `time` from the clock
+    /// before the last pull began. Later records stay, because a record that precedes one of them
+    /// may still be in another ring.
     pub fn take_before(&mut self, time: Nanos) -> Vec<Record> {
         let count = self.pulled.partition_point(|record| record.at < time);
         let later = self.pulled.split_off(count);

@@ -5,7 +5,7 @@
 
 use crate::model::{MILLISECOND, Nanos, SECOND};
 
-/// The most records that one CPU may make in a second.
+/// The most records that one CPU may make in a second. A switch makes up to two.
 const MAX_RECORDS_PER_SECOND: u64 = 60_000;
 /// The rate is measured over windows of at least this length.
 pub const WINDOW: Nanos = 50 * MILLISECOND;

@@ -1,9 +1,9 @@
 //! A live run: the clock that drives captures into a profile.
 //!
-//! One thread, the ticker, looks at the target and does nothing else. Another, the recorder, turns
-//! its observations into names, measured time and records, and gives those to the sinks. Two more
-//! threads report to the recorder: one reads counters, and one tracks the heap if that is asked
-//! for.
+//! The ticker looks at the target and does nothing else. It runs on a tracer thread, which the
+//! sampler thread starts and watches. The recorder thread turns the ticker's observations into
+//! names, measured time and records, and gives those to the sinks. Two more threads report to the
+//! recorder: one reads counters, and one tracks the heap if that is asked for.
 
 mod early_feed;
 mod events;
@@ -37,7 +37,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant, SystemTime};
 
-/// With this many frames waiting for their names, sampling waits too.
+/// The ticker puts its ticks off while this many stack frames wait for the recorder to name them.
 const MAX_BACKLOG: usize = 2_000_000;
 /// How often we check whether the ticker has let go of the target for a pause.
 const RELEASE_POLL_INTERVAL: Duration = Duration::from_millis(1);
@@ -79,7 +79,7 @@ impl Start {
     }
 }
 
-/// The owner fields of contended locks, which the ticker reads. Each is a pid and an address.
+/// The owner words of contended locks, which the ticker reads. Each is a pid and an address.
 type WatchList = Vec<(Tid, u64)>;
 
 /// What the threads of a session tell each other, apart from events.

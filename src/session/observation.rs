@@ -1,5 +1,5 @@
-//! What the sampling thread tells the recorder. Moments are on the clock of
-//! [`crate::sys::clock::now`].
+//! What the ticker and the other threads of a session tell the recorder. Moments are on the clock
+//! of [`crate::sys::clock::now`].
 
 use crate::capture::{Evidence, Words};
 use crate::counters;
@@ -68,7 +68,8 @@ pub struct Tick {
     /// How many threads there are, and for how many of them a stack has yet to come.
     pub threads: u32,
     pub pending: u32,
-    /// Clock samples that the kernel dropped.
+    /// How many records the kernel has dropped from the rings of clock samples, plus one for each
+    /// time that it throttled the samples.
     pub lost: u64,
 }
 
@@ -79,8 +80,8 @@ pub struct Spacing {
     pub looks: Nanos,
     /// From one sample of a running thread to the next, in its CPU time.
     pub running: Nanos,
-    /// A thread gets no sample until it has run for `running`, so a brief thread's samples speak
-    /// for no other thread.
+    /// Each thread has its own clock event, and gets no sample until it has run for `running`. So
+    /// the samples of one short-lived thread cannot stand for the time of others.
     pub misses_brief_threads: bool,
 }
 
@@ -186,7 +187,8 @@ pub enum Found {
 pub struct Blocked {
     pub stack: Stack,
     pub evidence: Evidence,
-    /// For how long we held it for a register. If we did, it runs for a moment to restart its call.
+    /// For how long we kept the thread stopped, to learn a register that `/proc` does not show.
+    /// After such a stop, the thread runs for a moment to restart its system call.
     pub stopped: Duration,
     /// The watched words, as they were when the stack was copied.
     pub watched: Words,
@@ -197,10 +199,13 @@ pub struct Sample {
     pub at: Nanos,
     pub stack: Stack,
     pub purpose: Purpose,
-    /// How many samples it counts for.
+    /// The sample's share of its pool's time, relative to the other samples there. The weight of a
+    /// clock sample or a stop is a count, which is 1 unless it makes up for missed samples. The
+    /// weight of a sampled preemption or a queue probe is nanoseconds of waiting. A sample of
+    /// weight 0 gets no time.
     pub weight: u64,
-    /// For how long we held the thread for it. If we did, it is in this stack until it is seen to
-    /// have run.
+    /// For how long we kept the thread stopped for this sample. If we did stop it, the thread
+    /// counts as being in this stack until a look finds that it has run.
     pub stopped: Duration,
     /// The watched words that are known for its instant.
     pub watched: Words,

@@ -1,4 +1,7 @@
 //! Reading a thread by a stop. The thread is held only for the copy, which is unwound afterwards.
+//!
+//! To *serve* a stop is to copy the stopped thread's registers and stack, and then to let the
+//! thread go unless [`Capturer::hold`] is in force.
 
 use super::sleeps::StoppedSleep;
 use super::tracked::{Found, Request, Served, StopPhase, Tracked};

@@ -1,5 +1,5 @@
-//! The run's clock, from which records count back. It has whole microseconds since the run began,
-//! and moves only at a tick.
+//! The run's clock. It has whole microseconds since the run began, and moves only at a tick or over
+//! a gap. A record gives a moment as `ago`, which is its distance back from this clock.
 
 use crate::model::{MICROSECOND, Micros, Nanos};
 

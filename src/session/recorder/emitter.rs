@@ -83,7 +83,8 @@ impl Emitter {
         self.clock.now()
     }
 
-    /// Moves the clock to `at`. The counts are those of [`Record::Tick`].
+    /// Moves the clock to `at`. The counts are those of [`Record::Tick`]. Here `due` counts every
+    /// followed thread, and not only those that the ticker calls due.
     pub fn tick(&mut self, at: Nanos, taken: u32, due: u32, lost: u64) {
         let elapsed = self.clock.advance_to(at);
         self.push(Record::Tick {

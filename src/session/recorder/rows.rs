@@ -1,4 +1,5 @@
-//! The rows that threads have in the profile.
+//! The rows that threads have in the profile. A *row* is what the profile knows as a thread: a
+//! [`ThreadId`], with a name and the time that is recorded for it.
 //!
 //! A thread that is born during the run has its time to itself only once it has reached a certain
 //! age. The others share one row, where the samples of the few that were hit speak for the many
@@ -11,8 +12,8 @@ use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 const SHARED_NAME: &str = "[short-lived threads]";
-/// The age that a new thread needs at first. It is multiplied by four, which is a step, whenever so
-/// many rows have outlived their threads.
+/// A new thread needs `FIRST_AGE` at first to get a row. That age is multiplied by four each time
+/// that `ROWS_FOR_A_STEP` more rows have outlived their threads, at most `MAX_STEPS` times.
 const FIRST_AGE: Nanos = 20 * MILLISECOND;
 const ROWS_FOR_A_STEP: u32 = 128;
 const MAX_STEPS: u32 = 16;

@@ -1,7 +1,8 @@
 //! The live threads of a run, and the records of their time.
 //!
 //! A thread is *young* from its birth until it has the age that [`Rows`] asks for. Its time is held
-//! back meanwhile, and goes to the shared row if the thread exits first or the wait gets too long.
+//! back meanwhile, and goes to the shared row if the thread exits first or is still young after
+//! [`HOLD_BACK`].
 
 use super::account::{Account, Pools, Settlement};
 use super::emitter::{Emitter, SHARED_TID};
@@ -15,8 +16,8 @@ use std::time::Duration;
 
 /// The time of a young thread is held back for this long after its birth.
 const HOLD_BACK: Nanos = SECOND;
-/// If less CPU time than this is in no thread's account, it is only the ends of the threads that we
-/// know.
+/// CPU time that is in no thread's account starts the shared row only once it reaches this much.
+/// Less is taken to be the last moments of known threads, after their last looks.
 const LEAST_UNSEEN: Nanos = 20 * MILLISECOND;
 
 pub struct Thread {

@@ -13,12 +13,12 @@ use std::sync::Arc;
 const READING_SHARE: u64 = 400;
 
 pub struct CpuClocks {
-    /// Parents come before their children, so that a child that is collected between two reads is
-    /// not in both.
+    /// Parents come before their children. So if a parent reaps its child between the reads of
+    /// their two clocks, the child's time is not in the parent's reading as well as in its own.
     clocks: Vec<ProcessClock>,
     /// What is to be added to the total for the processes that have exited.
     of_exited: i64,
-    /// A process's clock includes the children that it has collected.
+    /// A process's reading includes the CPU time of the children that it has reaped.
     with_children: bool,
     pub budget: Budget,
 }
@@ -71,8 +71,9 @@ impl CpuClocks {
             .position(|clock| clock.process.pid() == pid)
     }
 
-    /// Reads where the clocks of old processes start. Doing so after their threads' first looks
-    /// errs on the low side.
+    /// Reads the baselines of the processes that were there before the run. This comes after the
+    /// first looks at their threads, so that the total can only fall short of the threads'
+    /// accounts, and does not show time that would be taken for that of unseen threads.
     pub fn read_baselines(&mut self) {
         for clock in &mut self.clocks {
             if clock.baseline.is_none() {

@@ -2,8 +2,9 @@
 //! record would tell.
 //!
 //! A thread is *dormant* if it is not due, and a *sweep* looks at all such threads of a process.
-//! The process's CPU clock is the sum of its threads', to the nanosecond. If it has grown by
-//! exactly what the threads that we look at have used, the others have used nothing.
+//! The process's CPU clock is the sum of its threads', to the nanosecond. If that clock has grown
+//! by exactly what the due threads have used, the dormant ones have used nothing, and the sweep is
+//! skipped. A process with few dormant threads is swept without this check.
 
 use super::budget::CpuTimer;
 use super::roster::{Dormancy, Roster};
@@ -59,8 +60,9 @@ pub fn threads_to_sweep(roster: &mut Roster, pid: Tid, capturer: &mut Capturer) 
     dormant
 }
 
-/// What the process's clock shows beyond the CPU time of its due threads now, and `of_dormant`.
-/// `None` if a due thread's changed meanwhile, since the sum is then not exact.
+/// The process's CPU clock, less the present CPU time of its due threads and less `of_dormant`.
+/// `None` if the clock cannot be read, or if a due thread's CPU time changed during the reads,
+/// since the difference is then not exact.
 fn unaccounted_time(
     pid: Tid,
     due: &[Tid],

@@ -32,8 +32,9 @@ pub struct FeedReader {
     /// The threads that have exited, with the time. They stay on the roster until their samples are
     /// unwound.
     exits: BTreeMap<Tid, Nanos>,
-    /// Processes that are known to be no children of ours. Any other might be one whose birth is in
-    /// the next ring.
+    /// Processes that are known not to be children of the target. When children are followed, the
+    /// records of any other unknown process are kept, because the record of its birth may be in a
+    /// ring that has not been emptied yet.
     unrelated_pids: FxHashSet<Tid>,
 }
 

@@ -1,7 +1,8 @@
 //! Catching the holders of contended locks while they run.
 //!
-//! A sample from the feed does not carry the lock, and by the time we read it the holder may be
-//! another. So a few running threads are sampled on demand, together with the locks' owner words.
+//! A sample from the feed does not include the locks' owner words, and by the time we read the
+//! sample another thread may hold the lock. So a few running threads are sampled on demand,
+//! together with those words.
 
 use super::feed_reader::FeedReader;
 use super::roster::Roster;

@@ -44,7 +44,8 @@ pub struct Conditions {
     pub may_stop: bool,
     /// The kernel keeps each thread's `schedstat`.
     pub has_schedules: bool,
-    /// Events are sampled, which a new thread should get at once.
+    /// The user has asked for samples on counter events. A thread then gets its counters at the
+    /// first look that finds it has run, even if that is its very first look.
     pub samples_events: bool,
 }
 
@@ -223,8 +224,9 @@ impl Looks<'_> {
         self.report_if_seen_runnable(process, tid);
     }
 
-    /// A stop that comes late gives nothing to report here. The look that asked for it has reported
-    /// the thread's totals.
+    /// Reports the thread as runnable if a look in this tick has found it so. A stop that an
+    /// earlier tick asked for is not reported here, because that tick has reported the thread's
+    /// totals.
     fn report_if_seen_runnable(&mut self, process: &Process, tid: Tid) {
         if self.capturer.was_runnable(tid, self.conditions.woke) {
             self.report(process, tid, Found::Runnable);
@@ -294,8 +296,9 @@ impl Looks<'_> {
         true
     }
 
-    /// What the stack of a thread counts for that lost its CPU as we woke, or later. If we took
-    /// that CPU, the thread would be running but for us. Otherwise its stack is of neither state.
+    /// Chooses the purpose of a sample whose thread lost its CPU as we woke, or later. If we took
+    /// that CPU, the thread would be running but for us, so the sample counts as running. Otherwise
+    /// the sample counts as neither running nor queued, and serves only for blame.
     fn purpose_if_just_preempted(&self, process: &Process, tid: Tid) -> Purpose {
         match process.stat(tid) {
             Some(stat) if Some(stat.cpu) == self.conditions.cpu => Purpose::Running,

@@ -26,7 +26,11 @@
 //! 7. It queues all that it has observed for the recorder, plans the next tick ([`pace`]), and
 //!    drops the processes that have exited ([`wrap_up`]).
 //!
-//! Between ticks it sleeps, serves stops that arrive late, and empties the feed's rings.
+//! Between ticks the ticker sleeps, reads and unwinds the feed's samples, and *serves* the stops
+//! that arrive late: it copies the stopped thread's stack and lets the thread go.
+//!
+//! A *pause* ends one ticker, and a new one goes on with the run. There is a pause when rtop is
+//! suspended, and when the feed has to be reopened because the target has changed its cgroup.
 
 mod budget;
 mod children;
@@ -328,7 +332,8 @@ impl Ticker {
         }
     }
 
-    /// Serves the stops that arrive meanwhile. It returns early for those, and for the feed.
+    /// Sleeps, and serves the stops that arrive meanwhile. The sleep ends early after a stop, and
+    /// after [`FEED_INTERVAL`] at the latest, so that the caller can empty the feed's rings.
     fn sleep_until(&mut self, until: Instant) {
         let left = until.saturating_duration_since(Instant::now());
         self.capturer.wait(left.min(FEED_INTERVAL));

@@ -10,8 +10,8 @@ const CPU_BUDGET: f64 = 0.25;
 const CPU_BUDGET_UNDER_LOAD: f64 = 0.05;
 /// The share of a thread's time for which it may be held.
 const STOP_BUDGET: f64 = 0.10;
-/// Each interval is this much longer or shorter at random, so that no loop of the target stays in
-/// step with us.
+/// Each interval is longer or shorter at random by up to this fraction, so that no loop of the
+/// target stays in step with us.
 const JITTER: f64 = 0.25;
 
 /// With more runnable threads than this for each CPU, threads are queueing.

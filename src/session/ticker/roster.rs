@@ -25,12 +25,13 @@ pub struct Roster {
     pub processes: FxHashMap<Tid, FollowedProcess>,
     /// The threads of those processes, and of the `newborn`.
     pub threads: FxHashMap<Tid, FollowedThread>,
-    /// The threads that the next tick looks at. The others sleep.
+    /// The threads that the next tick looks at. The others are dormant: see [`super::dormant`].
     pub due: BTreeSet<Tid>,
     /// Children that are known by their records alone so far, and are not in `processes`.
     pub newborn: FxHashSet<Tid>,
-    /// Young children that still run the code of a followed process. A child's own code can be
-    /// looked at only while it lives, which its samples may outlast.
+    /// Young children that still run the code of a followed process, by pid. Their samples are
+    /// unwound with that process's modules, because a child may have exited by then, and its own
+    /// memory can no longer be read.
     pub forks: FxHashMap<Tid, Fork>,
     /// What has been seen since the last tick.
     pub observations: Vec<Observation>,
@@ -68,9 +69,10 @@ pub struct FollowedProcess {
 #[derive(Default)]
 pub struct Dormancy {
     pub budget: Budget,
-    /// The last two values of the CPU time that no thread accounted for. That of exited threads is
-    /// always in it. A sweep takes out the rest, so the value after one is the value from before
-    /// the disturbance.
+    /// The last two values of the process's CPU clock less the CPU times known for its threads. The
+    /// time of exited threads stays in this difference. A dormant thread that runs raises it, and
+    /// the sweep that reads the thread's new total lowers it again. So a value that equals either
+    /// of these two shows that no dormant thread has run.
     pub unaccounted: [Option<u64>; 2],
 }
 

@@ -16,8 +16,9 @@ use log::trace;
 use rustc_hash::FxHashMap;
 use std::time::Duration;
 
-/// Unwinding may take one part in this many of a CPU, and so much at a stretch. Samples beyond that
-/// are skipped, and the next clock sample of the same thread counts for them.
+/// Unwinding may take one part in `UNWINDING_SHARE` of a CPU, and may save up at most
+/// `UNWINDING_BURST` of CPU time. Samples beyond that are skipped. A skipped clock sample adds its
+/// weight to the next clock sample of the same thread.
 const UNWINDING_SHARE: u64 = 4;
 const UNWINDING_BURST: i64 = 500 * MILLISECOND as i64;
 

@@ -30,7 +30,7 @@ pub struct FollowedThread {
     pub looks: u32,
     /// When it was last found alive, and once it is gone the likeliest time of its exit.
     pub alive_at: Nanos,
-    /// When the tick of its last look began.
+    /// When the tick began in which a look at the thread was last reported to the recorder.
     pub looked_at: Nanos,
     /// When a look last found that it had run. `None` if it has slept since we came.
     pub ran_at: Option<Nanos>,
@@ -44,7 +44,8 @@ pub struct FollowedThread {
     pub gone_ticks: u32,
     /// Its counters have been asked for.
     pub is_counted: bool,
-    /// How much of its total time in the run queue has had its probes already.
+    /// The thread's total time in the run queue, as far as it has been spent on queue probes. The
+    /// thread earns its next probe by queueing for one more tick interval than this.
     pub probed_queue_time: Nanos,
 }
 

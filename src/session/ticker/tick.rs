@@ -19,13 +19,15 @@ const STOP_WAIT: Duration = Duration::from_millis(2);
 const LOOKS_BETWEEN_PULLS: usize = 256;
 
 impl Ticker {
-    /// `is_last` says that a pause or the end of the run follows, so no work may be put off.
-    /// Returns an ending if the tick has found that the ticker cannot go on.
+    /// `is_last` says that a pause or the end of the run follows, so the CPU clocks are read and
+    /// the sweeps are made whatever their budgets say. Returns an ending if the tick has found that
+    /// the ticker cannot go on.
     pub(super) fn tick(&mut self, began: Instant, is_last: bool) -> Result<Option<Ending>> {
         let woke = sys::clock::now();
         let shortage = DescriptorShortage::watch();
 
-        // What is read before the records and the looks is sure to be covered by them.
+        // These two are read first, so that the feed's records and the looks, which are read later,
+        // include every switch and all the CPU time that led to these values.
         let watched = self.read_watched_words();
         let cpu_total = self.read_cpu_total_if_due(woke, is_last);
 
@@ -86,8 +88,9 @@ impl Ticker {
         words
     }
 
-    /// The CPU time that the processes have used by their own clocks. It is of use only if some may
-    /// have gone unseen, and only in a tick that can afford to account for every thread.
+    /// The CPU time that the processes have used by their own clocks, or `None` if this tick does
+    /// not read it. The total is of use only if some CPU time may be in no thread's account, and
+    /// only if no sweep of this tick will be put off. The last tick always reads it.
     fn read_cpu_total_if_due(&mut self, now: Nanos, is_last: bool) -> Option<Nanos> {
         let processes = || self.roster.processes.values();
         let may_have_missed_time =
@@ -146,8 +149,9 @@ impl Ticker {
         looks.summary
     }
 
-    /// A thread that is looked at late has been disturbed by us, so none is always the last. New
-    /// ones come first, since they may not last long.
+    /// The order is random, because our work in a tick disturbs the threads that are looked at
+    /// late, and that must not always hit the same ones. Threads that have had no look yet come
+    /// first, since they may exit soon.
     fn due_threads_in_order(&self) -> Vec<Tid> {
         let mut due: Vec<Tid> = self.roster.due.iter().copied().collect();
         if self.last_tick.is_some() {

@@ -61,7 +61,8 @@ pub struct EndedEpisode {
 /// The sleep that the last look found.
 struct Sleep {
     episode: Episode,
-    /// Its start comes from a record of the switch. Otherwise it is the time of the first look.
+    /// The thread's switches were known when the sleep was found, or the sleep counts from the
+    /// start of the account. Otherwise its start is the time of the first look that found it.
     is_exact: bool,
     /// How many looks have found it.
     looks: u64,
@@ -83,7 +84,8 @@ impl Sleep {
 /// Turns the looks at one thread into episodes and pooled time.
 pub struct Account {
     origin: Origin,
-    /// When the thread is followed from, if it is old.
+    /// When the run began, or went on after a gap. The account of an [`Origin::Old`] thread starts
+    /// there.
     since: Nanos,
     /// `None` until the thread's start is known.
     timer: Option<Timer>,

@@ -124,7 +124,8 @@ impl<P: Copy + PartialEq> Pool<P> {
         }
     }
 
-    /// Adds time whose place is known. It comes out as it went in if the pool holds no other kind.
+    /// Adds time whose place is known, as a sample that weighs its own length. If all of the pool's
+    /// time is added in this way, settling gives each place exactly its own time.
     pub fn add_exact(&mut self, place: P, at: Nanos, length: Nanos) {
         self.add_time(length, at);
         self.add_sample(place, at, length.max(1));

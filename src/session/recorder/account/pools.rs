@@ -1,4 +1,5 @@
-//! A pool for each state of a thread, and whose samples stand in where a pool has none.
+//! The pools of one thread, one for each state, and the rules for which pool's samples stand in
+//! when a pool has none of its own. To *settle* a pool is to share its time among its samples.
 
 use super::SleepSite;
 use super::pool::{Limits, Pool, Sample};
@@ -8,9 +9,9 @@ use crate::model::{MILLISECOND, Nanos, SECOND, StackId};
 use crate::session::observation::Spacing;
 use crate::unwind::End;
 
-/// A sample stands for at most this many times the usual distance between two. By chance alone, a
-/// wider gap comes once in 400 times. Otherwise it means that samples are missing, and its time
-/// gets no stack.
+/// A sample of running or blocked time stands for at most this many times the usual distance
+/// between two. By chance alone, a wider gap comes once in 400 times. So a wider gap is taken to
+/// mean that samples are missing, and its time gets no stack.
 const MAX_SPACINGS: u64 = 6;
 /// The same for the sleeps of short-lived threads. On a busy machine, looks find those asleep
 /// in bursts, with gaps of several hundred milliseconds between.
@@ -59,7 +60,8 @@ pub struct Pools {
     pub(super) woken: Pool<StackId>,
     /// Waiting for a CPU at the end of a sleep that was found. Each sample weighs its own length.
     pub(super) after_sleep: Pool<StackId>,
-    /// The time for which we held the thread while it could run, with samples of the same kind.
+    /// The time for which we kept the thread stopped while it could run. Each sample weighs the
+    /// length of its stop.
     pub(super) held: Pool<StackId>,
     pub(super) blocked: Pool<SleepSite>,
     /// Running time that is known to be the kernel's, where no sample can fall.

@@ -233,8 +233,9 @@ impl Timer {
         times
     }
 
-    /// The first wait to be booked may have begun before we did, and then does not fit before
-    /// `until`. An estimated birth is moved back to make room, and the rest of the wait is dropped.
+    /// The first wait to be booked may have begun before the timer's start, and then does not fit
+    /// before `until`. An estimated birth is moved back to make room, and the rest of the wait is
+    /// dropped.
     fn trim_excess_wait(&mut self, until: Nanos) {
         let pending = self.pending();
         let overshoot = (self.accounted_to() + pending.total()).saturating_sub(until);
@@ -265,8 +266,9 @@ impl Timer {
         self.shown.map(|shown| shown.activity)
     }
 
-    /// A thread that can run, and whose totals stand still, is waiting for a CPU. That must show
-    /// before it is over.
+    /// The wait for a CPU that is neither booked nor handed out yet. A thread that can run, and
+    /// whose totals stand still, is waiting for a CPU. The scheduler books that wait only when it
+    /// is over, but a live profile has to show it sooner.
     fn unbooked_wait(&self, now: Nanos, pending: &Times) -> Nanos {
         let waited = match self.activity() {
             Some(Activity::OnCpu) => 0,
