@@ -111,8 +111,8 @@ impl Symbolizer {
         self.module(module).resolve(address)
     }
 
-    /// Looks up the first of `frames`. Its caller, the second, can tell which of several folded functions
-    /// was meant.
+    /// Looks up the first of `frames`. Its caller, the second, can tell which of several folded
+    /// functions was meant.
     pub fn frame(&mut self, process: &Process, frames: &[Frame]) -> Arc<Resolved> {
         let frame = &frames[0];
         if let FrameKind::Kernel { name } = frame.kind {

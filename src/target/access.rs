@@ -7,7 +7,8 @@ use crate::{Refusal, text};
 
 /// The warning for a process whose memory we may read, but not its `syscall` files.
 pub const UNREADABLE_CALLS: &str = "some stacks are missing: to read another user's sleeping \
-    threads without waking them takes CAP_DAC_READ_SEARCH as well as CAP_SYS_PTRACE";
+    threads without waking them takes CAP_DAC_READ_SEARCH as well as CAP_SYS_PTRACE, \
+    which a process that has stopped being dumpable takes too";
 
 /// The warning for a kernel that has no `syscall` files.
 pub const NO_POSITIONS: &str = "sleeping threads have no stack, and their waits are unknown: this \

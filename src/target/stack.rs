@@ -18,7 +18,8 @@ const MAX_GUARD: u64 = 1 << 20;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ThreadStack {
-    /// The guard is not included. The top has the thread-locals, or for the main thread the environment.
+    /// The guard is not included. The top has the thread-locals, or for the main thread the
+    /// environment.
     pub range: Range<u64>,
     pub source: StackSource,
 }

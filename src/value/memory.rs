@@ -26,7 +26,8 @@ pub struct CText {
 pub struct Memory<'a> {
     pub space: AddressSpace,
     pub snapshot: Option<&'a Snapshot>,
-    /// Whether bytes were read that are not in the snapshot, and may have changed since it was taken.
+    /// Whether bytes were read that are not in the snapshot, and may have changed since it was
+    /// taken.
     pub went_beyond_snapshot: bool,
     pages: FxHashMap<u64, Page>,
 }

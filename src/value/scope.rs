@@ -120,8 +120,8 @@ fn push_if_named(variables: &mut Vec<Declared>, die: Die) {
     }
 }
 
-/// gcc may describe a variable of the origin in a block of its own making. The origin's entry, which
-/// was listed because the variable seemed lost, must then go.
+/// gcc may describe a variable of the origin in a block of its own making. The origin's entry,
+/// which was listed because the variable seemed lost, must then go.
 fn drop_duplicate_origins(scope: &mut Scope) {
     let described: FxHashSet<DieKey> = scope
         .arguments

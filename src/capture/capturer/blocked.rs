@@ -248,7 +248,7 @@ impl Sleep {
     /// Adds the sleep to the capture of its stack, which then holds until the thread runs.
     fn complete(self, mut capture: Box<Capture>, thread: &mut Tracked) -> Outcome {
         thread.progress.valid_while = match capture.stack.end {
-            End::CodeChanged => None,
+            End::CodeChanged | End::NotPermitted => None,
             _ => thread.look.schedule,
         };
 

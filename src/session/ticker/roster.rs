@@ -214,6 +214,13 @@ impl Roster {
         }
     }
 
+    /// Lets the next listing of each process happen, whatever the earlier ones have cost.
+    pub fn renew_listing_budgets(&mut self) {
+        for followed in self.processes.values_mut() {
+            followed.listing_budget = Budget::default();
+        }
+    }
+
     /// Finds a process's new threads, which start with this `coverage`.
     ///
     /// Returns whether all are known now. They are not if the listing had to be put off.

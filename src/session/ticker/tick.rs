@@ -19,9 +19,9 @@ const STOP_WAIT: Duration = Duration::from_millis(2);
 const LOOKS_BETWEEN_PULLS: usize = 256;
 
 impl Ticker {
-    /// `is_last` says that a pause or the end of the run follows, so the CPU clocks are read and
-    /// the sweeps are made whatever their budgets say. Returns an ending if the tick has found that
-    /// the ticker cannot go on.
+    /// `is_last` says that a pause or the end of the run follows, so the CPU clocks are read, the
+    /// threads listed and the sweeps made whatever their budgets say. Returns an ending if the tick
+    /// has found that the ticker cannot go on.
     pub(super) fn tick(&mut self, began: Instant, is_last: bool) -> Result<Option<Ending>> {
         let woke = sys::clock::now();
         let shortage = DescriptorShortage::watch();
@@ -41,6 +41,9 @@ impl Ticker {
         self.search_for_children();
         self.unwind_samples();
 
+        if is_last {
+            self.roster.renew_listing_budgets();
+        }
         let are_all_listed = self.list_threads(woke);
         self.attach_threads_to_feed();
 
@@ -141,6 +144,12 @@ impl Ticker {
                 && let Some(perf) = &mut self.perf
             {
                 perf.reader.pull(looks.roster);
+
+                // The pull may have turned the records of switches off. The sweep must know that,
+                // or it would count on them to tell when a dormant thread wakes.
+                if perf.reader.switches_known_until().is_none() {
+                    looks.conditions.switches_known_until = None;
+                }
             }
         }
 

@@ -35,7 +35,8 @@ const FOR_VALUES: [SectionId; 3] = [
     SectionId::DebugLocLists,
     SectionId::DebugTypes,
 ];
-/// What split DWARF needs besides. A package's index has entries for the last three too, and they must lie within their sections.
+/// What split DWARF needs besides. A package's index has entries for the last three too, and they
+/// must lie within their sections.
 const FOR_SPLIT: [SectionId; 4] = [
     SectionId::DebugInfo,
     SectionId::DebugMacinfo,

@@ -1,5 +1,5 @@
-//! Running one DWARF expression. gimli does the arithmetic, and pauses whenever it needs a register,
-//! memory or an address from us.
+//! Running one DWARF expression. gimli does the arithmetic, and pauses whenever it needs a
+//! register, memory or an address from us.
 
 use super::Locator;
 use super::context::Context;

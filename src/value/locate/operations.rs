@@ -81,7 +81,8 @@ impl<'e> Borrowed<'e> {
         }
     }
 
-    /// Whether the result is marked as the value itself. Otherwise it counts as the value's address.
+    /// Whether the result is marked as the value itself. Otherwise it counts as the value's
+    /// address.
     pub fn gives_value(self) -> bool {
         matches!(
             self.operations().last(),
