@@ -17,8 +17,9 @@ use std::time::Duration;
 /// How long one system call of the dynamic loader may take.
 const PATIENCE: Duration = Duration::from_secs(60);
 
-/// Starts a command and hooks it. A command whose heap cannot be tracked is killed before it has
-/// done anything.
+/// Starts a command and hooks it. A command whose heap cannot be tracked is killed. If our own
+/// checks refuse it, it has done nothing by then. If the agent fails inside it, it is no longer
+/// traced, and runs until the kill arrives.
 pub fn start(
     mut command: Command,
     catalog: &Arc<Catalog>,
@@ -52,8 +53,10 @@ fn hook_newborn(
     Ok((process, hooks))
 }
 
-/// Follows the loader from one system call to the next, until it has relocated everything. Its last
-/// step is to protect its own data. A breakpoint would be quicker, and fatal if we died.
+/// Follows the loader from one system call to the next, until it has relocated everything. The sign
+/// of that is the `mprotect` with which the loader makes its own data read-only, or failing that,
+/// the first system call from outside the loader. A breakpoint would be quicker, but would kill the
+/// process if we died before removing it.
 fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), String> {
     let pid = process.pid();
     next_stop(pid, PATIENCE).map_err(explain)?;

@@ -107,8 +107,8 @@ impl Head {
     }
 }
 
-/// What goes into new memory and takes long to find out. The borrowed thread waits only briefly for
-/// us to fill that memory, so this is gathered before it is borrowed.
+/// The settings for new shared memory that take long to find out. The borrowed thread waits only
+/// briefly for us to fill that memory, so these are gathered before the thread is borrowed.
 pub struct Survey {
     pauses_per_tick: u64,
     guards: Vec<u64>,
@@ -138,7 +138,8 @@ pub struct Channel {
 }
 
 impl Channel {
-    /// Fills new memory, for the command with this ticket.
+    /// Writes our settings into new shared memory, for the command with this ticket, and starts to
+    /// listen.
     pub fn new(
         process: &Arc<Process>,
         shared: Shared,
@@ -191,8 +192,8 @@ impl Channel {
         &self.shared.words()[offset / 8]
     }
 
-    /// Tells the hooks of the unreadable pages that are there by now. They see later ones being
-    /// made.
+    /// Tells the hooks of the unreadable pages that the process has by now. The hooks of `mmap`,
+    /// `mprotect` and `madvise` note those that it makes later.
     pub fn note_guards(&self) {
         self.mark_guards(&guards_of(&self.process));
     }

@@ -16,9 +16,9 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// For how long a command is tried again, and the rest between two attempts. What is in its way may
-/// be a thread that needs a CPU to get out of the loader or of a hook, or one that waits in the
-/// agent for an rtop that was killed.
+/// A command is tried again for up to `PATIENCE`, with a pause of `REST` between two attempts. The
+/// pause lets another thread get out of the way: one that needs a CPU to leave the loader or a
+/// hook, or one that still waits in the agent for an rtop that was killed.
 const PATIENCE: Duration = Duration::from_secs(5);
 const REST: Duration = Duration::from_millis(5);
 
@@ -27,8 +27,8 @@ pub struct Hooks {
     pub(super) options: Options,
     pub(super) channel: Channel,
     pub(super) plan: Plan,
-    /// Every module that was loaded is open in this, so that their frames have names even once the
-    /// process is gone.
+    /// The process's address space, with every module that was loaded at the attach already opened,
+    /// so that their frames have names even once the process is gone.
     pub(super) space: AddressSpace,
     pub(super) catalog: Arc<Catalog>,
     region: Region,
@@ -156,13 +156,15 @@ impl Hooks {
         })
     }
 
-    /// False once the process has exited or called `exec`, or another rtop has taken over.
+    /// Whether the agent's latest installation is still ours. This is false once the process has
+    /// exited or called `exec`, or another rtop has taken over. [`Hooks::remove`] does not change
+    /// it.
     pub(super) fn are_in_place(&self) -> bool {
         self.region.session() == Some(self.ticket)
     }
 
-    /// Restores every slot and unmaps the shared memory. Returns what the user should know, if that
-    /// did not go well.
+    /// Has the agent unmap the shared memory, and restore every GOT entry and symbol that leads to
+    /// a hook. Returns what the user should know, if that did not go well.
     pub(super) fn remove(&mut self) -> Option<String> {
         self.channel.stop_listening();
 
@@ -231,8 +233,9 @@ impl Installer<'_> {
         let survey = Survey::of(process);
         let new_channel = |shared| Channel::new(process, shared, self.options, &survey, ticket);
 
-        // We make a segment before the agent runs. The agent makes the other kinds, and offers
-        // them.
+        // We make a System V segment ourselves, before the agent runs. The agent makes the other
+        // kinds of shared memory and *offers* them: it announces the memory in its table, and waits
+        // until we have mapped it and written our settings there.
         let mut channel = None;
         let mut segment = 0;
         if self.sharing == Sharing::Segment {
@@ -257,7 +260,8 @@ impl Installer<'_> {
             Ok(())
         })?;
 
-        // A newborn stays in the agent until we take its first records.
+        // A newborn thread waits in the agent until the tracker first looks at the ring, which is
+        // after this function has returned. So its return cannot be awaited here.
         if newborn.is_none() {
             inject::await_return(process, tid)?;
         }

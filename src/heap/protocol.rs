@@ -22,8 +22,9 @@ pub const SWITCH: usize = TABLE + 2 * PAGE;
 /// A [`Slot`] for each thread, by a hash of its thread pointer. Two threads may share one.
 pub const SLOTS: usize = SWITCH + PAGE;
 pub const SLOT_BITS: u32 = 12;
-/// A byte for each of the [`BUCKETS`], with a bit for each place that is taken, and [`REPORT_ALL`].
-/// A free whose byte is 0 is of no interest.
+/// The *filter*, by which a hook tells cheaply whether a freed block may have been sampled. It has
+/// a byte for each of the [`BUCKETS`]. The low seven bits say which of the bucket's seven places
+/// hold an address, and the top bit is [`REPORT_ALL`]. A free whose byte is 0 is not reported.
 pub const FILTER: usize = SLOTS + (size_of::<Slot>() << SLOT_BITS);
 pub const BUCKET_BITS: u32 = 16;
 /// Every free of an address in this bucket is reported.
@@ -34,8 +35,10 @@ pub const REGION_SIZE: usize = FILTER + (1 << BUCKET_BITS);
 /// Distances between samples, in bytes, from which the agent picks at random.
 pub const DRAWS: usize = PAGE;
 pub const DRAW_COUNT: usize = 4096;
+/// The length of [`Table::outcomes`], which is in the region.
 pub const OUTCOME_COUNT: usize = 8;
-/// A set of pages at which unreadable memory may start, as bits by a hash of their addresses.
+/// The set of *guards*: pages at which unreadable memory may start, and at which a hook therefore
+/// stops copying a stack. Each page has a bit, by a hash of its address. No bit is ever cleared.
 pub const GUARDS: usize = DRAWS + 8 * DRAW_COUNT;
 const GUARD_BITS: u32 = 21;
 /// A hash table of the addresses of the sampled blocks that are live.
@@ -56,7 +59,8 @@ pub fn guard_bit(address: u64) -> (usize, u64) {
 
 /// With less than this left of its stack, a thread's calls go straight to the allocator.
 pub const STACK_RESERVE: usize = 2 << 10;
-/// The unit of a hook's waits, in microseconds.
+/// The length of a *tick*, the unit of a hook's waits, in microseconds. It has nothing to do with
+/// the ticks of rtop's sampling loop.
 pub const TICK_US: u64 = 100;
 
 /// What a record tells.
@@ -114,9 +118,10 @@ pub struct Function {
     pub role: AtomicU64,
     /// 0 if the function is to be left without a hook.
     pub is_wanted: AtomicU64,
-    /// How many allocations are lost if a call goes unseen: 1 or 0.
+    /// What a call adds to [`Switch::skipped_allocations`] if its thread has too little stack left
+    /// for the hook: 1 or 0.
     pub allocates: AtomicU64,
-    /// How many frees are.
+    /// What such a call adds to [`Switch::skipped_frees`]: 1 or 0.
     pub frees: AtomicU64,
     pub name: [u8; SYMBOL_SIZE],
 }
@@ -137,7 +142,8 @@ pub struct Table {
     // rtop writes the fields above, and `answer`. The agent writes the others.
     /// The ticket of the command that installed the hooks.
     pub session: AtomicU64,
-    /// `ticket << 32 | descriptor` while the agent offers new shared memory.
+    /// `ticket << 32 | descriptor` while the agent *offers* new shared memory, that is, waits for
+    /// rtop to map it and write its settings there. The descriptor is 0 unless it is a memfd.
     pub offer: AtomicU64,
     /// The ticket, once rtop has filled the memory that is offered.
     pub answer: AtomicU64,
@@ -155,7 +161,9 @@ pub struct Table {
 pub struct Switch {
     /// The hooks test the first byte of this struct, so this field has to stay first.
     pub is_on: AtomicU64,
+    /// 1 while a borrowed thread runs a command. A second command fails with `EAGAIN` meanwhile.
     pub is_running_command: AtomicU64,
+    /// How many commands have ended. It picks the word of [`Table::outcomes`] for the next one.
     pub commands_ended: AtomicU64,
     /// The address of the shared memory, or 0.
     pub shared: AtomicU64,
@@ -192,11 +200,14 @@ pub struct Control {
     pub head: CacheLine,
     /// The position up to which rtop has read.
     pub tail: CacheLine,
-    /// One more than the `tail` at which a hook gave up waiting.
+    /// One more than the `tail` at which a hook gave up waiting, so that 0 means never. While
+    /// `tail` stays there, no other hook waits.
     pub stalled_at: CacheLine,
-    /// This changes whenever rtop looks at the ring.
+    /// rtop adds 1 whenever it looks at the ring. A process that rtop has started watches this
+    /// while it waits for rtop, at its start and at its exit.
     pub heartbeat: CacheLine,
-    /// This changes often even while rtop is busy, but not while it is suspended.
+    /// A timer thread of rtop keeps adding 1. By this, a waiting hook tells an rtop that is busy
+    /// from one that is suspended.
     pub pulse: CacheLine,
     pub dropped_allocations: CacheLine,
     pub dropped_frees: CacheLine,

@@ -69,7 +69,8 @@ impl Command {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Outcome {
     Done,
-    /// It met a library in the middle of loading, or found us too slow.
+    /// The agent met a library in the middle of loading, found another command running, or gave up
+    /// waiting for us to take the shared memory.
     TryAgain,
     /// The hooks are out, but one of them still uses the shared memory.
     StillMapped,
@@ -145,8 +146,9 @@ impl Region {
         thread.call(self.start + entry, command.arguments(ticket))
     }
 
-    /// Waits for the end of the thread's command. Meanwhile `accept` takes the memory that the
-    /// agent offers, if any.
+    /// Waits for the end of the thread's command. If the agent offers shared memory meanwhile,
+    /// `accept` is called once to map and fill it. Its argument is the memfd's descriptor in the
+    /// target, or 0 for anonymous memory.
     pub fn await_outcome(
         &self,
         tid: Tid,

@@ -33,7 +33,8 @@ pub enum Sharing {
 }
 
 impl Sharing {
-    /// The first way that is open.
+    /// Chooses the first way that our permissions and the process allow, in the order of the
+    /// variants.
     pub fn choose(process: &Process, force: bool) -> Result<Sharing, String> {
         match check_map_files(process) {
             Ok(()) => return Ok(Sharing::Anonymous),

@@ -4,9 +4,11 @@
 //! on an alternate one, which can end anywhere, and can even be an array in a frame of its own
 //! stack.
 //!
-//! So we look from the far end of the thread's own stack. A frame that is live, whether it runs or
-//! is suspended, has the stack pointer or a return address below it. Hence nothing is live in the
-//! run of zeros at the far end.
+//! So we look from the *far end* of the thread's own stack: its lowest addresses, which it uses
+//! last. A function's frame that is live, whether it runs or is suspended, has the stack pointer or
+//! a return address below it. Hence nothing is live in the run of zeros at the far end, as far as
+//! that run lies below the stack pointer. The signal frame goes at the top of the part of that run
+//! which we examine.
 
 use crate::arch::{RED_ZONE, frame};
 use crate::sys::{self, Tid, page_size, ptrace};

@@ -4,7 +4,8 @@
 //! The thread is *borrowed*: it leaves its own work, runs our code, and goes on where it left off.
 //! The way back is the one that a signal handler takes. We write the thread's whole state to its
 //! stack as a signal frame, and whatever it is made to run returns into `rt_sigreturn`, which
-//! restores that state. So the thread never depends on us to be restored.
+//! restores that state. So the thread never depends on us to be restored. To keep the time that is
+//! left of a sleep, our code may restore the same frame by hand: see [`BorrowedThread::call`].
 //!
 //! # The steps
 //!

@@ -12,12 +12,14 @@ use std::time::{Duration, Instant};
 /// A timeout that began at most this long ago may start over.
 const JUST_WOKEN: Duration = Duration::from_millis(3);
 
-/// What a thread is doing, as far as it matters for a stop. The best moment is the least.
+/// What a thread is doing, as far as it matters for a stop. The variants run from the best to the
+/// worst, so a better moment compares as less.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Moment {
     /// In a futex wait, which no signal is meant to end.
     Parked,
-    /// In another call that loses nothing, or one that it has only just entered.
+    /// In another call that a stop does not harm, or in one whose timeout would start over but
+    /// began within [`JUST_WOKEN`].
     Asleep,
     /// Running, with no sign of calls that a stop would cut.
     Running,
@@ -151,8 +153,9 @@ impl MomentTracker {
     }
 
     fn of_running(&mut self, process: &Process, tid: Tid, look: Look) -> Moment {
-        // One look may catch a writer between two sleeps, so a thread is stopped only at the
-        // second.
+        // A thread that mostly sleeps in writes which a stop would cut can be running at any one
+        // look. So a running thread is never stopped at the first look, and gets a chance to be
+        // seen asleep in such a call.
         if look.is_first {
             return Moment::MustNotStop;
         }

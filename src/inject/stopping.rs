@@ -13,7 +13,8 @@ pub(super) const STOP_TIMEOUT: Duration = Duration::from_secs(2);
 const SPIN: Duration = Duration::from_micros(100);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 
-/// Waits for a traced thread to stop, and returns the signal that it stopped with.
+/// Waits for a traced thread to stop, and returns the signal that it stopped with. That is 0 for a
+/// stop that we asked for, and `ptrace::SYSCALL_STOP` at the entry or exit of a system call.
 pub fn next_stop(tid: Tid, timeout: Duration) -> io::Result<i32> {
     let start = Instant::now();
     loop {

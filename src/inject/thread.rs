@@ -29,8 +29,8 @@ pub struct Requirements {
     pub avoided: Vec<Range<u64>>,
     /// Every system call that the thread will make.
     pub calls: Vec<Call>,
-    /// A timeout may start over if there is no other way, and a seccomp filter of unknown effect is
-    /// accepted.
+    /// The user has given `--force`. A thread whose timeout would start over is then accepted in
+    /// the second half of the search, and so is, at any time, a seccomp filter of unknown effect.
     pub force: bool,
 }
 
@@ -46,7 +46,8 @@ pub struct BorrowedThread {
     /// that call again.
     own_registers: user_regs_struct,
     own_signal_mask: u64,
-    /// It was in a sleep of which the kernel remembers the time that is left.
+    /// The thread was in a sleep, such as `nanosleep`, whose deadline the kernel has saved so that
+    /// `restart_syscall` can finish it.
     has_time_left: bool,
     frame_address: u64,
 }
@@ -90,8 +91,9 @@ impl BorrowedThread {
         slot.write(tid, &frame)?;
 
         // `rt_sigreturn` makes the kernel forget how much of a sleep is left, so the frame starts
-        // the sleep over. That happens only if we die: otherwise the thread is restored without
-        // that call, and goes on with `restart_syscall`.
+        // the sleep over, or fails it with `EINTR` if it had already become `restart_syscall`. That
+        // happens only if we lose hold of the thread, as by dying. Otherwise `give_back` or the
+        // function of `call` avoids `rt_sigreturn`, and goes on with `restart_syscall`.
         let has_time_left = interrupted.is_some_and(|call| call.has_time_left);
         let own_registers = if has_time_left {
             call::resuming(&stopped, Some(SYS_restart_syscall))
@@ -149,9 +151,9 @@ impl BorrowedThread {
     /// Sets the thread to call a function once it is let go, with all signals blocked.
     ///
     /// The function must leave zeros below its stack pointer, so that the stack still counts as
-    /// unused. It gets a fifth argument. If that is 0, it simply returns, into `rt_sigreturn`. If
-    /// it is 1, it must restore the frame itself and go on with `restart_syscall`, so that the
-    /// thread's sleep keeps the time that is left.
+    /// unused. This method adds a fifth argument to the caller's four. If that is 0, the function
+    /// simply returns, into `rt_sigreturn`. If it is 1, the function must restore the frame itself
+    /// and go on with `restart_syscall`, so that the thread's sleep keeps the time that is left.
     pub fn call(&self, function: u64, [first, second, third, fourth]: [u64; 4]) -> io::Result<()> {
         let arguments = [first, second, third, fourth, self.has_time_left.into()];
         let registers =

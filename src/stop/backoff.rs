@@ -1,8 +1,10 @@
 //! When a thread had better not be stopped.
 //!
-//! `/proc` does not say which call a running thread is in. So a thread that shows a sign of calls
-//! that a stop can cut is left alone until it has run for a while without one, and a new thread
-//! gets a moment to show itself. A thread whose call we did cut is never stopped again.
+//! `/proc` does not say which call a running thread is in. So we look for *signs* that it makes
+//! calls which a stop can cut: it was seen asleep in one, a stop found it leaving one, or it spends
+//! its time in large writes. A thread that shows a sign is left alone until it has run for a while
+//! without one, and a new thread gets a moment to show itself. This module never allows another
+//! stop of a thread whose call we did cut.
 
 use super::calls::{self, INTERRUPTED};
 use super::request::Request;

@@ -37,7 +37,8 @@ pub fn take_new() -> Vec<Cut> {
 }
 
 /// Whether a call of this thread has been cut since we started. Such a thread must not be stopped
-/// again.
+/// again, except that `inject` borrows it as a last resort while it sleeps in a call that a stop
+/// does not harm.
 pub fn was_cut(tid: Tid) -> bool {
     history::of(tid).is_cut
 }

@@ -153,7 +153,8 @@ impl Stops {
         None
     }
 
-    /// Gives up on a thread that has exited.
+    /// Gives up on a thread that has exited, or that has not stopped in time. If the thread does
+    /// stop later, [`Stops::next`] still returns it.
     pub fn forget(&mut self, tid: Tid) {
         if self.asked.remove(&tid).is_none() {
             return;

@@ -14,8 +14,9 @@ const NO_SYSCALL: u64 = u64::MAX;
 /// `AUDIT_ARCH_X86_64`, as a seccomp filter sees it.
 pub const AUDIT_ARCH: u32 = 0xc000_003e;
 
-/// Registers that go on where `stopped` left off. `restarted` is the number of a call that is due
-/// again.
+/// Registers with which the thread goes on where `stopped` left off. `restarted` is the number of a
+/// system call that it must make again, for which it goes back to its `syscall` instruction. The
+/// kernel's own restart is switched off in either case.
 pub fn resuming(stopped: &user_regs_struct, restarted: Option<i64>) -> user_regs_struct {
     let registers = user_regs_struct {
         orig_rax: NO_SYSCALL,

@@ -3,7 +3,8 @@
 
 use super::xsave;
 
-/// The return address, `ucontext_t` and `siginfo_t`. The `XSAVE` area follows them.
+/// The room for the return address, `ucontext_t` and `siginfo_t`, with padding. The `XSAVE` area
+/// follows at this offset.
 const CONTEXT_SIZE: usize = 456;
 const XSAVE_ALIGNMENT: u64 = 64;
 

@@ -1,10 +1,14 @@
 //! Turning the `XSAVE` area that ptrace gives into one that `rt_sigreturn` accepts.
 //!
-//! Unless the kernel finds two magic words, it silently restores only the SSE registers. Most
-//! kernels look for the second word at the size that the area declares, which may not exceed the
-//! thread's own frame size. Others, such as 6.18.15, look at the thread's own frame size. That size
-//! is ptrace's, except on a CPU with AMX: there it leaves out the tile data until the thread has
-//! first used a tile, and nothing tells a tracer whether it has.
+//! The `XSAVE` area holds the floating-point and vector registers, in numbered *components*. In a
+//! signal frame it must carry two magic words, one at a fixed offset and one at its end. Without
+//! them, the kernel silently restores only the x87 and SSE registers.
+//!
+//! Kernels differ in where they take the end to be. Most use the size that the area declares, which
+//! may not exceed the size that the kernel itself would give the area in a signal frame of this
+//! thread. Others, such as 6.18.15, use that second size. It equals the size of ptrace's area,
+//! except on a CPU with AMX. There it leaves out the tile data, AMX's matrix registers, until the
+//! thread has first used them, and nothing tells a tracer whether it has.
 
 use std::sync::LazyLock;
 

@@ -40,13 +40,16 @@ mod context {
     pub const MASK: usize = 296;
 }
 
-// The agent's entry point. It is entered as a signal handler would be: it returns into
-// `rt_sigreturn`, below a frame with the thread's own state.
+// The agent's entry point. It is entered as a signal handler would be: the stack pointer is at a
+// signal frame with the thread's own state, whose first word is a return address that leads to
+// `rt_sigreturn`. The first four arguments go to `run`. Afterwards the stack that `run` has used is
+// zeroed.
 //
-// That call makes the kernel forget how much of an interrupted sleep is left. So if r8 says that
-// the thread resumes with `restart_syscall`, the same frame is restored by hand (2). The thread's
-// next instruction is then a `syscall`, which overwrites rcx, so that register is free for the
-// jump.
+// `rt_sigreturn` makes the kernel forget how much of an interrupted sleep is left. So if the fifth
+// argument, r8, says that the thread resumes with `restart_syscall`, the code at label 2 restores
+// the same frame by hand. The thread's next instruction is then a `syscall`, which overwrites rcx,
+// so that register is free for the jump. The signal mask is restored before the stack pointer, so
+// the handler of a pending signal runs below the frame.
 core::arch::global_asm!(
     ".text",
     ".globl rtop_command",
@@ -131,7 +134,8 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     let errno = result.err().unwrap_or(0);
     outcome.store(ticket << 32 | errno & ERRNO_MASK, Release);
 
-    // A short program would be over before rtop had looked at its libraries.
+    // A new process is held until rtop first looks at the ring. Otherwise a short program would be
+    // over before rtop had opened its libraries.
     if what == command::INSTALL_AT_BIRTH {
         kernel::wait(OFFER_AT_BIRTH_MS, || {
             Shared::enter().is_none_or(|shared| get(&shared.control().heartbeat.0) != 0)
@@ -147,7 +151,8 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
     let state = (region() + SWITCH) as u64;
     advise(state, REGION_SIZE - SWITCH, MADV_WIPEONFORK)?;
 
-    // An rtop that was killed has left its memory. If a hook is stuck in that, it is abandoned.
+    // An rtop that was killed may have left its shared memory mapped. If a hook is still using that
+    // memory, it stays mapped for good, and only its address is forgotten.
     let _ = unmap_shared();
     set(&switch().shared, 0);
 
@@ -250,7 +255,8 @@ fn advise(start: u64, size: usize, advice: u64) -> Result<u64, u64> {
 }
 
 fn remove() -> Result<(), u64> {
-    // Another rtop may have come in the meantime.
+    // The rtop that sends this command has stopped listening. So if one listens, it is another that
+    // has installed the hooks since, and they must stay.
     if Shared::enter().is_some() {
         return Ok(());
     }

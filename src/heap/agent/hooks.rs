@@ -17,8 +17,9 @@ const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_FIXED: u64 = 0x10;
 const MAP_FAILED: u64 = u64::MAX;
 
-// Each function gets a stub, which is its hook. A stub either jumps to the real function (2), or
-// takes the slow path (3) that all of them share (4), with the function's `Function` in r11.
+// Each function gets a stub, which is its hook. A stub either jumps to the real function (label 2),
+// or puts the address of the function's `Function` in r11 (label 3) and takes the slow path that
+// all stubs share (label 4).
 core::arch::global_asm!(
     ".text",
     ".balign {stride}",
@@ -61,7 +62,8 @@ core::arch::global_asm!(
     "   .set .Lindex, .Lindex + 1",
     ".endr",
     // The room on the thread's own stack is the stack pointer less the stack's base and the size of
-    // its guard. On any other stack, and while the offset is not known, that gives a huge number.
+    // its guard. That gives a huge number, and so the check passes, on any other stack, on the main
+    // thread, for which glibc records no base, and while `bounds_offset` is not known.
     "4: mov r10, [rip + rtop_region + {bounds_offset}]",
     "   mov rax, rsp",
     "   sub rax, qword ptr fs:[r10]",

@@ -78,7 +78,8 @@ fn thread_pointer() -> u64 {
     address
 }
 
-/// The calling thread's slot. The hooks' fast path computes the same hash.
+/// The calling thread's sampling state, which is no GOT slot. The hooks' fast path computes the
+/// same hash.
 fn slot() -> &'static Slot {
     let index = thread_pointer().wrapping_mul(SPREAD) >> (64 - protocol::SLOT_BITS);
     at(protocol::SLOTS + index as usize * size_of::<Slot>())

@@ -1,9 +1,10 @@
 //! Pointing the program's references to the allocator at the hooks, and back.
 //!
-//! A GOT slot is changed, atomically, only if it holds the very function that its hook forwards to.
-//! Slots that are not yet bound, and libraries that come later, get the hook from the loader
-//! itself, because the function's entry in its library's symbol table is changed too. All this runs
-//! under `dl_iterate_phdr`, which keeps modules from unloading.
+//! A GOT slot is pointed at a hook, atomically, only if it holds the very function that the hook
+//! forwards to. Slots that are not yet bound, and libraries that come later, get the hook from the
+//! loader itself, because the function's entry in its library's symbol table is changed too. An
+//! allocator other than libc has its own slots bound to the real functions instead, for good. All
+//! this runs under `dl_iterate_phdr`, which keeps modules from unloading.
 
 use crate::hookable::{CALLOC, FREE, MALLOC, REALLOC};
 use crate::kernel::{self, PROT_EXEC, PROT_READ, PROT_WRITE};

@@ -12,8 +12,8 @@ use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 /// hook waits again until rtop has taken something.
 const EXACT_PATIENCE: u64 = 300_000 / TICK_US;
 const SAMPLED_PATIENCE: u64 = 20_000 / TICK_US;
-/// Waiting threads take CPU time from rtop, so exact tracking has this many times the patience
-/// unless rtop is suspended.
+/// Spinning hooks take CPU time from rtop. So exact tracking waits for up to this many times
+/// `EXACT_PATIENCE`, as long as `Control::pulse` shows that rtop is not suspended.
 const EXTENSIONS: u32 = 10;
 
 /// Writes a record of an [`event`] in the function at this position in the table. Returns whether

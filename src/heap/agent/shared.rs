@@ -48,8 +48,9 @@ impl Shared {
     /// Spins until `is_done`, for about so many ticks at most, and while rtop listens. Returns
     /// whether it came true.
     ///
-    /// Even the time stamp counter can be forbidden, so the waiting threads keep a clock between
-    /// them. Those that wait side by side advance it only once.
+    /// A hook may not ask for the time, and the program can forbid even the time stamp counter. So
+    /// each waiting thread counts `pause` instructions, and advances the shared `Control::clock`
+    /// after a tick's worth. Threads that wait side by side advance it only once for each tick.
     #[inline(always)]
     pub fn spin_until(&self, ticks: u64, is_done: impl Fn() -> bool) -> bool {
         let clock = &self.control().clock.0;
