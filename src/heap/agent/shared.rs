@@ -20,6 +20,9 @@ impl Shared {
             start: get(&switch().shared) as usize,
         };
 
+        // A hook can be preempted between those two loads for so long that a new rtop gives up
+        // waiting for it, and abandons the old memory.
+        let is_on = is_on && shared.start != 0;
         if is_on && !shared.is_rtop_listening() {
             set(&switch().is_on, 0);
             return None;
