@@ -76,9 +76,34 @@ pub struct Channel {
     pub last_request: Option<Instant>,
 }
 
+/// What goes into new memory and takes long to find out. The borrowed thread waits only briefly for us to fill that
+/// memory, so this is gathered before it is borrowed.
+pub struct Survey {
+    pauses_per_tick: u64,
+    guards: Vec<u64>,
+}
+
+impl Survey {
+    pub fn of(process: &Process) -> Survey {
+        Survey { pauses_per_tick: pauses_per_tick(), guards: guards_of(process) }
+    }
+}
+
+/// Where the unreadable mappings start.
+fn guards_of(process: &Process) -> Vec<u64> {
+    let mappings = process.mappings().unwrap_or_default();
+    mappings.iter().filter(|mapping| !mapping.readable).map(|mapping| mapping.range.start).collect()
+}
+
 impl Channel {
     /// Fills new memory, for the command with this ticket.
-    pub fn new(process: &Arc<Process>, shared: Shared, options: Options, ticket: u64) -> io::Result<Channel> {
+    pub fn new(
+        process: &Arc<Process>,
+        shared: Shared,
+        options: Options,
+        survey: &Survey,
+        ticket: u64,
+    ) -> io::Result<Channel> {
         let shared = Arc::new(shared);
         let presence =
             Some(Presence::new(Arc::clone(&shared), offset_of!(Control, owner), offset_of!(Control, pulse))?);
@@ -96,12 +121,12 @@ impl Channel {
             (offset_of!(Control, wants_free_stacks), options.check.into()),
             (offset_of!(Control, ticket), ticket),
             (offset_of!(Control, seed), fastrand::u64(..)),
-            (offset_of!(Control, pauses_per_tick), pauses_per_tick()),
+            (offset_of!(Control, pauses_per_tick), survey.pauses_per_tick),
         ];
         for (offset, value) in settings {
             channel.control(offset).store(value, Release);
         }
-        channel.note_guards();
+        channel.mark_guards(&survey.guards);
         Ok(channel)
     }
 
@@ -111,8 +136,12 @@ impl Channel {
 
     /// Tells the hooks of the unreadable pages that are there by now. They see later ones being made.
     pub fn note_guards(&self) {
-        for mapping in self.process.mappings().unwrap_or_default().iter().filter(|mapping| !mapping.readable) {
-            let (offset, bit) = protocol::guard_bit(mapping.range.start);
+        self.mark_guards(&guards_of(&self.process));
+    }
+
+    fn mark_guards(&self, guards: &[u64]) {
+        for &start in guards {
+            let (offset, bit) = protocol::guard_bit(start);
             self.shared.words()[offset / 8].fetch_or(bit, Release);
         }
     }

@@ -1,6 +1,6 @@
 //! Having the agent put its hooks in and take them out.
 
-use super::channel::Channel;
+use super::channel::{Channel, Survey};
 use super::functions::{self, Plan};
 use super::protocol::{SHARED_SIZE, SWITCH, Switch, TABLE, command};
 use super::region::{IN_USE, Outcome, Region};
@@ -188,11 +188,12 @@ impl Installer<'_> {
             return Err(IN_USE.into());
         }
 
+        let survey = Survey::of(process);
         let mut channel = None;
         let mut segment = 0;
         if self.sharing == Sharing::Segment {
             let (shared, id) = sharing::new_segment(process)?;
-            channel = Some(Channel::new(process, shared, self.options, ticket)?);
+            channel = Some(Channel::new(process, shared, self.options, &survey, ticket)?);
             segment = id as u64;
         }
 
@@ -204,7 +205,7 @@ impl Installer<'_> {
                 Sharing::Memfd => sharing::take_memfd(process, descriptor)?,
                 _ => sharing::take_anonymous(process, &region.shared_addresses(), ticket)?,
             };
-            channel = Some(Channel::new(process, shared, self.options, ticket)?);
+            channel = Some(Channel::new(process, shared, self.options, &survey, ticket)?);
             Ok(())
         })?;
 

@@ -27,7 +27,7 @@ fn a_test_fails_on_another_system_than_the_one_that_it_claims() {
 
 #[test]
 fn whatever_a_wait_returns_no_thread_is_left_held_and_no_signal_is_lost_or_made_up() {
-    let library = fixture_with("platforms/odd_waitid.c", "-shared -fPIC");
+    let library = preloaded_into_us("platforms/odd_waitid.c");
     let mut target = start(fixture("harm/signals.c"), "");
     let receiver = target.thread_named("receiver");
 

@@ -70,3 +70,8 @@ pub fn fixture_with(name: &str, flags: &str) -> PathBuf {
 pub fn fixture(name: &str) -> PathBuf {
     fixture_with(name, "")
 }
+
+/// A library to preload into our own programs. They run on the machine's glibc, whichever the fixtures are built for.
+pub fn preloaded_into_us(name: &str) -> PathBuf {
+    built_by(&format!("command -p gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"))
+}

@@ -4,7 +4,7 @@ use crate::harness::*;
 
 /// An rtop for which ptrace answers as on other machines.
 fn with_other_ptrace(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Output {
-    let library = fixture_with("heap/other_ptrace.c", "-shared -fPIC -ldl");
+    let library = preloaded_into_us("heap/other_ptrace.c");
     run(command(program).env("LD_PRELOAD", library).args(arguments.split_whitespace()))
 }
 
