@@ -268,7 +268,6 @@ fn check_eras(target: &Running, capture: &str) {
                 "{stack:?}"
             );
         }
-        eprintln!("{capture}: {profile:?}"); // DEBUG
         profile.under("first_inner") > 0.0 && profile.under("other_inner") > 0.0
     });
 }

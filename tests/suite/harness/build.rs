@@ -73,5 +73,5 @@ pub fn fixture(name: &str) -> PathBuf {
 
 /// A library to preload into our own programs. They run on the machine's glibc, whichever the fixtures are built for.
 pub fn preloaded_into_us(name: &str) -> PathBuf {
-    built_by(&format!("command -p gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"))
+    built_by(&format!("PATH=/usr/bin:/bin gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"))
 }
