@@ -253,7 +253,8 @@ fn no_stack_mixes_the_programs_before_and_after_exec() {
         return;
     }
 
-    let target = start(&first, &format!("exec {}", other.display()));
+    let era_us = if system::is_emulated() { "400000" } else { "4000" };
+    let target = spawn(command(&first).arg("exec").arg(other).env("ERA_US", era_us)).ready();
     CAPTURES.into_iter().for_each(|capture| check_eras(&target, capture));
     assert!(target.is_free());
 }
