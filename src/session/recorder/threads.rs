@@ -39,7 +39,10 @@ impl Thread {
         self.young_since.is_some()
     }
 
+    /// Waits for a CPU do not count. On a busy machine they would give a row to each thread that
+    /// does a millisecond's work, and such a row has too few samples to place its time.
     fn come_of_age(&mut self, now: Nanos, least_age: Nanos) {
+        let least_age = least_age + self.account.pools.time_queued();
         if self.young_since.is_some_and(|born| now >= born + least_age) {
             self.young_since = None;
         }

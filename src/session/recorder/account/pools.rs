@@ -13,9 +13,6 @@ use crate::unwind::End;
 /// between two. By chance alone, a wider gap comes once in 400 times. So a wider gap is taken to
 /// mean that samples are missing, and its time gets no stack.
 const MAX_SPACINGS: u64 = 6;
-/// The same for the sleeps of short-lived threads. On a busy machine, looks find those asleep
-/// in bursts, with gaps of several hundred milliseconds between.
-const MAX_SPACINGS_WHEN_SHARED: u64 = 30;
 /// On an overloaded machine, a thread can wait for a CPU this long before it has run enough for its
 /// first sample.
 const LONGEST_UNPLACED_WAIT: Nanos = 3 * SECOND;
@@ -78,8 +75,6 @@ pub struct Pools {
     /// call for that.
     pub(super) held_asleep: Nanos,
     pub(super) restarted_in: Option<StackId>,
-    /// These are the pools of the shared row.
-    is_shared: bool,
 }
 
 impl Pools {
@@ -87,6 +82,11 @@ impl Pools {
     pub fn add_unseen(&mut self, length: Nanos, at: Nanos) {
         self.running.add_time(length, at);
         self.unexplained -= length as i64;
+    }
+
+    /// The time of waiting for a CPU that is in the pools, except after a sleep that was found.
+    pub fn time_queued(&self) -> Nanos {
+        self.queued.time() + self.briefly_queued.time() + self.woken.time() + self.unstarted
     }
 
     /// Divides the guessed ends of lives between blocked and queued, so that the share of blocked
@@ -97,8 +97,7 @@ impl Pools {
         let looks = blocked_looks + std::mem::take(&mut self.runnable_looks);
 
         let asleep = self.blocked.time() + self.after_sleep.time();
-        let queued = self.queued.time() + self.briefly_queued.time() + self.woken.time();
-        let lives = asleep + self.running.time() + queued + self.unstarted + unexplained;
+        let lives = asleep + self.running.time() + self.time_queued() + unexplained;
         let expected_asleep = (lives as u128 * blocked_looks as u128).checked_div(looks as u128);
 
         let blocked = match expected_asleep {
@@ -129,8 +128,6 @@ impl Pools {
     /// Moves the time and samples to the pools of the shared row. The guess about the thread's end
     /// is taken back, since the looks at all brief threads tell more than its own last look does.
     pub fn move_into(&mut self, other: &mut Pools) {
-        other.is_shared = true;
-
         let end = std::mem::take(&mut self.guessed_end);
         let taken_back = self.queued.take_time(end.queued) + self.blocked.take_time(end.blocked);
         other.unexplained += (end.running + taken_back) as i64;
@@ -237,12 +234,7 @@ impl Pools {
     fn settle_blocked(&mut self, round: Round, placed: &mut Vec<PlacedTime>) {
         let edges = EDGES + self.held_asleep;
         let stand_in = round.final_stand_in(self.last_sleep, self.blocked.time(), edges);
-        let spacings = if self.is_shared {
-            MAX_SPACINGS_WHEN_SHARED
-        } else {
-            MAX_SPACINGS
-        };
-        let limits = round.limits(Some(spacings * round.spacing.looks));
+        let limits = round.limits(Some(MAX_SPACINGS * round.spacing.looks));
 
         for share in self.blocked.settle(limits, stand_in.as_slice()) {
             placed.push(PlacedTime {
