@@ -315,6 +315,7 @@ impl Threads {
         };
         let now = emitter.now();
         self.shared_pools.assign_unexplained(now);
+        self.shared_pools.move_unfound_sleep_to_queue(spacing, now);
 
         for time in self
             .shared_pools

@@ -89,6 +89,22 @@ impl Pools {
         self.queued.time() + self.briefly_queued.time() + self.woken.time() + self.unstarted
     }
 
+    /// Corrects the shared row's blocked time by the looks.
+    ///
+    /// A record of a switch tells when a sleeper got a CPU again, and not when it woke. Only the
+    /// scheduler's totals tell those apart, and they are gone once the thread has exited. So the
+    /// whole time counts as blocked at first. If that is far more than the looks have found, and
+    /// probes have found threads waiting after a sleep, the excess is such waiting.
+    pub fn move_unfound_sleep_to_queue(&mut self, spacing: Spacing, now: Nanos) {
+        if self.woken.places().is_empty() {
+            return;
+        }
+
+        let found = (self.blocked.weight() + 1) * spacing.looks;
+        let excess = self.blocked.time().saturating_sub(2 * found);
+        self.woken.add_time(self.blocked.take_time(excess), now);
+    }
+
     /// Divides the guessed ends of lives between blocked and queued, so that the share of blocked
     /// time comes close to that among the looks.
     pub fn assign_unexplained(&mut self, now: Nanos) {
