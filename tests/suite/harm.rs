@@ -381,8 +381,16 @@ fn check_eras(target: &Running, capture: &str) {
         "{target} --capture {capture} --repeat 100 --interval 0"
     ))
     .ok();
+
+    // At 1,000 Hz an emulated machine does little but take samples.
+    let pace = if system::is_emulated() {
+        "-r 50 -d 3"
+    } else {
+        "-r 1000 -d 1"
+    };
     until("both programs have been sampled", || {
-        let profile = folded(format!("{target} --capture {capture} -r 1000 -d 1"));
+        let profile = folded(format!("{target} --capture {capture} {pace}"));
+        println!("by {capture}: {profile:?}");
         for (stack, _) in &profile.0 {
             assert!(
                 !["first_", "other_"]

@@ -70,6 +70,10 @@ impl Index {
         namesakes.map_or(&[], Vec::as_slice)
     }
 
+    #[allow(
+        clippy::mutable_key_type,
+        reason = "only the count of references can change"
+    )]
     pub fn insert(&mut self, kind: NameKind, name: Reader, id: DieId) {
         let names = self.names.entry(kind).or_default();
         let namesakes = names.entry(Name(name)).or_default();

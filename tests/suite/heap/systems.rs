@@ -3,9 +3,9 @@
 use crate::harness::*;
 
 /// An rtop for which ptrace answers as on other machines.
-fn with_other_ptrace(program: impl AsRef<std::ffi::OsStr>, arguments: &str) -> Output {
+fn with_other_ptrace(arguments: &str) -> Output {
     let library = preloaded_into_us("heap/other_ptrace.c");
-    run(command(program)
+    run(command(RTOP)
         .env("LD_PRELOAD", library)
         .args(arguments.split_whitespace()))
 }
@@ -29,7 +29,7 @@ fn unprivileged(arguments: &str) -> Output {
 fn vector_registers_come_through_when_the_last_components_are_not_in_use() {
     let target = start(fixture("heap/registers.c"), "");
     for _ in 0..5 {
-        with_other_ptrace(RTOP, &format!("{target} {} -d 10ms", heap::flag())).ok();
+        with_other_ptrace(&format!("{target} {} -d 10ms", heap::flag())).ok();
     }
     assert_has(&target.finish().ok().stdout, "vectors=0 ");
 }
@@ -59,7 +59,7 @@ fn a_thread_gets_its_own_mask_back_and_not_the_temporary_one_of_its_call() {
 
         let arguments = format!("{target} {} -d 10ms", heap::flag());
         assert!(
-            !with_other_ptrace(RTOP, &arguments)
+            !with_other_ptrace(&arguments)
                 .ok()
                 .stderr
                 .contains("stay in place")
@@ -68,7 +68,12 @@ fn a_thread_gets_its_own_mask_back_and_not_the_temporary_one_of_its_call() {
         assert_eq!(ask(&mut target), [0.0, 0.0], "{call}");
 
         settle(target.pid(), 0);
-        with_other_ptrace(&program, &format!("copy {target}")).ok();
+        let library = fixture_with("heap/other_ptrace.c", "-shared -fPIC -ldl");
+        let mut control = command(&program);
+        run(control
+            .env("LD_PRELOAD", library)
+            .args(["copy", &target.to_string()]))
+        .ok();
         assert_eq!(ask(&mut target)[0], 1.0, "{call}");
     }
 }
