@@ -70,13 +70,20 @@ impl Run {
 
     /// Within 10%, or where the samples are too few for that, within what chance allows.
     fn assert_function(&self, function: &str, metric: &str, sample_us: f64) {
-        let expected = self.own[&format!("{function}.{metric}")];
+        let mut expected = self.own[&format!("{function}.{metric}")];
         let found = if metric == "cpu" {
             &self.cpu
         } else {
             &self.wall
         }
         .under(function);
+
+        // The scheduler books some CPU time for each wake-up in which no sample of the thread can
+        // fall. So the sleeping call may read low, though never high.
+        if (function, metric) == ("waiting", "cpu") {
+            expected = found.clamp(expected - 0.05 * self.own["cpu"], expected);
+        }
+
         // A count of a few samples errs further upwards than downwards, so its spread is taken
         // between the two.
         let tolerance = (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
