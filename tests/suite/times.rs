@@ -20,7 +20,8 @@ const MODES: [&str; 7] = [
 ];
 
 /// Any process that switches without end has rtop turn the records of switches off. The tests that
-/// start one must not run beside those that expect the accuracy of the records.
+/// start one must not run beside those that expect the accuracy of the records. Nor must two crowded
+/// runs fill both CPUs of a small machine.
 fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
     rstack_tools::lock(&TURN)
@@ -36,7 +37,19 @@ struct Run {
 }
 
 impl Run {
+    /// If the whole machine stands still for a while, rtop says that it has no samples of that
+    /// time, and the figures by function lack it. Such a run is made again, though only twice.
     fn new(capture: &str, mode: &str, crowded: &str) -> Run {
+        let attempt = || Run::once(capture, mode, crowded);
+        let mut runs = std::iter::repeat_with(attempt).take(2);
+        runs.find(|run| !run.has_pause()).unwrap_or_else(attempt)
+    }
+
+    fn has_pause(&self) -> bool {
+        self.wall.under("[no stack: not-sampled]") > 0.03 * self.wall.total()
+    }
+
+    fn once(capture: &str, mode: &str, crowded: &str) -> Run {
         let directory = scratch();
         let path = directory.path().join("run").display().to_string();
         // The rival of a crowded run is a child too, but it has a name to be told by.
@@ -70,7 +83,7 @@ impl Run {
 
     /// Within 10%, or where the samples are too few for that, within what chance allows.
     fn assert_function(&self, function: &str, metric: &str, sample_us: f64) {
-        let mut expected = self.own[&format!("{function}.{metric}")];
+        let expected = self.own[&format!("{function}.{metric}")];
         let found = if metric == "cpu" {
             &self.cpu
         } else {
@@ -78,17 +91,20 @@ impl Run {
         }
         .under(function);
 
-        // The scheduler books some CPU time for each wake-up in which no sample of the thread can
-        // fall. So the sleeping call may read low, though never high.
-        if (function, metric) == ("waiting", "cpu") {
-            expected = found.clamp(expected - 0.05 * self.own["cpu"], expected);
-        }
-
         // A count of a few samples errs further upwards than downwards, so its spread is taken
         // between the two.
-        let tolerance = (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
+        let mut tolerance =
+            (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
+
+        // A few microseconds of each switch cannot be placed, and this function does little else.
+        if (function, metric) == ("waiting", "cpu") {
+            tolerance += 0.01 * self.own["cpu"];
+        }
         assert_near(
-            &format!("{}: the {metric} time of {function}", self.title),
+            &format!(
+                "{} ({:?}; {}; {}): the {metric} time of {function}",
+                self.title, self.own, self.summary["totals"], self.summary["stack_ends_us"]
+            ),
             found,
             expected,
             tolerance,
@@ -184,6 +200,7 @@ fn so_it_does_with_stops() {
         .into_iter()
         .flat_map(|mode| [(mode, ""), (mode, "crowded")])
     {
+        let _turn = take_turn();
         let run = Run::new("ptrace", mode, crowded);
         run.assert_total_cpu();
 

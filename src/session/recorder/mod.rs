@@ -36,7 +36,7 @@ use crate::module::Catalog;
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
-use account::{Look, Settlement, SleepSite};
+use account::{Absence, Look, Settlement, SleepSite};
 use counters::CounterRecords;
 use deadlocks::{DeadlockSearch, OngoingWait};
 use emitter::Emitter;
@@ -75,6 +75,7 @@ pub struct Recorder {
     heap: HeapRecords,
     /// The spacing of the latest tick.
     spacing: Spacing,
+    absence: Absence,
     last_settlement: Nanos,
     last_flush: Nanos,
 }
@@ -90,6 +91,7 @@ impl Recorder {
             counters: CounterRecords::new(setup.sampled, setup.event_metrics),
             heap: HeapRecords::new(setup.is_heap_from_start),
             spacing: Spacing::default(),
+            absence: Absence::default(),
             last_settlement: setup.start,
             last_flush: setup.start,
         }
@@ -180,6 +182,7 @@ impl Recorder {
         let now = self.emitter.now();
         let elapsed = now - last_tick;
         self.emitter.blame.pass_time(elapsed);
+        self.absence.add_tick(last_tick..now, self.spacing);
 
         for observation in tick.observations {
             self.observe(observation, last_tick);
@@ -238,6 +241,7 @@ impl Recorder {
             },
         };
         if let Some(thread) = self.threads.get_mut(tid) {
+            thread.account.note_absence(&self.absence, reading);
             thread.account.look(reading, look, self.spacing, last_tick);
         }
         self.threads.record_episodes(tid, &mut self.emitter);

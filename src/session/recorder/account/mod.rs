@@ -4,10 +4,13 @@
 //! too long to be missed is an episode with its own start and length. All other time goes into a
 //! pool for its state, and the samples of that state share it.
 
+mod absence;
 mod pool;
 mod pools;
 mod timer;
+mod wake_ups;
 
+pub use absence::Absence;
 pub use pool::{Limits, Pool};
 pub use pools::{PlacedTime, Pools, Settlement};
 
@@ -15,6 +18,7 @@ use crate::model::record::State;
 use crate::model::{Nanos, StackId};
 use crate::session::observation::{Activity, Origin, Purpose, Reading, Spacing, Switched};
 use crate::target::thread::Schedule;
+use absence::Unwatched;
 use timer::{RunState, Timer, Times};
 
 /// Where a thread sleeps, and what it waits for.
@@ -96,6 +100,7 @@ pub struct Account {
     kernel_total: Option<Nanos>,
     /// The CPU time that has been measured and not yet taken by the caller.
     cpu_time: Nanos,
+    unwatched: Unwatched,
     pub pools: Pools,
     /// The caller takes these out to record them.
     pub ended_episodes: Vec<EndedEpisode>,
@@ -116,6 +121,7 @@ impl Account {
             stopped_in: None,
             kernel_total: (origin != Origin::Old).then_some(0),
             cpu_time: 0,
+            unwatched: Unwatched::default(),
             pools: Pools::default(),
             ended_episodes: Vec::new(),
         }
@@ -178,6 +184,14 @@ impl Account {
     pub fn add_stop_in_sleep(&mut self, stack: StackId, length: Nanos) {
         self.pools.held_asleep += length;
         self.pools.restarted_in = Some(stack);
+    }
+
+    /// To be called before each look. The records of switches watch a thread in our absence too.
+    pub fn note_absence(&mut self, absence: &Absence, reading: &Reading) {
+        self.unwatched = match &self.timer {
+            Some(timer) if reading.switched.is_none() => absence.after(timer.booked_to()),
+            _ => Unwatched::default(),
+        };
     }
 
     /// Accounts for the time up to a look. `last_tick` is when the tick before this one ended.
@@ -324,6 +338,7 @@ impl Account {
         };
         let until = woken_at.min(end_by_totals).max(episode.since);
         timer.add_wake_up(waited);
+        let waited = self.set_aside_unwatched(waited);
         let pools = &mut self.pools;
         pools
             .after_sleep
@@ -348,6 +363,7 @@ impl Account {
 
     fn add_switches(&mut self, timer: &mut Timer, switched: Option<Switched>) {
         timer.add_switches(switched);
+        self.pools.wake_ups.add_switches(switched);
         match switched {
             Some(switched) => {
                 self.pools.brief_to_come += switched.briefly_preempted;
@@ -357,7 +373,16 @@ impl Account {
         }
     }
 
-    fn add_times(&mut self, times: Times, at: Nanos) {
+    /// Keeps from the samples as much of a wait for a CPU as may have passed while we did not look.
+    /// Returns the rest.
+    fn set_aside_unwatched(&mut self, wait: Nanos) -> Nanos {
+        let unwatched = self.unwatched.take(wait);
+        self.pools.unwatched += unwatched;
+        wait - unwatched
+    }
+
+    fn add_times(&mut self, mut times: Times, at: Nanos) {
+        times.queued = self.set_aside_unwatched(times.queued);
         self.cpu_time += times.running;
         self.pools.add(times, at);
     }

@@ -27,6 +27,14 @@ impl<P> Sample<P> {
         }
     }
 
+    pub fn map<Q>(self, convert: impl FnOnce(P) -> Q) -> Sample<Q> {
+        Sample {
+            place: convert(self.place),
+            at: self.at,
+            weight: self.weight,
+        }
+    }
+
     /// Takes in another sample at the same place. The moment becomes their weighted mean.
     fn merge(&mut self, at: Nanos, weight: u64) {
         let shift = scale(at.abs_diff(self.at), weight, self.weight + weight);
@@ -205,7 +213,7 @@ impl<P: Copy + PartialEq> Pool<P> {
 }
 
 /// Divides time by weight. Each share is a part of what is left, so rounding loses nothing.
-fn divide<P: Copy>(mut time: Nanos, samples: &[Sample<P>], shares: &mut Vec<Share<P>>) {
+pub fn divide<P: Copy>(mut time: Nanos, samples: &[Sample<P>], shares: &mut Vec<Share<P>>) {
     let mut weight: u64 = samples.iter().map(|sample| sample.weight).sum();
     for sample in samples {
         let length = scale(time, sample.weight, weight);

@@ -2,8 +2,9 @@
 //! when a pool has none of its own. To *settle* a pool is to share its time among its samples.
 
 use super::SleepSite;
-use super::pool::{Limits, Pool, Sample};
+use super::pool::{Limits, Pool, Sample, divide};
 use super::timer::Times;
+use super::wake_ups::WakeUps;
 use crate::model::record::State;
 use crate::model::{MILLISECOND, Nanos, SECOND, StackId};
 use crate::session::observation::Spacing;
@@ -49,6 +50,9 @@ pub struct Pools {
     pub(super) briefly_queued: Pool<StackId>,
     /// Waiting for the first CPU of the thread's life, when it has no stack yet.
     unstarted: Nanos,
+    /// Waiting for a CPU in our [`super::Absence`].
+    pub(super) unwatched: Nanos,
+    pub(super) wake_ups: WakeUps,
     /// How much brief and unstarted waiting the switches have shown, which the timer has yet to
     /// hand out.
     pub(super) brief_to_come: Nanos,
@@ -86,7 +90,8 @@ impl Pools {
 
     /// The time of waiting for a CPU that is in the pools, except after a sleep that was found.
     pub fn time_queued(&self) -> Nanos {
-        self.queued.time() + self.briefly_queued.time() + self.woken.time() + self.unstarted
+        let stackless = self.unstarted + self.unwatched;
+        self.queued.time() + self.briefly_queued.time() + self.woken.time() + stackless
     }
 
     /// Corrects the shared row's blocked time by the looks.
@@ -127,6 +132,7 @@ impl Pools {
     /// Puts time that the timer has handed out into the pools of its states.
     pub(super) fn add(&mut self, times: Times, at: Nanos) {
         self.running.add_time(times.running, at);
+        self.wake_ups.add_booked(times.running);
 
         let unstarted = self.unstarted_to_come.min(times.queued);
         self.unstarted_to_come -= unstarted;
@@ -156,6 +162,8 @@ impl Pools {
         self.after_sleep.move_into(&mut other.after_sleep);
         self.held.move_into(&mut other.held);
         self.blocked.move_into(&mut other.blocked);
+        self.wake_ups.move_into(&mut other.wake_ups);
+        other.unwatched += std::mem::take(&mut self.unwatched);
         other.unstarted += std::mem::take(&mut self.unstarted);
         other.in_kernel += std::mem::take(&mut self.in_kernel);
     }
@@ -175,6 +183,7 @@ impl Pools {
             settlement,
         };
         let mut placed = Vec::new();
+        self.settle_wake_ups(&mut placed);
         self.settle_stackless(now, &mut placed);
         self.settle_runnable(round, per_running_sample, &mut placed);
         self.settle_blocked(round, &mut placed);
@@ -182,6 +191,31 @@ impl Pools {
         placed.retain(|time| time.length > 0);
         placed.sort_by_key(|time| (time.at, time.length));
         placed
+    }
+
+    /// Gives the CPU time of wake-ups to the calls that slept. Most wake-ups end brief sleeps, so
+    /// the samples of those count if there are any.
+    fn settle_wake_ups(&mut self, placed: &mut Vec<PlacedTime>) {
+        let cost = self.wake_ups.take_cost();
+        let brief = self.blocked.places().into_iter();
+        let mut sleeps: Vec<_> = brief.map(|sample| sample.map(|site| site.stack)).collect();
+        if !self.blocked.has_samples() && self.after_sleep.has_samples() {
+            sleeps = self.after_sleep.places();
+        }
+        if sleeps.is_empty() {
+            return;
+        }
+
+        let mut shares = Vec::new();
+        divide(self.running.take_time(cost), &sleeps, &mut shares);
+        for share in shares {
+            placed.push(PlacedTime {
+                stack: share.place.ok_or(End::NotSampled),
+                state: Some(State::RUNNING),
+                at: share.at,
+                length: share.length,
+            });
+        }
     }
 
     /// Takes out the time that is known to have no stack, so that no sample gets it.
@@ -195,12 +229,17 @@ impl Pools {
             length: in_kernel,
         });
 
-        placed.push(PlacedTime {
-            stack: Err(End::NotStarted),
-            state: Some(State::QUEUED),
-            at: now,
-            length: std::mem::take(&mut self.unstarted),
-        });
+        for (why, length) in [
+            (End::NotStarted, &mut self.unstarted),
+            (End::NotSampled, &mut self.unwatched),
+        ] {
+            placed.push(PlacedTime {
+                stack: Err(why),
+                state: Some(State::QUEUED),
+                at: now,
+                length: std::mem::take(length),
+            });
+        }
     }
 
     fn settle_runnable(&mut self, round: Round, per_sample: Nanos, placed: &mut Vec<PlacedTime>) {

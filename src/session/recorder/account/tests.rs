@@ -130,3 +130,60 @@ fn time_without_a_sample_has_no_stack() {
         .collect();
     assert_eq!(lengths, [(Ok(StackId(3)), 60), (Err(End::NotSampled), 140)]);
 }
+
+/// The milliseconds that each stack gets in one state, once all is settled.
+fn placed_ms(account: &mut Account, state: State) -> Vec<(Result<StackId, End>, u64)> {
+    let per_sample = Pools::usual_time_per_sample(SPACING);
+    let mut placed = account
+        .pools
+        .settle(SPACING, per_sample, 0, Settlement::Final);
+    placed.retain(|time| time.state == Some(state));
+    placed.sort_by_key(|time| time.length);
+
+    let in_ms = |time: &PlacedTime| (time.stack, time.length / MILLISECOND);
+    placed.iter().map(in_ms).collect()
+}
+
+#[test]
+fn a_wait_for_a_cpu_while_we_were_away_gets_no_stack() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [1, 0, 1], Look::Runnable, None);
+    look(&mut account, 10, [7, 4, 2], Look::Runnable, None);
+    account.add_sample(StackId(1), 0, 1, Purpose::Runnable);
+
+    let mut absence = Absence::default();
+    absence.add_tick(10 * MILLISECOND..320 * MILLISECOND, SPACING);
+    account.note_absence(&absence, &Reading::default());
+    look(&mut account, 320, [17, 304, 3], Look::Runnable, None);
+
+    assert_eq!(
+        placed_ms(&mut account, State::QUEUED),
+        [(Ok(StackId(1)), 4), (Err(End::NotSampled), 300)]
+    );
+}
+
+#[test]
+fn cpu_time_that_no_switch_shows_goes_to_the_call_that_slept() {
+    let mut account = Account::new(Origin::Born(0), 0);
+    account.add_sample(StackId(1), 0, 1, Purpose::Running);
+    account.pools.blocked.add_sample(NAP, 0, 1);
+
+    let switched = Switched {
+        running: 18 * MILLISECOND,
+        asleep: 2 * MILLISECOND,
+        wakes: 100,
+        ..Switched::default()
+    };
+    look(
+        &mut account,
+        20,
+        [20, 0, 100],
+        Look::Runnable,
+        Some(switched),
+    );
+
+    assert_eq!(
+        placed_ms(&mut account, State::RUNNING),
+        [(Ok(NAP.stack), 2), (Ok(StackId(1)), 18)]
+    );
+}

@@ -121,6 +121,11 @@ impl Timer {
         self.start + self.handed_out.total()
     }
 
+    /// No wait for a CPU that is not booked yet can have begun before this.
+    pub fn booked_to(&self) -> Nanos {
+        self.changed_after
+    }
+
     /// Takes in the switches since the last look.
     pub fn add_switches(&mut self, switched: Option<Switched>) {
         let before = self.shown.unwrap_or(SwitchTimes {
