@@ -329,6 +329,8 @@ impl Account {
         // A look cannot tell a thread that has been woken from one that sleeps, until it is given a
         // CPU.
         let waited = timer.first_wake_up(last_tick.saturating_sub(end_by_totals), switched);
+        // If we lost our CPU in the middle of the last look, the wait is already accounted for.
+        let waited = waited.min(latest.saturating_sub(timer.accounted_to()));
         let woken_at = match switched {
             Some(switched) => {
                 let got_cpu = switched.woke.filter(|&woke| woke >= episode.since);
