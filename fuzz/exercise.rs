@@ -108,10 +108,18 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
         expressions: expressions.into(),
         ..dump::Options::default()
     };
-    let dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
-    let mut text = dump::json::render(&dump, true).into_bytes();
-    dump::text::Printer::new(&mut text, &dump, false)
-        .stacks(true, true)
+    let mut dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
+    dump.diagnose();
+
+    let look = dump::text::Look {
+        grouping: dump::text::Grouping::WithinProcesses,
+        with_headings: true,
+        is_brief: true,
+        ..Default::default()
+    };
+    let mut text = dump::json::render(&dump, &look).into_bytes();
+    dump::text::Printer::new(&mut text, &dump, &look)
+        .stacks()
         .unwrap();
     assert!(
         !str::from_utf8(&text)
@@ -146,6 +154,7 @@ pub fn recording(bytes: &[u8]) -> bool {
             let _ = format.write(
                 &report,
                 (metric == "lock-blame").then_some(&report),
+                metric != "wall",
                 &mut std::io::sink(),
             );
         }

@@ -2,11 +2,13 @@
 //! printing and exiting.
 
 use crate::capture::Choice;
-use crate::model::filter::ThreadFilter;
+use crate::model::filter::{Folding, ThreadFilter};
 use crate::module::Catalog;
 use crate::module::debug_file::Search;
 use crate::module::debuginfod::{Debuginfod, Progress};
+use crate::module::source::SourcePath;
 use crate::stdout::print;
+use crate::symbol::ownership::Ownership;
 use crate::sys::Tid;
 use crate::{Result, manual, text};
 use regex::Regex;
@@ -28,6 +30,10 @@ pub struct SearchOptions {
     /// Also look for the target's files under this copy of its root directory
     #[arg(long, value_name = "DIR", value_parser = directory)]
     pub sysroot: Option<PathBuf>,
+    /// Look for source files in DIR, or for those that were built in FROM (repeatable). rstack then
+    /// shows the source lines of your own frames
+    #[arg(long, value_name = "[FROM=]DIR", value_parser = source_path)]
+    pub source_path: Vec<SourcePath>,
 }
 
 impl SearchOptions {
@@ -36,8 +42,43 @@ impl SearchOptions {
         Catalog::new(Search {
             directories: self.debuginfo_path.clone(),
             sysroot: self.sysroot.clone(),
+            sources: self.source_path.clone(),
             debuginfod: Debuginfod::from_environment(progress),
         })
+    }
+}
+
+#[derive(clap::Args, Clone, Default)]
+#[command(next_help_heading = "Your code and that of libraries")]
+pub struct FrameOptions {
+    /// Fold each run of library and runtime frames into one. On a terminal that is the default
+    #[arg(long, overrides_with = "all_frames")]
+    brief: bool,
+    /// Fold no frames, not even on a terminal
+    #[arg(long)]
+    all_frames: bool,
+    /// Count as your own the functions whose name, source file or module matches (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = regex)]
+    own: Vec<Regex>,
+    /// Count those that match as a library's (repeatable)
+    #[arg(long, value_name = "REGEX", value_parser = regex)]
+    library: Vec<Regex>,
+}
+
+impl FrameOptions {
+    pub fn folding(&self) -> Folding {
+        match (self.brief, self.all_frames) {
+            (true, _) => Folding::Always,
+            (_, true) => Folding::Never,
+            _ => Folding::OnTerminal,
+        }
+    }
+
+    pub fn ownership(&self) -> Ownership {
+        Ownership {
+            own: self.own.clone(),
+            library: self.library.clone(),
+        }
     }
 }
 
@@ -92,6 +133,15 @@ fn directory(text: &str) -> Result<PathBuf, String> {
     } else {
         Err("not a directory".into())
     }
+}
+
+/// Parses `[FROM=]DIR`.
+fn source_path(text: &str) -> Result<SourcePath, String> {
+    let (from, to) = text.split_once('=').unzip();
+    Ok(SourcePath {
+        from: from.map(PathBuf::from),
+        directory: directory(to.unwrap_or(text))?,
+    })
 }
 
 /// Parses a regular expression, with an error of one line.

@@ -2,16 +2,16 @@
 
 use clap::Parser;
 use rstack_tools::capture::Choice;
-use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
+use rstack_tools::cli::{self, FrameOptions, SearchOptions, ThreadOptions};
 use rstack_tools::dump::progress::History;
-use rstack_tools::dump::text::Printer;
+use rstack_tools::dump::text::{Grouping, Look, Printer};
 use rstack_tools::dump::{self, Dump, Dumper};
 use rstack_tools::target::{self, CorePaths, Process};
 use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
 use rstack_tools::{Error, Result, logging, stdout, sys};
 use std::collections::HashSet;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -36,6 +36,13 @@ struct Arguments {
     /// Print identical stacks once, with their threads, most common first
     #[arg(short, long)]
     group: bool,
+    /// Their descendants too. --group then groups across processes
+    #[arg(long, conflicts_with = "core")]
+    children: bool,
+    /// Wait until the process gets a fatal signal, dump it with arguments, and let it die as it
+    /// would have. Meanwhile each of its signals and new threads takes some microseconds longer
+    #[arg(long, conflicts_with_all = ["core", "children", "repeat", "no_stop", "capture", "kernel"])]
+    on_crash: bool,
     /// Print JSON, one line for each dump
     #[arg(short, long)]
     json: bool,
@@ -85,6 +92,8 @@ struct Arguments {
     #[command(flatten)]
     values: ValueOptions,
     #[command(flatten)]
+    frames: FrameOptions,
+    #[command(flatten)]
     search: SearchOptions,
     #[command(flatten)]
     log: cli::LogOptions,
@@ -126,6 +135,9 @@ impl Arguments {
         if let Err(message) = cli::check_capture(self.capture, self.no_stop) {
             cli::wrong_usage(PROGRAM, &message);
         }
+        if self.on_crash && self.targets.len() > 1 {
+            cli::wrong_usage(PROGRAM, "--on-crash waits for one process");
+        }
         if self.consistent && self.capture == Choice::Perf {
             let message = "--consistent holds running threads, which --capture perf forbids";
             cli::wrong_usage(PROGRAM, message);
@@ -136,6 +148,7 @@ impl Arguments {
     fn only_prints(&self) -> bool {
         let values = &self.values;
         let is_about_threads = self.group
+            || self.on_crash
             || self.consistent
             || self.kernel
             || self.check
@@ -158,13 +171,31 @@ impl Arguments {
             consistent: self.consistent,
             kernel: self.kernel,
             variables: WantedVariables {
-                arguments: self.values.args,
+                arguments: self.values.args || (self.on_crash && !self.names_only),
                 locals: self.values.locals,
             },
             registers: self.values.registers,
             stack_usage: self.values.stack_usage,
             expressions: self.values.print.clone(),
+            ownership: self.frames.ownership(),
             skips_threads: self.only_prints(),
+        }
+    }
+
+    fn look(&self, dump: &Dump) -> Look {
+        let is_on_terminal = !self.json && io::stdout().is_terminal();
+        Look {
+            colour: cli::stdout_takes_colour(),
+            grouping: match (self.group, self.children) {
+                (false, _) => Grouping::None,
+                (true, false) => Grouping::WithinProcesses,
+                (true, true) => Grouping::AcrossProcesses,
+            },
+            with_headings: self.targets.len() > 1 || self.children,
+            with_titles: self.children,
+            is_brief: self.frames.folding().applies(is_on_terminal) && dump.has_own_code(),
+            short_paths: is_on_terminal,
+            sources: self.search.source_path.clone(),
         }
     }
 
@@ -216,13 +247,24 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> Result<u8> {
     let catalog = arguments
         .search
         .catalog(Box::new(|line| cli::tell(PROGRAM, line)));
-    let mut dumper = Dumper::new(arguments.dump_options(), catalog);
+    let mut dumper = Dumper::new(arguments.dump_options(), Arc::clone(&catalog));
     let mut series = Series::new(arguments);
     let mut status = 0;
 
     for number in 1..=arguments.repeat {
         let began = Instant::now();
-        let mut dump = dumper.dump(&processes);
+        let mut dump = match &processes[..] {
+            [process] if arguments.on_crash => {
+                let options = arguments.dump_options();
+                let pid = process.pid();
+                let waiting = format!("waiting for process {pid} to crash; Ctrl-C gives up");
+                dump::at_crash(process, options, Arc::clone(&catalog), || {
+                    cli::tell(PROGRAM, waiting)
+                })?
+            }
+            _ if arguments.children => dump::with_children(&mut dumper, &processes),
+            _ => dumper.dump(&processes),
+        };
         series.review(&mut dump);
         let has_reader = dump.processes.is_empty()
             || stdout::print(|out| series.write(out, &dump, number, began))?;
@@ -260,7 +302,6 @@ fn is_still_readable(process: &Process) -> bool {
 struct Series<'a> {
     arguments: &'a Arguments,
     start: Instant,
-    colour: bool,
     history: History,
     /// The warnings and errors that have been printed.
     told: HashSet<String>,
@@ -271,13 +312,13 @@ impl Series<'_> {
         Series {
             arguments,
             start: Instant::now(),
-            colour: cli::stdout_takes_colour(),
             history: History::default(),
             told: HashSet::new(),
         }
     }
 
-    /// Marks the threads of a new dump that are stuck, and settles what counts as an error in it.
+    /// Marks the threads of a new dump that are stuck, settles what counts as an error in it, and
+    /// finds its findings.
     fn review(&mut self, dump: &mut Dump) {
         if self.arguments.repeat > 1 {
             self.history.add(dump);
@@ -291,6 +332,7 @@ impl Series<'_> {
         if self.arguments.check {
             dump.require_deadlock_check();
         }
+        dump.diagnose();
     }
 
     /// Writes the dump that has this number, from 1, and was begun at this time.
@@ -301,29 +343,24 @@ impl Series<'_> {
         number: u32,
         began: Instant,
     ) -> io::Result<()> {
-        let Arguments {
-            json,
-            group,
-            repeat,
-            ..
-        } = *self.arguments;
-        let has_several_targets = self.arguments.targets.len() > 1;
+        let Arguments { json, repeat, .. } = *self.arguments;
+        let look = self.arguments.look(dump);
         let seconds = (began - self.start).as_secs_f64();
 
         if json {
-            return writeln!(out, "{}", dump::json::render(dump, group));
+            return writeln!(out, "{}", dump::json::render(dump, &look));
         }
         if repeat == 1 {
-            return Printer::new(out, dump, self.colour).stacks(group, has_several_targets);
+            return Printer::new(out, dump, &look).stacks();
         }
         if self.arguments.only_prints() {
-            return Printer::new(out, dump, self.colour).watch(seconds, has_several_targets);
+            return Printer::new(out, dump, &look).watch(seconds);
         }
 
         let gap = if number > 1 { "\n" } else { "" };
         writeln!(out, "{gap}Dump {number} of {repeat}, at {seconds:.1} s\n")?;
-        let mut printer = Printer::new(out, dump, self.colour);
-        printer.stacks(group, has_several_targets)?;
+        let mut printer = Printer::new(out, dump, &look);
+        printer.stacks()?;
         if number == repeat {
             printer.progress(&self.history, repeat as usize, seconds)?;
         }

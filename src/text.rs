@@ -97,6 +97,52 @@ pub fn fit(text: &str, width: usize) -> Cow<'_, str> {
     Cow::Owned(kept)
 }
 
+/// As [`fit`], for the name of a function. The namespaces at its start tell least, so they go first.
+pub fn fit_name(name: &str, width: usize) -> Cow<'_, str> {
+    if name.width() <= width {
+        return Cow::Borrowed(name);
+    }
+
+    // Parameters have namespaces too, but the function's own name comes before them.
+    let path = name.split('(').next().unwrap_or(name);
+    let mut tail = name;
+    for (start, separator) in path.match_indices("::") {
+        let rest = &name[start + separator.len()..];
+        if rest.starts_with('{') {
+            break;
+        }
+        tail = rest;
+        if tail.width() < width {
+            break;
+        }
+    }
+
+    if tail.len() == name.len() {
+        return fit(name, width);
+    }
+    Cow::Owned(fit(&format!("…{tail}"), width).into_owned())
+}
+
+/// A source file's path without the directory of the toolchain or the registry that it is in.
+pub fn short_path(path: &str) -> &str {
+    /// Each of these is left out with all that comes before it, and so many directories after it.
+    const DIRECTORIES: [(&str, usize); 7] = [
+        ("/rustc/", 2),
+        ("/rustlib/src/rust/", 1),
+        ("/rust/deps/", 0),
+        ("/registry/src/", 1),
+        ("/git/checkouts/", 0),
+        ("/pkg/mod/", 0),
+        ("/include/c++/", 1),
+    ];
+
+    let shortened = DIRECTORIES.iter().find_map(|&(directory, more)| {
+        let (_, rest) = path.split_once(directory)?;
+        rest.splitn(more + 1, '/').nth(more)
+    });
+    shortened.unwrap_or(path)
+}
+
 /// The last part of a path.
 pub fn file_name(path: &str) -> &str {
     path.rsplit('/').next().unwrap_or(path)
@@ -191,5 +237,22 @@ mod tests {
         assert_eq!(fit("日本語です", 6), "日本…");
         assert_eq!(fit("abc", 3), "abc");
         assert_eq!(fit("abc", 0), "");
+    }
+
+    #[test]
+    fn names_and_paths_lose_what_tells_least() {
+        assert_eq!(fit_name("app::pool::Worker::run", 14), "…Worker::run");
+        assert_eq!(fit_name("app::serve::{{closure}}", 9), "…serve::…");
+        assert_eq!(fit_name("db::open(std::string)", 10), "…open(std…");
+        assert_eq!(fit_name("a_long_plain_name", 7), "a_long…");
+
+        for (path, short) in [
+            ("/rustc/5980/library/std/src/rt.rs", "std/src/rt.rs"),
+            ("/u/.cargo/registry/src/x-1/mio-1.0/a.rs", "mio-1.0/a.rs"),
+            ("/usr/include/c++/12/bits/chrono.h", "bits/chrono.h"),
+            ("/srv/src/main.rs", "/srv/src/main.rs"),
+        ] {
+            assert_eq!(short_path(path), short);
+        }
     }
 }

@@ -9,6 +9,7 @@ use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
 use rstack_tools::sys::signal;
 use rstack_tools::{Result, cli, stdout, text};
+use std::io::{self, IsTerminal};
 
 /// What is written when the command line asks for neither an export nor an annotation.
 #[derive(Clone, Copy, PartialEq)]
@@ -82,7 +83,11 @@ fn write_export(export: &Export, selection: &Selection, base: Option<&Selection>
         None => format.default_path(selection.profile.run.pid),
     };
 
-    export::file::write(&path, |out| format.write(selection, base, out))?;
+    let is_on_terminal =
+        format == Format::Text && export::file::is_stdout(&path) && io::stdout().is_terminal();
+    let is_folded = selection.choices.folding.applies(is_on_terminal);
+
+    export::file::write(&path, |out| format.write(selection, base, is_folded, out))?;
     if !export::file::is_stdout(&path) {
         tell(format_args!("wrote {}", text::from_path(&path)));
     }

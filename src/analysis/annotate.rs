@@ -4,21 +4,16 @@ use crate::arch::code;
 use crate::elf::{self, Svma};
 use crate::model::record::ModuleRecord;
 use crate::model::{CellId, FileId, FunctionId, MetricId};
-use crate::module::{Catalog, Module};
+use crate::module::{Catalog, Module, source};
 use crate::profile::{KERNEL, Profile};
 use crate::symbol::name;
-use crate::text::{self, printable};
+use crate::text::printable;
 use crate::unwind::cfi::Cfi;
 use std::collections::BTreeMap;
-use std::io::Read;
 use std::ops::Range;
 
-/// The most bytes that are read of a source file, and of a function's code.
-const MAX_SOURCE: u64 = 16 << 20;
+/// The most bytes that are read of a function's code.
 const MAX_CODE: u64 = 4 << 20;
-/// A line of source is cut to this many columns.
-const MAX_LINE_WIDTH: usize = 200;
-const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
@@ -129,9 +124,10 @@ impl FunctionCosts {
 
         let sources = self.by_line.iter().map(|(&file, costs)| {
             let path = &code.files[file];
+            let lines = source::read_lines(path, &catalog.search.sources);
             Listing {
                 title: printable(path).into(),
-                rows: source_rows(path, costs, margin),
+                rows: source_rows(&lines, costs, margin),
             }
         });
         Annotation {
@@ -142,20 +138,8 @@ impl FunctionCosts {
     }
 }
 
-/// Returns as much of a source file as can be read.
-fn read_source(path: &str) -> String {
-    let mut bytes = Vec::new();
-    let read = crate::sys::fs::open_regular(path.as_ref())
-        .and_then(|file| file.take(MAX_SOURCE).read_to_end(&mut bytes));
-    if let Err(error) = read {
-        log::debug!("cannot read the source file {}: {error}", printable(path));
-    }
-    text::from_bytes(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes))
-}
-
 /// If the file is missing or too short to be the right one, only the lines with a cost are listed.
-fn source_rows(path: &str, costs: &Costs, margin: u64) -> Vec<Row> {
-    let source = read_source(path);
+fn source_rows(lines: &[String], costs: &Costs, margin: u64) -> Vec<Row> {
     let first = costs.keys().next().copied().unwrap_or(0);
     let last = costs.keys().next_back().copied().unwrap_or(0);
     let row = |number: u64, text: &str| Row {
@@ -164,22 +148,17 @@ fn source_rows(path: &str, costs: &Costs, margin: u64) -> Vec<Row> {
         text: format!("{number:>6}  {text}"),
     };
 
-    if (source.lines().count() as u64) < last {
+    if (lines.len() as u64) < last {
         return costs
             .keys()
-            .map(|&number| row(number, "(the source is not here)"))
+            .map(|&number| row(number, "(the source is not here); try --source-path"))
             .collect();
     }
 
     let shown = first.saturating_sub(margin)..=last + margin;
-    let mut rows = Vec::new();
-    for (number, line) in (1..).zip(source.lines()) {
-        if shown.contains(&number) {
-            let line = line.replace('\t', "    ");
-            rows.push(row(number, &text::fit(&printable(&line), MAX_LINE_WIDTH)));
-        }
-    }
-    rows
+    let numbered = (1..).zip(lines);
+    let numbered = numbered.filter(|(number, _)| shown.contains(number));
+    numbered.map(|(number, line)| row(number, line)).collect()
 }
 
 fn instruction_listing(module: &ModuleRecord, mut costs: Costs, catalog: &Catalog) -> Listing {

@@ -9,6 +9,7 @@ const TASK_CLOCK: &str = "task-clock";
 
 /// A counter's line in a table. All its parts are safe to print.
 pub struct CounterRow {
+    pub is_counted: bool,
     pub value: String,
     pub name: String,
     /// What the value means, or why it is missing.
@@ -50,6 +51,7 @@ pub fn rows(profile: &Profile, admitted: &Table<ThreadId, bool>) -> Vec<CounterR
         }
 
         rows.push(CounterRow {
+            is_counted: counter.total(admitted).is_some(),
             value: amount(counter, counter.total(admitted)),
             name: printable(&counter.name).into_owned(),
             meaning: printable(&meaning).into_owned(),

@@ -110,6 +110,13 @@ impl Flat {
         calls.map(|&(call, value)| (call.caller, value))
     }
 
+    /// Each caller with each of its callees.
+    pub fn calls(&self) -> impl Iterator<Item = (Label, Label)> {
+        self.calls
+            .iter()
+            .map(|(call, _)| (call.caller, call.callee))
+    }
+
     /// What a function calls, each with the value of those calls, the highest first.
     pub fn callees(&self, label: Label) -> impl Iterator<Item = (Label, u64)> {
         let calls = self

@@ -1,17 +1,14 @@
 //! Where memory grows: allocation sites, ranked so that a steady leak stands out from churn, and
-//! the trend of the resident memory.
+//! the trends of levels such as the resident memory.
 
 use crate::model::metric::HeapMetric;
-use crate::model::{CellId, MICROS_PER_SECOND, Micros, StackId, Table};
+use crate::model::{CellId, Micros, StackId, Table};
 use crate::profile::heap::Heap;
-use crate::profile::{Point, Profile};
+use crate::profile::{Point, Profile, Series};
 use rustc_hash::FxHashMap;
 
 /// A history with fewer points than this shows no trend.
 const MIN_HISTORY: usize = 8;
-/// Growth of the resident memory is noise unless it passes both of these.
-const RESIDENT_NOISE_BYTES: u64 = 4 << 20;
-const RESIDENT_NOISE_TIME: Micros = 2 * MICROS_PER_SECOND;
 
 /// An amount of heap blocks.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +29,20 @@ pub struct Site {
     /// The live bytes at each of the heap's snapshots, and now. Empty if there never were any.
     pub history: Vec<u64>,
     pub trend: Trend,
+    /// The same for the bytes of its mappings.
+    mapped_history: Vec<u64>,
+    pub mapped_trend: Trend,
+}
+
+impl Site {
+    /// The growth of its blocks and its mappings together, in bytes a second.
+    pub fn growth(&self) -> f64 {
+        self.trend.rate + self.mapped_trend.rate
+    }
+
+    pub fn grows_steadily(&self) -> bool {
+        self.trend.is_steady || self.mapped_trend.is_steady
+    }
 }
 
 /// How the floor of a history has risen. What churn adds on top does not count.
@@ -83,7 +94,7 @@ pub fn sites(profile: &Profile, cells: &[CellId]) -> Vec<Site> {
 
     let size = |site: &Site| (site.live, site.mapped, site.allocated);
     sites.sort_by(|first, second| {
-        let by_growth = second.trend.rate.total_cmp(&first.trend.rate);
+        let by_growth = second.growth().total_cmp(&first.growth());
         by_growth.then(size(second).cmp(&size(first)))
     });
     sites
@@ -134,39 +145,55 @@ fn add_histories(sites: &mut [Site], site_of_cell: &SiteOfCell, heap: &Heap) {
     let now = heap.now();
     let snapshots: Vec<_> = heap.snapshots.iter().chain([&now]).collect();
     for (moment, snapshot) in snapshots.iter().enumerate() {
-        for &(cell, bytes) in snapshot.cells.iter() {
-            if let Some(index) = site_of_cell[cell] {
-                let history = &mut sites[index].history;
-                history.resize(snapshots.len(), 0);
-                history[moment] += bytes;
+        let mut add = |levels: &[(CellId, u64)], history_of: fn(&mut Site) -> &mut Vec<u64>| {
+            for &(cell, bytes) in levels {
+                if let Some(index) = site_of_cell[cell] {
+                    let history = history_of(&mut sites[index]);
+                    history.resize(snapshots.len(), 0);
+                    history[moment] += bytes;
+                }
             }
-        }
+        };
+        add(&snapshot.cells, |site| &mut site.history);
+        add(&snapshot.mapped, |site| &mut site.mapped_history);
     }
 
     let times: Vec<Micros> = snapshots.iter().map(|snapshot| snapshot.at).collect();
     for site in sites {
         site.trend = Trend::of(&site.history, &times);
+        site.mapped_trend = Trend::of(&site.mapped_history, &times);
     }
 }
 
-/// The growth in bytes a second, if the resident memory has risen in each of the last four fifths
-/// of the run, and by more than noise.
-pub fn resident_growth(profile: &Profile) -> Option<f64> {
-    let points = &profile.resident.points;
-    if points.len() < 5 {
-        return None;
+/// How a level has risen in the last four fifths of the run.
+#[derive(Clone, Copy)]
+pub struct Rise {
+    pub since: Micros,
+    pub length: Micros,
+    pub amount: u64,
+}
+
+impl Rise {
+    /// `None` unless the level has risen in each of those fifths.
+    pub fn of(series: &Series) -> Option<Rise> {
+        let points = &series.points;
+        if points.len() < 5 {
+            return None;
+        }
+
+        let ends: [Point; 5] = [1, 2, 3, 4, 5].map(|fifth| points[points.len() * fifth / 5 - 1]);
+        let [first, .., last] = ends;
+        let has_risen = ends.is_sorted_by(|earlier, later| earlier.value < later.value);
+        (has_risen && first.at < last.at).then(|| Rise {
+            since: first.at,
+            length: last.at - first.at,
+            amount: last.value - first.value,
+        })
     }
 
-    let ends: [Point; 5] = [1, 2, 3, 4, 5].map(|fifth| points[points.len() * fifth / 5 - 1]);
-    if !ends.is_sorted_by(|earlier, later| earlier.value < later.value) {
-        return None;
+    pub fn per_second(self) -> f64 {
+        self.amount as f64 * 1e6 / self.length as f64
     }
-
-    let [first, .., last] = ends;
-    let bytes = last.value - first.value;
-    let length = last.at - first.at;
-    let is_significant = bytes > RESIDENT_NOISE_BYTES && length > RESIDENT_NOISE_TIME;
-    is_significant.then(|| bytes as f64 * 1e6 / length as f64)
 }
 
 #[cfg(test)]

@@ -1,14 +1,13 @@
 //! What functions and threads are called in views and exports. Two different ones never get the
 //! same name.
 
-use super::own_code::is_own;
 use crate::model::{FunctionId, Id, StackId, Table, ThreadId};
 use crate::profile::{Code, Function, Line, Profile};
 use crate::text::{self, printable};
 use rustc_hash::FxHashMap;
 
 /// How far out a stack is searched for the program's own calls.
-const MAX_SEARCHED_CALLS: usize = 256;
+pub(super) const MAX_SEARCHED_CALLS: usize = 256;
 
 /// What a node of a tree or a row of a table stands for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -106,7 +105,7 @@ impl Names {
     /// `calls` that are the program's own, or else simply the innermost.
     pub fn brief_stack(&self, profile: &Profile, stack: StackId, calls: usize) -> String {
         let searched = profile.code.lines_of(stack).take(MAX_SEARCHED_CALLS);
-        let own = searched.filter(|line| is_own(profile, line));
+        let own = searched.filter(|line| line.is_own);
         let mut shown: Vec<&Line> = own.take(calls).collect();
         if shown.is_empty() {
             shown = profile.code.lines_of(stack).take(calls).collect();

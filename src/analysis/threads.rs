@@ -1,34 +1,11 @@
 //! What each thread has done with its time, and which threads count as active.
 
 use crate::model::metric::{CPU, LOCK_BLAME, LOCK_WAIT, MetricKind, RUN_QUEUE, WALL};
-use crate::model::record::State;
 use crate::model::{CellId, MetricId, Micros, Table, ThreadId};
 use crate::profile::Profile;
 
 /// A thread is idle if it is active for less than one part in this many of its time.
 const IDLE_BELOW: u64 = 500;
-
-/// What a thread's time is spent on, coarsely.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Activity {
-    Running,
-    Runnable,
-    Lock,
-    Io,
-    Idle,
-}
-
-impl Activity {
-    pub fn of(profile: &Profile, state: State) -> Activity {
-        match profile.waits.object_of(state).map(|object| object.kind) {
-            None if state == State::RUNNING => Activity::Running,
-            None => Activity::Runnable,
-            Some(kind) if kind.is_lock() => Activity::Lock,
-            Some(kind) if kind.is_io() => Activity::Io,
-            Some(_) => Activity::Idle,
-        }
-    }
-}
 
 /// Whether waiting for I/O that is in progress makes a thread active.
 #[derive(Clone, Copy)]

@@ -183,6 +183,7 @@ impl Granted {
             Callchain::None
         };
         Format {
+            with_traced: false,
             stack_bytes: STACK_BYTES,
             with_period: self.period().is_none(),
             callchain,

@@ -2,19 +2,25 @@
 
 use super::usage::Usage;
 use crate::Error;
+use crate::analysis::findings::FindingKind;
 use crate::inspect::ThreadWait;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::Wait;
 use crate::model::record;
+use crate::module::ModuleId;
 use crate::stop::cuts::Cut;
+use crate::symbol::ownership::{Ownership, Provenance, is_commonplace, telling_file};
 use crate::symbol::{Call, ModuleRecord, Resolved};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
+use crate::text;
 use crate::unwind::{End, Frame};
 use crate::value::{Failure, Variables};
 use rustc_hash::FxHashMap;
+use std::borrow::Cow;
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -28,6 +34,7 @@ pub struct Dump {
     pub warnings: Vec<String>,
     /// Stack usage was asked for.
     pub(super) has_usage: bool,
+    pub(super) ownership: Ownership,
 }
 
 impl Dump {
@@ -39,12 +46,25 @@ impl Dump {
     pub(super) fn threads(&self) -> impl Iterator<Item = &Thread> {
         self.processes.iter().flat_map(|process| &process.threads)
     }
+
+    /// Whether any frame is the user's own. None is in an interpreter that runs the user's code.
+    pub fn has_own_code(&self) -> bool {
+        let mut lines = self.threads().flat_map(Thread::lines);
+        lines.any(|line| line.is_own(&self.ownership))
+    }
+
+    /// As [`ProcessDump::groups`], across all the processes.
+    pub fn groups(&self) -> Vec<Vec<&Thread>> {
+        groups(&self.processes)
+    }
 }
 
 /// One process's part of a dump.
 pub struct ProcessDump {
     pub process: Arc<Process>,
     pub command: String,
+    /// See [`Process::title`].
+    pub title: Option<String>,
     pub threads: Vec<Thread>,
     /// The modules that its stacks have frames in.
     pub modules: Vec<ModuleRecord>,
@@ -55,6 +75,8 @@ pub struct ProcessDump {
     /// The system calls that our stops cut short.
     pub cuts: Vec<Cut>,
     pub(super) evaluations: Vec<Evaluation>,
+    /// There are none before [`Dump::diagnose`].
+    pub(super) findings: Vec<Finding>,
 }
 
 /// An expression of `--print`, and what came of it.
@@ -66,7 +88,8 @@ pub(super) struct Evaluation {
 /// What threads must have in common for their stacks to be shown once.
 #[derive(PartialEq, Eq, Hash)]
 struct GroupKey<'a> {
-    addresses: Vec<u64>,
+    /// Each is within its module, which another process may have elsewhere.
+    addresses: Vec<(Option<ModuleId>, u64)>,
     kernel_functions: Vec<&'a str>,
     end: &'static str,
     details: &'a Details,
@@ -78,6 +101,8 @@ impl ProcessDump {
         ProcessDump {
             process: Arc::clone(process),
             command: process.command(),
+            title: process.title(),
+            findings: Vec::new(),
             threads,
             modules: Vec::new(),
             is_consistent: None,
@@ -106,27 +131,38 @@ impl ProcessDump {
     /// The threads whose stacks read the same, values and all. The most common come first, after
     /// one that crashed.
     pub fn groups(&self) -> Vec<Vec<&Thread>> {
-        let has_crashed = |thread: &Thread| self.process.fatal_signal_of(thread.tid).is_some();
+        groups(std::slice::from_ref(self))
+    }
+}
 
-        let mut by_key: FxHashMap<GroupKey, Vec<&Thread>> = FxHashMap::default();
-        for thread in self.shown() {
+fn groups(processes: &[ProcessDump]) -> Vec<Vec<&Thread>> {
+    let address = |Line { frame, .. }| match &frame.placed {
+        Some(placed) => (Some(placed.module.id), placed.svma(frame.address).0),
+        None => (None, frame.address),
+    };
+
+    let mut indices: FxHashMap<GroupKey, usize> = FxHashMap::default();
+    let mut groups: Vec<(bool, Vec<&Thread>)> = Vec::new();
+    for dumped in processes {
+        for thread in dumped.shown() {
+            let has_crashed = dumped.process.fatal_signal_of(thread.tid).is_some();
             let key = GroupKey {
-                addresses: thread.lines().map(|line| line.frame.address).collect(),
+                addresses: thread.lines().map(address).collect(),
                 kernel_functions: thread.kernel_functions().collect(),
                 end: thread.end.code(),
                 details: &thread.details,
-                has_crashed: has_crashed(thread),
+                has_crashed,
             };
-            by_key.entry(key).or_default().push(thread);
+            let index = *indices.entry(key).or_insert_with(|| {
+                groups.push((has_crashed, Vec::new()));
+                groups.len() - 1
+            });
+            groups[index].1.push(thread);
         }
-
-        let mut groups: Vec<_> = by_key.into_values().collect();
-        groups.sort_by_key(|group| {
-            let first = group[0];
-            (!has_crashed(first), Reverse(group.len()), first.number)
-        });
-        groups
     }
+
+    groups.sort_by_key(|(has_crashed, threads)| (!has_crashed, Reverse(threads.len())));
+    groups.into_iter().map(|(_, threads)| threads).collect()
 }
 
 pub type NamedFrame = (Frame, Arc<Resolved>);
@@ -184,7 +220,76 @@ pub struct Line<'a> {
     pub stack_bytes: Option<u64>,
 }
 
+impl<'a> Line<'a> {
+    pub(super) fn module(&self) -> Option<&'a str> {
+        Some(&self.frame.placed.as_ref()?.module.name)
+    }
+
+    /// Whether it has a name, and is not of a standard library.
+    pub(super) fn is_telling(&self) -> bool {
+        let known = self.call.function.as_deref().zip(self.module());
+        known.is_some_and(|(function, module)| !is_commonplace(function, module))
+    }
+
+    pub(super) fn is_own(&self, ownership: &Ownership) -> bool {
+        let call = self.call;
+        let [declared, current] =
+            [&call.declared, &call.at].map(|it| Some(&*it.file.as_ref()?.path));
+        ownership.is_own(Provenance {
+            function: call.function.as_deref(),
+            file: telling_file(declared, current),
+            module: self.module(),
+        })
+    }
+
+    /// A function without a name is shown by its place in its module, as in `libc.so.6+0x27249`. It
+    /// is not yet safe to print.
+    pub(super) fn function_name(&self) -> Cow<'a, str> {
+        if let Some(function) = &self.call.function {
+            return function.into();
+        }
+        let Some(placed) = &self.frame.placed else {
+            return "??".into();
+        };
+
+        let module = text::file_name(&placed.module.name);
+        format!("{module}+{:#x}", placed.svma(self.frame.address).0).into()
+    }
+}
+
 impl Thread {
+    /// `LWP 14 "flusher"`. It is not yet safe to print.
+    pub(super) fn label(&self) -> String {
+        match &self.name {
+            Some(name) => format!("LWP {} \"{name}\"", self.tid),
+            None => format!("LWP {}", self.tid),
+        }
+    }
+
+    /// The innermost call that is the user's own. If there is none, it is the innermost outside the
+    /// standard libraries, or else the innermost of all.
+    pub(super) fn innermost_own_line(&self, ownership: &Ownership) -> Option<Line<'_>> {
+        let own = self.lines().find(|line| line.is_own(ownership));
+        own.or_else(|| self.lines().find(Line::is_telling))
+            .or_else(|| self.lines().next())
+    }
+
+    /// The runs of two or more lines that are not the user's own. The frame of a signal is in none.
+    pub(super) fn library_runs(&self, ownership: &Ownership) -> Vec<Range<usize>> {
+        let mut runs: Vec<Range<usize>> = Vec::new();
+        for (index, line) in self.lines().enumerate() {
+            if line.frame.is_signal || line.is_own(ownership) {
+                continue;
+            }
+            match runs.last_mut() {
+                Some(run) if run.end == index => run.end += 1,
+                _ => runs.push(index..index + 1),
+            }
+        }
+        runs.retain(|run| run.len() > 1);
+        runs
+    }
+
     fn kernel_frame_count(&self) -> usize {
         self.frames.partition_point(|(frame, _)| !frame.is_native())
     }
@@ -237,4 +342,12 @@ impl Thread {
             line
         })
     }
+}
+
+pub(super) struct Finding {
+    pub kind: FindingKind,
+    /// It is not yet safe to print.
+    pub text: String,
+    /// The thread whose stack is to be looked at.
+    pub tid: Option<Tid>,
 }

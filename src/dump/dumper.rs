@@ -69,6 +69,7 @@ impl Dumper {
     pub fn dump(&mut self, processes: &[Arc<Process>]) -> Dump {
         let mut dump = Dump {
             has_usage: self.options.stack_usage,
+            ownership: self.options.ownership.clone(),
             ..Dump::default()
         };
         for process in processes {

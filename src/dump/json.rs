@@ -1,6 +1,7 @@
 //! A dump as JSON. Fields are only ever added.
 
-use super::data::{Dump, Evaluation, Line, ProcessDump, Register, Thread};
+use super::data::{Dump, Evaluation, Finding, Line, ProcessDump, Register, Thread};
+use super::text::{Grouping, Look};
 use super::usage::Usage;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Wait};
@@ -16,10 +17,12 @@ use serde_json::{Value, json};
 const VERSION: u32 = 1;
 
 /// The dump as one line.
-pub fn render(dump: &Dump, grouped: bool) -> String {
-    let process_json = |dumped| ProcessJson::new(dumped, dump, grouped);
+pub fn render(dump: &Dump, look: &Look) -> String {
+    let process_json = |dumped| ProcessJson::new(dumped, dump, look);
+    let is_across = look.grouping == Grouping::AcrossProcesses;
     text::json(&DumpJson {
         version: VERSION,
+        groups: is_across.then(|| tids_of(dump.groups())),
         processes: dump.processes.iter().map(process_json).collect(),
     })
 }
@@ -50,6 +53,8 @@ impl<T> Optional<T> {
 #[derive(Serialize)]
 struct DumpJson<'a> {
     version: u32,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    groups: Option<Vec<Vec<Tid>>>,
     processes: Vec<ProcessJson<'a>>,
 }
 
@@ -57,6 +62,8 @@ struct DumpJson<'a> {
 struct ProcessJson<'a> {
     pid: Tid,
     command: &'a str,
+    title: Option<&'a str>,
+    findings: Vec<FindingJson<'a>>,
     consistent: Option<bool>,
     capture: Option<Capture>,
     cut_calls: usize,
@@ -74,28 +81,51 @@ struct ProcessJson<'a> {
 }
 
 impl<'a> ProcessJson<'a> {
-    fn new(dumped: &'a ProcessDump, dump: &'a Dump, grouped: bool) -> ProcessJson<'a> {
+    fn new(dumped: &'a ProcessDump, dump: &'a Dump, look: &Look) -> ProcessJson<'a> {
         let core = dumped.process.saved_in();
         let signal = dumped.process.fatal_signal().map(signal_json);
         let has_own_thread = |cycle: &&Deadlock| {
             let mut threads = dumped.threads.iter();
             threads.any(|thread| cycle.contains(&thread.tid))
         };
-        let thread_json = |thread| ThreadJson::new(thread, dump.has_usage);
+        let thread_json = |thread| ThreadJson::new(thread, dump, look);
+        let finding_json = |finding| FindingJson::new(finding, dump, look);
 
         ProcessJson {
             pid: dumped.process.pid(),
             command: &dumped.command,
+            title: dumped.title.as_deref(),
+            findings: dumped.findings.iter().map(finding_json).collect(),
             consistent: dumped.is_consistent,
             capture: dumped.capture,
             cut_calls: dumped.cuts.len(),
             core: core.map(text::from_path),
-            signal: Optional::present_if(core.is_some(), signal),
+            signal: Optional::present_if(core.is_some() || signal.is_some(), signal),
             values: dumped.evaluations.iter().map(evaluation_json).collect(),
             modules: &dumped.modules,
             deadlocks: dump.deadlocks.iter().filter(has_own_thread).collect(),
-            groups: grouped.then(|| grouped_tids(dumped)),
+            groups: (look.grouping != Grouping::None).then(|| tids_of(dumped.groups())),
             threads: dumped.shown().map(thread_json).collect(),
+        }
+    }
+}
+
+#[derive(Serialize)]
+struct FindingJson<'a> {
+    kind: &'static str,
+    text: &'a str,
+    tid: Option<Tid>,
+    frames: Vec<FrameJson<'a>>,
+}
+
+impl<'a> FindingJson<'a> {
+    fn new(finding: &'a Finding, dump: &'a Dump, look: &Look) -> FindingJson<'a> {
+        let thread = finding.tid.and_then(|tid| dump.thread(tid));
+        FindingJson {
+            kind: finding.kind.code(),
+            text: &finding.text,
+            tid: finding.tid,
+            frames: thread.map_or(Vec::new(), |thread| native_frames(thread, dump, look)),
         }
     }
 }
@@ -117,7 +147,8 @@ struct ThreadJson<'a> {
 }
 
 impl<'a> ThreadJson<'a> {
-    fn new(thread: &'a Thread, has_usage: bool) -> ThreadJson<'a> {
+    fn new(thread: &'a Thread, dump: &Dump, look: &Look) -> ThreadJson<'a> {
+        let has_usage = dump.has_usage;
         let details = &thread.details;
 
         // A frame of the kernel has the same fields as the others, with nothing in them.
@@ -130,7 +161,7 @@ impl<'a> ThreadJson<'a> {
             stack_bytes: Optional::present_if(has_usage, None),
             ..FrameJson::default()
         });
-        let native_frames = thread.lines().map(|line| FrameJson::new(line, has_usage));
+        let native_frames = native_frames(thread, dump, look);
 
         ThreadJson {
             tid: thread.tid,
@@ -189,9 +220,30 @@ impl<'a> FrameJson<'a> {
     }
 }
 
-fn grouped_tids(dumped: &ProcessDump) -> Vec<Vec<Tid>> {
-    let tids_of = |group: Vec<&Thread>| group.iter().map(|thread| thread.tid).collect();
-    dumped.groups().into_iter().map(tids_of).collect()
+/// Of a run of library frames that is folded, the outermost is kept.
+fn native_frames<'a>(thread: &'a Thread, dump: &Dump, look: &Look) -> Vec<FrameJson<'a>> {
+    let runs = if look.is_brief {
+        thread.library_runs(&dump.ownership)
+    } else {
+        Vec::new()
+    };
+    let is_hidden = |index: usize| {
+        runs.iter()
+            .any(|run| (run.start..run.end - 1).contains(&index))
+    };
+    let has_own_code = runs
+        .first()
+        .is_none_or(|run| *run != (0..thread.lines().count()));
+
+    let kept = thread.lines().enumerate();
+    let kept = kept.filter(|&(index, _)| !is_hidden(index) || (index == 0 && !has_own_code));
+    kept.map(|(_, line)| FrameJson::new(line, dump.has_usage))
+        .collect()
+}
+
+fn tids_of(groups: Vec<Vec<&Thread>>) -> Vec<Vec<Tid>> {
+    let tids = |group: Vec<&Thread>| group.iter().map(|thread| thread.tid).collect();
+    groups.into_iter().map(tids).collect()
 }
 
 fn wait_json(wait: &Wait) -> Value {

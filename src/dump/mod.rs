@@ -6,8 +6,10 @@
 mod data;
 mod details;
 mod dumper;
+mod findings;
 mod gather;
 pub mod json;
+mod occasions;
 mod options;
 pub mod progress;
 mod recursion;
@@ -18,6 +20,7 @@ mod usage;
 
 pub use data::{Dump, Line, NamedFrame, ProcessDump, Thread};
 pub use dumper::Dumper;
+pub use occasions::{at_crash, with_children};
 pub use options::Options;
 
 use crate::model::filter::ThreadFilter;
@@ -59,7 +62,7 @@ pub fn frames_with_arguments(
     let thread = dump.thread(tid).ok_or(Error::Exited(tid))?;
 
     let mut bytes = Vec::new();
-    text::Printer::new(&mut bytes, &dump, false)
+    text::Printer::new(&mut bytes, &dump, &text::Look::default())
         .stack(thread, text::Addresses::Hidden)
         .map_err(Error::io("cannot write a stack"))?;
     let text = String::from_utf8_lossy(&bytes);

@@ -2,6 +2,7 @@
 
 use crate::capture::{Choice, Settings};
 use crate::model::filter::ThreadFilter;
+use crate::symbol::ownership::Ownership;
 use crate::value::WantedVariables;
 use crate::value::expression::Expression;
 
@@ -19,6 +20,7 @@ pub struct Options {
     pub registers: bool,
     pub stack_usage: bool,
     pub expressions: Vec<Expression>,
+    pub ownership: Ownership,
     /// Only the expressions are wanted, so no thread is looked at.
     pub skips_threads: bool,
 }

@@ -1,9 +1,10 @@
 //! The Firefox Profiler's format: a timeline for each thread. A sample's weight is its
-//! milliseconds, or its count.
+//! milliseconds, or its count. Stalls are markers.
 
 use super::Selection;
+use crate::analysis::activity::{Activities, Activity};
 use crate::analysis::names::Names;
-use crate::analysis::threads::Activity;
+use crate::analysis::stalls::{self, Stall};
 use crate::model::metric::Unit;
 use crate::model::record::State;
 use crate::model::{CellId, Micros, ThreadId};
@@ -11,8 +12,10 @@ use crate::profile::{Sample, Span};
 use crate::sys::Tid;
 use crate::text::printable;
 use fxprof_processed_profile::{
-    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, ProcessHandle, Profile,
-    ReferenceTimestamp, SamplingInterval, StackHandle, ThreadHandle, Timestamp, WeightType,
+    CategoryColor, CategoryHandle, CpuDelta, Frame, FrameFlags, FrameInfo, MarkerFieldFlags,
+    MarkerFieldFormat, MarkerLocations, MarkerTiming, ProcessHandle, Profile, ReferenceTimestamp,
+    SamplingInterval, StackHandle, StaticSchemaMarker, StaticSchemaMarkerField, StringHandle,
+    ThreadHandle, Timestamp, WeightType,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::io::{Result, Write};
@@ -28,18 +31,20 @@ const MAX_PIECES_FOR_WEIGHT: u64 = 1 << 10;
 const MAX_PERIOD: Micros = 1 << 40;
 
 /// These are in the order of [`Activity`].
-const CATEGORIES: [(&str, CategoryColor); 5] = [
+const CATEGORIES: [(&str, CategoryColor); Activity::COUNT] = [
     ("Running", CategoryColor::Yellow),
     ("Waiting for a CPU", CategoryColor::Purple),
     ("Lock", CategoryColor::Red),
     ("I/O", CategoryColor::Blue),
     ("Idle", CategoryColor::Transparent),
+    ("Other wait", CategoryColor::Orange),
 ];
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let selected: FxHashSet<CellId> = selection.cells.iter().copied().collect();
-    let timeline = selection.profile.timeline().iter();
+    let timeline = selection.profile.timeline();
     let mut spans: Vec<&Span> = timeline
+        .iter()
         .filter(|span| selected.contains(&span.cell))
         .collect();
     spans.sort_by_key(|span| span.time.start);
@@ -51,6 +56,9 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     if selection.profile.metrics[selection.metric].is_level() {
         builder.add_levels();
     }
+    for stall in stalls::stalls(selection.unfolded, &selection.cells, &builder.activities) {
+        builder.add_stall(&stall);
+    }
     Ok(serde_json::to_writer(out, &builder.firefox)?)
 }
 
@@ -58,13 +66,50 @@ fn timestamp(at: Micros) -> Timestamp {
     Timestamp::from_nanos_since_reference(at.saturating_mul(1000))
 }
 
+struct StallMarker {
+    category: CategoryHandle,
+    cause: StringHandle,
+}
+
+impl StaticSchemaMarker for StallMarker {
+    const UNIQUE_MARKER_TYPE_NAME: &'static str = "Stall";
+    const LOCATIONS: MarkerLocations = MarkerLocations::MARKER_CHART
+        .union(MarkerLocations::MARKER_TABLE)
+        .union(MarkerLocations::TIMELINE_OVERVIEW);
+    const CHART_LABEL: Option<&'static str> = Some("{marker.data.cause}");
+    const TABLE_LABEL: Option<&'static str> = Some("{marker.data.cause}");
+    const FIELDS: &'static [StaticSchemaMarkerField] = &[StaticSchemaMarkerField {
+        key: "cause",
+        label: "Cause",
+        format: MarkerFieldFormat::String,
+        flags: MarkerFieldFlags::SEARCHABLE,
+    }];
+
+    fn name(&self, profile: &mut Profile) -> StringHandle {
+        profile.intern_string("Stall")
+    }
+
+    fn category(&self, _: &mut Profile) -> CategoryHandle {
+        self.category
+    }
+
+    fn string_field_value(&self, _: u32) -> StringHandle {
+        self.cause
+    }
+
+    fn number_field_value(&self, _: u32) -> f64 {
+        unreachable!("the marker has no field that is a number")
+    }
+}
+
 struct Builder<'a> {
+    activities: Activities,
     selection: &'a Selection<'a>,
     names: Names,
     /// The time between samples that was asked for.
     period: Micros,
     firefox: Profile,
-    categories: [CategoryHandle; 5],
+    categories: [CategoryHandle; Activity::COUNT],
     processes: FxHashMap<Tid, ProcessHandle>,
     threads: FxHashMap<ThreadId, ThreadHandle>,
     stacks: FxHashMap<CellId, Option<StackHandle>>,
@@ -85,6 +130,7 @@ impl<'a> Builder<'a> {
 
         Builder {
             selection,
+            activities: Activities::new(selection.unfolded),
             names: selection.whole_names(),
             period,
             firefox,
@@ -110,6 +156,24 @@ impl<'a> Builder<'a> {
                 sample: Some(Sample { metric, value }),
             });
         }
+    }
+
+    fn add_stall(&mut self, stall: &Stall) {
+        let profile = self.selection.unfolded;
+        let place = |stack| self.activities.place(profile, stack).describe(profile);
+        let wait = self.activities.describe(profile, stall.cell);
+        let mut cause = format!("{}, in {}", printable(&wait), place(stall.cell.stack));
+        if let Some((_, stack)) = stall.holder {
+            cause += &format!("; held in {}", place(stack));
+        }
+
+        let marker = StallMarker {
+            category: self.categories[self.activities.of(profile, stall.cell) as usize],
+            cause: self.firefox.intern_string(&cause),
+        };
+        let thread = self.thread(stall.cell.thread, stall.time.start);
+        let timing = MarkerTiming::Interval(timestamp(stall.time.start), timestamp(stall.time.end));
+        self.firefox.add_marker(thread, timing, marker);
     }
 
     fn add_span(&mut self, span: &Span) {
@@ -220,7 +284,7 @@ impl<'a> Builder<'a> {
         for (depth, line) in lines.iter().enumerate().rev() {
             // A sample has the category of its innermost frame.
             let activity = if depth == 0 {
-                Activity::of(profile, cell.state)
+                self.activities.of(self.selection.unfolded, cell)
             } else {
                 Activity::Running
             };

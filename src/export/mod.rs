@@ -2,6 +2,7 @@
 
 pub mod annotate;
 mod callgrind;
+mod dot;
 pub mod file;
 mod firefox;
 mod flamegraph;
@@ -10,6 +11,7 @@ mod json;
 mod massif;
 mod pprof;
 mod selection;
+mod speedscope;
 mod text;
 
 pub use selection::{Choices, Selection};
@@ -28,6 +30,8 @@ pub enum Format {
     Massif,
     Text,
     Json,
+    Speedscope,
+    Dot,
 }
 
 impl Format {
@@ -41,6 +45,8 @@ impl Format {
             Format::Firefox => "firefox.json",
             Format::Text => "txt",
             Format::Json => "json",
+            Format::Speedscope => "speedscope.json",
+            Format::Dot => "dot",
         };
         format!("rtop.{pid}.{extension}").into()
     }
@@ -49,8 +55,27 @@ impl Format {
         matches!(self, Format::Text | Format::Flamegraph | Format::Json)
     }
 
-    /// With a `base`, the formats that can show a difference show the one from it.
+    /// With a `base`, the formats that can show a difference show the one from it. `is_folded` says
+    /// that runs of library frames are folded.
     pub fn write(
+        self,
+        selection: &Selection,
+        base: Option<&Selection>,
+        is_folded: bool,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        if !is_folded {
+            return self.write_as_it_is(selection, base, out);
+        }
+
+        let folded = selection.profile.folded();
+        let folded_base = base.map(|base| base.profile.folded());
+        let base = base.zip(folded_base.as_ref());
+        let base = base.map(|(base, folded)| base.folded_in(folded));
+        self.write_as_it_is(&selection.folded_in(&folded), base.as_ref(), out)
+    }
+
+    fn write_as_it_is(
         self,
         selection: &Selection,
         base: Option<&Selection>,
@@ -66,6 +91,8 @@ impl Format {
             (Format::Text, None) => text::write(selection, out),
             (Format::Text, Some(base)) => text::diff::write(selection, base, out),
             (Format::Json, _) => json::write(selection, base, out),
+            (Format::Speedscope, _) => speedscope::write(selection, out),
+            (Format::Dot, _) => dot::write(selection, out),
         }
     }
 }

@@ -1,10 +1,14 @@
 //! The part of a profile that an export is about.
 
 use crate::analysis::diff::{self, Change, Side};
+use crate::analysis::findings::{Case, Diagnosis};
 use crate::analysis::names::{NameStyle, Names};
 use crate::analysis::select::Filter;
 use crate::analysis::tree::{Shape, Tree};
-use crate::model::{CellId, MetricId};
+use crate::analysis::{growth, threads};
+use crate::model::filter::Folding;
+use crate::model::metric::WALL;
+use crate::model::{CellId, MetricId, Table, ThreadId};
 use crate::profile::Profile;
 use crate::profile::heap::Snapshot;
 use crate::text::printable;
@@ -19,11 +23,16 @@ pub struct Choices {
     pub by_thread: bool,
     /// Tables have whole names too.
     pub full_names: bool,
+    pub hides_idle: bool,
+    pub folding: Folding,
 }
 
 /// The user's choices, applied to one profile.
 pub struct Selection<'a> {
+    /// Its stacks may be folded.
     pub profile: &'a Profile,
+    /// The same profile with whole stacks, which the diagnosis needs.
+    pub unfolded: &'a Profile,
     pub choices: &'a Choices,
     /// These are in the order of their ids.
     pub cells: Vec<CellId>,
@@ -41,11 +50,53 @@ impl<'a> Selection<'a> {
                 known.join(", ")
             )));
         };
-        Ok(Selection {
+        let mut selection = Selection {
             profile,
+            unfolded: profile,
             choices,
             cells: choices.filter.cells(profile),
             metric,
+        };
+
+        // What an idle thread has allocated is still in use, so its cells without time stay.
+        if choices.hides_idle {
+            let shown = selection.shown_threads();
+            let stays =
+                |&id: &CellId| shown[profile.cells[id].thread] || profile.value(WALL, id) == 0;
+            selection.cells.retain(stays);
+        }
+        Ok(selection)
+    }
+
+    /// The same cells in a copy of the profile from [`Profile::folded`].
+    pub fn folded_in(&self, folded: &'a Profile) -> Selection<'a> {
+        Selection {
+            profile: folded,
+            cells: self.cells.clone(),
+            ..*self
+        }
+    }
+
+    /// For each thread, whether it passes the filters and is not hidden as idle.
+    pub(super) fn shown_threads(&self) -> Table<ThreadId, bool> {
+        let mut shown = self.choices.filter.threads(self.profile);
+        if self.choices.hides_idle {
+            for (id, totals) in threads::totals(self.profile, &self.cells).entries() {
+                shown[id] &= !totals.is_idle(self.profile, self.metric);
+            }
+        }
+        shown
+    }
+
+    /// It covers the threads that are hidden as idle too, since one may only seem so.
+    pub(super) fn diagnosis(&self) -> Diagnosis {
+        let profile = self.unfolded;
+        let cells = self.choices.filter.cells(profile);
+        Diagnosis::new(&Case {
+            profile,
+            cells: &cells,
+            metric: self.metric,
+            sites: &growth::sites(profile, &cells),
         })
     }
 

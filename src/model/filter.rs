@@ -1,4 +1,4 @@
-//! The user's choice of threads.
+//! The user's choice of threads and of frames.
 
 use crate::sys::Tid;
 use regex::Regex;
@@ -29,5 +29,24 @@ impl ThreadFilter {
         self.thread
             .iter()
             .any(|pattern| pattern.is_match(name.as_ref()))
+    }
+}
+
+/// When runs of library frames are folded.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Folding {
+    #[default]
+    OnTerminal,
+    Always,
+    Never,
+}
+
+impl Folding {
+    pub fn applies(self, is_on_terminal: bool) -> bool {
+        match self {
+            Folding::OnTerminal => is_on_terminal,
+            Folding::Always => true,
+            Folding::Never => false,
+        }
     }
 }

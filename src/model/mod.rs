@@ -1,6 +1,7 @@
 //! The plain data that all layers share: frames, waits and the records of a profile. It depends on
 //! no layer above.
 
+pub mod ending;
 pub mod filter;
 pub mod frame;
 pub mod heap;

@@ -125,8 +125,17 @@ impl Object {
 
     /// "waiting for mutex accounts_lock (0x55d0c2a04040)".
     pub fn phrase(&self) -> String {
+        self.phrase_with(self.identity())
+    }
+
+    /// As [`Object::phrase`], without the address.
+    pub fn short_phrase(&self) -> String {
+        self.phrase_with(self.name.clone())
+    }
+
+    fn phrase_with(&self, identity: Option<String>) -> String {
         let (alone, before_identity) = self.kind.phrases();
-        match self.identity() {
+        match identity {
             Some(identity) => format!("{before_identity} {identity}"),
             None => alone.to_owned(),
         }

@@ -4,6 +4,7 @@
 use super::Module;
 use super::candidate::{Candidate, below};
 use super::debuginfod::Debuginfod;
+use super::source::SourcePath;
 use crate::elf::{Elf, HEAD_SIZE, string_at};
 use crate::sys::fs::open_regular;
 use crate::text;
@@ -24,6 +25,7 @@ const SEARCHED_BYTES: usize = 4 * HEAD_SIZE;
 pub struct Search {
     pub directories: Vec<PathBuf>,
     pub sysroot: Option<PathBuf>,
+    pub sources: Vec<SourcePath>,
     pub debuginfod: Option<Debuginfod>,
 }
 

@@ -10,6 +10,7 @@ pub mod go;
 mod image;
 mod libc;
 mod locate;
+pub mod source;
 mod space;
 pub mod symtab;
 

@@ -12,8 +12,10 @@ pub mod record;
 mod rings;
 mod switch_limit;
 mod switch_sampler;
+mod tracepoint;
 
 pub use access::{Access, why_refused};
 pub use feed::{Feed, FeedOptions};
 pub use probe::{Probe, Probed};
 pub use record::{Change, RawSample, Record};
+pub use tracepoint::{Hit, Tracepoint};

@@ -31,6 +31,8 @@ pub struct RawSample {
     pub stack: Vec<u8>,
     /// The addresses that the format asks for, innermost first.
     pub callchain: Vec<u64>,
+    /// The first two words of a tracepoint's own fields, if the format asks for them.
+    pub traced: [u64; 2],
 }
 
 impl RawSample {
@@ -93,6 +95,7 @@ pub enum Change {
 pub struct Format {
     pub stack_bytes: u32,
     pub with_period: bool,
+    pub with_traced: bool,
     pub callchain: Callchain,
 }
 
@@ -112,6 +115,7 @@ impl Format {
     pub const STACKS: Format = Format {
         stack_bytes: MAX_STACK_BYTES,
         with_period: false,
+        with_traced: false,
         callchain: Callchain::FramePointers,
     };
 
@@ -125,6 +129,9 @@ impl Format {
 
         if self.with_period {
             attributes.sample_type |= u64::from(perf::PERF_SAMPLE_PERIOD);
+        }
+        if self.with_traced {
+            attributes.sample_type |= u64::from(perf::PERF_SAMPLE_RAW);
         }
         attributes.sample_type |= u64::from(perf::PERF_SAMPLE_CALLCHAIN);
         attributes.set_exclude_callchain_user((self.callchain != Callchain::FramePointers).into());
@@ -194,7 +201,11 @@ impl Format {
             registers: None,
             stack: Vec::new(),
             callchain,
+            traced: [0; 2],
         };
+        if self.with_traced {
+            sample.traced = read_traced(&mut fields)?;
+        }
         if fields.word()? == u64::from(perf::PERF_SAMPLE_REGS_ABI_64) {
             // A worker that the kernel runs for the process has registers that are all zero.
             sample.registers =
@@ -289,6 +300,17 @@ fn parse_mapping(mut fields: Fields) -> Option<Change> {
 
     let addresses = start..start.saturating_add(length);
     Some(Change::Mapped(addresses, read_path(fields)))
+}
+
+/// The fields of a tracepoint follow their size, and begin with a word that all tracepoints have.
+fn read_traced(fields: &mut Fields) -> Option<[u64; 2]> {
+    let mut size = [0; 4];
+    fields.read(&mut size)?;
+
+    let mut own = fields.clone();
+    fields.skip(u32::from_ne_bytes(size) as usize)?;
+    let _common = own.word()?;
+    Some([own.word()?, own.word()?])
 }
 
 /// The record has the size of the room that was asked for, then the room itself, then how much of

@@ -91,7 +91,7 @@ fn map_one(cpu: u32, size: usize) -> io::Result<Ring> {
     map_ring(event, size)
 }
 
-fn is_online(cpu: u32) -> bool {
+pub(super) fn is_online(cpu: u32) -> bool {
     // A CPU that cannot be turned off has no such file.
     std::fs::read(format!("/sys/devices/system/cpu/cpu{cpu}/online"))
         .map_or(true, |state| state.starts_with(b"1"))

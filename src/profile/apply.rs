@@ -4,14 +4,17 @@
 //! profile can index its tables without a check.
 
 use super::history::Sample;
+use super::pauses::Charge;
 use super::{Cell, Counter, Invalid, MAX_TOTAL, Profile, Thread, check};
-use crate::model::metric::{Metric, MetricKind};
+use crate::model::metric::{LOCK_BLAME, Metric, MetricKind};
 use crate::model::record::{Record, Stuck};
 use crate::model::{CellId, CounterId, MetricId, Micros, ObjectId, ThreadId};
 
 const MAX_COUNTERS: usize = 64;
 /// A thread's stopped time is capped at about 50 days, so that sums of them cannot overflow.
 const MAX_STOPPED: Micros = u32::MAX as u64 * 1000;
+/// So is one charge of blame.
+const MAX_CHARGE: Micros = MAX_STOPPED;
 
 impl Profile {
     /// Adds a record. After an error, the profile is not fit for use.
@@ -36,7 +39,10 @@ impl Profile {
             Record::Location(location) => self.code.add_location(location)?,
             Record::Stack { caller, location } => self.code.add_stack(caller, location)?,
 
-            Record::Thread { pid, tid, name } => _ = self.threads.push(Thread::new(pid, tid, name)),
+            Record::Thread { pid, tid, name } => {
+                self.threads
+                    .push(Thread::new(pid, tid, name, self.clock.now));
+            }
             Record::Rename { thread, name } => self.thread_mut(thread)?.name = name,
             Record::Exit(thread) => {
                 self.thread_mut(thread)?.has_exited = true;
@@ -79,6 +85,7 @@ impl Profile {
                 })?;
                 self.spend(cell, start..end);
             }
+            Record::Stay(stay) => self.add_stay(stay)?,
             Record::Stopped { thread, length } => self.add_stop(thread, length)?,
 
             Record::Object(object) => self.waits.add_object(object),
@@ -124,6 +131,16 @@ impl Profile {
             }
 
             Record::Resident(bytes) => self.add_resident(bytes),
+            Record::Descriptors(descriptors) => self.add_descriptors(descriptors),
+            Record::Opener(stack) => {
+                check(self.code.stacks.has(stack))?;
+                self.processes.opener = Some(stack);
+            }
+            Record::Children(children) => self.processes.unfollowed = children,
+            Record::Title { pid, title } => _ = self.processes.titles.insert(pid, title),
+            Record::Crash(crash) => self.add_crash(crash)?,
+            Record::Ended(ending) => self.processes.ending = Some(ending),
+
             Record::Heap {
                 interval,
                 from_start,
@@ -171,6 +188,10 @@ impl Profile {
         if self.clock.is_in_window() && elapsed > 0 {
             self.quality.add_tick(taken, due, lost);
             self.waits.update_peaks();
+            if taken > 0 {
+                let counts = &mut self.processes.thread_counts;
+                counts.add(self.clock.now, due.into());
+            }
         } else {
             self.waits.postpone_peaks();
         }
@@ -201,11 +222,16 @@ impl Profile {
 
     fn add_sample(&mut self, cell: Cell, sample: Sample) -> Result<(), Invalid> {
         check(self.metrics.has(sample.metric))?;
-        let cell = self.cell_id(cell)?;
+        let id = self.cell_id(cell)?;
+        let at = self.clock.now;
 
+        if sample.metric == LOCK_BLAME {
+            let length = sample.value.min(MAX_CHARGE);
+            self.pauses.add_charge(Charge { at, cell, length });
+        }
         if self.clock.is_in_window() {
-            self.values.add(&[sample.metric], cell, sample.value);
-            self.history.add_sample(cell, sample, self.clock.now);
+            self.values.add(&[sample.metric], id, sample.value);
+            self.history.add_sample(id, sample, at);
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use super::{Interner, Invalid, SharedTable, check};
 use crate::model::record::{CallRecord, LocationRecord, ModuleRecord};
 use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
 use crate::symbol::name;
+use crate::symbol::ownership::{Ownership, Provenance, telling_file};
 use crate::text;
 
 /// The path of the module of frames in the kernel.
@@ -23,11 +24,13 @@ pub struct Function {
 }
 
 /// A function, and the source line that it is executing.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Line {
     pub function: FunctionId,
     pub file: Option<FileId>,
     pub line: Option<u32>,
+    /// The function is the user's own code, and no library's.
+    pub is_own: bool,
 }
 
 /// The instruction of a frame. [`LocationRecord`] explains the fields.
@@ -56,6 +59,9 @@ pub struct Code {
     pub functions: Interner<FunctionId, Function>,
     pub locations: SharedTable<LocationId, Location>,
     pub stacks: SharedTable<StackId, Stack>,
+    pub(super) ownership: Ownership,
+    /// Some function is the user's own. None is in an interpreter that runs the user's code.
+    pub has_own_code: bool,
 }
 
 impl Code {
@@ -80,12 +86,32 @@ impl Code {
             .flat_map(|location| &location.lines)
     }
 
+    /// Whether a stack has no code, but only a remark such as "[holder unknown]".
+    pub fn is_remark(&self, stack: StackId) -> bool {
+        self.stacks[stack].caller.is_none() && self.innermost_location(stack).module.is_none()
+    }
+
     pub fn file(&self, file: Option<FileId>) -> Option<&str> {
         Some(&self.files[file?])
     }
 
     pub fn module_path(&self, module: Option<ModuleIndex>) -> Option<&str> {
         Some(&self.modules[module?].path)
+    }
+
+    /// As [`Line::is_own`], where there is no line at hand.
+    pub fn is_own(&self, function: FunctionId) -> bool {
+        self.is_own_in(function, None)
+    }
+
+    /// `file` stands in if it is not known where the function is declared.
+    fn is_own_in(&self, function: FunctionId, file: Option<FileId>) -> bool {
+        let function = &self.functions[function];
+        self.ownership.is_own(Provenance {
+            function: function.is_named.then_some(&function.name),
+            file: telling_file(self.file(function.file), self.file(file)),
+            module: self.module_path(function.module),
+        })
     }
 
     /// "bank.c:41", if both are known. It is not yet safe to print.
@@ -145,10 +171,14 @@ impl Code {
             file: declared_file,
             line: call.declared_line,
         });
+
+        let is_own = self.is_own_in(function, file);
+        self.has_own_code |= is_own;
         Line {
             function,
             file,
             line: call.line,
+            is_own,
         }
     }
 }

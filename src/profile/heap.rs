@@ -24,6 +24,8 @@ pub struct Snapshot {
     pub at: Micros,
     /// The live bytes of each cell that has any.
     pub cells: Arc<[(CellId, u64)]>,
+    /// The same for the bytes of anonymous mappings.
+    pub mapped: Arc<[(CellId, u64)]>,
 }
 
 /// What is live in one cell. A level is negative if blocks from before the profile's time were
@@ -87,12 +89,15 @@ pub struct Heap {
 impl Heap {
     /// The heap as of its latest change.
     pub fn now(&self) -> Snapshot {
-        let live = self.levels.iter().filter(|(_, levels)| levels.bytes > 0);
+        let positive = |level_of: fn(&Levels) -> i64| {
+            let levels = self.levels.iter();
+            let levels = levels.map(|(&cell, levels)| (cell, at_least_zero(level_of(levels))));
+            levels.filter(|&(_, level)| level > 0).collect()
+        };
         Snapshot {
             at: self.changed_at,
-            cells: live
-                .map(|(&cell, levels)| (cell, levels.bytes as u64))
-                .collect(),
+            cells: positive(|levels| levels.bytes),
+            mapped: positive(|levels| levels.mapped),
         }
     }
 

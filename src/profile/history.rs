@@ -24,7 +24,7 @@ pub struct Span {
 pub(super) struct History {
     /// The whole run, for the Firefox Profiler.
     pub timeline: Option<Vec<Span>>,
-    /// The last minute, for the UI.
+    /// The latest part of it, for the UI.
     pub recent: Option<Recent>,
 }
 
@@ -62,7 +62,7 @@ impl History {
         }
     }
 
-    /// Adds time that is over to the last minute, if that is kept.
+    /// Adds time that is over to the latest part of the run, if that is kept.
     pub fn add_recent_time(&mut self, cell: CellId, time: Range<Micros>) {
         if let Some(recent) = &mut self.recent {
             recent.add_time(cell, time);

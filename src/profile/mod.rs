@@ -9,9 +9,12 @@ mod cells;
 mod clock;
 mod code;
 mod counters;
+mod fold;
 pub mod heap;
 mod history;
 mod metrics;
+mod pauses;
+mod processes;
 mod quality;
 mod recent;
 mod series;
@@ -26,8 +29,9 @@ pub use code::{Code, Function, KERNEL, Line, Location, Stack};
 pub use counters::Counter;
 pub use history::{Sample, Span};
 pub use metrics::Metrics;
+pub use pauses::{LEAST_PAUSE, Pause, PlacePauses};
+pub use processes::Processes;
 pub use quality::Quality;
-pub use recent::RECENT_SPAN;
 pub use series::{Point, Series};
 pub use shared::{Interner, SharedTable};
 pub use threads::Thread;
@@ -35,10 +39,13 @@ pub use waits::Waits;
 
 use crate::model::record::Run;
 use crate::model::{CellId, CounterId, MetricId, Micros, Table, ThreadId};
+use crate::symbol::ownership::Ownership;
 use cells::Values;
 use clock::Clock;
 use heap::Heap;
 use history::History;
+use pauses::Pauses;
+use std::borrow::Cow;
 use std::ops::Range;
 
 /// No time and no sum of values may pass this, so that sums of them cannot overflow.
@@ -55,12 +62,14 @@ pub struct Profile {
     pub counters: Table<CounterId, Counter>,
     /// `None` unless the heap has been tracked.
     pub heap: Option<Heap>,
-    /// The bytes that the process had in memory.
+    /// The bytes that the followed processes had in memory.
     pub resident: Series,
+    pub processes: Processes,
     pub quality: Quality,
     values: Values,
     clock: Clock,
     history: History,
+    pauses: Pauses,
 }
 
 /// The error for a record that refers to something unknown, or holds an absurd value.
@@ -91,10 +100,12 @@ impl Profile {
             counters: Table::default(),
             heap: None,
             resident: Series::default(),
+            processes: Processes::default(),
             quality: Quality::default(),
             values: Values::default(),
             clock: Clock::new(window),
             history: History::default(),
+            pauses: Pauses::default(),
         }
     }
 
@@ -104,7 +115,13 @@ impl Profile {
         self
     }
 
-    /// Makes the profile keep the last [`RECENT_SPAN`] moment by moment.
+    /// Gives an empty profile the user's word on whose code is whose.
+    pub fn with_ownership(mut self, ownership: Ownership) -> Profile {
+        self.code.ownership = ownership;
+        self
+    }
+
+    /// Makes the profile keep the latest part of the run moment by moment, in bounded room.
     pub fn with_recent(mut self) -> Profile {
         self.history.recent = Some(recent::Recent::default());
         self
@@ -132,9 +149,13 @@ impl Profile {
         cells.iter().map(|&cell| self.value(metric, cell)).sum()
     }
 
-    /// Every span and sample of the run. It is empty without [`Profile::with_timeline`].
-    pub fn timeline(&self) -> &[Span] {
-        self.history.timeline.as_deref().unwrap_or_default()
+    /// Every span and sample within the profile's time. Without [`Profile::with_timeline`], there
+    /// are only those that [`Profile::with_recent`] has kept.
+    pub fn timeline(&self) -> Cow<'_, [Span]> {
+        match &self.history.timeline {
+            Some(timeline) => Cow::Borrowed(timeline),
+            None => Cow::Owned(self.recent_spans()),
+        }
     }
 
     /// The time that the profile covers.

@@ -1,12 +1,11 @@
-//! The last minute of a run, moment by moment, for the UI's timelines and its time window.
+//! The latest part of a run, moment by moment, for the UI's timelines and its time window.
 
-use super::Profile;
 use super::shared::SharedQueue;
-use crate::model::{CellId, MICROS_PER_SECOND, MetricId, Micros};
+use super::{MAX_TOTAL, Profile, Sample, Span};
+use crate::model::{CellId, MetricId, Micros};
 use std::ops::Range;
 
-pub const RECENT_SPAN: Micros = 60 * MICROS_PER_SECOND;
-/// Beyond this many additions, less than the whole minute is kept.
+/// Beyond this many additions, the oldest are dropped.
 const MAX_ADDITIONS: usize = 1_000_000;
 
 /// Something that was added to a cell.
@@ -48,11 +47,9 @@ impl Recent {
     }
 
     fn add(&mut self, addition: Addition) {
-        while let Some(oldest) = self.additions.front() {
-            let is_expired = oldest.end + RECENT_SPAN < addition.end;
-            if !is_expired && self.additions.len() < MAX_ADDITIONS {
-                break;
-            }
+        if self.additions.len() >= MAX_ADDITIONS
+            && let Some(oldest) = self.additions.front()
+        {
             self.complete_from = self.complete_from.max(oldest.end);
             self.additions.drop_front();
         }
@@ -90,10 +87,9 @@ impl Profile {
         })
     }
 
-    /// A copy, for reading only, that has the values of the last `length` of time. Metrics that are
-    /// levels stay what they are now.
-    pub fn narrowed(&self, length: Micros) -> Profile {
-        let time = self.latest(length);
+    /// A copy, for reading only, that has the values of a time within [`Profile::latest`]. Metrics
+    /// that are levels stay what they are now.
+    pub fn narrowed(&self, time: Range<Micros>) -> Profile {
         let mut copy = self.clone();
         copy.clock.window = time.clone();
         copy.values
@@ -102,15 +98,35 @@ impl Profile {
         for (cell, stretch) in self.stretches(time.clone()) {
             copy.add_time(cell, stretch.end - stretch.start);
         }
-        for addition in self.recent_additions() {
-            if let Some(metric) = addition.metric
-                && addition.end > time.start
-            {
-                let metric = MetricId(metric.into());
-                copy.values.add(&[metric], addition.cell, addition.amount);
-            }
+        for (cell, sample, _) in self.recent_samples(time) {
+            copy.values.add(&[sample.metric], cell, sample.value);
         }
         copy
+    }
+
+    pub(super) fn recent_spans(&self) -> Vec<Span> {
+        let span = |cell, time, sample| Span { cell, time, sample };
+        let stretches = self.stretches(self.time());
+        let samples = self.recent_samples(self.time());
+
+        let stretches = stretches.map(|(cell, time)| span(cell, time, None));
+        let samples = samples.map(|(cell, sample, at)| span(cell, at..at, Some(sample)));
+        stretches.chain(samples).collect()
+    }
+
+    /// The samples within a time, each with its cell and its moment.
+    fn recent_samples(
+        &self,
+        time: Range<Micros>,
+    ) -> impl Iterator<Item = (CellId, Sample, Micros)> {
+        self.recent_additions().filter_map(move |addition| {
+            let sample = Sample {
+                metric: MetricId(addition.metric?.into()),
+                value: addition.amount.min(MAX_TOTAL),
+            };
+            let is_within = time.start < addition.end && addition.end <= time.end;
+            is_within.then_some((addition.cell, sample, addition.end))
+        })
     }
 
     fn recent_additions(&self) -> impl Iterator<Item = &Addition> {

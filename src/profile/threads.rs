@@ -17,6 +17,8 @@ pub struct Thread {
     pub name: String,
     /// For how long we have kept the thread stopped.
     pub stopped_us: Micros,
+    /// When the profile first heard of it.
+    pub known_since: Micros,
     pub has_exited: bool,
     /// The cell of the episode that the thread is in.
     pub current: Option<CellId>,
@@ -33,11 +35,12 @@ pub struct Thread {
 }
 
 impl Thread {
-    pub(super) fn new(pid: Tid, tid: Tid, name: String) -> Thread {
+    pub(super) fn new(pid: Tid, tid: Tid, name: String, known_since: Micros) -> Thread {
         Thread {
             pid,
             tid,
             name,
+            known_since,
             ..Thread::default()
         }
     }
@@ -61,6 +64,8 @@ impl Profile {
 
         if let Some(cell) = thread.current {
             self.waits.leave(self.cells[cell].state);
+            let time = thread.since..thread.accrued_to;
+            self.pauses.add_episode(cell, self.cells[cell], time);
             if thread.since < window.end {
                 let end = thread.accrued_to.min(window.end);
                 self.history.add_recent_time(cell, thread.since..end);
@@ -108,6 +113,7 @@ impl Profile {
             thread.last = Some(cell);
         }
 
+        self.pauses.add_time(cell, time.end - time.start);
         let time = self.clock.clip(time);
         if !time.is_empty() {
             self.add_time(cell, time.end - time.start);

@@ -5,6 +5,7 @@
 //! names, measured time and records, and gives those to the sinks. Two more threads report to the
 //! recorder: one reads counters, and one tracks the heap if that is asked for.
 
+mod budget;
 mod early_feed;
 mod events;
 mod heap;
@@ -59,6 +60,8 @@ pub struct Options {
     /// How many descriptors the counters and events may use, and how many the feed of samples may.
     pub event_files: usize,
     pub feed_files: usize,
+    /// There are descriptors for tracepoints, which show crashes and who opens descriptors.
+    pub may_use_tracepoints: bool,
     /// Each process that is followed takes a descriptor too.
     pub max_processes: usize,
 }
@@ -95,6 +98,8 @@ struct Shared {
     heap: Mutex<HeapTracking>,
     /// A new list from the recorder, until the ticker takes it.
     to_watch: Mutex<Option<WatchList>>,
+    /// The recorder asks for the stacks that open descriptors, until the ticker takes the request.
+    wants_openings: AtomicBool,
 }
 
 /// A run that is under way on threads of its own.
@@ -138,6 +143,7 @@ impl Session {
             start: options.start.at,
             sampled: options.sampled.clone(),
             event_metrics: crate::lock(&profile).metrics.events().collect(),
+            follows_children: options.children,
             is_heap_from_start: options.is_ours && hooks.is_some(),
         };
         let (events, recorder) = start_recorder(recorder_setup, sinks, Arc::clone(&shared))?;

@@ -33,6 +33,10 @@ pub enum Event {
     Capture(record::Capture),
     /// One of our stops has cut a system call short.
     Cut(Cut),
+    /// A thread has got a signal that ends its process with a core.
+    Crash(Traced),
+    /// A thread has opened a descriptor.
+    Opened(Traced),
     /// A warning for the user.
     Note(String),
     Counted(counters::CounterReport),
@@ -53,6 +57,15 @@ impl Event {
             _ => 0,
         }
     }
+}
+
+/// A thread that has passed one of the kernel's tracepoints.
+pub struct Traced {
+    pub pid: Tid,
+    pub tid: Tid,
+    /// The signal, or the descriptor.
+    pub number: i32,
+    pub stack: Stack,
 }
 
 /// All that has been seen since the last tick.

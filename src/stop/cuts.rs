@@ -36,6 +36,11 @@ pub fn take_new() -> Vec<Cut> {
     std::mem::take(&mut crate::lock(&UNREPORTED))
 }
 
+/// Makes these the cuts that [`take_new`] gives next, in place of any others.
+pub(super) fn replace_new(cuts: Vec<Cut>) {
+    *crate::lock(&UNREPORTED) = cuts;
+}
+
 /// Whether a call of this thread has been cut since we started. Such a thread must not be stopped
 /// again, except that `inject` borrows it as a last resort while it sleeps in a call that a stop
 /// does not harm.

@@ -9,9 +9,11 @@
 //! - [`table`] says what a stop does to each call, and [`calls`] applies it to a given one.
 //! - Before a stop, [`Backoff`] keeps us away from a running thread that is likely to be harmed.
 //! - At a stop, `repair` mends the thread's call, or adds it to the [`cuts`] that are reported.
+//! - [`crash`] stays the tracer of a whole process, to stop it at a fatal signal.
 
 mod backoff;
 pub mod calls;
+pub mod crash;
 pub mod cuts;
 mod descriptor;
 mod history;

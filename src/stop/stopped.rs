@@ -94,6 +94,14 @@ impl Drop for Stopped {
     }
 }
 
+/// Deals with the call of a thread that has stopped for our sake alone, and that we do not hold.
+pub(super) fn repair_call(tid: Tid) {
+    let registers = read_registers(tid);
+    if let Some((call, result)) = registers.and_then(|it| returning_call(tid, &it)) {
+        repair::repair_or_record(tid, &call, result);
+    }
+}
+
 fn read_registers(tid: Tid) -> Option<libc::user_regs_struct> {
     let log_failure = |error: &io::Error| {
         log::trace!("cannot read the registers of thread {tid}: {error}");

@@ -26,6 +26,7 @@ mod jit;
 mod kernel;
 mod module_names;
 pub mod name;
+pub mod ownership;
 
 pub use crate::model::record::ModuleRecord;
 pub use call::{Call, Resolved, SourceFile, SourcePosition};

@@ -200,43 +200,6 @@ fn group_length(text: &str) -> Option<usize> {
     None
 }
 
-/// Whether a function belongs to a language's runtime or its locks, and so is not what a reader
-/// wants pointed out.
-pub fn is_runtime(function: &str, file: &str, module: &str) -> bool {
-    const LIBRARIES: [&str; 8] = [
-        "libc.so",
-        "libc-",
-        "ld-",
-        "libpthread",
-        "libstdc++",
-        "libc++",
-        "libstd-",
-        "[vdso]",
-    ];
-    const PREFIXES: [&str; 13] = [
-        "std::",
-        "core::",
-        "alloc::",
-        "parking_lot",
-        "lock_api::",
-        "runtime.",
-        "__",
-        "pthread_",
-        "futex_",
-        "lll_",
-        "sem_",
-        "syscall",
-        "flock",
-    ];
-    const SOURCE_DIRECTORIES: [&str; 2] = ["/usr/include/", "/rustc/"];
-
-    let starts_with_any =
-        |name: &str, starts: &[&str]| starts.iter().any(|start| name.starts_with(start));
-    starts_with_any(text::file_name(module), &LIBRARIES)
-        || starts_with_any(function.trim_start_matches('<'), &PREFIXES)
-        || starts_with_any(file, &SOURCE_DIRECTORIES)
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

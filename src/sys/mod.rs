@@ -6,6 +6,7 @@
 
 pub mod clock;
 pub mod descriptor;
+pub mod exit;
 pub mod fs;
 pub mod inflate;
 pub mod kernel;
@@ -18,6 +19,7 @@ pub mod ptrace;
 pub mod shared;
 pub mod signal;
 pub mod stable;
+pub mod tracefs;
 pub mod wait;
 
 use std::io;

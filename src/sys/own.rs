@@ -20,6 +20,11 @@ pub fn gid() -> u32 {
     rustix::process::getegid().as_raw()
 }
 
+/// The id of the calling thread.
+pub fn tid() -> super::Tid {
+    rustix::thread::gettid().as_raw_pid()
+}
+
 /// The CPUs of the machine, whether or not we may use them.
 pub fn online_cpus() -> usize {
     sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as usize

@@ -5,6 +5,7 @@
 use super::{Tid, check, page_size, timespec};
 pub use perf_event_open_sys::bindings;
 use rustix::event::{PollFd, PollFlags};
+use std::ffi::CStr;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
@@ -114,6 +115,13 @@ impl PerfEvent {
         // SAFETY: the kernel reads the one word that it is pointed to.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), bindings::PERIOD as _, &raw const period) })
             .map(drop)
+    }
+
+    /// Makes the event of a tracepoint ignore the hits whose fields do not pass this test.
+    pub fn set_filter(&self, filter: &CStr) -> io::Result<()> {
+        let request = bindings::SET_FILTER;
+        // SAFETY: the kernel only reads the string, up to its end.
+        check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, filter.as_ptr()) }).map(drop)
     }
 
     /// The count so far. An event keeps its last value when its thread has exited.

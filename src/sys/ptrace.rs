@@ -30,6 +30,22 @@ pub fn seize(tid: Tid) -> io::Result<()> {
     request(libc::PTRACE_SEIZE as _, tid, 0, 0)
 }
 
+/// As [`seize`], and also of the threads that it starts from now on.
+pub fn seize_with_offspring(tid: Tid) -> io::Result<()> {
+    let options = libc::PTRACE_O_TRACECLONE as usize;
+    request(libc::PTRACE_SEIZE as _, tid, 0, options)
+}
+
+/// Lets a stopped thread go on with `signal` (0 for none), and stays its tracer.
+pub fn resume(tid: Tid, signal: i32) -> io::Result<()> {
+    request(libc::PTRACE_CONT as _, tid, 0, signal as usize)
+}
+
+/// Leaves a thread to the job control that has stopped it, and stays its tracer.
+pub fn listen(tid: Tid) -> io::Result<()> {
+    request(libc::PTRACE_LISTEN as _, tid, 0, 0)
+}
+
 /// Asks a seized thread to stop. It does so before it runs another instruction of its own.
 pub fn interrupt(tid: Tid) -> io::Result<()> {
     request(libc::PTRACE_INTERRUPT as _, tid, 0, 0)
@@ -103,6 +119,40 @@ pub fn stop_signal(tid: Tid) -> Option<i32> {
         // A job-control stop of a thread that was not seized has no reason on record.
         Err(error) => (error.raw_os_error() == Some(libc::EINVAL)).then_some(0),
     }
+}
+
+/// Why a thread that was [seized with its offspring](seize_with_offspring) is stopped.
+#[derive(Clone, Copy, Debug)]
+pub enum Cause {
+    /// It is about to receive a signal. `word` is the first of those that `code` gives a meaning.
+    Signal {
+        number: i32,
+        code: i32,
+        word: u64,
+    },
+    JobControl,
+    /// It has started a thread.
+    Clone,
+    /// It is new, has been continued, or has been interrupted by us.
+    Trap,
+}
+
+/// `None` if the thread is not stopped.
+pub fn stop_cause(tid: Tid) -> Option<Cause> {
+    let info = stop_reason(tid).ok()?;
+    let is_clone = info.si_code == libc::PTRACE_EVENT_CLONE << 8 | libc::SIGTRAP;
+
+    Some(match info.si_signo {
+        libc::SIGTRAP if is_clone => Cause::Clone,
+        libc::SIGTRAP if is_event_stop(&info) => Cause::Trap,
+        _ if is_event_stop(&info) => Cause::JobControl,
+        number => Cause::Signal {
+            number,
+            code: info.si_code,
+            // SAFETY: the whole union is initialised, and any bits are a valid address.
+            word: unsafe { info.si_addr() }.addr() as u64,
+        },
+    })
 }
 
 /// Whether job control has stopped the thread, as by `SIGSTOP`, so that it would be stopped without

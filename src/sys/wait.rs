@@ -65,6 +65,19 @@ pub fn peek_any_stop() -> Option<(Tid, Event)> {
     Some((status.tid, stop))
 }
 
+/// A thread that the calling thread has seized, and that has stopped or exited. For one that has
+/// exited, it also gives the status in the form of wait(2). The event is left in place.
+pub fn peek_any() -> Option<(Tid, Option<i32>)> {
+    let events = libc::WSTOPPED | libc::WEXITED;
+    let found = wait(None, events | libc::WNOWAIT | libc::__WNOTHREAD)?;
+
+    let status = match found.code {
+        libc::CLD_EXITED => found.status << 8,
+        _ => found.status,
+    };
+    Some((found.tid, found.is_exit().then_some(status)))
+}
+
 /// Clears away a seized thread if it has exited. Any of our threads may do this for the tracer.
 pub fn reap(tid: Tid) {
     if peek(tid) == Some(Event::Exited) {

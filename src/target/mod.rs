@@ -6,7 +6,10 @@
 
 mod access;
 mod auxv;
+mod children;
 mod core;
+pub mod descriptors;
+mod ending;
 mod find;
 mod live;
 pub mod maps;
@@ -23,10 +26,12 @@ pub mod thread;
 
 pub use self::core::CorePaths;
 pub use access::{NO_POSITIONS, UNREADABLE_CALLS, why_not_stoppable};
+pub use children::ChildFinder;
+pub use ending::EndingReader;
 pub use find::find_process;
 pub use permission::user_name;
 pub use process::Process;
 pub use shortage::DescriptorShortage;
 pub use signal::FatalSignal;
-pub use source::SavedThread;
+pub use source::{Crashed, SavedThread};
 pub use status::Status;

@@ -4,7 +4,7 @@ use super::core::{Core, CorePaths};
 use super::live::Live;
 use super::maps::Mapping;
 use super::signal::FatalSignal;
-use super::source::{Abilities, Identity, SavedThread, Source};
+use super::source::{Abilities, Crashed, Identity, SavedThread, Source};
 use super::status::Status;
 use super::thread::Stat;
 use crate::Result;
@@ -14,6 +14,14 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+
+/// The bytes that a process has in memory.
+#[derive(Clone, Copy)]
+pub struct Resident {
+    pub all: u64,
+    /// Those of files and of shared memory.
+    pub shareable: u64,
+}
 
 pub struct Process {
     identity: Identity,
@@ -26,6 +34,13 @@ impl Process {
     /// Opens the process that has the thread `id`.
     pub fn open(id: Tid) -> Result<Process> {
         Live::open(id).map(Process::new)
+    }
+
+    /// Opens a live process that is about to die. It is read like a core.
+    pub fn of_crashed(crashed: Crashed) -> Result<Process> {
+        let mut live = Live::open(crashed.signal.tid)?;
+        live.crashed = Some(crashed);
+        Ok(Process::new(live))
     }
 
     /// Opens the process that a core file holds.
@@ -107,6 +122,27 @@ impl Process {
         self.source.command_line()
     }
 
+    /// What the process has written over its command line to say what it does, as PostgreSQL and
+    /// nginx do. Such a title begins with the program's name and a colon.
+    pub fn title(&self) -> Option<String> {
+        let line = self.command_line();
+        let (name, _) = line.split_once(": ")?;
+        (!name.contains(' ')).then_some(line)
+    }
+
+    /// How much of the process is in memory. `None` once it has exited, when the kernel may say 0.
+    pub fn resident(&self) -> Option<Resident> {
+        let statm = self.read_optional_file(self.live_thread(), "statm")?;
+        let mut pages = str::from_utf8(&statm).ok()?.split(' ').skip(1);
+        let mut bytes = || Some(pages.next()?.parse::<u64>().ok()? * crate::sys::page_size());
+
+        let resident = Resident {
+            all: bytes()?,
+            shareable: bytes()?,
+        };
+        (resident.all > 0).then_some(resident)
+    }
+
     /// How long ago the process was started.
     pub fn age(&self) -> Option<Duration> {
         self.source.age()
@@ -140,6 +176,11 @@ impl Process {
         let used_kib: u64 = self.status(self.live_thread())?.number("VmSize")?;
         let limit = self.soft_limit("Max address space")?;
         Some(limit.saturating_sub(used_kib << 10))
+    }
+
+    /// How many descriptors the process may have open.
+    pub fn descriptor_limit(&self) -> Option<u64> {
+        self.soft_limit("Max open files")
     }
 
     fn soft_limit(&self, name: &str) -> Option<u64> {
@@ -265,7 +306,7 @@ impl Process {
     }
 }
 
-/// What only a process that was saved in a file has.
+/// What only a process has that was saved in a file, or has crashed.
 impl Process {
     /// The file that the process is read from.
     pub fn saved_in(&self) -> Option<&Path> {

@@ -1,4 +1,4 @@
-//! The signal that ended a core's process.
+//! The signal with which a process has crashed.
 
 use crate::sys::Tid;
 use libc::{SI_KERNEL, SI_QUEUE, SI_TKILL, SI_USER};
@@ -36,8 +36,13 @@ pub struct FatalSignal {
 }
 
 impl FatalSignal {
+    /// The numbers of all such signals.
+    pub fn numbers() -> impl Iterator<Item = i32> {
+        FATAL.iter().map(|&(number, ..)| number)
+    }
+
     /// `None` for any other signal, such as the `SIGSTOP` with which `gcore` attaches.
-    pub(super) fn new(number: i32, tid: Tid) -> Option<FatalSignal> {
+    pub fn new(number: i32, tid: Tid) -> Option<FatalSignal> {
         let &(_, name, meaning) = FATAL.iter().find(|&&(fatal, ..)| fatal == number)?;
         Some(FatalSignal {
             number,
@@ -50,7 +55,7 @@ impl FatalSignal {
     }
 
     /// Takes in `si_code`, and the first word of the union whose meaning it gives.
-    pub(super) fn explain(&mut self, code: i32, word: u64) {
+    pub fn explain(&mut self, code: i32, word: u64) {
         match code {
             SI_USER | SI_QUEUE | SI_TKILL => {
                 let sender = word as Tid;

@@ -8,6 +8,7 @@ use crate::Result;
 use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::Tid;
+use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
@@ -20,6 +21,12 @@ pub struct SavedThread {
     pub other_registers: OtherRegisters,
     /// The system call that the thread was returning from, and its result.
     pub returning: Option<(Syscall, i64)>,
+}
+
+/// A live process whose threads are all held, because one of them has got a fatal signal.
+pub struct Crashed {
+    pub signal: FatalSignal,
+    pub threads: FxHashMap<Tid, SavedThread>,
 }
 
 /// What is known of a process from the moment when it is opened.
@@ -90,7 +97,7 @@ pub trait Source: Send + Sync {
         Ok(bytes)
     }
 
-    // A source that was not saved in a file leaves the rest as they are.
+    // A source whose threads can run leaves the rest as they are.
 
     fn saved_in(&self) -> Option<&Path> {
         None

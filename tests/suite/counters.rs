@@ -322,7 +322,7 @@ fn hardware_counters_count_or_say_that_they_do_not() {
         );
         assert_has(
             &rtop(&format!("{target} -d 0.1")).ok().stdout,
-            "not counted  instructions",
+            "not counted: cycles, instructions,",
         );
         rtop(&format!("{target} -e instructions")).fails(1, "cannot sample on instructions");
     }

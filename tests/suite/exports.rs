@@ -5,12 +5,14 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-pub const FORMATS: [&str; 7] = [
+pub const FORMATS: [&str; 9] = [
     "callgrind",
     "pprof",
     "folded",
     "flamegraph",
     "firefox",
+    "speedscope",
+    "dot",
     "text",
     "json",
 ];
@@ -120,6 +122,12 @@ fn agreed_total(directory: &Path) -> f64 {
         total / 1000.0,
         1.0 + total / 1e5,
     );
+
+    let speedscope: Value = serde_json::from_str(&read(directory, "speedscope")).unwrap();
+    let profiles = list(&speedscope["profiles"]).iter();
+    let weights = profiles.flat_map(|profile| list(&profile["weights"]));
+    assert_eq!(weights.map(number).sum::<f64>(), total);
+    shell(directory, "dot -Tsvg dot > graph.svg");
     total
 }
 
@@ -225,6 +233,57 @@ fn pprof_has_lines_inlined_calls_mappings_and_labels() {
     ["lock-blame/microseconds", "libc.so.6"]
         .iter()
         .for_each(|part| assert_has(&pprof(directory.path(), "-raw"), part));
+}
+
+#[test]
+fn graphviz_draws_the_functions_and_their_calls() {
+    let directory = exported("");
+    let svg = shell(directory.path(), "dot -Tsvg dot");
+    ["ping", "shapes::area(double)"]
+        .iter()
+        .for_each(|name| assert_has(&svg, &format!(">{name}</text>")));
+
+    let calls = r#"gvpr 'E { printf("%s > %s\n", tail.label, head.label) }' dot"#;
+    let is_nest_to_ping = |call: &str| call.starts_with("nest\\n") && call.contains("> ping\\n");
+    assert!(shell(directory.path(), calls).lines().any(is_nest_to_ping));
+}
+
+#[test]
+fn speedscope_has_the_stacks_of_each_thread_and_fits_its_schema() {
+    let directory = exported("--by-thread");
+    let tools = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools");
+    let schema =
+        tools.join("speedscope/node_modules/speedscope/dist/release/file-format-schema.json");
+    let mut validator = command(tools.join("bin/check-jsonschema"));
+    validator.arg("--schemafile").arg(schema);
+    run(validator.arg(directory.path().join("speedscope"))).ok();
+
+    let file: Value = serde_json::from_str(&read(directory.path(), "speedscope")).unwrap();
+    let profiles = list(&file["profiles"]);
+    let name = |frame: &Value| file["shared"]["frames"][number(frame) as usize]["name"].to_string();
+    let stacks = profiles
+        .iter()
+        .flat_map(|profile| list(&profile["samples"]));
+    let mut stacks = stacks.map(|stack| list(stack).iter().map(name).collect::<String>());
+    assert!(stacks.any(|stack| stack.contains(r#""nest(int)""ping(int)""#)));
+    assert_eq!(profiles.len(), 2);
+}
+
+#[test]
+fn pprof_knows_the_heap_by_its_usual_names() {
+    let directory = scratch();
+    std::fs::write(directory.path().join("run"), crate::recordings::released(2)).unwrap();
+    shell(
+        directory.path(),
+        &format!("{RTOP} --open run --export pprof=pprof"),
+    );
+
+    for option in ["-inuse_space", "-sample_index=inuse-space"] {
+        let top = format!("go tool pprof -top -unit=B {option} pprof 2>&1");
+        let top = shell(directory.path(), &top);
+        let is_kept = |line: &str| line.trim().starts_with("10000B") && line.ends_with(" keep");
+        assert!(top.lines().any(is_kept), "{top}");
+    }
 }
 
 #[test]

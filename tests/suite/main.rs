@@ -2,6 +2,7 @@
 
 pub mod harness;
 
+mod answers;
 mod calls;
 mod capture;
 mod commands;

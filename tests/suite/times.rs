@@ -333,7 +333,7 @@ fn episodes(recording: &Path, function: &str) -> Vec<f64> {
             .any(|it| profile.code.functions[it.function].name == function)
     };
 
-    let mut spans: Vec<_> = profile.timeline().iter().collect();
+    let mut spans = profile.timeline().into_owned();
     spans.retain(|span| {
         profile.cells[span.cell].state.object().is_some()
             && is_in_function(profile.cells[span.cell].stack)

@@ -276,11 +276,9 @@ fn cpp() {
 
 #[test]
 fn rust_records_no_owner_and_we_say_so() {
-    let target = spawn(&mut servers::attachable(
-        Path::new(RSTACK).with_file_name("examples/rust_waits"),
-    ))
-    .ready()
-    .settled(0);
+    let target = spawn(&mut servers::attachable(example("rust_waits")))
+        .ready()
+        .settled(0);
     let process = dump(&target);
     let expected = [
         ("mutex", "mutex", Some("rust_waits::STOCK"), false),

@@ -10,7 +10,7 @@ use regex::Regex;
 use rstack_tools::analysis::select::Filter;
 use rstack_tools::analysis::suppress::Suppressions;
 use rstack_tools::capture::Choice;
-use rstack_tools::cli::{self, SearchOptions, ThreadOptions};
+use rstack_tools::cli::{self, FrameOptions, SearchOptions, ThreadOptions};
 use rstack_tools::counters::Event;
 use rstack_tools::counters::event::Preset;
 use rstack_tools::export::{Choices, Format};
@@ -139,8 +139,9 @@ pub struct Arguments {
     #[arg(skip)]
     loaded_suppressions: Vec<Suppressions>,
 
-    /// callgrind, pprof, folded, flamegraph, firefox, massif, text or json (repeatable); the path -
-    /// is standard output. Without a target, the latest recording is exported
+    /// callgrind, pprof, folded, flamegraph, firefox, speedscope, dot, massif, text or json
+    /// (repeatable); the path - is standard output. Without a target, the latest recording is
+    /// exported
     #[arg(long, value_name = "FORMAT[=PATH]", value_parser = parse_export, help_heading = "Output")]
     pub export: Vec<Export>,
     /// The path, where there is one export
@@ -172,6 +173,9 @@ pub struct Arguments {
     /// Not the stacks with a function that matches (repeatable)
     #[arg(long, value_name = "REGEX", value_parser = cli::regex)]
     ignore: Vec<Regex>,
+    /// Not the threads that were idle all the time
+    #[arg(long)]
+    hide_idle: bool,
     /// Only the time from this far into the run
     #[arg(long, value_name = "TIME", value_parser = cli::duration)]
     from: Option<Duration>,
@@ -179,6 +183,8 @@ pub struct Arguments {
     #[arg(long, value_name = "TIME", value_parser = cli::duration)]
     to: Option<Duration>,
 
+    #[command(flatten)]
+    frames: FrameOptions,
     #[command(flatten)]
     pub search: SearchOptions,
     #[command(flatten)]
@@ -346,6 +352,8 @@ impl Arguments {
             filter,
             by_thread: self.by_thread,
             full_names: self.full_names,
+            hides_idle: self.hide_idle,
+            folding: self.frames.folding(),
         }
     }
 
@@ -356,7 +364,7 @@ impl Arguments {
         let from = self.from.map_or(0, microseconds);
         let to = self.to.map_or(u64::MAX, microseconds);
 
-        let mut profile = Profile::within(from..to);
+        let mut profile = Profile::within(from..to).with_ownership(self.frames.ownership());
         if self.exports(Format::Firefox) {
             profile = profile.with_timeline();
         }

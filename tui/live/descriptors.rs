@@ -12,11 +12,14 @@ const MAX_SHARED_FILES: u64 = 1 << 20;
 const MAX_EVENT_FILES: usize = 4096;
 /// For each CPU, a feed of samples takes two rings and two events at least.
 const MIN_FEED_FILES_PER_CPU: usize = 4;
+/// Each of the two tracepoints takes one for each CPU.
+const TRACEPOINT_FILES_PER_CPU: usize = 2;
 
 /// How many descriptors each part of a run may use.
 pub struct Budget {
     /// For the feed of perf samples.
     pub feed: usize,
+    pub has_tracepoints: bool,
     /// For the child processes that are followed, which take one each.
     pub children: usize,
     /// For counters and sampled events.
@@ -37,6 +40,13 @@ impl Budget {
         };
         left -= feed;
 
+        let for_tracepoints = TRACEPOINT_FILES_PER_CPU * sys::own::online_cpus();
+        let is_allowed = plan.perf.is_some_and(|access| access.by_cpu);
+        let has_tracepoints = is_allowed && for_tracepoints <= left / 2;
+        if has_tracepoints {
+            left -= for_tracepoints;
+        }
+
         let children = if arguments.children { left / 2 } else { 0 };
         left -= children;
 
@@ -52,6 +62,7 @@ impl Budget {
 
         Budget {
             feed,
+            has_tracepoints,
             children,
             events,
             spare: left,

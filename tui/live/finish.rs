@@ -3,6 +3,7 @@
 use super::Run;
 use crate::output::{self, DefaultOutput};
 use crate::tell;
+use rstack_tools::model::ending::Ending;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::Writer;
 use rstack_tools::session::Session;
@@ -19,14 +20,15 @@ const FEW_TICKS: f64 = 20.0;
 /// even if the UI or the sampling has failed, since the profile is good up to there.
 pub fn session(run: &Run, session: Session, pid: Tid, ui_error: Option<Error>) -> Result<u8> {
     let arguments = run.arguments;
-    if session.has_target_exited() && run.child.is_none() {
-        tell(format_args!("process {pid} has exited"));
-    }
-
+    let has_exited = session.has_target_exited();
     let profile = Arc::clone(&session.profile);
     let finished = session.finish();
     let mut profile = lock(&profile);
     arguments.apply_suppressions(&mut profile);
+    if has_exited && run.child.is_none() {
+        let ending = profile.ending().unwrap_or(Ending(None));
+        tell(format_args!("process {pid} {ending}"));
+    }
 
     let base = run.base.as_deref();
     let default = default_output(run);

@@ -59,6 +59,7 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
         sampled,
         event_files: budget.events,
         feed_files: budget.feed,
+        may_use_tracepoints: budget.has_tracepoints,
         max_processes: 1 + budget.children,
     };
 

@@ -93,6 +93,8 @@ impl<'a> Ui<'a> {
             scope: Scope {
                 metric: source.choices.metric.clone(),
                 whole_names: source.choices.full_names,
+                hides_idle: source.choices.hides_idle,
+                is_brief: source.choices.folding.applies(true),
                 ..Scope::default()
             },
             subject: None,

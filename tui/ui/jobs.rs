@@ -63,13 +63,17 @@ pub fn export(
 ) -> Result<Outcome> {
     let selection = Selection {
         profile: &summary.profile,
+        unfolded: &summary.profile,
         choices,
         cells: summary.cells.clone(),
         metric: summary.metric,
     };
     let base = base.and_then(|base| select_base(base, choices));
+    let is_folded = choices.folding.applies(false);
 
-    export::file::write(path, |out| format.write(&selection, base.as_ref(), out))?;
+    export::file::write(path, |out| {
+        format.write(&selection, base.as_ref(), is_folded, out)
+    })?;
     Ok(Outcome::Message(format!("Wrote {}", text::from_path(path))))
 }
 

@@ -15,6 +15,7 @@ mod terminal;
 #[cfg(test)]
 mod tests;
 mod views;
+mod zoom;
 
 pub use data::Source;
 pub use event_loop::{DownloadProgress, Live, show};

@@ -2,9 +2,9 @@
 
 use super::data::Subject;
 use super::data::summary::KeyedTree;
+use super::data::window::Window;
 use super::flame;
 use super::state::{ROOT_ID, SourceLocation, State, View, Visit, pane};
-use rstack_tools::analysis::own_code::{is_own, is_own_function};
 use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::model::metric::{HeapMetric, WALL};
 use rstack_tools::model::{MetricId, StackId};
@@ -50,6 +50,7 @@ impl State {
         match self.position.view {
             View::Flame => self.move_in_row(step),
             View::Tree => self.move_across_tree(step),
+            View::Time => self.pan(step),
             view => {
                 self.move_by(pane::MAIN, 0);
                 let pane = self.position.pane.saturating_add_signed(step);
@@ -111,6 +112,7 @@ impl State {
                 self.choose(pane::MAIN, Some(row.id));
                 self.position.pane = pane::MAIN;
             }
+            (View::Time, ..) => self.open_stall(),
             (View::Flame, ..) if !self.flame().is_top_selected() => {
                 self.push_history();
                 self.position.zoom = self.cursor(pane::MAIN).chosen.unwrap_or(ROOT_ID);
@@ -128,6 +130,7 @@ impl State {
         if let Some(visit) = self.history.pop() {
             self.position = visit.position;
             self.scope.thread = visit.thread;
+            self.scope.window = visit.window.unwrap_or(self.scope.window);
             if let Some(metric) = visit.metric {
                 self.scope.metric = metric;
             }
@@ -138,6 +141,9 @@ impl State {
         } else {
             self.scope.thread = None;
             self.scope.pattern.clear();
+            if let Window::Span { .. } = self.scope.window {
+                self.scope.window = Window::Whole;
+            }
             self.position.zoom = ROOT_ID;
         }
     }
@@ -156,7 +162,7 @@ impl State {
         self.position.stacks_of = Some(subject);
         // A site has only one stack, so there is nothing to choose in the main pane.
         self.position.pane = match subject {
-            Subject::Site(_) => pane::FRAMES,
+            Subject::Site(_) | Subject::Stack(_) => pane::FRAMES,
             _ => pane::MAIN,
         };
     }
@@ -193,6 +199,7 @@ impl State {
         self.history.push(Visit {
             position: self.position.clone(),
             thread: self.scope.thread,
+            window: None,
             metric: None,
         });
     }
@@ -219,6 +226,7 @@ impl State {
                 let row = self.list(pane.max(pane::HOLDERS)).row()?;
                 return self.source_of_stack(row.stack());
             }
+            View::Time => return self.source_of_stack(self.selected_stall()?.cell.stack),
             View::Counters | View::Source => None,
         };
         function.map(SourceLocation::of_function)
@@ -228,7 +236,7 @@ impl State {
     fn source_of_stack(&self, stack: StackId) -> Option<SourceLocation> {
         let profile = &self.summary().profile;
         let frames = || profile.code.lines_of(stack);
-        let own = frames().find(|frame| is_own(profile, frame));
+        let own = frames().find(|frame| frame.is_own);
         own.or(frames().next()).map(SourceLocation::of_frame)
     }
 
@@ -237,7 +245,7 @@ impl State {
         let summary = self.summary();
         let rows = &summary.flat.rows;
         let functions = || rows.iter().filter_map(|row| row.label.function_id());
-        let own = functions().find(|&function| is_own_function(&summary.profile, function));
+        let own = functions().find(|&function| summary.profile.code.is_own(function));
         own.or(functions().next()).map(SourceLocation::of_function)
     }
 

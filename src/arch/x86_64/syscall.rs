@@ -19,6 +19,28 @@ pub mod legacy {
 /// The calls that take an array of `pollfd` and its length.
 pub const POLLS: [i64; 2] = [libc::SYS_poll, libc::SYS_ppoll];
 
+/// The calls that return a new descriptor.
+pub const OPENING_CALLS: [i64; 18] = [
+    libc::SYS_open,
+    libc::SYS_openat,
+    libc::SYS_openat2,
+    libc::SYS_creat,
+    libc::SYS_socket,
+    libc::SYS_accept,
+    libc::SYS_accept4,
+    libc::SYS_dup,
+    libc::SYS_epoll_create,
+    libc::SYS_epoll_create1,
+    libc::SYS_eventfd,
+    libc::SYS_eventfd2,
+    libc::SYS_timerfd_create,
+    libc::SYS_inotify_init,
+    libc::SYS_inotify_init1,
+    libc::SYS_memfd_create,
+    libc::SYS_pidfd_open,
+    libc::SYS_io_uring_setup,
+];
+
 /// The offset in `user_regs_struct` of the register that holds a call's result.
 pub const RESULT_REGISTER: usize = std::mem::offset_of!(user_regs_struct, rax);
 

@@ -3,10 +3,12 @@
 //! This file has the headers of processes and threads. Every name that comes from the target goes
 //! through [`printable`], so that it cannot control the terminal.
 
+mod look;
 mod stack;
 mod style;
 mod verdicts;
 
+pub use look::{Grouping, Look};
 pub(super) use stack::Addresses;
 
 use super::data::{Dump, Evaluation, ProcessDump, Register, Thread};
@@ -29,14 +31,16 @@ const REGISTERS_IN_A_ROW: usize = 4;
 pub struct Printer<'a> {
     out: &'a mut dyn Write,
     dump: &'a Dump,
-    colour: bool,
+    look: &'a Look,
     thread_names: FxHashMap<Tid, &'a str>,
     /// The text of lines without values, which many threads have in common.
     rendered: FxHashMap<LineKey, String>,
+    /// The lines of the source files that have been read, by path.
+    source_files: FxHashMap<String, Vec<String>>,
 }
 
 impl<'a> Printer<'a> {
-    pub fn new(out: &'a mut dyn Write, dump: &'a Dump, colour: bool) -> Printer<'a> {
+    pub fn new(out: &'a mut dyn Write, dump: &'a Dump, look: &'a Look) -> Printer<'a> {
         let thread_names = dump
             .threads()
             .filter_map(|thread| Some((thread.tid, thread.name.as_deref()?)))
@@ -44,40 +48,71 @@ impl<'a> Printer<'a> {
         Printer {
             out,
             dump,
-            colour,
+            look,
+            source_files: FxHashMap::default(),
             thread_names,
             rendered: FxHashMap::default(),
         }
     }
 
     fn paint<T>(&self, style: Style, text: T) -> Painted<T> {
-        let style = self.colour.then_some(style);
+        let style = self.look.colour.then_some(style);
         Painted { style, text }
     }
 
-    /// Writes the whole dump: the threads of each process, and then the deadlocks.
-    pub fn stacks(&mut self, grouped: bool, with_titles: bool) -> Result<()> {
-        for (index, dumped) in self.dump.processes.iter().enumerate() {
-            if with_titles {
-                let gap = if index > 0 { "\n" } else { "" };
-                let title = self.paint(BOLD, process_title(dumped));
-                writeln!(self.out, "{gap}{title}\n")?;
+    /// Writes the whole dump: the threads of each process, and then the deadlocks and the other
+    /// findings.
+    pub fn stacks(&mut self) -> Result<()> {
+        let dump = self.dump;
+        if self.look.grouping == Grouping::AcrossProcesses {
+            for dumped in &dump.processes {
+                self.heading(dumped)?;
+                self.preamble(dumped)?;
             }
-            self.preamble(dumped)?;
-            self.threads(dumped, grouped)?;
+            writeln!(self.out)?;
+            self.threads(&dump.groups())?;
+        } else {
+            for (index, dumped) in dump.processes.iter().enumerate() {
+                self.process(dumped, index == 0)?;
+            }
         }
 
-        for cycle in &self.dump.deadlocks {
+        for cycle in &dump.deadlocks {
             self.deadlock(cycle)?;
         }
-        Ok(())
+        self.findings()
+    }
+
+    fn process(&mut self, dumped: &ProcessDump, is_first: bool) -> Result<()> {
+        if self.look.with_headings {
+            if !is_first {
+                writeln!(self.out)?;
+            }
+            self.heading(dumped)?;
+            writeln!(self.out)?;
+        }
+        self.preamble(dumped)?;
+
+        let groups = match self.look.grouping {
+            Grouping::None => dumped.shown().map(|thread| vec![thread]).collect(),
+            _ => dumped.groups(),
+        };
+        self.threads(&groups)
+    }
+
+    fn heading(&mut self, dumped: &ProcessDump) -> Result<()> {
+        write!(self.out, "{}", self.paint(BOLD, process_title(dumped)))?;
+        match &dumped.title {
+            Some(title) if self.look.with_titles => writeln!(self.out, " ({})", printable(title)),
+            _ => writeln!(self.out),
+        }
     }
 
     /// Writes one round of a watch: the values of expressions alone, each with the time.
-    pub fn watch(&mut self, seconds: f64, with_pids: bool) -> Result<()> {
+    pub fn watch(&mut self, seconds: f64) -> Result<()> {
         let time = self.paint(DIM, format!("[{seconds:.3} s]"));
         for dumped in &self.dump.processes {
-            let process = if with_pids {
+            let process = if self.look.with_headings {
                 format!("process {}: ", dumped.process.pid())
             } else {
                 String::new()
@@ -110,13 +145,7 @@ impl<'a> Printer<'a> {
         Ok(())
     }
 
-    fn threads(&mut self, dumped: &ProcessDump, grouped: bool) -> Result<()> {
-        let groups = if grouped {
-            dumped.groups()
-        } else {
-            dumped.shown().map(|thread| vec![thread]).collect()
-        };
-
+    fn threads(&mut self, groups: &[Vec<&Thread>]) -> Result<()> {
         for (index, group) in groups.iter().enumerate() {
             if index > 0 {
                 writeln!(self.out)?;
@@ -146,7 +175,9 @@ impl<'a> Printer<'a> {
             by_activity.entry(activity).or_default().push(thread);
         }
         let mut parts: Vec<_> = by_activity.into_iter().collect();
-        parts.sort_by_key(|(_, threads)| (Reverse(threads.len()), threads[0].number));
+        parts.sort_by_key(|(_, threads)| {
+            (Reverse(threads.len()), threads[0].number, threads[0].tid)
+        });
 
         let title = format!("{} threads ({})", group.len(), labels(group));
         let title = self.paint(BOLD, title);
@@ -267,7 +298,7 @@ fn assignment(Evaluation { expression, value }: &Evaluation) -> Option<String> {
 
 /// `LWP 14 "flusher"`.
 fn label(thread: &Thread) -> String {
-    label_of_namesakes(&[thread])
+    printable(&thread.label()).into_owned()
 }
 
 /// `LWP 11 12 13 "worker", LWP 14 "flusher"`.

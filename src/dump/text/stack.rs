@@ -4,15 +4,18 @@ use super::Printer;
 use super::style::{BOLD, CYAN, DIM, GREEN, YELLOW};
 use crate::dump::data::{Line, Thread};
 use crate::dump::recursion::{self, Fold};
-use crate::symbol::Call;
+use crate::module::source;
+use crate::symbol::{Call, name};
 use crate::text::{self, printable};
 use crate::unwind::End;
 use crate::value::Variable;
-use std::borrow::Cow;
 use std::io::Result;
+use std::ops::Range;
 
 /// How many lines are kept as text for other threads.
 const MAX_RENDERED: usize = 1 << 16;
+/// A name in the line for a run of library frames is cut to this many columns.
+const MAX_FOLDED_NAME: usize = 44;
 
 /// Whether each line starts with the address of its frame.
 #[derive(Clone, Copy)]
@@ -44,11 +47,21 @@ impl Printer<'_> {
 
         let first_number = thread.kernel_functions().len();
         let mut folds = self.folds_of(thread).into_iter().peekable();
+        let mut runs = self.library_runs_of(thread).into_iter().peekable();
+        let count = runs.peek().map(|_| thread.lines().count());
         let mut lines = thread.lines().enumerate();
         while let Some((index, line)) = lines.next() {
             let number = first_number + index;
+            if let Some(run) = runs.next_if(|run| run.start == index) {
+                let mut folded = vec![line];
+                folded.extend(lines.by_ref().take(run.len() - 1).map(|(_, line)| line));
+                self.library_run(number, &folded, Some(run.end) == count)?;
+                continue;
+            }
+
             let Some(fold) = folds.next_if(|fold| fold.hidden.start == index) else {
                 self.numbered_line(number, &line, addresses)?;
+                self.source_line(&line)?;
                 continue;
             };
 
@@ -69,6 +82,56 @@ impl Printer<'_> {
         }
         let calls = thread.lines().map(|line| (line.frame.address, line.call));
         recursion::folds(&calls.collect::<Vec<_>>())
+    }
+
+    /// Under `--stack-usage` every frame counts.
+    fn library_runs_of(&self, thread: &Thread) -> Vec<Range<usize>> {
+        if !self.look.is_brief || self.dump.has_usage {
+            return Vec::new();
+        }
+        thread.library_runs(&self.dump.ownership)
+    }
+
+    /// Writes the one line for a run, of which `first` is the number. It names the innermost
+    /// function, and the one that the user's code has called. A run that reaches the root has none,
+    /// so its first function outside the C library and the standard libraries stands in.
+    fn library_run(&mut self, first: usize, run: &[Line], is_at_root: bool) -> Result<()> {
+        let outer = match is_at_root {
+            true if first > 0 => None,
+            true => run[1..].iter().find(|line| line.is_telling()),
+            false => run.last(),
+        };
+
+        let short_name = |line: &Line| {
+            let short = name::shorten(&line.function_name());
+            text::fit_name(&printable(&short), MAX_FOLDED_NAME).into_owned()
+        };
+        let names: Vec<String> = run
+            .first()
+            .into_iter()
+            .chain(outer)
+            .map(short_name)
+            .collect();
+        let count = format!("[{} library frames]", run.len());
+        let text = format!("{count:<21} {}", names.join(" < … < "));
+        writeln!(self.out, "#{first:<2} {}", self.paint(DIM, text))
+    }
+
+    fn source_line(&mut self, line: &Line) -> Result<()> {
+        let at = &line.call.at;
+        let (Some(file), Some(number)) = (&at.file, at.line) else {
+            return Ok(());
+        };
+        if self.look.sources.is_empty() || !line.is_own(&self.dump.ownership) {
+            return Ok(());
+        }
+
+        let known = self.source_files.entry(file.path.clone());
+        let lines = known.or_insert_with(|| source::read_lines(&file.path, &self.look.sources));
+        match lines.get((number as usize).wrapping_sub(1)) {
+            Some(text) => writeln!(self.out, "    {number:>6}  {text}"),
+            None => Ok(()),
+        }
     }
 
     /// Writes a line, and the local variables under it.
@@ -137,7 +200,10 @@ impl Printer<'_> {
 
     /// `serve (port=80) at server.c:12 [inlined]`.
     pub(super) fn describe_line(&self, line: &Line) -> String {
-        let mut parts = vec![self.paint(YELLOW, function_name(line)).to_string()];
+        let mut parts = vec![
+            self.paint(YELLOW, printable(&line.function_name()))
+                .to_string(),
+        ];
         if !line.frame.is_signal {
             parts.push(self.arguments_and_source(line));
         }
@@ -169,7 +235,14 @@ impl Printer<'_> {
 
         let at = &line.call.at;
         if let (Some(file), Some(number)) = (&at.file, at.line) {
-            let file = self.paint(GREEN, printable(file.as_compiled()));
+            let short = text::short_path(&file.path);
+            let is_shortened = self.look.short_paths && short.len() < file.path.len();
+            let path = if is_shortened {
+                short
+            } else {
+                file.as_compiled()
+            };
+            let file = self.paint(GREEN, printable(path));
             format!("({arguments}) at {file}:{number}")
         } else if let Some(placed) = &line.frame.placed {
             format!("({arguments}) from {}", printable(&placed.module.name))
@@ -187,17 +260,4 @@ impl Printer<'_> {
         };
         format!("{name}{equals_sign}{}{remark}", variable.value)
     }
-}
-
-/// A function without a name is shown by its place in its module, as in `libc.so.6+0x27249`.
-fn function_name<'a>(line: &Line<'a>) -> Cow<'a, str> {
-    if let Some(function) = &line.call.function {
-        return printable(function);
-    }
-    let Some(placed) = &line.frame.placed else {
-        return "??".into();
-    };
-
-    let module = printable(text::file_name(&placed.module.name));
-    format!("{module}+{:#x}", placed.svma(line.frame.address).0).into()
 }

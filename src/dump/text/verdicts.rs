@@ -1,11 +1,14 @@
-//! What comes after the stacks: the deadlocks, and which threads have moved over several dumps.
+//! What comes after the stacks: the deadlocks, the other findings, and which threads have moved over
+//! several dumps.
 
 use super::style::{BOLD, RED};
 use super::{Printer, label};
-use crate::dump::data::{Line, ProcessDump, Thread};
+use crate::analysis::clues::Clue;
+use crate::analysis::findings::FindingKind;
+use crate::dump::data::{ProcessDump, Thread};
+use crate::dump::findings::ClueCache;
 use crate::dump::progress::{History, Progress};
 use crate::inspect::wait::Holder;
-use crate::symbol::name::is_runtime;
 use crate::sys::Tid;
 use crate::text::printable;
 use std::io::Result;
@@ -35,9 +38,45 @@ impl Printer<'_> {
 
         for thread in threads {
             writeln!(self.out, "  {} is {}", label(thread), self.activity(thread))?;
-            if let Some(line) = innermost_own_line(thread) {
+            if let Some(line) = thread.innermost_own_line(&self.dump.ownership) {
                 writeln!(self.out, "      in {}", self.describe_line(&line))?;
             }
+        }
+        Ok(())
+    }
+
+    /// Crashes and deadlocks have been told at length. What several processes cannot tell is said
+    /// once.
+    pub(super) fn findings(&mut self) -> Result<()> {
+        let mut findings = Vec::new();
+        for finding in self
+            .dump
+            .processes
+            .iter()
+            .flat_map(|dumped| &dumped.findings)
+        {
+            let is_told = matches!(finding.kind, FindingKind::Crash | FindingKind::Deadlock);
+            if !is_told && !findings.contains(&(finding.kind, &finding.text)) {
+                findings.push((finding.kind, &finding.text));
+            }
+        }
+        findings.sort_by_key(|&(kind, _)| kind);
+
+        if !findings.is_empty() {
+            writeln!(self.out, "\n{}", self.paint(BOLD, "Findings"))?;
+        }
+        for (kind, text) in findings {
+            let style = if kind == FindingKind::Unknown {
+                BOLD
+            } else {
+                RED
+            };
+            writeln!(
+                self.out,
+                "  {} {}",
+                self.paint(style, kind.label()),
+                printable(text)
+            )?;
         }
         Ok(())
     }
@@ -60,11 +99,17 @@ impl Printer<'_> {
     fn progress_line(&mut self, thread: &Thread, progress: Option<Progress>) -> Result<()> {
         let (verdict, remark) = match progress {
             Some(Progress::Stuck) => ("stuck", ""),
+            Some(Progress::SamePlace) if polls_for_lock(thread) => (
+                "unsure",
+                " (it has run, but waited for a lock here each time)",
+            ),
             Some(Progress::SamePlace) => ("moving", " (the same functions each time)"),
             Some(Progress::Moving) => ("moving", ""),
             None => ("new", ""),
         };
-        let function = innermost_own_line(thread).and_then(|line| line.call.function.as_deref());
+        let function = thread
+            .innermost_own_line(&self.dump.ownership)
+            .and_then(|line| line.call.function.as_deref());
         let place = match function {
             Some(name) => format!(" in {}", printable(name)),
             None => String::new(),
@@ -79,16 +124,10 @@ impl Printer<'_> {
     }
 }
 
-/// The innermost call that is the program's own, or if there is none the innermost of all.
-fn innermost_own_line(thread: &Thread) -> Option<Line<'_>> {
-    let own = thread.lines().find(|line| !is_in_runtime_library(line));
-    own.or_else(|| thread.lines().next())
-}
-
-fn is_in_runtime_library(line: &Line) -> bool {
-    let function = line.call.function.as_deref().unwrap_or_default();
-    let file = line.call.at.file.as_ref().map_or("", |file| &file.path);
-    let placed = line.frame.placed.as_ref();
-    let module = placed.map_or("", |placed| &placed.module.name);
-    is_runtime(function, file, module)
+/// A wait for a lock with a timeout makes its thread run, even if it never gets the lock.
+fn polls_for_lock(thread: &Thread) -> bool {
+    thread.wait.as_ref().is_some_and(|wait| {
+        let clue = ClueCache::default().of(thread);
+        matches!(clue, Some((Clue::Lock(_), _))) || (wait.timed && wait.object.kind.is_lock())
+    })
 }

@@ -48,6 +48,7 @@ fn site(site: &Site, stacks: &Stacks) -> Value {
         "alloc_space": site.allocated.bytes,
         "alloc_objects": site.allocated.objects,
         "mmap_space": site.mapped,
+        "mmap_growth_per_s": site.mapped_trend.rate.round(),
         "frames": stacks.frames(site.stack),
     })
 }

@@ -1,5 +1,6 @@
 //! A summary as JSON. Fields are only ever added, and docs/formats.md describes them.
 
+mod answer;
 mod heap;
 mod stacks;
 
@@ -24,13 +25,14 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
     let cells = &selection.cells;
     let quality = &profile.quality;
     let metric = &profile.metrics[selection.metric];
-    let admitted = selection.choices.filter.threads(profile);
+    let admitted = selection.shown_threads();
     let names = selection.whole_names();
     let stacks = Stacks {
         profile,
         names: &names,
     };
     let tree = selection.tree();
+    let diagnosis = selection.diagnosis();
 
     let mut document = json!({
         "version": 1,
@@ -58,6 +60,11 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
         "heap": heap::heap(selection, &stacks),
         "modules": profile.code.modules.iter().collect::<Vec<_>>(),
     });
+    document["findings"] = answer::findings(&diagnosis, &stacks);
+    document["stalls"] = answer::stalls(&diagnosis, &stacks);
+    document["ending"] = answer::ending(profile);
+    document["rss_bytes"] = profile.resident.latest().into();
+    document["descriptors"] = json!(profile.processes.descriptors);
     if let Some(base) = base {
         document["diff"] = diff(selection, &tree, base);
     }
@@ -123,6 +130,7 @@ fn threads(selection: &Selection, admitted: &Table<ThreadId, bool>) -> Vec<Value
             "tid": thread.tid,
             "pid": thread.pid,
             "name": thread.name,
+            "title": profile.processes.titles.get(&thread.pid),
             "stopped_us": thread.stopped_us,
         });
         for (key, value) in by_metric(profile, |metric| totals[id].values[metric]) {

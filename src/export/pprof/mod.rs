@@ -4,8 +4,9 @@ mod proto;
 
 use super::Selection;
 use crate::analysis::names::{Label, Names};
+use crate::model::metric::HeapMetric;
 use crate::model::record::State;
-use crate::model::{CellId, FileId, LocationId, ModuleIndex, ThreadId};
+use crate::model::{CellId, FileId, LocationId, MetricId, ModuleIndex, ThreadId};
 use crate::profile::{Cell, Profile};
 use crate::text::printable;
 use prost::Message;
@@ -15,6 +16,13 @@ use std::io::{Result, Write};
 
 /// Modules are laid out this far apart, each at its own file's addresses.
 const MODULE_SPACING: u64 = 1 << 40;
+/// Tools that read Go's heap profiles look for these names, so these metrics are given twice.
+const USUAL_NAMES: [(HeapMetric, &str); 4] = [
+    (HeapMetric::AllocObjects, "alloc_objects"),
+    (HeapMetric::AllocSpace, "alloc_space"),
+    (HeapMetric::InuseObjects, "inuse_objects"),
+    (HeapMetric::InuseSpace, "inuse_space"),
+];
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let mut builder = Builder::new(selection);
@@ -51,6 +59,16 @@ impl Frame {
             Frame::Thread(thread) => profile.code.locations.len() as u64 + u64::from(thread) + 1,
         }
     }
+}
+
+/// The metrics of a sample's values, each with its name.
+fn columns(profile: &Profile) -> impl Iterator<Item = (MetricId, &str)> {
+    let metrics = &profile.metrics;
+    let own = metrics
+        .entries()
+        .map(|(id, metric)| (id, metric.name.as_str()));
+    let usual = USUAL_NAMES.iter();
+    own.chain(usual.filter_map(|&(which, name)| Some((metrics.of_heap(which)?, name))))
 }
 
 fn mapping_id(module: ModuleIndex) -> u64 {
@@ -102,9 +120,9 @@ impl<'a> Builder<'a> {
 
     fn describe_run(&mut self) {
         let profile = self.profile;
-        for metric in profile.metrics.iter() {
-            let name = self.string(&metric.name);
-            let unit = self.string(metric.unit.name());
+        for (metric, name) in columns(profile) {
+            let name = self.string(name);
+            let unit = self.string(profile.metrics[metric].unit.name());
             self.pprof.sample_type.push(proto::ValueType { name, unit });
         }
         self.pprof.default_sample_type = self.string(&profile.metrics[self.selection.metric].name);
@@ -123,10 +141,8 @@ impl<'a> Builder<'a> {
 
     fn add_sample(&mut self, id: CellId) {
         let profile = self.profile;
-        let values: Vec<u64> = profile
-            .metrics
-            .ids()
-            .map(|metric| profile.value(metric, id))
+        let values: Vec<u64> = columns(profile)
+            .map(|(metric, _)| profile.value(metric, id))
             .collect();
         if values.iter().all(|&value| value == 0) {
             return;

@@ -5,7 +5,9 @@ use crate::analysis::flat::{Flat, Row};
 use crate::analysis::names::{Label, Names};
 use crate::analysis::sums;
 use crate::export::Selection;
+use crate::model::filter::Folding;
 use crate::text::{self, percent};
+use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
 use std::io::{Result, Write};
 
@@ -49,7 +51,8 @@ pub fn write_flat_profile(
         "{:>7} {:>10} {:>7} {:>10}  FUNCTION",
         "SELF%", "SELF", "TOTAL%", "TOTAL"
     )?;
-    let shown = shown_rows(&flat.rows);
+    let telling = telling_rows(selection, flat);
+    let shown = shown_rows(&telling);
     for row in &shown {
         let own = share_and_amount(selection, flat, row.own);
         let total = share_and_amount(selection, flat, row.total);
@@ -72,6 +75,29 @@ fn write_event_quality(selection: &Selection, total: u64, out: &mut dyn Write) -
         out,
         "{kernel:.1}% in the kernel; {cut:.1}% with a cut stack; {lost} lost"
     )
+}
+
+/// The rows without those of wrappers: the functions of libraries that do nothing themselves, and
+/// that the user's code does not call. If there is no such code, a wrapper calls only one function.
+fn telling_rows(selection: &Selection, flat: &Flat) -> Vec<Row> {
+    let code = &selection.profile.code;
+    let keeps_all = selection.choices.folding == Folding::Never;
+    let is_library = |label: Label| label.function_id().is_some_and(|id| !code.is_own(id));
+
+    let mut kept = FxHashSet::default();
+    let mut callers = FxHashSet::default();
+    for (caller, callee) in flat.calls() {
+        if !code.has_own_code && !callers.insert(caller) {
+            kept.insert(caller);
+        } else if !is_library(caller) {
+            kept.insert(callee);
+        }
+    }
+    let is_wrapper =
+        |row: &Row| row.own == 0 && is_library(row.label) && !kept.contains(&row.label);
+
+    let rows = flat.rows.iter().copied();
+    rows.filter(|row| keeps_all || !is_wrapper(row)).collect()
 }
 
 /// Many small rows of self time must not push out the callers that hold most of the total. So up to
@@ -110,7 +136,7 @@ pub fn write_call_graph(
             names.of(label)
         )
     };
-    let mut rows: Vec<&Row> = flat.rows.iter().collect();
+    let mut rows = telling_rows(selection, flat);
     rows.sort_by_key(|row| Reverse(row.total));
 
     for row in rows.into_iter().take(CALL_GRAPHS) {

@@ -102,6 +102,9 @@ impl Section<'_> {
     fn write_leaks(&self, leaks: &Leaks, out: &mut dyn Write) -> Result<()> {
         let total = describe(leaks::total(&leaks.certain));
         write!(out, "\nLeaks: {total} that nothing reachable points to")?;
+        if !self.heap.is_from_start {
+            write!(out, ", among those allocated since the attach")?;
+        }
         if self.heap.suppressed_bytes > 0 {
             write!(
                 out,
@@ -195,9 +198,12 @@ impl Section<'_> {
         )?;
 
         let mapping = sites.iter().filter(|site| site.mapped > 0);
-        let by_stack = ranked(mapping.map(|site| (self.brief_stack(site), site.mapped)));
+        let mapping: Vec<_> = mapping.map(|site| (self.brief_stack(site), site)).collect();
+        let by_stack = ranked(mapping.iter().map(|(stack, site)| (stack, site.mapped)));
         for (stack, bytes) in by_stack.into_iter().take(SITES) {
-            writeln!(out, "{:>24}  {stack}", size(bytes as f64))?;
+            let alike = mapping.iter().filter(|(other, _)| other == stack);
+            let growth = text::rate(alike.map(|(_, site)| site.mapped_trend.rate).sum());
+            writeln!(out, "{growth:>13} {:>10}  {stack}", size(bytes as f64))?;
         }
         Ok(())
     }

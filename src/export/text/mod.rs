@@ -1,6 +1,7 @@
-//! The text report: a summary, deadlocks, the heap, flat profiles, locks, counters, threads, and
-//! callers and callees.
+//! The text report: findings and where the time went, then the method, stalls, deadlocks, the heap,
+//! flat profiles, locks, counters, threads, and callers and callees.
 
+mod answer;
 pub mod diff;
 mod functions;
 mod heap;
@@ -15,6 +16,7 @@ use crate::analysis::{locks, sums};
 use crate::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
 use crate::profile::Profile;
 use crate::text::{self, percent, printable, time};
+use answer::Answer;
 use parts::{thread_title, write_omitted};
 use std::cmp::Reverse;
 use std::io::{Result, Write};
@@ -31,14 +33,26 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let names = Names::new(profile, selection.name_style());
 
     let threads = text::count(profile.threads.len(), "thread");
-    writeln!(
+    let seconds = profile.seconds();
+    write!(
         out,
-        "Profile of {}: {:.2} s, {threads}",
-        selection.title(),
-        profile.seconds()
+        "Profile of {}: {seconds:.2} s, {threads}",
+        selection.title()
     )?;
+    match profile.ending() {
+        Some(ending) => writeln!(out, "; it {ending}")?,
+        None => writeln!(out)?,
+    }
+
+    let answer = Answer::new(selection);
+    answer.write_findings(out)?;
+    answer.write_where_time_went(out)?;
+    writeln!(out)?;
     write_method(profile, out)?;
-    write_thread_time(selection, out)?;
+    write_cut_stacks(selection, out)?;
+    write_holdings(profile, out)?;
+
+    answer.write_stalls(out)?;
     write_deadlocks(profile, &names, out)?;
     heap::write(selection, &names, out)?;
 
@@ -90,35 +104,48 @@ fn write_method(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     Ok(())
 }
 
-/// Tells what the threads' time went to, and how much of it lacks a whole stack.
-fn write_thread_time(selection: &Selection, out: &mut dyn Write) -> Result<()> {
-    let [wall, cpu, queue, lock] =
-        [WALL, CPU, RUN_QUEUE, LOCK_WAIT].map(|metric| selection.sum(metric));
-    let parts = [
-        (cpu, "running"),
-        (queue, "waiting for a CPU"),
-        (lock, "waiting for locks"),
-        (wall.saturating_sub(cpu + queue + lock), "in other waits"),
-    ];
-    let parts = parts.map(|(value, what)| format!("{} {what}", time(value as f64)));
-    let scope = if selection.choices.filter.is_empty() {
-        "Thread time"
-    } else {
-        "Thread time that passes the filters"
-    };
-    writeln!(out, "{scope}: {}", parts.join(", "))?;
-
-    for (end, value) in sums::by_cut(selection.profile, &selection.cells, WALL) {
-        let share = percent(value, wall);
+/// Tells how much of the chosen metric lacks a whole stack.
+fn write_cut_stacks(selection: &Selection, out: &mut dyn Write) -> Result<()> {
+    let whole = selection.sum(selection.metric);
+    let metric = selection.metric_name();
+    for (end, value) in sums::by_cut(selection.profile, &selection.cells, selection.metric) {
+        let share = percent(value, whole);
         if share >= MIN_PERCENT {
             let end = printable(end);
             writeln!(
                 out,
-                "{share:.1}% of that time has no stack, or one that is cut: {end}"
+                "{share:.1}% of {metric} has no stack, or one that is cut: {end}"
             )?;
         }
     }
     Ok(())
+}
+
+/// Tells what the processes held at the start and at the end.
+fn write_holdings(profile: &Profile, out: &mut dyn Write) -> Result<()> {
+    let bytes: fn(u64) -> String = |bytes| text::size(bytes as f64);
+    let levels = [
+        ("RSS", &profile.resident, bytes),
+        ("threads", &profile.processes.thread_counts, text::thousands),
+        (
+            "descriptors",
+            &profile.processes.descriptor_counts,
+            text::thousands,
+        ),
+    ];
+
+    let mut parts = Vec::new();
+    for (name, series, format) in levels {
+        if let (Some(first), Some(last)) = (series.points.first(), series.latest()) {
+            let mut values = vec![format(first.value), format(last)];
+            values.dedup();
+            parts.push(format!("{name} {}", values.join(" to ")));
+        }
+    }
+    if parts.is_empty() {
+        return Ok(());
+    }
+    writeln!(out, "Over the run: {}", parts.join(", "))
 }
 
 fn write_deadlocks(profile: &Profile, names: &Names, out: &mut dyn Write) -> Result<()> {
@@ -178,15 +205,25 @@ fn write_counters(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     }
 
     writeln!(out, "\nCounters")?;
-    let admitted = selection.choices.filter.threads(profile);
+    let rows = counters::rows(profile, &selection.shown_threads());
+    let (counted, missing): (Vec<_>, Vec<_>) = rows.into_iter().partition(|row| row.is_counted);
     for CounterRow {
         value,
         name,
         meaning,
-    } in counters::rows(profile, &admitted)
+        ..
+    } in counted
     {
         let line = format!("{value:>18}  {name:<18} {meaning}");
         writeln!(out, "{}", line.trim_end())?;
+    }
+
+    // A row without a reason has that of the row before it.
+    for alike in missing.chunk_by(|_, next| next.meaning.is_empty()) {
+        let names: Vec<&str> = alike.iter().map(|row| &*row.name).collect();
+        let why = &alike[0].meaning;
+        let line = format!("  not counted: {}; {why}", names.join(", "));
+        writeln!(out, "{}", line.trim_end_matches([';', ' ']))?;
     }
     Ok(())
 }
@@ -218,7 +255,7 @@ fn write_threads(selection: &Selection, out: &mut dyn Write) -> Result<()> {
             thread.tid,
             time(wall as f64),
             time(thread.stopped_us as f64),
-            printable(&thread.name)
+            printable(profile.name_of(thread))
         )?;
     }
     write_omitted(rows.len(), THREADS, "thread", out)

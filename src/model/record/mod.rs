@@ -10,8 +10,12 @@ mod parts;
 #[cfg(test)]
 mod tests;
 
-pub use parts::{CallRecord, Capture, LocationRecord, ModuleRecord, Run, State, Stuck};
+pub use parts::{
+    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Run, State,
+    Stay, Stuck,
+};
 
+use super::ending::Ending;
 use super::heap::{Amounts, Leak, Misuse, ThreadStack};
 use super::metric::Unit;
 use super::wait::Object;
@@ -138,9 +142,26 @@ pub enum Record {
     /// A cycle of threads, each of which waits for the next.
     #[serde(rename = "deadlock")]
     Deadlock(Vec<Stuck>),
-    /// The bytes that the process has in memory.
+    #[serde(rename = "stay")]
+    Stay(Stay),
+    /// The bytes that the followed processes have in memory.
     #[serde(rename = "r")]
     Resident(u64),
+    #[serde(rename = "descriptors")]
+    Descriptors(Descriptors),
+    /// This stack opens descriptors that stay open.
+    #[serde(rename = "opener")]
+    Opener(StackId),
+    #[serde(rename = "children")]
+    Children(Children),
+    /// A process has replaced its command line with a title.
+    #[serde(rename = "title", with = "arrays::of_two")]
+    Title { pid: Tid, title: String },
+    #[serde(rename = "crash")]
+    Crash(Crash),
+    /// The process of the run has ended.
+    #[serde(rename = "ended")]
+    Ended(Ending),
     /// Tracking of the heap begins, or begins again. The first such record introduces the heap's
     /// metrics.
     #[serde(rename = "heap")]

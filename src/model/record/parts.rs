@@ -1,6 +1,6 @@
 //! The values that records hold.
 
-use crate::model::{ModuleIndex, ObjectId, StackId, ThreadId};
+use crate::model::{Micros, ModuleIndex, ObjectId, StackId, ThreadId};
 use crate::sys::Tid;
 use serde::{Deserialize, Serialize};
 
@@ -144,4 +144,63 @@ pub struct Stuck {
     /// Its wait in words.
     #[serde(rename = "description")]
     pub description: String,
+}
+
+/// A long time in which all the samples of a running thread fell within one call.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stay {
+    #[serde(rename = "thread")]
+    pub thread: ThreadId,
+    /// When it ended.
+    #[serde(rename = "ago")]
+    pub ago: Micros,
+    #[serde(rename = "length")]
+    pub length: Micros,
+    #[serde(rename = "samples")]
+    pub samples: u32,
+    /// The outer frames that the samples have in common.
+    #[serde(rename = "call")]
+    pub call: StackId,
+    /// Those frames, and the function that they call as one of the samples has it.
+    #[serde(rename = "stack")]
+    pub stack: StackId,
+}
+
+/// The descriptors that the followed processes have open.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Descriptors {
+    #[serde(rename = "count")]
+    pub count: u64,
+    /// How many more the process that is nearest to its limit may open.
+    #[serde(rename = "spare")]
+    pub spare: Option<u64>,
+    /// What most of those are that have been opened during the run, such as "TCP sockets".
+    #[serde(rename = "kind")]
+    pub kind: Option<String>,
+    /// What one of that kind is open on.
+    #[serde(rename = "example")]
+    pub example: Option<String>,
+}
+
+/// The descendants of the process that are not followed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Children {
+    #[serde(rename = "count")]
+    pub count: u32,
+    /// The CPU time that they have been seen to use, and in how long a time.
+    #[serde(rename = "cpu")]
+    pub cpu: Micros,
+    #[serde(rename = "watched")]
+    pub watched: Micros,
+}
+
+/// A thread has got a signal that ends its process with a core.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Crash {
+    #[serde(rename = "thread")]
+    pub thread: ThreadId,
+    #[serde(rename = "signal")]
+    pub signal: i32,
+    #[serde(rename = "stack")]
+    pub stack: StackId,
 }

@@ -236,6 +236,60 @@ fn records_of_events_and_counters() {
 }
 
 #[test]
+fn records_of_incidents() {
+    let stay = Stay {
+        thread: THREAD,
+        ago: 3,
+        length: 4,
+        samples: 5,
+        call: StackId(0),
+        stack: STACK,
+    };
+    pin(
+        Record::Stay(stay),
+        r#"{"stay":{"thread":1,"ago":3,"length":4,"samples":5,"call":0,"stack":2}}"#,
+    );
+    let crash = Crash {
+        thread: THREAD,
+        signal: 11,
+        stack: STACK,
+    };
+    pin(
+        Record::Crash(crash),
+        r#"{"crash":{"thread":1,"signal":11,"stack":2}}"#,
+    );
+    pin(Record::Ended(Ending(Some(256))), r#"{"ended":256}"#);
+    pin(Record::Ended(Ending(None)), r#"{"ended":null}"#);
+}
+
+#[test]
+fn records_of_processes() {
+    let descriptors = Descriptors {
+        count: 9,
+        spare: Some(1),
+        kind: Some("pipes".into()),
+        example: None,
+    };
+    pin(
+        Record::Descriptors(descriptors),
+        r#"{"descriptors":{"count":9,"spare":1,"kind":"pipes","example":null}}"#,
+    );
+    pin(Record::Opener(STACK), r#"{"opener":2}"#);
+
+    let children = Children {
+        count: 1,
+        cpu: 2,
+        watched: 3,
+    };
+    pin(
+        Record::Children(children),
+        r#"{"children":{"count":1,"cpu":2,"watched":3}}"#,
+    );
+    let title = "a: b".into();
+    pin(Record::Title { pid: 7, title }, r#"{"title":[7,"a: b"]}"#);
+}
+
+#[test]
 fn records_of_the_heap() {
     pin(
         Record::Heap {

@@ -6,10 +6,12 @@ use super::blame::Blame;
 use super::clock::{RunClock, round_to_micros};
 use super::objects::Objects;
 use super::stacks::Stacks;
+use super::stays::EndedStay;
 use crate::inspect::Inspector;
 use crate::inspect::wait::{Kind, Object};
-use crate::model::record::{Record, State};
+use crate::model::record::{Record, State, Stay};
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, StackId, ThreadId};
+use crate::profile::LEAST_PAUSE;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Stack;
@@ -20,6 +22,8 @@ use std::sync::Arc;
 /// The id that stands for all the threads of the shared row.
 pub const SHARED_TID: Tid = 0;
 
+/// The frame that sets the CPU time of wake-ups apart from that of the call itself.
+const WAKING_UP: &str = "[waking up]";
 const MAX_NOTES: usize = 100;
 /// Time that many threads have spent side by side is written in pieces of at most this length.
 const LONGEST_SHARED_PIECE: Micros = 250 * MILLISECOND / MICROSECOND;
@@ -43,7 +47,7 @@ pub struct Emitter {
     /// come.
     processes: FxHashMap<Tid, Arc<Process>>,
     clock: RunClock,
-    stacks: Stacks,
+    pub stacks: Stacks,
     objects: Objects,
     notes: FxHashSet<String>,
 }
@@ -106,6 +110,13 @@ impl Emitter {
         self.inspector.follow(process);
     }
 
+    /// The processes that have not exited.
+    pub fn followed_processes(&self) -> Vec<Arc<Process>> {
+        let processes = self.processes.values();
+        let followed = processes.filter(|process| self.inspector.follows(process.pid()));
+        followed.cloned().collect()
+    }
+
     /// Lets go of a process that the inspector has forgotten. Until then, its late samples can
     /// still be named.
     pub fn drop_process_if_gone(&mut self, pid: Tid) {
@@ -133,7 +144,8 @@ impl Emitter {
 
     /// The id of a stack of one frame that is not code.
     pub fn remark_id(&mut self, text: &str) -> StackId {
-        self.stacks.remark(text.into(), None, &mut self.records)
+        self.stacks
+            .remark(None, text.into(), None, &mut self.records)
     }
 
     pub fn object_id(&mut self, pid: Tid, object: &Object) -> ObjectId {
@@ -158,8 +170,15 @@ impl Emitter {
     pub fn end_episode(&mut self, row: ThreadId, tid: Tid, ended: EndedEpisode) {
         let EndedEpisode { episode, until } = ended;
         let ago = self.clock.ago(until);
+        let length = self.clock.ago(episode.since).saturating_sub(ago);
 
-        if episode.is_entered {
+        // Only an episode with a start of its own can be a stall.
+        let needs_start = !episode.is_entered && tid != SHARED_TID && length >= LEAST_PAUSE;
+        if needs_start {
+            self.enter_episode(row, tid, episode);
+        }
+
+        if episode.is_entered || needs_start {
             self.push(Record::Leave { thread: row, ago });
             if let Some(lock) = self.objects.lock_of(episode.site.state) {
                 self.blame.leave_episode(lock, ago * MICROSECOND);
@@ -169,10 +188,22 @@ impl Emitter {
                 stack: episode.site.stack,
                 state: episode.site.state,
                 ago,
-                length: self.clock.ago(episode.since).saturating_sub(ago),
+                length,
             };
             self.add_span(row, tid, span);
         }
+    }
+
+    pub fn add_stay(&mut self, row: ThreadId, stay: &EndedStay) {
+        let ago = self.clock.ago(stay.until);
+        self.push(Record::Stay(Stay {
+            thread: row,
+            ago,
+            length: self.clock.ago(stay.since) - ago,
+            samples: stay.samples,
+            call: stay.call,
+            stack: stay.stack,
+        }));
     }
 
     /// Records time from a pool, around the moment of its sample.
@@ -189,6 +220,10 @@ impl Emitter {
         }
 
         let stack = match time.stack {
+            Ok(stack) if time.is_wake_up => {
+                self.stacks
+                    .remark(Some(stack), WAKING_UP.into(), None, &mut self.records)
+            }
             Ok(stack) => stack,
             Err(why) => self.stack_id(0, &Stack::missing(why)),
         };

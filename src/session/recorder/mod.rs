@@ -5,6 +5,8 @@
 //! - [`threads`] keeps an [`account`] of each thread's time, and gives it one of the [`rows`].
 //! - [`holders`] finds who holds the contended locks, and [`blame`] charges the waiting to them.
 //! - [`deadlocks`] searches among the waits that last.
+//! - [`stays`] finds the long times that a running thread spends in one call.
+//! - [`census`] reads the memory, the [`descriptors`] and the titles of the processes.
 //! - [`counters`] and [`heap`] translate the reports of those two threads.
 //!
 //! All of them write through the [`emitter`], which has the run's [`clock`] and numbers its
@@ -12,37 +14,42 @@
 
 mod account;
 mod blame;
+mod census;
 mod clock;
 mod counters;
 mod deadlocks;
+mod descriptors;
 mod emitter;
 mod heap;
 mod holders;
 mod objects;
 mod rows;
 mod stacks;
+mod stays;
 mod threads;
 
 use super::events::SampledEvents;
 use super::observation::{
-    Blocked, Event, Found, Observation, Reading, Sample, Seen, Spacing, Tick,
+    Blocked, Event, Found, Observation, Purpose, Reading, Sample, Seen, Spacing, Tick, Traced,
 };
 use super::sink::{Flush, Sinks};
 use super::{Finished, Shared};
 use crate::inspect::Inspector;
-use crate::model::record::{Record, State};
+use crate::model::record::{Crash, Record, State};
 use crate::model::{MILLISECOND, MetricId, Nanos, SECOND};
 use crate::module::Catalog;
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
-use crate::target::Process;
+use crate::target::{EndingReader, Process};
+use crate::unwind::End;
 use account::{Absence, Look, Settlement, SleepSite};
+use census::Census;
 use counters::CounterRecords;
 use deadlocks::{DeadlockSearch, OngoingWait};
 use emitter::Emitter;
 use heap::HeapRecords;
 use holders::{HolderSearch, record_blame};
-use log::trace;
+use stays::Sighting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
@@ -62,6 +69,7 @@ pub struct Setup {
     pub sampled: SampledEvents,
     /// The metric of each sampled event.
     pub event_metrics: Vec<MetricId>,
+    pub follows_children: bool,
     /// The heap's hooks were in place before the program began.
     pub is_heap_from_start: bool,
 }
@@ -73,17 +81,21 @@ pub struct Recorder {
     deadlocks: DeadlockSearch,
     counters: CounterRecords,
     heap: HeapRecords,
+    census: Census,
+    ending: EndingReader,
     /// The spacing of the latest tick.
     spacing: Spacing,
     absence: Absence,
     last_settlement: Nanos,
-    last_flush: Nanos,
+    last_flush: Option<Nanos>,
 }
 
 impl Recorder {
     pub fn new(setup: Setup) -> Recorder {
         let inspector = Inspector::new(setup.catalog, Symbolizer::new(false));
         Recorder {
+            census: Census::new(setup.follows_children),
+            ending: EndingReader::new(Arc::clone(&setup.root)),
             emitter: Emitter::new(setup.root, inspector, setup.start),
             threads: Threads::default(),
             holders: HolderSearch::default(),
@@ -93,7 +105,7 @@ impl Recorder {
             spacing: Spacing::default(),
             absence: Absence::default(),
             last_settlement: setup.start,
-            last_flush: setup.start,
+            last_flush: None,
         }
     }
 
@@ -118,7 +130,7 @@ impl Recorder {
         self.deadlocks
             .search_all(&mut self.threads, &mut self.emitter);
         self.close_accounts();
-        self.record_memory_and_warnings();
+        self.record_census_and_warnings();
         self.emitter.push(Record::End);
         sinks.deliver(&mut self.emitter.records, Flush::Now);
 
@@ -136,10 +148,17 @@ impl Recorder {
 
         let now = self.emitter.now();
         let mut flush = Flush::Later;
-        if now >= self.last_flush + FLUSH_INTERVAL {
-            self.record_memory_and_warnings();
-            self.last_flush = now;
+        // The children are not known before the first tick.
+        let is_due = self
+            .last_flush
+            .is_none_or(|last| now >= last + FLUSH_INTERVAL);
+        if is_due && self.emitter.clock().elapsed() > 0 {
+            self.record_census_and_warnings();
+            self.last_flush = Some(now);
             flush = Flush::Now;
+        }
+        if self.census.descriptors.asks_for_openings() {
+            shared.wants_openings.store(true, Ordering::Relaxed);
         }
         sinks.deliver(&mut self.emitter.records, flush);
     }
@@ -148,7 +167,12 @@ impl Recorder {
         let emitter = &mut self.emitter;
         match event {
             Event::Process(process) => emitter.follow(&process),
-            Event::ProcessGone(pid) => emitter.inspector.forget(pid),
+            Event::ProcessGone(pid) => {
+                emitter.inspector.forget(pid);
+                if pid == emitter.root.pid() {
+                    emitter.push(Record::Ended(self.ending.read()));
+                }
+            }
             Event::Tick(tick) => self.add_tick(tick),
             Event::Gap { until } => self.add_gap(until),
             Event::Used(used) => self.threads.add_unseen(used, emitter.now()),
@@ -157,6 +181,14 @@ impl Recorder {
                 emitter.push(Record::CutCalls(1));
                 emitter.note(cut.to_string());
             }
+            Event::Crash(traced) => self.add_crash(&traced),
+            Event::Opened(Traced {
+                pid, number, stack, ..
+            }) => {
+                let stack = emitter.stack_id(pid, &stack);
+                let descriptors = &mut self.census.descriptors;
+                descriptors.add_opening(pid, number, stack, emitter.now());
+            }
             Event::Note(note) => emitter.note(note),
             Event::Counted(report) => self.counters.add(report, &mut self.threads, emitter),
             Event::Heap(report) => self.heap.add(report, &mut self.threads, emitter),
@@ -164,13 +196,21 @@ impl Recorder {
         }
     }
 
-    fn record_memory_and_warnings(&mut self) {
-        if let Some(bytes) = resident_bytes(&self.emitter.root) {
-            self.emitter.push(Record::Resident(bytes));
-        }
+    fn record_census_and_warnings(&mut self) {
+        self.census.take(&mut self.emitter);
         for warning in self.emitter.inspector.take_warnings() {
             self.emitter.note(warning);
         }
+    }
+
+    fn add_crash(&mut self, traced: &Traced) {
+        let emitter = &mut self.emitter;
+        let crash = Crash {
+            thread: self.threads.row_for(traced.pid, traced.tid, emitter),
+            signal: traced.number,
+            stack: emitter.stack_id(traced.pid, &traced.stack),
+        };
+        emitter.push(Record::Crash(crash));
     }
 
     fn add_tick(&mut self, tick: Tick) {
@@ -262,6 +302,14 @@ impl Recorder {
         let object = emitter.object_id(pid, &wait.object);
         self.holders.add_stack(pid, tid, stack, blocked.watched);
 
+        let seen = Sighting {
+            stack,
+            at,
+            is_running: false,
+        };
+        self.threads
+            .add_sighting(tid, seen, self.spacing.running, emitter);
+
         let thread = self.threads.get_mut(tid)?;
         if !blocked.stopped.is_zero() {
             let length = blocked.stopped.as_nanos() as Nanos;
@@ -305,6 +353,19 @@ impl Recorder {
         }
         self.threads.mark_unsettled(tid);
         self.holders.add_stack(pid, tid, stack, sample.watched);
+
+        // A stack that is cut cannot be compared with the others from its root on.
+        let is_by_clock = matches!(sample.purpose, Purpose::Running | Purpose::Runnable);
+        if is_by_clock && sample.stack.end == End::Root {
+            let seen = Sighting {
+                stack,
+                at: sample.at,
+                is_running: true,
+            };
+            let period = self.spacing.running;
+            self.threads
+                .add_sighting(tid, seen, period, &mut self.emitter);
+        }
     }
 
     fn close_accounts(&mut self) {
@@ -327,19 +388,4 @@ impl Recorder {
         ));
         self.emitter.skip_to(until);
     }
-}
-
-/// How much of a process is in memory. `None` once it has exited, when the kernel may say 0.
-fn resident_bytes(process: &Process) -> Option<u64> {
-    let statm = match process.read_thread_file(process.live_thread(), "statm") {
-        Ok(statm) => statm,
-        Err(error) => {
-            trace!("cannot read the memory use of {}: {error}", process.pid());
-            return None;
-        }
-    };
-
-    let resident_field = str::from_utf8(&statm).ok()?.split(' ').nth(1)?;
-    let pages: u64 = resident_field.parse().ok()?;
-    (pages > 0).then(|| pages * crate::sys::page_size())
 }

@@ -2,7 +2,7 @@
 
 use crate::inspect::Inspector;
 use crate::model::record::{LocationRecord, Record};
-use crate::model::{Id, LocationId, ModuleIndex, StackId};
+use crate::model::{Id, LocationId, ModuleIndex, StackId, Table};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
 use crate::symbol::{ModuleRecord, Resolved};
@@ -50,6 +50,7 @@ pub struct Stacks {
     modules: Modules,
     locations: FxHashMap<LocationKey, Location>,
     stacks: FxHashMap<StackKey, StackId>,
+    callers: Table<StackId, Option<StackId>>,
 }
 
 impl Stacks {
@@ -61,7 +62,8 @@ impl Stacks {
         inspector: &mut Inspector,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let mut id = remark_on_end(stack).map(|text| self.remark(text, Some(stack.end), records));
+        let mut id =
+            remark_on_end(stack).map(|text| self.remark(None, text, Some(stack.end), records));
 
         let mut outer_location = None;
         for (index, frame) in stack.frames.iter().enumerate().rev() {
@@ -80,8 +82,23 @@ impl Stacks {
         id.expect("a stack without frames has a remark")
     }
 
-    /// The id of a stack of one frame that is not code.
-    pub fn remark(&mut self, text: String, cut: Option<End>, records: &mut Vec<Record>) -> StackId {
+    /// The outermost of a stack's callers, up to the stack itself but at most so many.
+    pub fn outermost(&self, stack: StackId, most: usize) -> Vec<StackId> {
+        let inwards = std::iter::successors(Some(stack), |&stack| self.callers[stack]);
+        let mut calls: Vec<StackId> = inwards.collect();
+        calls.reverse();
+        calls.truncate(most);
+        calls
+    }
+
+    /// The id of the caller's stack with one more frame, which is not code.
+    pub fn remark(
+        &mut self,
+        caller: Option<StackId>,
+        text: String,
+        cut: Option<End>,
+        records: &mut Vec<Record>,
+    ) -> StackId {
         let id = LocationId::from_index(self.locations.len());
         let location = match self.locations.entry(LocationKey::Remark(text.clone())) {
             Entry::Occupied(known) => known.get().id,
@@ -93,7 +110,7 @@ impl Stacks {
                 slot.insert(Location { id, _names: None }).id
             }
         };
-        self.extend(None, location, records)
+        self.extend(caller, location, records)
     }
 
     /// The id of the caller's stack with one more frame.
@@ -107,6 +124,7 @@ impl Stacks {
         let key = StackKey { caller, location };
         *self.stacks.entry(key).or_insert_with(|| {
             records.push(Record::Stack { caller, location });
+            self.callers.push(caller);
             next
         })
     }

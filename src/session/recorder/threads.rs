@@ -7,6 +7,7 @@
 use super::account::{Account, Pools, Settlement};
 use super::emitter::{Emitter, SHARED_TID};
 use super::rows::Rows;
+use super::stays::{EndedStay, MAX_LEVELS, Sighting, Stays};
 use crate::model::record::Record;
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, SECOND, ThreadId};
 use crate::session::observation::{Origin, Spacing};
@@ -28,6 +29,7 @@ pub struct Thread {
     young_since: Option<Nanos>,
     began_young: bool,
     pub account: Account,
+    stays: Stays,
     /// The lock that it waits for.
     pub lock: Option<ObjectId>,
     /// For how long we have held it since the last record of that.
@@ -61,6 +63,12 @@ impl Thread {
         let row = rows.add(self.pid, tid, name, emitter);
         self.row = Some(row);
         row
+    }
+
+    fn record_stays(&self, stays: &[EndedStay], emitter: &mut Emitter) {
+        if let (Some(row), false) = (self.row, self.is_young()) {
+            stays.iter().for_each(|stay| emitter.add_stay(row, stay));
+        }
     }
 
     /// Takes the unreported stop, rounded up.
@@ -108,6 +116,7 @@ impl Threads {
             young_since,
             began_young: young_since.is_some(),
             account: Account::new(origin, emitter.clock().resumed_at()),
+            stays: Stays::default(),
             lock: None,
             unreported_stop: Duration::ZERO,
         };
@@ -178,6 +187,15 @@ impl Threads {
         {
             emitter.enter_episode(row, tid, *episode);
             episode.is_entered = true;
+        }
+    }
+
+    /// Records the stays that end because a thread is seen in this stack.
+    pub fn add_sighting(&mut self, tid: Tid, seen: Sighting, period: Nanos, emitter: &mut Emitter) {
+        if let Some(thread) = self.live.get_mut(&tid) {
+            let calls_of = |stack| emitter.stacks.outermost(stack, MAX_LEVELS);
+            let ended = thread.stays.add(seen, period, calls_of);
+            thread.record_stays(&ended, emitter);
         }
     }
 
@@ -276,6 +294,11 @@ impl Threads {
         let Some(thread) = self.live.get_mut(&tid) else {
             return;
         };
+        if settlement == Settlement::Final {
+            let ended = thread.stays.close();
+            thread.record_stays(&ended, emitter);
+        }
+
         self.cpu_time += thread.account.take_cpu_time();
         let stopped = thread.take_stop();
         let account = &mut thread.account;

@@ -6,10 +6,10 @@
 //! by exactly what the due threads have used, the dormant ones have used nothing, and the sweep is
 //! skipped. A process with few dormant threads is swept without this check.
 
-use super::budget::CpuTimer;
 use super::roster::{Dormancy, Roster};
 use crate::capture::Capturer;
 use crate::model::Nanos;
+use crate::session::budget::CpuTimer;
 use crate::sys::{self, Tid};
 use log::trace;
 

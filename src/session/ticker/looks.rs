@@ -1,13 +1,13 @@
 //! One tick's looks at threads: which threads are read, by what means, and what their stacks count
 //! for. [`super::readings`] takes in the results.
 
-use super::budget::CpuTimer;
 use super::dormant;
 use super::roster::Roster;
 use super::switches::WAKE_UP_DELAY;
 use super::thread::{Coverage, FollowedThread};
 use crate::capture::{Capture, Capturer, Outcome, Source, Verdict};
 use crate::model::{MILLISECOND, Nanos};
+use crate::session::budget::CpuTimer;
 use crate::session::observation::{
     Activity, Blocked, Found, Origin, Purpose, Sample, Seen, Spacing,
 };

@@ -23,6 +23,7 @@
 //!    *sweep* finds that out ([`dormant`]).
 //! 6. It asks for single samples, or *probes*, that a clock cannot give: of threads that may hold a
 //!    contended lock ([`holder_probes`]), and of one that waits for a CPU ([`queue_probes`]).
+//!    It also takes the stacks of crashes and of new descriptors from [`tracepoints`].
 //! 7. It queues all that it has observed for the recorder, plans the next tick ([`pace`]), and
 //!    drops the processes that have exited ([`wrap_up`]).
 //!
@@ -32,8 +33,6 @@
 //! A *pause* ends one ticker, and a new one goes on with the run. There is a pause when rtop is
 //! suspended, and when the feed has to be reopened because the target has changed its cgroup.
 
-mod budget;
-mod children;
 mod cpu_clocks;
 mod dormant;
 mod feed_reader;
@@ -51,6 +50,7 @@ mod samples;
 mod switches;
 mod thread;
 mod tick;
+mod tracepoints;
 mod wrap_up;
 
 use super::observation::{Event, Origin};
@@ -61,10 +61,9 @@ use crate::counters::Hint;
 use crate::model::{Nanos, record};
 use crate::module::Catalog;
 use crate::perf::{self, Access, Feed, FeedOptions};
-use crate::target::Process;
 use crate::target::thread::Schedule;
+use crate::target::{ChildFinder, Process};
 use crate::{stop, sys};
-use children::ChildFinder;
 use cpu_clocks::CpuClocks;
 use feed_reader::FeedReader;
 use load::LoadFile;
@@ -76,6 +75,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant};
+use tracepoints::Tracepoints;
 
 /// Events are passed on this often, so that the recorder wakes seldom.
 const SEND_INTERVAL: Duration = Duration::from_millis(100);
@@ -153,6 +153,7 @@ struct Ticker {
     roster: Roster,
     /// `None` if perf events are not allowed or not wanted.
     perf: Option<Perf>,
+    tracepoints: Tracepoints,
     cpu_clocks: CpuClocks,
     pace: Pace,
     load: LoadFile,
@@ -196,6 +197,7 @@ impl Ticker {
             capturer: Capturer::new(options.capture, Arc::clone(&setup.catalog), watchdog),
             roster: Roster::default(),
             perf: None,
+            tracepoints: Tracepoints::default(),
             cpu_clocks: CpuClocks::new(options.children),
             pace: Pace::new(options.rate_hz),
             load: LoadFile::open(),

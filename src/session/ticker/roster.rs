@@ -1,9 +1,9 @@
 //! The processes and threads that we follow, and which of the threads the next tick has to look at.
 
-use super::budget::{Budget, CpuTimer};
 use super::switches::Switches;
 use super::thread::{Coverage, FollowedThread};
 use crate::model::{Nanos, SECOND};
+use crate::session::budget::{Budget, CpuTimer};
 use crate::session::observation::{Observation, Origin, Seen};
 use crate::sys::Tid;
 use crate::target::Process;

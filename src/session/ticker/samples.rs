@@ -3,12 +3,12 @@
 //! A sample is unwound a little after its time. If the code under it has been replaced meanwhile,
 //! it gets no stack rather than a wrong one.
 
-use super::budget::CpuTimer;
 use super::remappings::{Remapping, Remappings};
 use super::roster::Roster;
 use crate::capture::{Capturer, Words};
 use crate::model::{MILLISECOND, Nanos};
 use crate::perf::{Feed, RawSample, Record};
+use crate::session::budget::CpuTimer;
 use crate::session::observation::{Purpose, Sample, Seen};
 use crate::sys::Tid;
 use crate::unwind::{End, Stack};

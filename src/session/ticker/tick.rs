@@ -51,6 +51,7 @@ impl Ticker {
         let summary = self.look_at_threads(conditions);
         self.probe(&summary.runnable_in_feed, woke);
         self.cpu_clocks.read_baselines();
+        self.read_tracepoints(woke);
 
         // The recorder gives the part of the total that no thread accounts for to threads that came
         // and went unseen. That would be wrong if we had skipped a thread.

@@ -118,6 +118,7 @@ impl Ticker {
         shortage: DescriptorShortage,
     ) -> Option<Ending> {
         self.roster.forget_old_children(woke);
+        self.read_crashes();
         self.drop_exited_processes(shortage);
 
         if self.has_target_exited() {

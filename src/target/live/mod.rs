@@ -3,7 +3,8 @@
 mod access;
 
 use super::maps::{self, Mapping};
-use super::source::{Abilities, Identity, Source};
+use super::signal::FatalSignal;
+use super::source::{Abilities, Crashed, Identity, SavedThread, Source};
 use super::status::Status;
 use super::thread::{Stat, TICKS_PER_SECOND};
 use super::{auxv, pthread, shortage};
@@ -32,6 +33,7 @@ pub struct Live {
     /// again.
     tasks: File,
     live_thread: AtomicI32,
+    pub crashed: Option<Crashed>,
 }
 
 impl Live {
@@ -59,6 +61,7 @@ impl Live {
             },
             tasks,
             live_thread: pid.into(),
+            crashed: None,
         };
         process.find_live_thread();
         Ok(process)
@@ -129,7 +132,7 @@ impl Source for Live {
 
     fn abilities(&self) -> Abilities {
         Abilities {
-            can_run: true,
+            can_run: self.crashed.is_none(),
             has_current_ids: true,
             has_all_memory: true,
             has_all_threads: true,
@@ -288,5 +291,13 @@ impl Source for Live {
 
     fn open_thread_file(&self, tid: Tid, name: &str) -> io::Result<File> {
         sys::fs::open_at(&self.tasks, &format!("{tid}/{name}")).inspect_err(shortage::note)
+    }
+
+    fn saved_thread(&self, tid: Tid) -> Option<&SavedThread> {
+        self.crashed.as_ref()?.threads.get(&tid)
+    }
+
+    fn fatal_signal(&self) -> Option<FatalSignal> {
+        Some(self.crashed.as_ref()?.signal)
     }
 }

@@ -114,6 +114,13 @@ pub fn fixture(name: &str) -> PathBuf {
     fixture_with(name, "")
 }
 
+/// A fixture that `cargo test` has built.
+pub fn example(name: &str) -> PathBuf {
+    Path::new(super::RSTACK)
+        .with_file_name("examples")
+        .join(name)
+}
+
 /// A library to preload into our own programs. They run on the machine's glibc, whichever the
 /// fixtures are built for.
 pub fn preloaded_into_us(name: &str) -> PathBuf {

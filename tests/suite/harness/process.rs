@@ -330,10 +330,14 @@ impl Running {
         self.is_alive() && threads_of(self.pid()).into_iter().all(is_free)
     }
 
+    pub fn close_input(&mut self) {
+        drop(self.child.stdin.take());
+    }
+
     /// Closes its input, and waits for its end.
     #[track_caller]
     pub fn finish(mut self) -> Output {
-        drop(self.child.stdin.take());
+        self.close_input();
         let (deadline, mut stdout) = (Instant::now() + DEADLINE, String::new());
         while let Ok(line) = self
             .lines

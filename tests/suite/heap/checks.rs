@@ -68,7 +68,8 @@ fn unreachable_blocks_are_told_from_referenced_ones() {
     }
     assert_has(
         &rtop(&open).ok().stdout,
-        "Leaks: 1.0 KiB in 3 blocks that nothing reachable points to; 10.5 KiB suppressed",
+        "Leaks: 1.0 KiB in 3 blocks that nothing reachable points to, among those allocated since \
+         the attach; 10.5 KiB suppressed",
     );
     std::fs::write(&file, "leak:a\nlose_plain\n").unwrap();
     rtop(&open).fails(1, "line 2 is not leak:PATTERN");

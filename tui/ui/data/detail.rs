@@ -46,6 +46,7 @@ impl Detail {
             Subject::Thread(thread) => Detail::of_thread(summary, thread),
             Subject::Lock(object) => Detail::of_lock(summary, object),
             Subject::Site(stack) => Detail::of_site(summary, stack),
+            Subject::Stack(stack) => Detail::of_finding(stack),
         }
     }
 
@@ -93,6 +94,21 @@ impl Detail {
         Detail {
             title: profile.waits.objects[object].title(),
             stacks,
+            annotation: None,
+        }
+    }
+
+    fn of_finding(stack: StackId) -> Detail {
+        let row = StackRow {
+            id: 0,
+            stack,
+            what: String::new(),
+            amount: String::new(),
+            share: 100.0,
+        };
+        Detail {
+            title: "the finding".into(),
+            stacks: vec![row],
             annotation: None,
         }
     }

@@ -5,6 +5,8 @@
 
 pub mod detail;
 pub mod summary;
+pub mod threads;
+pub mod window;
 mod worker;
 
 pub use rstack_tools::analysis::findings::Subject;

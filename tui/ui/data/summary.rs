@@ -1,36 +1,35 @@
 //! The profile, summed up for one choice of metric, threads and time.
 
+use super::threads::{self, ThreadRow};
+use super::window::Window;
 use regex::Regex;
 use rstack_tools::analysis::counters::{self, CounterRow};
 use rstack_tools::analysis::diff::{self, Change, Rates, Side};
-use rstack_tools::analysis::findings::{self, Finding};
+use rstack_tools::analysis::findings::{Case, Diagnosis};
 use rstack_tools::analysis::flat::Flat;
 use rstack_tools::analysis::growth::{self, Site};
 use rstack_tools::analysis::locks::{self, Lock};
 use rstack_tools::analysis::names::{NameStyle, Names};
-use rstack_tools::analysis::threads::{self, Activity, ThreadTotals};
 use rstack_tools::analysis::tree::{ROOT, Shape, Tree};
 use rstack_tools::export::{Choices, Selection};
 use rstack_tools::model::metric::WALL;
-use rstack_tools::model::{CellId, MetricId, Micros, Table, ThreadId};
-use rstack_tools::profile::{Cell, Profile, RECENT_SPAN};
+use rstack_tools::model::{CellId, MICROS_PER_SECOND, MetricId, Micros, Table, ThreadId};
+use rstack_tools::profile::Profile;
 use std::hash::BuildHasher;
 use std::ops::Range;
 use std::sync::Arc;
 
-/// How many slots of equal length a timeline has.
-const TIMELINE_SLOTS: u64 = 120;
-/// How many kinds of [`Activity`] there are.
-const ACTIVITIES: usize = 5;
-const MICROS_PER_SECOND: Micros = 1_000_000;
+/// The timelines of the Threads view cover this time, unless a window is chosen.
+const RECENT_SPAN: Micros = 60 * MICROS_PER_SECOND;
 
 /// What the user has chosen to see. It holds across the views.
 #[derive(Clone, Default, PartialEq)]
 pub struct Scope {
     /// The metric is kept by name, since those of the heap may be added later.
     pub metric: String,
-    /// Only the last so many seconds are shown.
-    pub window: Option<u64>,
+    pub window: Window,
+    /// Without a window, the timelines cover all that is known, and not only the last minute.
+    pub has_long_timelines: bool,
     /// The one thread that is singled out.
     pub thread: Option<ThreadId>,
     /// Only threads with this id, or with a name that matches, are shown.
@@ -38,6 +37,8 @@ pub struct Scope {
     pub hides_idle: bool,
     pub whole_names: bool,
     pub bottom_up: bool,
+    /// The trees have one node for each run of library frames.
+    pub is_brief: bool,
 }
 
 impl Scope {
@@ -65,17 +66,6 @@ pub fn matcher(text: &str) -> Option<Regex> {
     let literal = regex::escape(text);
     let either = format!("(?:{text})|{literal}");
     build(&either).or_else(|_| build(&literal)).ok()
-}
-
-/// A thread, as the Threads view lists it.
-pub struct ThreadRow {
-    pub id: ThreadId,
-    pub totals: ThreadTotals,
-    /// The stack and the state in which the thread was last seen.
-    pub place: Option<Cell>,
-    /// For each slot of the recent time, the microseconds that went to each [`Activity`]. It is
-    /// empty for a thread that was not seen in that time.
-    pub timeline: Vec<[u32; ACTIVITIES]>,
 }
 
 /// A call tree whose nodes keep their identity from one summary to the next.
@@ -135,6 +125,8 @@ pub struct Summary {
     pub idle_threads: usize,
     /// The time that the timelines cover.
     pub recent: Range<Micros>,
+    /// The time that is known moment by moment, whatever the window.
+    pub known: Range<Micros>,
     pub top_down: KeyedTree,
     /// This tree is built only while the scope asks for it.
     pub bottom_up: Option<KeyedTree>,
@@ -144,7 +136,7 @@ pub struct Summary {
     pub locks: Vec<Lock>,
     pub sites: Vec<Site>,
     pub counters: Vec<CounterRow>,
-    pub findings: Vec<Finding>,
+    pub diagnosis: Diagnosis,
     /// The length of the whole run, whatever the window.
     pub seconds: f64,
     pub achieved_hz: f64,
@@ -158,17 +150,35 @@ impl Summary {
         choices: &Choices,
         scope: &Scope,
     ) -> Summary {
-        let window = scope.window.map(|seconds| seconds * MICROS_PER_SECOND);
-        let profile = match window {
-            Some(length) => Arc::new(whole.narrowed(length)),
+        let window = scope.window.time(whole);
+        let profile = match &window {
+            Some(time) => Arc::new(whole.narrowed(time.clone())),
             None => Arc::clone(whole),
         };
-        let recent = whole.latest(window.unwrap_or(RECENT_SPAN));
+        let known = whole.latest(Micros::MAX);
+        let recent = match window {
+            Some(time) => time,
+            None if scope.has_long_timelines => known.clone(),
+            None => whole.latest(RECENT_SPAN),
+        };
         let metric = profile.metrics.named(&scope.metric).unwrap_or(WALL);
 
         let filtered = choices.filter.cells(&profile);
         let admitted = admitted_threads(&profile, choices, scope);
-        let mut threads = thread_rows(&profile, &filtered, recent.clone());
+        let style = NameStyle::whole_if(scope.whole_names);
+        let names = Names::new(&profile, style);
+
+        // What an idle thread has allocated is still in use, so hiding it does not hide its sites.
+        let counts_for_heap = |thread| admitted[thread] && scope.covers(thread);
+        let sites = growth::sites(&profile, &cells_of(&profile, &filtered, counts_for_heap));
+        let diagnosis = Diagnosis::new(&Case {
+            profile: &profile,
+            cells: &filtered,
+            metric,
+            sites: &sites,
+        });
+
+        let mut threads = threads::rows(&profile, &filtered, &diagnosis, &recent);
         threads.retain(|row| admitted[row.id]);
 
         let is_idle =
@@ -184,28 +194,27 @@ impl Summary {
         }
         let cells = cells_of(&profile, &filtered, |thread| shown[thread]);
 
-        // What an idle thread has allocated is still in use, so hiding it does not hide its sites.
-        let counts_for_heap = |thread| admitted[thread] && scope.covers(thread);
-        let sites = growth::sites(&profile, &cells_of(&profile, &filtered, counts_for_heap));
-
         let base_choices = Choices {
             metric: scope.metric.clone(),
+            hides_idle: false,
             ..choices.clone()
         };
-        let trees = TreeBuilder {
+        let builder = TreeBuilder {
             profile: &profile,
             cells: &cells,
             metric,
             base: base.and_then(|base| select_base(base, &base_choices)),
         };
-        let style = NameStyle::whole_if(scope.whole_names);
-        let (top_down, changes) = trees.top_down(style);
-        let bottom_up = scope.bottom_up.then(|| trees.bottom_up());
+        let Trees {
+            top_down,
+            bottom_up,
+            flat,
+            changes,
+        } = builder.build(scope, style);
 
-        let names = Names::new(&profile, style);
         Summary {
-            findings: findings::find(&profile, &filtered, &names, &sites),
-            flat: Flat::new(&top_down.tree),
+            diagnosis,
+            flat,
             locks: locks::locks(&profile, &cells),
             counters: counters::rows(whole, &admitted),
             seconds: whole.seconds(),
@@ -217,6 +226,7 @@ impl Summary {
             threads,
             idle_threads,
             recent,
+            known,
             top_down,
             bottom_up,
             changes,
@@ -267,6 +277,14 @@ fn cells_of(profile: &Profile, cells: &[CellId], test: impl Fn(ThreadId) -> bool
     cells.iter().copied().filter(passes).collect()
 }
 
+/// The fields of a [`Summary`] that have these names.
+struct Trees {
+    top_down: KeyedTree,
+    bottom_up: Option<KeyedTree>,
+    flat: Flat,
+    changes: Option<Vec<Change>>,
+}
+
 /// Builds the call trees of some cells, each compared with the same tree of the base.
 struct TreeBuilder<'a> {
     profile: &'a Profile,
@@ -276,6 +294,34 @@ struct TreeBuilder<'a> {
 }
 
 impl TreeBuilder<'_> {
+    /// The table of functions is never folded.
+    fn build(&self, scope: &Scope, style: NameStyle) -> Trees {
+        let (whole, changes) = self.top_down(style);
+        let flat = Flat::new(&whole.tree);
+
+        let (top_down, bottom_up) = if scope.is_brief {
+            let folded_base = self.base.as_ref().map(|base| base.profile.folded());
+            let base = self.base.as_ref().zip(folded_base.as_ref());
+            let folded = TreeBuilder {
+                profile: &self.profile.folded(),
+                base: base.map(|(base, folded)| base.folded_in(folded)),
+                ..*self
+            };
+            (
+                folded.top_down(style).0,
+                scope.bottom_up.then(|| folded.bottom_up()),
+            )
+        } else {
+            (whole, scope.bottom_up.then(|| self.bottom_up()))
+        };
+        Trees {
+            top_down,
+            bottom_up,
+            flat,
+            changes,
+        }
+    }
+
     /// The tree from callers to callees and, with a base, how each function has changed.
     fn top_down(&self, style: NameStyle) -> (KeyedTree, Option<Vec<Change>>) {
         let shape = Shape::default();
@@ -317,34 +363,4 @@ impl TreeBuilder<'_> {
             tree: base_tree?,
         })
     }
-}
-
-/// A row for each of the profile's threads, with the totals of `cells` and a timeline of `recent`.
-fn thread_rows(profile: &Profile, cells: &[CellId], recent: Range<Micros>) -> Vec<ThreadRow> {
-    let totals = threads::totals(profile, cells);
-    let mut rows: Table<ThreadId, ThreadRow> = Table::default();
-    for ((id, thread), totals) in profile.threads.entries().zip(totals) {
-        rows.push(ThreadRow {
-            id,
-            totals,
-            place: thread.last.map(|cell| profile.cells[cell]),
-            timeline: Vec::new(),
-        });
-    }
-
-    let slot_length = (recent.end - recent.start).div_ceil(TIMELINE_SLOTS).max(1);
-    for (cell, stretch) in profile.stretches(recent.clone()) {
-        let cell = profile.cells[cell];
-        let activity = Activity::of(profile, cell.state);
-        let timeline = &mut rows[cell.thread].timeline;
-        timeline.resize(TIMELINE_SLOTS as usize, [0; ACTIVITIES]);
-
-        let start = stretch.start - recent.start;
-        let end = stretch.end - recent.start;
-        for slot in start / slot_length..end.div_ceil(slot_length) {
-            let overlap = end.min((slot + 1) * slot_length) - start.max(slot * slot_length);
-            timeline[slot as usize][activity as usize] += overlap as u32;
-        }
-    }
-    rows.into_iter().collect()
 }

@@ -8,9 +8,8 @@ use crossterm::event::{KeyCode, KeyEvent};
 use rstack_tools::export::Format;
 use rstack_tools::text;
 
-/// The menu of export formats. It lacks the Firefox format, which needs the whole run moment by
-/// moment: only the recording has that.
-pub const EXPORTS: [(Format, &str); 7] = [
+/// The menu of export formats.
+pub const EXPORTS: [(Format, &str); 10] = [
     (Format::Flamegraph, "flamegraph  SVG, for a browser"),
     (Format::Callgrind, "callgrind   for KCachegrind"),
     (Format::Pprof, "pprof       for go tool pprof"),
@@ -21,6 +20,9 @@ pub const EXPORTS: [(Format, &str); 7] = [
         Format::Massif,
         "massif      the heap over time, for ms_print",
     ),
+    (Format::Firefox, "firefox     timelines and stalls"),
+    (Format::Speedscope, "speedscope  for its viewer"),
+    (Format::Dot, "dot         a call graph, for Graphviz"),
 ];
 
 /// The caller has taken the overlay out of the state, so it closes unless it is put back.

@@ -2,6 +2,7 @@
 
 use super::common::{Action, distance, has_control};
 use crate::ui::data::Subject;
+use crate::ui::data::window::Window;
 use crate::ui::moves::Seek;
 use crate::ui::state::{Overlay, Prompt, PromptKind, State, View, pane};
 use crossterm::event::{KeyCode, KeyEvent};
@@ -10,12 +11,12 @@ use rstack_tools::model::metric::WALL;
 use rstack_tools::model::{Id, MetricId};
 
 /// The keys and their meanings, as `?` lists them.
-pub const HELP: [(&str, &str); 21] = [
-    ("Tab, 1-8", "change the view"),
+pub const HELP: [(&str, &str); 22] = [
+    ("Tab, 1-9", "change the view"),
     ("Up Down, j k", "move; also PgUp PgDn, g G"),
     (
         "Left Right, h l",
-        "other pane; fold the tree; next box of the flame",
+        "other pane; fold the tree; next box; pan the time",
     ),
     (
         "Enter",
@@ -26,11 +27,12 @@ pub const HELP: [(&str, &str); 21] = [
     ("/, n, N", "search; next and previous match"),
     ("m, M", "next and previous metric"),
     ("t", "time window: all, last 5 s, 15 s, 60 s"),
+    ("+, -", "zoom the time window in or out"),
     ("f", "filter threads by name or id"),
     ("i", "hide or show idle threads"),
     ("s, S", "sort by the next or previous column"),
     ("b", "turn the tree bottom-up or top-down"),
-    ("w", "whole or short names"),
+    ("w, z", "whole or short names; fold or unfold libraries"),
     ("a", "the selected thread's stack now, with arguments"),
     ("H", "start or stop tracking the heap"),
     ("e", "export what is shown"),
@@ -43,8 +45,13 @@ pub const HELP: [(&str, &str); 21] = [
     ),
 ];
 
-/// The time windows that `t` steps through, in seconds. `None` is the whole run.
-const WINDOWS: [Option<u64>; 4] = [None, Some(5), Some(15), Some(60)];
+/// The time windows that `t` steps through.
+const WINDOWS: [Window; 4] = [
+    Window::Whole,
+    Window::Last(5),
+    Window::Last(15),
+    Window::Last(60),
+];
 
 pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
     if let Some(rows) = distance(key, state.geometry.page_rows.get()) {
@@ -64,7 +71,7 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
 
         KeyCode::Tab => step_tab(state, 1),
         KeyCode::BackTab => step_tab(state, -1),
-        KeyCode::Char(digit @ '1'..='8') => {
+        KeyCode::Char(digit @ '1'..='9') => {
             state.switch_to(View::TABS[digit as usize - '1' as usize])
         }
         KeyCode::Right | KeyCode::Char('l') => state.move_across(1),
@@ -82,6 +89,9 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         KeyCode::Char('M') => step_metric(state, -1),
         KeyCode::Char('t') => step_window(state, 1),
         KeyCode::Char('T') => step_window(state, -1),
+        KeyCode::Char('+' | '=') => state.zoom_in(None),
+        KeyCode::Char('-') => state.zoom_out(),
+        KeyCode::Char('z') => state.scope.is_brief = !state.scope.is_brief,
         KeyCode::Char('s') | KeyCode::F(6) => step_sort(state, 1),
         KeyCode::Char('S') => step_sort(state, -1),
         KeyCode::Char('i') => state.scope.hides_idle = !state.scope.hides_idle,
@@ -173,18 +183,26 @@ pub fn go_to_match(state: &mut State, seek: Seek) {
 
 /// Goes to the view that explains a finding. If that finding has gone, the first one stands in.
 pub fn go_to_finding(state: &mut State, index: usize) {
-    let findings = &state.data.summary.findings;
+    let findings = &state.data.summary.diagnosis.findings;
     state.next_finding = cycle(index, 1, findings.len());
 
     let Some(finding) = findings.get(index).or(findings.first()) else {
         state.message = Some("There is no finding".into());
         return;
     };
-    match (finding.kind, finding.subject) {
+    match (
+        finding.kind,
+        finding.subject.or(finding.stack.map(Subject::Stack)),
+    ) {
         (FindingKind::Deadlock, _) => state.switch_to(View::Locks),
+        (FindingKind::Stall, _) => state.switch_to(View::Time),
         (FindingKind::Starved, _) => state.switch_to(View::Threads),
+        (FindingKind::Misuse, _) | (FindingKind::Growing, None) => state.switch_to(View::Heap),
         (_, Some(subject)) => state.open_stacks(subject),
-        (_, None) => state.switch_to(View::Heap),
+        // The header may have room for only a part of the sentence.
+        (kind, None) => {
+            state.overlay = Some(Overlay::Text(kind.label(), vec![finding.text.clone()]))
+        }
     }
 }
 

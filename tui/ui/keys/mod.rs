@@ -81,6 +81,7 @@ fn left_click(target: ClickTarget, state: &mut State) -> Option<Action> {
         }
         ClickTarget::Sort(index) => in_view::sort_by(state, index),
         ClickTarget::Finding(index) => in_view::go_to_finding(state, index),
+        ClickTarget::Moment(moment) => state.zoom_in(Some(moment)),
         ClickTarget::Key(code) => return press(code.into(), state),
     }
     None

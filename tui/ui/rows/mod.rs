@@ -9,12 +9,12 @@ use super::data::summary::{KeyedTree, Summary};
 use super::state::{Row, State, View, pane};
 use rstack_tools::analysis::annotate;
 use rstack_tools::analysis::names::Label;
-use rstack_tools::analysis::own_code::is_own;
 use rstack_tools::analysis::sums;
 use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::model::{FunctionId, StackId};
 use rstack_tools::profile::Line;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use std::hash::BuildHasher;
 
 /// How many frames of a stack are listed.
 const MAX_FRAMES: usize = 10_000;
@@ -86,10 +86,7 @@ impl State {
         if view == View::Source {
             self.default_line(pane)
         } else if view.has_frames() && pane == pane::FRAMES {
-            let profile = &self.summary().profile;
-            self.frames()
-                .iter()
-                .position(|frame| is_own(profile, frame))
+            self.frames().iter().position(|frame| frame.is_own)
         } else {
             None
         }
@@ -140,6 +137,12 @@ impl State {
             View::Locks => rows_with_ids(summary.locks.iter().map(|lock| lock.object.into())),
             View::Heap => rows_with_ids(summary.sites.iter().map(|site| site.stack.into())),
             View::Source => numbered_rows(self.listing(pane::MAIN).len()),
+            View::Time => {
+                let stalls = summary.diagnosis.stalls.iter();
+                rows_with_ids(
+                    stalls.map(|it| FxBuildHasher.hash_one((it.cell.thread, it.time.start))),
+                )
+            }
             View::Stacks => match self.detail() {
                 Some(detail) => rows_with_ids(detail.stacks.iter().map(|stack| stack.id)),
                 None => Vec::new(),
@@ -285,6 +288,7 @@ impl State {
             (View::Stacks, pane::MAIN) => self
                 .detail()
                 .is_some_and(|detail| self.matches_stack(detail.stacks[row.index].stack)),
+            (View::Time, _) => self.matches_stack(summary.diagnosis.stalls[row.index].cell.stack),
             _ => false,
         }
     }

@@ -58,7 +58,7 @@ impl SortKey {
                 Counter("PAGE-FAULTS"),
                 Lwp,
             ],
-            View::Tree | View::Flame | View::Source | View::Stacks => &[],
+            View::Tree | View::Flame | View::Source | View::Time | View::Stacks => &[],
         }
     }
 

@@ -1,6 +1,7 @@
 //! What the user has chosen. A selection follows its thread, function or lock, not its row.
 //!
-//! The keys change the state, and the views read it. `rows`, `moves` and `flame` add methods to it.
+//! The keys change the state, and the views read it. `rows`, `moves`, `flame` and `zoom` add
+//! methods to it.
 
 mod position;
 
@@ -14,7 +15,7 @@ use ratatui::layout::Rect;
 use regex::Regex;
 use rstack_tools::analysis::names::Label;
 use rstack_tools::export::Format;
-use rstack_tools::model::{FunctionId, StackId, Table};
+use rstack_tools::model::{FunctionId, Micros, StackId, Table};
 use rustc_hash::FxHashMap;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -75,6 +76,8 @@ pub enum ClickTarget {
     /// A heading, with its index among the view's sort keys.
     Sort(usize),
     Finding(usize),
+    /// A moment on a timeline.
+    Moment(Micros),
     /// A click here does the same as this key.
     Key(KeyCode),
 }
@@ -220,7 +223,10 @@ impl State {
             _ => None,
         };
         Query {
-            scope: self.scope.clone(),
+            scope: Scope {
+                has_long_timelines: self.position.view == View::Time,
+                ..self.scope.clone()
+            },
             subject,
             is_paused: self.is_paused,
         }

@@ -1,6 +1,7 @@
 //! Where the user is: the view, the pane, and the row under the cursor.
 
 use crate::ui::data::Subject;
+use crate::ui::data::window::Window;
 use rstack_tools::analysis::names::Label;
 use rstack_tools::model::{FunctionId, ObjectId, StackId, ThreadId};
 use rstack_tools::profile::Line;
@@ -16,12 +17,13 @@ pub enum View {
     Heap,
     Counters,
     Source,
+    Time,
     /// This view has no tab. It is reached only by drilling.
     Stacks,
 }
 
 impl View {
-    pub const TABS: [View; 8] = [
+    pub const TABS: [View; 9] = [
         View::Threads,
         View::Functions,
         View::Tree,
@@ -30,6 +32,7 @@ impl View {
         View::Heap,
         View::Counters,
         View::Source,
+        View::Time,
     ];
     pub const COUNT: usize = View::TABS.len() + 1;
 
@@ -37,7 +40,7 @@ impl View {
         match self {
             View::Functions | View::Locks => 3,
             View::Threads | View::Heap | View::Source | View::Stacks => 2,
-            View::Tree | View::Flame | View::Counters => 1,
+            View::Tree | View::Flame | View::Counters | View::Time => 1,
         }
     }
 
@@ -110,6 +113,8 @@ pub struct Visit {
     pub position: Position,
     /// The thread that was singled out.
     pub thread: Option<ThreadId>,
+    /// The window to return to, if the drill changed it.
+    pub window: Option<Window>,
     /// The metric to return to, if the drill changed it.
     pub metric: Option<String>,
 }

@@ -17,7 +17,7 @@ use rstack_tools::export::Format;
 use scene::{BANK, Scene};
 
 /// The keys that lead to each of the tabs.
-const TAB_KEYS: [&str; 8] = ["1", "2", "3", "4", "5", "6", "7", "8"];
+const TAB_KEYS: [&str; 9] = ["1", "2", "3", "4", "5", "6", "7", "8", "9"];
 
 const DEADLOCKED: Scene = Scene {
     has_deadlock: true,
@@ -27,8 +27,13 @@ const LEAKY: Scene = Scene {
     has_heap: true,
     ..BANK
 };
+const STALLED: Scene = Scene {
+    has_stall: true,
+    ..BANK
+};
 const ALL: Scene = Scene {
     has_deadlock: true,
+    has_stall: true,
     ..LEAKY
 };
 
@@ -48,6 +53,8 @@ fn each_view() {
         ("counters", BANK, "7"),
         ("source", BANK, "2/transfer\n\n"),
         ("stacks_of_a_lock", BANK, "!"),
+        ("time", STALLED, "!"),
+        ("time_zoomed", STALLED, "9++++"),
         ("help", BANK, "?"),
         ("export", BANK, "ej"),
     ];
@@ -128,6 +135,19 @@ fn what_is_chosen_holds_across_the_views() {
 }
 
 #[test]
+fn a_span_of_time_becomes_the_window_of_every_view() {
+    let mut desk = Desk::new(STALLED);
+    assert!(desk.press("9++").contains("t:12.60-17.60 s"));
+    assert!(desk.press("h").contains("t:11.35-16.35 s"));
+    assert!(desk.press("2").contains("of all 25.00 s of wall"));
+    assert!(desk.press("--").contains("of all 100.00 s of wall"));
+
+    let during_stall = desk.press("9\n");
+    assert!(during_stall.contains("t:15.00-15.20 s"), "{during_stall}");
+    assert!(desk.press("\x1b").contains("t:whole run"));
+}
+
+#[test]
 fn the_mouse_selects_drills_sorts_and_scrolls() {
     let mut desk = Desk::new(BANK);
     assert!(desk.click("janitor").contains("LWP 4316 is sleeping"));
@@ -147,7 +167,7 @@ fn the_mouse_selects_drills_sorts_and_scrolls() {
     );
     assert!(
         desk.click("4 Flame").contains("Flame graph")
-            && desk.click("audit ").contains("%  audit\n")
+            && desk.click("▏audit ").contains("%  audit\n")
     );
 
     desk.click("q quit");
@@ -232,7 +252,7 @@ fn wide_long_and_hostile_names_stay_in_their_columns() {
 fn no_key_click_or_size_makes_it_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     // A key that is here several times is pressed more often.
-    let letters = "12345678jjkkhlgG\n\n\n\n\x1b\x1b\t!/nNmMtfisSbwaHye ?(利";
+    let letters = "123456789+++-zjjkkhlgG\n\n\n\n\x1b\x1b\t!/nNmMtfisSbwaHye ?(利";
     let letters: Vec<char> = letters.chars().collect();
     let older = Scene {
         held: 2,

@@ -6,7 +6,9 @@
 use rstack_tools::inspect::wait::{Kind, Object};
 use rstack_tools::model::heap::Amounts;
 use rstack_tools::model::metric::LOCK_BLAME;
-use rstack_tools::model::record::{CallRecord, LocationRecord, Record, Run, State, Stuck};
+use rstack_tools::model::record::{
+    CallRecord, Descriptors, LocationRecord, Record, Run, State, Stuck,
+};
 use rstack_tools::model::{CounterId, LocationId, ModuleIndex, ObjectId, StackId, ThreadId};
 use rstack_tools::profile::Profile;
 use rstack_tools::symbol::ModuleRecord;
@@ -45,6 +47,8 @@ pub struct Scene<'a> {
     pub held: u64,
     pub has_heap: bool,
     pub has_deadlock: bool,
+    /// The thread that computes waits for the disk once, for 200 ms.
+    pub has_stall: bool,
     /// The names of the thread that computes, and of its hottest function.
     pub busy_thread: &'a str,
     pub busy_function: &'a str,
@@ -54,6 +58,7 @@ pub const BANK: Scene = Scene {
     held: 7,
     has_heap: false,
     has_deadlock: false,
+    has_stall: false,
     busy_thread: "interest",
     busy_function: "compound_interest",
 };
@@ -67,6 +72,10 @@ impl Scene<'_> {
         run.declare_process(self.busy_thread);
         run.declare_objects();
         run.declare_counters();
+        run.add(Record::Descriptors(Descriptors {
+            count: 12,
+            ..Descriptors::default()
+        }));
         if self.has_heap {
             run.add(Record::Heap {
                 interval: 1,
@@ -78,7 +87,8 @@ impl Scene<'_> {
 
         for tick in 0..TICKS {
             let is_held = (tick / 4 + 7) % 10 < self.held;
-            run.add_tick(tick, is_held, &stacks);
+            run.add_tick(is_held, &stacks);
+            run.add_busy_thread(tick, self.has_stall, &stacks);
 
             let leaked = if self.has_heap { tick << 17 } else { 0 };
             run.add(Record::Resident((8 << 20) + leaked));
@@ -223,8 +233,8 @@ impl Builder {
         StackId(number)
     }
 
-    /// Samples every thread once. `is_held` says whether the auditor has the lock.
-    fn add_tick(&mut self, tick: u64, is_held: bool, stacks: &Stacks) {
+    /// Samples the threads but the busy one. `is_held` says whether the auditor has the lock.
+    fn add_tick(&mut self, is_held: bool, stacks: &Stacks) {
         self.add(Record::Tick {
             elapsed: TICK,
             taken: 5,
@@ -241,15 +251,6 @@ impl Builder {
             self.add_sample(SECOND_TELLER, stacks.transferring, State::RUNNING);
             self.add_sample(AUDITOR, stacks.resting, State::waiting_for(SLEEP));
         }
-        let busy_stack = match tick % 4 {
-            0 => stacks.rounding,
-            _ => stacks.computing,
-        };
-        let busy_state = match tick {
-            80..100 => State::QUEUED,
-            _ => State::RUNNING,
-        };
-        self.add_sample(BUSY_THREAD, busy_stack, busy_state);
         self.add_sample(JANITOR, stacks.idling, State::waiting_for(SLEEP));
 
         if is_held {
@@ -266,6 +267,20 @@ impl Builder {
             thread: BUSY_THREAD,
             length: 40,
         });
+    }
+
+    fn add_busy_thread(&mut self, tick: u64, has_stall: bool, stacks: &Stacks) {
+        let stack = match tick % 4 {
+            0 => stacks.rounding,
+            _ => stacks.computing,
+        };
+        let state = match tick {
+            80..100 => State::QUEUED,
+            150 if has_stall => State::waiting_for(DISK),
+            151 if has_stall => return,
+            _ => State::RUNNING,
+        };
+        self.add_sample(BUSY_THREAD, stack, state);
     }
 
     /// Records where a thread has spent the last tick, and its counters.

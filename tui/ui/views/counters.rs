@@ -55,6 +55,7 @@ fn total_line(total: &Total, width: u16) -> Line<'static> {
         value,
         name,
         meaning,
+        ..
     } = total.row;
     let text = format!("{value:>VALUE_WIDTH$}  {name:<NAME_WIDTH$} {meaning:<MEANING_WIDTH$} ");
 

@@ -9,7 +9,6 @@ use crate::ui::state::{ClickTarget, State, pane};
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::Line;
-use rstack_tools::analysis::own_code::is_own_function;
 use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::text::{self, percent};
 
@@ -141,9 +140,9 @@ fn box_line(state: &State, flame_box: &FlameBox, selected_node: usize) -> Line<'
     if flame_box.width == 1 && mark.is_some() {
         return Line::styled(symbol, style);
     }
-    let label = format!("{symbol}{}", name(summary, node));
-    let room = usize::from(flame_box.width) - 1;
-    Line::styled(format!("▏{}", text::fit(&label, room)), style)
+    let room = usize::from(flame_box.width) - 1 - symbol.len();
+    let name = text::fit_name(name(summary, node), room);
+    Line::styled(format!("▏{symbol}{name}"), style)
 }
 
 /// A function's colour depends on its name, so it stays the same from one drawing to the next. In a
@@ -155,7 +154,7 @@ fn unmarked_colour(summary: &Summary, node: usize) -> Color {
     }
 
     let colours = match paths.tree.nodes[node].label.function_id() {
-        Some(function) if is_own_function(&summary.profile, function) => OWN_COLOURS,
+        Some(function) if summary.profile.code.is_own(function) => OWN_COLOURS,
         _ => RUNTIME_COLOURS,
     };
     let hash = crc32fast::hash(name(summary, node).as_bytes());

@@ -6,10 +6,11 @@ use crate::ui::data::summary::Summary;
 use crate::ui::state::{State, pane};
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
-use rstack_tools::analysis::own_code::is_own;
 use rstack_tools::profile::Line;
 use rstack_tools::text;
 
+/// The index of the column of names.
+const NAME_COLUMN: usize = 1;
 const MIN_NAME_WIDTH: usize = 40;
 const MAX_LOCATION_WIDTH: usize = 40;
 const MODULE_WIDTH: usize = 24;
@@ -27,8 +28,14 @@ pub fn draw(canvas: &mut Canvas, area: Rect, title: &str) {
         if_empty: "",
         columns: &columns(state.summary(), &frames, area.width),
     };
-    canvas.list(area, look, |row, _| {
-        frame_row(state, row.index, &frames[row.index], area.width)
+    canvas.list(area, look, |row, widths| {
+        frame_row(
+            state,
+            row.index,
+            &frames[row.index],
+            area.width,
+            widths[NAME_COLUMN],
+        )
     });
 }
 
@@ -53,7 +60,13 @@ fn columns(summary: &Summary, frames: &[Line], width: u16) -> [Column; 4] {
 }
 
 /// The frames that are not in the program's own code are faint.
-fn frame_row(state: &State, number: usize, frame: &Line, width: u16) -> TableRow {
+fn frame_row(
+    state: &State,
+    number: usize,
+    frame: &Line,
+    width: u16,
+    name_width: usize,
+) -> TableRow {
     let summary = state.summary();
     let code = &summary.profile.code;
     let module_path = code.module_path(code.functions[frame.function].module);
@@ -66,11 +79,11 @@ fn frame_row(state: &State, number: usize, frame: &Line, width: u16) -> TableRow
 
     let cells = [
         format!("#{number}"),
-        summary.names.of(frame.function).into(),
+        text::fit_name(summary.names.of(frame.function), name_width).into(),
         location,
         module.into(),
     ];
-    let mut row = if is_own(&summary.profile, frame) {
+    let mut row = if frame.is_own {
         TableRow::new(cells)
     } else {
         TableRow::new(cells.map(|cell| cell.dim()))

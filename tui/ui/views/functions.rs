@@ -13,6 +13,8 @@ use rstack_tools::analysis::flat;
 use rstack_tools::analysis::names::Label;
 use rstack_tools::text;
 
+/// The index of the FUNCTION column.
+const FUNCTION_COLUMN: usize = 4;
 const MODULE_WIDTH: usize = 22;
 /// The width of the screen from which the modules are shown.
 const MODULE_FROM: u16 = 110;
@@ -43,18 +45,22 @@ fn draw_functions(canvas: &mut Canvas, area: Rect) {
             Column::text("MODULE", MODULE_WIDTH).from(MODULE_FROM),
         ],
     };
-    canvas.list(area, look, |row, _| {
-        function_row(summary, &summary.flat.rows[row.index])
+    canvas.list(area, look, |row, widths| {
+        function_row(
+            summary,
+            &summary.flat.rows[row.index],
+            widths[FUNCTION_COLUMN],
+        )
     });
 }
 
-fn function_row(summary: &Summary, function: &flat::Row) -> TableRow {
+fn function_row(summary: &Summary, function: &flat::Row, name_width: usize) -> TableRow {
     TableRow::new([
         parts::share(function.own, summary.flat.total),
         summary.amount(function.own).into(),
         parts::share(function.total, summary.flat.total),
         summary.amount(function.total).into(),
-        wording::function_name(summary, function.label, function.guessed).into(),
+        wording::function_name(summary, function.label, function.guessed, name_width).into(),
         module_cell(summary, function.label),
     ])
 }

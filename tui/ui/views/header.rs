@@ -4,24 +4,26 @@
 use super::canvas::Canvas;
 use super::parts;
 use crate::ui::data::summary::Summary;
+use crate::ui::data::window::Window;
 use crate::ui::state::{ClickTarget, Connection, State, View};
 use crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::Stylize;
 use ratatui::text::{Line, Span};
 use rstack_tools::analysis::findings::{Finding, FindingKind};
+use rstack_tools::model::ending::{Ending, signal_name};
 use rstack_tools::model::metric::{CPU, WALL};
 use rstack_tools::model::record::Capture;
 use rstack_tools::text::{self, printable};
 
 /// Findings and a note get one row for every so many that the screen has.
-const SCREEN_ROWS_PER_NOTICE: usize = 8;
+const SCREEN_ROWS_PER_NOTICE: usize = 6;
 const MAX_FINDINGS: usize = 5;
 /// The widths of the screen from which all tabs have their names, and a space after them.
-const TAB_NAMES_FROM: u16 = 72;
-const TAB_PADDING_FROM: u16 = 80;
+const TAB_NAMES_FROM: u16 = 79;
+const TAB_PADDING_FROM: u16 = 88;
 /// The columns of the load line that its two graphs leave for text.
-const LOAD_TEXT_WIDTH: usize = 62;
+const LOAD_TEXT_WIDTH: usize = 68;
 const MAX_GRAPH_WIDTH: usize = 60;
 /// How much of the thread filter is shown.
 const MAX_PATTERN_WIDTH: usize = 16;
@@ -56,16 +58,16 @@ pub fn draw(canvas: &mut Canvas, mut area: Rect) -> Rect {
     let notice_rows = usize::from(canvas.frame.area().height) / SCREEN_ROWS_PER_NOTICE;
 
     let mut lines = vec![title_line(state)];
-    if notice_rows > 1 {
+    if notice_rows > 2 {
         lines.push(load_line(state, area.width.into()));
     }
-    let findings = summary.findings.iter().take(notice_rows.min(MAX_FINDINGS));
-    for (index, finding) in findings.enumerate() {
-        lines.push(finding_line(index, finding));
-    }
+    let findings = finding_lines(&summary.diagnosis.findings, area.width, notice_rows);
+    let has_room_for_note = findings.len() < notice_rows;
+    lines.extend(findings);
+
     let latest_note = summary.profile.quality.notes.last();
     if let Some(note) = state.download.as_ref().or(latest_note)
-        && summary.findings.len() < notice_rows
+        && has_room_for_note
     {
         lines.push(vec![Segment::plain(format!(" note: {note}").italic())]);
     }
@@ -107,7 +109,7 @@ fn title_line(state: &State) -> Vec<Segment> {
         Connection::Attached => "attached".green(),
         Connection::Detaching => "detaching".bold(),
         Connection::Detached => "detached".bold(),
-        Connection::Exited => " EXITED ".reversed(),
+        Connection::Exited => format!(" EXITED{} ", how_it_ended(state)).reversed(),
         Connection::Recording => "recording".bold(),
     };
     let paused = if state.is_paused {
@@ -125,6 +127,16 @@ fn title_line(state: &State) -> Vec<Segment> {
         paused,
     ];
     spans.map(Segment::plain).into()
+}
+
+/// " 1" or " SIGSEGV", if that is known.
+fn how_it_ended(state: &State) -> String {
+    let ending = state.summary().profile.ending().unwrap_or(Ending(None));
+    match (ending.code(), ending.signal()) {
+        (Some(code), _) => format!(" {code}"),
+        (_, Some(signal)) => format!(" {}", signal_name(signal)),
+        _ => String::new(),
+    }
 }
 
 /// The length of the run, its threads, the achieved and the wanted rate, and the lost samples.
@@ -151,7 +163,7 @@ fn sampling_facts(state: &State) -> String {
     )
 }
 
-/// The target's CPU and resident memory over time, and what rtop costs.
+/// The target's CPU and resident memory over time, its descriptors, and what rtop costs.
 fn load_line(state: &State, width: usize) -> Vec<Segment> {
     let summary = state.summary();
     let profile = &*summary.profile;
@@ -183,6 +195,9 @@ fn load_line(state: &State, width: usize) -> Vec<Segment> {
         None => "?".into(),
     };
 
+    let descriptors = profile.processes.descriptor_counts.latest();
+    let descriptors = descriptors.map_or("?".into(), |count| count.to_string());
+
     let spans = [
         "CPU".bold(),
         format!(" {:>3.0}% ", 100.0 * cpu_now).into(),
@@ -190,6 +205,8 @@ fn load_line(state: &State, width: usize) -> Vec<Segment> {
         "  RSS".bold(),
         format!(" {resident_now} ").into(),
         graph(&resident, parts::ceiling(resident.iter().copied())).cyan(),
+        "  fds".bold(),
+        format!(" {descriptors}").into(),
         "  rtop".bold(),
         overhead(state).into(),
     ];
@@ -223,22 +240,44 @@ fn overhead(state: &State) -> String {
     }
 }
 
-fn finding_line(index: usize, finding: &Finding) -> Vec<Segment> {
-    let label = if finding.kind.is_grave() {
-        format!(" {} ", finding.kind.label()).red().reversed()
-    } else {
-        format!(" {}", finding.kind.label()).red()
-    };
-    let advice = match finding.kind {
-        FindingKind::GrowingResident => "; H tracks the heap, to find where",
-        _ => "",
-    };
+/// Each finding gets a row. The gravest gets a second one before the others get any, and they get
+/// theirs from what is left.
+fn finding_lines(findings: &[Finding], width: u16, rows: usize) -> Vec<Vec<Segment>> {
+    let findings = &findings[..findings.len().min(MAX_FINDINGS)];
+    let mut lines = Vec::new();
+    for (index, finding) in findings.iter().enumerate() {
+        let reserved = if index == 0 {
+            0
+        } else {
+            findings.len() - index - 1
+        };
+        let may_wrap = lines.len() + reserved + 2 <= rows;
 
-    let target = ClickTarget::Finding(index);
-    vec![
-        Segment::clickable(label.bold(), target),
-        Segment::clickable(format!(" {}{advice}", finding.text).into(), target),
-    ]
+        let label = match finding.kind {
+            kind if kind.is_grave() => format!(" {} ", kind.label()).red().reversed(),
+            FindingKind::Unknown => format!(" {}", finding.kind.label()).into(),
+            kind => format!(" {}", kind.label()).red(),
+        };
+        let room = width.saturating_sub(label.width() as u16 + 1);
+        let text = printable(&finding.text);
+        let first_row = parts::wrapped(&text, room).swap_remove(0).to_string();
+        let (start, rest) = text.split_at(if may_wrap {
+            first_row.len()
+        } else {
+            text.len()
+        });
+
+        let segment = |span| Segment::clickable(span, ClickTarget::Finding(index));
+        lines.push(vec![
+            segment(label.bold()),
+            segment(format!(" {start}").into()),
+        ]);
+        if !rest.is_empty() {
+            lines.push(vec![segment(format!("  {rest}").into())]);
+        }
+    }
+    lines.truncate(rows);
+    lines
 }
 
 fn tab_line(state: &State, width: u16) -> Vec<Segment> {
@@ -291,10 +330,6 @@ fn settings(state: &State) -> Vec<Setting> {
 
     // The chosen metric may not exist yet: the heap's are there only once it is tracked.
     let metric = metrics.named(&scope.metric).unwrap_or(WALL);
-    let window = match scope.window {
-        Some(seconds) => format!("last {seconds} s"),
-        None => "whole run".into(),
-    };
     let threads = match scope.thread {
         Some(thread) => format!("only LWP {}", summary.profile.threads[thread].tid),
         None if scope.pattern.is_empty() => "all threads".into(),
@@ -311,7 +346,7 @@ fn settings(state: &State) -> Vec<Setting> {
     };
     let mut settings = vec![
         setting('m', metrics[metric].name.clone(), true),
-        setting('t', window, scope.window.is_some()),
+        setting('t', scope.window.title(), scope.window != Window::Whole),
         setting('f', threads, filters_threads),
         setting('i', idle, scope.hides_idle),
     ];

@@ -185,10 +185,10 @@ fn draw_sites(canvas: &mut Canvas, area: Rect, heap: &Heap) {
 }
 
 fn site_row(summary: &Summary, site: &Site, history_width: usize) -> TableRow {
-    let growth = if site.trend.is_steady {
-        text::rate(site.trend.rate).red().bold()
+    let growth = if site.grows_steadily() {
+        text::rate(site.growth()).red().bold()
     } else {
-        text::rate(site.trend.rate).into()
+        text::rate(site.growth()).into()
     };
     let history = parts::sparkline(&site.history, parts::largest(&site.history), history_width);
     let calls = summary

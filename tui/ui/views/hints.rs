@@ -45,7 +45,7 @@ fn offered(state: &State) -> Vec<(&'static str, &'static str)> {
     let is_attached = state.is_attached();
     let mut hints = Vec::new();
 
-    if !state.summary().findings.is_empty() && state.history.is_empty() {
+    if !state.summary().diagnosis.findings.is_empty() && state.history.is_empty() {
         hints.push(("!", "finding"));
     }
     if let Some(meaning) = meaning_of_enter(state) {
@@ -59,13 +59,25 @@ fn offered(state: &State) -> Vec<(&'static str, &'static str)> {
         View::Heap if is_attached => hints.push(("H", "track")),
         View::Tree if state.scope.bottom_up => hints.push(("b", "top-down")),
         View::Tree => hints.push(("b", "bottom-up")),
+        View::Time => hints.extend([("+", "zoom in"), ("-", "out")]),
         _ => {}
     }
     match view {
         View::Counters => {}
         View::Tree => hints.push(("←→", "fold")),
         View::Flame => hints.push(("←→", "move")),
+        View::Time => hints.push(("←→", "pan")),
         _ => hints.push(("←→", "pane")),
+    }
+    if matches!(view, View::Tree | View::Flame) {
+        hints.push((
+            "z",
+            if state.scope.is_brief {
+                "all frames"
+            } else {
+                "brief"
+            },
+        ));
     }
 
     if !state.search.text.is_empty() {
@@ -96,6 +108,7 @@ fn meaning_of_enter(state: &State) -> Option<&'static str> {
         (View::Source, _) => None,
         (View::Heap, _) if state.summary().sites.is_empty() => None,
         (View::Threads | View::Locks | View::Counters, pane::MAIN) => Some("stacks"),
+        (View::Time, _) => state.selected_stall().map(|_| "stacks"),
         (View::Heap, pane::MAIN) => Some("stack"),
         (View::Functions, pane::CALLERS | pane::CALLEES) => Some("go to it"),
         (View::Flame, _) if !state.flame().is_top_selected() => Some("zoom"),

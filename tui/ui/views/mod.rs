@@ -1,8 +1,8 @@
 //! Drawing. It reads the state, and changes only where lists are scrolled to and what can be
 //! clicked.
 //!
-//! Each view has a file with a `draw` function. `canvas`, `layout`, `parts`, `table` and `wording`
-//! have what the views share.
+//! Each view has a file with a `draw` function. `canvas`, `layout`, `parts`, `table`, `timeline`
+//! and `wording` have what the views share.
 
 mod canvas;
 mod counters;
@@ -20,6 +20,8 @@ mod source;
 mod stacks;
 pub mod table;
 mod threads;
+mod time;
+mod timeline;
 mod tree;
 mod wording;
 
@@ -43,6 +45,7 @@ pub fn draw(frame: &mut Frame, state: &State) {
         View::Heap => heap::draw,
         View::Counters => counters::draw,
         View::Source => source::draw,
+        View::Time => time::draw,
         View::Stacks => stacks::draw,
     };
 

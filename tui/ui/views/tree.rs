@@ -73,7 +73,8 @@ fn node_row(state: &State, row: Row, function_width: usize) -> TableRow {
     } else {
         "▸ "
     };
-    let name = wording::function_name(summary, tree.nodes[node].label, tree.guessed[node]);
+    let room = function_width.saturating_sub(indent.chars().count() + INDENT_WIDTH);
+    let name = wording::function_name(summary, tree.nodes[node].label, tree.guessed[node], room);
     let change = match &paths.rates {
         Some(rates) => wording::change(summary, rates[node]),
         None => Line::default(),

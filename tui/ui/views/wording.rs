@@ -1,11 +1,13 @@
 //! Phrases that several views use.
 
 use crate::ui::data::summary::Summary;
+use crate::ui::data::window::Window;
 use crate::ui::state::State;
 use ratatui::style::Stylize;
 use ratatui::text::Line;
 use rstack_tools::analysis::diff::Rates;
 use rstack_tools::analysis::names::Label;
+use rstack_tools::text;
 
 pub fn metric_name(summary: &Summary) -> &str {
     &summary.profile.metrics[summary.metric].name
@@ -23,7 +25,7 @@ pub fn no_samples(state: &State) -> String {
         "Esc brings back all threads"
     } else if scope.hides_idle {
         "i shows the idle threads"
-    } else if scope.window.is_some() {
+    } else if scope.window != Window::Whole {
         "t widens the time window"
     } else {
         "m changes the metric"
@@ -37,10 +39,11 @@ pub fn percent_of_all(summary: &Summary) -> String {
     format!("% of all {total} of {}", metric_name(summary))
 }
 
-/// A function's name, with a mark if the unwinder only guessed its frames.
-pub fn function_name(summary: &Summary, label: Label, is_guessed: bool) -> String {
+/// A function's name, with a mark if the unwinder only guessed its frames. It fits the width.
+pub fn function_name(summary: &Summary, label: Label, is_guessed: bool, width: usize) -> String {
     let mark = if is_guessed { " [guessed]" } else { "" };
-    format!("{}{mark}", summary.names.of(label))
+    let name = text::fit_name(summary.names.of(label), width.saturating_sub(mark.len()));
+    format!("{name}{mark}")
 }
 
 /// A change since the base, with its sign and a colour to match.

@@ -32,6 +32,8 @@ pub enum Settlement {
 /// Time from a pool, with its place.
 #[derive(Debug)]
 pub struct PlacedTime {
+    /// It is the CPU time of the wake-ups from the sleep in this stack.
+    pub is_wake_up: bool,
     /// `Err` says why it has no stack.
     pub stack: Result<StackId, End>,
     /// `None` for a sleep of which nothing is known.
@@ -210,6 +212,7 @@ impl Pools {
         divide(self.running.take_time(cost), &sleeps, &mut shares);
         for share in shares {
             placed.push(PlacedTime {
+                is_wake_up: true,
                 stack: share.place.ok_or(End::NotSampled),
                 state: Some(State::RUNNING),
                 at: share.at,
@@ -223,6 +226,7 @@ impl Pools {
         let in_kernel = self.running.take_time(self.in_kernel);
         self.in_kernel -= in_kernel;
         placed.push(PlacedTime {
+            is_wake_up: false,
             stack: Err(End::InKernel),
             state: Some(State::RUNNING),
             at: now,
@@ -234,6 +238,7 @@ impl Pools {
             (End::NotSampled, &mut self.unwatched),
         ] {
             placed.push(PlacedTime {
+                is_wake_up: false,
                 stack: Err(why),
                 state: Some(State::QUEUED),
                 at: now,
@@ -258,6 +263,7 @@ impl Pools {
             |pool: &mut Pool<StackId>, state, limits, stand_ins: &[Sample<StackId>]| {
                 for share in pool.settle(limits, stand_ins) {
                     placed.push(PlacedTime {
+                        is_wake_up: false,
                         stack: share.place.ok_or(End::NotSampled),
                         state: Some(state),
                         at: share.at,
@@ -293,6 +299,7 @@ impl Pools {
 
         for share in self.blocked.settle(limits, stand_in.as_slice()) {
             placed.push(PlacedTime {
+                is_wake_up: false,
                 stack: share.place.map(|site| site.stack).ok_or(End::NotSampled),
                 state: share.place.map(|site| site.state),
                 at: share.at,

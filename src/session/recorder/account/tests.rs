@@ -169,21 +169,22 @@ fn cpu_time_that_no_switch_shows_goes_to_the_call_that_slept() {
     account.pools.blocked.add_sample(NAP, 0, 1);
 
     let switched = Switched {
-        running: 18 * MILLISECOND,
-        asleep: 2 * MILLISECOND,
-        wakes: 100,
+        running: 14 * MILLISECOND,
+        asleep: 6 * MILLISECOND,
+        wakes: 200,
         ..Switched::default()
     };
     look(
         &mut account,
         20,
-        [20, 0, 100],
+        [20, 0, 200],
         Look::Runnable,
         Some(switched),
     );
 
+    // Of the 6 ms, 1 is the work of the wakers.
     assert_eq!(
         placed_ms(&mut account, State::RUNNING),
-        [(Ok(NAP.stack), 2), (Ok(StackId(1)), 18)]
+        [(Ok(NAP.stack), 5), (Ok(StackId(1)), 15)]
     );
 }

@@ -7,6 +7,9 @@
 use crate::model::{MICROSECOND, MILLISECOND, Nanos};
 use crate::session::observation::Switched;
 
+/// On a busy CPU the scheduler books about this much of the waker's own work to the woken thread. It
+/// is not the cost of the call that slept, so it stays with the samples.
+const WAKERS_PART: Nanos = 5 * MICROSECOND;
 /// No wake-up is taken to cost more than this.
 const MAX_COST: Nanos = 100 * MICROSECOND;
 /// The totals and the records are not read at one instant, so either can be this far ahead.
@@ -48,13 +51,13 @@ impl WakeUps {
     /// What the wake-ups since the last call have cost. If that is too much or too little because
     /// one source was ahead, the next call makes up for it.
     pub fn take_cost(&mut self) -> Nanos {
-        let most = std::mem::take(&mut self.count) * MAX_COST;
+        let count = std::mem::take(&mut self.count);
         let Some(unshown) = &mut self.unshown else {
             return 0;
         };
 
-        let cost = (*unshown).clamp(0, most as i64);
+        let cost = (*unshown).clamp(0, (count * MAX_COST) as i64);
         *unshown = (*unshown - cost).clamp(-MAX_LEAD, MAX_LEAD);
-        cost as Nanos
+        (cost as Nanos).saturating_sub(count * WAKERS_PART)
     }
 }

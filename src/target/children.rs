@@ -1,10 +1,9 @@
-//! Finding in `/proc` the processes that descend from those that we follow, where no feed tells of
-//! their births.
+//! Finding in `/proc` the processes that descend from those that we follow.
 //!
 //! The kernel hands out ids in rising order, so only those since the last search need to be tried.
 
+use super::{Process, Status};
 use crate::sys::Tid;
-use crate::target::{Process, Status};
 use log::{debug, trace};
 use std::fs;
 
@@ -26,6 +25,11 @@ struct Candidate {
 }
 
 impl ChildFinder {
+    /// All the descendants of these processes, parents first.
+    pub fn all_below(ancestors: &[Tid]) -> Vec<Tid> {
+        ChildFinder::default().new_pids(None, |pid| ancestors.contains(&pid))
+    }
+
     /// The processes born since the last call whose parent `is_followed`, or is among them. At
     /// first, all such. Parents come before their children.
     pub fn find_new(
@@ -33,21 +37,24 @@ impl ChildFinder {
         newest_id: Option<Tid>,
         is_followed: impl Fn(Tid) -> bool,
     ) -> Vec<Process> {
-        let ids = self.ids_to_try(newest_id);
-        let candidates = self.candidates_among(&ids, &is_followed);
-
         let mut children = Vec::new();
-        for pid in descendants(candidates, &is_followed) {
-            // We ourselves may descend from the target, as from a shell.
-            if pid == std::process::id() as Tid {
-                continue;
-            }
+        for pid in self.new_pids(newest_id, is_followed) {
             match Process::open(pid) {
                 Ok(child) => children.push(child),
                 Err(error) => debug!("child {pid} is not followed: {error}"),
             }
         }
         children
+    }
+
+    fn new_pids(&mut self, newest_id: Option<Tid>, is_followed: impl Fn(Tid) -> bool) -> Vec<Tid> {
+        let ids = self.ids_to_try(newest_id);
+        let candidates = self.candidates_among(&ids, &is_followed);
+
+        // We ourselves may descend from the target, as from a shell.
+        let mut pids = descendants(candidates, &is_followed);
+        pids.retain(|&pid| pid != std::process::id() as Tid);
+        pids
     }
 
     fn ids_to_try(&mut self, newest_id: Option<Tid>) -> Vec<Tid> {

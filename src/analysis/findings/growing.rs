@@ -1,0 +1,145 @@
+//! What grows: the heap, the resident memory, the threads and the descriptors.
+
+use super::{Finder, Finding, FindingKind, Subject};
+use crate::analysis::growth::{Rise, Site};
+use crate::analysis::leaks;
+use crate::analysis::sums::ranked;
+use crate::model::{MICROS_PER_SECOND, Micros};
+use crate::profile::{Cell, Series};
+use crate::text::{self, size, thousands};
+
+/// A rise is noise unless it passes the amount for its level, in more than this time.
+const NOISE_TIME: Micros = 3 * MICROS_PER_SECOND / 2;
+const NOISE_BYTES: u64 = 4 << 20;
+const NOISE_THREADS: u64 = 8;
+const NOISE_DESCRIPTORS: u64 = 8;
+/// Descriptors are scarce once less than one in so many may still be opened.
+pub const SCARCE_BELOW: u64 = 10;
+
+fn rise_above(series: &Series, noise: u64) -> Option<Rise> {
+    Rise::of(series).filter(|rise| rise.amount > noise && rise.length > NOISE_TIME)
+}
+
+impl Finder<'_> {
+    pub(super) fn find_growth(&mut self) {
+        let findings = [
+            self.leaked_blocks(),
+            self.growing_site(),
+            self.growing_resident(),
+            self.growing_threads(),
+            self.descriptors(),
+        ];
+        self.findings.extend(findings.into_iter().flatten());
+    }
+
+    fn leaked_blocks(&self) -> Option<Finding> {
+        let sites = leaks::leaks(self.profile, self.case.cells)?.certain;
+        let stack = sites.first()?.stack;
+        let bytes = size(leaks::total(&sites).bytes as f64);
+        let text = format!(
+            "{bytes} has leaked, above all from {}",
+            self.describe_place(stack)
+        );
+
+        let mut finding = Finding::new(FindingKind::Growing, text);
+        finding.stack = Some(stack);
+        Some(finding.about(Subject::Site(stack)))
+    }
+
+    fn growing_site(&self) -> Option<Finding> {
+        let site = self.case.sites.iter().find(|site| site.grows_steadily())?;
+        let rate = text::rate(site.growth());
+        let held = size((site.live.bytes + site.mapped) as f64);
+        let how = if site.trend.is_steady {
+            "from"
+        } else {
+            "mapped in"
+        };
+        let place = self.describe_place(site.stack);
+
+        let text = format!("{rate}, {held} so far, {how} {place}");
+        let mut finding = Finding::new(FindingKind::Growing, text);
+        finding.stack = Some(site.stack);
+        Some(finding.about(Subject::Site(site.stack)))
+    }
+
+    /// The growth of the resident memory, unless a site explains most of it.
+    fn growing_resident(&self) -> Option<Finding> {
+        let rate = rise_above(&self.profile.resident, NOISE_BYTES)?.per_second();
+        let sites = self.case.sites.iter();
+        let is_mostly_tracked = sites.clone().map(Site::growth).sum::<f64>() >= rate / 2.0;
+
+        let explanation = match (&self.profile.heap, is_mostly_tracked) {
+            (None, _) => "; --heap, or H in the UI, finds where",
+            (Some(_), false) => {
+                ", outside the tracked heap: in older blocks, in an allocator of the program's own, \
+                 or in files; `-e page-faults` finds the code that touches it"
+            }
+            (Some(_), true) if sites.clone().any(Site::grows_steadily) => return None,
+            (Some(_), true) => ", in the tracked heap but steadily in no one site",
+        };
+        let text = format!("RSS {}{explanation}", text::rate(rate));
+        Some(Finding::new(FindingKind::Growing, text))
+    }
+
+    fn growing_threads(&self) -> Option<Finding> {
+        let profile = self.profile;
+        let counts = &profile.processes.thread_counts;
+        let rise = rise_above(counts, NOISE_THREADS)?;
+        let mut text = format!(
+            "threads +{:.1}/s, {} now",
+            rise.per_second(),
+            counts.latest()?
+        );
+
+        let new = profile
+            .threads
+            .iter()
+            .filter(|thread| thread.known_since >= rise.since);
+        let cells = new.filter_map(|thread| Some(profile.cells[thread.current?]));
+        let stacks = ranked(cells.clone().map(|cell| (cell.stack, 1)));
+        let is_in_commonest = |cell: &Cell| cell.stack == stacks[0].0;
+        let Some(cell) = cells.clone().find(is_in_commonest) else {
+            return Some(Finding::new(FindingKind::Growing, text));
+        };
+
+        let name = &profile.threads[cell.thread].name;
+        let place = self.describe_place(cell.stack);
+        let wait = self.describe_wait(cell);
+        text += &format!("; new ones such as \"{name}\" are in {place}, {wait}");
+        Some(Finding::new(FindingKind::Growing, text).at(cell.thread, cell.stack))
+    }
+
+    fn descriptors(&self) -> Option<Finding> {
+        let processes = &self.profile.processes;
+        let latest = processes.descriptors.as_ref()?;
+        let rise = rise_above(&processes.descriptor_counts, NOISE_DESCRIPTORS);
+        let is_scarce = |&spare: &u64| spare < latest.count.saturating_add(spare) / SCARCE_BELOW;
+
+        let mut text = match rise {
+            Some(rise) => format!("+{:.1}/s", rise.per_second()),
+            None if latest.spare == Some(0) => "at the limit".to_owned(),
+            None => latest
+                .spare
+                .filter(is_scarce)
+                .map(|_| "near the limit".to_owned())?,
+        };
+        if let Some(stack) = processes.opener {
+            text += &format!(", opened in {}", self.describe_place(stack));
+        }
+        if let Some(kind) = &latest.kind {
+            text += &format!(", mostly {kind}");
+        }
+        if let Some(path) = latest.example.as_ref().filter(|link| link.starts_with('/')) {
+            text += &format!(" such as {path}");
+        }
+
+        text += &format!("; {} are open", thousands(latest.count));
+        if let Some(spare) = latest.spare {
+            text += &format!(", and {} more may be", thousands(spare));
+        }
+        let mut finding = Finding::new(FindingKind::Descriptors, text);
+        finding.stack = processes.opener;
+        Some(finding)
+    }
+}

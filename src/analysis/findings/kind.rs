@@ -1,0 +1,46 @@
+//! The kinds of findings, which both programs share.
+
+/// The gravest comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum FindingKind {
+    Crash,
+    Deadlock,
+    Misuse,
+    Stuck,
+    Stall,
+    Lock,
+    Growing,
+    Descriptors,
+    Starved,
+    Hot,
+    /// What could not be told, why, and what to try next.
+    Unknown,
+}
+
+impl FindingKind {
+    /// The name in JSON.
+    pub fn code(self) -> &'static str {
+        match self {
+            FindingKind::Crash => "crash",
+            FindingKind::Deadlock => "deadlock",
+            FindingKind::Misuse => "misuse",
+            FindingKind::Stuck => "stuck",
+            FindingKind::Stall => "stall",
+            FindingKind::Lock => "lock",
+            FindingKind::Growing => "growing",
+            FindingKind::Descriptors => "descriptors",
+            FindingKind::Starved => "starved",
+            FindingKind::Hot => "hot",
+            FindingKind::Unknown => "unknown",
+        }
+    }
+
+    pub fn label(self) -> String {
+        self.code().to_uppercase()
+    }
+
+    /// Whether something is broken, and not merely slow.
+    pub fn is_grave(self) -> bool {
+        self <= FindingKind::Misuse
+    }
+}

@@ -1,0 +1,205 @@
+//! What makes a program slow: stalls, contended locks, a lack of CPUs, and hot code.
+
+use super::{Finder, Finding, FindingKind, Subject};
+use crate::analysis::activity::Activity;
+use crate::analysis::clues::Clue;
+use crate::analysis::locks::{self, Lock};
+use crate::analysis::places::PlaceKey;
+use crate::analysis::stalls::Stall;
+use crate::analysis::sums::ranked;
+use crate::model::metric::{CPU, RUN_QUEUE};
+use crate::model::record::State;
+use crate::model::{ObjectId, StackId};
+use crate::text::{percent, time};
+use rustc_hash::FxHashSet;
+
+/// How many causes of stalls are listed.
+const MAX_STALL_CAUSES: usize = 3;
+/// A lock is worth a word if so many threads wait for it on average.
+pub(super) const MIN_LOCK_WAITERS: f64 = 0.1;
+/// How many of a lock's stacks are merged to find the code to blame.
+const MAX_LOCK_STACKS: usize = 200;
+/// Threads are starved only if more than so many wait for a CPU on average.
+const MIN_CPU_WAITERS: f64 = 0.25;
+/// Code is hot if it has this share of the running time, and keeps so many CPUs busy.
+const HOT_PERCENT: f64 = 75.0;
+const HOT_CPUS: f64 = 0.3;
+
+impl Finder<'_> {
+    pub(super) fn find_slowness(&mut self) {
+        self.find_stalls();
+        let lock = self.contended_lock().or_else(|| self.contended_place());
+        let findings = [lock, self.starvation(), self.hot_code()];
+        self.findings.extend(findings.into_iter().flatten());
+    }
+
+    /// One finding for the stalls of each cause.
+    fn find_stalls(&mut self) {
+        let is_told_already = |stall: &&Stall| {
+            let thread = stall.cell.thread;
+            let is_overdue = || self.overdue_wait(&self.profile.threads[thread]).is_some();
+            stall.is_ongoing && (self.is_deadlocked(thread) || is_overdue())
+        };
+
+        let mut by_cause: Vec<(PlaceKey, Vec<&Stall>)> = Vec::new();
+        for stall in self.stalls.iter().filter(|stall| !is_told_already(stall)) {
+            let cause = self.place(stack_to_blame(stall)).key();
+            match by_cause.iter().position(|(known, _)| *known == cause) {
+                Some(index) => by_cause[index].1.push(stall),
+                None if by_cause.len() < MAX_STALL_CAUSES => by_cause.push((cause, vec![stall])),
+                None => {}
+            }
+        }
+
+        for (_, stalls) in &by_cause {
+            self.findings.push(self.stall(stalls));
+        }
+        let is_told = |cause| by_cause.iter().any(|(known, _)| *known == cause);
+        self.findings.extend(self.blocking_task(is_told));
+    }
+
+    /// An async task that blocks often stalls the others, however briefly it does each time.
+    fn blocking_task(&self, is_told: impl Fn(PlaceKey) -> bool) -> Option<Finding> {
+        let spot = self.spots.iter().find(|spot| {
+            matches!(spot.activity, Activity::Io | Activity::Other)
+                && self.activities.clue(spot.cell.stack) == Some(Clue::InTask)
+        })?;
+        let threads = self.mean_threads(spot.time);
+        if threads < MIN_LOCK_WAITERS || is_told(spot.place.key()) {
+            return None;
+        }
+
+        let place = spot.place.describe(self.profile);
+        let wait = self.describe_wait(spot.cell);
+        let text = format!("{threads:.1} threads are blocked in {place}, {wait}");
+        Some(Finding::new(FindingKind::Stall, text).at(spot.cell.thread, spot.cell.stack))
+    }
+
+    /// The stalls have one cause, and the longest comes first.
+    fn stall(&self, stalls: &[&Stall]) -> Finding {
+        let longest = stalls[0];
+        let cell = longest.cell;
+        let place = self.describe_place(cell.stack);
+        let wait = self.describe_wait(cell);
+        let cause = match longest.holder {
+            Some((_, stack)) => format!("{wait}, held in {}", self.describe_place(stack)),
+            None if cell.state == State::RUNNING => format!("running in {place}"),
+            None => format!("in {place}, {wait}"),
+        };
+
+        let length = time(longest.length() as f64);
+        let so_far = if longest.is_ongoing { " so far" } else { "" };
+        let start = longest.time.start as f64 / 1e6;
+        let at_once = stalls.iter().filter(|other| other.overlaps(&longest.time));
+        let threads = FxHashSet::from_iter(at_once.clone().map(|stall| stall.cell.thread));
+        let who = self.threads_title(cell.thread, threads.len());
+
+        let mut text = format!("{length}{so_far} {cause}: {who} at {start:.1} s");
+        if longest.holder.is_some() {
+            text += &format!(", in {place}");
+        }
+        if let others @ 1.. = stalls.len() - at_once.count() {
+            text += &format!(", and {others} more like it");
+        }
+        Finding::new(FindingKind::Stall, text).at(cell.thread, stack_to_blame(longest))
+    }
+
+    fn is_in_deadlock(&self, lock: ObjectId) -> bool {
+        let profile = self.profile;
+        let stuck = profile.waits.deadlocks.iter().flatten();
+        stuck
+            .filter_map(|stuck| profile.threads[stuck.thread].last)
+            .any(|cell| profile.cells[cell].state.object() == Some(lock))
+    }
+
+    /// The lock with the longest wait, apart from those in a deadlock.
+    fn contended_lock(&self) -> Option<Finding> {
+        let is_contended = |lock: &Lock| {
+            lock.mean_waiters >= MIN_LOCK_WAITERS && !self.is_in_deadlock(lock.object)
+        };
+        let locks = locks::locks(self.profile, self.case.cells);
+        let lock = locks.into_iter().find(is_contended)?;
+
+        let is_known = |&stack: &StackId| !self.profile.code.is_remark(stack);
+        let holder = self.heaviest_stack(&lock.holders).filter(is_known);
+        let stack = holder.or_else(|| self.heaviest_stack(&lock.waiters))?;
+        let place = self.describe_place(stack);
+
+        let object = &self.profile.waits.objects[lock.object];
+        let name = object.name.clone().unwrap_or_else(|| object.title());
+        let waiters = format!("{:.1} threads wait for {name}", lock.mean_waiters);
+        let text = match holder {
+            Some(_) => format!("{waiters}, held in {place}"),
+            None => format!("{waiters} in {place}, and its holder is unknown"),
+        };
+
+        let mut finding = Finding::new(FindingKind::Lock, text);
+        finding.stack = Some(stack);
+        Some(finding.about(Subject::Lock(lock.object)))
+    }
+
+    /// The heaviest stack of the heaviest place. `stacks` have the heaviest first.
+    fn heaviest_stack(&self, stacks: &[(StackId, u64)]) -> Option<StackId> {
+        let stacks = stacks.iter().take(MAX_LOCK_STACKS);
+        let key = |stack| self.place(stack).key();
+        let places = ranked(stacks.clone().map(|&(stack, time)| (key(stack), time)));
+        let (heaviest, _) = places.first()?;
+        stacks
+            .map(|&(stack, _)| stack)
+            .find(|&stack| key(stack) == *heaviest)
+    }
+
+    /// Waits in one place, for many locks or for ones that we cannot tell apart.
+    fn contended_place(&self) -> Option<Finding> {
+        let mut spots = self.spots.iter();
+        let spot = spots.find(|spot| {
+            spot.activity == Activity::Lock && !self.is_deadlocked(spot.cell.thread)
+        })?;
+        let waiters = self.mean_threads(spot.time);
+        if waiters < MIN_LOCK_WAITERS {
+            return None;
+        }
+
+        let lock = match self.activities.clue(spot.cell.stack) {
+            Some(Clue::Lock(lock)) => lock.title(),
+            _ => "locks",
+        };
+        let place = spot.place.describe(self.profile);
+        let text = format!("{waiters:.1} threads wait for {lock} in {place}");
+        Some(Finding::new(FindingKind::Lock, text).at(spot.cell.thread, spot.cell.stack))
+    }
+
+    fn starvation(&self) -> Option<Finding> {
+        let running = self.profile.sum(CPU, self.case.cells);
+        let queued = self.profile.sum(RUN_QUEUE, self.case.cells);
+        let least_queued = MIN_CPU_WAITERS * 1e6 * self.profile.seconds().max(1.0);
+        if queued <= running / 2 || queued as f64 <= least_queued {
+            return None;
+        }
+
+        let share = percent(queued, queued + running);
+        let length = time(queued as f64);
+        let text =
+            format!("threads that could run wait for a CPU {share:.0}% of the time ({length})");
+        Some(Finding::new(FindingKind::Starved, text))
+    }
+
+    fn hot_code(&self) -> Option<Finding> {
+        let mut spots = self.spots.iter();
+        let spot = spots.find(|spot| spot.activity == Activity::Running)?;
+        let share = percent(spot.time, self.profile.sum(CPU, self.case.cells));
+        let cpus = self.mean_threads(spot.time);
+
+        let is_code = !self.profile.code.is_remark(spot.cell.stack);
+        if share < HOT_PERCENT || cpus < HOT_CPUS || !is_code {
+            return None;
+        }
+        let place = spot.place.describe(self.profile);
+        let text = format!("{share:.0}% of the CPU time ({cpus:.1} CPUs) is in {place}");
+        Some(Finding::new(FindingKind::Hot, text).at(spot.cell.thread, spot.cell.stack))
+    }
+}
+
+fn stack_to_blame(stall: &Stall) -> StackId {
+    stall.holder.map_or(stall.cell.stack, |(_, stack)| stack)
+}
