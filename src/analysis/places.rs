@@ -25,7 +25,22 @@ pub type PlaceKey = (FunctionId, Option<FunctionId>);
 
 impl Place {
     pub fn of(code: &Code, stack: StackId) -> Place {
-        let lines = || code.lines_of(stack).take(MAX_SEARCHED_CALLS).copied();
+        Place::without_innermost(0, code, stack)
+    }
+
+    /// Leaves out what is inlined in the innermost function.
+    pub fn of_function(code: &Code, stack: StackId) -> Place {
+        let inlined = code.innermost_location(stack).lines.len() - 1;
+        Place::without_innermost(inlined, code, stack)
+    }
+
+    fn without_innermost(count: usize, code: &Code, stack: StackId) -> Place {
+        let lines = || {
+            code.lines_of(stack)
+                .skip(count)
+                .take(MAX_SEARCHED_CALLS)
+                .copied()
+        };
         let is_named = |line: &Line| code.functions[line.function].is_named;
 
         let Some((index, call)) = lines().enumerate().find(|(_, line)| line.is_own) else {
@@ -34,7 +49,7 @@ impl Place {
                 let module = code.module_path(function.module);
                 function.is_named && module.is_some_and(|it| !is_commonplace(&function.name, it))
             };
-            let innermost = code.innermost_location(stack).lines[0];
+            let innermost = code.innermost_location(stack).lines[count];
             return Place {
                 call: lines().find(tells).unwrap_or(innermost),
                 caller: None,

@@ -43,6 +43,14 @@ impl Stall {
         self.time.end - self.time.start
     }
 
+    /// Where the thread was. The samples of a stay have only their function in common.
+    pub fn place(&self, profile: &Profile, activities: &Activities) -> Place {
+        match self.cell.state {
+            State::RUNNING => Place::of_function(&profile.code, self.cell.stack).without_entry(),
+            _ => activities.place(profile, self.cell.stack),
+        }
+    }
+
     pub fn overlaps(&self, time: &Range<Micros>) -> bool {
         self.time.start < time.end && time.start < self.time.end
     }
@@ -142,8 +150,8 @@ fn calls_in(profile: &Profile, cells: &[CellId]) -> FxHashSet<(ThreadId, StackId
 struct Judge<'a> {
     profile: &'a Profile,
     activities: &'a Activities,
-    /// The places of each thread's pauses, and whether each is idleness.
-    pauses: FxHashMap<ThreadId, Vec<(&'a PlacePauses, bool)>>,
+    /// The pauses of each thread in each place, with what it did there.
+    pauses: FxHashMap<ThreadId, Vec<(&'a PlacePauses, Activity)>>,
     /// For the threads that have been asked about, the time within each call, and in all. Waits for
     /// a CPU are left out, since no sample falls in them.
     times_in_calls: FxHashMap<ThreadId, (BTreeMap<StackId, Micros>, Micros)>,
@@ -153,11 +161,11 @@ impl<'a> Judge<'a> {
     fn new(profile: &'a Profile, activities: &'a Activities) -> Judge<'a> {
         let mut pauses: FxHashMap<ThreadId, Vec<_>> = FxHashMap::default();
         for (&place, of_place) in &activities.pauses {
-            let is_idle = activities.of(profile, place) == Activity::Idle;
+            let activity = activities.of(profile, place);
             pauses
                 .entry(place.thread)
                 .or_default()
-                .push((of_place, is_idle));
+                .push((of_place, activity));
         }
         Judge {
             profile,
@@ -176,8 +184,13 @@ impl<'a> Judge<'a> {
         let length = pause.length();
         let other_time = self.activities.lives[place.thread].saturating_sub(length);
         let (mut idle, mut not_idle): (Micros, Micros) = (0, 0);
-        for &(pauses, is_idle) in &self.pauses[&place.thread] {
-            let sum = if is_idle { &mut idle } else { &mut not_idle };
+        for &(pauses, activity) in &self.pauses[&place.thread] {
+            let sum = match activity {
+                Activity::Idle => &mut idle,
+                // A loop around one call is a long stay too, and must not make waits seem usual.
+                Activity::Running if !is_stay => continue,
+                _ => &mut not_idle,
+            };
             *sum = sum.saturating_add(pauses.time_in_those_from(length / 2));
         }
 
@@ -202,15 +215,29 @@ impl<'a> Judge<'a> {
             return false;
         }
 
+        // A stay includes its waits for a CPU, and the times in calls do not.
+        let samples_per_micro = profile.run.rate_hz / 1e6;
+        let running_share = f64::from(stay.samples) / samples_per_micro / stay.length() as f64;
+        let such_stays = self.activities.pauses[&place].time_in_those_from(stay.length());
+        let in_such_stays = such_stays as f64 * running_share.min(1.0);
+        let otherwise = |time: Micros| (time as f64 - in_such_stays).max(0.0);
+
+        let in_long_waits = self.time_in_long_waits(place.thread);
         let known = self.times_in_calls.entry(place.thread);
         let (in_calls, all) = known.or_insert_with(|| times_in_calls(profile, place.thread));
-        let in_such_stays = self.activities.pauses[&place].time_in_those_from(stay.length());
         let in_call = in_calls.get(&place.stack).copied().unwrap_or(0);
 
-        let otherwise = |time: Micros| time.saturating_sub(in_such_stays) as f64;
-        let share = otherwise(in_call) / otherwise(*all).max(1.0);
-        let samples_in_run = *all as f64 / 1e6 * profile.run.rate_hz;
-        samples_in_run * share.powf(stay.samples.into()) < MAX_CHANCE
+        let share = otherwise(in_call) / otherwise(all.saturating_sub(in_long_waits)).max(1.0);
+        *all as f64 * samples_per_micro * share.powf(stay.samples.into()) < MAX_CHANCE
+    }
+
+    /// Such a wait within the work breaks only one row of samples, whatever its length.
+    fn time_in_long_waits(&self, thread: ThreadId) -> Micros {
+        let pauses = self.pauses[&thread].iter();
+        pauses
+            .filter(|(_, activity)| !matches!(activity, Activity::Idle | Activity::Running))
+            .map(|(waits, _)| waits.time_in_those_from(LEAST_PAUSE))
+            .fold(0, Micros::saturating_add)
     }
 }
 

@@ -162,7 +162,8 @@ impl<'a> Builder<'a> {
         let profile = self.selection.unfolded;
         let place = |stack| self.activities.place(profile, stack).describe(profile);
         let wait = self.activities.describe(profile, stall.cell);
-        let mut cause = format!("{}, in {}", printable(&wait), place(stall.cell.stack));
+        let own_place = stall.place(profile, &self.activities).describe(profile);
+        let mut cause = format!("{}, in {own_place}", printable(&wait));
         if let Some((_, stack)) = stall.holder {
             cause += &format!("; held in {}", place(stack));
         }

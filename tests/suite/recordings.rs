@@ -333,3 +333,27 @@ fn version_4_opens_whole() {
     assert_eq!(totals, [12_976.0, 29_000.0, 11_616_461.0]);
     assert_eq!(profile["complete"], true);
 }
+
+/// Its program has a title and a child, leaks descriptors, stays in one call for 300 ms, and crashes.
+#[test]
+fn version_5_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(5)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    for (kind, function) in [
+        ("crash", "boom"),
+        ("stall", "rehash"),
+        ("descriptors", "open_log"),
+    ] {
+        let mut findings = list(&profile["findings"]).iter();
+        let finding = findings.find(|finding| finding["kind"] == kind).unwrap();
+        assert!(functions(finding).contains(&function), "{finding}");
+    }
+    assert_eq!(profile["stalls"][0]["duration_us"], 290_970);
+    assert_eq!(profile["ending"]["signal"], "SIGSEGV");
+    assert_eq!(profile["descriptors"]["count"], 83);
+    assert_eq!(profile["threads"][0]["title"], "shop: UPDATE");
+    assert_eq!(profile["totals"]["wall_us"], 3_722_697);
+    assert_eq!(profile["complete"], true);
+}

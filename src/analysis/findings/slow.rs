@@ -43,7 +43,10 @@ impl Finder<'_> {
 
         let mut by_cause: Vec<(PlaceKey, Vec<&Stall>)> = Vec::new();
         for stall in self.stalls.iter().filter(|stall| !is_told_already(stall)) {
-            let cause = self.place(stack_to_blame(stall)).key();
+            let cause = match stall.holder {
+                Some((_, stack)) => self.place(stack).key(),
+                None => stall.place(self.profile, self.activities).key(),
+            };
             match by_cause.iter().position(|(known, _)| *known == cause) {
                 Some(index) => by_cause[index].1.push(stall),
                 None if by_cause.len() < MAX_STALL_CAUSES => by_cause.push((cause, vec![stall])),
@@ -79,7 +82,9 @@ impl Finder<'_> {
     fn stall(&self, stalls: &[&Stall]) -> Finding {
         let longest = stalls[0];
         let cell = longest.cell;
-        let place = self.describe_place(cell.stack);
+        let place = longest
+            .place(self.profile, self.activities)
+            .describe(self.profile);
         let wait = self.describe_wait(cell);
         let cause = match longest.holder {
             Some((_, stack)) => format!("{wait}, held in {}", self.describe_place(stack)),
@@ -101,7 +106,8 @@ impl Finder<'_> {
         if let others @ 1.. = stalls.len() - at_once.count() {
             text += &format!(", and {others} more like it");
         }
-        Finding::new(FindingKind::Stall, text).at(cell.thread, stack_to_blame(longest))
+        let to_blame = longest.holder.map_or(cell.stack, |(_, stack)| stack);
+        Finding::new(FindingKind::Stall, text).at(cell.thread, to_blame)
     }
 
     fn is_in_deadlock(&self, lock: ObjectId) -> bool {
@@ -198,8 +204,4 @@ impl Finder<'_> {
         let text = format!("{share:.0}% of the CPU time ({cpus:.1} CPUs) is in {place}");
         Some(Finding::new(FindingKind::Hot, text).at(spot.cell.thread, spot.cell.stack))
     }
-}
-
-fn stack_to_blame(stall: &Stall) -> StackId {
-    stall.holder.map_or(stall.cell.stack, |(_, stack)| stack)
 }

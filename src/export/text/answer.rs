@@ -142,7 +142,8 @@ impl<'a> Answer<'a> {
                 "  {length} at {start:.2} s: {thread} {was} {}",
                 printable(&doing)
             )?;
-            writeln!(out, "      in {}", self.describe_place(stall.cell.stack))?;
+            let place = stall.place(self.profile, &self.diagnosis.activities);
+            writeln!(out, "      in {}", place.describe(self.profile))?;
 
             if let Some((holder, stack)) = stall.holder {
                 let holder = thread_title(&self.profile.threads[holder]);

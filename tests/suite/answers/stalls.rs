@@ -13,16 +13,8 @@ fn record_stall(way: &str, flags: &str) -> (Saved, Value) {
     signal(tool.pid(), libc::SIGINT);
     tool.finish().ok();
 
-    // On a crowded machine, a thread can also be kept from its CPU within one brief call.
     let profile = saved.summary();
-    let is_brief_call = |stall: &&Value| {
-        ["parse", "reply"]
-            .iter()
-            .any(|it| functions(stall).contains(it))
-    };
-    let stalls = list(&profile["stalls"]).iter();
-    let stalls: Vec<&Value> = stalls.filter(|it| !is_brief_call(it)).collect();
-    let [stall] = stalls[..] else {
+    let [stall] = list(&profile["stalls"]) else {
         panic!("{way} {flags}: {}", saved.first_lines());
     };
 

@@ -125,7 +125,7 @@ fn cause(summary: &Summary, stall: &Stall) -> String {
     let place = |stack| activities.place(profile, stack).describe(profile);
 
     let doing = activities.describe(profile, stall.cell);
-    let own_place = place(stall.cell.stack);
+    let own_place = stall.place(profile, activities).describe(profile);
     match stall.holder {
         Some((_, stack)) => format!("held in {}: {doing} in {own_place}", place(stack)),
         None => format!("{own_place}, {doing}"),
