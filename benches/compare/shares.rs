@@ -5,6 +5,8 @@ use crate::postgres::Postgres;
 use std::collections::HashMap;
 
 const SECONDS: u32 = 20;
+/// This is time in the kernel, so it goes to its caller. Most of it is the cost of perf's own timer.
+const WAKING_UP: &str = "[waking up]";
 
 pub fn run() {
     let directory = scratch();
@@ -38,11 +40,13 @@ pub fn run() {
         "PostgreSQL under pgbench with 8 clients: percent of the CPU time, the kernel's given to its caller"
     );
     println!("  {:<32} {:>6} {:>6}", "", "perf", "rtop");
+    let mut largest_difference: f64 = 0.0;
     for (name, percent) in hottest.into_iter().take(10) {
         let our_percent = ours.get(name).copied().unwrap_or(0.0);
         println!("  {name:<32} {percent:>6.1} {our_percent:>6.1}");
-        assert_near(name, our_percent, *percent, 3.0);
+        largest_difference = largest_difference.max((our_percent - percent).abs());
     }
+    assert_near("the largest difference", largest_difference, 0.0, 3.0);
 }
 
 /// The two tools choose different aliases for the functions of the C library.
@@ -87,10 +91,11 @@ fn by_rtop(recording: &std::path::Path) -> HashMap<String, f64> {
     let profile = rstack_tools::recording::open(recording, empty, None).unwrap();
 
     percentages(profile.cells.entries().map(|(index, cell)| {
-        let location = profile.code.innermost_location(cell.stack);
-        let function = &profile.code.functions[location.lines.last().unwrap().function];
+        let name = (profile.code.locations_of(cell.stack))
+            .map(|location| &profile.code.functions[location.lines.last().unwrap().function].name)
+            .find(|name| name.as_str() != WAKING_UP);
         (
-            plain(&function.name),
+            plain(name.map_or(WAKING_UP, |name| name)),
             profile.value(rstack_tools::model::metric::CPU, index) as f64,
         )
     }))
