@@ -40,7 +40,7 @@ struct Arguments {
     #[arg(long, conflicts_with = "core")]
     children: bool,
     /// Wait until the process gets a fatal signal, dump it with arguments, and let it die as it
-    /// would have. Meanwhile each of its signals and new threads takes some microseconds longer
+    /// would have. Meanwhile each of its signals and new threads takes about 0.1 ms longer
     #[arg(long, conflicts_with_all = ["core", "children", "repeat", "no_stop", "capture", "kernel"])]
     on_crash: bool,
     /// Print JSON, one line for each dump

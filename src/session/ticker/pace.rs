@@ -145,7 +145,9 @@ impl Pace {
         } else if for_stops > for_cpu {
             Some("so that no thread is stopped for more than 10% of its time")
         } else if is_loaded {
-            Some("to 5% of a CPU, because threads are queueing for CPUs")
+            Some(
+                "so that sampling takes at most 5% of a CPU, because threads are queueing for CPUs",
+            )
         } else {
             Some("so that sampling takes at most 25% of a CPU")
         }
