@@ -6,6 +6,7 @@ use crate::module::AddressSpace;
 use crate::perf::RawSample;
 use crate::sys::Tid;
 use crate::sys::perf::Ring;
+use crate::sys::perf::bindings::PERF_FORMAT_LOST;
 use crate::unwind::{End, LateUnwinder, Stack};
 use std::io;
 
@@ -42,12 +43,23 @@ impl Sample {
 
 /// Starts to sample a thread, with a ring of `size` bytes for each kind of core.
 pub fn open(granted: &Granted, tid: Tid, size: usize) -> io::Result<Vec<Ring>> {
-    let events = granted.open(tid, |attributes| {
-        granted.configure_sampling(attributes);
-        // With the watermark flag this field counts bytes, so we are woken at a quarter full.
-        attributes.set_watermark(1);
-        attributes.wakeup_events = (size / 4) as u32;
-    })?;
+    let open_with = |read_format: u32| {
+        granted.open(tid, |attributes| {
+            granted.configure_sampling(attributes);
+            attributes.read_format = read_format.into();
+            // With the watermark flag this field counts bytes, so we are woken at a quarter full.
+            attributes.set_watermark(1);
+            attributes.wakeup_events = (size / 4) as u32;
+        })
+    };
+
+    let events = match open_with(PERF_FORMAT_LOST) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            log::debug!("thread {tid} has no count of lost samples, as before Linux 6.0: {error}");
+            open_with(0)?
+        }
+        result => result?,
+    };
     events
         .into_iter()
         .map(|event| Ring::map(event, size))

@@ -50,6 +50,8 @@ struct SampleRing {
     event: usize,
     ring: Ring,
     size: usize,
+    /// How many dropped samples have been reported.
+    lost: u64,
 }
 
 struct Watcher {
@@ -275,6 +277,7 @@ impl Watcher {
                 event,
                 ring,
                 size,
+                lost: 0,
             });
         }
         Ok(())
@@ -309,8 +312,13 @@ impl Watcher {
             return false;
         };
 
+        if ring.ring.waiting() == 0 {
+            return true;
+        }
+
         let granted = &self.setup.sampled[event];
         let format = granted.sample_format();
+        let mut lost_by_records = ring.lost;
         self.unwinder.begin();
         ring.ring.drain(|fields| {
             match format.parse(fields, |_| true).map(|record| record.change) {
@@ -319,12 +327,18 @@ impl Watcher {
                     self.reports
                         .push(CounterReport::Sample { pid, event, sample });
                 }
-                Some(Change::Lost(samples)) => {
-                    self.reports.push(CounterReport::Lost { event, samples })
-                }
+                Some(Change::Lost(samples)) => lost_by_records += samples,
                 _ => {}
             }
         });
+
+        // The record of a loss is written only with the next sample, which may never come.
+        let lost = ring.ring.event().lost_samples().unwrap_or(lost_by_records);
+        if lost > ring.lost {
+            let samples = lost - ring.lost;
+            self.reports.push(CounterReport::Lost { event, samples });
+            ring.lost = lost;
+        }
         true
     }
 

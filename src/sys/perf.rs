@@ -53,9 +53,9 @@ pub struct PerfEvent(File);
 impl PerfEvent {
     pub fn open(mut attributes: bindings::perf_event_attr, scope: Scope) -> io::Result<PerfEvent> {
         attributes.size = size_of_val(&attributes) as u32;
-        attributes.read_format = (bindings::PERF_FORMAT_TOTAL_TIME_ENABLED
-            | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING)
-            .into();
+        attributes.read_format |= u64::from(
+            bindings::PERF_FORMAT_TOTAL_TIME_ENABLED | bindings::PERF_FORMAT_TOTAL_TIME_RUNNING,
+        );
 
         let (watched, cpu, flag) = match scope {
             Scope::Thread(tid) => (tid, ANY_CPU, 0),
@@ -126,18 +126,29 @@ impl PerfEvent {
 
     /// The count so far. An event keeps its last value when its thread has exited.
     pub fn read(&self) -> Option<Reading> {
-        let mut words = [[0; 8]; 3];
-        if let Err(error) = (&self.0).read_exact(words.as_flattened_mut()) {
-            log::trace!("cannot read the count of an event: {error}");
-            return None;
-        }
-
-        let [value, enabled, running] = words.map(u64::from_ne_bytes);
+        let [value, enabled, running] = self.read_words()?;
         Some(Reading {
             value,
             enabled,
             running,
         })
+    }
+
+    /// How many samples the kernel has dropped so far. `None` unless the event was opened with
+    /// `PERF_FORMAT_LOST`.
+    pub fn lost_samples(&self) -> Option<u64> {
+        let [_value, _enabled, _running, lost] = self.read_words()?;
+        Some(lost)
+    }
+
+    /// It fails unless `N` is the number of words in the event's `read_format`.
+    fn read_words<const N: usize>(&self) -> Option<[u64; N]> {
+        let mut words = [[0; 8]; N];
+        if let Err(error) = (&self.0).read_exact(words.as_flattened_mut()) {
+            log::trace!("cannot read {N} words from an event: {error}");
+            return None;
+        }
+        Some(words.map(u64::from_ne_bytes))
     }
 }
 

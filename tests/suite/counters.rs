@@ -15,9 +15,9 @@ fn with_perf() -> bool {
     possible(perf_counts("page-faults"), "perf_event")
 }
 
-/// Has the target touch its pages once the tool has opened its events, and then ends the tool.
-fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
-    let (tool, threads) = (spawn(tool), threads_of(target.pid()).len());
+/// Waits until the tool has opened its events on every thread of the target.
+fn await_events(tool: &Running, target: &Running) {
+    let threads = threads_of(target.pid()).len();
     let count_events = || {
         let links = std::fs::read_dir(format!("/proc/{tool}/fd"))
             .into_iter()
@@ -41,8 +41,18 @@ fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
     until("all are open", || {
         openers().all(|tid| status_of(tid, "State").starts_with('S'))
     });
+}
+
+fn touch_pages(target: &mut Running) {
     target.nudge();
     assert_eq!(target.line(), "done\n");
+}
+
+/// Has the target touch its pages once the tool has opened its events, and then ends the tool.
+fn while_touching(target: &mut Running, tool: &mut Command) -> Output {
+    let tool = spawn(tool);
+    await_events(&tool, target);
+    touch_pages(target);
     signal(tool.pid(), libc::SIGINT);
     tool.finish()
 }
@@ -180,42 +190,57 @@ fn a_function_without_source_is_annotated_by_instruction() {
     );
 }
 
+/// Has the target touch its pages while rtop is suspended, and `later_bursts` times after that.
+/// Returns how many faults were sampled, and how many samples were lost.
+fn overflow_the_ring(later_bursts: usize) -> (f64, f64) {
+    let mut target = start(fixture(TOUCHER), "").settled(0);
+    // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
+    let tool = start_rtop(&format!(
+        "{target} --no-stop -e page-faults:1 --export json=-"
+    ));
+    let await_states = |state: char| {
+        let has_state = |tid| status_of(tid, "State").starts_with(state);
+        until("rtop has obeyed", || {
+            threads_of(tool.pid()).into_iter().all(has_state)
+        });
+    };
+    await_events(&tool, &target);
+
+    signal(tool.pid(), libc::SIGSTOP);
+    await_states('T');
+    touch_pages(&mut target);
+    signal(tool.pid(), libc::SIGCONT);
+    // It sleeps again when it has emptied the ring.
+    await_states('S');
+    for _ in 0..later_bursts {
+        touch_pages(&mut target);
+    }
+
+    signal(tool.pid(), libc::SIGINT);
+    let output = tool.finish().ok();
+    assert_has(&output.stderr, "samples of page-faults were lost");
+    let event = &output.json()["events"][0];
+    (number(&event["total"]), number(&event["lost_samples"]))
+}
+
 #[test]
 fn samples_that_the_kernel_drops_are_counted() {
     if with_perf() {
-        let mut target = start(fixture(TOUCHER), "").settled(0);
-        // SIGSTOP cannot be put off, and would otherwise now and then find rtop holding the thread.
-        let tool = start_rtop(&format!(
-            "{target} --no-stop -e page-faults:1 --export json=-"
-        ))
-        .sampling();
-        until(
-            "both threads have a ring for the faults, beside the two of each CPU",
-            || {
-                let rings = std::fs::read_to_string(format!("/proc/{tool}/maps"))
-                    .unwrap()
-                    .matches("perf_event")
-                    .count();
-                rings >= 2 + 2 * rstack_tools::sys::own::online_cpus()
-            },
-        );
-        for number in [libc::SIGSTOP, libc::SIGCONT] {
-            signal(tool.pid(), number);
-            let has_obeyed =
-                |tid| status_of(tid, "State").starts_with('T') == (number == libc::SIGSTOP);
-            until("rtop has obeyed", || {
-                threads_of(tool.pid()).into_iter().all(has_obeyed)
-            });
-            target.nudge();
-            target.line();
-        }
-        signal(tool.pid(), libc::SIGINT);
-        let output = tool.finish().ok();
-        assert_has(&output.stderr, "samples of page-faults were lost");
+        let (sampled, lost) = overflow_the_ring(1);
+        assert!(lost > 15_000.0, "{lost} lost");
+        assert!(sampled + lost < 40_200.0, "{sampled} and {lost} lost");
+    }
+}
+
+#[test]
+fn drops_after_the_last_sample_are_counted_too() {
+    let counts_drops = rstack_tools::sys::kernel::version().unwrap() >= (6, 0);
+    if with_perf() && possible(counts_drops, "a kernel that counts drops: Linux 6.0") {
+        let (sampled, lost) = overflow_the_ring(0);
+        let faults = sampled + lost;
         assert!(
-            number(&output.json()["events"][0]["lost_samples"]) > 15_000.0,
-            "{}",
-            output.json()["events"]
+            (20_000.0..20_100.0).contains(&faults),
+            "{sampled} and {lost} lost"
         );
     }
 }

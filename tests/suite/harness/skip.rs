@@ -4,9 +4,10 @@ use std::io::Write;
 
 /// What a test may lack in CI, with the reason. Any other skip there fails, since it would
 /// otherwise go unnoticed for ever.
-const EXCUSED_IN_CI: [(&str, &str); 7] = [
+const EXCUSED_IN_CI: [(&str, &str); 8] = [
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
+    ("a kernel that ", "the machine has one kernel only"),
     (
         "a machine that 64 threads overload",
         "it may have more CPUs",
