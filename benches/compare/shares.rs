@@ -5,7 +5,7 @@ use crate::postgres::Postgres;
 use std::collections::HashMap;
 
 const SECONDS: u32 = 20;
-/// This is time in the kernel, so it goes to its caller. Most of it is the cost of perf's own timer.
+/// rtop's frame for the CPU time of wake-ups. Like all time in the kernel, it goes to its caller.
 const WAKING_UP: &str = "[waking up]";
 
 pub fn run() {

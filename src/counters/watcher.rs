@@ -332,7 +332,8 @@ impl Watcher {
             }
         });
 
-        // The record of a loss is written only with the next sample, which may never come.
+        // The record of a loss is written only with the next sample, which may never come. So we
+        // prefer the event's own count, which the kernel keeps from Linux 6.0 on.
         let lost = ring.ring.event().lost_samples().unwrap_or(lost_by_records);
         if lost > ring.lost {
             let samples = lost - ring.lost;

@@ -235,7 +235,7 @@ fn samples_that_the_kernel_drops_are_counted() {
 #[test]
 fn drops_after_the_last_sample_are_counted_too() {
     let counts_drops = rstack_tools::sys::kernel::version().unwrap() >= (6, 0);
-    if with_perf() && possible(counts_drops, "a kernel that counts drops: Linux 6.0") {
+    if with_perf() && possible(counts_drops, "Linux 6.0, which counts drops") {
         let (sampled, lost) = overflow_the_ring(0);
         let faults = sampled + lost;
         assert!(
