@@ -225,6 +225,9 @@ impl Account {
                 self.add_times(timer.advance(reading.at, RunState::Runnable), reading.at);
             }
         }
+        if timer.can_divide_missed() || self.sleep.is_some() {
+            self.pools.add(timer.take_missed(), reading.at);
+        }
         self.timer = Some(timer);
 
         if let Some(sleep) = &mut self.sleep {
@@ -268,9 +271,7 @@ impl Account {
             }
             (Origin::Old, _) => {
                 let missed = reading.at.saturating_sub(self.since);
-                let times = timer::in_proportion(missed, totals.running_ns, totals.queued_ns, 0);
-                self.pools.add(times, reading.at);
-                Timer::new(reading.at, reading.schedule)
+                Timer::late(reading.at, reading.schedule, missed)
             }
             // It has taken over its id by `exec`, and has the totals of a longer life.
             _ => Timer::new(reading.at, reading.schedule),
@@ -408,6 +409,7 @@ impl Account {
         self.add_switches(&mut timer, switched);
         self.end_sleep(&mut timer, switched, at, spacing, last_tick.min(at));
         let rest = timer.close(at, at_last_look);
+        self.pools.add(timer.take_missed(), at);
         if switched.is_some() {
             self.add_times(rest, at);
             return;
@@ -439,6 +441,7 @@ impl Account {
             }
         } else if let Some(mut timer) = timer {
             self.add_times(timer.close(at, RunState::Runnable), at);
+            self.pools.add(timer.take_missed(), at);
         }
     }
 }

@@ -188,3 +188,18 @@ fn cpu_time_that_no_switch_shows_goes_to_the_call_that_slept() {
         [(Ok(NAP.stack), 5), (Ok(StackId(1)), 15)]
     );
 }
+
+#[test]
+fn the_time_before_the_first_look_is_divided_like_the_time_after_it() {
+    // Each waits for a CPU throughout. One has never run, and the other has never had to wait.
+    for totals in [[0, 0, 0], [60_000, 0, 9]] {
+        for last_tick in [6, 30] {
+            let mut account = Account::new(Origin::Old, 0);
+            for tick in 3..=last_tick {
+                look(&mut account, 10 * tick, totals, Look::Runnable, None);
+            }
+            account.close(10 * last_tick * MILLISECOND);
+            assert_eq!(pooled_ms(&account), [0, 10 * last_tick, 0]);
+        }
+    }
+}

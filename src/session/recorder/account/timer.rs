@@ -18,6 +18,8 @@ const BOOKING_LAG: Nanos = 10 * MILLISECOND;
 const LONGEST_LAG: Nanos = 2 * SECOND;
 /// How far the totals may be behind the switches, when those begin to be known.
 const UNKNOWN_LAG: i64 = 5 * BOOKING_LAG as i64;
+/// This much measured time shows how a thread's time divides between running and waiting.
+const TELLING_TIME: Nanos = 100 * MILLISECOND;
 
 /// What a look says of a thread. The totals of a blocked one have no lag.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -88,6 +90,8 @@ pub struct Timer {
     handed_out: Times,
     /// `None` while the switches are not known.
     shown: Option<SwitchTimes>,
+    /// The part of the run before `start`, until [`Timer::take_missed`] has divided it.
+    missed: Nanos,
 }
 
 impl Timer {
@@ -105,7 +109,29 @@ impl Timer {
             mean_wait: 0,
             handed_out: Times::default(),
             shown: Some(SwitchTimes::default()),
+            missed: 0,
         }
+    }
+
+    /// The timer of a runnable thread that we first saw `missed` after the run began.
+    pub fn late(start: Nanos, totals: Option<Schedule>, missed: Nanos) -> Timer {
+        Timer {
+            missed,
+            ..Timer::new(start, totals)
+        }
+    }
+
+    /// Whether enough has been measured for [`Timer::take_missed`] to divide well.
+    pub fn can_divide_missed(&self) -> bool {
+        self.handed_out.total() >= TELLING_TIME
+    }
+
+    /// Divides the time before the first look like the time since. The totals of the thread's life
+    /// cannot serve: they lack the wait that it is in, and may be from calmer times.
+    pub fn take_missed(&mut self) -> Times {
+        let past = self.handed_out;
+        let missed = std::mem::take(&mut self.missed);
+        in_proportion(missed, past.running, past.queued + past.woken, 0)
     }
 
     /// The timer of a new thread whose time of birth is an estimate.
@@ -351,7 +377,7 @@ fn at_least_zero(shown: i64) -> Nanos {
 }
 
 /// Divides `time` in the proportions of the other three. If all are 0, it counts as running.
-pub fn in_proportion(time: Nanos, running: Nanos, queued: Nanos, blocked: Nanos) -> Times {
+fn in_proportion(time: Nanos, running: Nanos, queued: Nanos, blocked: Nanos) -> Times {
     let whole = (running as u128 + queued as u128 + blocked as u128).max(1);
     let share_of = |part: Nanos| (time as u128 * part as u128 / whole) as Nanos;
     let queued = share_of(queued);
