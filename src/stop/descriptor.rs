@@ -5,7 +5,7 @@ use super::table::Kind;
 use crate::sys::descriptor::{DeviceNumber, FileStatus, FileType, SocketTimeout};
 use crate::sys::{self, Tid};
 use crate::target::Status;
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::fs::{self, File, OpenOptions};
 use std::io;
 use std::os::unix::fs::OpenOptionsExt;
@@ -28,6 +28,8 @@ pub struct Descriptor {
     tid: Tid,
     number: i32,
     kind: OnceCell<Option<Kind>>,
+    /// Its `fdinfo` was gone when we came to read it.
+    has_vanished: Cell<bool>,
 }
 
 /// When a read of a terminal returns.
@@ -44,12 +46,18 @@ impl Descriptor {
             tid,
             number,
             kind: OnceCell::new(),
+            has_vanished: Cell::new(false),
         }
     }
 
     /// `None` if it has been closed, or we may not look at it.
     pub fn kind(&self) -> Option<Kind> {
         *self.kind.get_or_init(|| self.read_kind())
+    }
+
+    /// Whether we may not look at it, or it was closed before we had read all that we asked for.
+    pub fn is_unknown(&self) -> bool {
+        self.kind().is_none() || self.has_vanished.get()
     }
 
     /// A descriptor that we cannot look at counts as a stream socket, which is the cautious guess.
@@ -194,7 +202,11 @@ impl Descriptor {
 
     fn info(&self) -> Option<Status> {
         let path = format!("/proc/{}/fdinfo/{}", self.tid, self.number);
-        self.or_log("read the fdinfo of", Status::read(&path))
+        let info = Status::read(&path);
+        if info.as_ref().is_err_and(sys::is_gone) {
+            self.has_vanished.set(true);
+        }
+        self.or_log("read the fdinfo of", info)
     }
 
     fn path(&self) -> String {
@@ -236,6 +248,18 @@ mod tests {
         assert_eq!(kind("/dev/null"), Some(Kind::File));
         assert_eq!(kind("/dev/urandom"), Some(Kind::Generator));
         assert_eq!(own(&std::io::pipe().unwrap().0).kind(), Some(Kind::Pipe));
+    }
+
+    #[test]
+    fn one_that_is_closed_between_two_questions_is_unknown() {
+        // Other tests open files meanwhile, and get the lowest numbers.
+        let socket = UdpSocket::bind("127.0.0.1:0").unwrap();
+        let copy = rustix::io::fcntl_dupfd_cloexec(&socket, 900).unwrap();
+        let descriptor = own(&copy);
+        assert!(descriptor.is(Kind::Socket) && !descriptor.is_unknown());
+
+        drop(copy);
+        assert!(!descriptor.is_nonblocking() && descriptor.is_unknown());
     }
 
     #[test]

@@ -112,7 +112,7 @@ impl<'a> Request<'a> {
     /// Whether the call is made on a descriptor that has been closed since, or that we may not look
     /// at.
     pub fn is_on_unknown_descriptor(&self) -> bool {
-        self.has_descriptor() && self.descriptor.kind().is_none()
+        self.has_descriptor() && self.descriptor.is_unknown()
     }
 
     fn has_descriptor(&self) -> bool {
