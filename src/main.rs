@@ -74,8 +74,9 @@ struct Arguments {
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = cli::duration)]
     interval: Duration,
     /// Exit with status 3 if there is a deadlock, and with 1 if that cannot be told
-    #[arg(long)]
-    check: bool,
+    #[arg(long, value_name = "WHICH", require_equals = true)]
+    #[arg(num_args = 0..=1, default_missing_value = "proved")]
+    check: Option<Certainty>,
     /// Read a core file, written by the kernel or by gcore, instead of a live process
     #[arg(long, value_name = "FILE")]
     #[arg(conflicts_with_all = ["targets", "repeat", "kernel", "consistent", "capture"])]
@@ -97,6 +98,22 @@ struct Arguments {
     search: SearchOptions,
     #[command(flatten)]
     log: cli::LogOptions,
+}
+
+/// The deadlocks that `--check` fails for.
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Certainty {
+    /// Those in which each lock records its holder
+    Proved,
+    /// Also those in which a holder is known only by its guard, as with Rust's locks
+    Likely,
+}
+
+impl Certainty {
+    fn is_met_in(self, dump: &Dump) -> bool {
+        let has_likely = matches!(self, Certainty::Likely) && !dump.likely_deadlocks.is_empty();
+        has_likely || !dump.deadlocks.is_empty()
+    }
 }
 
 #[derive(clap::Args)]
@@ -151,7 +168,7 @@ impl Arguments {
             || self.on_crash
             || self.consistent
             || self.kernel
-            || self.check
+            || self.check.is_some()
             || self.depth.is_some()
             || !self.threads.filter().is_empty()
             || values.args
@@ -273,7 +290,7 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> Result<u8> {
             status = status.max(cli::FAILED);
             processes.retain(|process| is_still_readable(process));
         }
-        if arguments.check && !dump.deadlocks.is_empty() {
+        if arguments.check.is_some_and(|least| least.is_met_in(&dump)) {
             status = DEADLOCK;
         }
         if !has_reader {
@@ -329,7 +346,7 @@ impl Series<'_> {
             dump.errors
                 .retain(|error| !matches!(error, Error::NoThreadMatches(_)));
         }
-        if self.arguments.check {
+        if self.arguments.check.is_some() {
             dump.require_deadlock_check();
         }
         dump.diagnose();

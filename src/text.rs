@@ -215,6 +215,20 @@ pub fn percent(part: u64, whole: u64) -> f64 {
     }
 }
 
+/// "a, b and c", or "a, b and 7 more" if there are more than `most`.
+pub fn some_of(mut items: Vec<String>, most: usize) -> String {
+    if items.len() > most {
+        let more = format!("{} more", items.len() - most);
+        items.truncate(most);
+        items.push(more);
+    }
+
+    match items.pop() {
+        Some(last) if !items.is_empty() => format!("{} and {last}", items.join(", ")),
+        last => last.unwrap_or_default(),
+    }
+}
+
 /// "1 thread", "2 threads".
 pub fn count(number: usize, noun: &str) -> String {
     let plural = if number == 1 { "" } else { "s" };

@@ -13,6 +13,7 @@
 //! | [`fast`] | framehop's types, and the unwind rules that it follows exactly |
 //! | [`step`] | Steps from a frame to its caller that need no unwind rules |
 //! | [`prologue`], [`epilogue`] | The shape of a frame, from the function's code, for [`step`] |
+//! | [`machine`] | What instructions would do to registers and memory, for finding guards |
 //! | [`call`], [`frame`] | Making a stopped thread run a call of ours, and come back from it |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]

@@ -5,12 +5,13 @@ use crate::Error;
 use crate::analysis::findings::FindingKind;
 use crate::inspect::ThreadWait;
 use crate::inspect::deadlock::Deadlock;
+use crate::inspect::guards::Route;
 use crate::inspect::wait::Wait;
 use crate::model::record;
 use crate::module::ModuleId;
 use crate::stop::cuts::Cut;
 use crate::symbol::ownership::{Ownership, Provenance, is_commonplace, telling_file};
-use crate::symbol::{Call, ModuleRecord, Resolved};
+use crate::symbol::{Call, ModuleRecord, Resolved, name};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
@@ -29,6 +30,8 @@ use std::time::Duration;
 pub struct Dump {
     pub processes: Vec<ProcessDump>,
     pub deadlocks: Vec<Deadlock>,
+    /// The cycles in which some holder is only likely.
+    pub likely_deadlocks: Vec<Deadlock>,
     /// A process that is named here may still be in `processes`, with what could be learnt of it.
     pub errors: Vec<Error>,
     pub warnings: Vec<String>,
@@ -45,6 +48,31 @@ impl Dump {
     /// The threads of all the processes, hidden ones included.
     pub(super) fn threads(&self) -> impl Iterator<Item = &Thread> {
         self.processes.iter().flat_map(|process| &process.threads)
+    }
+
+    /// Whether a thread is in a deadlock, proved or likely.
+    pub(super) fn is_deadlocked(&self, tid: Tid) -> bool {
+        let mut cycles = self.deadlocks.iter().chain(&self.likely_deadlocks);
+        cycles.any(|cycle| cycle.contains(&tid))
+    }
+
+    /// Why the lock of a wait is likely to be held by those that it names. It is not yet safe to
+    /// print.
+    pub(super) fn evidence(&self, wait: &Wait) -> Option<String> {
+        let &(tid, guard) = wait.likely.as_ref()?.holders.first()?;
+        let line = self
+            .thread(tid)
+            .and_then(|thread| thread.line_of_frame(guard.frame, &self.ownership));
+        let place = line.map_or("a frame".into(), |line| line.place());
+
+        Some(match guard.route {
+            Route::Cleanup => format!(
+                "LWP {tid} has a live guard for it in {place}: the frame's cleanup code releases it"
+            ),
+            Route::Onwards => {
+                format!("LWP {tid} goes on to release it in {place}, without taking it")
+            }
+        })
     }
 
     /// Whether any frame is the user's own. None is in an interpreter that runs the user's code.
@@ -242,6 +270,17 @@ impl<'a> Line<'a> {
         })
     }
 
+    /// "transfer at bank.c:41". It is not yet safe to print.
+    pub(super) fn place(&self) -> String {
+        let function = name::shorten(&self.function_name());
+        match (&self.call.at.file, self.call.at.line) {
+            (Some(file), Some(number)) => {
+                format!("{function} at {}:{number}", text::file_name(&file.path))
+            }
+            _ => function,
+        }
+    }
+
     /// A function without a name is shown by its place in its module, as in `libc.so.6+0x27249`. It
     /// is not yet safe to print.
     pub(super) fn function_name(&self) -> Cow<'a, str> {
@@ -266,12 +305,25 @@ impl Thread {
         }
     }
 
+    /// `LWP 14 "flusher" in flush at log.c:41`. It is not yet safe to print.
+    pub(super) fn label_in_place(&self, ownership: &Ownership) -> String {
+        let line = self.innermost_own_line(ownership);
+        let place = line.map_or("an unknown place".into(), |line| line.place());
+        format!("{} in {place}", self.label())
+    }
+
     /// The innermost call that is the user's own. If there is none, it is the innermost outside the
     /// standard libraries, or else the innermost of all.
     pub(super) fn innermost_own_line(&self, ownership: &Ownership) -> Option<Line<'_>> {
         let own = self.lines().find(|line| line.is_own(ownership));
         own.or_else(|| self.lines().find(Line::is_telling))
             .or_else(|| self.lines().next())
+    }
+
+    /// The innermost call of one native frame that is the user's own, or else the frame's function.
+    fn line_of_frame(&self, index: usize, ownership: &Ownership) -> Option<Line<'_>> {
+        let mut lines = self.lines_of_frame(index, self.native_frames().get(index)?);
+        lines.find(|line| line.is_own(ownership) || !line.is_inlined)
     }
 
     /// The runs of two or more lines that are not the user's own. The frame of a signal is in none.

@@ -23,7 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// A thread's stack as it was unwound, which its details are made from.
 pub struct RawStack {
-    /// All its native frames, whatever `--depth` says. Empty if no detail needs them.
+    /// All its native frames, whatever `--depth` says.
     pub frames: Vec<Frame>,
     pub end: End,
     pub snapshot: Option<Snapshot>,

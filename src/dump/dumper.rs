@@ -4,10 +4,9 @@ use super::data::{Details, Dump, Evaluation, NamedFrame, ProcessDump, Thread};
 use super::details::{self, RawStack};
 use super::gather::{self, Method, Summary};
 use super::options::Options;
-use super::{shortfalls, sleepers};
+use super::{holders, shortfalls, sleepers};
 use crate::capture::{Capture, Choice, Settings};
 use crate::inspect::Inspector;
-use crate::inspect::wait::Holder;
 use crate::module::Catalog;
 use crate::stop::cuts;
 use crate::symbol::{ModuleRecord, Symbolizer};
@@ -23,6 +22,7 @@ use std::sync::Arc;
 /// The threads that were listed can all be gone before they are read, in a process that replaces
 /// them quickly or calls `exec`. They are then listed again, at most so many times.
 const MAX_RELISTINGS: usize = 16;
+const MAX_STOPS_FOR_GUARDS: usize = 32;
 
 /// Takes dumps, and keeps the debug information that it has read from one to the next.
 pub struct Dumper {
@@ -77,7 +77,8 @@ impl Dumper {
             self.add_process(process, &mut dump);
         }
 
-        let waits = dump.processes.iter().flat_map(ProcessDump::waits);
+        let waits: Vec<_> = dump.processes.iter().flat_map(ProcessDump::waits).collect();
+        dump.likely_deadlocks = self.inspector.find_likely_deadlocks(&waits);
         dump.deadlocks = self.inspector.find_deadlocks(waits);
         dump.warnings.extend(self.inspector.take_warnings());
 
@@ -123,15 +124,19 @@ impl Dumper {
 
         let ThreadsRead {
             mut threads,
-            raw_stacks,
+            mut raw_stacks,
             tried,
             summary,
         } = self.read_selected(process)?;
         self.add_details(process, &mut threads, &raw_stacks, warnings);
-        sort_crashed_first(process, &mut threads);
         if !self.options.threads.is_empty() {
-            self.add_hidden_holders(process, &mut threads, tried)?;
+            self.add_hidden_holders(process, &mut threads, &mut raw_stacks, tried)?;
         }
+        if holders::is_any_untold(&threads) {
+            self.add_likely_holders(process, &mut threads, &mut raw_stacks)?;
+        }
+        holders::drop_unawaited_hidden(&mut threads);
+        sort_crashed_first(process, &mut threads);
 
         let dumped = ProcessDump {
             modules: self.report_modules(&threads),
@@ -250,11 +255,13 @@ impl Dumper {
     }
 
     /// Adds the threads that `threads` wait for, and those that they wait for in turn. A deadlock
-    /// that a selected thread is part of runs through threads that were not selected.
+    /// that a selected thread is part of runs through threads that were not selected. Any thread
+    /// may hold a lock that records no holder.
     fn add_hidden_holders(
         &mut self,
         process: &Arc<Process>,
         threads: &mut Vec<Thread>,
+        raw_stacks: &mut Vec<RawStack>,
         mut tried: FxHashSet<Tid>,
     ) -> Result<()> {
         // A holder that runs is in no deadlock, so none is sampled or stopped.
@@ -268,18 +275,68 @@ impl Dumper {
         };
 
         loop {
-            let holders = threads.iter().filter_map(awaited_thread);
-            let holders: Vec<Tid> = holders.filter(|&tid| tried.insert(tid)).collect();
+            let mut holders: Vec<Tid> = threads.iter().flat_map(holders::awaited_threads).collect();
+            if holders::is_any_untold(threads) {
+                holders = process.threads();
+            }
+            holders.retain(|&tid| tried.insert(tid));
             if holders.is_empty() {
                 return Ok(());
             }
 
             for capture in gather::gather(process, holders, method, &self.catalog)?.captures {
-                let (mut thread, _) = self.describe(process, 0, capture);
+                let (mut thread, raw_stack) = self.describe(process, 0, capture);
                 thread.is_hidden = true;
                 threads.push(thread);
+                raw_stacks.push(raw_stack);
             }
         }
+    }
+
+    /// Sleepers are stopped for this only if a lock stays untold, and they have a guard whose
+    /// address is in a register that `/proc` does not show.
+    fn add_likely_holders(
+        &mut self,
+        process: &Arc<Process>,
+        threads: &mut [Thread],
+        raw_stacks: &mut [RawStack],
+    ) -> Result<()> {
+        let mut unclear = holders::add_likely(&mut self.inspector, process, threads, raw_stacks);
+        let settings = self.options.capture_settings();
+        let may_stop = !settings.no_stop && !settings.all_registers && !self.options.consistent;
+        if unclear.is_empty() || !may_stop || !holders::is_any_untold(threads) {
+            return Ok(());
+        }
+
+        unclear.truncate(MAX_STOPS_FOR_GUARDS);
+        debug!("threads {unclear:?} are read again, for the registers of their guards");
+        let method = Method {
+            settings: Settings {
+                all_registers: true,
+                ..settings
+            },
+            choice: self.options.capture,
+            consistent: false,
+        };
+        for capture in gather::gather(process, unclear, method, &self.catalog)?.captures {
+            let Some(index) = threads.iter().position(|it| it.tid == capture.tid) else {
+                continue;
+            };
+            let thread = &mut threads[index];
+            thread.stopped += capture.stopped;
+
+            // What has been said of a thread that has moved since must stay as it is.
+            let addresses = capture.stack.native().iter().map(|frame| frame.address);
+            let is_unmoved = addresses.eq(raw_stacks[index].frames.iter().map(|it| it.address))
+                && capture
+                    .blocked
+                    .is_some_and(|now| Some(now.call) == thread.wait.as_ref().map(|it| it.call));
+            if is_unmoved {
+                raw_stacks[index].snapshot = capture.snapshot;
+            }
+        }
+        holders::add_likely(&mut self.inspector, process, threads, raw_stacks);
+        Ok(())
     }
 
     /// Names a captured thread's frames, and explains its wait.
@@ -319,13 +376,11 @@ impl Dumper {
         };
 
         let mut raw_stack = RawStack {
-            frames: Vec::new(),
             end: stack.end,
+            frames: capture.stack.frames,
             snapshot: capture.snapshot,
         };
-        if self.options.stack_usage || raw_stack.snapshot.is_some() {
-            raw_stack.frames = stack.native().to_vec();
-        }
+        raw_stack.frames.retain(Frame::is_native);
         (thread, raw_stack)
     }
 
@@ -413,12 +468,4 @@ fn sort_crashed_first(process: &Process, threads: &mut [Thread]) {
         let has_crashed = process.fatal_signal_of(thread.tid).is_some();
         (!has_crashed, thread.number)
     });
-}
-
-/// The thread of the same process that can end this thread's wait.
-fn awaited_thread(thread: &Thread) -> Option<Tid> {
-    match thread.wait.as_ref()?.holder {
-        Holder::Thread(tid) => Some(tid),
-        _ => None,
-    }
 }

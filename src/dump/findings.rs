@@ -1,15 +1,15 @@
 //! The findings of a dump. They are those of `analysis` that one instant can show.
 
+use super::chains::Jam;
 use super::data::{Dump, Finding, Line, ProcessDump, Thread};
 use crate::analysis::clues::{Clue, is_go_runtime};
 use crate::analysis::findings::{FindingKind, SCARCE_BELOW, deadlock_text, unknown};
-use crate::inspect::wait::{Holder, Kind, Object, Wait};
+use crate::inspect::wait::{Holder, Kind, Wait};
 use crate::symbol::ownership::Ownership;
 use crate::symbol::{Call, name};
 use crate::target::descriptors;
 use crate::text;
 use rustc_hash::FxHashMap;
-use std::cmp::Reverse;
 
 /// At one instant, fewer waiters for a lock may be chance.
 const LEAST_WAITERS: usize = 2;
@@ -107,24 +107,8 @@ impl Finder<'_> {
         &self.dump.ownership
     }
 
-    /// "transfer at bank.c:41".
-    fn place(&self, thread: &Thread) -> String {
-        let Some(line) = thread.innermost_own_line(self.ownership()) else {
-            return "an unknown place".into();
-        };
-
-        let function = name::shorten(&line.function_name());
-        match (&line.call.at.file, line.call.at.line) {
-            (Some(file), Some(number)) => {
-                format!("{function} at {}:{number}", text::file_name(&file.path))
-            }
-            _ => function,
-        }
-    }
-
-    /// `LWP 14 "flusher" in flush at log.c:41`.
     fn thread_in_place(&self, thread: &Thread) -> String {
-        format!("{} in {}", thread.label(), self.place(thread))
+        thread.label_in_place(self.ownership())
     }
 
     fn crash(&self) -> Option<Finding> {
@@ -135,7 +119,9 @@ impl Finder<'_> {
     }
 
     fn deadlocks(&self) -> impl Iterator<Item = Finding> {
-        self.dump.deadlocks.iter().filter_map(|cycle| {
+        let proved = self.dump.deadlocks.iter().map(|cycle| (cycle, false));
+        let likely = self.dump.likely_deadlocks.iter().map(|cycle| (cycle, true));
+        proved.chain(likely).filter_map(|(cycle, is_likely)| {
             let own = self
                 .dumped
                 .threads
@@ -144,17 +130,16 @@ impl Finder<'_> {
             let threads = cycle.iter().filter_map(|&tid| self.dump.thread(tid));
             let threads: Vec<String> = threads.map(|it| self.thread_in_place(it)).collect();
 
-            let text = deadlock_text(threads);
+            let text = deadlock_text(threads, is_likely);
             Some(finding(FindingKind::Deadlock, text, Some(own)))
         })
     }
 
     /// The waiters that are in no deadlock, and pass a test.
     fn waiters(&self, test: impl Fn(&Waiter) -> bool) -> Vec<&Waiter<'_>> {
-        let is_deadlocked = |tid| self.dump.deadlocks.iter().any(|cycle| cycle.contains(&tid));
         let waiters = self.waiters.iter();
         waiters
-            .filter(|it| test(it) && !is_deadlocked(it.thread.tid))
+            .filter(|it| test(it) && !self.dump.is_deadlocked(it.thread.tid))
             .collect()
     }
 
@@ -184,32 +169,16 @@ impl Finder<'_> {
     }
 
     fn contended_lock(&self) -> Option<Finding> {
-        let mut by_lock: FxHashMap<&Object, Vec<&Waiter>> = FxHashMap::default();
-        for waiter in self.waiters(|waiter| waiter.wait.object.kind.is_lock()) {
-            by_lock.entry(&waiter.wait.object).or_default().push(waiter);
-        }
-        let most = |waiters: &Vec<&Waiter>| (waiters.len(), Reverse(waiters[0].thread.tid));
-        let waiters = by_lock.into_values().max_by_key(most)?;
-        if waiters.len() < LEAST_WAITERS {
-            return None;
-        }
-
-        let &Waiter { thread, wait, .. } = waiters[0];
-        let lock = wait
-            .object
-            .name
-            .clone()
-            .unwrap_or_else(|| wait.object.title());
-        let start = format!("{} threads wait for {lock}", waiters.len());
-        let holder = match wait.holder {
-            Holder::Thread(tid) => self.dump.thread(tid),
-            _ => None,
-        };
-        let text = match holder {
-            Some(holder) => format!("{start}, held by {}", self.thread_in_place(holder)),
-            None => format!("{start}, such as {}", self.thread_in_place(thread)),
-        };
-        Some(finding(FindingKind::Lock, text, holder.or(Some(thread))))
+        let waiters = self.waiters(|waiter| waiter.wait.object.kind.is_lock());
+        let jam = Jam::largest(self.dump, waiters.iter().map(|waiter| waiter.thread))?;
+        let is_worth_telling = jam.threads >= LEAST_WAITERS;
+        is_worth_telling.then(|| {
+            finding(
+                FindingKind::Lock,
+                jam.describe(self.ownership()),
+                Some(jam.culprit()),
+            )
+        })
     }
 
     fn foreign_lock(&self) -> Option<Finding> {
@@ -265,7 +234,8 @@ impl Finder<'_> {
             self.waiters(|it| it.wait.object.kind == Kind::Futex && is_nameless(it.thread));
 
         let holderless = self.waiters(|Waiter { wait, .. }| {
-            wait.object.kind.is_lock() && wait.holder == Holder::Unknown && !wait.timed
+            let is_untold = wait.holder == Holder::Unknown && wait.likely.is_none();
+            wait.object.kind.is_lock() && is_untold && !wait.timed
         });
         let is_on_other_lock = |waiter: &&Waiter| waiter.wait.object != holderless[0].wait.object;
         let could_be_cycle = holderless.iter().any(is_on_other_lock);

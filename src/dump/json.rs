@@ -75,6 +75,7 @@ struct ProcessJson<'a> {
     values: Vec<Value>,
     modules: &'a [ModuleRecord],
     deadlocks: Vec<&'a Deadlock>,
+    likely_deadlocks: Vec<&'a Deadlock>,
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Vec<Tid>>>,
     threads: Vec<ThreadJson<'a>>,
@@ -104,6 +105,11 @@ impl<'a> ProcessJson<'a> {
             values: dumped.evaluations.iter().map(evaluation_json).collect(),
             modules: &dumped.modules,
             deadlocks: dump.deadlocks.iter().filter(has_own_thread).collect(),
+            likely_deadlocks: dump
+                .likely_deadlocks
+                .iter()
+                .filter(has_own_thread)
+                .collect(),
             groups: (look.grouping != Grouping::None).then(|| tids_of(dumped.groups())),
             threads: dumped.shown().map(thread_json).collect(),
         }
@@ -170,7 +176,7 @@ impl<'a> ThreadJson<'a> {
             stopped_us: thread.stopped.as_nanos().div_ceil(1000),
             end: thread.end.code(),
             stuck: thread.is_stuck,
-            wait: thread.wait.as_ref().map(wait_json),
+            wait: thread.wait.as_ref().map(|wait| wait_json(wait, dump)),
             registers: details.registers.as_deref().map(registers_json),
             stack: Optional::present_if(has_usage, details.usage.as_ref().map(usage_json)),
             frames: kernel_frames.chain(native_frames).collect(),
@@ -246,13 +252,16 @@ fn tids_of(groups: Vec<Vec<&Thread>>) -> Vec<Vec<Tid>> {
     groups.into_iter().map(tids).collect()
 }
 
-fn wait_json(wait: &Wait) -> Value {
+fn wait_json(wait: &Wait, dump: &Dump) -> Value {
     json!({
         "kind": wait.object.kind,
         "address": wait.object.address.map(hex),
         "name": wait.object.name,
         "owner": wait.owner(),
         "owner_exited": matches!(wait.holder, Holder::Gone(_)),
+        "likely_owner": wait.likely_owners().next(),
+        "likely_owners": wait.likely_owners().collect::<Vec<_>>(),
+        "evidence": dump.evidence(wait),
         "access": wait.access,
         "fd": wait.fd,
         "description": wait.describe(|_| None),

@@ -3,11 +3,13 @@
 //! A [`Dumper`] takes a [`Dump`], and [`text`] and [`json`] show it. A process that cannot be read
 //! does not spoil the dump of the others, and whatever a dump lacks is in its errors and warnings.
 
+mod chains;
 mod data;
 mod details;
 mod dumper;
 mod findings;
 mod gather;
+mod holders;
 pub mod json;
 mod occasions;
 mod options;

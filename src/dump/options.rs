@@ -44,7 +44,7 @@ impl Options {
             no_stop: self.no_stop,
             kernel: self.kernel,
             all_registers: self.needs_all_registers(),
-            keep_snapshots: self.needs_all_registers(),
+            keep_snapshots: true,
             ..Settings::default()
         }
     }

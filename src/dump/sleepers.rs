@@ -46,6 +46,8 @@ pub fn read(
         catalog: Arc::clone(catalog),
         settings: Settings {
             no_stop: true,
+            // The stack of one that sleeps on can still be read if it is needed.
+            keep_snapshots: false,
             ..settings
         },
         queue: Arc::new(Queue {

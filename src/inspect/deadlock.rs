@@ -5,6 +5,7 @@
 //! threads ran.
 
 use super::wait::{Holder, Kind, OwnerField, Wait, file};
+use crate::arch::Registers;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Position;
@@ -129,19 +130,25 @@ impl<'a> WaitGraph<'a> {
 
 /// Whether the locks name the same holders again, while all the waiters sleep.
 fn is_proven(waiters: &[&Waiter], involved: &FxHashSet<Tid>) -> bool {
-    let have_same_holders = || waiters.iter().all(|one| one.has_same_holder(involved));
-    let are_waiting = || waiters.iter().all(|one| one.is_still_waiting());
+    holds_while_asleep(waiters, || {
+        waiters.iter().all(|one| one.has_same_holder(involved))
+    })
+}
+
+/// Whether a test passes at a moment through which all the waiters sleep.
+pub(super) fn holds_while_asleep(waiters: &[&Waiter], mut test: impl FnMut() -> bool) -> bool {
+    let are_waiting = || waiters.iter().all(|one| one.position().is_some());
     let switch_counts = || -> Option<Vec<_>> { waiters.iter().map(|one| one.switches()).collect() };
 
     // A core is of one moment.
     if waiters.iter().all(|waiter| !waiter.process.can_run()) {
-        return have_same_holders();
+        return test();
     }
 
     for attempt in 0..PROOF_ATTEMPTS {
         let counts_before = switch_counts();
         let were_waiting = are_waiting();
-        if counts_before.is_none() || !have_same_holders() {
+        if counts_before.is_none() || (were_waiting && !test()) {
             return false;
         }
 
@@ -186,25 +193,35 @@ impl Waiter<'_> {
         })
     }
 
-    /// Whether the thread is in the same call, on the same object, at the same depth of its stack.
-    fn is_still_waiting(&self) -> bool {
+    /// What `read` finds with the thread's registers, if the thread stays in its wait meanwhile.
+    pub(super) fn while_asleep<T>(&self, read: impl FnOnce(Registers) -> T) -> Option<T> {
+        let counts_before = self.switches()?;
+        let found = read(self.position()?);
+        self.position()?;
+        (self.switches()? == counts_before).then_some(found)
+    }
+
+    /// Its registers, if the thread is in the same call, on the same object, at the same depth of
+    /// its stack.
+    fn position(&self) -> Option<Registers> {
         let position = match self.process.read_thread_file(self.tid, "syscall") {
             Ok(text) => Position::parse(&text),
             Err(error) => {
                 trace!("cannot read the call of thread {}: {error}", self.tid);
-                return false;
+                return None;
             }
         };
-        let Some(Position::Blocked { call, sp, .. }) = position else {
-            return false;
+        let Position::Blocked { call, sp, pc } = position? else {
+            return None;
         };
-        let Some((now, then)) = call.zip(self.wait.call) else {
-            return false;
-        };
-        sp == self.wait.sp && now.number == then.number && now.args[..2] == then.args[..2]
+
+        let (now, then) = call.zip(self.wait.call)?;
+        let is_same =
+            sp == self.wait.sp && now.number == then.number && now.args[..2] == then.args[..2];
+        is_same.then(|| Registers::of_blocked(pc, sp, Some(&now)))
     }
 
-    fn has_same_holder(&self, involved: &FxHashSet<Tid>) -> bool {
+    pub(super) fn has_same_holder(&self, involved: &FxHashSet<Tid>) -> bool {
         match self.wait.holder {
             Holder::Thread(tid) => {
                 self.read_owner().is_some() && self.read_owner() == self.process.own_tid(tid)

@@ -2,6 +2,8 @@
 //! the [`Inspector`]. It only reads: no thread is stopped, and no code runs in the target.
 
 pub mod deadlock;
+pub mod guards;
+pub mod likely;
 pub mod wait;
 
 use crate::capture::Evidence;
@@ -11,6 +13,7 @@ use crate::sys::Tid;
 use crate::target::{NO_POSITIONS, Process, UNREADABLE_CALLS};
 use crate::unwind::{End, Frame};
 use deadlock::{Deadlock, Waiter};
+use guards::{GuardFinder, Guards, Suspect};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use wait::{Explainer, Holder, Wait};
@@ -23,6 +26,7 @@ pub struct Inspector {
     symbolizer: Symbolizer,
     /// One for each process that is followed, by pid.
     explainers: FxHashMap<Tid, Explainer>,
+    guards: GuardFinder,
 }
 
 /// A blocked thread, and what it waits for.
@@ -38,6 +42,7 @@ impl Inspector {
             catalog,
             symbolizer,
             explainers: FxHashMap::default(),
+            guards: GuardFinder::default(),
         }
     }
 
@@ -45,10 +50,12 @@ impl Inspector {
     pub fn follow(&mut self, process: &Arc<Process>) {
         let explainer = Explainer::new(Arc::clone(process), Arc::clone(&self.catalog));
         self.explainers.insert(process.pid(), explainer);
+        self.guards.forget(process.pid());
     }
 
     pub fn forget(&mut self, pid: Tid) {
         self.explainers.remove(&pid);
+        self.guards.forget(pid);
     }
 
     pub fn follows(&self, pid: Tid) -> bool {
@@ -104,6 +111,69 @@ impl Inspector {
         };
         let owner = wait::OwnerField::owner(owner_value);
         owner.is_some_and(|owner| explainer.own_id(tid) == Some(owner))
+    }
+
+    /// The locks that a thread of a followed process holds by its guards.
+    pub fn find_guards(&mut self, pid: Tid, suspect: &Suspect) -> Guards {
+        match self.explainers.get(&pid) {
+            Some(explainer) => self
+                .guards
+                .find(explainer.process(), suspect, &mut self.symbolizer),
+            None => Guards::default(),
+        }
+    }
+
+    /// The same for a thread as it is now. `None` unless it stays in this wait throughout.
+    pub fn find_guards_in_wait(&mut self, pid: Tid, tid: Tid, wait: &Wait) -> Option<Guards> {
+        let explainer = self.explainers.get_mut(&pid)?;
+        let process = Arc::clone(explainer.process());
+        let waiter = Waiter {
+            process: &process,
+            tid,
+            wait,
+        };
+        waiter.while_asleep(|registers| {
+            let registers = wait.registers.as_deref().map_or(registers, |all| *all);
+            let space = explainer.space();
+            let symbols = &mut self.symbolizer;
+            self.guards.find_asleep(space, registers, wait, symbols)
+        })
+    }
+
+    /// The cycles among these waits that need a [`wait::Likely`] holder. Each is confirmed by
+    /// finding its guards again, at a moment through which none of its threads ran.
+    pub fn find_likely_deadlocks(&mut self, waits: &[ThreadWait]) -> Vec<Deadlock> {
+        let mut cycles = likely::cycles(waits);
+        cycles.retain(|cycle| self.is_confirmed(cycle));
+
+        let tids = |cycle: Vec<&ThreadWait>| cycle.iter().map(|member| member.tid).collect();
+        cycles.into_iter().map(tids).collect()
+    }
+
+    fn is_confirmed(&mut self, cycle: &[&ThreadWait]) -> bool {
+        let process_of =
+            |it: &&ThreadWait| Some(Arc::clone(self.explainers.get(&it.pid)?.process()));
+        let Some(processes): Option<Vec<_>> = cycle.iter().map(process_of).collect() else {
+            return false;
+        };
+        let waiters: Vec<Waiter> = (cycle.iter().zip(&processes))
+            .map(|(&&ThreadWait { tid, wait, .. }, process)| Waiter { process, tid, wait })
+            .collect();
+
+        let mut is_held_by = |waiter: &Waiter, next: &ThreadWait| match waiter.wait.unowned_lock() {
+            None => waiter.has_same_holder(&Default::default()),
+            Some(_) if !waiter.process.can_run() => true,
+            Some(_) if likely::is_queued_behind(waiter.wait, next.wait) => true,
+            Some(lock) => {
+                let guards = self.find_guards_in_wait(next.pid, next.tid, next.wait);
+                guards.is_some_and(|guards| guards.held.iter().any(|guard| guard.lock == lock))
+            }
+        };
+        deadlock::holds_while_asleep(&Vec::from_iter(&waiters), || {
+            let holders = cycle.iter().cycle().skip(1);
+            let mut pairs = waiters.iter().zip(holders);
+            pairs.all(|(waiter, next)| is_held_by(waiter, next))
+        })
     }
 
     /// The proven deadlocks among these waits. Those of processes that are not followed are left

@@ -1,5 +1,6 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
+use super::landing::LandingPads;
 use crate::arch::{FP, REGISTER_COUNT, WORD_SIZE};
 use crate::elf::{Elf, Reader, Svma, reader};
 use crate::module::Module;
@@ -212,6 +213,18 @@ impl Cfi {
     pub fn function(&self, address: Svma) -> Option<Range<u64>> {
         let fde = self.eh_fde(address)?;
         Some(fde.initial_address()..fde.end_address())
+    }
+
+    /// Those of the function at `address`.
+    pub fn landing_pads(&self, address: Svma) -> LandingPads {
+        let parse = || {
+            let fde = self.eh_fde(address)?;
+            let table = self.module.elf.bytes_at(Svma(fde.lsda()?.direct().ok()?));
+            LandingPads::parse(table, fde.initial_address())
+                .inspect_err(|error| log::trace!("a table of landing pads is corrupt: {error}"))
+                .ok()
+        };
+        parse().unwrap_or_default()
     }
 
     fn eh_fde(&self, address: Svma) -> Option<Fde> {

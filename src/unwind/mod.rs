@@ -10,6 +10,7 @@ mod fast;
 mod full;
 mod go;
 mod guess;
+mod landing;
 mod late;
 mod plan;
 mod recover;
@@ -22,6 +23,7 @@ mod walk;
 
 pub use crate::arch::Memory;
 pub use crate::model::frame::{End, FrameKind};
+pub use landing::LandingPads;
 pub use late::LateUnwinder;
 pub use recover::Recovered;
 pub use stack::{Frame, Stack};

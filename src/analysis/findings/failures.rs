@@ -19,7 +19,7 @@ const MAX_IN_CYCLE: usize = 4;
 const STUCK_AFTER: Micros = 3 * MICROS_PER_SECOND;
 
 /// `threads` describe those of the cycle.
-pub fn deadlock_text(mut threads: Vec<String>) -> String {
+pub fn deadlock_text(mut threads: Vec<String>, is_likely: bool) -> String {
     let count = threads.len();
     if count > MAX_IN_CYCLE {
         threads.truncate(MAX_IN_CYCLE);
@@ -31,7 +31,8 @@ pub fn deadlock_text(mut threads: Vec<String>) -> String {
     } else {
         "wait for each other"
     };
-    format!("{} {verdict}", threads.join(" and "))
+    let mark = if is_likely { "likely: " } else { "" };
+    format!("{mark}{} {verdict}", threads.join(" and "))
 }
 
 impl Finder<'_> {
@@ -79,7 +80,7 @@ impl Finder<'_> {
             let place = place.describe(self.profile);
             format!("{} in {place}", self.thread_title(stuck.thread))
         };
-        let text = deadlock_text(cycle.iter().map(describe).collect());
+        let text = deadlock_text(cycle.iter().map(describe).collect(), false);
         let first = cycle.first()?;
         Some(Finding::new(FindingKind::Deadlock, text).at(first.thread, first.stack))
     }

@@ -5,6 +5,7 @@ pub mod code;
 pub mod epilogue;
 pub mod fast;
 pub mod frame;
+pub mod machine;
 pub mod prologue;
 mod register_copy;
 mod registers;

@@ -78,7 +78,10 @@ impl<'a> Printer<'a> {
         }
 
         for cycle in &dump.deadlocks {
-            self.deadlock(cycle)?;
+            self.deadlock("Deadlock", cycle)?;
+        }
+        for cycle in &dump.likely_deadlocks {
+            self.deadlock("Likely deadlock", cycle)?;
         }
         self.findings()
     }

@@ -22,7 +22,7 @@ const PROGRESS_ORDER: [Option<Progress>; 4] = [
 ];
 
 impl Printer<'_> {
-    pub(super) fn deadlock(&mut self, cycle: &[Tid]) -> Result<()> {
+    pub(super) fn deadlock(&mut self, verdict: &str, cycle: &[Tid]) -> Result<()> {
         let dump = self.dump;
         let threads: Vec<&Thread> = cycle.iter().filter_map(|&tid| dump.thread(tid)).collect();
 
@@ -33,13 +33,16 @@ impl Printer<'_> {
             (1, _) => "a thread waits for itself",
             (length, _) => &format!("{length} threads wait for each other"),
         };
-        let title = self.paint(RED, format!("Deadlock: {title}"));
+        let title = self.paint(RED, format!("{verdict}: {title}"));
         writeln!(self.out, "\n{title}")?;
 
         for thread in threads {
             writeln!(self.out, "  {} is {}", label(thread), self.activity(thread))?;
             if let Some(line) = thread.innermost_own_line(&self.dump.ownership) {
                 writeln!(self.out, "      in {}", self.describe_line(&line))?;
+            }
+            if let Some(evidence) = thread.wait.as_ref().and_then(|wait| dump.evidence(wait)) {
+                writeln!(self.out, "      ({})", printable(&evidence))?;
             }
         }
         Ok(())

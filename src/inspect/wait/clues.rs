@@ -137,6 +137,8 @@ pub struct Clues {
     pub libc: Libc,
     /// No frame has a name, as in a stripped static program.
     pub is_nameless: bool,
+    /// No name tells, but the code that waits is that of the `Mutex` of Rust's std.
+    pub is_rust_mutex: bool,
     /// The call that the kernel has restarted, if it is not a futex wait.
     pub restarted: Option<Kind>,
 }
@@ -156,6 +158,7 @@ impl Clues {
             outer,
             libc,
             is_nameless: names.is_empty(),
+            is_rust_mutex: false,
             restarted: innermost.find_map(|name| restarted_kind(name)),
         }
     }
@@ -165,6 +168,27 @@ impl Clues {
             |rule: &Rule| rule.kind == Kind::Mutex && rule.family == Family::Pthread;
         self.libc == Libc::Glibc && self.rule.is_some_and(is_pthread_mutex)
     }
+}
+
+/// Whether a function takes a lock, and has not got it yet for all that its name tells.
+pub fn takes_lock(name: &str) -> bool {
+    rule_for(name).is_some_and(|rule| rule.kind.is_lock())
+}
+
+/// Whether a function unlocks for a while what its caller has a guard for.
+pub fn lends_lock(name: &str) -> bool {
+    const LENDERS: [&str; 5] = [
+        "Condvar",
+        "condition_variable",
+        "::unlocked",
+        "::bump",
+        "upgrade",
+    ];
+    is_condvar_of_libc(name) || LENDERS.iter().any(|part| name.contains(part))
+}
+
+pub fn is_condvar_of_libc(name: &str) -> bool {
+    matches(name, "pthread_cond_") || matches(name, "^cnd_")
 }
 
 fn rule_for(name: &str) -> Option<&'static Rule> {

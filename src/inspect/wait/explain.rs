@@ -5,7 +5,7 @@ use super::clues::Clues;
 use super::futex::{self, Futex, Owner};
 use super::glibc::Layouts;
 use super::thread_ids::ThreadIds;
-use super::{Holder, Kind, MAX_CACHED, Object, OwnerField, Wait, primitive};
+use super::{Holder, Kind, MAX_CACHED, Object, OwnerField, Wait, primitive, rust};
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
 use crate::module::{AddressSpace, Catalog, Libc, ModuleId};
@@ -34,6 +34,8 @@ pub(in crate::inspect) struct Explainer {
     clues: FxHashMap<Vec<FrameKey>, Clues>,
     /// By address.
     variables: FxHashMap<u64, Option<String>>,
+    /// The types of locks that are no global variables, by address.
+    types: FxHashMap<u64, String>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -53,6 +55,7 @@ impl Explainer {
             thread_ids: ThreadIds::default(),
             clues: FxHashMap::default(),
             variables: FxHashMap::default(),
+            types: FxHashMap::default(),
         }
     }
 
@@ -79,7 +82,7 @@ impl Explainer {
                 let clues = self.clues(frames, symbols);
                 match clues.restarted {
                     Some(kind) if call.number == SYS_restart_syscall => wait.object.kind = kind,
-                    _ => self.explain_futex(call, evidence, clues, symbols, &mut wait),
+                    _ => self.explain_futex(call, evidence, frames, clues, symbols, &mut wait),
                 }
             }
             // Older releases of glibc sleep in `pause` when the kernel has refused them a mutex.
@@ -99,6 +102,7 @@ impl Explainer {
         &mut self,
         call: &Syscall,
         evidence: &Evidence,
+        frames: &[Frame],
         clues: Clues,
         symbols: &mut Symbolizer,
         wait: &mut Wait,
@@ -118,7 +122,8 @@ impl Explainer {
         wait.object.kind = meaning.kind;
         wait.object.address = meaning.address;
         if let Some(address) = meaning.address {
-            wait.object.name = self.variable_at(address, symbols);
+            let variable = self.variable_at(address, symbols);
+            wait.object.name = variable.or_else(|| self.type_at(address, frames, clues, symbols));
         }
 
         wait.holder = match meaning.owner {
@@ -172,6 +177,14 @@ impl Explainer {
         }
 
         match Process::open(tid) {
+            // A zombie keeps its id until its parent collects it.
+            Ok(other)
+                if other
+                    .stat(tid)
+                    .is_none_or(|stat| matches!(stat.state, 'Z' | 'X')) =>
+            {
+                Holder::Gone(tid)
+            }
             Ok(other) => Holder::Foreign {
                 tid,
                 pid: Some(other.pid()),
@@ -208,12 +221,41 @@ impl Explainer {
             self.variables.clear();
         }
 
-        let space = self.space.get_or_insert_with(|| {
+        if let Some(known) = self.variables.get(&address) {
+            return known.clone();
+        }
+        let name = find_variable(address, self.space(), symbols);
+        self.variables.insert(address, name.clone());
+        name
+    }
+
+    /// `Mutex<Ledger>`. A waiter whose frames do not tell, such as one that comes out of a condition
+    /// variable, goes by the last that did.
+    fn type_at(
+        &mut self,
+        address: u64,
+        frames: &[Frame],
+        clues: Clues,
+        symbols: &mut Symbolizer,
+    ) -> Option<String> {
+        if !clues.rule?.kind.is_lock() {
+            return None;
+        }
+        if self.types.len() > MAX_CACHED {
+            self.types.clear();
+        }
+
+        let mut innermost = frames.iter().take(FRAMES_ASKED);
+        if let Some(name) = innermost.find_map(|frame| rust::lock_type(frame, symbols)) {
+            self.types.insert(address, name);
+        }
+        self.types.get(&address).cloned()
+    }
+
+    pub fn space(&mut self) -> &mut AddressSpace {
+        self.space.get_or_insert_with(|| {
             AddressSpace::new(Arc::clone(&self.process), Arc::clone(&self.catalog))
-        });
-        let entry = self.variables.entry(address);
-        let name = entry.or_insert_with(|| find_variable(address, space, symbols));
-        name.clone()
+        })
     }
 }
 
@@ -237,7 +279,11 @@ fn clues_from_names(frames: &[Frame], symbols: &mut Symbolizer) -> Clues {
 
     let innermost = frames.first().and_then(|frame| frame.placed.as_ref());
     let libc = innermost.map_or(Libc::Unknown, |placed| symbols.libc(&placed.module));
-    Clues::of(&names, libc)
+    let clues = Clues::of(&names, libc);
+    Clues {
+        is_rust_mutex: clues.rule.is_none() && rust::is_in_mutex(frames),
+        ..clues
+    }
 }
 
 fn find_variable(

@@ -1,29 +1,36 @@
 //! What a blocked thread waits for, and who holds it.
 //!
-//! No code runs in the target for this. A holder is named only where the lock itself records one.
+//! No code runs in the target for this. A [`Holder`] is one that the lock itself records. Any other
+//! is only [`Likely`].
 
 mod call;
-mod clues;
+pub(super) mod clues;
 mod explain;
 pub(super) mod file;
 mod futex;
 mod glibc;
 mod musl;
 mod primitive;
+mod rust;
 mod socket;
 mod thread_ids;
 
 pub use crate::model::wait::{Access, Kind, Object};
 pub(super) use explain::Explainer;
 
+use super::guards::Guard;
+use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
 use crate::sys::Tid;
+use crate::text;
 
 /// Linux gives no thread a higher id, and so no process has more threads.
 const PID_MAX_LIMIT: u32 = 1 << 22;
 /// Caches of things that a process can make without end are emptied at this size.
 const MAX_CACHED: usize = 1 << 16;
+
+const MAX_NAMED_READERS: usize = 4;
 
 /// Who can end a wait.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -48,6 +55,15 @@ pub enum Holder {
     Refused,
 }
 
+/// The threads whose guards say that they hold a lock which records no holder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Likely {
+    /// There is one at least, and more only if they read.
+    pub holders: Vec<(Tid, Guard)>,
+    /// Whether they hold an rwlock for reading.
+    pub are_readers: bool,
+}
+
 /// The address at which a lock keeps the id of its holder.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OwnerField(pub u64);
@@ -67,6 +83,7 @@ pub struct Wait {
     /// Whether an rwlock is wanted for reading or for writing.
     pub access: Option<Access>,
     pub holder: Holder,
+    pub likely: Option<Likely>,
     pub owner_field: Option<OwnerField>,
     pub fd: Option<i32>,
     /// The wait ends by itself in time, so it is no part of a deadlock.
@@ -74,6 +91,8 @@ pub struct Wait {
     /// The call and the stack pointer, by which the same wait is recognised later.
     pub call: Option<Syscall>,
     pub sp: u64,
+    /// All the thread's registers, if it has been stopped for them.
+    pub registers: Option<Box<Registers>>,
 }
 
 impl Wait {
@@ -83,11 +102,13 @@ impl Wait {
             object: Object::of_kind(Kind::Syscall),
             access: None,
             holder: Holder::Nobody,
+            likely: None,
             owner_field: None,
             fd: None,
             timed: true,
             call: evidence.call,
             sp: evidence.sp,
+            registers: None,
         }
     }
 
@@ -99,6 +120,17 @@ impl Wait {
         };
 
         let text = self.describe_object();
+        if let Some(likely) = &self.likely {
+            let holders = likely.holders.iter().map(|&(tid, _)| named("LWP", tid));
+            let holders = text::some_of(holders.collect(), MAX_NAMED_READERS);
+            let purpose = if likely.are_readers {
+                " for reading"
+            } else {
+                ""
+            };
+            return format!("{text}, likely held{purpose} by {holders}");
+        }
+
         match (self.object.kind, self.holder) {
             (Kind::Join, Holder::Thread(tid)) => format!("waiting to join {}", named("LWP", tid)),
             (Kind::Child, Holder::Process(pid)) => {
@@ -136,6 +168,19 @@ impl Wait {
             None => {}
         }
         text
+    }
+
+    /// The address of the lock, if it is one whose holders only their guards can tell.
+    pub fn unowned_lock(&self) -> Option<u64> {
+        let has_guards = matches!(self.object.kind, Kind::Mutex | Kind::Rwlock);
+        let is_untold = matches!(self.holder, Holder::Unknown | Holder::Readers);
+        self.object.address.filter(|_| has_guards && is_untold)
+    }
+
+    /// The threads that are likely to hold the lock.
+    pub fn likely_owners(&self) -> impl Iterator<Item = Tid> {
+        let holders = self.likely.iter().flat_map(|likely| &likely.holders);
+        holders.map(|&(tid, _)| tid)
     }
 
     /// The thread that holds the lock, or is being joined.

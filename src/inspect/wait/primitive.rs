@@ -4,7 +4,7 @@
 use super::clues::{Clues, Family, PTHREAD_ONCE};
 use super::futex::{Futex, Meaning, Owner};
 use super::glibc::{self, Layouts};
-use super::{Access, Kind, musl};
+use super::{Access, Kind, musl, rust};
 use crate::module::Libc;
 use std::ops::Range;
 
@@ -100,6 +100,10 @@ fn by_contents(futex: &Futex, clues: Clues, is_thread: impl FnMut(u32) -> bool) 
         && let Some(meaning) = glibc::recognise(futex, is_thread)
     {
         return meaning;
+    }
+
+    if clues.is_rust_mutex && rust::waits_as_mutex(futex) {
+        return Meaning::at(Kind::Mutex, futex.address);
     }
 
     // glibc's own locks, in malloc and stdio, wait just as a mutex does, and record no thread id.

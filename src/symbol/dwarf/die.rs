@@ -233,6 +233,16 @@ impl Die {
         Some(self.ranges()?.first()?.start)
     }
 
+    /// The entries of the calls that are inlined at an address, innermost first, and then its own.
+    pub fn calls_at(&self, address: Svma) -> Vec<Die> {
+        let body = self.unit.body(self.entry.offset());
+        let mut inlined: Vec<_> = body.inlined_at(address.0).take(MAX_LISTED).collect();
+        inlined.dedup();
+
+        let inlined = inlined.into_iter().rev().filter_map(|call| self.at(call));
+        inlined.chain([self.clone()]).collect()
+    }
+
     /// Where the function has set up its frame and stored its arguments.
     pub fn prologue_end(&self) -> Option<u64> {
         self.unit.prologue_end(self.ranges()?.first()?.clone())

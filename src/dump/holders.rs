@@ -1,0 +1,128 @@
+//! The holders that a dump has to search for: those of locks that record none, and those that were
+//! not asked for.
+//!
+//! Wherever a function here takes threads and raw stacks, they go together one for one.
+
+use super::data::Thread;
+use super::details::RawStack;
+use crate::arch::Registers;
+use crate::inspect::Inspector;
+use crate::inspect::guards::{Guards, Suspect};
+use crate::inspect::likely::Claims;
+use crate::inspect::wait::{Access, Holder, Wait};
+use crate::sys::Tid;
+use crate::target::Process;
+use crate::target::thread::Schedule;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+/// Whether a thread waits for a lock of which no holder has been found.
+pub fn is_any_untold(threads: &[Thread]) -> bool {
+    let is_untold = |wait: &Wait| wait.unowned_lock().is_some() && wait.likely.is_none();
+    threads
+        .iter()
+        .any(|it| it.wait.as_ref().is_some_and(is_untold))
+}
+
+/// Gives the waits their likely holders. Returns the sleeping threads whose other registers could
+/// tell of more.
+pub fn add_likely(
+    inspector: &mut Inspector,
+    process: &Process,
+    threads: &mut [Thread],
+    stacks: &[RawStack],
+) -> Vec<Tid> {
+    let mut claims = Claims::default();
+    let mut unclear = Vec::new();
+    for (thread, stack) in threads.iter().zip(stacks) {
+        let guards = guards_of(inspector, process, thread, stack).unwrap_or_default();
+        claims.add(thread.tid, &guards.held);
+        if guards.lacks_register && thread.wait.is_some() {
+            unclear.push(thread.tid);
+        }
+    }
+
+    for (thread, stack) in threads.iter_mut().zip(stacks) {
+        let Some(wait) = &mut thread.wait else {
+            continue;
+        };
+        claims.explain(wait);
+        if !thread.stopped.is_zero() {
+            wait.registers = stack.snapshot.as_ref().map(|it| Box::new(it.registers));
+        }
+    }
+    unclear
+}
+
+fn guards_of(
+    inspector: &mut Inspector,
+    process: &Process,
+    thread: &Thread,
+    stack: &RawStack,
+) -> Option<Guards> {
+    let wait = thread.wait.as_ref();
+    let registers = match &stack.snapshot {
+        Some(snapshot) => snapshot.registers,
+        None => Registers::of_blocked(stack.frames.first()?.address, wait?.sp, wait?.call.as_ref()),
+    };
+    let mut suspect = Suspect {
+        frames: &stack.frames,
+        registers,
+        snapshot: stack.snapshot.as_ref(),
+        is_at_rest: wait.is_some() || !process.can_run(),
+        awaited: wait.map(|wait| &wait.object),
+    };
+
+    // Most threads hold nothing, so it is cheaper to ask afterwards whether one was at rest.
+    let guards = inspector.find_guards(process.pid(), &suspect);
+    if guards.held.is_empty() || !suspect.is_at_rest || !has_run(process, thread) {
+        return Some(guards);
+    }
+    suspect.is_at_rest = false;
+    Some(inspector.find_guards(process.pid(), &suspect))
+}
+
+/// Whether it may have run since it was captured.
+fn has_run(process: &Process, thread: &Thread) -> bool {
+    let read_schedule =
+        || Schedule::parse(&process.read_thread_file(thread.tid, "schedstat").ok()?);
+    process.can_run() && (thread.schedule.is_none() || read_schedule() != thread.schedule)
+}
+
+/// The threads of the same process that can end this thread's wait.
+pub fn awaited_threads(thread: &Thread) -> impl Iterator<Item = Tid> {
+    thread.wait.iter().flat_map(|wait| {
+        let recorded = match wait.holder {
+            Holder::Thread(tid) => Some(tid),
+            _ => None,
+        };
+        recorded.into_iter().chain(wait.likely_owners())
+    })
+}
+
+/// Of the threads that were not asked for, keeps those that the others lead to. A thread that wants
+/// to read may be queued behind any other waiter for its lock.
+pub fn drop_unawaited_hidden(threads: &mut Vec<Thread>) {
+    if threads.iter().all(|thread| !thread.is_hidden) {
+        return;
+    }
+    let wants = |thread: &Thread, access| {
+        let wait = thread.wait.as_ref()?;
+        wait.unowned_lock().filter(|_| wait.access == Some(access))
+    };
+    let by_tid: FxHashMap<Tid, &Thread> = threads.iter().map(|it| (it.tid, it)).collect();
+    let writers = threads
+        .iter()
+        .filter_map(|it| Some((wants(it, Access::Write)?, it.tid)));
+    let writers: FxHashMap<u64, Tid> = writers.collect();
+
+    let mut open: Vec<&Thread> = threads.iter().filter(|it| !it.is_hidden).collect();
+    let mut kept: FxHashSet<Tid> = open.iter().map(|thread| thread.tid).collect();
+    while let Some(thread) = open.pop() {
+        let writer = wants(thread, Access::Read).and_then(|lock| writers.get(&lock).copied());
+        let new = awaited_threads(thread)
+            .chain(writer)
+            .filter(|&tid| kept.insert(tid));
+        open.extend(new.filter_map(|tid| by_tid.get(&tid)));
+    }
+    threads.retain(|thread| kept.contains(&thread.tid));
+}

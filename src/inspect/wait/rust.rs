@@ -1,0 +1,137 @@
+//! What Rust's locks tell through their code: their type, and in a stripped program their kind.
+
+use super::futex::Futex;
+use crate::arch::Registers;
+use crate::arch::machine::{Machine, Step, Target, Update};
+use crate::symbol::Symbolizer;
+use crate::unwind::Frame;
+use regex::Regex;
+use rustc_hash::FxHashSet;
+use std::sync::LazyLock;
+
+/// The futex of std's `Mutex` while it has waiters.
+const CONTENDED: u32 = 2;
+/// The wait is in `syscall`, which `lock_contended` calls directly or through `futex_wait`.
+const FRAMES_OF_WAIT: usize = 3;
+/// How many instructions of each of those are followed.
+const MAX_STEPS: usize = 256;
+
+/// The start of the names of each lock's methods, and what we call the lock.
+const LOCKS: [(&str, &str); 6] = [
+    ("std::sync::poison::mutex::Mutex<", "Mutex"),
+    ("std::sync::mutex::Mutex<", "Mutex"),
+    ("lock_api::mutex::Mutex<", "Mutex"),
+    ("std::sync::poison::rwlock::RwLock<", "RwLock"),
+    ("std::sync::rwlock::RwLock<", "RwLock"),
+    ("lock_api::rwlock::RwLock<", "RwLock"),
+];
+const MAX_TYPE_LENGTH: usize = 120;
+
+/// Whether the kernel sees what it would of std's `Mutex`. A condition variable that has been
+/// notified twice looks the same.
+pub fn waits_as_mutex(futex: &Futex) -> bool {
+    futex.operation == libc::FUTEX_WAIT_BITSET && futex.value == CONTENDED && !futex.is_shared
+}
+
+/// Whether the function that waits goes on to mark a lock as contended, as std's `Mutex` does.
+pub fn is_in_mutex(frames: &[Frame]) -> bool {
+    let mut updates = frames.iter().take(FRAMES_OF_WAIT).map(atomic_updates);
+    let nearest = updates.find(|updates| !updates.is_empty());
+    nearest.is_some_and(|updates| updates.contains(&Update::Swap(Some(CONTENDED.into()))))
+}
+
+/// Those that a frame's own function can make before it returns.
+fn atomic_updates(frame: &Frame) -> Vec<Update> {
+    let Some(placed) = &frame.placed else {
+        return Vec::new();
+    };
+    let mut updates = Vec::new();
+    let mut open = vec![Machine::new(&Registers::at(frame.address, frame.sp))];
+    let mut visited = FxHashSet::default();
+
+    while visited.len() < MAX_STEPS
+        && let Some(mut machine) = open.pop()
+    {
+        if !visited.insert(machine.pc) {
+            continue;
+        }
+        let code = placed.module.elf.bytes_at(placed.svma(machine.pc));
+        match machine.step(code, &mut |_| None) {
+            Step::Plain | Step::Pause => {}
+            Step::Atomic { update, .. } => updates.push(update),
+            Step::Call(_) => machine.skip_call(),
+            Step::Branch { target, .. } => {
+                open.push(machine.clone());
+                machine.pc = target;
+            }
+            Step::Jump(Target::Address(target)) => machine.pc = target,
+            Step::Jump(_) | Step::Return | Step::Trap => continue,
+        }
+        open.push(machine);
+    }
+    updates
+}
+
+/// `Mutex<Ledger>`, if the frame is within a method of that lock.
+pub fn lock_type(frame: &Frame, symbols: &mut Symbolizer) -> Option<String> {
+    let module = &frame.placed.as_ref()?.module;
+    let address = frame.svma()?;
+    let calls = &symbols.at(module, address).calls;
+
+    let (index, lock) = calls.iter().enumerate().find_map(|(index, call)| {
+        let function = call.function.as_deref()?.trim_start_matches('<');
+        let (_, lock) = LOCKS
+            .iter()
+            .find(|(start, _)| function.starts_with(start))?;
+        Some((index, lock))
+    })?;
+    // An optimiser keeps one copy of the methods that it does not inline, for all types alike.
+    if index > 0 && index + 1 == calls.len() {
+        return None;
+    }
+
+    let entries = symbols.function_entry(module, address)?.calls_at(address);
+    let content = last_type_argument(&entries.get(index)?.name()?)?;
+    Some(format!("{lock}<{content}>"))
+}
+
+/// `Ledger` for `lock<parking_lot::RawMutex, bank::Ledger>`.
+fn last_type_argument(method: &str) -> Option<String> {
+    static NOISE: LazyLock<Regex> = LazyLock::new(|| {
+        let defaults = ", alloc::alloc::Global|, std::[a-z_:]+RandomState";
+        let raw_lock = "^[a-z_:]+Raw(Fair)?(Mutex|RwLock), ";
+        Regex::new(&format!("{defaults}|{raw_lock}|[A-Za-z0-9_]+::")).expect("it is valid")
+    });
+
+    let arguments = method.split_once('<')?.1.strip_suffix('>')?;
+    let short = NOISE.replace_all(arguments, "");
+    if short.len() <= MAX_TYPE_LENGTH {
+        return Some(short.into_owned());
+    }
+    let (outermost, _) = short.split_once('<')?;
+    Some(format!("{outermost}<…>"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_type_is_written_as_its_user_would() {
+        for (method, expected) in [
+            ("lock<bank::Ledger>", Some("Ledger")),
+            (
+                "read<parking_lot::raw_rwlock::RawRwLock, (u8, u64)>",
+                Some("(u8, u64)"),
+            ),
+            (
+                "lock<std::collections::hash::map::HashMap<u64, alloc::vec::Vec<u8, \
+                 alloc::alloc::Global>, std::hash::random::RandomState>>",
+                Some("HashMap<u64, Vec<u8>>"),
+            ),
+            ("lock", None),
+        ] {
+            assert_eq!(last_type_argument(method).as_deref(), expected);
+        }
+    }
+}
