@@ -29,14 +29,9 @@ pub fn by_end<'a>(profile: &'a Profile, cells: &[CellId], metric: MetricId) -> V
     let code = &profile.code;
     let mut ends: Table<StackId, &str> = Table::default();
     for stack in code.stacks.iter() {
-        let end = match stack.caller {
-            Some(caller) => ends[caller],
-            None => code.locations[stack.location]
-                .cut
-                .as_deref()
-                .unwrap_or(End::Root.code()),
-        };
-        ends.push(end);
+        let cut = code.locations[stack.location].cut.as_deref();
+        let end = cut.or(stack.caller.map(|caller| ends[caller]));
+        ends.push(end.unwrap_or(End::Root.code()));
     }
 
     let end_of = |cell: CellId| ends[profile.cells[cell].stack];

@@ -98,7 +98,7 @@ pub struct Capture {
     pub watched: Words,
     /// A perf sample gave the stack.
     pub is_sampled: bool,
-    /// Only under [`Settings::keep_snapshots`].
+    /// Only under [`Settings::keep_snapshots`], or while words are watched.
     pub snapshot: Option<Snapshot>,
 }
 

@@ -33,7 +33,7 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    pub(super) fn of_sample(sample: RawSample) -> Option<Snapshot> {
+    pub fn of_sample(sample: RawSample) -> Option<Snapshot> {
         Some(Snapshot {
             registers: sample.registers?,
             other_registers: None,
@@ -104,6 +104,11 @@ impl Snapshot {
             }
         }
         &[]
+    }
+
+    /// How many bytes have been copied.
+    pub fn size(&self) -> usize {
+        self.used
     }
 
     pub(super) fn is_refused(&self) -> bool {

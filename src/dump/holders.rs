@@ -36,7 +36,7 @@ pub fn add_likely(
     for (thread, stack) in threads.iter().zip(stacks) {
         let guards = guards_of(inspector, process, thread, stack).unwrap_or_default();
         claims.add(thread.tid, &guards.held);
-        if guards.lacks_register && thread.wait.is_some() {
+        if guards.lacks_register {
             unclear.push(thread.tid);
         }
     }
@@ -69,6 +69,7 @@ fn guards_of(
         registers,
         snapshot: stack.snapshot.as_ref(),
         is_at_rest: wait.is_some() || !process.can_run(),
+        can_be_stopped: wait.is_some(),
         awaited: wait.map(|wait| &wait.object),
     };
 

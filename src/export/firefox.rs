@@ -5,6 +5,7 @@ use super::Selection;
 use crate::analysis::activity::{Activities, Activity};
 use crate::analysis::names::Names;
 use crate::analysis::stalls::{self, Stall};
+use crate::model::metric::CPU;
 use crate::model::metric::Unit;
 use crate::model::record::State;
 use crate::model::{CellId, Micros, ThreadId};
@@ -189,7 +190,7 @@ impl<'a> Builder<'a> {
         let stack = self.stack(span.cell, thread);
 
         let is_time = profile.metrics[self.selection.metric].is_time();
-        let is_cpu_time = is_time && cell.state == State::RUNNING;
+        let is_cpu_time = is_time && profile.waits.metrics_of(cell.state).contains(&CPU);
         let value_per_weight = if is_time { 1000 } else { 1 };
         let length = span.time.end - span.time.start;
         let pieces = self.pieces(cell.state, length, value / value_per_weight);

@@ -2,8 +2,10 @@
 //! the [`Inspector`]. It only reads: no thread is stopped, and no code runs in the target.
 
 pub mod deadlock;
+mod flow;
 pub mod guards;
 pub mod likely;
+pub mod spin;
 pub mod wait;
 
 use crate::capture::Evidence;

@@ -22,6 +22,9 @@ const THREAD_TIMES: [&str; 6] = [
     "lock-blame",
 ];
 
+/// The name of the metric that only a run which learns of wake-ups has.
+pub const WAKE_BLAME: &str = "wake-blame";
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Metric {
     pub name: String,
@@ -33,6 +36,8 @@ pub struct Metric {
 pub enum MetricKind {
     /// The time of threads, from [`WALL`] to [`LOCK_BLAME`].
     ThreadTime,
+    /// Blocked time, charged to what has ended the wait.
+    WakeBlame,
     /// Samples that were taken on an event, such as a cache miss.
     Event,
     Heap(HeapMetric),
@@ -46,6 +51,14 @@ impl Metric {
             unit: Unit::Microseconds,
             kind: MetricKind::ThreadTime,
         })
+    }
+
+    pub fn wake_blame() -> Metric {
+        Metric {
+            name: WAKE_BLAME.into(),
+            unit: Unit::Microseconds,
+            kind: MetricKind::WakeBlame,
+        }
     }
 
     pub fn is_time(&self) -> bool {

@@ -30,6 +30,8 @@ kinds! {
     Rwlock "rwlock" "waiting for an rwlock" "waiting for rwlock",
     Once "once" "waiting for a one-time initialiser" "waiting for the one-time initialiser of",
     FileLock "file-lock" "waiting for a file lock" "waiting for a file lock on",
+    Lock "lock" "waiting for a lock" "waiting for",
+    Spin "spin" "spinning for a lock" "spinning for",
     Condvar "condvar" "waiting on a condition variable" "waiting on condition variable",
     Semaphore "semaphore" "waiting on a semaphore" "waiting on semaphore",
     Barrier "barrier" "waiting at a barrier" "waiting at barrier",
@@ -58,7 +60,7 @@ impl Kind {
     pub fn is_lock(self) -> bool {
         matches!(
             self,
-            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock
+            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock | Kind::Lock | Kind::Spin
         )
     }
 
@@ -117,9 +119,11 @@ impl Object {
     /// "mutex accounts_lock (0x55d0c2a04040)".
     pub fn title(&self) -> String {
         let kind = self.kind.code();
-        match self.identity() {
-            Some(identity) => format!("{kind} {identity}"),
-            None => kind.to_owned(),
+        match (self.kind, self.identity()) {
+            (Kind::Lock, Some(identity)) => identity,
+            (Kind::Spin, None) => "any lock that is spun for".into(),
+            (_, Some(identity)) => format!("{kind} {identity}"),
+            (_, None) => kind.to_owned(),
         }
     }
 

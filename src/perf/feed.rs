@@ -11,6 +11,7 @@ use super::record::{self, Change, Format, MAX_STACK_BYTES, Record};
 use super::rings::{CpuRings, Rings, SMALLEST_RING};
 use super::switch_limit::{self, SwitchLimit};
 use super::switch_sampler::SwitchSampler;
+use super::wakings::Wakings;
 use crate::model::{Nanos, SECOND};
 use crate::sys::perf::bindings::perf_event_attr;
 use crate::sys::perf::{PerfEvent, Scope};
@@ -91,6 +92,8 @@ pub struct Feed {
     /// The start of the window in which the rate of switches is being measured.
     window_began: Nanos,
     switch_limit: SwitchLimit,
+    /// With these, the feed has [`Change::Woke`] records too, from all processes.
+    pub wakings: Option<Wakings>,
 }
 
 impl Feed {
@@ -129,6 +132,7 @@ impl Feed {
             pulled: Vec::new(),
             window_began: sys::clock::now(),
             switch_limit: SwitchLimit::new(),
+            wakings: None,
         };
 
         // The kernel may have been built without events for cgroups.
@@ -286,6 +290,10 @@ impl Feed {
         let first_new = self.pulled.len();
         self.pull_samples(&wanted);
         let has_overflowed = self.pull_switches(&wanted);
+
+        if let Some(wakings) = &mut self.wakings {
+            wakings.pull(&mut self.pulled);
+        }
 
         self.jitter(first_new);
         self.pulled.sort_by_key(|record| record.at);

@@ -13,9 +13,11 @@ mod rings;
 mod switch_limit;
 mod switch_sampler;
 mod tracepoint;
+mod wakings;
 
 pub use access::{Access, why_refused};
 pub use feed::{Feed, FeedOptions};
 pub use probe::{Probe, Probed};
 pub use record::{Change, RawSample, Record};
 pub use tracepoint::{Hit, Tracepoint};
+pub use wakings::{Context, Wakings};

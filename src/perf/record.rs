@@ -1,6 +1,7 @@
 //! The records of a ring, and the attributes that ask for them. Every record has its thread and its
 //! time. perf_event_open(2) gives their layouts.
 
+use super::wakings::Context;
 use crate::arch::{self, Registers};
 use crate::model::Nanos;
 use crate::sys::Tid;
@@ -74,6 +75,11 @@ pub enum Change {
     Preempted,
     /// It gave up its CPU to wait for something.
     Slept,
+    /// It has woken this thread, or the kernel has while it ran.
+    Woke {
+        woken: Tid,
+        context: Context,
+    },
     /// It was started by this thread.
     Born {
         parent_pid: Tid,

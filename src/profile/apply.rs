@@ -5,7 +5,7 @@
 
 use super::history::Sample;
 use super::pauses::Charge;
-use super::{Cell, Counter, Invalid, MAX_TOTAL, Profile, Thread, check};
+use super::{Cell, Counter, Deadlock, Invalid, MAX_TOTAL, Profile, Thread, check};
 use crate::model::metric::{LOCK_BLAME, Metric, MetricKind};
 use crate::model::record::{Record, Stuck};
 use crate::model::{CellId, CounterId, MetricId, Micros, ObjectId, ThreadId};
@@ -90,7 +90,9 @@ impl Profile {
 
             Record::Object(object) => self.waits.add_object(object),
             Record::Waiters { object, count } => self.add_waiters(object, count)?,
-            Record::Deadlock(cycle) => self.add_deadlock(cycle)?,
+            Record::Deadlock(cycle) => self.add_deadlock(cycle, false)?,
+            Record::LikelyDeadlock(cycle) => self.add_deadlock(cycle, true)?,
+            Record::Wakers => self.add_metric(Metric::wake_blame())?,
 
             Record::Metric { name, unit } => {
                 let kind = MetricKind::Event;
@@ -212,11 +214,11 @@ impl Profile {
         Ok(())
     }
 
-    fn add_deadlock(&mut self, cycle: Vec<Stuck>) -> Result<(), Invalid> {
+    fn add_deadlock(&mut self, cycle: Vec<Stuck>, is_likely: bool) -> Result<(), Invalid> {
         for stuck in &cycle {
             check(self.threads.has(stuck.thread) && self.code.stacks.has(stuck.stack))?;
         }
-        self.waits.deadlocks.push(cycle);
+        self.waits.deadlocks.push(Deadlock { cycle, is_likely });
         Ok(())
     }
 

@@ -91,6 +91,24 @@ impl Code {
         self.stacks[stack].caller.is_none() && self.innermost_location(stack).module.is_none()
     }
 
+    /// Whether a blamed stack is that of a thread which the lock itself has not named.
+    pub fn is_of_likely_holder(&self, stack: StackId) -> bool {
+        let root = self
+            .lines_of(stack)
+            .last()
+            .map(|line| &self.functions[line.function]);
+        root.is_some_and(|it| it.module.is_none() && it.name == LocationRecord::LIKELY_HOLDER)
+    }
+
+    /// "held", or "likely held", for a blamed stack.
+    pub fn how_held(&self, stack: StackId) -> &'static str {
+        if self.is_of_likely_holder(stack) {
+            "likely held"
+        } else {
+            "held"
+        }
+    }
+
     pub fn file(&self, file: Option<FileId>) -> Option<&str> {
         Some(&self.files[file?])
     }

@@ -38,6 +38,11 @@ impl Metrics {
         self.ids().filter(|&id| self[id].is_event())
     }
 
+    pub fn wake_blame(&self) -> Option<MetricId> {
+        self.ids()
+            .find(|&id| self[id].kind == MetricKind::WakeBlame)
+    }
+
     /// One of the heap's metrics, if the run has measured it.
     pub fn of_heap(&self, which: HeapMetric) -> Option<MetricId> {
         self.ids()

@@ -35,7 +35,7 @@ pub use quality::Quality;
 pub use series::{Point, Series};
 pub use shared::{Interner, SharedTable};
 pub use threads::Thread;
-pub use waits::Waits;
+pub use waits::{Deadlock, Waits};
 
 use crate::model::record::Run;
 use crate::model::{CellId, CounterId, MetricId, Micros, Table, ThreadId};

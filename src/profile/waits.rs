@@ -3,7 +3,7 @@
 use super::SharedTable;
 use crate::model::metric::{CPU, LOCK_WAIT, OFF_CPU, RUN_QUEUE, WALL};
 use crate::model::record::{State, Stuck};
-use crate::model::wait::Object;
+use crate::model::wait::{Kind, Object};
 use crate::model::{MetricId, ObjectId, Table};
 
 #[derive(Clone, Copy, Default)]
@@ -12,11 +12,17 @@ struct Waiters {
     peak: u32,
 }
 
+#[derive(Clone)]
+pub struct Deadlock {
+    pub cycle: Vec<Stuck>,
+    /// Some holder in it is known only by its guard.
+    pub is_likely: bool,
+}
+
 #[derive(Clone, Default)]
 pub struct Waits {
     pub objects: SharedTable<ObjectId, Object>,
-    /// Each is a cycle of threads.
-    pub deadlocks: Vec<Vec<Stuck>>,
+    pub deadlocks: Vec<Deadlock>,
     waiters: Table<ObjectId, Waiters>,
     /// The objects that have gained a waiter since the peaks were last updated.
     grown: Vec<ObjectId>,
@@ -26,6 +32,11 @@ impl Waits {
     /// What a thread in this state waits for, unless it runs or waits for a CPU.
     pub fn object_of(&self, state: State) -> Option<&Object> {
         Some(&self.objects[state.object()?])
+    }
+
+    /// The threads of all deadlocks.
+    pub fn stuck(&self) -> impl Iterator<Item = &Stuck> {
+        self.deadlocks.iter().flat_map(|deadlock| &deadlock.cycle)
     }
 
     /// The state in words.
@@ -40,6 +51,7 @@ impl Waits {
     /// The metrics that time in a state counts towards.
     pub fn metrics_of(&self, state: State) -> &'static [MetricId] {
         match self.object_of(state) {
+            Some(object) if object.kind == Kind::Spin => &[WALL, CPU, LOCK_WAIT],
             Some(object) if object.kind.is_lock() => &[WALL, OFF_CPU, LOCK_WAIT],
             Some(_) => &[WALL, OFF_CPU],
             None if state == State::RUNNING => &[WALL, CPU],

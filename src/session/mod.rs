@@ -60,10 +60,17 @@ pub struct Options {
     /// How many descriptors the counters and events may use, and how many the feed of samples may.
     pub event_files: usize,
     pub feed_files: usize,
-    /// There are descriptors for tracepoints, which show crashes and who opens descriptors.
+    /// There are descriptors for tracepoints, which show crashes, wakers and who opens descriptors.
     pub may_use_tracepoints: bool,
     /// Each process that is followed takes a descriptor too.
     pub max_processes: usize,
+}
+
+impl Options {
+    /// Whether the run has the metric `wake-blame`.
+    pub fn learns_wakers(&self) -> bool {
+        self.may_use_tracepoints && crate::sys::tracefs::has_our_ids()
+    }
 }
 
 /// When a run began, on both of the clocks that it uses.
@@ -82,7 +89,7 @@ impl Start {
     }
 }
 
-/// The owner words of contended locks, which the ticker reads. Each is a pid and an address.
+/// The owner words of contended locks, or the locks themselves if they have none, which the ticker reads. Each is a pid and an address.
 type WatchList = Vec<(Tid, u64)>;
 
 /// What the threads of a session tell each other, apart from events.
@@ -137,12 +144,14 @@ impl Session {
         sinks.deliver(&mut opening_records(&process, &options), Flush::Now);
 
         let shared = Arc::new(Shared::default());
+        let wake_blame = crate::lock(&profile).metrics.wake_blame();
         let recorder_setup = recorder::Setup {
             root: Arc::clone(&process),
             catalog: Arc::clone(&catalog),
             start: options.start.at,
             sampled: options.sampled.clone(),
             event_metrics: crate::lock(&profile).metrics.events().collect(),
+            wake_blame,
             follows_children: options.children,
             is_heap_from_start: options.is_ours && hooks.is_some(),
         };
@@ -261,6 +270,9 @@ fn opening_records(process: &Process, options: &Options) -> Vec<Record> {
 
     let mut records = vec![Record::Run(run), Record::CutCalls(0)];
     options.sampled.introduce(&mut records);
+    if options.learns_wakers() {
+        records.push(Record::Wakers);
+    }
     records
 }
 

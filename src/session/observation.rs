@@ -1,14 +1,15 @@
 //! What the ticker and the other threads of a session tell the recorder. Moments are on the clock
 //! of [`crate::sys::clock::now`].
 
-use crate::capture::{Evidence, Words};
+use crate::capture::{Evidence, Snapshot, Words};
 use crate::counters;
 use crate::model::{MILLISECOND, Nanos, record};
+use crate::perf::Context;
 use crate::stop::cuts::Cut;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
-use crate::unwind::Stack;
+use crate::unwind::{Frame, Stack};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -84,6 +85,8 @@ pub struct Tick {
     /// How many records the kernel has dropped from the rings of clock samples, plus one for each
     /// time that it throttled the samples.
     pub lost: u64,
+    /// Wake-ups are recorded, if only in windows.
+    pub has_wakings: bool,
 }
 
 /// How far apart samples are meant to be.
@@ -114,11 +117,13 @@ pub struct Observation {
 
 impl Observation {
     fn frames(&self) -> usize {
-        match &self.seen {
-            Seen::Sample(sample) => sample.stack.frames.len() + 1,
-            Seen::Look(_, Found::Blocked(blocked)) => blocked.stack.frames.len() + 1,
-            _ => 1,
-        }
+        let (stack, snapshot) = match &self.seen {
+            Seen::Sample(sample) => (&sample.stack, &sample.snapshot),
+            Seen::Look(_, Found::Blocked(blocked)) => (&blocked.stack, &blocked.snapshot),
+            _ => return 1,
+        };
+        let bytes = snapshot.as_ref().map_or(0, |snapshot| snapshot.size());
+        stack.frames.len() + 1 + bytes / size_of::<Frame>()
     }
 }
 
@@ -127,6 +132,7 @@ pub enum Seen {
     Began(Origin),
     Look(Reading, Found),
     Sample(Sample),
+    Woken(Waking),
     Named(String),
     /// We have held the thread for this long.
     Stopped(Duration),
@@ -135,6 +141,19 @@ pub enum Seen {
         at: Nanos,
         switched: Option<Switched>,
     },
+}
+
+/// The end of a thread's sleep, and the thread that ran at that moment.
+#[derive(Clone, Copy)]
+pub struct Waking {
+    pub at: Nanos,
+    pub pid: Tid,
+    pub tid: Tid,
+    pub context: Context,
+    /// When the sleep began, if switches are recorded.
+    pub asleep_since: Option<Nanos>,
+    /// No waking since this time has gone unrecorded.
+    pub known_since: Nanos,
 }
 
 /// When a thread was born.
@@ -203,8 +222,11 @@ pub struct Blocked {
     /// For how long we kept the thread stopped, to learn a register that `/proc` does not show.
     /// After such a stop, the thread runs for a moment to restart its system call.
     pub stopped: Duration,
-    /// The watched words, as they were when the stack was copied.
+    /// The watched words, as they were when the stack was copied, and with them that copy.
     pub watched: Words,
+    pub snapshot: Option<Box<Snapshot>>,
+    /// The thread was not looked at before this time.
+    pub found_after: Nanos,
 }
 
 /// The stack of a thread that could run.
@@ -220,8 +242,9 @@ pub struct Sample {
     /// For how long we kept the thread stopped for this sample. If we did stop it, the thread
     /// counts as being in this stack until a look finds that it has run.
     pub stopped: Duration,
-    /// The watched words that are known for its instant.
+    /// The watched words that are known for its instant, and with them its registers and bytes.
     pub watched: Words,
+    pub snapshot: Option<Box<Snapshot>>,
 }
 
 /// The time that a sample speaks for.

@@ -4,7 +4,7 @@
 use super::{Arguments, Export};
 use rstack_tools::cli;
 use rstack_tools::export::{self, Format, Selection};
-use rstack_tools::model::metric::HeapMetric;
+use rstack_tools::model::metric::{HeapMetric, WAKE_BLAME};
 use std::path::Path;
 
 const MAX_EVENTS: usize = 16;
@@ -145,7 +145,7 @@ impl Arguments {
         if let Some(event) = &event {
             self.metric = Some(event.name.clone());
         }
-        if !self.is_live() {
+        if !self.is_live() || self.asks_for_wake_blame() {
             return Ok(());
         }
 
@@ -160,8 +160,17 @@ impl Arguments {
         }
     }
 
+    fn plain_metric_name(&self) -> Option<String> {
+        Some(self.metric.as_deref()?.replace('_', "-").to_lowercase())
+    }
+
+    /// Whether a run has this metric is known only once it is known what the kernel allows.
+    pub fn asks_for_wake_blame(&self) -> bool {
+        self.plain_metric_name().as_deref() == Some(WAKE_BLAME)
+    }
+
     fn metric_of_heap(&self) -> Option<HeapMetric> {
-        let name = self.metric.as_deref()?.replace('_', "-").to_lowercase();
+        let name = self.plain_metric_name()?;
         HeapMetric::named(&name)
     }
 

@@ -148,7 +148,7 @@ pub struct Arguments {
     #[arg(short, long, value_name = "PATH", help_heading = "Output")]
     output: Option<PathBuf>,
     /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait,
-    /// lock-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space or
+    /// lock-blame, wake-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space or
     /// leaked-space [default: wall; for --annotate, the first event]
     #[arg(long, value_name = "NAME", help_heading = "Output")]
     pub metric: Option<String>,

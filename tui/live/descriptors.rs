@@ -12,8 +12,8 @@ const MAX_SHARED_FILES: u64 = 1 << 20;
 const MAX_EVENT_FILES: usize = 4096;
 /// For each CPU, a feed of samples takes two rings and two events at least.
 const MIN_FEED_FILES_PER_CPU: usize = 4;
-/// Each of the two tracepoints takes one for each CPU.
-const TRACEPOINT_FILES_PER_CPU: usize = 2;
+/// Each of the three tracepoints takes one for each CPU.
+const TRACEPOINT_FILES_PER_CPU: usize = 3;
 
 /// How many descriptors each part of a run may use.
 pub struct Budget {

@@ -9,8 +9,9 @@ use crate::{events, tell};
 use rstack_tools::capture::SourcePlan;
 use rstack_tools::heap::{self, Hooks};
 use rstack_tools::module::Catalog;
+use rstack_tools::perf::Wakings;
 use rstack_tools::session::{EarlyFeed, SampledEvents, Start};
-use rstack_tools::sys::Tid;
+use rstack_tools::sys::{self, Tid, tracefs};
 use rstack_tools::target::{self, Process};
 use rstack_tools::{Error, Result, export, lock};
 use std::process::{Child, Command};
@@ -48,6 +49,9 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
     };
     let sampled = events::choose(arguments, probed_thread)?;
     let plan = SourcePlan::new(arguments.capture, arguments.no_stop, probed_thread)?;
+    if arguments.asks_for_wake_blame() {
+        check_wakers(&plan)?;
+    }
 
     // The file is only checked here. It is not replaced until there is something to record.
     if let Some(path) = &arguments.save {
@@ -91,6 +95,19 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
         catalog,
         download,
     })
+}
+
+fn check_wakers(plan: &SourcePlan) -> Result<()> {
+    let need = if !plan.perf.is_some_and(|access| access.by_cpu) {
+        "root and perf events, to record the machine's wake-ups".into()
+    } else if !tracefs::has_our_ids() {
+        "the machine's own pid namespace, in whose ids the kernel tells of wake-ups".into()
+    } else if let Err(error) = Wakings::check() {
+        format!("the kernel's tracepoints: {}", sys::reason(&error))
+    } else {
+        return Ok(());
+    };
+    Err(Error::Other(format!("--metric wake-blame needs {need}")))
 }
 
 fn find_accessible(pid_or_name: &str) -> Result<Process> {

@@ -61,10 +61,11 @@ fn progress_line(session: &Session, seconds: u64, duration: Option<Duration>) ->
     let live_threads = profile.threads.iter().filter(|thread| !thread.has_exited);
     let threads = text::count(live_threads.count(), "thread");
     let rate = profile.achieved_hz();
-    let deadlock = if profile.waits.deadlocks.is_empty() {
-        ""
-    } else {
-        ", DEADLOCK"
+    let deadlocks = profile.waits.deadlocks.iter();
+    let deadlock = match deadlocks.map(|deadlock| deadlock.is_likely).min() {
+        None => "",
+        Some(true) => ", likely DEADLOCK",
+        Some(false) => ", DEADLOCK",
     };
 
     format!("recording: {time}, {threads}, {rate:.0} Hz{deadlock} (Ctrl-C ends it)")

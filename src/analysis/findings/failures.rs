@@ -6,7 +6,7 @@ use crate::model::ending::signal_name;
 use crate::model::record::Stuck;
 use crate::model::wait::Kind;
 use crate::model::{MICROS_PER_SECOND, Micros, ThreadId};
-use crate::profile::{Cell, Thread};
+use crate::profile::{Cell, Deadlock, Thread};
 use crate::target::FatalSignal;
 use crate::text;
 use std::cmp::Reverse;
@@ -38,8 +38,8 @@ pub fn deadlock_text(mut threads: Vec<String>, is_likely: bool) -> String {
 impl Finder<'_> {
     pub(super) fn find_failures(&mut self) {
         self.find_crashes();
-        for cycle in self.profile.waits.deadlocks.iter().take(MAX_GRAVE) {
-            self.findings.extend(self.deadlock(cycle));
+        for deadlock in self.profile.waits.deadlocks.iter().take(MAX_GRAVE) {
+            self.findings.extend(self.deadlock(deadlock));
         }
         self.find_misuses();
         self.findings.extend(self.stuck_thread());
@@ -73,14 +73,14 @@ impl Finder<'_> {
         }
     }
 
-    fn deadlock(&self, cycle: &[Stuck]) -> Option<Finding> {
+    fn deadlock(&self, Deadlock { cycle, is_likely }: &Deadlock) -> Option<Finding> {
         let describe = |stuck: &Stuck| {
             let mut place = self.place(stuck.stack);
             place.caller = None;
             let place = place.describe(self.profile);
             format!("{} in {place}", self.thread_title(stuck.thread))
         };
-        let text = deadlock_text(cycle.iter().map(describe).collect(), false);
+        let text = deadlock_text(cycle.iter().map(describe).collect(), *is_likely);
         let first = cycle.first()?;
         Some(Finding::new(FindingKind::Deadlock, text).at(first.thread, first.stack))
     }
@@ -96,7 +96,7 @@ impl Finder<'_> {
     }
 
     pub(super) fn is_deadlocked(&self, thread: ThreadId) -> bool {
-        let mut stuck = self.profile.waits.deadlocks.iter().flatten();
+        let mut stuck = self.profile.waits.stuck();
         stuck.any(|stuck| stuck.thread == thread)
     }
 

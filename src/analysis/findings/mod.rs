@@ -1,5 +1,6 @@
 //! What an expert would point at first, in plain words. docs/findings.md states the rules.
 
+mod contention;
 mod failures;
 mod growing;
 mod kind;

@@ -1,15 +1,12 @@
-//! What makes a program slow: stalls, contended locks, a lack of CPUs, and hot code.
+//! What makes a program slow: stalls, a lack of CPUs, and hot code.
 
-use super::{Finder, Finding, FindingKind, Subject};
+use super::{Finder, Finding, FindingKind};
 use crate::analysis::activity::Activity;
 use crate::analysis::clues::Clue;
-use crate::analysis::locks::{self, Lock};
 use crate::analysis::places::PlaceKey;
 use crate::analysis::stalls::Stall;
-use crate::analysis::sums::ranked;
 use crate::model::metric::{CPU, RUN_QUEUE};
 use crate::model::record::State;
-use crate::model::{ObjectId, StackId};
 use crate::text::{percent, time};
 use rustc_hash::FxHashSet;
 
@@ -17,8 +14,6 @@ use rustc_hash::FxHashSet;
 const MAX_STALL_CAUSES: usize = 3;
 /// A lock is worth a word if so many threads wait for it on average.
 pub(super) const MIN_LOCK_WAITERS: f64 = 0.1;
-/// How many of a lock's stacks are merged to find the code to blame.
-const MAX_LOCK_STACKS: usize = 200;
 /// Threads are starved only if more than so many wait for a CPU on average.
 const MIN_CPU_WAITERS: f64 = 0.25;
 /// Code is hot if it has this share of the running time, and keeps so many CPUs busy.
@@ -87,7 +82,7 @@ impl Finder<'_> {
             .describe(self.profile);
         let wait = self.describe_wait(cell);
         let cause = match longest.holder {
-            Some((_, stack)) => format!("{wait}, held in {}", self.describe_place(stack)),
+            Some((_, stack)) => format!("{wait}, {}", self.describe_holder(stack)),
             None if cell.state == State::RUNNING => format!("running in {place}"),
             None => format!("in {place}, {wait}"),
         };
@@ -108,71 +103,6 @@ impl Finder<'_> {
         }
         let to_blame = longest.holder.map_or(cell.stack, |(_, stack)| stack);
         Finding::new(FindingKind::Stall, text).at(cell.thread, to_blame)
-    }
-
-    fn is_in_deadlock(&self, lock: ObjectId) -> bool {
-        let profile = self.profile;
-        let stuck = profile.waits.deadlocks.iter().flatten();
-        stuck
-            .filter_map(|stuck| profile.threads[stuck.thread].last)
-            .any(|cell| profile.cells[cell].state.object() == Some(lock))
-    }
-
-    /// The lock with the longest wait, apart from those in a deadlock.
-    fn contended_lock(&self) -> Option<Finding> {
-        let is_contended = |lock: &Lock| {
-            lock.mean_waiters >= MIN_LOCK_WAITERS && !self.is_in_deadlock(lock.object)
-        };
-        let locks = locks::locks(self.profile, self.case.cells);
-        let lock = locks.into_iter().find(is_contended)?;
-
-        let is_known = |&stack: &StackId| !self.profile.code.is_remark(stack);
-        let holder = self.heaviest_stack(&lock.holders).filter(is_known);
-        let stack = holder.or_else(|| self.heaviest_stack(&lock.waiters))?;
-        let place = self.describe_place(stack);
-
-        let object = &self.profile.waits.objects[lock.object];
-        let name = object.name.clone().unwrap_or_else(|| object.title());
-        let waiters = format!("{:.1} threads wait for {name}", lock.mean_waiters);
-        let text = match holder {
-            Some(_) => format!("{waiters}, held in {place}"),
-            None => format!("{waiters} in {place}, and its holder is unknown"),
-        };
-
-        let mut finding = Finding::new(FindingKind::Lock, text);
-        finding.stack = Some(stack);
-        Some(finding.about(Subject::Lock(lock.object)))
-    }
-
-    /// The heaviest stack of the heaviest place. `stacks` have the heaviest first.
-    fn heaviest_stack(&self, stacks: &[(StackId, u64)]) -> Option<StackId> {
-        let stacks = stacks.iter().take(MAX_LOCK_STACKS);
-        let key = |stack| self.place(stack).key();
-        let places = ranked(stacks.clone().map(|&(stack, time)| (key(stack), time)));
-        let (heaviest, _) = places.first()?;
-        stacks
-            .map(|&(stack, _)| stack)
-            .find(|&stack| key(stack) == *heaviest)
-    }
-
-    /// Waits in one place, for many locks or for ones that we cannot tell apart.
-    fn contended_place(&self) -> Option<Finding> {
-        let mut spots = self.spots.iter();
-        let spot = spots.find(|spot| {
-            spot.activity == Activity::Lock && !self.is_deadlocked(spot.cell.thread)
-        })?;
-        let waiters = self.mean_threads(spot.time);
-        if waiters < MIN_LOCK_WAITERS {
-            return None;
-        }
-
-        let lock = match self.activities.clue(spot.cell.stack) {
-            Some(Clue::Lock(lock)) => lock.title(),
-            _ => "locks",
-        };
-        let place = spot.place.describe(self.profile);
-        let text = format!("{waiters:.1} threads wait for {lock} in {place}");
-        Some(Finding::new(FindingKind::Lock, text).at(spot.cell.thread, spot.cell.stack))
     }
 
     fn starvation(&self) -> Option<Finding> {

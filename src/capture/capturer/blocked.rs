@@ -82,8 +82,9 @@ impl Capturer {
             .recognise(unwound.into_stack(), &snapshot.registers);
 
         let mut capture = self.finish(thread, Unwound::Final(stack), snapshot)?;
-        // The words may be from after the sleep.
+        // The words and the bytes may be from after the sleep.
         capture.watched.clear();
+        capture.snapshot = None;
         Some(sleep.complete(capture, thread))
     }
 

@@ -348,9 +348,10 @@ impl Capturer {
 
         let process = self.processes.get(&thread.process.pid());
         let watched = process.map_or(&[][..], |process| &process.watched);
+        let keeps_snapshot = self.settings.keep_snapshots || !watched.is_empty();
         let capture = Box::new(Capture {
             watched: snapshot.words(watched),
-            snapshot: self.settings.keep_snapshots.then(|| snapshot.compact()),
+            snapshot: keeps_snapshot.then(|| snapshot.compact()),
             schedule: thread.look.schedule,
             ..Capture::new(thread.tid, unwound.into_stack())
         });

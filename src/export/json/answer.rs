@@ -3,6 +3,7 @@
 use super::stacks::Stacks;
 use crate::analysis::findings::{Diagnosis, Finding};
 use crate::analysis::stalls::Stall;
+use crate::model::StackId;
 use crate::model::ending::signal_name;
 use crate::profile::Profile;
 use serde_json::{Value, json};
@@ -23,6 +24,7 @@ pub fn findings(diagnosis: &Diagnosis, stacks: &Stacks) -> Value {
 pub fn stalls(diagnosis: &Diagnosis, stacks: &Stacks) -> Value {
     let profile = stacks.profile;
     let holder = |(thread, stack)| json!({"tid": profile.threads[thread].tid, "frames": stacks.frames(stack)});
+    let is_likely = |&(_, stack): &(_, StackId)| profile.code.is_of_likely_holder(stack);
     let stall = |stall: &Stall| {
         let object = profile.waits.object_of(stall.cell.state);
         json!({
@@ -33,7 +35,8 @@ pub fn stalls(diagnosis: &Diagnosis, stacks: &Stacks) -> Value {
             "state": object.map_or("running", |object| object.kind.code()),
             "description": diagnosis.activities.describe(profile, stall.cell),
             "frames": stacks.frames(stall.cell.stack),
-            "holder": stall.holder.map(holder),
+            "holder": stall.holder.filter(|it| !is_likely(it)).map(holder),
+            "likely_holder": stall.holder.filter(is_likely).map(holder),
         })
     };
     diagnosis.stalls.iter().map(stall).collect()

@@ -56,7 +56,8 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
         "metric": {"name": metric.name, "unit": metric.unit},
         "functions": functions(profile, &tree, &names),
         "locks": locks(selection, &stacks),
-        "deadlocks": deadlocks(profile),
+        "deadlocks": deadlocks(profile, false),
+        "likely_deadlocks": deadlocks(profile, true),
         "heap": heap::heap(selection, &stacks),
         "modules": profile.code.modules.iter().collect::<Vec<_>>(),
     });
@@ -161,9 +162,11 @@ fn functions(profile: &Profile, tree: &Tree, names: &Names) -> Value {
 
 fn locks(selection: &Selection, stacks: &Stacks) -> Value {
     let profile = selection.profile;
-    let longest = |times: &[(StackId, Micros)]| -> Value {
-        let times = times.iter().take(LOCK_STACKS);
+    let longest = |times: &[(StackId, Micros)], is_likely: bool| -> Value {
+        let times = times.iter();
         times
+            .filter(|&&(stack, _)| profile.code.is_of_likely_holder(stack) == is_likely)
+            .take(LOCK_STACKS)
             .map(|&(stack, time)| json!({"us": time, "frames": stacks.frames(stack)}))
             .collect()
     };
@@ -179,18 +182,20 @@ fn locks(selection: &Selection, stacks: &Stacks) -> Value {
                 "wait_us": lock.wait_us,
                 "mean_waiters": lock.mean_waiters,
                 "peak_waiters": lock.peak_waiters,
-                "waiters": longest(&lock.waiters),
-                "holders": longest(&lock.holders),
+                "waiters": longest(&lock.waiters, false),
+                "holders": longest(&lock.holders, false),
+                "likely_holders": longest(&lock.holders, true),
             })
         });
     locks.collect()
 }
 
-fn deadlocks(profile: &Profile) -> Value {
+fn deadlocks(profile: &Profile, is_likely: bool) -> Value {
     let tid = |stuck: &Stuck| profile.threads[stuck.thread].tid;
-    let cycles = profile.waits.deadlocks.iter();
-    cycles
-        .map(|cycle| cycle.iter().map(tid).collect::<Value>())
+    let deadlocks = profile.waits.deadlocks.iter();
+    deadlocks
+        .filter(|deadlock| deadlock.is_likely == is_likely)
+        .map(|deadlock| deadlock.cycle.iter().map(tid).collect::<Value>())
         .collect()
 }
 

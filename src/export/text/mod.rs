@@ -14,7 +14,7 @@ use crate::analysis::names::Names;
 use crate::analysis::threads::{self, IoWaits};
 use crate::analysis::{locks, sums};
 use crate::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
-use crate::profile::Profile;
+use crate::profile::{Deadlock, Profile};
 use crate::text::{self, percent, printable, time};
 use answer::Answer;
 use parts::{thread_title, write_omitted};
@@ -149,8 +149,13 @@ fn write_holdings(profile: &Profile, out: &mut dyn Write) -> Result<()> {
 }
 
 fn write_deadlocks(profile: &Profile, names: &Names, out: &mut dyn Write) -> Result<()> {
-    for cycle in &profile.waits.deadlocks {
-        writeln!(out, "\nDeadlock of {}", text::count(cycle.len(), "thread"))?;
+    for Deadlock { cycle, is_likely } in &profile.waits.deadlocks {
+        let verdict = if *is_likely {
+            "Likely deadlock"
+        } else {
+            "Deadlock"
+        };
+        writeln!(out, "\n{verdict} of {}", text::count(cycle.len(), "thread"))?;
         for stuck in cycle {
             let thread = thread_title(&profile.threads[stuck.thread]);
             writeln!(out, "  {thread} is {}", printable(&stuck.description))?;
@@ -187,10 +192,12 @@ fn write_locks(selection: &Selection, names: &Names, out: &mut dyn Write) -> Res
 
         for (role, stacks) in [("waiting in", &lock.waiters), ("held in", &lock.holders)] {
             let whole = stacks.iter().map(|(_, time)| time).sum();
-            let brief = stacks
-                .iter()
-                .map(|&(stack, time)| (names.brief_stack(profile, stack, 2), time));
-            for (stack, time) in sums::ranked(brief).into_iter().take(STACKS_OF_LOCK) {
+            let brief = stacks.iter().map(|&(stack, time)| {
+                let is_likely = profile.code.is_of_likely_holder(stack);
+                let role = if is_likely { "likely held in" } else { role };
+                ((role, names.brief_stack(profile, stack, 2)), time)
+            });
+            for ((role, stack), time) in sums::ranked(brief).into_iter().take(STACKS_OF_LOCK) {
                 writeln!(out, "    {:>5.1}% {role:<10} {stack}", percent(time, whole))?;
             }
         }

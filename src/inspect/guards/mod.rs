@@ -40,6 +40,8 @@ pub struct Suspect<'a> {
     pub snapshot: Option<&'a Snapshot>,
     /// The caller vouches that it has not run since that instant.
     pub is_at_rest: bool,
+    /// Whether [`Guards::lacks_register`] is of use to the caller.
+    pub can_be_stopped: bool,
     /// What it waits for. `None` if it can run.
     pub awaited: Option<&'a Object>,
 }
@@ -129,6 +131,7 @@ impl GuardFinder {
             registers,
             snapshot: None,
             is_at_rest: true,
+            can_be_stopped: false,
             awaited: Some(&wait.object),
         };
         self.find(&process, &suspect, symbols)
@@ -173,9 +176,14 @@ impl GuardFinder {
         };
         for &start in starts.iter().filter(|start| start.frame <= last_sure) {
             let effects = self.follow(&mut inquiry, start);
-            guards.lacks_register |= self.lacks_register(&mut inquiry, start, effects.held());
+            guards.lacks_register |=
+                suspect.can_be_stopped && self.lacks_register(&mut inquiry, start, effects.held());
 
-            let claimed = effects.held();
+            // A thread goes on to release what it waits for, once it has got that.
+            let mut claimed = effects.held();
+            if start.route == Route::Onwards {
+                claimed &= !inquiry.locks.at(suspect.awaited.and_then(|it| it.address));
+            }
             if claimed != 0 {
                 let mut held = self.check(&mut inquiry, start, claimed, effects.shared, symbols);
                 held.retain(|new| guards.held.iter().all(|known| known.lock != new.lock));

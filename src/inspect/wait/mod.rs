@@ -177,6 +177,16 @@ impl Wait {
         self.object.address.filter(|_| has_guards && is_untold)
     }
 
+    /// Whether it is on a socket that is connected to this machine's own address.
+    pub fn is_on_loopback(&self) -> bool {
+        self.fd.is_some()
+            && self
+                .object
+                .name
+                .as_deref()
+                .is_some_and(socket::is_to_loopback)
+    }
+
     /// The threads that are likely to hold the lock.
     pub fn likely_owners(&self) -> impl Iterator<Item = Tid> {
         let holders = self.likely.iter().flat_map(|likely| &likely.holders);

@@ -1,7 +1,7 @@
 //! Where musl's primitives keep their futexes and their holders.
 
-use super::Kind;
 use super::futex::{Futex, Meaning, Owner};
+use super::{Kind, PID_MAX_LIMIT};
 use libc::{FUTEX_TID_MASK, FUTEX_WAITERS};
 
 /// The offsets of `_m_type` and `_m_lock` in a mutex.
@@ -13,6 +13,10 @@ const RECORDS_HOLDER: u32 = 15;
 const TID_BEFORE_STATE: u64 = 8;
 /// The futex of an rwlock counts its readers. A writer sets all of these bits instead.
 const WRITE_LOCKED: u32 = FUTEX_TID_MASK;
+/// The lock of a stream has this bit, and its holder's id.
+const STREAM_HAS_WAITERS: u32 = 1 << 30;
+/// That of malloc and others has this bit, and the number of threads that want it.
+const INTERNAL_LOCK_IS_HELD: u32 = 1 << 31;
 
 /// Interprets a wait inside one of musl's functions for this kind of primitive. `is_thread` says
 /// whether the process has a thread with an id.
@@ -23,6 +27,21 @@ pub fn interpret(futex: &Futex, kind: Kind, is_thread: impl FnMut(u32) -> bool) 
         Kind::Join => join(futex, is_thread),
         Kind::Rwlock => rwlock(futex),
         _ => Meaning::unknown(kind),
+    }
+}
+
+/// One of musl's own locks, which wait in no function that it exports.
+pub fn own_lock(futex: &Futex, mut is_thread: impl FnMut(u32) -> bool) -> Option<Meaning> {
+    if futex.operation != libc::FUTEX_WAIT || futex.is_shared {
+        return None;
+    }
+
+    let lock = Meaning::at(Kind::Mutex, futex.address);
+    let rest = futex.value & FUTEX_TID_MASK;
+    match futex.value & !FUTEX_TID_MASK {
+        STREAM_HAS_WAITERS if is_thread(rest) => Some(lock.with_owner(Owner::At(futex.address))),
+        INTERNAL_LOCK_IS_HELD if (1..PID_MAX_LIMIT).contains(&rest) => Some(lock),
+        _ => None,
     }
 }
 

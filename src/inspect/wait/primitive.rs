@@ -95,13 +95,18 @@ fn parking_lot_address(futex: &Futex, kind: Kind) -> Option<u64> {
 
 /// Interprets a wait in no function that we know. In a stripped static program, the object itself
 /// may tell what it is.
-fn by_contents(futex: &Futex, clues: Clues, is_thread: impl FnMut(u32) -> bool) -> Meaning {
+fn by_contents(futex: &Futex, clues: Clues, mut is_thread: impl FnMut(u32) -> bool) -> Meaning {
     if clues.is_nameless
-        && let Some(meaning) = glibc::recognise(futex, is_thread)
+        && let Some(meaning) = glibc::recognise(futex, &mut is_thread)
     {
         return meaning;
     }
 
+    if clues.libc == Libc::Musl
+        && let Some(meaning) = musl::own_lock(futex, &mut is_thread)
+    {
+        return meaning;
+    }
     if clues.is_rust_mutex && rust::waits_as_mutex(futex) {
         return Meaning::at(Kind::Mutex, futex.address);
     }

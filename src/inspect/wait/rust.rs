@@ -1,12 +1,11 @@
 //! What Rust's locks tell through their code: their type, and in a stripped program their kind.
 
 use super::futex::Futex;
-use crate::arch::Registers;
-use crate::arch::machine::{Machine, Step, Target, Update};
+use crate::arch::machine::{Step, Update};
+use crate::inspect::flow::{self, Reached};
 use crate::symbol::Symbolizer;
 use crate::unwind::Frame;
 use regex::Regex;
-use rustc_hash::FxHashSet;
 use std::sync::LazyLock;
 
 /// The futex of std's `Mutex` while it has waiters.
@@ -14,7 +13,7 @@ const CONTENDED: u32 = 2;
 /// The wait is in `syscall`, which `lock_contended` calls directly or through `futex_wait`.
 const FRAMES_OF_WAIT: usize = 3;
 /// How many instructions of each of those are followed.
-const MAX_STEPS: usize = 256;
+const MAX_STEPS: usize = 128;
 
 /// The start of the names of each lock's methods, and what we call the lock.
 const LOCKS: [(&str, &str); 6] = [
@@ -42,34 +41,14 @@ pub fn is_in_mutex(frames: &[Frame]) -> bool {
 
 /// Those that a frame's own function can make before it returns.
 fn atomic_updates(frame: &Frame) -> Vec<Update> {
-    let Some(placed) = &frame.placed else {
-        return Vec::new();
+    let update = |reached: Reached| match reached.step {
+        Step::Atomic { update, .. } => Some(update),
+        _ => None,
     };
-    let mut updates = Vec::new();
-    let mut open = vec![Machine::new(&Registers::at(frame.address, frame.sp))];
-    let mut visited = FxHashSet::default();
-
-    while visited.len() < MAX_STEPS
-        && let Some(mut machine) = open.pop()
-    {
-        if !visited.insert(machine.pc) {
-            continue;
-        }
-        let code = placed.module.elf.bytes_at(placed.svma(machine.pc));
-        match machine.step(code, &mut |_| None) {
-            Step::Plain | Step::Pause => {}
-            Step::Atomic { update, .. } => updates.push(update),
-            Step::Call(_) => machine.skip_call(),
-            Step::Branch { target, .. } => {
-                open.push(machine.clone());
-                machine.pc = target;
-            }
-            Step::Jump(Target::Address(target)) => machine.pc = target,
-            Step::Jump(_) | Step::Return | Step::Trap => continue,
-        }
-        open.push(machine);
-    }
-    updates
+    flow::reachable(frame, MAX_STEPS)
+        .into_iter()
+        .filter_map(update)
+        .collect()
 }
 
 /// `Mutex<Ledger>`, if the frame is within a method of that lock.

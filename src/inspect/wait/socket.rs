@@ -144,3 +144,11 @@ mod tests {
         assert_eq!(parse("tcp", "sl local_address rem_address"), None);
     }
 }
+
+/// Whether this description of a socket is that of a connection to a loopback address.
+pub fn is_to_loopback(description: &str) -> bool {
+    let remote = description
+        .split_once(" -> ")
+        .map(|(_, remote)| remote.parse());
+    matches!(remote, Some(Ok::<std::net::SocketAddr, _>(remote)) if remote.ip().to_canonical().is_loopback())
+}

@@ -142,6 +142,12 @@ pub enum Record {
     /// A cycle of threads, each of which waits for the next.
     #[serde(rename = "deadlock")]
     Deadlock(Vec<Stuck>),
+    /// Such a cycle, in which some holder is known only by its guard.
+    #[serde(rename = "likely_deadlock")]
+    LikelyDeadlock(Vec<Stuck>),
+    /// Introduces the metric `wake-blame`.
+    #[serde(rename = "wakers")]
+    Wakers,
     #[serde(rename = "stay")]
     Stay(Stay),
     /// The bytes that the followed processes have in memory.

@@ -70,6 +70,9 @@ pub struct LocationRecord {
 }
 
 impl LocationRecord {
+    /// The remark at the root of a blamed stack whose thread the lock itself has not named.
+    pub const LIKELY_HOLDER: &str = "[likely holder]";
+
     /// A frame that is not code, but a remark.
     pub fn remark(text: String) -> LocationRecord {
         let call = CallRecord {
@@ -85,7 +88,7 @@ impl LocationRecord {
 
 /// What a thread is doing: running, waiting for a CPU, or waiting for an object. It is one number,
 /// as on the wire, because it is hashed for every sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct State(u32);
 

@@ -1,15 +1,17 @@
 //! Charging the time that threads wait for a lock to the stack of the thread that holds it.
 //!
-//! A stack is blamed only if the lock named its thread at the instant of that stack. Each such
-//! sighting weighs as much as the waiting that the looks have seen since the last one, and the
-//! sightings share the waiting that was measured.
+//! A stack is blamed if the lock named its thread at the instant of that stack. Where the lock names
+//! nobody, a stack is *likely* the holder's if it has a guard, or if its thread is the next to wake
+//! a waiter. Each such sighting weighs as much as the waiting that the looks have seen since the last
+//! one, and the sightings share the waiting that was measured.
 
 use super::account::{Limits, Pool, Settlement};
 use super::clock::round_to_micros;
-use crate::inspect::wait::{Kind, OwnerField, Wait};
+use crate::inspect::wait::{Kind, Object, OwnerField, Wait};
 use crate::model::{MICROSECOND, Micros, Nanos, ObjectId, SECOND, StackId};
 use crate::session::WatchList;
 use crate::sys::Tid;
+use rustc_hash::FxHashSet;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
@@ -19,12 +21,52 @@ const MAX_WATCHED: usize = 16;
 const LINGER: Nanos = 2 * SECOND;
 /// If a mutex's holder is not caught for this long, the time goes to an unknown holder.
 const PATIENCE: Nanos = 10 * SECOND;
+/// Not every guard can be found. So one that is found speaks only for so many ticks before it.
+const TICKS_FOR_A_GUARD: u32 = 5;
 
 /// A thread that held a lock, and where it was.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct HolderStack {
+    pub pid: Tid,
     pub tid: Tid,
     pub stack: StackId,
+    /// The lock itself has not named the thread.
+    pub is_likely: bool,
+}
+
+impl HolderStack {
+    pub fn named(pid: Tid, tid: Tid, stack: StackId) -> HolderStack {
+        HolderStack {
+            pid,
+            tid,
+            stack,
+            is_likely: false,
+        }
+    }
+
+    pub fn likely(pid: Tid, tid: Tid, stack: StackId) -> HolderStack {
+        HolderStack {
+            is_likely: true,
+            ..HolderStack::named(pid, tid, stack)
+        }
+    }
+}
+
+/// What can tell who holds a lock.
+#[derive(Default)]
+pub struct Telltales {
+    pub pid: Tid,
+    pub owner_field: Option<OwnerField>,
+    /// The lock, if a waiter has found that only guards can tell.
+    pub guarded: Option<Object>,
+}
+
+impl Telltales {
+    /// The word that is read along with stacks. Without an owner field, its value tells nothing.
+    fn watched_word(&self) -> Option<u64> {
+        let owner_field = self.owner_field.map(|OwnerField(address)| address);
+        owner_field.or(self.guarded.as_ref().and_then(|lock| lock.address))
+    }
 }
 
 /// What a tick saw of a lock's holder.
@@ -32,8 +74,8 @@ pub enum Sighting {
     /// One holder at least. A lock can change hands within a tick.
     Caught(Vec<HolderStack>),
     Missed,
-    /// The holder is no thread that we follow, or the lock does not record it.
-    NotFollowed,
+    /// The lock names no thread that we follow. These are the ones that have guards for it.
+    Guarded(Vec<HolderStack>),
 }
 
 /// Time for which other threads waited for a lock that this one held.
@@ -43,6 +85,7 @@ pub struct Charge {
     pub tid: Tid,
     /// `None` for a holder that is not known. The thread is then the last waiter.
     pub stack: Option<StackId>,
+    pub is_likely: bool,
     pub length: Micros,
 }
 
@@ -51,14 +94,19 @@ pub struct Charge {
 pub struct Blame {
     locks: BTreeMap<ObjectId, ContendedLock>,
     watched: WatchList,
+    guarded_pids: FxHashSet<Tid>,
 }
 
 impl Blame {
     /// Notes that a look has found a thread waiting.
     pub fn add_waiter(&mut self, lock: ObjectId, pid: Tid, tid: Tid, wait: &Wait) {
         let lock = self.locks.entry(lock).or_default();
-        lock.pid = pid;
-        lock.owner_field = wait.owner_field.or(lock.owner_field);
+        let telltales = &mut lock.telltales;
+        telltales.pid = pid;
+        telltales.owner_field = wait.owner_field.or(telltales.owner_field);
+        if wait.unowned_lock().is_some() {
+            telltales.guarded.get_or_insert_with(|| wait.object.clone());
+        }
         lock.is_mutex = wait.object.kind == Kind::Mutex;
         lock.last_waiter = tid;
         lock.waiters += 1;
@@ -100,33 +148,50 @@ impl Blame {
         }
     }
 
+    /// Whether guards are needed to tell who holds some lock of this process.
+    pub fn needs_guards(&self, pid: Tid) -> bool {
+        self.guarded_pids.contains(&pid)
+    }
+
     /// Adds what a tick has seen of the holders, for the `elapsed` time up to `now`.
-    /// `find_holders` is asked about each lock that needs a sighting, by its pid and owner field.
+    /// `find_holders` is asked about each lock that needs a sighting. `has_wakings` says that
+    /// [`Blame::add_release`] may yet tell what it cannot.
     pub fn add_sightings(
         &mut self,
         now: Nanos,
         elapsed: Nanos,
-        mut find_holders: impl FnMut(Tid, OwnerField) -> Sighting,
+        has_wakings: bool,
+        mut find_holders: impl FnMut(&Telltales) -> Sighting,
     ) {
+        self.guarded_pids.clear();
         for lock in self.locks.values_mut() {
+            if lock.telltales.guarded.is_some() {
+                self.guarded_pids.insert(lock.telltales.pid);
+            }
             lock.count_waiters(now, elapsed);
-            if lock.since_sighting == 0 {
-                continue;
+            if lock.since_sighting > 0 {
+                lock.add_sighting(find_holders(&lock.telltales), now);
             }
 
-            let sighting = match lock.owner_field {
-                Some(field) => find_holders(lock.pid, field),
-                None => Sighting::NotFollowed,
+            let is_overdue = |untold: &Untold| match has_wakings {
+                true => now >= untold.since + PATIENCE,
+                false => untold.ticks >= TICKS_FOR_A_GUARD,
             };
-            match sighting {
-                Sighting::Caught(holders) => {
-                    lock.add_holders(holders.into_iter().map(Some), now);
-                }
-                Sighting::Missed if lock.can_wait_for_sighting() => {}
-                Sighting::Missed | Sighting::NotFollowed => {
-                    lock.add_holders(std::iter::once(None), now);
-                }
+            if lock.untold.as_ref().is_some_and(is_overdue) {
+                lock.tell(&[None], now);
             }
+        }
+    }
+
+    /// The first tick of the waiting for which nothing has told the holder yet.
+    pub fn untold_since(&self, lock: ObjectId) -> Option<Nanos> {
+        Some(self.locks.get(&lock)?.untold.as_ref()?.since)
+    }
+
+    /// Gives that waiting to the stacks of a thread that has woken a waiter, if it has any.
+    pub fn add_release(&mut self, lock: ObjectId, holders: &[Option<HolderStack>], now: Nanos) {
+        if let Some(lock) = self.locks.get_mut(&lock).filter(|_| !holders.is_empty()) {
+            lock.tell(holders, now);
         }
     }
 
@@ -140,8 +205,12 @@ impl Blame {
 
             // While a holder is still being looked for, the time is not for the last one that was
             // caught.
-            if stays && lock.since_sighting > 0 && !lock.measured.has_samples() {
+            let is_looking = lock.since_sighting > 0 || lock.untold.is_some();
+            if stays && is_looking && !lock.measured.has_samples() {
                 return true;
+            }
+            if !stays {
+                lock.tell(&[None], now);
             }
             let carried = if stays { PATIENCE } else { 0 };
             lock.charge_holders(id, carried, &mut charges);
@@ -159,11 +228,11 @@ impl Blame {
         })
     }
 
-    /// The owner fields of the most contended locks, if they are not the same as last time.
+    /// The words to watch for the most contended locks, if they are not the same as last time.
     pub fn new_watch_list(&mut self) -> Option<WatchList> {
         let mut candidates = Vec::new();
         for lock in self.locks.values() {
-            if let Some(OwnerField(address)) = lock.owner_field {
+            if let Some(address) = lock.telltales.watched_word() {
                 candidates.push((lock, address));
             }
         }
@@ -172,7 +241,9 @@ impl Blame {
         });
 
         let chosen = candidates.iter().take(MAX_WATCHED);
-        let mut list: WatchList = chosen.map(|&(lock, address)| (lock.pid, address)).collect();
+        let mut list: WatchList = chosen
+            .map(|&(lock, address)| (lock.telltales.pid, address))
+            .collect();
         list.sort_unstable();
         if list == self.watched {
             return None;
@@ -182,10 +253,17 @@ impl Blame {
     }
 }
 
+/// Waiting for a lock that has named nobody, summed over the waiters.
+struct Untold {
+    waiting: Nanos,
+    /// The first of the ticks that have seen it, and their number.
+    since: Nanos,
+    ticks: u32,
+}
+
 #[derive(Default)]
 struct ContendedLock {
-    pid: Tid,
-    owner_field: Option<OwnerField>,
+    telltales: Telltales,
     is_mutex: bool,
     /// How many threads the looks find waiting, and the most since that was last reported.
     waiters: u32,
@@ -196,6 +274,7 @@ struct ContendedLock {
     last_waited: Nanos,
     /// The waiting that the looks have seen since the last sighting, summed over the waiters.
     since_sighting: Nanos,
+    untold: Option<Untold>,
     /// How many threads are in episodes of waiting for the lock.
     episodes: u64,
     /// The time that episodes were counted for after their ends, which we learn of late.
@@ -223,15 +302,45 @@ impl ContendedLock {
         self.is_mutex && self.since_sighting < u64::from(self.waiters.max(1)) * PATIENCE
     }
 
-    /// Gives the holders equal parts of the waiting since the last sighting.
-    fn add_holders(
-        &mut self,
-        holders: impl ExactSizeIterator<Item = Option<HolderStack>>,
-        now: Nanos,
-    ) {
-        let part = std::mem::take(&mut self.since_sighting) / holders.len() as u64;
-        let weight = part.div_ceil(MICROSECOND);
-        for holder in holders {
+    fn add_sighting(&mut self, sighting: Sighting, now: Nanos) {
+        let known = |holders: Vec<HolderStack>| Vec::from_iter(holders.into_iter().map(Some));
+        let guarded = match sighting {
+            Sighting::Caught(holders) => {
+                let waiting = std::mem::take(&mut self.since_sighting);
+                return self.add_holders(&known(holders), waiting, now);
+            }
+            Sighting::Missed if self.can_wait_for_sighting() => return,
+            Sighting::Missed => Vec::new(),
+            Sighting::Guarded(holders) => known(holders),
+        };
+
+        let is_long_untold = |untold: &Untold| untold.ticks >= TICKS_FOR_A_GUARD;
+        if !guarded.is_empty() && self.untold.as_ref().is_some_and(is_long_untold) {
+            self.tell(&[None], now);
+        }
+        let untold = self.untold.get_or_insert(Untold {
+            waiting: 0,
+            since: now,
+            ticks: 0,
+        });
+        untold.waiting += std::mem::take(&mut self.since_sighting);
+        untold.ticks += 1;
+        if !guarded.is_empty() {
+            self.tell(&guarded, now);
+        }
+    }
+
+    /// Gives the untold waiting to these holders.
+    fn tell(&mut self, holders: &[Option<HolderStack>], now: Nanos) {
+        if let Some(untold) = self.untold.take() {
+            self.add_holders(holders, untold.waiting, now);
+        }
+    }
+
+    /// Gives the holders equal parts of some waiting.
+    fn add_holders(&mut self, holders: &[Option<HolderStack>], waiting: Nanos, now: Nanos) {
+        let weight = (waiting / holders.len() as u64).div_ceil(MICROSECOND);
+        for &holder in holders {
             self.measured.add_sample(holder, now, weight);
         }
     }
@@ -248,9 +357,10 @@ impl ContendedLock {
             if length > 0 {
                 charges.push(Charge {
                     lock: id,
-                    pid: self.pid,
+                    pid: holder.map_or(self.telltales.pid, |holder| holder.pid),
                     tid: holder.map_or(self.last_waiter, |holder| holder.tid),
                     stack: holder.map(|holder| holder.stack),
+                    is_likely: holder.is_some_and(|holder| holder.is_likely),
                     length,
                 });
             }

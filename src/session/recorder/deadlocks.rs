@@ -1,6 +1,7 @@
 //! Looking for deadlocks among the waits that the looks have found. Each is recorded once.
 
 use super::emitter::Emitter;
+use super::sleepers::Sleepers;
 use super::threads::Threads;
 use crate::inspect::ThreadWait;
 use crate::inspect::deadlock::Deadlock;
@@ -51,28 +52,48 @@ impl DeadlockSearch {
         self.suspects.clear();
     }
 
-    pub fn search_if_due(&mut self, threads: &mut Threads, emitter: &mut Emitter) {
+    pub fn search_if_due(
+        &mut self,
+        sleepers: &Sleepers,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) {
         let now = emitter.now();
         if now >= self.last_search + SEARCH_INTERVAL {
-            self.search(SEARCH_INTERVAL, threads, emitter);
+            self.search(SEARCH_INTERVAL, sleepers, threads, emitter);
             self.last_search = now;
         }
     }
 
     /// Searches among all waits, however new, as is needed at the end of the run.
-    pub fn search_all(&mut self, threads: &mut Threads, emitter: &mut Emitter) {
-        self.search(0, threads, emitter);
+    pub fn search_all(
+        &mut self,
+        sleepers: &Sleepers,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) {
+        self.search(0, sleepers, threads, emitter);
     }
 
-    fn search(&mut self, least_wait: Nanos, threads: &mut Threads, emitter: &mut Emitter) {
+    fn search(
+        &mut self,
+        least_wait: Nanos,
+        sleepers: &Sleepers,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) {
         let now = emitter.now();
         let mut waits = Vec::new();
+        let mut claims = FxHashMap::default();
         for (&tid, suspect) in &mut self.suspects {
             if now.saturating_sub(suspect.since) >= least_wait {
                 // A lock can change hands while its waiter sleeps on.
                 emitter
                     .inspector
                     .refresh_wait(suspect.pid, &mut suspect.wait);
+                let pid = suspect.pid;
+                let claims = claims.entry(pid).or_insert_with(|| sleepers.claims(pid));
+                claims.explain(&mut suspect.wait);
                 waits.push(ThreadWait {
                     pid: suspect.pid,
                     tid,
@@ -81,11 +102,24 @@ impl DeadlockSearch {
             }
         }
 
-        for deadlock in emitter.inspector.find_deadlocks(waits) {
+        let likely = emitter.inspector.find_likely_deadlocks(&waits);
+        let proved = emitter.inspector.find_deadlocks(waits);
+        self.record(proved, Record::Deadlock, threads, emitter);
+        self.record(likely, Record::LikelyDeadlock, threads, emitter);
+    }
+
+    fn record(
+        &mut self,
+        deadlocks: Vec<Deadlock>,
+        record_of: fn(Vec<Stuck>) -> Record,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) {
+        for deadlock in deadlocks {
             if self.reported.insert(deadlock.clone()) {
                 let describe = |&tid: &Tid| self.describe_stuck(tid, threads, emitter);
                 let stuck = deadlock.iter().filter_map(describe).collect();
-                emitter.push(Record::Deadlock(stuck));
+                emitter.push(record_of(stuck));
             }
         }
     }

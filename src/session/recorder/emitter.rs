@@ -1,12 +1,14 @@
 //! Making a run's records. Whatever a record refers to by an id has been introduced before it, and
-//! all time that is recorded as waiting for a lock reaches [`Blame`] too.
+//! all time that is recorded as waiting for a lock reaches [`Blame`] too. All blocked time
+//! that is over reaches [`Wakers`].
 
-use super::account::{EndedEpisode, Episode, PlacedTime};
+use super::account::{EndedEpisode, Episode, PlacedTime, SleepSite};
 use super::blame::Blame;
 use super::clock::{RunClock, round_to_micros};
 use super::objects::Objects;
 use super::stacks::Stacks;
 use super::stays::EndedStay;
+use super::wakers::Wakers;
 use crate::inspect::Inspector;
 use crate::inspect::wait::{Kind, Object};
 use crate::model::record::{Record, State, Stay};
@@ -43,6 +45,8 @@ pub struct Emitter {
     pub records: Vec<Record>,
     pub inspector: Inspector,
     pub blame: Blame,
+    /// `None` in a run that learns of no wake-ups.
+    pub wakers: Option<Wakers>,
     /// The processes that are followed, and those that have exited until their last counts have
     /// come.
     processes: FxHashMap<Tid, Arc<Process>>,
@@ -59,6 +63,7 @@ impl Emitter {
             records: Vec::new(),
             inspector,
             blame: Blame::default(),
+            wakers: None,
             processes: FxHashMap::default(),
             clock: RunClock::new(start),
             stacks: Stacks::default(),
@@ -148,6 +153,11 @@ impl Emitter {
             .remark(None, text.into(), None, &mut self.records)
     }
 
+    /// The id of a stack with a remark before its outermost frame.
+    pub fn marked_id(&mut self, text: &str, stack: StackId) -> StackId {
+        self.stacks.marked(text, stack, &mut self.records)
+    }
+
     pub fn object_id(&mut self, pid: Tid, object: &Object) -> ObjectId {
         self.objects.id_of(pid, object, &mut self.records)
     }
@@ -183,6 +193,7 @@ impl Emitter {
             if let Some(lock) = self.objects.lock_of(episode.site.state) {
                 self.blame.leave_episode(lock, ago * MICROSECOND);
             }
+            self.add_ended_sleep(episode.site, tid, length);
         } else {
             let span = Span {
                 stack: episode.site.stack,
@@ -191,6 +202,13 @@ impl Emitter {
                 length,
             };
             self.add_span(row, tid, span);
+            self.add_ended_sleep(episode.site, tid, length);
+        }
+    }
+
+    fn add_ended_sleep(&mut self, site: SleepSite, tid: Tid, length: Micros) {
+        if let Some(wakers) = &mut self.wakers {
+            wakers.add_time(site, tid, length * MICROSECOND);
         }
     }
 
@@ -228,9 +246,16 @@ impl Emitter {
             Err(why) => self.stack_id(0, &Stack::missing(why)),
         };
         let state = match time.state {
+            Some(State::RUNNING) if self.stacks.signs(stack).is_spinning => {
+                State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Spin)))
+            }
             Some(state) => state,
             None => State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Syscall))),
         };
+
+        if time.state.is_none_or(|state| state.object().is_some()) {
+            self.add_ended_sleep(SleepSite { stack, state }, tid, left);
+        }
 
         while left > 0 {
             let length = left.min(longest_piece);

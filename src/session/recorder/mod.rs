@@ -2,8 +2,11 @@
 //!
 //! The [`Recorder`] only passes each event to the parts that it concerns:
 //!
+//! - [`waits`] explains each sleep that a look finds, for the parts below.
 //! - [`threads`] keeps an [`account`] of each thread's time, and gives it one of the [`rows`].
 //! - [`holders`] finds who holds the contended locks, and [`blame`] charges the waiting to them.
+//!   [`sleepers`] has the guards of the threads that are asleep.
+//! - [`wakers`] charges blocked time to what ends it, and [`wake_blame`] records that.
 //! - [`deadlocks`] searches among the waits that last.
 //! - [`stays`] finds the long times that a running thread spends in one call.
 //! - [`census`] reads the memory, the [`descriptors`] and the titles of the processes.
@@ -24,36 +27,43 @@ mod heap;
 mod holders;
 mod objects;
 mod rows;
+mod sleepers;
 mod stacks;
 mod stays;
 mod threads;
+mod waits;
+mod wake_blame;
+mod wakers;
 
 use super::events::SampledEvents;
 use super::observation::{
-    Blocked, Event, Found, Observation, Purpose, Reading, Sample, Seen, Spacing, Tick, Traced,
+    Event, Found, Observation, Purpose, Reading, Sample, Seen, Spacing, Tick, Traced,
 };
 use super::sink::{Flush, Sinks};
 use super::{Finished, Shared};
 use crate::inspect::Inspector;
-use crate::model::record::{Crash, Record, State};
+use crate::model::record::{Crash, Record};
 use crate::model::{MILLISECOND, MetricId, Nanos, SECOND};
 use crate::module::Catalog;
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::{EndingReader, Process};
 use crate::unwind::End;
-use account::{Absence, Look, Settlement, SleepSite};
+use account::{Absence, Look, Settlement};
 use census::Census;
 use counters::CounterRecords;
-use deadlocks::{DeadlockSearch, OngoingWait};
+use deadlocks::DeadlockSearch;
 use emitter::Emitter;
 use heap::HeapRecords;
 use holders::{HolderSearch, record_blame};
+use sleepers::Holding;
 use stays::Sighting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use threads::Threads;
+use wake_blame::WakeBlameRecords;
+use wakers::Wakers;
 
 /// How much of the run a killed rtop may lose.
 const FLUSH_INTERVAL: Nanos = 500 * MILLISECOND;
@@ -69,6 +79,8 @@ pub struct Setup {
     pub sampled: SampledEvents,
     /// The metric of each sampled event.
     pub event_metrics: Vec<MetricId>,
+    /// `None` if the run learns of no wake-ups.
+    pub wake_blame: Option<MetricId>,
     pub follows_children: bool,
     /// The heap's hooks were in place before the program began.
     pub is_heap_from_start: bool,
@@ -79,6 +91,7 @@ pub struct Recorder {
     threads: Threads,
     holders: HolderSearch,
     deadlocks: DeadlockSearch,
+    wake_blame: Option<WakeBlameRecords>,
     counters: CounterRecords,
     heap: HeapRecords,
     census: Census,
@@ -93,10 +106,13 @@ pub struct Recorder {
 impl Recorder {
     pub fn new(setup: Setup) -> Recorder {
         let inspector = Inspector::new(setup.catalog, Symbolizer::new(false));
+        let mut emitter = Emitter::new(Arc::clone(&setup.root), inspector, setup.start);
+        emitter.wakers = setup.wake_blame.map(|_| Wakers::new(setup.start));
         Recorder {
+            wake_blame: setup.wake_blame.map(WakeBlameRecords::new),
             census: Census::new(setup.follows_children),
-            ending: EndingReader::new(Arc::clone(&setup.root)),
-            emitter: Emitter::new(setup.root, inspector, setup.start),
+            ending: EndingReader::new(setup.root),
+            emitter,
             threads: Threads::default(),
             holders: HolderSearch::default(),
             deadlocks: DeadlockSearch::new(setup.start),
@@ -128,7 +144,7 @@ impl Recorder {
         }
 
         self.deadlocks
-            .search_all(&mut self.threads, &mut self.emitter);
+            .search_all(&self.holders.sleepers, &mut self.threads, &mut self.emitter);
         self.close_accounts();
         self.record_census_and_warnings();
         self.emitter.push(Record::End);
@@ -144,7 +160,7 @@ impl Recorder {
             *crate::lock(&shared.to_watch) = Some(list);
         }
         self.deadlocks
-            .search_if_due(&mut self.threads, &mut self.emitter);
+            .search_if_due(&self.holders.sleepers, &mut self.threads, &mut self.emitter);
 
         let now = self.emitter.now();
         let mut flush = Flush::Later;
@@ -169,6 +185,7 @@ impl Recorder {
             Event::Process(process) => emitter.follow(&process),
             Event::ProcessGone(pid) => {
                 emitter.inspector.forget(pid);
+                self.holders.sleepers.forget_process(pid);
                 if pid == emitter.root.pid() {
                     emitter.push(Record::Ended(self.ending.read()));
                 }
@@ -213,7 +230,7 @@ impl Recorder {
         emitter.push(Record::Crash(crash));
     }
 
-    fn add_tick(&mut self, tick: Tick) {
+    fn add_tick(&mut self, mut tick: Tick) {
         let last_tick = self.emitter.now();
         let taken = tick.threads.saturating_sub(tick.pending);
         self.emitter.tick(tick.at, taken, tick.threads, tick.lost);
@@ -224,20 +241,30 @@ impl Recorder {
         self.emitter.blame.pass_time(elapsed);
         self.absence.add_tick(last_tick..now, self.spacing);
 
-        for observation in tick.observations {
+        for observation in std::mem::take(&mut tick.observations) {
             self.observe(observation, last_tick);
         }
         if let Some(used) = tick.used {
             self.threads.add_unseen(used, now);
         }
         let emitter = &mut self.emitter;
+        if let Some(wakers) = &mut emitter.wakers {
+            wakers.end_tick(now, self.spacing.looks, &mut emitter.blame);
+        }
         self.holders
-            .end_tick(&tick.watched, elapsed, &self.threads, emitter);
+            .end_tick(&tick, elapsed, &self.threads, emitter);
 
         if now >= self.last_settlement + SETTLE_INTERVAL {
             self.threads.settle(self.spacing, emitter);
-            record_blame(Settlement::Interim, &mut self.threads, emitter);
+            self.settle_blame(Settlement::Interim);
             self.last_settlement = now;
+        }
+    }
+
+    fn settle_blame(&mut self, settlement: Settlement) {
+        record_blame(settlement, &mut self.threads, &mut self.emitter);
+        if let Some(records) = &mut self.wake_blame {
+            records.add(settlement, &mut self.threads, &mut self.emitter);
         }
     }
 
@@ -256,8 +283,16 @@ impl Recorder {
             }
             Seen::Look(reading, found) => self.add_look(pid, tid, &reading, found, last_tick),
             Seen::Sample(sample) => self.add_sample(pid, tid, sample),
+            Seen::Woken(waking) => {
+                if let Some(wakers) = &mut self.emitter.wakers {
+                    wakers.add_waking(tid, waking);
+                }
+            }
             Seen::Ended { at, switched } => {
-                self.end_wait(tid);
+                self.end_wait(pid, tid);
+                if let Some(wakers) = &mut self.emitter.wakers {
+                    wakers.end_thread(tid);
+                }
                 if let Some(thread) = self.threads.get_mut(tid) {
                     thread.account.end(at, switched, self.spacing, last_tick);
                 }
@@ -268,7 +303,7 @@ impl Recorder {
 
     fn add_look(&mut self, pid: Tid, tid: Tid, reading: &Reading, found: Found, last_tick: Nanos) {
         if !matches!(found, Found::Unchanged) {
-            self.end_wait(tid);
+            self.end_wait(pid, tid);
             self.holders.mark_as_run(tid);
         }
 
@@ -280,64 +315,14 @@ impl Recorder {
                 None => Look::Runnable,
             },
         };
+        if let (Look::Runnable, Some(wakers)) = (look, &mut self.emitter.wakers) {
+            wakers.add_look(pid, tid, reading.at, None);
+        }
         if let Some(thread) = self.threads.get_mut(tid) {
             thread.account.note_absence(&self.absence, reading);
             thread.account.look(reading, look, self.spacing, last_tick);
         }
         self.threads.record_episodes(tid, &mut self.emitter);
-    }
-
-    /// Explains the wait of a blocked thread. `None` if it or its process is not followed.
-    fn begin_wait(&mut self, pid: Tid, tid: Tid, blocked: Blocked, at: Nanos) -> Option<SleepSite> {
-        let emitter = &mut self.emitter;
-        let frames = blocked.stack.native();
-        let wait = emitter
-            .inspector
-            .explain_wait(pid, &blocked.evidence, frames)?;
-        if let Some(warning) = Inspector::missing_stack_warning(blocked.stack.end) {
-            emitter.note(warning.into());
-        }
-
-        let stack = emitter.stack_id(pid, &blocked.stack);
-        let object = emitter.object_id(pid, &wait.object);
-        self.holders.add_stack(pid, tid, stack, blocked.watched);
-
-        let seen = Sighting {
-            stack,
-            at,
-            is_running: false,
-        };
-        self.threads
-            .add_sighting(tid, seen, self.spacing.running, emitter);
-
-        let thread = self.threads.get_mut(tid)?;
-        if !blocked.stopped.is_zero() {
-            let length = blocked.stopped.as_nanos() as Nanos;
-            thread.account.add_stop_in_sleep(stack, length);
-        }
-        if wait.object.kind.is_lock() {
-            emitter.blame.add_waiter(object, pid, tid, &wait);
-            thread.lock = Some(object);
-        }
-
-        let ongoing = OngoingWait {
-            pid,
-            wait,
-            stack,
-            since: at,
-        };
-        self.deadlocks.begin_wait(tid, ongoing);
-        let state = State::waiting_for(object);
-        Some(SleepSite { stack, state })
-    }
-
-    fn end_wait(&mut self, tid: Tid) {
-        if let Some(thread) = self.threads.get_mut(tid)
-            && let Some(lock) = thread.lock.take()
-        {
-            self.emitter.blame.remove_waiter(lock);
-        }
-        self.deadlocks.end_wait(tid);
     }
 
     fn add_sample(&mut self, pid: Tid, tid: Tid, sample: Sample) {
@@ -353,6 +338,12 @@ impl Recorder {
         }
         self.threads.mark_unsettled(tid);
         self.holders.add_stack(pid, tid, stack, sample.watched);
+        if let Some(guards) = self.guards_in(pid, &sample.stack, sample.snapshot.as_deref(), None) {
+            self.holders.add_guards(tid, Holding { pid, stack, guards });
+        }
+        if let Some(wakers) = &mut self.emitter.wakers {
+            wakers.add_sample(pid, tid, sample.at, stack);
+        }
 
         // A stack that is cut cannot be compared with the others from its root on.
         let is_by_clock = matches!(sample.purpose, Purpose::Running | Purpose::Runnable);
@@ -370,7 +361,7 @@ impl Recorder {
 
     fn close_accounts(&mut self) {
         self.threads.close(self.spacing, &mut self.emitter);
-        record_blame(Settlement::Final, &mut self.threads, &mut self.emitter);
+        self.settle_blame(Settlement::Final);
     }
 
     /// Records that nothing is known of any thread from the last tick to `until`.
@@ -378,6 +369,10 @@ impl Recorder {
         self.close_accounts();
         self.threads.forget(&mut self.emitter);
         self.deadlocks.forget_waits();
+        self.holders.sleepers.forget_waits();
+        if let Some(wakers) = &mut self.emitter.wakers {
+            wakers.forget_threads();
+        }
 
         let seconds = |time: Nanos| time as f64 / SECOND as f64;
         let length = seconds(until.saturating_sub(self.emitter.now()));

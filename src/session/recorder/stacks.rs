@@ -1,11 +1,12 @@
 //! Numbering the stacks, locations and modules of a run, with a record for each new one.
 
-use crate::inspect::Inspector;
+use crate::analysis::clues::{Clue, ForeignLock};
+use crate::inspect::{Inspector, spin};
 use crate::model::record::{LocationRecord, Record};
 use crate::model::{Id, LocationId, ModuleIndex, StackId, Table};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
-use crate::symbol::{ModuleRecord, Resolved};
+use crate::symbol::{Call, ModuleRecord, Resolved};
 use crate::target::Process;
 use crate::unwind::{End, Frame, FrameKind, Stack};
 use rustc_hash::FxHashMap;
@@ -39,7 +40,7 @@ struct Location {
     _names: Option<Arc<Resolved>>,
 }
 
-#[derive(PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct StackKey {
     caller: Option<StackId>,
     location: LocationId,
@@ -50,7 +51,45 @@ pub struct Stacks {
     modules: Modules,
     locations: FxHashMap<LocationKey, Location>,
     stacks: FxHashMap<StackKey, StackId>,
-    callers: Table<StackId, Option<StackId>>,
+    nodes: Table<StackId, Node>,
+    /// What the locations tell that tell anything.
+    signs: FxHashMap<LocationId, Signs>,
+}
+
+/// What a stack's frames tell of a thread that is in it.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Signs {
+    /// If it is blocked, it waits for this lock of its program's own making.
+    pub lock: Option<ForeignLock>,
+    /// If it runs, it spins for a lock.
+    pub is_spinning: bool,
+}
+
+impl Signs {
+    fn of(frame: &Frame, names: &Resolved) -> Signs {
+        let mut outermost_first = names.calls.iter().rev();
+        let lock_of = |call: &Call| match Clue::of_function(call.function.as_deref()?)? {
+            Clue::Lock(lock) => Some(lock),
+            _ => None,
+        };
+        Signs {
+            lock: outermost_first.find_map(lock_of),
+            is_spinning: spin::is_spinning(frame, names),
+        }
+    }
+
+    /// A lock is best described by the function that asks for it.
+    fn with_inner(self, inner: Signs) -> Signs {
+        Signs {
+            lock: self.lock.or(inner.lock),
+            is_spinning: self.is_spinning || inner.is_spinning,
+        }
+    }
+}
+
+struct Node {
+    key: StackKey,
+    signs: Signs,
 }
 
 impl Stacks {
@@ -84,11 +123,24 @@ impl Stacks {
 
     /// The outermost of a stack's callers, up to the stack itself but at most so many.
     pub fn outermost(&self, stack: StackId, most: usize) -> Vec<StackId> {
-        let inwards = std::iter::successors(Some(stack), |&stack| self.callers[stack]);
-        let mut calls: Vec<StackId> = inwards.collect();
+        let outwards = std::iter::successors(Some(stack), |&stack| self.nodes[stack].key.caller);
+        let mut calls: Vec<StackId> = outwards.collect();
         calls.reverse();
         calls.truncate(most);
         calls
+    }
+
+    pub fn signs(&self, stack: StackId) -> Signs {
+        self.nodes[stack].signs
+    }
+
+    /// The id of a stack with a remark before its outermost frame.
+    pub fn marked(&mut self, text: &str, stack: StackId, records: &mut Vec<Record>) -> StackId {
+        let mut id = self.remark(None, text.into(), None, records);
+        for call in self.outermost(stack, usize::MAX) {
+            id = self.extend(Some(id), self.nodes[call].key.location, records);
+        }
+        id
     }
 
     /// The id of the caller's stack with one more frame, which is not code.
@@ -124,7 +176,11 @@ impl Stacks {
         let key = StackKey { caller, location };
         *self.stacks.entry(key).or_insert_with(|| {
             records.push(Record::Stack { caller, location });
-            self.callers.push(caller);
+
+            let outer = caller.map(|caller| self.nodes[caller].signs);
+            let inner = self.signs.get(&location).copied().unwrap_or_default();
+            let signs = outer.unwrap_or_default().with_inner(inner);
+            self.nodes.push(Node { key, signs });
             next
         })
     }
@@ -196,6 +252,11 @@ impl Stacks {
             let describe = || inspector.report_module(module);
             location.module = Some(self.modules.index_of(key, describe, records));
         }
+        let signs = Signs::of(frame, &names);
+        if signs != Signs::default() {
+            self.signs.insert(id, signs);
+        }
+
         names.write_to(&mut location);
         records.push(Record::Location(location));
         slot.insert(Location {

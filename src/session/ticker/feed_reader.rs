@@ -7,14 +7,17 @@ use super::roster::{Fork, Roster};
 use super::samples::{PendingSample, SampleQueue};
 use crate::capture::{Capturer, Words};
 use crate::model::Nanos;
-use crate::perf::{Change, Feed, RawSample, Record};
-use crate::session::observation::{Activity, Purpose, Seen};
+use crate::perf::{Change, Context, Feed, RawSample, Record};
+use crate::session::observation::{Activity, Purpose, Seen, Waking};
 use crate::sys::{self, Tid};
 use log::{debug, trace};
 use rustc_hash::FxHashSet;
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 const MAX_UNRELATED_PIDS: usize = 4096;
+
+static OWN_PID: LazyLock<Tid> = LazyLock::new(|| std::process::id() as Tid);
 
 pub struct FeedReader {
     pub feed: Feed,
@@ -23,6 +26,8 @@ pub struct FeedReader {
     pub read_until: Nanos,
     /// Every switch is being recorded. The feed turns that off for a while if there are too many.
     has_switches: bool,
+    /// When the latest window of recorded wake-ups began.
+    wakings_known_since: Nanos,
     /// Records have been lost, and some may have been of births.
     pub has_missed_births: bool,
     /// How many samples the kernel has dropped since the last tick.
@@ -45,6 +50,7 @@ impl FeedReader {
             follows_children,
             read_until: sys::clock::now(),
             has_switches: true,
+            wakings_known_since: 0,
             has_missed_births: false,
             lost_samples: 0,
             samples: SampleQueue::new(),
@@ -87,6 +93,15 @@ impl FeedReader {
         self.queue_sampled_waits(roster);
         self.feed
             .want_switch_samples(self.preemptions.are_worth_sampling(now));
+    }
+
+    /// Begins or ends a window of recorded wake-ups. That is done only just before a tick's looks,
+    /// so that a brief sleep which they find is as likely to end in a window as a long one.
+    pub fn pace_wakings(&mut self) {
+        if let Some(wakings) = &mut self.feed.wakings {
+            wakings.pace();
+            self.wakings_known_since = wakings.known_since().unwrap_or(self.wakings_known_since);
+        }
     }
 
     /// Empties the rings without taking their records in, so that they do not overflow while we do
@@ -164,6 +179,17 @@ impl FeedReader {
                     self.feed.anchor(parent_tid);
                 }
                 self.take_birth(pid, tid, parent_pid, at, roster);
+            }
+            Change::Woke { woken, context } => {
+                let waking = Waking {
+                    at,
+                    pid,
+                    tid,
+                    context,
+                    asleep_since: None,
+                    known_since: self.wakings_known_since.min(at),
+                };
+                take_waking(woken, waking, roster);
             }
             _ if !roster.follows(pid) => self.note_unrelated(pid),
             Change::Sample(raw) => self.queue_clock_sample(pid, tid, *raw, roster),
@@ -275,4 +301,19 @@ impl FeedReader {
             });
         }
     }
+}
+
+/// A thread that we wake for a stop goes back into the same wait.
+fn take_waking(woken: Tid, mut waking: Waking, roster: &mut Roster) {
+    let Some(thread) = roster.threads.get(&woken) else {
+        return;
+    };
+    if waking.context == Context::Thread && waking.pid == *OWN_PID {
+        return;
+    }
+
+    if let Some((Activity::Asleep, since)) = thread.switches.activity() {
+        waking.asleep_since = Some(since);
+    }
+    roster.observe(thread.pid, woken, Seen::Woken(waking));
 }

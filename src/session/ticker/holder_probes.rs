@@ -98,5 +98,6 @@ fn sample_in_kernel(watched: Words) -> Sample {
         weight: 1,
         stopped: Duration::ZERO,
         watched,
+        snapshot: None,
     }
 }

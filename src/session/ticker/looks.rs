@@ -11,7 +11,7 @@ use crate::session::budget::CpuTimer;
 use crate::session::observation::{
     Activity, Blocked, Found, Origin, Purpose, Sample, Seen, Spacing,
 };
-use crate::sys::Tid;
+use crate::sys::{self, Tid};
 use crate::target::Process;
 use log::trace;
 use std::sync::Arc;
@@ -196,6 +196,7 @@ impl Looks<'_> {
             _ => {}
         }
 
+        let began = sys::clock::now();
         match self.capturer.look(tid, self.conditions.sources_for(thread)) {
             Outcome::Gone => self.note_gone(tid),
             // A sweep has found it still asleep, which the recorder assumes anyway.
@@ -203,7 +204,7 @@ impl Looks<'_> {
             Outcome::Unchanged => self.report(&process, tid, Found::Unchanged),
             Outcome::Runnable => self.leave_to_feed(&process, tid),
             Outcome::Pending => self.note_pending(&process, tid),
-            Outcome::Captured(capture) => return self.take_capture(&process, *capture),
+            Outcome::Captured(capture) => return self.take_capture(&process, *capture, began),
         }
         false
     }
@@ -234,7 +235,7 @@ impl Looks<'_> {
     }
 
     /// Returns whether the capture is a sample, and not the stack of a blocked thread.
-    fn take_capture(&mut self, process: &Process, capture: Capture) -> bool {
+    fn take_capture(&mut self, process: &Process, capture: Capture, began: Nanos) -> bool {
         let Capture {
             tid,
             verdict,
@@ -264,6 +265,8 @@ impl Looks<'_> {
                     evidence,
                     stopped,
                     watched: capture.watched,
+                    snapshot: capture.snapshot.map(Box::new),
+                    found_after: began,
                 };
                 self.report(process, tid, Found::Blocked(Box::new(blocked)));
                 return false;
@@ -291,6 +294,7 @@ impl Looks<'_> {
             weight,
             stopped,
             watched: capture.watched,
+            snapshot: capture.snapshot.map(Box::new),
         };
         self.roster.observe(pid, tid, Seen::Sample(sample));
         true

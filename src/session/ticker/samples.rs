@@ -5,7 +5,7 @@
 
 use super::remappings::{Remapping, Remappings};
 use super::roster::Roster;
-use crate::capture::{Capturer, Words};
+use crate::capture::{Capturer, Snapshot, Words};
 use crate::model::{MILLISECOND, Nanos};
 use crate::perf::{Feed, RawSample, Record};
 use crate::session::budget::CpuTimer;
@@ -152,7 +152,9 @@ impl SampleQueue {
                 stack = Stack::missing(End::CodeChanged);
             }
 
+            let snapshot = Some(pending.raw).filter(|_| !pending.watched.is_empty());
             let sample = Sample {
+                snapshot: snapshot.and_then(Snapshot::of_sample).map(Box::new),
                 at,
                 stack,
                 purpose: pending.purpose,

@@ -33,6 +33,7 @@ impl Ticker {
 
         if let Some(perf) = &mut self.perf {
             perf.reader.read(&mut self.roster);
+            perf.reader.pace_wakings();
             perf.queue_probes
                 .collect(&self.roster, &mut perf.reader.samples);
         }

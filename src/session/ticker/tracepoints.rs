@@ -1,10 +1,11 @@
 //! Stacks that only the kernel's tracepoints can give without a stop: that of a thread which gets a
-//! fatal signal, and those that open descriptors. It takes root.
+//! fatal signal, and those that open descriptors. The tracepoint of wake-ups is opened here too.
+//! All take root.
 
 use super::Ticker;
 use crate::arch::syscall::OPENING_CALLS;
 use crate::model::{Nanos, SECOND};
-use crate::perf::Tracepoint;
+use crate::perf::{Tracepoint, Wakings};
 use crate::session::observation::{Event, Traced};
 use crate::target::FatalSignal;
 use log::debug;
@@ -41,6 +42,7 @@ impl Ticker {
         }
         if self.last_tick.is_none() {
             self.tracepoints.crashes = trace_crashes();
+            self.trace_wakings();
         }
 
         let request = &self.setup.shared.wants_openings;
@@ -52,6 +54,27 @@ impl Ticker {
             });
         }
         self.read_openings(now);
+    }
+
+    fn trace_wakings(&mut self) {
+        let Some(perf) = self
+            .perf
+            .as_mut()
+            .filter(|_| self.setup.options.learns_wakers())
+        else {
+            return;
+        };
+        match Wakings::open() {
+            Ok(wakings) => {
+                perf.reader.feed.wakings = Some(wakings);
+                perf.reader.pace_wakings();
+            }
+            Err(error) => {
+                let why = crate::sys::reason(&error);
+                self.events
+                    .push(Event::Note(format!("could not tell who ends waits: {why}")));
+            }
+        }
     }
 
     /// It must come before a process that has exited is dropped, since its code is needed.

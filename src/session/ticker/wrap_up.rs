@@ -44,6 +44,7 @@ impl Ticker {
             threads: self.roster.threads.len() as u32,
             pending: summary.pending.len() as u32,
             lost,
+            has_wakings: self.feed().is_some_and(|feed| feed.wakings.is_some()),
         };
         trace!(
             "tick: {} threads, {} due, {} pending, {} observations, {lost} samples lost",

@@ -32,7 +32,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
 /// Returns the room that is left, which is all of it if there is no deadlock.
 fn draw_deadlocks(canvas: &mut Canvas, area: Rect) -> Rect {
     let summary = canvas.state.summary();
-    let stuck_threads = summary.profile.waits.deadlocks.iter().flatten();
+    let stuck_threads = summary.profile.waits.stuck();
     let lines: Vec<Line> = stuck_threads
         .flat_map(|stuck| stuck_lines(summary, stuck, area.width))
         .take(layout::max_upper_rows(area))
@@ -41,7 +41,16 @@ fn draw_deadlocks(canvas: &mut Canvas, area: Rect) -> Rect {
         return area;
     }
 
-    let inner = canvas.titled(area, "Deadlock");
+    let mut deadlocks = summary.profile.waits.deadlocks.iter();
+    let is_likely = deadlocks.all(|deadlock| deadlock.is_likely);
+    let inner = canvas.titled(
+        area,
+        if is_likely {
+            "Likely deadlock"
+        } else {
+            "Deadlock"
+        },
+    );
     let rest = parts::below(inner, lines.len());
     canvas.lines(inner, lines);
     rest
@@ -114,6 +123,8 @@ fn draw_stacks(
         let calls = summary
             .names
             .brief_stack(profile, row.stack(), LOCK_STACK_CALLS);
-        TableRow::new([share, calls])
+        let is_likely = profile.code.is_of_likely_holder(row.stack());
+        let mark = if is_likely { "(likely) " } else { "" };
+        TableRow::new([share, format!("{mark}{calls}")])
     });
 }
