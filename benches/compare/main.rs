@@ -9,7 +9,6 @@ mod crash;
 mod dumps;
 mod growth;
 mod keys;
-mod postgres;
 mod roots;
 mod sampling;
 mod shares;

@@ -2,9 +2,9 @@
 //! threads agree with gdb.
 
 use crate::harness::audit::audit;
+use crate::harness::postgres::Postgres;
 use crate::harness::servers::{self, attachable};
 use crate::harness::*;
-use crate::postgres::Postgres;
 use std::path::Path;
 use std::time::Duration;
 

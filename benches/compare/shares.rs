@@ -1,7 +1,7 @@
 //! Where rtop says that a real server's CPU time goes, beside `perf record` over the same seconds.
 
+use crate::harness::postgres::Postgres;
 use crate::harness::*;
-use crate::postgres::Postgres;
 use std::collections::HashMap;
 
 const SECONDS: u32 = 20;

@@ -26,7 +26,7 @@ impl ThreadTotals {
     /// The time in which the thread had work to do: it ran, or waited for a CPU or a lock.
     pub fn active_time(&self, io: IoWaits) -> Micros {
         let without_io = self.values[CPU] + self.values[RUN_QUEUE] + self.values[LOCK_WAIT];
-        // Spinning counts as both running and waiting for a lock.
+        // Spinning counts as waiting for a lock too.
         let without_io = without_io.min(self.values[WALL]);
         match io {
             IoWaits::Active => without_io + self.io_us,

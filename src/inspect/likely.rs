@@ -1,8 +1,7 @@
 //! From the guards of threads to the likely holders of locks, and to the cycles that those close.
 
 use super::ThreadWait;
-use super::guards::Guard;
-use super::wait::{Access, Holder, Kind, Likely, Object, Wait};
+use super::wait::{Access, Guard, Holder, Kind, Likely, Object, Wait};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 

@@ -44,6 +44,12 @@ pub fn is_spinning(frame: &Frame, names: &Resolved) -> bool {
     !frame.is_return_address && follows_pause(frame, functions().any(mentions_lock))
 }
 
+/// Whether the frame gives up its CPU without waiting for anything.
+pub fn yields(names: &Resolved) -> bool {
+    let function = names.calls.last().and_then(|call| call.function.as_deref());
+    function.is_some_and(|name| name.ends_with("sched_yield"))
+}
+
 /// A lock's fast path may be part of the same loop, but has an atomic instruction where the waiting
 /// has a `pause`. A loop that leads to no such instruction waits for something else, unless its name
 /// says otherwise, as that of a ticket lock may.

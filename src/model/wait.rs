@@ -32,6 +32,7 @@ kinds! {
     FileLock "file-lock" "waiting for a file lock" "waiting for a file lock on",
     Lock "lock" "waiting for a lock" "waiting for",
     Spin "spin" "spinning for a lock" "spinning for",
+    Yield "yield" "yielding its CPU for a lock" "yielding its CPU for",
     Condvar "condvar" "waiting on a condition variable" "waiting on condition variable",
     Semaphore "semaphore" "waiting on a semaphore" "waiting on semaphore",
     Barrier "barrier" "waiting at a barrier" "waiting at barrier",
@@ -60,8 +61,13 @@ impl Kind {
     pub fn is_lock(self) -> bool {
         matches!(
             self,
-            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock | Kind::Lock | Kind::Spin
-        )
+            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock | Kind::Lock
+        ) || self.is_spinning()
+    }
+
+    /// Whether the thread keeps trying a lock, and is not blocked. Which lock that is is not known.
+    pub fn is_spinning(self) -> bool {
+        matches!(self, Kind::Spin | Kind::Yield)
     }
 
     pub fn is_io(self) -> bool {
@@ -121,7 +127,8 @@ impl Object {
         let kind = self.kind.code();
         match (self.kind, self.identity()) {
             (Kind::Lock, Some(identity)) => identity,
-            (Kind::Spin, None) => "any lock that is spun for".into(),
+            (Kind::Spin, _) => "locks that threads spin for".into(),
+            (Kind::Yield, _) => "locks that threads yield their CPU for".into(),
             (_, Some(identity)) => format!("{kind} {identity}"),
             (_, None) => kind.to_owned(),
         }

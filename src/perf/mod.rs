@@ -18,6 +18,6 @@ mod wakings;
 pub use access::{Access, why_refused};
 pub use feed::{Feed, FeedOptions};
 pub use probe::{Probe, Probed};
-pub use record::{Change, RawSample, Record};
+pub use record::{Change, Context, RawSample, Record};
 pub use tracepoint::{Hit, Tracepoint};
-pub use wakings::{Context, Wakings};
+pub use wakings::Wakings;

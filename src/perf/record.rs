@@ -1,7 +1,6 @@
 //! The records of a ring, and the attributes that ask for them. Every record has its thread and its
 //! time. perf_event_open(2) gives their layouts.
 
-use super::wakings::Context;
 use crate::arch::{self, Registers};
 use crate::model::Nanos;
 use crate::sys::Tid;
@@ -94,6 +93,17 @@ pub enum Change {
     Lost(u64),
     /// The kernel holds samples back until its next tick, because they come too fast.
     Throttled,
+}
+
+/// What the thread of a record was doing when it woke another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Context {
+    /// The waking is its own doing.
+    Thread,
+    /// It was interrupted, as by a timer or a disk.
+    HardInterrupt,
+    /// It was doing the kernel's deferred work, such as delivering packets.
+    SoftInterrupt,
 }
 
 /// What the samples of an event hold.

@@ -5,7 +5,7 @@
 //! are recorded only in windows, whose times do not depend on which thread sleeps or for how long.
 
 use super::access::map_ring;
-use super::record::{Change, Record};
+use super::record::{Change, Context, Record};
 use super::rings::is_online;
 use crate::model::{Nanos, SECOND};
 use crate::sys::perf::bindings::{self as perf, perf_event_attr};
@@ -25,17 +25,6 @@ const FLAGS_OFFSET: usize = 2;
 const IN_HARD_INTERRUPT: u8 = 0x08;
 const IN_SOFT_INTERRUPT: u8 = 0x10;
 const MAX_FIELD_BYTES: usize = 128;
-
-/// What the thread of a record was doing when it woke another.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Context {
-    /// The waking is its own doing.
-    Thread,
-    /// It was interrupted, as by a timer or a disk.
-    HardInterrupt,
-    /// It was doing the kernel's deferred work, such as delivering packets.
-    SoftInterrupt,
-}
 
 pub struct Wakings {
     rings: Vec<Ring>,

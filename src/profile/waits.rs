@@ -52,6 +52,7 @@ impl Waits {
     pub fn metrics_of(&self, state: State) -> &'static [MetricId] {
         match self.object_of(state) {
             Some(object) if object.kind == Kind::Spin => &[WALL, CPU, LOCK_WAIT],
+            Some(object) if object.kind == Kind::Yield => &[WALL, OFF_CPU, RUN_QUEUE, LOCK_WAIT],
             Some(object) if object.kind.is_lock() => &[WALL, OFF_CPU, LOCK_WAIT],
             Some(_) => &[WALL, OFF_CPU],
             None if state == State::RUNNING => &[WALL, CPU],

@@ -138,6 +138,13 @@ fn a_thread_that_was_refused_an_inheriting_mutex_is_reported() {
 }
 
 #[test]
+fn a_shared_mutex_whose_holder_is_a_zombie_is_a_deadlock() {
+    let target = start(fixture("waits/zombie_holder.c"), "").settled(0);
+    let text = rstack(&format!("--check {target}")).exits(3).stdout;
+    assert_has(&text, "a thread waits for a lock whose holder has exited");
+}
+
+#[test]
 fn a_cycle_with_a_timeout_in_it_is_no_deadlock() {
     let target = start(fixture("waits/deadlock.c"), "timed").settled(0);
     rstack(&format!("--check {target}")).ok();

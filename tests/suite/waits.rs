@@ -275,7 +275,7 @@ fn cpp() {
 }
 
 #[test]
-fn rust_records_no_owner_and_we_say_so() {
+fn rust_records_no_owner_so_one_is_only_likely() {
     let target = spawn(&mut servers::attachable(example("rust_waits")))
         .ready()
         .settled(0);
@@ -299,6 +299,6 @@ fn rust_records_no_owner_and_we_say_so() {
     assert_waits(&process, &Value::Null, expected);
     assert_has(
         &rstack(&format!("{target} --thread lot_mutex")).stdout,
-        "), holder unknown\n",
+        &format!("), likely held by LWP {target} "),
     );
 }

@@ -6,7 +6,6 @@ use crate::analysis::activity::Activity;
 use crate::analysis::clues::Clue;
 use crate::analysis::locks::{self, Lock};
 use crate::analysis::sums::ranked;
-use crate::model::wait::Kind;
 use crate::model::{ObjectId, StackId};
 
 /// How many of a lock's stacks are merged to find the code to blame.
@@ -31,15 +30,20 @@ impl Finder<'_> {
         let locks = locks::locks(self.profile, self.case.cells);
         let lock = locks.iter().find(is_contended)?;
 
+        let (lock, waiters) = match self.lock_spun_for(lock, &locks) {
+            Some(blocking) => (blocking, blocking.mean_waiters + lock.mean_waiters),
+            None => (lock, lock.mean_waiters),
+        };
         let chain = self.chain_from(lock, &locks);
-        let waiters = lock.mean_waiters;
         let name = self.lock_name(lock);
         let (text, stack) = match chain[..] {
             [] => {
                 let stack = self.heaviest_stack(&lock.waiters)?;
                 let place = self.describe_place(stack);
                 let text = match self.profile.waits.objects[lock.object].kind {
-                    Kind::Spin => format!("{waiters:.1} threads spin for a lock in {place}"),
+                    kind if kind.is_spinning() => {
+                        format!("{waiters:.1} threads spin for a lock in {place}")
+                    }
                     _ => format!(
                         "{waiters:.1} threads wait for {name} in {place}, and its holder is unknown"
                     ),
@@ -69,6 +73,18 @@ impl Finder<'_> {
         let mut finding = Finding::new(FindingKind::Lock, text);
         finding.stack = Some(stack);
         Some(finding.about(Subject::Lock(lock.object)))
+    }
+
+    /// Spinning does not tell its lock. But threads that give it up block in the same place.
+    fn lock_spun_for<'l>(&self, spinning: &Lock, all: &'l [Lock]) -> Option<&'l Lock> {
+        let is_spinning = |lock: &Lock| self.profile.waits.objects[lock.object].kind.is_spinning();
+        let place_of = |lock: &Lock| Some(self.place(self.heaviest_stack(&lock.waiters)?));
+        let place = place_of(spinning).filter(|_| is_spinning(spinning))?;
+
+        let mut there = all
+            .iter()
+            .filter(|lock| !is_spinning(lock) && place_of(lock) == Some(place));
+        there.next().filter(|_| there.next().is_none())
     }
 
     fn lock_name(&self, lock: &Lock) -> String {

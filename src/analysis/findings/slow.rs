@@ -5,7 +5,7 @@ use crate::analysis::activity::Activity;
 use crate::analysis::clues::Clue;
 use crate::analysis::places::PlaceKey;
 use crate::analysis::stalls::Stall;
-use crate::model::metric::{CPU, RUN_QUEUE};
+use crate::model::metric::CPU;
 use crate::model::record::State;
 use crate::text::{percent, time};
 use rustc_hash::FxHashSet;
@@ -107,7 +107,11 @@ impl Finder<'_> {
 
     fn starvation(&self) -> Option<Finding> {
         let running = self.profile.sum(CPU, self.case.cells);
-        let queued = self.profile.sum(RUN_QUEUE, self.case.cells);
+        let spots = self
+            .spots
+            .iter()
+            .filter(|spot| spot.activity == Activity::Runnable);
+        let queued: u64 = spots.map(|spot| spot.time).sum();
         let least_queued = MIN_CPU_WAITERS * 1e6 * self.profile.seconds().max(1.0);
         if queued <= running / 2 || queued as f64 <= least_queued {
             return None;

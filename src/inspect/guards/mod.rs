@@ -9,9 +9,7 @@ mod code;
 mod memory;
 mod paths;
 
-pub use paths::Route;
-
-use super::wait::{Kind, Object, Wait, clues};
+use super::wait::{Guard, Kind, Object, Route, Wait, clues};
 use crate::arch::machine::Machine;
 use crate::arch::{CALLEE_SAVED, Memory, RED_ZONE, Registers};
 use crate::capture::Snapshot;
@@ -44,26 +42,6 @@ pub struct Suspect<'a> {
     pub can_be_stopped: bool,
     /// What it waits for. `None` if it can run.
     pub awaited: Option<&'a Object>,
-}
-
-/// A thread's claim to a lock. It may as well be to a counter that its code treats like one, so it
-/// means something only for an address that is known to be a lock's.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Guard {
-    pub lock: u64,
-    /// If the lock is an rwlock, it is held for reading.
-    pub is_shared: bool,
-    /// If the lock is a mutex, it may be the one that a condition variable has unlocked.
-    may_be_lent: bool,
-    /// The index of the frame that is to release it, and the code of that frame that says so.
-    pub frame: usize,
-    pub route: Route,
-}
-
-impl Guard {
-    pub fn holds(&self, lock: &Object) -> bool {
-        lock.address == Some(self.lock) && (lock.kind == Kind::Rwlock || !self.may_be_lent)
-    }
 }
 
 /// What a thread's frames have told.

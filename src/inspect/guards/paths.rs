@@ -3,6 +3,7 @@
 
 use super::code::{Code, Role};
 use crate::arch::machine::{Machine, Step, Target, Update};
+use crate::inspect::wait::Route;
 use crate::module::Placed;
 use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
@@ -54,23 +55,11 @@ impl Locks {
     }
 }
 
-/// Which code of a frame is followed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Route {
-    /// The code that would run if its call failed with a panic or an exception. The compiler has
-    /// made that to drop exactly the guards that are alive.
-    Cleanup,
-    /// The code that it will run next.
-    Onwards,
-}
-
-impl Route {
-    /// The most instructions that are followed for a frame, and for one of its calls.
-    fn budgets(self) -> (usize, usize) {
-        match self {
-            Route::Cleanup => (10_000, 2_000),
-            Route::Onwards => (3_000, 400),
-        }
+/// The most instructions that are followed for a frame, and for one of its calls.
+fn budgets(route: Route) -> (usize, usize) {
+    match route {
+        Route::Cleanup => (10_000, 2_000),
+        Route::Onwards => (3_000, 400),
     }
 }
 
@@ -131,7 +120,7 @@ pub struct Follower<'a> {
 
 impl Follower<'_> {
     pub fn follow(&mut self, machine: Machine) -> Effects {
-        let (mut budget, _) = self.route.budgets();
+        let (mut budget, _) = budgets(self.route);
         self.search(machine, 0, 0, &mut budget).effects
     }
 
@@ -298,7 +287,7 @@ impl Follower<'_> {
 
         let mut inner = path.machine.clone();
         inner.enter(function);
-        let allowed = self.route.budgets().1.min(*left - *left / 4);
+        let allowed = budgets(self.route).1.min(*left - *left / 4);
         let mut unused = allowed;
         let mut called = self.search(inner, path.decided, search.depth + 1, &mut unused);
         *left -= allowed - unused;

@@ -9,6 +9,7 @@ mod explain;
 pub(super) mod file;
 mod futex;
 mod glibc;
+mod guard;
 mod musl;
 mod primitive;
 mod rust;
@@ -17,8 +18,8 @@ mod thread_ids;
 
 pub use crate::model::wait::{Access, Kind, Object};
 pub(super) use explain::Explainer;
+pub use guard::{Guard, Likely, Route};
 
-use super::guards::Guard;
 use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
@@ -53,15 +54,6 @@ pub enum Holder {
     /// The kernel refused a priority-inheriting mutex because of a deadlock, and glibc then sleeps
     /// for ever.
     Refused,
-}
-
-/// The threads whose guards say that they hold a lock which records no holder.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Likely {
-    /// There is one at least, and more only if they read.
-    pub holders: Vec<(Tid, Guard)>,
-    /// Whether they hold an rwlock for reading.
-    pub are_readers: bool,
 }
 
 /// The address at which a lock keeps the id of its holder.

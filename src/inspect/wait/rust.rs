@@ -15,15 +15,10 @@ const FRAMES_OF_WAIT: usize = 3;
 /// How many instructions of each of those are followed.
 const MAX_STEPS: usize = 128;
 
-/// The start of the names of each lock's methods, and what we call the lock.
-const LOCKS: [(&str, &str); 6] = [
-    ("std::sync::poison::mutex::Mutex<", "Mutex"),
-    ("std::sync::mutex::Mutex<", "Mutex"),
-    ("lock_api::mutex::Mutex<", "Mutex"),
-    ("std::sync::poison::rwlock::RwLock<", "RwLock"),
-    ("std::sync::rwlock::RwLock<", "RwLock"),
-    ("lock_api::rwlock::RwLock<", "RwLock"),
-];
+/// Parts of the paths of the sources that have the locks which users see. A program that has only
+/// line tables does not give their methods whole names.
+const LIBRARIES: [&str; 2] = ["library/std/src/sync/", "/lock_api"];
+const LOCKS: [(&str, &str); 2] = [("/mutex.rs", "Mutex"), ("/rwlock.rs", "RwLock")];
 const MAX_TYPE_LENGTH: usize = 120;
 
 /// Whether the kernel sees what it would of std's `Mutex`. A condition variable that has been
@@ -58,11 +53,10 @@ pub fn lock_type(frame: &Frame, symbols: &mut Symbolizer) -> Option<String> {
     let calls = &symbols.at(module, address).calls;
 
     let (index, lock) = calls.iter().enumerate().find_map(|(index, call)| {
-        let function = call.function.as_deref()?.trim_start_matches('<');
-        let (_, lock) = LOCKS
-            .iter()
-            .find(|(start, _)| function.starts_with(start))?;
-        Some((index, lock))
+        let path = &call.at.file.as_ref()?.path;
+        let (_, lock) = LOCKS.iter().find(|(file, _)| path.ends_with(file))?;
+        let is_of_library = LIBRARIES.iter().any(|library| path.contains(library));
+        is_of_library.then_some((index, lock))
     })?;
     // An optimiser keeps one copy of the methods that it does not inline, for all types alike.
     if index > 0 && index + 1 == calls.len() {

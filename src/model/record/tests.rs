@@ -174,6 +174,11 @@ fn records_of_waits() {
         description: "a".into(),
     };
     pin(
+        Record::LikelyDeadlock(vec![stuck.clone()]),
+        r#"{"likely_deadlock":[{"thread":1,"stack":2,"description":"a"}]}"#,
+    );
+    pin(Record::Wakers, r#""wakers""#);
+    pin(
         Record::Deadlock(vec![stuck]),
         r#"{"deadlock":[{"thread":1,"stack":2,"description":"a"}]}"#,
     );

@@ -245,12 +245,13 @@ impl Emitter {
             Ok(stack) => stack,
             Err(why) => self.stack_id(0, &Stack::missing(why)),
         };
+        let signs = self.stacks.signs(stack);
+        let mut waiting_for = |kind| State::waiting_for(self.object_id(0, &Object::of_kind(kind)));
         let state = match time.state {
-            Some(State::RUNNING) if self.stacks.signs(stack).is_spinning => {
-                State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Spin)))
-            }
+            Some(State::RUNNING) if signs.is_spinning => waiting_for(Kind::Spin),
+            Some(State::QUEUED) if signs.is_spinning && signs.yields => waiting_for(Kind::Yield),
             Some(state) => state,
-            None => State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Syscall))),
+            None => waiting_for(Kind::Syscall),
         };
 
         if time.state.is_none_or(|state| state.object().is_some()) {

@@ -30,7 +30,7 @@ impl Objects {
             object: object.clone(),
         };
 
-        let is_lock = object.kind.is_lock();
+        let is_lock = object.kind.is_lock() && !object.kind.is_spinning();
         let count_of_its_sort = if is_lock {
             self.locks.len()
         } else {
@@ -51,7 +51,7 @@ impl Objects {
         })
     }
 
-    /// The lock that a thread in this state waits for.
+    /// The lock that a thread in this state is blocked on.
     pub fn lock_of(&self, state: State) -> Option<ObjectId> {
         state.object().filter(|object| self.locks.contains(object))
     }

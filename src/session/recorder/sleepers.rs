@@ -2,9 +2,8 @@
 //! process waits for a lock that records no holder.
 
 use crate::inspect::Inspector;
-use crate::inspect::guards::Guard;
 use crate::inspect::likely::Claims;
-use crate::inspect::wait::Wait;
+use crate::inspect::wait::{Guard, Wait};
 use crate::model::StackId;
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};

@@ -63,6 +63,8 @@ pub struct Signs {
     pub lock: Option<ForeignLock>,
     /// If it runs, it spins for a lock.
     pub is_spinning: bool,
+    /// If it waits for a CPU, it has given that up itself.
+    pub yields: bool,
 }
 
 impl Signs {
@@ -75,6 +77,7 @@ impl Signs {
         Signs {
             lock: outermost_first.find_map(lock_of),
             is_spinning: spin::is_spinning(frame, names),
+            yields: spin::yields(names),
         }
     }
 
@@ -83,6 +86,7 @@ impl Signs {
         Signs {
             lock: self.lock.or(inner.lock),
             is_spinning: self.is_spinning || inner.is_spinning,
+            yields: self.yields || inner.yields,
         }
     }
 }

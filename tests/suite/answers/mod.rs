@@ -3,9 +3,11 @@
 mod crashes;
 mod families;
 mod growth;
+mod guards;
 mod own_code;
 mod stalls;
 mod unknowns;
+mod wakers;
 
 use crate::harness::*;
 use serde_json::Value;

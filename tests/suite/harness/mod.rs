@@ -8,6 +8,7 @@ mod build;
 pub mod heap;
 mod output;
 mod peers;
+pub mod postgres;
 mod process;
 pub mod servers;
 mod skip;

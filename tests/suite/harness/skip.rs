@@ -4,13 +4,17 @@ use std::io::Write;
 
 /// What a test may lack in CI, with the reason. Any other skip there fails, since it would
 /// otherwise go unnoticed for ever.
-const EXCUSED_IN_CI: [(&str, &str); 8] = [
+const EXCUSED_IN_CI: [(&str, &str); 9] = [
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
     ("Linux 6.0", "the machine has one kernel only"),
     (
         "a machine that 64 threads overload",
         "it may have more CPUs",
+    ),
+    (
+        "the machine's own pid namespace",
+        "CI may run in a container",
     ),
     ("a glibc ", "an old glibc lacks some features"),
     ("gVisor", "make test-platforms runs it"),

@@ -1,6 +1,6 @@
 //! A PostgreSQL server on loopback, with pgbench's tables.
 
-use crate::harness::*;
+use super::*;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
