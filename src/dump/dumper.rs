@@ -135,6 +135,7 @@ impl Dumper {
         if holders::is_any_untold(&threads) {
             self.add_likely_holders(process, &mut threads, &mut raw_stacks)?;
         }
+        holders::name_locks(&mut self.inspector, process, &mut threads, &raw_stacks);
         holders::drop_unawaited_hidden(&mut threads);
         sort_crashed_first(process, &mut threads);
 

@@ -1,5 +1,5 @@
 //! The holders that a dump has to search for: those of locks that record none, and those that were
-//! not asked for.
+//! not asked for. The names of locks on the heap take a search too.
 //!
 //! Wherever a function here takes threads and raw stacks, they go together one for one.
 
@@ -14,6 +14,9 @@ use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
 use rustc_hash::{FxHashMap, FxHashSet};
+
+/// How many threads of a process are asked what their locks are.
+const MAX_WAITERS_ASKED: usize = 64;
 
 /// Whether a thread waits for a lock of which no holder has been found.
 pub fn is_any_untold(threads: &[Thread]) -> bool {
@@ -53,25 +56,62 @@ pub fn add_likely(
     unclear
 }
 
-fn guards_of(
+/// Names the locks that have only an address, where the variables of a waiter tell what they are.
+pub fn name_locks(
     inspector: &mut Inspector,
     process: &Process,
-    thread: &Thread,
-    stack: &RawStack,
-) -> Option<Guards> {
+    threads: &mut [Thread],
+    stacks: &[RawStack],
+) {
+    let mut names: FxHashMap<u64, String> = FxHashMap::default();
+    let mut asked = FxHashSet::default();
+    for (thread, stack) in threads.iter().zip(stacks) {
+        let Some(lock) = thread.wait.as_ref().and_then(Wait::nameless_lock) else {
+            continue;
+        };
+
+        // Waiters with the same frames would give the same answer.
+        let addresses = Vec::from_iter(stack.frames.iter().map(|frame| frame.address));
+        if !names.contains_key(&lock)
+            && asked.len() < MAX_WAITERS_ASKED
+            && asked.insert((lock, addresses))
+            && let Some(waiter) = suspect(process, thread, stack)
+            && let Some(name) = inspector.name_awaited_lock(process.pid(), &waiter)
+        {
+            names.insert(lock, name);
+        }
+    }
+
+    for wait in threads.iter_mut().filter_map(|thread| thread.wait.as_mut()) {
+        if let Some(lock) = wait.nameless_lock() {
+            wait.object.name = names.get(&lock).cloned();
+        }
+    }
+}
+
+fn suspect<'a>(process: &Process, thread: &'a Thread, stack: &'a RawStack) -> Option<Suspect<'a>> {
     let wait = thread.wait.as_ref();
     let registers = match &stack.snapshot {
         Some(snapshot) => snapshot.registers,
         None => Registers::of_blocked(stack.frames.first()?.address, wait?.sp, wait?.call.as_ref()),
     };
-    let mut suspect = Suspect {
+    Some(Suspect {
         frames: &stack.frames,
         registers,
         snapshot: stack.snapshot.as_ref(),
         is_at_rest: wait.is_some() || !process.can_run(),
         can_be_stopped: wait.is_some(),
         awaited: wait.map(|wait| &wait.object),
-    };
+    })
+}
+
+fn guards_of(
+    inspector: &mut Inspector,
+    process: &Process,
+    thread: &Thread,
+    stack: &RawStack,
+) -> Option<Guards> {
+    let mut suspect = suspect(process, thread, stack)?;
 
     // Most threads hold nothing, so it is cheaper to ask afterwards whether one was at rest.
     let guards = inspector.find_guards(process.pid(), &suspect);

@@ -5,6 +5,7 @@ pub mod deadlock;
 mod flow;
 pub mod guards;
 pub mod likely;
+mod lock_names;
 pub mod spin;
 pub mod wait;
 
@@ -16,6 +17,7 @@ use crate::target::{NO_POSITIONS, Process, UNREADABLE_CALLS};
 use crate::unwind::{End, Frame};
 use deadlock::{Deadlock, Waiter};
 use guards::{GuardFinder, Guards, Suspect};
+use lock_names::LockNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 use wait::{Explainer, Holder, Wait};
@@ -29,6 +31,7 @@ pub struct Inspector {
     /// One for each process that is followed, by pid.
     explainers: FxHashMap<Tid, Explainer>,
     guards: GuardFinder,
+    lock_names: LockNames,
 }
 
 /// A blocked thread, and what it waits for.
@@ -45,6 +48,7 @@ impl Inspector {
             symbolizer,
             explainers: FxHashMap::default(),
             guards: GuardFinder::default(),
+            lock_names: LockNames::default(),
         }
     }
 
@@ -113,6 +117,18 @@ impl Inspector {
         };
         let owner = wait::OwnerField::owner(owner_value);
         owner.is_some_and(|owner| explainer.own_id(tid) == Some(owner))
+    }
+
+    /// `Account::lock`, for the lock that a thread waits for, if its variables tell.
+    pub fn name_awaited_lock(&mut self, pid: Tid, waiter: &Suspect) -> Option<String> {
+        let process = self.explainers.get(&pid)?.process();
+        let mut modules = waiter
+            .frames
+            .iter()
+            .filter_map(|frame| Some(&frame.placed.as_ref()?.module));
+        let is_described =
+            modules.any(|module| self.symbolizer.has_debug_info(module) && !module.is_libc());
+        is_described.then(|| self.lock_names.of_awaited(process, &self.catalog, waiter))?
     }
 
     /// The locks that a thread of a followed process holds by its guards.

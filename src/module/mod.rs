@@ -74,6 +74,11 @@ impl Module {
         })
     }
 
+    /// Whether it is a shared C library, as opposed to a program that has one linked in.
+    pub fn is_libc(&self) -> bool {
+        self.name.contains(".so") && Libc::of(&self.path, self.symbols()) != Libc::Unknown
+    }
+
     /// The tables of Go's runtime, if the module has Go code.
     pub fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()

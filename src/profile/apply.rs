@@ -89,6 +89,9 @@ impl Profile {
             Record::Stopped { thread, length } => self.add_stop(thread, length)?,
 
             Record::Object(object) => self.waits.add_object(object),
+            Record::Named { object, name } => {
+                self.waits.objects.get_mut(object).ok_or(Invalid)?.name = Some(name);
+            }
             Record::Waiters { object, count } => self.add_waiters(object, count)?,
             Record::Deadlock(cycle) => self.add_deadlock(cycle, false)?,
             Record::LikelyDeadlock(cycle) => self.add_deadlock(cycle, true)?,

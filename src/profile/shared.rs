@@ -5,6 +5,7 @@
 
 use crate::model::Id;
 use rustc_hash::FxHashMap;
+use std::cmp::Ordering;
 use std::collections::VecDeque;
 use std::hash::Hash;
 use std::marker::PhantomData;
@@ -15,7 +16,7 @@ use std::sync::Arc;
 const TABLE_CHUNK: usize = 256;
 const QUEUE_CHUNK: usize = 2048;
 
-/// A table that can only grow.
+/// A table that never loses an item.
 #[derive(Clone)]
 pub struct SharedTable<I, T> {
     full: Vec<Arc<[T]>>,
@@ -69,6 +70,19 @@ impl<I: Id, T> SharedTable<I, T> {
             self.full.push(self.filling.drain(..).collect());
         }
         id
+    }
+
+    /// It copies the item's chunk if a clone of the table shares that.
+    pub(super) fn get_mut(&mut self, id: I) -> Option<&mut T>
+    where
+        T: Clone,
+    {
+        let (chunk, index) = (id.index() / TABLE_CHUNK, id.index() % TABLE_CHUNK);
+        match chunk.cmp(&self.full.len()) {
+            Ordering::Less => Arc::make_mut(&mut self.full[chunk]).get_mut(index),
+            Ordering::Equal => self.filling.get_mut(index),
+            Ordering::Greater => None,
+        }
     }
 }
 

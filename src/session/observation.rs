@@ -1,6 +1,7 @@
 //! What the ticker and the other threads of a session tell the recorder. Moments are on the clock
 //! of [`crate::sys::clock::now`].
 
+use crate::arch::Registers;
 use crate::capture::{Evidence, Snapshot, Words};
 use crate::counters;
 use crate::model::{MILLISECOND, Nanos, record};
@@ -227,6 +228,17 @@ pub struct Blocked {
     pub snapshot: Option<Box<Snapshot>>,
     /// The thread was not looked at before this time.
     pub found_after: Nanos,
+}
+
+impl Blocked {
+    pub fn registers(&self) -> Registers {
+        let Evidence { sp, call, .. } = self.evidence;
+        let pc = self.stack.native().first().map_or(0, |frame| frame.address);
+        let from_proc = || Registers::of_blocked(pc, sp, call.as_ref());
+        self.snapshot
+            .as_ref()
+            .map_or_else(from_proc, |snapshot| snapshot.registers)
+    }
 }
 
 /// The stack of a thread that could run.

@@ -4,6 +4,7 @@
 //! A value is shown only where the debug information places it and the bytes there are known. All
 //! else reads `<optimized out>` or `<unavailable>`.
 
+mod container;
 mod data;
 mod error;
 mod evaluate;

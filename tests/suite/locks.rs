@@ -145,6 +145,24 @@ fn a_shared_mutex_whose_holder_is_a_zombie_is_a_deadlock() {
 }
 
 #[test]
+fn locks_on_the_heap_are_named_by_their_objects() {
+    let expected = ["Account::lock", "Table::shards[2].lock"];
+    for flags in ["-O2", "-O0"] {
+        let target = start(fixture_with("waits/accounts.cpp", flags), "");
+        until("a dump has both names", || {
+            let text = rstack(&target.to_string()).ok().stdout;
+            expected.iter().all(|name| text.contains(name))
+        });
+
+        let profile = summary(format!("{target} -d 2"));
+        let mut names = Vec::from_iter(list(&profile["locks"]).iter().map(|lock| &lock["name"]));
+        names.retain(|name| !name.is_null());
+        names.sort_by_key(|name| name.as_str());
+        assert_eq!(names, expected, "{}", profile["locks"]);
+    }
+}
+
+#[test]
 fn a_cycle_with_a_timeout_in_it_is_no_deadlock() {
     let target = start(fixture("waits/deadlock.c"), "timed").settled(0);
     rstack(&format!("--check {target}")).ok();

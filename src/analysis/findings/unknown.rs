@@ -122,21 +122,24 @@ impl Finder<'_> {
         let &(lock, _) = by_lock.first()?;
 
         let (_, pid) = self.waiters(MIN_LOCK_WAITERS, |cell, _| lock_of(cell) == Some(lock))?;
-        Some(lock.what_is_unknown(pid))
+
+        // Wakers tell of a likely holder, but not while nobody is woken.
+        let mut waits = self.waits(|cell, _| lock_of(cell) == Some(lock));
+        let is_told =
+            waits.any(|(cell, _)| cell.state.object().is_some_and(|it| !self.lacks_holder(it)));
+        let mut threads = self.profile.threads.iter();
+        let is_stuck = threads.any(|thread| self.overdue_wait(thread).is_some());
+        (is_stuck || !is_told).then(|| lock.what_is_unknown(pid))
+    }
+
+    fn lacks_holder(&self, lock: ObjectId) -> bool {
+        let mut charges = self.profile.heaviest_charges(lock).iter();
+        charges.all(|charge| self.profile.code.is_remark(charge.cell.stack))
     }
 
     /// Threads that are stuck on different locks, for which no holder has been blamed.
     fn unproven_deadlock(&self) -> Option<String> {
         let profile = self.profile;
-        let lacks_holder = |&lock: &ObjectId| {
-            let charges = profile.heaviest_charges(lock);
-            let is_lock = profile.waits.objects[lock].kind.is_lock();
-            is_lock
-                && charges
-                    .iter()
-                    .all(|charge| profile.code.is_remark(charge.cell.stack))
-        };
-
         let overdue = profile
             .threads
             .iter()
@@ -149,7 +152,13 @@ impl Finder<'_> {
                     .is_none_or(|it| it == Clue::InTask)
         });
         let locks = overdue.filter_map(|(cell, _)| cell.state.object());
-        let locks = ranked(locks.filter(lacks_holder).map(|lock| (lock, 1)));
+        let locks = ranked(
+            locks
+                .filter(|&lock| {
+                    profile.waits.objects[lock].kind.is_lock() && self.lacks_holder(lock)
+                })
+                .map(|lock| (lock, 1)),
+        );
         let threads: u64 = locks.iter().map(|(_, waiters)| waiters).sum();
         (locks.len() > 1).then(|| holderless_locks(threads as usize))
     }

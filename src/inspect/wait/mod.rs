@@ -169,6 +169,13 @@ impl Wait {
         self.object.address.filter(|_| has_guards && is_untold)
     }
 
+    /// The address of the lock, if that is all that tells it from others.
+    pub fn nameless_lock(&self) -> Option<u64> {
+        let is_nameless =
+            matches!(self.object.kind, Kind::Mutex | Kind::Rwlock) && self.object.name.is_none();
+        self.object.address.filter(|_| is_nameless)
+    }
+
     /// Whether it is on a socket that is connected to this machine's own address.
     pub fn is_on_loopback(&self) -> bool {
         self.fd.is_some()

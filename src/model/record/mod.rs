@@ -50,6 +50,9 @@ pub enum Record {
     },
     #[serde(rename = "object")]
     Object(Object),
+    /// An object that had only an address has got a name.
+    #[serde(rename = "named", with = "arrays::of_two")]
+    Named { object: ObjectId, name: String },
     #[serde(rename = "thread")]
     Thread {
         #[serde(rename = "pid")]

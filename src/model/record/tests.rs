@@ -177,6 +177,8 @@ fn records_of_waits() {
         Record::LikelyDeadlock(vec![stuck.clone()]),
         r#"{"likely_deadlock":[{"thread":1,"stack":2,"description":"a"}]}"#,
     );
+    let (object, name) = (ObjectId(1), "a".into());
+    pin(Record::Named { object, name }, r#"{"named":[1,"a"]}"#);
     pin(Record::Wakers, r#""wakers""#);
     pin(
         Record::Deadlock(vec![stuck]),

@@ -10,6 +10,7 @@ use super::stacks::Stacks;
 use super::stays::EndedStay;
 use super::wakers::Wakers;
 use crate::inspect::Inspector;
+use crate::inspect::guards::Suspect;
 use crate::inspect::wait::{Kind, Object};
 use crate::model::record::{Record, State, Stay};
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, StackId, ThreadId};
@@ -160,6 +161,15 @@ impl Emitter {
 
     pub fn object_id(&mut self, pid: Tid, object: &Object) -> ObjectId {
         self.objects.id_of(pid, object, &mut self.records)
+    }
+
+    /// The name of a lock that was introduced without one. The variables of its first few waiters
+    /// are asked for it.
+    pub fn name_lock(&mut self, pid: Tid, lock: ObjectId, waiter: &Suspect) -> Option<String> {
+        let find = || self.inspector.name_awaited_lock(pid, waiter);
+        let has_copy = waiter.snapshot.is_some();
+        self.objects
+            .late_name(lock, has_copy, find, &mut self.records)
     }
 
     /// Records that a thread is in an episode, whose time goes on with the clock.

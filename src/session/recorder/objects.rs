@@ -9,6 +9,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// Beyond this many locks, and as many other things waited for, new ones are known by their kind
 /// alone.
 const MAX_OBJECTS: usize = 20_000;
+/// The names of so many locks are searched for, each with so many tries.
+const MAX_SEARCHES: usize = 256;
+const MAX_TRIES: u32 = 4;
 
 #[derive(PartialEq, Eq, Hash)]
 struct ObjectKey {
@@ -21,6 +24,14 @@ struct ObjectKey {
 pub struct Objects {
     ids: FxHashMap<ObjectKey, ObjectId>,
     locks: FxHashSet<ObjectId>,
+    searches: FxHashMap<ObjectId, NameSearch>,
+}
+
+/// The search for the name of a lock that has only an address.
+#[derive(Default)]
+struct NameSearch {
+    name: Option<String>,
+    tries: u32,
 }
 
 impl Objects {
@@ -49,6 +60,30 @@ impl Objects {
             records.push(Record::Object(key.object.clone()));
             next
         })
+    }
+
+    /// The name that `find` gives a lock, now or earlier. Without a copy of a waiter's stack, only a
+    /// long wait can tell, so that is tried once.
+    pub fn late_name(
+        &mut self,
+        lock: ObjectId,
+        has_copy: bool,
+        find: impl FnOnce() -> Option<String>,
+        records: &mut Vec<Record>,
+    ) -> Option<String> {
+        if self.searches.len() >= MAX_SEARCHES && !self.searches.contains_key(&lock) {
+            return None;
+        }
+
+        let search = self.searches.entry(lock).or_default();
+        let allowed = if has_copy { MAX_TRIES } else { 1 };
+        if search.name.is_none() && search.tries < allowed {
+            search.tries += 1;
+            search.name = find();
+            let named = |name| Record::Named { object: lock, name };
+            records.extend(search.name.clone().map(named));
+        }
+        search.name.clone()
     }
 
     /// The lock that a thread in this state is blocked on.

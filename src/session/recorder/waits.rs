@@ -21,7 +21,7 @@ impl Recorder {
         &mut self,
         pid: Tid,
         tid: Tid,
-        blocked: Blocked,
+        mut blocked: Blocked,
         at: Nanos,
     ) -> Option<SleepSite> {
         let emitter = &mut self.emitter;
@@ -39,13 +39,26 @@ impl Recorder {
         self.holders
             .sleepers
             .begin_wait(pid, tid, stack, &wait, guards);
-        self.holders.add_stack(pid, tid, stack, blocked.watched);
+        self.holders
+            .add_stack(pid, tid, stack, std::mem::take(&mut blocked.watched));
 
         let emitter = &mut self.emitter;
         if let Some(lock) = emitter.stacks.signs(stack).lock {
             count_as_lock(&mut wait, lock);
         }
         let object = emitter.object_id(pid, &wait.object);
+        if wait.nameless_lock().is_some() {
+            let registers = blocked.registers();
+            let waiter = Suspect {
+                frames: blocked.stack.native(),
+                registers,
+                snapshot,
+                is_at_rest: false,
+                can_be_stopped: false,
+                awaited: Some(&wait.object),
+            };
+            wait.object.name = emitter.name_lock(pid, object, &waiter);
+        }
         let site = SleepSite {
             stack,
             state: State::waiting_for(object),

@@ -322,7 +322,7 @@ fn a_convoy_is_blamed_on_its_slow_section_without_wakers() {
             let profile = assert_likely_blame(&arguments, "guards::slow_section", 0.8);
             assert!(profile["totals"].get("wake_blame_us").is_none());
 
-            let lock = &profile["locks"][0];
+            let lock = named(&profile["locks"], "guards::FIRST");
             assert!(functions(&lock["likely_holders"][0]).contains(&"guards::slow_section"));
             assert!(
                 list(&lock["holders"])
