@@ -10,6 +10,8 @@ use std::collections::BTreeMap;
 pub struct Lock {
     pub object: ObjectId,
     pub wait_us: Micros,
+    /// The part of that in which threads were not blocked, but kept trying.
+    pub spin_us: Micros,
     pub mean_waiters: f64,
     pub peak_waiters: u32,
     /// Stacks with the time waited in each, the longest first.
@@ -22,7 +24,7 @@ pub struct Lock {
 pub fn locks(profile: &Profile, cells: &[CellId]) -> Vec<Lock> {
     let mut by_lock: BTreeMap<ObjectId, Vec<CellId>> = BTreeMap::new();
     for &cell in cells {
-        if let Some(object) = profile.cells[cell].state.object()
+        if let Some(object) = profile.waits.awaited_in(profile.cells[cell].state)
             && profile.waits.objects[object].kind.is_lock()
         {
             by_lock.entry(object).or_default().push(cell);
@@ -35,9 +37,16 @@ pub fn locks(profile: &Profile, cells: &[CellId]) -> Vec<Lock> {
         if wait_us == 0 {
             continue;
         }
+
+        let is_spinning = |cell: &&CellId| {
+            let object = profile.waits.object_of(profile.cells[**cell].state);
+            object.is_some_and(|object| object.kind.is_spinning())
+        };
+        let spinning = cells.iter().filter(is_spinning);
         locks.push(Lock {
             object,
             wait_us,
+            spin_us: spinning.map(|&cell| profile.value(LOCK_WAIT, cell)).sum(),
             mean_waiters: wait_us as f64 / 1e6 / profile.seconds(),
             peak_waiters: profile.waits.peak_waiters(object).max(1),
             waiters: by_stack(profile, &cells, LOCK_WAIT),

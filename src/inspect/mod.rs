@@ -20,7 +20,7 @@ use guards::{GuardFinder, Guards, Suspect};
 use lock_names::LockNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
-use wait::{Explainer, Holder, Wait};
+use wait::{Explainer, Holder, SpunLock, Wait};
 
 /// Names the frames of any process, and explains the waits of those that it follows.
 ///
@@ -117,6 +117,21 @@ impl Inspector {
         };
         let owner = wait::OwnerField::owner(owner_value);
         owner.is_some_and(|owner| explainer.own_id(tid) == Some(owner))
+    }
+
+    /// The lock that a thread spins for, as the wait of a thread that is blocked on it would have it.
+    pub fn explain_spinning(&mut self, pid: Tid, suspect: &Suspect) -> Option<SpunLock> {
+        let explainer = self.explainers.get_mut(&pid)?;
+        let process = Arc::clone(explainer.process());
+        let frames = suspect.frames;
+        let spins = |&index: &usize| {
+            let names = self.symbolizer.frame(&process, &frames[index..]);
+            spin::is_spinning(&frames[index], &names)
+        };
+
+        let frame = (0..frames.len()).rfind(spins)?;
+        let address = self.guards.find_wanted(&process, suspect, frame)?;
+        Some(explainer.explain_spinning(address, &frames[frame..], &mut self.symbolizer))
     }
 
     /// `Account::lock`, for the lock that a thread waits for, if its variables tell.

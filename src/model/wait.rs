@@ -1,5 +1,6 @@
 //! The kinds of waits, the things that are waited for, and their names.
 
+use super::ObjectId;
 use serde::{Deserialize, Serialize};
 
 /// Defines [`Kind`] from a table. A row has the variant, its code, the wait in words, and the words
@@ -65,7 +66,7 @@ impl Kind {
         ) || self.is_spinning()
     }
 
-    /// Whether the thread keeps trying a lock, and is not blocked. Which lock that is is not known.
+    /// Whether the thread keeps trying a lock, and is not blocked.
     pub fn is_spinning(self) -> bool {
         matches!(self, Kind::Spin | Kind::Yield)
     }
@@ -102,6 +103,9 @@ pub struct Object {
     /// A variable, a path, a socket's addresses or a system call.
     #[serde(rename = "name", default, skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
+    /// For spinning, the object of the threads that are blocked on the same lock.
+    #[serde(rename = "lock", default, skip_serializing_if = "Option::is_none")]
+    pub lock: Option<ObjectId>,
 }
 
 impl Object {
@@ -110,6 +114,7 @@ impl Object {
             kind,
             address: None,
             name: None,
+            lock: None,
         }
     }
 
@@ -127,8 +132,8 @@ impl Object {
         let kind = self.kind.code();
         match (self.kind, self.identity()) {
             (Kind::Lock, Some(identity)) => identity,
-            (Kind::Spin, _) => "locks that threads spin for".into(),
-            (Kind::Yield, _) => "locks that threads yield their CPU for".into(),
+            (Kind::Spin, None) => "locks that threads spin for".into(),
+            (Kind::Yield, None) => "locks that threads yield their CPU for".into(),
             (_, Some(identity)) => format!("{kind} {identity}"),
             (_, None) => kind.to_owned(),
         }

@@ -88,7 +88,10 @@ impl Profile {
             Record::Stay(stay) => self.add_stay(stay)?,
             Record::Stopped { thread, length } => self.add_stop(thread, length)?,
 
-            Record::Object(object) => self.waits.add_object(object),
+            Record::Object(object) => {
+                check(object.lock.is_none_or(|lock| self.waits.objects.has(lock)))?;
+                self.waits.add_object(object);
+            }
             Record::Named { object, name } => {
                 self.waits.objects.get_mut(object).ok_or(Invalid)?.name = Some(name);
             }

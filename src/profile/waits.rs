@@ -34,6 +34,12 @@ impl Waits {
         Some(&self.objects[state.object()?])
     }
 
+    /// As [`State::object`], but the lock itself for a thread that spins for a known one.
+    pub fn awaited_in(&self, state: State) -> Option<ObjectId> {
+        let object = state.object()?;
+        Some(self.objects[object].lock.unwrap_or(object))
+    }
+
     /// The threads of all deadlocks.
     pub fn stuck(&self) -> impl Iterator<Item = &Stuck> {
         self.deadlocks.iter().flat_map(|deadlock| &deadlock.cycle)

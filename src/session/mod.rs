@@ -107,6 +107,8 @@ struct Shared {
     to_watch: Mutex<Option<WatchList>>,
     /// The recorder asks for the stacks that open descriptors, until the ticker takes the request.
     wants_openings: AtomicBool,
+    /// The recorder needs the registers and bytes of all samples, since threads spin for locks.
+    wants_snapshots: AtomicBool,
 }
 
 /// A run that is under way on threads of its own.

@@ -254,8 +254,9 @@ pub struct Sample {
     /// For how long we kept the thread stopped for this sample. If we did stop it, the thread
     /// counts as being in this stack until a look finds that it has run.
     pub stopped: Duration,
-    /// The watched words that are known for its instant, and with them its registers and bytes.
+    /// The watched words that are known for its instant.
     pub watched: Words,
+    /// It is there with watched words, and while the recorder asks for it.
     pub snapshot: Option<Box<Snapshot>>,
 }
 

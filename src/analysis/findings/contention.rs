@@ -30,12 +30,14 @@ impl Finder<'_> {
         let locks = locks::locks(self.profile, self.case.cells);
         let lock = locks.iter().find(is_contended)?;
 
-        let (lock, waiters) = match self.lock_spun_for(lock, &locks) {
-            Some(blocking) => (blocking, blocking.mean_waiters + lock.mean_waiters),
-            None => (lock, lock.mean_waiters),
-        };
+        let waiters = lock.mean_waiters;
         let chain = self.chain_from(lock, &locks);
         let name = self.lock_name(lock);
+        let wait = if lock.spin_us > lock.wait_us / 2 {
+            "spin"
+        } else {
+            "wait"
+        };
         let (text, stack) = match chain[..] {
             [] => {
                 let stack = self.heaviest_stack(&lock.waiters)?;
@@ -45,7 +47,7 @@ impl Finder<'_> {
                         format!("{waiters:.1} threads spin for a lock in {place}")
                     }
                     _ => format!(
-                        "{waiters:.1} threads wait for {name} in {place}, and its holder is unknown"
+                        "{waiters:.1} threads {wait} for {name} in {place}, and its holder is unknown"
                     ),
                 };
                 (text, stack)
@@ -53,7 +55,7 @@ impl Finder<'_> {
             [(_, stack)] => {
                 let held = self.describe_holder(stack);
                 (
-                    format!("{waiters:.1} threads wait for {name}, {held}"),
+                    format!("{waiters:.1} threads {wait} for {name}, {held}"),
                     stack,
                 )
             }
@@ -73,18 +75,6 @@ impl Finder<'_> {
         let mut finding = Finding::new(FindingKind::Lock, text);
         finding.stack = Some(stack);
         Some(finding.about(Subject::Lock(lock.object)))
-    }
-
-    /// Spinning does not tell its lock. But threads that give it up block in the same place.
-    fn lock_spun_for<'l>(&self, spinning: &Lock, all: &'l [Lock]) -> Option<&'l Lock> {
-        let is_spinning = |lock: &Lock| self.profile.waits.objects[lock.object].kind.is_spinning();
-        let place_of = |lock: &Lock| Some(self.place(self.heaviest_stack(&lock.waiters)?));
-        let place = place_of(spinning).filter(|_| is_spinning(spinning))?;
-
-        let mut there = all
-            .iter()
-            .filter(|lock| !is_spinning(lock) && place_of(lock) == Some(place));
-        there.next().filter(|_| there.next().is_none())
     }
 
     fn lock_name(&self, lock: &Lock) -> String {

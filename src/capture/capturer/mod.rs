@@ -157,6 +157,11 @@ impl Capturer {
         }
     }
 
+    /// Changes [`Settings::keep_snapshots`].
+    pub fn keep_snapshots(&mut self, keeps: bool) {
+        self.settings.keep_snapshots = keeps;
+    }
+
     /// Turns [`Settings::all_registers`] on, also for the threads that have not moved since they
     /// were captured.
     pub fn learn_all_registers(&mut self) {

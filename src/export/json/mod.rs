@@ -180,6 +180,7 @@ fn locks(selection: &Selection, stacks: &Stacks) -> Value {
                 "address": object.address.map(|address| format!("{address:#x}")),
                 "name": object.name,
                 "wait_us": lock.wait_us,
+                "spin_us": lock.spin_us,
                 "mean_waiters": lock.mean_waiters,
                 "peak_waiters": lock.peak_waiters,
                 "waiters": longest(&lock.waiters, false),

@@ -171,6 +171,34 @@ impl GuardFinder {
         guards
     }
 
+    /// The address of the lock that a thread spins for in one of its frames. It is the only one that
+    /// this frame goes on to take, or else the one of those that its caller then releases.
+    pub fn find_wanted(
+        &mut self,
+        process: &Process,
+        suspect: &Suspect,
+        frame: usize,
+    ) -> Option<u64> {
+        let frames = suspect.frames.get(..frame + 2)?;
+        let memory = ThreadMemory::new(process, suspect.snapshot, None);
+        let mut inquiry = Inquiry {
+            process,
+            suspect,
+            recovered: self.unwinder.recover(frames, suspect.registers, &memory),
+            memory,
+            locks: Locks::default(),
+        };
+
+        let mut follow =
+            |index: usize| self.follow(&mut inquiry, Start::onwards(index, &frames[index]));
+        let mut taken = follow(frame).taken;
+        if taken.count_ones() > 1 {
+            taken &= follow(frame + 1).held();
+        }
+        let (_, lock) = inquiry.locks.members(taken).next()?;
+        (taken.count_ones() == 1).then_some(lock)
+    }
+
     /// Which code of a frame is to be followed. `None` if that releases no lock, as most does not.
     fn start(&mut self, process: &Process, frames: &[Frame], index: usize) -> Option<Start> {
         let frame = &frames[index];
@@ -295,12 +323,7 @@ impl GuardFinder {
             .enumerate()
             .take(start.frame + usize::from(is_lending))
         {
-            let onwards = Start {
-                frame,
-                route: Route::Onwards,
-                address: it.address,
-            };
-            let effects = self.follow(inquiry, onwards);
+            let effects = self.follow(inquiry, Start::onwards(frame, it));
             claimed &= !effects.taken;
             knows_lent_lock |= effects.takes_known_lock && frame < start.frame;
         }
@@ -324,6 +347,14 @@ impl GuardFinder {
 }
 
 impl Start {
+    fn onwards(index: usize, frame: &Frame) -> Start {
+        Start {
+            frame: index,
+            route: Route::Onwards,
+            address: frame.address,
+        }
+    }
+
     fn machine(self, registers: &Registers) -> Machine {
         let mut machine = Machine::new(registers);
         if self.route == Route::Cleanup {

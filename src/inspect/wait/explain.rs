@@ -1,11 +1,11 @@
 //! From the evidence of a wait to its meaning.
 
 use super::call::{self, CallExplainer};
-use super::clues::Clues;
+use super::clues::{Clues, Family};
 use super::futex::{self, Futex, Owner};
 use super::glibc::Layouts;
 use super::thread_ids::ThreadIds;
-use super::{Holder, Kind, MAX_CACHED, Object, OwnerField, Wait, primitive, rust};
+use super::{Holder, Kind, MAX_CACHED, Object, OwnerField, SpunLock, Wait, primitive, rust};
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
 use crate::module::{AddressSpace, Catalog, Libc, ModuleId};
@@ -137,6 +137,26 @@ impl Explainer {
             Owner::NotRecorded if meaning.kind.is_lock() => Holder::Unknown,
             Owner::NotRecorded => Holder::Nobody,
         };
+    }
+
+    /// `frames` begin with the one that spins.
+    pub fn explain_spinning(
+        &mut self,
+        address: u64,
+        frames: &[Frame],
+        symbols: &mut Symbolizer,
+    ) -> SpunLock {
+        let clues = self.clues(frames, symbols);
+        let rule = clues.rule.filter(|rule| rule.kind.is_lock());
+        let variable = self.variable_at(address, symbols);
+        SpunLock {
+            object: Object {
+                address: Some(address),
+                name: variable.or_else(|| self.type_at(address, frames, clues, symbols)),
+                ..Object::of_kind(rule.map_or(Kind::Mutex, |rule| rule.kind))
+            },
+            needs_guards: rule.is_some_and(|rule| rule.family != Family::Pthread),
+        }
     }
 
     /// Reads anew who holds the lock, which changes while a waiter sleeps on.

@@ -68,6 +68,14 @@ impl OwnerField {
     }
 }
 
+/// A lock that a thread spins for.
+#[derive(Clone)]
+pub struct SpunLock {
+    pub object: Object,
+    /// It is no lock of the C library's, which may record its holder.
+    pub needs_guards: bool,
+}
+
 /// One thread's wait, as far as it can be explained.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Wait {

@@ -129,6 +129,14 @@ fn parse_address(text: &str) -> Option<SocketAddr> {
     Some(SocketAddr::new(host, u16::from_str_radix(port, 16).ok()?))
 }
 
+/// Whether this description of a socket is that of a connection to a loopback address.
+pub fn is_to_loopback(description: &str) -> bool {
+    let remote = description
+        .split_once(" -> ")
+        .map(|(_, remote)| remote.parse());
+    matches!(remote, Some(Ok::<std::net::SocketAddr, _>(remote)) if remote.ip().to_canonical().is_loopback())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -143,12 +151,4 @@ mod tests {
         );
         assert_eq!(parse("tcp", "sl local_address rem_address"), None);
     }
-}
-
-/// Whether this description of a socket is that of a connection to a loopback address.
-pub fn is_to_loopback(description: &str) -> bool {
-    let remote = description
-        .split_once(" -> ")
-        .map(|(_, remote)| remote.parse());
-    matches!(remote, Some(Ok::<std::net::SocketAddr, _>(remote)) if remote.ip().to_canonical().is_loopback())
 }

@@ -151,6 +151,7 @@ fn records_of_threads() {
 #[test]
 fn records_of_waits() {
     let lock = Object {
+        lock: None,
         kind: Kind::FileLock,
         address: Some(16),
         name: Some("a".into()),
@@ -179,6 +180,14 @@ fn records_of_waits() {
     );
     let (object, name) = (ObjectId(1), "a".into());
     pin(Record::Named { object, name }, r#"{"named":[1,"a"]}"#);
+    let spinning = Object {
+        lock: Some(object),
+        ..Object::of_kind(Kind::Spin)
+    };
+    pin(
+        Record::Object(spinning),
+        r#"{"object":{"kind":"spin","lock":1}}"#,
+    );
     pin(Record::Wakers, r#""wakers""#);
     pin(
         Record::Deadlock(vec![stuck]),

@@ -7,8 +7,8 @@
 
 use super::account::{Limits, Pool, Settlement};
 use super::clock::round_to_micros;
-use crate::inspect::wait::{Kind, Object, OwnerField, Wait};
-use crate::model::{MICROSECOND, Micros, Nanos, ObjectId, SECOND, StackId};
+use crate::inspect::wait::{Kind, Object, OwnerField, SpunLock, Wait};
+use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, SECOND, StackId};
 use crate::session::WatchList;
 use crate::sys::Tid;
 use rustc_hash::FxHashSet;
@@ -21,6 +21,10 @@ const MAX_WATCHED: usize = 16;
 const LINGER: Nanos = 2 * SECOND;
 /// If a mutex's holder is not caught for this long, the time goes to an unknown holder.
 const PATIENCE: Nanos = 10 * SECOND;
+/// No look tells when a thread stops spinning, so holders are looked for for this long after a sample.
+const SPINNER_STAYS: Nanos = 100 * MILLISECOND;
+/// The waiting that a sample of a spinner stands for, at the usual rate.
+const SPINNER_WEIGHT: Nanos = 10 * MILLISECOND;
 /// Not every guard can be found. So one that is found speaks only for so many ticks before it.
 const TICKS_FOR_A_GUARD: u32 = 5;
 
@@ -112,6 +116,24 @@ impl Blame {
         lock.waiters += 1;
     }
 
+    /// Notes that a sample has found a thread spinning.
+    pub fn add_spinner(&mut self, id: ObjectId, pid: Tid, spun: &SpunLock, now: Nanos) {
+        let lock = self.locks.entry(id).or_default();
+        lock.telltales.pid = pid;
+        if spun.needs_guards {
+            lock.telltales
+                .guarded
+                .get_or_insert_with(|| spun.object.clone());
+            lock.spun_until = now + SPINNER_STAYS;
+
+            // A holder whose guard cannot be found must not leave its share to one whose guard can.
+            if now >= lock.last_guarded + SPINNER_STAYS {
+                lock.since_sighting += SPINNER_WEIGHT;
+            }
+        }
+        lock.last_waited = now;
+    }
+
     pub fn remove_waiter(&mut self, lock: ObjectId) {
         if let Some(lock) = self.locks.get_mut(&lock) {
             lock.waiters -= 1;
@@ -171,6 +193,14 @@ impl Blame {
             lock.count_waiters(now, elapsed);
             if lock.since_sighting > 0 {
                 lock.add_sighting(find_holders(&lock.telltales), now);
+            } else if now < lock.spun_until
+                && let Sighting::Guarded(holders) = find_holders(&lock.telltales)
+                && !holders.is_empty()
+            {
+                // A tick without a holder does not count, since nobody may be spinning then.
+                let holders = Vec::from_iter(holders.into_iter().map(Some));
+                lock.add_holders(&holders, elapsed, now);
+                lock.last_guarded = now;
             }
 
             let is_overdue = |untold: &Untold| match has_wakings {
@@ -205,7 +235,8 @@ impl Blame {
 
             // While a holder is still being looked for, the time is not for the last one that was
             // caught.
-            let is_looking = lock.since_sighting > 0 || lock.untold.is_some();
+            let is_looking =
+                lock.since_sighting > 0 || lock.untold.is_some() || now < lock.spun_until;
             if stays && is_looking && !lock.measured.has_samples() {
                 return true;
             }
@@ -272,6 +303,9 @@ struct ContendedLock {
     last_waiter: Tid,
     /// When a tick last found a waiter.
     last_waited: Nanos,
+    spun_until: Nanos,
+    /// When a guard last told its holder.
+    last_guarded: Nanos,
     /// The waiting that the looks have seen since the last sighting, summed over the waiters.
     since_sighting: Nanos,
     untold: Option<Untold>,
@@ -327,6 +361,7 @@ impl ContendedLock {
         untold.ticks += 1;
         if !guarded.is_empty() {
             self.tell(&guarded, now);
+            self.last_guarded = now;
         }
     }
 

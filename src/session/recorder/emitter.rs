@@ -6,6 +6,7 @@ use super::account::{EndedEpisode, Episode, PlacedTime, SleepSite};
 use super::blame::Blame;
 use super::clock::{RunClock, round_to_micros};
 use super::objects::Objects;
+use super::spins::Spins;
 use super::stacks::Stacks;
 use super::stays::EndedStay;
 use super::wakers::Wakers;
@@ -46,6 +47,7 @@ pub struct Emitter {
     pub records: Vec<Record>,
     pub inspector: Inspector,
     pub blame: Blame,
+    pub spins: Spins,
     /// `None` in a run that learns of no wake-ups.
     pub wakers: Option<Wakers>,
     /// The processes that are followed, and those that have exited until their last counts have
@@ -64,6 +66,7 @@ impl Emitter {
             records: Vec::new(),
             inspector,
             blame: Blame::default(),
+            spins: Spins::default(),
             wakers: None,
             processes: FxHashMap::default(),
             clock: RunClock::new(start),
@@ -256,12 +259,14 @@ impl Emitter {
             Err(why) => self.stack_id(0, &Stack::missing(why)),
         };
         let signs = self.stacks.signs(stack);
-        let mut waiting_for = |kind| State::waiting_for(self.object_id(0, &Object::of_kind(kind)));
+        let sampled = time.stack.unwrap_or(stack);
         let state = match time.state {
-            Some(State::RUNNING) if signs.is_spinning => waiting_for(Kind::Spin),
-            Some(State::QUEUED) if signs.is_spinning && signs.yields => waiting_for(Kind::Yield),
+            Some(State::RUNNING) if signs.is_spinning => self.spinning(sampled, Kind::Spin),
+            Some(State::QUEUED) if signs.is_spinning && signs.yields => {
+                self.spinning(sampled, Kind::Yield)
+            }
             Some(state) => state,
-            None => waiting_for(Kind::Syscall),
+            None => State::waiting_for(self.object_id(0, &Object::of_kind(Kind::Syscall))),
         };
 
         if time.state.is_none_or(|state| state.object().is_some()) {
@@ -281,6 +286,24 @@ impl Emitter {
             self.add_span(row, tid, span);
             left -= length;
         }
+    }
+
+    /// Notes a sample that spins. With a copy of its stack, it can tell for which lock.
+    pub fn add_spinner(&mut self, pid: Tid, stack: StackId, suspect: Option<&Suspect>) {
+        let now = self.now();
+        self.spins.add_sample(now);
+        let Some(lock) = suspect.and_then(|it| self.inspector.explain_spinning(pid, it)) else {
+            return;
+        };
+
+        let id = self.object_id(pid, &lock.object);
+        self.blame.add_spinner(id, pid, &lock, now);
+        self.spins.set_lock(stack, pid, id, lock.object);
+    }
+
+    fn spinning(&mut self, stack: StackId, kind: Kind) -> State {
+        let (pid, object) = self.spins.object_of(stack, kind);
+        State::waiting_for(self.object_id(pid, &object))
     }
 
     fn add_span(&mut self, row: ThreadId, tid: Tid, span: Span) {

@@ -2,11 +2,12 @@
 //!
 //! The [`Recorder`] only passes each event to the parts that it concerns:
 //!
-//! - [`waits`] explains each sleep that a look finds, for the parts below.
+//! - [`waits`] explains each sleep that a look finds, and each spinning, for the parts below.
 //! - [`threads`] keeps an [`account`] of each thread's time, and gives it one of the [`rows`].
 //! - [`holders`] finds who holds the contended locks, and [`blame`] charges the waiting to them.
 //!   [`sleepers`] has the guards of the threads that are asleep.
 //! - [`wakers`] charges blocked time to what ends it, and [`wake_blame`] records that.
+//! - [`spins`] has the locks that threads spin for.
 //! - [`deadlocks`] searches among the waits that last.
 //! - [`stays`] finds the long times that a running thread spends in one call.
 //! - [`census`] reads the memory, the [`descriptors`] and the titles of the processes.
@@ -28,6 +29,7 @@ mod holders;
 mod objects;
 mod rows;
 mod sleepers;
+mod spins;
 mod stacks;
 mod stays;
 mod threads;
@@ -56,7 +58,6 @@ use deadlocks::DeadlockSearch;
 use emitter::Emitter;
 use heap::HeapRecords;
 use holders::{HolderSearch, record_blame};
-use sleepers::Holding;
 use stays::Sighting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -176,6 +177,8 @@ impl Recorder {
         if self.census.descriptors.asks_for_openings() {
             shared.wants_openings.store(true, Ordering::Relaxed);
         }
+        let is_spinning = self.emitter.spins.is_recent(now);
+        shared.wants_snapshots.store(is_spinning, Ordering::Relaxed);
         sinks.deliver(&mut self.emitter.records, flush);
     }
 
@@ -325,7 +328,7 @@ impl Recorder {
         self.threads.record_episodes(tid, &mut self.emitter);
     }
 
-    fn add_sample(&mut self, pid: Tid, tid: Tid, sample: Sample) {
+    fn add_sample(&mut self, pid: Tid, tid: Tid, mut sample: Sample) {
         let stack = self.emitter.stack_id(pid, &sample.stack);
         let Some(thread) = self.threads.get_mut(tid) else {
             return;
@@ -337,10 +340,7 @@ impl Recorder {
             account.add_stop(stack, sample.at, sample.stopped.as_nanos() as Nanos);
         }
         self.threads.mark_unsettled(tid);
-        self.holders.add_stack(pid, tid, stack, sample.watched);
-        if let Some(guards) = self.guards_in(pid, &sample.stack, sample.snapshot.as_deref(), None) {
-            self.holders.add_guards(tid, Holding { pid, stack, guards });
-        }
+        self.look_for_locks(pid, tid, stack, &mut sample);
         if let Some(wakers) = &mut self.emitter.wakers {
             wakers.add_sample(pid, tid, sample.at, stack);
         }

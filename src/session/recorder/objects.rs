@@ -4,7 +4,7 @@ use crate::inspect::wait::Object;
 use crate::model::record::{Record, State};
 use crate::model::{Id, ObjectId};
 use crate::sys::Tid;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 /// Beyond this many locks, and as many other things waited for, new ones are known by their kind
 /// alone.
@@ -23,7 +23,8 @@ struct ObjectKey {
 #[derive(Default)]
 pub struct Objects {
     ids: FxHashMap<ObjectKey, ObjectId>,
-    locks: FxHashSet<ObjectId>,
+    /// For each object that is a known lock or spinning for one, that lock.
+    locks: FxHashMap<ObjectId, ObjectId>,
     searches: FxHashMap<ObjectId, NameSearch>,
 }
 
@@ -41,7 +42,7 @@ impl Objects {
             object: object.clone(),
         };
 
-        let is_lock = object.kind.is_lock() && !object.kind.is_spinning();
+        let is_lock = object.kind.is_lock();
         let count_of_its_sort = if is_lock {
             self.locks.len()
         } else {
@@ -54,8 +55,9 @@ impl Objects {
 
         let next = ObjectId::from_index(self.ids.len());
         *self.ids.entry(key).or_insert_with_key(|key| {
-            if is_lock {
-                self.locks.insert(next);
+            let itself = (is_lock && !object.kind.is_spinning()).then_some(next);
+            if let Some(lock) = key.object.lock.or(itself) {
+                self.locks.insert(next, lock);
             }
             records.push(Record::Object(key.object.clone()));
             next
@@ -86,8 +88,8 @@ impl Objects {
         search.name.clone()
     }
 
-    /// The lock that a thread in this state is blocked on.
+    /// The lock that a thread in this state waits or spins for, if that is known.
     pub fn lock_of(&self, state: State) -> Option<ObjectId> {
-        state.object().filter(|object| self.locks.contains(object))
+        self.locks.get(&state.object()?).copied()
     }
 }

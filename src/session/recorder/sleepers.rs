@@ -1,4 +1,4 @@
-//! The guards of the threads that are asleep. They are looked for only while some thread of the
+//! The guards of the threads that are asleep, or have not run since we stopped them. They are looked for only while some thread of the
 //! process waits for a lock that records no holder.
 
 use crate::inspect::Inspector;
@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// How many threads that were asleep already are read again in one tick.
 const MAX_READS: usize = 64;
 
-/// A thread that sleeps with guards.
+/// A thread that has guards, and its stack.
 pub struct Holding {
     pub pid: Tid,
     pub stack: StackId,
@@ -50,8 +50,10 @@ impl Sleepers {
         }
     }
 
-    fn add_guards(&mut self, pid: Tid, tid: Tid, stack: StackId, guards: Vec<Guard>) {
-        if !guards.is_empty() {
+    pub fn add_guards(&mut self, pid: Tid, tid: Tid, stack: StackId, guards: Vec<Guard>) {
+        if guards.is_empty() {
+            self.holding.remove(&tid);
+        } else {
             self.holding.insert(tid, Holding { pid, stack, guards });
         }
     }

@@ -1,19 +1,23 @@
-//! The beginning and the end of a sleep that a look has found, for all the parts that it concerns.
+//! The beginning and the end of a sleep that a look has found, and what a sample tells of locks, for
+//! all the parts that they concern.
 
 use super::Recorder;
 use super::account::SleepSite;
 use super::deadlocks::OngoingWait;
+use super::sleepers::Holding;
 use super::stays::Sighting;
 use crate::analysis::clues::ForeignLock;
+use crate::arch::Registers;
 use crate::capture::Snapshot;
 use crate::inspect::Inspector;
 use crate::inspect::guards::Suspect;
 use crate::inspect::wait::{Guard, Holder, Kind, Object, Wait};
-use crate::model::Nanos;
 use crate::model::record::State;
-use crate::session::observation::Blocked;
+use crate::model::{Nanos, StackId};
+use crate::session::observation::{Blocked, Sample};
 use crate::sys::Tid;
 use crate::unwind::Stack;
+use std::mem::take;
 
 impl Recorder {
     /// Explains the wait of a blocked thread. `None` if it or its process is not followed.
@@ -35,12 +39,19 @@ impl Recorder {
 
         let stack = emitter.stack_id(pid, &blocked.stack);
         let snapshot = blocked.snapshot.as_deref();
-        let guards = self.guards_in(pid, &blocked.stack, snapshot, Some(&wait.object));
+        let awaited = wait.object.clone();
+        let waiter = suspect(
+            &blocked.stack,
+            blocked.registers(),
+            snapshot,
+            Some(&awaited),
+        );
+        let guards = self.guards_of(pid, &waiter);
         self.holders
             .sleepers
             .begin_wait(pid, tid, stack, &wait, guards);
         self.holders
-            .add_stack(pid, tid, stack, std::mem::take(&mut blocked.watched));
+            .add_stack(pid, tid, stack, take(&mut blocked.watched));
 
         let emitter = &mut self.emitter;
         if let Some(lock) = emitter.stacks.signs(stack).lock {
@@ -48,15 +59,6 @@ impl Recorder {
         }
         let object = emitter.object_id(pid, &wait.object);
         if wait.nameless_lock().is_some() {
-            let registers = blocked.registers();
-            let waiter = Suspect {
-                frames: blocked.stack.native(),
-                registers,
-                snapshot,
-                is_at_rest: false,
-                can_be_stopped: false,
-                awaited: Some(&wait.object),
-            };
             wait.object.name = emitter.name_lock(pid, object, &waiter);
         }
         let site = SleepSite {
@@ -105,24 +107,55 @@ impl Recorder {
         self.holders.sleepers.end_wait(pid, tid);
     }
 
-    /// The guards in a copy of a stack. `None` without a copy, or if nobody needs to know.
-    pub(super) fn guards_in(
+    /// Takes from a sample which locks its thread holds, and which it spins for.
+    pub(super) fn look_for_locks(
         &mut self,
         pid: Tid,
-        stack: &Stack,
-        snapshot: Option<&Snapshot>,
-        awaited: Option<&Object>,
-    ) -> Option<Vec<Guard>> {
-        let snapshot = snapshot.filter(|_| self.emitter.blame.needs_guards(pid))?;
-        let suspect = Suspect {
-            frames: stack.native(),
-            registers: snapshot.registers,
-            snapshot: Some(snapshot),
-            is_at_rest: false,
-            can_be_stopped: false,
-            awaited,
-        };
-        Some(self.emitter.inspector.find_guards(pid, &suspect).held)
+        tid: Tid,
+        stack: StackId,
+        sample: &mut Sample,
+    ) {
+        let snapshot = sample.snapshot.as_deref();
+        let suspect = snapshot.map(|it| suspect(&sample.stack, it.registers, snapshot, None));
+        if self.emitter.stacks.signs(stack).is_spinning {
+            self.emitter.add_spinner(pid, stack, suspect.as_ref());
+        }
+
+        // Only a sample with words is from the moment of a tick, at which the waiters are counted.
+        let at_tick = suspect.filter(|_| !sample.watched.is_empty());
+        match at_tick.and_then(|suspect| self.guards_of(pid, &suspect)) {
+            // A thread that we have stopped keeps its guards until a look finds that it has run.
+            Some(guards) if !sample.stopped.is_zero() => {
+                self.holders.sleepers.add_guards(pid, tid, stack, guards);
+            }
+            Some(guards) => self.holders.add_guards(tid, Holding { pid, stack, guards }),
+            None => {}
+        }
+        self.holders
+            .add_stack(pid, tid, stack, take(&mut sample.watched));
+    }
+
+    /// `None` without a copy of the stack, or if nobody needs to know.
+    fn guards_of(&mut self, pid: Tid, suspect: &Suspect) -> Option<Vec<Guard>> {
+        let is_wanted = suspect.snapshot.is_some() && self.emitter.blame.needs_guards(pid);
+        is_wanted.then(|| self.emitter.inspector.find_guards(pid, suspect).held)
+    }
+}
+
+/// A thread as the ticker has seen it. It may have run since.
+fn suspect<'a>(
+    stack: &'a Stack,
+    registers: Registers,
+    snapshot: Option<&'a Snapshot>,
+    awaited: Option<&'a Object>,
+) -> Suspect<'a> {
+    Suspect {
+        frames: stack.native(),
+        registers,
+        snapshot,
+        is_at_rest: false,
+        can_be_stopped: false,
+        awaited,
     }
 }
 

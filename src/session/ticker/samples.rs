@@ -45,6 +45,8 @@ pub struct Unwound {
 pub struct SampleQueue {
     pending: Vec<PendingSample>,
     pub remappings: Remappings,
+    /// Even a sample without watched words keeps its registers and bytes.
+    pub keeps_snapshots: bool,
     /// Code may have been mapped since the last unwinding.
     may_have_remapped: bool,
     /// The CPU time that unwinding may still take. It is negative after an overrun.
@@ -58,6 +60,7 @@ impl SampleQueue {
         SampleQueue {
             pending: Vec::new(),
             remappings: Remappings::default(),
+            keeps_snapshots: false,
             may_have_remapped: false,
             credit: UNWINDING_BURST,
             skipped: FxHashMap::default(),
@@ -152,7 +155,8 @@ impl SampleQueue {
                 stack = Stack::missing(End::CodeChanged);
             }
 
-            let snapshot = Some(pending.raw).filter(|_| !pending.watched.is_empty());
+            let snapshot =
+                Some(pending.raw).filter(|_| self.keeps_snapshots || !pending.watched.is_empty());
             let sample = Sample {
                 snapshot: snapshot.and_then(Snapshot::of_sample).map(Box::new),
                 at,

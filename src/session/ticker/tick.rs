@@ -11,6 +11,7 @@ use crate::perf::Feed;
 use crate::session::observation::Spacing;
 use crate::sys::{self, Tid};
 use crate::target::DescriptorShortage;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 /// How long a tick waits for its stops. Those that come later go to a later tick.
@@ -31,7 +32,10 @@ impl Ticker {
         let watched = self.read_watched_words();
         let cpu_total = self.read_cpu_total_if_due(woke, is_last);
 
+        let keeps_snapshots = self.setup.shared.wants_snapshots.load(Ordering::Relaxed);
+        self.capturer.keep_snapshots(keeps_snapshots);
         if let Some(perf) = &mut self.perf {
+            perf.reader.samples.keeps_snapshots = keeps_snapshots;
             perf.reader.read(&mut self.roster);
             perf.reader.pace_wakings();
             perf.queue_probes

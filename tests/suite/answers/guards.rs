@@ -296,8 +296,13 @@ pub fn assert_likely_blame(arguments: &str, section: &str, least_share: f64) -> 
     let saved = Saved::of(format!("{arguments} -d 4"));
     let blamed = folded(format!("{} --metric lock-blame", saved.opened()));
     let profile = saved.summary();
-    let waited = number(&profile["waits_us"]["mutex"]);
+    let waited = number(&profile["totals"]["lock_blame_us"]);
 
+    assert!(
+        waited > 0.8 * number(&profile["totals"]["lock_wait_us"]),
+        "{}",
+        profile["totals"]
+    );
     assert!(
         blamed.under(section) > least_share * waited,
         "of {waited}: {blamed:?}"

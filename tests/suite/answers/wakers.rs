@@ -125,7 +125,11 @@ fn spinning_is_contention_and_taking_a_free_lock_is_not() {
 
     let (share, profile) = spun_share("spin");
     assert!((0.5..=1.0).contains(&share), "{share}");
-    assert_eq!(profile["locks"][0]["kind"], "spin");
+    let lock = named(&profile["locks"], "spinlock");
+    assert!(
+        number(&lock["spin_us"]) > 0.9 * number(&lock["wait_us"]),
+        "{lock}"
+    );
 
     let (share, profile) = spun_share("spin-alone");
     assert!(

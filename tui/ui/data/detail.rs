@@ -87,7 +87,13 @@ impl Detail {
         let profile = &*summary.profile;
         let mut stacks = Vec::new();
         if let Some(lock) = summary.locks.iter().find(|lock| lock.object == object) {
-            stacks.extend(lock_rows(profile, &lock.holders, "holding it"));
+            let is_likely = |&(stack, _): &_| profile.code.is_of_likely_holder(stack);
+            let holding = if lock.holders.iter().any(is_likely) {
+                "likely holding it"
+            } else {
+                "holding it"
+            };
+            stacks.extend(lock_rows(profile, &lock.holders, holding));
             stacks.extend(lock_rows(profile, &lock.waiters, "waiting for it"));
         }
 

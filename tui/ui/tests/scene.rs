@@ -178,6 +178,7 @@ impl Builder {
 
     fn declare_objects(&mut self) {
         self.add(Record::Object(Object {
+            lock: None,
             kind: Kind::Mutex,
             address: Some(0x4040),
             name: Some("accounts_lock".into()),
