@@ -9,6 +9,7 @@ mod crash;
 mod dumps;
 mod growth;
 mod keys;
+mod locks;
 mod roots;
 mod sampling;
 mod shares;
@@ -18,12 +19,13 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 13] = [
+const PARTS: [(&str, fn(), bool); 14] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
     ("switches", sampling::cost_to_a_ping_pong, true),
     ("shares", shares::run, true),
+    ("locks", locks::run, true),
     ("crash", crash::run, true),
     ("keys", keys::run, true),
     ("roots", roots::run, true),

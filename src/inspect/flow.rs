@@ -1,7 +1,7 @@
 //! The shape of the code that follows an address, within its function.
 
 use crate::arch::Registers;
-use crate::arch::machine::{Machine, Step, Target};
+use crate::arch::machine::{Decoded, Machine, Step, Target};
 use crate::unwind::Frame;
 use std::collections::VecDeque;
 
@@ -34,7 +34,7 @@ pub fn reachable(frame: &Frame, most: usize) -> Vec<Reached> {
         }
 
         let code = placed.module.elf.bytes_at(placed.svma(address));
-        let step = machine.step(code, &mut |_| None);
+        let step = machine.step(Decoded::new(code, address), &mut |_| None);
         let next = match step {
             Step::Branch { target, .. } => vec![machine.pc, target],
             Step::Jump(Target::Address(target)) => vec![target],

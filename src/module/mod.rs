@@ -76,7 +76,10 @@ impl Module {
 
     /// Whether it is a shared C library, as opposed to a program that has one linked in.
     pub fn is_libc(&self) -> bool {
-        self.name.contains(".so") && Libc::of(&self.path, self.symbols()) != Libc::Unknown
+        let file = crate::text::file_name(&self.name);
+        ["libc.so", "libc-2.", "libpthread", "ld-musl-"]
+            .iter()
+            .any(|start| file.starts_with(start))
     }
 
     /// The tables of Go's runtime, if the module has Go code.

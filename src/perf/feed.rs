@@ -92,7 +92,7 @@ pub struct Feed {
     /// The start of the window in which the rate of switches is being measured.
     window_began: Nanos,
     switch_limit: SwitchLimit,
-    /// With these, the feed has [`Change::Woke`] records too, from all processes.
+    /// With these, the feed has [`Change::Woke`] records too.
     pub wakings: Option<Wakings>,
 }
 

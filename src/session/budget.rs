@@ -37,3 +37,36 @@ impl Budget {
         self.next_allowed = self.next_allowed.max(clock::now()) + job.elapsed() * parts;
     }
 }
+
+/// CPU time for jobs that come in bursts. It is earned as time passes, and can be saved up.
+pub struct Allowance {
+    /// It is one part in so many of a CPU.
+    parts: u64,
+    most_saved: Nanos,
+    /// All that is earned up to this time has been spent.
+    spent_until: Nanos,
+}
+
+impl Allowance {
+    pub fn new(parts: u64, most_saved: Nanos) -> Allowance {
+        Allowance {
+            parts,
+            most_saved,
+            spent_until: 0,
+        }
+    }
+
+    /// Does a job, unless nothing is left for it.
+    pub fn spend<T>(&mut self, job: impl FnOnce() -> T) -> Option<T> {
+        let now = clock::now();
+        if now < self.spent_until {
+            return None;
+        }
+
+        let timer = CpuTimer::start();
+        let result = job();
+        let oldest = now.saturating_sub(self.most_saved * self.parts);
+        self.spent_until = self.spent_until.max(oldest) + timer.elapsed() * self.parts;
+        Some(result)
+    }
+}

@@ -2,6 +2,7 @@
 //! the C library that take and release locks.
 
 use crate::arch::code::stub_slot;
+use crate::arch::machine::Decoded;
 use crate::elf::Svma;
 use crate::module::Module;
 use crate::unwind::LandingPads;
@@ -10,6 +11,9 @@ use rustc_hash::FxHashMap;
 use std::ops::Range;
 use std::rc::Rc;
 use std::sync::Arc;
+
+/// The cache of instructions is emptied at this size.
+const MAX_INSTRUCTIONS: usize = 1 << 14;
 
 /// What a function of the C library does with a lock.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,7 +61,9 @@ pub struct Code {
     functions: FxHashMap<Svma, Option<Rc<Function>>>,
     /// By the function's start, its stub or its slot.
     roles: FxHashMap<Svma, Option<Role>>,
-    /// Whether the code that starts at an address releases any lock, whatever the registers are.
+    /// By their address in the file and in the process.
+    instructions: FxHashMap<(Svma, u64), Decoded>,
+    /// Whether the code that starts at an address can release a lock that it has not taken.
     pub can_release: FxHashMap<Svma, bool>,
 }
 
@@ -68,8 +74,21 @@ impl Code {
             cfi: Cfi::new(module),
             functions: FxHashMap::default(),
             roles: FxHashMap::default(),
+            instructions: FxHashMap::default(),
             can_release: FxHashMap::default(),
         }
+    }
+
+    /// `address` is where the process has it.
+    pub fn instruction_at(&mut self, svma: Svma, address: u64) -> Decoded {
+        if self.instructions.len() >= MAX_INSTRUCTIONS {
+            self.instructions.clear();
+        }
+        let decode = || Decoded::new(self.module.elf.bytes_at(svma), address);
+        *self
+            .instructions
+            .entry((svma, address))
+            .or_insert_with(decode)
     }
 
     pub fn function_at(&mut self, address: Svma) -> Option<Rc<Function>> {

@@ -6,6 +6,7 @@
 //! follow that code with the frame's registers and stack, and none of it runs in the target.
 
 mod code;
+mod memo;
 mod memory;
 mod paths;
 
@@ -19,6 +20,7 @@ use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{Frame, Options, Recovered, Unwinder};
 use code::Code;
+use memo::{Memo, Outcome};
 use memory::{Pages, ThreadMemory};
 use paths::{EXCEPTION, Effects, Follower, LockSet, Locks};
 use rustc_hash::FxHashMap;
@@ -59,6 +61,7 @@ pub struct Guards {
 pub(super) struct GuardFinder {
     modules: ModuleCache<Code>,
     unwinder: Unwinder,
+    memo: Memo,
     /// By pid, the pages that only the loader writes to.
     constants: FxHashMap<Tid, Pages>,
 }
@@ -122,7 +125,11 @@ impl GuardFinder {
         symbols: &mut Symbolizer,
     ) -> Guards {
         let frames = &suspect.frames[..suspect.frames.len().min(MAX_FRAMES)];
-        let starts: Vec<Start> = (0..frames.len())
+        // The C library starts a thread with no lock held, and has much code for ending it.
+        let is_in_libc =
+            |frame: &Frame| frame.placed.as_ref().is_some_and(|it| it.module.is_libc());
+        let own = frames.iter().rposition(|frame| !is_in_libc(frame));
+        let starts: Vec<Start> = (0..own.map_or(0, |last| last + 1))
             .filter_map(|index| self.start(process, frames, index))
             .collect();
         let (Some(root), Some(outermost)) = (suspect.frames.last(), starts.last()) else {
@@ -236,7 +243,7 @@ impl GuardFinder {
                 load: &mut |address| constants.constant(process, placed, address),
             };
             let machine = start.machine(&Registers::at(frame.address, frame.sp));
-            let can_release = follower.follow(machine).releases_any;
+            let can_release = follower.follow(machine).can_hold();
             code.can_release.insert(svma, can_release);
             can_release
         });
@@ -277,16 +284,33 @@ impl GuardFinder {
             let known = known.or_else(|| constants.constant(inquiry.process, placed, address));
             known.or_else(|| (start.route == Route::Cleanup).then(|| memory.owned_word(address))?)
         };
+        let key = (module.id, start.address, registers.sp());
+        if let Some(known) = self.memo.get(key, registers, &mut load) {
+            return known.effects.renumbered(&known.locks, &mut inquiry.locks);
+        }
+
+        let mut loads = FxHashMap::default();
+        let mut locks = Locks::default();
         let mut follower = Follower {
             placed,
             code: self
                 .modules
                 .get_or_insert_with(module, || Code::new(module)),
             route: start.route,
-            locks: &mut inquiry.locks,
-            load: &mut load,
+            locks: &mut locks,
+            load: &mut |address| *loads.entry(address).or_insert_with(|| load(address)),
         };
-        follower.follow(start.machine(registers))
+        let outcome = Outcome {
+            effects: follower.follow(start.machine(registers)),
+            registers: *registers,
+            loads,
+            locks,
+        };
+        let effects = outcome
+            .effects
+            .renumbered(&outcome.locks, &mut inquiry.locks);
+        self.memo.insert(key, outcome);
+        effects
     }
 
     /// The guards for those of the locks that a frame has `claimed` which the calls within it have
@@ -315,23 +339,22 @@ impl GuardFinder {
         // releases what it waits for has taken that twice.
         let awaited = inquiry.locks.at(awaited.and_then(|it| it.address)) & claimed;
         let is_named = names.iter().all(|names| !names.is_empty());
-        let is_taken_twice = start.route == Route::Cleanup && is_named && !is_lending;
+        let is_exact = start.route == Route::Cleanup && is_named && !is_lending;
 
         let mut knows_lent_lock = awaited != 0;
-        for (frame, it) in frames
-            .iter()
-            .enumerate()
-            .take(start.frame + usize::from(is_lending))
-        {
+        let inner = if is_exact {
+            0
+        } else {
+            start.frame + usize::from(is_lending)
+        };
+        for (frame, it) in frames.iter().enumerate().take(inner) {
             let effects = self.follow(inquiry, Start::onwards(frame, it));
             claimed &= !effects.taken;
             knows_lent_lock |= effects.takes_known_lock && frame < start.frame;
         }
-        claimed = if is_taken_twice {
-            claimed | awaited
-        } else {
-            claimed & !awaited
-        };
+        if !is_exact {
+            claimed &= !awaited;
+        }
 
         // The C library's condition variable has locks of its own, which look like Rust's mutex.
         let may_be_lent = is_lending && (!knows_lent_lock || is_within(clues::is_condvar_of_libc));

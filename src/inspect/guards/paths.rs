@@ -74,13 +74,31 @@ pub struct Effects {
     kept: LockSet,
     /// Some path takes one of Rust's mutexes at a known address.
     pub takes_known_lock: bool,
-    /// Some path releases a lock at any address, or at one that is not known.
-    pub releases_any: bool,
+    /// Some path releases more locks than it has taken, at addresses that are not known.
+    pub releases_unknown: bool,
 }
 
 impl Effects {
     pub fn held(self) -> LockSet {
         self.released & !self.taken & !self.kept
+    }
+
+    /// The same effects, with their locks numbered as in another list.
+    pub fn renumbered(self, from: &Locks, to: &mut Locks) -> Effects {
+        let mut renumber = |set| from.members(set).map(|(_, lock)| to.at(Some(lock))).sum();
+        Effects {
+            released: renumber(self.released),
+            shared: renumber(self.shared),
+            taken: renumber(self.taken),
+            kept: renumber(self.kept & self.released),
+            ..self
+        }
+    }
+
+    /// For paths that were followed without knowing any register: whether a thread could hold a
+    /// lock there.
+    pub fn can_hold(self) -> bool {
+        self.releases_unknown || self.released & !self.taken != 0
     }
 }
 
@@ -89,6 +107,8 @@ struct Path {
     machine: Machine,
     /// The locks that it has taken or released.
     decided: LockSet,
+    /// How many locks it has taken at addresses that are not known, and not released since.
+    unknown_taken: u32,
     /// The branches that it has passed with a known condition.
     branches: Vec<u64>,
 }
@@ -121,26 +141,22 @@ pub struct Follower<'a> {
 impl Follower<'_> {
     pub fn follow(&mut self, machine: Machine) -> Effects {
         let (mut budget, _) = budgets(self.route);
-        self.search(machine, 0, 0, &mut budget).effects
+        let start = Path {
+            machine,
+            decided: 0,
+            unknown_taken: 0,
+            branches: Vec::new(),
+        };
+        self.search(start, 0, &mut budget).effects
     }
 
     /// Paths take turns at each fork, so that the budget goes to the nearest code.
-    fn search(
-        &mut self,
-        start: Machine,
-        decided: LockSet,
-        depth: usize,
-        left: &mut usize,
-    ) -> Search {
+    fn search(&mut self, start: Path, depth: usize, left: &mut usize) -> Search {
         let mut search = Search {
             depth,
             ..Search::default()
         };
-        search.open.push_back(Path {
-            machine: start,
-            decided,
-            branches: Vec::new(),
-        });
+        search.open.push_back(start);
 
         while let Some(mut path) = search.open.pop_front() {
             while self.step(&mut path, &mut search, left).is_continue() {}
@@ -156,8 +172,8 @@ impl Follower<'_> {
         *left -= 1;
 
         let at = path.machine.pc;
-        let bytes = self.placed.module.elf.bytes_at(self.placed.svma(at));
-        match path.machine.step(bytes, self.load) {
+        let instruction = self.code.instruction_at(self.placed.svma(at), at);
+        match path.machine.step(instruction, self.load) {
             Step::Plain | Step::Pause => Flow::Continue(()),
             Step::Trap => Flow::Break(()),
             Step::Return => search.end(path),
@@ -194,18 +210,30 @@ impl Follower<'_> {
                 self.release(address, path, effects);
             }
             Update::Add(Some(..0)) => effects.shared |= self.release(address, path, effects),
+            Update::Other => effects.taken |= self.decide(address, path),
             _ => {
-                effects.releases_any |= matches!(update, Update::Swap(None) | Update::Add(None));
+                // With the thread's own registers, this may turn out to be a release.
+                effects.releases_unknown |=
+                    matches!(update, Update::Swap(None) | Update::Add(None));
                 effects.takes_known_lock |=
                     address.is_some() && update == Update::CompareAndSwap(Some(1));
-                effects.taken |= self.decide(address, path);
+                self.take(address, path, effects);
             }
         }
     }
 
+    fn take(&mut self, address: Option<u64>, path: &mut Path, effects: &mut Effects) {
+        path.unknown_taken += u32::from(address.is_none());
+        effects.taken |= self.decide(address, path);
+    }
+
     fn release(&mut self, address: Option<u64>, path: &mut Path, effects: &mut Effects) -> LockSet {
+        if address.is_none() {
+            effects.releases_unknown |= path.unknown_taken == 0;
+            path.unknown_taken = path.unknown_taken.saturating_sub(1);
+        }
+
         let lock = self.decide(address, path);
-        effects.releases_any = true;
         effects.released |= lock;
         lock
     }
@@ -228,7 +256,7 @@ impl Follower<'_> {
 
         let [first, second, ..] = path.machine.arguments();
         match role {
-            Role::Takes => effects.taken |= self.decide(first, path),
+            Role::Takes => self.take(first, path, effects),
             Role::ReleasesMutex => _ = self.release(first, path, effects),
             Role::ReleasesRwlock => effects.shared |= self.release(first, path, effects),
             Role::AwaitsCondition => _ = self.release(second, path, effects),
@@ -285,11 +313,15 @@ impl Follower<'_> {
             return Flow::Continue(());
         };
 
-        let mut inner = path.machine.clone();
-        inner.enter(function);
+        let mut inner = Path {
+            machine: path.machine.clone(),
+            branches: Vec::new(),
+            ..*path
+        };
+        inner.machine.enter(function);
         let allowed = budgets(self.route).1.min(*left - *left / 4);
         let mut unused = allowed;
-        let mut called = self.search(inner, path.decided, search.depth + 1, &mut unused);
+        let mut called = self.search(inner, search.depth + 1, &mut unused);
         *left -= allowed - unused;
 
         search.add_call(path, called.effects);
@@ -355,7 +387,7 @@ impl Search {
         effects.taken |= called.taken;
         effects.kept |= called.kept & called.released;
         effects.takes_known_lock |= called.takes_known_lock;
-        effects.releases_any |= called.releases_any;
+        effects.releases_unknown |= called.releases_unknown;
         path.decided |= called.released | called.taken;
     }
 }

@@ -16,6 +16,7 @@ use crate::inspect::wait::{Kind, Object};
 use crate::model::record::{Record, State, Stay};
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, StackId, ThreadId};
 use crate::profile::LEAST_PAUSE;
+use crate::session::budget::Allowance;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Stack;
@@ -28,6 +29,9 @@ pub const SHARED_TID: Tid = 0;
 
 /// The frame that sets the CPU time of wake-ups apart from that of the call itself.
 const WAKING_UP: &str = "[waking up]";
+/// Following code may take one part in so many of a CPU, and may save up this much.
+const FOLLOWING_SHARE: u64 = 16;
+const FOLLOWING_BURST: Nanos = 300 * MILLISECOND;
 const MAX_NOTES: usize = 100;
 /// Time that many threads have spent side by side is written in pieces of at most this length.
 const LONGEST_SHARED_PIECE: Micros = 250 * MILLISECOND / MICROSECOND;
@@ -48,6 +52,8 @@ pub struct Emitter {
     pub inspector: Inspector,
     pub blame: Blame,
     pub spins: Spins,
+    /// For following the target's code, to find guards and the locks that are spun for.
+    pub following: Allowance,
     /// `None` in a run that learns of no wake-ups.
     pub wakers: Option<Wakers>,
     /// The processes that are followed, and those that have exited until their last counts have
@@ -67,6 +73,7 @@ impl Emitter {
             inspector,
             blame: Blame::default(),
             spins: Spins::default(),
+            following: Allowance::new(FOLLOWING_SHARE, FOLLOWING_BURST),
             wakers: None,
             processes: FxHashMap::default(),
             clock: RunClock::new(start),
@@ -292,7 +299,11 @@ impl Emitter {
     pub fn add_spinner(&mut self, pid: Tid, stack: StackId, suspect: Option<&Suspect>) {
         let now = self.now();
         self.spins.add_sample(now);
-        let Some(lock) = suspect.and_then(|it| self.inspector.explain_spinning(pid, it)) else {
+        let explain = |it| {
+            self.following
+                .spend(|| self.inspector.explain_spinning(pid, it))?
+        };
+        let Some(lock) = suspect.and_then(explain) else {
             return;
         };
 

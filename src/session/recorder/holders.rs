@@ -67,6 +67,7 @@ impl HolderSearch {
     ) {
         let now = emitter.now();
         let inspector = &mut emitter.inspector;
+        let following = &mut emitter.following;
         let mut claims: FxHashMap<Tid, Claims> = FxHashMap::default();
 
         emitter
@@ -84,7 +85,7 @@ impl HolderSearch {
                 };
 
                 let claims = claims.entry(pid).or_insert_with(|| {
-                    self.sleepers.read_more(pid, inspector);
+                    following.spend(|| self.sleepers.read_more(pid, inspector));
                     self.sleepers.claims(pid)
                 });
                 Sighting::Guarded(self.find_guarded(pid, guarded, claims))

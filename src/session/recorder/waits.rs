@@ -135,10 +135,12 @@ impl Recorder {
             .add_stack(pid, tid, stack, take(&mut sample.watched));
     }
 
-    /// `None` without a copy of the stack, or if nobody needs to know.
+    /// `None` without a copy of the stack, if nobody needs to know, or if there is no time for it.
     fn guards_of(&mut self, pid: Tid, suspect: &Suspect) -> Option<Vec<Guard>> {
         let is_wanted = suspect.snapshot.is_some() && self.emitter.blame.needs_guards(pid);
-        is_wanted.then(|| self.emitter.inspector.find_guards(pid, suspect).held)
+        let emitter = &mut self.emitter;
+        let find = || emitter.inspector.find_guards(pid, suspect).held;
+        is_wanted.then(|| emitter.following.spend(find))?
     }
 }
 

@@ -6,7 +6,8 @@ use super::Ticker;
 use crate::arch::syscall::OPENING_CALLS;
 use crate::model::{Nanos, SECOND};
 use crate::perf::{Tracepoint, Wakings};
-use crate::session::observation::{Event, Traced};
+use crate::session::observation::{Event, Seen, Traced};
+use crate::sys::Tid;
 use crate::target::FatalSignal;
 use log::debug;
 use std::sync::atomic::Ordering;
@@ -42,7 +43,9 @@ impl Ticker {
         }
         if self.last_tick.is_none() {
             self.tracepoints.crashes = trace_crashes();
-            self.trace_wakings();
+            self.trace_wakings(Some(self.roster.threads.keys().copied().collect()));
+        } else if self.has_thread_without_wakings() {
+            self.trace_wakings(None);
         }
 
         let request = &self.setup.shared.wants_openings;
@@ -56,7 +59,18 @@ impl Ticker {
         self.read_openings(now);
     }
 
-    fn trace_wakings(&mut self) {
+    /// Whether a thread that is new in this tick has an id that the filter does not expect.
+    fn has_thread_without_wakings(&self) -> bool {
+        let wakings = self.feed().and_then(|feed| feed.wakings.as_ref());
+        let mut new = self
+            .roster
+            .observations
+            .iter()
+            .filter(|it| matches!(it.seen, Seen::Began(_)));
+        wakings.is_some_and(|wakings| new.any(|it| !wakings.admits(it.tid)))
+    }
+
+    fn trace_wakings(&mut self, tids: Option<Vec<Tid>>) {
         let Some(perf) = self
             .perf
             .as_mut()
@@ -64,7 +78,7 @@ impl Ticker {
         else {
             return;
         };
-        match Wakings::open() {
+        match Wakings::open(tids) {
             Ok(wakings) => {
                 perf.reader.feed.wakings = Some(wakings);
                 perf.reader.pace_wakings();

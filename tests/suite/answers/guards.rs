@@ -2,33 +2,13 @@
 
 use super::*;
 use crate::cores::gcore;
-use std::path::PathBuf;
+use crate::harness::servers::rust_scene;
 
 const SOURCE: &str = "waits/guards.rs";
 /// As `cargo build --release` with `debug = true` has it, with std's locks and with parking_lot's.
 const RELEASE: [&str; 2] = ["-O -g", "-O -g --cfg lot"];
 /// Such a program has no cleanup code.
 const ABORTING: &str = "-O -g -C panic=abort";
-
-/// `flags` are those of rustc.
-fn rust_fixture(flags: &str) -> PathBuf {
-    let libraries = built_by(
-        "printf '[workspace]\\n[package]\\nname = \"locks\"\\n[dependencies]\\n' >Cargo.toml
-        grep ^parking_lot $F/../Cargo.toml >>Cargo.toml
-        cp $F/../Cargo.lock . && mkdir src && touch src/lib.rs
-        CARGO_PROFILE_RELEASE_DEBUG=true cargo build -q --offline --release --target-dir built
-        ln -s built/release/deps fixture",
-    );
-    let libraries = libraries.display();
-    built_by(&format!(
-        "rustc --edition 2024 {flags} $F/{SOURCE} -o fixture -L {libraries} \
-         --extern parking_lot=$(echo {libraries}/libparking_lot-*.rlib)"
-    ))
-}
-
-pub fn rust_scene(flags: &str, scene: &str) -> Running {
-    spawn(servers::attachable(rust_fixture(flags)).arg(scene)).ready()
-}
 
 fn lock_waiters(process: &Value) -> impl Iterator<Item = &Value> {
     let is_lock = |kind: &Value| kind == "mutex" || kind == "rwlock";
@@ -290,30 +270,23 @@ fn a_chain_of_holders_is_followed_to_its_end() {
     }
 }
 
-/// Returns the profile, once it is known that most of the blame is on `section`, and is marked.
+/// Returns the profile, once it is known that the blame is on `section`, and is marked. On an
+/// overloaded machine much of it is unknown, so the benchmark `locks` checks how much.
 #[track_caller]
-pub fn assert_likely_blame(arguments: &str, section: &str, least_share: f64) -> Value {
-    let saved = Saved::of(format!("{arguments} -d 4"));
+pub fn assert_likely_blame(arguments: &str, section: &str) -> Value {
+    let saved = Saved::of(format!("{arguments} -d 3"));
     let blamed = folded(format!("{} --metric lock-blame", saved.opened()));
     let profile = saved.summary();
-    let waited = number(&profile["totals"]["lock_blame_us"]);
 
+    let waited = number(&profile["totals"]["lock_wait_us"]);
+    let [likely, right] = ["[likely holder]", section].map(|frame| blamed.under(frame));
     assert!(
-        waited > 0.8 * number(&profile["totals"]["lock_wait_us"]),
-        "{}",
-        profile["totals"]
+        likely >= right && right > 0.4 * waited,
+        "{arguments}: {right} of {waited}"
     );
     assert!(
-        blamed.under(section) > least_share * waited,
-        "of {waited}: {blamed:?}"
-    );
-    assert!(
-        blamed.under("unlocked_work") < 0.05 * waited,
-        "of {waited}: {blamed:?}"
-    );
-    assert!(
-        blamed.under("[likely holder]") >= blamed.under(section),
-        "{blamed:?}"
+        blamed.under("unlocked_work") < 0.1 * right,
+        "{arguments}: {blamed:?}"
     );
     profile
 }
@@ -324,7 +297,7 @@ fn a_convoy_is_blamed_on_its_slow_section_without_wakers() {
         for scene in ["convoy", "convoy-asleep"] {
             let target = rust_scene(flags, scene);
             let arguments = format!("{target} --capture ptrace");
-            let profile = assert_likely_blame(&arguments, "guards::slow_section", 0.8);
+            let profile = assert_likely_blame(&arguments, "guards::slow_section");
             assert!(profile["totals"].get("wake_blame_us").is_none());
 
             let lock = named(&profile["locks"], "guards::FIRST");

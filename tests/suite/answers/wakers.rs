@@ -1,8 +1,9 @@
 //! Blame from the threads that end waits, and the contention that no futex shows.
 
-use super::guards::{assert_likely_blame, rust_scene};
+use super::guards::assert_likely_blame;
 use super::*;
 use crate::harness::postgres::Postgres;
+use crate::harness::servers::rust_scene;
 
 const SOURCE: &str = "waits/wakers.c";
 
@@ -93,12 +94,12 @@ fn locks_without_guards_are_blamed_on_the_thread_that_releases_them() {
         let musl = built_by(&format!("musl-gcc -O2 -g -pthread $F/{SOURCE} -o fixture"));
         for (program, scene) in [(fixture(SOURCE), "stdio"), (musl, "mutex")] {
             let target = start(program, scene);
-            assert_likely_blame(&target.to_string(), "slow_section", 0.6);
+            assert_likely_blame(&target.to_string(), "slow_section");
         }
 
         for flags in ["-O -C strip=debuginfo", "-O -g --cfg lot"] {
             let target = rust_scene(flags, "convoy-unseen");
-            assert_likely_blame(&target.to_string(), "guards::hidden_slow_section", 0.6);
+            assert_likely_blame(&target.to_string(), "guards::hidden_slow_section");
         }
     }
 }

@@ -98,3 +98,24 @@ pub fn node() -> Running {
     )
     .ready()
 }
+
+/// `waits/guards.rs`, built with these flags of rustc.
+fn rust_fixture(flags: &str) -> std::path::PathBuf {
+    let libraries = super::built_by(
+        "printf '[workspace]\\n[package]\\nname = \"locks\"\\n[dependencies]\\n' >Cargo.toml
+        grep ^parking_lot $F/../Cargo.toml >>Cargo.toml
+        cp $F/../Cargo.lock . && mkdir src && touch src/lib.rs
+        CARGO_PROFILE_RELEASE_DEBUG=true cargo build -q --offline --release --target-dir built
+        ln -s built/release/deps fixture",
+    );
+    let libraries = libraries.display();
+    super::built_by(&format!(
+        "rustc --edition 2024 {flags} $F/waits/guards.rs -o fixture -L {libraries} \
+         --extern parking_lot=$(echo {libraries}/libparking_lot-*.rlib)"
+    ))
+}
+
+/// Starts one of its scenes.
+pub fn rust_scene(flags: &str, scene: &str) -> Running {
+    spawn(attachable(rust_fixture(flags)).arg(scene)).ready()
+}

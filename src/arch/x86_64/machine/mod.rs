@@ -55,6 +55,18 @@ pub enum Update {
     Other,
 }
 
+/// An instruction, or bytes that are none. Decoding takes longer than following, so it is worth
+/// keeping.
+#[derive(Clone, Copy)]
+pub struct Decoded(Option<Instruction>);
+
+impl Decoded {
+    /// The one at the start of `code`, which is at `address`.
+    pub fn new(code: &[u8], address: u64) -> Decoded {
+        Decoded(decode(code, address))
+    }
+}
+
 /// One instruction on its way through a machine.
 struct Execution<'a> {
     machine: &'a mut Machine,
@@ -63,9 +75,9 @@ struct Execution<'a> {
 }
 
 impl Machine {
-    /// Follows the instruction at the start of `code`, which is at [`Machine::pc`].
-    pub fn step(&mut self, code: &[u8], load: Load) -> Step {
-        let Some(instruction) = decode(code, self.pc) else {
+    /// Follows the instruction that is at [`Machine::pc`].
+    pub fn step(&mut self, Decoded(instruction): Decoded, load: Load) -> Step {
+        let Some(instruction) = instruction else {
             return Step::Trap;
         };
         self.pc = instruction.next_ip();
