@@ -357,3 +357,27 @@ fn version_5_opens_whole() {
     assert_eq!(profile["totals"]["wall_us"], 3_722_697);
     assert_eq!(profile["complete"], true);
 }
+
+/// Its programs are a deadlock in Rust, a spinlock, and locks on the heap in C++.
+#[test]
+fn version_6_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(6)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    assert_eq!(
+        profile["likely_deadlocks"],
+        serde_json::json!([[10447, 10448]])
+    );
+    assert_eq!(profile["totals"]["wake_blame_us"], 5_897_863);
+    assert_eq!(profile["totals"]["lock_blame_us"], 6_373_570);
+    assert_eq!(profile["complete"], true);
+
+    let lock = |name| named(&profile["locks"], name);
+    assert_eq!(lock("Account::lock")["wait_us"], 1_989_974);
+    assert_eq!(lock("spinlock")["spin_us"], 412_772);
+    assert!(
+        functions(&lock("guards::FIRST")["likely_holders"][0])
+            .contains(&"guards::first_then_second")
+    );
+}

@@ -288,6 +288,12 @@ fn rust_records_no_owner_so_one_is_only_likely() {
         ("once", "once", Some("rust_waits::SETUP"), false),
         ("barrier", "barrier", None, false),
         ("channel", "channel", None, false),
+        (
+            "lot_condvar",
+            "condvar",
+            Some("rust_waits::LOT_WORK"),
+            false,
+        ),
         ("lot_mutex", "mutex", Some("rust_waits::LOT_STOCK"), false),
         (
             "lot_reader",

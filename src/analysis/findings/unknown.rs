@@ -36,7 +36,7 @@ pub fn python_locks(threads: &str, pid: Tid) -> String {
 pub fn holderless_locks(threads: usize) -> String {
     format!(
         "could not tell whether {threads} threads are deadlocked, since their locks record no \
-         holder; see in their stacks whether each has taken another's lock"
+         holder and no guard was found; see in their stacks whether each has taken another's lock"
     )
 }
 

@@ -91,6 +91,7 @@ const RULES: &[Rule] = {
         Rule::rwlock("::lock_exclusive_slow", Write, ParkingLot),
         Rule::rwlock("::wait_for_readers", Write, ParkingLot),
         Rule::new("parking_lot::condvar::Condvar", Condvar, ParkingLot),
+        Rule::new("raw_condvar::RawCondvar", Condvar, ParkingLot),
         Rule::new("parking_lot::once::Once", Once, ParkingLot),
         Rule::new("^runtime.lock2", Mutex, Plain),
         Rule::new("^runtime.notesleep", Park, Opaque),

@@ -3,8 +3,9 @@
 use super::futex::Futex;
 use crate::arch::machine::{Step, Update};
 use crate::inspect::flow::{self, Reached};
-use crate::symbol::Symbolizer;
+use crate::symbol::{Die, Symbolizer};
 use crate::unwind::Frame;
+use gimli::Operation;
 use regex::Regex;
 use std::sync::LazyLock;
 
@@ -58,14 +59,25 @@ pub fn lock_type(frame: &Frame, symbols: &mut Symbolizer) -> Option<String> {
         let is_of_library = LIBRARIES.iter().any(|library| path.contains(library));
         is_of_library.then_some((index, lock))
     })?;
+    let entries = symbols.function_entry(module, address)?.calls_at(address);
+    let method = entries.get(index)?;
+
     // An optimiser keeps one copy of the methods that it does not inline, for all types alike.
-    if index > 0 && index + 1 == calls.len() {
+    if index + 1 == entries.len() && !is_unoptimised(method) {
         return None;
     }
-
-    let entries = symbols.function_entry(module, address)?.calls_at(address);
-    let content = last_type_argument(&entries.get(index)?.name()?)?;
+    let content = last_type_argument(&method.name()?)?;
     Some(format!("{lock}<{content}>"))
+}
+
+/// Only then does an argument have one slot in the frame throughout its function.
+fn is_unoptimised(function: &Die) -> bool {
+    let has_slot = |die: &Die| {
+        let location = die.location_operations().next();
+        die.tag() == gimli::DW_TAG_formal_parameter
+            && matches!(location, Some(Operation::FrameOffset { .. }))
+    };
+    function.children().iter().any(has_slot)
 }
 
 /// `Ledger` for `lock<parking_lot::RawMutex, bank::Ledger>`.

@@ -140,6 +140,20 @@ fn a_stripped_program_has_its_mutexes_and_their_holders() {
 }
 
 #[test]
+fn a_guard_counts_in_any_shape() {
+    for flags in [RELEASE[0], RELEASE[1], "-g --cfg lot"] {
+        let target = with_waiters(rust_scene(flags, "shapes"), 4);
+        let process = dump(&target);
+        let expected = ["boxed", "listed", "nested", "temporary"].map(|it| format!("{it}?: {it}"));
+        assert_eq!(likely_holders(&process), expected, "{flags}");
+        assert!(
+            lock_waiters(&process).all(|it| it["wait"]["name"] == "Mutex<u64>"),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
 fn all_readers_are_named() {
     for flags in RELEASE {
         let target = with_waiters(rust_scene(flags, "readers"), 1);

@@ -144,7 +144,9 @@ impl Execution<'_> {
             Push => self.push(),
             Pop => self.pop(),
             Add | Sub | Cmp | And | Test | Or | Xor => self.calculate(),
-            Inc | Dec | Neg | Not | Shl | Shr => self.change_in_place(),
+            Inc => self.count(Add),
+            Dec => self.count(Sub),
+            Neg | Not | Shl | Shr => self.change_in_place(),
             _ if self.instruction.condition_code() != ConditionCode::None => self.choose(),
             _ => self.forget_results(),
         }
@@ -294,12 +296,20 @@ impl Execution<'_> {
         }
     }
 
+    /// `inc` and `dec`. They leave the carry as it was, and compilers do not test it after them.
+    fn count(&mut self, operation: Mnemonic) {
+        let size = self.size(0);
+        let outcome = self
+            .number(0)
+            .map(|operand| calculate(operation, operand, 1, size));
+        self.machine.flags = outcome.map(|(_, flags)| flags);
+        self.set(0, Word::of(outcome.map(|(result, _)| result)));
+    }
+
     /// Compilers seldom test the flags of these, so they count as unknown.
     fn change_in_place(&mut self) {
         let operand = self.number(0);
         let result = operand.and_then(|operand| match self.instruction.mnemonic() {
-            Mnemonic::Inc => Some(operand.wrapping_add(1)),
-            Mnemonic::Dec => Some(operand.wrapping_sub(1)),
             Mnemonic::Neg => Some(operand.wrapping_neg()),
             Mnemonic::Not => Some(!operand),
             Mnemonic::Shl => operand.checked_shl(self.number(1)? as u32),
