@@ -175,10 +175,6 @@ impl GuardFinder {
                 guards.held.extend(held);
             }
         }
-
-        // Only one of them can have been lent.
-        let doubtful = guards.held.iter().filter(|guard| guard.may_be_lent);
-        guards.lacks_register |= suspect.can_be_stopped && doubtful.count() > 1;
         guards
     }
 

@@ -183,16 +183,27 @@ impl Follower<'_> {
                 Flow::Continue(())
             }
             Step::Jump(target) => self.jump(target, path, search),
-            Step::Call(target) => {
-                self.call(target, path, search, left)?;
-                let function = self.code.function_at(self.placed.svma(at));
-                match function {
-                    Some(it) if !it.can_resume_at(self.placed.svma(path.machine.pc)) => {
-                        Flow::Break(())
-                    }
-                    _ => Flow::Continue(()),
-                }
-            }
+            Step::Call(_) if path.machine.arguments()[0] == Some(EXCEPTION) => search.end(path),
+            Step::Call(_) if !self.can_return(at, &path.machine) => Flow::Break(()),
+            Step::Call(target) => self.call(target, path, search, left),
+        }
+    }
+
+    /// Whether the compiler expects the call at an address to return. Following one that panics
+    /// would only use up the budget.
+    fn can_return(&mut self, call: u64, after: &Machine) -> bool {
+        let function = self.code.function_at(self.placed.svma(call));
+        if function.is_some_and(|it| !it.can_resume_at(self.placed.svma(after.pc))) {
+            return false;
+        }
+
+        let mut step_at = |pc| {
+            let instruction = self.code.instruction_at(self.placed.svma(pc), pc);
+            Machine::default().step(instruction, &mut |_| None)
+        };
+        match step_at(after.pc) {
+            Step::Jump(Target::Address(next)) => step_at(next) != Step::Trap,
+            step => step != Step::Trap,
         }
     }
 
@@ -298,10 +309,6 @@ impl Follower<'_> {
         search: &mut Search,
         left: &mut usize,
     ) -> Flow {
-        let [first, ..] = path.machine.arguments();
-        if first == Some(EXCEPTION) {
-            return search.end(path);
-        }
         if self.apply_role(target, path, &mut search.effects) {
             return Flow::Continue(());
         }

@@ -144,7 +144,13 @@ fn a_guard_counts_in_any_shape() {
     for flags in [RELEASE[0], RELEASE[1], "-g --cfg lot"] {
         let target = with_waiters(rust_scene(flags, "shapes"), 4);
         let process = dump(&target);
-        let expected = ["boxed", "listed", "nested", "temporary"].map(|it| format!("{it}?: {it}"));
+        let mut expected =
+            ["boxed", "listed", "nested", "temporary"].map(|it| format!("{it}?: {it}"));
+
+        // It cannot always be told which mutex a condition variable of parking_lot's has unlocked.
+        if flags.contains("lot") && likely_holders(&process).contains(&"nested?: ".into()) {
+            expected[2] = "nested?: ".into();
+        }
         assert_eq!(likely_holders(&process), expected, "{flags}");
         assert!(
             lock_waiters(&process).all(|it| it["wait"]["name"] == "Mutex<u64>"),
