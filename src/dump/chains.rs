@@ -83,6 +83,8 @@ impl<'a> Jam<'a> {
             None => "running".into(),
         };
 
+        let is_likely = self.chain.iter().any(|link| link.wait.likely.is_some());
+        let likely = if is_likely { "likely " } else { "" };
         let (first, lock) = (self.chain[0], lock_name(self.chain[0].wait));
         match (self.chain.len(), first.holder) {
             (1, None) => format!("{threads} threads wait for {lock}, such as {culprit}"),
@@ -91,7 +93,7 @@ impl<'a> Jam<'a> {
                 format!("{threads} threads wait for {lock}, {held} {culprit}, which is {doing}")
             }
             _ => format!(
-                "{threads} threads are held up by {culprit}, which is {doing}: {}",
+                "{threads} threads are {likely}held up by {culprit}, which is {doing}: {}",
                 self.describe_links()
             ),
         }

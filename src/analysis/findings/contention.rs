@@ -63,10 +63,15 @@ impl Finder<'_> {
                 let link = |&(lock, stack): &(&Lock, StackId)| {
                     format!("{}, {}", self.lock_name(lock), self.describe_holder(stack))
                 };
+                let code = &self.profile.code;
+                let is_likely = chain.iter().any(|&(_, it)| code.is_of_likely_holder(it));
+                let likely = if is_likely { "likely " } else { "" };
                 let links = Vec::from_iter(chain.iter().map(link)).join(", which waits for ");
                 let place = self.describe_place(stack);
                 (
-                    format!("{waiters:.1} threads are held up by {place}: they wait for {links}"),
+                    format!(
+                        "{waiters:.1} threads are {likely}held up by {place}: they wait for {links}"
+                    ),
                     stack,
                 )
             }

@@ -276,7 +276,7 @@ fn a_chain_of_holders_is_followed_to_its_end() {
     for flags in RELEASE {
         let target = with_waiters(rust_scene(flags, "chain"), 4);
         let process = dump(&target);
-        let jam = finding(&process, "lock", "4 threads are held up by LWP");
+        let jam = finding(&process, "lock", "4 threads are likely held up by LWP");
         assert_eq!(jam["tid"], target.thread_named("root"));
         finding(
             &process,
@@ -285,7 +285,11 @@ fn a_chain_of_holders_is_followed_to_its_end() {
         );
 
         let profile = summary(format!("{target} -d 0.5"));
-        let jam = finding(&profile, "lock", "threads are held up by guards::rest");
+        let jam = finding(
+            &profile,
+            "lock",
+            "threads are likely held up by guards::rest",
+        );
         assert_has(jam["text"].as_str().unwrap(), &end);
     }
 }
