@@ -23,7 +23,7 @@ struct ObjectKey {
 #[derive(Default)]
 pub struct Objects {
     ids: FxHashMap<ObjectKey, ObjectId>,
-    /// For each object that is a known lock or spinning for one, that lock.
+    /// For each object that counts as a lock, itself or the known lock that is spun for.
     locks: FxHashMap<ObjectId, ObjectId>,
     searches: FxHashMap<ObjectId, NameSearch>,
 }
@@ -55,8 +55,7 @@ impl Objects {
 
         let next = ObjectId::from_index(self.ids.len());
         *self.ids.entry(key).or_insert_with_key(|key| {
-            let itself = (is_lock && !object.kind.is_spinning()).then_some(next);
-            if let Some(lock) = key.object.lock.or(itself) {
+            if let Some(lock) = key.object.lock.or(is_lock.then_some(next)) {
                 self.locks.insert(next, lock);
             }
             records.push(Record::Object(key.object.clone()));
@@ -88,7 +87,7 @@ impl Objects {
         search.name.clone()
     }
 
-    /// The lock that a thread in this state waits or spins for, if that is known.
+    /// The lock that a thread in this state waits or spins for.
     pub fn lock_of(&self, state: State) -> Option<ObjectId> {
         self.locks.get(&state.object()?).copied()
     }
