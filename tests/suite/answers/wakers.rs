@@ -75,7 +75,8 @@ fn timers_the_network_and_other_processes_are_named() {
             "poller",
         );
 
-        let family = start(fixture(SOURCE), "child");
+        // Its turns are long, since in an emulated guest a `write` takes a millisecond.
+        let family = start(fixture(SOURCE), "child 30000");
         assert_woken_by(&family, "", "[process supplier]", "consumer");
         assert_woken_by(&family, "--children", "produce_slowly", "consumer");
     }
