@@ -65,7 +65,7 @@ fn what_a_waker_does_while_nobody_waits_is_not_blamed() {
 }
 
 #[test]
-fn timers_the_network_and_other_processes_are_named() {
+fn timers_and_the_network_are_named() {
     if with_wakers() {
         assert_woken_by(&start(fixture(SOURCE), "timer"), "", "[timer]", "napper");
         assert_woken_by(
@@ -74,9 +74,13 @@ fn timers_the_network_and_other_processes_are_named() {
             "[network]",
             "poller",
         );
+    }
+}
 
-        // Its turns are long, since in an emulated guest a `write` takes a millisecond.
-        let family = start(fixture(SOURCE), "child 30000");
+#[test]
+fn another_process_is_named_or_followed() {
+    if with_wakers() {
+        let family = start(fixture(SOURCE), "child");
         assert_woken_by(&family, "", "[process supplier]", "consumer");
         assert_woken_by(&family, "--children", "produce_slowly", "consumer");
     }
