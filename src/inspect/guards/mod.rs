@@ -143,13 +143,7 @@ impl GuardFinder {
             suspect.is_at_rest.then_some(stack),
         );
         let needed = &frames[..frames.len().min(outermost.frame + 2)];
-        let mut inquiry = Inquiry {
-            process,
-            suspect,
-            recovered: self.unwinder.recover(needed, suspect.registers, &memory),
-            memory,
-            locks: Locks::default(),
-        };
+        let mut inquiry = self.inquiry(process, suspect, needed, memory);
 
         // The frames beyond a step that no rule confirms may be guessed, or gone.
         let confirmed = inquiry.recovered.iter().take_while(|it| it.cfa.is_some());
@@ -188,13 +182,7 @@ impl GuardFinder {
     ) -> Option<u64> {
         let frames = suspect.frames.get(..frame + 2)?;
         let memory = ThreadMemory::new(process, suspect.snapshot, None);
-        let mut inquiry = Inquiry {
-            process,
-            suspect,
-            recovered: self.unwinder.recover(frames, suspect.registers, &memory),
-            memory,
-            locks: Locks::default(),
-        };
+        let mut inquiry = self.inquiry(process, suspect, frames, memory);
 
         let mut follow =
             |index: usize| self.follow(&mut inquiry, Start::onwards(index, &frames[index]));
@@ -204,6 +192,23 @@ impl GuardFinder {
         }
         let (_, lock) = inquiry.locks.members(taken).next()?;
         (taken.count_ones() == 1).then_some(lock)
+    }
+
+    /// Recovers the registers of `frames`, which are the innermost of the suspect's.
+    fn inquiry<'a>(
+        &mut self,
+        process: &'a Process,
+        suspect: &'a Suspect<'a>,
+        frames: &[Frame],
+        memory: ThreadMemory<'a>,
+    ) -> Inquiry<'a> {
+        Inquiry {
+            process,
+            suspect,
+            recovered: self.unwinder.recover(frames, suspect.registers, &memory),
+            memory,
+            locks: Locks::default(),
+        }
     }
 
     /// Which code of a frame is to be followed. `None` if that releases no lock, as most does not.

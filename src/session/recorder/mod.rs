@@ -193,14 +193,17 @@ impl Recorder {
                     emitter.push(Record::Ended(self.ending.read()));
                 }
             }
+
             Event::Tick(tick) => self.add_tick(tick),
             Event::Gap { until } => self.add_gap(until),
             Event::Used(used) => self.threads.add_unseen(used, emitter.now()),
+
             Event::Capture(capture) => emitter.push(Record::Capture(capture)),
             Event::Cut(cut) => {
                 emitter.push(Record::CutCalls(1));
                 emitter.note(cut.to_string());
             }
+
             Event::Crash(traced) => self.add_crash(&traced),
             Event::Opened(Traced {
                 pid, number, stack, ..
@@ -209,6 +212,7 @@ impl Recorder {
                 let descriptors = &mut self.census.descriptors;
                 descriptors.add_opening(pid, number, stack, emitter.now());
             }
+
             Event::Note(note) => emitter.note(note),
             Event::Counted(report) => self.counters.add(report, &mut self.threads, emitter),
             Event::Heap(report) => self.heap.add(report, &mut self.threads, emitter),
@@ -276,6 +280,7 @@ impl Recorder {
             Seen::Began(origin) => {
                 // The wait of an earlier thread with this id is not the new thread's.
                 self.deadlocks.end_wait(tid);
+                self.holders.sleepers.end_wait(pid, tid);
                 self.threads.begin(pid, tid, origin, &self.emitter);
             }
             Seen::Named(name) => self.threads.rename(tid, name, &mut self.emitter),
@@ -284,6 +289,7 @@ impl Recorder {
                     thread.unreported_stop += length;
                 }
             }
+
             Seen::Look(reading, found) => self.add_look(pid, tid, &reading, found, last_tick),
             Seen::Sample(sample) => self.add_sample(pid, tid, sample),
             Seen::Woken(waking) => {
@@ -291,6 +297,7 @@ impl Recorder {
                     wakers.add_waking(tid, waking);
                 }
             }
+
             Seen::Ended { at, switched } => {
                 self.end_wait(pid, tid);
                 if let Some(wakers) = &mut self.emitter.wakers {
