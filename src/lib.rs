@@ -4,6 +4,7 @@
 
 pub mod analysis;
 pub mod arch;
+mod budget;
 pub mod capture;
 pub mod cli;
 pub mod counters;

@@ -36,6 +36,9 @@ struct Arguments {
     /// Print identical stacks once, with their threads, most common first
     #[arg(short, long)]
     group: bool,
+    /// List the goroutines, asyncio tasks and tokio tasks in place of the threads. It stops none
+    #[arg(long)]
+    tasks: bool,
     /// Their descendants too. --group then groups across processes
     #[arg(long, conflicts_with = "core")]
     children: bool,
@@ -165,6 +168,7 @@ impl Arguments {
     fn only_prints(&self) -> bool {
         let values = &self.values;
         let is_about_threads = self.group
+            || self.tasks
             || self.on_crash
             || self.consistent
             || self.kernel
@@ -187,6 +191,7 @@ impl Arguments {
             no_stop: self.no_stop,
             consistent: self.consistent,
             kernel: self.kernel,
+            tasks: self.tasks,
             variables: WantedVariables {
                 arguments: self.values.args || (self.on_crash && !self.names_only),
                 locals: self.values.locals,

@@ -202,7 +202,7 @@ impl Activities {
 fn stack_facts(code: &Code) -> Table<StackId, StackFacts> {
     let functions = code.functions.iter();
     let clues: Table<FunctionId, Option<Clue>> = functions
-        .map(|function| Clue::of_function(&function.name))
+        .map(|function| Clue::of_function(&function.name, code.file(function.file)))
         .collect();
 
     // A caller comes before its callees, so its facts are already there.

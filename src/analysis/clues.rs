@@ -1,5 +1,7 @@
 //! What the functions of well-known programs and runtimes tell of a wait, beyond its system call.
 
+use crate::symbol::Call;
+
 /// What it means if a thread is blocked below a certain function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Clue {
@@ -45,9 +47,17 @@ impl ForeignLock {
 }
 
 impl Clue {
-    pub fn of_function(name: &str) -> Option<Clue> {
+    pub fn of_call(call: &Call) -> Option<Clue> {
+        let file = call.declared.file.as_ref();
+        Clue::of_function(call.function.as_deref()?, file.map(|file| &*file.path))
+    }
+
+    /// `file` is where the function is declared.
+    pub fn of_function(name: &str, file: Option<&str>) -> Option<Clue> {
         let lock = |which| Some(Clue::Lock(which));
+        let is_in_event_loop = file.is_some_and(|file| file.ends_with("/asyncio/events.py"));
         match name {
+            "Handle._run" | "_run" if is_in_event_loop => Some(Clue::InTask),
             "XactLockTableWait" | "MultiXactIdWait" | "LockTuple" => lock(ForeignLock::PostgresRow),
             "ProcSleep" => lock(ForeignLock::PostgresHeavyweight),
             "LWLockAcquire" | "LWLockAcquireOrWait" => lock(ForeignLock::PostgresLightweight),
@@ -66,11 +76,4 @@ impl Clue {
     pub fn yields_to(self, inner: Clue) -> bool {
         !matches!((self, inner), (Clue::Lock(_), Clue::Lock(_)))
     }
-}
-
-/// Whether a function is one of those at the root of every thread of Go's runtime.
-pub fn is_go_runtime(function: &str) -> bool {
-    ["runtime.mstart", "runtime.mcall", "runtime.goexit"]
-        .iter()
-        .any(|root| function.starts_with(root))
 }

@@ -21,5 +21,6 @@ pub mod spots;
 pub mod stalls;
 pub mod sums;
 pub mod suppress;
+pub mod tasks;
 pub mod threads;
 pub mod tree;

@@ -11,8 +11,8 @@ const MAX_NAME_WIDTH: usize = 60;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
-    /// The innermost call of the user's own code. In a stack without any, it is the innermost that
-    /// has a name and is not of a standard library.
+    /// The innermost call of the user's own code. In a stack without any, it is the innermost of a
+    /// script, or else the innermost that has a name and is not of a standard library.
     pub call: Line,
     /// The next call of the user's own code. After one without a name, it is the next with one.
     pub caller: Option<Line>,
@@ -49,9 +49,12 @@ impl Place {
                 let module = code.module_path(function.module);
                 function.is_named && module.is_some_and(|it| !is_commonplace(&function.name, it))
             };
+            let of_script = lines().find(|line| code.functions[line.function].script.is_some());
             let innermost = code.innermost_location(stack).lines[count];
             return Place {
-                call: lines().find(tells).unwrap_or(innermost),
+                call: of_script
+                    .or_else(|| lines().find(tells))
+                    .unwrap_or(innermost),
                 caller: None,
                 entry: None,
             };

@@ -2,6 +2,7 @@
 //! thread.
 
 use crate::arch::syscall::{POLLS, Syscall};
+use crate::runtime::RuntimeWait;
 use crate::sys::page_size;
 use crate::target::Process;
 use libc::*;
@@ -24,6 +25,8 @@ pub struct Evidence {
     /// The descriptor that the call works on, and what it is open on. Its number may soon be used
     /// again.
     pub file: Option<(i32, PathBuf)>,
+    /// What an interpreter has told of the wait.
+    pub runtime_wait: Option<RuntimeWait>,
 }
 
 impl Evidence {
@@ -36,6 +39,7 @@ impl Evidence {
             sp,
             window,
             file,
+            runtime_wait: None,
         }
     }
 }
@@ -110,12 +114,9 @@ pub struct Window {
 }
 
 impl Window {
-    /// `None` for another call. A restarted call still has the arguments of the original one.
+    /// `None` for another call.
     fn of_futex(call: &Syscall, process: &Process) -> Option<Window> {
-        if call.number != SYS_futex && call.number != SYS_restart_syscall {
-            return None;
-        }
-        let futex = call.args[0];
+        let futex = call.futex()?;
         let start = futex.checked_sub(AROUND)?;
 
         // The page before the futex's own may not be mapped. The second try leaves it out.

@@ -86,6 +86,9 @@ impl Joins {
         if runtime::go::complete_stack(&mut sampled, &sample.callchain, late.unchecked(), space) {
             return sampled;
         }
+        if runtime::go::is_being_moved(&sampled) && sys::clock::now() > sample.at + FRESH {
+            return sampled;
+        }
 
         let process = Arc::clone(space.process());
         let memory = SampleAndLive {

@@ -41,6 +41,8 @@ pub struct Settings {
     /// A thread that wakes as it is read still counts as blocked. Looking again would hide brief
     /// sleeps from a profile.
     pub keep_brief_sleeps: bool,
+    /// Read the variables of an interpreter's frames too.
+    pub script_variables: bool,
     /// How many files may be kept open between looks.
     pub spare_files: usize,
 }
@@ -88,6 +90,8 @@ pub struct Capture {
     pub verdict: Verdict,
     /// `None` if it was not read this time.
     pub name: Option<String>,
+    /// The name that an interpreter has for it.
+    pub script_name: Option<String>,
     pub stack: Stack,
     /// What the thread is blocked in. `None` for one that is running or waiting for a CPU.
     pub blocked: Option<Evidence>,
@@ -109,6 +113,7 @@ impl Capture {
             at: sys::clock::now(),
             verdict: Verdict::Runnable,
             name: None,
+            script_name: None,
             stack,
             blocked: None,
             schedule: None,

@@ -4,6 +4,7 @@ use super::copy_plan::CopyPlan;
 use super::{Snapshot, word_range};
 use crate::arch::{Registers, WORD_SIZE};
 use crate::module::AddressSpace;
+use crate::runtime::Scripts;
 use crate::sys::Tid;
 use crate::unwind::{CopyAge, End, Options, Stack, StaleCheck, Unwinder};
 
@@ -15,6 +16,7 @@ pub struct TrackedProcess {
     pub space: AddressSpace,
     /// Addresses of 32-bit words that are copied along with each stack.
     pub watched: Vec<u64>,
+    pub scripts: Scripts,
 }
 
 /// The stack that one copy has given.
@@ -27,6 +29,12 @@ pub enum Unwound {
 
 impl Unwound {
     pub fn into_stack(self) -> Stack {
+        match self {
+            Unwound::Final(stack) | Unwound::Partial(stack) => stack,
+        }
+    }
+
+    pub fn stack(&self) -> &Stack {
         match self {
             Unwound::Final(stack) | Unwound::Partial(stack) => stack,
         }

@@ -1,7 +1,7 @@
 //! A thread's registers and some of its memory, from one instant.
 
 use super::{Words, word_range};
-use crate::arch::{OtherRegisters, Registers, WORD_SIZE};
+use crate::arch::{self, OtherRegisters, Registers, WORD_SIZE};
 use crate::perf::RawSample;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -155,6 +155,18 @@ impl Snapshot {
             Some((address, u32::from_le_bytes(*bytes)))
         };
         addresses.iter().filter_map(with_value).collect()
+    }
+
+    /// The values of the registers, and of the stack as far as it is within these addresses.
+    pub(super) fn values_within(&self, addresses: Range<u64>) -> Vec<u64> {
+        let start = addresses.start.max(self.registers.sp());
+        let slots = (start..addresses.end).step_by(WORD_SIZE as usize);
+        let registers = arch::named_registers(&self.registers, None).into_iter();
+
+        let registers = registers.filter_map(|(_, value)| value);
+        registers
+            .chain(slots.map_while(|slot| self.word(slot)))
+            .collect()
     }
 
     /// The ranges that ended because we asked for no more, not because the memory did.

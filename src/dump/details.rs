@@ -3,13 +3,14 @@
 //!
 //! Wherever a function here takes threads and raw stacks, they go together one for one.
 
-use super::data::{Evaluation, Register, Thread};
+use super::data::{Evaluation, Thread};
+use super::stack::{NamedFrame, Register};
 use super::usage::Usage;
 use crate::capture::Snapshot;
 use crate::target::Process;
 use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
-use crate::unwind::{End, Frame};
+use crate::unwind::{self, End, Frame};
 use crate::value::expression::Expression;
 use crate::value::{ValueReader, Variable, Variables, WantedVariables};
 use crate::{Error, arch};
@@ -41,7 +42,7 @@ pub fn add_usage(process: &Process, threads: &mut [Thread], stacks: &[RawStack])
         let signal = process.fatal_signal_of(thread.tid);
         let fault = signal.and_then(|signal| signal.address);
         let own_stack = |address| ThreadStack::holding(address, process, thread.tid, &mappings);
-        thread.details.usage =
+        thread.stack.details.usage =
             Usage::of(&stack.frames, stack.end, &mappings, own_stack, limit, fault);
     }
 }
@@ -55,7 +56,7 @@ pub fn add_registers(threads: &mut [Thread], stacks: &[RawStack]) {
         let registers = named
             .into_iter()
             .map(|(name, value)| Register { name, value });
-        thread.details.registers = Some(registers.collect());
+        thread.stack.details.registers = Some(registers.collect());
     }
 }
 
@@ -71,7 +72,13 @@ pub fn add_variables<'a>(
         let Some(snapshot) = &stack.snapshot else {
             continue;
         };
-        let mut calls = reader.variables(snapshot, &stack.frames, thread.native_frames(), wanted);
+        let named = thread.stack.native_frames();
+        let mut calls = if unwind::begins_at(&stack.frames, &snapshot.registers) {
+            reader.variables(snapshot, &stack.frames, named, wanted)
+        } else {
+            vec![Variables::default(); named.iter().map(|it| it.1.calls.len()).sum()]
+        };
+        add_script_variables(&mut calls, named, wanted);
 
         // If the thread has not moved, its pointers mean now what they meant when it was captured.
         let is_any_read_later = variables_of(&mut calls).any(|variable| variable.read_later);
@@ -81,7 +88,31 @@ pub fn add_variables<'a>(
                 variable.read_later = false;
             }
         }
-        thread.details.variables = calls;
+        thread.stack.details.variables = calls;
+    }
+}
+
+/// `calls` has an entry for each call of the frames. The objects of a script are read after its frames.
+fn add_script_variables(calls: &mut [Variables], frames: &[NamedFrame], wanted: WantedVariables) {
+    let names = frames.iter().flat_map(|(_, resolved)| &resolved.calls);
+    let entries = calls
+        .iter_mut()
+        .zip(names)
+        .filter(|it| it.1.script.is_some());
+    let scripts = frames.iter().flat_map(|(frame, _)| frame.script());
+
+    for ((entry, _), call) in entries.zip(scripts) {
+        for variable in &call.variables {
+            let (is_wanted, list) = match variable.is_argument {
+                true => (wanted.arguments, &mut entry.arguments),
+                false => (wanted.locals, &mut entry.locals),
+            };
+            list.extend(is_wanted.then(|| Variable {
+                name: variable.name.clone(),
+                value: variable.value.clone(),
+                read_later: true,
+            }));
+        }
     }
 }
 

@@ -1,8 +1,10 @@
 //! The findings of a dump. They are those of `analysis` that one instant can show.
 
 use super::chains::Jam;
-use super::data::{Dump, Finding, Line, ProcessDump, Thread};
-use crate::analysis::clues::{Clue, is_go_runtime};
+use super::data::{Dump, Finding, ProcessDump, Thread};
+use super::stack::Line;
+use super::task_findings;
+use crate::analysis::clues::Clue;
 use crate::analysis::findings::{FindingKind, SCARCE_BELOW, deadlock_text, unknown};
 use crate::inspect::wait::{Holder, Kind, Wait};
 use crate::symbol::ownership::Ownership;
@@ -45,12 +47,11 @@ pub(super) struct ClueCache(FxHashMap<*const Call, Option<Clue>>);
 impl ClueCache {
     /// With the call that has given it.
     pub fn of<'a>(&mut self, thread: &'a Thread) -> Option<(Clue, &'a Call)> {
-        let frames = thread.native_frames().iter().rev();
+        let frames = thread.stack.native_frames().iter().rev();
         let mut found: Option<(Clue, &Call)> = None;
         for call in frames.flat_map(|(_, resolved)| resolved.calls.iter().rev()) {
             let known = self.0.entry(std::ptr::from_ref(call));
-            if let Some(inner) =
-                *known.or_insert_with(|| Clue::of_function(call.function.as_deref()?))
+            if let Some(inner) = *known.or_insert_with(|| Clue::of_call(call))
                 && found.is_none_or(|(outer, _)| outer.yields_to(inner))
             {
                 found = Some((inner, call));
@@ -80,7 +81,12 @@ struct Finder<'a> {
 
 fn finding(kind: FindingKind, text: String, thread: Option<&Thread>) -> Finding {
     let tid = thread.map(|thread| thread.tid);
-    Finding { kind, text, tid }
+    Finding {
+        kind,
+        text,
+        tid,
+        task: None,
+    }
 }
 
 impl Finder<'_> {
@@ -96,6 +102,7 @@ impl Finder<'_> {
             self.scarce_descriptors(),
         ];
         findings.extend(mild.into_iter().flatten());
+        findings.extend(task_findings::of(&self.dumped.tasks, self.ownership()));
         findings.extend(
             self.unknowns()
                 .map(|text| finding(FindingKind::Unknown, text, None)),
@@ -217,19 +224,21 @@ impl Finder<'_> {
             (waiters.len() >= LEAST_WAITERS).then(|| format!("{} threads", waiters.len()))
         };
         let is_nameless = |thread: &Thread| {
-            let line = thread.innermost_own_line(self.ownership());
+            let line = thread.stack.innermost_own_line(self.ownership());
             line.is_none_or(|line| line.call.function.is_none())
         };
         let is_generated = |line: Line| line.module().is_none() && line.call.function.is_none();
-        let is_in_go = |line: Line| line.call.function.as_deref().is_some_and(is_go_runtime);
-        let lines = || self.dumped.shown().flat_map(Thread::lines);
+        let lines = || self.dumped.shown().flat_map(|thread| thread.stack.lines());
 
         let foreign = self.waiters.iter().find_map(|waiter| match waiter.clue()? {
             Clue::Lock(lock) => Some(lock.what_is_unknown(pid)),
             _ => None,
         });
-        let python = self
-            .waiters(|it| it.clue() == Some(Clue::PythonLock) && !it.wait.object.kind.is_lock());
+        let python = self.waiters(|it| {
+            it.clue() == Some(Clue::PythonLock)
+                && it.wait.object.kind == Kind::Semaphore
+                && !it.wait.is_in_script
+        });
         let futexes =
             self.waiters(|it| it.wait.object.kind == Kind::Futex && is_nameless(it.thread));
 
@@ -245,7 +254,6 @@ impl Finder<'_> {
             could_be_cycle.then(|| unknown::holderless_locks(holderless.len())),
             counted(python).map(|threads| unknown::python_locks(&threads, pid)),
             counted(futexes).map(|threads| unknown::nameless_futexes(&threads)),
-            lines().any(is_in_go).then(|| unknown::GOROUTINES.into()),
             lines()
                 .any(is_generated)
                 .then(|| unknown::nameless_code(pid)),

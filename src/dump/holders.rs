@@ -20,10 +20,13 @@ const MAX_WAITERS_ASKED: usize = 64;
 
 /// Whether a thread waits for a lock of which no holder has been found.
 pub fn is_any_untold(threads: &[Thread]) -> bool {
-    let is_untold = |wait: &Wait| wait.unowned_lock().is_some() && wait.likely.is_none();
     threads
         .iter()
         .any(|it| it.wait.as_ref().is_some_and(is_untold))
+}
+
+pub fn is_untold(wait: &Wait) -> bool {
+    wait.unowned_lock().is_some() && wait.likely.is_none()
 }
 
 /// Gives the waits their likely holders. Returns the sleeping threads whose other registers could
@@ -123,7 +126,7 @@ fn guards_of(
 }
 
 /// Whether it may have run since it was captured.
-fn has_run(process: &Process, thread: &Thread) -> bool {
+pub fn has_run(process: &Process, thread: &Thread) -> bool {
     let read_schedule =
         || Schedule::parse(&process.read_thread_file(thread.tid, "schedstat").ok()?);
     process.can_run() && (thread.schedule.is_none() || read_schedule() != thread.schedule)

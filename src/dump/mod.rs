@@ -17,10 +17,13 @@ pub mod progress;
 mod recursion;
 mod shortfalls;
 mod sleepers;
+mod stack;
+mod task_findings;
+mod tasks;
 pub mod text;
 mod usage;
 
-pub use data::{Dump, Line, NamedFrame, ProcessDump, Thread};
+pub use data::{Dump, ProcessDump, Thread};
 pub use dumper::Dumper;
 pub use occasions::{at_crash, with_children};
 pub use options::Options;
@@ -65,7 +68,7 @@ pub fn frames_with_arguments(
 
     let mut bytes = Vec::new();
     text::Printer::new(&mut bytes, &dump, &text::Look::default())
-        .stack(thread, text::Addresses::Hidden)
+        .stack(&thread.stack, text::Addresses::Hidden)
         .map_err(Error::io("cannot write a stack"))?;
     let text = String::from_utf8_lossy(&bytes);
     Ok(text.lines().map(str::to_owned).collect())

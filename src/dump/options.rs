@@ -16,6 +16,7 @@ pub struct Options {
     pub no_stop: bool,
     pub consistent: bool,
     pub kernel: bool,
+    pub tasks: bool,
     pub variables: WantedVariables,
     pub registers: bool,
     pub stack_usage: bool,
@@ -45,6 +46,7 @@ impl Options {
             kernel: self.kernel,
             all_registers: self.needs_all_registers(),
             keep_snapshots: true,
+            script_variables: self.wants_variables(),
             ..Settings::default()
         }
     }

@@ -1,6 +1,8 @@
 //! Telling, over several dumps, the threads that are stuck from those that move.
 
-use super::data::{Dump, NamedFrame, Thread};
+use super::data::{Dump, Thread};
+use super::stack::NamedFrame;
+use super::tasks::Counts;
 use crate::sys::Tid;
 use crate::target::thread::Schedule;
 use rustc_hash::FxHashMap;
@@ -31,12 +33,16 @@ struct Sighting {
 
 impl Sighting {
     fn of(thread: &Thread) -> Sighting {
-        let frames = &thread.frames;
+        let frames = &thread.stack.frames;
         let own_function = |(_, resolved): &NamedFrame| resolved.calls.last()?.function.clone();
+        let in_script = thread
+            .stack
+            .script_calls()
+            .map(|call| call.function.clone());
         Sighting {
             schedule: thread.schedule,
             addresses: frames.iter().map(|(frame, _)| frame.address).collect(),
-            functions: frames.iter().map(own_function).collect(),
+            functions: frames.iter().map(own_function).chain(in_script).collect(),
             was_stopped: !thread.stopped.is_zero(),
             progress: None,
         }
@@ -64,12 +70,21 @@ impl Sighting {
 
 /// The threads of the latest dump, and how they have moved up to it.
 #[derive(Default)]
-pub struct History(FxHashMap<Tid, Sighting>);
+pub struct History {
+    threads: FxHashMap<Tid, Sighting>,
+    /// By pid.
+    tasks: FxHashMap<Tid, Counts>,
+}
 
 impl History {
-    /// Compares a dump with those before it, and marks its threads.
+    /// Compares a dump with those before it, and marks its threads and its groups of tasks.
     pub fn add(&mut self, dump: &mut Dump) {
-        let earlier = std::mem::take(&mut self.0);
+        for dumped in &mut dump.processes {
+            let counts = self.tasks.entry(dumped.process.pid()).or_default();
+            counts.add(&mut dumped.tasks);
+        }
+
+        let earlier = std::mem::take(&mut self.threads);
         let processes = dump.processes.iter_mut();
 
         for thread in processes.flat_map(|process| &mut process.threads) {
@@ -80,12 +95,12 @@ impl History {
             }
 
             thread.is_stuck = sighting.progress.map(|most| most == Progress::Stuck);
-            self.0.insert(thread.tid, sighting);
+            self.threads.insert(thread.tid, sighting);
         }
     }
 
     /// `None` for a thread that only the last dump has.
     pub fn progress(&self, tid: Tid) -> Option<Progress> {
-        self.0.get(&tid)?.progress
+        self.threads.get(&tid)?.progress
     }
 }

@@ -18,7 +18,12 @@ const NOT_CONSISTENT: &str =
 
 /// The warnings about one process's part of a dump, a line each.
 pub fn warnings(dumped: &ProcessDump, options: &Options, obstacles: &Obstacles) -> Vec<String> {
-    let ending_in = |end| dumped.shown().filter(|thread| thread.end == end).count();
+    let ending_in = |end| {
+        dumped
+            .shown()
+            .filter(|thread| thread.stack.end == end)
+            .count()
+    };
     let mut warnings = Vec::new();
 
     if let Some(refusal) = &obstacles.refusal {

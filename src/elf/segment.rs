@@ -27,7 +27,7 @@ pub struct Segment {
     pub address: u64,
     pub file_size: u64,
     pub memory_size: u64,
-    align: u64,
+    pub align: u64,
 }
 
 impl Segment {

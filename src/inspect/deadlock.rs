@@ -223,6 +223,9 @@ impl Waiter<'_> {
 
     pub(super) fn has_same_holder(&self, involved: &FxHashSet<Tid>) -> bool {
         match self.wait.holder {
+            Holder::Thread(_) if self.wait.owner_token.is_some() => {
+                self.read_owner_field() == self.wait.owner_token
+            }
             Holder::Thread(tid) => {
                 self.read_owner().is_some() && self.read_owner() == self.process.own_tid(tid)
             }
@@ -237,8 +240,12 @@ impl Waiter<'_> {
 
     /// The id that the lock records now.
     fn read_owner(&self) -> Option<Tid> {
+        OwnerField::owner(self.read_owner_field()?)
+    }
+
+    fn read_owner_field(&self) -> Option<u32> {
         let OwnerField(address) = self.wait.owner_field?;
-        OwnerField::owner(u32::from_le_bytes(self.process.read_array(address)?))
+        self.process.read_array(address).map(u32::from_le_bytes)
     }
 
     fn read_file_lock_holder(&self) -> Option<Tid> {

@@ -11,6 +11,7 @@ pub mod wait;
 
 use crate::capture::Evidence;
 use crate::module::{Catalog, Module};
+use crate::runtime::Moment;
 use crate::symbol::{ModuleRecord, Resolved, Symbolizer};
 use crate::sys::Tid;
 use crate::target::{NO_POSITIONS, Process, UNREADABLE_CALLS};
@@ -20,7 +21,7 @@ use guards::{GuardFinder, Guards, Suspect};
 use lock_names::LockNames;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
-use wait::{Explainer, Holder, SpunLock, Wait};
+use wait::{Explainer, Holder, OwnerField, SpunLock, Wait};
 
 /// Names the frames of any process, and explains the waits of those that it follows.
 ///
@@ -102,21 +103,17 @@ impl Inspector {
         }
     }
 
-    /// Who holds a lock whose [`wait::OwnerField`] has this value. A thread of another process
+    /// Who holds a lock whose [`OwnerField`] has this value. A thread of another process
     /// counts as [`Holder::Gone`]. `None` if the process is not followed.
-    pub fn holder(&mut self, pid: Tid, owner_value: u32) -> Option<Holder> {
-        let explainer = self.explainers.get_mut(&pid)?;
-        Some(explainer.holder(Some(owner_value), false))
+    pub fn holder(&mut self, pid: Tid, field: OwnerField, value: u32) -> Option<Holder> {
+        Some(self.explainers.get_mut(&pid)?.holder_in(field, value))
     }
 
-    /// Whether this value of a lock's [`wait::OwnerField`] names the thread. Unlike
+    /// Whether this value of a lock's [`OwnerField`] names the thread. Unlike
     /// [`Inspector::holder`], it does not check that the thread is still alive.
-    pub fn is_holder(&mut self, pid: Tid, tid: Tid, owner_value: u32) -> bool {
-        let Some(explainer) = self.explainers.get_mut(&pid) else {
-            return false;
-        };
-        let owner = wait::OwnerField::owner(owner_value);
-        owner.is_some_and(|owner| explainer.own_id(tid) == Some(owner))
+    pub fn is_holder(&mut self, pid: Tid, tid: Tid, field: OwnerField, value: u32) -> bool {
+        let explainer = self.explainers.get_mut(&pid);
+        explainer.is_some_and(|explainer| explainer.names(field, value, tid))
     }
 
     /// The lock that a thread spins for, as the wait of a thread that is blocked on it would have it.
@@ -167,9 +164,22 @@ impl Inspector {
         };
         waiter.while_asleep(|registers| {
             let registers = wait.registers.as_deref().map_or(registers, |all| *all);
-            let space = explainer.space();
-            let symbols = &mut self.symbolizer;
-            self.guards.find_asleep(space, registers, wait, symbols)
+            let (space, scripts) = explainer.space_and_scripts();
+            let mut stack = self.guards.unwind_asleep(space, registers);
+            scripts.notice(&stack.frames);
+            if let Some(script) = scripts.read(tid, Moment::AtRest(None)) {
+                scripts.weave(script, &mut stack);
+            }
+
+            let suspect = Suspect {
+                frames: &stack.frames,
+                registers,
+                snapshot: None,
+                is_at_rest: true,
+                can_be_stopped: false,
+                awaited: Some(&wait.object),
+            };
+            self.guards.find(&process, &suspect, &mut self.symbolizer)
         })
     }
 

@@ -51,6 +51,10 @@ pub enum End {
     NeedsRegister,
     /// The code at the next address was unloaded or replaced as the stack was read.
     CodeChanged,
+    /// An interpreter's frames, or a task's, kept changing as they were read, or are damaged.
+    Torn,
+    /// The task was running, so its stack is that of its thread.
+    TaskRuns,
     /// The thread was running, and stops were forbidden.
     NoStop,
     /// The thread was running, and shows signs of calls that a stop would cut short.
@@ -121,6 +125,14 @@ impl End {
             End::CodeChanged => (
                 "code-changed",
                 "the code was unloaded while the stack was read",
+            ),
+            End::Torn => (
+                "torn",
+                "the runtime's frames kept changing as they were read, or are damaged",
+            ),
+            End::TaskRuns => (
+                "task-runs",
+                "the task is running, so its thread has its inner calls",
             ),
             End::NoStop => ("not-stopped", "running, and --no-stop forbids stopping it"),
             End::InTransfer => (

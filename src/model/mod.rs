@@ -8,7 +8,9 @@ pub mod heap;
 mod id;
 pub mod metric;
 pub mod record;
+pub mod script;
 mod table;
+pub mod task;
 pub mod wait;
 
 pub use id::{

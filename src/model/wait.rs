@@ -29,6 +29,7 @@ macro_rules! kinds {
 kinds! {
     Mutex "mutex" "waiting for a mutex" "waiting for mutex",
     Rwlock "rwlock" "waiting for an rwlock" "waiting for rwlock",
+    Gil "gil" "waiting for the GIL" "waiting for the GIL",
     Once "once" "waiting for a one-time initialiser" "waiting for the one-time initialiser of",
     FileLock "file-lock" "waiting for a file lock" "waiting for a file lock on",
     Lock "lock" "waiting for a lock" "waiting for",
@@ -39,6 +40,9 @@ kinds! {
     Barrier "barrier" "waiting at a barrier" "waiting at barrier",
     Future "future" "waiting for a future" "waiting for future",
     Channel "channel" "waiting on a channel" "waiting on channel",
+    Select "select" "waiting in a select" "waiting in a select on",
+    WaitGroup "wait-group" "waiting for a WaitGroup" "waiting for WaitGroup",
+    Task "task" "waiting for other tasks" "waiting for task",
     Park "park" "parked until it is woken" "parked on",
     Futex "futex" "waiting on a futex" "waiting on futex",
     Join "join" "waiting to join a thread" "waiting to join",
@@ -47,6 +51,7 @@ kinds! {
     Child "child" "waiting for a child process" "waiting for a child process after",
     Read "read" "waiting to read" "waiting to read from",
     Write "write" "waiting to write" "waiting to write to",
+    Io "io" "waiting for I/O" "waiting for I/O on",
     Accept "accept" "waiting for a connection" "waiting for a connection on",
     Connect "connect" "connecting" "connecting",
     Poll "poll" "waiting in poll or select" "waiting in poll on",
@@ -58,11 +63,16 @@ kinds! {
 }
 
 impl Kind {
+    /// "waiting for a mutex".
+    pub fn phrase(self) -> &'static str {
+        self.phrases().0
+    }
+
     /// Whether waiting for it is contention. A pool that idles on a condition variable is not.
     pub fn is_lock(self) -> bool {
         matches!(
             self,
-            Kind::Mutex | Kind::Rwlock | Kind::Once | Kind::FileLock | Kind::Lock
+            Kind::Mutex | Kind::Rwlock | Kind::Gil | Kind::Once | Kind::FileLock | Kind::Lock
         ) || self.is_spinning()
     }
 
@@ -132,6 +142,7 @@ impl Object {
         let kind = self.kind.code();
         match (self.kind, self.identity()) {
             (Kind::Lock, Some(identity)) => identity,
+            (Kind::Gil, _) => "the GIL".into(),
             (Kind::Spin, None) => "locks that threads spin for".into(),
             (Kind::Yield, None) => "locks that threads yield their CPU for".into(),
             (_, Some(identity)) => format!("{kind} {identity}"),
@@ -151,7 +162,7 @@ impl Object {
 
     fn phrase_with(&self, identity: Option<String>) -> String {
         let (alone, before_identity) = self.kind.phrases();
-        match identity {
+        match identity.filter(|_| self.kind != Kind::Gil) {
             Some(identity) => format!("{before_identity} {identity}"),
             None => alone.to_owned(),
         }

@@ -227,6 +227,7 @@ impl Catalog {
             debug_file: OnceLock::new(),
             symbols: OnceLock::new(),
             go: OnceLock::new(),
+            python: OnceLock::new(),
             is_retired: AtomicBool::new(false),
         }
     }

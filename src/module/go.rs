@@ -241,6 +241,17 @@ impl GoTable {
             .all(|function| function.inlined_call(0).is_some())
     }
 
+    /// It goes through all the functions.
+    pub fn function_named(&self, name: &str) -> Option<GoFunction<'_>> {
+        let has_name = |[_, record]: &&IndexEntry| {
+            let record = self.records.get(record.get(LE) as usize..);
+            let offset = record.and_then(|record| word(record, record::NAME));
+            offset.is_some_and(|it| string_at(&self.names, it.into()) == name.as_bytes())
+        };
+        let [start, _] = self.index().iter().find(has_name)?;
+        self.function(Svma(self.address_of(start)?))
+    }
+
     pub fn function(&self, address: Svma) -> Option<GoFunction<'_>> {
         let offset = u32::try_from(address.0.checked_sub(self.text)?).ok()?;
         let index = self.index();

@@ -10,6 +10,7 @@ pub mod go;
 mod image;
 mod libc;
 mod locate;
+pub mod python;
 pub mod source;
 mod space;
 pub mod symtab;
@@ -22,6 +23,7 @@ pub use space::{AddressSpace, Placed, Site};
 use crate::elf::Elf;
 use debug_file::{DebugFile, Search};
 use go::GoTable;
+use python::PythonImage;
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -49,6 +51,7 @@ pub struct Module {
     debug_file: OnceLock<Option<DebugFile>>,
     symbols: OnceLock<SymbolTable>,
     go: OnceLock<Option<GoTable>>,
+    python: OnceLock<Option<PythonImage>>,
     warnings: Mutex<Vec<String>>,
     is_retired: AtomicBool,
 }
@@ -85,6 +88,11 @@ impl Module {
     /// The tables of Go's runtime, if the module has Go code.
     pub fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
+    }
+
+    /// `None` unless the module is a Python interpreter.
+    pub fn python(&self) -> Option<&PythonImage> {
+        self.python.get_or_init(|| PythonImage::find(self)).as_ref()
     }
 
     /// Whether the catalog has let go of it. It still works, but caches should let go of it too.

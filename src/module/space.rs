@@ -348,9 +348,9 @@ impl AddressSpace {
         self.mapping(address) != before.as_ref()
     }
 
-    /// If the mappings cannot be read, the old ones stay: they serve for the last samples of a
+    /// Reads the mappings again. If they cannot be read, the old ones stay: they serve for the last samples of a
     /// process that has exited.
-    fn refresh(&mut self) {
+    pub fn refresh(&mut self) {
         let start = Instant::now();
         let cpu_before = clock::own_thread();
         let mappings = match self.process.mappings() {

@@ -146,6 +146,8 @@ impl Profile {
             }
             Record::Children(children) => self.processes.unfollowed = children,
             Record::Title { pid, title } => _ = self.processes.titles.insert(pid, title),
+            Record::Tasks(listing) => self.add_tasks(listing)?,
+            Record::TaskWaits(waits) => self.add_task_waits(waits)?,
             Record::Crash(crash) => self.add_crash(crash)?,
             Record::Ended(ending) => self.processes.ending = Some(ending),
 

@@ -2,6 +2,7 @@
 
 use super::{Interner, Invalid, SharedTable, check};
 use crate::model::record::{CallRecord, LocationRecord, ModuleRecord};
+use crate::model::script::Language;
 use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
 use crate::symbol::name;
 use crate::symbol::ownership::{Ownership, Provenance, telling_file};
@@ -21,6 +22,8 @@ pub struct Function {
     /// Where the function is declared.
     pub file: Option<FileId>,
     pub line: Option<u32>,
+    /// See [`CallRecord::script`].
+    pub script: Option<Language>,
 }
 
 /// A function, and the source line that it is executing.
@@ -88,7 +91,9 @@ impl Code {
 
     /// Whether a stack has no code, but only a remark such as "[holder unknown]".
     pub fn is_remark(&self, stack: StackId) -> bool {
-        self.stacks[stack].caller.is_none() && self.innermost_location(stack).module.is_none()
+        let location = self.innermost_location(stack);
+        let is_script = self.functions[location.lines[0].function].script.is_some();
+        self.stacks[stack].caller.is_none() && location.module.is_none() && !is_script
     }
 
     /// Whether a blamed stack is that of a thread which the lock itself has not named.
@@ -129,7 +134,13 @@ impl Code {
             function: function.is_named.then_some(&function.name),
             file: telling_file(self.file(function.file), self.file(file)),
             module: self.module_path(function.module),
+            script: function.script,
         })
+    }
+
+    pub fn language(&self, line: &Line) -> Option<Language> {
+        let by_file = || Language::of_source_file(self.file(line.file)?);
+        self.functions[line.function].script.or_else(by_file)
     }
 
     /// "bank.c:41", if both are known. It is not yet safe to print.
@@ -188,6 +199,7 @@ impl Code {
             module,
             file: declared_file,
             line: call.declared_line,
+            script: call.script,
         });
 
         let is_own = self.is_own_in(function, file);

@@ -19,6 +19,7 @@ mod quality;
 mod recent;
 mod series;
 mod shared;
+mod tasks;
 #[cfg(test)]
 mod tests;
 mod threads;
@@ -34,6 +35,7 @@ pub use processes::Processes;
 pub use quality::Quality;
 pub use series::{Point, Series};
 pub use shared::{Interner, SharedTable};
+pub use tasks::Tasks;
 pub use threads::Thread;
 pub use waits::{Deadlock, Waits};
 
@@ -65,6 +67,7 @@ pub struct Profile {
     /// The bytes that the followed processes had in memory.
     pub resident: Series,
     pub processes: Processes,
+    pub tasks: Tasks,
     pub quality: Quality,
     values: Values,
     clock: Clock,
@@ -101,6 +104,7 @@ impl Profile {
             heap: None,
             resident: Series::default(),
             processes: Processes::default(),
+            tasks: Tasks::default(),
             quality: Quality::default(),
             values: Values::default(),
             clock: Clock::new(window),

@@ -5,13 +5,13 @@
 //! names, measured time and records, and gives those to the sinks. Two more threads report to the
 //! recorder: one reads counters, and one tracks the heap if that is asked for.
 
-mod budget;
 mod early_feed;
 mod events;
 mod heap;
 mod observation;
 mod recorder;
 mod sink;
+mod tasks;
 mod ticker;
 
 pub use early_feed::EarlyFeed;
@@ -147,7 +147,9 @@ impl Session {
 
         let shared = Arc::new(Shared::default());
         let wake_blame = crate::lock(&profile).metrics.wake_blame();
+        let (events, arriving) = mpsc::channel();
         let recorder_setup = recorder::Setup {
+            task_hints: start_task_lister(&catalog, events.clone())?,
             root: Arc::clone(&process),
             catalog: Arc::clone(&catalog),
             start: options.start.at,
@@ -157,7 +159,7 @@ impl Session {
             follows_children: options.children,
             is_heap_from_start: options.is_ours && hooks.is_some(),
         };
-        let (events, recorder) = start_recorder(recorder_setup, sinks, Arc::clone(&shared))?;
+        let recorder = start_recorder(recorder_setup, arriving, sinks, Arc::clone(&shared))?;
         let (hints, counter) =
             start_counter(&options, &catalog, Arc::clone(&shared), events.clone())?;
 
@@ -278,16 +280,25 @@ fn opening_records(process: &Process, options: &Options) -> Vec<Record> {
     records
 }
 
-/// Starts the recorder's thread, and returns the way to it.
 fn start_recorder(
     setup: recorder::Setup,
+    arriving: mpsc::Receiver<Vec<Event>>,
     sinks: Sinks,
     shared: Arc<Shared>,
-) -> Result<(mpsc::Sender<Vec<Event>>, JoinHandle<Finished>)> {
-    let (events, arriving) = mpsc::channel();
+) -> Result<JoinHandle<Finished>> {
     let record = move || Recorder::new(setup).run(&arriving, sinks, &shared);
-    let thread = spawn("recorder", record)?;
-    Ok((events, thread))
+    spawn("recorder", record)
+}
+
+/// Starts the thread that lists tasks, and returns the way to it.
+fn start_task_lister(
+    catalog: &Arc<Catalog>,
+    events: mpsc::Sender<Vec<Event>>,
+) -> Result<mpsc::Sender<tasks::Hint>> {
+    let (hints, arriving) = mpsc::channel();
+    let catalog = Arc::clone(catalog);
+    spawn("tasks", move || tasks::watch(catalog, &arriving, &events))?;
+    Ok(hints)
 }
 
 /// Starts the thread that reads counters, and returns the way to it.

@@ -2,7 +2,9 @@
 
 use crate::elf::Svma;
 use crate::model::record::{CallRecord, LocationRecord};
+use crate::model::script::{Language, ScriptPlace};
 use crate::text;
+use crate::unwind::Frame;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -56,16 +58,39 @@ pub struct Call {
     pub at: SourcePosition,
     /// Where the function is defined, which tells static functions of one name apart.
     pub declared: SourcePosition,
+    /// The language of a call that a runtime has told of. It is `None` for machine code.
+    pub script: Option<Language>,
 }
 
 impl Call {
-    fn to_record(&self) -> CallRecord {
+    pub fn of_script(ScriptPlace { function, line }: &ScriptPlace) -> Call {
+        let file = function.file.as_ref();
+        let file = file.map(|path| SourceFile::with_path(path.as_bytes()));
+        let position = |line| SourcePosition {
+            file: file.clone(),
+            line,
+        };
+        Call {
+            function: Some(function.name.clone()),
+            at: position(*line),
+            declared: position(function.first_line),
+            script: Some(function.language),
+        }
+    }
+
+    pub fn language(&self) -> Option<Language> {
+        let by_file = || Language::of_source_file(&self.at.file.as_ref()?.path);
+        self.script.or_else(by_file)
+    }
+
+    pub fn to_record(&self) -> CallRecord {
         CallRecord {
             function: self.function.clone(),
             file: self.at.path(),
             line: self.at.line,
             declared_file: self.declared.path(),
             declared_line: self.declared.line,
+            script: self.script,
         }
     }
 }
@@ -97,6 +122,22 @@ impl Resolved {
             ..Call::default()
         };
         Resolved::of_calls(vec![call])
+    }
+
+    /// These names with the frame's script, whose calls count as inlined into the frame's function.
+    pub fn with_script_of(self: Arc<Resolved>, frame: &Frame) -> Arc<Resolved> {
+        let Some(script) = &frame.script else {
+            return self;
+        };
+        let calls = script.iter().map(|call| Call::of_script(&call.place));
+        if frame.is_only_script() {
+            return Arc::new(Resolved::of_calls(calls.collect()));
+        }
+
+        let mut names = Arc::unwrap_or_clone(self);
+        let own = names.calls.len() - 1;
+        names.calls.splice(own..own, calls);
+        Arc::new(names)
     }
 
     /// Gives these names to a location of a recording.

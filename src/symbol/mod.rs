@@ -27,6 +27,7 @@ mod kernel;
 mod module_names;
 pub mod name;
 pub mod ownership;
+pub mod types;
 
 pub use crate::model::record::ModuleRecord;
 pub use call::{Call, Resolved, SourceFile, SourcePosition};
@@ -118,6 +119,9 @@ impl Symbolizer {
         let frame = &frames[0];
         if let FrameKind::Kernel { name } = frame.kind {
             return self.kernel.resolve(name, frame.instruction());
+        }
+        if frame.is_only_script() {
+            return Arc::new(Resolved::named(None));
         }
         if frame.is_signal {
             return Arc::clone(&self.signal_frame);

@@ -142,6 +142,7 @@ impl ModuleNames {
         }
 
         let calls = function.lines(address).into_iter().map(|line| Call {
+            script: None,
             function: Some(text::from_bytes(line.function)),
             at: SourcePosition {
                 file: line.file.map(SourceFile::with_path),
@@ -237,6 +238,7 @@ impl ModuleNames {
         // The lines and inlined calls that we have are another function's.
         let function = shared.shared_with.iter().find(|name| is_callee(name))?;
         let call = Call {
+            script: None,
             function: Some(function.clone()),
             at: SourcePosition {
                 file: callee.declared.file.clone(),

@@ -3,6 +3,7 @@
 //! It goes by the function's module, its source file and its name. docs/findings.md states the
 //! rules.
 
+use crate::model::script::Language;
 use crate::text::file_name;
 use regex::Regex;
 
@@ -44,6 +45,8 @@ const PACKAGE_PATHS: [&str; 15] = [
     "/dist-packages/",
     "/node_modules/",
 ];
+/// The files of Python's standard library have one of these in their paths.
+const PYTHON_LIBRARY: [&str; 3] = ["/lib/python3", "/lib64/python3", "<frozen "];
 
 /// Names that languages reserve, for code that is linked into the program or generated in it.
 const RESERVED_PREFIXES: [&str; 15] = [
@@ -84,6 +87,8 @@ pub struct Provenance<'a> {
     pub file: Option<&'a str>,
     /// `None` for generated code.
     pub module: Option<&'a str>,
+    /// See [`super::Call::script`].
+    pub script: Option<Language>,
 }
 
 /// The file that tells whose a function is, of the one that declares it and the one of its current
@@ -124,6 +129,12 @@ fn is_system(module: &str) -> bool {
 }
 
 fn is_library(code: Provenance) -> bool {
+    if code.script == Some(Language::Python) {
+        let is_standard = |file: &str| PYTHON_LIBRARY.iter().any(|part| file.contains(part));
+        return code
+            .file
+            .is_some_and(|it| is_in_package(it) || is_standard(it));
+    }
     if code.module.is_some_and(is_library_module) || code.file.is_some_and(is_in_package) {
         return true;
     }
@@ -196,6 +207,7 @@ mod tests {
             function: known(function),
             file: known(file),
             module: known(module),
+            script: file.ends_with(".py").then_some(Language::Python),
         })
     }
 
@@ -210,6 +222,11 @@ mod tests {
             ["net/http.(*conn).serve", "net/http/server.go", "/srv/app"],
             ["example.org/x.F", "example.org/x@v1.0.0/x.go", "/srv/app"],
             ["-", "-", "/srv/libplugin.so"],
+            [
+                "Queue.get",
+                "/usr/lib/python3.11/queue.py",
+                "/usr/bin/python3.11",
+            ],
             ["[no stack: moved]", "-", "-"],
         ] {
             assert!(!is_own(&Ownership::default(), code), "{code:?}");
@@ -225,6 +242,7 @@ mod tests {
             ["tokio::runtime::park", "/src/tokio/park.rs", "/srv/app"],
             ["main.serve", "/src/main.go", "/srv/app"],
             ["JS:*price app.js:3", "-", "-"],
+            ["__init__", "/srv/app.py", "/usr/bin/python3.11"],
             ["-", "-", "/usr/sbin/nginx"],
         ] {
             assert!(is_own(&Ownership::default(), code), "{code:?}");

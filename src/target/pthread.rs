@@ -10,5 +10,7 @@ pub const GLIBC_TID: u64 = 0x2d0;
 /// `robust_head`, the head of the list of robust mutexes. It has not moved since glibc 2.4.
 pub const GLIBC_ROBUST_HEAD: u64 = 0x2e0;
 
+/// `next` in musl's block. With one thread, it and the word before it point to the block itself.
+pub const MUSL_NEXT: u64 = 24;
 /// `tid` in musl's block.
 pub const MUSL_TID: u64 = 0x30;

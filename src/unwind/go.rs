@@ -17,11 +17,12 @@ use std::ops::Range;
 const STACK_TOP_OFFSET: u64 = WORD_SIZE;
 /// The depths that a goroutine's stack can have, and the addresses that its `g` can have.
 const STACK_DEPTHS: Range<u64> = WORD_SIZE..1 << 30;
-const GOROUTINE_ADDRESSES: Range<u64> = 1 << 32..USER_ADDRESS_LIMIT;
+pub(super) const GOROUTINE_ADDRESSES: Range<u64> = 1 << 32..USER_ADDRESS_LIMIT;
 
 /// Whether a stack ends with this function.
 pub fn is_root(function: &GoFunction) -> bool {
-    // `mcall` and `morestack` leave the goroutine for good and start the scheduler's stack afresh.
+    // `mcall` and `morestack` start the scheduler's stack afresh. For the way back from the second, see
+    // [`super::morestack`].
     matches!(
         name_in_runtime(function),
         b"goexit" | b"mstart" | b"rt0_go" | b"mcall" | b"morestack"
@@ -35,7 +36,7 @@ pub fn has_roots_without_calls(module: &Module) -> bool {
 }
 
 /// Empty for a function of another package.
-fn name_in_runtime<'a>(function: &GoFunction<'a>) -> &'a [u8] {
+pub(super) fn name_in_runtime<'a>(function: &GoFunction<'a>) -> &'a [u8] {
     let name = function.name();
     name.strip_prefix(b"runtime.").unwrap_or_default()
 }

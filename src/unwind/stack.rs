@@ -1,8 +1,11 @@
 //! What a walk yields.
 
+use crate::arch::Registers;
 use crate::elf::Svma;
 use crate::model::frame::{End, FrameKind};
+use crate::model::script::ScriptCall;
 use crate::module::Placed;
+use std::sync::Arc;
 
 /// One frame of a stack. Inlined calls are added later, with the names.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,10 +23,37 @@ pub struct Frame {
     pub guessed: bool,
     /// This is the trampoline between a signal handler and the code that it interrupted.
     pub is_signal: bool,
+    /// The calls that an interpreter runs in this frame, innermost first.
+    pub script: Option<Arc<[ScriptCall]>>,
 }
 
 impl Frame {
-    fn in_kernel(kind: FrameKind, address: u64, is_return_address: bool) -> Frame {
+    /// A frame that no walk has found, so that its stack pointer is not known.
+    pub fn in_module(placed: Placed, address: u64, is_return_address: bool) -> Frame {
+        Frame {
+            placed: Some(placed),
+            ..Frame::without_module(FrameKind::Native, address, is_return_address)
+        }
+    }
+
+    /// Stands for calls whose machine frames are not known, or that have none.
+    pub fn of_script(calls: Vec<ScriptCall>) -> Frame {
+        Frame {
+            script: Some(calls.into()),
+            ..Frame::without_module(FrameKind::Native, 0, false)
+        }
+    }
+
+    /// Whether it is a [`Frame::of_script`].
+    pub fn is_only_script(&self) -> bool {
+        self.address == 0 && self.script.is_some()
+    }
+
+    pub fn script(&self) -> &[ScriptCall] {
+        self.script.as_deref().unwrap_or_default()
+    }
+
+    fn without_module(kind: FrameKind, address: u64, is_return_address: bool) -> Frame {
         Frame {
             kind,
             address,
@@ -33,6 +63,7 @@ impl Frame {
             fp: None,
             guessed: false,
             is_signal: false,
+            script: None,
         }
     }
 
@@ -52,6 +83,12 @@ impl Frame {
     pub fn svma(&self) -> Option<Svma> {
         Some(self.placed.as_ref()?.svma(self.instruction()))
     }
+}
+
+/// Whether the first of these native frames is the one of these registers. It is not in a sample that
+/// has lost its innermost frames to a script's.
+pub fn begins_at(frames: &[Frame], registers: &Registers) -> bool {
+    frames.first().is_some_and(|it| it.sp == registers.sp())
 }
 
 /// A thread's frames, the innermost first, and why there are no more.
@@ -76,7 +113,7 @@ impl Stack {
         let frames = addresses
             .iter()
             .enumerate()
-            .map(|(depth, &address)| Frame::in_kernel(kind, address, depth > 0));
+            .map(|(depth, &address)| Frame::without_module(kind, address, depth > 0));
         self.frames.splice(..0, frames);
     }
 
@@ -84,7 +121,7 @@ impl Stack {
     pub fn add_kernel_functions(&mut self, names: &[String]) {
         let frames = names
             .iter()
-            .map(|name| Frame::in_kernel(FrameKind::kernel_function(name), 0, false));
+            .map(|name| Frame::without_module(FrameKind::kernel_function(name), 0, false));
         self.frames.splice(..0, frames);
     }
 

@@ -2,7 +2,7 @@
 
 use super::plan::{Method, Plans};
 use super::walk::{Options, Walk};
-use super::{CodeMap, End, Frame, Memory, Stack, fast};
+use super::{CodeMap, End, Frame, Memory, Stack, fast, morestack};
 use crate::arch::Registers;
 use crate::module::Placed;
 
@@ -32,6 +32,12 @@ impl Unwinder {
     ) -> Stack {
         let walk = Walk::new(&mut self.plans, &mut self.cache, memory, code, options);
         let mut stack = walk.run(registers);
+
+        if let Some(growth) = morestack::Growth::of(&stack, memory, code) {
+            let walk = Walk::new(&mut self.plans, &mut self.cache, memory, code, options);
+            let rest = walk.run(growth.caller);
+            growth.join(&mut stack, rest);
+        }
 
         if stack.end != End::Root
             && let Some(why) = code.why_empty()

@@ -3,9 +3,9 @@
 use super::ValueReader;
 use super::data::Value;
 use super::locate::Context;
-use super::types::{Kind, Type};
 use crate::arch::{Memory, Registers};
 use crate::capture::Snapshot;
+use crate::symbol::types::{Kind, Type};
 use crate::target::Process;
 use crate::unwind::Frame;
 

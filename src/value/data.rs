@@ -2,8 +2,8 @@
 //! for.
 
 use super::error::Missing;
-use super::types::{Kind, Member, Type, Variants};
 use super::{ValueReader, little_endian};
+use crate::symbol::types::{Kind, Member, Type, Variants};
 use std::collections::VecDeque;
 use std::rc::Rc;
 
@@ -229,7 +229,7 @@ impl ValueReader<'_> {
 
         let member = self
             .tagged_variant(value, variants)?
-            .or_else(|| variants.untagged())
+            .or_else(|| Some(&variants.untagged()?.member))
             .ok_or(Missing::Unavailable)?;
         Ok(Some(self.member(value, member)))
     }
@@ -247,12 +247,7 @@ impl ValueReader<'_> {
         let width = tag.ty.size.unwrap_or(0).saturating_mul(8);
         let number = self.bits(&tag.storage, 0, width)?;
 
-        let is_present = |listed: u128| low_bits(listed, width) == number;
-        let case = variants
-            .cases
-            .iter()
-            .find(|case| case.tag.is_some_and(is_present));
-        Ok(case.map(|case| &case.member))
+        Ok(variants.tagged(number, width).map(|case| &case.member))
     }
 
     /// What a pointer or a reference leads to. `None` for any other value.

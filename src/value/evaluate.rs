@@ -6,7 +6,7 @@ use super::error::{Failure, Missing};
 use super::expression::{Expression, Path, Step};
 use super::library::Contents;
 use super::print::{Limits, Syntax};
-use super::types::{Kind, Length, Member, Type};
+use crate::symbol::types::{Kind, Length, Member, Type};
 
 /// How many pointers and wrappers one step sees through.
 const MAX_LAYERS: usize = 16;

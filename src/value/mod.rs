@@ -16,13 +16,13 @@ mod locate;
 mod memory;
 mod print;
 mod scope;
-mod types;
 
 pub use error::{Failure, Missing};
 pub use frames::{Variable, Variables, WantedVariables};
 
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::symbol::Symbolizer;
+use crate::symbol::types::{self, little_endian};
 use crate::target::Process;
 use crate::unwind::Unwinder;
 use memory::Memory;
@@ -70,12 +70,4 @@ impl<'a> ValueReader<'a> {
         let space = &mut self.memory.space;
         space.module_at(space.process().entry()?)
     }
-}
-
-/// The number in up to 16 bytes. Any further bytes are ignored.
-fn little_endian(bytes: &[u8]) -> u128 {
-    bytes
-        .iter()
-        .take(size_of::<u128>())
-        .rfold(0, |number, &byte| number << 8 | u128::from(byte))
 }

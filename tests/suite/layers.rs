@@ -6,11 +6,12 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 29] = [
+const LAYERS: [&str; 30] = [
     "sys",
     "text",
     "logging",
     "model",
+    "budget",
     "error",
     "arch",
     "elf",

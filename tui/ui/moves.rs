@@ -176,7 +176,7 @@ impl State {
         self.push_history();
         match self.position.view {
             View::Heap => self.adapt_metric(self.main_row().map(|row| row.stack())),
-            View::Locks | View::Threads => self.adapt_metric(None),
+            View::Locks | View::Threads | View::Tasks => self.adapt_metric(None),
             _ => {}
         }
 
@@ -217,7 +217,7 @@ impl State {
                 let node = self.flame().selected_box().node;
                 summary.top_down.tree.nodes[node].label.function_id()
             }
-            View::Threads | View::Heap | View::Stacks => {
+            View::Threads | View::Heap | View::Tasks | View::Stacks => {
                 let selected = self.list(pane::FRAMES).selected;
                 return self.frames().get(selected).map(SourceLocation::of_frame);
             }

@@ -27,7 +27,9 @@ impl Finder<'_> {
         let is_contended = |lock: &&Lock| {
             lock.mean_waiters >= MIN_LOCK_WAITERS && !self.is_in_deadlock(lock.object)
         };
-        let locks = locks::locks(self.profile, self.case.cells);
+        let mut cells = self.case.cells.to_vec();
+        cells.retain(|&cell| !self.is_of_tasks(cell));
+        let locks = locks::locks(self.profile, &cells);
         let lock = locks.iter().find(is_contended)?;
 
         let waiters = lock.mean_waiters;
@@ -82,7 +84,7 @@ impl Finder<'_> {
         Some(finding.about(Subject::Lock(lock.object)))
     }
 
-    fn lock_name(&self, lock: &Lock) -> String {
+    pub(super) fn lock_name(&self, lock: &Lock) -> String {
         let object = &self.profile.waits.objects[lock.object];
         object.name.clone().unwrap_or_else(|| object.title())
     }
@@ -139,7 +141,9 @@ impl Finder<'_> {
     pub(super) fn contended_place(&self) -> Option<Finding> {
         let mut spots = self.spots.iter();
         let spot = spots.find(|spot| {
-            spot.activity == Activity::Lock && !self.is_deadlocked(spot.cell.thread)
+            let row = spot.cell.thread;
+            let is_thread = self.profile.tasks.runtime_of_row(row).is_none();
+            spot.activity == Activity::Lock && is_thread && !self.is_deadlocked(row)
         })?;
         let waiters = self.mean_threads(spot.time);
         if waiters < MIN_LOCK_WAITERS {

@@ -13,11 +13,17 @@ const NOISE_TIME: Micros = 3 * MICROS_PER_SECOND / 2;
 const NOISE_BYTES: u64 = 4 << 20;
 const NOISE_THREADS: u64 = 8;
 const NOISE_DESCRIPTORS: u64 = 8;
+/// A group of tasks has to gain more than so many.
+pub const LEAST_TASK_GROWTH: u64 = 8;
 /// Descriptors are scarce once less than one in so many may still be opened.
 pub const SCARCE_BELOW: u64 = 10;
 
 fn rise_above(series: &Series, noise: u64) -> Option<Rise> {
-    Rise::of(series).filter(|rise| rise.amount > noise && rise.length > NOISE_TIME)
+    Rise::of(series).filter(|rise| is_above_noise(rise, noise))
+}
+
+pub(super) fn is_above_noise(rise: &Rise, noise: u64) -> bool {
+    rise.amount > noise && rise.length > NOISE_TIME
 }
 
 impl Finder<'_> {

@@ -5,10 +5,11 @@ mod failures;
 mod growing;
 mod kind;
 mod slow;
+mod tasks;
 pub mod unknown;
 
 pub use failures::deadlock_text;
-pub use growing::SCARCE_BELOW;
+pub use growing::{LEAST_TASK_GROWTH, SCARCE_BELOW};
 pub use kind::FindingKind;
 
 use super::activity::Activities;
@@ -106,6 +107,7 @@ impl Diagnosis {
         finder.find_failures();
         finder.find_slowness();
         finder.find_growth();
+        finder.find_among_tasks();
         finder.find_unknowns();
 
         let mut findings = finder.findings;

@@ -3,10 +3,11 @@
 use super::slow::MIN_LOCK_WAITERS;
 use super::{Finder, Finding, FindingKind};
 use crate::analysis::activity::Activity;
-use crate::analysis::clues::{Clue, is_go_runtime};
+use crate::analysis::clues::Clue;
 use crate::analysis::sums::{self, ranked};
 use crate::model::frame::End;
 use crate::model::metric::{CPU, WALL};
+use crate::model::task::Runtime;
 use crate::model::wait::Kind;
 use crate::model::{CellId, MetricId, ObjectId};
 use crate::profile::Cell;
@@ -22,15 +23,28 @@ const MIN_UNCLEAR_WAITERS: f64 = 1.1;
 /// A parent is idle if its children use so many times its CPU time.
 const CHILDREN_BUSIER_BY: f64 = 4.0;
 
-pub const GOROUTINES: &str = "could not tell whether goroutines wait for locks or are deadlocked, \
-    since one that waits has no thread; /debug/pprof/goroutine?debug=2 lists them";
-
 /// `threads` is their number.
 pub fn python_locks(threads: &str, pid: Tid) -> String {
     format!(
         "could not tell whether {threads} in Python's locks are idle or deadlocked, since queues \
-         and joins wait the same way; `py-spy dump --pid {pid}` shows their Python frames"
+         and joins wait the same way; `py-spy dump --pid {pid}` reads versions of Python that we cannot"
     )
+}
+
+/// `are_several` says that the tasks wait for different locks.
+pub fn holders_of_tasks(runtime: Runtime, are_several: bool) -> String {
+    let noun = runtime.noun();
+    let (what, next_step) = match are_several {
+        true => (
+            format!("whether the {noun}s that wait for locks are deadlocked"),
+            "see in their code whether each has taken another's lock",
+        ),
+        false => (
+            format!("which {noun} holds the lock"),
+            "`rstack --tasks --group` shows where the others are",
+        ),
+    };
+    format!("could not tell {what}, since their locks record no holder; {next_step}")
 }
 
 pub fn holderless_locks(threads: usize) -> String {
@@ -80,7 +94,6 @@ impl Finder<'_> {
             self.unproven_deadlock(),
             self.python_locks(),
             self.nameless_futexes(),
-            self.goroutines(),
             self.older_leaks(),
             self.heaps_of_children(),
             self.nameless_code(),
@@ -165,8 +178,13 @@ impl Finder<'_> {
 
     fn python_locks(&self) -> Option<String> {
         let is_python = |cell: Cell| self.activities.clue(cell.stack) == Some(Clue::PythonLock);
+        let code = &self.profile.code;
+        let has_script = |cell: Cell| {
+            let mut lines = code.lines_of(cell.stack);
+            lines.any(|line| code.functions[line.function].script.is_some())
+        };
         let (threads, pid) = self.waiters(MIN_UNCLEAR_WAITERS, |cell, kind| {
-            is_python(cell) && !kind.is_lock()
+            is_python(cell) && kind == Kind::Semaphore && !has_script(cell)
         })?;
         Some(python_locks(&threads, pid))
     }
@@ -178,12 +196,6 @@ impl Finder<'_> {
             kind == Kind::Futex && is_nameless(cell)
         })?;
         Some(nameless_futexes(&threads))
-    }
-
-    fn goroutines(&self) -> Option<String> {
-        let mut functions = self.profile.code.functions.iter();
-        let is_go = functions.any(|function| is_go_runtime(&function.name));
-        is_go.then(|| GOROUTINES.into())
     }
 
     fn busy_children(&self) -> Option<String> {

@@ -180,6 +180,12 @@ pub fn is_new_thread(registers: &Registers) -> bool {
     registers.get(gimli::X86_64::RAX) == Some(0)
 }
 
+/// The addresses that the instructions in `code` read, write or take, in their order.
+pub fn data_addresses(code: &[u8], address: u64) -> Vec<u64> {
+    let relative = instructions(code, address).filter(Instruction::is_ip_rel_memory_operand);
+    relative.map(|it| it.ip_rel_memory_address()).collect()
+}
+
 /// The GOT entry that the PLT stub at the start of `code` jumps through.
 pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
     let jump = instructions(code, address).take(3).find(is_branch)?;

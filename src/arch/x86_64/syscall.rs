@@ -51,6 +51,13 @@ pub struct Syscall {
 }
 
 impl Syscall {
+    /// The address that it waits on, if it may be a wait on a futex. A restarted call still has the
+    /// arguments of the original one.
+    pub fn futex(&self) -> Option<u64> {
+        let may_be_futex = [libc::SYS_futex, libc::SYS_restart_syscall].contains(&self.number);
+        may_be_futex.then_some(self.args[0])
+    }
+
     /// The number and the first argument of the call at whose entry or exit a thread is stopped.
     pub fn number_and_first_argument(registers: &user_regs_struct) -> (i64, u64) {
         (registers.orig_rax as i64, registers.rdi)

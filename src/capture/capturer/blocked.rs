@@ -7,6 +7,7 @@ use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
 use crate::capture::reader::Unwound;
 use crate::capture::{Capture, Evidence, Outcome, Snapshot, Source, Verdict};
+use crate::runtime::{Moment, ScriptFrames};
 use crate::stop::{calls, cuts};
 use crate::sys;
 use crate::target::thread::{self, Position, Stat};
@@ -19,6 +20,7 @@ const RESTART_RUNS: u64 = 2;
 struct Sleep {
     stat: Stat,
     evidence: Evidence,
+    script: Option<ScriptFrames>,
     kernel_functions: Vec<String>,
 }
 
@@ -33,6 +35,7 @@ impl Capturer {
         // The copy comes first, since many sleeps last only microseconds.
         let position = Position::Blocked { call, sp, pc };
         let snapshot = self.copy(thread, Registers::of_blocked(pc, sp, call.as_ref()))?;
+        let mut script = self.read_script(thread, Moment::AtRest(call));
         let woke_during_copy = self.settings.keep_brief_sleeps && !thread.has_stayed(position);
 
         let Some(stat) = thread.read_live_stat() else {
@@ -49,7 +52,11 @@ impl Capturer {
         let state = if stat.state == 'R' { 'S' } else { stat.state };
         let sleep = Sleep {
             stat,
-            evidence: Evidence::gather(&thread.process, state, call, sp),
+            evidence: Evidence {
+                runtime_wait: script.as_mut().and_then(|script| script.wait.take()),
+                ..Evidence::gather(&thread.process, state, call, sp)
+            },
+            script,
             kernel_functions: self.kernel_functions(thread),
         };
         if !self.settings.keep_brief_sleeps && !thread.has_stayed(position) {
@@ -74,14 +81,22 @@ impl Capturer {
         &mut self,
         thread: &mut Tracked,
         mut snapshot: Snapshot,
-        sleep: Sleep,
+        mut sleep: Sleep,
     ) -> Option<Outcome> {
         let unwound = self.unwind_asleep(thread, &mut snapshot, &sleep.stat)?;
-        let stack = thread
-            .sleeps
-            .recognise(unwound.into_stack(), &snapshot.registers);
+        let mut stack = unwound.into_stack();
+        match sleep.script.take() {
+            // Many lines of a script sleep in the same machine frames, so none can be recognised.
+            Some(script) => {
+                let is_whole = stack.end == End::Root;
+                if !is_whole || !self.weave_with_sample(thread, script, &mut stack, &snapshot) {
+                    stack = Stack::missing(End::Moved);
+                }
+            }
+            None => stack = thread.sleeps.recognise(stack, &snapshot.registers),
+        }
 
-        let mut capture = self.finish(thread, Unwound::Final(stack), snapshot)?;
+        let mut capture = self.finish(thread, Unwound::Final(stack), snapshot, None)?;
         // The words and the bytes may be from after the sleep.
         capture.watched.clear();
         capture.snapshot = None;
@@ -92,7 +107,7 @@ impl Capturer {
         &mut self,
         thread: &mut Tracked,
         mut snapshot: Snapshot,
-        sleep: Sleep,
+        mut sleep: Sleep,
     ) -> Option<Outcome> {
         let mut unwound = self.unwind_asleep(thread, &mut snapshot, &sleep.stat)?;
 
@@ -113,7 +128,7 @@ impl Capturer {
             unwound = self.unwind(thread, &snapshot, options)?;
         }
 
-        let capture = self.finish(thread, unwound, snapshot)?;
+        let capture = self.finish(thread, unwound, snapshot, sleep.script.take())?;
         if self.settings.keep_brief_sleeps && thread.progress.captures > 0 {
             thread.sleeps.add(&capture.stack);
         }

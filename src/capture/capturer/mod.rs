@@ -6,6 +6,7 @@
 
 mod blocked;
 mod running;
+mod scripts;
 mod sleeps;
 mod stopping;
 mod tracked;
@@ -17,7 +18,8 @@ use crate::Refusal;
 use crate::arch::Registers;
 use crate::model::Nanos;
 use crate::module::{AddressSpace, Catalog};
-use crate::perf::RawSample;
+use crate::perf::{Probe, RawSample};
+use crate::runtime::{ScriptFrames, Scripts};
 use crate::stop::{Stops, Watchdog};
 use crate::sys::Tid;
 use crate::target::thread::{Position, Schedule};
@@ -51,6 +53,8 @@ pub struct Capturer {
     is_holding: bool,
     /// How many threads have a probe open.
     open_probes: usize,
+    /// Probes that are not armed, with their threads. The oldest comes first.
+    spare_probes: Vec<(Tid, Probe)>,
     /// Why threads of a process could not be stopped, by pid.
     refusals: FxHashMap<Tid, Refusal>,
     new_refusals: Vec<(Tid, Refusal)>,
@@ -68,6 +72,7 @@ impl Capturer {
             stops: Stops::new(watchdog),
             is_holding: false,
             open_probes: 0,
+            spare_probes: Vec::new(),
             refusals: FxHashMap::default(),
             new_refusals: Vec::new(),
         }
@@ -77,6 +82,7 @@ impl Capturer {
         let track = || TrackedProcess {
             space: AddressSpace::new(Arc::clone(process), Arc::clone(&self.catalog)),
             watched: Vec::new(),
+            scripts: Scripts::new(process, self.settings.script_variables),
         };
         self.processes.entry(process.pid()).or_insert_with(track);
     }
@@ -94,7 +100,11 @@ impl Capturer {
     pub fn forget(&mut self, tid: Tid) {
         if let Some(mut thread) = self.threads.remove(&tid) {
             self.drop_probe(&mut thread);
+            self.take_spare_probe(tid);
             self.stops.forget(tid);
+            if let Some(scripts) = self.scripts_of(&thread) {
+                scripts.forget_thread(tid);
+            }
             thread.files.close(&mut self.settings.spare_files);
         }
     }
@@ -111,6 +121,7 @@ impl Capturer {
             thread.files.close(&mut self.settings.spare_files);
         }
         self.settings.spare_files = 0;
+        self.spare_probes.clear();
     }
 
     pub fn space(&mut self, pid: Tid) -> Option<&mut AddressSpace> {
@@ -213,7 +224,9 @@ impl Capturer {
             Some(thread) => &mut thread.joins,
             None => &mut Joins::default(),
         };
-        joins.unwind(sample, tid, &mut self.late, &mut process.space)
+        let stack = joins.unwind(sample, tid, &mut self.late, &mut process.space);
+        process.scripts.notice(&stack.frames);
+        stack
     }
 
     /// Captures a thread if that is possible without waiting for it.
@@ -237,6 +250,7 @@ impl Capturer {
         };
 
         if let Outcome::Captured(capture) = &mut outcome {
+            capture.script_name = self.name_in_script(&mut thread);
             capture.stopped = std::mem::take(&mut thread.stop.unreported);
             thread.stop.phase = StopPhase::Unwanted;
             thread.progress.copies = 0;
@@ -260,7 +274,7 @@ impl Capturer {
         if let Some(pending) = &mut thread.probe
             && let Some(probed) = pending.probe.take()
         {
-            return self.read_probed(thread, probed.sample);
+            return self.read_probed(thread, probed);
         }
 
         if thread.stop.held.is_some() {
@@ -307,6 +321,7 @@ impl Capturer {
         }
         let served = Served {
             snapshot,
+            script: self.read_stopped_script(thread, saved.returning),
             returning: saved.returning,
             verdict: Verdict::Runnable,
             schedule: None,
@@ -344,21 +359,29 @@ impl Capturer {
         thread: &mut Tracked,
         unwound: Unwound,
         snapshot: Snapshot,
+        script: Option<ScriptFrames>,
     ) -> Option<Box<Capture>> {
         thread.progress.copies += 1;
-        if matches!(unwound, Unwound::Partial(_)) && thread.progress.copies < MAX_COPIES {
+        let may_improve = self.shows_new_interpreter(thread, unwound.stack())
+            || matches!(unwound, Unwound::Partial(_));
+        if may_improve && thread.progress.copies < MAX_COPIES {
             self.reader.recycle(snapshot);
             return None;
         }
 
         let process = self.processes.get(&thread.process.pid());
+        let mut stack = unwound.into_stack();
+        if let Some((process, script)) = process.zip(script) {
+            process.scripts.weave(script, &mut stack);
+        }
+
         let watched = process.map_or(&[][..], |process| &process.watched);
         let keeps_snapshot = self.settings.keep_snapshots || !watched.is_empty();
         let capture = Box::new(Capture {
             watched: snapshot.words(watched),
             snapshot: keeps_snapshot.then(|| snapshot.compact()),
             schedule: thread.look.schedule,
-            ..Capture::new(thread.tid, unwound.into_stack())
+            ..Capture::new(thread.tid, stack)
         });
 
         self.reader.recycle(snapshot);

@@ -10,6 +10,7 @@ use crate::Refusal;
 use crate::arch::syscall::Syscall;
 use crate::capture::{Evidence, Outcome, Verdict};
 use crate::model::Nanos;
+use crate::runtime::Moment;
 use crate::stop::{Advice, Stopped, calls};
 use crate::sys;
 use crate::target::thread::Schedule;
@@ -22,7 +23,11 @@ impl Capturer {
         match thread.backoff.advise(&thread.process, thread.look.schedule) {
             Advice::Wait => Ok(Some(Outcome::Pending)),
             Advice::Refrain => Err(End::InTransfer),
-            Advice::Stop => self.stop(thread, Found::Runnable),
+            Advice::Stop => {
+                // What this reads of the script's code need not be read during the stop.
+                self.read_script(thread, Moment::Running);
+                self.stop(thread, Found::Runnable)
+            }
         }
     }
 
@@ -100,6 +105,7 @@ impl Capturer {
         }
         let schedule = thread.read_schedule();
         let returning = stopped.returning;
+        let script = self.read_stopped_script(thread, returning);
         let mut at = sys::clock::now();
 
         if self.is_holding {
@@ -112,6 +118,7 @@ impl Capturer {
 
         let served = Served {
             snapshot,
+            script,
             returning,
             verdict: verdict(request, schedule, returning, at),
             schedule,
@@ -121,14 +128,19 @@ impl Capturer {
         thread.stop.phase = StopPhase::Served(request, served);
     }
 
-    pub(super) fn read_served(&mut self, thread: &mut Tracked, served: Served) -> Option<Outcome> {
+    pub(super) fn read_served(
+        &mut self,
+        thread: &mut Tracked,
+        mut served: Served,
+    ) -> Option<Outcome> {
+        let runtime_wait = served.script.as_mut().and_then(|script| script.wait.take());
         let registers = served.snapshot.registers;
         thread
             .backoff
             .saw_stop(&thread.process, served.returning, thread.look.schedule);
 
         let unwound = self.unwind(thread, &served.snapshot, Options::default())?;
-        let Some(mut capture) = self.finish(thread, unwound, served.snapshot) else {
+        let Some(mut capture) = self.finish(thread, unwound, served.snapshot, served.script) else {
             // A thread that is still held needs no new stop for the next copy.
             if let Some(stopped) = thread.stop.held.take() {
                 self.serve(thread, stopped);
@@ -140,7 +152,8 @@ impl Capturer {
 
         let kernel_functions = std::mem::take(&mut thread.sleeps.kernel_functions);
         capture.blocked = evidence_of_wait(thread, served.returning, registers.sp());
-        if capture.blocked.is_some() {
+        if let Some(evidence) = &mut capture.blocked {
+            evidence.runtime_wait = runtime_wait;
             thread.sleeps.last_stopped = Some(StoppedSleep {
                 registers,
                 addresses: capture.stack.addresses().collect(),

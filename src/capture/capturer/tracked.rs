@@ -6,9 +6,10 @@ use crate::arch::syscall::Syscall;
 use crate::capture::copy_plan::CopyPlan;
 use crate::capture::files::ThreadFiles;
 use crate::capture::join::Joins;
-use crate::capture::{Settings, Snapshot, Verdict};
+use crate::capture::{Settings, Snapshot, Verdict, Words};
 use crate::model::Nanos;
 use crate::perf::Probe;
+use crate::runtime::ScriptFrames;
 use crate::stop::{Backoff, Stopped};
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -26,6 +27,8 @@ pub struct Tracked {
     pub backoff: Backoff,
     pub sleeps: KnownSleeps,
     pub joins: Joins,
+    /// The last name that an interpreter has had for it.
+    pub script_name: Option<String>,
     /// `None` until it has been asked.
     is_kernel_worker: Option<bool>,
 
@@ -59,6 +62,9 @@ pub struct PendingSample {
     pub probe: Probe,
     /// The thread's schedule when we asked for the sample.
     pub schedule: Option<Schedule>,
+    /// An interpreter's frames and the watched words, from just before we asked.
+    pub script: Option<ScriptFrames>,
+    pub watched: Words,
 }
 
 /// All that concerns stopping a thread.
@@ -108,6 +114,7 @@ pub enum Found {
 /// What a stop yielded. It is unwound once the thread runs again.
 pub struct Served {
     pub snapshot: Snapshot,
+    pub script: Option<ScriptFrames>,
     /// The call that the thread was returning from, and its result.
     pub returning: Option<(Syscall, i64)>,
     pub verdict: Verdict,
@@ -146,6 +153,7 @@ impl Tracked {
             backoff: Backoff::new(tid, is_old && !settings.no_stop),
             sleeps: KnownSleeps::default(),
             joins: Joins::default(),
+            script_name: None,
             is_kernel_worker: None,
             look: Look::default(),
             progress: Progress::default(),

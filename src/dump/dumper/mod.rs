@@ -1,24 +1,28 @@
 //! Taking a dump: choosing threads, capturing them, and naming what was captured.
 
 mod second_looks;
+mod tasks;
 
-use super::data::{Details, Dump, Evaluation, NamedFrame, ProcessDump, Thread};
+use super::data::{Dump, Evaluation, ProcessDump, Thread};
 use super::details::{self, RawStack};
 use super::gather::{self, Method, Summary};
 use super::options::Options;
+use super::stack::NamedStack;
 use super::{holders, shortfalls, sleepers};
 use crate::capture::Capture;
 use crate::inspect::Inspector;
-use crate::module::Catalog;
+use crate::module::{AddressSpace, Catalog};
+use crate::runtime::Scripts;
 use crate::stop::cuts;
 use crate::symbol::{ModuleRecord, Symbolizer};
 use crate::sys::Tid;
 use crate::target::{DescriptorShortage, Process};
-use crate::unwind::{End, Frame, Stack};
+use crate::unwind::{Frame, Stack};
 use crate::value::{ValueCache, ValueReader};
 use crate::{Error, Result};
 use log::debug;
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::LazyCell;
 use std::sync::Arc;
 
 /// The threads that were listed can all be gone before they are read, in a process that replaces
@@ -137,6 +141,7 @@ impl Dumper {
             self.add_likely_holders(process, &mut threads, &mut raw_stacks)?;
         }
         holders::name_locks(&mut self.inspector, process, &mut threads, &raw_stacks);
+        let tasks = self.read_tasks(process, &threads, warnings);
         holders::drop_unawaited_hidden(&mut threads);
         sort_crashed_first(process, &mut threads);
 
@@ -145,6 +150,7 @@ impl Dumper {
             is_consistent: summary.is_consistent,
             capture: summary.capture,
             cuts: cuts::take_new(),
+            tasks,
             ..ProcessDump::new(process, threads)
         };
         for warning in shortfalls::warnings(&dumped, &self.options, &summary.obstacles) {
@@ -178,11 +184,25 @@ impl Dumper {
         Some(ProcessDump::new(process, threads))
     }
 
-    fn select(&self, process: &Process) -> Vec<Selected> {
+    fn select(&self, process: &Arc<Process>) -> Vec<Selected> {
+        let filter = &self.options.threads;
+        let mut scripts = LazyCell::new(|| {
+            let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(&self.catalog));
+            let mut scripts = Scripts::new(process, false);
+            scripts.notice_in(space.modules().iter());
+            scripts
+        });
         let name_of = |tid| process.stat(tid).map(|stat| stat.name).unwrap_or_default();
+        let mut admits = |tid| {
+            filter.admits(tid, || name_of(tid))
+                || filter.admits(tid, || {
+                    scripts.thread_name(tid).unwrap_or_else(|| name_of(tid))
+                })
+        };
+
         (1..)
             .zip(process.threads())
-            .filter(|&(_, tid)| self.options.threads.admits(tid, || name_of(tid)))
+            .filter(|&(_, tid)| admits(tid))
             .map(|(number, tid)| Selected { number, tid })
             .collect()
     }
@@ -266,12 +286,7 @@ impl Dumper {
         let state = capture.state();
         let stack = &capture.stack;
 
-        let depth = self.options.depth.unwrap_or(usize::MAX);
-        let frames = self.name_frames(process, &stack.frames, depth);
-        let calls: usize = frames.iter().map(|(_, named)| named.calls.len()).sum();
-        let is_cut = stack.frames.len() > depth || calls > depth;
-
-        let name = thread_name(process, capture.tid, capture.name);
+        let os_name = thread_name(process, capture.tid, capture.name);
         let wait = capture.blocked.and_then(|evidence| {
             self.inspector
                 .explain_wait(process.pid(), &evidence, stack.native())
@@ -279,17 +294,15 @@ impl Dumper {
         let thread = Thread {
             number,
             tid: capture.tid,
-            name,
+            name: capture.script_name.or(os_name.clone()),
+            os_name,
             state,
             stopped: capture.stopped,
             wait,
-            frames,
-            depth,
-            end: if is_cut { End::DepthLimit } else { stack.end },
+            stack: NamedStack::new(stack, self.options.depth, process, &mut self.inspector),
             schedule: capture.schedule,
             is_hidden: false,
             is_stuck: None,
-            details: Details::default(),
         };
 
         let mut raw_stack = RawStack {
@@ -301,25 +314,11 @@ impl Dumper {
         (thread, raw_stack)
     }
 
-    /// Names the innermost `depth` of the frames.
-    fn name_frames(
-        &mut self,
-        process: &Process,
-        frames: &[Frame],
-        depth: usize,
-    ) -> Vec<NamedFrame> {
-        let name = |index: usize| {
-            let resolved = self.inspector.name_frame(process, &frames[index..]);
-            (frames[index].clone(), resolved)
-        };
-        (0..frames.len().min(depth)).map(name).collect()
-    }
-
     /// The modules that the threads have frames in, in the order in which they first appear.
     fn report_modules(&mut self, threads: &[Thread]) -> Vec<ModuleRecord> {
         let mut seen = FxHashSet::default();
         let mut reports = Vec::new();
-        for (frame, _) in threads.iter().flat_map(|thread| &thread.frames) {
+        for (frame, _) in threads.iter().flat_map(|thread| &thread.stack.frames) {
             if let Some(placed) = &frame.placed
                 && seen.insert(placed.module.id)
             {

@@ -6,12 +6,14 @@
 mod look;
 mod stack;
 mod style;
+mod tasks;
 mod verdicts;
 
 pub use look::{Grouping, Look};
 pub(super) use stack::Addresses;
 
-use super::data::{Dump, Evaluation, ProcessDump, Register, Thread};
+use super::data::{Dump, Evaluation, ProcessDump, Thread};
+use super::stack::Register;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::text::{self, printable};
@@ -64,7 +66,8 @@ impl<'a> Printer<'a> {
     /// findings.
     pub fn stacks(&mut self) -> Result<()> {
         let dump = self.dump;
-        if self.look.grouping == Grouping::AcrossProcesses {
+        let has_tasks = dump.processes.iter().any(|it| it.tasks.are_shown());
+        if self.look.grouping == Grouping::AcrossProcesses && !has_tasks {
             for dumped in &dump.processes {
                 self.heading(dumped)?;
                 self.preamble(dumped)?;
@@ -96,11 +99,16 @@ impl<'a> Printer<'a> {
         }
         self.preamble(dumped)?;
 
+        if dumped.tasks.are_shown() {
+            return self.tasks(dumped);
+        }
+
         let groups = match self.look.grouping {
             Grouping::None => dumped.shown().map(|thread| vec![thread]).collect(),
             _ => dumped.groups(),
         };
-        self.threads(&groups)
+        self.threads(&groups)?;
+        self.count_of_goroutines(dumped)
     }
 
     fn heading(&mut self, dumped: &ProcessDump) -> Result<()> {
@@ -159,7 +167,7 @@ impl<'a> Printer<'a> {
             }
             self.usage(group[0])?;
             self.registers(group[0])?;
-            self.stack(group[0], Addresses::Shown)?;
+            self.stack(&group[0].stack, Addresses::Shown)?;
         }
         Ok(())
     }
@@ -236,7 +244,7 @@ impl<'a> Printer<'a> {
     }
 
     fn usage(&mut self, thread: &Thread) -> Result<()> {
-        let Some(usage) = &thread.details.usage else {
+        let Some(usage) = &thread.stack.details.usage else {
             return Ok(());
         };
         let used = text::thousands(usage.used);
@@ -263,7 +271,7 @@ impl<'a> Printer<'a> {
     }
 
     fn registers(&mut self, thread: &Thread) -> Result<()> {
-        let Some(registers) = &thread.details.registers else {
+        let Some(registers) = &thread.stack.details.registers else {
             return Ok(());
         };
         for row in registers.chunks(REGISTERS_IN_A_ROW) {

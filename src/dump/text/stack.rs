@@ -2,8 +2,8 @@
 
 use super::Printer;
 use super::style::{BOLD, CYAN, DIM, GREEN, YELLOW};
-use crate::dump::data::{Line, Thread};
 use crate::dump::recursion::{self, Fold};
+use crate::dump::stack::{Line, NamedStack};
 use crate::module::source;
 use crate::symbol::{Call, name};
 use crate::text::{self, printable};
@@ -35,8 +35,12 @@ pub struct LineKey {
 }
 
 impl Printer<'_> {
-    pub(in crate::dump) fn stack(&mut self, thread: &Thread, addresses: Addresses) -> Result<()> {
-        for (number, function) in thread.kernel_functions().enumerate() {
+    pub(in crate::dump) fn stack(
+        &mut self,
+        stack: &NamedStack,
+        addresses: Addresses,
+    ) -> Result<()> {
+        for (number, function) in stack.kernel_functions().enumerate() {
             let function = self.paint(YELLOW, printable(function));
             writeln!(
                 self.out,
@@ -45,11 +49,11 @@ impl Printer<'_> {
             )?;
         }
 
-        let first_number = thread.kernel_functions().len();
-        let mut folds = self.folds_of(thread).into_iter().peekable();
-        let mut runs = self.library_runs_of(thread).into_iter().peekable();
-        let count = runs.peek().map(|_| thread.lines().count());
-        let mut lines = thread.lines().enumerate();
+        let first_number = stack.kernel_functions().len();
+        let mut folds = self.folds_of(stack).into_iter().peekable();
+        let mut runs = self.library_runs_of(stack).into_iter().peekable();
+        let count = runs.peek().map(|_| stack.lines().count());
+        let mut lines = stack.lines().enumerate();
         while let Some((index, line)) = lines.next() {
             let number = first_number + index;
             if let Some(run) = runs.next_if(|run| run.start == index) {
@@ -72,24 +76,24 @@ impl Printer<'_> {
             self.fold(&fold, number, bytes)?;
         }
 
-        self.end_of_stack(thread)
+        self.end_of_stack(stack)
     }
 
     /// Recursion is folded only under `--stack-usage`.
-    fn folds_of(&self, thread: &Thread) -> Vec<Fold> {
+    fn folds_of(&self, stack: &NamedStack) -> Vec<Fold> {
         if !self.dump.has_usage {
             return Vec::new();
         }
-        let calls = thread.lines().map(|line| (line.frame.address, line.call));
+        let calls = stack.lines().map(|line| (line.frame.address, line.call));
         recursion::folds(&calls.collect::<Vec<_>>())
     }
 
     /// Under `--stack-usage` every frame counts.
-    fn library_runs_of(&self, thread: &Thread) -> Vec<Range<usize>> {
+    fn library_runs_of(&self, stack: &NamedStack) -> Vec<Range<usize>> {
         if !self.look.is_brief || self.dump.has_usage {
             return Vec::new();
         }
-        thread.library_runs(&self.dump.ownership)
+        stack.library_runs(&self.dump.ownership)
     }
 
     /// Writes the one line for a run, of which `first` is the number. It names the innermost
@@ -149,6 +153,9 @@ impl Printer<'_> {
 
         let call = self.describe_line(line);
         let text = match addresses {
+            Addresses::Shown if line.frame.is_only_script() => {
+                format!("#{number:<2} {:18} in {call}\n", "")
+            }
             Addresses::Shown => {
                 let address = self.paint(DIM, format!("{:#018x}", key.address));
                 format!("#{number:<2} {address} in {call}\n")
@@ -185,13 +192,13 @@ impl Printer<'_> {
     }
 
     /// Says why a stack ends before its root, if it does.
-    fn end_of_stack(&mut self, thread: &Thread) -> Result<()> {
-        if thread.end == End::Root {
+    fn end_of_stack(&mut self, stack: &NamedStack) -> Result<()> {
+        if stack.end == End::Root {
             return Ok(());
         }
 
-        let why = thread.end.explanation();
-        if thread.native_frames().is_empty() && thread.end != End::DepthLimit {
+        let why = stack.end.explanation();
+        if stack.native_frames().is_empty() && stack.end != End::DepthLimit {
             writeln!(self.out, "    (no stack: {why})")
         } else {
             writeln!(self.out, "    (the stack ends early: {why})")
@@ -208,7 +215,7 @@ impl Printer<'_> {
             parts.push(self.arguments_and_source(line));
         }
 
-        if line.is_inlined {
+        if line.is_inlined && !line.frame.is_only_script() {
             parts.push(self.paint(DIM, "[inlined]").to_string());
         }
         if let Some(bytes) = line.stack_bytes {

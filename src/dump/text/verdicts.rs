@@ -38,7 +38,7 @@ impl Printer<'_> {
 
         for thread in threads {
             writeln!(self.out, "  {} is {}", label(thread), self.activity(thread))?;
-            if let Some(line) = thread.innermost_own_line(&self.dump.ownership) {
+            if let Some(line) = thread.stack.innermost_own_line(&self.dump.ownership) {
                 writeln!(self.out, "      in {}", self.describe_line(&line))?;
             }
             if let Some(evidence) = thread.wait.as_ref().and_then(|wait| dump.evidence(wait)) {
@@ -87,10 +87,19 @@ impl Printer<'_> {
     /// Writes the verdict on the threads of the last of several dumps.
     pub fn progress(&mut self, history: &History, dumps: usize, seconds: f64) -> Result<()> {
         let title = self.paint(BOLD, format!("Over {dumps} dumps in {seconds:.1} s"));
-        writeln!(self.out, "\n{title} (stuck: it did not run at all)")?;
+        let processes = self.dump.processes.iter();
+        match processes.clone().all(|it| it.tasks.are_shown()) {
+            true => writeln!(self.out, "\n{title}")?,
+            false => writeln!(self.out, "\n{title} (stuck: it did not run at all)")?,
+        }
+
+        for dumped in processes.clone().filter(|it| it.tasks.are_shown()) {
+            self.growth_of_tasks(&dumped.tasks)?;
+        }
 
         for progress in PROGRESS_ORDER {
-            for thread in self.dump.processes.iter().flat_map(ProcessDump::shown) {
+            let with_threads = processes.clone().filter(|it| !it.tasks.are_shown());
+            for thread in with_threads.flat_map(ProcessDump::shown) {
                 if history.progress(thread.tid) == progress {
                     self.progress_line(thread, progress)?;
                 }
@@ -111,6 +120,7 @@ impl Printer<'_> {
             None => ("new", ""),
         };
         let function = thread
+            .stack
             .innermost_own_line(&self.dump.ownership)
             .and_then(|line| line.call.function.as_deref());
         let place = match function {

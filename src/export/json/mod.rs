@@ -3,6 +3,7 @@
 mod answer;
 mod heap;
 mod stacks;
+mod tasks;
 
 use super::Selection;
 use crate::analysis::flat::Flat;
@@ -63,6 +64,7 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
     });
     document["findings"] = answer::findings(&diagnosis, &stacks);
     document["stalls"] = answer::stalls(&diagnosis, &stacks);
+    document["tasks"] = tasks::groups(&stacks);
     document["ending"] = answer::ending(profile);
     document["rss_bytes"] = profile.resident.latest().into();
     document["descriptors"] = json!(profile.processes.descriptors);

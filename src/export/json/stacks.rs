@@ -22,6 +22,7 @@ impl Stacks<'_> {
                 "function": self.names.of(line.function),
                 "file": code.file(line.file),
                 "line": line.line,
+                "language": code.language(line),
             })
         });
         frames.collect()

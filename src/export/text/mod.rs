@@ -6,6 +6,7 @@ pub mod diff;
 mod functions;
 mod heap;
 mod parts;
+mod tasks;
 
 use super::Selection;
 use crate::analysis::counters::{self, CounterRow};
@@ -54,6 +55,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
 
     answer.write_stalls(out)?;
     write_deadlocks(profile, &names, out)?;
+    tasks::write(profile, out)?;
     heap::write(selection, &names, out)?;
 
     let flat = Flat::new(&selection.tree());

@@ -10,15 +10,15 @@ mod memo;
 mod memory;
 mod paths;
 
-use super::wait::{Guard, Kind, Object, Route, Wait, clues};
+use super::wait::{Guard, Kind, Object, Route, Sign, clues};
 use crate::arch::machine::Machine;
 use crate::arch::{CALLEE_SAVED, Memory, RED_ZONE, Registers};
 use crate::capture::Snapshot;
-use crate::module::{AddressSpace, ModuleCache};
+use crate::module::{AddressSpace, ModuleCache, Placed};
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
-use crate::unwind::{Frame, Options, Recovered, Unwinder};
+use crate::unwind::{self, Frame, Options, Recovered, Stack, Unwinder};
 use code::Code;
 use memo::{Memo, Outcome};
 use memory::{Pages, ThreadMemory};
@@ -88,37 +88,36 @@ impl GuardFinder {
         self.constants.remove(&pid);
     }
 
-    /// Reads the stack of a thread that stays in this wait.
-    pub fn find_asleep(
-        &mut self,
-        space: &mut AddressSpace,
-        registers: Registers,
-        wait: &Wait,
-        symbols: &mut Symbolizer,
-    ) -> Guards {
+    /// Reads the stack of a thread that stays in its wait.
+    pub fn unwind_asleep(&mut self, space: &mut AddressSpace, registers: Registers) -> Stack {
         let process = std::sync::Arc::clone(space.process());
         let memory = ThreadMemory::new(&process, None, Some(registers.sp()..u64::MAX));
-        let mut stack = self
-            .unwinder
-            .unwind(registers, &memory, space, Options::default());
-        if space.refresh_for_unexplained_code() {
-            stack = self
-                .unwinder
-                .unwind(registers, &memory, space, Options::default());
-        }
+        let options = Options::default();
 
-        let suspect = Suspect {
-            frames: &stack.frames,
-            registers,
-            snapshot: None,
-            is_at_rest: true,
-            can_be_stopped: false,
-            awaited: Some(&wait.object),
-        };
-        self.find(&process, &suspect, symbols)
+        let stack = self.unwinder.unwind(registers, &memory, space, options);
+        if space.refresh_for_unexplained_code() {
+            return self.unwinder.unwind(registers, &memory, space, options);
+        }
+        stack
     }
 
     pub fn find(
+        &mut self,
+        process: &Process,
+        suspect: &Suspect,
+        symbols: &mut Symbolizer,
+    ) -> Guards {
+        let mut guards = Guards::default();
+        if unwind::begins_at(suspect.frames, &suspect.registers) {
+            guards = self.find_in_machine_code(process, suspect, symbols);
+        }
+
+        guards.held.extend(Guard::in_scripts(suspect.frames));
+        guards.can_hold |= !guards.held.is_empty();
+        guards
+    }
+
+    fn find_in_machine_code(
         &mut self,
         process: &Process,
         suspect: &Suspect,
@@ -129,7 +128,9 @@ impl GuardFinder {
         let is_in_libc =
             |frame: &Frame| frame.placed.as_ref().is_some_and(|it| it.module.is_libc());
         let own = frames.iter().rposition(|frame| !is_in_libc(frame));
+        let is_interpreter = |it: &Placed| it.module.python().is_some();
         let starts: Vec<Start> = (0..own.map_or(0, |last| last + 1))
+            .filter(|&index| !frames[index].placed.as_ref().is_some_and(is_interpreter))
             .filter_map(|index| self.start(process, frames, index))
             .collect();
         let (Some(root), Some(outermost)) = (suspect.frames.last(), starts.last()) else {
@@ -368,7 +369,7 @@ impl GuardFinder {
             is_shared: shared & member != 0,
             may_be_lent,
             frame: start.frame,
-            route: start.route,
+            sign: Sign::Code(start.route),
         };
         inquiry.locks.members(claimed).map(guard).collect()
     }

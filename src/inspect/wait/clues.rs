@@ -109,7 +109,7 @@ const BUILT_ON_OTHERS: &[(&str, Kind)] = &[
     ("__call_once", Kind::Once),
     ("__shared_mutex_base::", Kind::Rwlock),
     ("__assoc_sub_state::", Kind::Future),
-    // CPython's interpreter lock.
+    // These are for a CPython that we cannot read.
     ("^take_gil", Kind::Mutex),
     ("^PyEval_RestoreThread", Kind::Mutex),
     ("^PyThread_acquire_lock", Kind::Semaphore),

@@ -9,13 +9,14 @@ use super::{Holder, Kind, MAX_CACHED, Object, OwnerField, SpunLock, Wait, primit
 use crate::arch::syscall::Syscall;
 use crate::capture::Evidence;
 use crate::module::{AddressSpace, Catalog, Libc, ModuleId};
+use crate::runtime::{RuntimeOwner, RuntimeWait, Scripts};
 use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Frame;
 use libc::{FUTEX_TID_MASK, SYS_futex, SYS_restart_syscall};
 use log::trace;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::sync::Arc;
 
 /// How many of the innermost frames are asked what kind of wait it is.
@@ -36,6 +37,9 @@ pub(in crate::inspect) struct Explainer {
     variables: FxHashMap<u64, Option<String>>,
     /// The types of locks that are no global variables, by address.
     types: FxHashMap<u64, String>,
+    scripts: Scripts,
+    /// The addresses of the owner fields that hold tokens.
+    token_fields: FxHashSet<u64>,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -47,6 +51,8 @@ struct FrameKey {
 impl Explainer {
     pub fn new(process: Arc<Process>, catalog: Arc<Catalog>) -> Explainer {
         Explainer {
+            scripts: Scripts::new(&process, false),
+            token_fields: FxHashSet::default(),
             process,
             catalog,
             space: None,
@@ -78,6 +84,10 @@ impl Explainer {
             ('t', _) => wait.object = stopped_by("a debugger"),
             ('D', None) if has_position => wait.object.kind = Kind::PageFault,
             (_, None) => {}
+            (_, Some(call)) if let Some(told) = &evidence.runtime_wait => {
+                self.scripts.notice(frames);
+                self.explain_as_told(call, told, &mut wait);
+            }
             (_, Some(call)) if call.number == SYS_futex || call.number == SYS_restart_syscall => {
                 let clues = self.clues(frames, symbols);
                 match clues.restarted {
@@ -96,6 +106,31 @@ impl Explainer {
             (_, Some(call)) => self.calls.explain(&self.process, call, evidence, &mut wait),
         }
         wait
+    }
+
+    fn explain_as_told(&mut self, call: &Syscall, told: &RuntimeWait, wait: &mut Wait) {
+        wait.object = told.object.clone();
+        wait.timed = futex::has_timeout(call);
+        wait.is_in_script = true;
+
+        let has_holder = wait.object.kind.is_lock() || wait.object.kind == Kind::Join;
+        match told.owner {
+            RuntimeOwner::NotRecorded if has_holder => wait.holder = Holder::Unknown,
+            RuntimeOwner::NotRecorded => {}
+            RuntimeOwner::Id(address) => {
+                wait.owner_field = Some(OwnerField(address));
+                self.refresh(wait);
+            }
+            RuntimeOwner::Token { address, token } => {
+                if self.token_fields.len() > MAX_CACHED {
+                    self.token_fields.clear();
+                }
+                self.token_fields.insert(address);
+                wait.owner_field = Some(OwnerField(address));
+                wait.owner_token = Some(token);
+                wait.holder = self.holder_of_token(token);
+            }
+        }
     }
 
     fn explain_futex(
@@ -163,15 +198,47 @@ impl Explainer {
     pub fn refresh(&mut self, wait: &mut Wait) {
         if let (Some(OwnerField(address)), Some(call)) = (wait.owner_field, wait.call) {
             let value = self.process.read_array(address).map(u32::from_le_bytes);
-            wait.holder = self.holder(value, is_shared_lock(&call, wait.object.kind));
+            wait.owner_token = wait.owner_token.and(value);
+            wait.holder = match wait.owner_token {
+                Some(token) => self.holder_of_token(token),
+                None => self.holder(value, is_shared_lock(&call, wait.object.kind)),
+            };
         } else if let (Kind::FileLock, Some(fd)) = (wait.object.kind, wait.fd) {
             wait.holder = self.calls.file_locks.holder(&self.process, fd);
         }
     }
 
+    /// As [`Explainer::holder`], for the field of any lock of this process alone.
+    pub fn holder_in(&mut self, field: OwnerField, value: u32) -> Holder {
+        if self.token_fields.contains(&field.0) {
+            self.holder_of_token(value)
+        } else {
+            self.holder(Some(value), false)
+        }
+    }
+
+    /// Whether the value of an owner field names a thread, which may have exited since.
+    pub fn names(&mut self, field: OwnerField, value: u32, tid: Tid) -> bool {
+        let owner = if self.token_fields.contains(&field.0) {
+            self.scripts.thread_with_token(value)
+        } else {
+            OwnerField::owner(value)
+        };
+        owner.is_some() && self.thread_ids.own_id(&self.process, tid) == owner
+    }
+
+    fn holder_of_token(&mut self, token: u32) -> Holder {
+        if token == 0 {
+            return Holder::Changing;
+        }
+        let id = self.scripts.thread_with_token(token);
+        let tid = id.and_then(|id| self.thread_ids.live_thread(&self.process, id));
+        tid.map_or(Holder::Unknown, Holder::Thread)
+    }
+
     /// Who the value of an owner field stands for. It is `None` if the field could not be read.
     /// `is_shared` says that a thread of another process may hold the lock.
-    pub fn holder(&mut self, value: Option<u32>, is_shared: bool) -> Holder {
+    fn holder(&mut self, value: Option<u32>, is_shared: bool) -> Holder {
         let Some(value) = value else {
             return Holder::Unknown;
         };
@@ -214,11 +281,6 @@ impl Explainer {
                 Holder::Gone(tid)
             }
         }
-    }
-
-    /// The id that a thread writes into the locks that it takes.
-    pub fn own_id(&mut self, tid: Tid) -> Option<Tid> {
-        self.thread_ids.own_id(&self.process, tid)
     }
 
     fn clues(&mut self, frames: &[Frame], symbols: &mut Symbolizer) -> Clues {
@@ -272,10 +334,13 @@ impl Explainer {
         self.types.get(&address).cloned()
     }
 
-    pub fn space(&mut self) -> &mut AddressSpace {
-        self.space.get_or_insert_with(|| {
-            AddressSpace::new(Arc::clone(&self.process), Arc::clone(&self.catalog))
-        })
+    fn space(&mut self) -> &mut AddressSpace {
+        self.space_and_scripts().0
+    }
+
+    pub fn space_and_scripts(&mut self) -> (&mut AddressSpace, &mut Scripts) {
+        let read = || AddressSpace::new(Arc::clone(&self.process), Arc::clone(&self.catalog));
+        (self.space.get_or_insert_with(read), &mut self.scripts)
     }
 }
 

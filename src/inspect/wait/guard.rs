@@ -2,6 +2,7 @@
 
 use super::{Kind, Object};
 use crate::sys::Tid;
+use crate::unwind::Frame;
 
 /// The threads whose guards say that they hold a lock which records no holder.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -21,18 +22,48 @@ pub struct Guard {
     pub is_shared: bool,
     /// If the lock is a mutex, it may be the one that a condition variable has unlocked.
     pub(in crate::inspect) may_be_lent: bool,
-    /// The index of the frame that is to release it, and the code of that frame that says so.
+    /// The index of the frame that is to release it, and what in that frame says so.
     pub frame: usize,
-    pub route: Route,
+    pub sign: Sign,
 }
 
 impl Guard {
+    /// The guards of the calls that an interpreter runs in these frames. A lock that it takes twice
+    /// has one.
+    pub fn in_scripts(frames: &[Frame]) -> Vec<Guard> {
+        let mut guards: Vec<Guard> = Vec::new();
+        for (index, frame) in frames.iter().enumerate() {
+            for (call, script) in frame.script().iter().enumerate() {
+                guards.extend(script.locks.iter().map(|&lock| Guard {
+                    lock,
+                    is_shared: false,
+                    may_be_lent: false,
+                    frame: index,
+                    sign: Sign::With { call },
+                }));
+            }
+        }
+        guards.sort_by_key(|guard| guard.lock);
+        guards.dedup_by_key(|guard| guard.lock);
+        guards
+    }
+
     pub fn holds(&self, lock: &Object) -> bool {
         lock.address == Some(self.lock) && (lock.kind == Kind::Rwlock || !self.may_be_lent)
     }
 }
 
-/// Which code of a frame has told of a guard.
+/// What has told of a guard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sign {
+    Code(Route),
+    /// A `with` block in the call that has this index in the frame's script.
+    With {
+        call: usize,
+    },
+}
+
+/// Which machine code of a frame has told of a guard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Route {
     /// The code that would run if its call failed with a panic or an exception. The compiler has

@@ -18,7 +18,7 @@ mod thread_ids;
 
 pub use crate::model::wait::{Access, Kind, Object};
 pub(super) use explain::Explainer;
-pub use guard::{Guard, Likely, Route};
+pub use guard::{Guard, Likely, Route, Sign};
 
 use crate::arch::Registers;
 use crate::arch::syscall::Syscall;
@@ -85,6 +85,10 @@ pub struct Wait {
     pub holder: Holder,
     pub likely: Option<Likely>,
     pub owner_field: Option<OwnerField>,
+    /// The value of the owner field, if that is a runtime's token for a thread and not its id.
+    pub owner_token: Option<u32>,
+    /// An interpreter has explained it, so no machine code has a guard for its lock.
+    pub is_in_script: bool,
     pub fd: Option<i32>,
     /// The wait ends by itself in time, so it is no part of a deadlock.
     pub timed: bool,
@@ -104,6 +108,8 @@ impl Wait {
             holder: Holder::Nobody,
             likely: None,
             owner_field: None,
+            owner_token: None,
+            is_in_script: false,
             fd: None,
             timed: true,
             call: evidence.call,

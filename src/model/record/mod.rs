@@ -12,7 +12,7 @@ mod tests;
 
 pub use parts::{
     CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Run, State,
-    Stay, Stuck,
+    Stay, Stuck, TaskGroup, TaskWaits, Tasks,
 };
 
 use super::ending::Ending;
@@ -166,6 +166,10 @@ pub enum Record {
     /// A process has replaced its command line with a title.
     #[serde(rename = "title", with = "arrays::of_two")]
     Title { pid: Tid, title: String },
+    #[serde(rename = "tasks")]
+    Tasks(Tasks),
+    #[serde(rename = "task_waits")]
+    TaskWaits(TaskWaits),
     #[serde(rename = "crash")]
     Crash(Crash),
     /// The process of the run has ended.

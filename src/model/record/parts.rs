@@ -1,5 +1,7 @@
 //! The values that records hold.
 
+use crate::model::script::Language;
+use crate::model::task::Runtime;
 use crate::model::{Micros, ModuleIndex, ObjectId, StackId, ThreadId};
 use crate::sys::Tid;
 use serde::{Deserialize, Serialize};
@@ -44,6 +46,9 @@ pub struct CallRecord {
     pub declared_file: Option<String>,
     #[serde(rename = "declared_line")]
     pub declared_line: Option<u32>,
+    /// The language of a call that a runtime has told of. It is `None` for machine code.
+    #[serde(rename = "script", skip_serializing_if = "Option::is_none")]
+    pub script: Option<Language>,
 }
 
 /// The instruction of a frame, with its names.
@@ -206,4 +211,60 @@ pub struct Crash {
     pub signal: i32,
     #[serde(rename = "stack")]
     pub stack: StackId,
+}
+
+/// The tasks of one process at one moment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Tasks {
+    #[serde(rename = "pid")]
+    pub pid: Tid,
+    /// How many there are, those of groups that are left out included.
+    #[serde(rename = "count")]
+    pub count: u64,
+    /// The largest comes first.
+    #[serde(rename = "groups")]
+    pub groups: Vec<TaskGroup>,
+    /// What could not be listed and why.
+    #[serde(rename = "shortfalls")]
+    pub shortfalls: Vec<String>,
+}
+
+/// The tasks that are in one place and one state. [`State::QUEUED`] stands for waiting for a thread.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskGroup {
+    #[serde(rename = "runtime")]
+    pub runtime: Runtime,
+    #[serde(rename = "stack")]
+    pub stack: StackId,
+    #[serde(rename = "state")]
+    pub state: State,
+    #[serde(rename = "count")]
+    pub count: u32,
+    /// The runtime's own words for the wait.
+    #[serde(rename = "reason")]
+    pub reason: Option<String>,
+    /// The statement that has started them.
+    #[serde(rename = "creator")]
+    pub creator: Option<StackId>,
+    /// The runtime has started them for its own purposes.
+    #[serde(rename = "system")]
+    pub is_system: bool,
+}
+
+/// So many tasks are taken to have waited for a lock, each for the `length` that ends now.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TaskWaits {
+    #[serde(rename = "runtime")]
+    pub runtime: Runtime,
+    /// The row that has the waits of this runtime's tasks.
+    #[serde(rename = "thread")]
+    pub thread: ThreadId,
+    #[serde(rename = "stack")]
+    pub stack: StackId,
+    #[serde(rename = "state")]
+    pub state: State,
+    #[serde(rename = "length")]
+    pub length: Micros,
+    #[serde(rename = "count")]
+    pub count: u32,
 }

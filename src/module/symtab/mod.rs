@@ -61,6 +61,28 @@ pub struct SymbolTable {
     pub is_full: bool,
 }
 
+/// The addresses of a function or a variable that a file exports. It builds no table.
+pub fn exported(elf: &Elf, name: &str) -> Option<Range<u64>> {
+    let table = Table::dynamic(elf)?;
+    let is_named = |symbol: &Stored| {
+        let start = clipped(&table.strings, symbol.name.into(), name.len() as u64 + 1);
+        start.strip_suffix(&[0]) == Some(name.as_bytes())
+    };
+    let symbol = table
+        .defined(&[elf::STT_FUNC, elf::STT_OBJECT])
+        .find(is_named)?;
+    Some(symbol.start..symbol.end)
+}
+
+/// The thread-local variables of a module that is not stripped, each with its offset among them.
+pub fn thread_locals(elf: &Elf, debug: Option<&Elf>) -> Vec<(Vec<u8>, u64)> {
+    let Some(table) = debug.and_then(Table::full).or_else(|| Table::full(elf)) else {
+        return Vec::new();
+    };
+    let named = |it: Stored| (string_at(&table.strings, it.name.into()).to_vec(), it.start);
+    table.defined(&[elf::STT_TLS]).map(named).collect()
+}
+
 impl SymbolTable {
     /// `debug` is the module's debug file, if it has one.
     pub fn functions(elf: &Elf, debug: Option<&Elf>) -> SymbolTable {

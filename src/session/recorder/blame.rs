@@ -111,7 +111,7 @@ impl Blame {
         if wait.unowned_lock().is_some() {
             telltales.guarded.get_or_insert_with(|| wait.object.clone());
         }
-        lock.is_mutex = wait.object.kind == Kind::Mutex;
+        lock.is_mutex = matches!(wait.object.kind, Kind::Mutex | Kind::Gil);
         lock.last_waiter = tid;
         lock.waiters += 1;
     }

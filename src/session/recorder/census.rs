@@ -3,9 +3,9 @@
 
 use super::descriptors::DescriptorCensus;
 use super::emitter::Emitter;
+use crate::budget::{Budget, CpuTimer};
 use crate::model::record::{Children, Record};
 use crate::model::{MICROSECOND, Nanos};
-use crate::session::budget::{Budget, CpuTimer};
 use crate::sys::{Tid, clock};
 use crate::target::{ChildFinder, Process};
 use rustc_hash::FxHashMap;

@@ -10,13 +10,14 @@ use super::spins::Spins;
 use super::stacks::Stacks;
 use super::stays::EndedStay;
 use super::wakers::Wakers;
+use crate::budget::Allowance;
 use crate::inspect::Inspector;
 use crate::inspect::guards::Suspect;
 use crate::inspect::wait::{Kind, Object};
 use crate::model::record::{Record, State, Stay};
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ObjectId, StackId, ThreadId};
 use crate::profile::LEAST_PAUSE;
-use crate::session::budget::Allowance;
+use crate::session::tasks::Hints;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Stack;
@@ -52,6 +53,7 @@ pub struct Emitter {
     pub inspector: Inspector,
     pub blame: Blame,
     pub spins: Spins,
+    pub task_hints: Hints,
     /// For following the target's code, to find guards and the locks that are spun for.
     pub following: Allowance,
     /// `None` in a run that learns of no wake-ups.
@@ -73,6 +75,7 @@ impl Emitter {
             inspector,
             blame: Blame::default(),
             spins: Spins::default(),
+            task_hints: Hints::default(),
             following: Allowance::new(FOLLOWING_SHARE, FOLLOWING_BURST),
             wakers: None,
             processes: FxHashMap::default(),
@@ -153,6 +156,9 @@ impl Emitter {
 
     pub fn stack_id(&mut self, pid: Tid, stack: &Stack) -> StackId {
         let process = self.processes.get(&pid).unwrap_or(&self.root);
+        if self.inspector.follows(pid) {
+            self.task_hints.add_stack(process, stack);
+        }
         let records = &mut self.records;
         self.stacks
             .id_of(stack, process, &mut self.inspector, records)

@@ -17,6 +17,8 @@ use crate::session::observation::Tick;
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub const UNKNOWN_HOLDER: &str = "[holder unknown]";
+
 /// A thread's stack, with the watched owner words as they were at its instant.
 struct StackWithWords {
     pid: Tid,
@@ -128,7 +130,7 @@ impl HolderSearch {
         for seen in &self.stacks {
             if seen.pid == pid
                 && let Some(value) = value_of(field, &seen.words)
-                && inspector.is_holder(pid, seen.tid, value)
+                && inspector.is_holder(pid, seen.tid, field, value)
             {
                 holders.push(HolderStack::named(pid, seen.tid, seen.stack));
             }
@@ -136,7 +138,7 @@ impl HolderSearch {
 
         let first_words = watched.iter().find(|(of, _)| *of == pid);
         let first_value = first_words.and_then(|(_, words)| value_of(field, words));
-        match first_value.and_then(|value| inspector.holder(pid, value)) {
+        match first_value.and_then(|value| inspector.holder(pid, field, value)) {
             // A thread that has not run since the tick began is still where it was then.
             Some(Holder::Thread(tid)) if !self.have_run.contains(&tid) => {
                 if let Some(thread) = threads.get(tid)
@@ -176,7 +178,7 @@ pub fn record_blame(settlement: Settlement, threads: &mut Threads, emitter: &mut
                 emitter.marked_id(LocationRecord::LIKELY_HOLDER, stack)
             }
             Some(stack) => stack,
-            None => emitter.remark_id("[holder unknown]"),
+            None => emitter.remark_id(UNKNOWN_HOLDER),
         };
         emitter.push(Record::Sample {
             metric: LOCK_BLAME,

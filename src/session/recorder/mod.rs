@@ -11,7 +11,7 @@
 //! - [`deadlocks`] searches among the waits that last.
 //! - [`stays`] finds the long times that a running thread spends in one call.
 //! - [`census`] reads the memory, the [`descriptors`] and the titles of the processes.
-//! - [`counters`] and [`heap`] translate the reports of those two threads.
+//! - [`counters`], [`heap`] and [`tasks`] translate the reports of those threads.
 //!
 //! All of them write through the [`emitter`], which has the run's [`clock`] and numbers its
 //! [`stacks`] and [`objects`].
@@ -32,6 +32,7 @@ mod sleepers;
 mod spins;
 mod stacks;
 mod stays;
+mod tasks;
 mod threads;
 mod waits;
 mod wake_blame;
@@ -61,7 +62,8 @@ use holders::{HolderSearch, record_blame};
 use stays::Sighting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, Sender};
+use tasks::TaskRecords;
 use threads::Threads;
 use wake_blame::WakeBlameRecords;
 use wakers::Wakers;
@@ -85,6 +87,7 @@ pub struct Setup {
     pub follows_children: bool,
     /// The heap's hooks were in place before the program began.
     pub is_heap_from_start: bool,
+    pub task_hints: Sender<super::tasks::Hint>,
 }
 
 pub struct Recorder {
@@ -95,6 +98,7 @@ pub struct Recorder {
     wake_blame: Option<WakeBlameRecords>,
     counters: CounterRecords,
     heap: HeapRecords,
+    tasks: TaskRecords,
     census: Census,
     ending: EndingReader,
     /// The spacing of the latest tick.
@@ -108,6 +112,7 @@ impl Recorder {
     pub fn new(setup: Setup) -> Recorder {
         let inspector = Inspector::new(setup.catalog, Symbolizer::new(false));
         let mut emitter = Emitter::new(Arc::clone(&setup.root), inspector, setup.start);
+        emitter.task_hints.send_to(setup.task_hints);
         emitter.wakers = setup.wake_blame.map(|_| Wakers::new(setup.start));
         Recorder {
             wake_blame: setup.wake_blame.map(WakeBlameRecords::new),
@@ -119,6 +124,7 @@ impl Recorder {
             deadlocks: DeadlockSearch::new(setup.start),
             counters: CounterRecords::new(setup.sampled, setup.event_metrics),
             heap: HeapRecords::new(setup.is_heap_from_start),
+            tasks: TaskRecords::default(),
             spacing: Spacing::default(),
             absence: Absence::default(),
             last_settlement: setup.start,
@@ -144,6 +150,7 @@ impl Recorder {
             self.end_batch(&mut sinks, shared);
         }
 
+        self.emitter.task_hints.close();
         self.deadlocks
             .search_all(&self.holders.sleepers, &mut self.threads, &mut self.emitter);
         self.close_accounts();
@@ -188,6 +195,8 @@ impl Recorder {
             Event::Process(process) => emitter.follow(&process),
             Event::ProcessGone(pid) => {
                 emitter.inspector.forget(pid);
+                emitter.task_hints.forget_process(pid);
+                self.tasks.forget_process(pid, emitter);
                 self.holders.sleepers.forget_process(pid);
                 if pid == emitter.root.pid() {
                     emitter.push(Record::Ended(self.ending.read()));
@@ -216,6 +225,7 @@ impl Recorder {
             Event::Note(note) => emitter.note(note),
             Event::Counted(report) => self.counters.add(report, &mut self.threads, emitter),
             Event::Heap(report) => self.heap.add(report, &mut self.threads, emitter),
+            Event::Tasks(listed) => self.tasks.add(listed, &mut self.threads, emitter),
             Event::End => {}
         }
     }

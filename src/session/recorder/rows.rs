@@ -7,6 +7,7 @@
 
 use super::emitter::{Emitter, SHARED_TID};
 use crate::model::record::Record;
+use crate::model::task::Runtime;
 use crate::model::{MILLISECOND, Nanos, ThreadId};
 use crate::sys::Tid;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -77,6 +78,14 @@ impl Rows {
         let row = self.add(emitter.root.pid(), SHARED_TID, SHARED_NAME.into(), emitter);
         emitter.push(Record::Exit(row));
         self.shared = Some(row);
+        row
+    }
+
+    /// Adds the row that has the lock waits of a runtime's tasks. Like the shared one, it is no live
+    /// thread's.
+    pub fn add_for_tasks(&mut self, pid: Tid, runtime: Runtime, emitter: &mut Emitter) -> ThreadId {
+        let row = self.add(pid, SHARED_TID, format!("[{}s]", runtime.noun()), emitter);
+        emitter.push(Record::Exit(row));
         row
     }
 

@@ -3,6 +3,7 @@
 use crate::analysis::clues::{Clue, ForeignLock};
 use crate::inspect::{Inspector, spin};
 use crate::model::record::{LocationRecord, Record};
+use crate::model::script::ScriptPlace;
 use crate::model::{Id, LocationId, ModuleIndex, StackId, Table};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
@@ -31,6 +32,9 @@ enum LocationKey {
     Kernel {
         names: usize,
     },
+    Script(ScriptPlace),
+    /// The function of an interpreter that runs scripts.
+    Evaluator(Option<ModuleId>, String),
     Remark(String),
 }
 
@@ -70,7 +74,7 @@ pub struct Signs {
 impl Signs {
     fn of(frame: &Frame, names: &Resolved) -> Signs {
         let mut outermost_first = names.calls.iter().rev();
-        let lock_of = |call: &Call| match Clue::of_function(call.function.as_deref()?)? {
+        let lock_of = |call: &Call| match Clue::of_call(call)? {
             Clue::Lock(lock) => Some(lock),
             _ => None,
         };
@@ -111,6 +115,13 @@ impl Stacks {
         let mut outer_location = None;
         for (index, frame) in stack.frames.iter().enumerate().rev() {
             let names = inspector.name_frame(process, &stack.frames[index..]);
+            if frame.script.is_some() {
+                for location in self.script_locations(frame, &names, inspector, records) {
+                    id = Some(self.extend(id, location, records));
+                }
+                continue;
+            }
+
             let location = match frame.kind {
                 FrameKind::Native => self.native_location(frame, names, inspector, records),
                 FrameKind::Kernel { .. } => self.kernel_location(names, records),
@@ -155,18 +166,62 @@ impl Stacks {
         cut: Option<End>,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let id = LocationId::from_index(self.locations.len());
-        let location = match self.locations.entry(LocationKey::Remark(text.clone())) {
-            Entry::Occupied(known) => known.get().id,
-            Entry::Vacant(slot) => {
-                records.push(Record::Location(LocationRecord {
-                    cut: cut.map(|end| end.code().into()),
-                    ..LocationRecord::remark(text)
-                }));
-                slot.insert(Location { id, _names: None }).id
-            }
+        let key = LocationKey::Remark(text.clone());
+        let describe = || LocationRecord {
+            cut: cut.map(|end| end.code().into()),
+            ..LocationRecord::remark(text)
         };
+        let location = self.plain_location(key, describe, records);
         self.extend(caller, location, records)
+    }
+
+    /// A location whose key holds all that describes it.
+    fn plain_location(
+        &mut self,
+        key: LocationKey,
+        describe: impl FnOnce() -> LocationRecord,
+        records: &mut Vec<Record>,
+    ) -> LocationId {
+        let id = LocationId::from_index(self.locations.len());
+        let known = self.locations.entry(key).or_insert_with(|| {
+            records.push(Record::Location(describe()));
+            Location { id, _names: None }
+        });
+        known.id
+    }
+
+    /// The locations of a frame that runs a script, outermost first. The interpreter's own address and
+    /// inlined calls are left out: they would split the time of each line in thousands.
+    fn script_locations(
+        &mut self,
+        frame: &Frame,
+        names: &Resolved,
+        inspector: &mut Inspector,
+        records: &mut Vec<Record>,
+    ) -> Vec<LocationId> {
+        let module_id = frame.placed.as_ref().map(|placed| placed.module.id);
+        let module = self.modules.index_of_frame(frame, inspector, records);
+
+        let mut locations = Vec::new();
+        if let Some(function) = names.calls.last().and_then(|call| call.function.clone()) {
+            let key = LocationKey::Evaluator(module_id, function.clone());
+            let describe = || LocationRecord {
+                module,
+                ..LocationRecord::remark(function)
+            };
+            locations.push(self.plain_location(key, describe, records));
+        }
+
+        for call in frame.script().iter().rev() {
+            let key = LocationKey::Script(call.place.clone());
+            let describe = || LocationRecord {
+                calls: vec![Call::of_script(&call.place).to_record()],
+                ..LocationRecord::default()
+            };
+            let location = self.plain_location(key, describe, records);
+            locations.push(location);
+        }
+        locations
     }
 
     /// The id of the caller's stack with one more frame.
@@ -249,13 +304,9 @@ impl Stacks {
         let mut location = LocationRecord {
             address,
             guessed: frame.guessed,
+            module: self.modules.index_of_frame(frame, inspector, records),
             ..LocationRecord::default()
         };
-        if let Some(module) = module {
-            let key = ModuleKey::File(module.id);
-            let describe = || inspector.report_module(module);
-            location.module = Some(self.modules.index_of(key, describe, records));
-        }
         let signs = Signs::of(frame, &names);
         if signs != Signs::default() {
             self.signs.insert(id, signs);
@@ -275,6 +326,17 @@ impl Stacks {
 struct Modules(FxHashMap<ModuleKey, ModuleIndex>);
 
 impl Modules {
+    fn index_of_frame(
+        &mut self,
+        frame: &Frame,
+        inspector: &mut Inspector,
+        records: &mut Vec<Record>,
+    ) -> Option<ModuleIndex> {
+        let module = &frame.placed.as_ref()?.module;
+        let describe = || inspector.report_module(module);
+        Some(self.index_of(ModuleKey::File(module.id), describe, records))
+    }
+
     fn index_of(
         &mut self,
         key: ModuleKey,

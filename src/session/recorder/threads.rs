@@ -83,7 +83,7 @@ pub struct Threads {
     live: FxHashMap<Tid, Thread>,
     /// The threads that have time to settle, and those that are young.
     unsettled: FxHashSet<Tid>,
-    rows: Rows,
+    pub rows: Rows,
     /// The time and samples of the shared row.
     shared_pools: Pools,
     /// The CPU time that has been accounted for since the last gap.

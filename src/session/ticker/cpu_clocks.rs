@@ -3,8 +3,8 @@
 //! Those clocks include threads and children that came and went unseen, so whatever the threads'
 //! accounts lack of this total is theirs.
 
+use crate::budget::{Budget, CpuTimer};
 use crate::model::Nanos;
-use crate::session::budget::{Budget, CpuTimer};
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use std::sync::Arc;

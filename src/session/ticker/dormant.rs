@@ -7,9 +7,9 @@
 //! skipped. A process with few dormant threads is swept without this check.
 
 use super::roster::{Dormancy, Roster};
+use crate::budget::CpuTimer;
 use crate::capture::Capturer;
 use crate::model::Nanos;
-use crate::session::budget::CpuTimer;
 use crate::sys::{self, Tid};
 use log::trace;
 

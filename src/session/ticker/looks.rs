@@ -5,9 +5,10 @@ use super::dormant;
 use super::roster::Roster;
 use super::switches::WAKE_UP_DELAY;
 use super::thread::{Coverage, FollowedThread};
+use crate::budget::CpuTimer;
 use crate::capture::{Capture, Capturer, Outcome, Source, Verdict};
 use crate::model::{MILLISECOND, Nanos};
-use crate::session::budget::CpuTimer;
+use crate::perf::Access;
 use crate::session::observation::{
     Activity, Blocked, Found, Origin, Purpose, Sample, Seen, Spacing,
 };
@@ -36,7 +37,8 @@ pub struct Conditions {
     /// This tick has read the CPU clocks of the processes. To compare with those, the totals of
     /// every thread that runs have to be read too.
     pub needs_exact_totals: bool,
-    pub has_feed: bool,
+    /// What the feed may sample. `None` if there is no feed.
+    pub feed: Option<Access>,
     /// Up to when the switches of the feed's threads are known, if they are recorded.
     pub switches_known_until: Option<Nanos>,
     /// The feed's samples leave out the kernel.
@@ -51,13 +53,11 @@ pub struct Conditions {
 
 impl Conditions {
     /// Where the thread's stack comes from if it turns out to be running.
-    fn sources_for(&self, thread: &FollowedThread) -> &'static [Source] {
-        if self.has_feed && thread.coverage != Coverage::Refused {
-            &[Source::Caller]
-        } else if self.may_stop {
-            &[Source::Stop]
-        } else {
-            &[]
+    fn source_for(&self, thread: &FollowedThread, runs_script: bool) -> Option<Source> {
+        match self.feed.filter(|_| thread.coverage != Coverage::Refused) {
+            Some(access) if runs_script => Some(Source::Probe(access)),
+            Some(_) => Some(Source::Caller),
+            None => self.may_stop.then_some(Source::Stop),
         }
     }
 }
@@ -184,7 +184,8 @@ impl Looks<'_> {
         // is new.
         let are_totals_fresh = !self.conditions.needs_exact_totals
             && self.conditions.woke < thread.looked_at + STEADY_RUN;
-        match activity_since_last_look(thread) {
+        let runs_script = self.capturer.runs_script(thread.pid, tid);
+        match activity_since_last_look(thread).filter(|_| !runs_script) {
             Some(Activity::Preempted) => {
                 self.leave_to_feed(&process, tid);
                 return false;
@@ -197,7 +198,8 @@ impl Looks<'_> {
         }
 
         let began = sys::clock::now();
-        match self.capturer.look(tid, self.conditions.sources_for(thread)) {
+        let source = self.conditions.source_for(thread, runs_script);
+        match self.capturer.look(tid, source.as_slice()) {
             Outcome::Gone => self.note_gone(tid),
             // A sweep has found it still asleep, which the recorder assumes anyway.
             Outcome::Unchanged if !self.roster.due.contains(&tid) => {}
@@ -249,7 +251,7 @@ impl Looks<'_> {
         // A stack that comes late counts for each tick that has waited for it.
         let weight = std::mem::take(&mut thread.pending_ticks).max(1);
 
-        if let Some(name) = capture.name {
+        if let Some(name) = capture.script_name.or(capture.name) {
             self.roster.observe(pid, tid, Seen::Named(name));
         }
         if !stopped.is_zero() {

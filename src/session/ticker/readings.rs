@@ -59,7 +59,8 @@ impl Looks<'_> {
         };
         if let Some(stat) = stat {
             reading.in_kernel = conditions.lacks_kernel.then_some(stat.system_ns);
-            self.roster.observe(pid, tid, Seen::Named(stat.name));
+            let name = self.capturer.script_name(tid).unwrap_or(stat.name);
+            self.roster.observe(pid, tid, Seen::Named(name));
         }
         self.roster.observe(pid, tid, Seen::Look(reading, found));
     }

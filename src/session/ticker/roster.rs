@@ -2,8 +2,8 @@
 
 use super::switches::Switches;
 use super::thread::{Coverage, FollowedThread};
+use crate::budget::{Budget, CpuTimer};
 use crate::model::{Nanos, SECOND};
-use crate::session::budget::{Budget, CpuTimer};
 use crate::session::observation::{Observation, Origin, Seen};
 use crate::sys::Tid;
 use crate::target::Process;

@@ -5,10 +5,10 @@
 
 use super::remappings::{Remapping, Remappings};
 use super::roster::Roster;
+use crate::budget::CpuTimer;
 use crate::capture::{Capturer, Snapshot, Words};
 use crate::model::{MILLISECOND, Nanos};
 use crate::perf::{Feed, RawSample, Record};
-use crate::session::budget::CpuTimer;
 use crate::session::observation::{Purpose, Sample, Seen};
 use crate::sys::Tid;
 use crate::unwind::{End, Stack};
@@ -103,7 +103,7 @@ impl SampleQueue {
         let mut stacks = Vec::new();
         for mut sample in self.pending.drain(..) {
             let tid = sample.tid;
-            if !roster.threads.contains_key(&tid) {
+            if !roster.threads.contains_key(&tid) || capturer.runs_script(sample.pid, tid) {
                 continue;
             }
 

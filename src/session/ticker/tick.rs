@@ -125,7 +125,7 @@ impl Ticker {
             cpu: sys::own::cpu(),
             is_last,
             needs_exact_totals,
-            has_feed: reader.is_some(),
+            feed: self.feed().map(Feed::access),
             switches_known_until: reader.and_then(|reader| reader.switches_known_until()),
             lacks_kernel: self.feed().is_some_and(|feed| !feed.access().with_kernel),
             may_stop: options.plan.may_stop,

@@ -76,6 +76,7 @@ impl DebugInfo {
         }
 
         Call {
+            script: None,
             function: names.best(),
             at: SourcePosition::default(),
             declared,

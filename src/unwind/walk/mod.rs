@@ -140,6 +140,7 @@ impl<'a, M: Memory, C: CodeMap> Walk<'a, M, C> {
             fp: registers.get(FP),
             guessed: current.guessed,
             is_signal: false,
+            script: None,
         };
 
         match self.code.site(frame.instruction()) {

@@ -7,8 +7,8 @@ mod rust;
 
 use super::data::{Storage, Value};
 use super::error::Missing;
-use super::types::{Kind, Member, Type};
 use super::{ValueReader, WORD_SIZE};
+use crate::symbol::types::{Kind, Member, Type};
 
 /// What a value of a library's type stands for.
 pub enum Contents {

@@ -1,9 +1,9 @@
 //! The types of Rust's standard library.
 
 use super::{Contents, DecodeError, Decoded, Elements, Namespace, require};
+use crate::symbol::types::Type;
 use crate::value::ValueReader;
 use crate::value::data::{Storage, Value};
-use crate::value::types::Type;
 
 pub const NAMESPACES: &[Namespace] = &[
     // A wide pointer is a struct in no namespace, and its name is the whole type.

@@ -1,11 +1,11 @@
 //! Printing arrays, slices, vectors and strings.
 
 use super::{Printed, Printer, Syntax, number};
+use crate::symbol::types::{Length, Type};
 use crate::text;
 use crate::value::data::{Storage, Value};
 use crate::value::error::Missing;
 use crate::value::library::Elements;
-use crate::value::types::{Length, Type};
 
 /// From this many equal neighbours on, the first stands for all.
 const MIN_REPEATS: u64 = 10;

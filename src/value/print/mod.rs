@@ -13,8 +13,8 @@ use super::ValueReader;
 use super::data::{Storage, Value};
 use super::error::Missing;
 use super::library::Contents;
-use super::types::{Kind, Type};
 use crate::symbol::Die;
+use crate::symbol::types::{Kind, Type};
 use crate::text;
 
 /// How many wrappers around one value are seen through.

@@ -1,10 +1,10 @@
 //! Printing pointers and references, and what they lead to.
 
 use super::{Printed, Printer, Visited, number};
+use crate::symbol::types::{Kind, is_base_type};
 use crate::text;
 use crate::value::data::Value;
 use crate::value::error::Missing;
-use crate::value::types::{Kind, is_base_type};
 use std::rc::Rc;
 
 impl Printer<'_, '_> {

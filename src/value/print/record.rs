@@ -1,10 +1,10 @@
 //! Printing structs, classes, unions, tuples and Rust's enums.
 
 use super::{Printed, Printer};
+use crate::symbol::types::{Member, Record};
 use crate::text;
 use crate::value::data::Value;
 use crate::value::error::Missing;
-use crate::value::types::{Member, Record};
 
 /// The signs around and between the members of a record.
 struct Punctuation {

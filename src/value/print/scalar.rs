@@ -1,9 +1,9 @@
 //! Printing numbers, characters, booleans and enumerations.
 
 use super::{Printed, Printer, number};
+use crate::symbol::types::{Enumerator, Kind, Type};
 use crate::value::data::{Storage, Value, low_bits};
 use crate::value::error::Missing;
-use crate::value::types::{Enumerator, Kind, Type};
 
 impl Printer<'_, '_> {
     pub(super) fn complex(&mut self, value: &Value) -> Printed {

@@ -10,6 +10,7 @@ use rstack_tools::analysis::flat::Flat;
 use rstack_tools::analysis::growth::{self, Site};
 use rstack_tools::analysis::locks::{self, Lock};
 use rstack_tools::analysis::names::{NameStyle, Names};
+use rstack_tools::analysis::tasks::{self, TaskRow};
 use rstack_tools::analysis::tree::{ROOT, Shape, Tree};
 use rstack_tools::export::{Choices, Selection};
 use rstack_tools::model::metric::WALL;
@@ -134,6 +135,7 @@ pub struct Summary {
     /// How the functions have changed since the base, if there is one.
     pub changes: Option<Vec<Change>>,
     pub locks: Vec<Lock>,
+    pub tasks: Vec<TaskRow>,
     pub sites: Vec<Site>,
     pub counters: Vec<CounterRow>,
     pub diagnosis: Diagnosis,
@@ -216,6 +218,7 @@ impl Summary {
             diagnosis,
             flat,
             locks: locks::locks(&profile, &cells),
+            tasks: tasks::rows(&profile),
             counters: counters::rows(whole, &admitted),
             seconds: whole.seconds(),
             achieved_hz: whole.achieved_hz(),

@@ -12,7 +12,7 @@ use rstack_tools::model::{Id, MetricId};
 
 /// The keys and their meanings, as `?` lists them.
 pub const HELP: [(&str, &str); 22] = [
-    ("Tab, 1-9", "change the view"),
+    ("Tab, 0-9", "change the view"),
     ("Up Down, j k", "move; also PgUp PgDn, g G"),
     (
         "Left Right, h l",
@@ -74,6 +74,10 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         KeyCode::Char(digit @ '1'..='9') => {
             state.switch_to(View::TABS[digit as usize - '1' as usize])
         }
+        KeyCode::Char('0') if state.tabs().contains(&View::Tasks) => state.switch_to(View::Tasks),
+        KeyCode::Char('0') => {
+            state.message = Some("No goroutine or async task has been seen".into())
+        }
         KeyCode::Right | KeyCode::Char('l') => state.move_across(1),
         KeyCode::Left | KeyCode::Char('h') => state.move_across(-1),
         KeyCode::Enter => state.drill(),
@@ -122,7 +126,7 @@ fn cycle_among<T: Copy + PartialEq>(choices: &[T], current: T, step: isize) -> T
 }
 
 fn step_tab(state: &mut State, step: isize) {
-    state.switch_to(cycle_among(&View::TABS, state.position.view, step));
+    state.switch_to(cycle_among(state.tabs(), state.position.view, step));
 }
 
 fn step_window(state: &mut State, step: isize) {

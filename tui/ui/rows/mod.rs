@@ -10,6 +10,7 @@ use super::state::{Row, State, View, pane};
 use rstack_tools::analysis::annotate;
 use rstack_tools::analysis::names::Label;
 use rstack_tools::analysis::sums;
+use rstack_tools::analysis::tasks::TaskRow;
 use rstack_tools::analysis::tree::ROOT;
 use rstack_tools::model::{FunctionId, StackId};
 use rstack_tools::profile::Line;
@@ -143,6 +144,12 @@ impl State {
                     stalls.map(|it| FxBuildHasher.hash_one((it.cell.thread, it.time.start))),
                 )
             }
+            View::Tasks => {
+                let id_of = |TaskRow { pid, group, .. }: &TaskRow| {
+                    FxBuildHasher.hash_one((pid, group.stack, group.state, group.creator))
+                };
+                rows_with_ids(summary.tasks.iter().map(id_of))
+            }
             View::Stacks => match self.detail() {
                 Some(detail) => rows_with_ids(detail.stacks.iter().map(|stack| stack.id)),
                 None => Vec::new(),
@@ -212,6 +219,7 @@ impl State {
         match self.position.view {
             View::Threads => Some(summary.threads[index].place?.stack),
             View::Heap => Some(summary.sites[index].stack),
+            View::Tasks => Some(summary.tasks[index].group.stack),
             View::Stacks => Some(self.detail()?.stacks[index].stack),
             _ => None,
         }
@@ -288,6 +296,11 @@ impl State {
             (View::Stacks, pane::MAIN) => self
                 .detail()
                 .is_some_and(|detail| self.matches_stack(detail.stacks[row.index].stack)),
+            (View::Tasks, pane::MAIN) => {
+                let row = &summary.tasks[row.index];
+                self.matches_stack(row.group.stack)
+                    || search.matches_text(&row.activity(&summary.profile))
+            }
             (View::Time, _) => self.matches_stack(summary.diagnosis.stalls[row.index].cell.stack),
             _ => false,
         }

@@ -58,7 +58,9 @@ impl SortKey {
                 Counter("PAGE-FAULTS"),
                 Lwp,
             ],
-            View::Tree | View::Flame | View::Source | View::Time | View::Stacks => &[],
+            View::Tree | View::Flame | View::Source | View::Time | View::Tasks | View::Stacks => {
+                &[]
+            }
         }
     }
 

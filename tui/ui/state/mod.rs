@@ -210,6 +210,12 @@ impl State {
         &self.data.summary
     }
 
+    /// The views that have a tab, in their order.
+    pub fn tabs(&self) -> &'static [View] {
+        let has_tasks = self.summary().profile.tasks.have_been_seen();
+        &View::TABS[..View::TABS.len() - usize::from(!has_tasks)]
+    }
+
     pub fn is_attached(&self) -> bool {
         self.connection == Connection::Attached
     }

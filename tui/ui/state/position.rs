@@ -18,12 +18,14 @@ pub enum View {
     Counters,
     Source,
     Time,
+    /// This view has a tab only where there are tasks.
+    Tasks,
     /// This view has no tab. It is reached only by drilling.
     Stacks,
 }
 
 impl View {
-    pub const TABS: [View; 9] = [
+    pub const TABS: [View; 10] = [
         View::Threads,
         View::Functions,
         View::Tree,
@@ -33,20 +35,24 @@ impl View {
         View::Counters,
         View::Source,
         View::Time,
+        View::Tasks,
     ];
     pub const COUNT: usize = View::TABS.len() + 1;
 
     pub fn pane_count(self) -> usize {
         match self {
             View::Functions | View::Locks => 3,
-            View::Threads | View::Heap | View::Source | View::Stacks => 2,
+            View::Threads | View::Heap | View::Source | View::Tasks | View::Stacks => 2,
             View::Tree | View::Flame | View::Counters | View::Time => 1,
         }
     }
 
     /// Whether the second pane lists the frames of the selected row's stack.
     pub fn has_frames(self) -> bool {
-        matches!(self, View::Threads | View::Heap | View::Stacks)
+        matches!(
+            self,
+            View::Threads | View::Heap | View::Tasks | View::Stacks
+        )
     }
 }
 
@@ -56,7 +62,7 @@ pub mod pane {
 
     /// The first pane of every view. In the Source view it has the lines of source.
     pub const MAIN: usize = 0;
-    /// In the Threads, Heap and Stacks views.
+    /// In the Threads, Heap, Tasks and Stacks views.
     pub const FRAMES: usize = 1;
     /// In the Functions view.
     pub const CALLERS: usize = 1;

@@ -22,6 +22,7 @@ const MAX_FINDINGS: usize = 5;
 /// The widths of the screen from which all tabs have their names, and a space after them.
 const TAB_NAMES_FROM: u16 = 79;
 const TAB_PADDING_FROM: u16 = 88;
+const TASKS_TAB_WIDTH: u16 = 9;
 /// The columns of the load line that its two graphs leave for text.
 const LOAD_TEXT_WIDTH: usize = 68;
 const MAX_GRAPH_WIDTH: usize = 60;
@@ -281,12 +282,24 @@ fn finding_lines(findings: &[Finding], width: u16, rows: usize) -> Vec<Vec<Segme
 }
 
 fn tab_line(state: &State, width: u16) -> Vec<Segment> {
-    let padding = if width >= TAB_PADDING_FROM { " " } else { "" };
+    let for_tasks = if state.tabs().contains(&View::Tasks) {
+        TASKS_TAB_WIDTH
+    } else {
+        0
+    };
+    let padding = if width >= TAB_PADDING_FROM + for_tasks {
+        " "
+    } else {
+        ""
+    };
+
     let mut tabs = Vec::new();
-    for (number, view) in (1..).zip(View::TABS) {
+    for (number, &view) in "1234567890".chars().zip(state.tabs()) {
+        // Where room is short, the name of the Tasks view takes that of the Counters view.
+        let named_from = TAB_NAMES_FROM + if view == View::Counters { for_tasks } else { 0 };
         let span = if view == state.position.view {
             format!(" {number} {view:?}{padding}").bold().reversed()
-        } else if width >= TAB_NAMES_FROM {
+        } else if width >= named_from {
             format!(" {number} {view:?}{padding}").into()
         } else {
             format!(" {number}{padding}").into()

@@ -19,6 +19,7 @@ pub mod parts;
 mod source;
 mod stacks;
 pub mod table;
+mod tasks;
 mod threads;
 mod time;
 mod timeline;
@@ -46,6 +47,7 @@ pub fn draw(frame: &mut Frame, state: &State) {
         View::Counters => counters::draw,
         View::Source => source::draw,
         View::Time => time::draw,
+        View::Tasks => tasks::draw,
         View::Stacks => stacks::draw,
     };
 

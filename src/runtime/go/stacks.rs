@@ -4,7 +4,7 @@
 use crate::arch::{FP, Registers, WORD_SIZE};
 use crate::module::Site;
 use crate::sys::page_size;
-use crate::unwind::{CodeMap, End, Frame, FrameKind, Memory, Stack, Unwinder};
+use crate::unwind::{CodeMap, End, Frame, Memory, Stack, Unwinder, is_morestack};
 
 /// The most frame pointers that are followed at capture time.
 const MAX_CHAIN: usize = 256;
@@ -35,17 +35,24 @@ pub fn complete_stack(
     unwinder: &mut Unwinder,
     code: &mut impl CodeMap,
 ) -> bool {
-    let Some(index) = position_of_last_frame(stack, callchain) else {
-        return false;
+    // Up to Go 1.20 the chain goes on from `morestack` with the callers that the walk lacks.
+    let known = match stack.frames.iter().find(|frame| is_morestack(frame)) {
+        Some(morestack) => callchain.iter().position(|&it| it == morestack.address),
+        None => position_of_last_frame(stack, callchain),
     };
-    let Some(frames) = frames_to_root(&callchain[index..], unwinder, code) else {
+    let rest = known.and_then(|index| frames_to_root(&callchain[index + 1..], unwinder, code));
+    let Some(frames) = rest else {
         return false;
     };
 
-    // The stack already has the first of them.
-    stack.frames.extend(frames.into_iter().skip(1));
+    stack.frames.extend(frames);
     stack.end = End::Root;
     true
+}
+
+/// Whether the stack is that of a goroutine which is being moved, so that its memory is soon another's.
+pub fn is_being_moved(stack: &Stack) -> bool {
+    stack.frames.iter().any(is_morestack)
 }
 
 fn position_of_last_frame(stack: &Stack, callchain: &[u64]) -> Option<usize> {
@@ -79,14 +86,8 @@ fn frames_to_root(
 
         let site = unwinder.return_site(&placed, address);
         frames.push(Frame {
-            kind: FrameKind::Native,
-            address,
-            is_return_address: true,
-            placed: Some(placed),
-            sp: 0,
-            fp: None,
             guessed: !site.is_plausible,
-            is_signal: false,
+            ..Frame::in_module(placed, address, true)
         });
         if site.is_root {
             return Some(frames);

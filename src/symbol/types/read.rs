@@ -1,9 +1,9 @@
 //! Reading types from their DWARF entries, each of them once.
 
 use super::{Enumeration, Enumerator, Kind, Length, Record, Type, constant, type_of};
+use crate::arch::WORD_SIZE;
 use crate::module::ModuleCache;
 use crate::symbol::{Die, DieKey};
-use crate::value::WORD_SIZE;
 use gimli::{AttributeValue, constants as dw};
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
@@ -84,7 +84,7 @@ impl Types {
                     target: type_of(die),
                     is_reference: die.tag() != dw::DW_TAG_pointer_type,
                 };
-                Type::described_by(die, kind, Some(WORD_SIZE as u64))
+                Type::described_by(die, kind, Some(WORD_SIZE))
             }
             dw::DW_TAG_structure_type | dw::DW_TAG_class_type | dw::DW_TAG_union_type => {
                 Type::described_by(die, Kind::Record(Record::read(die)), size)

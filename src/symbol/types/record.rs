@@ -1,7 +1,7 @@
 //! The members of structs, classes and unions, and the variants of Rust's enums.
 
 use super::{constant, type_of};
-use crate::symbol::Die;
+use crate::symbol::{Die, SourcePosition};
 use gimli::{AttributeValue, Operation, constants as dw};
 
 /// A struct, class or union, or a Rust enum.
@@ -33,6 +33,14 @@ pub struct Variant {
     /// The variant without a tag stands for all values that no other has.
     pub tag: Option<u128>,
     pub member: Member,
+    entry: Die,
+}
+
+impl Variant {
+    /// In the state of an `async fn`, this is the `await` that the variant stands for.
+    pub fn declared(&self) -> SourcePosition {
+        self.entry.declared()
+    }
 }
 
 impl Record {
@@ -67,6 +75,7 @@ impl Variants {
                 cases.push(Variant {
                     tag: constant(&child, dw::DW_AT_discr_value),
                     member: Member::read(member),
+                    entry: member.clone(),
                 });
             }
         }
@@ -75,9 +84,15 @@ impl Variants {
         Variants { tag, cases }
     }
 
-    pub fn untagged(&self) -> Option<&Member> {
-        let case = self.cases.iter().find(|case| case.tag.is_none())?;
-        Some(&case.member)
+    /// The variant that is listed for a tag of so many bits.
+    pub fn tagged(&self, tag: u128, bits: u64) -> Option<&Variant> {
+        let unused = u64::from(u128::BITS).saturating_sub(bits) as u32;
+        let is_it = |listed: u128| (listed ^ tag).unbounded_shl(unused) == 0;
+        self.cases.iter().find(|case| case.tag.is_some_and(is_it))
+    }
+
+    pub fn untagged(&self) -> Option<&Variant> {
+        self.cases.iter().find(|case| case.tag.is_none())
     }
 }
 

@@ -1,11 +1,15 @@
 //! A dump as JSON. Fields are only ever added.
 
-use super::data::{Dump, Evaluation, Finding, Line, ProcessDump, Register, Thread};
+mod tasks;
+
+use super::data::{Dump, Evaluation, Finding, ProcessDump, Thread};
+use super::stack::{Line, NamedStack, Register};
 use super::text::{Grouping, Look};
 use super::usage::Usage;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Wait};
 use crate::model::record::Capture;
+use crate::model::script::Language;
 use crate::symbol::ModuleRecord;
 use crate::sys::Tid;
 use crate::target::FatalSignal;
@@ -79,6 +83,8 @@ struct ProcessJson<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     groups: Option<Vec<Vec<Tid>>>,
     threads: Vec<ThreadJson<'a>>,
+    #[serde(flatten)]
+    tasks: tasks::TasksJson<'a>,
 }
 
 impl<'a> ProcessJson<'a> {
@@ -90,7 +96,7 @@ impl<'a> ProcessJson<'a> {
             threads.any(|thread| cycle.contains(&thread.tid))
         };
         let thread_json = |thread| ThreadJson::new(thread, dump, look);
-        let finding_json = |finding| FindingJson::new(finding, dump, look);
+        let finding_json = |finding| FindingJson::new(finding, dumped, dump, look);
 
         ProcessJson {
             pid: dumped.process.pid(),
@@ -112,6 +118,7 @@ impl<'a> ProcessJson<'a> {
                 .collect(),
             groups: (look.grouping != Grouping::None).then(|| tids_of(dumped.groups())),
             threads: dumped.shown().map(thread_json).collect(),
+            tasks: tasks::TasksJson::new(&dumped.tasks, dump, look),
         }
     }
 }
@@ -121,17 +128,28 @@ struct FindingJson<'a> {
     kind: &'static str,
     text: &'a str,
     tid: Option<Tid>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    task: Option<u64>,
     frames: Vec<FrameJson<'a>>,
 }
 
 impl<'a> FindingJson<'a> {
-    fn new(finding: &'a Finding, dump: &'a Dump, look: &Look) -> FindingJson<'a> {
+    fn new(
+        finding: &'a Finding,
+        dumped: &'a ProcessDump,
+        dump: &'a Dump,
+        look: &Look,
+    ) -> FindingJson<'a> {
         let thread = finding.tid.and_then(|tid| dump.thread(tid));
+        let task = finding.task.map(|index| &dumped.tasks.all[index]);
+        let of_task = task.map(|task| &dumped.tasks.place_of(task).stack);
+        let stack = of_task.or(thread.map(|thread| &thread.stack));
         FindingJson {
             kind: finding.kind.code(),
             text: &finding.text,
             tid: finding.tid,
-            frames: thread.map_or(Vec::new(), |thread| native_frames(thread, dump, look)),
+            task: task.map(|task| task.task.id),
+            frames: stack.map_or(Vec::new(), |stack| native_frames(stack, dump, look)),
         }
     }
 }
@@ -140,6 +158,7 @@ impl<'a> FindingJson<'a> {
 struct ThreadJson<'a> {
     tid: Tid,
     name: Option<&'a str>,
+    os_name: Option<&'a str>,
     state: char,
     stopped_us: u128,
     end: &'static str,
@@ -155,11 +174,11 @@ struct ThreadJson<'a> {
 impl<'a> ThreadJson<'a> {
     fn new(thread: &'a Thread, dump: &Dump, look: &Look) -> ThreadJson<'a> {
         let has_usage = dump.has_usage;
-        let details = &thread.details;
+        let details = &thread.stack.details;
 
         // A frame of the kernel has the same fields as the others, with nothing in them.
         let no_variables = (!details.variables.is_empty()).then_some(&[][..]);
-        let kernel_frames = thread.kernel_functions().map(|function| FrameJson {
+        let kernel_frames = thread.stack.kernel_functions().map(|function| FrameJson {
             function: Some(function),
             module: Some("[kernel]"),
             args: no_variables,
@@ -167,14 +186,15 @@ impl<'a> ThreadJson<'a> {
             stack_bytes: Optional::present_if(has_usage, None),
             ..FrameJson::default()
         });
-        let native_frames = native_frames(thread, dump, look);
+        let native_frames = native_frames(&thread.stack, dump, look);
 
         ThreadJson {
             tid: thread.tid,
             name: thread.name.as_deref(),
+            os_name: thread.os_name.as_deref(),
             state: thread.state,
             stopped_us: thread.stopped.as_nanos().div_ceil(1000),
-            end: thread.end.code(),
+            end: thread.stack.end.code(),
             stuck: thread.is_stuck,
             wait: thread.wait.as_ref().map(|wait| wait_json(wait, dump)),
             registers: details.registers.as_deref().map(registers_json),
@@ -192,6 +212,7 @@ struct FrameJson<'a> {
     offset: Option<String>,
     file: Option<&'a str>,
     line: Option<u32>,
+    language: Option<Language>,
     inlined: bool,
     guessed: bool,
     signal: bool,
@@ -209,13 +230,14 @@ impl<'a> FrameJson<'a> {
         let Line { frame, call, .. } = line;
         let placed = frame.placed.as_ref();
         FrameJson {
-            address: Some(hex(frame.address)),
+            address: (!frame.is_only_script()).then(|| hex(frame.address)),
             function: call.function.as_deref(),
             module: placed.map(|placed| placed.module.name.as_str()),
             offset: placed.map(|placed| hex(placed.svma(frame.address).0)),
             file: call.at.file.as_ref().map(|file| file.path.as_str()),
             line: call.at.line,
-            inlined: line.is_inlined,
+            language: call.language(),
+            inlined: line.is_inlined && !frame.is_only_script(),
             guessed: frame.guessed,
             signal: frame.is_signal,
             shared_with: line.shared_with,
@@ -227,9 +249,9 @@ impl<'a> FrameJson<'a> {
 }
 
 /// Of a run of library frames that is folded, the outermost is kept.
-fn native_frames<'a>(thread: &'a Thread, dump: &Dump, look: &Look) -> Vec<FrameJson<'a>> {
+fn native_frames<'a>(stack: &'a NamedStack, dump: &Dump, look: &Look) -> Vec<FrameJson<'a>> {
     let runs = if look.is_brief {
-        thread.library_runs(&dump.ownership)
+        stack.library_runs(&dump.ownership)
     } else {
         Vec::new()
     };
@@ -239,9 +261,9 @@ fn native_frames<'a>(thread: &'a Thread, dump: &Dump, look: &Look) -> Vec<FrameJ
     };
     let has_own_code = runs
         .first()
-        .is_none_or(|run| *run != (0..thread.lines().count()));
+        .is_none_or(|run| *run != (0..stack.lines().count()));
 
-    let kept = thread.lines().enumerate();
+    let kept = stack.lines().enumerate();
     let kept = kept.filter(|&(index, _)| !is_hidden(index) || (index == 0 && !has_own_code));
     kept.map(|(_, line)| FrameJson::new(line, dump.has_usage))
         .collect()

@@ -32,6 +32,10 @@ impl Budget {
         now >= self.next_allowed
     }
 
+    pub fn next_allowed(&self) -> Nanos {
+        self.next_allowed
+    }
+
     /// Puts the next job off, so that jobs like this one take one part in `parts` of a CPU.
     pub fn charge(&mut self, job: CpuTimer, parts: u64) {
         self.next_allowed = self.next_allowed.max(clock::now()) + job.elapsed() * parts;

@@ -5,9 +5,8 @@ mod read;
 mod record;
 
 pub use read::{Types, is_base_type};
-pub use record::{Member, Record, Variants};
+pub use record::{Member, Record, Variant, Variants};
 
-use super::little_endian;
 use crate::symbol::Die;
 use gimli::{AttributeValue, DwAt, constants as dw};
 use std::cell::OnceCell;
@@ -130,6 +129,11 @@ impl Type {
         matches!(self.kind, Kind::Pointer { .. })
     }
 
+    pub fn is_union(&self) -> bool {
+        let die = self.die.as_ref();
+        die.is_some_and(|die| die.tag() == dw::DW_TAG_union_type)
+    }
+
     pub fn is_zero_sized(&self) -> bool {
         self.size == Some(0)
     }
@@ -170,4 +174,12 @@ pub fn constant(die: &Die, name: DwAt) -> Option<u128> {
         }
         other => other.udata_value().map(u128::from),
     }
+}
+
+/// The number in up to 16 bytes. Any further bytes are ignored.
+pub fn little_endian(bytes: &[u8]) -> u128 {
+    bytes
+        .iter()
+        .take(size_of::<u128>())
+        .rfold(0, |number, &byte| number << 8 | u128::from(byte))
 }
