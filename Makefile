@@ -49,9 +49,10 @@ lint:
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures
-	$(TOOLS)/bin/mypy --strict --cache-dir target/mypy fixtures/stacks/threads.py fixtures/harm/tcdrain.py
+	$(TOOLS)/bin/mypy --strict --cache-dir target/mypy fixtures/stacks/threads.py fixtures/harm/tcdrain.py fixtures/runtimes/*.py
 	test -z "$$(gofmt -l fixtures)"
 	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/stacks/go/*.go
+	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/runtimes/go/*.go
 	NODE_PATH=$(TOOLS)/node_modules $(TOOLS)/node_modules/.bin/eslint --config .ci/eslint.config.cjs $(SCRIPTS_JS)
 	$(TOOLS)/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 --skipLibCheck \
 		--moduleResolution node --typeRoots $(TOOLS)/node_modules/@types $(SCRIPTS_JS) .ci/flamegraph.d.ts

@@ -106,6 +106,7 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
         registers: true,
         stack_usage: true,
         expressions: expressions.into(),
+        tasks: true,
         ..dump::Options::default()
     };
     let mut dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
@@ -129,7 +130,7 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
     dump.processes
         .iter()
         .flat_map(|process| &process.threads)
-        .map(|thread| thread.frames.len())
+        .map(|thread| thread.stack.frames.len())
         .sum()
 }
 

@@ -166,7 +166,7 @@ impl Inspector {
             let registers = wait.registers.as_deref().map_or(registers, |all| *all);
             let (space, scripts) = explainer.space_and_scripts();
             let mut stack = self.guards.unwind_asleep(space, registers);
-            scripts.notice(&stack.frames);
+            scripts.notice(&stack.frames, space);
             if let Some(script) = scripts.read(tid, Moment::AtRest(None)) {
                 scripts.weave(script, &mut stack);
             }

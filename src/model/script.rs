@@ -44,6 +44,8 @@ pub struct ScriptFunction {
 pub struct ScriptPlace {
     pub function: Arc<ScriptFunction>,
     pub line: Option<u32>,
+    /// The file of the line, if that is in a macro and so not in the function's own.
+    pub other_file: Option<Arc<str>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -58,7 +60,11 @@ pub struct ScriptCall {
 impl ScriptCall {
     pub fn at(function: Arc<ScriptFunction>, line: Option<u32>) -> ScriptCall {
         ScriptCall {
-            place: ScriptPlace { function, line },
+            place: ScriptPlace {
+                function,
+                line,
+                other_file: None,
+            },
             locks: Vec::new(),
             variables: Vec::new(),
         }

@@ -2,6 +2,7 @@
 
 use super::Scripts;
 use super::go::Goroutines;
+use super::memory::Target;
 use super::tasks::Listing;
 use super::tokio::Tokio;
 use crate::elf::Svma;
@@ -37,12 +38,13 @@ impl TaskLister {
         }
 
         if placed.module.go().is_some() {
-            self.go = Some(Goroutines::open(self.space.process(), placed));
+            self.go = Some(Goroutines::open(Target::of(&mut self.space), placed));
         } else if let Some(tokio) = Tokio::find(placed) {
             self.tokio = Some(tokio);
         }
         if self.scripts.python.is_none() {
-            self.scripts.notice_in(std::iter::once(placed));
+            self.scripts
+                .notice_in(std::iter::once(placed), &mut self.space);
         }
     }
 

@@ -1,20 +1,56 @@
 //! Reading many small fields of a target with few system calls.
 
 use crate::arch::Memory;
+use crate::module::{AddressSpace, Placed};
 use crate::target::Process;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// All that has been read is dropped when it comes to more than this many bytes.
 const MAX_KEPT: u64 = 32 << 20;
+
+/// A process, and for a core the modules whose files have the constants that it leaves out.
+pub struct Target {
+    pub process: Arc<Process>,
+    modules: Vec<Placed>,
+}
+
+impl Target {
+    pub fn of(space: &mut AddressSpace) -> Target {
+        let process = Arc::clone(space.process());
+        let modules = if process.has_all_memory() {
+            Vec::new()
+        } else {
+            space.modules()
+        };
+        Target { process, modules }
+    }
+
+    /// Returns whether the block could be read. It must lie within one page.
+    fn read_block(&self, start: u64, buffer: &mut [u8]) -> bool {
+        if self.process.read(start, buffer) == buffer.len() {
+            return true;
+        }
+
+        let size = buffer.len() as u64;
+        let mut pages = self
+            .modules
+            .iter()
+            .map(|it| it.module.elf.constant_page(it.svma(start), size));
+        let constants = pages.find(|bytes| !bytes.is_empty()).unwrap_or_default();
+        buffer[..constants.len()].copy_from_slice(constants);
+        !constants.is_empty()
+    }
+}
 
 /// A target's memory, in aligned blocks that are each read once. It serves one walk, since it does
 /// not notice changes.
 ///
 /// A field is given by a base and an offset. A base of 0 is a null pointer, and has no fields.
 pub struct Blocks<'a> {
-    process: &'a Process,
+    target: &'a Target,
     /// A power of two, and at most a page, so that a block can be read whole or not at all.
     size: u64,
     kept: RefCell<Kept>,
@@ -38,22 +74,18 @@ struct Block {
 
 impl<'a> Blocks<'a> {
     /// For a few objects that lie far apart, such as the frames of one thread.
-    pub fn small(process: &'a Process) -> Blocks<'a> {
-        Blocks::with_size(process, 512)
+    pub fn small(target: &'a Target) -> Blocks<'a> {
+        Blocks::with_size(target, 512)
     }
 
     /// For many objects.
-    pub fn large(process: &'a Process) -> Blocks<'a> {
-        Blocks::with_size(process, 4096)
+    pub fn large(target: &'a Target) -> Blocks<'a> {
+        Blocks::with_size(target, 4096)
     }
 
-    fn with_size(process: &'a Process, size: u64) -> Blocks<'a> {
+    fn with_size(target: &'a Target, size: u64) -> Blocks<'a> {
         let kept = RefCell::default();
-        Blocks {
-            process,
-            size,
-            kept,
-        }
+        Blocks { target, size, kept }
     }
 
     /// Reads the blocks that an earlier walk has used, in their order and with one system call. So
@@ -65,7 +97,10 @@ impl<'a> Blocks<'a> {
 
         let first = kept.bytes.len();
         kept.bytes.resize(first + size * ranges.len(), 0);
-        let copied = self.process.read_all(&ranges, &mut kept.bytes[first..]);
+        let copied = self
+            .target
+            .process
+            .read_all(&ranges, &mut kept.bytes[first..]);
         for (index, &start) in starts[..copied / size].iter().enumerate() {
             let block = Block {
                 offset: first + size * index,
@@ -109,8 +144,8 @@ impl<'a> Blocks<'a> {
             kept.misses += 1;
             let offset = kept.bytes.len();
             kept.bytes.resize(offset + self.size as usize, 0);
-            let copied = self.process.read(start, &mut kept.bytes[offset..]);
-            (copied as u64 == self.size).then_some(Block {
+            let is_read = self.target.read_block(start, &mut kept.bytes[offset..]);
+            is_read.then_some(Block {
                 offset,
                 is_used: false,
             })

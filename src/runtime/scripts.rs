@@ -1,9 +1,10 @@
 //! The interpreter of one process, as the layers above see it.
 
+use super::memory::Target;
 use super::python::{Python, Reading};
 use crate::arch::syscall::Syscall;
 use crate::model::wait::Object;
-use crate::module::Placed;
+use crate::module::{AddressSpace, Placed};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{Frame, Stack};
@@ -69,19 +70,26 @@ impl Scripts {
     }
 
     /// Returns whether the frames have shown an interpreter that was not known, and can be read.
-    pub fn notice(&mut self, frames: &[Frame]) -> bool {
-        self.notice_in(frames.iter().rev().filter_map(|it| it.placed.as_ref()))
+    pub fn notice(&mut self, frames: &[Frame], space: &mut AddressSpace) -> bool {
+        self.notice_in(
+            frames.iter().rev().filter_map(|it| it.placed.as_ref()),
+            space,
+        )
     }
 
     /// The same for the first of these modules that is one.
-    pub fn notice_in<'a>(&mut self, mut modules: impl Iterator<Item = &'a Placed>) -> bool {
+    pub fn notice_in<'a>(
+        &mut self,
+        mut modules: impl Iterator<Item = &'a Placed>,
+        space: &mut AddressSpace,
+    ) -> bool {
         let found = modules.find(|placed| placed.module.python().is_some());
         let Some(placed) = found.filter(|&placed| Some(placed) != self.noticed.as_ref()) else {
             return false;
         };
 
         self.noticed = Some(placed.clone());
-        self.python = Python::open(&self.process, placed);
+        self.python = Python::open(Target::of(space), placed);
         self.python.is_some()
     }
 

@@ -63,17 +63,17 @@ pub struct Call {
 }
 
 impl Call {
-    pub fn of_script(ScriptPlace { function, line }: &ScriptPlace) -> Call {
-        let file = function.file.as_ref();
-        let file = file.map(|path| SourceFile::with_path(path.as_bytes()));
-        let position = |line| SourcePosition {
-            file: file.clone(),
+    pub fn of_script(place: &ScriptPlace) -> Call {
+        let function = &place.function;
+        let position = |path: Option<&str>, line| SourcePosition {
+            file: path.map(|path| SourceFile::with_path(path.as_bytes())),
             line,
         };
+        let own_file = function.file.as_deref();
         Call {
             function: Some(function.name.clone()),
-            at: position(*line),
-            declared: position(function.first_line),
+            at: position(place.other_file.as_deref().or(own_file), place.line),
+            declared: position(own_file, function.first_line),
             script: Some(function.language),
         }
     }

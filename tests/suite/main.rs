@@ -25,6 +25,7 @@ mod platforms;
 mod real_programs;
 mod recordings;
 mod refusals;
+mod runtimes;
 mod stack_usage;
 mod stacks;
 mod times;

@@ -225,7 +225,7 @@ impl Capturer {
             None => &mut Joins::default(),
         };
         let stack = joins.unwind(sample, tid, &mut self.late, &mut process.space);
-        process.scripts.notice(&stack.frames);
+        process.scripts.notice(&stack.frames, &mut process.space);
         stack
     }
 

@@ -28,8 +28,8 @@ impl Capturer {
 
     /// If so, another capture will have that interpreter's frames.
     pub(super) fn shows_new_interpreter(&mut self, thread: &Tracked, stack: &Stack) -> bool {
-        self.scripts_of(thread)
-            .is_some_and(|scripts| scripts.notice(&stack.frames))
+        let process = self.processes.get_mut(&thread.process.pid());
+        process.is_some_and(|it| it.scripts.notice(&stack.frames, &mut it.space))
     }
 
     pub(super) fn read_script(&mut self, thread: &Tracked, moment: Moment) -> Option<ScriptFrames> {

@@ -189,7 +189,7 @@ impl Dumper {
         let mut scripts = LazyCell::new(|| {
             let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(&self.catalog));
             let mut scripts = Scripts::new(process, false);
-            scripts.notice_in(space.modules().iter());
+            scripts.notice_in(space.modules().iter(), &mut space);
             scripts
         });
         let name_of = |tid| process.stat(tid).map(|stat| stat.name).unwrap_or_default();
@@ -350,7 +350,11 @@ impl Dumper {
             details::add_variables(&mut reader, wanted, process, threads, raw_stacks);
 
             let frames = raw_stacks.iter().flat_map(|stack| &stack.frames);
-            if let Some(warning) = reader.warning(frames) {
+            let is_in_interpreter = |frame: &Frame| {
+                let placed = frame.placed.as_ref();
+                placed.is_some_and(|it| it.module.python().is_some_and(|it| it.minor.is_some()))
+            };
+            if let Some(warning) = reader.warning(frames.filter(|it| !is_in_interpreter(it))) {
                 warnings.push(warning);
             }
         }

@@ -85,7 +85,8 @@ impl Explainer {
             ('D', None) if has_position => wait.object.kind = Kind::PageFault,
             (_, None) => {}
             (_, Some(call)) if let Some(told) = &evidence.runtime_wait => {
-                self.scripts.notice(frames);
+                let (space, scripts) = self.space_and_scripts();
+                scripts.notice(frames, space);
                 self.explain_as_told(call, told, &mut wait);
             }
             (_, Some(call)) if call.number == SYS_futex || call.number == SYS_restart_syscall => {

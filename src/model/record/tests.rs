@@ -4,6 +4,8 @@
 use super::*;
 use crate::model::ModuleIndex;
 use crate::model::heap::{Doubt, MisuseKind};
+use crate::model::script::Language;
+use crate::model::task::Runtime;
 use crate::model::wait::Kind;
 use serde::de::DeserializeOwned;
 use std::fmt::Debug;
@@ -67,6 +69,7 @@ fn records_of_code() {
     );
 
     let call = CallRecord {
+        script: None,
         function: Some("f".into()),
         file: Some("a.c".into()),
         line: Some(3),
@@ -390,5 +393,56 @@ fn records_of_leaks_and_misuse() {
             freed_with: "free".into(),
         },
         r#"{"mismatch":{"allocated_with":"new","freed_with":"free"}}"#,
+    );
+}
+
+#[test]
+fn records_of_runtimes() {
+    let call = CallRecord {
+        script: Some(Language::Python),
+        ..CallRecord::default()
+    };
+    pin(
+        call,
+        concat!(
+            r#"{"function":null,"file":null,"line":null,"declared_file":null,"#,
+            r#""declared_line":null,"script":"python"}"#
+        ),
+    );
+
+    let group = TaskGroup {
+        runtime: Runtime::Go,
+        stack: STACK,
+        state: State::QUEUED,
+        count: 3,
+        reason: Some("select".into()),
+        creator: Some(StackId(4)),
+        is_system: false,
+    };
+    let tasks = Tasks {
+        pid: 7,
+        count: 5,
+        groups: vec![group],
+        shortfalls: vec!["a".into()],
+    };
+    pin(
+        Record::Tasks(tasks),
+        concat!(
+            r#"{"tasks":{"pid":7,"count":5,"groups":[{"runtime":"go","stack":2,"state":1,"count":3,"#,
+            r#""reason":"select","creator":4,"system":false}],"shortfalls":["a"]}}"#
+        ),
+    );
+
+    let waits = TaskWaits {
+        runtime: Runtime::Tokio,
+        thread: THREAD,
+        stack: STACK,
+        state: State::waiting_for(ObjectId(1)),
+        length: 6,
+        count: 8,
+    };
+    pin(
+        Record::TaskWaits(waits),
+        r#"{"task_waits":{"runtime":"tokio","thread":1,"stack":2,"state":3,"length":6,"count":8}}"#,
     );
 }

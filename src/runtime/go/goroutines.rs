@@ -8,10 +8,9 @@ use super::waits::Waits;
 use crate::arch::{Memory, Registers};
 use crate::model::task::Runtime;
 use crate::module::{AddressSpace, Placed};
-use crate::runtime::memory::{Blocks, Pieces, WORD, field, word_in};
+use crate::runtime::memory::{Blocks, Pieces, Target, WORD, field, word_in};
 use crate::runtime::tasks::{Listing, MAX_TASKS, Task, TaskStacks, TaskState};
 use crate::sys::Tid;
-use crate::target::Process;
 use crate::unwind::{End, Frame, Options, Stack, Unwinder};
 use std::ops::Range;
 use std::sync::Arc;
@@ -36,7 +35,7 @@ const UNUSED: [u32; 3] = [0, 6, 11];
 
 /// The runtime of one Go program.
 pub struct Goroutines {
-    process: Arc<Process>,
+    target: Arc<Target>,
     placed: Placed,
     layout: Layout,
     unwinder: Unwinder,
@@ -101,12 +100,12 @@ impl Goroutine {
 }
 
 impl Goroutines {
-    pub fn open(process: &Arc<Process>, placed: &Placed) -> Result<Goroutines, String> {
-        let layout = Layout::find(placed, &Blocks::small(process)).map_err(|missing| {
+    pub fn open(target: Target, placed: &Placed) -> Result<Goroutines, String> {
+        let layout = Layout::find(placed, &Blocks::small(&target)).map_err(|missing| {
             format!("could not list the goroutines, since {missing} was not found in this Go")
         })?;
         Ok(Goroutines {
-            process: Arc::clone(process),
+            target: Arc::new(target),
             placed: placed.clone(),
             layout,
             unwinder: Unwinder::default(),
@@ -115,7 +114,7 @@ impl Goroutines {
 
     /// The address of each `g`, in use or not.
     fn addresses(&self) -> Vec<u64> {
-        let memory = Blocks::large(&self.process);
+        let memory = Blocks::large(&self.target);
         let count = memory.u64(self.layout.all, WORD).unwrap_or(0);
         let array = memory.u64(self.layout.all, 0).unwrap_or(0);
 
@@ -126,7 +125,10 @@ impl Goroutines {
     fn read(&self, addresses: &[u64], pieces: &mut Pieces) -> Vec<Option<Goroutine>> {
         let g = &self.layout.g;
         let range = |&address: &u64| field(address, g.size).map_or(0..0, |end| address..end);
-        pieces.read(&self.process, &Vec::from_iter(addresses.iter().map(range)));
+        pieces.read(
+            &self.target.process,
+            &Vec::from_iter(addresses.iter().map(range)),
+        );
 
         let parse = |(index, &address)| Goroutine::parse(address, pieces.get(index), g);
         addresses.iter().enumerate().map(parse).collect()
@@ -139,7 +141,7 @@ impl Goroutines {
     }
 
     pub fn list(&mut self, space: &mut AddressSpace, listing: &mut Listing) {
-        let process = Arc::clone(&self.process);
+        let target = Arc::clone(&self.target);
         let addresses = self.addresses();
         if addresses.is_empty() || addresses.len() == MAX_TASKS {
             let count = addresses.len();
@@ -149,7 +151,7 @@ impl Goroutines {
 
         let mut walk = Walk {
             space,
-            process: &process,
+            target: &target,
             headers: Pieces::default(),
             tops: Pieces::default(),
             stacks: TaskStacks::default(),
@@ -160,7 +162,7 @@ impl Goroutines {
         for batch in addresses.chunks(BATCH) {
             let mut unread = batch.to_vec();
             for number in 1..=MAX_TRIES {
-                let is_last = number == MAX_TRIES || !process.can_run();
+                let is_last = number == MAX_TRIES || !target.process.can_run();
                 unread = self.read_batch(&unread, is_last, &mut walk);
             }
         }
@@ -178,11 +180,11 @@ impl Goroutines {
                 .flatten(),
         );
         let tops = Vec::from_iter(before.iter().map(Goroutine::top_of_stack));
-        walk.tops.read(walk.process, &tops);
+        walk.tops.read(&walk.target.process, &tops);
         let addresses = Vec::from_iter(before.iter().map(|goroutine| goroutine.address));
         let after = self.read(&addresses, &mut walk.headers);
 
-        let memory = Blocks::small(walk.process);
+        let memory = Blocks::small(walk.target);
         let mut again = Vec::new();
         for (index, (goroutine, after)) in before.iter().zip(after).enumerate() {
             let stack_memory = StackMemory {
@@ -283,7 +285,7 @@ impl Goroutines {
 /// One listing, while it is made.
 struct Walk<'a> {
     space: &'a mut AddressSpace,
-    process: &'a Process,
+    target: &'a Target,
     headers: Pieces,
     tops: Pieces,
     stacks: TaskStacks,

@@ -1,6 +1,6 @@
 //! One thread's Python frames, as the interpreter has them.
 
-use super::code::{Code, Codes};
+use super::code::{Code, Codes, names_of_variables};
 use super::objects::Objects;
 use super::threads::State;
 use crate::runtime::memory::{WORD, field};
@@ -164,7 +164,16 @@ impl PythonFrame {
 
     /// The first argument, which in a method is `self`.
     pub fn first_argument(&self, objects: &Objects) -> Option<u64> {
-        self.slot(objects, 0).filter(|_| self.code.arguments > 0)
+        // Up to 3.10, an argument that an inner function shares moves to a later slot of its name.
+        let moved = || {
+            let names = names_of_variables(objects, self.code.address)?;
+            let index = names.iter().rposition(|name| *name == names[0])?;
+            self.slot(objects, index as u64)
+        };
+        let object = self.slot(objects, 0).or_else(moved)?;
+        objects
+            .outside_cell(object)
+            .filter(|_| self.code.arguments > 0)
     }
 
     /// How many values of its stack belong to the `with`, `for` and `try` blocks that it is in. A

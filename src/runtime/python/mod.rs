@@ -15,12 +15,11 @@ mod values;
 mod weave;
 
 use super::RuntimeWait;
-use super::memory::Blocks;
+use super::memory::{Blocks, Target};
 use super::tasks::Listing;
 use crate::model::script::ScriptCall;
 use crate::module::{AddressSpace, Placed};
 use crate::sys::Tid;
-use crate::target::Process;
 use crate::unwind::{End, Stack};
 use code::Codes;
 use frames::{Chain, PythonFrame, Run};
@@ -39,7 +38,7 @@ const MAX_PREFETCHED: usize = 512;
 
 /// The interpreter of one process.
 pub struct Python {
-    process: Arc<Process>,
+    target: Target,
     pub placed: Placed,
     /// The address of `_PyRuntime`.
     runtime: u64,
@@ -92,11 +91,11 @@ impl Reading {
 
 impl Python {
     /// `None` for a module that is no interpreter. One of a version that we cannot read gets a warning.
-    pub fn open(process: &Arc<Process>, placed: &Placed) -> Option<Python> {
+    pub fn open(target: Target, placed: &Placed) -> Option<Python> {
         let image = placed.module.python()?;
         let known = image.minor.zip(image.runtime).and_then(|(minor, runtime)| {
             let runtime = placed.address(runtime);
-            let memory = Blocks::small(process);
+            let memory = Blocks::small(&target);
             let layout = Layout::of(minor, image.is_free_threaded, runtime, &memory)?;
             Some((runtime, layout))
         });
@@ -111,9 +110,13 @@ impl Python {
             return None;
         };
 
-        log::debug!("process {} runs Python 3.{}", process.pid(), layout.minor);
+        log::debug!(
+            "process {} runs Python 3.{}",
+            target.process.pid(),
+            layout.minor
+        );
         Some(Python {
-            process: Arc::clone(process),
+            target,
             placed: placed.clone(),
             runtime,
             layout,
@@ -125,12 +128,12 @@ impl Python {
     }
 
     fn objects(&self) -> Objects<'_> {
-        objects_of(&self.process, &self.layout)
+        objects_of(&self.target, &self.layout)
     }
 
     /// Lists the threads anew, unless that was done very lately. Returns whether it did.
     fn list_threads(&mut self) -> bool {
-        let objects = objects_of(&self.process, &self.layout);
+        let objects = objects_of(&self.target, &self.layout);
         self.threads.refresh(&objects, self.runtime)
     }
 
@@ -153,7 +156,7 @@ impl Python {
     pub fn thread_name(&mut self, id: Tid) -> Option<String> {
         let oldest = *self.threads.states(id).last()?;
         self.names
-            .of(&objects_of(&self.process, &self.layout), oldest)
+            .of(&objects_of(&self.target, &self.layout), oldest)
     }
 
     /// The thread that a lock names by this token. See [`super::RuntimeOwner::Token`].
@@ -208,7 +211,7 @@ impl Python {
     }
 
     fn read_once(&mut self, id: Tid, request: Request) -> Option<(Reading, Soundness)> {
-        let objects = objects_of(&self.process, &self.layout);
+        let objects = objects_of(&self.target, &self.layout);
         let plan = self.plans.entry(id).or_default();
         objects.memory.prefetch(plan);
 
@@ -243,7 +246,7 @@ impl Python {
         self.list_threads();
         let asyncio = asyncio::Asyncio {
             objects: Objects {
-                memory: Blocks::large(&self.process),
+                memory: Blocks::large(&self.target),
                 layout: &self.layout,
             },
             threads: &self.threads,
@@ -307,8 +310,8 @@ struct Soundness {
     is_plausible: bool,
 }
 
-fn objects_of<'a>(process: &'a Process, layout: &'a Layout) -> Objects<'a> {
-    let memory = Blocks::small(process);
+fn objects_of<'a>(target: &'a Target, layout: &'a Layout) -> Objects<'a> {
+    let memory = Blocks::small(target);
     Objects { memory, layout }
 }
 

@@ -251,6 +251,14 @@ impl Objects<'_> {
         })
     }
 
+    /// The value of a variable. One that an inner function shares is in a cell, which may be empty.
+    pub fn outside_cell(&self, object: u64) -> Option<u64> {
+        match self.is_a(object, "cell") {
+            true => self.body(object, 0).filter(|&it| it != 0),
+            false => Some(object),
+        }
+    }
+
     /// A module that an interpreter has imported.
     pub fn module(&self, interpreter: u64, name: &str) -> Option<u64> {
         let modules = self.layout.interpreter_modules;

@@ -29,11 +29,7 @@ pub fn variables(
     let arguments = &names[..names.len().min(frame.code.arguments as usize)];
 
     let variable = |(name, &slot): (&u64, &Option<u64>)| {
-        // A variable that an inner function shares is in a cell.
-        let object = match slot? {
-            cell if objects.is_a(cell, "cell") => objects.body(cell, 0).filter(|&it| it != 0)?,
-            object => object,
-        };
+        let object = objects.outside_cell(slot?)?;
         Some(ScriptVariable {
             name: objects.string(*name)?,
             value: printable(&show(objects, object, 0)).into_owned(),

@@ -1,23 +1,32 @@
-//! The types of values that are known only by a function in their vtable.
+//! What DWARF says of functions: the types of values that are known only by a function in their
+//! vtable, and the names of async functions.
 
-use super::place::Reader;
+use super::place::{Place, Reader};
+use crate::model::script::{Language, ScriptCall, ScriptFunction};
 use crate::module::Placed;
-use crate::symbol::types::{Kind, Type};
+use crate::symbol::types::{Kind, Type, Variant};
 use crate::symbol::{Die, Symbolizer};
 use gimli::constants as dw;
 use rustc_hash::FxHashMap;
 use std::rc::Rc;
+use std::sync::Arc;
 
 /// How many entries of a function are searched for a variable.
 const MAX_ENTRIES: usize = 256;
 
-/// By the address of the function.
-pub type KnownTypes = FxHashMap<u64, Option<Rc<Type>>>;
+/// What has been looked up in one module.
+#[derive(Default)]
+pub struct Known {
+    /// By the address of the function.
+    types: FxHashMap<u64, Option<Rc<Type>>>,
+    /// The types that have the variants are kept for as long as this is.
+    calls: FxHashMap<*const Variant, ScriptCall>,
+}
 
 pub struct Functions<'a> {
     pub placed: &'a Placed,
     pub symbols: &'a mut Symbolizer,
-    pub known: &'a mut KnownTypes,
+    pub known: &'a mut Known,
 }
 
 impl Functions<'_> {
@@ -30,6 +39,12 @@ impl Functions<'_> {
     /// The type behind a `dyn Future`, from its `poll`. That takes a `Pin<&mut Self>`.
     pub fn future_polled_by(&mut self, address: u64, reader: Reader) -> Option<Rc<Type>> {
         self.pointee_of_variable(address, "Pin", reader)
+    }
+
+    /// The call that an async function is at, whose state holds this variant.
+    pub fn call_of(&mut self, state: &Place, variant: &Variant) -> ScriptCall {
+        let known = self.known.calls.entry(variant);
+        known.or_insert_with(|| read_call(state, variant)).clone()
     }
 
     fn pointee_of_variable(
@@ -45,8 +60,67 @@ impl Functions<'_> {
             let mut wrappers = types.filter(|ty| ty.bare_name() == wrapper);
             pointee_within(wrappers.next()?, reader)
         };
-        self.known.entry(address).or_insert_with(find).clone()
+        self.known.types.entry(address).or_insert_with(find).clone()
     }
+}
+
+/// The first variant is the state before the first poll. It has the arguments and the function's line.
+fn read_call(state: &Place, variant: &Variant) -> ScriptCall {
+    let variants = state
+        .ty
+        .record()
+        .and_then(|record| record.variants.as_ref());
+    let start = variants.and_then(|it| it.cases.first()).unwrap_or(variant);
+    let (declared, at) = (start.declared(), variant.declared());
+
+    let other_file = at.file.as_ref().filter(|_| at.file != declared.file);
+    let function = ScriptFunction {
+        language: Language::Rust,
+        name: name_of(state, start),
+        file: declared.file.as_ref().map(|file| file.path.clone()),
+        first_line: declared.line,
+    };
+    let mut call = ScriptCall::at(Arc::new(function), at.line);
+    call.place.other_file = other_file.map(|file| file.path.as_str().into());
+    call
+}
+
+/// `app::Server::serve` for `app::{impl#2}::serve::{async_fn_env#0}<T>`, and
+/// `app::main::{async_block#1}` for a block.
+fn name_of(state: &Place, start: &Variant) -> String {
+    let ty = &state.ty;
+    let scope = ty
+        .qualified_name()
+        .strip_suffix(&ty.name)
+        .unwrap_or_default();
+    let own = ty.bare_name().replace("_env#", "#");
+    let name = format!("{scope}{own}").replace("::{async_fn#0}", "");
+
+    let with_receiver = || {
+        let (before, after) = name.rsplit_once("{impl#")?;
+        let arguments = state.reader.type_at(start.member.type_die.as_ref());
+        let receiver = arguments
+            .record()?
+            .members
+            .iter()
+            .find(|it| it.is_named("self"))?;
+        let receiver = state.reader.type_at(receiver.type_die.as_ref());
+        let class = match &receiver.kind {
+            Kind::Pointer { target, .. } => state.reader.type_at(target.as_ref()),
+            _ => receiver,
+        };
+
+        // An `Arc<Self>` or a `Pin` would give the wrong name.
+        let is_there = class.qualified_name().starts_with(before);
+        is_there.then(|| {
+            Some(format!(
+                "{before}{}{}",
+                class.bare_name(),
+                after.split_once('}')?.1
+            ))
+        })?
+    };
+    with_receiver().unwrap_or(name)
 }
 
 /// The parameters and variables of a function, the outermost first.

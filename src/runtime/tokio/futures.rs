@@ -6,14 +6,13 @@
 
 use super::functions::Functions;
 use super::place::Place;
-use crate::model::script::{Language, ScriptCall, ScriptFunction};
+use crate::model::script::ScriptCall;
 use crate::model::wait::Kind;
 use crate::runtime::tasks::TaskWait;
 use crate::symbol::name;
-use crate::symbol::types::{Type, Variant};
+use crate::symbol::types::Type;
 use crate::text;
 use crate::unwind::End;
-use std::sync::Arc;
 
 /// One task's futures are looked into so many times at most.
 const MAX_STEPS: usize = 2048;
@@ -99,7 +98,7 @@ impl<'a, 'f> Follower<'a, 'f> {
                     awaits.end = End::Torn;
                     return awaits;
                 };
-                awaits.calls.push(call_of(&future.ty, variant));
+                awaits.calls.push(self.functions.call_of(&future, variant));
                 match fields.field("__awaitee") {
                     Some(awaited) => future = awaited,
                     None => return awaits,
@@ -224,22 +223,6 @@ fn is_tokio_future(ty: &Type) -> bool {
     let path = ty.qualified_name().strip_prefix("tokio::");
     path.and_then(|path| path.split('<').next())
         .is_some_and(|path| NAMES.contains(&path))
-}
-
-/// `app::serve` for `app::serve::{async_fn_env#0}<T>`, and `app::main::{async_block#1}` for a block.
-fn call_of(state: &Type, variant: &Variant) -> ScriptCall {
-    let path = state.qualified_name();
-    let scope = path.strip_suffix(&state.name).unwrap_or_default();
-    let name = format!("{scope}{}", state.bare_name().replace("_env#", "#"));
-
-    let at = variant.declared();
-    let function = ScriptFunction {
-        language: Language::Rust,
-        name: name.replace("::{async_fn#0}", ""),
-        file: at.file.map(|file| file.path.clone()),
-        first_line: None,
-    };
-    ScriptCall::at(Arc::new(function), at.line)
 }
 
 /// `calls` are those that lead to the future.

@@ -8,16 +8,16 @@ mod functions;
 mod futures;
 mod place;
 
-use super::memory::{Blocks, field};
+use super::memory::{Blocks, Target, field};
 use super::tasks::{Listing, MAX_TASKS, Task, TaskStacks, TaskState};
 use crate::model::task::Runtime;
 use crate::module::{AddressSpace, Placed, symtab};
 use crate::symbol::types::{Type, Types};
 use crate::symbol::{Die, NameKind, Symbolizer, name};
 use crate::sys::Tid;
-use crate::target::{Process, locals};
+use crate::target::locals;
 use crate::unwind::End;
-use functions::{Functions, KnownTypes};
+use functions::{Functions, Known};
 use futures::Follower;
 use place::{Place, Reader};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -26,8 +26,8 @@ use std::rc::Rc;
 
 const CONTEXT: &str = "tokio::runtime::context::CONTEXT";
 const MAX_LISTS: u64 = 1 << 16;
-/// How often a list or a task is read that changes meanwhile.
-const MAX_TRIES: usize = 4;
+/// How often a list is read that changes meanwhile.
+const MAX_TRIES: usize = 16;
 
 /// Bits of a task's state.
 const IS_RUNNING: u64 = 1;
@@ -36,6 +36,7 @@ const IS_NOTIFIED: u64 = 4;
 
 const NO_DEBUG_INFO: &str = "the program has no debug information with types; it needs `debug = true` \
     in its profile, or --debuginfo-path DIR";
+const CHANGING: &str = "some lists of them changed too fast, or are damaged";
 
 /// The copy of tokio in one module.
 pub struct Tokio {
@@ -45,7 +46,7 @@ pub struct Tokio {
     /// Its type, once that has been looked for.
     context_type: Option<Option<Rc<Type>>>,
     types: RefCell<Types>,
-    known: KnownTypes,
+    known: Known,
 }
 
 /// A list of tasks. A runtime spreads its tasks over several.
@@ -82,7 +83,7 @@ impl Tokio {
             context,
             context_type: None,
             types: RefCell::default(),
-            known: KnownTypes::default(),
+            known: Known::default(),
         })
     }
 
@@ -115,11 +116,11 @@ impl Tokio {
         symbols: &mut Symbolizer,
         listing: &mut Listing,
     ) -> Result<(), Shortfall> {
-        let process = std::sync::Arc::clone(space.process());
+        let target = Target::of(space);
         let context_type = self.context_type(symbols).ok_or(NO_DEBUG_INFO)?;
         let contexts = self.contexts(space)?;
 
-        let memory = Blocks::small(&process);
+        let memory = Blocks::small(&target);
         let reader = Reader {
             memory: &memory,
             types: &self.types,
@@ -137,11 +138,11 @@ impl Tokio {
                 lists.extend(lists_of(&runtime).ok_or_else(|| unknown("shared.owned.lists"))?);
             }
             let task = context.find(&["current_task_id"]).and_then(|it| it.word());
-            threads.extend(task.zip(process.own_tid(tid)));
+            threads.extend(task.zip(target.process.own_tid(tid)));
         }
 
         let mut walk = Walk {
-            process: &process,
+            target: &target,
             types: &self.types,
             functions: Functions {
                 placed: &self.placed,
@@ -153,7 +154,10 @@ impl Tokio {
             seen: FxHashSet::default(),
             tasks: Vec::new(),
         };
-        let result = lists.iter().try_for_each(|list| walk.add_list(list));
+        let result = lists
+            .iter()
+            .map(|list| walk.add_list(list))
+            .fold(Ok(()), Result::and);
         walk.tasks.sort_by_key(|task| task.id);
         listing.tasks.append(&mut walk.tasks);
         result
@@ -226,7 +230,7 @@ fn lists_of(runtime: &Place) -> Option<Vec<List>> {
 
 /// One listing, while it is made.
 struct Walk<'a> {
-    process: &'a Process,
+    target: &'a Target,
     types: &'a RefCell<Types>,
     functions: Functions<'a>,
     /// By the id of a task, the thread that runs it.
@@ -246,7 +250,7 @@ impl Walk<'_> {
         let mut result = Ok(());
         for _ in 0..MAX_TRIES {
             result = self.try_list(list);
-            if result.is_ok() || !self.process.can_run() {
+            if result.is_ok() || !self.target.process.can_run() {
                 break;
             }
         }
@@ -254,32 +258,40 @@ impl Walk<'_> {
     }
 
     fn try_list(&mut self, list: &List) -> Result<(), Shortfall> {
-        let memory = Blocks::small(self.process);
+        let mut passed = FxHashSet::default();
+        let mut next = self.end_of(list, "head")?;
+        while let Some(header) = next {
+            if !passed.insert(header.1) || self.seen.len() >= MAX_TASKS {
+                return Err(CHANGING.into());
+            }
+            next = self.add_task(header, list.owner)?;
+        }
+
+        // A task that has been taken out looks like the last. New ones go to the head, so a list that
+        // was empty has missed none.
+        match self.end_of(list, "tail")? {
+            Some((_, tail)) if !passed.is_empty() && !passed.contains(&tail) => {
+                Err(CHANGING.into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The first or the last task of a list as it is now.
+    fn end_of(&self, list: &List, end: &str) -> Result<Option<Header>, Shortfall> {
+        let memory = Blocks::small(self.target);
         let reader = Reader {
             memory: &memory,
             types: self.types,
         };
-        let head = reader
-            .place(Rc::clone(&list.ty), list.address)
-            .find(&["head"]);
-        let mut next = head
-            .ok_or_else(|| unknown("head"))?
-            .target()
-            .map(|it| (it.ty, it.address));
-
-        let mut passed = FxHashSet::default();
-        while let Some(header) = next {
-            if !passed.insert(header.1) || self.seen.len() >= MAX_TASKS {
-                return Err("a list of them does not end".into());
-            }
-            next = self.add_task(header, list.owner)?;
-        }
-        Ok(())
+        let link = reader.place(Rc::clone(&list.ty), list.address).find(&[end]);
+        let header = link.ok_or_else(|| unknown(end))?.target();
+        Ok(header.map(|it| (it.ty, it.address)))
     }
 
     /// Returns the next task of its list.
     fn add_task(&mut self, (ty, address): Header, owner: u64) -> Result<Option<Header>, Shortfall> {
-        let memory = Blocks::small(self.process);
+        let memory = Blocks::small(self.target);
         let reader = Reader {
             memory: &memory,
             types: self.types,
@@ -287,7 +299,7 @@ impl Walk<'_> {
         let header = reader.place(ty, address);
         let number = |place: &Place, name| place.field(name).and_then(|it| it.word());
         if number(&header, "owner_id") != Some(owner) {
-            return Err("they changed too fast, or are damaged".into());
+            return Err(CHANGING.into());
         }
 
         let vtable = header.field("vtable").and_then(|it| it.target());
@@ -319,6 +331,7 @@ impl Walk<'_> {
 
         let mut awaits = Follower::new(&mut self.functions).follow(future);
         let flags_now = self
+            .target
             .process
             .read_array(cell.address)
             .map(u64::from_le_bytes);

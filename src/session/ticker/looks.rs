@@ -31,6 +31,8 @@ pub struct Conditions {
     pub last_woke: Nanos,
     /// The CPU on which we woke.
     pub cpu: Option<u32>,
+    /// See [`super::pace::Pace::preempts_at_random`].
+    pub preempts_at_random: bool,
     pub spacing: Spacing,
     /// This is the ticker's last tick, so no sweep may be put off.
     pub is_last: bool,
@@ -303,10 +305,11 @@ impl Looks<'_> {
     }
 
     /// Chooses the purpose of a sample whose thread lost its CPU as we woke, or later. If we took
-    /// that CPU, the thread would be running but for us, so the sample counts as running. Otherwise
+    /// that CPU at a random moment, the thread would be running but for us, so the sample counts as running. Otherwise
     /// the sample counts as neither running nor queued, and serves only for blame.
     fn purpose_if_just_preempted(&self, process: &Process, tid: Tid) -> Purpose {
         match process.stat(tid) {
+            _ if !self.conditions.preempts_at_random => Purpose::Blame,
             Some(stat) if Some(stat.cpu) == self.conditions.cpu => Purpose::Running,
             _ => Purpose::Blame,
         }

@@ -14,6 +14,10 @@ const STOP_BUDGET: f64 = 0.10;
 /// target stays in step with us.
 const JITTER: f64 = 0.25;
 
+/// A tick that begins later than this has waited for a CPU.
+const PUNCTUAL: Duration = Duration::from_micros(80);
+const LEAST_PUNCTUAL_SHARE: f64 = 0.2;
+
 /// With more runnable threads than this for each CPU, threads are queueing.
 const HEAVY_LOAD: f64 = 1.5;
 
@@ -74,6 +78,8 @@ pub struct Pace {
     cpu_per_tick: Smoothed,
     stop_length: Smoothed,
     load: Smoothed,
+    /// The share of the latest ticks that began in time.
+    punctual_share: f64,
     /// For how long in all the rate has been lowered.
     lowered_for: f64,
     random: fastrand::Rng,
@@ -93,6 +99,7 @@ impl Pace {
             cpu_per_tick: Smoothed::default(),
             stop_length: Smoothed::default(),
             load: Smoothed::default(),
+            punctual_share: 0.5,
             lowered_for: 0.0,
             random: fastrand::Rng::new(),
         }
@@ -101,6 +108,15 @@ impl Pace {
     /// The mean time from one tick to the next, as planned.
     pub fn interval(&self) -> Duration {
         Duration::from_secs_f64(self.interval)
+    }
+
+    /// Takes in that a tick has begun, and returns whether a thread that it has taken the CPU from was
+    /// found at a random moment. After waiting for the CPU, we get it where that thread's time slice
+    /// ends, which is far from random. Those ticks still have to serve if there are hardly any others.
+    pub fn preempts_at_random(&mut self, began: Instant) -> bool {
+        let is_punctual = began.saturating_duration_since(self.next_tick) < PUNCTUAL;
+        self.punctual_share += (f64::from(u8::from(is_punctual)) - self.punctual_share) / 32.0;
+        is_punctual || self.punctual_share < LEAST_PUNCTUAL_SHARE
     }
 
     /// Plans the tick after the one that began at `began`. Once the rate has been lowered for a

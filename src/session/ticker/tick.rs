@@ -52,7 +52,7 @@ impl Ticker {
         let are_all_listed = self.list_threads(woke);
         self.attach_threads_to_feed();
 
-        let conditions = self.conditions(woke, is_last, cpu_total.is_some());
+        let conditions = self.conditions(began, woke, is_last, cpu_total.is_some());
         let summary = self.look_at_threads(conditions);
         self.probe(&summary.runnable_in_feed, woke);
         self.cpu_clocks.read_baselines();
@@ -115,7 +115,14 @@ impl Ticker {
         Some(self.cpu_clocks.read_total())
     }
 
-    fn conditions(&self, woke: Nanos, is_last: bool, needs_exact_totals: bool) -> Conditions {
+    fn conditions(
+        &mut self,
+        began: Instant,
+        woke: Nanos,
+        is_last: bool,
+        needs_exact_totals: bool,
+    ) -> Conditions {
+        let preempts_at_random = self.pace.preempts_at_random(began);
         let options = &self.setup.options;
         let reader = self.perf.as_ref().map(|perf| &perf.reader);
         Conditions {
@@ -123,6 +130,7 @@ impl Ticker {
             last_woke: self.last_tick.unwrap_or(woke),
             spacing: self.spacing(),
             cpu: sys::own::cpu(),
+            preempts_at_random,
             is_last,
             needs_exact_totals,
             feed: self.feed().map(Feed::access),

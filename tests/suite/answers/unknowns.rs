@@ -12,26 +12,6 @@ fn assert_unknown(target: &Running, part: &str) {
 }
 
 #[test]
-fn a_deadlock_of_python_threads_may_be_one() {
-    let script = "import sys, threading
-lock = threading.Lock()
-lock.acquire()
-for _ in range(2):
-    threading.Thread(target=lock.acquire, daemon=True).start()
-print('ready', flush=True)
-sys.stdin.read()";
-    let target = spawn(servers::attachable(servers::PYTHON).args(["-c", script]));
-    assert_unknown(&target.ready().settled(0), "py-spy dump --pid");
-}
-
-#[test]
-fn the_locks_of_goroutines_are_not_seen() {
-    let program = built_by("go build -o fixture $F/stacks/go/chain.go");
-    let target = spawn(&mut servers::attachable(program)).ready();
-    assert_unknown(&target, "could not tell whether goroutines wait for locks");
-}
-
-#[test]
 fn the_futexes_of_a_stripped_program_are_of_no_known_kind() {
     let program = built_by(&format!(
         "strip -o fixture {}",

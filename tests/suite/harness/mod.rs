@@ -3,6 +3,7 @@
 //!
 //! Every wait has a deadline, and every child is ended and reaped.
 
+pub mod answers;
 pub mod audit;
 mod build;
 pub mod heap;
@@ -10,6 +11,7 @@ mod output;
 mod peers;
 pub mod postgres;
 mod process;
+pub mod runtimes;
 pub mod servers;
 mod skip;
 pub mod system;

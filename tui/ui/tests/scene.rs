@@ -344,6 +344,7 @@ fn location(function: &str, line: u32) -> LocationRecord {
     let is_own = !LIBC_FUNCTIONS.contains(&function);
     let file = is_own.then(|| "fixtures/demo.c".to_owned());
     let call = CallRecord {
+        script: None,
         function: Some(function.into()),
         declared_file: file.clone(),
         file,
