@@ -13,7 +13,7 @@ pub struct Timed {
     pub megabytes: f64,
     pub frames: usize,
     /// How many of the frames have a file and a line.
-    lines: usize,
+    pub lines: usize,
 }
 
 /// Runs each command in turn, so many times over, and gives the medians. A `~` stands for a space

@@ -11,6 +11,7 @@ mod growth;
 mod keys;
 mod locks;
 mod roots;
+mod runtimes;
 mod sampling;
 mod shares;
 mod soak;
@@ -19,13 +20,17 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 14] = [
+const PARTS: [(&str, fn(), bool); 18] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
     ("switches", sampling::cost_to_a_ping_pong, true),
     ("shares", shares::run, true),
     ("locks", locks::run, true),
+    ("python-dump", runtimes::python_dump, true),
+    ("python-cost", runtimes::cost_to_python, true),
+    ("python-shares", runtimes::python_shares, true),
+    ("goroutines", runtimes::goroutines, true),
     ("crash", crash::run, true),
     ("keys", keys::run, true),
     ("roots", roots::run, true),

@@ -7,6 +7,7 @@ use super::data::{Evaluation, Thread};
 use super::stack::{NamedFrame, Register};
 use super::usage::Usage;
 use crate::capture::Snapshot;
+use crate::model::script::{ScriptCall, ScriptVariable};
 use crate::target::Process;
 use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
@@ -15,6 +16,7 @@ use crate::value::expression::Expression;
 use crate::value::{ValueReader, Variable, Variables, WantedVariables};
 use crate::{Error, arch};
 use log::debug;
+use std::sync::Arc;
 use std::time::Duration;
 
 /// How long in all we wait for the sleepers of a process that we stopped to go back to sleep, and
@@ -73,12 +75,12 @@ pub fn add_variables<'a>(
             continue;
         };
         let named = thread.stack.native_frames();
-        let mut calls = if unwind::begins_at(&stack.frames, &snapshot.registers) {
-            reader.variables(snapshot, &stack.frames, named, wanted)
-        } else {
-            vec![Variables::default(); named.iter().map(|it| it.1.calls.len()).sum()]
-        };
-        add_script_variables(&mut calls, named, wanted);
+        let mut of_machine_code = Vec::new();
+        if unwind::begins_at(&stack.frames, &snapshot.registers) {
+            let without_scripts = Vec::from_iter(named.iter().filter_map(without_script));
+            of_machine_code = reader.variables(snapshot, &stack.frames, &without_scripts, wanted);
+        }
+        let mut calls = with_script_variables(of_machine_code, named, wanted);
 
         // If the thread has not moved, its pointers mean now what they meant when it was captured.
         let is_any_read_later = variables_of(&mut calls).any(|variable| variable.read_later);
@@ -92,28 +94,46 @@ pub fn add_variables<'a>(
     }
 }
 
-/// `calls` has an entry for each call of the frames. The objects of a script are read after its frames.
-fn add_script_variables(calls: &mut [Variables], frames: &[NamedFrame], wanted: WantedVariables) {
-    let names = frames.iter().flat_map(|(_, resolved)| &resolved.calls);
-    let entries = calls
-        .iter_mut()
-        .zip(names)
-        .filter(|it| it.1.script.is_some());
-    let scripts = frames.iter().flat_map(|(frame, _)| frame.script());
-
-    for ((entry, _), call) in entries.zip(scripts) {
-        for variable in &call.variables {
-            let (is_wanted, list) = match variable.is_argument {
-                true => (wanted.arguments, &mut entry.arguments),
-                false => (wanted.locals, &mut entry.locals),
-            };
-            list.extend(is_wanted.then(|| Variable {
-                name: variable.name.clone(),
-                value: variable.value.clone(),
-                read_later: true,
-            }));
-        }
+/// `None` for a frame that has nothing but a script.
+fn without_script((frame, resolved): &NamedFrame) -> Option<NamedFrame> {
+    let mut resolved = Arc::clone(resolved);
+    if frame.script.is_some() {
+        Arc::make_mut(&mut resolved)
+            .calls
+            .retain(|call| call.script.is_none());
     }
+    (!resolved.calls.is_empty()).then(|| (frame.clone(), resolved))
+}
+
+/// An entry for each call of the frames, from those for the calls of their machine code.
+fn with_script_variables(
+    of_machine_code: Vec<Variables>,
+    frames: &[NamedFrame],
+    wanted: WantedVariables,
+) -> Vec<Variables> {
+    let mut of_machine_code = of_machine_code.into_iter();
+    let scripts = frames.iter().flat_map(|(frame, _)| frame.script());
+    let mut of_scripts = scripts.map(|call| Variables {
+        arguments: variables_in(call, |it| it.is_argument && wanted.arguments),
+        locals: variables_in(call, |it| !it.is_argument && wanted.locals),
+    });
+
+    let calls = frames.iter().flat_map(|(_, resolved)| &resolved.calls);
+    let entries = calls.map(|call| match call.script {
+        Some(_) => of_scripts.next(),
+        None => of_machine_code.next(),
+    });
+    entries.map(Option::unwrap_or_default).collect()
+}
+
+/// The objects of a script are read after its frames.
+fn variables_in(call: &ScriptCall, is_wanted: impl Fn(&&ScriptVariable) -> bool) -> Vec<Variable> {
+    let variables = call.variables.iter().filter(is_wanted).map(|it| Variable {
+        name: it.name.clone(),
+        value: it.value.clone(),
+        read_later: true,
+    });
+    variables.collect()
 }
 
 /// Evaluates each expression, and adds an error for each that has no value.

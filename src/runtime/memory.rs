@@ -63,7 +63,6 @@ struct Kept {
     bytes: Vec<u8>,
     /// The addresses of the blocks that have been asked for, in that order.
     used: Vec<u64>,
-    misses: usize,
 }
 
 struct Block {
@@ -115,11 +114,6 @@ impl<'a> Blocks<'a> {
         self.kept.borrow().used.clone()
     }
 
-    /// How many blocks have had to be read by themselves.
-    pub fn misses(&self) -> usize {
-        self.kept.borrow().misses
-    }
-
     fn fill(&self, mut address: u64, mut buffer: &mut [u8]) -> Option<()> {
         let kept = &mut *self.kept.borrow_mut();
         while !buffer.is_empty() {
@@ -141,7 +135,6 @@ impl<'a> Blocks<'a> {
         }
 
         let block = kept.blocks.entry(start).or_insert_with(|| {
-            kept.misses += 1;
             let offset = kept.bytes.len();
             kept.bytes.resize(offset + self.size as usize, 0);
             let is_read = self.target.read_block(start, &mut kept.bytes[offset..]);

@@ -11,6 +11,7 @@ mod heap;
 mod observation;
 mod recorder;
 mod sink;
+mod task_groups;
 mod tasks;
 mod ticker;
 

@@ -4,18 +4,16 @@
 //! the first of a large tokio program. The run does not wait for it at its end.
 
 use super::observation::Event;
+use super::task_groups::{Listed, groups_of};
 use crate::budget::{Budget, CpuTimer};
-use crate::model::task::Runtime;
-use crate::model::wait::{Kind, Object};
 use crate::model::{MILLISECOND, Nanos};
 use crate::module::{AddressSpace, Catalog, ModuleCache, ModuleId, Placed};
-use crate::runtime::{Task, TaskLister, TaskStack, TaskState};
+use crate::runtime::TaskLister;
 use crate::symbol::Symbolizer;
 use crate::sys::{Tid, clock};
 use crate::target::Process;
 use crate::unwind::Stack;
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::cmp::Reverse;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError, Sender};
 use std::time::Duration;
@@ -26,8 +24,6 @@ const SHARE: u64 = 25;
 /// random, so that no loop of the target stays in step with it.
 const INTERVAL: Nanos = 50 * MILLISECOND;
 const INTERVAL_WITHOUT_TASKS: Nanos = 1000 * MILLISECOND;
-/// One listing tells so many locks apart. The others are known by their kind alone.
-const MAX_LOCKS: usize = 256;
 /// So many modules of a process are looked at for a runtime.
 const MAX_MODULES: usize = 1024;
 
@@ -80,31 +76,6 @@ fn send(sender: &Option<Sender<Hint>>, hint: Hint) {
     if sender.as_ref().is_some_and(|it| it.send(hint).is_err()) {
         log::debug!("the thread that lists tasks has ended before the run");
     }
-}
-
-/// The tasks of one process at one moment.
-pub struct Listed {
-    pub pid: Tid,
-    pub at: Nanos,
-    /// The largest comes first.
-    pub groups: Vec<Group>,
-    pub shortfalls: Vec<String>,
-}
-
-/// The tasks that are in one place and one wait. Only locks are told apart by their addresses.
-pub struct Group {
-    pub runtime: Runtime,
-    pub stack: Arc<TaskStack>,
-    pub doing: Doing,
-    pub reason: Option<Arc<str>>,
-    pub count: u32,
-}
-
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub enum Doing {
-    Running,
-    Runnable,
-    Waiting(Object),
 }
 
 struct Watcher {
@@ -190,42 +161,4 @@ impl Watcher {
         self.next_listing = planned.max(self.budget.next_allowed());
         events
     }
-}
-
-fn groups_of(tasks: Vec<Task>) -> Vec<Group> {
-    let mut groups: FxHashMap<(*const TaskStack, Doing), Group> = FxHashMap::default();
-    let mut locks = 0;
-
-    for task in tasks {
-        let reason = task.wait().and_then(|wait| wait.reason.clone());
-        let place = Arc::as_ptr(&task.stack);
-        let doing = match task.state {
-            TaskState::Running => Doing::Running,
-            TaskState::Runnable => Doing::Runnable,
-            TaskState::InSystemCall => Doing::Waiting(Object::of_kind(Kind::Syscall)),
-            TaskState::Waiting(wait) => {
-                let kind = wait.object.kind;
-                let exact = (place, Doing::Waiting(wait.object));
-                let is_known = kind.is_lock() && groups.contains_key(&exact);
-                locks += usize::from(kind.is_lock() && !is_known);
-                match is_known || (kind.is_lock() && locks <= MAX_LOCKS) {
-                    true => exact.1,
-                    false => Doing::Waiting(Object::of_kind(kind)),
-                }
-            }
-        };
-
-        let group = groups.entry((place, doing.clone())).or_insert(Group {
-            runtime: task.runtime,
-            stack: task.stack,
-            doing,
-            reason,
-            count: 0,
-        });
-        group.count += 1;
-    }
-
-    let mut groups = Vec::from_iter(groups.into_values());
-    groups.sort_by_key(|group| Reverse(group.count));
-    groups
 }

@@ -6,6 +6,7 @@
 use super::{check, sysconf, timespec};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::CpuSet;
 use std::io;
 use std::num::NonZeroU64;
 use std::time::Duration;
@@ -40,6 +41,24 @@ pub fn cpu() -> Option<u32> {
     // The `sched_getcpu` of rustix cannot report a failure, as under a seccomp filter.
     // SAFETY: it takes no arguments.
     u32::try_from(unsafe { libc::sched_getcpu() }).ok()
+}
+
+/// The CPUs that the calling thread was allowed when this was made.
+pub struct OwnCpus(Option<CpuSet>);
+
+impl OwnCpus {
+    pub fn read() -> OwnCpus {
+        OwnCpus(rustix::thread::sched_getaffinity(None).ok())
+    }
+
+    /// Moves the calling thread to any of them but one, and returns whether it could.
+    pub fn avoid(&self, cpu: u32) -> bool {
+        let Some(mut others) = self.0.filter(|_| (cpu as usize) < CpuSet::MAX_CPU) else {
+            return false;
+        };
+        others.unset(cpu as usize);
+        others.count() > 0 && rustix::thread::sched_setaffinity(None, &others).is_ok()
+    }
 }
 
 /// Raises our limit on open files as far as allowed, and returns it. Call it before starting any

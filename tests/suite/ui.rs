@@ -271,3 +271,21 @@ fn the_log_waits_until_the_screen_is_given_back() {
         "rtop: [",
     );
 }
+
+#[test]
+fn the_tasks_view_has_a_leak_of_goroutines_and_leads_to_its_source() {
+    let target = runtimes::go("", "leak");
+    let terminal = Terminal::new(&format!("{RTOP} --attach {target}"));
+    terminal.shows(" 0 Tasks");
+    terminal.press(&["0"]);
+
+    terminal.shows_all(&[
+        "tasks, by where they are",
+        "main.forgotten at scenes.go:",
+        "waiting on a channel",
+        "Created by main.leak at scenes.go:",
+        "GROWING goroutines +",
+    ]);
+    terminal.press(&["Enter"]);
+    terminal.shows("<-reply /* the leak */");
+}

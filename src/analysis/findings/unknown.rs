@@ -7,6 +7,7 @@ use crate::analysis::clues::Clue;
 use crate::analysis::sums::{self, ranked};
 use crate::model::frame::End;
 use crate::model::metric::{CPU, WALL};
+use crate::model::script::Language;
 use crate::model::task::Runtime;
 use crate::model::wait::Kind;
 use crate::model::{CellId, MetricId, ObjectId};
@@ -96,6 +97,7 @@ impl Finder<'_> {
             self.nameless_futexes(),
             self.older_leaks(),
             self.heaps_of_children(),
+            self.heap_of_python(),
             self.nameless_code(),
             self.cut_stacks(),
         ];
@@ -237,6 +239,16 @@ impl Finder<'_> {
                 "only the heap of process {pid} is tracked, and not those of its children; attach \
                  to a child for its own"
             )
+        })
+    }
+
+    fn heap_of_python(&self) -> Option<String> {
+        let mut functions = self.profile.code.functions.iter();
+        let has_python = functions.any(|it| it.script == Some(Language::Python));
+        (has_python && self.profile.heap.is_some()).then(|| {
+            "could not tell which lines of Python allocate, since the heap's stacks have only native \
+             frames; the program's own `tracemalloc` can"
+                .into()
         })
     }
 

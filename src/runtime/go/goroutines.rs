@@ -3,7 +3,8 @@
 //! They are read in batches: each one's `g`, then the top of its stack, and then its `g` again. One
 //! that has changed in between is read anew.
 
-use super::layout::{G, Layout};
+use super::goroutine::{Goroutine, IN_SYSTEM_CALL, LEAKED, RUNNING, WAITING};
+use super::layout::Layout;
 use super::waits::Waits;
 use crate::arch::{Memory, Registers};
 use crate::model::task::Runtime;
@@ -12,26 +13,13 @@ use crate::runtime::memory::{Blocks, Pieces, Target, WORD, field, word_in};
 use crate::runtime::tasks::{Listing, MAX_TASKS, Task, TaskStacks, TaskState};
 use crate::sys::Tid;
 use crate::unwind::{End, Frame, Options, Stack, Unwinder};
-use std::ops::Range;
 use std::sync::Arc;
 
 /// A smaller batch would take more system calls, and a larger one would leave more time for changes.
 const BATCH: usize = 256;
 const MAX_TRIES: usize = 5;
-/// So much of each stack is read along with its batch. Most goroutines use less.
-const FIRST_STACK_BYTES: u64 = 4096;
 /// One listing unwinds at most so many frames. Further goroutines then have no stack.
 const MAX_FRAMES_IN_ALL: usize = 1 << 25;
-
-/// The values of a goroutine's status, apart from the bit that the garbage collector sets.
-const BEING_SCANNED: u32 = 0x1000;
-const RUNNING: u32 = 2;
-const IN_SYSTEM_CALL: u32 = 3;
-const WAITING: u32 = 4;
-/// From Go 1.26 on, this is one that waits for something which nobody else can reach.
-const LEAKED: u32 = 10;
-/// These are not in use.
-const UNUSED: [u32; 3] = [0, 6, 11];
 
 /// The runtime of one Go program.
 pub struct Goroutines {
@@ -39,64 +27,6 @@ pub struct Goroutines {
     placed: Placed,
     layout: Layout,
     unwinder: Unwinder,
-}
-
-/// What a `g` said at one instant.
-#[derive(Clone, PartialEq, Eq)]
-pub(super) struct Goroutine {
-    pub address: u64,
-    id: u64,
-    status: u32,
-    stack: Range<u64>,
-    /// Where it has left off. They mean nothing while it runs.
-    pc: u64,
-    sp: u64,
-    fp: Option<u64>,
-    thread: u64,
-    pub reason: u8,
-    /// The first of the queues of channels that it is in.
-    pub waiting: u64,
-    creator: u64,
-    function: u64,
-}
-
-impl Goroutine {
-    /// `None` if it is not in use.
-    fn parse(address: u64, bytes: &[u8], g: &G) -> Option<Goroutine> {
-        let word = |offset| word_in(bytes, offset);
-        let status = word(g.status)? as u32 & !BEING_SCANNED;
-        let (pc, sp, fp) = match word(g.syscall_sp)? {
-            0 => (word(g.pc)?, word(g.sp)?, word(g.fp)),
-            sp => (word(g.syscall_pc)?, sp, None),
-        };
-
-        (!UNUSED.contains(&status)).then_some(Goroutine {
-            address,
-            id: word(g.id)?,
-            status,
-            stack: word(g.stack_low)?..word(g.stack_high)?,
-            pc,
-            sp,
-            fp,
-            thread: word(g.thread)?,
-            reason: word(g.reason)? as u8,
-            waiting: word(g.waiting)?,
-            creator: word(g.creator)?,
-            function: word(g.function)?,
-        })
-    }
-
-    /// The part of its stack that is read along with its batch.
-    fn top_of_stack(&self) -> Range<u64> {
-        if self.status == RUNNING || !self.stack.contains(&self.sp) {
-            return 0..0;
-        }
-        self.sp
-            ..self
-                .stack
-                .end
-                .min(self.sp.saturating_add(FIRST_STACK_BYTES))
-    }
 }
 
 impl Goroutines {

@@ -1,5 +1,6 @@
 //! Go 1.18 and later: the stacks of its threads, and its goroutines.
 
+mod goroutine;
 mod goroutines;
 mod layout;
 mod stacks;

@@ -1,7 +1,7 @@
 //! What a goroutine waits for. The runtime has a reason, the innermost calls refine that, and the
 //! goroutine's place in a queue has the channel or the lock.
 
-use super::goroutines::Goroutine;
+use super::goroutine::Goroutine;
 use super::layout::Layout;
 use crate::arch::Memory;
 use crate::model::wait::Kind;

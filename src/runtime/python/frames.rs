@@ -1,6 +1,7 @@
 //! One thread's Python frames, as the interpreter has them.
 
 use super::code::{Code, Codes, names_of_variables};
+use super::layout::Layout;
 use super::objects::Objects;
 use super::threads::State;
 use crate::runtime::memory::{WORD, field};
@@ -146,9 +147,9 @@ impl PythonFrame {
     }
 
     /// A frame that has been left stays in memory for a while, and is then at its `return`.
-    pub fn is_returning(&self, objects: &Objects) -> bool {
+    pub fn is_returning(&self, layout: &Layout) -> bool {
         let opcode = self.instruction.and_then(|index| self.code.opcode(index));
-        let returns = [objects.layout.return_value, objects.layout.return_constant];
+        let returns = [layout.return_value, layout.return_constant];
         opcode.is_some_and(|opcode| opcode != 0 && returns.contains(&opcode.into()))
     }
 

@@ -33,8 +33,10 @@ use weave::{Calls, Evaluator};
 
 /// How often the frames of a running thread are read before they are given up as torn.
 const MAX_TRIES: usize = 10;
-/// At most so many of the blocks of memory that a reading has used are fetched ahead of the next.
-const MAX_PREFETCHED: usize = 512;
+/// At most so many of the blocks of memory that a reading has used are fetched ahead of the next,
+/// and so many that only earlier ones have used.
+const MAX_PREFETCHED: usize = 256;
+const SPARE_PREFETCHED: usize = 6;
 
 /// The interpreter of one process.
 pub struct Python {
@@ -82,9 +84,9 @@ impl Reading {
 
     /// Whether it shows no sign that frames were left while it was made. A generator that has yielded
     /// is cut off from its caller.
-    fn is_plausible(&self, objects: &Objects) -> bool {
+    fn is_plausible(&self, layout: &Layout) -> bool {
         let frames = self.frames();
-        !frames.iter().any(|frame| frame.is_returning(objects))
+        !frames.iter().any(|frame| frame.is_returning(layout))
             && frames.last().is_none_or(|root| !root.code.can_suspend)
     }
 }
@@ -186,8 +188,8 @@ impl Python {
         let mut previous: Option<Reading> = None;
         let mut repeats = 0;
 
-        for number in 1..=tries {
-            let Some((reading, soundness)) = self.read_once(id, request) else {
+        for _ in 0..tries {
+            let Some(reading) = self.read_once(id, request) else {
                 continue;
             };
 
@@ -195,9 +197,8 @@ impl Python {
             // while it frees its variables.
             let is_same = previous.is_some_and(|it| it.positions().eq(reading.positions()));
             repeats += usize::from(is_same);
-            let is_steady = repeats == MAX_TRIES - 1;
-            let is_sound = soundness.is_plausible && (soundness.is_at_once || number == tries);
-            if request.is_at_rest || is_sound || is_steady {
+            if request.is_at_rest || reading.is_plausible(&self.layout) || repeats == MAX_TRIES - 1
+            {
                 return reading;
             }
             previous = Some(reading);
@@ -210,7 +211,9 @@ impl Python {
         }
     }
 
-    fn read_once(&mut self, id: Tid, request: Request) -> Option<(Reading, Soundness)> {
+    /// The memory that the last readings have used is fetched with one system call, the links of the
+    /// frames first. So those are mostly from within a microsecond.
+    fn read_once(&mut self, id: Tid, request: Request) -> Option<Reading> {
         let objects = objects_of(&self.target, &self.layout);
         let plan = self.plans.entry(id).or_default();
         objects.memory.prefetch(plan);
@@ -218,20 +221,14 @@ impl Python {
         let states = self.threads.states(id).iter();
         let states = states.filter(|state| state.is_current(&objects));
         let chains: Option<Vec<Chain>> = states.map(|&it| Chain::read(&objects, it)).collect();
-        let is_at_once = objects.memory.misses() == 0;
-
         let reading = chains.and_then(|it| look_into(&it, &objects, &mut self.codes, request));
-        *plan = objects.memory.used();
-        plan.truncate(MAX_PREFETCHED);
 
-        let is_plausible = reading.as_ref()?.is_plausible(&objects);
-        Some((
-            reading?,
-            Soundness {
-                is_at_once,
-                is_plausible,
-            },
-        ))
+        let mut used = objects.memory.used();
+        used.truncate(MAX_PREFETCHED);
+        plan.retain(|block| !used.contains(block));
+        plan.truncate(SPARE_PREFETCHED);
+        plan.splice(..0, used);
+        reading
     }
 
     /// What a thread that still sleeps on this futex waits for, if that is something of Python's.
@@ -302,12 +299,6 @@ impl Python {
         });
         runs.collect()
     }
-}
-
-struct Soundness {
-    /// One system call has read all the links of the frames.
-    is_at_once: bool,
-    is_plausible: bool,
 }
 
 fn objects_of<'a>(target: &'a Target, layout: &'a Layout) -> Objects<'a> {

@@ -6,7 +6,7 @@ use crate::model::metric::LOCK_BLAME;
 use crate::model::record::{Record, State, TaskGroup, TaskWaits, Tasks};
 use crate::model::task::Runtime;
 use crate::model::{MICROSECOND, MILLISECOND, Micros, Nanos, ThreadId};
-use crate::session::tasks::{Doing, Group, Listed};
+use crate::session::task_groups::{Doing, Group, Listed};
 use crate::sys::Tid;
 use crate::unwind::{End, Stack};
 use rustc_hash::FxHashMap;

@@ -12,6 +12,7 @@ use crate::perf::Access;
 use crate::session::observation::{
     Activity, Blocked, Found, Origin, Purpose, Sample, Seen, Spacing,
 };
+use crate::sys::own::OwnCpus;
 use crate::sys::{self, Tid};
 use crate::target::Process;
 use log::trace;
@@ -98,6 +99,7 @@ impl LookSummary {
 pub struct Looks<'a> {
     pub roster: &'a mut Roster,
     pub capturer: &'a mut Capturer,
+    pub own_cpus: &'a OwnCpus,
     pub conditions: Conditions,
     pub summary: LookSummary,
 }
@@ -251,7 +253,7 @@ impl Looks<'_> {
         };
         let pid = thread.pid;
         // A stack that comes late counts for each tick that has waited for it.
-        let weight = std::mem::take(&mut thread.pending_ticks).max(1);
+        let mut weight = std::mem::take(&mut thread.pending_ticks).max(1);
 
         if let Some(name) = capture.script_name.or(capture.name) {
             self.roster.observe(pid, tid, Seen::Named(name));
@@ -287,6 +289,11 @@ impl Looks<'_> {
             (Verdict::Queued { .. } | Verdict::Woken, _) => Purpose::Queued,
             (Verdict::Runnable, _) => Purpose::Runnable,
         };
+        if purpose == Purpose::Running {
+            // The weight counts in periods of the feed's clock, and ticks may be further apart.
+            let Spacing { looks, running, .. } = self.conditions.spacing;
+            weight *= (looks / running.max(1)).max(1);
+        }
         self.summary.other_runnable += 1;
         self.summary.has_stopped_running |= verdict != Verdict::Blocked && !stopped.is_zero();
 
@@ -305,13 +312,21 @@ impl Looks<'_> {
     }
 
     /// Chooses the purpose of a sample whose thread lost its CPU as we woke, or later. If we took
-    /// that CPU at a random moment, the thread would be running but for us, so the sample counts as running. Otherwise
-    /// the sample counts as neither running nor queued, and serves only for blame.
-    fn purpose_if_just_preempted(&self, process: &Process, tid: Tid) -> Purpose {
-        match process.stat(tid) {
-            _ if !self.conditions.preempts_at_random => Purpose::Blame,
-            Some(stat) if Some(stat.cpu) == self.conditions.cpu => Purpose::Running,
-            _ => Purpose::Blame,
+    /// that CPU at a random moment, the thread would be running but for us, so the sample counts as
+    /// running. Otherwise the sample counts as neither running nor queued, and serves only for blame.
+    fn purpose_if_just_preempted(&mut self, process: &Process, tid: Tid) -> Purpose {
+        let cpu = process.stat(tid).map(|stat| stat.cpu);
+        let Some(cpu) = cpu.filter(|_| cpu == self.conditions.cpu) else {
+            return Purpose::Blame;
+        };
+
+        // Whether we may take a CPU depends on how long its thread has run. A script has no other
+        // samples than these, so we rather look on from another CPU, where that has no say.
+        let has_moved = self.capturer.runs_script(process.pid(), tid) && self.own_cpus.avoid(cpu);
+        if has_moved || !self.conditions.preempts_at_random {
+            Purpose::Blame
+        } else {
+            Purpose::Running
         }
     }
 }

@@ -61,6 +61,7 @@ use crate::counters::Hint;
 use crate::model::{Nanos, record};
 use crate::module::Catalog;
 use crate::perf::{self, Access, Feed, FeedOptions};
+use crate::sys::own::OwnCpus;
 use crate::target::thread::Schedule;
 use crate::target::{ChildFinder, Process};
 use crate::{stop, sys};
@@ -156,6 +157,7 @@ struct Ticker {
     tracepoints: Tracepoints,
     cpu_clocks: CpuClocks,
     pace: Pace,
+    own_cpus: OwnCpus,
     load: LoadFile,
     child_finder: ChildFinder,
     /// The events that have not been sent to the recorder yet.
@@ -200,6 +202,7 @@ impl Ticker {
             tracepoints: Tracepoints::default(),
             cpu_clocks: CpuClocks::new(options.children),
             pace: Pace::new(options.rate_hz),
+            own_cpus: OwnCpus::read(),
             load: LoadFile::open(),
             child_finder: ChildFinder::default(),
             events: Vec::new(),

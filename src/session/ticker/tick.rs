@@ -148,6 +148,7 @@ impl Ticker {
         let mut looks = Looks {
             roster: &mut self.roster,
             capturer: &mut self.capturer,
+            own_cpus: &self.own_cpus,
             conditions,
             summary: LookSummary::default(),
         };

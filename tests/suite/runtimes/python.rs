@@ -1,7 +1,7 @@
 //! Python's frames, names, values and waits in dumps.
 
 use super::*;
-use crate::harness::runtimes::{python, python_program};
+use crate::harness::runtimes::{is_possible, python, python_program};
 
 /// The threads of `waits.py`, once each is in its last wait, and Python's own stacks of them.
 fn waiting_threads() -> (Running, Value) {
@@ -212,26 +212,6 @@ fn the_gil_is_one_lock_with_its_holder() {
         1
     );
     assert!(functions(finding(&profile, "lock", "the GIL, held in")).contains(&"hog"));
-}
-
-/// Which function calls which in `busy.py`, as far as no stack may differ from it.
-pub fn is_possible(stack: &[&str]) -> bool {
-    const CALLERS: [(&str, &str); 8] = [
-        ("add", "double"),
-        ("double", "calls"),
-        ("negate", "calls"),
-        ("calls", "shares"),
-        ("generates", "shares"),
-        ("compresses", "shares"),
-        ("digests", "shares"),
-        ("<genexpr>", "generates"),
-    ];
-    CALLERS.iter().all(|(function, caller)| {
-        let position = stack
-            .iter()
-            .position(|name| name.ends_with(function) && !name.contains('_'));
-        position.is_none_or(|index| stack.get(index + 1) == Some(caller))
-    })
 }
 
 #[test]

@@ -1,57 +1,32 @@
 //! Python's frames in profiles and their exports.
 
-use super::python::is_possible;
 use super::*;
-use crate::harness::runtimes::python;
-
-/// In the order in which `busy.py` reports their times.
-const FUNCTIONS: [&str; 4] = ["calls", "generates", "compresses", "digests"];
+use crate::harness::runtimes::{Share, Shares, python};
 
 /// The benchmark holds a long run to 3 points. Here the error of a few samples is allowed on top.
 #[test]
 fn shares_agree_with_the_programs_own_clock_and_few_samples_are_torn() {
     for capture in CAPTURES {
-        let mut target = python("busy.py", "shares");
-        let before = target.ask_all();
-        let saved = Saved::of(format!("{target} -d 6 -r 400 --capture {capture}"));
-        let own = Vec::from_iter(
-            target
-                .ask_all()
-                .iter()
-                .zip(before)
-                .map(|(now, then)| now - then),
-        );
-
-        let stacks = folded(format!("{} --metric cpu", saved.opened()));
-        let samples = stacks.total() / 1e6 * number(&saved.summary()["achieved_hz"]);
-        let in_functions: f64 = FUNCTIONS.iter().map(|name| stacks.under(name)).sum();
-        for (name, time) in FUNCTIONS.iter().zip(&own) {
-            let expected = time / own.iter().sum::<f64>();
-            let deviation = (expected * (1.0 - expected) / samples).sqrt();
-            let found = stacks.under(name) / in_functions;
-            assert_near(
-                name,
-                100.0 * found,
-                100.0 * expected,
-                3.0 + 300.0 * deviation,
-            );
+        let shares = Shares::measure(&format!("-d 8 -r 400 --capture {capture}"));
+        for Share {
+            name,
+            found,
+            expected,
+        } in shares.functions
+        {
+            let deviation = (expected * (100.0 - expected) / shares.samples).sqrt();
+            assert_near(name, found, expected, 3.0 + 4.0 * deviation);
         }
-
-        let share_of = |test: &dyn Fn(&[&str]) -> bool| {
-            let passes =
-                |stack: &[String]| test(&Vec::from_iter(stack.iter().rev().map(String::as_str)));
-            let passing = stacks.0.iter().filter(|(stack, _)| passes(stack));
-            100.0 * passing.map(|(_, time)| time).sum::<f64>() / stacks.total()
-        };
-        let is_torn = |stack: &[&str]| {
-            let of_python = |name: &&str| !name.contains(['_', '+']);
-            let is_misplaced = stack.contains(&"deflate") && !stack.contains(&"compresses");
-            is_misplaced
-                || stack.contains(&"[stack cut: torn]")
-                || !is_possible(&Vec::from_iter(stack.iter().copied().filter(of_python)))
-        };
-        assert!(share_of(&is_torn) < 1.0 + 200.0 / samples, "{stacks:?}");
-        assert!(stacks.percent("deflate", "compresses") > 70.0, "{stacks:?}");
+        assert!(
+            shares.torn < 1.0 + 300.0 / shares.samples,
+            "{}% are torn",
+            shares.torn
+        );
+        assert!(
+            shares.in_library > 70.0,
+            "{}% have zlib's frames",
+            shares.in_library
+        );
     }
 }
 

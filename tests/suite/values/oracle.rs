@@ -150,7 +150,12 @@ impl Comparison {
                 .iter()
                 .find(|thread| thread["tid"] == row[0])
                 .unwrap();
-            let frame = &thread["frames"][row[1].as_u64().unwrap() as usize];
+            let mut native = list(&thread["frames"])
+                .iter()
+                .filter(|it| it["language"] != "python");
+            let frame = native
+                .nth(row[1].as_u64().unwrap() as usize)
+                .unwrap_or(&Value::Null);
             assert_eq!(
                 frame["address"],
                 row[2],
