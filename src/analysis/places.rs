@@ -49,7 +49,7 @@ impl Place {
                 let module = code.module_path(function.module);
                 function.is_named && module.is_some_and(|it| !is_commonplace(&function.name, it))
             };
-            let of_script = lines().find(|line| code.functions[line.function].script.is_some());
+            let of_script = lines().find(|line| code.is_script(line));
             let innermost = code.innermost_location(stack).lines[count];
             return Place {
                 call: of_script
@@ -66,7 +66,11 @@ impl Place {
                 .filter(|it| it.is_own && it.function != call.function)
         };
         let named_caller = callers().find(|line| is_named(&call) || is_named(line));
-        let entry = index.checked_sub(1).and_then(|inner| lines().nth(inner));
+        let is_passed_over = |line: &Line| code.is_script(&call) && code.is_in_python(line);
+        let entry = lines()
+            .take(index)
+            .filter(|line| !is_passed_over(line))
+            .last();
         Place {
             call,
             caller: named_caller.or_else(|| callers().next()),

@@ -4,6 +4,7 @@ use super::activity::{Activities, Activity};
 use super::places::{Place, PlaceKey};
 use super::sums::ranked;
 use crate::model::metric::WALL;
+use crate::model::wait::Kind;
 use crate::model::{CellId, Micros, StackId};
 use crate::profile::{Cell, Profile};
 use rustc_hash::FxHashMap;
@@ -29,7 +30,7 @@ struct Part {
 /// The heaviest spot comes first.
 pub fn spots(profile: &Profile, cells: &[CellId], activities: &Activities) -> Vec<Spot> {
     let mut places: FxHashMap<StackId, Place> = FxHashMap::default();
-    let mut groups: FxHashMap<(Activity, PlaceKey), Vec<Part>> = FxHashMap::default();
+    let mut groups: FxHashMap<(Activity, bool, PlaceKey), Vec<Part>> = FxHashMap::default();
     for &id in cells {
         let time = profile.value(WALL, id);
         if time == 0 {
@@ -41,14 +42,20 @@ pub fn spots(profile: &Profile, cells: &[CellId], activities: &Activities) -> Ve
         let place = *places
             .entry(stack)
             .or_insert_with(|| Place::of(&profile.code, stack));
-        let key = (activities.of(profile, cell), place.key());
+
+        // Any line of Python can wait for the GIL, also one that waits for another lock.
+        let is_on_gil = profile
+            .waits
+            .object_of(cell.state)
+            .is_some_and(|it| it.kind == Kind::Gil);
+        let key = (activities.of(profile, cell), is_on_gil, place.key());
         groups
             .entry(key)
             .or_default()
             .push(Part { cell, place, time });
     }
 
-    let summed = |((activity, _), parts): (_, Vec<Part>)| Spot::of(activity, &parts);
+    let summed = |((activity, _, _), parts): (_, Vec<Part>)| Spot::of(activity, &parts);
     let mut spots: Vec<Spot> = groups.into_iter().filter_map(summed).collect();
     spots.sort_unstable_by_key(|spot| (Reverse(spot.time), spot.activity, spot.place));
     spots

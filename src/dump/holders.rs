@@ -9,7 +9,7 @@ use crate::arch::Registers;
 use crate::inspect::Inspector;
 use crate::inspect::guards::{Guards, Suspect};
 use crate::inspect::likely::Claims;
-use crate::inspect::wait::{Access, Holder, Wait};
+use crate::inspect::wait::{Access, Guard, Holder, Wait};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::thread::Schedule;
@@ -25,7 +25,13 @@ pub fn is_any_untold(threads: &[Thread]) -> bool {
         .any(|it| it.wait.as_ref().is_some_and(is_untold))
 }
 
-pub fn is_untold(wait: &Wait) -> bool {
+/// The same for the locks whose guards are in machine code, and so are costly to find.
+pub fn needs_machine_guards(threads: &[Thread]) -> bool {
+    let mut waits = threads.iter().filter_map(|thread| thread.wait.as_ref());
+    waits.any(|wait| is_untold(wait) && !wait.is_in_script)
+}
+
+fn is_untold(wait: &Wait) -> bool {
     wait.unowned_lock().is_some() && wait.likely.is_none()
 }
 
@@ -39,7 +45,13 @@ pub fn add_likely(
 ) -> Vec<Tid> {
     let mut claims = Claims::default();
     let mut unclear = Vec::new();
+    let needs_machine_guards = needs_machine_guards(threads);
     for (thread, stack) in threads.iter().zip(stacks) {
+        if !needs_machine_guards {
+            claims.add(thread.tid, &Guard::in_scripts(&stack.frames));
+            continue;
+        }
+
         let guards = guards_of(inspector, process, thread, stack).unwrap_or_default();
         claims.add(thread.tid, &guards.held);
         if guards.lacks_register {

@@ -3,7 +3,7 @@
 use super::usage::Usage;
 use crate::inspect::Inspector;
 use crate::inspect::wait::{Guard, Sign};
-use crate::symbol::ownership::{Ownership, Provenance, is_commonplace, telling_file};
+use crate::symbol::ownership::{Ownership, Provenance, is_commonplace, is_python, telling_file};
 use crate::symbol::{Call, Resolved, name};
 use crate::target::Process;
 use crate::text;
@@ -56,6 +56,11 @@ pub struct Line<'a> {
 impl<'a> Line<'a> {
     pub(super) fn module(&self) -> Option<&'a str> {
         Some(&self.frame.placed.as_ref()?.module.name)
+    }
+
+    /// Whether it is the machine code of [Python's interpreter](is_python).
+    pub(super) fn is_in_python(&self) -> bool {
+        self.call.script.is_none() && self.module().is_some_and(is_python)
     }
 
     /// Whether it has a name, and is not of a standard library.

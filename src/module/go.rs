@@ -269,7 +269,8 @@ impl GoTable {
     }
 }
 
-fn is_go(elf: &Elf) -> bool {
+/// Whether a file has Go code, of whichever version.
+pub fn is_go(elf: &Elf) -> bool {
     let has_go_note = |segment: &Segment| {
         let windows = elf.segment_bytes(segment).windows(GO_NOTE.len());
         segment.kind == object::elf::PT_NOTE

@@ -90,6 +90,11 @@ impl Module {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()
     }
 
+    /// Whether it has Go code, even of a version that has no tables that we can read.
+    pub fn has_go(&self) -> bool {
+        self.go().is_some() || go::is_go(&self.elf)
+    }
+
     /// `None` unless the module is a Python interpreter.
     pub fn python(&self) -> Option<&PythonImage> {
         self.python.get_or_init(|| PythonImage::find(self)).as_ref()

@@ -5,7 +5,7 @@ use crate::model::record::{CallRecord, LocationRecord, ModuleRecord};
 use crate::model::script::Language;
 use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
 use crate::symbol::name;
-use crate::symbol::ownership::{Ownership, Provenance, telling_file};
+use crate::symbol::ownership::{Ownership, Provenance, is_python, telling_file};
 use crate::text;
 
 /// The path of the module of frames in the kernel.
@@ -92,7 +92,7 @@ impl Code {
     /// Whether a stack has no code, but only a remark such as "[holder unknown]".
     pub fn is_remark(&self, stack: StackId) -> bool {
         let location = self.innermost_location(stack);
-        let is_script = self.functions[location.lines[0].function].script.is_some();
+        let is_script = self.is_script(&location.lines[0]);
         self.stacks[stack].caller.is_none() && location.module.is_none() && !is_script
     }
 
@@ -136,6 +136,16 @@ impl Code {
             module: self.module_path(function.module),
             script: function.script,
         })
+    }
+
+    /// Whether a line is the machine code of [Python's interpreter](is_python).
+    pub fn is_in_python(&self, line: &Line) -> bool {
+        let module = self.module_path(self.functions[line.function].module);
+        module.is_some_and(is_python)
+    }
+
+    pub fn is_script(&self, line: &Line) -> bool {
+        self.functions[line.function].script.is_some()
     }
 
     pub fn language(&self, line: &Line) -> Option<Language> {

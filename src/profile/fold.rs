@@ -31,6 +31,8 @@ struct End {
     anchor: StackId,
     is_in_library: bool,
     has_own_code: bool,
+    /// It ends in the user's own script, but for the interpreter's frames.
+    is_in_own_script: bool,
 }
 
 /// Which of a location's lines are kept.
@@ -63,7 +65,14 @@ impl Folder<'_> {
     fn fold(&mut self, id: StackId, stack: Stack) -> (Stack, End) {
         let outer = stack.caller.map(|caller| self.ends[caller]);
         let lines = &self.code.locations[stack.location].lines;
+        if let Some(outer) = outer.filter(|outer| outer.is_in_own_script)
+            && self.code.is_in_python(&lines[0])
+        {
+            return (self.folded.stacks[outer.anchor], outer);
+        }
+
         let mut end = End {
+            is_in_own_script: lines[0].is_own && self.code.is_script(&lines[0]),
             anchor: id,
             is_in_library: !lines[0].is_own,
             has_own_code: lines.iter().any(|line| line.is_own)

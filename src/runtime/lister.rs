@@ -37,7 +37,7 @@ impl TaskLister {
             return;
         }
 
-        if placed.module.go().is_some() {
+        if placed.module.has_go() {
             self.go = Some(Goroutines::open(Target::of(&mut self.space), placed));
         } else if let Some(tokio) = Tokio::find(placed) {
             self.tokio = Some(tokio);
@@ -60,7 +60,7 @@ impl TaskLister {
     /// Whether a module is worth noticing.
     pub fn has_runtime(placed: &Placed) -> bool {
         let module = &placed.module;
-        module.go().is_some() || module.python().is_some() || Tokio::find(placed).is_some()
+        module.has_go() || module.python().is_some() || Tokio::find(placed).is_some()
     }
 
     /// Whether the modules that it has been shown are all still in their places.

@@ -120,8 +120,28 @@ impl Ownership {
 
 /// Whether a function is of the C library or a standard library, and so says little of a stack.
 pub fn is_commonplace(function: &str, module: &str) -> bool {
-    const PREFIXES: [&str; 4] = ["std::", "core::", "alloc::", "runtime.futex"];
-    is_system(module) || starts_with_any(defining_path(function), &PREFIXES)
+    const PREFIXES: [&str; 3] = ["std::", "core::", "alloc::"];
+    const WAITS_IN_GO: [&str; 10] = [
+        "runtime.futex",
+        "runtime.gopark",
+        "runtime.select",
+        "runtime.chan",
+        "runtime.sem",
+        "runtime.netpollblock",
+        "internal/poll.",
+        "internal/sync.",
+        "sync.",
+        "time.Sleep",
+    ];
+    is_system(module)
+        || starts_with_any(defining_path(function), &PREFIXES)
+        || starts_with_any(function, &WAITS_IN_GO)
+}
+
+/// Whether a module is Python's interpreter. Its functions stand between any two that a script calls,
+/// and so say little of what the script has called.
+pub fn is_python(module: &str) -> bool {
+    starts_with_any(file_name(module), &["python", "libpython"])
 }
 
 fn is_system(module: &str) -> bool {

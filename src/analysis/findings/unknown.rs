@@ -183,7 +183,7 @@ impl Finder<'_> {
         let code = &self.profile.code;
         let has_script = |cell: Cell| {
             let mut lines = code.lines_of(cell.stack);
-            lines.any(|line| code.functions[line.function].script.is_some())
+            lines.any(|line| code.is_script(line))
         };
         let (threads, pid) = self.waiters(MIN_UNCLEAR_WAITERS, |cell, kind| {
             is_python(cell) && kind == Kind::Semaphore && !has_script(cell)

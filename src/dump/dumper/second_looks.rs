@@ -66,9 +66,7 @@ impl Dumper {
         let mut unclear = holders::add_likely(&mut self.inspector, process, threads, raw_stacks);
         let settings = self.options.capture_settings();
         let may_stop = !settings.no_stop && !settings.all_registers && !self.options.consistent;
-        let mut waits = threads.iter().filter_map(|thread| thread.wait.as_ref());
-        let is_needed = waits.any(|wait| holders::is_untold(wait) && !wait.is_in_script);
-        if unclear.is_empty() || !may_stop || !is_needed {
+        if unclear.is_empty() || !may_stop || !holders::needs_machine_guards(threads) {
             return Ok(());
         }
 

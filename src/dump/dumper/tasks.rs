@@ -11,7 +11,7 @@ use crate::runtime::{Task, TaskLister, TaskStack, TaskState};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::{End, Stack};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::LazyCell;
 use std::sync::Arc;
 
@@ -74,8 +74,11 @@ impl Dumper {
         }
 
         let frames = threads.iter().flat_map(|thread| &thread.stack.frames);
-        let mut modules = frames.filter_map(|(frame, _)| frame.placed.as_ref());
-        let go = modules.find(|placed| placed.module.go().is_some())?;
+        let modules = frames.filter_map(|(frame, _)| frame.placed.as_ref());
+        let mut seen = FxHashSet::default();
+        let go = modules
+            .filter(|it| seen.insert(it.module.id))
+            .find(|it| it.module.has_go())?;
         let mut lister = new_lister();
         lister.notice(go);
         Some(lister)

@@ -103,7 +103,7 @@ impl Printer<'_> {
         let outer = match is_at_root {
             true if first > 0 => None,
             true => run[1..].iter().find(|line| line.is_telling()),
-            false => run.last(),
+            false => run[1..].iter().rfind(|line| !line.is_in_python()),
         };
 
         let short_name = |line: &Line| {

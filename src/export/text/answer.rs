@@ -149,7 +149,8 @@ impl<'a> Answer<'a> {
                 let holder = thread_title(&self.profile.threads[holder]);
                 writeln!(
                     out,
-                    "      held by {holder} in {}",
+                    "      {} by {holder} in {}",
+                    self.profile.code.how_held(stack),
                     self.describe_place(stack)
                 )?;
             }

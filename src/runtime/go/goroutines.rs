@@ -31,6 +31,13 @@ pub struct Goroutines {
 
 impl Goroutines {
     pub fn open(target: Target, placed: &Placed) -> Result<Goroutines, String> {
+        if placed.module.go().is_none() {
+            return Err(
+                "could not list the goroutines, since this Go is not of 1.18 or later as we \
+                know it; /debug/pprof/goroutine?debug=2 lists them"
+                    .into(),
+            );
+        }
         let layout = Layout::find(placed, &Blocks::small(&target)).map_err(|missing| {
             format!("could not list the goroutines, since {missing} was not found in this Go")
         })?;

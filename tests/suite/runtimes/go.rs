@@ -1,7 +1,7 @@
 //! Goroutines.
 
 use super::*;
-use crate::harness::runtimes::go;
+use crate::harness::runtimes::{go, go_program};
 use std::collections::BTreeMap;
 
 const SOURCE: &str = "runtimes/go/scenes.go";
@@ -252,5 +252,31 @@ fn the_time_of_growing_a_stack_is_under_the_function_that_needs_it() {
         let time =
             |stacks: &[&(Vec<String>, f64)]| stacks.iter().map(|(_, time)| time).sum::<f64>();
         assert!(time(&placed) > 10.0 * time(&lost), "{capture}: {lost:?}");
+    }
+}
+
+/// The program would not start with the mark of Go 1.16 on its table of functions, so a core is read.
+#[test]
+fn a_version_that_is_not_known_is_said() {
+    let directory = scratch();
+    let program = directory.path().join("old");
+    let mut bytes = std::fs::read(go_program(STRIPPED)).unwrap();
+    let target = {
+        std::fs::copy(go_program(STRIPPED), &program).unwrap();
+        spawn(servers::attachable(&program).arg("waits")).ready()
+    };
+    let (_directory, core) = crate::cores::gcore(target.pid());
+    drop(target);
+
+    let header = regex::bytes::Regex::new(r"(?-u)[\xf0\xf1]\xff\xff\xff\x00\x00\x01\x08").unwrap();
+    let starts = Vec::from_iter(header.find_iter(&bytes).map(|found| found.start()));
+    starts.into_iter().for_each(|start| bytes[start] = 0xfa);
+    std::fs::remove_file(&program).unwrap();
+    std::fs::write(&program, bytes).unwrap();
+
+    for options in ["", "--tasks"] {
+        let process = dump(format!("{options} --core {}", core.display()));
+        finding(&process, "unknown", "could not list the goroutines");
+        assert!(process["goroutines"].is_null());
     }
 }

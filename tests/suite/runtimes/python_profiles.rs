@@ -79,6 +79,19 @@ fn every_export_has_the_frames() {
         &format!("generates {}:", source("runtimes/busy.py").display()),
     );
 
+    let brief = folded(format!("{} --metric cpu --brief", saved.opened()));
+    let is_direct = |stack: &[String]| stack.windows(2).any(|pair| pair == ["hog", "generates"]);
+    assert!(
+        brief
+            .0
+            .iter()
+            .all(|(stack, _)| !stack.contains(&"generates".into()) || is_direct(stack))
+    );
+    assert!(
+        brief.under("generates.<locals>.<genexpr>") > 0.0
+            && brief.under("_PyEval_EvalFrameDefault") == 0.0
+    );
+
     let profile = saved.summary();
     let frames = list(&finding(&profile, "lock", "the GIL")["frames"]);
     assert!(
