@@ -109,6 +109,11 @@ impl<'a> Blocks<'a> {
         }
     }
 
+    /// From now on, each block is read anew.
+    pub fn forget(&self) {
+        self.kept.take();
+    }
+
     /// What to give to [`Blocks::prefetch`] for another walk like this one.
     pub fn used(&self) -> Vec<u64> {
         self.kept.borrow().used.clone()

@@ -25,6 +25,7 @@ pub struct Task {
     pub stack: Arc<TaskStack>,
 }
 
+#[derive(PartialEq)]
 pub enum TaskState {
     Running,
     /// It waits for a thread.

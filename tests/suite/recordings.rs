@@ -381,3 +381,25 @@ fn version_6_opens_whole() {
             .contains(&"guards::first_then_second")
     );
 }
+
+#[test]
+fn version_7_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(7)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    assert_eq!(profile["totals"]["wall_us"], 25_901_209);
+    assert_eq!(profile["complete"], true);
+
+    let gil = &profile["locks"][0];
+    assert_eq!(gil["kind"], "gil");
+    assert_eq!(gil["wait_us"], 5_005_037);
+    assert!(functions(&gil["waiters"][0]).contains(&"polite"));
+
+    assert_eq!(
+        named(&profile["locks"], "main.ledger")["wait_us"],
+        2_056_971
+    );
+    assert_eq!(list(&profile["tasks"]).len(), 7);
+    assert!(functions(&profile["tasks"][0]).contains(&"main.takeBoth"));
+}

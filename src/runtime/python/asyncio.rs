@@ -20,6 +20,7 @@ use crate::unwind::End;
 use std::sync::Arc;
 
 const MAX_AWAITS: usize = 1024;
+const MAX_REREADINGS: usize = 4;
 const MAX_TASK_WORDS: u64 = 48;
 
 /// The sets of tasks in the module `asyncio.tasks`, each of some versions.
@@ -93,14 +94,44 @@ impl Asyncio<'_> {
         addresses.dedup();
 
         let mut stacks = TaskStacks::default();
-        let tasks = addresses
+        let unconfirmed = addresses
             .into_iter()
             .filter_map(|it| self.task_at(it, &mut stacks));
+        let unconfirmed = Vec::from_iter(unconfirmed);
+
+        self.objects.memory.forget();
+        let tasks = unconfirmed
+            .into_iter()
+            .filter_map(|it| self.confirm(it, &mut stacks));
         let mut tasks: Vec<Task> = tasks.collect();
 
         // This puts Task-9 before Task-10.
         tasks.sort_by_cached_key(|task| (task.name.as_ref().map(String::len), task.name.clone()));
         listing.tasks.append(&mut tasks);
+    }
+
+    /// The loop runs on while a task is read, and may free what the task points to. So a task counts
+    /// once two readings in a row agree. `None` if it has ended meanwhile.
+    fn confirm(&mut self, mut task: Task, stacks: &mut TaskStacks) -> Option<Task> {
+        for _ in 0..MAX_REREADINGS {
+            let again = self.task_at(task.id, stacks)?;
+            if again.name == task.name
+                && again.state == task.state
+                && Arc::ptr_eq(&again.stack, &task.stack)
+            {
+                return Some(again);
+            }
+            task = again;
+            self.objects.memory.forget();
+        }
+
+        Some(Task {
+            name: None,
+            state: TaskState::Runnable,
+            thread: None,
+            stack: stacks.share_awaits(Vec::new(), End::Torn),
+            ..task
+        })
     }
 
     fn tasks_in_sets(&self, module: u64) -> impl Iterator<Item = u64> {
@@ -188,7 +219,9 @@ impl Asyncio<'_> {
             ),
             Progress::Suspended => {
                 let end = self.follow_awaits(&mut frames);
-                let wait = parts.awaited.map(|future| self.wait_of(&frames, future));
+                // A chain is torn because the task has run, so its wait is over.
+                let awaited = parts.awaited.filter(|_| end != End::Torn);
+                let wait = awaited.map(|future| self.wait_of(&frames, future));
                 (
                     wait.map_or(TaskState::Runnable, TaskState::Waiting),
                     None,

@@ -87,3 +87,20 @@ fn tasks_that_pile_up_are_a_finding_of_both_programs() {
         "in wait_for at tasks.py:",
     );
 }
+
+#[test]
+fn tasks_that_come_and_go_get_no_wrong_name_or_wait() {
+    let target = python("tasks.py", "churn");
+    for _ in 0..60 {
+        let process = dump(format!("--tasks {target}"));
+        assert_eq!(named(&process["tasks"], "lock")["wait"]["kind"], "mutex");
+
+        for task in list(&process["tasks"]) {
+            let name = task["name"].as_str().unwrap_or_default();
+            assert!(!name.starts_with("nothing"), "{task}");
+            if name.starts_with("churned") && task["state"] == "waiting" {
+                assert_eq!(task["wait"]["kind"], "condvar", "{task}");
+            }
+        }
+    }
+}
