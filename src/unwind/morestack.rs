@@ -1,8 +1,8 @@
 //! The way from Go's `morestack` back to the goroutine whose stack is being grown.
 //!
 //! `morestack` leaves no link on the system stack. But the function that it calls, `newstack`, keeps a
-//! copy of where the goroutine was: its stack pointer, a return address and its `g`, in that order.
-//! That copy is searched for, so the frames that it gives are marked as guessed.
+//! copy of where the goroutine was: its stack pointer, a return address, its `g`, and at least three
+//! fields that are zero. That copy is searched for, so the frames that it gives are marked as guessed.
 
 use super::go::{GOROUTINE_ADDRESSES, name_in_runtime};
 use super::{CodeMap, End, Frame, Memory, Stack};
@@ -39,7 +39,10 @@ impl Growth {
         let size = morestack.sp.checked_sub(newstack.sp)?.min(MAX_FRAME_SIZE);
         let mut slots = (morestack.sp - size..morestack.sp).step_by(WORD_SIZE as usize);
         slots.find_map(|slot| {
-            let [sp, pc, g] = [0, 1, 2].map(|it| memory.word(slot.wrapping_add(it * WORD_SIZE)));
+            let words = [0, 1, 2, 3, 4, 5].map(|it| memory.word(slot.wrapping_add(it * WORD_SIZE)));
+            let [sp, pc, g, Some(0), Some(0), Some(0)] = words else {
+                return None;
+            };
             let is_elsewhere = |address: Option<u64>| {
                 address.is_some_and(|it| {
                     GOROUTINE_ADDRESSES.contains(&it) && it.abs_diff(slot) > MAX_FRAME_SIZE
@@ -58,7 +61,7 @@ impl Growth {
     /// returns into `goexit`, which has not called it.
     fn returning_to(placed: Placed, pc: u64, sp: u64) -> Option<Growth> {
         let (module, svma) = (&placed.module, placed.svma(pc));
-        let is_root = super::go::is_root(&module.go()?.function(svma)?);
+        let is_root = name_in_runtime(&module.go()?.function(svma)?) == b"goexit";
         let function = match code::call_before(module.elf.bytes_before(svma, LONGEST_CALL), pc) {
             _ if is_root => None,
             Some(Callee::Direct(start)) => Some(Frame {

@@ -29,6 +29,10 @@ pub enum System {
     Go {
         version: String,
     },
+    /// A "t" after the version marks the free-threaded build.
+    Python {
+        version: String,
+    },
     /// The machine itself, with the programs of `make dist` in `directory`.
     Static {
         directory: PathBuf,
@@ -57,6 +61,9 @@ pub static SYSTEM: LazyLock<System> =
         },
         ["gvisor"] => System::Gvisor,
         ["go", version] => System::Go {
+            version: version.into(),
+        },
+        ["python", version] => System::Python {
             version: version.into(),
         },
         ["static"] => System::Static {
@@ -120,6 +127,11 @@ pub(super) fn verify() {
         } => verify_linux(version, *restricted),
         System::Gvisor => {
             super::assert_has(&output_of(&mut Command::new("dmesg")), "Starting gVisor")
+        }
+        System::Python { version } => {
+            let script = "import sys; print('%d.%d%s' % (*sys.version_info[:2], sys.abiflags))";
+            let mut python = Command::new(super::runtimes::python_program());
+            assert_eq!(output_of(python.args(["-c", script])).trim(), version);
         }
         System::Go { version } => {
             super::assert_has(
