@@ -404,7 +404,11 @@ impl<'a> GoFunction<'a> {
         let call_offset = word(entry, format.inline_parent)?;
         let call_site = self.range.start.checked_add(call_offset.into())?;
 
-        let starts_a_name = names.get(name.checked_sub(1)?) == Some(&0);
+        // The first name can be that of an inlined function too. But mere zeros are no entry.
+        let starts_a_name = match name {
+            0 => call_offset != 0,
+            _ => names.get(name - 1) == Some(&0),
+        };
         if !starts_a_name || !self.range.contains(&call_site) {
             return None;
         }

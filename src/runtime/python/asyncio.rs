@@ -218,7 +218,11 @@ impl Asyncio<'_> {
                 End::TaskRuns,
             ),
             Progress::Suspended => {
-                let end = self.follow_awaits(&mut frames);
+                let mut end = self.follow_awaits(&mut frames);
+                if parts.awaited.is_some() && !frames.last().is_some_and(|it| self.can_await(it)) {
+                    end = End::Torn;
+                }
+
                 // A chain is torn because the task has run, so its wait is over.
                 let awaited = parts.awaited.filter(|_| end != End::Torn);
                 let wait = awaited.map(|future| self.wait_of(&frames, future));
@@ -278,6 +282,12 @@ impl Asyncio<'_> {
             }
         }
         End::Root
+    }
+
+    /// A frame that has returned has nothing on its stack. One that yields a future itself need not have.
+    fn can_await(&self, frame: &PythonFrame) -> bool {
+        let used = frame.used_slots(&self.objects);
+        used > Some(frame.code.variables) || frame.code.short_name() == "__await__"
     }
 
     /// It is on the top of the frame's stack, or from 3.15 on just under that.
