@@ -223,7 +223,12 @@ impl Watch {
         // The calls that these last stops cut never return, so they are not reported. The crashed
         // thread is the first to be let go, so that the others get no further.
         let cuts = super::cuts::take_new();
-        let mut held = vec![Stopped::new(signal.tid, signal.number, Instant::now())];
+        let mut held = vec![Stopped::new(
+            signal.tid,
+            signal.number,
+            Instant::now(),
+            &self.watchdog,
+        )];
         held.extend(self.stop_others(signal.tid));
         super::cuts::replace_new(cuts);
 
@@ -257,7 +262,7 @@ impl Watch {
                     Some(_) => 0,
                     None => return true,
                 };
-                held.push(Stopped::new(tid, signal, began));
+                held.push(Stopped::new(tid, signal, began, &self.watchdog));
                 false
             });
             std::thread::sleep(POLL_INTERVAL);

@@ -1,17 +1,17 @@
 //! A stopped thread is a guard: dropping it resumes the thread.
 
 use super::repair;
+use super::tracer::Watchdog;
 use crate::arch::syscall::Syscall;
 use crate::arch::{OtherRegisters, Registers};
 use crate::sys::{self, Tid};
-use std::cell::{Cell, RefCell};
+use std::cell::Cell;
 use std::io;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-// The kernel ties a tracee to the thread that seized it, so these belong to one tracer thread too.
+// The kernel ties a tracee to the thread that seized it, so this belongs to one tracer thread too.
 thread_local! {
-    /// Threads that were killed while this tracer held them.
-    static KILLED: RefCell<Vec<Tid>> = const { RefCell::new(Vec::new()) };
     /// How many threads this tracer holds.
     static HELD: Cell<usize> = const { Cell::new(0) };
 }
@@ -19,12 +19,6 @@ thread_local! {
 /// Whether the calling tracer holds a stopped thread.
 pub(super) fn is_any_held() -> bool {
     HELD.get() != 0
-}
-
-/// The threads that were killed while the calling tracer held them, since the last call. They stay
-/// zombies until they are reaped.
-pub(super) fn take_killed() -> Vec<Tid> {
-    KILLED.take()
 }
 
 /// A thread that we hold. Its system call has already been repaired, or recorded as cut.
@@ -38,10 +32,11 @@ pub struct Stopped {
     signal: i32,
     /// The earliest time at which it can have stopped.
     since: Instant,
+    watchdog: Arc<Watchdog>,
 }
 
 impl Stopped {
-    pub(super) fn new(tid: Tid, signal: i32, since: Instant) -> Stopped {
+    pub(super) fn new(tid: Tid, signal: i32, since: Instant, watchdog: &Arc<Watchdog>) -> Stopped {
         let registers = read_registers(tid);
         let returning = registers
             .as_ref()
@@ -60,6 +55,7 @@ impl Stopped {
             returning,
             signal,
             since,
+            watchdog: Arc::clone(watchdog),
         }
     }
 
@@ -86,10 +82,10 @@ impl Drop for Stopped {
     fn drop(&mut self) {
         HELD.set(HELD.get().saturating_sub(1));
 
-        // A detach fails only for a thread that was killed, and that one waits for us to reap it.
-        if let Err(error) = sys::ptrace::detach(self.tid, self.signal) {
-            log::debug!("cannot detach from thread {}: {error}", self.tid);
-            KILLED.with_borrow_mut(|killed| killed.push(self.tid));
+        // A detach fails only for a thread that was killed, and the watchdog has yet to reap that.
+        match sys::ptrace::detach(self.tid, self.signal) {
+            Ok(()) => self.watchdog.stop_reaping(self.tid),
+            Err(error) => log::debug!("cannot detach from thread {}: {error}", self.tid),
         }
     }
 }

@@ -76,6 +76,7 @@ impl Stops {
 
         sys::ptrace::seize(tid)?;
         let asked_at = Instant::now();
+        self.reap_on_exit(tid);
         interrupt(process, tid);
 
         // If other stops are outstanding, this thread is likely to wait for a CPU as they do, and
@@ -87,7 +88,7 @@ impl Stops {
         };
         loop {
             if let Some(Event::Stopped { signal }) = sys::wait::peek(tid) {
-                return Ok(Some(Stopped::new(tid, signal, asked_at)));
+                return Ok(Some(Stopped::new(tid, signal, asked_at, &self.watchdog)));
             }
             if asked_at.elapsed() >= spin {
                 break;
@@ -95,7 +96,6 @@ impl Stops {
         }
 
         self.asked.insert(tid, asked_at);
-        self.reap_on_exit(tid);
         Ok(None)
     }
 
@@ -113,9 +113,6 @@ impl Stops {
     )]
     pub fn next(&mut self) -> Option<Stopped> {
         self.watchdog.beat();
-        for tid in stopped::take_killed() {
-            self.reap_on_exit(tid);
-        }
         if self.expects_none() {
             return None;
         }
@@ -125,13 +122,12 @@ impl Stops {
             self.none_stopped_at = now;
             return None;
         };
-        self.watchdog.stop_reaping(tid);
 
         let since = match self.asked.remove(&tid) {
             Some(asked_at) => asked_at.max(self.none_stopped_at),
             None => self.none_stopped_at,
         };
-        Some(Stopped::new(tid, signal, since))
+        Some(Stopped::new(tid, signal, since, &self.watchdog))
     }
 
     fn find_stop(&mut self) -> Option<(Tid, Event)> {
@@ -240,4 +236,36 @@ fn interrupt(process: &Process, tid: Tid) {
 
 fn can_still_stop(tid: Tid) -> bool {
     sys::wait::peek(tid) != Some(Event::Exited) && tracer::thread_exists(tid)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use rustix::process::{Pid, Signal, kill_process};
+    use std::io::BufRead;
+    use std::process::{Command, Stdio};
+
+    /// An `exec` kills the other threads, and waits until they are reaped. Meanwhile the tracer's
+    /// next seize waits for the `exec`.
+    #[test]
+    fn a_thread_that_is_killed_while_we_hold_it_is_reaped_without_the_tracer() {
+        let mut shell = Command::new("sh")
+            .args(["-c", "sleep 600 & echo $!; wait"])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let mut lines = io::BufReader::new(shell.stdout.take().unwrap()).lines();
+        let pid: Tid = lines.next().unwrap().unwrap().parse().unwrap();
+
+        let traced = tracer::trace(pid, move |watchdog| {
+            let mut stops = Stops::new(watchdog);
+            let mut held = stops.ask(&Process::open(pid).unwrap(), pid).unwrap();
+            while held.is_none() {
+                held = stops.next();
+            }
+            kill_process(Pid::from_raw(pid).unwrap(), Signal::KILL).unwrap();
+            shell.wait().unwrap()
+        });
+        assert!(traced.unwrap().success());
+    }
 }

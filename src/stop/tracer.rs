@@ -27,7 +27,7 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub struct Watchdog {
     has_beaten: AtomicBool,
-    /// Threads that are seized and not held.
+    /// The threads that are seized, whether they have stopped or not.
     to_reap: Mutex<FxHashSet<Tid>>,
 }
 
