@@ -17,6 +17,7 @@ pub mod inject;
 pub mod inspect;
 pub mod logging;
 mod manual;
+pub mod memory;
 pub mod model;
 pub mod module;
 pub mod perf;

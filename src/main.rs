@@ -6,11 +6,12 @@ use rstack_tools::cli::{self, FrameOptions, SearchOptions, ThreadOptions};
 use rstack_tools::dump::progress::History;
 use rstack_tools::dump::text::{Grouping, Look, Printer};
 use rstack_tools::dump::{self, Dump, Dumper};
+use rstack_tools::memory::{Progress, Report};
 use rstack_tools::target::{self, CorePaths, Process};
 use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
 use rstack_tools::{Error, Result, logging, stdout, sys};
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -39,6 +40,11 @@ struct Arguments {
     /// List the goroutines, asyncio tasks and tokio tasks in place of the threads. It stops none
     #[arg(long)]
     tasks: bool,
+    /// Say what the memory is and who holds it, in place of the threads. It pauses the process only
+    /// with --consistent; with --repeat it says what grows
+    #[arg(long, conflicts_with_all = ["group", "tasks", "on_crash", "names_only", "kernel", "check"])]
+    #[arg(conflicts_with_all = ["depth", "args", "locals", "registers", "stack_usage", "ThreadOptions"])]
+    memory: bool,
     /// Their descendants too. --group then groups across processes
     #[arg(long, conflicts_with = "core")]
     children: bool,
@@ -164,10 +170,11 @@ impl Arguments {
         }
     }
 
-    /// Whether `--print` is given without any option that is about threads.
+    /// Whether `--print` is given without any option that is about threads or memory.
     fn only_prints(&self) -> bool {
         let values = &self.values;
-        let is_about_threads = self.group
+        let is_about_more = self.group
+            || self.memory
             || self.tasks
             || self.on_crash
             || self.consistent
@@ -179,7 +186,7 @@ impl Arguments {
             || values.locals
             || values.registers
             || values.stack_usage;
-        !values.print.is_empty() && !is_about_threads
+        !values.print.is_empty() && !is_about_more
     }
 
     fn dump_options(&self) -> dump::Options {
@@ -192,6 +199,7 @@ impl Arguments {
             consistent: self.consistent,
             kernel: self.kernel,
             tasks: self.tasks,
+            memory: (self.memory).then(|| Arc::new(Progress::new(|line| cli::tell(PROGRAM, line)))),
             variables: WantedVariables {
                 arguments: self.values.args || (self.on_crash && !self.names_only),
                 locals: self.values.locals,
@@ -200,7 +208,7 @@ impl Arguments {
             stack_usage: self.values.stack_usage,
             expressions: self.values.print.clone(),
             ownership: self.frames.ownership(),
-            skips_threads: self.only_prints(),
+            skips_threads: self.memory || self.only_prints(),
         }
     }
 
@@ -325,6 +333,8 @@ struct Series<'a> {
     arguments: &'a Arguments,
     start: Instant,
     history: History,
+    /// The first report on the memory of each process, and when it was made.
+    first_memory: HashMap<sys::Tid, (Report, Instant)>,
     /// The warnings and errors that have been printed.
     told: HashSet<String>,
 }
@@ -335,6 +345,7 @@ impl Series<'_> {
             arguments,
             start: Instant::now(),
             history: History::default(),
+            first_memory: HashMap::new(),
             told: HashSet::new(),
         }
     }
@@ -344,6 +355,7 @@ impl Series<'_> {
     fn review(&mut self, dump: &mut Dump) {
         if self.arguments.repeat > 1 {
             self.history.add(dump);
+            self.compare_memory(dump);
         }
 
         // An id that belongs to one of several processes is no error in the others.
@@ -355,6 +367,18 @@ impl Series<'_> {
             dump.require_deadlock_check();
         }
         dump.diagnose();
+    }
+
+    fn compare_memory(&mut self, dump: &mut Dump) {
+        for dumped in &mut dump.processes {
+            let (pid, Some(report)) = (dumped.process.pid(), &mut dumped.memory) else {
+                continue;
+            };
+            match self.first_memory.get(&pid) {
+                Some((first, time)) => report.compare_with(first, time.elapsed().as_secs_f64()),
+                None => _ = (self.first_memory).insert(pid, (report.clone(), Instant::now())),
+            }
+        }
     }
 
     /// Writes the dump that has this number, from 1, and was begun at this time.
@@ -383,7 +407,7 @@ impl Series<'_> {
         writeln!(out, "{gap}Dump {number} of {repeat}, at {seconds:.1} s\n")?;
         let mut printer = Printer::new(out, dump, &look);
         printer.stacks()?;
-        if number == repeat {
+        if number == repeat && !self.arguments.memory {
             printer.progress(&self.history, repeat as usize, seconds)?;
         }
         Ok(())

@@ -7,6 +7,7 @@ use crate::analysis::findings::FindingKind;
 use crate::inspect::ThreadWait;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Route, Sign, Wait};
+use crate::memory;
 use crate::model::record;
 use crate::module::ModuleId;
 use crate::stop::cuts::Cut;
@@ -104,6 +105,8 @@ pub struct ProcessDump {
     pub capture: Option<record::Capture>,
     /// The system calls that our stops cut short.
     pub cuts: Vec<Cut>,
+    /// What `--memory` has found.
+    pub memory: Option<memory::Report>,
     pub(super) tasks: Tasks,
     pub(super) evaluations: Vec<Evaluation>,
     /// There are none before [`Dump::diagnose`].
@@ -140,6 +143,7 @@ impl ProcessDump {
             is_consistent: None,
             capture: None,
             cuts: Vec::new(),
+            memory: None,
             tasks: Tasks::default(),
             evaluations: Vec::new(),
         }

@@ -102,6 +102,12 @@ impl Finder<'_> {
             self.scarce_descriptors(),
         ];
         findings.extend(mild.into_iter().flatten());
+        let of_memory = self
+            .dumped
+            .memory
+            .iter()
+            .flat_map(|it| it.findings.iter().cloned());
+        findings.extend(of_memory.map(|(kind, text)| finding(kind, text, None)));
         findings.extend(task_findings::of(&self.dumped.tasks, self.ownership()));
         findings.extend(
             self.unknowns()

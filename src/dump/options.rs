@@ -1,10 +1,12 @@
 //! What a dump is to show, and what it may do to the target for that.
 
 use crate::capture::{Choice, Settings};
+use crate::memory::Progress;
 use crate::model::filter::ThreadFilter;
 use crate::symbol::ownership::Ownership;
 use crate::value::WantedVariables;
 use crate::value::expression::Expression;
+use std::sync::Arc;
 
 /// Most fields are the options of rstack that have the same names.
 #[derive(Clone, Default)]
@@ -17,12 +19,14 @@ pub struct Options {
     pub consistent: bool,
     pub kernel: bool,
     pub tasks: bool,
+    /// The memory is to be explained, and this is told how far that has come.
+    pub memory: Option<Arc<Progress>>,
     pub variables: WantedVariables,
     pub registers: bool,
     pub stack_usage: bool,
     pub expressions: Vec<Expression>,
     pub ownership: Ownership,
-    /// Only the expressions are wanted, so no thread is looked at.
+    /// Only the expressions or the memory are wanted, so no thread is looked at.
     pub skips_threads: bool,
 }
 

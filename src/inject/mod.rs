@@ -47,6 +47,7 @@ mod bpf;
 mod code;
 mod free_stack;
 mod gadgets;
+pub mod held;
 mod location;
 pub mod moment;
 pub mod seccomp;

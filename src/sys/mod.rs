@@ -18,6 +18,7 @@ pub mod perf;
 pub mod ptrace;
 pub mod shared;
 pub mod signal;
+pub mod spare_memory;
 pub mod stable;
 pub mod tracefs;
 pub mod wait;

@@ -21,6 +21,7 @@ const ENTRY_BYTES: usize = 8;
 
 /// The bits of an entry.
 const PM_MMAP_EXCLUSIVE: u64 = 1 << 56;
+const PM_GUARD_REGION: u64 = 1 << 58;
 const PM_FILE: u64 = 1 << 61;
 const PM_SWAP: u64 = 1 << 62;
 const PM_PRESENT: u64 = 1 << 63;
@@ -59,6 +60,15 @@ pub enum Pages {
     /// Not those of a file or of shared memory. A page of a private file mapping is anonymous once
     /// it is written to.
     Anonymous,
+}
+
+/// Where the contents of a page are.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum PageState {
+    /// It has never been touched, or only its file has it.
+    Absent,
+    Resident,
+    Swapped,
 }
 
 /// The open `pagemap` file of a process.
@@ -122,13 +132,10 @@ impl Pagemap {
         runs: &mut Vec<Range<u64>>,
     ) -> io::Result<u64> {
         let page = page_size();
-        let mut entries = vec![[0; ENTRY_BYTES]; ((range.end - range.start) / page) as usize];
-        let offset = range.start / page * ENTRY_BYTES as u64;
-        self.0.read_exact_at(entries.as_flattened_mut(), offset)?;
+        let entries = self.entries(range.clone())?;
 
         let mut private_bytes = 0;
-        for (entry, address) in entries.into_iter().zip(range.step_by(page as usize)) {
-            let entry = u64::from_ne_bytes(entry);
+        for (entry, address) in entries.zip(range.step_by(page as usize)) {
             if entry & (PM_PRESENT | PM_SWAP) == 0 {
                 continue;
             }
@@ -146,5 +153,27 @@ impl Pagemap {
             }
         }
         Ok(private_bytes)
+    }
+
+    /// The state of each page of a range.
+    pub fn states(&self, range: Range<u64>) -> io::Result<Vec<PageState>> {
+        let state = |entry: u64| {
+            if entry & PM_PRESENT != 0 {
+                PageState::Resident
+            } else if entry & (PM_SWAP | PM_GUARD_REGION) == PM_SWAP {
+                PageState::Swapped
+            } else {
+                PageState::Absent
+            }
+        };
+        Ok(self.entries(range)?.map(state).collect())
+    }
+
+    fn entries(&self, range: Range<u64>) -> io::Result<impl Iterator<Item = u64>> {
+        let page = page_size();
+        let mut entries = vec![[0; ENTRY_BYTES]; ((range.end - range.start) / page) as usize];
+        let offset = range.start / page * ENTRY_BYTES as u64;
+        self.0.read_exact_at(entries.as_flattened_mut(), offset)?;
+        Ok(entries.into_iter().map(u64::from_ne_bytes))
     }
 }

@@ -44,6 +44,16 @@ fn set_disposition(signal: i32, disposition: Disposition) {
     unsafe { libc::signal(signal, disposition as libc::sighandler_t) };
 }
 
+/// Whether a signal that would end us is waiting to be unblocked.
+pub fn is_ending_pending() -> bool {
+    let mut pending = set_of(&[]);
+    // SAFETY: the calls write to that set, or read it.
+    unsafe {
+        libc::sigpending(&mut pending);
+        (ENDING.iter()).any(|&signal| libc::sigismember(&pending, signal) == 1)
+    }
+}
+
 /// Keeps signals pending, for the calling thread and the threads that it starts, until dropped.
 pub struct Blocked {
     before: libc::sigset_t,

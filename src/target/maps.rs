@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::ops::Range;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 /// What the kernel appends to the path of a file that has been removed or replaced.
@@ -29,6 +29,23 @@ pub struct Mapping {
     pub path: PathBuf,
     /// The path no longer leads to this file.
     pub deleted: bool,
+}
+
+impl Mapping {
+    /// Whether it must not be read. Reading a device's memory can act on the device. `[vdso]`,
+    /// `[vvar]` and `[vsyscall]` are the kernel's.
+    pub fn is_special(&self) -> bool {
+        let is_device = self.path.starts_with("/dev") && !self.is_shared_memory();
+        is_device || self.path.as_os_str().as_bytes().starts_with(b"[v")
+    }
+
+    /// Whether it is memory that has a file only so that processes can share it.
+    pub fn is_shared_memory(&self) -> bool {
+        let path = self.path.as_os_str().as_bytes();
+        ["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV"]
+            .iter()
+            .any(|prefix| path.starts_with(prefix.as_bytes()))
+    }
 }
 
 /// Parses the file, leaving out lines that make no sense. The result is sorted and free of

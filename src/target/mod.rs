@@ -20,6 +20,7 @@ pub mod pthread;
 pub mod resident;
 mod shortage;
 mod signal;
+pub mod smaps;
 mod source;
 pub mod stack;
 mod status;

@@ -263,7 +263,7 @@ impl Process {
     }
 
     /// The address of the C library's control block for the thread. It needs no stop.
-    pub(super) fn thread_pointer(&self, tid: Tid) -> Option<u64> {
+    pub fn thread_pointer(&self, tid: Tid) -> Option<u64> {
         self.source.thread_pointer(tid)
     }
 }

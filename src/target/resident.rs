@@ -8,6 +8,7 @@
 
 use super::maps::Mapping;
 use super::process::Process;
+use super::smaps::{self, Usage};
 use crate::sys::page_size;
 use crate::sys::pagemap::{Pagemap, Pages};
 use rustc_hash::FxHashMap;
@@ -204,34 +205,11 @@ fn is_large(range: &Range<u64>) -> bool {
 }
 
 fn read_sizes(process: &Process) -> FxHashMap<u64, u64> {
-    let smaps = process
-        .read_thread_file(process.live_thread(), "smaps")
+    let usages = smaps::read(process)
         .inspect_err(|error| log::debug!("process {}: cannot read smaps: {error}", process.pid()))
         .unwrap_or_default();
-    parse_sizes(&smaps)
-}
-
-/// `smaps` has a line as in `maps` for each mapping, followed by lines such as `Rss: 4 kB`.
-fn parse_sizes(smaps: &[u8]) -> FxHashMap<u64, u64> {
-    const COUNTED: [&str; 4] = ["Rss:", "Swap:", "Shared_Hugetlb:", "Private_Hugetlb:"];
-    let mut sizes = FxHashMap::default();
-    let mut start = 0;
-
-    for line in String::from_utf8_lossy(smaps).lines() {
-        let mut words = line.split_ascii_whitespace();
-        let first = words.next().unwrap_or_default();
-
-        if let Some((digits, _)) = first.split_once('-')
-            && let Ok(address) = u64::from_str_radix(digits, 16)
-        {
-            start = address;
-        } else if COUNTED.contains(&first)
-            && let Some(Ok(kib)) = words.next().map(str::parse::<u64>)
-        {
-            *sizes.entry(start).or_default() += kib << 10;
-        }
-    }
-    sizes
+    let size = |(range, usage): (Range<u64>, Usage)| (range.start, usage.resident + usage.swap);
+    usages.into_iter().map(size).collect()
 }
 
 #[cfg(test)]

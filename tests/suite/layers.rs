@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 30] = [
+const LAYERS: [&str; 31] = [
     "sys",
     "text",
     "logging",
@@ -30,6 +30,7 @@ const LAYERS: [&str; 30] = [
     "heap",
     "profile",
     "analysis",
+    "memory",
     "stdout",
     "recording",
     "export",

@@ -19,6 +19,7 @@ mod layers;
 mod locks;
 mod log;
 mod manual;
+mod memory;
 mod names;
 mod numbers;
 mod platforms;

@@ -190,6 +190,10 @@ fn a_picked_process_has_its_leak_found_exported_and_reopened() {
     until("the hooks are out", || {
         heap::hooked_words(target.pid()) == 0
     });
+    terminal.press(&["o"]);
+    terminal.shows_all(&["The memory of process", "Who holds it", "-> map node"]);
+    terminal.press(&["Escape"]);
+    terminal.shows("Stopped. Heap");
     terminal.press(&["d"]);
     terminal.shows("detached");
     terminal.press(&["q"]);

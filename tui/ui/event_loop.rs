@@ -291,6 +291,10 @@ impl<'a> Ui<'a> {
                 let catalog = Arc::clone(&self.source.catalog);
                 self.start_job(move || jobs::stack_with_arguments(pid, tid, &catalog));
             }
+            Action::Memory(pid) => {
+                let (catalog, progress) = (Arc::clone(&self.source.catalog), self.jobs.progress());
+                self.start_job(move || jobs::explain_memory(pid, &catalog, &progress));
+            }
             Action::Quit | Action::Suspend | Action::Redraw | Action::Export(..) => {}
         }
     }

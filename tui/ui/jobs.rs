@@ -3,8 +3,10 @@
 
 use super::data::summary::{Summary, select_base};
 use rstack_tools::export::{self, Choices, Format, Selection};
+use rstack_tools::memory::{self, Progress};
 use rstack_tools::module::Catalog;
 use rstack_tools::profile::Profile;
+use rstack_tools::symbol::Symbolizer;
 use rstack_tools::sys::{Tid, signal};
 use rstack_tools::target::Process;
 use rstack_tools::{Result, dump, text};
@@ -47,6 +49,12 @@ impl Jobs {
         Ok(())
     }
 
+    /// Lets a job show how far it has come.
+    pub fn progress(&self) -> Progress {
+        let sender = self.sender.clone();
+        Progress::new(move |line| _ = sender.send(Outcome::Message(line)))
+    }
+
     /// The outcomes that have come since the last call.
     pub fn finished(&self) -> impl Iterator<Item = Outcome> {
         self.outcomes.try_iter()
@@ -86,6 +94,27 @@ pub fn stack_with_arguments(pid: Tid, tid: Tid, catalog: &Arc<Catalog>) -> Resul
     let lines = dump::frames_with_arguments(&process, tid, catalog)?;
     Ok(Outcome::Text {
         title: format!("LWP {tid}, a moment ago"),
+        lines,
+    })
+}
+
+/// As `rstack --memory`. It stops nothing.
+pub fn explain_memory(pid: Tid, catalog: &Arc<Catalog>, progress: &Progress) -> Result<Outcome> {
+    let process = Arc::new(Process::open(pid)?);
+    let (mut symbols, options) = (Symbolizer::for_values(), memory::Options::default());
+    let report = memory::explain(&process, catalog, &mut symbols, options, progress)?;
+
+    let mut lines = Vec::new();
+    for (kind, finding) in &report.findings {
+        lines.push(format!("{} {}", kind.label(), text::printable(finding)));
+    }
+    for section in memory::text::sections(&report) {
+        lines.extend((!lines.is_empty()).then(String::new));
+        lines.push(section.heading);
+        lines.extend(section.lines);
+    }
+    Ok(Outcome::Text {
+        title: format!("The memory of process {pid}, a moment ago"),
         lines,
     })
 }

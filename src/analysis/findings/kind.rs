@@ -10,6 +10,8 @@ pub enum FindingKind {
     Stall,
     Lock,
     Growing,
+    /// What a large part of the memory is, and who holds it.
+    Memory,
     Descriptors,
     Starved,
     Hot,
@@ -28,6 +30,7 @@ impl FindingKind {
             FindingKind::Stall => "stall",
             FindingKind::Lock => "lock",
             FindingKind::Growing => "growing",
+            FindingKind::Memory => "memory",
             FindingKind::Descriptors => "descriptors",
             FindingKind::Starved => "starved",
             FindingKind::Hot => "hot",

@@ -11,6 +11,7 @@ use super::stack::NamedStack;
 use super::{holders, shortfalls, sleepers};
 use crate::capture::Capture;
 use crate::inspect::Inspector;
+use crate::memory;
 use crate::module::{AddressSpace, Catalog};
 use crate::runtime::Scripts;
 use crate::stop::cuts;
@@ -57,7 +58,7 @@ struct ThreadsRead {
 impl Dumper {
     pub fn new(options: Options, catalog: Arc<Catalog>) -> Dumper {
         let wants_values = options.wants_variables() || !options.expressions.is_empty();
-        let symbolizer = if wants_values {
+        let symbolizer = if wants_values || options.memory.is_some() {
             Symbolizer::for_values()
         } else {
             Symbolizer::new(options.names_only)
@@ -123,6 +124,20 @@ impl Dumper {
         warnings: &mut Vec<String>,
     ) -> Result<ProcessDump> {
         process.check_access()?;
+        if let Some(progress) = &self.options.memory {
+            let options = memory::Options {
+                consistent: self.options.consistent,
+                budget: None,
+            };
+            let symbols = self.inspector.symbolizer();
+            let report = memory::explain(process, &self.catalog, symbols, options, progress)?;
+            return Ok(ProcessDump {
+                is_consistent: options.consistent.then_some(report.consistent),
+                cuts: cuts::take_new(),
+                memory: Some(report),
+                ..ProcessDump::new(process, Vec::new())
+            });
+        }
         if self.options.skips_threads {
             return Ok(ProcessDump::new(process, Vec::new()));
         }

@@ -77,6 +77,8 @@ struct ProcessJson<'a> {
     signal: Optional<Value>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     values: Vec<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    memory: Option<&'a crate::memory::Report>,
     modules: &'a [ModuleRecord],
     deadlocks: Vec<&'a Deadlock>,
     likely_deadlocks: Vec<&'a Deadlock>,
@@ -103,6 +105,7 @@ impl<'a> ProcessJson<'a> {
             command: &dumped.command,
             title: dumped.title.as_deref(),
             findings: dumped.findings.iter().map(finding_json).collect(),
+            memory: dumped.memory.as_ref(),
             consistent: dumped.is_consistent,
             capture: dumped.capture,
             cut_calls: dumped.cuts.len(),

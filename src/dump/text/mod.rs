@@ -4,6 +4,7 @@
 //! through [`printable`], so that it cannot control the terminal.
 
 mod look;
+mod memory;
 mod stack;
 mod style;
 mod tasks;
@@ -66,6 +67,10 @@ impl<'a> Printer<'a> {
     /// findings.
     pub fn stacks(&mut self) -> Result<()> {
         let dump = self.dump;
+        if dump.processes.iter().any(|it| it.memory.is_some()) {
+            return self.memories();
+        }
+
         let has_tasks = dump.processes.iter().any(|it| it.tasks.are_shown());
         if self.look.grouping == Grouping::AcrossProcesses && !has_tasks {
             for dumped in &dump.processes {
@@ -86,7 +91,7 @@ impl<'a> Printer<'a> {
         for cycle in &dump.likely_deadlocks {
             self.deadlock("Likely deadlock", cycle)?;
         }
-        self.findings()
+        self.findings(&dump.processes)
     }
 
     fn process(&mut self, dumped: &ProcessDump, is_first: bool) -> Result<()> {

@@ -50,14 +50,9 @@ impl Printer<'_> {
 
     /// Crashes and deadlocks have been told at length. What several processes cannot tell is said
     /// once.
-    pub(super) fn findings(&mut self) -> Result<()> {
+    pub(super) fn findings(&mut self, processes: &[ProcessDump]) -> Result<()> {
         let mut findings = Vec::new();
-        for finding in self
-            .dump
-            .processes
-            .iter()
-            .flat_map(|dumped| &dumped.findings)
-        {
+        for finding in processes.iter().flat_map(|dumped| &dumped.findings) {
             let is_told = matches!(finding.kind, FindingKind::Crash | FindingKind::Deadlock);
             if !is_told && !findings.contains(&(finding.kind, &finding.text)) {
                 findings.push((finding.kind, &finding.text));
@@ -69,7 +64,7 @@ impl Printer<'_> {
             writeln!(self.out, "\n{}", self.paint(BOLD, "Findings"))?;
         }
         for (kind, text) in findings {
-            let style = if kind == FindingKind::Unknown {
+            let style = if matches!(kind, FindingKind::Memory | FindingKind::Unknown) {
                 BOLD
             } else {
                 RED

@@ -7,30 +7,15 @@ use crate::target::Process;
 use crate::target::maps::Mapping;
 use std::fs::File;
 use std::ops::Range;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 
 const CHUNK_SIZE: usize = 1 << 20;
 const WORD: usize = size_of::<u64>();
 
-/// Whether a mapping must not be read. Reading a device's memory can act on the device. `[vdso]`,
-/// `[vvar]` and `[vsyscall]` are the kernel's.
-pub fn is_special(mapping: &Mapping) -> bool {
-    let is_device = mapping.path.starts_with("/dev") && !is_shared_memory(mapping);
-    is_device || mapping.path.as_os_str().as_bytes().starts_with(b"[v")
-}
-
-fn is_shared_memory(mapping: &Mapping) -> bool {
-    let path = mapping.path.as_os_str().as_bytes();
-    ["/dev/shm/", "/dev/zero", "/memfd:", "/SYSV"]
-        .iter()
-        .any(|prefix| path.starts_with(prefix.as_bytes()))
-}
-
 /// The pages that the program may have written to. What it may do with them now says nothing:
 /// tables are made read-only once they are filled, and secrets are kept without any access.
 pub fn written_pages(mapping: &Mapping) -> Pages {
-    if mapping.writable || is_shared_memory(mapping) {
+    if mapping.writable || mapping.is_shared_memory() {
         Pages::All
     } else {
         Pages::Anonymous

@@ -11,7 +11,6 @@ mod pause;
 mod pointers;
 mod ranges;
 mod stacks;
-mod threads;
 mod verdict;
 
 pub use pause::{Scan, scan};

@@ -5,8 +5,8 @@ use super::in_kernel::KernelObjects;
 use super::memory::{self, MemoryReader};
 use super::pointers::{Granules, Pointers};
 use super::stacks::PausedStack;
-use super::threads::{HeldThreads, Sleepers, ThreadState};
 use crate::arch::REGISTER_COUNT;
+use crate::inject::held::{HeldThreads, Sleepers, ThreadState};
 use crate::model::heap::Doubt;
 use crate::stop::Watchdog;
 use crate::sys;
@@ -84,7 +84,7 @@ fn scanned<'a>(
 ) -> impl Iterator<Item = &'a Mapping> {
     mappings
         .iter()
-        .filter(|mapping| !skipped.contains(&mapping.range.start) && !memory::is_special(mapping))
+        .filter(|mapping| !skipped.contains(&mapping.range.start) && !mapping.is_special())
 }
 
 /// What every round of a scan needs.

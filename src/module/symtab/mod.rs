@@ -234,6 +234,11 @@ impl SymbolTable {
         self.named(name.as_bytes()).next().is_some()
     }
 
+    /// The symbol of something that the module has itself, as opposed to a stub for it.
+    pub fn defined(&self, name: &str) -> Option<Symbol<'_>> {
+        (self.named(name.as_bytes())).find(|symbol| symbol.binding != Binding::Stub)
+    }
+
     pub fn named(&self, name: &[u8]) -> impl Iterator<Item = Symbol<'_>> {
         // Comparing the start is far cheaper than finding the end of each symbol's name.
         self.all().filter(move |symbol| {

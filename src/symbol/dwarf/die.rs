@@ -224,6 +224,15 @@ impl Die {
             .into_iter()
             .flat_map(move |expression| expression.operations(encoding).map_while(Result::ok))
     }
+
+    /// Where a global or static variable is.
+    pub fn fixed_address(&self) -> Option<Svma> {
+        match self.location_operations().next()? {
+            Operation::Address { address } => Some(Svma(address)),
+            Operation::AddressIndex { index } => self.unit().address(index).ok().map(Svma),
+            _ => None,
+        }
+    }
 }
 
 /// These methods are for entries that describe a function.

@@ -116,6 +116,13 @@ impl Type {
         self.name.split('<').next().unwrap_or_default()
     }
 
+    /// The entry for one of a template's type arguments.
+    pub fn type_argument(&self, index: usize) -> Option<Die> {
+        let mut children = self.die.as_ref()?.children();
+        children.retain(|child| child.tag() == dw::DW_TAG_template_type_parameter);
+        type_of(children.get(index)?)
+    }
+
     pub fn is_signed(&self) -> bool {
         match &self.kind {
             Kind::Integer { is_signed } | Kind::Character { is_signed } => *is_signed,
@@ -160,7 +167,7 @@ impl Type {
 }
 
 /// The entry for the type of a variable or member, or for the type that another is made from.
-fn type_of(die: &Die) -> Option<Die> {
+pub fn type_of(die: &Die) -> Option<Die> {
     die.holder_of(dw::DW_AT_type)?.follow(dw::DW_AT_type)
 }
 

@@ -20,6 +20,8 @@ pub enum Action {
     Export(Format, PathBuf),
     /// Show a thread's stack with arguments. The ids are the process's, then the thread's.
     Arguments(Tid, Tid),
+    /// Show what a process's memory is, and who holds it.
+    Memory(Tid),
 }
 
 pub fn has_control(key: KeyEvent) -> bool {

@@ -34,7 +34,7 @@ pub const HELP: [(&str, &str); 22] = [
     ("b", "turn the tree bottom-up or top-down"),
     ("w, z", "whole or short names; fold or unfold libraries"),
     ("a", "the selected thread's stack now, with arguments"),
-    ("H", "start or stop tracking the heap"),
+    ("H, o", "track the heap, or stop; explain its old blocks"),
     ("e", "export what is shown"),
     ("Space", "pause the display; sampling goes on"),
     ("d", "detach, and keep looking at the data"),
@@ -103,12 +103,13 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         KeyCode::Char('b') => invert_tree(state),
         KeyCode::Char(' ') => state.is_paused = !state.is_paused,
 
-        KeyCode::Char('d' | 'H' | 'a') if !state.is_attached() => {
+        KeyCode::Char('d' | 'H' | 'a' | 'o') if !state.is_attached() => {
             state.message = Some("That needs a process that rtop is attached to".into());
         }
         KeyCode::Char('d') => return Some(Action::Detach),
         KeyCode::Char('H') => state.overlay = Some(Overlay::ConfirmHeap),
         KeyCode::Char('a') => return ask_for_arguments(state),
+        KeyCode::Char('o') => return ask_for_memory(state),
         _ => {}
     }
     None
@@ -224,4 +225,14 @@ fn ask_for_arguments(state: &mut State) -> Option<Action> {
     state.message = Some("Reading the thread's arguments…".into());
     let thread = &state.summary().profile.threads[selected];
     Some(Action::Arguments(thread.pid, thread.tid))
+}
+
+/// The process is that of the thread which is singled out, or else the first.
+fn ask_for_memory(state: &mut State) -> Option<Action> {
+    let threads = &state.summary().profile.threads;
+    let chosen = state.scope.thread.map(|thread| &threads[thread]);
+    let pid = chosen.or(threads.iter().next())?.pid;
+
+    state.message = Some("Reading the memory…".into());
+    Some(Action::Memory(pid))
 }

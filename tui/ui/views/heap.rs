@@ -121,7 +121,7 @@ fn why_untracked(state: &State) -> &str {
     } else if state.is_tracking_heap {
         "Waiting for a moment at which a thread can be borrowed without harm…"
     } else if state.is_attached() {
-        "The heap is not being tracked. Press H to start."
+        "The heap is not being tracked. Press H to start, or o to see what it holds already."
     } else {
         "The heap was not tracked in this run. rtop --heap does that."
     }

@@ -62,6 +62,9 @@ fn offered(state: &State) -> Vec<(&'static str, &'static str)> {
         View::Time => hints.extend([("+", "zoom in"), ("-", "out")]),
         _ => {}
     }
+    if view == View::Heap && is_attached {
+        hints.push(("o", "old blocks"));
+    }
     match view {
         View::Counters => {}
         View::Tree => hints.push(("←→", "fold")),

@@ -1,8 +1,8 @@
-//! Holding a process's threads still for a scan, and reading their registers.
+//! Holding a process's threads still for a scan of its memory, and reading their registers.
 
+use super::moment::{self, Moment, MomentTracker};
+use super::stopping;
 use crate::arch::Registers;
-use crate::inject::moment::{self, Moment, MomentTracker};
-use crate::inject::stopping;
 use crate::stop::{Stopped, Stops, Watchdog};
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -24,6 +24,8 @@ pub struct ThreadState {
     pub registers: Registers,
     /// The words of the vector registers.
     pub vectors: Vec<u64>,
+    /// False for a thread that was left asleep.
+    pub is_stopped: bool,
 }
 
 /// The threads that we have stopped. They resume when this is dropped.
@@ -127,6 +129,7 @@ fn state_of_stopped(tid: Tid, stopped: &Stopped) -> Option<ThreadState> {
         tid,
         registers: stopped.registers?,
         vectors,
+        is_stopped: true,
     })
 }
 
@@ -151,5 +154,6 @@ fn state_of_sleeper(process: &Process, tid: Tid) -> Option<ThreadState> {
         tid,
         registers: Registers::of_blocked(pc, sp, call.as_ref()),
         vectors: Vec::new(),
+        is_stopped: false,
     })
 }
