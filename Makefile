@@ -45,7 +45,7 @@ test-platforms:
 lint:
 	scripts/install-tools lint
 	$(CARGO) fmt --check
-	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/hoard.rs fixtures/memory/*.rs
+	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/*.rs fixtures/memory/*.rs
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures

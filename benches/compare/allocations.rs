@@ -99,6 +99,25 @@ pub fn cost() {
     );
 }
 
+pub fn built_in_cost() {
+    println!("The same loop with the allocator in the program, where its code is patched");
+    for (name, flags) in [
+        ("jemalloc", heap::STATIC_JEMALLOC),
+        ("tcmalloc", "-l:libtcmalloc_minimal.a -lstdc++ -lm"),
+        ("static glibc", "-static"),
+    ] {
+        let mut target = start(fixture_with("heap/loop.c", flags), &PAIRS.to_string());
+        let turns = (0..TURNS).map(|_| [nanoseconds(&mut target), under_rtop(&mut target, "")]);
+        let turns: Vec<[f64; 2]> = turns.collect();
+        let [bare, sampled] =
+            [0, 1].map(|index| median(turns.iter().map(|it| it[index]).collect()));
+        let ratio = median(turns.iter().map(|[bare, sampled]| sampled / bare).collect());
+        println!(
+            "  {name:<14} {bare:>5.1} ns untracked, {sampled:>5.1} ns with --heap: {ratio:.2}x"
+        );
+    }
+}
+
 pub fn pause() {
     println!("The pause of --leaks, as the target's own clock sees it");
     for (blocks, size) in [(1 << 10, 1 << 20), (1 << 20, 1 << 10), (4 << 20, 64)] {
@@ -122,7 +141,11 @@ pub fn pause() {
 pub fn soak() {
     let (mut random, directory) = (seeded(), scratch());
     let (redis, port) = servers::redis(directory.path());
-    let (mut load, mut restless) = (servers::redis_load(port, 1_000_000), heap::restless(""));
+    let mut load = servers::redis_load(port, 1_000_000);
+    let mut fixtures = [
+        ("through slots", heap::restless("")),
+        ("patched", heap::restless_with(heap::STATIC_JEMALLOC, "")),
+    ];
     for round in 1..=ROUNDS {
         if !load.is_alive() {
             assert_no_client_error(std::mem::replace(
@@ -130,17 +153,21 @@ pub fn soak() {
                 servers::redis_load(port, 1_000_000),
             ));
         }
-        [&redis, &restless]
-            .into_iter()
-            .for_each(|target| heap::come_and_go(target, round, &mut random));
-        if round % 50 == 0 {
-            let [harm, allocations] = restless.ask();
-            println!(
-                "{round} rounds on each; the fixture has checked {allocations} blocks, and {harm} were harmed"
-            );
-            assert_eq!(harm, 0.0);
+        heap::come_and_go(&redis, round, &mut random);
+        for (way, target) in &mut fixtures {
+            heap::come_and_go(target, round, &mut random);
+            if round % 50 == 0 {
+                let [harm, allocations] = target.ask();
+                println!(
+                    "{round} rounds, {way}: {harm} of {allocations} checked blocks were harmed"
+                );
+                assert_eq!(harm, 0.0);
+            }
         }
     }
+    let (_, patched) = &fixtures[1];
+    heap::come_and_go(patched, 1, &mut random);
+    assert_eq!(heap::changed_code(patched.pid()), 0);
     assert_no_client_error(load);
     println!("redis-server: no client error");
 }

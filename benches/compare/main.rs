@@ -10,6 +10,7 @@ mod dumps;
 mod growth;
 mod keys;
 mod locks;
+mod memory;
 mod roots;
 mod runtimes;
 mod sampling;
@@ -20,7 +21,7 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 18] = [
+const PARTS: [(&str, fn(), bool); 20] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
@@ -36,6 +37,8 @@ const PARTS: [(&str, fn(), bool); 18] = [
     ("roots", roots::run, true),
     ("growth", growth::run, true),
     ("heap", allocations::cost, true),
+    ("built-in", allocations::built_in_cost, true),
+    ("memory", memory::run, true),
     ("leaks", allocations::pause, true),
     ("soak", soak::run, false),
     ("heap-soak", allocations::soak, false),

@@ -14,6 +14,7 @@
 //! | [`step`] | Steps from a frame to its caller that need no unwind rules |
 //! | [`prologue`], [`epilogue`] | The shape of a frame, from the function's code, for [`step`] |
 //! | [`machine`] | What instructions would do to registers and memory, for finding guards |
+//! | [`detour`] | Leading the calls of a function to a hook, by changing one instruction |
 //! | [`call`], [`frame`] | Making a stopped thread run a call of ours, and come back from it |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]

@@ -5,8 +5,10 @@ use crate::perf::record::{Callchain, Format};
 use crate::sys::Tid;
 use crate::sys::perf::bindings::perf_event_attr;
 use crate::sys::perf::{PerfEvent, Scope};
+use crate::target::{Process, smaps};
 use std::io;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 /// Clocks and hardware events are sampled about this often in a second of CPU time, unless given a
 /// period.
@@ -62,6 +64,28 @@ impl Event {
             config,
             period,
         }
+    }
+
+    /// One fault in a huge page stands for hundreds of ordinary ones, so a process that has such pages
+    /// can grow fast with hardly any. Unless the user has given a period, this lowers it to suit the rate
+    /// at which the process faults now.
+    pub fn adapt_to_huge_pages(&mut self, process: &Process) {
+        const LOOK: Duration = Duration::from_millis(50);
+        const SAMPLES_IN_LOOK: u64 = 50;
+
+        let has_huge_pages =
+            || smaps::read(process).is_ok_and(|all| all.iter().any(|(_, it)| it.huge > 0));
+        if self.kind != Kind::FrequentFault || self.period.is_some() || !has_huge_pages() {
+            return;
+        }
+
+        let before = process.faults();
+        std::thread::sleep(LOOK);
+        let faults = process
+            .faults()
+            .zip(before)
+            .map(|(now, before)| now.saturating_sub(before));
+        self.period = faults.map(|it| (it / SAMPLES_IN_LOOK).clamp(1, FAULT_PERIOD));
     }
 
     /// `NAME[:PERIOD]`, where a name may be a raw code such as `r01c2`.

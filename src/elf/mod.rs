@@ -229,6 +229,20 @@ impl Elf {
             .map(Segment::addresses)
     }
 
+    /// The addresses within the file that the loader writes into its data.
+    pub fn relocated_addresses(&self) -> impl Iterator<Item = Svma> {
+        let size = self.dynamic(elf::DT_RELASZ).unwrap_or(0);
+        let all = array::<elf::Rela64<object::LittleEndian>>(clipped(
+            self.dynamic_table(elf::DT_RELA),
+            0,
+            size,
+        ));
+        let own = all
+            .iter()
+            .filter(|it| it.r_sym(object::LittleEndian, false) == 0);
+        own.map(|it| Svma(it.r_addend.get(object::LittleEndian) as u64))
+    }
+
     /// The value of an entry of the dynamic section.
     pub fn dynamic(&self, tag: elf::DynamicTag) -> Option<u64> {
         let bytes = self.segment_bytes(self.segment(elf::PT_DYNAMIC)?);

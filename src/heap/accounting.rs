@@ -1,7 +1,7 @@
 //! What each record of the agent means for the ledger, the check for misuse and the reports.
 
 use super::channel::{Calls, HookCall};
-use super::ledger::{Ledger, Resizing};
+use super::ledger::{Ledger, Resizing, Unmapped};
 use super::misuse::{Checker, Free, RecentFrees};
 use super::plan::Plan;
 use super::protocol::{STACK_RESERVE, event};
@@ -27,9 +27,11 @@ pub struct Accounting {
     pub recent_frees: RecentFrees,
     checker: Checker,
     checks_families: bool,
+    /// Every way into the allocator that the program uses has a hook.
+    sees_all_calls: bool,
     thread_ids: ThreadIds,
-    /// The threads whose last `munmap` or `mremap` concerned a tracked mapping.
-    remapping: FxHashSet<Tid>,
+    /// What each thread's last `munmap` or `mremap` has cut out of the tracked mappings.
+    unmapped: FxHashMap<Tid, Unmapped>,
     /// The calls that we have missed for any reason, as far as they have been reported.
     missed: Calls,
     /// The allocations for which the ledger had no room.
@@ -50,7 +52,10 @@ impl Accounting {
         sites: Sites,
         start: Instant,
     ) -> Accounting {
-        let mut reports = vec![HeapReport::Started(options)];
+        let mut reports = vec![HeapReport::Started(Options {
+            check: options.check && plan.unhooked.is_empty(),
+            ..options
+        })];
         reports.extend(plan.notes.iter().cloned().map(HeapReport::Note));
 
         Accounting {
@@ -61,8 +66,9 @@ impl Accounting {
             recent_frees: RecentFrees::default(),
             checker: Checker::default(),
             checks_families: plan.has_plain_new,
+            sees_all_calls: plan.unhooked.is_empty(),
             thread_ids: ThreadIds::new(process),
-            remapping: FxHashSet::default(),
+            unmapped: FxHashMap::default(),
             missed: Calls::default(),
             refused: 0,
             skipped: Calls::default(),
@@ -122,7 +128,7 @@ impl Accounting {
     }
 
     fn is_checking(&self) -> bool {
-        self.options.check && self.missed.is_zero()
+        self.options.check && self.sees_all_calls && self.missed.is_zero()
     }
 
     pub fn handle(&mut self, call: &HookCall) {
@@ -133,6 +139,7 @@ impl Accounting {
             event::INTENT if self.is_checking() => self.checker.note_intent(call),
             event::MAPPED | event::REMAPPED => self.map(call),
             event::UNMAPPED => self.unmap(call),
+            event::STILL_MAPPED => self.map_again(call),
             event::EXITING => self.is_exiting = true,
             _ => {}
         }
@@ -146,6 +153,11 @@ impl Accounting {
 
     fn allocate(&mut self, call: &HookCall) {
         let site = self.site(call);
+        self.recent_frees.forget(call.address);
+        if self.sites.caller(site.stack).is_nested {
+            return;
+        }
+
         let family = if self.is_checking() && self.checks_families {
             let caller = self.sites.caller(site.stack);
             self.checker.family_of_allocation(call, caller)
@@ -156,7 +168,6 @@ impl Accounting {
         if !self.ledger.resizing.is_empty() {
             self.ledger.resizing.remove(&call.tid);
         }
-        self.recent_frees.forget(call.address);
 
         let site = self.ledger.site_id(site);
         if !self.ledger.allocate(call.address, call.size, site, family) {
@@ -167,7 +178,13 @@ impl Accounting {
     fn free(&mut self, call: &HookCall) {
         let site = self.is_checking().then(|| self.site(call));
         if let Some(site) = site {
-            self.check_free(call, site);
+            // A built-in allocator that frees a block again, on its way or from a cache, is not at fault.
+            let caller = self.sites.caller(site.stack);
+            if !caller.is_nested && !caller.is_allocator {
+                self.check_free(call, site);
+            } else if self.ledger.blocks.get(call.address).is_none() {
+                return;
+            }
         }
         if self.ledger.is_at_peak() {
             self.report_changes();
@@ -183,7 +200,8 @@ impl Accounting {
         }
 
         // With sampling we would not see an address being used again.
-        if self.options.is_exact() && (self.options.check || self.options.leaks) {
+        let is_wanted = self.options.check || (self.options.leaks && block.is_some());
+        if self.options.is_exact() && is_wanted {
             self.recent_frees.add(address, block, site);
         }
     }
@@ -193,7 +211,10 @@ impl Accounting {
         let free = Free {
             address: call.address,
             site,
-            family: self.checker.family_of_free(call, caller),
+            family: self
+                .checker
+                .family_of_free(call, caller)
+                .filter(|_| self.checks_families),
         };
         if let Some(misuse) = self.checker.check(free, &self.ledger, &self.recent_frees) {
             self.reports.push(HeapReport::Misuse(misuse));
@@ -212,19 +233,30 @@ impl Accounting {
 
     /// The result of `mremap` is tracked only if the mapping was before. It may be a file's.
     fn map(&mut self, call: &HookCall) {
-        let was_tracked = self.remapping.remove(&call.tid);
-        if was_tracked || call.event == event::MAPPED {
-            let site = self.site(call);
+        let was_tracked = self.unmapped.remove(&call.tid).is_some();
+        if !was_tracked && call.event != event::MAPPED {
+            return;
+        }
+
+        let site = self.site(call);
+        if !self.sites.caller(site.stack).is_allocator {
             let site = self.ledger.site_id(site);
             self.ledger.map(pages_of(call), site);
         }
     }
 
     fn unmap(&mut self, call: &HookCall) {
-        if self.ledger.unmap(pages_of(call)) {
-            self.remapping.insert(call.tid);
+        let unmapped = self.ledger.unmap(pages_of(call));
+        if unmapped.is_empty() {
+            self.unmapped.remove(&call.tid);
         } else {
-            self.remapping.remove(&call.tid);
+            self.unmapped.insert(call.tid, unmapped);
+        }
+    }
+
+    fn map_again(&mut self, call: &HookCall) {
+        for (pages, site) in self.unmapped.get(&call.tid).into_iter().flatten() {
+            self.ledger.map(pages.clone(), *site);
         }
     }
 }

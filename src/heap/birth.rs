@@ -62,9 +62,10 @@ fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), Stri
     next_stop(pid, PATIENCE).map_err(explain)?;
     process.check_access().map_err(|error| error.to_string())?;
 
-    let loader = {
-        let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
-        plan::find_loader(&mut space)?
+    let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
+    let loader = match plan::find_loader(&mut space)? {
+        Some(loader) => loader,
+        None => self_protecting_program(&mut space)?,
     };
 
     // Stops at system calls alternate between entry and exit. The first stop was the exit of
@@ -86,6 +87,15 @@ fn run_loader(process: &Arc<Process>, catalog: &Arc<Catalog>) -> Result<(), Stri
             return Ok(());
         }
     }
+}
+
+/// A static glibc protects the program's data as the loader does its own, once threads and exit
+/// handlers are set up.
+fn self_protecting_program(space: &mut AddressSpace) -> Result<Placed, String> {
+    let program = plan::Plan::new(space, false)?.libc;
+    let segment = program.module.elf.segment(object::elf::PT_GNU_RELRO);
+    segment.ok_or("it is statically linked without RELRO, so attach once it runs")?;
+    Ok(program)
 }
 
 /// Whether an address is in a module. A segment is mapped from the start of its first page.

@@ -10,6 +10,8 @@ use std::ops::Range;
 
 /// The longest chain of symbols with one hash that is followed.
 const MAX_CHAIN: usize = 1 << 16;
+/// The bit that marks a symbol's version as one that new programs do not get.
+const HIDDEN_VERSION: u16 = 0x8000;
 
 /// A symbol that a module exports, with its addresses in the process.
 #[derive(Clone, Debug)]
@@ -51,19 +53,27 @@ pub fn stated_range(elf: &Elf, name: &str) -> Option<Range<u64>> {
     Some(start..start.saturating_add(symbol.st_size.get(LE)))
 }
 
-/// The dynamic symbol that defines a name, and its index.
+/// The dynamic symbol that defines a name, and its index. Of several versions, it is the default one.
 fn definition<'a>(elf: &'a Elf, name: &str) -> Option<(usize, &'a Sym64<LE>)> {
     let name = name.as_bytes();
     let symbols = array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB));
     let names = elf.dynamic_table(elf::DT_STRTAB);
 
     let chain = gnu_hash_chain(elf, name).or_else(|| sysv_hash_chain(elf, name))?;
-    chain.into_iter().find_map(|index| {
+    let versions = array::<object::U16<LE>>(elf.dynamic_table(elf::DT_VERSYM));
+    let is_hidden = |index: usize| {
+        versions
+            .get(index)
+            .is_some_and(|it| it.get(LE) & HIDDEN_VERSION != 0)
+    };
+
+    let definitions = chain.into_iter().filter_map(|index| {
         let symbol = symbols.get(index)?;
         let is_match = symbol.st_shndx.get(LE) != elf::SHN_UNDEF
             && string_at(names, symbol.st_name.get(LE).into()) == name;
         is_match.then_some((index, symbol))
-    })
+    });
+    definitions.min_by_key(|&(index, _)| is_hidden(index))
 }
 
 /// The indexes of the symbols in a name's bucket of `DT_GNU_HASH`. That table has a header, a Bloom

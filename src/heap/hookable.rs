@@ -49,6 +49,10 @@ pub enum Role {
     SizeSecond,
     /// The size is the product of the first two arguments.
     Product,
+    /// The first argument is the size in words.
+    WordsFirst,
+    /// The result is a string, whose length tells the size.
+    Text,
     PosixMemalign,
     Realloc,
     ReallocArray,
@@ -62,6 +66,8 @@ pub enum Role {
     Mremap,
     Mprotect,
     Madvise,
+    /// A library may be unloaded, so rtop has to read the stacks that pass through it first.
+    Unload,
 }
 
 /// Which allocators have a function.
@@ -70,20 +76,33 @@ pub enum Support {
     /// An allocator that does not define it cannot be tracked.
     Required,
     Optional,
-    /// It is hooked only in a library that replaces libc's allocator. Anywhere else it ends in
+    /// It is hooked only in a library or a program that replaces libc's allocator. Anywhere else it ends in
     /// `malloc` or `free`, and would be counted twice.
     Extension,
 }
 
 /// A function's position here is also its number in the agent's table and in the ring's records.
 ///
-/// The rows with [`Role::SizeFirst`] come first and those with [`Role::Free`] next, because the
-/// agent has a fast path for each of these two groups. The compiler checks that.
+/// The rows with [`Role::WordsFirst`], [`Role::SizeFirst`] and [`Role::Free`] come first, in that order,
+/// because the agent has a fast path for each of these groups. The compiler checks that.
 pub const FUNCTIONS: &[Hookable] = &[
+    extension("mi_wmalloc_small", Allocates, Role::WordsFirst),
+    extension("mi_wzalloc_small", Allocates, Role::WordsFirst),
     row("malloc", Malloc, Allocates, Role::SizeFirst).required(),
     row("valloc", Malloc, Allocates, Role::SizeFirst),
     row("pvalloc", Malloc, Allocates, Role::SizeFirst),
-    row("mallocx", Malloc, Allocates, Role::SizeFirst).extension(),
+    extension("mallocx", Allocates, Role::SizeFirst),
+    extension("je_malloc", Allocates, Role::SizeFirst),
+    extension("je_mallocx", Allocates, Role::SizeFirst),
+    extension("_rjem_malloc", Allocates, Role::SizeFirst),
+    extension("_rjem_mallocx", Allocates, Role::SizeFirst),
+    extension("tc_malloc", Allocates, Role::SizeFirst),
+    extension("mi_malloc", Allocates, Role::SizeFirst),
+    extension("mi_zalloc", Allocates, Role::SizeFirst),
+    extension("mi_malloc_small", Allocates, Role::SizeFirst),
+    extension("mi_zalloc_small", Allocates, Role::SizeFirst),
+    extension("mi_malloc_aligned", Allocates, Role::SizeFirst),
+    extension("mi_zalloc_aligned", Allocates, Role::SizeFirst),
     operator_new("_Znwm", New).throws_unlike("_ZnwmRKSt9nothrow_t"),
     operator_new("_Znam", NewArray).throws_unlike("_ZnamRKSt9nothrow_t"),
     operator_new("_ZnwmRKSt9nothrow_t", New),
@@ -95,11 +114,27 @@ pub const FUNCTIONS: &[Hookable] = &[
     operator_new("_ZnamSt11align_val_tRKSt9nothrow_t", NewArray),
     // The first argument of these is the block to free.
     row("free", Malloc, Frees, Role::Free).required(),
-    row("free_sized", Malloc, Frees, Role::Free).extension(),
-    row("free_aligned_sized", Malloc, Frees, Role::Free).extension(),
-    row("dallocx", Malloc, Frees, Role::Free).extension(),
-    row("sdallocx", Malloc, Frees, Role::Free).extension(),
-    row("tc_free", Malloc, Frees, Role::Free).extension(),
+    extension("free_sized", Frees, Role::Free),
+    extension("free_aligned_sized", Frees, Role::Free),
+    extension("dallocx", Frees, Role::Free),
+    extension("sdallocx", Frees, Role::Free),
+    extension("cfree", Frees, Role::Free),
+    extension("je_free", Frees, Role::Free),
+    extension("je_dallocx", Frees, Role::Free),
+    extension("je_sdallocx", Frees, Role::Free),
+    extension("_rjem_free", Frees, Role::Free),
+    extension("_rjem_dallocx", Frees, Role::Free),
+    extension("_rjem_sdallocx", Frees, Role::Free),
+    extension("tc_free", Frees, Role::Free),
+    extension("tc_free_sized", Frees, Role::Free),
+    extension("mi_free", Frees, Role::Free),
+    extension("mi_free_size", Frees, Role::Free),
+    extension("mi_free_size_aligned", Frees, Role::Free),
+    extension("mi_free_aligned", Frees, Role::Free),
+    extension("mi_free_sized", Frees, Role::Free),
+    extension("mi_free_sized_aligned", Frees, Role::Free),
+    extension("mi_free_small", Frees, Role::Free),
+    extension("mi_free_small_nonnull", Frees, Role::Free),
     operator_delete("_ZdlPv", New),
     operator_delete("_ZdaPv", NewArray),
     operator_delete("_ZdlPvm", New),
@@ -116,23 +151,50 @@ pub const FUNCTIONS: &[Hookable] = &[
     row("realloc", Malloc, Resizes, Role::Realloc).required(),
     row("calloc", Malloc, Allocates, Role::Product),
     row("reallocarray", Malloc, Resizes, Role::ReallocArray),
-    row("rallocx", Malloc, Resizes, Role::Realloc).extension(),
+    extension("rallocx", Resizes, Role::Realloc),
     row("memalign", Malloc, Allocates, Role::SizeSecond),
     row("aligned_alloc", Malloc, Allocates, Role::SizeSecond),
     row("posix_memalign", Malloc, Allocates, Role::PosixMemalign),
+    extension("je_realloc", Resizes, Role::Realloc),
+    extension("je_rallocx", Resizes, Role::Realloc),
+    extension("_rjem_realloc", Resizes, Role::Realloc),
+    extension("_rjem_rallocx", Resizes, Role::Realloc),
+    extension("tc_realloc", Resizes, Role::Realloc),
+    extension("mi_realloc", Resizes, Role::Realloc),
+    extension("mi_realloc_aligned", Resizes, Role::Realloc),
+    extension("je_calloc", Allocates, Role::Product),
+    extension("_rjem_calloc", Allocates, Role::Product),
+    extension("tc_calloc", Allocates, Role::Product),
+    extension("mi_calloc", Allocates, Role::Product),
+    extension("mi_calloc_aligned", Allocates, Role::Product),
+    extension("mi_mallocn", Allocates, Role::Product),
+    extension("je_aligned_alloc", Allocates, Role::SizeSecond),
+    extension("_rjem_aligned_alloc", Allocates, Role::SizeSecond),
+    extension("tc_memalign", Allocates, Role::SizeSecond),
+    extension("mi_aligned_alloc", Allocates, Role::SizeSecond),
+    extension("je_posix_memalign", Allocates, Role::PosixMemalign),
+    extension("_rjem_posix_memalign", Allocates, Role::PosixMemalign),
+    extension("tc_posix_memalign", Allocates, Role::PosixMemalign),
+    extension("mi_posix_memalign", Allocates, Role::PosixMemalign),
+    extension("strdup", Allocates, Role::Text),
+    extension("strndup", Allocates, Role::Text),
+    extension("mi_strdup", Allocates, Role::Text),
+    extension("mi_strndup", Allocates, Role::Text),
     row("mmap", Mmap, Allocates, Role::Mmap),
     row("mmap64", Mmap, Allocates, Role::Mmap),
     row("munmap", Mmap, Frees, Role::Munmap),
     row("mremap", Mmap, Resizes, Role::Mremap),
     row("mprotect", Mmap, Protects, Role::Mprotect),
     row("madvise", Mmap, Protects, Role::Madvise),
+    row("dlclose", Mmap, Protects, Role::Unload),
 ];
 
 /// The room for a symbol in the agent's table, with its terminator.
 pub const SYMBOL_SIZE: usize = 48;
 
 /// Where the groups with a fast path end.
-pub const SIZE_FIRST_END: usize = count_of(Role::SizeFirst);
+pub const WORDS_FIRST_END: usize = count_of(Role::WordsFirst);
+pub const SIZE_FIRST_END: usize = WORDS_FIRST_END + count_of(Role::SizeFirst);
 pub const FREE_END: usize = SIZE_FIRST_END + count_of(Role::Free);
 
 /// The positions of the functions that the agent has to tell from the others.
@@ -147,6 +209,12 @@ impl Hookable {
         matches!(self.family, New | NewArray)
     }
 
+    /// Whether its name has the prefix of an allocator, which can then be there beside libc's.
+    pub fn has_prefix(&self) -> bool {
+        let prefixes = ["je_", "_rjem_", "mi_", "tc_"];
+        prefixes.iter().any(|it| self.symbol.starts_with(it))
+    }
+
     pub const fn allocates(&self) -> bool {
         matches!(self.action, Allocates | Resizes)
     }
@@ -157,11 +225,6 @@ impl Hookable {
 
     const fn required(mut self) -> Hookable {
         self.support = Support::Required;
-        self
-    }
-
-    const fn extension(mut self) -> Hookable {
-        self.support = Support::Extension;
         self
     }
 
@@ -193,7 +256,18 @@ impl Family {
 
 impl Role {
     /// Every number up to this one's is a role.
-    pub const LAST: Role = Role::Madvise;
+    pub const LAST: Role = Role::Unload;
+
+    /// How many of the first arguments its handler reads.
+    pub const fn arguments(self) -> usize {
+        match self {
+            Role::Text | Role::Unload => 0,
+            Role::SizeFirst | Role::WordsFirst | Role::Free | Role::Intent => 1,
+            Role::SizeSecond | Role::Product | Role::Realloc | Role::Munmap => 2,
+            Role::PosixMemalign | Role::ReallocArray | Role::Mprotect | Role::Madvise => 3,
+            Role::Mmap | Role::Mremap => 4,
+        }
+    }
 
     /// `==` cannot be used in a constant.
     const fn is(self, other: Role) -> bool {
@@ -210,6 +284,12 @@ const fn row(symbol: &'static str, family: Family, action: Action, role: Role) -
         support: Support::Optional,
         nothrow_form: None,
     }
+}
+
+const fn extension(symbol: &'static str, action: Action, role: Role) -> Hookable {
+    let mut function = row(symbol, Malloc, action, role);
+    function.support = Support::Extension;
+    function
 }
 
 const fn operator_new(symbol: &'static str, family: Family) -> Hookable {
@@ -250,9 +330,12 @@ const fn are_equal(one: &[u8], other: &[u8]) -> bool {
 }
 
 /// Whether the agent looks at a symbol when it goes through a module's relocations. To be quick, it
-/// skips all that start with an underscore, but for C++'s operators.
+/// skips all that start with an underscore, but for C++'s operators and Rust's jemalloc.
 const fn passes_name_filter(symbol: &str) -> bool {
-    matches!(symbol.as_bytes(), [b'_', b'Z', b'n' | b'd', ..]) || symbol.as_bytes()[0] != b'_'
+    matches!(
+        symbol.as_bytes(),
+        [b'_', b'Z', b'n' | b'd', ..] | [b'_', b'r', b'j', ..]
+    ) || symbol.as_bytes()[0] != b'_'
 }
 
 // What the agent takes for granted about the rows.
@@ -265,7 +348,8 @@ const _: () = {
         assert!(position_of(symbol) == index, "a symbol has two rows");
         assert!(symbol.len() < SYMBOL_SIZE && passes_name_filter(symbol));
         assert!(role as u64 <= Role::LAST as u64);
-        assert!(role.is(Role::SizeFirst) == (index < SIZE_FIRST_END));
+        assert!(role.is(Role::WordsFirst) == (index < WORDS_FIRST_END));
+        assert!(role.is(Role::SizeFirst) == (index >= WORDS_FIRST_END && index < SIZE_FIRST_END));
         assert!(role.is(Role::Free) == (index >= SIZE_FIRST_END && index < FREE_END));
         index += 1;
     }

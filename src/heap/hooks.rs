@@ -1,6 +1,7 @@
 //! Putting the hooks into a process and taking them out, by sending borrowed threads into the
 //! agent.
 
+use super::built_in::{self, Layout};
 use super::channel::{Calls, Channel, Survey};
 use super::plan::Plan;
 use super::protocol::{SHARED_SIZE, SWITCH, Switch, TABLE};
@@ -24,7 +25,7 @@ const REST: Duration = Duration::from_millis(5);
 
 /// Hooks that are in place.
 pub struct Hooks {
-    pub(super) options: Options,
+    pub options: Options,
     pub(super) channel: Channel,
     pub(super) plan: Plan,
     /// The process's address space, with every module that was loaded at the attach already opened,
@@ -106,8 +107,8 @@ impl Hooks {
             gadgets: Gadgets::find(&plan.libc)
                 .ok_or("its libc lacks the code that a borrowed thread returns through")?,
             loader: plan.loader.clone(),
-            avoided: vec![plan.dl_iterate_phdr.clone()],
-            calls: syscalls::of_install(&plan, sharing),
+            avoided: Vec::from_iter(plan.dl_iterate_phdr.clone()),
+            calls: Vec::new(),
             force: options.force,
         };
         let installer = Installer {
@@ -163,7 +164,7 @@ impl Hooks {
         self.region.session() == Some(self.ticket)
     }
 
-    /// Has the agent unmap the shared memory, and restore every GOT entry and symbol that leads to
+    /// Has the agent unmap the shared memory, and restore every GOT entry, symbol and instruction that leads to
     /// a hook. Returns what the user should know, if that did not go well.
     pub(super) fn remove(&mut self) -> Option<String> {
         self.channel.stop_listening();
@@ -225,7 +226,7 @@ impl Installer<'_> {
         newborn: Option<Tid>,
     ) -> Result<Option<(Region, Channel)>, Error> {
         let process = self.process;
-        let earlier = Region::find(process);
+        let earlier = Region::find(process, self.plan.built_in.as_ref());
         if earlier.as_ref().is_some_and(Region::is_in_use) {
             return Err(IN_USE.into());
         }
@@ -279,8 +280,11 @@ impl Installer<'_> {
         ticket: u64,
         newborn: Option<Tid>,
     ) -> Result<(Tid, Region), Error> {
-        let table = table::build(&self.plan, self.process, earlier.as_ref())?;
+        let layout = self.lay_out(earlier.as_ref())?;
+        let table = table::build(&self.plan, self.process, earlier.as_ref(), layout.as_ref())?;
         let mut requirements = self.requirements.clone();
+        let place = layout.as_ref().map(|it| it.start);
+        requirements.calls = syscalls::of_install(&self.plan, self.sharing, place);
         if let Some(region) = &earlier {
             requirements.avoided.push(region.addresses());
         }
@@ -289,7 +293,7 @@ impl Installer<'_> {
         let work = move |thread: &BorrowedThread| {
             let region = match &earlier {
                 Some(region) => region.clone(),
-                None => Region::map(&process, thread)?,
+                None => Region::map(&process, thread, layout.as_ref())?,
             };
             region.write(TABLE, &table)?;
             region.send(thread, command, ticket)?;
@@ -302,6 +306,18 @@ impl Installer<'_> {
         let sent = work(&BorrowedThread::new(self.process, tid, &requirements)?)?;
         sys::ptrace::detach(tid, 0)?;
         Ok(sent)
+    }
+
+    /// The detours of a built-in allocator, for the agent that is there or for a new one.
+    fn lay_out(&self, earlier: Option<&Region>) -> Result<Option<Layout>, String> {
+        let Some(built_in) = &self.plan.built_in else {
+            return Ok(None);
+        };
+        let mappings = || super::mappings_or_none(self.process, "place the agent");
+        let start = earlier.map(|region| region.start);
+        let start = start.or_else(|| built_in::free_place_near(&built_in.placed, &mappings()));
+        let start = start.ok_or("there is no room for the agent below the program")?;
+        built_in.lay_out(start).map(Some)
     }
 
     fn finish(self, region: Region, channel: Channel, ticket: u64) -> Hooks {

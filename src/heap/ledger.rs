@@ -6,7 +6,7 @@ use super::by_address::ByAddress;
 use super::hookable::Family;
 use crate::model::heap::Amounts;
 use crate::sys::Tid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::ops::Range;
 
@@ -38,6 +38,9 @@ pub struct Resizing {
     pub block: Block,
 }
 
+/// The pages that an unmapping has cut out, each with the site that had mapped them.
+pub type Unmapped = Vec<(Range<u64>, SiteId)>;
+
 #[derive(Clone, Copy)]
 struct AnonymousMapping {
     end: u64,
@@ -50,6 +53,8 @@ pub struct Ledger {
     interval: u64,
     pub blocks: ByAddress<Block>,
     pub resizing: FxHashMap<Tid, Resizing>,
+    /// The numbers of the stacks that have had a block freed behind our back.
+    pub freed_unseen: FxHashSet<u32>,
     /// By their starts.
     mappings: BTreeMap<u64, AnonymousMapping>,
     sites: Vec<Site>,
@@ -144,6 +149,7 @@ impl Ledger {
     pub fn enter(&mut self, address: u64, block: Block) {
         if let Some(stale) = self.blocks.insert(address, block) {
             self.count_live(&stale, -1);
+            self.freed_unseen.insert(self.site(stale.site).stack);
         }
         self.count_live(&block, 1);
     }
@@ -181,10 +187,10 @@ impl Ledger {
         }
     }
 
-    /// Cuts pages out of the mappings. Returns whether any of them was tracked.
-    pub fn unmap(&mut self, pages: Range<u64>) -> bool {
+    /// Cuts pages out of the mappings. Returns those that were tracked.
+    pub fn unmap(&mut self, pages: Range<u64>) -> Unmapped {
         if pages.is_empty() {
-            return false;
+            return Unmapped::new();
         }
         let downwards = self.mappings.range(..pages.end).rev();
         let overlapping: Vec<_> = downwards
@@ -192,9 +198,12 @@ impl Ledger {
             .map(|(&start, &mapping)| (start, mapping))
             .collect();
 
-        for &(start, AnonymousMapping { end, site }) in &overlapping {
+        let mut unmapped = Unmapped::new();
+        for (start, AnonymousMapping { end, site }) in overlapping {
             self.mappings.remove(&start);
-            self.change(site).mapped -= (end.min(pages.end) - start.max(pages.start)) as i64;
+            let cut = start.max(pages.start)..end.min(pages.end);
+            self.change(site).mapped -= (cut.end - cut.start) as i64;
+            unmapped.push((cut, site));
 
             for Range { start, end } in [start..pages.start, pages.end..end] {
                 if start < end {
@@ -202,7 +211,16 @@ impl Ledger {
                 }
             }
         }
-        !overlapping.is_empty()
+        unmapped
+    }
+
+    /// Takes out all blocks and mappings, since their program is gone.
+    pub fn clear(&mut self) {
+        let blocks = std::mem::take(&mut self.blocks);
+        blocks
+            .iter()
+            .for_each(|(_, block)| self.count_live(block, -1));
+        self.unmap(0..MAX_SIZE);
     }
 
     pub fn is_mapped(&self, address: u64) -> bool {
@@ -239,9 +257,9 @@ mod tests {
         let site = ledger.site_id(Site { tid: 1, stack: 0 });
         ledger.map(0x1000..0x9000, site);
 
-        assert!(ledger.unmap(0x3000..0x4000));
-        assert!(!ledger.unmap(0x3000..0x4000));
-        assert!(ledger.unmap(0x8000..0xf000));
+        assert_eq!(ledger.unmap(0x3000..0x4000).len(), 1);
+        assert_eq!(ledger.unmap(0x3000..0x4000).len(), 0);
+        assert_eq!(ledger.unmap(0x8000..0xf000)[0].0, 0x8000..0x9000);
         assert_eq!(
             [0x2fff, 0x3000, 0x4000, 0x8000].map(|at| ledger.is_mapped(at)),
             [true, false, true, false]

@@ -7,18 +7,20 @@
 //! | Step | Modules |
 //! |---|---|
 //! | What both sides agree on | `hookable`, `protocol` |
-//! | Deciding what to hook | `plan`, `exports`, `table` |
-//! | Putting the hooks in and taking them out | `hooks`, `birth`, `region`, `sharing`, `syscalls` |
+//! | Deciding what to hook | `plan`, `exports`, `built_in`, `unhooked`, `table` |
+//! | Putting the hooks in and taking them out | `hooks`, `birth`, `image`, `region`, `sharing`, `syscalls` |
 //! | Reading the records | `tracker`, `channel`, `sites`, `stack_trie` |
 //! | Keeping count, and finding faults | `accounting`, `ledger`, `misuse`, `leaks` |
 
 mod accounting;
 mod birth;
+mod built_in;
 mod by_address;
 mod channel;
 mod exports;
 pub mod hookable;
 mod hooks;
+mod image;
 mod leaks;
 mod ledger;
 mod misuse;
@@ -31,6 +33,7 @@ mod stack_trie;
 mod syscalls;
 mod table;
 mod tracker;
+mod unhooked;
 
 pub use birth::start;
 pub use hooks::Hooks;
@@ -95,7 +98,9 @@ pub enum HeapReport {
 fn refusal(pid: Tid, why: inject::Error) -> Error {
     let advice = match why {
         inject::Error::ThreadLost(_) => "",
-        _ => "; `-e page-faults` shows where memory is first touched, without injection",
+        _ => {
+            "; without injection, `rstack --memory` shows what the memory is, and `-e page-faults` where it is first touched"
+        }
     };
     Error::Other(format!(
         "cannot track the heap of process {pid}: {}{advice}",

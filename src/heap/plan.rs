@@ -3,10 +3,13 @@
 //! Each allocation must pass one hook only. So a function is hooked for its result only if it does
 //! the work itself: a C++ runtime's `new` calls `malloc`, and is left alone.
 
+use super::built_in::{BuiltIn, Scope};
 use super::exports::{self, Export};
 use super::hookable::{FUNCTIONS, Hookable, Role, Support};
 use super::read_word;
-use crate::module::{AddressSpace, Placed};
+use super::unhooked::{self, Unhooked};
+use crate::elf::Svma;
+use crate::module::{AddressSpace, Libc, Placed};
 use crate::{sys, text};
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,10 +24,8 @@ const L_NEXT: u64 = 24;
 
 /// How the file names of C++ runtimes start.
 const CXX_RUNTIMES: [&str; 3] = ["libstdc++.", "libc++.", "libc++abi."];
-/// Entry points of allocators that a program can link in beside libc's.
-const BUILT_IN_ALLOCATORS: [&str; 4] = ["_rjem_malloc", "je_malloc", "mi_malloc", "tc_malloc"];
 
-const NOT_GLIBC: &str = "its C library is not glibc (musl?), and only glibc's loader is supported";
+const NOT_GLIBC: &str = "its C library is not glibc (musl?), and the hooks rely on glibc's loader and its record of each thread's stack";
 
 /// How one function is hooked in one process.
 pub struct Hook {
@@ -38,18 +39,21 @@ pub struct Hook {
 
 /// What the agent needs to know of a process.
 pub struct Plan {
-    /// One for each row of [`FUNCTIONS`]. It is `None` if the function cannot be hooked here.
+    /// One for each row of [`FUNCTIONS`]. It is `None` unless the function is reached through slots.
     pub hooks: Vec<Option<Hook>>,
-    pub loader: Placed,
+    pub built_in: Option<BuiltIn>,
+    /// A static program has no loader, and is its own libc.
+    pub loader: Option<Placed>,
     pub libc: Placed,
-    /// The module whose `malloc` the program uses.
-    pub allocator: Placed,
+    /// The library whose `malloc` the program uses, unless that is libc.
+    pub allocator_library: Option<Placed>,
     /// The modules that were loaded when we came.
     pub modules: Vec<Placed>,
-    pub dl_iterate_phdr: Range<u64>,
+    pub dl_iterate_phdr: Option<Range<u64>>,
     pub cxa_atexit: u64,
-    /// Every `new` and `delete` is the allocator's or a C++ runtime's.
+    /// Every `new` and `delete` has a hook that tells its family.
     pub has_plain_new: bool,
+    pub unhooked: Vec<Unhooked>,
     /// What will not be seen.
     pub notes: Vec<String>,
 }
@@ -58,7 +62,39 @@ impl Plan {
     /// With `wants_intents`, a C++ runtime's operators are hooked too, so that the family of each
     /// block is known. An error says why the process cannot be tracked.
     pub fn new(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, String> {
-        let loader = find_loader(space)?;
+        let mut plan = match find_loader(space)? {
+            Some(loader) => Plan::of_dynamic(space, loader, wants_intents)?,
+            None => Plan::of_static(space.program().ok_or("its program cannot be found")?)?,
+        };
+
+        if let Some(built_in) = &plan.built_in {
+            plan.unhooked.extend(built_in.unhooked.iter().cloned());
+            plan.has_plain_new = false;
+        }
+        plan.notes.extend(unhooked::note(&plan.unhooked));
+        plan.notes.extend(plan.note_on_unseen_allocator());
+        let mut entries = plan.built_in.iter().flat_map(|it| &it.entries);
+        if entries.any(|it| FUNCTIONS[it.row].role == Role::WordsFirst) {
+            let note =
+                "the program asks mimalloc for small blocks in whole words, and they count so";
+            plan.notes.push(note.into());
+        }
+        if wants_intents && plan.built_in.is_some() {
+            let note = "with a built-in allocator, frees are not checked for mismatches";
+            plan.notes.push(note.into());
+        }
+        if wants_intents && !plan.unhooked.is_empty() {
+            let note = "frees are not checked, since a block without a hook would look freed twice";
+            plan.notes.push(note.into());
+        }
+        Ok(plan)
+    }
+
+    fn of_dynamic(
+        space: &mut AddressSpace,
+        loader: Placed,
+        wants_intents: bool,
+    ) -> Result<Plan, String> {
         let modules = modules_in_lookup_order(space, &loader).ok_or(NOT_GLIBC)?;
         let resolve = |symbol: &str| {
             let mut modules = modules.iter();
@@ -68,37 +104,92 @@ impl Plan {
         let libc = resolve("gnu_get_libc_version").ok_or(NOT_GLIBC)?.placed;
         let allocator = resolve("malloc").ok_or("it has no malloc")?.placed;
         let program = &modules[0];
-        if allocator == *program {
-            return Err(
-                "its allocator is built into the program, where calls to it cannot be hooked"
-                    .into(),
-            );
-        }
+        let is_built_in = allocator == *program;
+        let scope = if is_built_in {
+            Scope::Everything
+        } else {
+            Scope::Prefixed
+        };
+        let built_in = BuiltIn::find(program, scope)?;
 
-        let exports: Vec<_> = FUNCTIONS.iter().map(|row| resolve(row.symbol)).collect();
+        // The calls of a function that the program has pass no slot, or pass its detour after that.
+        let mut exports: Vec<_> = FUNCTIONS.iter().map(|row| resolve(row.symbol)).collect();
+        if built_in.is_some() {
+            exports
+                .iter_mut()
+                .for_each(|it| _ = it.take_if(|it| it.placed == *program));
+        }
         let custom_new = module_with_custom_new(&exports, &allocator);
         let policy = Policy {
             allocator: &allocator,
             libc: &libc,
-            wants_intents: wants_intents && custom_new.is_none(),
+            wants_intents: wants_intents && custom_new.is_none() && built_in.is_none(),
         };
         let hooks: Vec<_> = (FUNCTIONS.iter().zip(exports))
             .map(|(function, export)| policy.hook(function, export?))
             .collect();
-        check_required(&hooks, &allocator)?;
+        if built_in.is_none() || !is_built_in {
+            check_required(&hooks, &allocator)?;
+        }
 
+        let replacement = Some(allocator).filter(|it| *it != libc);
         let in_libc = |name| exports::find(&libc, name).ok_or(format!("its libc has no {name}"));
         Ok(Plan {
-            notes: notes(custom_new.as_ref(), program),
-            dl_iterate_phdr: in_libc("dl_iterate_phdr")?.code,
+            notes: Vec::from_iter(custom_new.as_ref().map(note_on_custom_new)),
+            unhooked: unhooked::imported(&modules, replacement.as_ref(), &hooks),
+            dl_iterate_phdr: Some(in_libc("dl_iterate_phdr")?.code),
             cxa_atexit: in_libc("__cxa_atexit")?.code.start,
             has_plain_new: custom_new.is_none(),
+            allocator_library: replacement.filter(|_| !is_built_in),
+            loader: Some(loader),
             hooks,
-            loader,
+            built_in,
             libc,
-            allocator,
             modules,
         })
+    }
+
+    fn of_static(program: Placed) -> Result<Plan, String> {
+        let symbols = program.module.symbols();
+        let libc = Libc::of(&program.module.path, symbols);
+        if libc == Libc::Musl {
+            return Err(NOT_GLIBC.into());
+        }
+        let cxa_atexit = symbols
+            .defined("__cxa_atexit")
+            .filter(|_| libc == Libc::Glibc);
+        let cxa_atexit = cxa_atexit.ok_or(
+            "it is statically linked, and has no symbols of glibc by which to find its allocator",
+        )?;
+
+        Ok(Plan {
+            hooks: FUNCTIONS.iter().map(|_| None).collect(),
+            built_in: Some(BuiltIn::find(&program, Scope::Everything)?.ok_or("it has no malloc")?),
+            loader: None,
+            allocator_library: None,
+            modules: vec![program.clone()],
+            dl_iterate_phdr: None,
+            cxa_atexit: program.address(Svma(cxa_atexit.start)),
+            has_plain_new: false,
+            unhooked: Vec::new(),
+            notes: Vec::new(),
+            libc: program,
+        })
+    }
+
+    fn note_on_unseen_allocator(&self) -> Option<String> {
+        let program = &self.modules.first()?.module;
+        if program.go().is_some() {
+            return Some(
+                "the program has a built-in allocator (Go's), whose blocks are not tracked".into(),
+            );
+        }
+
+        let name = (!program.symbols().is_full).then(|| program.allocator_by_text())??;
+        Some(format!(
+            "the program has a built-in allocator ({name}), whose blocks are not tracked without the \
+             program's symbols: install its debug package, or give --debuginfo-path DIR"
+        ))
     }
 }
 
@@ -139,8 +230,9 @@ impl Policy<'_> {
     }
 }
 
-/// The dynamic loader, which the kernel names in the auxiliary vector.
-pub fn find_loader(space: &mut AddressSpace) -> Result<Placed, String> {
+/// The dynamic loader, which the kernel names in the auxiliary vector unless the loader is what it has
+/// started. A static program has none.
+pub fn find_loader(space: &mut AddressSpace) -> Result<Option<Placed>, String> {
     let process = space.process();
     let vector = process
         .read_thread_file(process.live_thread(), "auxv")
@@ -153,9 +245,11 @@ pub fn find_loader(space: &mut AddressSpace) -> Result<Placed, String> {
         .find(|&[key, _]| key == libc::AT_BASE)
         .map_or(0, |[_, value]| value);
 
-    space
+    let entry = process.entry();
+    let started = entry.and_then(|entry| space.module_at(entry));
+    Ok(space
         .module_at(base)
-        .ok_or("it is statically linked, so its calls to the allocator cannot be hooked".into())
+        .or(started.filter(|it| it.module.is_loader())))
 }
 
 /// The loader's own list, in which the program comes first. `None` if the loader is not glibc's.
@@ -206,31 +300,12 @@ fn check_required(hooks: &[Option<Hook>], allocator: &Placed) -> Result<(), Stri
     Ok(())
 }
 
-fn notes(custom_new: Option<&Placed>, program: &Placed) -> Vec<String> {
-    let mut notes = Vec::new();
-    if let Some(placed) = custom_new {
-        notes.push(format!(
-            "{} has its own operator new: it is tracked only where it calls malloc, and is not \
-             checked for mismatches",
-            file_name(placed)
-        ));
-    }
-    if let Some(name) = built_in_allocator(program) {
-        notes.push(format!(
-            "the program has a built-in allocator ({name}), whose blocks are not tracked"
-        ));
-    }
-    notes
-}
-
-fn built_in_allocator(program: &Placed) -> Option<&'static str> {
-    let module = &program.module;
-    if module.go().is_some() {
-        return Some("Go's");
-    }
-    BUILT_IN_ALLOCATORS
-        .into_iter()
-        .find(|name| module.symbols().has(name))
+fn note_on_custom_new(placed: &Placed) -> String {
+    format!(
+        "{} has its own operator new: it is tracked only where it calls malloc, and is not checked \
+         for mismatches",
+        file_name(placed)
+    )
 }
 
 fn file_name(placed: &Placed) -> &str {

@@ -16,9 +16,13 @@ pub const PAGE: usize = 4096;
 pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 
 // Offsets in the region.
-pub const CODE_SIZE: usize = 32 << 10;
+pub const CODE_SIZE: usize = 64 << 10;
+/// The distance from one hook to the next.
+pub const HOOK_SIZE: usize = 128;
+/// The room among the code that rtop fills with the detours of a built-in allocator.
+pub const DETOURS_SIZE: usize = 8 << 10;
 pub const TABLE: usize = CODE_SIZE;
-pub const SWITCH: usize = TABLE + 2 * PAGE;
+pub const SWITCH: usize = TABLE + 5 * PAGE;
 /// A [`Slot`] for each thread, by a hash of its thread pointer. Two threads may share one.
 pub const SLOTS: usize = SWITCH + PAGE;
 pub const SLOT_BITS: u32 = 12;
@@ -77,6 +81,8 @@ pub mod event {
     pub const UNMAPPED: u8 = 7;
     /// The size is the new one, of the mapping that the thread has just reported as `UNMAPPED`.
     pub const REMAPPED: u8 = 8;
+    /// The mapping that the thread has just reported as `UNMAPPED` is still there.
+    pub const STILL_MAPPED: u8 = 10;
     /// The process is exiting, and waits for rtop to let go.
     pub const EXITING: u8 = 9;
 }
@@ -123,6 +129,11 @@ pub struct Function {
     pub allocates: AtomicU64,
     /// What such a call adds to [`Switch::skipped_frees`]: 1 or 0.
     pub frees: AtomicU64,
+    /// In a built-in allocator: the instruction that a jump replaces, or 0. The next two are the five
+    /// bytes that it starts with, and those of the jump.
+    pub site: AtomicU64,
+    pub site_bytes: AtomicU64,
+    pub jump_bytes: AtomicU64,
     pub name: [u8; SYMBOL_SIZE],
 }
 
@@ -130,6 +141,7 @@ pub struct Function {
 #[repr(C)]
 pub struct Table {
     pub functions: [Function; FUNCTIONS.len()],
+    /// 0 in a static program, which has no slots to change.
     pub dl_iterate_phdr: AtomicU64,
     pub cxa_atexit: AtomicU64,
     /// An address in the dynamic loader.
@@ -138,6 +150,9 @@ pub struct Table {
     pub allocator: AtomicU64,
     /// Where the main thread's frames begin.
     pub stack_top: AtomicU64,
+    /// The pages of code that have the sites. The size is 0 if there are none.
+    pub code_start: AtomicU64,
+    pub code_size: AtomicU64,
 
     // rtop writes the fields above, and `answer`. The agent writes the others.
     /// The ticket of the command that installed the hooks.

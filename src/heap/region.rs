@@ -1,5 +1,7 @@
 //! The agent's private region in a process, and the commands that a borrowed thread runs there.
 
+use super::built_in::{BuiltIn, Layout};
+use super::image::IMAGE;
 use super::protocol::{
     self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table, command,
 };
@@ -8,15 +10,12 @@ use super::{mappings_or_none, read_word};
 use crate::inject::{self, BorrowedThread, Error};
 use crate::sys::{self, Tid};
 use crate::target::Process;
-use object::{LittleEndian, elf::FileHeader64};
 use std::io;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
-const _: () = assert!(AGENT.len() <= CODE_SIZE);
 const COMMAND_PATIENCE: Duration = Duration::from_secs(10);
 /// The sleeps between two looks at a command's outcome grow from the one to the other.
 const SHORTEST_NAP: Duration = Duration::from_micros(20);
@@ -79,15 +78,22 @@ pub enum Outcome {
 impl Region {
     /// The region that an earlier attach left, to this process or to the one that it was forked
     /// from.
-    pub fn find(process: &Arc<Process>) -> Option<Region> {
-        let mut code = vec![0; AGENT.len()];
+    pub fn find(process: &Arc<Process>, built_in: Option<&BuiltIn>) -> Option<Region> {
+        let has_agent = |start: u64| {
+            let layout = built_in.map(|it| it.lay_out(start)).transpose();
+            layout.is_ok_and(|layout| {
+                let expected = code_for(layout.as_ref());
+                let mut code = vec![0; expected.len()];
+                process.read(start, &mut code) == code.len() && code == expected
+            })
+        };
+
         let mappings = mappings_or_none(process, "find an earlier agent");
         let found = mappings.into_iter().find(|mapping| {
             mapping.executable
                 && mapping.range.end - mapping.range.start == CODE_SIZE as u64
                 && mapping.file.is_none()
-                && process.read(mapping.range.start, &mut code) == code.len()
-                && code == AGENT
+                && has_agent(mapping.range.start)
         });
         Some(Region {
             process: Arc::clone(process),
@@ -95,8 +101,13 @@ impl Region {
         })
     }
 
-    pub fn map(process: &Arc<Process>, thread: &BorrowedThread) -> Result<Region, Error> {
-        let start = inject::map_code(thread, AGENT, CODE_SIZE, REGION_SIZE)?;
+    pub fn map(
+        process: &Arc<Process>,
+        thread: &BorrowedThread,
+        layout: Option<&Layout>,
+    ) -> Result<Region, Error> {
+        let place = layout.map(|it| it.start);
+        let start = inject::map_code(thread, place, &code_for(layout), CODE_SIZE, REGION_SIZE)?;
         Ok(Region {
             process: Arc::clone(process),
             start,
@@ -141,9 +152,7 @@ impl Region {
 
     /// Sets a thread up to run a command once it is let go.
     pub fn send(&self, thread: &BorrowedThread, command: Command, ticket: u64) -> io::Result<()> {
-        let entry = AGENT[offset_of!(FileHeader64<LittleEndian>, e_entry)..].first_chunk();
-        let entry = u64::from_le_bytes(*entry.expect("the agent has an ELF header"));
-        thread.call(self.start + entry, command.arguments(ticket))
+        thread.call(self.start + IMAGE.entry, command.arguments(ticket))
     }
 
     /// Waits for the end of the thread's command. If the agent offers shared memory meanwhile,
@@ -203,6 +212,10 @@ impl Region {
     }
 }
 
+fn code_for(layout: Option<&Layout>) -> Vec<u8> {
+    IMAGE.with_detours(layout.map_or(&[], |it| &it.code))
+}
+
 /// `sharing_error` is why we could not take the memory that the agent offered.
 fn interpret(errno: i32, sharing_error: Option<io::Error>) -> Result<Outcome, Error> {
     // If the agent has given up on us and withdrawn its offer, that is no reason not to try again.
@@ -216,6 +229,9 @@ fn interpret(errno: i32, sharing_error: Option<io::Error>) -> Result<Outcome, Er
         }
         (libc::EAGAIN, _) => Ok(Outcome::TryAgain),
         (libc::ETIMEDOUT, _) => Ok(Outcome::StillMapped),
+        (libc::EEXIST, _) => {
+            Err("something else has changed its allocator's code meanwhile".into())
+        }
         (libc::EBUSY, _) => Err(IN_USE.into()),
         _ => {
             let reason = sys::reason(&io::Error::from_raw_os_error(errno));

@@ -2,8 +2,11 @@
 //!
 //! Only a new stack is unwound. One that has been seen before is found in a [`StackTrie`].
 
+use super::built_in::BuiltIn;
 use super::channel::HookCall;
 use super::hookable::FUNCTIONS;
+use super::image::IMAGE;
+use super::plan::Plan;
 use super::stack_trie::StackTrie;
 use super::{HeapReport, exports, mappings_or_none};
 use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
@@ -32,6 +35,10 @@ pub struct Caller {
     pub module: Weak<Module>,
     /// It was an `operator new`, whose frames are left out of the stack.
     pub is_new: bool,
+    /// A built-in allocator has called an entry of its own, on behalf of a call that has a hook too.
+    pub is_nested: bool,
+    /// The code is a built-in allocator's.
+    pub is_allocator: bool,
 }
 
 /// A stack that notes where the unwinder reads it.
@@ -53,10 +60,11 @@ struct StackKey {
     /// Each frame's address and module.
     frames: Vec<(u64, Option<ModuleId>)>,
     end: End,
+    is_nested: bool,
 }
 
 impl StackKey {
-    fn of(stack: &Stack) -> StackKey {
+    fn of(stack: &Stack, is_nested: bool) -> StackKey {
         let frame_key = |frame: &Frame| {
             let module = frame.placed.as_ref().map(|placed| placed.module.id);
             (frame.address, module)
@@ -64,6 +72,7 @@ impl StackKey {
         StackKey {
             frames: stack.frames.iter().map(frame_key).collect(),
             end: stack.end,
+            is_nested,
         }
     }
 }
@@ -74,6 +83,7 @@ pub struct Sites {
     unwinder: LateUnwinder,
     /// Where the agent is. Its frames are left out.
     agent: Range<u64>,
+    built_in: Option<BuiltIn>,
     trie: StackTrie,
     ids: FxHashMap<StackKey, u32>,
     /// By the number of the stack.
@@ -90,16 +100,17 @@ pub struct Sites {
 }
 
 impl Sites {
-    pub fn new(space: AddressSpace, agent: Range<u64>, initial_modules: &[Placed]) -> Sites {
+    pub fn new(space: AddressSpace, agent: Range<u64>, plan: &Plan) -> Sites {
         Sites {
             space,
             unwinder: LateUnwinder::default(),
             agent,
+            built_in: plan.built_in.clone(),
             trie: StackTrie::default(),
             ids: FxHashMap::default(),
             callers: Vec::new(),
             operators: ModuleCache::default(),
-            initial_modules: initial_modules.iter().cloned().collect(),
+            initial_modules: plan.modules.iter().cloned().collect(),
             late_modules: Vec::new(),
             last_check: Instant::now(),
             stray_pages: FxHashSet::default(),
@@ -216,15 +227,18 @@ impl Sites {
 
     /// The number of a stack. A new one is reported, without the frames of the agent and of `new`.
     fn number(&mut self, mut stack: Stack, reports: &mut Vec<HeapReport>) -> u32 {
+        let is_nested = self.built_in.is_some() && self.has_outer_hook(&stack);
         let frames = &mut stack.frames;
         frames.retain(|frame| !self.agent.contains(&frame.address));
+        let caller = self.built_in.as_ref().zip(frames.first());
+        let is_allocator = caller.is_some_and(|(it, frame)| it.is_inside(frame.instruction()));
         let top = frames.first().and_then(|frame| frame.placed.as_ref());
         let module = top.map_or_else(Weak::new, |placed| Arc::downgrade(&placed.module));
 
-        let mut key = StackKey::of(&stack);
+        let mut key = StackKey::of(&stack, is_nested);
         if self.ids.len() >= MAX_STACKS && !self.ids.contains_key(&key) {
             stack = Stack::missing(End::DepthLimit);
-            key = StackKey::of(&stack);
+            key = StackKey::of(&stack, is_nested);
         }
         if let Some(&id) = self.ids.get(&key) {
             return id;
@@ -239,9 +253,22 @@ impl Sites {
         self.callers.push(Caller {
             module,
             is_new: operator_frames > 0,
+            is_nested,
+            is_allocator,
         });
         reports.push(HeapReport::Stack(stack));
         id
+    }
+
+    /// Whether the agent has a frame beyond that of the hook which has made the record.
+    fn has_outer_hook(&self, stack: &Stack) -> bool {
+        let is_hook = |address: u64| {
+            IMAGE
+                .hooks
+                .contains(&address.wrapping_sub(self.agent.start))
+        };
+        let mut outer = stack.addresses().skip_while(|&it| !is_hook(it)).skip(1);
+        outer.any(|address| self.agent.contains(&address))
     }
 
     fn is_in_new(&mut self, frame: &Frame) -> bool {

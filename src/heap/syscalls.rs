@@ -14,9 +14,10 @@ const SIGSET_SIZE: usize = 8;
 /// The operation by which the agent tests whether a word is writable.
 const FUTEX_ADD_ZERO: i32 = FUTEX_OP_ADD << 28;
 
-/// The calls of an attach, and those of the detach that has to follow it.
-pub fn of_install(plan: &Plan, sharing: Sharing) -> Vec<Call> {
-    let mut calls = crate::inject::map_code_calls(CODE_SIZE, REGION_SIZE).to_vec();
+/// The calls of an attach, and those of the detach that has to follow it. `place` is where the agent
+/// has to be, if that matters.
+pub fn of_install(plan: &Plan, sharing: Sharing, place: Option<u64>) -> Vec<Call> {
+    let mut calls = crate::inject::map_code_calls(place, CODE_SIZE, REGION_SIZE).to_vec();
     calls.extend([
         advise(REGION_SIZE - SWITCH, MADV_WIPEONFORK),
         advise(SHARED_SIZE, MADV_DONTFORK).optional(),
@@ -64,7 +65,7 @@ pub fn of_remove(plan: &Plan) -> Vec<Call> {
         Call::new("restart_syscall", SYS_restart_syscall, &[ANY; 6]),
     ];
 
-    if plan.hooks.iter().flatten().any(has_symbol_beside_code) {
+    if plan.built_in.is_some() || plan.hooks.iter().flatten().any(has_symbol_beside_code) {
         calls.push(protect(READ_WRITE | PROT_EXEC));
         calls.push(protect(PROT_READ | PROT_EXEC));
     }

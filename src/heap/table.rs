@@ -1,13 +1,17 @@
 //! Filling in the table from which the agent learns what to hook.
 
+use super::built_in::{Layout, Patch};
 use super::hookable::{FUNCTIONS, Hookable};
 use super::plan::{Hook, Plan};
 use super::protocol::{Function, TABLE, Table};
 use super::region::Region;
 use super::{exports, mappings_or_none, read_word};
+use crate::arch::detour::JUMP_SIZE;
 use crate::elf::Svma;
 use crate::module::Placed;
+use crate::symbol::types::little_endian;
 use crate::target::Process;
+use crate::target::maps::Mapping;
 use std::mem::offset_of;
 
 /// Words, by their offsets.
@@ -15,7 +19,12 @@ type Fields = Vec<(usize, u64)>;
 
 /// The part of the table that we write. `earlier` is where hooks of an earlier attach may still be
 /// in place.
-pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result<Vec<u8>, String> {
+pub fn build(
+    plan: &Plan,
+    process: &Process,
+    earlier: Option<&Region>,
+    layout: Option<&Layout>,
+) -> Result<Vec<u8>, String> {
     let mut bytes = vec![0; offset_of!(Table, session)];
     let mut put =
         |offset: usize, value: &[u8]| bytes[offset..][..value.len()].copy_from_slice(value);
@@ -25,8 +34,13 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
         let name = function.symbol;
         put(start + offset_of!(Function, name), name.as_bytes());
 
-        let Some(hook) = hook else { continue };
-        let Some(fields) = function_fields(function, hook, start, process, earlier) else {
+        let patch = layout.and_then(|it| it.patches.iter().find(|it| it.row == index));
+        let fields = match (patch, hook) {
+            (Some(patch), _) => patch_fields(function, patch, process),
+            (None, Some(hook)) => function_fields(function, hook, start, process, earlier),
+            (None, None) => continue,
+        };
+        let Some(fields) = fields else {
             return Err(format!(
                 "its {name} is already hooked, by another tool or another version of rtop"
             ));
@@ -36,7 +50,11 @@ pub fn build(plan: &Plan, process: &Process, earlier: Option<&Region>) -> Result
         }
     }
 
-    for (field, value) in process_fields(plan, process)? {
+    let code = layout.map(|layout| code_fields(process, layout));
+    for (field, value) in process_fields(plan, process)?
+        .into_iter()
+        .chain(code.transpose()?.unwrap_or_default())
+    {
         put(field, &value.to_ne_bytes());
     }
     Ok(bytes)
@@ -83,19 +101,58 @@ fn function_fields(
     ])
 }
 
-fn process_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
-    let dl_iterate_phdr = plan.dl_iterate_phdr.start;
-    let allocator = if plan.allocator == plan.libc {
-        0
-    } else {
-        address_in(&plan.allocator)
+/// `None` if the site has neither its own bytes nor our jump.
+fn patch_fields(function: &Hookable, patch: &Patch, process: &Process) -> Option<Fields> {
+    let now: [u8; JUMP_SIZE] = process.read_array(patch.site)?;
+    if patch.old != now && patch.new != now {
+        return None;
+    }
+
+    let number = |bytes: &[u8]| little_endian(bytes) as u64;
+    Some(vec![
+        (offset_of!(Function, real), patch.real),
+        (offset_of!(Function, callee), patch.callee),
+        (offset_of!(Function, role), function.role as u64),
+        (offset_of!(Function, allocates), function.allocates().into()),
+        (offset_of!(Function, frees), function.frees().into()),
+        (offset_of!(Function, site), patch.site),
+        (offset_of!(Function, site_bytes), number(&patch.old)),
+        (offset_of!(Function, jump_bytes), number(&patch.new)),
+    ])
+}
+
+/// The mapping that has the sites is made writable as a whole, so that it is not split. It gets back
+/// the rights that code usually has, so it must have those.
+fn code_fields(process: &Process, layout: &Layout) -> Result<Fields, String> {
+    let has_sites = |mapping: &Mapping| {
+        let mut sites = layout.patches.iter().map(|it| it.site);
+        sites.all(|site| mapping.range.contains(&site))
     };
+    let is_usual = |it: &Mapping| it.readable && it.executable && !it.writable;
+
+    let mut mappings = mappings_or_none(process, "find its code").into_iter();
+    let code = mappings.find(has_sites).filter(is_usual);
+    let code = code
+        .ok_or("its allocator is built in, and is not in one mapping of plain code")?
+        .range;
+    Ok(vec![
+        (offset_of!(Table, code_start), code.start),
+        (offset_of!(Table, code_size), code.end - code.start),
+    ])
+}
+
+fn process_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
+    let dl_iterate_phdr = plan.dl_iterate_phdr.as_ref().map_or(0, |code| code.start);
+    let allocator = plan.allocator_library.as_ref().map_or(0, address_in);
     let stack_top = stack_top(plan, process).ok_or("its main stack cannot be found")?;
 
     Ok(vec![
         (offset_of!(Table, dl_iterate_phdr), dl_iterate_phdr),
         (offset_of!(Table, cxa_atexit), plan.cxa_atexit),
-        (offset_of!(Table, loader), address_in(&plan.loader)),
+        (
+            offset_of!(Table, loader),
+            plan.loader.as_ref().map_or(0, address_in),
+        ),
         (offset_of!(Table, allocator), allocator),
         (offset_of!(Table, stack_top), stack_top),
     ])
@@ -116,7 +173,10 @@ fn stack_top(plan: &Plan, process: &Process) -> Option<u64> {
         .find(|mapping| mapping.path.as_os_str() == "[stack]")?
         .range;
 
-    let loaders_top = exports::find(&plan.loader, "__libc_stack_end")
+    let loaders_top = plan
+        .loader
+        .as_ref()
+        .and_then(|loader| exports::find(loader, "__libc_stack_end"))
         .and_then(|export| read_word(process, export.code.start));
     match loaders_top {
         Some(top) if stack.contains(&top) => Some(top),

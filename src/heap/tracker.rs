@@ -30,9 +30,10 @@ const REQUEST_SPIN: Duration = Duration::from_micros(30);
 const REQUEST_ALERT: Duration = Duration::from_secs(1);
 
 /// Tracks until `should_stop` or the process's end, and again after each `exec`. Times are counted
-/// from `start`.
+/// from `start`. The blocks of a child stop counting as in use when it exits.
 pub fn track(
     mut hooks: Hooks,
+    is_child: bool,
     start: Instant,
     should_stop: &AtomicBool,
     mut send: impl FnMut(Vec<HeapReport>),
@@ -43,7 +44,7 @@ pub fn track(
 
     let mut last_reports = Vec::new();
     loop {
-        let ending = Tracker::new(&mut hooks, start).run(should_stop, &mut send);
+        let ending = Tracker::new(&mut hooks, start).run(is_child, should_stop, &mut send);
         drop(hooks);
         if ending != Ending::Exec {
             break;
@@ -88,12 +89,17 @@ impl Tracker<'_> {
         let spare = AddressSpace::new(Arc::clone(&process), Arc::clone(&hooks.catalog));
         let space = std::mem::replace(&mut hooks.space, spare);
 
-        let sites = Sites::new(space, hooks.agent(), &hooks.plan.modules);
+        let sites = Sites::new(space, hooks.agent(), &hooks.plan);
         let accounting = Accounting::new(&process, hooks.options, &hooks.plan, sites, start);
         Tracker { hooks, accounting }
     }
 
-    fn run(mut self, should_stop: &AtomicBool, send: &mut impl FnMut(Vec<HeapReport>)) -> Ending {
+    fn run(
+        mut self,
+        is_child: bool,
+        should_stop: &AtomicBool,
+        send: &mut impl FnMut(Vec<HeapReport>),
+    ) -> Ending {
         let ending = self.follow(should_stop, send);
 
         if self.hooks.options.leaks && ending != Ending::Exec {
@@ -106,6 +112,10 @@ impl Tracker<'_> {
             self.take_last(u64::MAX);
         }
         self.flush(send);
+        if ending == Ending::Exec || (is_child && !self.hooks.are_in_place()) {
+            self.accounting.ledger.clear();
+            self.flush(send);
+        }
 
         if !self.accounting.is_exiting && self.hooks.are_in_place() {
             let trouble = self.hooks.remove();
@@ -198,6 +208,15 @@ impl Tracker<'_> {
     /// Scans for leaks, and stops listening. It leaves the ledger as it was at the moment of the
     /// scan.
     fn find_leaks(&mut self) -> Result<Vec<LostBlocks>, String> {
+        let mut ways = self.hooks.plan.unhooked.iter();
+        if let Some(way) = ways.find(|it| it.frees).cloned() {
+            self.take_last(u64::MAX);
+            return Err(format!(
+                "blocks that are freed through {} would pass for leaks",
+                way.name
+            ));
+        }
+
         self.take(self.head(), Unfinished::Stop);
         let blocks = self.accounting.ledger.blocks.iter();
         let ranges = blocks.map(|(start, block)| start..start.saturating_add(block.size));
@@ -216,14 +235,26 @@ impl Tracker<'_> {
         let accounting = &mut self.accounting;
         let pause = text::time(scan.pause.as_secs_f64() * 1e6);
         accounting.note(format!("the scan for leaks paused the process for {pause}"));
-        Ok(leaks::find(
+        let mut lost = leaks::find(
             &scan,
             &accounting.ledger,
             &granules,
             accounting.recent_frees.ranges(),
             accounting.sites.space(),
             &self.hooks.plan.libc,
-        ))
+        );
+
+        let (count, unseen) = (lost.len(), &accounting.ledger.freed_unseen);
+        lost.retain(|it| {
+            [Some(it.site), it.head]
+                .iter()
+                .flatten()
+                .all(|site| !unseen.contains(&site.stack))
+        });
+        if lost.len() < count {
+            accounting.note("some sites are left out of the leaks, since blocks of theirs were freed by a call that has no hook");
+        }
+        Ok(lost)
     }
 
     /// Scans on another thread, while this one goes on taking records, since a hook may be waiting

@@ -20,9 +20,9 @@ const PR_GET_MDWE: u64 = 66;
 const PR_MDWE_REFUSE_EXEC_GAIN: u64 = 1;
 
 /// The system calls of [`map_code`], for the check of seccomp filters.
-pub fn map_code_calls(code_size: usize, size: usize) -> [Call; 3] {
+pub fn map_code_calls(place: Option<u64>, code_size: usize, size: usize) -> [Call; 3] {
     let mmap = [
-        exactly(0),
+        Some(place.unwrap_or(0)),
         exactly(size),
         exactly(DATA),
         exactly(FLAGS),
@@ -39,16 +39,21 @@ pub fn map_code_calls(code_size: usize, size: usize) -> [Call; 3] {
 }
 
 /// Maps `size` bytes, of which the first `code_size` hold `code` and the rest are writable. Returns
-/// their address.
+/// their address, which is `place` if that is given.
 pub fn map_code(
     thread: &BorrowedThread,
+    place: Option<u64>,
     code: &[u8],
     code_size: usize,
     size: usize,
 ) -> Result<u64, Error> {
-    let start = map_data(thread, size)?;
+    let start = map_data(thread, place.unwrap_or(0), size)?;
 
-    if let Err(error) = install_code(thread, start, code, code_size) {
+    let installed = match place {
+        Some(place) if place != start => Err("the kernel maps nothing beside the program".into()),
+        _ => install_code(thread, start, code, code_size),
+    };
+    if let Err(error) = installed {
         if let Err(error) = unmap(thread, start, size) {
             log::debug!("cannot unmap the unused memory at {start:#x}: {error}");
         }
@@ -57,9 +62,9 @@ pub fn map_code(
     Ok(start)
 }
 
-fn map_data(thread: &BorrowedThread, size: usize) -> Result<u64, Error> {
+fn map_data(thread: &BorrowedThread, hint: u64, size: usize) -> Result<u64, Error> {
     let arguments = [
-        0,
+        hint,
         size as u64,
         DATA as u64,
         FLAGS as u64,

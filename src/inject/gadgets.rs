@@ -1,7 +1,7 @@
 //! The pieces of libc's code that a borrowed thread runs before any of ours is mapped.
 //!
-//! We never write to the target's own code, since its other threads may be running it. So the
-//! instructions that we need are found among those that it already has.
+//! Writing them into the target's own code would endanger its other threads, which may be running
+//! it. So the instructions that we need are found among those that it already has.
 
 use crate::arch::{call, code};
 use crate::elf::Svma;

@@ -87,10 +87,9 @@ impl LocationCheck {
             loader, avoided, ..
         } = requirements;
         let is_avoided = |address: u64| avoided.iter().any(|code| code.contains(&address));
-        stack
-            .frames
-            .iter()
-            .any(|frame| frame.placed.as_ref() == Some(loader) || is_avoided(frame.instruction()))
+        stack.frames.iter().any(|frame| {
+            (loader.is_some() && frame.placed == *loader) || is_avoided(frame.instruction())
+        })
     }
 }
 

@@ -24,7 +24,8 @@ const MAX_ERRNO: i64 = 4095;
 pub struct Requirements {
     pub gadgets: Gadgets,
     /// The dynamic loader. Our code takes the loader's lock, so the thread must not be in it.
-    pub loader: Placed,
+    /// A static program has none.
+    pub loader: Option<Placed>,
     /// Other code that the thread must not be in.
     pub avoided: Vec<Range<u64>>,
     /// Every system call that the thread will make.

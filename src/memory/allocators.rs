@@ -47,9 +47,12 @@ pub fn find(modules: &[Placed]) -> Option<Allocator> {
             0 => module.symbols().defined(name).is_some(),
             _ => crate::module::symtab::exported(&module.elf, name).is_some(),
         };
-        let (name, _) = SIGNS
+        let by_symbol = SIGNS
             .into_iter()
-            .find(|(_, signs)| signs.iter().any(is_defined))?;
+            .find(|(_, signs)| signs.iter().any(is_defined));
+        let is_stripped = || index == 0 && !module.symbols().is_full;
+        let by_text = || is_stripped().then(|| module.allocator_by_text())?;
+        let name = by_symbol.map(|(name, _)| name).or_else(by_text)?;
         let placed = placed.clone();
         Some(Allocator { name, placed })
     })

@@ -70,7 +70,7 @@ pub fn explain(
 ) -> Result<Report> {
     spare_memory::offer_ourselves();
     let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
-    let program = process.entry().and_then(|entry| space.module_at(entry));
+    let program = space.program();
     let mut modules = space.modules();
     modules.sort_by_key(|it| (Some(it) != program.as_ref(), it.module.is_libc()));
 

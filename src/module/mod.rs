@@ -85,6 +85,25 @@ impl Module {
             .any(|start| file.starts_with(start))
     }
 
+    /// Whether it is a dynamic loader.
+    pub fn is_loader(&self) -> bool {
+        let is_defined = |name| symtab::exported(&self.elf, name).is_some();
+        self.elf.segment(object::elf::PT_INTERP).is_none()
+            && ["_rtld_global", "__dls3"].into_iter().any(is_defined)
+    }
+
+    /// The allocator whose messages it has among its constants. Those outlast stripping.
+    pub fn allocator_by_text(&self) -> Option<&'static str> {
+        const TEXTS: [(&str, &str); 3] = [
+            ("jemalloc", "<jemalloc>: "),
+            ("mimalloc", "mimalloc: warning: "),
+            ("tcmalloc", "TCMALLOC_RELEASE_RATE"),
+        ];
+        let constants = &self.elf.section(".rodata")?.bytes;
+        let has = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
+        Some(TEXTS.into_iter().find(|(_, text)| has(text))?.0)
+    }
+
     /// The tables of Go's runtime, if the module has Go code.
     pub fn go(&self) -> Option<&GoTable> {
         self.go.get_or_init(|| GoTable::find(&self.elf)).as_ref()

@@ -176,6 +176,22 @@ impl AddressSpace {
         is_in_segment.then_some(placed)
     }
 
+    /// The main program, as opposed to its libraries. If the loader was started with the program as its
+    /// argument, the kernel knows only the loader.
+    pub fn program(&mut self) -> Option<Placed> {
+        let started = self.module_at(self.process.entry()?)?;
+        if !started.module.is_loader() {
+            return Some(started);
+        }
+
+        // A few libraries can be run too, but only a program has room for a debugger's pointer.
+        let is_program = |it: &Placed| it.module.elf.dynamic(object::elf::DT_DEBUG).is_some();
+        self.modules()
+            .into_iter()
+            .find(is_program)
+            .or(Some(started))
+    }
+
     /// The modules that have code, in the order of their addresses.
     pub fn modules(&mut self) -> Vec<Placed> {
         let mut modules = Vec::new();

@@ -50,8 +50,7 @@ impl TaskLister {
 
     /// The same for all of them, the program first.
     pub fn notice_all(&mut self) {
-        let entry = self.space.process().entry();
-        let program = entry.and_then(|entry| self.space.module_at(entry));
+        let program = self.space.program();
         for placed in program.iter().chain(&self.space.modules()) {
             self.notice(placed);
         }

@@ -29,7 +29,7 @@ use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::{Error, Result};
-use heap::{HeapTracking, Tracker};
+use heap::HeapTracking;
 use log::debug;
 use observation::Event;
 use recorder::Recorder;
@@ -166,8 +166,13 @@ impl Session {
 
         let start = options.start.instant;
         if let Some(hooks) = hooks {
-            let tracker = Tracker::start(|| Ok(hooks), start, events.clone())?;
-            *crate::lock(&shared.heap) = HeapTracking::Started(tracker);
+            let setup = heap::Setup {
+                options: hooks.options,
+                catalog: Arc::clone(&catalog),
+                start,
+                events: events.clone(),
+            };
+            crate::lock(&shared.heap).start(&process, Some(hooks), setup)?;
         }
 
         let ticker_setup = ticker::Setup {
@@ -193,17 +198,13 @@ impl Session {
 
     /// Starts to track the heap, unless that is under way. A refusal becomes a note of the profile.
     pub fn track_heap(&self, options: crate::heap::Options) -> Result<()> {
-        let mut tracking = crate::lock(&self.shared.heap);
-        if !tracking.can_start() {
-            return Ok(());
-        }
-
-        let process = Arc::clone(&self.process);
-        let catalog = Arc::clone(&self.catalog);
-        let install = move || Hooks::install(&process, &catalog, options);
-        let tracker = Tracker::start(install, self.start, self.events.clone())?;
-        *tracking = HeapTracking::Started(tracker);
-        Ok(())
+        let setup = heap::Setup {
+            options,
+            catalog: Arc::clone(&self.catalog),
+            start: self.start,
+            events: self.events.clone(),
+        };
+        crate::lock(&self.shared.heap).start(&self.process, None, setup)
     }
 
     pub fn stop_tracking_heap(&self) {
@@ -342,12 +343,10 @@ fn sample_to_end(setup: &ticker::Setup, counter: JoinHandle<()>) -> Result<()> {
     if setup.hints.send(counters::Hint::End).is_err() {
         debug!("the counter thread has ended before the run");
     }
-    let tracker = crate::lock(&setup.shared.heap).close();
+    let trackers = crate::lock(&setup.shared.heap).close();
     // If the kernel does not answer the tracer, it may not answer these two threads either.
     if result.is_ok() {
-        if let Some(tracker) = tracker {
-            tracker.finish();
-        }
+        trackers.into_iter().for_each(heap::Tracker::finish);
         join(counter);
     }
 

@@ -42,7 +42,7 @@ pub enum Event {
     /// A warning for the user.
     Note(String),
     Counted(counters::CounterReport),
-    Heap(crate::heap::HeapReport),
+    Heap(Tid, crate::heap::HeapReport),
     Tasks(super::task_groups::Listed),
     /// The last event, in a batch of its own. The recorder cannot wait for the channel to close
     /// instead, because a tracer that was given up never drops its end.

@@ -67,7 +67,6 @@ impl<'a> ValueReader<'a> {
 
     /// The main program, as opposed to its libraries.
     fn program(&mut self) -> Option<Placed> {
-        let space = &mut self.memory.space;
-        space.module_at(space.process().entry()?)
+        self.memory.space.program()
     }
 }

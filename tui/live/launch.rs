@@ -47,7 +47,12 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
         Some(process) => process.live_thread(),
         None => events::OWN_THREAD,
     };
-    let sampled = events::choose(arguments, probed_thread)?;
+    let mut sampled = events::choose(arguments, probed_thread)?;
+    if let Some(process) = &attached {
+        for granted in &mut sampled.events {
+            granted.event.adapt_to_huge_pages(process);
+        }
+    }
     let plan = SourcePlan::new(arguments.capture, arguments.no_stop, probed_thread)?;
     if arguments.asks_for_wake_blame() {
         check_wakers(&plan)?;

@@ -2,6 +2,7 @@
 
 pub mod call;
 pub mod code;
+pub mod detour;
 pub mod epilogue;
 pub mod fast;
 pub mod frame;
@@ -11,6 +12,7 @@ mod register_copy;
 mod registers;
 pub mod step;
 pub mod syscall;
+mod undo;
 mod xsave;
 
 pub use register_copy::holds_copy_at_call;

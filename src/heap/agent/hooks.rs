@@ -6,15 +6,16 @@
 
 use crate::hookable::{self, FUNCTIONS, Role};
 use crate::kernel::{MAP_ANONYMOUS, PROT_READ};
-use crate::protocol::{self, BUCKET_BITS, Function, PAGE, SLOT_BITS, SPREAD, Switch, Table, event};
+use crate::protocol::{
+    self, BUCKET_BITS, Function, HOOK_SIZE, PAGE, SLOT_BITS, SPREAD, Switch, Table, event,
+};
 use crate::sampling::{forget, is_sampled, remember};
 use crate::{get, ring, stack, table};
 use core::mem::offset_of;
 
-/// The distance from one hook to the next.
-const STRIDE: usize = 128;
 const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_FIXED: u64 = 0x10;
+const MREMAP_DONTUNMAP: u64 = 4;
 const MAP_FAILED: u64 = u64::MAX;
 
 // Each function gets a stub, which is its hook. A stub either jumps to the real function (label 2),
@@ -39,11 +40,17 @@ core::arch::global_asm!(
     "       shr r10, 64 - {slot_bits}",
     "       shl r10, 6",
     "       lea r11, [rip + rtop_region + {slots}]",
-    "       mov rax, [r11 + r10]",
-    "       sub rax, rdi",
+    "       add r11, r10",
+    "       mov rax, [r11]",
+    "       .if .Lindex < {words_first_end}",
+    "           lea r10, [8 * rdi]",
+    "           sub rax, r10",
+    "       .else",
+    "           sub rax, rdi",
+    "       .endif",
     "       jbe 3f",
     "       dec rax",
-    "       mov [r11 + r10], rax",
+    "       mov [r11], rax",
     // The block to free is looked up in the filter, as `sampling::forget` does.
     "   .elseif .Lindex < {free_end}",
     "       movabs r10, {spread}",
@@ -93,8 +100,9 @@ core::arch::global_asm!(
     "5: jmp qword ptr [r11]",
     ".cfi_endproc",
     ".size rtop_hooks, . - rtop_hooks",
-    stride = const STRIDE,
+    stride = const HOOK_SIZE,
     count = const FUNCTIONS.len(),
+    words_first_end = const hookable::WORDS_FIRST_END,
     size_first_end = const hookable::SIZE_FIRST_END,
     free_end = const hookable::FREE_END,
     switch = const protocol::SWITCH,
@@ -114,6 +122,32 @@ core::arch::global_asm!(
     dispatch = sym dispatch,
 );
 
+// `rtop_wrapper` calls the function in r11, and so leaves a frame while that runs. rtop writes the code
+// of detours over `rtop_detours`. Its unwind rule holds wherever that code has pushed nothing.
+core::arch::global_asm!(
+    ".text",
+    ".balign 16",
+    ".globl rtop_wrapper, rtop_detours",
+    ".hidden rtop_wrapper, rtop_detours",
+    ".type rtop_wrapper, @function",
+    ".type rtop_detours, @function",
+    "rtop_wrapper:",
+    ".cfi_startproc",
+    "   push rax",
+    "   .cfi_adjust_cfa_offset 8",
+    "   call r11",
+    "   pop rcx",
+    "   .cfi_adjust_cfa_offset -8",
+    "   ret",
+    ".size rtop_wrapper, . - rtop_wrapper",
+    ".balign 64",
+    "rtop_detours:",
+    "   .fill {size}, 1, 0xcc",
+    ".size rtop_detours, . - rtop_detours",
+    ".cfi_endproc",
+    size = const protocol::DETOURS_SIZE,
+);
+
 /// The address of the hook of the function at this position in the table.
 pub fn address(index: usize) -> u64 {
     let first: usize;
@@ -125,7 +159,7 @@ pub fn address(index: usize) -> u64 {
             options(pure, nomem, nostack),
         )
     };
-    (first + index * STRIDE) as u64
+    (first + index * HOOK_SIZE) as u64
 }
 
 /// What a handler has made of a call. Unless the call is done, the hook goes on to jump to the real
@@ -164,6 +198,8 @@ extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
             Some(size) => allocate(function, arguments, size),
             None => PASS_ON,
         },
+        Role::WordsFirst => allocate(function, arguments, arguments[0].wrapping_mul(8)),
+        Role::Text => copy_text(function, arguments),
         Role::PosixMemalign => posix_memalign(function, arguments),
         Role::Realloc => resize(function, arguments[0], arguments[1], arguments[2]),
         // The real `reallocarray` may or may not reach `realloc` through a hook. Calling the real
@@ -179,6 +215,7 @@ extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcome {
         Role::Mremap => remap(function, arguments),
         Role::Mprotect => protect(arguments),
         Role::Madvise => advise(arguments),
+        Role::Unload => unload(),
     }
 }
 
@@ -240,7 +277,24 @@ extern "C" fn posix_memalign(function: &Function, arguments: &Arguments) -> Outc
     done(error)
 }
 
-/// Only `rallocx` has `flags`.
+#[inline(never)]
+extern "C" fn copy_text(function: &Function, arguments: &Arguments) -> Outcome {
+    let address = call(function, arguments);
+    if address != 0 {
+        let mut size = 1;
+        // SAFETY: the function has just written a string there. The reads are volatile, or the
+        // compiler would call `strlen`.
+        while unsafe { ((address + size - 1) as *const u8).read_volatile() } != 0 {
+            size += 1;
+        }
+        if is_sampled(size) {
+            report_block(function, address, size);
+        }
+    }
+    done(address)
+}
+
+/// Only some functions have `flags`, or an alignment in their place.
 #[inline(never)]
 extern "C" fn resize(function: &Function, old: u64, size: u64, flags: u64) -> Outcome {
     let was_tracked = forget(old) && report(event::RESIZING, function, old, 0);
@@ -296,23 +350,29 @@ extern "C" fn map(function: &Function, arguments: &Arguments) -> Outcome {
 }
 
 #[inline(never)]
-extern "C" fn unmap(function: &Function, &[address, size, ..]: &Arguments) -> Outcome {
+extern "C" fn unmap(function: &Function, arguments: &Arguments) -> Outcome {
+    let &[address, size, ..] = arguments;
     report(event::UNMAPPED, function, address, size);
-    PASS_ON
+
+    let error = call(function, arguments);
+    if error as i32 != 0 {
+        report(event::STILL_MAPPED, function, address, size);
+    }
+    done(error)
 }
 
 #[inline(never)]
 extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
-    let &[old, old_size, new_size, ..] = arguments;
+    let &[old, old_size, new_size, flags, ..] = arguments;
     report(event::UNMAPPED, function, old, old_size);
 
     let address = call(function, arguments);
-    let (place, size) = if address == MAP_FAILED {
-        (old, old_size)
-    } else {
-        (address, new_size)
-    };
-    report(event::REMAPPED, function, place, size);
+    if address == MAP_FAILED || flags & MREMAP_DONTUNMAP != 0 {
+        report(event::STILL_MAPPED, function, old, old_size);
+    }
+    if address != MAP_FAILED {
+        report(event::REMAPPED, function, address, new_size);
+    }
     done(address)
 }
 
@@ -329,5 +389,11 @@ extern "C" fn advise(&[start, _, advice, ..]: &Arguments) -> Outcome {
     if advice as u32 == MADV_GUARD_INSTALL {
         stack::note_guard(start);
     }
+    PASS_ON
+}
+
+#[inline(never)]
+extern "C" fn unload() -> Outcome {
+    ring::await_all_read();
     PASS_ON
 }

@@ -8,6 +8,7 @@
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
+mod code;
 mod command;
 #[allow(dead_code, reason = "only rtop reads the rows")]
 #[path = "../hookable.rs"]

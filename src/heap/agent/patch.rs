@@ -39,7 +39,7 @@ const DYN_SIZE: u64 = 16;
 pub const ERRNO_MASK: u64 = 0xffff;
 /// Set in an error that another attempt will not cure. That makes it larger than `EAGAIN`, which
 /// then cannot replace it.
-const LASTING: u64 = ERRNO_MASK + 1;
+pub const LASTING: u64 = ERRNO_MASK + 1;
 
 /// `Elf64_Phdr`.
 #[repr(C)]
@@ -86,13 +86,22 @@ pub fn remove() -> Result<(), u64> {
 fn patch_all(installs: bool) -> Result<(), u64> {
     type Visit = extern "C" fn(&Module, usize, &mut Pass) -> i32;
     type Iterate = extern "C" fn(Visit, &mut Pass) -> i32;
+
+    let code_error = crate::code::patch(installs).err().unwrap_or(0);
+    if get(&table().dl_iterate_phdr) == 0 {
+        return if code_error == 0 {
+            Ok(())
+        } else {
+            Err(code_error)
+        };
+    }
     // SAFETY: rtop has put the address of `dl_iterate_phdr` there.
     let iterate = unsafe { core::mem::transmute::<u64, Iterate>(get(&table().dl_iterate_phdr)) };
 
     let mut pass = Pass {
         installs,
         is_for_symbols: true,
-        error: 0,
+        error: code_error,
     };
     iterate(visit, &mut pass);
     pass.is_for_symbols = false;
@@ -112,13 +121,13 @@ unsafe fn read<T>(address: u64) -> T {
     unsafe { (address as *const T).read_volatile() }
 }
 
-/// The functions that the process has, with their positions in the table.
+/// The functions that the process reaches through slots, with their positions in the table.
 fn functions() -> impl Iterator<Item = (usize, &'static Function)> {
     table()
         .functions
         .iter()
         .enumerate()
-        .filter(|(_, function)| get(&function.real) != 0)
+        .filter(|(_, function)| get(&function.real) != 0 && get(&function.site) == 0)
 }
 
 extern "C" fn visit(module: &Module, _: usize, pass: &mut Pass) -> i32 {
@@ -301,7 +310,8 @@ fn function_named(name: u64) -> Option<(usize, &'static Function)> {
 
     // Most names of a large C++ library are ruled out by their third letter. `hookable` checks that
     // none of ours is.
-    if byte(0) == b'_' && !(byte(1) == b'Z' && matches!(byte(2), b'n' | b'd')) {
+    let is_operator = || byte(1) == b'Z' && matches!(byte(2), b'n' | b'd');
+    if byte(0) == b'_' && !is_operator() && !(byte(1) == b'r' && byte(2) == b'j') {
         return None;
     }
     functions().find(|(_, function)| is_named(function, name))

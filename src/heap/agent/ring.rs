@@ -123,6 +123,21 @@ fn reserve(shared: &Shared, length: u64, room: u64) -> Option<u64> {
     }
 }
 
+/// Waits until rtop has taken the records that there are now, for as long as it makes progress.
+#[inline(never)]
+pub fn await_all_read() {
+    let Some(shared) = Shared::enter() else {
+        return;
+    };
+    let head = get(&shared.control().head.0);
+    loop {
+        let tail = get(&shared.control().tail.0);
+        if tail >= head || !await_progress(&shared, tail, || false) {
+            break;
+        }
+    }
+}
+
 /// Stands still while rtop reads the rest of the stack. Whichever side changes the stamp first
 /// decides whether that read counts.
 #[inline(always)]

@@ -101,12 +101,15 @@ impl Shapes<'_> {
         let may_start_here = offset == 0 || link.is_owning;
         let is_exact = may_start_here && wanted.is_some_and(|it| is_snug(it, size - offset));
 
-        // A vtable knows better than a pointer to a base class, but may also be a first member's.
+        // A vtable knows better than a pointer to a base class. It may also be that of a `shared_ptr`'s
+        // counts, or of a first member.
         if let Some(class) = self.class_by_look(look) {
-            let is_of_member = is_exact && offset == 0 && !self.has_vtable(&element.ty);
-            let has_less = is_exact && !self.has_links(class) && !self.has_vtable(&element.ty);
-            if !is_of_member && !has_less {
+            let is_of_counts = link.is_owning && offset > 0 && self.has_links(class);
+            if self.has_vtable(&element.ty) || is_of_counts {
                 return Some(self.fit_class(class, size));
+            }
+            if !is_exact {
+                return None;
             }
         }
         if is_exact {

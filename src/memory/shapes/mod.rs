@@ -135,15 +135,13 @@ impl<'a> Shapes<'a> {
         self.shapes[id.0 as usize].1
     }
 
-    /// The label that a block has in a path. A hash table leads to its nodes both directly and through
-    /// its buckets, so those count with the nodes there.
+    /// The label that a block has in a path. A hash table or a deque leads to its parts both directly
+    /// and through an array of pointers, so that array counts with the parts there.
     pub fn label_in_path(&mut self, id: ShapeId) -> LabelId {
         let Shape {
             layout, is_guess, ..
         } = self.shape(id);
-        if let Layout::Pointers(inner) = layout
-            && matches!(**inner, Layout::Node(..))
-        {
+        if let Layout::Pointers(inner) = layout {
             let node = self.intern(Layout::clone(inner), 0, *is_guess);
             return self.label_of(node);
         }

@@ -74,6 +74,13 @@ pub fn exported(elf: &Elf, name: &str) -> Option<Range<u64>> {
     Some(symbol.start..symbol.end)
 }
 
+/// The names that a file takes from others.
+pub fn imported(elf: &Elf) -> impl Iterator<Item = &[u8]> {
+    let names = elf.dynamic_table(elf::DT_STRTAB);
+    let offsets = Table::dynamic(elf).map(|table| table.undefined());
+    (offsets.into_iter().flatten()).map(|offset| string_at(names, offset.into()))
+}
+
 /// The thread-local variables of a module that is not stripped, each with its offset among them.
 pub fn thread_locals(elf: &Elf, debug: Option<&Elf>) -> Vec<(Vec<u8>, u64)> {
     let Some(table) = debug.and_then(Table::full).or_else(|| Table::full(elf)) else {
@@ -209,7 +216,7 @@ impl SymbolTable {
         }
     }
 
-    fn all(&self) -> impl Iterator<Item = Symbol<'_>> {
+    pub fn all(&self) -> impl Iterator<Item = Symbol<'_>> {
         self.symbols.iter().map(|stored| self.view(stored))
     }
 

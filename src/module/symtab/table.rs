@@ -104,6 +104,15 @@ impl Table {
         })
     }
 
+    /// The offsets of the names of the symbols that the file does not define.
+    pub fn undefined(&self) -> Vec<u32> {
+        let undefined = self
+            .symbols()
+            .iter()
+            .filter(|it| it.st_shndx.get(LE) == elf::SHN_UNDEF);
+        undefined.map(|symbol| symbol.st_name.get(LE)).collect()
+    }
+
     fn store(&self, symbol: &Sym64<LE>, file: u32) -> Option<Stored> {
         let name = symbol.st_name.get(LE);
         let section = symbol.st_shndx.get(LE);

@@ -183,8 +183,7 @@ impl Tokio {
 
     /// The address of `CONTEXT` in each thread.
     fn contexts(&self, space: &mut AddressSpace) -> Result<Vec<(Tid, u64)>, Shortfall> {
-        let entry = space.process().entry();
-        if entry.and_then(|entry| space.module_at(entry)).as_ref() != Some(&self.placed) {
+        if space.program().as_ref() != Some(&self.placed) {
             return Err(format!("it is in a library, {}", self.placed.module.name));
         }
 

@@ -1,4 +1,4 @@
-//! Records for what the heap tracker reports. Only the root process has its heap tracked.
+//! Records for what the heap trackers report.
 
 use super::emitter::Emitter;
 use super::threads::Threads;
@@ -6,13 +6,16 @@ use crate::heap::{HeapReport, Site};
 use crate::model::StackId;
 use crate::model::heap::{Leak, ThreadStack};
 use crate::model::record::Record;
+use crate::sys::Tid;
+use rustc_hash::FxHashMap;
 
 /// The most sites in one record, which has to fit in a chunk of the recording.
 const SITES_PER_RECORD: usize = 20_000;
+const CHILDREN: &str = "a child's heap is tracked from 0.2 s after its start, without the blocks that it has inherited";
 
 pub struct HeapRecords {
-    /// The profile's id of each stack that the present tracker has reported.
-    stacks: Vec<StackId>,
+    /// For each process that is being tracked, the profile's id of each stack that has been reported.
+    stacks: FxHashMap<Tid, Vec<StackId>>,
     /// The hooks were in place before the program began. That can only be so for the first tracker.
     is_from_start: bool,
 }
@@ -20,28 +23,43 @@ pub struct HeapRecords {
 impl HeapRecords {
     pub fn new(is_from_start: bool) -> HeapRecords {
         HeapRecords {
-            stacks: Vec::new(),
+            stacks: FxHashMap::default(),
             is_from_start,
         }
     }
 
-    pub fn add(&mut self, report: HeapReport, threads: &mut Threads, emitter: &mut Emitter) {
-        let pid = emitter.root.pid();
+    pub fn add(
+        &mut self,
+        pid: Tid,
+        report: HeapReport,
+        threads: &mut Threads,
+        emitter: &mut Emitter,
+    ) {
         let mut to_ids = |site: Site| ThreadStack {
             thread: threads.row_for(pid, site.tid, emitter),
-            stack: self.stacks[site.stack as usize],
+            stack: self.stacks[&pid][site.stack as usize],
         };
 
         match report {
             HeapReport::Started(options) => {
-                self.stacks.clear();
+                self.stacks.insert(pid, Vec::new());
+                if pid != emitter.root.pid() {
+                    emitter.note(CHILDREN.into());
+                }
+                // The record would start the figures of the others anew too.
+                if self.stacks.len() > 1 {
+                    return;
+                }
                 emitter.push(Record::Heap {
                     interval: options.interval,
                     from_start: std::mem::take(&mut self.is_from_start),
                     checked: options.check,
                 });
             }
-            HeapReport::Stack(stack) => self.stacks.push(emitter.stack_id(pid, &stack)),
+            HeapReport::Stack(stack) => {
+                let id = emitter.stack_id(pid, &stack);
+                self.stacks.entry(pid).or_default().push(id);
+            }
             HeapReport::Changes(at, changes) => {
                 let changes = changes.into_iter();
                 let changes = changes
@@ -66,8 +84,13 @@ impl HeapRecords {
             HeapReport::Dropped { allocations, frees } => {
                 emitter.push(Record::Dropped { allocations, frees });
             }
-            HeapReport::Note(note) => emitter.push(Record::Note(note)),
-            HeapReport::Stopped => emitter.push(Record::HeapEnd),
+            HeapReport::Note(note) => emitter.note(note),
+            HeapReport::Stopped => {
+                self.stacks.remove(&pid);
+                if self.stacks.is_empty() {
+                    emitter.push(Record::HeapEnd);
+                }
+            }
         }
     }
 }

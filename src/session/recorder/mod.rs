@@ -224,7 +224,7 @@ impl Recorder {
 
             Event::Note(note) => emitter.note(note),
             Event::Counted(report) => self.counters.add(report, &mut self.threads, emitter),
-            Event::Heap(report) => self.heap.add(report, &mut self.threads, emitter),
+            Event::Heap(pid, report) => self.heap.add(pid, report, &mut self.threads, emitter),
             Event::Tasks(listed) => self.tasks.add(listed, &mut self.threads, emitter),
             Event::End => {}
         }

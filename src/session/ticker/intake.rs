@@ -55,7 +55,9 @@ impl Ticker {
             return;
         }
 
-        self.follow_process(Arc::new(child), origin);
+        let child = Arc::new(child);
+        self.follow_process(Arc::clone(&child), origin);
+        crate::lock(&self.setup.shared.heap).add_child(&child);
     }
 
     /// Follows the children whose births the feed has told of. One that has exited by now stays

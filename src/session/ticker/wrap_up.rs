@@ -156,6 +156,7 @@ impl Ticker {
             debug!("process {pid} has exited");
             self.capturer.forget_process(pid);
             self.cpu_clocks.remove(pid);
+            crate::lock(&self.setup.shared.heap).forget_child(pid);
             self.events.push(Event::ProcessGone(pid));
             false
         });

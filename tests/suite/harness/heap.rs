@@ -5,6 +5,9 @@ use rstack_tools::target::Process;
 use rstack_tools::target::maps::Mapping;
 use std::path::PathBuf;
 
+/// The compiler's flags that link jemalloc into a program.
+pub const STATIC_JEMALLOC: &str = "-l:libjemalloc_pic.a -lm -ldl";
+
 /// In a container, every process is under the container's seccomp filter.
 pub fn flag() -> &'static str {
     if status_of(std::process::id() as i32, "Seccomp") == "2" {
@@ -46,8 +49,12 @@ pub fn plugin() -> PathBuf {
 
 /// Two threads that allocate, and one that loads and unloads a library.
 pub fn restless(argument: &str) -> Running {
+    restless_with("", argument)
+}
+
+pub fn restless_with(flags: &str, argument: &str) -> Running {
     start(
-        fixture("heap/restless.c"),
+        fixture_with("heap/restless.c", flags),
         &format!("{} {argument}", plugin().display()),
     )
 }
@@ -62,6 +69,36 @@ pub fn agents(pid: i32) -> Vec<std::ops::Range<u64>> {
         .map(|mapping| mapping.range)
         .filter(|code| process.read_array(code.start) == Some(*b"\x7fELF"))
         .collect()
+}
+
+/// Whether the process has memory that it shares with an rtop.
+pub fn is_tracked(pid: i32) -> bool {
+    let mappings = Process::open(pid).unwrap().mappings().unwrap();
+    mappings.iter().any(is_shared_with_rtop)
+}
+
+fn is_shared_with_rtop(mapping: &Mapping) -> bool {
+    let size = mapping.range.end - mapping.range.start;
+    mapping.deleted && size == rstack_tools::heap::protocol::SHARED_SIZE as u64
+}
+
+/// How many bytes of the program's code differ from its file.
+pub fn changed_code(pid: i32) -> usize {
+    let process = Process::open(pid).unwrap();
+    let path = std::fs::read_link(process.path("exe")).unwrap();
+    let file = std::fs::read(&path).unwrap();
+
+    let mut changed = 0;
+    for mapping in process.mappings().unwrap() {
+        if mapping.executable && mapping.path == path {
+            assert!(!mapping.writable || is_tracked(pid));
+            let mut code = vec![0; (mapping.range.end - mapping.range.start) as usize];
+            process.read(mapping.range.start, &mut code);
+            let own = &file[mapping.offset as usize..];
+            changed += code.iter().zip(own).filter(|(now, own)| now != own).count();
+        }
+    }
+    changed
 }
 
 /// How many words of the process's modules lead to a hook, as an address or as the value of a
@@ -90,8 +127,6 @@ pub fn hooked_words(pid: i32) -> usize {
             .filter(|&word| agent.contains(&word) && word % 128 == 0)
             .count()
     };
-    let is_shared_with_rtop =
-        |mapping: &Mapping| mapping.deleted && mapping.range.end - mapping.range.start > 13 << 20;
     let is_data = |mapping: &&Mapping| {
         mapping.file.is_some() && !mapping.executable && !is_shared_with_rtop(mapping)
     };

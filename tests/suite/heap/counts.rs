@@ -8,16 +8,20 @@ use std::path::Path;
 const EXACT: &str = "--heap-interval 1";
 
 #[track_caller]
-fn assert_exact(program: &Path, preload: &str, flags: &str) {
+pub fn assert_exact(program: &Path, preload: &str, flags: &str) {
     let mut target = spawn(command(program).env("LD_PRELOAD", preload)).ready();
     let mut own = [0.0; 2];
     let profile = tracked(&mut target, flags, |target| {
-        assert!(heap::hooked_words(target.pid()) > 0);
+        assert!(heap::hooked_words(target.pid()) + heap::changed_code(target.pid()) > 0);
         own = target.ask();
     });
     let sites = &profile["heap"]["sites"];
     let ours = ["inuse_space", "alloc_space"].map(|field| under(sites, "allocate_all()", field));
-    assert_eq!(ours, own, "{program:?} with {preload:?}");
+    assert_eq!(
+        ours, own,
+        "{program:?} with {preload:?}: {}",
+        profile["notes"]
+    );
     assert_eq!(
         ["inuse_objects", "alloc_objects"].map(|field| under(sites, "allocate_all()", field)),
         [1700.0, 2700.0]
@@ -42,7 +46,10 @@ fn assert_exact(program: &Path, preload: &str, flags: &str) {
         "{}",
         profile["heap"]["misuses"]
     );
-    assert_eq!(heap::hooked_words(target.pid()), 0);
+    assert_eq!(
+        heap::hooked_words(target.pid()) + heap::changed_code(target.pid()),
+        0
+    );
     target.ask();
 }
 

@@ -46,7 +46,7 @@ fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     let loader = module(&process, &["/ld-"]);
     let requirements = Requirements {
         gadgets,
-        loader,
+        loader: Some(loader),
         avoided: Vec::new(),
         calls: Vec::new(),
         force: true,

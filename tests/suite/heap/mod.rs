@@ -1,10 +1,12 @@
 //! `rtop --heap`.
 
+mod built_in;
 mod checks;
 mod counts;
 mod harm;
 mod leaks;
 mod memory;
+mod occasions;
 mod refusals;
 mod sandboxes;
 mod systems;

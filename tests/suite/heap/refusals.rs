@@ -14,13 +14,9 @@ fn assert_refused(mut target: Running, why: &str) {
 
 #[test]
 fn what_cannot_be_hooked_is_refused() {
-    let fixed = fixture_with("heap/scenes.c", "-static");
+    let fixed = fixture_with("heap/scenes.c", "-static -s");
     assert_refused(start(&fixed, "one"), "statically linked");
     rtop(&format!("{} -- {} one", heap::flag(), fixed.display())).fails(1, "statically linked");
-    let own = built_by(
-        "gcc -O2 -fno-builtin -pthread $F/heap/plain.c $F/heap/strict_allocator.c -o fixture",
-    );
-    assert_refused(start(own, ""), "built into the program");
     assert_refused(
         start(built_by("musl-gcc -O2 $F/heap/plain.c -o fixture"), ""),
         "musl",

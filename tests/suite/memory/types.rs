@@ -42,7 +42,7 @@ fn types_are_carried_through_the_containers_of_both_cpp_libraries() {
                 ("in_vector", "[] -> ", "Plain<1>"),
                 ("in_hash", "hash node", "Plain<2>"),
                 ("in_list", "list node", "Plain<3>"),
-                ("in_deque", "deque index", "Plain<4>"),
+                ("in_deque", "*[] -> ", "Plain<4>"),
                 ("in_shared", "map node", "Plain<5>"),
                 ("in_forward_list", "list node", "Plain<6>"),
                 ("by_base", "Document*[]", "Invoice"),

@@ -1,0 +1,47 @@
+//! The compiled agent, and where its parts are.
+
+use super::protocol::{CODE_SIZE, HOOK_SIZE};
+use crate::elf::Elf;
+use crate::module::symtab::SymbolTable;
+use bytes::Bytes;
+use std::ops::Range;
+use std::sync::LazyLock;
+
+const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+const _: () = assert!(AGENT.len() <= CODE_SIZE);
+
+/// All are offsets from the agent's start.
+pub struct Image {
+    pub entry: u64,
+    pub hooks: Range<u64>,
+    /// It calls the function in r11 from a frame of its own.
+    pub wrapper: u64,
+    /// The room for the code of detours.
+    pub detours: Range<u64>,
+}
+
+pub static IMAGE: LazyLock<Image> = LazyLock::new(|| {
+    let elf = Elf::parse(Bytes::from_static(AGENT)).expect("the agent is an ELF file");
+    let symbols = SymbolTable::functions(&elf, None);
+    let range = |name| symbols.defined(name).expect("the agent has it").range();
+    Image {
+        entry: range("rtop_command").start,
+        hooks: range("rtop_hooks"),
+        wrapper: range("rtop_wrapper").start,
+        detours: range("rtop_detours"),
+    }
+});
+
+impl Image {
+    /// The hook of the function at this position in the table.
+    pub fn hook(&self, row: usize) -> u64 {
+        self.hooks.start + (row * HOOK_SIZE) as u64
+    }
+
+    /// The agent's bytes, with this code in the room for detours.
+    pub fn with_detours(&self, code: &[u8]) -> Vec<u8> {
+        let mut bytes = AGENT.to_vec();
+        bytes[self.detours.start as usize..][..code.len()].copy_from_slice(code);
+        bytes
+    }
+}
