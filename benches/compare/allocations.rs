@@ -107,11 +107,17 @@ pub fn built_in_cost() {
         ("static glibc", "-static"),
     ] {
         let mut target = start(fixture_with("heap/loop.c", flags), &PAIRS.to_string());
-        let turns = (0..TURNS).map(|_| [nanoseconds(&mut target), under_rtop(&mut target, "")]);
-        let turns: Vec<[f64; 2]> = turns.collect();
-        let [bare, sampled] =
-            [0, 1].map(|index| median(turns.iter().map(|it| it[index]).collect()));
-        let ratio = median(turns.iter().map(|[bare, sampled]| sampled / bare).collect());
+        let fastest = |target: &mut Running| (0..4 * RUNS).map(|_| target.ask()[0]).fold(f64::MAX, f64::min);
+
+        // The difference is a nanosecond, and any neighbour on the machine adds more than that.
+        let [mut bare, mut sampled] = [f64::MAX; 2];
+        for _ in 0..TURNS {
+            bare = bare.min(fastest(&mut target));
+            let tool = heap::track(&target, "--export json=-");
+            sampled = sampled.min(fastest(&mut target));
+            assert!(number(&heap::end(tool).json()["totals"]["alloc_objects"]) > PAIRS);
+        }
+        let ratio = sampled / bare;
         println!(
             "  {name:<14} {bare:>5.1} ns untracked, {sampled:>5.1} ns with --heap: {ratio:.2}x"
         );

@@ -233,8 +233,7 @@ impl Accounting {
 
     /// The result of `mremap` is tracked only if the mapping was before. It may be a file's.
     fn map(&mut self, call: &HookCall) {
-        let was_tracked = self.unmapped.remove(&call.tid).is_some();
-        if !was_tracked && call.event != event::MAPPED {
+        if call.event == event::REMAPPED && !self.unmapped.contains_key(&call.tid) {
             return;
         }
 
@@ -247,6 +246,9 @@ impl Accounting {
 
     fn unmap(&mut self, call: &HookCall) {
         let unmapped = self.ledger.unmap(pages_of(call));
+        if self.unmapped.len() >= MAX_THREAD_IDS {
+            self.unmapped.clear();
+        }
         if unmapped.is_empty() {
             self.unmapped.remove(&call.tid);
         } else {

@@ -258,14 +258,15 @@ impl Role {
     /// Every number up to this one's is a role.
     pub const LAST: Role = Role::Unload;
 
-    /// How many of the first arguments its handler reads.
+    /// How many of the first arguments its handler reads in full. It reads flags only as an `int`.
     pub const fn arguments(self) -> usize {
         match self {
             Role::Text | Role::Unload => 0,
             Role::SizeFirst | Role::WordsFirst | Role::Free | Role::Intent => 1,
             Role::SizeSecond | Role::Product | Role::Realloc | Role::Munmap => 2,
             Role::PosixMemalign | Role::ReallocArray | Role::Mprotect | Role::Madvise => 3,
-            Role::Mmap | Role::Mremap => 4,
+            Role::Mremap => 3,
+            Role::Mmap => 4,
         }
     }
 

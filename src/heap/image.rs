@@ -1,13 +1,14 @@
 //! The compiled agent, and where its parts are.
 
-use super::protocol::{CODE_SIZE, HOOK_SIZE};
+use super::protocol::{CODE_SIZE, HOOK_EXIT_END, HOOK_SIZE};
+use crate::arch::detour::Code;
 use crate::elf::Elf;
 use crate::module::symtab::SymbolTable;
 use bytes::Bytes;
 use std::ops::Range;
 use std::sync::LazyLock;
 
-const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
+pub const AGENT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/agent"));
 const _: () = assert!(AGENT.len() <= CODE_SIZE);
 
 /// All are offsets from the agent's start.
@@ -38,10 +39,11 @@ impl Image {
         self.hooks.start + (row * HOOK_SIZE) as u64
     }
 
-    /// The agent's bytes, with this code in the room for detours.
-    pub fn with_detours(&self, code: &[u8]) -> Vec<u8> {
-        let mut bytes = AGENT.to_vec();
-        bytes[self.detours.start as usize..][..code.len()].copy_from_slice(code);
-        bytes
+    /// A hook's jump to the real function, with the room after it.
+    pub fn exit(&self, row: usize) -> Range<u64> {
+        let address = self.hook(row);
+        let bytes = &AGENT[address as usize..][..HOOK_EXIT_END];
+        let jump = Code { bytes, address }.first_indirect_jump();
+        jump.expect("every hook has one")..address + HOOK_EXIT_END as u64
     }
 }

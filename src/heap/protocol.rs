@@ -14,11 +14,16 @@ use core::sync::atomic::AtomicU64;
 pub const PAGE: usize = 4096;
 /// The multiplier of Fibonacci hashing, which spreads an address into the top bits.
 pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
+/// The same for the lower half of an address. An instruction has room for it, so the hooks use this.
+pub const SHORT_SPREAD: u32 = 0x9e37_79b1;
 
 // Offsets in the region.
 pub const CODE_SIZE: usize = 64 << 10;
 /// The distance from one hook to the next.
 pub const HOOK_SIZE: usize = 128;
+/// A hook's jump to the real function has free room after it, up to this offset. rtop may put the start
+/// of a built-in allocator's function there, which spares every call that jump.
+pub const HOOK_EXIT_END: usize = 116;
 /// The room among the code that rtop fills with the detours of a built-in allocator.
 pub const DETOURS_SIZE: usize = 8 << 10;
 pub const TABLE: usize = CODE_SIZE;

@@ -1,7 +1,7 @@
 //! The agent's private region in a process, and the commands that a borrowed thread runs there.
 
 use super::built_in::{BuiltIn, Layout};
-use super::image::IMAGE;
+use super::image::{AGENT, IMAGE};
 use super::protocol::{
     self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table, command,
 };
@@ -107,7 +107,7 @@ impl Region {
         layout: Option<&Layout>,
     ) -> Result<Region, Error> {
         let place = layout.map(|it| it.start);
-        let start = inject::map_code(thread, place, &code_for(layout), CODE_SIZE, REGION_SIZE)?;
+        let start = inject::map_code(thread, place, code_for(layout), CODE_SIZE, REGION_SIZE)?;
         Ok(Region {
             process: Arc::clone(process),
             start,
@@ -212,8 +212,8 @@ impl Region {
     }
 }
 
-fn code_for(layout: Option<&Layout>) -> Vec<u8> {
-    IMAGE.with_detours(layout.map_or(&[], |it| &it.code))
+fn code_for(layout: Option<&Layout>) -> &[u8] {
+    layout.map_or(AGENT, |it| &it.code)
 }
 
 /// `sharing_error` is why we could not take the memory that the agent offered.

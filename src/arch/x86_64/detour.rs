@@ -43,6 +43,15 @@ impl<'a> Code<'a> {
         targets.filter(|&target| target != 0)
     }
 
+    pub fn first_indirect_jump(self) -> Option<u64> {
+        let mut instructions = self.decoder().into_iter();
+        Some(
+            instructions
+                .find(|it| it.flow_control() == FlowControl::IndirectBranch)?
+                .ip(),
+        )
+    }
+
     /// Each place whose bytes would be a call, a jump or a `lea` of an address, with that address. It
     /// decodes nothing, so it is quick, and most of what it gives is no instruction at all.
     pub fn possible_references(self) -> impl Iterator<Item = (u64, u64)> + 'a {
@@ -164,7 +173,7 @@ impl Detour {
 
     /// Adds code that does what the function did before it was changed, and returns its address.
     pub fn original(&self, out: &mut Assembly) -> Result<u64, &'static str> {
-        let start = out.align();
+        let start = out.here();
         for moved in &self.moved {
             out.copy(moved)?;
         }
@@ -208,7 +217,7 @@ impl Assembly {
     }
 
     /// Starts a new piece, and returns its address.
-    fn align(&mut self) -> u64 {
+    pub fn align(&mut self) -> u64 {
         let length = self.here().next_multiple_of(FETCH_SIZE) - self.start;
         self.bytes.resize(length as usize, Assembly::FILLER);
         self.here()

@@ -33,6 +33,8 @@ const HAS_EFFECTS: &str = "its first instructions cannot be undone";
 enum Value {
     /// What a register had at the entry.
     Entry(Register),
+    /// The lower half of that, as of an `int`.
+    Half(Register),
     /// An address on the stack, by its distance from the stack pointer at the entry.
     Frame(i64),
     Other,
@@ -44,8 +46,8 @@ pub struct Undo {
     /// The stack pointer and the words on the stack, as in [`Value::Frame`].
     top: i64,
     slots: BTreeMap<i64, Value>,
-    /// The registers whose values from the entry matter.
-    needed: Vec<Register>,
+    /// The values from the entry that matter.
+    needed: Vec<Value>,
 }
 
 fn is_written(access: OpAccess) -> bool {
@@ -62,7 +64,11 @@ impl Undo {
             registers: BTreeMap::new(),
             top: 0,
             slots: BTreeMap::new(),
-            needed: [&ARGUMENTS[..arguments], &CALLEE_SAVED].concat(),
+            needed: ARGUMENTS[..arguments]
+                .iter()
+                .chain(&CALLEE_SAVED)
+                .map(|&it| Value::Entry(it))
+                .collect(),
         }
     }
 
@@ -93,6 +99,14 @@ impl Undo {
         match instruction.mnemonic() {
             Mnemonic::Mov if target.is_gpr64() && target != Register::RSP && source.is_gpr64() => {
                 self.registers.insert(target, self.value(source));
+            }
+            Mnemonic::Mov if target.is_gpr32() && target != Register::ESP && source.is_gpr32() => {
+                let half = match self.value(source.full_register()) {
+                    Value::Entry(register) | Value::Half(register) => Value::Half(register),
+                    _ => Value::Other,
+                };
+                self.need(half);
+                self.registers.insert(target.full_register(), half);
             }
             Mnemonic::Push if target.is_gpr64() => {
                 let value = self.value(target);
@@ -175,10 +189,10 @@ impl Undo {
     }
 
     fn need(&mut self, value: Value) {
-        if let Value::Entry(register) = value
+        if let Value::Entry(register) | Value::Half(register) = value
             && ARGUMENTS.contains(&register)
         {
-            self.needed.push(register);
+            self.needed.push(value);
         }
     }
 
@@ -190,24 +204,18 @@ impl Undo {
         let mut pushed = Vec::new();
 
         for register in ARGUMENTS.into_iter().chain(CALLEE_SAVED) {
-            let wanted = Value::Entry(register);
-            if self.value(register) == wanted {
+            let (whole, half) = (Value::Entry(register), Value::Half(register));
+            if self.value(register) == whole {
                 continue;
             }
 
-            if let Some((&holder, _)) = self.registers.iter().find(|(_, it)| **it == wanted) {
-                code.extend(with_register(PUSH, holder));
-            } else if let Some((slot, _)) = self.slots.iter().find(|(_, it)| **it == wanted) {
-                let distance = slot - self.top + WORD * pushed.len() as i64;
-                code.extend(
-                    PUSH_FROM_STACK
-                        .into_iter()
-                        .chain(i32::try_from(distance).ok()?.to_le_bytes()),
-                );
-            } else if self.needed.contains(&register) {
-                return None;
-            } else {
-                continue;
+            match self.push_of(whole, pushed.len()) {
+                Some(push) => code.extend(push),
+                None if self.needed.contains(&whole) => return None,
+                None if self.needed.contains(&half) => {
+                    code.extend(self.push_of(half, pushed.len())?)
+                }
+                None => continue,
             }
             pushed.push(register);
         }
@@ -226,6 +234,16 @@ impl Undo {
             );
         }
         Some(code)
+    }
+
+    /// An instruction that pushes a value, after so many others have been pushed.
+    fn push_of(&self, value: Value, pushed: usize) -> Option<Vec<u8>> {
+        if let Some((&holder, _)) = self.registers.iter().find(|(_, it)| **it == value) {
+            return Some(with_register(PUSH, holder).collect());
+        }
+        let (slot, _) = self.slots.iter().find(|(_, it)| **it == value)?;
+        let distance = i32::try_from(slot - self.top + WORD * pushed as i64).ok()?;
+        Some([&PUSH_FROM_STACK[..], &distance.to_le_bytes()].concat())
     }
 }
 

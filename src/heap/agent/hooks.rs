@@ -7,7 +7,7 @@
 use crate::hookable::{self, FUNCTIONS, Role};
 use crate::kernel::{MAP_ANONYMOUS, PROT_READ};
 use crate::protocol::{
-    self, BUCKET_BITS, Function, HOOK_SIZE, PAGE, SLOT_BITS, SPREAD, Switch, Table, event,
+    self, BUCKET_BITS, Function, HOOK_SIZE, PAGE, SHORT_SPREAD, SLOT_BITS, Switch, Table, event,
 };
 use crate::sampling::{forget, is_sampled, remember};
 use crate::{get, ring, stack, table};
@@ -31,31 +31,29 @@ core::arch::global_asm!(
     ".cfi_startproc",
     ".set .Lindex, 0",
     ".rept {count}",
-    "   cmp byte ptr [rip + rtop_region + {switch}], 0",
-    "   je 2f",
+    "1:",
     // The size is counted down in the thread's slot, as `sampling::counts_down` does.
     "   .if .Lindex < {size_first_end}",
-    "       movabs r10, {spread}",
-    "       imul r10, qword ptr fs:[0]",
-    "       shr r10, 64 - {slot_bits}",
-    "       shl r10, 6",
+    "       imul r10d, dword ptr fs:[0], {spread}",
+    "       shr r10d, 32 - {slot_bits}",
+    "       shl r10d, 6",
     "       lea r11, [rip + rtop_region + {slots}]",
-    "       add r11, r10",
-    "       mov rax, [r11]",
     "       .if .Lindex < {words_first_end}",
-    "           lea r10, [8 * rdi]",
-    "           sub rax, r10",
+    "           imul rax, rdi, 8",
+    "           neg rax",
+    "           add rax, [r11 + r10]",
+    "           jle 3f",
     "       .else",
+    "           mov rax, [r11 + r10]",
     "           sub rax, rdi",
+    "           jbe 3f",
     "       .endif",
-    "       jbe 3f",
     "       dec rax",
-    "       mov [r11], rax",
+    "       mov [r11 + r10], rax",
     // The block to free is looked up in the filter, as `sampling::forget` does.
     "   .elseif .Lindex < {free_end}",
-    "       movabs r10, {spread}",
-    "       imul r10, rdi",
-    "       shr r10, 64 - {bucket_bits}",
+    "       imul r10d, edi, {spread}",
+    "       shr r10d, 32 - {bucket_bits}",
     "       lea r11, [rip + rtop_region + {filter}]",
     "       cmp byte ptr [r11 + r10], 0",
     "       jne 3f",
@@ -63,15 +61,18 @@ core::arch::global_asm!(
     "       jmp 3f",
     "   .endif",
     "2: jmp qword ptr [rip + rtop_region + {table} + .Lindex * {function_size}]",
+    "   .org 1b + {exit_end}, 0xcc",
     "3: lea r11, [rip + rtop_region + {table} + .Lindex * {function_size}]",
     "   jmp 4f",
-    "   .balign {stride}",
+    "   .org 1b + {stride}, 0xcc",
     "   .set .Lindex, .Lindex + 1",
     ".endr",
+    "4: cmp byte ptr [rip + rtop_region + {switch}], 0",
+    "   je 5f",
     // The room on the thread's own stack is the stack pointer less the stack's base and the size of
     // its guard. That gives a huge number, and so the check passes, on any other stack, on the main
     // thread, for which glibc records no base, and while `bounds_offset` is not known.
-    "4: mov r10, [rip + rtop_region + {bounds_offset}]",
+    "   mov r10, [rip + rtop_region + {bounds_offset}]",
     "   mov rax, rsp",
     "   sub rax, qword ptr fs:[r10]",
     "   sub rax, qword ptr fs:[r10 + 16]",
@@ -101,6 +102,7 @@ core::arch::global_asm!(
     ".cfi_endproc",
     ".size rtop_hooks, . - rtop_hooks",
     stride = const HOOK_SIZE,
+    exit_end = const protocol::HOOK_EXIT_END,
     count = const FUNCTIONS.len(),
     words_first_end = const hookable::WORDS_FIRST_END,
     size_first_end = const hookable::SIZE_FIRST_END,
@@ -116,7 +118,7 @@ core::arch::global_asm!(
     frees = const offset_of!(Function, frees),
     skipped_allocations = const protocol::SWITCH + offset_of!(Switch, skipped_allocations),
     skipped_frees = const protocol::SWITCH + offset_of!(Switch, skipped_frees),
-    spread = const SPREAD,
+    spread = const SHORT_SPREAD as i32,
     slot_bits = const SLOT_BITS,
     bucket_bits = const BUCKET_BITS,
     dispatch = sym dispatch,
@@ -367,12 +369,14 @@ extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
     report(event::UNMAPPED, function, old, old_size);
 
     let address = call(function, arguments);
-    if address == MAP_FAILED || flags & MREMAP_DONTUNMAP != 0 {
+    if address == MAP_FAILED {
         report(event::STILL_MAPPED, function, old, old_size);
+        return done(address);
     }
-    if address != MAP_FAILED {
-        report(event::REMAPPED, function, address, new_size);
+    if flags & MREMAP_DONTUNMAP != 0 {
+        report(event::REMAPPED, function, old, old_size);
     }
+    report(event::REMAPPED, function, address, new_size);
     done(address)
 }
 

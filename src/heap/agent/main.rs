@@ -25,7 +25,7 @@ mod stack;
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
-use protocol::{SPREAD, Slot, Switch, Table};
+use protocol::{SHORT_SPREAD, Slot, Switch, Table};
 
 /// The address at which the agent has been mapped.
 #[inline(always)]
@@ -82,7 +82,7 @@ fn thread_pointer() -> u64 {
 /// The calling thread's sampling state, which is no GOT slot. The hooks' fast path computes the
 /// same hash.
 fn slot() -> &'static Slot {
-    let index = thread_pointer().wrapping_mul(SPREAD) >> (64 - protocol::SLOT_BITS);
+    let index = (thread_pointer() as u32).wrapping_mul(SHORT_SPREAD) >> (32 - protocol::SLOT_BITS);
     at(protocol::SLOTS + index as usize * size_of::<Slot>())
 }
 

@@ -1,6 +1,8 @@
 //! Which allocations are sampled, and which frees are therefore of interest.
 
-use crate::protocol::{self, BUCKET_BITS, BUCKET_SIZE, DRAW_COUNT, REPORT_ALL, SPREAD, Slot};
+use crate::protocol::{
+    self, BUCKET_BITS, BUCKET_SIZE, DRAW_COUNT, REPORT_ALL, SHORT_SPREAD, SPREAD, Slot,
+};
 use crate::shared::Shared;
 use crate::{at, get, set, slot, switch, thread_pointer};
 use core::sync::atomic::Ordering::{Acquire, Release};
@@ -56,7 +58,7 @@ fn draw_next(size: u64) -> bool {
 }
 
 fn bucket_of(address: u64) -> usize {
-    (address.wrapping_mul(SPREAD) >> (64 - BUCKET_BITS)) as usize
+    ((address as u32).wrapping_mul(SHORT_SPREAD) >> (32 - BUCKET_BITS)) as usize
 }
 
 fn place(shared: &Shared, bucket: usize, index: u32) -> &AtomicU64 {

@@ -3,7 +3,7 @@
 use super::BuiltIn;
 use crate::arch::detour::Assembly;
 use crate::elf::Svma;
-use crate::heap::image::IMAGE;
+use crate::heap::image::{AGENT, IMAGE};
 use crate::heap::protocol::REGION_SIZE;
 use crate::module::Placed;
 use crate::sys::page_size;
@@ -16,7 +16,7 @@ const LOWEST_ADDRESS: u64 = 64 << 10;
 pub struct Layout {
     /// Where the agent is.
     pub start: u64,
-    /// It goes into the room that the agent keeps for it.
+    /// The agent's code, with the detours in it.
     pub code: Vec<u8>,
     pub patches: Vec<Patch>,
 }
@@ -38,9 +38,14 @@ impl BuiltIn {
         let failure = |why| format!("its allocator is built into the program, and {why}");
         let mut out = Assembly::at(start + IMAGE.detours.start);
         let mut patches = Vec::new();
+        let mut code = AGENT.to_vec();
+        let mut put = |offset: u64, bytes: &[u8]| {
+            code[offset as usize..][..bytes.len()].copy_from_slice(bytes)
+        };
 
         for entry in &self.entries {
             let detour = &entry.detour;
+            out.align();
             let callee = detour.original(&mut out).map_err(failure)?;
             let mut real = callee;
             if entry.is_wrapped {
@@ -48,6 +53,14 @@ impl BuiltIn {
                     .wrapped(callee, start + IMAGE.wrapper)
                     .map_err(failure)?;
             }
+
+            let exit = IMAGE.exit(entry.row);
+            let mut shortcut = Assembly::at(start + exit.start);
+            detour.original(&mut shortcut).map_err(failure)?;
+            if !entry.is_wrapped && shortcut.bytes.len() as u64 <= exit.end - exit.start {
+                put(exit.start, &shortcut.bytes);
+            }
+
             patches.push(Patch {
                 row: entry.row,
                 site: detour.site_address(),
@@ -68,9 +81,10 @@ impl BuiltIn {
         if out.bytes.len() as u64 > IMAGE.detours.end - IMAGE.detours.start {
             return Err(failure("it has more entries than the agent has room for"));
         }
+        put(IMAGE.detours.start, &out.bytes);
         Ok(Layout {
             start,
-            code: out.bytes,
+            code,
             patches,
         })
     }

@@ -31,6 +31,9 @@ const OWN_PREFIXES: [&str; 10] = [
 ];
 /// An operator that does the allocator's work calls into its inside by a helper at most.
 const OPERATOR_DEPTH: usize = 2;
+/// A plain allocation or free that hands its work over to another entry does so within this many calls.
+/// Further in, an allocator calls itself only for blocks of its own, which is not worth a wrapper.
+const HANDOVER_DEPTH: usize = 3;
 
 #[derive(Clone)]
 pub struct BuiltIn {
@@ -296,10 +299,14 @@ impl Planner<'_> {
                 self.leave(&candidate, "it throws, and has no form that does not");
                 continue;
             }
+
+            let is_wrapped = !throws && self.leads_to_its_kind(&candidate, &others);
+            let (name, site) = (candidate.function().symbol, detour.site_address());
+            log::debug!("{name} gets a detour at {site:#x}; wrapped: {is_wrapped}");
             entries.push(Entry {
                 row: candidate.row,
                 detour,
-                is_wrapped: !throws && self.leads_to_its_kind(&candidate, &others),
+                is_wrapped,
                 quiet_row,
             });
         }
@@ -361,10 +368,12 @@ impl Planner<'_> {
     }
 
     fn leads_to_its_kind(&mut self, candidate: &Candidate, all: &[Candidate]) -> bool {
-        let reached = self
-            .graph
-            .reached(candidate.code.address, usize::MAX, |_| false);
         let one = candidate.function();
+        let depth = match one.role {
+            Role::WordsFirst | Role::SizeFirst | Role::Free => HANDOVER_DEPTH,
+            _ => usize::MAX,
+        };
+        let reached = self.graph.reached(candidate.code.address, depth, |_| false);
         all.iter()
             .filter(|it| reached.contains(&it.code.address))
             .any(|other| {

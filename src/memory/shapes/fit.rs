@@ -59,9 +59,13 @@ impl Shapes<'_> {
 
     fn fit_link(&mut self, link: &Link, arrival: Arrival, is_guess: bool) -> Option<ShapeId> {
         let Arrival { offset, size, .. } = arrival;
+        let has_class = self.class_by_look(arrival.look).is_some();
         let does_fit = match &link.layout {
             Layout::Object(element) => return self.fit_object(link, element, arrival, is_guess),
             Layout::Bytes(_) | Layout::Class(_) => false,
+            // Spare room has stale pointers, and almost any block is large enough for an array.
+            Layout::Array(element) if has_class && element.ty.record().is_none() => false,
+            Layout::Text | Layout::Pointers(_) if has_class => false,
             Layout::Text => offset <= MAX_PREFIX,
             Layout::Pointers(_) => offset == 0,
             Layout::Array(element) => {

@@ -99,11 +99,22 @@ impl Notes {
         notes
     }
 
-    /// The path of the file that holds the entry point.
+    /// The path of the file that holds the entry point. If that is the loader, it is the file that
+    /// the loader's arguments name.
     pub fn program(&self) -> Option<&Path> {
         let entry = self.entry?;
         let file = self.files.iter().find(|file| file.range.contains(&entry))?;
-        Some(&file.path)
+
+        let name = file.path.file_name()?.to_string_lossy();
+        let is_loader = name.starts_with("ld-") && name.contains(".so");
+        let mut arguments = self.command_line.split(' ').skip(1).filter(|_| is_loader);
+        let named = arguments.find_map(|argument| {
+            let name = Path::new(argument).file_name()?;
+            self.files
+                .iter()
+                .find(|it| it.path.file_name() == Some(name))
+        });
+        Some(&named.unwrap_or(file).path)
     }
 
     /// The page size of the machine that wrote the core, or ours if the core does not tell it. The

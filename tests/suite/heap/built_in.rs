@@ -60,7 +60,7 @@ fn exact_tracking_matches_in_a_static_program() {
 fn an_allocator_of_the_programs_own_is_tracked_however_it_is_compiled() {
     for flags in ["-O1", "-O2 -fcf-protection"] {
         let program = built_by(&format!(
-            "gcc -c -g -fno-builtin -falign-functions=16 {flags} $F/heap/strict_allocator.c
+            "gcc -c -g -fno-builtin -fno-inline -falign-functions=16 -fstack-protector-all {flags} $F/heap/strict_allocator.c
             g++ -std=c++17 -O2 -g -pthread $F/heap/counted.cpp strict_allocator.o -o fixture"
         ));
         assert_exact(&program, "", EXACT);

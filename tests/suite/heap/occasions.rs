@@ -98,7 +98,7 @@ fn a_library_that_is_unloaded_at_once_keeps_its_frames() {
 
     let mut sites = list(&profile["heap"]["sites"]).iter();
     let site = sites.find(|it| it["inuse_space"] == 50_000).unwrap();
-    assert_chain(site, &["plugin_allocates", "main"]);
+    assert_eq!(functions(site)[..2], ["plugin_allocates", "main"]);
 }
 
 #[test]
