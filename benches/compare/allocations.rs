@@ -107,7 +107,11 @@ pub fn built_in_cost() {
         ("static glibc", "-static"),
     ] {
         let mut target = start(fixture_with("heap/loop.c", flags), &PAIRS.to_string());
-        let fastest = |target: &mut Running| (0..4 * RUNS).map(|_| target.ask()[0]).fold(f64::MAX, f64::min);
+        let fastest = |target: &mut Running| {
+            (0..4 * RUNS)
+                .map(|_| target.ask()[0])
+                .fold(f64::MAX, f64::min)
+        };
 
         // The difference is a nanosecond, and any neighbour on the machine adds more than that.
         let [mut bare, mut sampled] = [f64::MAX; 2];

@@ -215,6 +215,11 @@ impl Hookable {
         prefixes.iter().any(|it| self.symbol.starts_with(it))
     }
 
+    /// Whether it is `malloc`, with a prefix or without.
+    pub fn is_malloc(&self) -> bool {
+        self.symbol.rsplit('_').next() == Some("malloc")
+    }
+
     pub const fn allocates(&self) -> bool {
         matches!(self.action, Allocates | Resizes)
     }

@@ -132,11 +132,15 @@ impl Plan {
             check_required(&hooks, &allocator)?;
         }
 
+        let rows = FUNCTIONS.iter().zip(&hooks);
+        let wanted = rows.filter(|(_, hook)| hook.as_ref().is_some_and(|it| it.is_wanted));
+        let hooked: Vec<&str> = wanted.map(|(row, _)| row.symbol).collect();
+
         let replacement = Some(allocator).filter(|it| *it != libc);
         let in_libc = |name| exports::find(&libc, name).ok_or(format!("its libc has no {name}"));
         Ok(Plan {
             notes: Vec::from_iter(custom_new.as_ref().map(note_on_custom_new)),
-            unhooked: unhooked::imported(&modules, replacement.as_ref(), &hooks),
+            unhooked: unhooked::imported(&modules, replacement.as_ref(), &hooked),
             dl_iterate_phdr: Some(in_libc("dl_iterate_phdr")?.code),
             cxa_atexit: in_libc("__cxa_atexit")?.code.start,
             has_plain_new: custom_new.is_none(),

@@ -2,7 +2,6 @@
 
 use super::exports;
 use super::hookable::FUNCTIONS;
-use super::plan::Hook;
 use crate::module::{Placed, symtab};
 use crate::symbol::name::{demangle, without_clone_suffix};
 use crate::text;
@@ -80,16 +79,8 @@ pub fn is_way_in(name: &str) -> bool {
     JEMALLOC.contains(&stem) && (stem != name || stem == "xallocx")
 }
 
-/// Those that modules import from a library. `hooks` has one for each row of [`FUNCTIONS`].
-pub fn imported(
-    modules: &[Placed],
-    allocator: Option<&Placed>,
-    hooks: &[Option<Hook>],
-) -> Vec<Unhooked> {
-    let has_hook = |name: &str| {
-        let mut rows = FUNCTIONS.iter().zip(hooks);
-        rows.any(|(row, hook)| row.symbol == name && hook.as_ref().is_some_and(|it| it.is_wanted))
-    };
+/// Those that modules import from a library. `hooked` has the names of those that get a hook.
+pub fn imported(modules: &[Placed], allocator: Option<&Placed>, hooked: &[&str]) -> Vec<Unhooked> {
     let is_replaced = |name: &str| {
         REPLACED.contains(&name) && allocator.is_some_and(|it| exports::find(it, name).is_some())
     };
@@ -102,7 +93,7 @@ pub fn imported(
     let is_way = |name: &str| {
         let has_row = FUNCTIONS.iter().any(|row| row.symbol == name);
         is_replaced(name)
-            || ((has_row || is_way_in(name)) && !has_hook(name) && is_allocators(name))
+            || ((has_row || is_way_in(name)) && !hooked.contains(&name) && is_allocators(name))
     };
 
     let names = modules

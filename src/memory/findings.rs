@@ -4,7 +4,7 @@ use super::attempts::MAX_PAUSE;
 use super::glibc::Fault;
 use super::overview;
 use super::reading::Reading;
-use super::report::{Amount, Heap, Report, marked};
+use super::report::{Amount, Heap, Report, RootKind, marked};
 use super::text::{blocks, size};
 use crate::analysis::findings::FindingKind;
 use crate::text;
@@ -25,6 +25,8 @@ pub struct Circumstances<'a> {
     /// The objects that a runtime keeps in memory of its own.
     pub runtime: Option<&'static str>,
     pub budget: u64,
+    /// The program, if it has no debug information.
+    pub bare_program: Option<String>,
 }
 
 impl Circumstances<'_> {
@@ -74,7 +76,11 @@ impl Circumstances<'_> {
                 in_blocks(holder.amount),
                 holder.path
             );
-            parts.push((holder.amount.resident_bytes, text));
+            let whose = self.runtime.filter(|_| holder.kind == RootKind::Other);
+            let whose = whose.map_or(String::new(), |objects| {
+                format!("; {objects} are in that memory")
+            });
+            parts.push((holder.amount.resident_bytes, text + &whose));
         }
         parts.extend(lost(heap, false));
         parts.extend(lost(heap, true));
@@ -130,6 +136,16 @@ impl Circumstances<'_> {
                 "holders were not looked for, and cached blocks count as used: that would take more than \
                  the {} that can be spared here; try a core on another machine",
                 size(self.budget)
+            ));
+        }
+        if let Some(program) = &self.bare_program
+            && heap.types.first().is_some_and(|it| {
+                it.name.ends_with("-byte block") && it.resident_bytes >= Some(LEAST_BYTES)
+            })
+        {
+            gaps.push(format!(
+                "most blocks have no type, since {program} has no debug information; install its debug \
+                 package, or give --debuginfo-path DIR"
             ));
         }
         let missing = system_bytes.saturating_sub(walk.covered);

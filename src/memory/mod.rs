@@ -162,6 +162,8 @@ impl Explainer<'_> {
 
         let earlier = std::mem::replace(&mut self.earlier_faults, reading.walk.faults.clone());
         let mut faults = reading.walk.faults.iter();
+        let program = self.plan.program.as_ref();
+        let bare_program = program.filter(|it| !self.symbols.has_debug_info(&it.module));
         let circumstances = Circumstances {
             reading: &reading,
             read_error,
@@ -170,6 +172,7 @@ impl Explainer<'_> {
             other_allocator: self.allocator.as_ref().map(|it| it.name),
             runtime: allocators::runtime_in(&self.plan.modules),
             budget: self.plan.budget,
+            bare_program: bare_program.map(|it| crate::text::file_name(&it.module.name).to_owned()),
         };
         report.findings = circumstances.findings(&report);
         Ok(report)

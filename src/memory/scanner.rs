@@ -214,11 +214,15 @@ impl<'a> Scanner<'a> {
         {
             return (Look::LINKED, Some(link));
         }
-        if is_text(bytes) {
-            return (Look::TEXT, None);
-        }
         if !first.is_multiple_of(WORD) || !self.files.contains(first) {
-            return (Look::PLAIN, None);
+            return (
+                if is_text(bytes) {
+                    Look::TEXT
+                } else {
+                    Look::PLAIN
+                },
+                None,
+            );
         }
 
         let addresses = &mut self.seen.first_words;
@@ -233,11 +237,9 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Whether a block starts with a string, or has a long one after a header that is no pointer.
+/// Whether a block starts with a string, or has a long one after a header.
 fn is_text(bytes: &[u8]) -> bool {
-    const SHORTEST: usize = 8;
-    const HEADER: usize = 24;
-    const AFTER_HEADER: usize = 40;
+    const PLACES: [Range<usize>; 2] = [0..8, 64..160];
 
     let is_printable = |&byte: &u8| matches!(byte, b' '..=b'~' | b'\t' | b'\n' | b'\r' | 0x80..);
     let is_run = |run: &[u8]| {
@@ -245,8 +247,7 @@ fn is_text(bytes: &[u8]) -> bool {
         let is_cut_short = |error: std::str::Utf8Error| error.error_len().is_none();
         run.iter().all(is_printable) && str::from_utf8(run).err().is_none_or(is_cut_short)
     };
-    let has_header = || words_of(&bytes[..HEADER]).all(|word| !(1 << 32..1 << 48).contains(&word));
-
-    bytes.get(..SHORTEST).is_some_and(is_run)
-        || (bytes.get(HEADER..HEADER + AFTER_HEADER).is_some_and(is_run) && has_header())
+    PLACES
+        .into_iter()
+        .any(|place| bytes.get(place).is_some_and(is_run))
 }

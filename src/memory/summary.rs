@@ -177,15 +177,19 @@ impl Summarizer<'_, '_> {
     }
 }
 
+/// Of a run of steps that are known only by their sizes, the last is enough.
 fn path_of(steps: &[Step]) -> String {
-    let names: Vec<String> = steps
-        .iter()
-        .map(|it| marked(&it.name, it.guessed))
-        .collect();
+    let is_plain = |step: &Step| step.name.ends_with("-byte block");
+    let mut names = Vec::new();
+    for run in steps.chunk_by(|one, next| is_plain(one) && is_plain(next)) {
+        let skipped = if run.len() > 2 { run.len() - 1 } else { 0 };
+        names.extend((skipped > 0).then(|| format!("{skipped} more steps")));
+        names.extend(run[skipped..].iter().map(|it| marked(&it.name, it.guessed)));
+    }
     names.join(" -> ")
 }
 
-pub fn sort_types(types: &mut [TypeRow]) {
+fn sort_types(types: &mut [TypeRow]) {
     types.sort_by_cached_key(|row| {
         (
             Reverse((row.resident_bytes, row.bytes, row.blocks)),

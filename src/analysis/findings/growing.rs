@@ -79,7 +79,7 @@ impl Finder<'_> {
             (None, _) => "; --heap, or H in the UI, finds where",
             (Some(_), false) => {
                 ", outside the tracked heap: in older blocks, in an allocator of the program's own, \
-                 or in files; `-e page-faults` finds the code that touches it"
+                 or in files; `rstack --memory` says which, and `-e page-faults` finds the code that touches it"
             }
             (Some(_), true) if sites.clone().any(Site::grows_steadily) => return None,
             (Some(_), true) => ", in the tracked heap but steadily in no one site",

@@ -6,6 +6,7 @@ use crate::analysis::activity::Activity;
 use crate::analysis::clues::Clue;
 use crate::analysis::sums::{self, ranked};
 use crate::model::frame::End;
+use crate::model::metric::HeapMetric;
 use crate::model::metric::{CPU, WALL};
 use crate::model::script::Language;
 use crate::model::task::Runtime;
@@ -224,22 +225,27 @@ impl Finder<'_> {
         let memory = first.map_or("memory".into(), |point| size(point.value as f64));
         Some(format!(
             "could not tell what has leaked of the {memory} that the process had before the \
-             attach; `rtop --leaks -- COMMAND` tracks a program from its start"
+             attach; `rstack --memory` finds old leaks, and `rtop --leaks -- COMMAND` their stacks"
         ))
     }
 
     fn heaps_of_children(&self) -> Option<String> {
         let profile = self.profile;
         let pid = profile.run.pid;
-        let has_children = profile.processes.unfollowed.count > 0
-            || profile.threads.iter().any(|thread| thread.pid != pid);
+        let allocated = profile.metrics.of_heap(HeapMetric::AllocSpace)?;
 
-        (profile.heap.is_some() && has_children).then(|| {
-            format!(
-                "only the heap of process {pid} is tracked, and not those of its children; attach \
-                 to a child for its own"
-            )
-        })
+        let is_of_child = |&cell: &CellId| profile.threads[profile.cells[cell].thread].pid != pid;
+        let of_children: Vec<CellId> = profile.cells.ids().filter(is_of_child).collect();
+        let next_step = if profile.processes.unfollowed.count > 0 {
+            "add --children"
+        } else if !of_children.is_empty() && profile.sum(allocated, &of_children) == 0 {
+            "they have allocated nothing, or the notes say why they were not tracked"
+        } else {
+            return None;
+        };
+        Some(format!(
+            "the heap has only the blocks of process {pid}, and not those of its children; {next_step}"
+        ))
     }
 
     fn heap_of_python(&self) -> Option<String> {

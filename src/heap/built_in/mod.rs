@@ -284,6 +284,7 @@ impl Planner<'_> {
         for candidate in candidates {
             match self.detour(candidate) {
                 Ok(detour) => patched.push((*candidate, detour)),
+                Err(_) if self.is_mere_caller(candidate) => {}
                 Err(why) => self.leave(candidate, why),
             }
         }
@@ -313,6 +314,13 @@ impl Planner<'_> {
         entries
     }
 
+    /// Whether it is a `strdup` or a `reallocarray` whose work another entry does.
+    fn is_mere_caller(&mut self, candidate: &Candidate) -> bool {
+        let mut callees = self.graph.callees(candidate.code.address).iter();
+        matches!(candidate.function().role, Role::Text | Role::ReallocArray)
+            && callees.any(|it| self.starts.contains(it))
+    }
+
     fn leave(&mut self, candidate: &Candidate, why: &'static str) {
         let function = candidate.function();
         let unhooked = Unhooked {
@@ -321,10 +329,9 @@ impl Planner<'_> {
             frees: function.frees(),
         };
 
-        // Without the first, all would seem to be in use. Without the second, a hook could meet a guard page.
-        if (function.role == Role::Free && !function.is_operator())
-            || function.family == Family::Mmap
-        {
+        // Without these, the figures would be far off, or a hook could meet a guard page.
+        let is_free = function.role == Role::Free && !function.is_operator();
+        if is_free || function.is_malloc() || function.family == Family::Mmap {
             self.essential = Some(unhooked.describe());
         }
         self.unhooked.push(unhooked);
@@ -356,9 +363,7 @@ impl Planner<'_> {
         }
 
         let is_aligned = function.symbol.contains("align_val_t");
-        let is_malloc = |it: &&Candidate| {
-            !is_aligned && it.function().symbol.rsplit('_').next() == Some("malloc")
-        };
+        let is_malloc = |it: &&Candidate| !is_aligned && it.function().is_malloc();
         Some(
             all.iter()
                 .filter(is_malloc)

@@ -13,6 +13,11 @@ const CACHE_LAYOUTS: [(u64, u64); 3] = [(584, 64), (648, 128), (760, 152)];
 const EXACT_LISTS: u64 = 64;
 /// The usable size of the largest block that a fast bin takes by default.
 const MAX_FAST: u64 = 120;
+/// How many links of a list are followed to learn their form.
+const MAX_TRIED: usize = 256;
+
+/// The first block of a free list, and how far before a block its links lead.
+type List = (BlockId, u64);
 
 pub struct Cached {
     is_cached: Vec<bool>,
@@ -28,7 +33,6 @@ impl Cached {
         fast_chunks: &[u64],
         outside: impl Iterator<Item = u64>,
     ) -> Cached {
-        // The first block of each list, and how far before a block that list's links lead.
         let mut lists = Vec::new();
         let mut add = |start, link_offset| {
             lists.extend(block_at(blocks, start).map(|first| (first, link_offset)));
@@ -41,14 +45,25 @@ impl Cached {
             blocks.pointers(cache).for_each(|head| add(head.value, 0));
         }
 
-        let mut cached = Cached {
-            is_cached: vec![false; blocks.count() as usize],
-            are_links_hidden: lists.iter().any(|it| blocks.look(it.0) == Look::LINKED),
+        // A hidden link can look like a plain one, but not that which ends a list.
+        let has_hidden_link = |&list: &List| {
+            let mut members = members(blocks, list, true).take(MAX_TRIED);
+            members.any(|block| blocks.look(block) == Look::LINKED)
         };
-        for (first, link_offset) in lists {
-            cached.mark_list(blocks, first, link_offset);
+        let are_links_hidden = lists.iter().any(has_hidden_link);
+
+        let mut is_cached = vec![false; blocks.count() as usize];
+        for list in lists {
+            for block in members(blocks, list, are_links_hidden) {
+                if std::mem::replace(&mut is_cached[block as usize], true) {
+                    break;
+                }
+            }
         }
-        cached
+        Cached {
+            is_cached,
+            are_links_hidden,
+        }
     }
 
     pub fn contains(&self, block: BlockId) -> bool {
@@ -62,27 +77,26 @@ impl Cached {
             && blocks.look(block) == Look::LINKED
             && blocks.size(block) <= MAX_FAST
     }
+}
 
-    fn mark_list(&mut self, blocks: &Blocks, mut block: BlockId, link_offset: u64) {
-        let size = blocks.size(block);
-        while !std::mem::replace(&mut self.is_cached[block as usize], true) {
-            let link = self.link_in(blocks, block);
-            let next = link.and_then(|link| block_at(blocks, link.wrapping_add(link_offset)));
-            match next.filter(|&next| blocks.size(next) == size) {
-                Some(next) => block = next,
-                None => break,
-            }
+/// The blocks of a free list. A corrupt one may have no end.
+fn members(
+    blocks: &Blocks,
+    (first, link_offset): List,
+    are_links_hidden: bool,
+) -> impl Iterator<Item = BlockId> {
+    std::iter::successors(Some(first), move |&block| {
+        let mut link = blocks
+            .pointers(block)
+            .next()
+            .filter(|it| it.offset == 0)?
+            .value;
+        if are_links_hidden && blocks.look(block) != Look::LINKED {
+            link = reveal_link(link, blocks.start(block))?;
         }
-    }
-
-    fn link_in(&self, blocks: &Blocks, block: BlockId) -> Option<u64> {
-        let first = blocks.pointers(block).next().filter(|it| it.offset == 0)?;
-        if self.are_links_hidden && blocks.look(block) != Look::LINKED {
-            reveal_link(first.value, blocks.start(block))
-        } else {
-            Some(first.value)
-        }
-    }
+        block_at(blocks, link.wrapping_add(link_offset))
+            .filter(|&next| blocks.size(next) == blocks.size(first))
+    })
 }
 
 fn block_at(blocks: &Blocks, start: u64) -> Option<BlockId> {

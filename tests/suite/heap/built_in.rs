@@ -14,12 +14,6 @@ fn notes(profile: &Value) -> String {
 
 #[test]
 fn exact_tracking_matches_with_jemalloc_or_tcmalloc_linked_in() {
-    if !possible(
-        system::can_load_host_libraries(),
-        "a glibc that can load jemalloc",
-    ) {
-        return;
-    }
     for flags in [
         heap::STATIC_JEMALLOC,
         "-no-pie -l:libjemalloc.a -ldl",
@@ -33,12 +27,6 @@ fn exact_tracking_matches_with_jemalloc_or_tcmalloc_linked_in() {
 
 #[test]
 fn exact_tracking_matches_in_a_static_program() {
-    if !possible(
-        system::can_link("libc.a"),
-        "a glibc with its static library",
-    ) {
-        return;
-    }
     for flags in ["-static", "-static-pie"] {
         let program = fixture_with("heap/counted.cpp", flags);
         assert_exact(&program, "", "--heap-check");
@@ -83,12 +71,6 @@ fn rust_program(feature: &str, dependency: &str) -> std::path::PathBuf {
 
 #[track_caller]
 fn assert_rust_is_exact(allocator: &str, dependency: &str, statistic: &str) {
-    if !possible(
-        system::can_load_host_libraries(),
-        "a glibc that Rust can link with",
-    ) {
-        return;
-    }
     let program = rust_program(allocator, dependency);
     let mut target = spawn(&mut attachable(&program)).ready();
     let mut own = [0.0; 2];
@@ -177,12 +159,6 @@ fn what_cannot_be_proved_safe_is_refused() {
 
 #[test]
 fn patched_code_comes_through_attaches_and_kills_and_is_restored() {
-    if !possible(
-        system::can_load_host_libraries(),
-        "a glibc that can load jemalloc",
-    ) {
-        return;
-    }
     let mut target = heap::restless_with(heap::STATIC_JEMALLOC, "");
     let mut random = fastrand::Rng::with_seed(21);
     (0..=25).for_each(|round| heap::come_and_go(&target, round, &mut random));
@@ -194,12 +170,6 @@ fn patched_code_comes_through_attaches_and_kills_and_is_restored() {
 
 #[test]
 fn a_way_in_is_hooked_or_said_and_makes_no_false_leak() {
-    if !possible(
-        system::can_load_host_libraries(),
-        "a glibc that can load mimalloc",
-    ) {
-        return;
-    }
     let profile = tracked(
         &mut start(fixture_with("heap/ways_in.c", "-lmimalloc"), ""),
         "--leaks",

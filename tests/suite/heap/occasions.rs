@@ -63,7 +63,7 @@ fn the_backends_of_postgresql_are_tracked_under_load() {
 
 #[test]
 fn a_program_that_was_started_through_the_loader_is_tracked_and_has_its_globals() {
-    let program = fixture("heap/counted.cpp");
+    let program = fixture("heap/loop.c");
     let headers = shell(program.parent().unwrap(), "readelf -l fixture");
     let loader = headers
         .split("interpreter: ")
@@ -72,17 +72,16 @@ fn a_program_that_was_started_through_the_loader_is_tracked_and_has_its_globals(
         .split(']')
         .next()
         .unwrap();
-    let mut target = spawn(command(loader).arg(&program)).ready();
+    let mut target = spawn(command(loader).arg(&program).arg("1000")).ready();
 
-    let mut own = [0.0; 2];
-    let profile = tracked(&mut target, EXACT, |target| own = target.ask());
+    let profile = tracked(&mut target, EXACT, |target| _ = target.ask());
     assert_eq!(
-        under(&profile["heap"]["sites"], "allocate_all()", "inuse_space"),
-        own[0]
+        under(&profile["heap"]["sites"], "descend", "alloc_objects"),
+        1000.0
     );
     assert_has(
-        &rstack(&format!("{target} -p kept_bytes")).ok().stdout,
-        &own[0].to_string(),
+        &rstack(&format!("{target} -p sink")).ok().stdout,
+        "sink = 0x",
     );
 }
 
