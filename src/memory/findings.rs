@@ -155,12 +155,13 @@ impl Circumstances<'_> {
                 size(missing)
             ));
         }
-        if let Some(bytes @ 1..) = heap
+        let least = heap.used_bytes.unwrap_or(0) / 100;
+        if let Some(bytes) = heap
             .inconsistent_bytes
-            .filter(|_| self.corruption.is_none())
+            .filter(|&it| it > least && self.corruption.is_none())
         {
             gaps.push(format!(
-                "{} of the heap changed while it was read, and is left out; --consistent pauses the process",
+                "{} of the heap changed while it was read, so who holds it is not known; --consistent pauses the process",
                 size(bytes)
             ));
         }

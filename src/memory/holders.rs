@@ -50,7 +50,15 @@ pub struct Holdings {
     pub by_label: FxHashMap<LabelId, Amount>,
     pub by_size: FxHashMap<u64, Amount>,
     pub cached: Amount,
+    /// The blocks that nothing has pointed to in this reading alone. They are not under `lost`.
+    pub moved: Amount,
+    /// These and the lost ones, if the process has run.
+    pub unheld: Unheld,
 }
+
+/// The blocks that nothing has pointed to in one reading, each as a number, in order.
+#[derive(Default)]
+pub struct Unheld(Vec<u64>);
 
 #[derive(Clone, Copy, Default)]
 pub struct Crossings {
@@ -102,8 +110,15 @@ impl<'a, 'b> Tracer<'a, 'b> {
         }
     }
 
-    /// `has_run` says that the process has run while it was read.
-    pub fn trace(mut self, roots: &[Root], cached: &Cached, has_run: bool) -> Holdings {
+    /// `has_run` says that the process has run while it was read. A block is then lost only if the
+    /// `earlier` reading agrees, if there was one.
+    pub fn trace(
+        mut self,
+        roots: &[Root],
+        cached: &Cached,
+        has_run: bool,
+        earlier: Option<&Unheld>,
+    ) -> Holdings {
         self.set_aside(|block| cached.contains(block));
         let new_root = |_| self.holdings.trails.new_root();
         let trails: Vec<TrailId> = roots.iter().map(new_root).collect();
@@ -123,6 +138,7 @@ impl<'a, 'b> Tracer<'a, 'b> {
         if has_run {
             let blocks = self.blocks;
             self.set_aside(|block| cached.may_contain(blocks, block));
+            self.compare_unheld(earlier);
         }
         self.gather_lost();
         self.holdings.root_trails = trails;
@@ -290,6 +306,26 @@ impl<'a, 'b> Tracer<'a, 'b> {
             let (done, all) = (self.claimed.into(), self.blocks.count().into());
             self.progress.report(Stage::Tracing, done, all);
         }
+    }
+
+    /// A block that is allocated or handed on while we read looks lost, but hardly twice.
+    fn compare_unheld(&mut self, earlier: Option<&Unheld>) {
+        let moved = self.holdings.trails.new_root();
+        let mut marks = Vec::new();
+        for block in 0..self.blocks.count() {
+            if !self.is_unheld(block) {
+                continue;
+            }
+            let mark = self.blocks.start(block) ^ self.blocks.size(block).rotate_right(16);
+            marks.push(mark);
+            if earlier.is_some_and(|Unheld(marks)| marks.binary_search(&mark).is_err()) {
+                self.holdings.moved += self.blocks.amount(block);
+                self.claim_untyped(block, moved);
+                self.fresh.clear();
+            }
+        }
+        marks.sort_unstable();
+        self.holdings.unheld = Unheld(marks);
     }
 
     /// Groups the blocks that are left under those that none of them points to. What is left then is

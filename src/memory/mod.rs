@@ -49,8 +49,9 @@ use shapes::Shapes;
 use std::sync::Arc;
 use summary::Summarizer;
 
-/// How often a process is read whose changes may have spoilt the answer.
-const MAX_ATTEMPTS: usize = 3;
+/// Percentages of the bytes in use.
+const NEGLIGIBLE: f64 = 1.0;
+const MUCH: f64 = 10.0;
 
 #[derive(Clone, Copy, Default)]
 pub struct Options {
@@ -94,6 +95,7 @@ pub fn explain(
         progress,
         is_paused: options.consistent && process.can_run(),
         earlier_faults: Vec::new(),
+        earlier_unheld: None,
     };
     explainer.settle()
 }
@@ -108,32 +110,33 @@ struct Explainer<'a> {
     is_paused: bool,
     /// The bad headers of the attempt before.
     earlier_faults: Vec<glibc::Fault>,
+    earlier_unheld: Option<holders::Unheld>,
 }
 
 impl Explainer<'_> {
-    /// A change under us can make blocks look lost and headers look corrupt. So a process that has
-    /// run and shows either is read again, until two readings agree. The cleanest one counts.
+    /// A change under us can make blocks look lost and headers look corrupt. So a process that has run
+    /// and shows either is read again, and only what both readings show counts. A third reading
+    /// replaces a second one that much has changed under.
     fn settle(&mut self) -> Result<Report> {
-        let mut best = self.attempt()?;
-        for _ in 1..MAX_ATTEMPTS {
-            let (used, doubtful) = used_and_doubtful(&best);
-            let is_clean = doubtful <= used / 100 && self.earlier_faults.is_empty();
-            if is_clean || best.consistent || self.is_paused {
-                break;
-            }
-            log::debug!("{doubtful} bytes are lost or inconsistent, so the memory is read again");
-
-            let next = self.attempt()?;
-            let (_, now) = used_and_doubtful(&next);
-            let does_agree = now.abs_diff(doubtful) <= doubtful / 4;
-            if does_agree || now < doubtful {
-                best = next;
-            }
-            if does_agree {
-                break;
-            }
+        let first = self.attempt()?;
+        let is_clean = share_of(&first, |it| it.unreachable_bytes) < NEGLIGIBLE
+            && self.earlier_faults.is_empty();
+        if is_clean || first.consistent || self.is_paused {
+            return Ok(first);
         }
-        Ok(best)
+        log::debug!("blocks seem lost or corrupt, so the memory is read again");
+
+        let changed = |report: &Report| share_of(report, |it| it.inconsistent_bytes);
+        let second = self.attempt()?;
+        if changed(&second) < MUCH {
+            return Ok(second);
+        }
+        let third = self.attempt()?;
+        Ok(if changed(&third) < changed(&second) {
+            third
+        } else {
+            second
+        })
     }
 
     fn attempt(&mut self) -> Result<Report> {
@@ -200,6 +203,7 @@ impl Explainer<'_> {
                 modules: &self.plan.modules,
                 reading,
                 shapes: &mut shapes,
+                unheld: &mut self.earlier_unheld,
                 has_run,
             };
             report.heap = Some(summarizer.heap(self.progress));
@@ -222,10 +226,11 @@ impl Explainer<'_> {
     }
 }
 
-fn used_and_doubtful(report: &Report) -> (u64, u64) {
-    let figure = |pick: fn(&Heap) -> Option<u64>| report.heap.as_ref().and_then(pick).unwrap_or(0);
-    let doubtful = figure(|it| it.unreachable_bytes) + figure(|it| it.inconsistent_bytes);
-    (figure(|it| it.used_bytes), doubtful)
+/// A figure of the heap, as a percentage of what is in use.
+fn share_of(report: &Report, figure: fn(&Heap) -> Option<u64>) -> f64 {
+    let heap = report.heap.as_ref();
+    let [part, used] = [heap.and_then(figure), heap.and_then(|it| it.used_bytes)];
+    crate::text::percent(part.unwrap_or(0), used.unwrap_or(0))
 }
 
 /// The classes whose vtables have been seen. Each is a guess, since a freed object may keep its own.

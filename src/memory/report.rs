@@ -90,7 +90,7 @@ pub struct Heap {
     pub cached: Option<Amount>,
     pub top: Option<Amount>,
     pub unreachable_bytes: Option<u64>,
-    /// What was left out because it changed under us or is corrupt.
+    /// What was skipped, or has no holder, because it changed under us or is corrupt.
     pub inconsistent_bytes: Option<u64>,
     #[serde(serialize_with = "first_rows")]
     pub types: Vec<TypeRow>,

@@ -1,7 +1,7 @@
 //! From a reading of glibc's heap to the rows of a report.
 
 use super::glibc::Cached;
-use super::holders::{Holdings, Tracer};
+use super::holders::{Holdings, Tracer, Unheld};
 use super::progress::Progress;
 use super::reading::Reading;
 use super::report::{Amount, Heap, Holder, Lost, RootKind, SizeRow, Step, TypeRow, marked};
@@ -27,6 +27,8 @@ pub struct Summarizer<'a, 'b> {
     pub shapes: &'a mut Shapes<'b>,
     /// Whether the process has run while it was read.
     pub has_run: bool,
+    /// What the reading before this one has left. It is replaced by what this one leaves.
+    pub unheld: &'a mut Option<Unheld>,
 }
 
 impl Summarizer<'_, '_> {
@@ -44,15 +46,21 @@ impl Summarizer<'_, '_> {
         let roots = roots::list(reading, self.process, self.modules, self.shapes);
         let outside = roots.iter().flat_map(Root::pointers);
         let cached = Cached::find(blocks, &reading.fast_chunks, outside.map(|it| it.value));
-        let holdings =
-            Tracer::new(blocks, self.shapes, progress).trace(&roots, &cached, self.has_run);
+        let holdings = Tracer::new(blocks, self.shapes, progress).trace(
+            &roots,
+            &cached,
+            self.has_run,
+            self.unheld.as_ref(),
+        );
 
-        Heap {
+        let heap = Heap {
             unreachable_bytes: holdings.lost.map(|it| holdings.trails.total(it).bytes),
             holders: self.holders(&roots, &holdings),
             unreachable: self.lost(&holdings),
             ..self.totals(&holdings)
-        }
+        };
+        *self.unheld = Some(holdings.unheld);
+        heap
     }
 
     fn totals(&mut self, holdings: &Holdings) -> Heap {
@@ -87,7 +95,7 @@ impl Summarizer<'_, '_> {
             stranded: Some(walk.stranded),
             cached: Some(holdings.cached),
             top: Some(walk.top),
-            inconsistent_bytes: Some(walk.inconsistent),
+            inconsistent_bytes: Some(walk.inconsistent + holdings.moved.bytes),
             types,
             sizes,
             ..Heap::default()
@@ -155,19 +163,23 @@ impl Summarizer<'_, '_> {
                 amount: trails.total(trail),
                 path: path_of(&steps),
                 steps,
-                doubt: self.doubt(holdings.entries.get(&trail).copied().unwrap_or(0)),
+                doubt: self.doubt(trail, holdings),
             });
         }
         rows.sort_by_key(|row| Reverse(row.amount.weight()));
         rows
     }
 
-    /// Why we may have missed pointers to so many blocks.
-    fn doubt(&self, entries: u64) -> Option<&'static str> {
+    /// Why we may have missed pointers to a group of lost blocks.
+    fn doubt(&self, group: TrailId, holdings: &Holdings) -> Option<&'static str> {
+        let entries = holdings.entries.get(&group).copied().unwrap_or(0);
+        let is_confirmed =
+            self.unheld.is_some() && holdings.trails.total(group).bytes > holdings.moved.bytes;
+
         let reading = self.reading;
         if reading.is_incomplete || reading.seen.swapped > 0 {
             Some("unread")
-        } else if self.has_run && entries <= MOVED_POINTERS {
+        } else if self.has_run && (entries <= MOVED_POINTERS || !is_confirmed) {
             Some("changed")
         } else if entries <= HIDDEN_REGISTERS * reading.unknown_registers as u64 {
             Some("registers")

@@ -147,6 +147,8 @@ fn a_heap_that_changes_under_us_is_neither_corrupt_nor_leaked() {
             !findings(&process, "memory").contains("since nothing points to it"),
             "{process}"
         );
+        let is_sure = |lost: &&Value| lost["doubt"].is_null() && number(&lost["bytes"]) > 100e3;
+        assert_eq!(list(&heap["unreachable"]).iter().find(is_sure), None);
         assert_eq!(heap["types"][0]["blocks"], 100_000, "{}", heap["types"]);
         assert_eq!(process["memory"]["consistent"], !flags.is_empty());
 
@@ -157,4 +159,15 @@ fn a_heap_that_changes_under_us_is_neither_corrupt_nor_leaked() {
         }
     }
     assert!(target.is_free());
+}
+
+#[test]
+fn an_old_leak_stands_out_in_a_heap_that_changes() {
+    let target = grown("", "busy-leak 20000");
+    let lost = &explain(&target)["memory"]["heap"]["unreachable"][0];
+    assert_eq!(
+        (&lost["path"], &lost["doubt"]),
+        (&"Letter -> text".into(), &Value::Null)
+    );
+    assert_near("blocks", number(&lost["blocks"]), 40_000.0, 100.0);
 }
