@@ -209,10 +209,14 @@ impl Hookable {
         matches!(self.family, New | NewArray)
     }
 
-    /// Whether its name has the prefix of an allocator, which can then be there beside libc's.
-    pub fn has_prefix(&self) -> bool {
-        let prefixes = ["je_", "_rjem_", "mi_", "tc_"];
-        prefixes.iter().any(|it| self.symbol.starts_with(it))
+    /// The allocator whose prefix its name has. That allocator can be there beside libc's.
+    pub fn prefixed_by(&self) -> Option<&'static str> {
+        match self.symbol.trim_start_matches('_').split_once('_')?.0 {
+            "je" | "rjem" => Some("jemalloc"),
+            "mi" => Some("mimalloc"),
+            "tc" => Some("tcmalloc"),
+            _ => None,
+        }
     }
 
     /// Whether it is `malloc`, with a prefix or without.

@@ -189,7 +189,21 @@ impl Plan {
             );
         }
 
-        let name = (!program.symbols().is_full).then(|| program.allocator_by_text())??;
+        if program.symbols().is_full {
+            let mut rows = FUNCTIONS
+                .iter()
+                .filter(|it| it.is_malloc() && it.prefixed_by().is_some());
+            let row = rows.find(|it| {
+                self.built_in.is_none() && program.symbols().defined(it.symbol).is_some()
+            })?;
+            return Some(format!(
+                "the program's {} is not tracked, since nothing else shows that it is {}'s",
+                row.symbol,
+                row.prefixed_by()?
+            ));
+        }
+
+        let name = program.allocators_by_text().next()?;
         Some(format!(
             "the program has a built-in allocator ({name}), whose blocks are not tracked without the \
              program's symbols: install its debug package, or give --debuginfo-path DIR"

@@ -51,7 +51,7 @@ pub fn find(modules: &[Placed]) -> Option<Allocator> {
             .into_iter()
             .find(|(_, signs)| signs.iter().any(is_defined));
         let is_stripped = || index == 0 && !module.symbols().is_full;
-        let by_text = || is_stripped().then(|| module.allocator_by_text())?;
+        let by_text = || is_stripped().then(|| module.allocators_by_text().next())?;
         let name = by_symbol.map(|(name, _)| name).or_else(by_text)?;
         let placed = placed.clone();
         Some(Allocator { name, placed })

@@ -92,16 +92,17 @@ impl Module {
             && ["_rtld_global", "__dls3"].into_iter().any(is_defined)
     }
 
-    /// The allocator whose messages it has among its constants. Those outlast stripping.
-    pub fn allocator_by_text(&self) -> Option<&'static str> {
+    /// The allocators whose messages it has among its constants. Those outlast stripping.
+    pub fn allocators_by_text(&self) -> impl Iterator<Item = &'static str> {
         const TEXTS: [(&str, &str); 3] = [
             ("jemalloc", "<jemalloc>: "),
             ("mimalloc", "mimalloc: warning: "),
             ("tcmalloc", "TCMALLOC_RELEASE_RATE"),
         ];
-        let constants = &self.elf.section(".rodata")?.bytes;
-        let has = |text: &str| memchr::memmem::find(constants, text.as_bytes()).is_some();
-        Some(TEXTS.into_iter().find(|(_, text)| has(text))?.0)
+        let constants = self.elf.section(".rodata").map_or(&[][..], |it| &it.bytes);
+        TEXTS.into_iter().filter_map(move |(name, text)| {
+            memchr::memmem::find(constants, text.as_bytes()).map(|_| name)
+        })
     }
 
     /// The tables of Go's runtime, if the module has Go code.

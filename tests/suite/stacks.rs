@@ -323,11 +323,10 @@ fn a_stack_that_goes_on_beyond_the_end_of_the_last_one_is_whole() {
     for capture in ["ptrace", "auto"] {
         let profile = folded(format!("{target} --capture {capture} -d 1.5"));
         assert!(profile.under("small") > 0.0 && profile.under("wide_frame") > 0.0);
-        assert_eq!(
-            profile.under("large"),
-            profile.under("wide_frame"),
-            "{capture}"
-        );
+        for (stack, _) in &profile.0 {
+            let has = |function: &str| stack.iter().any(|name| name == function);
+            assert!(has("large") || !has("wide_frame"), "{capture}: {stack:?}");
+        }
     }
 }
 

@@ -190,11 +190,17 @@ impl BuiltIn {
 
 /// The program's functions that have rows, each under one name: the first that is no operator's.
 fn candidates<'a>(placed: &'a Placed, scope: Scope) -> Vec<Candidate<'a>> {
+    // Any program may have a `mi_free` of its own, with arguments that a hook would not pass on.
+    let proved: Vec<&str> = placed.module.allocators_by_text().collect();
+
     let mut rows: FxHashMap<&[u8], usize> = FxHashMap::default();
     for (row, function) in FUNCTIONS.iter().enumerate() {
         let is_in_scope = match function.family {
             _ if function.role == Role::Unload => false,
-            Family::Malloc => scope != Scope::Prefixed || function.has_prefix(),
+            Family::Malloc => match function.prefixed_by() {
+                Some(allocator) => proved.contains(&allocator),
+                None => scope == Scope::Everything,
+            },
             Family::New | Family::NewArray | Family::Mmap => true,
         };
         if is_in_scope {

@@ -137,6 +137,15 @@ fn awkward_first_instructions_are_undone_or_the_entry_is_left_and_named() {
 }
 
 #[test]
+fn a_function_that_only_has_an_allocators_name_is_not_patched() {
+    let mut target = start(fixture_with("heap/prologues.c", "-DNAMESAKE"), "");
+    let profile = tracked(&mut target, "", |target| {
+        assert_eq!(heap::changed_code(target.pid()), 0)
+    });
+    assert_has(&notes(&profile), "je_malloc is not tracked");
+}
+
+#[test]
 fn what_cannot_be_proved_safe_is_refused() {
     let refusals = [
         (
