@@ -57,7 +57,7 @@ impl Circumstances<'_> {
         let other = report.area(overview::OTHER);
         let outside = format!("{} is anonymous memory outside glibc's heap", size(other));
         match (self.other_allocator, self.runtime) {
-            _ if self.read_error.is_some() => {}
+            _ if self.read_error.is_some() || self.reading.is_incomplete => {}
             (Some(allocator), None) => parts.push((other, format!("{outside}, where {allocator} has its blocks"))),
             (_, Some(objects)) => parts.push((other, format!("{outside}, where {objects} are"))),
             (None, None) => parts.push((
@@ -95,6 +95,7 @@ impl Circumstances<'_> {
             (Some(why), _) => unknowns.push(format!(
                 "the heap was not read, because the kernel does not tell which pages are resident: {why}"
             )),
+            (None, None) if reading.is_incomplete => unknowns.push("no heap was found".into()),
             (None, None) => unknowns.push(
                 "no heap was found: the process has not used glibc's malloc, and no symbol names another allocator".into(),
             ),
@@ -109,8 +110,7 @@ impl Circumstances<'_> {
             ));
         }
         if reading.is_incomplete {
-            unknowns
-                .push("the resident pages of a large mapping were not all found in time".into());
+            unknowns.push("some memory is missing, as from a core that is cut short".into());
         }
         if self.has_run && report.paused_us > 0 {
             unknowns.push(if report.paused_us >= MAX_PAUSE.as_micros() as u64 {

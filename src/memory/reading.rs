@@ -76,7 +76,10 @@ pub fn read(
         mappings: &mappings,
         arenas: data.find_map(|range| glibc::find_arenas(&reader, range)),
         scanner: Scanner::new(Cursor::new(&reader, on_read), &mappings, plan.budget),
-        reading: Reading::default(),
+        reading: Reading {
+            is_incomplete: process.warning().is_some(),
+            ..Reading::default()
+        },
     };
 
     // A list that grows leads to our blocks from its head as it was before. A queue does from its
