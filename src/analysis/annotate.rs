@@ -3,7 +3,7 @@
 use crate::arch::code;
 use crate::elf::{self, Svma};
 use crate::model::record::ModuleRecord;
-use crate::model::{CellId, FileId, FunctionId, MetricId};
+use crate::model::{CellId, FileId, FunctionId, MetricId, StackId};
 use crate::module::{Catalog, Module, source};
 use crate::profile::{KERNEL, Profile};
 use crate::symbol::name;
@@ -85,6 +85,20 @@ impl FunctionCosts {
             }
         }
         costs
+    }
+
+    /// Has the function's lines in a stack listed, though they may have no cost.
+    pub fn include_lines_of(&mut self, profile: &Profile, stack: StackId) {
+        let lines = profile.code.lines_of(stack);
+        for line in lines.filter(|line| line.function == self.function) {
+            if let (Some(file), Some(number)) = (line.file, line.line) {
+                self.by_line
+                    .entry(file)
+                    .or_default()
+                    .entry(number.into())
+                    .or_default();
+            }
+        }
     }
 
     /// Of a recursion, only the innermost call counts, since that is the one that is executing.

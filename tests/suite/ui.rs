@@ -279,7 +279,8 @@ fn the_log_waits_until_the_screen_is_given_back() {
 #[test]
 fn the_tasks_view_has_a_leak_of_goroutines_and_leads_to_its_source() {
     let target = runtimes::go("", "leak");
-    let terminal = Terminal::new(&format!("{RTOP} --attach {target}"));
+    // At this rate, hardly ever does a sample fall in a goroutine that only waits.
+    let terminal = Terminal::new(&format!("{RTOP} --attach {target} -r 5"));
     terminal.shows(" 0 Tasks");
     terminal.press(&["0"]);
 

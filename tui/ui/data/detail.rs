@@ -52,7 +52,11 @@ impl Detail {
 
     fn of_function(summary: &Summary, function: FunctionId, catalog: &Catalog) -> Detail {
         let profile = &*summary.profile;
-        let costs = FunctionCosts::new(profile, &summary.cells, summary.metric, function);
+        let mut costs = FunctionCosts::new(profile, &summary.cells, summary.metric, function);
+        // A task that waits is on no thread, so no sample has it.
+        for row in &summary.tasks {
+            costs.include_lines_of(profile, row.group.stack);
+        }
 
         Detail {
             title: summary.names.of(function).into(),

@@ -93,7 +93,7 @@ impl State {
         }
     }
 
-    /// The line that led to the Source view, if it has a cost, or else the first of the costliest.
+    /// The line that led to the Source view, if it is listed, or else the first of the costliest.
     fn default_line(&self, pane: usize) -> Option<usize> {
         let source = self.position.source?;
         let wanted = match pane {
@@ -105,8 +105,7 @@ impl State {
         // Of equal keys `max_by_key` takes the last, hence the reversal.
         (0..lines.len()).rev().max_by_key(|&index| {
             let line = lines[index];
-            let is_wanted = line.cost.total > 0 && Some(line.number) == wanted;
-            (is_wanted, line.cost.total)
+            (Some(line.number) == wanted, line.cost.total)
         })
     }
 

@@ -24,7 +24,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
     let Some(annotation) = &detail.annotation else {
         return draw_empty(canvas, area, "Source");
     };
-    if annotation.whole == 0 {
+    if annotation.whole == 0 && annotation.sources.is_empty() {
         return draw_empty(canvas, area, &detail.title);
     }
 
@@ -53,6 +53,10 @@ fn draw_listings(canvas: &mut Canvas, area: Rect, annotation: &Annotation) {
     let state = canvas.state;
     let instructions = annotation.instructions.as_ref();
     let module = instructions.map_or("", |listing| text::file_name(&listing.title));
+    let why_no_instructions = match annotation.whole {
+        0 => "No sample has fallen in this function.",
+        _ => "This is not code in a file.",
+    };
 
     let columns = &[
         Column::number("SELF%", "SELF%".len()),
@@ -68,7 +72,7 @@ fn draw_listings(canvas: &mut Canvas, area: Rect, annotation: &Annotation) {
     let instructions = ListPane {
         pane: pane::INSTRUCTIONS,
         title: &format!("Instructions in {module}"),
-        if_empty: "This is not code in a file.",
+        if_empty: why_no_instructions,
         columns,
     };
 
