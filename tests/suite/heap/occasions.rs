@@ -72,6 +72,13 @@ fn a_program_that_was_started_through_the_loader_is_tracked_and_has_its_globals(
         .split(']')
         .next()
         .unwrap();
+
+    // A program that 2.17's loader starts in this way crashes by itself.
+    let trial = format!("echo | {loader} ./fixture 1 || true");
+    let does_run = shell(program.parent().unwrap(), &trial).contains("pairs=");
+    if !possible(does_run, "a glibc whose loader can start this program") {
+        return;
+    }
     let mut target = spawn(command(loader).arg(&program).arg("1000")).ready();
 
     let profile = tracked(&mut target, EXACT, |target| _ = target.ask());
