@@ -361,3 +361,20 @@ fn what_is_no_core_says_what_it_is() {
     }
     rstack("1 --exe /bin/sh").fails(2, "rstack --help");
 }
+
+#[test]
+fn exe_stands_for_a_program_that_was_started_through_the_loader() {
+    let directory = scratch();
+    let [program, moved] = ["program", "moved"].map(|name| directory.path().join(name));
+    std::fs::copy(fixture("heap/plain.c"), &program).unwrap();
+    let target = spawn(command("/lib64/ld-linux-x86-64.so.2").arg(&program)).ready();
+    let (_directory, core) = gcore(target.settled(0).pid());
+    std::fs::rename(&program, &moved).unwrap();
+
+    let process = dump(format!(
+        "--core {} --exe {}",
+        core.display(),
+        moved.display()
+    ));
+    assert_chain(&process["threads"][0], &["await_line", "main"]);
+}

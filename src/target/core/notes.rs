@@ -99,22 +99,22 @@ impl Notes {
         notes
     }
 
-    /// The path of the file that holds the entry point. If that is the loader, it is the file that
-    /// the loader's arguments name.
+    /// The path of the file that holds the entry point. If that is a loader, which was given the program
+    /// as an argument, it is the first file that is mapped in parts and is not named as a library.
     pub fn program(&self) -> Option<&Path> {
         let entry = self.entry?;
-        let file = self.files.iter().find(|file| file.range.contains(&entry))?;
+        let started = self.files.iter().find(|file| file.range.contains(&entry))?;
+        let is_library = |file: &MappedFile| {
+            let name = file.path.file_name();
+            name.is_some_and(|name| name.to_string_lossy().contains(".so"))
+        };
 
-        let name = file.path.file_name()?.to_string_lossy();
-        let is_loader = name.starts_with("ld-") && name.contains(".so");
-        let mut arguments = self.command_line.split(' ').skip(1).filter(|_| is_loader);
-        let named = arguments.find_map(|argument| {
-            let name = Path::new(argument).file_name()?;
-            self.files
-                .iter()
-                .find(|it| it.path.file_name() == Some(name))
-        });
-        Some(&named.unwrap_or(file).path)
+        let mut images = self.files.chunk_by(|a, b| a.path == b.path);
+        let program = images.find(|parts| parts.len() > 1 && !is_library(&parts[0]));
+        match program {
+            Some(parts) if is_library(started) => Some(&parts[0].path),
+            _ => Some(&started.path),
+        }
     }
 
     /// The page size of the machine that wrote the core, or ours if the core does not tell it. The
