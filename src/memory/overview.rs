@@ -3,10 +3,10 @@
 use super::pages::saved_part;
 use super::reading::Reading;
 use super::report::Area;
-use super::scanner::Ranges;
 use crate::sys::pagemap::Pages;
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
+use crate::target::ranges::Ranges;
 use crate::target::resident::Resident;
 use crate::target::smaps::{self, Usage};
 use std::io;

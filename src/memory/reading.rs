@@ -2,7 +2,7 @@
 
 use super::glibc::{self, Arenas, Walk};
 use super::pages::{Cursor, PageReader};
-use super::scanner::{Outside, Ranges, Scanner, Sightings};
+use super::scanner::{Outside, Scanner, Sightings};
 use super::threads::ThreadMemory;
 use crate::elf::Svma;
 use crate::inject::held::ThreadState;
@@ -10,6 +10,7 @@ use crate::module::Placed;
 use crate::sys::{Tid, page_size};
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
+use crate::target::ranges::Ranges;
 use crate::target::resident::Resident;
 use std::io;
 use std::ops::Range;

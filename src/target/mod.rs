@@ -17,6 +17,7 @@ pub mod maps;
 mod permission;
 mod process;
 pub mod pthread;
+pub mod ranges;
 pub mod resident;
 mod shortage;
 mod signal;

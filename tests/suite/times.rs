@@ -96,18 +96,9 @@ impl Run {
         let mut tolerance =
             (0.1 * expected).max(4.0 * (expected.midpoint(found) * sample_us).sqrt());
 
-        // About half of a switch cannot be placed, and this function does little else.
+        // A few microseconds of each switch cannot be placed, and this function does little else.
         if (function, metric) == ("waiting", "cpu") {
             tolerance += 0.01 * self.own["cpu"];
-            tolerance += if found < expected {
-                expected / 2.0
-            } else {
-                0.0
-            };
-        }
-        // Stops misplace some of the time for which threads that hand a lock around wait for a CPU.
-        if self.title.starts_with("locks") && self.title.ends_with("ptrace") && metric == "wall" {
-            tolerance += 0.1 * number(&self.summary["totals"]["run_queue_us"]);
         }
         assert_near(
             &format!(

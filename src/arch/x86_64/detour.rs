@@ -251,6 +251,7 @@ impl Assembly {
             instruction, bytes, ..
         } = moved;
         let target = instruction.near_branch_target();
+
         match instruction.flow_control() {
             FlowControl::UnconditionalBranch => self.relative(&[JMP], target),
             FlowControl::ConditionalBranch => {
@@ -258,6 +259,7 @@ impl Assembly {
                 let condition = instruction.condition_code() as u8 - 1;
                 self.relative(&[0x0f, 0x80 | condition], target)
             }
+
             // The callee must return into the function, where unwinding and exceptions work:
             // `push LOW`, `mov dword [rsp + 4], HIGH`, and a jump.
             FlowControl::Call => {

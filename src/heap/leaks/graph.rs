@@ -1,9 +1,9 @@
 //! The tracked blocks as a graph, whose edges are the pointers that a scan has found in them.
 
 use super::pointers::{MAX_BEFORE_START, NOT_IN_MEMORY, Pointer};
-use super::ranges::Ranges;
 use crate::heap::ledger::Block;
 use crate::model::heap::Doubt;
+use crate::target::ranges::Ranges;
 use std::cmp::Reverse;
 
 /// Strings and arrays often have a length or a count in front of what is pointed to, and pointers a

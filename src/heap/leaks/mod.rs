@@ -9,7 +9,6 @@ mod in_kernel;
 mod memory;
 mod pause;
 mod pointers;
-mod ranges;
 mod stacks;
 mod verdict;
 

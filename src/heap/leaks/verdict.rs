@@ -6,12 +6,12 @@
 use super::graph::{Edge, Graph, Mark, Node};
 use super::pause::Scan;
 use super::pointers::{Granules, Pointer};
-use super::ranges::Ranges;
 use crate::arch::CALLEE_SAVED;
 use crate::heap::Site;
 use crate::heap::ledger::{Ledger, SiteId};
 use crate::model::heap::Doubt;
 use crate::module::{AddressSpace, Placed};
+use crate::target::ranges::Ranges;
 use crate::unwind::Unwinder;
 use rustc_hash::FxHashMap;
 use std::ops::Range;

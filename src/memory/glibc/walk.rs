@@ -140,6 +140,7 @@ impl Walk {
                 self.top += walker.free_amount(at..at + size);
                 at + size
             }
+
             Chunk::Bad(value) => {
                 if self.faults.len() < MAX_FAULTS {
                     self.faults.push(Fault {

@@ -60,6 +60,7 @@ impl Shapes<'_> {
     fn fit_link(&mut self, link: &Link, arrival: Arrival, is_guess: bool) -> Option<ShapeId> {
         let Arrival { offset, size, .. } = arrival;
         let has_class = self.class_by_look(arrival.look).is_some();
+
         let does_fit = match &link.layout {
             Layout::Object(element) => return self.fit_object(link, element, arrival, is_guess),
             Layout::Bytes(_) | Layout::Class(_) => false,
@@ -86,6 +87,7 @@ impl Shapes<'_> {
                     && (is_snug(wanted, size) || is_snug(wanted.checked_add(BTREE_EDGES)?, size))
             }
         };
+
         let base = if link.layout == Layout::Text {
             0
         } else {
