@@ -98,6 +98,8 @@ pub struct Capture {
     pub schedule: Option<Schedule>,
     /// How long we held the thread to get this.
     pub stopped: Duration,
+    /// The part of that in which it may not have stopped yet, because it waited for a CPU to do so.
+    pub queued_for_stop: Duration,
     /// The words given to [`Capturer::watch`], as they were when the stack was copied.
     pub watched: Words,
     /// A perf sample gave the stack.
@@ -118,6 +120,7 @@ impl Capture {
             blocked: None,
             schedule: None,
             stopped: Duration::ZERO,
+            queued_for_stop: Duration::ZERO,
             watched: Vec::new(),
             is_sampled: false,
             snapshot: None,

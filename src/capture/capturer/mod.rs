@@ -326,6 +326,7 @@ impl Capturer {
             verdict: Verdict::Runnable,
             schedule: None,
             at: 0,
+            queued_for_stop: Duration::ZERO,
         };
         self.read_served(thread, served)
     }

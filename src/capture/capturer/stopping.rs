@@ -16,6 +16,7 @@ use crate::sys;
 use crate::target::thread::Schedule;
 use crate::target::why_not_stoppable;
 use crate::unwind::{End, Options};
+use std::time::{Duration, Instant};
 
 impl Capturer {
     /// Stops a thread that can run, unless it shows signs of calls that a stop would cut.
@@ -95,6 +96,7 @@ impl Capturer {
             thread.stop.unreported += stopped.release();
             return;
         };
+        let noticed = Instant::now();
         let Some(mut snapshot) = self.copy(thread, registers) else {
             thread.stop.unreported += stopped.release();
             return;
@@ -107,12 +109,15 @@ impl Capturer {
         let returning = stopped.returning;
         let script = self.read_stopped_script(thread, returning);
         let mut at = sys::clock::now();
+        let mut queued_for_stop = Duration::ZERO;
 
         if self.is_holding {
             thread.stop.held = Some(stopped);
         } else {
             let held_for = stopped.release();
             thread.stop.unreported += held_for;
+            let before_noticed = held_for.saturating_sub(noticed.elapsed());
+            queued_for_stop = queued_since(request, schedule).min(before_noticed);
             at = at.saturating_sub(held_for.as_nanos() as Nanos);
         }
 
@@ -123,6 +128,7 @@ impl Capturer {
             verdict: verdict(request, schedule, returning, at),
             schedule,
             at,
+            queued_for_stop,
         };
         thread.stop.last_registers = Some(registers);
         thread.stop.phase = StopPhase::Served(request, served);
@@ -149,6 +155,7 @@ impl Capturer {
         };
         capture.at = served.at;
         capture.verdict = served.verdict;
+        capture.queued_for_stop = served.queued_for_stop;
 
         let kernel_functions = std::mem::take(&mut thread.sleeps.kernel_functions);
         capture.blocked = evidence_of_wait(thread, served.returning, registers.sp());
@@ -191,6 +198,13 @@ fn evidence_of_wait(
 
     let state = if is_suspended { 'T' } else { 'S' };
     Some(Evidence::gather(&thread.process, state, call, sp))
+}
+
+/// The waiting for a CPU that the scheduler has booked between a request and the stop.
+fn queued_since(request: Request, stopped: Option<Schedule>) -> Duration {
+    let both = request.schedule.zip(stopped);
+    let grown = both.map(|(asked, stopped)| stopped.queued_ns.saturating_sub(asked.queued_ns));
+    Duration::from_nanos(grown.unwrap_or(0))
 }
 
 /// What a thread was doing when it was asked to stop, from its schedule at the stop and the time of

@@ -121,6 +121,8 @@ pub struct Served {
     /// The schedule while it was stopped.
     pub schedule: Option<Schedule>,
     pub at: Nanos,
+    /// See [`crate::capture::Capture::queued_for_stop`].
+    pub queued_for_stop: std::time::Duration,
 }
 
 impl StopPhase {

@@ -52,7 +52,7 @@ use crate::symbol::Symbolizer;
 use crate::sys::Tid;
 use crate::target::{EndingReader, Process};
 use crate::unwind::End;
-use account::{Absence, Look, Settlement};
+use account::{Absence, Look, MachineSteal, Settlement};
 use census::Census;
 use counters::CounterRecords;
 use deadlocks::DeadlockSearch;
@@ -104,6 +104,7 @@ pub struct Recorder {
     /// The spacing of the latest tick.
     spacing: Spacing,
     absence: Absence,
+    steal: MachineSteal,
     last_settlement: Nanos,
     last_flush: Option<Nanos>,
 }
@@ -127,6 +128,7 @@ impl Recorder {
             tasks: TaskRecords::default(),
             spacing: Spacing::default(),
             absence: Absence::default(),
+            steal: MachineSteal::default(),
             last_settlement: setup.start,
             last_flush: None,
         }
@@ -139,6 +141,7 @@ impl Recorder {
         mut sinks: Sinks,
         shared: &Shared,
     ) -> Finished {
+        self.steal.update();
         for events in batches {
             if matches!(events[..], [Event::End]) {
                 break;
@@ -274,6 +277,7 @@ impl Recorder {
         if now >= self.last_settlement + SETTLE_INTERVAL {
             self.threads.settle(self.spacing, emitter);
             self.settle_blame(Settlement::Interim);
+            self.steal.update();
             self.last_settlement = now;
         }
     }
@@ -355,6 +359,7 @@ impl Recorder {
         account.add_sample(stack, sample.at, sample.weight, sample.purpose);
         if !sample.stopped.is_zero() {
             account.add_stop(stack, sample.at, sample.stopped.as_nanos() as Nanos);
+            account.note_steal(self.steal.ratio());
         }
         self.threads.mark_unsettled(tid);
         self.look_for_locks(pid, tid, stack, &mut sample);

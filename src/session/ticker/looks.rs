@@ -303,7 +303,7 @@ impl Looks<'_> {
             stack: capture.stack,
             purpose,
             weight,
-            stopped,
+            stopped: stopped.saturating_sub(capture.queued_for_stop),
             watched: capture.watched,
             snapshot: capture.snapshot.map(Box::new),
         };

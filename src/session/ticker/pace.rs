@@ -13,6 +13,11 @@ const STOP_BUDGET: f64 = 0.10;
 /// Each interval is longer or shorter at random by up to this fraction, so that no loop of the
 /// target stays in step with us.
 const JITTER: f64 = 0.25;
+/// The same while stops take at least so many seconds on average. A stop delays its thread, which can
+/// pull a loop of about our own period into step. With a whole interval to choose from, the place of
+/// one tick in such a loop says nothing of the next.
+const JITTER_WITH_STOPS: f64 = 0.5;
+const USUAL_STOP: f64 = 1e-6;
 
 /// A tick that begins later than this has waited for a CPU.
 const PUNCTUAL: Duration = Duration::from_micros(80);
@@ -177,7 +182,12 @@ impl Pace {
             self.next_tick = began;
         }
 
-        let jitter = JITTER * (2.0 * self.random.f64() - 1.0);
+        let most = if self.stop_length.average >= USUAL_STOP {
+            JITTER_WITH_STOPS
+        } else {
+            JITTER
+        };
+        let jitter = most * (2.0 * self.random.f64() - 1.0);
         self.next_tick += Duration::from_secs_f64(self.interval * (1.0 + jitter));
     }
 

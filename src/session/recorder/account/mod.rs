@@ -7,18 +7,21 @@
 mod absence;
 mod pool;
 mod pools;
+mod steal;
 mod timer;
 mod wake_ups;
 
 pub use absence::Absence;
 pub use pool::{Limits, Pool};
 pub use pools::{PlacedTime, Pools, Settlement};
+pub use steal::MachineSteal;
 
 use crate::model::record::State;
 use crate::model::{Nanos, StackId};
 use crate::session::observation::{Activity, Origin, Purpose, Reading, Spacing, Switched};
 use crate::target::thread::Schedule;
 use absence::Unwatched;
+use steal::ThreadSteal;
 use timer::{RunState, Timer, Times};
 
 /// Where a thread sleeps, and what it waits for.
@@ -96,11 +99,14 @@ pub struct Account {
     sleep: Option<Sleep>,
     /// The stack in which we last stopped the thread, for as long as it has not run since.
     stopped_in: Option<StackId>,
+    /// No look has come since that stop.
+    is_just_released: bool,
     /// The latest [`Reading::in_kernel`].
     kernel_total: Option<Nanos>,
     /// The CPU time that has been measured and not yet taken by the caller.
     cpu_time: Nanos,
     unwatched: Unwatched,
+    steal: ThreadSteal,
     pub pools: Pools,
     /// The caller takes these out to record them.
     pub ended_episodes: Vec<EndedEpisode>,
@@ -119,9 +125,11 @@ impl Account {
             timer,
             sleep: None,
             stopped_in: None,
+            is_just_released: false,
             kernel_total: (origin != Origin::Old).then_some(0),
             cpu_time: 0,
             unwatched: Unwatched::default(),
+            steal: ThreadSteal::default(),
             pools: Pools::default(),
             ended_episodes: Vec::new(),
         }
@@ -175,8 +183,11 @@ impl Account {
         if self.sleep.is_none()
             && let Some(timer) = &mut self.timer
         {
+            self.is_just_released = true;
+            self.steal.held += length;
             timer.add_stop(length);
             self.pools.held.add_exact(stack, at, length);
+            self.pools.stolen.add_sample(stack, at, 1);
         }
     }
 
@@ -192,6 +203,11 @@ impl Account {
             Some(timer) if reading.switched.is_none() => absence.after(timer.booked_to()),
             _ => Unwatched::default(),
         };
+    }
+
+    /// To be called after each stop, with the [`MachineSteal::ratio`].
+    pub fn note_steal(&mut self, ratio: f64) {
+        self.steal.ratio = ratio;
     }
 
     /// Accounts for the time up to a look. `last_tick` is when the tick before this one ended.
@@ -213,6 +229,7 @@ impl Account {
         };
         self.add_switches(&mut timer, reading.switched);
         timer.read(reading.at, reading.schedule, state);
+        self.place_wait_after_stop(&mut timer, look, reading.at);
 
         // Only a sleep that `start` has just begun has had no look.
         let was_asleep_at_start = self.sleep.as_ref().is_some_and(|sleep| sleep.looks == 0);
@@ -230,8 +247,29 @@ impl Account {
         }
         self.timer = Some(timer);
 
+        let schedule = reading.schedule.filter(|_| reading.switched.is_none());
+        let is_runnable = state == RunState::Runnable;
+        self.steal.add_look(reading.at, schedule, is_runnable);
+        let Pools { blocked, stolen, .. } = &mut self.pools;
+        stolen.add_time(blocked.take_time(self.steal.take(blocked.time())), reading.at);
+
         if let Some(sleep) = &mut self.sleep {
             sleep.add_look(reading.at, spacing);
+        }
+    }
+
+    /// A thread that we let go has to be given a CPU again. That wait begins right after a look, so
+    /// unless it lasts until the next, no sample can fall in it.
+    fn place_wait_after_stop(&mut self, timer: &mut Timer, look: Look, at: Nanos) {
+        if std::mem::take(&mut self.is_just_released)
+            && !matches!(look, Look::Unchanged)
+            && let Some(stack) = self.stopped_in
+        {
+            let waited = timer.first_wake_up(0, None);
+            timer.add_wake_up(waited);
+            self.steal.wait_after_stop = waited;
+            let waited = self.set_aside_unwatched(waited);
+            self.pools.held.add_exact(stack, at, waited);
         }
     }
 

@@ -66,6 +66,9 @@ pub struct Pools {
     /// The time for which we kept the thread stopped while it could run. Each sample weighs the
     /// length of its stop.
     pub(super) held: Pool<StackId>,
+    /// The time that a hypervisor has taken. That happens on the way into and out of a sleep too, so
+    /// every stop is a sample of it.
+    pub(super) stolen: Pool<StackId>,
     pub(super) blocked: Pool<SleepSite>,
     /// Running time that is known to be the kernel's, where no sample can fall.
     pub(super) in_kernel: Nanos,
@@ -163,6 +166,7 @@ impl Pools {
         self.woken.move_into(&mut other.woken);
         self.after_sleep.move_into(&mut other.after_sleep);
         self.held.move_into(&mut other.held);
+        self.stolen.move_into(&mut other.stolen);
         self.blocked.move_into(&mut other.blocked);
         self.wake_ups.move_into(&mut other.wake_ups);
         other.unwatched += std::mem::take(&mut self.unwatched);
@@ -290,6 +294,7 @@ impl Pools {
         settle(&mut self.woken, State::QUEUED, limits, woken_in);
         settle(&mut self.after_sleep, State::QUEUED, limits, &slept_in);
         settle(&mut self.held, State::QUEUED, limits, preempted_in);
+        settle(&mut self.stolen, State::QUEUED, limits, preempted_in);
     }
 
     fn settle_blocked(&mut self, round: Round, placed: &mut Vec<PlacedTime>) {

@@ -203,3 +203,30 @@ fn the_time_before_the_first_look_is_divided_like_the_time_after_it() {
         }
     }
 }
+
+/// Every look finds the thread able to run, and the scheduler books 6 ms in 10.
+#[test]
+fn time_that_is_not_booked_counts_as_stolen_as_far_as_the_machine_says_so() {
+    for (ratio, expected_ms) in [(0.0, 0), (0.25, 150), (5.0, 400)] {
+        let mut account = Account::new(Origin::Old, 0);
+        for tick in 0..=100 {
+            let totals = [6 * tick, 0, 1];
+            look(&mut account, 10 * tick, totals, Look::Runnable, None);
+            account.note_steal(ratio);
+        }
+
+        let stolen_ms = account.pools.stolen.time() / MILLISECOND;
+        assert!(stolen_ms.abs_diff(expected_ms) <= 20, "{ratio}: {stolen_ms}");
+    }
+}
+
+#[test]
+fn the_wait_for_a_cpu_after_a_stop_is_where_the_thread_was_stopped() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
+    account.add_stop(StackId(3), 0, MILLISECOND);
+    look(&mut account, 10, [6, 3, 2], Look::Runnable, None);
+
+    assert_eq!(account.pools.held.time(), 4 * MILLISECOND);
+    assert_eq!(account.pools.queued.time(), 0);
+}
