@@ -277,10 +277,10 @@ impl Looks<'_> {
                 self.report(process, tid, Found::Blocked(Box::new(blocked)));
                 return false;
             }
-            // It has woken, or has gone to sleep, since the look. Its stack is not where the look
-            // found it.
-            (Verdict::Blocked, None) | (Verdict::Running, Some(_)) => Purpose::Blame,
-            (Verdict::Running, None) => Purpose::Running,
+            // It has woken since the look, so its stack is not where the look found it.
+            (Verdict::Blocked, None) => Purpose::Blame,
+            // If it is in a call that sleeps, it was on its way into that sleep.
+            (Verdict::Running, _) => Purpose::Running,
             (Verdict::Queued { since }, _)
                 if weight == 1 && since + WAKE_UP_DELAY >= self.conditions.woke =>
             {
