@@ -45,7 +45,7 @@ test-platforms:
 lint:
 	scripts/install-tools lint
 	$(CARGO) fmt --check
-	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/*.rs fixtures/memory/*.rs
+	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/*.rs fixtures/memory/*.rs fixtures/probes/*.rs
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures
@@ -53,6 +53,7 @@ lint:
 	test -z "$$(gofmt -l fixtures)"
 	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/stacks/go/*.go
 	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/runtimes/go/*.go
+	GOCACHE=$(CURDIR)/target/tmp/go go vet fixtures/probes/go/*.go
 	NODE_PATH=$(TOOLS)/node_modules $(TOOLS)/node_modules/.bin/eslint --config .ci/eslint.config.cjs $(SCRIPTS_JS)
 	$(TOOLS)/node_modules/.bin/tsc --noEmit --allowJs --checkJs --strict --target es2022 --skipLibCheck \
 		--moduleResolution node --typeRoots $(TOOLS)/node_modules/@types $(SCRIPTS_JS) .ci/flamegraph.d.ts

@@ -31,6 +31,7 @@ pub mod symbol;
 pub mod sys;
 pub mod target;
 pub mod text;
+pub mod trace;
 pub mod unwind;
 pub mod value;
 

@@ -173,6 +173,15 @@ pub fn time(microseconds: f64) -> String {
     }
 }
 
+/// As [`time`], for nanoseconds: "850 ns", "1.9 us", "302 us".
+pub fn fine_time(nanoseconds: u64) -> String {
+    match nanoseconds {
+        1..1000 => format!("{nanoseconds} ns"),
+        1000..99_950 => format!("{:.1} us", nanoseconds as f64 / 1e3),
+        _ => time(nanoseconds as f64 / 1e3),
+    }
+}
+
 /// Bytes in the unit that suits them: "850 B", "12.3 KiB", "4.5 GiB".
 pub fn size(bytes: f64) -> String {
     const UNITS: [&str; 5] = ["KiB", "MiB", "GiB", "TiB", "PiB"];

@@ -119,7 +119,10 @@ fn write_list(out: &mut dyn Write) -> io::Result<()> {
     for group in &groups {
         write_unavailable(out, group)?;
     }
-    writeln!(out, "\nA raw hardware code is written as in perf: r01c2")
+    writeln!(
+        out,
+        "\nA raw hardware code is written as in perf: r01c2. So is a tracepoint, for root: sched:sched_switch"
+    )
 }
 
 fn write_available(out: &mut dyn Write, event: &Event, granted: &Granted) -> io::Result<()> {

@@ -3,6 +3,7 @@
 
 use crate::arguments::{Arguments, Export};
 use crate::tell;
+use rstack_tools::analysis::probes;
 use rstack_tools::export::{self, Format, Selection, annotate};
 use rstack_tools::model::metric::HeapMetric;
 use rstack_tools::module::Catalog;
@@ -51,6 +52,9 @@ pub fn deliver(
 
     tell_quality(profile);
     tell_heap(profile, arguments, default);
+    if !writes_default_report(arguments, default) {
+        tell_probes(profile);
+    }
     if let Some(base) = &base {
         for note in &base.profile.quality.notes {
             tell(format_args!("in the base: {note}"));
@@ -127,6 +131,15 @@ fn tell_quality(profile: &Profile) {
 
     for note in &profile.quality.notes {
         tell(note);
+    }
+}
+
+/// Says which probes have figures that are not exact. Most formats have no place for that.
+fn tell_probes(profile: &Profile) {
+    for probe in profile.probes.all.iter() {
+        for reason in probes::inexactness(probe) {
+            tell(format_args!("{}: {reason}", probe.about.name));
+        }
     }
 }
 

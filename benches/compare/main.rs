@@ -11,6 +11,7 @@ mod growth;
 mod keys;
 mod locks;
 mod memory;
+mod probes;
 mod roots;
 mod runtimes;
 mod sampling;
@@ -21,7 +22,7 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 20] = [
+const PARTS: [(&str, fn(), bool); 21] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
@@ -33,6 +34,7 @@ const PARTS: [(&str, fn(), bool); 20] = [
     ("python-shares", runtimes::python_shares, true),
     ("goroutines", runtimes::goroutines, true),
     ("crash", crash::run, true),
+    ("probes", probes::run, true),
     ("keys", keys::run, true),
     ("roots", roots::run, true),
     ("growth", growth::run, true),

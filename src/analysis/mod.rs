@@ -16,6 +16,7 @@ pub mod leaks;
 pub mod locks;
 pub mod names;
 pub mod places;
+pub mod probes;
 pub mod select;
 pub mod spots;
 pub mod stalls;

@@ -88,9 +88,12 @@ impl Event {
         self.period = faults.map(|it| (it / SAMPLES_IN_LOOK).clamp(1, FAULT_PERIOD));
     }
 
-    /// `NAME[:PERIOD]`, where a name may be a raw code such as `r01c2`.
+    /// `NAME[:PERIOD]`, where a name may be a raw code such as `r01c2`, or a tracepoint's.
     pub fn parse(text: &str) -> Result<Event, String> {
-        let (name, period) = match text.split_once(':') {
+        let is_period = |&(name, last): &(&str, &str)| {
+            names::find(name).is_some() || last.starts_with(|it: char| it.is_ascii_digit())
+        };
+        let (name, period) = match text.rsplit_once(':').filter(is_period) {
             Some((name, period)) => (name, Some(parse_period(period)?)),
             None => (text, None),
         };
@@ -122,7 +125,7 @@ impl Event {
 
     /// Whether it happens in the kernel only, and so reads 0 where the kernel is left out.
     pub fn needs_kernel(&self) -> bool {
-        self.kind == Kind::Scheduling
+        matches!(self.kind, Kind::Scheduling | Kind::Tracepoint)
     }
 
     /// One set of attributes for each PMU that counts it.
@@ -157,6 +160,9 @@ impl Event {
             event: self.clone(),
             with_kernel: true,
         };
+        if self.kind == Kind::Tracepoint {
+            granted.event.config = tracepoint_id(&self.name)?;
+        }
 
         let mut result = granted.try_on(tid, sampled);
         if let Err(error) = &result
@@ -190,6 +196,17 @@ impl Event {
     }
 }
 
+fn tracepoint_id(name: &str) -> Result<u64, String> {
+    let id = crate::sys::tracefs::tracepoint_id(&name.replace(':', "/"));
+    id.map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => {
+            "the kernel has no such tracepoint; `perf list tracepoint` names them".into()
+        }
+        io::ErrorKind::PermissionDenied => "the kernel's tracepoints take root".into(),
+        _ => crate::sys::reason(&error),
+    })
+}
+
 fn parse_period(text: &str) -> Result<u64, String> {
     match text.parse() {
         Ok(period) if (1..1 << 62).contains(&period) => Ok(period),
@@ -207,10 +224,10 @@ impl Granted {
             Callchain::None
         };
         Format {
-            with_traced: false,
             stack_bytes: STACK_BYTES,
             with_period: self.period().is_none(),
             callchain,
+            ..Format::STACKS
         }
     }
 
@@ -261,7 +278,7 @@ impl Granted {
         let default = match self.event.kind {
             Kind::Clock => Some(1_000_000_000 / FREQUENCY),
             Kind::FrequentFault => Some(FAULT_PERIOD),
-            Kind::Scheduling | Kind::RareFault => Some(1),
+            Kind::Scheduling | Kind::RareFault | Kind::Tracepoint => Some(1),
             Kind::Hardware | Kind::Cache | Kind::Raw => None,
         };
         self.event.period.or(default)

@@ -16,6 +16,8 @@ pub enum Kind {
     Cache,
     /// A hardware event by the CPU's own code for it.
     Raw,
+    /// One of the kernel's tracepoints, whose number only the running kernel knows.
+    Tracepoint,
 }
 
 impl Kind {
@@ -28,6 +30,7 @@ impl Kind {
             Kind::Hardware => perf::PERF_TYPE_HARDWARE,
             Kind::Cache => perf::PERF_TYPE_HW_CACHE,
             Kind::Raw => perf::PERF_TYPE_RAW,
+            Kind::Tracepoint => perf::PERF_TYPE_TRACEPOINT,
         }
     }
 }
@@ -109,9 +112,23 @@ pub fn all() -> Vec<Named> {
     events
 }
 
-/// An event by its name, in any case and with `_` for `-`, or by a raw code such as `r01c2`.
+/// An event by its name, in any case and with `_` for `-`, by a raw code such as `r01c2`, or as
+/// `sched:sched_switch`.
 pub fn find(name: &str) -> Option<Named> {
-    by_name(&name.replace('_', "-")).or_else(|| by_raw_code(name))
+    (by_name(&name.replace('_', "-")))
+        .or_else(|| by_raw_code(name))
+        .or_else(|| tracepoint(name))
+}
+
+fn tracepoint(name: &str) -> Option<Named> {
+    let (group, event) = name.split_once(':')?;
+    let is_letter = |it: char| it.is_ascii_alphanumeric() || it == '_' || it == '-';
+    let is_word = |word: &str| !word.is_empty() && word.chars().all(is_letter);
+    (is_word(group) && is_word(event)).then(|| Named {
+        name: name.to_owned(),
+        kind: Kind::Tracepoint,
+        config: 0,
+    })
 }
 
 fn by_name(name: &str) -> Option<Named> {

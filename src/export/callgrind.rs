@@ -1,13 +1,14 @@
 //! The callgrind format, for KCachegrind, `callgrind_annotate` and gprof2dot.
 //!
 //! Readers take a function's inclusive cost from the calls to it, which would count recursion many
-//! times over. So a function's calls to itself are left out, and where it is entered again through
+//! times over. So a function's calls to itself have no cost, and where it is entered again through
 //! others it is `name'2`, as in callgrind's own files.
 
 use super::Selection;
 use crate::analysis::names::{Label, Names};
 use crate::analysis::tree::{Node, ROOT, Shape, Step, Tree};
 use crate::model::metric::{CPU, OFF_CPU, WALL};
+use crate::model::probe::ProbeMetric;
 use crate::model::{FileId, MetricId};
 use crate::profile::Profile;
 use crate::text::printable;
@@ -41,8 +42,15 @@ impl Position {
     }
 }
 
-/// The value of each metric, at each position of one function.
-type Positions = BTreeMap<Position, Vec<u64>>;
+struct Cost {
+    /// The value of each metric.
+    values: Vec<u64>,
+    /// The calls that a probe has counted.
+    calls: u64,
+}
+
+/// The costs at each position of one function.
+type Positions = BTreeMap<Position, Cost>;
 type Costs = BTreeMap<Function, Positions>;
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
@@ -57,7 +65,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     write_header(profile, &metrics, out)?;
     writeln!(out, "summary: {}", numbers(tree.total(ROOT)))?;
 
-    let costs = costs(&tree);
+    let calls = profile.metrics.of_probes(ProbeMetric::Calls);
+    let costs = costs(&tree, metrics.iter().position(|&it| Some(it) == calls));
     let mut writer = Writer {
         out,
         profile,
@@ -99,7 +108,7 @@ fn write_header(profile: &Profile, metrics: &[MetricId], out: &mut dyn Write) ->
     )?;
     writeln!(
         out,
-        "desc: Calls: a sampled profile knows no call counts, so every call is given as 1"
+        "desc: Calls: only those of traced functions are counted, and every other is given as 1"
     )?;
     writeln!(out, "positions: line")?;
     writeln!(out, "events: {}", events.join(" "))
@@ -151,13 +160,22 @@ impl Path {
     }
 }
 
-fn costs(tree: &Tree) -> Costs {
+/// `calls` is the position of that metric in the tree.
+fn costs(tree: &Tree, calls: Option<usize>) -> Costs {
     let zeros = vec![0; tree.total(ROOT).len()];
     let mut costs = Costs::new();
-    let mut add = |function, position, values: &[u64]| {
-        let positions = costs.entry(function).or_default();
-        let sums = positions.entry(position).or_insert_with(|| zeros.clone());
-        for (sum, value) in sums.iter_mut().zip(values) {
+    let mut add = |function, position, values: &[u64], calls: u64| {
+        let none = || Cost {
+            values: zeros.clone(),
+            calls: 0,
+        };
+        let cost = costs
+            .entry(function)
+            .or_default()
+            .entry(position)
+            .or_insert_with(none);
+        cost.calls += calls;
+        for (sum, value) in cost.values.iter_mut().zip(values) {
             *sum += value;
         }
     };
@@ -171,20 +189,28 @@ fn costs(tree: &Tree) -> Costs {
         let node = tree.nodes[index];
         let function = path.callee(node.label);
 
+        let calls = calls.map_or(0, |column| tree.own(index)[column]);
+        let is_recursive = path.contains(function);
         if let Some(&caller) = path.functions.last()
-            && !path.contains(function)
+            && (calls > 0 || !is_recursive)
         {
             let call_site = tree.nodes[node.parent];
+            let values = if is_recursive {
+                &zeros
+            } else {
+                tree.total(index)
+            };
             add(
                 caller,
                 Position::of(call_site, Some(function)),
-                tree.total(index),
+                values,
+                calls,
             );
             // `callgrind_annotate` shows a call only on a line that has a cost of its own, be it 0.
-            add(caller, Position::of(call_site, None), &zeros);
+            add(caller, Position::of(call_site, None), &zeros, 0);
         }
         if tree.own(index) != zeros {
-            add(function, Position::of(node, None), tree.own(index));
+            add(function, Position::of(node, None), tree.own(index), 0);
         }
         path.push(function);
     }
@@ -240,7 +266,7 @@ impl Writer<'_> {
 
         let home = self.home_file(function);
         let mut current_file = home;
-        for (&Position { file, line, callee }, values) in positions {
+        for (&Position { file, line, callee }, cost) in positions {
             // `fi` switches to the file of inlined code, and `fe` back.
             if file.is_some() && file != current_file {
                 self.write_file(if file == home { "fe" } else { "fi" }, file)?;
@@ -252,9 +278,14 @@ impl Writer<'_> {
                     .label
                     .function(self.profile)
                     .and_then(|callee| callee.line);
-                writeln!(self.out, "calls=1 {}", declared.unwrap_or(0))?;
+                writeln!(
+                    self.out,
+                    "calls={} {}",
+                    cost.calls.max(1),
+                    declared.unwrap_or(0)
+                )?;
             }
-            writeln!(self.out, "{line} {}", numbers(values))?;
+            writeln!(self.out, "{line} {}", numbers(&cost.values))?;
         }
         Ok(())
     }

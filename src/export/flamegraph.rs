@@ -7,7 +7,7 @@ use super::Selection;
 use crate::analysis::diff::{self, Rates};
 use crate::analysis::names::Names;
 use crate::analysis::tree::{ROOT, Tree};
-use crate::model::metric::{CPU, OFF_CPU, WALL};
+use crate::model::metric::{CPU, MetricKind, OFF_CPU, WALL};
 use crate::text::{self, percent};
 use std::io::{Result, Write};
 
@@ -273,9 +273,10 @@ impl Graph<'_> {
         // Under any metric but wall time, all of a frame is of one kind.
         let metric = self.selection.metric;
         let is_of_heap = self.selection.profile.metrics[metric].is_of_heap();
+        let kind = self.selection.profile.metrics[metric].kind;
         let off_cpu = match self.tree.total(node) {
             &[_, off_cpu, wall] if metric == WALL => percent(off_cpu, wall) / 100.0,
-            _ if metric == CPU || self.selection.profile.metrics[metric].is_event() => 0.0,
+            _ if metric == CPU || matches!(kind, MetricKind::Event | MetricKind::Probe(_)) => 0.0,
             _ => 1.0,
         };
 

@@ -35,7 +35,7 @@ mod table;
 mod tracker;
 mod unhooked;
 
-pub use birth::start;
+pub use birth::hook_newborn;
 pub use hooks::Hooks;
 pub use tracker::track;
 

@@ -62,7 +62,7 @@ impl Plan {
     /// With `wants_intents`, a C++ runtime's operators are hooked too, so that the family of each
     /// block is known. An error says why the process cannot be tracked.
     pub fn new(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, String> {
-        let mut plan = match find_loader(space)? {
+        let mut plan = match space.loader().map_err(|error| sys::reason(&error))? {
             Some(loader) => Plan::of_dynamic(space, loader, wants_intents)?,
             None => Plan::of_static(space.program().ok_or("its program cannot be found")?)?,
         };
@@ -246,28 +246,6 @@ impl Policy<'_> {
         }
         Some(hook)
     }
-}
-
-/// The dynamic loader, which the kernel names in the auxiliary vector unless the loader is what it has
-/// started. A static program has none.
-pub fn find_loader(space: &mut AddressSpace) -> Result<Option<Placed>, String> {
-    let process = space.process();
-    let vector = process
-        .read_thread_file(process.live_thread(), "auxv")
-        .map_err(|error| sys::reason(&error))?;
-
-    let (words, _) = vector.as_chunks::<8>();
-    let (pairs, _) = words.as_chunks::<2>();
-    let mut entries = pairs.iter().map(|pair| pair.map(u64::from_ne_bytes));
-    let base = entries
-        .find(|&[key, _]| key == libc::AT_BASE)
-        .map_or(0, |[_, value]| value);
-
-    let entry = process.entry();
-    let started = entry.and_then(|entry| space.module_at(entry));
-    Ok(space
-        .module_at(base)
-        .or(started.filter(|it| it.module.is_loader())))
 }
 
 /// The loader's own list, in which the program comes first. `None` if the loader is not glibc's.

@@ -42,6 +42,7 @@
 //!
 //! `docs/injection.md` has the rest of the story, and the risks that remain.
 
+pub mod birth;
 mod borrow;
 mod bpf;
 mod code;

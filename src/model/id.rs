@@ -50,6 +50,7 @@ ids! {
     ObjectId,
     MetricId,
     CounterId,
+    ProbeId,
     /// A module of a profile. A module that we have loaded has a `ModuleId` instead.
     ModuleIndex,
     /// A function. The profile numbers these itself, and no record has one.

@@ -2,6 +2,7 @@
 //! unit, and never looks at a name or at the order of ids.
 
 use super::MetricId;
+use super::probe::ProbeMetric;
 use crate::text;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +42,7 @@ pub enum MetricKind {
     /// Samples that were taken on an event, such as a cache miss.
     Event,
     Heap(HeapMetric),
+    Probe(ProbeMetric),
 }
 
 impl Metric {
@@ -189,5 +191,19 @@ impl From<String> for Unit {
 impl From<Unit> for String {
     fn from(unit: Unit) -> String {
         unit.name().into()
+    }
+}
+
+impl From<ProbeMetric> for Metric {
+    fn from(which: ProbeMetric) -> Metric {
+        let unit = match which {
+            ProbeMetric::SyscallTime => Unit::Microseconds,
+            _ => Unit::Count,
+        };
+        Metric {
+            name: which.name().into(),
+            unit,
+            kind: MetricKind::Probe(which),
+        }
     }
 }

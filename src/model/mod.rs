@@ -7,15 +7,17 @@ pub mod frame;
 pub mod heap;
 mod id;
 pub mod metric;
+pub mod probe;
 pub mod record;
 pub mod script;
+mod state;
 mod table;
 pub mod task;
 pub mod wait;
 
 pub use id::{
     CellId, CounterId, FileId, FunctionId, Id, LocationId, MetricId, ModuleIndex, ObjectId,
-    StackId, ThreadId,
+    ProbeId, StackId, ThreadId,
 };
 pub use table::Table;
 

@@ -192,6 +192,17 @@ impl AddressSpace {
             .or(Some(started))
     }
 
+    /// The dynamic loader, which the kernel names in the auxiliary vector unless the loader is what it
+    /// has started. A static program has none.
+    pub fn loader(&mut self) -> io::Result<Option<Placed>> {
+        let process = Arc::clone(&self.process);
+        let vector = process.read_thread_file(process.live_thread(), "auxv")?;
+        let base = crate::target::auxv::value(&vector, libc::AT_BASE);
+        let started = process.entry().and_then(|entry| self.module_at(entry));
+        let named = base.and_then(|base| self.module_at(base));
+        Ok(named.or(started.filter(|it| it.module.is_loader())))
+    }
+
     /// The modules that have code, in the order of their addresses.
     pub fn modules(&mut self) -> Vec<Placed> {
         let mut modules = Vec::new();

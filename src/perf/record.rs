@@ -23,6 +23,8 @@ const TRAILER_BYTES: usize = 24;
 pub struct RawSample {
     pub at: Nanos,
     pub cpu: u32,
+    /// That of the breakpoint, if the format asks for it.
+    pub address: u64,
     /// How many events it stands for, if the format asks for that.
     pub period: Option<u64>,
     /// `None` for a thread that has no user-space state, or that runs 32-bit code.
@@ -110,6 +112,7 @@ pub enum Context {
 #[derive(Clone, Copy)]
 pub struct Format {
     pub stack_bytes: u32,
+    pub with_address: bool,
     pub with_period: bool,
     pub with_traced: bool,
     pub callchain: Callchain,
@@ -130,6 +133,7 @@ impl Format {
     /// The format for profiles: as much of the stack as can be had.
     pub const STACKS: Format = Format {
         stack_bytes: MAX_STACK_BYTES,
+        with_address: false,
         with_period: false,
         with_traced: false,
         callchain: Callchain::FramePointers,
@@ -143,6 +147,9 @@ impl Format {
         attributes.sample_regs_user = arch::PERF_REGISTERS;
         attributes.sample_stack_user = self.stack_bytes;
 
+        if self.with_address {
+            attributes.sample_type |= u64::from(perf::PERF_SAMPLE_ADDR);
+        }
         if self.with_period {
             attributes.sample_type |= u64::from(perf::PERF_SAMPLE_PERIOD);
         }
@@ -196,6 +203,7 @@ impl Format {
 
     fn parse_sample(self, mut fields: Fields) -> Option<RawSample> {
         let at = fields.word()?;
+        let address = if self.with_address { fields.word()? } else { 0 };
         let cpu = fields.word()? as u32;
         let period = if self.with_period {
             Some(fields.word()?)
@@ -213,6 +221,7 @@ impl Format {
         let mut sample = RawSample {
             at,
             cpu,
+            address,
             period,
             registers: None,
             stack: Vec::new(),

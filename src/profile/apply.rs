@@ -165,6 +165,14 @@ impl Profile {
             Record::Leaks(leaks) => self.add_leaks(leaks)?,
             Record::Misuse(misuse) => self.add_misuse(misuse)?,
             Record::HeapEnd => self.heap_mut()?.is_tracking = false,
+
+            Record::Probe(about) => self.add_probe(about)?,
+            Record::Hits(hits) => self.add_hits(hits)?,
+            Record::SlowCall(call) => self.add_slow_call(call)?,
+            Record::Covered { probe, coverage } => self.add_coverage(probe, coverage)?,
+            Record::Remark { probe, text } => self.probes.add_remark(probe, text)?,
+            Record::Unclosed(list) => self.set_unclosed(list)?,
+            Record::ProbeEnd(probe) => self.probes.end(probe)?,
         }
         Ok(())
     }

@@ -3,6 +3,7 @@
 
 use super::{Invalid, check};
 use crate::model::metric::{HeapMetric, Metric, MetricKind};
+use crate::model::probe::ProbeMetric;
 use crate::model::{MetricId, Table};
 use std::ops::Deref;
 
@@ -28,9 +29,8 @@ impl Deref for Metrics {
 impl Metrics {
     /// Finds the metric that the user has named. Case is ignored, and `_` may stand for `-`.
     pub fn named(&self, name: &str) -> Option<MetricId> {
-        let name = name.replace('_', "-");
-        self.ids()
-            .find(|&id| self[id].name.eq_ignore_ascii_case(&name))
+        let plain = |name: &str| name.replace('_', "-").to_lowercase();
+        self.ids().find(|&id| plain(&self[id].name) == plain(name))
     }
 
     /// The metrics that were sampled on events, in the order of their records.
@@ -47,6 +47,12 @@ impl Metrics {
     pub fn of_heap(&self, which: HeapMetric) -> Option<MetricId> {
         self.ids()
             .find(|&id| self[id].kind == MetricKind::Heap(which))
+    }
+
+    /// One of the probes' metrics, if the run has a probe of its kind.
+    pub fn of_probes(&self, which: ProbeMetric) -> Option<MetricId> {
+        self.ids()
+            .find(|&id| self[id].kind == MetricKind::Probe(which))
     }
 
     pub(super) fn add(&mut self, metric: Metric) -> Result<(), Invalid> {

@@ -14,6 +14,7 @@ pub mod heap;
 mod history;
 mod metrics;
 mod pauses;
+mod probes;
 mod processes;
 mod quality;
 mod recent;
@@ -31,6 +32,7 @@ pub use counters::Counter;
 pub use history::{Sample, Span};
 pub use metrics::Metrics;
 pub use pauses::{LEAST_PAUSE, Pause, PlacePauses};
+pub use probes::{Probe, Probes};
 pub use processes::Processes;
 pub use quality::Quality;
 pub use series::{Point, Series};
@@ -68,6 +70,7 @@ pub struct Profile {
     pub resident: Series,
     pub processes: Processes,
     pub tasks: Tasks,
+    pub probes: Probes,
     pub quality: Quality,
     values: Values,
     clock: Clock,
@@ -105,6 +108,7 @@ impl Profile {
             resident: Series::default(),
             processes: Processes::default(),
             tasks: Tasks::default(),
+            probes: Probes::default(),
             quality: Quality::default(),
             values: Values::default(),
             clock: Clock::new(window),

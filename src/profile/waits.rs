@@ -54,6 +54,15 @@ impl Waits {
         }
     }
 
+    /// The name of a state in JSON.
+    pub fn code_of(&self, state: State) -> &'static str {
+        match self.object_of(state) {
+            Some(object) => object.kind.code(),
+            None if state == State::RUNNING => "running",
+            None => "runnable",
+        }
+    }
+
     /// The metrics that time in a state counts towards.
     pub fn metrics_of(&self, state: State) -> &'static [MetricId] {
         match self.object_of(state) {

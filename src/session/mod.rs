@@ -2,8 +2,8 @@
 //!
 //! The ticker looks at the target and does nothing else. It runs on a tracer thread, which the
 //! sampler thread starts and watches. The recorder thread turns the ticker's observations into
-//! names, measured time and records, and gives those to the sinks. Two more threads report to the
-//! recorder: one reads counters, and one tracks the heap if that is asked for.
+//! names, measured time and records, and gives those to the sinks. More threads report to the
+//! recorder: one reads counters, and others track the heap and run probes if that is asked for.
 
 mod early_feed;
 mod events;
@@ -28,6 +28,7 @@ use crate::profile::Profile;
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
+use crate::trace::{Arming, Probes, Reports, Request};
 use crate::{Error, Result};
 use heap::HeapTracking;
 use log::debug;
@@ -104,6 +105,8 @@ struct Shared {
     /// How many frames wait to be named.
     backlog: AtomicUsize,
     heap: Mutex<HeapTracking>,
+    /// `None` once the run is over.
+    probes: Mutex<Option<Probes>>,
     /// A new list from the recorder, until the ticker takes it.
     to_watch: Mutex<Option<WatchList>>,
     /// The recorder asks for the stacks that open descriptors, until the ticker takes the request.
@@ -141,12 +144,16 @@ impl Session {
         profile: Profile,
         recording: Option<Writer>,
         hooks: Option<Hooks>,
+        (probes, probe_reports): (Probes, mpsc::Receiver<Reports>),
     ) -> Result<Session> {
         let profile = Arc::new(Mutex::new(profile));
         let mut sinks = Sinks::new(recording, Arc::clone(&profile));
         sinks.deliver(&mut opening_records(&process, &options), Flush::Now);
 
-        let shared = Arc::new(Shared::default());
+        let shared = Arc::new(Shared {
+            probes: Mutex::new(Some(probes)),
+            ..Shared::default()
+        });
         let wake_blame = crate::lock(&profile).metrics.wake_blame();
         let (events, arriving) = mpsc::channel();
         let recorder_setup = recorder::Setup {
@@ -157,6 +164,7 @@ impl Session {
             sampled: options.sampled.clone(),
             event_metrics: crate::lock(&profile).metrics.events().collect(),
             wake_blame,
+            probe_reports,
             follows_children: options.children,
             is_heap_from_start: options.is_ours && hooks.is_some(),
         };
@@ -215,6 +223,17 @@ impl Session {
         crate::lock(&self.shared.heap).is_under_way()
     }
 
+    /// Starts to trace a function, unless the one of this whole name is traced: then it ends that.
+    pub fn toggle_trace(&self, name: &str, request: Request) -> Result<Option<Arming>> {
+        let mut probes = crate::lock(&self.shared.probes);
+        let probes = probes
+            .as_mut()
+            .ok_or_else(|| Error::Other("the run is over".into()))?;
+        (!probes.remove_function(name))
+            .then(|| probes.add(request))
+            .transpose()
+    }
+
     /// Whether sampling has ended by itself.
     pub fn has_ended(&self) -> bool {
         self.sampler.is_finished()
@@ -230,7 +249,10 @@ impl Session {
         while self.shared.is_tracing.load(Ordering::SeqCst) {
             std::thread::sleep(RELEASE_POLL_INTERVAL);
         }
-        action();
+        match &*crate::lock(&self.shared.probes) {
+            Some(probes) => probes.while_suspended(action),
+            None => action(),
+        }
         self.shared.should_pause.store(false, Ordering::SeqCst);
     }
 
@@ -343,10 +365,13 @@ fn sample_to_end(setup: &ticker::Setup, counter: JoinHandle<()>) -> Result<()> {
     if setup.hints.send(counters::Hint::End).is_err() {
         debug!("the counter thread has ended before the run");
     }
+    let probes = crate::lock(&setup.shared.probes).take();
+    let probes = probes.map(Probes::close).unwrap_or_default();
     let trackers = crate::lock(&setup.shared.heap).close();
-    // If the kernel does not answer the tracer, it may not answer these two threads either.
+    // If the kernel does not answer the tracer, it may not answer these threads either.
     if result.is_ok() {
         trackers.into_iter().for_each(heap::Tracker::finish);
+        probes.into_iter().for_each(join);
         join(counter);
     }
 

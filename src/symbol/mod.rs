@@ -181,6 +181,20 @@ impl Symbolizer {
         }
     }
 
+    /// An address in each call that DWARF has as inlined, of the functions whose symbols are wanted, and
+    /// whether the search was done in time.
+    pub fn inlined_calls(
+        &mut self,
+        module: &Arc<Module>,
+        is_wanted: &dyn Fn(&[u8]) -> bool,
+        deadline: std::time::Instant,
+    ) -> (Vec<Svma>, bool) {
+        match self.module(module).debug_info() {
+            Some(info) => dwarf::inlined_calls(info, is_wanted, deadline),
+            None => (Vec::new(), true),
+        }
+    }
+
     pub fn function_symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {
         self.module(module).symbols()
     }

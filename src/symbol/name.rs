@@ -69,7 +69,7 @@ pub fn demangle(linkage_name: &[u8]) -> String {
 
 /// Rust's older scheme looks like C++'s, and differs in ending with a hash: `17h`, 16 hexadecimal
 /// digits and `E`.
-fn is_rust(name: &str) -> bool {
+pub fn is_rust(name: &str) -> bool {
     const HASH_LENGTH: usize = 20;
 
     let start = name.len().checked_sub(HASH_LENGTH);

@@ -4,6 +4,7 @@
 //! A call goes through rustix if rustix covers it. Where a module calls libc instead, it says why.
 #![allow(unsafe_code)]
 
+pub mod bpf;
 pub mod clock;
 pub mod descriptor;
 pub mod exit;

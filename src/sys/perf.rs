@@ -84,6 +84,27 @@ impl PerfEvent {
         Ok(PerfEvent(unsafe { File::from_raw_fd(fd as i32) }))
     }
 
+    /// A uprobe at an offset of a file, in the process of a thread. It takes no samples of its own.
+    pub fn open_uprobe(path: &CStr, offset: u64, tid: Tid) -> io::Result<PerfEvent> {
+        let kind = std::fs::read_to_string("/sys/bus/event_source/devices/uprobe/type")?;
+        let mut attributes = bindings::perf_event_attr {
+            type_: kind.trim().parse().map_err(io::Error::other)?,
+            ..Default::default()
+        };
+        attributes.uprobe_path = path.as_ptr().expose_provenance() as u64;
+        attributes.probe_offset = offset;
+        PerfEvent::open(attributes, Scope::Thread(tid))
+    }
+
+    pub fn descriptor(&self) -> i32 {
+        self.0.as_raw_fd()
+    }
+
+    /// Makes the kernel run a program at each hit.
+    pub fn set_program(&self, program: &super::bpf::Program) -> io::Result<()> {
+        self.control(bindings::SET_BPF, program.descriptor())
+    }
+
     fn control(&self, request: u32, number: i32) -> io::Result<()> {
         // SAFETY: the requests made through this function take a plain number.
         check(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, libc::c_long::from(number)) })

@@ -5,7 +5,7 @@
 //! `source`. No other code asks which of the two it has; it asks what the process can tell.
 
 mod access;
-mod auxv;
+pub mod auxv;
 mod children;
 mod core;
 pub mod descriptors;

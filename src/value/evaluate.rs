@@ -26,6 +26,17 @@ impl ValueReader<'_> {
         Ok(self.print(&value, syntax, Limits::GLOBAL))
     }
 
+    /// Where the value of an expression is now, and how many bytes it has.
+    pub fn address_and_size(&mut self, expression: &Expression) -> Result<(u64, u64), Failure> {
+        self.memory.start_over(None);
+        let (value, _) = self.walk(&expression.path)?;
+        self.check_address(&value)?;
+        let why =
+            "it has no bytes of its own in memory: it is a bit field, a constant or optimized out";
+        let place = value.storage.address().ok().zip(value.ty.size);
+        place.ok_or_else(|| Failure::Meaningless(why.into()))
+    }
+
     fn check_address(&mut self, value: &Value) -> Result<(), Failure> {
         if let Storage::Memory(address) = value.storage
             && self.memory.read(address, 1).is_err()

@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 31] = [
+const LAYERS: [&str; 32] = [
     "sys",
     "text",
     "logging",
@@ -27,6 +27,7 @@ const LAYERS: [&str; 31] = [
     "inject",
     "inspect",
     "counters",
+    "trace",
     "heap",
     "profile",
     "analysis",

@@ -23,6 +23,7 @@ mod memory;
 mod names;
 mod numbers;
 mod platforms;
+mod probes;
 mod real_programs;
 mod recordings;
 mod refusals;

@@ -210,8 +210,8 @@ fn other_files_get_a_clear_message() {
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
         (
-            with(8, &[8]),
-            "version 8, and this rtop reads up to version 7",
+            with(8, &[9]),
+            "version 9, and this rtop reads up to version 8",
         ),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),

@@ -5,6 +5,7 @@ use super::{Arguments, Export};
 use rstack_tools::cli;
 use rstack_tools::export::{self, Format, Selection};
 use rstack_tools::model::metric::{HeapMetric, WAKE_BLAME};
+use rstack_tools::model::probe::ProbeMetric;
 use std::path::Path;
 
 const MAX_EVENTS: usize = 16;
@@ -28,6 +29,7 @@ impl Arguments {
         self.check_source()?;
         self.check_events()?;
         self.check_heap()?;
+        self.probes.check()?;
         self.check_metric()
     }
 
@@ -89,7 +91,8 @@ impl Arguments {
             return Ok(());
         }
 
-        let needs_process = self.duration.is_some() || self.save.is_some();
+        let needs_process =
+            self.duration.is_some() || self.save.is_some() || !self.probes.requests().is_empty();
         if needs_process || !self.has_job_without_source() {
             return Err("give a process (rtop --attach PID), a command after --, \
                         or a recording (--open FILE)"
@@ -138,6 +141,14 @@ impl Arguments {
             && let Some(metric) = self.metric_of_heap()
         {
             return self.check_heap_metric(metric);
+        }
+
+        let name = self.plain_metric_name();
+        let mut of_probes = ProbeMetric::ALL.into_iter();
+        if self.is_live()
+            && let Some(metric) = of_probes.find(|it| Some(it.name()) == name.as_deref())
+        {
+            return self.probes.check_metric(metric);
         }
 
         // An event may be given by another of its names, but its metric has only the usual one.
@@ -197,7 +208,7 @@ impl Arguments {
 }
 
 /// Whether any two of the items pass the test.
-fn any_pair<T>(items: &[T], test: impl Fn(&T, &T) -> bool) -> bool {
+pub(super) fn any_pair<T>(items: &[T], test: impl Fn(&T, &T) -> bool) -> bool {
     let mut numbered = items.iter().enumerate();
     numbered.any(|(index, item)| items[..index].iter().any(|earlier| test(item, earlier)))
 }

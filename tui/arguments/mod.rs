@@ -3,9 +3,11 @@
 //! The doc comments of [`Arguments`] and of its options are the text of `--help` and of the manual.
 
 mod check;
+mod probes;
 
 use crate::PROGRAM;
 use clap::{ArgGroup, Parser, ValueEnum};
+use probes::ProbeOptions;
 use regex::Regex;
 use rstack_tools::analysis::select::Filter;
 use rstack_tools::analysis::suppress::Suppressions;
@@ -34,7 +36,7 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not be done, 2 wrong usa
                            With a COMMAND, that of the command.";
 
 /// The options that make no sense for a recording that is opened.
-const LIVE_OPTIONS: [&str; 12] = [
+const LIVE_OPTIONS: [&str; 16] = [
     "duration",
     "rate",
     "children",
@@ -47,6 +49,10 @@ const LIVE_OPTIONS: [&str; 12] = [
     "heap_interval",
     "leaks",
     "heap_check",
+    "trace",
+    "syscalls",
+    "watch",
+    "probe_budget",
 ];
 
 const RATES_HZ: RangeInclusive<f64> = 0.01..=1e6;
@@ -98,7 +104,7 @@ pub struct Arguments {
     #[arg(long, help_heading = "Sampling")]
     pub no_stop: bool,
     /// Sample stacks on a perf event too, which becomes a metric: page-faults, cache-misses:10000,
-    /// r01c2 (repeatable)
+    /// r01c2, sched:sched_switch (repeatable)
     #[arg(short, long, value_name = "NAME[:PERIOD]", value_delimiter = ',')]
     #[arg(value_parser = Event::parse, help_heading = "Sampling")]
     pub event: Vec<Event>,
@@ -111,6 +117,9 @@ pub struct Arguments {
     /// Where the recording goes [default: under $XDG_STATE_HOME/rtop]
     #[arg(long, value_name = "FILE", help_heading = "Sampling")]
     pub save: Option<PathBuf>,
+
+    #[command(flatten)]
+    pub probes: ProbeOptions,
 
     /// Track allocations. This puts hooks into the process; blocks from before the attach are not
     /// seen
@@ -148,8 +157,8 @@ pub struct Arguments {
     #[arg(short, long, value_name = "PATH", help_heading = "Output")]
     output: Option<PathBuf>,
     /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait,
-    /// lock-blame, wake-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space or
-    /// leaked-space [default: wall; for --annotate, the first event]
+    /// lock-blame, wake-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space,
+    /// leaked-space, calls, syscalls, syscall-time, syscall-errors or writes [default: wall; for --annotate, the first event]
     #[arg(long, value_name = "NAME", help_heading = "Output")]
     pub metric: Option<String>,
     /// Print a function's cost by source line and by instruction

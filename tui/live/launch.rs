@@ -3,11 +3,13 @@
 //! Whatever can be checked is checked before a command starts. Nothing here blocks a signal or
 //! raises a limit ahead of the command, which would inherit that.
 
+use super::probes;
 use crate::arguments::Arguments;
 use crate::ui::DownloadProgress;
 use crate::{events, tell};
 use rstack_tools::capture::SourcePlan;
 use rstack_tools::heap::{self, Hooks};
+use rstack_tools::inject::birth::Newborn;
 use rstack_tools::module::Catalog;
 use rstack_tools::perf::Wakings;
 use rstack_tools::session::{EarlyFeed, SampledEvents, Start};
@@ -28,6 +30,8 @@ pub struct Target {
     pub sampled: SampledEvents,
     /// The heap's hooks, if the process was started with them.
     pub hooks: Option<Hooks>,
+    /// The same for the probes.
+    pub probes: Option<probes::Set>,
 }
 
 pub struct Launched {
@@ -70,8 +74,8 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
         arguments.search.catalog(Box::new(tell))
     };
 
-    // A command that gets the heap's hooks is held at its start for longer than the rings last.
-    let early_feed = if attached.is_none() && !arguments.tracks_heap() {
+    // A command that gets probes or the heap's hooks is held at its start for longer than the rings last.
+    let early_feed = if attached.is_none() && !is_held_at_start(arguments) {
         EarlyFeed::open(&plan, arguments.rate, arguments.children)
     } else {
         EarlyFeed::default()
@@ -83,6 +87,7 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
             process: Arc::new(process),
             child: None,
             hooks: None,
+            probes: None,
         },
         None => spawn(arguments, &catalog)?,
     };
@@ -95,6 +100,7 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
             early_feed,
             sampled,
             hooks: running.hooks,
+            probes: running.probes,
         },
         child: running.child,
         catalog,
@@ -137,6 +143,7 @@ struct Running {
     process: Arc<Process>,
     child: Option<Child>,
     hooks: Option<Hooks>,
+    probes: Option<probes::Set>,
 }
 
 fn spawn(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
@@ -147,13 +154,8 @@ fn spawn(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
     let mut command = Command::new(program);
     command.args(program_arguments);
 
-    if arguments.tracks_heap() {
-        let (child, process, hooks) = heap::start(command, catalog, arguments.heap_options())?;
-        return Ok(Running {
-            process,
-            child: Some(child),
-            hooks: Some(hooks),
-        });
+    if is_held_at_start(arguments) {
+        return prepare(Newborn::spawn(command, catalog)?, arguments, catalog);
     }
 
     let child = command
@@ -164,5 +166,30 @@ fn spawn(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
         process: Arc::new(process),
         child: Some(child),
         hooks: None,
+        probes: None,
+    })
+}
+
+fn is_held_at_start(arguments: &Arguments) -> bool {
+    arguments.tracks_heap() || !arguments.probes.requests().is_empty()
+}
+
+/// Gives a command its probes and hooks, and lets it go.
+fn prepare(mut newborn: Newborn, arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
+    sys::own::raise_file_limit();
+    let process = Arc::clone(&newborn.process);
+    let probes = probes::set_in_newborn(arguments, &mut newborn, catalog)?;
+
+    let (child, hooks) = if arguments.tracks_heap() {
+        let (child, hooks) = heap::hook_newborn(newborn, catalog, arguments.heap_options())?;
+        (child, Some(hooks))
+    } else {
+        (newborn.release()?, None)
+    };
+    Ok(Running {
+        process,
+        child: Some(child),
+        hooks,
+        probes: Some(probes),
     })
 }

@@ -10,6 +10,7 @@
 mod descriptors;
 mod finish;
 mod launch;
+mod probes;
 mod start;
 mod wait;
 
@@ -101,6 +102,7 @@ impl Run<'_> {
             session,
             heap: self.arguments.heap_options(),
             may_stop: !self.arguments.no_stop,
+            has_probes: !self.arguments.probes.requests().is_empty(),
             download: &self.download,
         };
         ui::show(source, Some(live))

@@ -1,8 +1,9 @@
-//! Starting to sample a process that is running: the heap's hooks, the recording and the session.
+//! Starting to sample a process that is running: the probes, the heap's hooks, the recording and the session.
 
 use super::Run;
 use super::descriptors::Budget;
 use super::launch::Target;
+use super::probes;
 use crate::arguments::Arguments;
 use crate::tell;
 use rstack_tools::Result;
@@ -23,6 +24,7 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
         early_feed,
         sampled,
         mut hooks,
+        probes,
     } = target;
 
     // A command that has already finished gives an empty profile. One that we may not read is an
@@ -35,13 +37,21 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
     }
 
     let file_limit = sys::own::raise_file_limit();
+    let probes = match probes {
+        Some(probes) => probes,
+        None => probes::set(arguments, &process, &run.catalog)?,
+    };
     if arguments.tracks_heap() && hooks.is_none() {
         let options = arguments.heap_options();
         hooks = Some(Hooks::install(&process, &run.catalog, options)?);
     }
     let recording = create_recording(arguments, process.pid())?;
 
-    let budget = Budget::new(file_limit, &plan, arguments);
+    let budget = Budget::new(
+        file_limit.saturating_sub(files_of_probes(arguments)),
+        &plan,
+        arguments,
+    );
     let options = Options {
         start: spawned_at.unwrap_or_else(Start::now),
         rate_hz: arguments.rate,
@@ -65,7 +75,7 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
 
     let catalog = Arc::clone(&run.catalog);
     let profile = arguments.empty_profile();
-    Session::start(process, options, catalog, profile, recording, hooks)
+    Session::start(process, options, catalog, profile, recording, hooks, probes)
 }
 
 /// Creates the file of `--save`, or else one in the store. Only the first is needed for the run to
@@ -86,4 +96,12 @@ fn create_recording(arguments: &Arguments, pid: Tid) -> Result<Option<Writer>> {
             Ok(None)
         }
     }
+}
+
+/// Probes can take a descriptor for each thread and CPU, which the rest of the run then lacks.
+fn files_of_probes(arguments: &Arguments) -> u64 {
+    if arguments.probes.requests().is_empty() {
+        return 0;
+    }
+    std::fs::read_dir("/proc/self/fd").map_or(0, |open| open.count() as u64)
 }

@@ -11,6 +11,7 @@ use crossterm::event::Event;
 use rstack_tools::export::{self, Choices, Format};
 use rstack_tools::session::Session;
 use rstack_tools::sys::{self, Tid, signal};
+use rstack_tools::trace::Request;
 use rstack_tools::{Result, cli, heap, lock};
 use std::io;
 use std::path::PathBuf;
@@ -36,6 +37,8 @@ pub struct Live<'a> {
     pub heap: heap::Options,
     /// Whether threads may be stopped, which `--no-stop` forbids.
     pub may_stop: bool,
+    /// Whether the command line has asked for probes.
+    pub has_probes: bool,
     pub download: &'a Mutex<Option<DownloadProgress>>,
 }
 
@@ -113,6 +116,10 @@ impl<'a> Ui<'a> {
             && live.session.is_tracking_heap()
         {
             state.switch_to(View::Heap);
+        } else if live.as_ref().is_some_and(|it| it.has_probes)
+            || state.tabs().contains(&View::Calls)
+        {
+            state.switch_to(View::Calls);
         }
 
         Ok(Ui {
@@ -294,6 +301,19 @@ impl<'a> Ui<'a> {
             Action::Memory(pid) => {
                 let (catalog, progress) = (Arc::clone(&self.source.catalog), self.jobs.progress());
                 self.start_job(move || jobs::explain_memory(pid, &catalog, &progress));
+            }
+            Action::Trace(name, qualified) => {
+                match live
+                    .session
+                    .toggle_trace(&name, Request::Function(qualified))
+                {
+                    Ok(Some(arming)) => {
+                        self.state.message = Some(format!("Looking for {name}…"));
+                        self.start_job(move || jobs::await_probe(arming, &name));
+                    }
+                    Ok(None) => self.state.message = Some(format!("{name} is no longer traced")),
+                    Err(error) => self.state.message = Some(error.to_string()),
+                }
             }
             Action::Quit | Action::Suspend | Action::Redraw | Action::Export(..) => {}
         }

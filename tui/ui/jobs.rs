@@ -9,6 +9,7 @@ use rstack_tools::profile::Profile;
 use rstack_tools::symbol::Symbolizer;
 use rstack_tools::sys::{Tid, signal};
 use rstack_tools::target::Process;
+use rstack_tools::trace::Arming;
 use rstack_tools::{Result, dump, text};
 use std::io;
 use std::path::Path;
@@ -96,6 +97,13 @@ pub fn stack_with_arguments(pid: Tid, tid: Tid, catalog: &Arc<Catalog>) -> Resul
         title: format!("LWP {tid}, a moment ago"),
         lines,
     })
+}
+
+pub fn await_probe(arming: Arming, name: &str) -> Result<Outcome> {
+    arming.wait()?;
+    Ok(Outcome::Message(format!(
+        "Tracing {name}: c shows its calls, and x stops it"
+    )))
 }
 
 /// As `rstack --memory`. It stops nothing.

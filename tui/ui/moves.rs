@@ -112,6 +112,11 @@ impl State {
                 self.choose(pane::MAIN, Some(row.id));
                 self.position.pane = pane::MAIN;
             }
+            (View::Calls, ..) => {
+                if let Some(stack) = self.selected_stack_of_probe() {
+                    self.open_stacks(Subject::Stack(stack));
+                }
+            }
             (View::Time, ..) => self.open_stall(),
             (View::Flame, ..) if !self.flame().is_top_selected() => {
                 self.push_history();
@@ -204,7 +209,12 @@ impl State {
         });
     }
 
-    fn source_under_cursor(&self) -> Option<SourceLocation> {
+    fn selected_stack_of_probe(&self) -> Option<StackId> {
+        let selected = self.list(pane::HITS).selected;
+        self.stacks_of_probe().get(selected).copied()
+    }
+
+    pub fn source_under_cursor(&self) -> Option<SourceLocation> {
         let summary = self.summary();
         let pane = self.position.pane;
         let function = match self.position.view {
@@ -227,6 +237,7 @@ impl State {
                 return self.source_of_stack(row.stack());
             }
             View::Time => return self.source_of_stack(self.selected_stall()?.cell.stack),
+            View::Calls => return self.source_of_stack(self.selected_stack_of_probe()?),
             View::Counters | View::Source => None,
         };
         function.map(SourceLocation::of_function)

@@ -7,6 +7,10 @@ pub enum FindingKind {
     Deadlock,
     Misuse,
     Stuck,
+    /// A few calls of a traced function are far slower than the rest.
+    Tail,
+    /// Several threads write a watched variable.
+    Writers,
     Stall,
     Lock,
     Growing,
@@ -27,6 +31,8 @@ impl FindingKind {
             FindingKind::Deadlock => "deadlock",
             FindingKind::Misuse => "misuse",
             FindingKind::Stuck => "stuck",
+            FindingKind::Tail => "tail",
+            FindingKind::Writers => "writers",
             FindingKind::Stall => "stall",
             FindingKind::Lock => "lock",
             FindingKind::Growing => "growing",

@@ -4,6 +4,7 @@ mod contention;
 mod failures;
 mod growing;
 mod kind;
+mod probes;
 mod slow;
 mod tasks;
 pub mod unknown;
@@ -108,6 +109,7 @@ impl Diagnosis {
         finder.find_slowness();
         finder.find_growth();
         finder.find_among_tasks();
+        finder.find_among_probes();
         finder.find_unknowns();
 
         let mut findings = finder.findings;

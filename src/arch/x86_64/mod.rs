@@ -4,6 +4,7 @@ pub mod call;
 pub mod code;
 pub mod detour;
 pub mod epilogue;
+pub mod exits;
 pub mod fast;
 pub mod frame;
 pub mod machine;

@@ -135,6 +135,13 @@ impl Registers {
         }
     }
 
+    /// The system call of this number that has just ended with these registers, and its result.
+    pub fn ended_syscall(&self, number: i64) -> (Syscall, i64) {
+        let value = |register| self.get(register).unwrap_or(0);
+        let args = SYSCALL_ARGUMENTS.map(value);
+        (Syscall { number, args }, value(X86_64::RAX) as i64)
+    }
+
     pub fn with_fp(mut self, fp: Option<u64>) -> Registers {
         self.set(FP, fp);
         self

@@ -7,13 +7,15 @@ pub const SYS_IO_PGETEVENTS: i64 = 333;
 pub const SYS_FUTEX_WAIT: i64 = 455;
 
 /// The calls that x86-64 has and newer processors lack. Those have only the successors: `ppoll`,
-/// `pselect6`, `epoll_pwait` and `clone`.
+/// `pselect6`, `epoll_pwait`, `clone`, `pipe2` and `dup3`.
 pub mod legacy {
     pub const POLL: i64 = libc::SYS_poll;
     pub const SELECT: i64 = libc::SYS_select;
     pub const EPOLL_WAIT: i64 = libc::SYS_epoll_wait;
     pub const PAUSE: i64 = libc::SYS_pause;
     pub const VFORK: i64 = libc::SYS_vfork;
+    pub const PIPE: i64 = libc::SYS_pipe;
+    pub const DUP2: i64 = libc::SYS_dup2;
 }
 
 /// The calls that take an array of `pollfd` and its length.
@@ -43,6 +45,9 @@ pub const OPENING_CALLS: [i64; 18] = [
 
 /// The offset in `user_regs_struct` of the register that holds a call's result.
 pub const RESULT_REGISTER: usize = std::mem::offset_of!(user_regs_struct, rax);
+/// The same for two others. The kernel's own `pt_regs` begins alike.
+pub const PC_REGISTER: usize = std::mem::offset_of!(user_regs_struct, rip);
+pub const SP_REGISTER: usize = std::mem::offset_of!(user_regs_struct, rsp);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Syscall {

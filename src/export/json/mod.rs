@@ -2,6 +2,7 @@
 
 mod answer;
 mod heap;
+mod probes;
 mod stacks;
 mod tasks;
 
@@ -68,6 +69,7 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
     document["ending"] = answer::ending(profile);
     document["rss_bytes"] = profile.resident.latest().into();
     document["descriptors"] = json!(profile.processes.descriptors);
+    probes::add(&mut document, cells, &stacks);
     if let Some(base) = base {
         document["diff"] = diff(selection, &tree, base);
     }

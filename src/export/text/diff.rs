@@ -37,6 +37,8 @@ pub fn write(selection: &Selection, base: &Selection, out: &mut dyn Write) -> Re
         )?;
     }
 
+    super::probes::write_changes(selection, base, out)?;
+
     // Self time lands in libc's wrappers, and it is the total that names the caller who has
     // changed. So both are listed.
     let changes = diff::changes(&before, &now, selection.name_style());

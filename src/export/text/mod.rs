@@ -1,4 +1,4 @@
-//! The text report: findings and where the time went, then the method, stalls, deadlocks, the heap,
+//! The text report: findings, probes and where the time went, then the method, stalls, deadlocks, the heap,
 //! flat profiles, locks, counters, threads, and callers and callees.
 
 mod answer;
@@ -6,6 +6,7 @@ pub mod diff;
 mod functions;
 mod heap;
 mod parts;
+mod probes;
 mod tasks;
 
 use super::Selection;
@@ -47,6 +48,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
 
     let answer = Answer::new(selection);
     answer.write_findings(out)?;
+    probes::write(selection, out)?;
     answer.write_where_time_went(out)?;
     writeln!(out)?;
     write_method(profile, out)?;

@@ -10,16 +10,18 @@ mod parts;
 #[cfg(test)]
 mod tests;
 
+pub use super::state::State;
 pub use parts::{
-    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Run, State,
-    Stay, Stuck, TaskGroup, TaskWaits, Tasks,
+    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Run, Stay,
+    Stuck, TaskGroup, TaskWaits, Tasks,
 };
 
 use super::ending::Ending;
 use super::heap::{Amounts, Leak, Misuse, ThreadStack};
 use super::metric::Unit;
+use super::probe::{About, Coverage, Hits, SlowCall, Unclosed};
 use super::wait::Object;
-use super::{CounterId, LocationId, MetricId, Micros, ObjectId, StackId, ThreadId};
+use super::{CounterId, LocationId, MetricId, Micros, ObjectId, ProbeId, StackId, ThreadId};
 use crate::sys::Tid;
 use serde::{Deserialize, Serialize};
 
@@ -202,6 +204,25 @@ pub enum Record {
     Misuse(Misuse),
     #[serde(rename = "heap_end")]
     HeapEnd,
+    /// Introduces a probe. The first of each kind introduces that kind's metrics.
+    #[serde(rename = "probe")]
+    Probe(About),
+    #[serde(rename = "hits")]
+    Hits(Hits),
+    #[serde(rename = "slow_call")]
+    SlowCall(SlowCall),
+    /// What a probe has covered since its last such record.
+    #[serde(rename = "covered", with = "arrays::of_two")]
+    Covered { probe: ProbeId, coverage: Coverage },
+    /// What the user should know of a probe's figures.
+    #[serde(rename = "remark", with = "arrays::of_two")]
+    Remark { probe: ProbeId, text: String },
+    /// The descriptors that were seen to be opened and are open now.
+    #[serde(rename = "unclosed")]
+    Unclosed(Vec<Unclosed>),
+    #[serde(rename = "probe_end")]
+    ProbeEnd(ProbeId),
+
     /// A warning for the user.
     #[serde(rename = "note")]
     Note(String),

@@ -25,6 +25,8 @@ pub struct Symbol<'a> {
     pub binding: Binding,
     /// Hand-written assembly often states no size. `end` is then where the next symbol starts.
     pub sized: bool,
+    /// It is an IFUNC: its code only returns the address of the real function.
+    pub is_indirect: bool,
     strings: &'a [u8],
     name: u32,
     file: u32,
@@ -160,6 +162,7 @@ impl SymbolTable {
                         end: start.saturating_add(size as u64),
                         binding: Binding::Stub,
                         sized: true,
+                        is_indirect: false,
                         origin: Origin::Dynamic,
                         name,
                         file: 0,
@@ -210,6 +213,7 @@ impl SymbolTable {
             end: stored.end,
             binding: stored.binding,
             sized: stored.sized,
+            is_indirect: stored.is_indirect,
             strings,
             name: stored.name,
             file: stored.file,
@@ -256,10 +260,15 @@ impl SymbolTable {
 
     /// The symbols that have `word` anywhere in their name, as a mangled name has the plain one.
     pub fn mentioning(&self, word: &[u8]) -> impl Iterator<Item = Symbol<'_>> {
-        self.all().filter(move |symbol| {
-            let mut parts = symbol.name().windows(word.len().max(1));
-            parts.any(|part| part == word)
-        })
+        let finder = memchr::memmem::Finder::new(word);
+        self.all()
+            .filter(move |it| finder.find(it.name()).is_some())
+    }
+
+    /// The GOT entries that point to the function of this name.
+    pub fn slots_of(&self, name: &[u8]) -> impl Iterator<Item = Svma> {
+        let slots = self.imports.keys().map(|&slot| Svma(slot));
+        slots.filter(move |&slot| self.import(slot) == Some(name))
     }
 
     /// The name of the function that a GOT entry points to.

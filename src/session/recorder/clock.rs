@@ -42,8 +42,11 @@ impl RunClock {
     /// How long ago a moment was. One outside the time since the last gap counts as the nearer end
     /// of that time.
     pub fn ago(&self, at: Nanos) -> Micros {
-        let position = at.saturating_sub(self.start) / MICROSECOND;
-        self.position - position.clamp(self.resumed, self.position)
+        self.position - self.since_start(at).clamp(self.resumed, self.position)
+    }
+
+    pub fn since_start(&self, at: Nanos) -> Micros {
+        at.saturating_sub(self.start) / MICROSECOND
     }
 
     /// Moves the clock forward to a moment, and returns by how much.

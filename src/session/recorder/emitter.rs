@@ -164,6 +164,13 @@ impl Emitter {
             .id_of(stack, process, &mut self.inspector, records)
     }
 
+    /// The id of a stack of the run's own process, whose thread has just entered a function.
+    pub fn entry_stack_id(&mut self, stack: &Stack) -> StackId {
+        let (inspector, records) = (&mut self.inspector, &mut self.records);
+        self.stacks
+            .id_of_entry(stack, &self.root, inspector, records)
+    }
+
     /// The id of a stack of one frame that is not code.
     pub fn remark_id(&mut self, text: &str) -> StackId {
         self.stacks

@@ -11,7 +11,7 @@
 //! - [`deadlocks`] searches among the waits that last.
 //! - [`stays`] finds the long times that a running thread spends in one call.
 //! - [`census`] reads the memory, the [`descriptors`] and the titles of the processes.
-//! - [`counters`], [`heap`] and [`tasks`] translate the reports of those threads.
+//! - [`counters`], [`heap`], [`probes`] and [`tasks`] translate the reports of those threads.
 //!
 //! All of them write through the [`emitter`], which has the run's [`clock`] and numbers its
 //! [`stacks`] and [`objects`].
@@ -27,6 +27,7 @@ mod emitter;
 mod heap;
 mod holders;
 mod objects;
+mod probes;
 mod rows;
 mod sleepers;
 mod spins;
@@ -45,7 +46,7 @@ use super::observation::{
 use super::sink::{Flush, Sinks};
 use super::{Finished, Shared};
 use crate::inspect::Inspector;
-use crate::model::record::{Crash, Record};
+use crate::model::record::{Crash, Record, State};
 use crate::model::{MILLISECOND, MetricId, Nanos, SECOND};
 use crate::module::Catalog;
 use crate::symbol::Symbolizer;
@@ -59,6 +60,7 @@ use deadlocks::DeadlockSearch;
 use emitter::Emitter;
 use heap::HeapRecords;
 use holders::{HolderSearch, record_blame};
+use probes::ProbeRecords;
 use stays::Sighting;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -88,6 +90,7 @@ pub struct Setup {
     /// The heap's hooks were in place before the program began.
     pub is_heap_from_start: bool,
     pub task_hints: Sender<super::tasks::Hint>,
+    pub probe_reports: Receiver<crate::trace::Reports>,
 }
 
 pub struct Recorder {
@@ -99,6 +102,7 @@ pub struct Recorder {
     counters: CounterRecords,
     heap: HeapRecords,
     tasks: TaskRecords,
+    probes: ProbeRecords,
     census: Census,
     ending: EndingReader,
     /// The spacing of the latest tick.
@@ -126,6 +130,7 @@ impl Recorder {
             counters: CounterRecords::new(setup.sampled, setup.event_metrics),
             heap: HeapRecords::new(setup.is_heap_from_start),
             tasks: TaskRecords::default(),
+            probes: ProbeRecords::new(setup.probe_reports),
             spacing: Spacing::default(),
             absence: Absence::default(),
             steal: MachineSteal::default(),
@@ -142,6 +147,7 @@ impl Recorder {
         shared: &Shared,
     ) -> Finished {
         self.steal.update();
+        self.probes.receive(&mut self.threads, &mut self.emitter);
         for events in batches {
             if matches!(events[..], [Event::End]) {
                 break;
@@ -153,6 +159,8 @@ impl Recorder {
             self.end_batch(&mut sinks, shared);
         }
 
+        self.probes.receive(&mut self.threads, &mut self.emitter);
+        self.probes.record_slow_calls(true, &mut self.emitter);
         self.emitter.task_hints.close();
         self.deadlocks
             .search_all(&self.holders.sleepers, &mut self.threads, &mut self.emitter);
@@ -167,6 +175,8 @@ impl Recorder {
     }
 
     fn end_batch(&mut self, sinks: &mut Sinks, shared: &Shared) {
+        self.probes.receive(&mut self.threads, &mut self.emitter);
+        self.probes.record_slow_calls(false, &mut self.emitter);
         if let Some(list) = self.emitter.blame.new_watch_list() {
             *crate::lock(&shared.to_watch) = Some(list);
         }
@@ -314,6 +324,7 @@ impl Recorder {
 
             Seen::Ended { at, switched } => {
                 self.end_wait(pid, tid);
+                self.probes.end_thread(tid);
                 if let Some(wakers) = &mut self.emitter.wakers {
                     wakers.end_thread(tid);
                 }
@@ -362,6 +373,12 @@ impl Recorder {
             account.note_steal(self.steal.ratio());
         }
         self.threads.mark_unsettled(tid);
+        let state = match sample.purpose {
+            Purpose::Running | Purpose::Runnable => Some(State::RUNNING),
+            Purpose::Queued | Purpose::Woken => Some(State::QUEUED),
+            Purpose::BrieflyQueued | Purpose::Blame => None,
+        };
+        state.inspect(|&it| self.probes.add_sighting(tid, sample.at, stack, it));
         self.look_for_locks(pid, tid, stack, &mut sample);
         if let Some(wakers) = &mut self.emitter.wakers {
             wakers.add_sample(pid, tid, sample.at, stack);

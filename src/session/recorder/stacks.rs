@@ -136,6 +136,29 @@ impl Stacks {
         id.expect("a stack without frames has a remark")
     }
 
+    /// As [`Stacks::id_of`], without what is inlined at the innermost frame's first instruction.
+    pub fn id_of_entry(
+        &mut self,
+        stack: &Stack,
+        process: &Process,
+        inspector: &mut Inspector,
+        records: &mut Vec<Record>,
+    ) -> StackId {
+        let id = self.id_of(stack, process, inspector, records);
+        let Some(frame) = stack.frames.first() else {
+            return id;
+        };
+        let mut names = inspector.name_frame(process, &stack.frames);
+        let inlined = names.calls.len() - 1;
+        if inlined == 0 {
+            return id;
+        }
+
+        Arc::make_mut(&mut names).calls.drain(..inlined);
+        let location = self.native_location(frame, names, inspector, records);
+        self.extend(self.nodes[id].key.caller, location, records)
+    }
+
     /// The outermost of a stack's callers, up to the stack itself but at most so many.
     pub fn outermost(&self, stack: StackId, most: usize) -> Vec<StackId> {
         let outwards = std::iter::successors(Some(stack), |&stack| self.nodes[stack].key.caller);

@@ -69,6 +69,7 @@ impl Recorder {
             wakers.add_look(pid, tid, blocked.found_after, Some((site, &wait)));
         }
 
+        self.probes.add_sighting(tid, at, stack, site.state);
         let seen = Sighting {
             stack,
             at,

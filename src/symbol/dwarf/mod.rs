@@ -13,6 +13,7 @@ mod debug_info;
 mod die;
 mod headers;
 mod index;
+mod inlined;
 mod lines;
 mod outline;
 mod ranges;
@@ -26,6 +27,7 @@ mod units;
 pub use debug_info::{DebugInfo, SharedDebugInfo};
 pub use die::{Die, DieKey};
 pub use index::NameKind;
+pub use inlined::inlined_calls;
 pub use search::search;
 
 use crate::elf::{Reader, Svma};

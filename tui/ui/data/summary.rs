@@ -10,6 +10,7 @@ use rstack_tools::analysis::flat::Flat;
 use rstack_tools::analysis::growth::{self, Site};
 use rstack_tools::analysis::locks::{self, Lock};
 use rstack_tools::analysis::names::{NameStyle, Names};
+use rstack_tools::analysis::probes::{self, ProbeRow};
 use rstack_tools::analysis::tasks::{self, TaskRow};
 use rstack_tools::analysis::tree::{ROOT, Shape, Tree};
 use rstack_tools::export::{Choices, Selection};
@@ -136,6 +137,8 @@ pub struct Summary {
     pub changes: Option<Vec<Change>>,
     pub locks: Vec<Lock>,
     pub tasks: Vec<TaskRow>,
+    /// These are of the whole run, whatever the window.
+    pub probes: Vec<ProbeRow>,
     pub sites: Vec<Site>,
     pub counters: Vec<CounterRow>,
     pub diagnosis: Diagnosis,
@@ -219,6 +222,7 @@ impl Summary {
             flat,
             locks: locks::locks(&profile, &cells),
             tasks: tasks::rows(&profile),
+            probes: probes::rows(&profile, &cells),
             counters: counters::rows(whole, &admitted),
             seconds: whole.seconds(),
             achieved_hz: whole.achieved_hz(),

@@ -22,6 +22,8 @@ pub enum Action {
     Arguments(Tid, Tid),
     /// Show what a process's memory is, and who holds it.
     Memory(Tid),
+    /// Start or stop tracing a function: its whole name, and a name for `--trace` that means only it.
+    Trace(String, String),
 }
 
 pub fn has_control(key: KeyEvent) -> bool {

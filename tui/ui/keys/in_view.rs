@@ -8,7 +8,9 @@ use crate::ui::state::{Overlay, Prompt, PromptKind, State, View, pane};
 use crossterm::event::{KeyCode, KeyEvent};
 use rstack_tools::analysis::findings::FindingKind;
 use rstack_tools::model::metric::WALL;
+use rstack_tools::model::probe::ProbeKind;
 use rstack_tools::model::{Id, MetricId};
+use rstack_tools::profile::KERNEL;
 
 /// The keys and their meanings, as `?` lists them.
 pub const HELP: [(&str, &str); 22] = [
@@ -26,8 +28,10 @@ pub const HELP: [(&str, &str); 22] = [
     ("!", "go to the next finding"),
     ("/, n, N", "search; next and previous match"),
     ("m, M", "next and previous metric"),
-    ("t", "time window: all, last 5 s, 15 s, 60 s"),
-    ("+, -", "zoom the time window in or out"),
+    (
+        "t, +, -",
+        "time window: all, last 5 s, 15 s, 60 s; zoom in, out",
+    ),
     ("f", "filter threads by name or id"),
     ("i", "hide or show idle threads"),
     ("s, S", "sort by the next or previous column"),
@@ -35,6 +39,10 @@ pub const HELP: [(&str, &str); 22] = [
     ("w, z", "whole or short names; fold or unfold libraries"),
     ("a", "the selected thread's stack now, with arguments"),
     ("H, o", "track the heap, or stop; explain its old blocks"),
+    (
+        "x, c",
+        "trace the selected function, or stop; show its calls",
+    ),
     ("e", "export what is shown"),
     ("Space", "pause the display; sampling goes on"),
     ("d", "detach, and keep looking at the data"),
@@ -78,6 +86,7 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         KeyCode::Char('0') => {
             state.message = Some("No goroutine or async task has been seen".into())
         }
+        KeyCode::Char('c') => state.switch_to(View::Calls),
         KeyCode::Right | KeyCode::Char('l') => state.move_across(1),
         KeyCode::Left | KeyCode::Char('h') => state.move_across(-1),
         KeyCode::Enter => state.drill(),
@@ -103,12 +112,13 @@ pub fn press(key: KeyEvent, state: &mut State) -> Option<Action> {
         KeyCode::Char('b') => invert_tree(state),
         KeyCode::Char(' ') => state.is_paused = !state.is_paused,
 
-        KeyCode::Char('d' | 'H' | 'a' | 'o') if !state.is_attached() => {
+        KeyCode::Char('d' | 'H' | 'a' | 'o' | 'x') if !state.is_attached() => {
             state.message = Some("That needs a process that rtop is attached to".into());
         }
         KeyCode::Char('d') => return Some(Action::Detach),
         KeyCode::Char('H') => state.overlay = Some(Overlay::ConfirmHeap),
         KeyCode::Char('a') => return ask_for_arguments(state),
+        KeyCode::Char('x') => return ask_for_trace(state),
         KeyCode::Char('o') => return ask_for_memory(state),
         _ => {}
     }
@@ -127,7 +137,7 @@ fn cycle_among<T: Copy + PartialEq>(choices: &[T], current: T, step: isize) -> T
 }
 
 fn step_tab(state: &mut State, step: isize) {
-    state.switch_to(cycle_among(state.tabs(), state.position.view, step));
+    state.switch_to(cycle_among(&state.tabs(), state.position.view, step));
 }
 
 fn step_window(state: &mut State, step: isize) {
@@ -201,6 +211,7 @@ pub fn go_to_finding(state: &mut State, index: usize) {
     ) {
         (FindingKind::Deadlock, _) => state.switch_to(View::Locks),
         (FindingKind::Stall, _) => state.switch_to(View::Time),
+        (FindingKind::Tail | FindingKind::Writers, _) => state.switch_to(View::Calls),
         (FindingKind::Starved, _) => state.switch_to(View::Threads),
         (FindingKind::Misuse, _) | (FindingKind::Growing, None) => state.switch_to(View::Heap),
         (_, Some(subject)) => state.open_stacks(subject),
@@ -235,4 +246,38 @@ fn ask_for_memory(state: &mut State) -> Option<Action> {
 
     state.message = Some("Reading the memory…".into());
     Some(Action::Memory(pid))
+}
+
+fn ask_for_trace(state: &mut State) -> Option<Action> {
+    let action = trace_of_selection(state);
+    if action.is_none() {
+        state.message = Some("Select a function of machine code that has a name first".into());
+    }
+    action
+}
+
+fn trace_of_selection(state: &State) -> Option<Action> {
+    let profile = &state.summary().profile;
+    let (name, file) = if state.position.view == View::Calls {
+        let about = &profile.probes.all[state.selected_probe()?.probe].about;
+        let module = about
+            .place
+            .as_deref()
+            .filter(|_| about.kind == ProbeKind::Function)?;
+        (&about.name, module)
+    } else {
+        let in_source = state
+            .position
+            .source
+            .filter(|_| state.position.view == View::Source);
+        let function = &profile.code.functions[state.source_under_cursor().or(in_source)?.function];
+        let module = profile.code.module_path(function.module);
+        let module =
+            module.filter(|&it| it != KERNEL && function.is_named && function.script.is_none())?;
+        (
+            &function.name,
+            profile.code.file(function.file).unwrap_or(module),
+        )
+    };
+    Some(Action::Trace(name.clone(), format!("'{file}'::{name}")))
 }

@@ -9,6 +9,7 @@ use super::data::summary::{KeyedTree, Summary};
 use super::state::{Row, State, View, pane};
 use rstack_tools::analysis::annotate;
 use rstack_tools::analysis::names::Label;
+use rstack_tools::analysis::probes::ProbeRow;
 use rstack_tools::analysis::sums;
 use rstack_tools::analysis::tasks::TaskRow;
 use rstack_tools::analysis::tree::ROOT;
@@ -149,6 +150,10 @@ impl State {
                 };
                 rows_with_ids(summary.tasks.iter().map(id_of))
             }
+            View::Calls => {
+                let probes = summary.probes.iter();
+                rows_with_ids(probes.map(|it| FxBuildHasher.hash_one((it.probe, &it.name))))
+            }
             View::Stacks => match self.detail() {
                 Some(detail) => rows_with_ids(detail.stacks.iter().map(|stack| stack.id)),
                 None => Vec::new(),
@@ -162,7 +167,22 @@ impl State {
             View::Functions => self.caller_or_callee_rows(pane),
             View::Locks => self.holder_or_waiter_rows(pane),
             View::Source => numbered_rows(self.listing(pane::INSTRUCTIONS).len()),
+            View::Calls => numbered_rows(self.stacks_of_probe().len()),
             _ => numbered_rows(self.frames().len()),
+        }
+    }
+
+    /// The selected row of the Calls view.
+    pub fn selected_probe(&self) -> Option<&ProbeRow> {
+        Some(&self.summary().probes[self.main_row()?.index])
+    }
+
+    /// The stack of each row in the second pane of the Calls view.
+    pub fn stacks_of_probe(&self) -> Vec<StackId> {
+        match self.selected_probe() {
+            Some(row) if row.slowest.is_empty() => row.sites.iter().map(|it| it.stack).collect(),
+            Some(row) => row.slowest.iter().map(|it| it.stack).collect(),
+            None => Vec::new(),
         }
     }
 
@@ -300,6 +320,7 @@ impl State {
                 self.matches_stack(row.group.stack)
                     || search.matches_text(&row.activity(&summary.profile))
             }
+            (View::Calls, pane::MAIN) => search.matches_text(&summary.probes[row.index].name),
             (View::Time, _) => self.matches_stack(summary.diagnosis.stalls[row.index].cell.stack),
             _ => false,
         }

@@ -58,9 +58,13 @@ impl SortKey {
                 Counter("PAGE-FAULTS"),
                 Lwp,
             ],
-            View::Tree | View::Flame | View::Source | View::Time | View::Tasks | View::Stacks => {
-                &[]
-            }
+            View::Tree
+            | View::Flame
+            | View::Source
+            | View::Time
+            | View::Tasks
+            | View::Calls
+            | View::Stacks => &[],
         }
     }
 

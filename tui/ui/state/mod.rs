@@ -211,9 +211,14 @@ impl State {
     }
 
     /// The views that have a tab, in their order.
-    pub fn tabs(&self) -> &'static [View] {
-        let has_tasks = self.summary().profile.tasks.have_been_seen();
-        &View::TABS[..View::TABS.len() - usize::from(!has_tasks)]
+    pub fn tabs(&self) -> Vec<View> {
+        let profile = &self.summary().profile;
+        let has_tab = |view: &View| match view {
+            View::Tasks => profile.tasks.have_been_seen(),
+            View::Calls => !profile.probes.all.is_empty(),
+            _ => true,
+        };
+        View::TABS.into_iter().filter(has_tab).collect()
     }
 
     pub fn is_attached(&self) -> bool {

@@ -20,12 +20,14 @@ pub enum View {
     Time,
     /// This view has a tab only where there are tasks.
     Tasks,
+    /// This view has a tab only where there are probes.
+    Calls,
     /// This view has no tab. It is reached only by drilling.
     Stacks,
 }
 
 impl View {
-    pub const TABS: [View; 10] = [
+    pub const TABS: [View; 11] = [
         View::Threads,
         View::Functions,
         View::Tree,
@@ -36,13 +38,19 @@ impl View {
         View::Source,
         View::Time,
         View::Tasks,
+        View::Calls,
     ];
     pub const COUNT: usize = View::TABS.len() + 1;
 
     pub fn pane_count(self) -> usize {
         match self {
             View::Functions | View::Locks => 3,
-            View::Threads | View::Heap | View::Source | View::Tasks | View::Stacks => 2,
+            View::Threads
+            | View::Heap
+            | View::Source
+            | View::Tasks
+            | View::Calls
+            | View::Stacks => 2,
             View::Tree | View::Flame | View::Counters | View::Time => 1,
         }
     }
@@ -70,6 +78,8 @@ pub mod pane {
     /// In the Locks view.
     pub const HOLDERS: usize = 1;
     pub const WAITERS: usize = 2;
+    /// In the Calls view: the slowest calls of a function, or else the stacks of the hits.
+    pub const HITS: usize = 1;
     /// In the Source view.
     pub const INSTRUCTIONS: usize = 1;
 }

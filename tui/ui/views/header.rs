@@ -22,7 +22,7 @@ const MAX_FINDINGS: usize = 5;
 /// The widths of the screen from which all tabs have their names, and a space after them.
 const TAB_NAMES_FROM: u16 = 79;
 const TAB_PADDING_FROM: u16 = 88;
-const TASKS_TAB_WIDTH: u16 = 9;
+const OPTIONAL_TAB_WIDTH: u16 = 9;
 /// The columns of the load line that its two graphs leave for text.
 const LOAD_TEXT_WIDTH: usize = 68;
 const MAX_GRAPH_WIDTH: usize = 60;
@@ -282,27 +282,31 @@ fn finding_lines(findings: &[Finding], width: u16, rows: usize) -> Vec<Vec<Segme
 }
 
 fn tab_line(state: &State, width: u16) -> Vec<Segment> {
-    let for_tasks = if state.tabs().contains(&View::Tasks) {
-        TASKS_TAB_WIDTH
-    } else {
-        0
-    };
-    let padding = if width >= TAB_PADDING_FROM + for_tasks {
+    let views = state.tabs();
+    let is_optional = |view: &&View| matches!(view, View::Tasks | View::Calls);
+    let extra = OPTIONAL_TAB_WIDTH * views.iter().filter(is_optional).count() as u16;
+    let padding = if width >= TAB_PADDING_FROM + extra {
         " "
     } else {
         ""
     };
 
     let mut tabs = Vec::new();
-    for (number, &view) in "1234567890".chars().zip(state.tabs()) {
-        // Where room is short, the name of the Tasks view takes that of the Counters view.
-        let named_from = TAB_NAMES_FROM + if view == View::Counters { for_tasks } else { 0 };
+    for (key, view) in "1234567890c".chars().zip(View::TABS) {
+        // Where room is short, the names of the optional views take those of two others.
+        let named_from = match view {
+            View::Counters => TAB_NAMES_FROM + extra,
+            View::Functions if extra > OPTIONAL_TAB_WIDTH => TAB_NAMES_FROM + OPTIONAL_TAB_WIDTH,
+            _ => TAB_NAMES_FROM,
+        };
         let span = if view == state.position.view {
-            format!(" {number} {view:?}{padding}").bold().reversed()
+            format!(" {key} {view:?}{padding}").bold().reversed()
+        } else if !views.contains(&view) {
+            continue;
         } else if width >= named_from {
-            format!(" {number} {view:?}{padding}").into()
+            format!(" {key} {view:?}{padding}").into()
         } else {
-            format!(" {number}{padding}").into()
+            format!(" {key}{padding}").into()
         };
         tabs.push(Segment::clickable(span, ClickTarget::Tab(view)));
     }

@@ -59,6 +59,7 @@ fn offered(state: &State) -> Vec<(&'static str, &'static str)> {
         View::Heap if is_attached => hints.push(("H", "track")),
         View::Tree if state.scope.bottom_up => hints.push(("b", "top-down")),
         View::Tree => hints.push(("b", "bottom-up")),
+        View::Calls | View::Functions if is_attached => hints.push(("x", "trace")),
         View::Time => hints.extend([("+", "zoom in"), ("-", "out")]),
         _ => {}
     }
@@ -112,7 +113,7 @@ fn meaning_of_enter(state: &State) -> Option<&'static str> {
         (View::Heap, _) if state.summary().sites.is_empty() => None,
         (View::Threads | View::Locks | View::Counters, pane::MAIN) => Some("stacks"),
         (View::Time, _) => state.selected_stall().map(|_| "stacks"),
-        (View::Heap, pane::MAIN) => Some("stack"),
+        (View::Heap, pane::MAIN) | (View::Calls, _) => Some("stack"),
         (View::Functions, pane::CALLERS | pane::CALLEES) => Some("go to it"),
         (View::Flame, _) if !state.flame().is_top_selected() => Some("zoom"),
         (View::Stacks, pane::MAIN) => Some("frames"),

@@ -4,6 +4,7 @@
 //! Each view has a file with a `draw` function. `canvas`, `layout`, `parts`, `table`, `timeline`
 //! and `wording` have what the views share.
 
+mod calls;
 mod canvas;
 mod counters;
 mod flame;
@@ -48,6 +49,7 @@ pub fn draw(frame: &mut Frame, state: &State) {
         View::Source => source::draw,
         View::Time => time::draw,
         View::Tasks => tasks::draw,
+        View::Calls => calls::draw,
         View::Stacks => stacks::draw,
     };
 

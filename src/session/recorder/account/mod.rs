@@ -250,8 +250,13 @@ impl Account {
         let schedule = reading.schedule.filter(|_| reading.switched.is_none());
         let is_runnable = state == RunState::Runnable;
         self.steal.add_look(reading.at, schedule, is_runnable);
-        let Pools { blocked, stolen, .. } = &mut self.pools;
-        stolen.add_time(blocked.take_time(self.steal.take(blocked.time())), reading.at);
+        let Pools {
+            blocked, stolen, ..
+        } = &mut self.pools;
+        stolen.add_time(
+            blocked.take_time(self.steal.take(blocked.time())),
+            reading.at,
+        );
 
         if let Some(sleep) = &mut self.sleep {
             sleep.add_look(reading.at, spacing);

@@ -216,7 +216,10 @@ fn time_that_is_not_booked_counts_as_stolen_as_far_as_the_machine_says_so() {
         }
 
         let stolen_ms = account.pools.stolen.time() / MILLISECOND;
-        assert!(stolen_ms.abs_diff(expected_ms) <= 20, "{ratio}: {stolen_ms}");
+        assert!(
+            stolen_ms.abs_diff(expected_ms) <= 20,
+            "{ratio}: {stolen_ms}"
+        );
     }
 }
 

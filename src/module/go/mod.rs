@@ -3,6 +3,8 @@
 //! They survive stripping, and give names, lines, inlined calls and the size of each frame at each
 //! instruction. The layouts are those of Go's `runtime/symtab.go`.
 
+mod function;
+
 use crate::arch::{INSTRUCTION_ALIGNMENT, WORD_SIZE};
 use crate::elf::{Elf, Segment, Svma, array, string_at};
 use bytes::Bytes;
@@ -241,6 +243,11 @@ impl GoTable {
             .all(|function| function.inlined_call(0).is_some())
     }
 
+    pub fn functions(&self) -> impl Iterator<Item = GoFunction<'_>> {
+        let starts = self.index().iter();
+        starts.filter_map(|[start, _]| self.function(Svma(self.address_of(start)?)))
+    }
+
     /// It goes through all the functions.
     pub fn function_named(&self, name: &str) -> Option<GoFunction<'_>> {
         let has_name = |[_, record]: &&IndexEntry| {
@@ -291,159 +298,4 @@ fn find_module_data(elf: &Elf, table_at: u64, names_at: u64) -> Option<&[u8]> {
             pairs.position(|pair| pair[0].get(LE) == table_at && pair[1].get(LE) == names_at)?;
         data.get(POINTER_SIZE * index..)
     })
-}
-
-impl<'a> GoFunction<'a> {
-    pub fn name(&self) -> &'a [u8] {
-        match word(self.record, record::NAME) {
-            Some(offset) => string_at(&self.table.names, offset.into()),
-            None => &[],
-        }
-    }
-
-    /// Whether the function moves to another stack, which its frame sizes know nothing of.
-    pub fn switches_stack(&self) -> bool {
-        self.flag_bytes()
-            .is_some_and(|[_, flags, _, _]| flags & WRITES_SP != 0)
-    }
-
-    /// The record's `funcID`, `flag`, padding and `nfuncdata`.
-    fn flag_bytes(&self) -> Option<[u8; 4]> {
-        word(self.record, self.table.format.flags).map(u32::to_le_bytes)
-    }
-
-    /// The bytes between the stack pointer and the return address.
-    pub fn frame_size(&self, address: Svma) -> Option<u64> {
-        self.value(record::FRAME_SIZES, address.0).map(u64::from)
-    }
-
-    /// The source position at `address`, innermost inlined call first.
-    pub fn lines(&self, address: Svma) -> Vec<GoLine<'a>> {
-        let mut lines = Vec::new();
-        let mut address = address.0;
-
-        while let Some(index) = self.inline_index(address) {
-            match self.inlined_call(index) {
-                Some(call) if lines.len() < MAX_INLINE_DEPTH => {
-                    lines.push(self.line(call.function, address));
-                    address = call.call_site;
-                }
-                // The line belongs to an inlined function that we cannot name, so it would mislead.
-                _ => {
-                    return vec![GoLine {
-                        function: self.name(),
-                        file: None,
-                        line: None,
-                    }];
-                }
-            }
-        }
-
-        lines.push(self.line(self.name(), address));
-        lines
-    }
-
-    fn line(&self, function: &'a [u8], address: u64) -> GoLine<'a> {
-        GoLine {
-            function,
-            file: self.file(address),
-            line: self.value(record::LINES, address),
-        }
-    }
-
-    fn file(&self, address: u64) -> Option<&'a [u8]> {
-        let unit = word(self.record, record::UNIT)?;
-        let index = unit.checked_add(self.value(record::FILES, address)?)?;
-        let offset = word(&self.table.units, index as usize)?;
-
-        let file = string_at(&self.table.files, offset.into());
-        (!file.is_empty()).then_some(file)
-    }
-
-    /// The word of the record at which the offsets of its further tables start.
-    fn tables_start(&self) -> usize {
-        self.table.format.flags + 1
-    }
-
-    fn table_count(&self) -> Option<usize> {
-        Some(word(self.record, record::TABLE_COUNT)? as usize)
-    }
-
-    /// Which entry of the inline tree the instruction belongs to, if it is inlined.
-    fn inline_index(&self, address: u64) -> Option<u32> {
-        if self.table_count()? <= INLINE_INDEXES {
-            return None;
-        }
-        self.value(self.tables_start() + INLINE_INDEXES, address)
-    }
-
-    /// The offset of the function's inlined calls in the function data.
-    fn inline_tree(&self) -> Option<u32> {
-        let [_, _, _, data_count] = self.flag_bytes()?;
-        if usize::from(data_count) <= INLINE_TREE {
-            return None;
-        }
-
-        let data_start = self.tables_start() + self.table_count()?;
-        word(self.record, data_start + INLINE_TREE).filter(|&offset| offset != NO_DATA)
-    }
-
-    /// `None` also for an entry that makes no sense, as under a wrong `gofunc`.
-    fn inlined_call(&self, index: u32) -> Option<InlinedCall<'a>> {
-        let GoTable {
-            format,
-            names,
-            function_data,
-            ..
-        } = self.table;
-        let entry_size = size_of::<u32>() * format.inline_size;
-        let entry =
-            function_data.get(self.inline_tree()? as usize + entry_size * index as usize..)?;
-
-        let name = word(entry, format.inline_name)? as usize;
-        let call_offset = word(entry, format.inline_parent)?;
-        let call_site = self.range.start.checked_add(call_offset.into())?;
-
-        // The first name can be that of an inlined function too. But mere zeros are no entry.
-        let starts_a_name = match name {
-            0 => call_offset != 0,
-            _ => names.get(name - 1) == Some(&0),
-        };
-        if !starts_a_name || !self.range.contains(&call_site) {
-            return None;
-        }
-        Some(InlinedCall {
-            function: string_at(names, name as u64),
-            call_site,
-        })
-    }
-
-    /// Looks up an address in the table that a field of the record leads to. A table has pairs of a
-    /// change in value and a length of code, and a change of 0 ends it. A value below 0 is `None`.
-    fn value(&self, field: usize, address: u64) -> Option<u32> {
-        let offset = word(self.record, field).filter(|&offset| offset != 0)?;
-        let table = self.table.values.get(offset as usize..)?;
-        let mut table = gimli::EndianSlice::new(table, gimli::LittleEndian);
-        let mut next_number =
-            || u32::try_from(gimli::leb128::read::unsigned(&mut table).ok()?).ok();
-
-        let mut value = -1_i32;
-        let mut end = self.range.start;
-        while end <= address {
-            let change = next_number()?;
-            if change == 0 && end != self.range.start {
-                return None;
-            }
-            value = value.wrapping_add(decode_zigzag(change));
-
-            let length = u64::from(next_number()?) * u64::from(INSTRUCTION_ALIGNMENT);
-            end = end.checked_add(length)?;
-        }
-        u32::try_from(value).ok()
-    }
-}
-
-/// The lowest bit of such a number is its sign.
-fn decode_zigzag(number: u32) -> i32 {
-    (number >> 1) as i32 ^ -((number & 1) as i32)
 }

@@ -1,0 +1,275 @@
+//! Where the calls of a function begin and end, and which instruction has made a write.
+//!
+//! A breakpoint in the middle of an instruction, or in data, would corrupt the program. So a place is
+//! given only if the whole function decodes, and every jump within it meets an instruction.
+
+use super::Registers;
+use super::code::{decode, decoder, is_call, is_write};
+use crate::model::probe::Store;
+use gimli::X86_64;
+use iced_x86::{
+    Code, EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
+    Register,
+};
+use std::collections::BTreeMap;
+
+/// The byte with which a uprobe replaces the start of an instruction.
+pub const BREAKPOINT: u8 = 0xcc;
+/// The register in which Go's code keeps its goroutine.
+pub const GOROUTINE: gimli::Register = X86_64::R14;
+/// Go's check of the stack's size is within so many instructions.
+const GO_PROLOGUE_LENGTH: usize = 6;
+const CALL_LENGTH: usize = 5;
+/// A cheaper place for a trap is looked for among so many instructions.
+const MAX_PASSED_OVER: usize = 8;
+
+/// Whether a function can be left by a jump, and so without passing any of its own returns.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum TailCalls {
+    None,
+    /// It jumps to an address that it works out, as a `switch` does too.
+    Possible,
+    Certain,
+}
+
+/// The instructions of a function, in all its parts.
+pub struct Body(BTreeMap<u64, Instruction>);
+
+impl Body {
+    /// Each part is an address and the code there. `None` if that is not all plain code.
+    pub fn read<'a>(parts: impl IntoIterator<Item = (u64, &'a [u8])>) -> Option<Body> {
+        let mut body = Body(BTreeMap::new());
+        for (address, code) in parts {
+            for instruction in decoder(code, address) {
+                if instruction.is_invalid() {
+                    return None;
+                }
+                body.0.insert(instruction.ip(), instruction);
+            }
+        }
+
+        let is_sound = !body
+            .jump_targets()
+            .any(|target| body.is_mid_instruction(target));
+        is_sound.then_some(body)
+    }
+
+    fn is_mid_instruction(&self, address: u64) -> bool {
+        let before = self.0.range(..address).next_back();
+        before.is_some_and(|(_, instruction)| instruction.next_ip() > address)
+    }
+
+    fn jump_targets(&self) -> impl Iterator<Item = u64> {
+        self.0.values().filter_map(jump_target)
+    }
+
+    pub fn jumps_to(&self, addresses: std::ops::RangeInclusive<u64>) -> bool {
+        self.jump_targets().any(|it| addresses.contains(&it))
+    }
+
+    pub fn tail_calls(&self) -> TailCalls {
+        let of_one = |instruction: &Instruction| match jump_target(instruction) {
+            Some(target) if !self.0.contains_key(&target) => TailCalls::Certain,
+            _ if instruction.flow_control() != FlowControl::IndirectBranch => TailCalls::None,
+            _ if instruction.is_ip_rel_memory_operand() => TailCalls::Certain,
+            _ => TailCalls::Possible,
+        };
+        self.0.values().map(of_one).max().unwrap_or(TailCalls::None)
+    }
+
+    /// The addresses of its return instructions. Hand-written code can have a table after its end, so
+    /// they have to be reachable, unless a computed jump or an exception could lead anywhere.
+    pub fn returns(&self, entry: u64) -> Vec<u64> {
+        use FlowControl::{Call, IndirectBranch, IndirectCall, Return, UnconditionalBranch};
+
+        let hides_paths = |it: &Instruction| {
+            matches!(it.flow_control(), Call | IndirectCall | IndirectBranch)
+                && it.mnemonic() != Mnemonic::Syscall
+        };
+        let mut unvisited = self.0.clone();
+        let mut queue = vec![entry];
+        let mut returns = Vec::new();
+        while let Some(address) = queue.pop() {
+            let Some(instruction) = unvisited.remove(&address) else {
+                continue;
+            };
+            if hides_paths(&instruction) {
+                let all = self.0.values().filter(|it| it.mnemonic() == Mnemonic::Ret);
+                return all.map(Instruction::ip).collect();
+            }
+
+            queue.extend(jump_target(&instruction));
+            match instruction.flow_control() {
+                Return => returns.push(address),
+                UnconditionalBranch | FlowControl::Exception | FlowControl::Interrupt => {}
+                _ => queue.push(instruction.next_ip()),
+            }
+        }
+        returns
+    }
+
+    /// An instruction that [`is_emulated`], and that every call passes once, right after `point` and with the
+    /// same stack pointer.
+    pub fn cheaper_point(&self, point: u64) -> Option<u64> {
+        let mut factory = InstructionInfoFactory::new();
+        for (&address, instruction) in self.0.range(point..).take(MAX_PASSED_OVER) {
+            if self.jumps_to(address..=address) {
+                return None;
+            }
+            if emulates(instruction) {
+                return Some(address);
+            }
+
+            let info = factory.info(instruction);
+            let mut used = info.used_registers().iter();
+            let moves_sp = used
+                .any(|it| it.register().full_register() == Register::RSP && is_write(it.access()));
+            if moves_sp
+                || instruction.has_rep_prefix()
+                || instruction.flow_control() != FlowControl::Next
+            {
+                return None;
+            }
+        }
+        None
+    }
+
+    /// Whether one of its calls returns to this address, and an instruction begins there.
+    pub fn has_call_before(&self, address: u64) -> bool {
+        let before = self.0.range(..address).next_back();
+        let ends_there = |(_, it): (_, &Instruction)| is_call(it) && it.next_ip() == address;
+        before.is_some_and(ends_there) && self.0.contains_key(&address)
+    }
+}
+
+fn jump_target(instruction: &Instruction) -> Option<u64> {
+    let is_jump = instruction.op0_kind() == OpKind::NearBranch64 && !instruction.is_call_near();
+    is_jump.then(|| instruction.near_branch64())
+}
+
+/// Whether the kernel itself does the work of the instruction that `code` starts with, at a uprobe. It
+/// runs any other in a single step, which costs several times as much.
+pub fn is_emulated(code: &[u8]) -> bool {
+    decode(code, 0).is_some_and(|it| emulates(&it))
+}
+
+fn emulates(instruction: &Instruction) -> bool {
+    instruction.code() == Code::Push_r64
+        || instruction.is_jcc_short_or_near()
+        || instruction.is_jmp_short_or_near()
+        || instruction.is_call_near()
+}
+
+/// The address of the first instruction that is emulated, or else of the first that is not.
+pub fn trial_point(code: &[u8], address: u64, is_emulated: bool) -> Option<u64> {
+    let start = entry_point(code, address);
+    let mut instructions = decoder(code, address).into_iter();
+    let found = instructions.find(|it| it.ip() >= start && emulates(it) == is_emulated);
+    found.map(|it| it.ip())
+}
+
+/// The first instruction of a function that suits a trap. The stack is there as the call has left it.
+pub fn entry_point(code: &[u8], address: u64) -> u64 {
+    // Kernels refuse these, or could turn a `nop` into a system call that a filter forbids.
+    let is_passed_over = |it: &Instruction| {
+        let is_unsuitable = matches!(it.mnemonic(), Mnemonic::Endbr64 | Mnemonic::Nop)
+            || it.encoding() != EncodingKind::Legacy
+            || it.has_lock_prefix();
+        is_unsuitable && it.flow_control() == FlowControl::Next
+    };
+
+    let mut instructions = decoder(code, address).into_iter();
+    let first = instructions.find(|it| !is_passed_over(it));
+    first.map_or(address, |it| it.ip())
+}
+
+/// A Go function starts over once its stack has been grown, so its calls begin after the check for that.
+pub fn after_go_prologue(code: &[u8], address: u64) -> Option<u64> {
+    const STACK_GUARD: u64 = 16;
+    let is_check = |it: &Instruction| {
+        it.mnemonic() == Mnemonic::Cmp
+            && it.memory_base() == Register::R14
+            && it.memory_displacement64() == STACK_GUARD
+    };
+
+    let mut prologue = decoder(code, address).into_iter().take(GO_PROLOGUE_LENGTH);
+    prologue.find(is_check)?;
+    let branch = prologue
+        .next()
+        .filter(|it| it.mnemonic() == Mnemonic::Jbe)?;
+    Some(branch.next_ip())
+}
+
+/// The callee and the end of whatever looks like a direct call. See [`Body::has_call_before`].
+pub fn possible_calls(code: &[u8], address: u64) -> impl Iterator<Item = (u64, u64)> {
+    memchr::memchr_iter(0xe8, code).filter_map(move |offset| {
+        let distance = i32::from_le_bytes(*code.get(offset + 1..)?.first_chunk()?);
+        let end = address.wrapping_add((offset + CALL_LENGTH) as u64);
+        Some((end.wrapping_add_signed(distance.into()), end))
+    })
+}
+
+/// Whether a thread with these registers is amid a `rep` instruction that writes. `code` is at its pc.
+pub fn is_amid_string_store(code: &[u8], registers: &Registers) -> bool {
+    decode(code, 0).is_some_and(|it| {
+        it.has_rep_prefix() && writes_memory(&it) && registers.get(X86_64::RCX) != Some(0)
+    })
+}
+
+/// How the last instruction of `code` writes. `None` if it does not, or ends elsewhere.
+pub fn last_store(code: &[u8]) -> Option<Store> {
+    let last = decoder(code, 0).into_iter().last()?;
+    if last.is_invalid() || !writes_memory(&last) {
+        return None;
+    }
+    match last.has_lock_prefix() || last.mnemonic() == Mnemonic::Xchg {
+        true => Some(Store::Atomic),
+        false => Some(Store::Plain),
+    }
+}
+
+fn writes_memory(instruction: &Instruction) -> bool {
+    let mut factory = InstructionInfoFactory::new();
+    let accesses = factory.info(instruction).used_memory();
+    accesses.iter().any(|it| is_write(it.access()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_table_after_the_code_gets_no_trap() {
+        // xor eax,eax; ret; and data that reads as two more
+        let body = Body::read([(0x100, &[0x31, 0xc0, 0xc3, 0xc3, 0xc3][..])]).unwrap();
+        assert_eq!(body.returns(0x100), [0x102]);
+    }
+
+    #[test]
+    fn code_that_jumps_into_an_instruction_is_not_trusted() {
+        // jmp +1; mov al,0xc3; ret
+        assert!(Body::read([(0, &[0xeb, 0x01, 0xb0, 0xc3, 0xc3][..])]).is_none());
+    }
+
+    #[test]
+    fn jumps_out_of_a_function_are_tail_calls() {
+        for (code, expected) in [
+            (&[0x74, 0x00, 0xc3][..], TailCalls::None),
+            (&[0x74, 0x40, 0xc3], TailCalls::Certain),
+            (&[0xff, 0xe0], TailCalls::Possible),
+            (&[0xff, 0x25, 0, 0, 0, 0], TailCalls::Certain),
+        ] {
+            let body = Body::read([(0, code)]).unwrap();
+            assert_eq!(body.tail_calls(), expected, "{code:x?}");
+        }
+    }
+
+    #[test]
+    fn a_call_begins_at_the_first_instruction_that_every_kernel_can_probe() {
+        // endbr64; a nop of five bytes; vzeroupper; push rbp
+        let code = [
+            0xf3, 0x0f, 0x1e, 0xfa, 0x0f, 0x1f, 0x44, 0, 0, 0xc5, 0xf8, 0x77, 0x55,
+        ];
+        assert_eq!(entry_point(&code, 0), 12);
+    }
+}

@@ -1,0 +1,249 @@
+//! The life of a probe whose traps are set: reading its hits, pausing it, and sending its reports.
+
+use super::arming::Armed;
+use super::ledger::{Ledger, Report};
+use super::throttle::Throttle;
+use crate::model::probe::{Coverage, ProbeKind};
+use crate::model::{MICROSECOND, MILLISECOND, Nanos, SECOND};
+use crate::module::AddressSpace;
+use crate::sys::{self, clock};
+use std::io;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+const BATCH_INTERVAL: Duration = Duration::from_millis(10);
+const REPORT_INTERVAL: Nanos = 200 * MILLISECOND;
+/// An estimate rests on the hits of at most this time before its pause.
+const LONGEST_BURST: Nanos = 2 * SECOND;
+/// The user is told if the probe has taken more than one part in so many of a burst.
+const NOTABLE_SLOWING: Nanos = 5;
+
+const SLOWED: &str =
+    "the probe slowed a thread markedly while it was in, so the estimates may be too low";
+const SUSPENDED: &str = "nothing was counted while rtop was suspended";
+const CODE_GONE: &str =
+    "the probe ended early: the process replaced its program or unloaded the library";
+
+/// What a probe's thread shares with its owner.
+#[derive(Default)]
+pub struct Control {
+    pub should_end: AtomicBool,
+    pub should_suspend: AtomicBool,
+    pub is_suspended: AtomicBool,
+    /// It is there once the traps are set.
+    pub name: OnceLock<String>,
+}
+
+struct Probe {
+    armed: Armed,
+    ledger: Ledger,
+    throttle: Throttle,
+    /// When the hits began from which the next pause will be estimated, and the debt at that time.
+    burst: (Nanos, Nanos),
+    /// During a pause, the length of the burst before it.
+    pause: Option<Nanos>,
+    /// Traps go out and come back one by one, and what they see meanwhile is not counted.
+    ignored: std::ops::Range<Nanos>,
+    coverage: Coverage,
+    covered_until: Nanos,
+}
+
+pub fn run(
+    armed: Armed,
+    space: AddressSpace,
+    share: f64,
+    control: &Control,
+    send: impl Fn(Vec<Report>),
+) {
+    let now = clock::now();
+    let mut probe = Probe {
+        armed,
+        ledger: Ledger::new(space),
+        throttle: Throttle::new(share, now),
+        burst: (now, 0),
+        pause: None,
+        ignored: 0..0,
+        coverage: Coverage::default(),
+        covered_until: now,
+    };
+    if let Err(error) = probe.run(control, &send) {
+        let remark = format!("the probe ended early: {}", sys::reason(&error));
+        probe.ledger.remark(remark);
+    }
+    send(probe.finish());
+}
+
+impl Probe {
+    fn run(&mut self, control: &Control, send: impl Fn(Vec<Report>)) -> io::Result<()> {
+        let mut next_report = 0;
+        while !control.should_end.load(SeqCst) {
+            self.read_batch(BATCH_INTERVAL);
+            if control.should_suspend.load(SeqCst) {
+                self.suspend(control)?;
+            }
+            self.keep_budget()?;
+
+            if clock::now() >= next_report {
+                next_report = clock::now() + REPORT_INTERVAL;
+                if !self.has_its_code() {
+                    break;
+                }
+                self.cover();
+                send(self.take_reports(false));
+            }
+        }
+        Ok(())
+    }
+
+    fn has_its_code(&mut self) -> bool {
+        let space = &mut self.ledger.space;
+        let is_in_place = self
+            .armed
+            .home
+            .as_ref()
+            .is_none_or(|it| space.is_loaded(it));
+        if !is_in_place && space.process().find_live_thread() {
+            self.ledger.remark(CODE_GONE);
+        }
+        is_in_place
+    }
+
+    fn read_batch(&mut self, timeout: Duration) {
+        let Armed {
+            about,
+            costs,
+            reader,
+            traps,
+            ..
+        } = &mut self.armed;
+        let batch = traps.take(timeout);
+        let pid = self.ledger.space.process().pid();
+        // A system call that has begun before a pause still has its record.
+        let is_always_valid = about.kind == ProbeKind::Syscalls;
+
+        self.ledger.stacks.begin_batch();
+        for hit in batch.hits {
+            self.throttle.charge(hit.tid, costs.of(&hit));
+            if batch.has_holes {
+                reader.note_hole();
+            }
+            if hit.pid == pid && (is_always_valid || !self.ignored.contains(&hit.sample.at)) {
+                reader.read(hit, &mut self.ledger);
+            }
+        }
+        if batch.has_holes {
+            reader.note_hole();
+            self.throttle.charge_busiest(batch.lost * costs.usual);
+        }
+
+        if self.pause.is_none() {
+            self.coverage.lost += batch.lost;
+            reader.end_batch(&mut **traps, &mut self.ledger);
+        }
+        self.ledger.end_batch();
+    }
+
+    fn keep_budget(&mut self) -> io::Result<()> {
+        let now = clock::now();
+        self.throttle.pay(now);
+        let debt = self.throttle.largest_debt();
+
+        if self.pause.is_some() {
+            if self.throttle.allows_burst() {
+                self.resume()?;
+            }
+        } else if self.throttle.needs_pause() {
+            self.begin_pause(now, debt)?;
+        } else if debt == 0 || now > self.burst.0 + LONGEST_BURST {
+            self.begin_burst(now);
+        }
+        Ok(())
+    }
+
+    fn begin_burst(&mut self, now: Nanos) {
+        self.burst = (now, self.throttle.largest_debt());
+        self.ledger.begin_burst();
+    }
+
+    fn begin_pause(&mut self, now: Nanos, debt: Nanos) -> io::Result<()> {
+        let (start, earlier_debt) = self.burst;
+        let (length, cost) = (now - start, debt.saturating_sub(earlier_debt));
+        if cost > length / NOTABLE_SLOWING {
+            self.ledger.remark(SLOWED);
+        }
+
+        self.cover();
+        self.pause = Some(length);
+        self.ignored = now..Nanos::MAX;
+        self.armed.traps.set_armed(false)
+    }
+
+    fn resume(&mut self) -> io::Result<()> {
+        self.armed.traps.set_armed(true)?;
+        self.cover();
+        self.pause = None;
+        self.ignored.end = self.covered_until;
+        self.armed.reader.note_hole();
+        self.begin_burst(self.covered_until);
+        Ok(())
+    }
+
+    fn suspend(&mut self, control: &Control) -> io::Result<()> {
+        self.cover();
+        self.take_out()?;
+        self.ledger.remark(SUSPENDED);
+
+        control.is_suspended.store(true, SeqCst);
+        while control.should_suspend.load(SeqCst) {
+            std::thread::sleep(BATCH_INTERVAL);
+        }
+        control.is_suspended.store(false, SeqCst);
+
+        self.covered_until = clock::now();
+        self.resume()
+    }
+
+    /// Takes the traps out, and reads all that they have left.
+    fn take_out(&mut self) -> io::Result<()> {
+        if self.pause.is_none() {
+            self.ignored = clock::now()..Nanos::MAX;
+        }
+        let result = self.armed.traps.set_armed(false);
+        self.read_batch(Duration::ZERO);
+        result
+    }
+
+    /// Accounts for the time up to now, with estimates if it was a pause.
+    fn cover(&mut self) {
+        let now = clock::now();
+        let length = now - std::mem::replace(&mut self.covered_until, now);
+        match self.pause {
+            Some(burst_length) => {
+                self.coverage.paused += length / MICROSECOND;
+                let factor = length as f64 / burst_length.max(1) as f64;
+                self.ledger.extrapolate(factor);
+            }
+            None => self.coverage.armed += length / MICROSECOND,
+        }
+    }
+
+    fn take_reports(&mut self, is_last: bool) -> Vec<Report> {
+        self.armed.reader.report(&mut self.ledger, is_last);
+        let covered = Report::Covered(std::mem::take(&mut self.coverage));
+        self.ledger.reports.push(covered);
+        self.ledger.take_reports()
+    }
+
+    fn finish(&mut self) -> Vec<Report> {
+        self.cover();
+        if let Err(error) = self.take_out() {
+            log::debug!("traps stay in until they are closed: {error}");
+        }
+        self.coverage.lost += self.armed.traps.lost_at_end();
+
+        let mut reports = self.take_reports(true);
+        reports.push(Report::Ended);
+        reports
+    }
+}

@@ -1,0 +1,120 @@
+//! Unwinding the stacks of a probe's hits, and numbering them.
+//!
+//! Where hits come fast, most have only the top of their stack. Such a hit gets the rest from the latest
+//! whole stack with the same pc, the same sp and the same return addresses in that top.
+
+use crate::arch::{self, Memory};
+use crate::module::{AddressSpace, ModuleId};
+use crate::perf::RawSample;
+use crate::perf::traps::BRIEF_STACK_BYTES;
+use crate::unwind::{End, LateUnwinder, Stack};
+use rustc_hash::FxHashMap;
+
+/// Once the stacks have so many frames in all, new ones are given as missing.
+const MAX_FRAMES: usize = 4 << 20;
+const MAX_POSITIONS: usize = 1 << 16;
+const MAX_AT_POSITION: usize = 16;
+
+/// The stacks of one probe are numbered from 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StackKey(pub u32);
+
+#[derive(PartialEq, Eq, Hash)]
+struct Identity {
+    frames: Vec<(u64, Option<ModuleId>)>,
+    end: End,
+}
+
+struct Precedent {
+    /// The slots in the top of the stack that have return addresses, with those.
+    returns: Vec<(u64, u64)>,
+    stack: StackKey,
+}
+
+#[derive(Default)]
+pub struct Stacks {
+    unwinder: LateUnwinder,
+    known: FxHashMap<Identity, StackKey>,
+    frame_count: usize,
+    /// By pc and sp.
+    precedents: FxHashMap<(u64, u64), Vec<Precedent>>,
+    /// The stacks that have not been reported, in the order of their keys.
+    pub new: Vec<Stack>,
+}
+
+impl Stacks {
+    pub fn begin_batch(&mut self) {
+        self.unwinder.begin();
+    }
+
+    /// Returns the stack, and whether it is inferred from an earlier one.
+    pub fn find(&mut self, sample: &RawSample, space: &mut AddressSpace) -> (StackKey, bool) {
+        let position = sample.registers.map_or((0, 0), |it| (it.pc(), it.sp()));
+        let is_brief = sample.stack.len() == BRIEF_STACK_BYTES as usize;
+        if is_brief && let Some(precedents) = self.precedents.get(&position) {
+            let is_there = |&(slot, address): &(u64, u64)| sample.word(slot) == Some(address);
+            if let Some(alike) = precedents.iter().find(|it| it.returns.iter().all(is_there)) {
+                return (alike.stack, true);
+            }
+        }
+
+        let stack = self.unwind(sample, space);
+        let returns = returns_in_top(&stack, position.1);
+        let stack = self.key_of(stack);
+        if !is_brief {
+            self.add_precedent(position, Precedent { returns, stack });
+        }
+        (stack, false)
+    }
+
+    pub fn unwind(&mut self, sample: &RawSample, space: &mut AddressSpace) -> Stack {
+        match sample.registers {
+            Some(registers) => self.unwinder.unwind(registers, sample, space),
+            None => Stack::missing(End::Unsupported),
+        }
+    }
+
+    pub fn key_of(&mut self, stack: Stack) -> StackKey {
+        let frames = stack.frames.iter().map(|frame| {
+            let module = frame.placed.as_ref().map(|it| it.module.id);
+            (frame.instruction(), module)
+        });
+        let identity = Identity {
+            frames: frames.collect(),
+            end: stack.end,
+        };
+        if let Some(&key) = self.known.get(&identity) {
+            return key;
+        }
+        if self.frame_count > MAX_FRAMES && !stack.frames.is_empty() {
+            return self.key_of(Stack::missing(End::DepthLimit));
+        }
+
+        let key = StackKey(self.known.len() as u32);
+        self.frame_count += stack.frames.len();
+        self.known.insert(identity, key);
+        self.new.push(stack);
+        key
+    }
+
+    fn add_precedent(&mut self, position: (u64, u64), precedent: Precedent) {
+        if self.precedents.len() >= MAX_POSITIONS {
+            self.precedents.clear();
+        }
+        let precedents = self.precedents.entry(position).or_default();
+        precedents.retain(|it| it.returns != precedent.returns);
+        precedents.truncate(MAX_AT_POSITION - 1);
+        precedents.insert(0, precedent);
+    }
+}
+
+fn returns_in_top(stack: &Stack, sp: u64) -> Vec<(u64, u64)> {
+    let callers = stack.frames.iter().skip(1);
+    callers
+        .map(|frame| (frame, arch::return_address_slot(frame.sp)))
+        .take_while(|(frame, slot)| {
+            frame.is_return_address && slot.wrapping_sub(sp) < BRIEF_STACK_BYTES.into()
+        })
+        .map(|(frame, slot)| (slot, frame.address))
+        .collect()
+}
