@@ -109,8 +109,7 @@ impl ProbeRow {
     }
 
     pub fn per_second(&self, profile: &Profile) -> f64 {
-        let coverage = profile.probes.all[self.probe].coverage;
-        let time = coverage.armed.saturating_add(coverage.paused);
+        let time = profile.probes.all[self.probe].coverage.time();
         self.total.count as f64 * 1e6 / time.max(1) as f64
     }
 
@@ -205,10 +204,7 @@ pub fn inexactness(probe: &Probe) -> Vec<String> {
     let coverage = probe.coverage;
     let mut reasons = Vec::new();
     if coverage.paused > 0 {
-        let share = percent(
-            coverage.armed,
-            coverage.armed.saturating_add(coverage.paused),
-        );
+        let share = percent(coverage.armed, coverage.time());
         reasons.push(format!(
             "the figures are estimates: to stay within its budget, the probe was in for {share:.0}% of \
              the time; --probe-budget raises that"

@@ -108,7 +108,7 @@ fn write_header(profile: &Profile, metrics: &[MetricId], out: &mut dyn Write) ->
     )?;
     writeln!(
         out,
-        "desc: Calls: only those of traced functions are counted, and every other is given as 1"
+        "desc: Calls: samples give no call counts, so each is 1 unless its function was traced"
     )?;
     writeln!(out, "positions: line")?;
     writeln!(out, "events: {}", events.join(" "))

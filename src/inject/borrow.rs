@@ -39,17 +39,12 @@ pub fn check_process(process: &Process, force: bool) -> Result<(), Error> {
         .into_iter()
         .filter_map(|tid| process.status(tid))
         .collect();
-    if statuses.iter().any(has_shadow_stack) {
+    // The processor would fault at the return into our frame, which no call has led up to.
+    if statuses.iter().any(Status::has_shadow_stack) {
         return Err("it uses a shadow stack, which forbids borrowing a thread".into());
     }
 
     seccomp::check_modes(&statuses, force).map_err(Error::Refused)
-}
-
-/// The processor would fault at the return into our frame, which no call has led up to.
-fn has_shadow_stack(status: &Status) -> bool {
-    let mut features = status.words("x86_Thread_features");
-    features.any(|feature| feature == "shstk")
 }
 
 /// Borrows a thread at a harmless moment, and hands it to `work`.

@@ -221,9 +221,18 @@ impl Tally {
         self.errors.values().copied().fold(0, u64::saturating_add)
     }
 
-    /// As [`Histogram::quantile`], but never above the longest call.
+    /// As [`Histogram::quantile`], but exact for the longest call, and never above it.
     pub fn quantile(&self, share: f64) -> Option<Nanos> {
-        Some(self.latencies.quantile(share)?.min(self.longest))
+        let (near, count) = (
+            self.latencies.quantile(share)?,
+            self.latencies.count() as f64,
+        );
+        let is_longest = share * count > count - 1.0;
+        Some(if is_longest {
+            self.longest
+        } else {
+            near.min(self.longest)
+        })
     }
 }
 
@@ -254,6 +263,13 @@ pub struct Coverage {
     /// The records for which the kernel had no room.
     #[serde(rename = "lost")]
     pub lost: u64,
+}
+
+impl Coverage {
+    /// A probe is set a little before its run begins.
+    pub fn time(self) -> Micros {
+        self.armed.saturating_add(self.paused)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

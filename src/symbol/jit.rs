@@ -33,6 +33,8 @@ pub struct PerfMap {
     functions: BTreeMap<u64, Function>,
     /// The answer for every address without a name. It is set once there has been one.
     unnamed: Option<Arc<Resolved>>,
+    /// The page in which the kernel runs the instructions that uprobes have replaced.
+    uprobes: Option<Function>,
 }
 
 struct Function {
@@ -58,8 +60,29 @@ impl PerfMap {
         {
             return Arc::clone(&function.name);
         }
+        if let Some(name) = self.name_in_uprobes(process, address) {
+            return name;
+        }
         let unnamed = || Arc::new(Resolved::named(None));
         Arc::clone(self.unnamed.get_or_insert_with(unnamed))
+    }
+
+    /// The mappings are read only until some address has turned out to be generated code.
+    fn name_in_uprobes(&mut self, process: &Process, address: u64) -> Option<Arc<Resolved>> {
+        const NAME: &str = "[uprobes]";
+        if self.uprobes.is_none() && self.unnamed.is_none() {
+            let mappings = process.mappings().ok()?;
+            let page = mappings.iter().find(|it| it.path.as_os_str() == NAME)?;
+            self.uprobes = Some(Function {
+                end: page.range.end,
+                name: Arc::new(Resolved::named(Some(NAME.into()))),
+            });
+        }
+        let page = self.uprobes.as_ref()?;
+        let start = page.end - crate::sys::page_size();
+        (start..page.end)
+            .contains(&address)
+            .then(|| Arc::clone(&page.name))
     }
 
     pub fn warning(&self) -> Option<String> {

@@ -22,6 +22,10 @@ impl Status {
         value.unwrap_or_default().split_ascii_whitespace()
     }
 
+    pub fn has_shadow_stack(&self) -> bool {
+        self.words("x86_Thread_features").any(|it| it == "shstk")
+    }
+
     /// The first word of a key's value, as a decimal number.
     pub fn number<T: FromStr>(&self, key: &str) -> Option<T> {
         self.words(key).next()?.parse().ok()

@@ -75,7 +75,7 @@ pub fn find(
             || source_of(it, symbols).is_some_and(|path| name.admits_source(&path))
     });
 
-    let entries = choose(all.clone(), space.program(), symbols)?;
+    let entries = choose(all.clone(), space, symbols)?;
     let Some(first) = entries.first() else {
         return Err(why_not_found(&name, space, symbols));
     };
@@ -181,14 +181,27 @@ fn source_of(candidate: &Candidate, symbols: &mut Symbolizer) -> Option<String> 
 /// The entries of the one function that fits best, if there is any.
 fn choose(
     mut found: Vec<Candidate>,
-    program: Option<Placed>,
+    space: &mut AddressSpace,
     symbols: &mut Symbolizer,
 ) -> Result<Vec<Candidate>, String> {
     found.retain(|it| it.role != Role::Cold);
     let best = found.iter().map(|it| it.fit).min();
     found.retain(|it| Some(it.fit) == best);
+    let program = space.program();
     prefer(&mut found, |it| Some(&it.placed) == program.as_ref());
     prefer(&mut found, |it| !it.placed.module.is_loader());
+    // Of libraries that export the same symbol, one gets the calls.
+    if let Some(first) = found.first() {
+        let bound = bound_addresses(&first.symbol, space);
+        let is_bound = |it: &&Candidate| bound.contains(&it.placed.address(Svma(it.range.start)));
+        let in_use = found
+            .iter()
+            .find(is_bound)
+            .map(|it| (it.placed.clone(), it.name.clone()));
+        if let Some((placed, name)) = in_use {
+            found.retain(|it| it.placed == placed || it.name != name);
+        }
+    }
 
     // A function that the whole program can call hides a static one of its name, but not its own copies.
     let is_hidden = |it: &Candidate| {
@@ -250,24 +263,25 @@ fn spellings(found: &[Candidate], symbols: &mut Symbolizer) -> Vec<String> {
     found.iter().zip(&sources).map(spell).collect()
 }
 
+/// Where the modules that import a symbol now go for it.
+fn bound_addresses(symbol: &str, space: &mut AddressSpace) -> Vec<u64> {
+    let mut addresses = Vec::new();
+    for importer in space.modules() {
+        for slot in importer.module.symbols().slots_of(symbol.as_bytes()) {
+            let pointer = space.process().read_array(importer.address(slot));
+            addresses.extend(pointer.map(u64::from_le_bytes));
+        }
+    }
+    addresses
+}
+
 /// Makes the function the one that a chooser has picked, which the slots of its callers tell.
 fn follow_choice(
     function: &mut Function,
     chooser: &Candidate,
     space: &mut AddressSpace,
 ) -> Result<(), String> {
-    let mut chosen = Vec::new();
-    for importer in space.modules() {
-        for slot in importer
-            .module
-            .symbols()
-            .slots_of(chooser.symbol.as_bytes())
-        {
-            let pointer = space.process().read_array(importer.address(slot));
-            chosen.extend(pointer.map(u64::from_le_bytes));
-        }
-    }
-
+    let chosen = bound_addresses(&chooser.symbol, space);
     let start_of_function = |address: u64| {
         let placed = space.module_at(address)?;
         let start = placed.svma(address);

@@ -7,9 +7,10 @@ use crate::model::probe::Store;
 use crate::module::{AddressSpace, Placed};
 use crate::perf::Hit;
 use crate::sys::Tid;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 const MAX_REMEMBERED: usize = 1 << 16;
+const SEVERAL: &str = "more than one thread has written it with plain stores";
 
 #[derive(Default)]
 pub struct Writes {
@@ -18,6 +19,8 @@ pub struct Writes {
     /// The registers at each thread's last write, and the traps that it has met. One instruction can meet
     /// several.
     last: FxHashMap<Tid, (Registers, Vec<u64>)>,
+    /// The first threads that have written with a plain store. Short-lived ones may share a row.
+    plain_writers: FxHashSet<Tid>,
 }
 
 impl Writes {
@@ -80,5 +83,14 @@ impl Reader for Writes {
             label: store.map_or("", Store::label),
         };
         ledger.tally(key).count += 1;
+
+        let writers = &mut self.plain_writers;
+        if store == Some(Store::Plain)
+            && writers.len() < 2
+            && writers.insert(hit.tid)
+            && writers.len() == 2
+        {
+            ledger.remark(SEVERAL);
+        }
     }
 }

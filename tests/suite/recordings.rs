@@ -403,3 +403,22 @@ fn version_7_opens_whole() {
     assert_eq!(list(&profile["tasks"]).len(), 7);
     assert!(functions(&profile["tasks"][0]).contains(&"main.takeBoth"));
 }
+
+#[test]
+fn version_8_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(8)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    assert_eq!(profile["totals"]["wall_us"], 1_800_441);
+    assert_eq!(profile["totals"]["syscall_time_us"], 600_508);
+    assert_eq!(profile["complete"], true);
+
+    let trace = &profile["traces"][0];
+    assert_eq!(trace["calls"], 1);
+    assert_eq!(trace["p50_us"], 300_085.168);
+    assert_eq!(trace["slowest"][0]["meanwhile"][0]["state"], "mutex");
+    assert_eq!(named(&profile["syscalls"], "close")["errnos"]["EBADF"], 1);
+    assert_eq!(profile["unclosed"][0]["example"], "/dev/null");
+    assert_eq!(profile["watches"][0]["stacks"][0]["store"], "atomic");
+}

@@ -294,3 +294,29 @@ fn the_tasks_view_has_a_leak_of_goroutines_and_leads_to_its_source() {
     terminal.press(&["Enter"]);
     terminal.shows("<-reply /* the leak */");
 }
+
+#[test]
+fn a_key_traces_the_function_under_the_cursor() {
+    if !may_attach() || !with_perf_samples() {
+        return;
+    }
+    let target = start(fixture("demo.c"), "");
+    let terminal = Terminal::new(&format!("{RTOP} --attach {target}"));
+    terminal.shows("write_ledger");
+    terminal.press(&["c"]);
+    terminal.shows("Nothing has been counted");
+
+    terminal.press(&["2", "/", "write_ledger", "Enter", "x"]);
+    terminal.shows("Tracing write_ledger");
+    terminal.press(&["c"]);
+    terminal.shows_all(&[
+        "Calls that took from this long",
+        "audit at demo.c",
+        "sleeping in write_ledger",
+    ]);
+    terminal.press(&["x"]);
+    terminal.shows("write_ledger (ended)");
+    until("the code is as it was", || {
+        heap::changed_code(target.pid()) == 0
+    });
+}

@@ -114,7 +114,7 @@ impl State {
             }
             (View::Calls, ..) => {
                 if let Some(stack) = self.selected_stack_of_probe() {
-                    self.open_stacks(Subject::Stack(stack));
+                    self.open_stacks(Subject::Hit(stack));
                 }
             }
             (View::Time, ..) => self.open_stall(),
@@ -167,7 +167,7 @@ impl State {
         self.position.stacks_of = Some(subject);
         // A site has only one stack, so there is nothing to choose in the main pane.
         self.position.pane = match subject {
-            Subject::Site(_) | Subject::Stack(_) => pane::FRAMES,
+            Subject::Site(_) | Subject::Stack(_) | Subject::Hit(_) => pane::FRAMES,
             _ => pane::MAIN,
         };
     }

@@ -31,6 +31,8 @@ pub enum Subject {
     Function(FunctionId),
     /// The stack of a finding.
     Stack(StackId),
+    /// The stack of a slow call, or of some hits of a probe.
+    Hit(StackId),
 }
 
 pub struct Finding {

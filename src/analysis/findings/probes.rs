@@ -10,8 +10,10 @@ use crate::text::{self, fine_time, thousands};
 /// A call is slow if it takes so many times the median, and at least this long.
 const SLOW_FACTOR: u64 = 10;
 const LEAST_SLOW: Nanos = MILLISECOND;
-/// There have to be so many slow calls, with one part in so many of the function's time.
+/// There have to be so many slow calls, at least one among so many, with one part in so many of the
+/// function's time. On a busy machine, any function has rarer ones in which its thread lost its CPU.
 const LEAST_SLOW_CALLS: u64 = 2;
+const RAREST: u64 = 500;
 const LEAST_SHARE: u64 = 10;
 const MAX_WRITERS_NAMED: usize = 2;
 
@@ -38,7 +40,9 @@ impl Finder<'_> {
             })
         };
         let ((calls, all_time), (slow_calls, slow_time)) = (time_from(0), time_from(least));
-        if slow_calls < LEAST_SLOW_CALLS || slow_time < all_time / LEAST_SHARE as f64 {
+        if slow_calls < LEAST_SLOW_CALLS.max(calls / RAREST)
+            || slow_time < all_time / LEAST_SHARE as f64
+        {
             return None;
         }
 

@@ -52,10 +52,11 @@ fn write_title(
 ) -> Result<()> {
     writeln!(
         out,
-        "\n{what} {} [{}]: {}, {:.1} a second",
+        "\n{what} {} [{}]: {} in {}, {:.1} a second",
         printable(&row.name),
         printable(place),
         row.count_in_words(profile),
+        text::time(profile.probes.all[row.probe].coverage.time() as f64),
         row.per_second(profile)
     )
 }
@@ -176,9 +177,10 @@ fn write_syscalls(
         .iter()
         .fold(0, |sum, it| it.total.count.saturating_add(sum));
     let calls = probes::hedged(probe, calls);
+    let time = text::time(probe.coverage.time() as f64);
     writeln!(
         out,
-        "\nSystem calls: {calls}; times are by the wall clock, waits included"
+        "\nSystem calls: {calls} in {time}; times are by the wall clock, waits included"
     )?;
     if rows.is_empty() {
         return Ok(());

@@ -446,3 +446,87 @@ fn records_of_runtimes() {
         r#"{"task_waits":{"runtime":"tokio","thread":1,"stack":2,"state":3,"length":6,"count":8}}"#,
     );
 }
+
+#[test]
+fn records_of_probes() {
+    use crate::model::probe::*;
+
+    let (probe, thread, stack) = (ProbeId(3), THREAD, STACK);
+    let about = About {
+        kind: ProbeKind::Function,
+        name: "f".into(),
+        place: None,
+        method: Method::Uprobes,
+        cost: 9,
+    };
+    pin(
+        Record::Probe(about),
+        r#"{"probe":{"kind":"function","name":"f","place":null,"method":"uprobes","cost_ns":9}}"#,
+    );
+
+    let mut tally = Tally {
+        count: 6,
+        estimated: 5,
+        inferred: 4,
+        errors: [("EIO".into(), 1)].into(),
+        ..Tally::default()
+    };
+    tally.add_time(64);
+    tally.latencies.add(64);
+    let label = "read".into();
+    pin(
+        Record::Hits(Hits {
+            probe,
+            thread,
+            stack,
+            label,
+            tally,
+        }),
+        concat!(
+            r#"{"hits":{"probe":3,"thread":1,"stack":2,"label":"read","tally":{"count":6,"estimated":5,"#,
+            r#""inferred":4,"time_ns":64,"longest_ns":64,"latencies":{"48":1},"errors":{"EIO":1}}}}"#
+        ),
+    );
+
+    let meanwhile = vec![Doing {
+        stack,
+        state: State::QUEUED,
+        length: 7,
+    }];
+    pin(
+        Record::SlowCall(SlowCall {
+            probe,
+            thread,
+            stack,
+            start: 4,
+            length: 5,
+            meanwhile,
+        }),
+        concat!(
+            r#"{"slow_call":{"probe":3,"thread":1,"stack":2,"start":4,"length_ns":5,"#,
+            r#""meanwhile":[{"stack":2,"state":1,"length":7}]}}"#
+        ),
+    );
+
+    let coverage = Coverage {
+        armed: 4,
+        paused: 5,
+        lost: 6,
+    };
+    pin(
+        Record::Covered { probe, coverage },
+        r#"{"covered":[3,{"armed":4,"paused":5,"lost":6}]}"#,
+    );
+    let text = "a".into();
+    pin(Record::Remark { probe, text }, r#"{"remark":[3,"a"]}"#);
+    pin(
+        Record::Unclosed(vec![Unclosed {
+            thread,
+            stack,
+            count: 4,
+            example: None,
+        }]),
+        r#"{"unclosed":[{"thread":1,"stack":2,"count":4,"example":null}]}"#,
+    );
+    pin(Record::ProbeEnd(probe), r#"{"probe_end":3}"#);
+}

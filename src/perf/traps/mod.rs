@@ -5,6 +5,7 @@
 
 mod assembler;
 mod breakpoints;
+mod heirs;
 mod output;
 mod rings;
 mod system_calls;

@@ -6,6 +6,7 @@
 
 use super::assembler::Code;
 use super::assembler::Register::{Frame, R1, R6};
+use super::heirs::Heirs;
 use super::output::{Output, TRACED};
 use super::rings::{Batch, Room};
 use super::{Trap, TrapKind, Traps};
@@ -19,6 +20,7 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::thread::JoinHandle;
 use std::time::Duration;
 
 /// So many bytes at a trap have to be the same in memory and in the file.
@@ -34,6 +36,9 @@ pub struct Uprobes {
     groups: Vec<Group>,
     /// Empty during a pause.
     attachments: Vec<Attachment>,
+    heirs: Heirs,
+    /// The thread that ends the latest [`Uprobes::free_heirs`].
+    closer: Option<JoinHandle<()>>,
 }
 
 /// Traps of one kind in one mapping.
@@ -41,6 +46,16 @@ struct Group {
     file: File,
     kind: TrapKind,
     offsets: Vec<u64>,
+    first_address: u64,
+}
+
+impl Group {
+    fn path(&self) -> io::Result<CString> {
+        Ok(CString::new(format!(
+            "/proc/self/fd/{}",
+            self.file.as_raw_fd()
+        ))?)
+    }
 }
 
 #[expect(dead_code, reason = "they are only kept open")]
@@ -51,6 +66,12 @@ enum Attachment {
 
 impl Uprobes {
     pub fn open(process: &Arc<Process>, room: Room) -> io::Result<Uprobes> {
+        // Not every kernel updates that stack as it emulates a call, and the return would then fault.
+        let status = process.status(process.live_thread());
+        if status.is_some_and(|it| it.has_shadow_stack()) {
+            return Err(io::Error::other("it has a shadow stack"));
+        }
+
         let output = Output::open(room)?;
         let has_links = has_sound_links(process);
         let trigger = match has_links {
@@ -66,6 +87,8 @@ impl Uprobes {
             has_links,
             groups: Vec::new(),
             attachments: Vec::new(),
+            heirs: Heirs::new(),
+            closer: None,
         })
     }
 
@@ -97,6 +120,7 @@ impl Uprobes {
                 file,
                 kind,
                 offsets,
+                first_address: alike[0].address,
             });
         }
         Ok(groups)
@@ -123,7 +147,7 @@ impl Uprobes {
                 TrapKind::Entry => &self.entry_program,
                 _ => &self.exit_program,
             };
-            let path = CString::new(format!("/proc/self/fd/{}", group.file.as_raw_fd()))?;
+            let path = group.path()?;
 
             if self.has_links {
                 let link = program.link_to_uprobes(&path, &group.offsets, self.process.pid())?;
@@ -138,6 +162,34 @@ impl Uprobes {
             }
         }
         Ok(attachments)
+    }
+
+    /// When a link is closed, the kernel takes its breakpoints out of every process for which no other link
+    /// wants them. So a second link, which does nothing, frees the children and leaves the parent as it is.
+    /// A perf event needs none of this: a child loses such a breakpoint at its first hit.
+    fn free_heirs(&mut self) -> io::Result<()> {
+        let (pid, addresses) = (
+            self.process.pid(),
+            self.groups.iter().map(|it| it.first_address),
+        );
+        let is_ready = self.closer.as_ref().is_none_or(JoinHandle::is_finished);
+        if !self.has_links
+            || self.attachments.is_empty()
+            || !is_ready
+            || !self.heirs.has_new(pid, addresses)
+        {
+            return Ok(());
+        }
+
+        let program = empty_program()?;
+        let mut links = Vec::new();
+        for group in &self.groups {
+            let link = program.link_to_uprobes(&group.path()?, &group.offsets, pid)?;
+            links.push(Attachment::Link(link));
+        }
+        let closer = std::thread::Builder::new().name("closer".into());
+        self.closer = Some(closer.spawn(move || close(links))?);
+        Ok(())
     }
 }
 
@@ -170,6 +222,9 @@ impl Traps for Uprobes {
     }
 
     fn take(&mut self, timeout: Duration) -> Batch {
+        if let Err(error) = self.free_heirs() {
+            log::trace!("children keep their uprobes for now: {error}");
+        }
         self.output.take(timeout)
     }
 }
@@ -189,7 +244,7 @@ fn close(attachments: Vec<Attachment>) {
 /// Until Linux 6.10, a link saw only the main thread. The fix for that also changed the error for a
 /// negative pid. A kernel without links gives that same error, but then not for a bad path either.
 fn has_sound_links(process: &Process) -> bool {
-    let Ok(program) = Program::load(Trigger::UprobeLink, &Code::default().finish([])) else {
+    let Ok(program) = empty_program() else {
         return false;
     };
     let error_for = |pid| {
@@ -197,6 +252,10 @@ fn has_sound_links(process: &Process) -> bool {
         error.and_then(|error| error.raw_os_error())
     };
     error_for(process.pid()) == Some(libc::EBADF) && error_for(-1) == Some(libc::EINVAL)
+}
+
+fn empty_program() -> io::Result<Program> {
+    Program::load(Trigger::UprobeLink, &Code::default().finish([]))
 }
 
 fn program(output: &Output, kind: TrapKind) -> Vec<u64> {

@@ -52,7 +52,11 @@ impl Probe {
             let text = format!("[system call {}]", key.label);
             stack = (emitter.stacks).remark(Some(stack), text, None, &mut emitter.records);
         }
-        (threads.row_for(emitter.root.pid(), key.tid, emitter), stack)
+        let pid = emitter.root.pid();
+        match self.kind {
+            ProbeKind::Writes => (threads.distinct_row_for(pid, key.tid, emitter), stack),
+            _ => (threads.row_for(pid, key.tid, emitter), stack),
+        }
     }
 }
 

@@ -165,6 +165,17 @@ impl Threads {
         }
     }
 
+    /// As [`Threads::row_for`], where it matters that two threads are not one. A thread that has exited
+    /// without a row gets one after all, unless rows are scarce.
+    pub fn distinct_row_for(&mut self, pid: Tid, tid: Tid, emitter: &mut Emitter) -> ThreadId {
+        let has_none = !self.live.contains_key(&tid) && self.rows.parked(tid).is_none();
+        if has_none && self.rows.has_exited_without_row(tid) && !self.rows.are_scarce() {
+            let row = self.rows.add_unreported(pid, tid, emitter);
+            self.rows.exit(tid, row, emitter);
+        }
+        self.row_for(pid, tid, emitter)
+    }
+
     /// Records the episodes that a look has begun or ended, unless the thread is young.
     pub fn record_episodes(&mut self, tid: Tid, emitter: &mut Emitter) {
         let Some(thread) = self.live.get_mut(&tid) else {

@@ -7,7 +7,7 @@ use std::io::Write;
 const EXCUSED_IN_CI: [(&str, &str); 10] = [
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
-    ("Linux 6.0", "the machine has one kernel only"),
+    ("Linux 6.", "the machine has one kernel only"),
     (
         "a machine that 64 threads overload",
         "it may have more CPUs",

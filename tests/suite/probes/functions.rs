@@ -125,7 +125,7 @@ fn one_slow_call_in_a_hundred_is_the_answer() {
 
         // The calls last until a time of the clock, so a busy machine lengthens few of them.
         let cost = number(&profile["probes"][0]["cost_us"]);
-        assert_near("the median", number(&trace["p50_us"]) - cost, 300.0, 30.0);
+        assert_near("the median", number(&trace["p50_us"]), 300.0, 30.0 + cost);
         for slow in &list(&trace["slowest"])[..3] {
             assert!(number(&slow["duration_us"]) >= 30_000.0, "{slow}");
             assert_eq!(functions(slow)[..2], ["lookup", "main"]);

@@ -105,6 +105,26 @@ fn records_for_which_there_was_no_room_are_counted() {
 }
 
 #[test]
+fn a_forked_child_is_freed_of_the_traps() {
+    if !with_root() {
+        return;
+    }
+    let mut scene = Scene::new(User::Root, fixture(CALLS), "plain forks");
+    let _tool = scene.attach("--trace plain");
+    scene.target.nudge();
+    let child = scene.target.child();
+
+    // Before links, a child lost a breakpoint only as it met it.
+    if possible(
+        rstack_tools::sys::kernel::version() >= Some((6, 10)),
+        "Linux 6.10",
+    ) {
+        until("the child's code is as it was", || changed_code(child) == 0);
+    }
+    assert!(changed_code(scene.target.pid()) > 0);
+}
+
+#[test]
 fn a_suspended_rtop_takes_its_traps_out() {
     if !with_root() {
         return;

@@ -9,7 +9,9 @@ type Counts = BTreeMap<String, [f64; 2]>;
 fn by_strace(program: &str) -> Counts {
     let table = shell(
         scratch().path(),
-        &format!("strace -c -f -U name,calls,errors -o out {program} >/dev/null; cat out"),
+        &format!(
+            "env --default-signal strace -c -f -U name,calls,errors -o out {program} >/dev/null; cat out"
+        ),
     );
     let row = |line: &str| {
         let mut words = line.split_whitespace();

@@ -46,7 +46,8 @@ impl Detail {
             Subject::Thread(thread) => Detail::of_thread(summary, thread),
             Subject::Lock(object) => Detail::of_lock(summary, object),
             Subject::Site(stack) => Detail::of_site(summary, stack),
-            Subject::Stack(stack) => Detail::of_finding(stack),
+            Subject::Stack(stack) => Detail::of_stack(stack, "the finding"),
+            Subject::Hit(stack) => Detail::of_stack(stack, "the call or the write"),
         }
     }
 
@@ -108,7 +109,7 @@ impl Detail {
         }
     }
 
-    fn of_finding(stack: StackId) -> Detail {
+    fn of_stack(stack: StackId, title: &str) -> Detail {
         let row = StackRow {
             id: 0,
             stack,
@@ -117,7 +118,7 @@ impl Detail {
             share: 100.0,
         };
         Detail {
-            title: "the finding".into(),
+            title: title.into(),
             stacks: vec![row],
             annotation: None,
         }
