@@ -2,7 +2,7 @@
 
 use super::places::Place;
 use super::sums::ranked;
-use crate::model::probe::{Doing, ProbeKind, SlowCall, Store, Tally, Unclosed};
+use crate::model::probe::{Doing, Method, ProbeKind, SlowCall, Store, Tally, Unclosed};
 use crate::model::{CellId, MICROSECOND, Nanos, ProbeId, StackId, ThreadId};
 use crate::profile::{Line, Probe, Profile};
 use crate::text::{self, fine_time, percent, printable, thousands};
@@ -212,8 +212,12 @@ pub fn inexactness(probe: &Probe) -> Vec<String> {
     }
     if coverage.lost > 0 {
         let lost = thousands(coverage.lost);
+        let remedy = match probe.about.method {
+            Method::Breakpoints => "; without root, a higher ulimit -l gives more room",
+            Method::Uprobes | Method::Tracepoints => "",
+        };
         reasons.push(format!(
-            "{lost} of its records were lost, and their hits are not counted"
+            "{lost} of its records were lost, and their hits are not counted{remedy}"
         ));
     }
     reasons

@@ -98,7 +98,12 @@ impl Scene {
 
 fn command_as(user: User, directory: &Path, program: &Path, arguments: &str) -> Command {
     if user == User::Ordinary && is_root() {
-        return as_other(directory, NOBODY, program, arguments);
+        // With the 64 KiB of older systems, a burst of hits overflows the rings.
+        let inner = as_other(directory, NOBODY, program, arguments);
+        let mut shell = command("sh");
+        shell.args(["-c", r#"ulimit -l 8192; exec "$@""#, "sh"]);
+        shell.arg(inner.get_program()).args(inner.get_args());
+        return shell;
     }
     let mut command = servers::attachable(program);
     command.args(arguments.split_whitespace());

@@ -41,6 +41,6 @@ fn a_symbol_or_an_address_needs_no_debug_information() {
         let mut scene = Scene::new(user, fixture_with(WRITERS, "-g0"), "");
         let address = scene.target.ask()[0] as u64;
         let (profile, _) = scene.round(&format!("--watch tickets --watch {address:#x}:8"));
-        assert_eq!(profile["totals"]["writes"], 80);
+        assert_eq!(profile["totals"]["writes"], 80, "{}", profile["watches"]);
     }
 }
