@@ -22,7 +22,7 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 21] = [
+const PARTS: [(&str, fn(), bool); 22] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
@@ -35,6 +35,7 @@ const PARTS: [(&str, fn(), bool); 21] = [
     ("goroutines", runtimes::goroutines, true),
     ("crash", crash::run, true),
     ("probes", probes::run, true),
+    ("estimates", probes::estimates, true),
     ("keys", keys::run, true),
     ("roots", roots::run, true),
     ("growth", growth::run, true),

@@ -14,7 +14,7 @@ pub fn run() {
     if possible(is_root(), "root") {
         system_calls();
         function_calls();
-        estimates();
+        bystander();
     }
 }
 
@@ -107,9 +107,18 @@ fn system_calls() {
     compare("a command", &tools, commands);
 }
 
+fn hot_target() -> Running {
+    start(fixture("probes/calls.c"), "plain hot")
+}
+
 fn function_calls() {
     println!("a thread that calls a function every 40 us");
-    let target = std::cell::RefCell::new(start(fixture("probes/calls.c"), "plain hot"));
+    // A gdb that is ended in its loop can leave a breakpoint behind, so each turn has a new target.
+    let target = std::cell::RefCell::new(hot_target());
+    let renewed = || {
+        target.replace(hot_target());
+        target.borrow()
+    };
     let counting = [
         "-batch",
         "-nx",
@@ -121,11 +130,11 @@ fn function_calls() {
         "continue",
     ];
 
-    let rtop = |options| Some(start_rtop_on(&target.borrow(), options));
+    let rtop = |options| Some(start_rtop_on(&renewed(), options));
     let tools: [Tool; 4] = [
         ("no tool", &|| None),
         ("gdb, with a breakpoint that counts", &|| {
-            Some(start_peer(&target.borrow(), "gdb", &counting))
+            Some(start_peer(&renewed(), "gdb", &counting))
         }),
         ("rtop --trace", &|| rtop("--trace plain")),
         ("rtop --trace --probe-budget 100", &|| {
@@ -135,8 +144,8 @@ fn function_calls() {
     compare("a call", &tools, || target.borrow_mut().ask()[0]);
 }
 
-fn estimates() {
-    let mut target = start(fixture("probes/calls.c"), "plain hot");
+pub fn estimates() {
+    let mut target = hot_target();
     let ratio = |_| {
         let saved = Saved::new();
         let tool = start_rtop_on(&target, &format!("--trace plain {}", saved.flag()));
@@ -148,5 +157,22 @@ fn estimates() {
         1e6 * number(&profile["traces"][0]["calls"]) / time / rate
     };
     let ratios = Vec::from_iter((0..TURNS).map(ratio));
-    println!("  the estimated rate of calls, over the program's own count: {ratios:.2?}");
+    println!("the estimated rate of calls, over the program's own count: {ratios:.2?}");
+}
+
+/// We are the process that is not probed.
+fn bystander() {
+    let target = start(fixture("probes/calls.c"), "plain");
+    let call_ns = || {
+        let start = Instant::now();
+        (0..1_000_000).for_each(|_| _ = std::hint::black_box(std::os::unix::process::parent_id()));
+        start.elapsed().as_secs_f64() * 1e3
+    };
+    let added = |_| {
+        let bare = call_ns();
+        let _tool = start_rtop_on(&target, "--syscalls");
+        call_ns() - bare
+    };
+    let added = median((0..TURNS).map(added).collect());
+    println!("--syscalls adds {added:.0} ns to a system call of another process");
 }

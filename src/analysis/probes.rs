@@ -2,7 +2,7 @@
 
 use super::places::Place;
 use super::sums::ranked;
-use crate::model::probe::{Doing, Method, ProbeKind, SlowCall, Store, Tally, Unclosed};
+use crate::model::probe::{Coverage, Doing, Method, ProbeKind, SlowCall, Store, Tally, Unclosed};
 use crate::model::{CellId, MICROSECOND, Nanos, ProbeId, StackId, ThreadId};
 use crate::profile::{Line, Probe, Profile};
 use crate::text::{self, fine_time, percent, printable, thousands};
@@ -156,11 +156,14 @@ impl ProbeRow {
     }
 }
 
-/// A count of a probe's: "1,203", or with "about" or "at least" if it is not exact.
+/// A count of a probe's: "1,203", or with words such as "about" if it is not exact.
 pub fn hedged(probe: &Probe, count: u64) -> String {
-    let hedge = match (probe.coverage.paused, probe.coverage.lost) {
-        (0, 0) => "",
-        (0, _) => "at least ",
+    let hedge = match probe.coverage {
+        coverage if coverage.is_exact() => "",
+        Coverage { paused: 0, .. } => "at least ",
+        Coverage {
+            is_partial: true, ..
+        } => "probably over ",
         _ => "about ",
     };
     format!("{hedge}{}", thousands(count))
@@ -219,6 +222,9 @@ pub fn inexactness(probe: &Probe) -> Vec<String> {
         reasons.push(format!(
             "{lost} of its records were lost, and their hits are not counted{remedy}"
         ));
+    }
+    if coverage.is_partial && coverage.paused == 0 {
+        reasons.push("it may have missed some hits".into());
     }
     reasons
 }

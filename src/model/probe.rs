@@ -263,9 +263,20 @@ pub struct Coverage {
     /// The records for which the kernel had no room.
     #[serde(rename = "lost")]
     pub lost: u64,
+    /// It may have missed more than that, for a reason that a remark gives.
+    #[serde(
+        rename = "partial",
+        default,
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub is_partial: bool,
 }
 
 impl Coverage {
+    pub fn is_exact(self) -> bool {
+        self.paused == 0 && self.lost == 0 && !self.is_partial
+    }
+
     /// A probe is set a little before its run begins.
     pub fn time(self) -> Micros {
         self.armed.saturating_add(self.paused)

@@ -2,7 +2,8 @@
 //! in an interrupt, so the thread is not stopped and none of its system calls notices.
 //!
 //! A [`Feed`] tells all that happens to a set of threads. A [`Probe`] takes one sample of one
-//! thread. [`traps`] tell of each thread that passes a place. [`Access`] says which of their features the kernel allows us.
+//! thread. [`traps`] tell of each thread that passes a place. [`Access`] says which of their features
+//! the kernel allows us.
 
 mod access;
 mod cgroup;

@@ -135,6 +135,7 @@ impl Profile {
         let sums = &mut self.probes.get_mut(probe)?.coverage;
         sums.armed = sums.armed.saturating_add(more.armed);
         sums.paused = sums.paused.saturating_add(more.paused);
+        sums.is_partial |= more.is_partial;
         sums.lost = sums.lost.saturating_add(more.lost);
         Ok(())
     }

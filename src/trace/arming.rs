@@ -19,7 +19,8 @@ use std::sync::Arc;
 
 const MISSES_THREADS: &str =
     "threads were born all the while that the probe was set, and some may lack it";
-const BY_LANDINGS: &str = "some calls are seen to end only in their caller, so the first from each place may not be timed";
+const BY_LANDINGS: &str = "some calls are seen to end only in their caller, so the first \
+    from each place may not be timed";
 const LOOPS: &str = "it jumps back to its own start, and such a pass is not counted as a call";
 
 pub struct Armed {
@@ -30,6 +31,12 @@ pub struct Armed {
     /// The traps mean something only while this module is in its place.
     pub home: Option<Placed>,
     pub remarks: Vec<String>,
+}
+
+impl Armed {
+    pub fn may_miss_threads(&self) -> bool {
+        self.remarks.iter().any(|it| it == MISSES_THREADS)
+    }
 }
 
 pub fn arm(

@@ -110,11 +110,11 @@ impl Ledger {
         self.burst.clear();
     }
 
-    /// Adds so many times the hits of the burst, as estimates.
-    pub fn extrapolate(&mut self, factor: f64) {
-        // Rounding at random keeps the sum of many small estimates right.
-        let scale = |amount: u64| (amount as f64 * factor + fastrand::f64()) as u64;
+    /// Adds so many times each thread's hits of the burst, as estimates.
+    pub fn extrapolate(&mut self, factor_of: impl Fn(Tid) -> f64) {
         for (&key, seen) in &self.burst {
+            // Rounding at random keeps the sum of many small estimates right.
+            let scale = |amount: u64| (amount as f64 * factor_of(key.tid) + fastrand::f64()) as u64;
             let count = scale(seen.count);
             let errors = seen.errors.iter();
             let errors = errors.map(|(name, &it)| (name.clone(), it * count / seen.count.max(1)));

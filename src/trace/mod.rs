@@ -2,10 +2,11 @@
 //! No thread stops for them. `docs/tracing.md` has the method and its limits.
 //!
 //! Each probe has a thread. That sets its [traps](crate::perf::traps) (`arming`), and then turns their
-//! records into [`Report`]s (`probe`) within a budget (`throttle`). What a record means is up to a
+//! records into [`Report`]s (`probe`) within a budget (`throttle`, `burst`). What a record means is up to a
 //! reader: `calls`, `syscalls` or `writes`. Readers keep their sums in a `ledger`.
 
 mod arming;
+mod burst;
 mod calls;
 mod cost;
 mod inlined;

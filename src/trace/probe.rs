@@ -1,12 +1,14 @@
 //! The life of a probe whose traps are set: reading its hits, pausing it, and sending its reports.
 
 use super::arming::Armed;
+use super::burst::{Burst, EndedBurst, MAX_CORRECTION};
 use super::ledger::{Ledger, Report};
 use super::throttle::Throttle;
 use crate::model::probe::{Coverage, ProbeKind};
 use crate::model::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::module::AddressSpace;
 use crate::sys::{self, clock};
+use crate::target::Process;
 use std::io;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
@@ -16,11 +18,13 @@ const BATCH_INTERVAL: Duration = Duration::from_millis(10);
 const REPORT_INTERVAL: Nanos = 200 * MILLISECOND;
 /// An estimate rests on the hits of at most this time before its pause.
 const LONGEST_BURST: Nanos = 2 * SECOND;
-/// The user is told if the probe has taken more than one part in so many of a burst.
-const NOTABLE_SLOWING: Nanos = 5;
+/// The user is told if the probe has taken more than this share of a burst.
+const NOTABLE_LOAD: f64 = 0.2;
 
 const SLOWED: &str =
-    "the probe slowed a thread markedly while it was in, so the estimates may be too low";
+    "the probe slowed a thread markedly while it was in, so the estimates are rough";
+const SWAMPED: &str = "the probe took most of a thread's time while it was in, so the true figures may be \
+    many times higher";
 const SUSPENDED: &str = "nothing was counted while rtop was suspended";
 const CODE_GONE: &str =
     "the probe ended early: the process replaced its program or unloaded the library";
@@ -39,14 +43,14 @@ struct Probe {
     armed: Armed,
     ledger: Ledger,
     throttle: Throttle,
-    /// When the hits began from which the next pause will be estimated, and the debt at that time.
-    burst: (Nanos, Nanos),
-    /// During a pause, the length of the burst before it.
-    pause: Option<Nanos>,
+    burst: Burst,
+    /// During a pause, the burst before it.
+    pause: Option<EndedBurst>,
     /// Traps go out and come back one by one, and what they see meanwhile is not counted.
     ignored: std::ops::Range<Nanos>,
     coverage: Coverage,
     covered_until: Nanos,
+    start_vector: Option<Vec<u8>>,
 }
 
 pub fn run(
@@ -57,14 +61,19 @@ pub fn run(
     send: impl Fn(Vec<Report>),
 ) {
     let now = clock::now();
+    let throttle = Throttle::new(share, now);
     let mut probe = Probe {
+        burst: Burst::begin(now, &throttle, space.process()),
+        start_vector: auxiliary_vector(space.process()),
+        coverage: Coverage {
+            is_partial: armed.may_miss_threads(),
+            ..Coverage::default()
+        },
         armed,
         ledger: Ledger::new(space),
-        throttle: Throttle::new(share, now),
-        burst: (now, 0),
+        throttle,
         pause: None,
         ignored: 0..0,
-        coverage: Coverage::default(),
         covered_until: now,
     };
     if let Err(error) = probe.run(control, &send) {
@@ -72,6 +81,12 @@ pub fn run(
         probe.ledger.remark(remark);
     }
     send(probe.finish());
+}
+
+/// It changes with an `exec`, even of the same program at the same address.
+fn auxiliary_vector(process: &Process) -> Option<Vec<u8>> {
+    let vector = process.read_thread_file(process.live_thread(), "auxv");
+    vector.ok().filter(|it| !it.is_empty())
 }
 
 impl Probe {
@@ -97,12 +112,15 @@ impl Probe {
     }
 
     fn has_its_code(&mut self) -> bool {
+        let Some(home) = &self.armed.home else {
+            return true;
+        };
         let space = &mut self.ledger.space;
-        let is_in_place = self
-            .armed
-            .home
-            .as_ref()
-            .is_none_or(|it| space.is_loaded(it));
+        let vector = auxiliary_vector(space.process());
+        let is_same_program = vector
+            .zip(self.start_vector.as_ref())
+            .is_none_or(|(now, first)| now == *first);
+        let is_in_place = is_same_program && space.is_loaded(home);
         if !is_in_place && space.process().find_live_thread() {
             self.ledger.remark(CODE_GONE);
         }
@@ -154,27 +172,31 @@ impl Probe {
                 self.resume()?;
             }
         } else if self.throttle.needs_pause() {
-            self.begin_pause(now, debt)?;
-        } else if debt == 0 || now > self.burst.0 + LONGEST_BURST {
+            self.begin_pause(now)?;
+        } else if debt == 0 || now > self.burst.start + LONGEST_BURST {
             self.begin_burst(now);
         }
         Ok(())
     }
 
     fn begin_burst(&mut self, now: Nanos) {
-        self.burst = (now, self.throttle.largest_debt());
+        self.burst = Burst::begin(now, &self.throttle, self.ledger.space.process());
         self.ledger.begin_burst();
     }
 
-    fn begin_pause(&mut self, now: Nanos, debt: Nanos) -> io::Result<()> {
-        let (start, earlier_debt) = self.burst;
-        let (length, cost) = (now - start, debt.saturating_sub(earlier_debt));
-        if cost > length / NOTABLE_SLOWING {
+    fn begin_pause(&mut self, now: Nanos) -> io::Result<()> {
+        let burst = self
+            .burst
+            .end(now, &self.throttle, self.ledger.space.process());
+        if burst.load > MAX_CORRECTION {
+            self.ledger.remark(SWAMPED);
+            self.coverage.is_partial = true;
+        } else if burst.load > NOTABLE_LOAD {
             self.ledger.remark(SLOWED);
         }
 
         self.cover();
-        self.pause = Some(length);
+        self.pause = Some(burst);
         self.ignored = now..Nanos::MAX;
         self.armed.traps.set_armed(false)
     }
@@ -193,6 +215,7 @@ impl Probe {
         self.cover();
         self.take_out()?;
         self.ledger.remark(SUSPENDED);
+        self.coverage.is_partial = true;
 
         control.is_suspended.store(true, SeqCst);
         while control.should_suspend.load(SeqCst) {
@@ -218,11 +241,10 @@ impl Probe {
     fn cover(&mut self) {
         let now = clock::now();
         let length = now - std::mem::replace(&mut self.covered_until, now);
-        match self.pause {
-            Some(burst_length) => {
+        match &self.pause {
+            Some(burst) => {
                 self.coverage.paused += length / MICROSECOND;
-                let factor = length as f64 / burst_length.max(1) as f64;
-                self.ledger.extrapolate(factor);
+                self.ledger.extrapolate(|tid| burst.factor(tid, length));
             }
             None => self.coverage.armed += length / MICROSECOND,
         }

@@ -15,8 +15,15 @@ const WHOLE_PROCESS: Tid = 0;
 pub struct Throttle {
     share: f64,
     cpus: Nanos,
-    debts: FxHashMap<Tid, Nanos>,
+    debts: FxHashMap<Tid, Debt>,
     paid_until: Nanos,
+}
+
+#[derive(Default)]
+struct Debt {
+    left: Nanos,
+    /// All that has been charged since there was none.
+    charged: Nanos,
 }
 
 impl Throttle {
@@ -30,27 +37,41 @@ impl Throttle {
     }
 
     pub fn charge(&mut self, tid: Tid, cost: Nanos) {
-        *self.debts.entry(tid).or_default() += cost;
-        *self.debts.entry(WHOLE_PROCESS).or_default() += cost / self.cpus;
+        for (debtor, cost) in [(tid, cost), (WHOLE_PROCESS, cost / self.cpus)] {
+            let debt = self.debts.entry(debtor).or_default();
+            debt.left += cost;
+            debt.charged += cost;
+        }
+    }
+
+    /// The threads with the largest debts, each with all that it has been charged.
+    pub fn debtors(&self, most: usize) -> Vec<(Tid, Nanos)> {
+        let mut debts = Vec::from_iter(self.debts.iter().filter(|&(&tid, _)| tid != WHOLE_PROCESS));
+        debts.sort_by_key(|(_, debt)| std::cmp::Reverse(debt.left));
+        debts
+            .iter()
+            .take(most)
+            .map(|&(&tid, debt)| (tid, debt.charged))
+            .collect()
     }
 
     /// For hits whose thread is not known.
     pub fn charge_busiest(&mut self, cost: Nanos) {
-        let busiest = self.debts.iter().max_by_key(|&(_, debt)| debt);
-        self.charge(busiest.map_or(WHOLE_PROCESS, |(&tid, _)| tid), cost);
+        let busiest = self.debtors(1).pop();
+        self.charge(busiest.map_or(WHOLE_PROCESS, |(tid, _)| tid), cost);
     }
 
     pub fn pay(&mut self, now: Nanos) {
         let elapsed = now - std::mem::replace(&mut self.paid_until, now);
         let payment = (elapsed as f64 * self.share) as Nanos;
         self.debts.retain(|_, debt| {
-            *debt = debt.saturating_sub(payment);
-            *debt > 0
+            debt.left = debt.left.saturating_sub(payment);
+            debt.left > 0
         });
     }
 
     pub fn largest_debt(&self) -> Nanos {
-        self.debts.values().copied().max().unwrap_or(0)
+        self.debts.values().map(|it| it.left).max().unwrap_or(0)
     }
 
     fn used_credit(&self) -> f64 {

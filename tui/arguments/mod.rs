@@ -158,7 +158,8 @@ pub struct Arguments {
     output: Option<PathBuf>,
     /// For views and formats that hold one metric: wall, cpu, off-cpu, run-queue, lock-wait,
     /// lock-blame, wake-blame, an event, inuse-space, inuse-objects, alloc-space, alloc-objects, mmap-space,
-    /// leaked-space, calls, syscalls, syscall-time, syscall-errors or writes [default: wall; for --annotate, the first event]
+    /// leaked-space, calls, syscalls, syscall-time, syscall-errors or writes [default: wall; for
+    /// --annotate, the first event]
     #[arg(long, value_name = "NAME", help_heading = "Output")]
     pub metric: Option<String>,
     /// Print a function's cost by source line and by instruction

@@ -53,7 +53,7 @@ fn quality(id: ProbeId, rows: &[ProbeRow], stacks: &Stacks) -> Value {
 }
 
 fn is_exact(row: &ProbeRow, stacks: &Stacks) -> bool {
-    probes::inexactness(&stacks.profile.probes.all[row.probe]).is_empty()
+    stacks.profile.probes.all[row.probe].coverage.is_exact()
 }
 
 fn sites(row: &ProbeRow, describe: impl Fn(&HitSite) -> Value) -> Value {

@@ -512,10 +512,11 @@ fn records_of_probes() {
         armed: 4,
         paused: 5,
         lost: 6,
+        is_partial: true,
     };
     pin(
         Record::Covered { probe, coverage },
-        r#"{"covered":[3,{"armed":4,"paused":5,"lost":6}]}"#,
+        r#"{"covered":[3,{"armed":4,"paused":5,"lost":6,"partial":true}]}"#,
     );
     let text = "a".into();
     pin(Record::Remark { probe, text }, r#"{"remark":[3,"a"]}"#);

@@ -56,10 +56,7 @@ fn a_costly_probe_works_in_bursts_and_gives_estimates() {
         let (probe, trace) = (&profile["probes"][0], &profile["traces"][0]);
         assert_eq!(trace["exact"], false, "{probe}");
         assert!(number(&probe["paused_us"]) > 0.0, "{probe}");
-        assert_has(
-            &scene.saved.first_lines(),
-            "Calls of plain [fixture]: about ",
-        );
+        assert_has(&notes(&profile), "the figures are estimates");
 
         // The calls that were seen are a part of those that were made, and the estimate adds to them.
         let timed = list(&trace["histogram"])
@@ -125,6 +122,20 @@ fn a_forked_child_is_freed_of_the_traps() {
 }
 
 #[test]
+fn a_probe_ends_with_its_program_and_says_so() {
+    for user in users() {
+        let mut scene = Scene::new(user, fixture_with(CALLS, "-static"), "plain execs");
+        let tool = scene.attach("--trace plain");
+        scene.target.nudge();
+        let is_probe = |tid| status_of(tid, "Name") == "probe";
+        until("the probe has ended", || {
+            !threads_of(tool.pid()).into_iter().any(is_probe)
+        });
+        assert_has(&notes(&scene.detach(tool)), "replaced its program");
+    }
+}
+
+#[test]
 fn a_suspended_rtop_takes_its_traps_out() {
     if !with_root() {
         return;
@@ -142,7 +153,9 @@ fn a_suspended_rtop_takes_its_traps_out() {
 
     signal(tool.pid(), libc::SIGCONT);
     until("the traps are back", || changed_code(pid) > 0);
-    assert_has(&notes(&scene.detach(tool)), "while rtop was suspended");
+    let profile = scene.detach(tool);
+    assert_has(&notes(&profile), "while rtop was suspended");
+    assert_eq!(profile["traces"][0]["exact"], false);
 }
 
 #[test]

@@ -44,3 +44,13 @@ fn a_symbol_or_an_address_needs_no_debug_information() {
         assert_eq!(profile["totals"]["writes"], 80, "{}", profile["watches"]);
     }
 }
+
+#[test]
+fn threads_can_be_born_while_all_debug_registers_are_taken() {
+    for user in users() {
+        let mut scene = Scene::new(user, fixture(WRITERS), "");
+        let (profile, answer) = scene.round("--watch pair --watch total --watch tickets");
+        assert_eq!(answer[1], 40.0);
+        assert_eq!(profile["totals"]["writes"], 100);
+    }
+}

@@ -59,11 +59,7 @@ pub fn draw(canvas: &mut Canvas, area: Rect) {
 
 fn cells(profile: &Profile, row: &ProbeRow) -> TableRow {
     let (probe, total) = (&profile.probes.all[row.probe], &row.total);
-    let mark = if probes::inexactness(probe).is_empty() {
-        ""
-    } else {
-        "~"
-    };
+    let mark = if probe.coverage.is_exact() { "" } else { "~" };
     let quantile = |share| total.quantile(share).map_or(String::new(), fine_time);
     let if_timed = |length| {
         if total.longest > 0 {
