@@ -163,7 +163,7 @@ pub fn hedged(probe: &Probe, count: u64) -> String {
         Coverage { paused: 0, .. } => "at least ",
         Coverage {
             is_partial: true, ..
-        } => "probably over ",
+        } => "very roughly ",
         _ => "about ",
     };
     format!("{hedge}{}", thousands(count))

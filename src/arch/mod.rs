@@ -15,7 +15,7 @@
 //! | [`prologue`], [`epilogue`] | The shape of a frame, from the function's code, for [`step`] |
 //! | [`machine`] | What instructions would do to registers and memory, for finding guards |
 //! | [`detour`] | Leading the calls of a function to a hook, by changing one instruction |
-//! | [`exits`] | Where the calls of a function begin and end, and which instruction has made a write |
+//! | [`exits`], [`stores`] | Where the calls of a function begin and end; which instruction has made a write |
 //! | [`call`], [`frame`] | Making a stopped thread run a call of ours, and come back from it |
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]

@@ -21,6 +21,7 @@ const MISSES_THREADS: &str =
     "threads were born all the while that the probe was set, and some may lack it";
 const BY_LANDINGS: &str = "some calls are seen to end only in their caller, so the first \
     from each place may not be timed";
+const FILTERED: &str = "the calls that its seccomp filter refuses are not seen";
 const LOOPS: &str = "it jumps back to its own start, and such a pass is not counted as a call";
 
 pub struct Armed {
@@ -112,6 +113,9 @@ fn trace(name: &str, space: &mut AddressSpace) -> Result<Armed, String> {
 }
 
 fn count_syscalls(process: &Process) -> Result<Armed, String> {
+    let status = process.status(process.live_thread());
+    let is_filtered =
+        status.is_some_and(|it| it.number("Seccomp") == Some(libc::SECCOMP_MODE_FILTER));
     let costs = Costs::of_kind(HitKind::SystemCall);
     let traps = SystemCalls::open(process, Room::Usual).map_err(|error| match error.kind() {
         io::ErrorKind::PermissionDenied => {
@@ -135,7 +139,7 @@ fn count_syscalls(process: &Process) -> Result<Armed, String> {
         traps: Box::new(traps),
         reader: Box::new(Syscalls::default()),
         home: None,
-        remarks: Vec::new(),
+        remarks: Vec::from_iter(is_filtered.then(|| FILTERED.into())),
     })
 }
 

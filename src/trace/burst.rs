@@ -25,10 +25,16 @@ pub struct Burst {
 
 pub struct EndedBurst {
     length: Nanos,
-    /// The share of the burst that the probe took, of the threads that never waited.
-    corrections: FxHashMap<Tid, f64>,
-    /// The largest share that it took of any thread.
+    threads: FxHashMap<Tid, Thread>,
+    /// The largest share that the probe took of any thread.
     pub load: f64,
+}
+
+struct Thread {
+    /// The share of the burst that the probe took, if the thread never waited.
+    correction: Option<f64>,
+    /// For how long it had been able to run at the last estimate.
+    runnable: Nanos,
 }
 
 fn time_runnable(process: &Process, tid: Tid) -> Option<Nanos> {
@@ -51,7 +57,7 @@ impl Burst {
         let length = (now - self.start).max(1);
         let mut ended = EndedBurst {
             length,
-            corrections: FxHashMap::default(),
+            threads: FxHashMap::default(),
             load: 0.0,
         };
 
@@ -60,21 +66,38 @@ impl Burst {
             let load = charged.saturating_sub(earlier) as f64 / length as f64;
             ended.load = ended.load.max(load);
 
-            let both = runnable.zip(time_runnable(process, tid));
-            if both.is_some_and(|(then, now)| {
-                now.saturating_sub(then) as f64 > BUSY_SHARE * length as f64
-            }) {
-                ended.corrections.insert(tid, load.min(MAX_CORRECTION));
-            }
+            let Some(now) = time_runnable(process, tid) else {
+                continue;
+            };
+            let busy = runnable.map_or(0.0, |then| now.saturating_sub(then) as f64 / length as f64);
+            let never_waited = busy > BUSY_SHARE || load > MAX_CORRECTION;
+            let thread = Thread {
+                correction: never_waited.then_some(load.min(MAX_CORRECTION)),
+                runnable: now,
+            };
+            ended.threads.insert(tid, thread);
         }
         ended
     }
 }
 
 impl EndedBurst {
-    /// How many times its hits of the burst a thread is taken to make in a pause of this length.
-    pub fn factor(&self, tid: Tid, pause: Nanos) -> f64 {
-        let correction = self.corrections.get(&tid).unwrap_or(&0.0);
-        pause as f64 / (self.length as f64 * (1.0 - correction))
+    /// How many times its hits of the burst each thread is taken to have made in the part of the pause that
+    /// ends now. A thread that never waited makes none while it sleeps, and no thread does without running.
+    pub fn factors(&mut self, pause: Nanos, process: &Process) -> impl Fn(Tid) -> f64 + use<> {
+        let mut times = FxHashMap::default();
+        for (&tid, thread) in &mut self.threads {
+            let now = time_runnable(process, tid).unwrap_or(thread.runnable);
+            let runnable = now.saturating_sub(std::mem::replace(&mut thread.runnable, now));
+            let time = match thread.correction {
+                Some(correction) => runnable.min(pause) as f64 / (1.0 - correction),
+                None if runnable == 0 => 0.0,
+                None => pause as f64,
+            };
+            times.insert(tid, time);
+        }
+
+        let length = self.length as f64;
+        move |tid| times.get(&tid).unwrap_or(&(pause as f64)) / length
     }
 }

@@ -5,9 +5,10 @@
 //! A call that an exception leaves is counted, and not timed.
 
 use super::ledger::{Key, Ledger, Reader, Report, Slow};
-use super::sites::{MAX_LANDINGS, Sites};
+use super::sites::{MAX_LANDINGS, Sites, call_before};
 use crate::arch::exits::{GOROUTINE, TailCalls};
 use crate::arch::{self, Memory, Registers};
+use crate::elf::Svma;
 use crate::model::Nanos;
 use crate::perf::traps::{Trap, TrapKind, Traps};
 use crate::perf::{Hit, RawSample};
@@ -20,6 +21,8 @@ use std::io;
 const MAX_OPEN: usize = 1 << 18;
 /// So many of the slowest calls of the run are reported, and the slowest since each report.
 const SLOWEST: usize = 10;
+const DOUBTFUL_PASS: &str = "a call that follows an exception or a tail call cannot be told from a pass of \
+    that loop, so calls with such a pass are not timed";
 
 /// What passing one instruction means.
 #[derive(Clone, Copy, Default)]
@@ -28,6 +31,8 @@ struct Roles {
     is_return: bool,
     /// Since when it has been watched as a place that calls return to.
     landing_since: Option<Nanos>,
+    /// It is the computed call before a landing. Whatever it has called before is over.
+    is_call: bool,
 }
 
 struct Call {
@@ -37,6 +42,8 @@ struct Call {
     return_address: u64,
     /// The top of its stack, if the rest is inferred. A slow call shows only what is certain.
     top: Option<RawSample>,
+    /// A later call may have been taken for a pass of its loop.
+    is_doubtful: bool,
 }
 
 pub struct Calls {
@@ -46,6 +53,7 @@ pub struct Calls {
     pub may_repeat_entries: bool,
     tail_calls: TailCalls,
     loops_to_entry: bool,
+    can_end_unseen: bool,
     /// The landings that have been tried, and those of them that have yet to get their trap.
     landings: FxHashSet<u64>,
     new_landings: Vec<u64>,
@@ -66,6 +74,7 @@ impl Calls {
             may_repeat_entries: false,
             tail_calls: sites.tail_calls,
             loops_to_entry: sites.loops_to_entry,
+            can_end_unseen: sites.can_end_unseen,
             landings: FxHashSet::default(),
             new_landings: Vec::new(),
             open: FxHashMap::default(),
@@ -127,11 +136,19 @@ impl Calls {
         }
         let identity = self.identity(&registers, registers.sp());
         let open = self.open.entry(identity).or_default();
-        if let Some(last) = open.last().filter(|it| it.return_address == return_address)
-            && ((self.loops_to_entry && last.registers.sp() == registers.sp())
-                || (self.may_repeat_entries && last.registers == registers))
+        if let Some(last) = open
+            .last_mut()
+            .filter(|it| it.return_address == return_address)
         {
-            return;
+            if self.may_repeat_entries && last.registers == registers {
+                return;
+            }
+            if self.loops_to_entry && last.registers.sp() == registers.sp() {
+                if self.can_end_unseen && !std::mem::replace(&mut last.is_doubtful, true) {
+                    ledger.may_have_missed(DOUBTFUL_PASS);
+                }
+                return;
+            }
         }
 
         let abandoned = open.pop_if(|_| !self.is_go);
@@ -142,6 +159,7 @@ impl Calls {
             start: hit.sample.at,
             registers,
             return_address,
+            is_doubtful: false,
             top: is_inferred.then_some(hit.sample),
         });
 
@@ -167,6 +185,9 @@ impl Calls {
     }
 
     fn finish(&mut self, call: Call, at: Nanos, ledger: &mut Ledger) {
+        if call.is_doubtful {
+            return;
+        }
         let length = at.saturating_sub(call.start);
         let tally = ledger.tally(call.key);
         tally.add_time(length);
@@ -218,6 +239,11 @@ impl Reader for Calls {
         {
             self.finish(call, at, ledger);
         }
+        if roles.is_call
+            && let Some(abandoned) = self.open.remove(&arch::return_address_slot(sp))
+        {
+            self.open_count -= abandoned.len();
+        }
         if roles.is_entry {
             self.enter(hit, registers, return_address, ledger);
         }
@@ -236,19 +262,28 @@ impl Reader for Calls {
     fn end_batch(&mut self, traps: &mut dyn Traps, ledger: &mut Ledger) {
         for address in std::mem::take(&mut self.new_landings) {
             // The address is from the target's stack, and a trap must not go just anywhere.
-            let placed = ledger.space.module_at(address);
-            if !placed.is_some_and(|it| super::sites::is_landing(&it.module, it.svma(address).0)) {
+            let call = ledger.space.module_at(address).and_then(|placed| {
+                let call = call_before(&placed.module, placed.svma(address).0)?;
+                Some(call.is_computed.then(|| placed.address(Svma(call.address))))
+            });
+            let Some(computed_call) = call else {
                 continue;
-            }
+            };
 
             let kind = TrapKind::Exit;
-            if !self.roles.contains_key(&address)
-                && let Err(error) = traps.add(&[Trap { address, kind }])
-            {
+            let needed = computed_call
+                .into_iter()
+                .chain([address])
+                .filter(|it| !self.roles.contains_key(it));
+            let needed = Vec::from_iter(needed.map(|address| Trap { address, kind }));
+            if let Err(error) = traps.add(&needed) {
                 log::debug!("calls that return to {address:#x} are not timed: {error}");
                 continue;
             }
             self.roles.entry(address).or_default().landing_since = Some(clock::now());
+            if let Some(call) = computed_call {
+                self.roles.entry(call).or_default().is_call = true;
+            }
         }
     }
 

@@ -61,6 +61,9 @@ pub struct Ledger {
     pub space: AddressSpace,
     pub stacks: Stacks,
     pub reports: Vec<Report>,
+    /// What has been covered since the last report.
+    pub coverage: Coverage,
+    remarks: Vec<String>,
     batch: Tallies,
     unsent: Tallies,
     /// The latest hits, from which those of a pause are estimated.
@@ -73,6 +76,8 @@ impl Ledger {
             space,
             stacks: Stacks::default(),
             reports: Vec::new(),
+            coverage: Coverage::default(),
+            remarks: Vec::new(),
             batch: Tallies::default(),
             unsent: Tallies::default(),
             burst: Tallies::default(),
@@ -96,7 +101,17 @@ impl Ledger {
     }
 
     pub fn remark(&mut self, text: impl Into<String>) {
-        self.reports.push(Report::Remark(text.into()));
+        let text = text.into();
+        if !self.remarks.contains(&text) {
+            self.remarks.push(text.clone());
+            self.reports.push(Report::Remark(text));
+        }
+    }
+
+    /// Makes the figures inexact, for this reason.
+    pub fn may_have_missed(&mut self, why: impl Into<String>) {
+        self.coverage.is_partial = true;
+        self.remark(why);
     }
 
     pub fn end_batch(&mut self) {
@@ -130,6 +145,8 @@ impl Ledger {
 
     /// The stacks come before all that refers to them.
     pub fn take_reports(&mut self) -> Vec<Report> {
+        let covered = Report::Covered(std::mem::take(&mut self.coverage));
+        self.reports.push(covered);
         let stacks = self.stacks.new.drain(..).map(Report::Stack);
         let hits = self.unsent.drain().map(|(key, it)| Report::Hits(key, it));
         stacks.chain(hits).chain(self.reports.drain(..)).collect()

@@ -4,7 +4,7 @@ use super::arming::Armed;
 use super::burst::{Burst, EndedBurst, MAX_CORRECTION};
 use super::ledger::{Ledger, Report};
 use super::throttle::Throttle;
-use crate::model::probe::{Coverage, ProbeKind};
+use crate::model::probe::ProbeKind;
 use crate::model::{MICROSECOND, MILLISECOND, Nanos, SECOND};
 use crate::module::AddressSpace;
 use crate::sys::{self, clock};
@@ -24,7 +24,7 @@ const NOTABLE_LOAD: f64 = 0.2;
 const SLOWED: &str =
     "the probe slowed a thread markedly while it was in, so the estimates are rough";
 const SWAMPED: &str = "the probe took most of a thread's time while it was in, so the true figures may be \
-    many times higher";
+    far from these, and most likely higher";
 const SUSPENDED: &str = "nothing was counted while rtop was suspended";
 const CODE_GONE: &str =
     "the probe ended early: the process replaced its program or unloaded the library";
@@ -48,7 +48,6 @@ struct Probe {
     pause: Option<EndedBurst>,
     /// Traps go out and come back one by one, and what they see meanwhile is not counted.
     ignored: std::ops::Range<Nanos>,
-    coverage: Coverage,
     covered_until: Nanos,
     start_vector: Option<Vec<u8>>,
 }
@@ -65,10 +64,6 @@ pub fn run(
     let mut probe = Probe {
         burst: Burst::begin(now, &throttle, space.process()),
         start_vector: auxiliary_vector(space.process()),
-        coverage: Coverage {
-            is_partial: armed.may_miss_threads(),
-            ..Coverage::default()
-        },
         armed,
         ledger: Ledger::new(space),
         throttle,
@@ -76,9 +71,10 @@ pub fn run(
         ignored: 0..0,
         covered_until: now,
     };
+    probe.ledger.coverage.is_partial = probe.armed.may_miss_threads();
     if let Err(error) = probe.run(control, &send) {
         let remark = format!("the probe ended early: {}", sys::reason(&error));
-        probe.ledger.remark(remark);
+        probe.ledger.may_have_missed(remark);
     }
     send(probe.finish());
 }
@@ -102,13 +98,18 @@ impl Probe {
             if clock::now() >= next_report {
                 next_report = clock::now() + REPORT_INTERVAL;
                 if !self.has_its_code() {
-                    break;
+                    return Ok(());
                 }
+                self.armed.traps.check()?;
                 self.cover();
                 send(self.take_reports(false));
             }
         }
-        Ok(())
+        if self.has_its_code() {
+            self.armed.traps.check()
+        } else {
+            Ok(())
+        }
     }
 
     fn has_its_code(&mut self) -> bool {
@@ -156,7 +157,7 @@ impl Probe {
         }
 
         if self.pause.is_none() {
-            self.coverage.lost += batch.lost;
+            self.ledger.coverage.lost += batch.lost;
             reader.end_batch(&mut **traps, &mut self.ledger);
         }
         self.ledger.end_batch();
@@ -189,8 +190,7 @@ impl Probe {
             .burst
             .end(now, &self.throttle, self.ledger.space.process());
         if burst.load > MAX_CORRECTION {
-            self.ledger.remark(SWAMPED);
-            self.coverage.is_partial = true;
+            self.ledger.may_have_missed(SWAMPED);
         } else if burst.load > NOTABLE_LOAD {
             self.ledger.remark(SLOWED);
         }
@@ -214,8 +214,7 @@ impl Probe {
     fn suspend(&mut self, control: &Control) -> io::Result<()> {
         self.cover();
         self.take_out()?;
-        self.ledger.remark(SUSPENDED);
-        self.coverage.is_partial = true;
+        self.ledger.may_have_missed(SUSPENDED);
 
         control.is_suspended.store(true, SeqCst);
         while control.should_suspend.load(SeqCst) {
@@ -241,19 +240,18 @@ impl Probe {
     fn cover(&mut self) {
         let now = clock::now();
         let length = now - std::mem::replace(&mut self.covered_until, now);
-        match &self.pause {
+        match &mut self.pause {
             Some(burst) => {
-                self.coverage.paused += length / MICROSECOND;
-                self.ledger.extrapolate(|tid| burst.factor(tid, length));
+                self.ledger.coverage.paused += length / MICROSECOND;
+                let factors = burst.factors(length, self.ledger.space.process());
+                self.ledger.extrapolate(factors);
             }
-            None => self.coverage.armed += length / MICROSECOND,
+            None => self.ledger.coverage.armed += length / MICROSECOND,
         }
     }
 
     fn take_reports(&mut self, is_last: bool) -> Vec<Report> {
         self.armed.reader.report(&mut self.ledger, is_last);
-        let covered = Report::Covered(std::mem::take(&mut self.coverage));
-        self.ledger.reports.push(covered);
         self.ledger.take_reports()
     }
 
@@ -262,7 +260,7 @@ impl Probe {
         if let Err(error) = self.take_out() {
             log::debug!("traps stay in until they are closed: {error}");
         }
-        self.coverage.lost += self.armed.traps.lost_at_end();
+        self.ledger.coverage.lost += self.armed.traps.lost_at_end();
 
         let mut reports = self.take_reports(true);
         reports.push(Report::Ended);

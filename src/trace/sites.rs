@@ -1,7 +1,7 @@
 //! The instructions at which the calls of a function are seen to begin and to end.
 
 use super::lookup::Function;
-use crate::arch::exits::{self, Body, TailCalls};
+use crate::arch::exits::{self, Body, CallSite, TailCalls};
 use crate::elf::{Svma, clipped};
 use crate::module::Module;
 use crate::unwind::cfi::Cfi;
@@ -26,6 +26,8 @@ pub struct Sites {
     pub landings: Vec<u64>,
     /// A jump within the function leads to an entry, so not every pass is a call.
     pub loops_to_entry: bool,
+    /// See [`Body::can_end_unseen`].
+    pub can_end_unseen: bool,
 }
 
 impl Sites {
@@ -50,13 +52,20 @@ impl Sites {
         let code = parts.map(|range| (range.start, code_of(module, range)));
         let body = (size <= MAX_SIZE).then(|| Body::read(code)).flatten();
 
+        let starts = Vec::from_iter(entries.iter().map(|it| it.start));
+        let mut tail_calls = body.as_ref().map_or(TailCalls::Certain, Body::tail_calls);
         let returns = body.as_ref().map(|body| {
-            let mut returns = Vec::from_iter(entries.iter().flat_map(|it| body.returns(it.start)));
-            returns.sort_unstable();
-            returns.dedup();
-            returns
+            let all = body.all_returns();
+            let sure = if function.is_go {
+                all.clone()
+            } else {
+                body.sure_returns(&starts)
+            };
+            if sure.len() < all.len() {
+                tail_calls = tail_calls.max(TailCalls::Possible);
+            }
+            sure
         });
-        let tail_calls = body.as_ref().map_or(TailCalls::Certain, Body::tail_calls);
 
         let loops_to_entry =
             (body.iter()).any(|body| points.iter().any(|it| body.jumps_to(it.clone())));
@@ -72,6 +81,8 @@ impl Sites {
         };
         Sites {
             loops_to_entry,
+            can_end_unseen: tail_calls != TailCalls::None
+                || body.as_ref().is_none_or(Body::can_end_unseen),
             has_light_entries: points.iter().all(is_light),
             entries: in_process(points),
             returns: returns.filter(|it| it.len() <= MAX_RETURNS).map(in_process),
@@ -97,11 +108,11 @@ pub fn function_around(module: &Arc<Module>, address: u64) -> Option<Range<u64>>
         .filter(|it| it.end - it.start <= MAX_SIZE)
 }
 
-/// Whether an instruction begins at this address, and a call ends there.
-pub fn is_landing(module: &Arc<Module>, address: u64) -> bool {
+/// The call that returns to this address, if that is the start of an instruction.
+pub fn call_before(module: &Arc<Module>, address: u64) -> Option<CallSite> {
     let caller = function_around(module, address.wrapping_sub(1));
     let body = caller.and_then(|it| Body::read([(it.start, code_of(module, &it))]));
-    body.is_some_and(|it| it.has_call_before(address))
+    body?.call_before(address)
 }
 
 /// Where the module's own direct calls return to. If there are many, those in use are left to be found.
@@ -115,6 +126,6 @@ fn direct_landings(module: &Arc<Module>, entries: &[Range<u64>]) -> Vec<u64> {
 
     let mut landings = Vec::from_iter(own.map(|(_, end)| end).take(MAX_LANDINGS));
     let are_few = landings.len() <= MAX_LANDINGS / 2;
-    landings.retain(|&address| are_few && is_landing(module, address));
+    landings.retain(|&address| are_few && call_before(module, address).is_some());
     landings
 }

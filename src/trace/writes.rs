@@ -2,7 +2,7 @@
 
 use super::ledger::{Key, Ledger, Reader};
 use super::sites::{code_of, function_around};
-use crate::arch::{Registers, exits};
+use crate::arch::{Registers, stores};
 use crate::model::probe::Store;
 use crate::module::{AddressSpace, Placed};
 use crate::perf::Hit;
@@ -19,6 +19,8 @@ pub struct Writes {
     /// The registers at each thread's last write, and the traps that it has met. One instruction can meet
     /// several.
     last: FxHashMap<Tid, (Registers, Vec<u64>)>,
+    /// The registers of each thread that was amid a `rep` instruction at its last hit.
+    in_string: FxHashMap<Tid, Registers>,
     /// The first threads that have written with a plain store. Short-lived ones may share a row.
     plain_writers: FxHashSet<Tid>,
 }
@@ -27,6 +29,7 @@ impl Writes {
     fn is_new_write(&mut self, hit: &Hit, registers: Registers) -> bool {
         if self.last.len() >= MAX_REMEMBERED {
             self.last.clear();
+            self.in_string.clear();
         }
         let (last, traps) = self.last.entry(hit.tid).or_default();
         let is_new = *last != registers || traps.contains(&hit.sample.address);
@@ -54,10 +57,10 @@ impl Writes {
             .entry((placed.clone(), pc.0))
             .or_insert_with(|| {
                 let start = function_around(module, pc.0.wrapping_sub(1))?.start;
-                exits::last_store(code_of(module, &(start..pc.0)))
+                stores::last_store(code_of(module, &(start..pc.0)))
             });
         match before {
-            None if exits::is_amid_string_store(module.elf.bytes_at(pc), registers) => {
+            None if stores::is_amid_string_store(module.elf.bytes_at(pc), registers) => {
                 (Some(Store::Plain), false)
             }
             _ => (before, true),
@@ -72,8 +75,16 @@ impl Reader for Writes {
             return;
         }
 
-        let mut stack = ledger.stacks.unwind(&hit.sample, &mut ledger.space);
         let (store, has_ended) = self.explain(&registers, &mut ledger.space);
+        let earlier = match has_ended {
+            true => self.in_string.remove(&hit.tid),
+            false => self.in_string.insert(hit.tid, registers),
+        };
+        if earlier.is_some_and(|it| stores::is_same_string_store(&it, &registers)) {
+            return;
+        }
+
+        let mut stack = ledger.stacks.unwind(&hit.sample, &mut ledger.space);
         if let Some(innermost) = stack.frames.first_mut() {
             innermost.is_return_address = has_ended;
         }

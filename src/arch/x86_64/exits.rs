@@ -1,11 +1,9 @@
-//! Where the calls of a function begin and end, and which instruction has made a write.
+//! Where the calls of a function begin and end.
 //!
 //! A breakpoint in the middle of an instruction, or in data, would corrupt the program. So a place is
 //! given only if the whole function decodes, and every jump within it meets an instruction.
 
-use super::Registers;
 use super::code::{decode, decoder, is_call, is_write};
-use crate::model::probe::Store;
 use gimli::X86_64;
 use iced_x86::{
     Code, EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
@@ -30,6 +28,12 @@ pub enum TailCalls {
     /// It jumps to an address that it works out, as a `switch` does too.
     Possible,
     Certain,
+}
+
+pub struct CallSite {
+    pub address: u64,
+    /// It may call another function each time.
+    pub is_computed: bool,
 }
 
 /// The instructions of a function, in all its parts.
@@ -77,31 +81,48 @@ impl Body {
         self.0.values().map(of_one).max().unwrap_or(TailCalls::None)
     }
 
-    /// The addresses of its return instructions. Hand-written code can have a table after its end, so
-    /// they have to be reachable, unless a computed jump or an exception could lead anywhere.
-    pub fn returns(&self, entry: u64) -> Vec<u64> {
-        use FlowControl::{Call, IndirectBranch, IndirectCall, Return, UnconditionalBranch};
+    /// Whether a call of it can end without passing one of its returns, by a tail call or an exception.
+    pub fn can_end_unseen(&self) -> bool {
+        self.tail_calls() != TailCalls::None || self.0.values().any(is_call)
+    }
 
-        let hides_paths = |it: &Instruction| {
-            matches!(it.flow_control(), Call | IndirectCall | IndirectBranch)
-                && it.mnemonic() != Mnemonic::Syscall
-        };
+    /// All that reads as a return instruction. In hand-written code, some of it may be data.
+    pub fn all_returns(&self) -> Vec<u64> {
+        let returns = self.0.values().filter(|it| it.mnemonic() == Mnemonic::Ret);
+        returns.map(Instruction::ip).collect()
+    }
+
+    /// Whether it takes an address within itself, as of a table among its code.
+    fn may_have_data(&self, entries: &[u64]) -> bool {
+        let operands = self.0.values().filter(|it| it.is_ip_rel_memory_operand());
+        let mut addresses = operands.map(Instruction::ip_rel_memory_address);
+        addresses.any(|it| {
+            !entries.contains(&it) && (self.0.contains_key(&it) || self.is_mid_instruction(it))
+        })
+    }
+
+    /// The returns that can be reached from these entries. Unless the function may have data, every call is
+    /// taken to come back, and a computed jump to lead anywhere.
+    pub fn sure_returns(&self, entries: &[u64]) -> Vec<u64> {
+        use FlowControl::*;
+
+        let is_all_code = !self.may_have_data(entries);
         let mut unvisited = self.0.clone();
-        let mut queue = vec![entry];
+        let mut queue = entries.to_vec();
         let mut returns = Vec::new();
         while let Some(address) = queue.pop() {
             let Some(instruction) = unvisited.remove(&address) else {
                 continue;
             };
-            if hides_paths(&instruction) {
-                let all = self.0.values().filter(|it| it.mnemonic() == Mnemonic::Ret);
-                return all.map(Instruction::ip).collect();
-            }
 
             queue.extend(jump_target(&instruction));
             match instruction.flow_control() {
                 Return => returns.push(address),
-                UnconditionalBranch | FlowControl::Exception | FlowControl::Interrupt => {}
+                IndirectBranch if is_all_code && !instruction.is_ip_rel_memory_operand() => {
+                    return self.all_returns();
+                }
+                Call | IndirectCall if !is_all_code => {}
+                IndirectBranch | UnconditionalBranch | Exception | Interrupt => {}
                 _ => queue.push(instruction.next_ip()),
             }
         }
@@ -124,21 +145,24 @@ impl Body {
             let mut used = info.used_registers().iter();
             let moves_sp = used
                 .any(|it| it.register().full_register() == Register::RSP && is_write(it.access()));
-            if moves_sp
-                || instruction.has_rep_prefix()
-                || instruction.flow_control() != FlowControl::Next
-            {
+            // A call that faults here, as Go's do on nil, has to be counted too.
+            let can_fault = !info.used_memory().is_empty()
+                || matches!(instruction.mnemonic(), Mnemonic::Div | Mnemonic::Idiv);
+            if moves_sp || can_fault || instruction.flow_control() != FlowControl::Next {
                 return None;
             }
         }
         None
     }
 
-    /// Whether one of its calls returns to this address, and an instruction begins there.
-    pub fn has_call_before(&self, address: u64) -> bool {
-        let before = self.0.range(..address).next_back();
-        let ends_there = |(_, it): (_, &Instruction)| is_call(it) && it.next_ip() == address;
-        before.is_some_and(ends_there) && self.0.contains_key(&address)
+    /// The call that returns to this address, if there is one and an instruction begins there.
+    pub fn call_before(&self, address: u64) -> Option<CallSite> {
+        let (_, call) = self.0.range(..address).next_back()?;
+        let is_there = is_call(call) && call.next_ip() == address && self.0.contains_key(&address);
+        is_there.then(|| CallSite {
+            address: call.ip(),
+            is_computed: call.is_call_near_indirect() && !call.is_ip_rel_memory_operand(),
+        })
     }
 }
 
@@ -200,38 +224,13 @@ pub fn after_go_prologue(code: &[u8], address: u64) -> Option<u64> {
     Some(branch.next_ip())
 }
 
-/// The callee and the end of whatever looks like a direct call. See [`Body::has_call_before`].
+/// The callee and the end of whatever looks like a direct call. See [`Body::call_before`].
 pub fn possible_calls(code: &[u8], address: u64) -> impl Iterator<Item = (u64, u64)> {
     memchr::memchr_iter(0xe8, code).filter_map(move |offset| {
         let distance = i32::from_le_bytes(*code.get(offset + 1..)?.first_chunk()?);
         let end = address.wrapping_add((offset + CALL_LENGTH) as u64);
         Some((end.wrapping_add_signed(distance.into()), end))
     })
-}
-
-/// Whether a thread with these registers is amid a `rep` instruction that writes. `code` is at its pc.
-pub fn is_amid_string_store(code: &[u8], registers: &Registers) -> bool {
-    decode(code, 0).is_some_and(|it| {
-        it.has_rep_prefix() && writes_memory(&it) && registers.get(X86_64::RCX) != Some(0)
-    })
-}
-
-/// How the last instruction of `code` writes. `None` if it does not, or ends elsewhere.
-pub fn last_store(code: &[u8]) -> Option<Store> {
-    let last = decoder(code, 0).into_iter().last()?;
-    if last.is_invalid() || !writes_memory(&last) {
-        return None;
-    }
-    match last.has_lock_prefix() || last.mnemonic() == Mnemonic::Xchg {
-        true => Some(Store::Atomic),
-        false => Some(Store::Plain),
-    }
-}
-
-fn writes_memory(instruction: &Instruction) -> bool {
-    let mut factory = InstructionInfoFactory::new();
-    let accesses = factory.info(instruction).used_memory();
-    accesses.iter().any(|it| is_write(it.access()))
 }
 
 #[cfg(test)]
@@ -242,7 +241,18 @@ mod tests {
     fn a_table_after_the_code_gets_no_trap() {
         // xor eax,eax; ret; and data that reads as two more
         let body = Body::read([(0x100, &[0x31, 0xc0, 0xc3, 0xc3, 0xc3][..])]).unwrap();
-        assert_eq!(body.returns(0x100), [0x102]);
+        assert_eq!(body.sure_returns(&[0x100]), [0x102]);
+
+        // mov eax,[rip+5]; a call that never comes back; and the data that it has read
+        let code = [
+            0x8b, 0x05, 5, 0, 0, 0, 0xe8, 0, 1, 0, 0, 0xc3, 0x90, 0x90, 0x90,
+        ];
+        assert!(
+            Body::read([(0, &code[..])])
+                .unwrap()
+                .sure_returns(&[0])
+                .is_empty()
+        );
     }
 
     #[test]
@@ -261,6 +271,18 @@ mod tests {
         ] {
             let body = Body::read([(0, code)]).unwrap();
             assert_eq!(body.tail_calls(), expected, "{code:x?}");
+        }
+    }
+
+    #[test]
+    fn an_entry_is_moved_only_past_what_cannot_fault() {
+        // mov rax,rdi or mov rax,[rdi]; push rbx; ret
+        for (operands, expected) in [(0xc7, Some(3)), (0x07, None)] {
+            let code = [0x48, 0x8b, operands, 0x53, 0xc3];
+            assert_eq!(
+                Body::read([(0, &code[..])]).unwrap().cheaper_point(0),
+                expected
+            );
         }
     }
 

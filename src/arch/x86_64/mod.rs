@@ -12,6 +12,7 @@ pub mod prologue;
 mod register_copy;
 mod registers;
 pub mod step;
+pub mod stores;
 pub mod syscall;
 mod undo;
 mod xsave;

@@ -44,6 +44,11 @@ pub trait Traps {
     /// Takes all traps out, or puts them back.
     fn set_armed(&mut self, is_armed: bool) -> io::Result<()>;
 
+    /// An error if traps that should be in have gone.
+    fn check(&self) -> io::Result<()> {
+        Ok(())
+    }
+
     /// Sleeps until a ring is filling up or the time is over, and returns what has come.
     fn take(&mut self, timeout: Duration) -> Batch;
 

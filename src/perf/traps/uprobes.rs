@@ -181,6 +181,12 @@ impl Uprobes {
             return Ok(());
         }
 
+        if !self.process.live_threads().contains(&pid) {
+            return Err(io::Error::other(
+                "without its main thread, the parent would lose them too",
+            ));
+        }
+
         let program = empty_program()?;
         let mut links = Vec::new();
         for group in &self.groups {
@@ -217,6 +223,20 @@ impl Traps for Uprobes {
         } else if self.attachments.is_empty() {
             self.groups.sort_by_key(|it| it.kind == TrapKind::Entry);
             self.attachments = self.attach(&self.groups)?;
+        }
+        Ok(())
+    }
+
+    /// The kernel knows the process by one thread, and forgets it when that has exited.
+    fn check(&self) -> io::Result<()> {
+        let is_gone = |it: &Group| {
+            self.process
+                .read_array(it.first_address)
+                .is_some_and(|[byte]| byte != BREAKPOINT)
+        };
+        if !self.attachments.is_empty() && self.groups.iter().any(is_gone) {
+            let why = "its uprobes have gone, as when the main thread exits; a new run will do without them";
+            return Err(io::Error::other(why));
         }
         Ok(())
     }

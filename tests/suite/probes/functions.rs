@@ -97,6 +97,27 @@ fn a_call_that_never_returns_is_counted_and_not_timed() {
 }
 
 #[test]
+fn what_cannot_be_told_is_not_guessed() {
+    if !with_root() {
+        return;
+    }
+    traced(User::Root, "", "with_table");
+
+    let mut scene = Scene::new(User::Root, fixture(CALLS), "loops_and_jumps");
+    let (profile, _) = scene.round("--trace loops_and_jumps");
+    assert_eq!(profile["traces"][0]["exact"], false);
+    assert_eq!(profile["traces"][0]["max_us"], Value::Null);
+
+    let mut scene = Scene::new(User::Root, fixture(CALLS), "computed_tail mixes");
+    let (profile, _) = scene.round("--trace computed_tail");
+    assert!(
+        number(&profile["traces"][0]["max_us"]) < 1.5e6,
+        "{}",
+        profile["traces"]
+    );
+}
+
+#[test]
 fn go_calls_are_paired_though_stacks_move() {
     for (user, flags) in users()
         .into_iter()

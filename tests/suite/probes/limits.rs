@@ -136,6 +136,29 @@ fn a_probe_ends_with_its_program_and_says_so() {
 }
 
 #[test]
+fn uprobes_that_go_with_the_main_thread_are_missed() {
+    if !with_root() {
+        return;
+    }
+    let mut scene = Scene::new(User::Root, fixture(CALLS), "plain leaves");
+    let tool = scene.attach("--trace plain --probe-budget 1");
+    scene.target.nudge();
+    let is_probe = |tid| status_of(tid, "Name") == "probe";
+    let is_over = || !threads_of(tool.pid()).into_iter().any(is_probe);
+
+    // With perf events in place of links, a probe comes back through another thread after a pause.
+    if possible(
+        rstack_tools::sys::kernel::version() >= Some((6, 10)),
+        "Linux 6.10",
+    ) {
+        until("the probe has ended", is_over);
+        assert_has(&notes(&scene.detach(tool)), "its uprobes have gone");
+        let profile = scene.detach(scene.attach("--trace plain"));
+        assert_eq!(profile["probes"][0]["method"], "breakpoints");
+    }
+}
+
+#[test]
 fn a_suspended_rtop_takes_its_traps_out() {
     if !with_root() {
         return;

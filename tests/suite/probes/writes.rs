@@ -28,10 +28,13 @@ fn each_write_has_its_thread_and_its_line() {
 }
 
 #[test]
-fn a_store_that_meets_two_registers_counts_once() {
+fn a_store_that_meets_two_registers_or_has_many_steps_counts_once() {
     for user in users() {
-        let (profile, _) = Scene::new(user, fixture(WRITERS), "").round("--watch *current");
-        assert_eq!(profile["watches"][0]["writes"], 20);
+        for expression in ["*current", "*head"] {
+            let (profile, _) =
+                Scene::new(user, fixture(WRITERS), "").round(&format!("--watch {expression}"));
+            assert_eq!(profile["watches"][0]["writes"], 20, "{expression}");
+        }
     }
 }
 
