@@ -125,7 +125,7 @@ pub fn write_call_graph(
     }
     writeln!(
         out,
-        "\nCallers (<) and callees (>), by total {}; a sampled profile knows no call counts",
+        "\nCallers (<) and callees (>), by total {}; only --trace gives call counts",
         selection.metric_name()
     )?;
 
