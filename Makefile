@@ -64,7 +64,7 @@ bench:
 
 soak:
 	scripts/install-tools test
-	$(CARGO) bench --locked --bench compare -- soak heap-soak
+	$(CARGO) bench --locked --bench compare -- soak heap-soak check-soak
 
 fuzz:
 	scripts/fuzz

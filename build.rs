@@ -3,8 +3,9 @@
 use std::env::{var, var_os};
 use std::process::Command;
 
-const SOURCES: [&str; 3] = [
+const SOURCES: [&str; 4] = [
     "src/heap/agent",
+    "src/heap/check_tables.rs",
     "src/heap/hookable.rs",
     "src/heap/protocol.rs",
 ];

@@ -3,6 +3,7 @@
 
 use crate::arguments::{Arguments, Export};
 use crate::tell;
+use rstack_tools::analysis::locks;
 use rstack_tools::analysis::probes;
 use rstack_tools::export::{self, Format, Selection, annotate};
 use rstack_tools::model::metric::HeapMetric;
@@ -54,6 +55,7 @@ pub fn deliver(
     tell_heap(profile, arguments, default);
     if !writes_default_report(arguments, default) {
         tell_probes(profile);
+        tell_lock_orders(profile);
     }
     if let Some(base) = &base {
         for note in &base.profile.quality.notes {
@@ -140,6 +142,13 @@ fn tell_probes(profile: &Profile) {
         for reason in probes::inexactness(probe) {
             tell(format_args!("{}: {reason}", probe.about.name));
         }
+    }
+}
+
+fn tell_lock_orders(profile: &Profile) {
+    for cycle in profile.lock_check.iter().flat_map(|check| &check.cycles) {
+        let locks = locks::describe_cycle(profile, cycle);
+        tell(format_args!("{locks}; --export text has their stacks"));
     }
 }
 

@@ -5,6 +5,7 @@
 pub mod harness;
 
 mod allocations;
+mod checks;
 mod crash;
 mod dumps;
 mod growth;
@@ -22,7 +23,7 @@ mod soak;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 22] = [
+const PARTS: [(&str, fn(), bool); 24] = [
     ("dumps", dumps::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
@@ -43,8 +44,10 @@ const PARTS: [(&str, fn(), bool); 22] = [
     ("built-in", allocations::built_in_cost, true),
     ("memory", memory::run, true),
     ("leaks", allocations::pause, true),
+    ("checks", checks::cost, true),
     ("soak", soak::run, false),
     ("heap-soak", allocations::soak, false),
+    ("check-soak", checks::soak, false),
 ];
 
 fn main() {

@@ -52,10 +52,9 @@ impl Accounting {
         sites: Sites,
         start: Instant,
     ) -> Accounting {
-        let mut reports = vec![HeapReport::Started(Options {
-            check: options.check && plan.unhooked.is_empty(),
-            ..options
-        })];
+        let check = options.check && plan.unhooked.is_empty();
+        let started = HeapReport::Started(Options { check, ..options }, plan.strays.checks);
+        let mut reports = vec![started];
         reports.extend(plan.notes.iter().cloned().map(HeapReport::Note));
 
         Accounting {
@@ -82,6 +81,9 @@ impl Accounting {
     }
 
     pub fn report_changes(&mut self) {
+        if !self.options.heap {
+            return;
+        }
         let at = self.start.elapsed().as_micros() as u64;
         let changes = self.ledger.take_changes();
         self.reports.push(HeapReport::Changes(at, changes));
@@ -89,7 +91,7 @@ impl Accounting {
 
     /// Takes in the agent's count of the calls that it skipped for lack of stack.
     pub fn update_skipped(&mut self, skipped: Calls) {
-        if self.skipped.is_zero() && !skipped.is_zero() {
+        if self.options.heap && self.skipped.is_zero() && !skipped.is_zero() {
             self.note(format!(
                 "a thread had less than {} KiB of its stack left, so its calls were not tracked, \
                  and count as dropped",
@@ -107,7 +109,7 @@ impl Accounting {
             allocations: allocations.saturating_add(self.skipped.allocations),
             frees: dropped.frees.saturating_add(self.skipped.frees),
         };
-        if missed == self.missed {
+        if missed == self.missed || !self.options.heap {
             return;
         }
 
@@ -127,12 +129,14 @@ impl Accounting {
         self.missed.frees == 0 && (self.missed.allocations == 0 || !self.options.is_exact())
     }
 
-    fn is_checking(&self) -> bool {
+    pub fn is_checking(&self) -> bool {
         self.options.check && self.sees_all_calls && self.missed.is_zero()
     }
 
     pub fn handle(&mut self, call: &HookCall) {
         match call.event {
+            event::EXITING => self.is_exiting = true,
+            _ if !self.options.heap => {}
             event::ALLOCATED => self.allocate(call),
             event::FREED | event::RESIZING => self.free(call),
             event::KEPT => self.keep(call),
@@ -140,12 +144,11 @@ impl Accounting {
             event::MAPPED | event::REMAPPED => self.map(call),
             event::UNMAPPED => self.unmap(call),
             event::STILL_MAPPED => self.map_again(call),
-            event::EXITING => self.is_exiting = true,
             _ => {}
         }
     }
 
-    fn site(&mut self, call: &HookCall) -> Site {
+    pub fn site(&mut self, call: &HookCall) -> Site {
         let stack = self.sites.stack_of(call, &mut self.reports);
         let tid = self.thread_ids.ours(call.tid);
         Site { tid, stack }

@@ -16,21 +16,21 @@ pub fn hook_newborn(
     options: Options,
 ) -> Result<(Child, Hooks)> {
     let pid = newborn.process.pid();
-    set_up(&mut newborn, catalog).map_err(|why| refusal(pid, why.into()))?;
+    set_up(&mut newborn, catalog, options).map_err(|why| refusal(pid, options, why.into()))?;
     let hooks = Hooks::install_with(&newborn.process, catalog, options, Some(pid))
-        .map_err(|why| refusal(pid, why))?;
+        .map_err(|why| refusal(pid, options, why))?;
     Ok((newborn.into_child(), hooks))
 }
 
 /// A static glibc protects the program's data as the loader does its own, once threads and exit
 /// handlers are set up.
-fn set_up(newborn: &mut Newborn, catalog: &Arc<Catalog>) -> Result<(), String> {
+fn set_up(newborn: &mut Newborn, catalog: &Arc<Catalog>, options: Options) -> Result<(), String> {
     let mut space = AddressSpace::new(Arc::clone(&newborn.process), Arc::clone(catalog));
     if !matches!(space.loader(), Ok(None)) {
         return newborn.load_libraries();
     }
 
-    let program = plan::Plan::new(&mut space, false)?.libc;
+    let program = plan::Plan::new(&mut space, options)?.libc;
     let segment = program.module.elf.segment(object::elf::PT_GNU_RELRO);
     segment.ok_or("it is statically linked without RELRO, so attach once it runs")?;
     newborn.run_until_protected(&program)

@@ -1,11 +1,13 @@
 //! Our end of the memory that is shared with the agent. The target can write anything there, so
 //! nothing in it is trusted.
 
+use super::check_tables::{CHECKS, Checks, LOW_BITS};
 use super::hookable::{FUNCTIONS, Family};
 use super::protocol::{
     self, BEGUN, Control, MAX_STACK, PAGE, RECORD_ALIGNMENT, RING, RING_SIZE, Record, WAITING,
     WHOLE,
 };
+use super::words::Words;
 use super::{Options, mappings_or_none};
 use crate::arch::Registers;
 use crate::sys::Tid;
@@ -42,6 +44,8 @@ pub struct HookCall<'a> {
     copied: &'a [AtomicU64],
     /// What we have read of the rest while the hook waited.
     rest: &'a [u8],
+    /// The record, if its hook stands still until we have dealt with it.
+    held: Option<&'a RecordView<'a>>,
 }
 
 impl HookCall<'_> {
@@ -49,6 +53,11 @@ impl HookCall<'_> {
     pub fn family(&self) -> Family {
         let row = FUNCTIONS.get(self.function);
         row.map_or(Family::Malloc, |row| row.family)
+    }
+
+    /// Whether the hook is still standing for the sake of a watchpoint.
+    pub fn is_held(&self) -> bool {
+        self.held.is_some_and(|record| record.state() == WAITING)
     }
 
     pub fn registers(&self) -> Registers {
@@ -96,15 +105,6 @@ pub enum Unfinished {
     Stop,
     /// It skips the record, since there will be no next call.
     Skip,
-}
-
-/// The ring's head, for a thread that does not take from it.
-pub struct Head(Arc<Shared>);
-
-impl Head {
-    pub fn get(&self) -> u64 {
-        self.0.words()[offset_of!(Control, head) / 8].load(Acquire)
-    }
 }
 
 /// The settings for new shared memory that take long to find out. The borrowed thread waits only
@@ -173,6 +173,16 @@ impl Channel {
         for (offset, value) in settings {
             channel.word(offset).store(value, Release);
         }
+        if options.shared_size() > CHECKS {
+            let first_life = fastrand::u64(1..LOW_BITS / 2);
+            let fill = options.perturb.unwrap_or(0).into();
+            channel
+                .word(CHECKS + offset_of!(Checks, lives))
+                .store(first_life, Release);
+            channel
+                .word(CHECKS + offset_of!(Checks, fill))
+                .store(fill, Release);
+        }
         channel.mark_guards(&survey.guards);
         Ok(channel)
     }
@@ -210,8 +220,13 @@ impl Channel {
         self.shared.allocate();
     }
 
-    pub fn head(&self) -> Head {
-        Head(Arc::clone(&self.shared))
+    pub fn words(&self) -> Words {
+        Words(Arc::clone(&self.shared))
+    }
+
+    /// The position up to which the records have been taken.
+    pub fn tail(&self) -> u64 {
+        self.tail
     }
 
     /// Spins until there is a record to take, for at most `patience`. Returns whether there is one.
@@ -307,7 +322,8 @@ impl Channel {
         }
 
         let mut rest_length = 0;
-        if state == WAITING {
+        let is_held = state == WAITING && missing == 0;
+        if state == WAITING && !is_held {
             self.rest.resize(missing.min(MAX_STACK), 0);
             let rest_address = sp.wrapping_add(lengths.stack as u64);
             let length = self.process.read(rest_address, &mut self.rest);
@@ -329,7 +345,11 @@ impl Channel {
             fp: record.field(offset_of!(Record, fp)),
             copied: &record.words[size_of::<Record>() / 8..][..lengths.stack / 8],
             rest: &self.rest[..rest_length],
+            held: is_held.then_some(&record),
         });
+        if is_held {
+            record.release_hook();
+        }
         Some(lengths.record)
     }
 

@@ -20,13 +20,18 @@ pub struct Export {
     pub code: Range<u64>,
     /// Where the process keeps the symbol's value.
     pub value_at: u64,
+    /// The same for an older version of the symbol that has the same value.
+    pub old_value_at: Option<u64>,
     /// It is an IFUNC: the address is that of a function which picks the real one.
     pub is_indirect: bool,
 }
 
 pub fn find(placed: &Placed, name: &str) -> Option<Export> {
     let elf = &placed.module.elf;
-    let (index, symbol) = definition(elf, name)?;
+    let definitions = definitions(elf, name)?;
+    let (&(index, symbol), others) = definitions.split_first()?;
+    let is_same = |(_, other): &&(usize, &Sym64<LE>)| other.st_value == symbol.st_value;
+    let old = others.iter().find(is_same);
     let start = placed.address(Svma(symbol.st_value.get(LE)));
 
     // In an image that was rebuilt from memory, the loader has added the bias already.
@@ -36,25 +41,29 @@ pub fn find(placed: &Placed, name: &str) -> Option<Export> {
     } else {
         placed.address(Svma(table))
     };
-    let value_offset = index * size_of::<Sym64<LE>>() + offset_of!(Sym64<LE>, st_value);
+    let value_at = |index: usize| {
+        let offset = index * size_of::<Sym64<LE>>() + offset_of!(Sym64<LE>, st_value);
+        table.wrapping_add(offset as u64)
+    };
 
     Some(Export {
         placed: placed.clone(),
         code: start..start.saturating_add(symbol.st_size.get(LE)),
-        value_at: table.wrapping_add(value_offset as u64),
+        value_at: value_at(index),
+        old_value_at: old.map(|&(index, _)| value_at(index)),
         is_indirect: symbol.st_type() == elf::STT_GNU_IFUNC,
     })
 }
 
 /// The addresses of an exported symbol as the file states them, wherever the module is loaded.
 pub fn stated_range(elf: &Elf, name: &str) -> Option<Range<u64>> {
-    let (_, symbol) = definition(elf, name)?;
+    let &(_, symbol) = definitions(elf, name)?.first()?;
     let start = symbol.st_value.get(LE);
     Some(start..start.saturating_add(symbol.st_size.get(LE)))
 }
 
-/// The dynamic symbol that defines a name, and its index. Of several versions, it is the default one.
-fn definition<'a>(elf: &'a Elf, name: &str) -> Option<(usize, &'a Sym64<LE>)> {
+/// The dynamic symbols that define a name, with their indexes. The default version comes first.
+fn definitions<'a>(elf: &'a Elf, name: &str) -> Option<Vec<(usize, &'a Sym64<LE>)>> {
     let name = name.as_bytes();
     let symbols = array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB));
     let names = elf.dynamic_table(elf::DT_STRTAB);
@@ -73,7 +82,9 @@ fn definition<'a>(elf: &'a Elf, name: &str) -> Option<(usize, &'a Sym64<LE>)> {
             && string_at(names, symbol.st_name.get(LE).into()) == name;
         is_match.then_some((index, symbol))
     });
-    definitions.min_by_key(|&(index, _)| is_hidden(index))
+    let mut definitions = Vec::from_iter(definitions);
+    definitions.sort_by_key(|&(index, _)| is_hidden(index));
+    Some(definitions)
 }
 
 /// The indexes of the symbols in a name's bucket of `DT_GNU_HASH`. That table has a header, a Bloom

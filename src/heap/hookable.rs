@@ -4,8 +4,9 @@
 //! so it never reads the rows: it uses only [`Role`] and the positions that are derived here at
 //! compile time. The rest reaches it through the table that rtop writes into the target.
 
-use Action::{Allocates, Frees, Protects, Resizes};
-use Family::{Malloc, Mmap, New, NewArray};
+use Action::{Allocates, Frees, Observes, Protects, Resizes};
+use Family::{Lock, Malloc, Mmap, New, NewArray};
+use traits::{DEFERS, FILLS, GIVES_UP, READS, RWLOCK, WIDENS, ZEROES};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hookable {
@@ -17,6 +18,29 @@ pub struct Hookable {
     /// For a `new` that throws, the symbol of the form that does not. A hook calls that one
     /// instead, because no exception can pass through a frame of the agent.
     pub nothrow_form: Option<&'static str>,
+    /// The [`traits`] that it can have.
+    pub traits: u64,
+}
+
+/// What a hook does beside reporting, and what it has to know of a lock's function.
+pub mod traits {
+    /// The table of tails and quarantined blocks is in use, and has to be kept right.
+    pub const IS_CHECKED: u64 = 1;
+    /// The block is uninitialised, so `--perturb` fills it and its tail gets a pattern.
+    pub const FILLS: u64 = 1 << 1;
+    /// The block is zeroed, and so is its tail.
+    pub const ZEROES: u64 = 1 << 2;
+    /// The allocator is asked for more, so that there is a whole tail.
+    pub const WIDENS: u64 = 1 << 3;
+    /// The block gets a tail.
+    pub const HAS_TAILS: u64 = 1 << 4;
+    /// A later `free` does the same, so the block can wait in the quarantine.
+    pub const DEFERS: u64 = 1 << 5;
+    pub const RWLOCK: u64 = 1 << 6;
+    /// It takes an rwlock for reading.
+    pub const READS: u64 = 1 << 7;
+    /// It does not wait for ever, so it can close no deadlock.
+    pub const GIVES_UP: u64 = 1 << 8;
 }
 
 /// The functions that belong together: memory must be freed by the family that allocated it.
@@ -26,6 +50,8 @@ pub enum Family {
     New,
     NewArray,
     Mmap,
+    /// What only the check of locks hooks.
+    Lock,
 }
 
 /// What a function does to the program's memory.
@@ -37,6 +63,8 @@ pub enum Action {
     Resizes,
     /// It can make pages unreadable, which a hook must know before it copies a stack.
     Protects,
+    /// It changes no block or mapping, and a check has to know of it.
+    Observes,
 }
 
 /// How the agent reads a function's arguments and result. Each role has a handler in the agent.
@@ -66,6 +94,15 @@ pub enum Role {
     Mremap,
     Mprotect,
     Madvise,
+    /// It tells the program the whole size of a block, which may then use its tail.
+    Measure,
+    /// The first argument is a lock, which is held if the result is 0.
+    Take,
+    Release,
+    /// The second argument is a mutex, which is lent to a condition variable.
+    Lend,
+    /// It can forbid the time stamp counter.
+    Prctl,
     /// A library may be unloaded, so rtop has to read the stacks that pass through it first.
     Unload,
 }
@@ -88,8 +125,10 @@ pub enum Support {
 pub const FUNCTIONS: &[Hookable] = &[
     extension("mi_wmalloc_small", Allocates, Role::WordsFirst),
     extension("mi_wzalloc_small", Allocates, Role::WordsFirst),
-    row("malloc", Malloc, Allocates, Role::SizeFirst).required(),
-    row("valloc", Malloc, Allocates, Role::SizeFirst),
+    row("malloc", Malloc, Allocates, Role::SizeFirst)
+        .required()
+        .with(PLAIN),
+    row("valloc", Malloc, Allocates, Role::SizeFirst).with(FILLS),
     row("pvalloc", Malloc, Allocates, Role::SizeFirst),
     extension("mallocx", Allocates, Role::SizeFirst),
     extension("je_malloc", Allocates, Role::SizeFirst),
@@ -113,7 +152,9 @@ pub const FUNCTIONS: &[Hookable] = &[
     operator_new("_ZnwmSt11align_val_tRKSt9nothrow_t", New),
     operator_new("_ZnamSt11align_val_tRKSt9nothrow_t", NewArray),
     // The first argument of these is the block to free.
-    row("free", Malloc, Frees, Role::Free).required(),
+    row("free", Malloc, Frees, Role::Free)
+        .required()
+        .with(DEFERS),
     extension("free_sized", Frees, Role::Free),
     extension("free_aligned_sized", Frees, Role::Free),
     extension("dallocx", Frees, Role::Free),
@@ -148,13 +189,15 @@ pub const FUNCTIONS: &[Hookable] = &[
     operator_delete("_ZdlPvSt11align_val_tRKSt9nothrow_t", New),
     operator_delete("_ZdaPvSt11align_val_tRKSt9nothrow_t", NewArray),
     // These have no fast path.
-    row("realloc", Malloc, Resizes, Role::Realloc).required(),
-    row("calloc", Malloc, Allocates, Role::Product),
+    row("realloc", Malloc, Resizes, Role::Realloc)
+        .required()
+        .with(PLAIN),
+    row("calloc", Malloc, Allocates, Role::Product).with(ZEROES | WIDENS),
     row("reallocarray", Malloc, Resizes, Role::ReallocArray),
     extension("rallocx", Resizes, Role::Realloc),
-    row("memalign", Malloc, Allocates, Role::SizeSecond),
-    row("aligned_alloc", Malloc, Allocates, Role::SizeSecond),
-    row("posix_memalign", Malloc, Allocates, Role::PosixMemalign),
+    row("memalign", Malloc, Allocates, Role::SizeSecond).with(PLAIN),
+    row("aligned_alloc", Malloc, Allocates, Role::SizeSecond).with(PLAIN),
+    row("posix_memalign", Malloc, Allocates, Role::PosixMemalign).with(PLAIN),
     extension("je_realloc", Resizes, Role::Realloc),
     extension("je_rallocx", Resizes, Role::Realloc),
     extension("_rjem_realloc", Resizes, Role::Realloc),
@@ -187,7 +230,34 @@ pub const FUNCTIONS: &[Hookable] = &[
     row("mprotect", Mmap, Protects, Role::Mprotect),
     row("madvise", Mmap, Protects, Role::Madvise),
     row("dlclose", Mmap, Protects, Role::Unload),
+    row("malloc_usable_size", Malloc, Observes, Role::Measure),
+    lock("pthread_mutex_lock", Role::Take),
+    lock("pthread_mutex_trylock", Role::Take).with(GIVES_UP),
+    lock("pthread_mutex_timedlock", Role::Take).with(GIVES_UP),
+    lock("pthread_mutex_clocklock", Role::Take).with(GIVES_UP),
+    lock("pthread_mutex_unlock", Role::Release),
+    lock("pthread_cond_wait", Role::Lend),
+    lock("pthread_cond_timedwait", Role::Lend),
+    lock("pthread_cond_clockwait", Role::Lend),
+    lock("pthread_rwlock_wrlock", Role::Take).with(RWLOCK),
+    lock("pthread_rwlock_trywrlock", Role::Take).with(RWLOCK | GIVES_UP),
+    lock("pthread_rwlock_timedwrlock", Role::Take).with(RWLOCK | GIVES_UP),
+    lock("pthread_rwlock_clockwrlock", Role::Take).with(RWLOCK | GIVES_UP),
+    lock("pthread_rwlock_rdlock", Role::Take).with(RWLOCK | READS),
+    lock("pthread_rwlock_tryrdlock", Role::Take).with(RWLOCK | READS | GIVES_UP),
+    lock("pthread_rwlock_timedrdlock", Role::Take).with(RWLOCK | READS | GIVES_UP),
+    lock("pthread_rwlock_clockrdlock", Role::Take).with(RWLOCK | READS | GIVES_UP),
+    lock("pthread_rwlock_unlock", Role::Release).with(RWLOCK),
+    lock("mtx_lock", Role::Take),
+    lock("mtx_trylock", Role::Take).with(GIVES_UP),
+    lock("mtx_timedlock", Role::Take).with(GIVES_UP),
+    lock("mtx_unlock", Role::Release),
+    lock("cnd_wait", Role::Lend),
+    lock("cnd_timedwait", Role::Lend),
+    lock("prctl", Role::Prctl),
 ];
+
+const PLAIN: u64 = FILLS | WIDENS;
 
 /// The room for a symbol in the agent's table, with its terminator.
 pub const SYMBOL_SIZE: usize = 48;
@@ -202,6 +272,7 @@ pub const MALLOC: usize = position_of("malloc");
 pub const FREE: usize = position_of("free");
 pub const REALLOC: usize = position_of("realloc");
 pub const CALLOC: usize = position_of("calloc");
+pub const USABLE_SIZE: usize = position_of("malloc_usable_size");
 
 impl Hookable {
     /// Whether it is a form of C++'s `new` or `delete`.
@@ -237,6 +308,11 @@ impl Hookable {
         self
     }
 
+    const fn with(mut self, traits: u64) -> Hookable {
+        self.traits = traits;
+        self
+    }
+
     const fn throws_unlike(mut self, nothrow_form: &'static str) -> Hookable {
         self.nothrow_form = Some(nothrow_form);
         self
@@ -250,6 +326,7 @@ impl Family {
             New => "new",
             NewArray => "new[]",
             Mmap => "mmap",
+            Lock => "lock",
         }
     }
 
@@ -259,6 +336,7 @@ impl Family {
             New => "delete",
             NewArray => "delete[]",
             Mmap => "munmap",
+            Lock => "unlock",
         }
     }
 }
@@ -272,7 +350,9 @@ impl Role {
         match self {
             Role::Text | Role::Unload => 0,
             Role::SizeFirst | Role::WordsFirst | Role::Free | Role::Intent => 1,
+            Role::Measure | Role::Take | Role::Release => 1,
             Role::SizeSecond | Role::Product | Role::Realloc | Role::Munmap => 2,
+            Role::Lend | Role::Prctl => 2,
             Role::PosixMemalign | Role::ReallocArray | Role::Mprotect | Role::Madvise => 3,
             Role::Mremap => 3,
             Role::Mmap => 4,
@@ -293,6 +373,7 @@ const fn row(symbol: &'static str, family: Family, action: Action, role: Role) -
         role,
         support: Support::Optional,
         nothrow_form: None,
+        traits: 0,
     }
 }
 
@@ -303,11 +384,15 @@ const fn extension(symbol: &'static str, action: Action, role: Role) -> Hookable
 }
 
 const fn operator_new(symbol: &'static str, family: Family) -> Hookable {
-    row(symbol, family, Allocates, Role::SizeFirst)
+    row(symbol, family, Allocates, Role::SizeFirst).with(FILLS)
 }
 
 const fn operator_delete(symbol: &'static str, family: Family) -> Hookable {
-    row(symbol, family, Frees, Role::Free)
+    row(symbol, family, Frees, Role::Free).with(DEFERS)
+}
+
+const fn lock(symbol: &'static str, role: Role) -> Hookable {
+    row(symbol, Lock, Observes, role)
 }
 
 const fn count_of(role: Role) -> usize {

@@ -3,11 +3,12 @@
 
 use super::built_in::{self, Layout};
 use super::channel::{Calls, Channel, Survey};
+use super::check_tables::quarantine;
 use super::plan::Plan;
-use super::protocol::{SHARED_SIZE, SWITCH, Switch, TABLE};
+use super::protocol::{SWITCH, Switch, TABLE};
 use super::region::{Command, IN_USE, Outcome, Region};
 use super::sharing::{self, Sharing};
-use super::{Options, refusal, syscalls, table};
+use super::{Options, at_rest, refusal, syscalls, table};
 use crate::inject::{self, BorrowedThread, Error, Gadgets, Requirements};
 use crate::module::{AddressSpace, Catalog};
 use crate::sys::{self, Tid};
@@ -55,15 +56,13 @@ fn new_ticket() -> u64 {
 
 /// Refuses a process that is short of address space. What we map counts against the program's
 /// limit, and must not be what makes its own allocations fail.
-fn check_address_space(process: &Process) -> Result<(), String> {
-    const LEAST_SPARE: u64 = 10 * SHARED_SIZE as u64;
-
+fn check_address_space(process: &Process, size: usize) -> Result<(), String> {
     match process.spare_address_space() {
-        Some(spare) if spare < LEAST_SPARE => Err(format!(
+        Some(spare) if spare < 10 * size as u64 => Err(format!(
             "its limit on address space (RLIMIT_AS) leaves it {} MiB, of which tracking would \
              take {} (--force goes ahead)",
             spare >> 20,
-            SHARED_SIZE >> 20
+            size >> 20
         )),
         _ => Ok(()),
     }
@@ -84,7 +83,7 @@ impl Hooks {
         options: Options,
     ) -> crate::Result<Hooks> {
         Hooks::install_with(process, catalog, options, None)
-            .map_err(|why| refusal(process.pid(), why))
+            .map_err(|why| refusal(process.pid(), options, why))
     }
 
     /// `newborn` is a main thread that the caller has stopped before the program's first code. It
@@ -96,9 +95,9 @@ impl Hooks {
         mut newborn: Option<Tid>,
     ) -> Result<Hooks, Error> {
         let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
-        let plan = Plan::new(&mut space, options.check)?;
+        let plan = Plan::new(&mut space, options)?;
         if !options.force {
-            check_address_space(process)?;
+            check_address_space(process, options.shared_size())?;
         }
         inject::check_process(process, options.force)?;
 
@@ -157,6 +156,12 @@ impl Hooks {
         })
     }
 
+    /// Whether a call of a lock has gone unseen for the same reason.
+    pub(super) fn has_skipped_locks(&self) -> bool {
+        let offset = SWITCH + offset_of!(Switch, skipped_locks);
+        self.are_in_place() && self.region.word(offset).is_some_and(|count| count != 0)
+    }
+
     /// Whether the agent's latest installation is still ours. This is false once the process has
     /// exited or called `exec`, or another rtop has taken over. [`Hooks::remove`] does not change
     /// it.
@@ -165,13 +170,14 @@ impl Hooks {
     }
 
     /// Has the agent unmap the shared memory, and restore every GOT entry, symbol and instruction that leads to
-    /// a hook. Returns what the user should know, if that did not go well.
-    pub(super) fn remove(&mut self) -> Option<String> {
+    /// a hook. Returns what the user should know, if that did not go well. With `drains`, it frees the
+    /// quarantine too if that is safe.
+    pub(super) fn remove(&mut self, drains: bool) -> Option<String> {
         self.channel.stop_listening();
 
         let mut result = Ok(Outcome::TryAgain);
         for () in attempts() {
-            result = self.try_to_remove();
+            result = self.try_to_remove(drains);
             if !matches!(result, Ok(Outcome::TryAgain | Outcome::StillMapped)) {
                 break;
             }
@@ -187,7 +193,7 @@ impl Hooks {
             Ok(Outcome::StillMapped) => Some(format!(
                 "the heap hooks are out, but {} MiB of address space stay mapped, since a thread \
                  is still inside one",
-                SHARED_SIZE >> 20
+                self.options.shared_size() >> 20
             )),
             Ok(Outcome::TryAgain) => {
                 Some(format!("{stay}: it was loading libraries at every attempt"))
@@ -196,17 +202,22 @@ impl Hooks {
         }
     }
 
-    fn try_to_remove(&self) -> Result<Outcome, Error> {
+    fn try_to_remove(&self, drains: bool) -> Result<Outcome, Error> {
         let ticket = new_ticket();
         let session = self.ticket;
         let region = self.region.clone();
+        let glibc =
+            (drains && self.plan.allocator_library.is_none()).then(|| self.plan.libc.clone());
+        let mut space = AddressSpace::new(Arc::clone(self.process()), Arc::clone(&self.catalog));
 
         // The program may have called `exec` since we came. Its filters are looked at anew, too.
         let work = move |thread: &BorrowedThread| {
             if region.session() != Some(session) {
                 return Err(Error::Gone);
             }
-            region.send(thread, Command::Remove, ticket)?;
+            let drains =
+                (glibc.as_ref()).is_some_and(|it| at_rest::may_free(thread, it, &mut space));
+            region.send(thread, Command::Remove { drains }, ticket)?;
             Ok(thread.tid())
         };
         let requirements = self.requirements.clone();
@@ -231,7 +242,7 @@ impl Installer<'_> {
             return Err(IN_USE.into());
         }
 
-        let survey = Survey::of(process);
+        let (survey, size) = (Survey::of(process), self.options.shared_size());
         let new_channel = |shared| Channel::new(process, shared, self.options, &survey, ticket);
 
         // We make a System V segment ourselves, before the agent runs. The agent makes the other
@@ -240,7 +251,7 @@ impl Installer<'_> {
         let mut channel = None;
         let mut segment = 0;
         if self.sharing == Sharing::Segment {
-            let (shared, id) = sharing::new_segment(process)?;
+            let (shared, id) = sharing::new_segment(process, size)?;
             channel = Some(new_channel(shared)?);
             segment = id as u64;
         }
@@ -254,8 +265,8 @@ impl Installer<'_> {
 
         let outcome = region.await_outcome(tid, ticket, |descriptor| {
             let shared = match self.sharing {
-                Sharing::Memfd => sharing::take_memfd(process, descriptor)?,
-                _ => sharing::take_anonymous(process, &region.shared_addresses(), ticket)?,
+                Sharing::Memfd => sharing::take_memfd(process, descriptor, size)?,
+                _ => sharing::take_anonymous(process, &region.shared_addresses(), size, ticket)?,
             };
             channel = Some(new_channel(shared)?);
             Ok(())
@@ -281,10 +292,16 @@ impl Installer<'_> {
         newborn: Option<Tid>,
     ) -> Result<(Tid, Region), Error> {
         let layout = self.lay_out(earlier.as_ref())?;
-        let table = table::build(&self.plan, self.process, earlier.as_ref(), layout.as_ref())?;
+        let table = table::build(
+            &self.plan,
+            self.options,
+            self.process,
+            earlier.as_ref(),
+            layout.as_ref(),
+        )?;
         let mut requirements = self.requirements.clone();
         let place = layout.as_ref().map(|it| it.start);
-        requirements.calls = syscalls::of_install(&self.plan, self.sharing, place);
+        requirements.calls = syscalls::of_install(&self.plan, self.options, self.sharing, place);
         if let Some(region) = &earlier {
             requirements.avoided.push(region.addresses());
         }
@@ -331,6 +348,9 @@ impl Installer<'_> {
         } = self;
         channel.note_guards();
         channel.allocate_memory();
+        if plan.strays.checks.after_free {
+            channel.words().set_quarantine(quarantine::OPEN);
+        }
 
         requirements.avoided.push(region.addresses());
         requirements.calls = syscalls::of_remove(&plan);

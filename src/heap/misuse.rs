@@ -7,7 +7,7 @@ use super::hookable::Family;
 use super::ledger::{Block, Ledger};
 use super::sites::Caller;
 use super::{Site, exports};
-use crate::model::heap::{Misuse, MisuseKind};
+use crate::model::misuse::{Misuse, MisuseKind};
 use crate::module::{Module, ModuleCache};
 use crate::sys::Tid;
 use object::elf::{DT_STRSZ, DT_STRTAB};
@@ -16,7 +16,7 @@ use std::ops::Range;
 
 /// At least this many of the latest frees are remembered, and at most twice as many.
 const REMEMBERED: usize = 1_000_000;
-const MAX_REPORTS: usize = 100;
+pub const MAX_REPORTS: usize = 100;
 
 /// The symbol of every form of `new` and `delete` starts with one of these.
 const OPERATOR_STEMS: [&str; 4] = ["_ZdlPv", "_ZdaPv", "_Znwm", "_Znam"];
@@ -24,11 +24,11 @@ const OPERATOR_STEMS: [&str; 4] = ["_ZdlPv", "_ZdaPv", "_Znwm", "_Znam"];
 const PLAIN_OPERATORS: [&str; 2] = ["_Znwm", "_ZdlPv"];
 
 #[derive(Clone, Copy)]
-struct Freed {
+pub struct Freed {
     /// `None` for a block from before the attach.
-    block: Option<Block>,
+    pub block: Option<Block>,
     /// `None` unless frees are checked, since they have no stacks then.
-    site: Option<Site>,
+    pub site: Option<Site>,
 }
 
 /// The latest free of each address that has not been allocated since. The oldest are forgotten, a
@@ -53,7 +53,7 @@ impl RecentFrees {
         self.older.remove(address);
     }
 
-    fn get(&self, address: u64) -> Option<&Freed> {
+    pub fn get(&self, address: u64) -> Option<&Freed> {
         self.newer.get(address).or_else(|| self.older.get(address))
     }
 
@@ -160,7 +160,8 @@ fn find_misuse(free: Free, ledger: &Ledger, recent: &RecentFrees) -> Option<Misu
         size: block.map(|block| block.size),
         allocated: block.map(|block| ledger.site(block.site)),
         first_free,
-        free: free.site,
+        free: Some(free.site),
+        writer: None,
     };
 
     let block = if let Some(block) = ledger.blocks.get(free.address) {

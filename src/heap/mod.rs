@@ -1,4 +1,4 @@
-//! Tracking a live process's allocations. docs/injection.md says what that does to the process.
+//! Tracking a live process's allocations and locks. docs/injection.md says what that does to the process.
 //!
 //! An *agent* is copied into the target, where it hooks the allocator and writes records, with the
 //! raw stack, to a ring in shared memory. Here they are unwound and entered in a ledger of live
@@ -6,23 +6,26 @@
 //!
 //! | Step | Modules |
 //! |---|---|
-//! | What both sides agree on | `hookable`, `protocol` |
-//! | Deciding what to hook | `plan`, `exports`, `built_in`, `unhooked`, `table` |
-//! | Putting the hooks in and taking them out | `hooks`, `birth`, `image`, `region`, `sharing`, `syscalls` |
-//! | Reading the records | `tracker`, `channel`, `sites`, `stack_trie` |
-//! | Keeping count, and finding faults | `accounting`, `ledger`, `misuse`, `leaks` |
+//! | What both sides agree on | `hookable`, `protocol`, `check_tables` |
+//! | Deciding what to hook | `plan`, `exports`, `built_in`, `unhooked`, `stray_plan`, `table` |
+//! | Putting the hooks in and taking them out | `hooks`, `at_rest`, `birth`, `image`, `region`, `sharing`, `syscalls` |
+//! | Reading the records | `tracker`, `channel`, `words`, `sites`, `stack_trie` |
+//! | Keeping count, and finding faults | `accounting`, `ledger`, `misuse`, `leaks`, `strays`, `locks` |
 
 mod accounting;
+mod at_rest;
 mod birth;
 mod built_in;
 mod by_address;
 mod channel;
+pub mod check_tables;
 mod exports;
 pub mod hookable;
 mod hooks;
 mod image;
 mod leaks;
 mod ledger;
+mod locks;
 mod misuse;
 mod plan;
 pub mod protocol;
@@ -30,16 +33,21 @@ mod region;
 mod sharing;
 mod sites;
 mod stack_trie;
+mod stray_plan;
+mod strays;
 mod syscalls;
 mod table;
 mod tracker;
 mod unhooked;
+mod words;
 
 pub use birth::hook_newborn;
 pub use hooks::Hooks;
+pub use locks::{LockEdge, LockName, LockReport};
 pub use tracker::track;
 
-use crate::model::heap::{Amounts, Misuse};
+use crate::model::heap::Amounts;
+use crate::model::misuse::{Misuse, StrayChecks};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::maps::Mapping;
@@ -50,12 +58,18 @@ pub const DEFAULT_INTERVAL: u64 = 512 << 10;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
+    /// The allocator is hooked. Without that, only `locks` and `force` count.
+    pub heap: bool,
     /// The mean number of bytes between samples. With 1, every allocation is tracked.
     pub interval: u64,
     /// Scan for leaks at the end.
     pub leaks: bool,
-    /// Check for double frees and mismatched frees.
+    /// Check for double frees, mismatched frees and stray writes.
     pub check: bool,
+    /// Fill freed blocks with this byte, and new ones with its complement.
+    pub perturb: Option<u8>,
+    /// Check the order of locks, and count and time their holds.
+    pub locks: bool,
     /// Go ahead under a seccomp filter that cannot be read, and at the price of a timeout that
     /// starts over, of a descriptor that is taken for a moment, or of scarce address space.
     pub force: bool,
@@ -63,7 +77,18 @@ pub struct Options {
 
 impl Options {
     fn is_exact(&self) -> bool {
-        self.interval == 1
+        self.heap && self.interval == 1
+    }
+
+    /// The size of the memory that is shared with the process.
+    fn shared_size(&self) -> usize {
+        if self.check || self.perturb.is_some() {
+            check_tables::STRAYS_END
+        } else if self.locks {
+            check_tables::LOCKS_END
+        } else {
+            protocol::SHARED_SIZE
+        }
     }
 }
 
@@ -79,13 +104,14 @@ pub struct Site {
 /// What the tracker tells the rest of the program.
 pub enum HeapReport {
     /// Tracking has begun. Stacks are numbered anew, and no block is live.
-    Started(Options),
+    Started(Options, StrayChecks),
     /// The stack with the next number.
     Stack(Stack),
     /// What has happened since the last such report, up to this many microseconds into the run.
     Changes(u64, Vec<(Site, Amounts)>),
     Leaks(Vec<leaks::LostBlocks>),
     Misuse(Misuse<Site>),
+    Locks(LockReport),
     /// So many more calls have gone unseen.
     Dropped {
         allocations: u64,
@@ -95,15 +121,21 @@ pub enum HeapReport {
     Stopped,
 }
 
-fn refusal(pid: Tid, why: inject::Error) -> Error {
+fn refusal(pid: Tid, options: Options, why: inject::Error) -> Error {
+    let job = match (options.heap, options.locks) {
+        (true, true) => "track the heap and check the locks",
+        (true, false) => "track the heap",
+        (false, _) => "check the locks",
+    };
     let advice = match why {
         inject::Error::ThreadLost(_) => "",
+        _ if !options.heap => "; without injection, rtop still shows contention and deadlocks",
         _ => {
             "; without injection, `rstack --memory` shows what the memory is, and `-e page-faults` where it is first touched"
         }
     };
     Error::Other(format!(
-        "cannot track the heap of process {pid}: {}{advice}",
+        "cannot {job} of process {pid}: {}{advice}",
         text::printable(&why.to_string())
     ))
 }

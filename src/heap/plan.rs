@@ -5,9 +5,10 @@
 
 use super::built_in::{BuiltIn, Scope};
 use super::exports::{self, Export};
-use super::hookable::{FUNCTIONS, Hookable, Role, Support};
-use super::read_word;
+use super::hookable::{FUNCTIONS, Family, Hookable, Role, Support, USABLE_SIZE};
+use super::stray_plan::StrayPlan;
 use super::unhooked::{self, Unhooked};
+use super::{Options, read_word};
 use crate::elf::Svma;
 use crate::module::{AddressSpace, Libc, Placed};
 use crate::{sys, text};
@@ -51,6 +52,7 @@ pub struct Plan {
     pub modules: Vec<Placed>,
     pub dl_iterate_phdr: Option<Range<u64>>,
     pub cxa_atexit: u64,
+    pub strays: StrayPlan,
     /// Every `new` and `delete` has a hook that tells its family.
     pub has_plain_new: bool,
     pub unhooked: Vec<Unhooked>,
@@ -59,13 +61,21 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// With `wants_intents`, a C++ runtime's operators are hooked too, so that the family of each
-    /// block is known. An error says why the process cannot be tracked.
-    pub fn new(space: &mut AddressSpace, wants_intents: bool) -> Result<Plan, String> {
+    /// An error says why the process cannot be hooked as the options ask.
+    pub fn new(space: &mut AddressSpace, options: Options) -> Result<Plan, String> {
         let mut plan = match space.loader().map_err(|error| sys::reason(&error))? {
-            Some(loader) => Plan::of_dynamic(space, loader, wants_intents)?,
+            Some(loader) => Plan::of_dynamic(space, loader, options)?,
+            None if options.locks => {
+                return Err(
+                    "it is statically linked, so its calls of locks pass no GOT entry".into(),
+                );
+            }
             None => Plan::of_static(space.program().ok_or("its program cannot be found")?)?,
         };
+        if !options.heap {
+            plan.notes.clear();
+            return Ok(plan);
+        }
 
         if let Some(built_in) = &plan.built_in {
             plan.unhooked.extend(built_in.unhooked.iter().cloned());
@@ -79,21 +89,44 @@ impl Plan {
                 "the program asks mimalloc for small blocks in whole words, and they count so";
             plan.notes.push(note.into());
         }
-        if wants_intents && plan.built_in.is_some() {
+        if options.check && plan.built_in.is_some() {
             let note = "with a built-in allocator, frees are not checked for mismatches";
             plan.notes.push(note.into());
         }
-        if wants_intents && !plan.unhooked.is_empty() {
+        if options.check && !plan.unhooked.is_empty() {
             let note = "frees are not checked, since a block without a hook would look freed twice";
             plan.notes.push(note.into());
         }
+        plan.add_strays(options)?;
         Ok(plan)
+    }
+
+    fn add_strays(&mut self, options: Options) -> Result<(), String> {
+        let allocator = self.allocator_library.as_ref().unwrap_or(&self.libc);
+        let measure = self.hooks[USABLE_SIZE].as_mut();
+        let measure = measure.filter(|hook| hook.export.placed == *allocator);
+
+        let obstacle = if self.built_in.is_some() {
+            Some("the allocator is built into the program")
+        } else if !self.unhooked.is_empty() {
+            Some("some of the allocator's functions have no hook")
+        } else if measure.is_none() {
+            Some("the allocator has no malloc_usable_size")
+        } else {
+            None
+        };
+        let library = self.allocator_library.as_ref();
+        self.strays = StrayPlan::new(options, obstacle, library, &self.modules, &mut self.notes)?;
+        if let Some(measure) = measure {
+            measure.is_wanted = self.strays.checks.overflow;
+        }
+        Ok(())
     }
 
     fn of_dynamic(
         space: &mut AddressSpace,
         loader: Placed,
-        wants_intents: bool,
+        options: Options,
     ) -> Result<Plan, String> {
         let modules = modules_in_lookup_order(space, &loader).ok_or(NOT_GLIBC)?;
         let resolve = |symbol: &str| {
@@ -110,10 +143,14 @@ impl Plan {
         } else {
             Scope::Prefixed
         };
-        let built_in = BuiltIn::find(program, scope)?;
+        let built_in = options.heap.then(|| BuiltIn::find(program, scope));
+        let built_in = built_in.transpose()?.flatten();
 
         // The calls of a function that the program has pass no slot, or pass its detour after that.
         let mut exports: Vec<_> = FUNCTIONS.iter().map(|row| resolve(row.symbol)).collect();
+        if options.locks {
+            check_locks_are_glibcs(&exports, &libc)?;
+        }
         if built_in.is_some() {
             exports
                 .iter_mut()
@@ -123,12 +160,13 @@ impl Plan {
         let policy = Policy {
             allocator: &allocator,
             libc: &libc,
-            wants_intents: wants_intents && custom_new.is_none() && built_in.is_none(),
+            options,
+            wants_intents: options.check && custom_new.is_none() && built_in.is_none(),
         };
         let hooks: Vec<_> = (FUNCTIONS.iter().zip(exports))
             .map(|(function, export)| policy.hook(function, export?))
             .collect();
-        if built_in.is_none() || !is_built_in {
+        if options.heap && (built_in.is_none() || !is_built_in) {
             check_required(&hooks, &allocator)?;
         }
 
@@ -143,6 +181,7 @@ impl Plan {
             unhooked: unhooked::imported(&modules, replacement.as_ref(), &hooked),
             dl_iterate_phdr: Some(in_libc("dl_iterate_phdr")?.code),
             cxa_atexit: in_libc("__cxa_atexit")?.code.start,
+            strays: StrayPlan::default(),
             has_plain_new: custom_new.is_none(),
             allocator_library: replacement.filter(|_| !is_built_in),
             loader: Some(loader),
@@ -174,6 +213,7 @@ impl Plan {
             modules: vec![program.clone()],
             dl_iterate_phdr: None,
             cxa_atexit: program.address(Svma(cxa_atexit.start)),
+            strays: StrayPlan::default(),
             has_plain_new: false,
             unhooked: Vec::new(),
             notes: Vec::new(),
@@ -215,6 +255,8 @@ impl Plan {
 struct Policy<'a> {
     allocator: &'a Placed,
     libc: &'a Placed,
+    options: Options,
+    /// A C++ runtime's operators are hooked too, so that the family of each block is known.
     wants_intents: bool,
 }
 
@@ -232,7 +274,13 @@ impl Policy<'_> {
             is_wanted: true,
             export,
         };
-        if function.is_operator() && !is_in_allocator {
+        if function.family == Family::Lock {
+            hook.is_wanted = self.options.locks;
+            // A library's own `mtx_lock` is built on pthread's.
+            return is_glibc(&hook.export.placed, self.libc).then_some(hook);
+        } else if function.role == Role::Measure {
+            hook.is_wanted = false;
+        } else if function.is_operator() && !is_in_allocator {
             hook.role = Role::Intent;
             hook.is_wanted = self.wants_intents;
         } else if let Some(symbol) = function.nothrow_form {
@@ -244,8 +292,32 @@ impl Policy<'_> {
         } else if function.support == Support::Extension {
             hook.is_wanted = is_in_allocator && self.allocator != self.libc;
         }
+
+        // The hooks of locks copy stacks too, and so have to know of guard pages.
+        hook.is_wanted &= self.options.heap || function.family == Family::Mmap;
         Some(hook)
     }
+}
+
+fn is_glibc(placed: &Placed, libc: &Placed) -> bool {
+    placed == libc || file_name(placed).starts_with("libpthread")
+}
+
+/// The hooks read and write the fields of glibc's locks.
+fn check_locks_are_glibcs(exports: &[Option<Export>], libc: &Placed) -> Result<(), String> {
+    for (function, export) in FUNCTIONS.iter().zip(exports) {
+        if let Some(Export { placed, .. }) = export
+            && function.symbol.starts_with("pthread_")
+            && !is_glibc(placed, libc)
+        {
+            return Err(format!(
+                "{} replaces its {}",
+                file_name(placed),
+                function.symbol
+            ));
+        }
+    }
+    Ok(())
 }
 
 /// The loader's own list, in which the program comes first. `None` if the loader is not glibc's.

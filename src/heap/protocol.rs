@@ -6,7 +6,8 @@
 //!   [`SWITCH`] on the state that reads as zeros in a forked child. A call that is not sampled
 //!   touches nothing else.
 //! - The *shared* memory is a mapping of its own, which is there only while the heap is tracked. It
-//!   holds a [`Control`] block, some tables, and the ring of [`Record`]s.
+//!   holds a [`Control`] block, some tables, and the ring of [`Record`]s. For some checks it is
+//!   longer, and has [their tables](super::check_tables) too.
 
 use super::hookable::{FUNCTIONS, SYMBOL_SIZE};
 use core::sync::atomic::AtomicU64;
@@ -18,7 +19,7 @@ pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 pub const SHORT_SPREAD: u32 = 0x9e37_79b1;
 
 // Offsets in the region.
-pub const CODE_SIZE: usize = 64 << 10;
+pub const CODE_SIZE: usize = 80 << 10;
 /// The distance from one hook to the next.
 pub const HOOK_SIZE: usize = 128;
 /// A hook's jump to the real function has free room after it, up to this offset. rtop may put the start
@@ -27,7 +28,7 @@ pub const HOOK_EXIT_END: usize = 116;
 /// The room among the code that rtop fills with the detours of a built-in allocator.
 pub const DETOURS_SIZE: usize = 8 << 10;
 pub const TABLE: usize = CODE_SIZE;
-pub const SWITCH: usize = TABLE + 5 * PAGE;
+pub const SWITCH: usize = TABLE + 6 * PAGE;
 /// A [`Slot`] for each thread, by a hash of its thread pointer. Two threads may share one.
 pub const SLOTS: usize = SWITCH + PAGE;
 pub const SLOT_BITS: u32 = 12;
@@ -90,6 +91,17 @@ pub mod event {
     pub const STILL_MAPPED: u8 = 10;
     /// The process is exiting, and waits for rtop to let go.
     pub const EXITING: u8 = 9;
+    /// The address and the size are a `Damage` of a block's tail. The block is about to be freed.
+    pub const OVERFLOWED: u8 = 11;
+    /// They are a `Damage` of a block that is leaving the quarantine.
+    pub const WRITTEN: u8 = 12;
+    /// The thread holds this lock, and a `TAKEN` follows. The address has the lock's marks, and the
+    /// size is its life.
+    pub const HOLDING: u8 = 13;
+    /// The thread has taken this lock. Above its life, the size has the number of `HOLDING` records.
+    pub const TAKEN: u8 = 14;
+    /// The thread is releasing a lock that it was not seen to take.
+    pub const RELEASING: u8 = 15;
 }
 
 /// What a borrowed thread is sent to do. Each command comes with a *ticket*, a random number by
@@ -100,6 +112,8 @@ pub mod command {
     /// reports the process's exit.
     pub const INSTALL_AT_BIRTH: u64 = 2;
     pub const REMOVE: u64 = 3;
+    /// Frees what is left in the quarantine too. The thread must be outside the allocator.
+    pub const REMOVE_AND_DRAIN: u64 = 4;
 }
 
 /// How the agent comes by the shared memory.
@@ -123,10 +137,14 @@ pub struct Function {
     pub callee: AtomicU64,
     /// The address of its `st_value` in the defining module's symbol table.
     pub symbol: AtomicU64,
+    /// The same for an older version of the symbol that is the same function, or 0.
+    pub old_symbol: AtomicU64,
     /// The bias of that module.
     pub bias: AtomicU64,
     /// A [`Role`](super::hookable::Role).
     pub role: AtomicU64,
+    /// The [`traits`](super::hookable::traits) that hold in this run.
+    pub traits: AtomicU64,
     /// 0 if the function is to be left without a hook.
     pub is_wanted: AtomicU64,
     /// What a call adds to [`Switch::skipped_allocations`] if its thread has too little stack left
@@ -134,6 +152,8 @@ pub struct Function {
     pub allocates: AtomicU64,
     /// What such a call adds to [`Switch::skipped_frees`]: 1 or 0.
     pub frees: AtomicU64,
+    /// What such a call adds to [`Switch::skipped_locks`]: 1 or 0.
+    pub locks: AtomicU64,
     /// In a built-in allocator: the instruction that a jump replaces, or 0. The next two are the five
     /// bytes that it starts with, and those of the jump.
     pub site: AtomicU64,
@@ -158,6 +178,12 @@ pub struct Table {
     /// The pages of code that have the sites. The size is 0 if there are none.
     pub code_start: AtomicU64,
     pub code_size: AtomicU64,
+    /// The size of the shared memory that the next installation maps.
+    pub shared_size: AtomicU64,
+    /// 1 if the hooks should read the time stamp counter, provided that the program allows it.
+    pub wants_clock: AtomicU64,
+    /// The address of `__errno_location`, or 0.
+    pub errno_location: AtomicU64,
 
     // rtop writes the fields above, and `answer`. The agent writes the others.
     /// The ticket of the command that installed the hooks.
@@ -187,11 +213,15 @@ pub struct Switch {
     pub commands_ended: AtomicU64,
     /// The address of the shared memory, or 0.
     pub shared: AtomicU64,
+    pub shared_size: AtomicU64,
+    /// 1 while the hooks may read the time stamp counter.
+    pub has_clock: AtomicU64,
     /// A copy of [`Control::is_exact`].
     pub is_exact: AtomicU64,
     /// Calls of threads that had less than [`STACK_RESERVE`] left.
     pub skipped_allocations: CacheLine,
     pub skipped_frees: CacheLine,
+    pub skipped_locks: CacheLine,
 }
 
 /// A word that is written often, alone in its cache line.
@@ -231,6 +261,17 @@ pub struct Control {
     pub pulse: CacheLine,
     pub dropped_allocations: CacheLine,
     pub dropped_frees: CacheLine,
+    /// The next hook whose record has this [`hold_key`] stands still until rtop has read it, so
+    /// that rtop can set a watchpoint on its block. That hook clears the word.
+    pub hold: CacheLine,
+    /// So does a hook that finds damage in this block, so that it is not yet used again.
+    pub watched: CacheLine,
+}
+
+/// The depth of a stack is a cheap sign of the place that has made a record.
+#[inline(always)]
+pub fn hold_key(event: u8, stack_bytes: u64) -> u64 {
+    stack_bytes << 8 | u64::from(event)
 }
 
 /// The kernel's `FUTEX_TID_MASK`: the bits of [`Control::owner`] that hold the id.
@@ -272,7 +313,8 @@ pub const RECORD_ALIGNMENT: usize = align_of::<Record>();
 pub const BEGUN: u64 = 0x9d3c_51a7_0000_0001;
 /// The record is complete.
 pub const WHOLE: u64 = 0x9d3c_51a7_0000_0002;
-/// The record is complete, and its hook stands still until rtop has read the rest of the stack.
+/// The record is complete, and its hook stands still until rtop has read the rest of the stack. If
+/// nothing of that is missing, it stands still until rtop has dealt with the record.
 pub const WAITING: u64 = 0x9d3c_51a7_0000_0003;
 
 const _: () = assert!(TABLE + size_of::<Table>() <= SWITCH && RING.is_multiple_of(PAGE));

@@ -3,7 +3,7 @@
 use super::built_in::{BuiltIn, Layout};
 use super::image::{AGENT, IMAGE};
 use super::protocol::{
-    self, CODE_SIZE, Control, REGION_SIZE, SHARED_SIZE, SWITCH, Switch, TABLE, Table, command,
+    self, CODE_SIZE, Control, REGION_SIZE, SWITCH, Switch, TABLE, Table, command,
 };
 use super::sharing::Sharing;
 use super::{mappings_or_none, read_word};
@@ -40,7 +40,10 @@ pub enum Command {
         /// The id of the segment, with [`Sharing::Segment`].
         segment: u64,
     },
-    Remove,
+    Remove {
+        /// The thread frees what is left in the quarantine.
+        drains: bool,
+    },
 }
 
 impl Command {
@@ -59,7 +62,8 @@ impl Command {
                 };
                 [number, ticket, sharing as u64, segment]
             }
-            Command::Remove => [command::REMOVE, ticket, 0, 0],
+            Command::Remove { drains: false } => [command::REMOVE, ticket, 0, 0],
+            Command::Remove { drains: true } => [command::REMOVE_AND_DRAIN, ticket, 0, 0],
         }
     }
 }
@@ -120,9 +124,10 @@ impl Region {
 
     /// Empty if the shared memory is not mapped.
     pub fn shared_addresses(&self) -> Range<u64> {
+        let size = self.word(SWITCH + offset_of!(Switch, shared_size));
         match self.word(SWITCH + offset_of!(Switch, shared)) {
             Some(0) | None => 0..0,
-            Some(start) => start..start.saturating_add(SHARED_SIZE as u64),
+            Some(start) => start..start.saturating_add(size.unwrap_or(0)),
         }
     }
 

@@ -5,7 +5,7 @@
 //! in order to open another.
 
 use super::mappings_or_none;
-use super::protocol::{Control, SHARED_SIZE, sharing};
+use super::protocol::{Control, PAGE, sharing};
 use crate::sys::shared::Shared;
 use crate::target::Process;
 use std::fs::{self, File, OpenOptions};
@@ -70,15 +70,15 @@ fn check_segments(process: &Process) -> io::Result<()> {
     if fs::read_link("/proc/self/ns/ipc")? != fs::read_link(process.path("ns/ipc"))? {
         return Err(io::Error::other("the process is in another IPC namespace"));
     }
-    new_segment(process).map(drop)
+    new_segment(process, PAGE).map(drop)
 }
 
 /// A segment that the process may attach, and its id.
-pub fn new_segment(process: &Process) -> io::Result<(Shared, i32)> {
+pub fn new_segment(process: &Process, size: usize) -> io::Result<(Shared, i32)> {
     let status = process.status(process.live_thread());
     let effective_user = status.and_then(|status| status.words("Uid").nth(1)?.parse().ok());
     let effective_user = effective_user.ok_or(io::Error::from_raw_os_error(libc::ESRCH))?;
-    Shared::new_segment(SHARED_SIZE, effective_user)
+    Shared::new_segment(size, effective_user)
 }
 
 /// Maps the anonymous memory that the agent offers. The agent may have given up by now, and the
@@ -86,22 +86,23 @@ pub fn new_segment(process: &Process) -> io::Result<(Shared, i32)> {
 pub fn take_anonymous(
     process: &Process,
     addresses: &Range<u64>,
+    size: usize,
     ticket: u64,
 ) -> io::Result<Shared> {
     let handle = open_handle(mapped_file(process, addresses))?;
-    let file = reopen(&handle, ANONYMOUS_NAME, SHARED_SIZE as u64)?;
+    let file = reopen(&handle, ANONYMOUS_NAME, size as u64)?;
 
     let mut theirs = [0; 8];
     file.read_exact_at(&mut theirs, offset_of!(Control, ticket) as u64)?;
     if u64::from_ne_bytes(theirs) != ticket {
         return Err(not_ours());
     }
-    Shared::of_file(file, SHARED_SIZE)
+    Shared::of_file(file, size)
 }
 
 /// Maps the memfd that the agent offers. The number may by now be that of one of the program's own
 /// files, so the name and size are checked.
-pub fn take_memfd(process: &Process, descriptor: i32) -> io::Result<Shared> {
+pub fn take_memfd(process: &Process, descriptor: i32, size: usize) -> io::Result<Shared> {
     let file = match crate::sys::descriptor::copy(process.pid(), descriptor) {
         Ok(copy) => {
             check_identity(&copy, MEMFD_NAME, 0)?;
@@ -113,7 +114,7 @@ pub fn take_memfd(process: &Process, descriptor: i32) -> io::Result<Shared> {
             reopen(&handle, MEMFD_NAME, 0)?
         }
     };
-    Shared::of_memfd(file, SHARED_SIZE)
+    Shared::of_memfd(file, size)
 }
 
 fn mapped_file(process: &Process, addresses: &Range<u64>) -> PathBuf {

@@ -10,6 +10,7 @@ use super::plan::Plan;
 use super::stack_trie::StackTrie;
 use super::{HeapReport, exports, mappings_or_none};
 use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
+use crate::perf::RawSample;
 use crate::sys::page_size;
 use crate::target::maps;
 use crate::unwind::{End, Frame, LateUnwinder, Memory, Stack};
@@ -39,6 +40,8 @@ pub struct Caller {
     pub is_nested: bool,
     /// The code is a built-in allocator's.
     pub is_allocator: bool,
+    /// How many bytes of stack the hook had above it.
+    pub depth: u64,
 }
 
 /// A stack that notes where the unwinder reads it.
@@ -121,6 +124,17 @@ impl Sites {
         &mut self.space
     }
 
+    /// The module among whose variables an address is. Those that were there before us are known even
+    /// once the process is gone.
+    pub fn module_of_variable(&mut self, address: u64) -> Option<Placed> {
+        let has_it = |placed: &&Placed| {
+            let mut segments = placed.module.elf.segments.iter();
+            segments.any(|it| it.is_load() && it.addresses().contains(&placed.svma(address).0))
+        };
+        let initial = self.initial_modules.iter().find(has_it).cloned();
+        initial.or_else(|| self.space.module_at(address))
+    }
+
     pub fn caller(&self, stack: u32) -> &Caller {
         &self.callers[stack as usize]
     }
@@ -158,6 +172,19 @@ impl Sites {
         }
     }
 
+    /// The same for a watchpoint's hit, which comes after the instruction. `None` if the agent has
+    /// made the write.
+    pub fn stack_of_write(
+        &mut self,
+        hit: &RawSample,
+        reports: &mut Vec<HeapReport>,
+    ) -> Option<u32> {
+        let registers = hit.registers.filter(|it| !self.agent.contains(&it.pc()))?;
+        let mut stack = self.unwinder.unwind(registers, hit, &mut self.space);
+        stack.frames.first_mut()?.is_return_address = true;
+        Some(self.number(stack, 0, reports))
+    }
+
     #[cold]
     fn unwind(&mut self, call: &HookCall, reports: &mut Vec<HeapReport>) -> u32 {
         let (stack, reads) = self.unwind_noting_reads(call);
@@ -166,7 +193,7 @@ impl Sites {
         // A stack that ends in any other way may unwind further the next time.
         let is_final = matches!(stack.end, End::Root | End::CopyLimit);
 
-        let id = self.number(stack, reports);
+        let id = self.number(stack, call.stack_size(), reports);
         if !is_final {
             return id;
         }
@@ -226,7 +253,7 @@ impl Sites {
     }
 
     /// The number of a stack. A new one is reported, without the frames of the agent and of `new`.
-    fn number(&mut self, mut stack: Stack, reports: &mut Vec<HeapReport>) -> u32 {
+    fn number(&mut self, mut stack: Stack, depth: u64, reports: &mut Vec<HeapReport>) -> u32 {
         let is_nested = self.built_in.is_some() && self.has_outer_hook(&stack);
         let frames = &mut stack.frames;
         frames.retain(|frame| !self.agent.contains(&frame.address));
@@ -255,6 +282,7 @@ impl Sites {
             is_new: operator_frames > 0,
             is_nested,
             is_allocator,
+            depth,
         });
         reports.push(HeapReport::Stack(stack));
         id

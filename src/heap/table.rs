@@ -1,11 +1,11 @@
 //! Filling in the table from which the agent learns what to hook.
 
 use super::built_in::{Layout, Patch};
-use super::hookable::{FUNCTIONS, Hookable};
+use super::hookable::{FUNCTIONS, Family, Hookable};
 use super::plan::{Hook, Plan};
 use super::protocol::{Function, TABLE, Table};
 use super::region::Region;
-use super::{exports, mappings_or_none, read_word};
+use super::{Options, exports, mappings_or_none, read_word};
 use crate::arch::detour::JUMP_SIZE;
 use crate::elf::Svma;
 use crate::module::Placed;
@@ -21,6 +21,7 @@ type Fields = Vec<(usize, u64)>;
 /// in place.
 pub fn build(
     plan: &Plan,
+    options: Options,
     process: &Process,
     earlier: Option<&Region>,
     layout: Option<&Layout>,
@@ -45,13 +46,17 @@ pub fn build(
                 "its {name} is already hooked, by another tool or another version of rtop"
             ));
         };
-        for (field, value) in fields {
+        let traits = (
+            offset_of!(Function, traits),
+            plan.strays.traits_of(function),
+        );
+        for (field, value) in fields.into_iter().chain([traits]) {
             put(start + field, &value.to_ne_bytes());
         }
     }
 
     let code = layout.map(|layout| code_fields(process, layout));
-    for (field, value) in process_fields(plan, process)?
+    for (field, value) in process_fields(plan, options, process)?
         .into_iter()
         .chain(code.transpose()?.unwrap_or_default())
     {
@@ -93,6 +98,14 @@ fn function_fields(
         (offset_of!(Function, real), real),
         (offset_of!(Function, callee), callee),
         (offset_of!(Function, symbol), export.value_at),
+        (
+            offset_of!(Function, old_symbol),
+            export.old_value_at.unwrap_or(0),
+        ),
+        (
+            offset_of!(Function, locks),
+            (function.family == Family::Lock).into(),
+        ),
         (offset_of!(Function, bias), placed.bias),
         (offset_of!(Function, role), hook.role as u64),
         (offset_of!(Function, is_wanted), hook.is_wanted.into()),
@@ -141,12 +154,18 @@ fn code_fields(process: &Process, layout: &Layout) -> Result<Fields, String> {
     ])
 }
 
-fn process_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
+fn process_fields(plan: &Plan, options: Options, process: &Process) -> Result<Fields, String> {
     let dl_iterate_phdr = plan.dl_iterate_phdr.as_ref().map_or(0, |code| code.start);
     let allocator = plan.allocator_library.as_ref().map_or(0, address_in);
     let stack_top = stack_top(plan, process).ok_or("its main stack cannot be found")?;
+    let errno_location = exports::find(&plan.libc, "__errno_location");
+    let errno_location = errno_location.map_or(0, |it| it.code.start);
+    let wants_clock = options.locks && !has_strict_thread(process);
 
     Ok(vec![
+        (offset_of!(Table, shared_size), options.shared_size() as u64),
+        (offset_of!(Table, wants_clock), wants_clock.into()),
+        (offset_of!(Table, errno_location), errno_location),
         (offset_of!(Table, dl_iterate_phdr), dl_iterate_phdr),
         (offset_of!(Table, cxa_atexit), plan.cxa_atexit),
         (
@@ -156,6 +175,15 @@ fn process_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
         (offset_of!(Table, allocator), allocator),
         (offset_of!(Table, stack_top), stack_top),
     ])
+}
+
+/// Seccomp's strict mode forbids the time stamp counter.
+fn has_strict_thread(process: &Process) -> bool {
+    let mut statuses = process
+        .threads()
+        .into_iter()
+        .filter_map(|tid| process.status(tid));
+    statuses.any(|status| status.words("Seccomp").next() == Some("1"))
 }
 
 /// Any address by which the agent can recognise a module.

@@ -2,9 +2,13 @@
 
 use super::accounting::Accounting;
 use super::channel::Unfinished;
+use super::check_tables::quarantine;
 use super::leaks::{self, Granules, LostBlocks, Scan};
+use super::locks::LockCheck;
 use super::protocol::RING_SIZE;
 use super::sites::Sites;
+use super::strays::Strays;
+use super::words::Words;
 use super::{HeapReport, Hooks};
 use crate::module::AddressSpace;
 use crate::{stop, text};
@@ -28,6 +32,11 @@ const URGENT_BYTES: u64 = RING_SIZE as u64 / 16;
 /// moment, and take only the shortest naps for a while.
 const REQUEST_SPIN: Duration = Duration::from_micros(30);
 const REQUEST_ALERT: Duration = Duration::from_secs(1);
+
+/// After each report, blocks are compared for stray writes for this long.
+const SWEEP_TIME: Duration = Duration::from_millis(3);
+/// At the end, we wait so long for a hook to empty the quarantine, or to finish a record.
+const DRAIN_PATIENCE: Duration = Duration::from_millis(250);
 
 /// Tracks until `should_stop` or the process's end, and again after each `exec`. Times are counted
 /// from `start`. The blocks of a child stop counting as in use when it exits.
@@ -60,7 +69,10 @@ pub fn track(
                 break;
             }
         };
-        let note = "the process called exec; its heap was tracked anew from a little later";
+        let note = match options.heap {
+            true => "the process called exec; its heap was tracked anew from a little later",
+            false => "the process called exec; its locks were checked anew from a little later",
+        };
         send(vec![HeapReport::Note(note.into())]);
     }
 
@@ -80,7 +92,10 @@ enum Ending {
 /// The tracking of one program, from one installation of the hooks.
 struct Tracker<'a> {
     hooks: &'a mut Hooks,
+    words: Words,
     accounting: Accounting,
+    strays: Option<Strays>,
+    locks: Option<LockCheck>,
 }
 
 impl Tracker<'_> {
@@ -91,7 +106,15 @@ impl Tracker<'_> {
 
         let sites = Sites::new(space, hooks.agent(), &hooks.plan);
         let accounting = Accounting::new(&process, hooks.options, &hooks.plan, sites, start);
-        Tracker { hooks, accounting }
+        let words = hooks.channel.words();
+        let has_strays = !hooks.plan.strays.checks.is_none();
+        Tracker {
+            strays: has_strays.then(|| Strays::new(&process, words.clone())),
+            locks: hooks.options.locks.then(|| LockCheck::new(words.clone())),
+            hooks,
+            words,
+            accounting,
+        }
     }
 
     fn run(
@@ -101,6 +124,7 @@ impl Tracker<'_> {
         send: &mut impl FnMut(Vec<HeapReport>),
     ) -> Ending {
         let ending = self.follow(should_stop, send);
+        self.end_strays();
 
         if self.hooks.options.leaks && ending != Ending::Exec {
             let report = match self.find_leaks() {
@@ -111,6 +135,7 @@ impl Tracker<'_> {
         } else {
             self.take_last(u64::MAX);
         }
+        self.report_locks();
         self.flush(send);
         if ending == Ending::Exec || (is_child && !self.hooks.are_in_place()) {
             self.accounting.ledger.clear();
@@ -118,10 +143,78 @@ impl Tracker<'_> {
         }
 
         if !self.accounting.is_exiting && self.hooks.are_in_place() {
-            let trouble = self.hooks.remove();
-            send(trouble.map(HeapReport::Note).into_iter().collect());
+            let trouble = self.hooks.remove(self.held_bytes() > 0);
+            let notes = trouble.into_iter().chain(self.note_on_quarantine());
+            send(notes.map(HeapReport::Note).collect());
         }
         ending
+    }
+
+    /// Compares all blocks once more, and has the hooks empty the quarantine.
+    fn end_strays(&mut self) {
+        let Some(strays) = &mut self.strays else {
+            return;
+        };
+        strays.begin_last_round();
+        self.accounting
+            .reports
+            .extend(strays.note().map(HeapReport::Note));
+        if !self.hooks.are_in_place() {
+            if self.held_bytes() > 0 {
+                self.take(self.head(), Unfinished::Skip);
+                self.accounting.note(
+                    "the process ended, or called exec, before its blocks could be compared once more",
+                );
+            }
+            return;
+        }
+
+        self.take(self.head(), Unfinished::Stop);
+        while !self.sweep() {
+            self.take(self.head(), Unfinished::Stop);
+        }
+        self.take_until(|it| !it.strays.as_ref().is_some_and(Strays::has_suspects));
+
+        // A block can come in just behind the hook that drains, so that is asked for again.
+        if !self.accounting.is_exiting {
+            self.take_until(|it| {
+                it.words.set_quarantine(quarantine::DRAINING);
+                it.held_bytes() == 0
+            });
+        }
+    }
+
+    fn take_until(&mut self, is_done: impl Fn(&Tracker) -> bool) {
+        let start = Instant::now();
+        while !is_done(self) && start.elapsed() < DRAIN_PATIENCE {
+            self.take(self.head(), Unfinished::Stop);
+            std::thread::sleep(LONGEST_EXACT_NAP);
+        }
+    }
+
+    /// Returns whether a round of all blocks is over.
+    fn sweep(&mut self) -> bool {
+        let strays = self.strays.as_mut();
+        strays.is_none_or(|strays| strays.sweep(SWEEP_TIME, &self.accounting))
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.strays.as_ref().map_or(0, Strays::held_bytes)
+    }
+
+    fn note_on_quarantine(&self) -> Option<String> {
+        let bytes = Some(self.held_bytes()).filter(|&it| it > 0 && self.hooks.are_in_place())?;
+        Some(format!(
+            "the process has lost the {} in the quarantine, since it did not call its allocator as \
+             rtop left",
+            text::size(bytes as f64)
+        ))
+    }
+
+    fn report_locks(&mut self) {
+        if let Some(locks) = &mut self.locks {
+            locks.report(self.hooks.has_skipped_locks(), &mut self.accounting);
+        }
     }
 
     /// Takes records and sends reports for as long as the program is tracked.
@@ -137,6 +230,10 @@ impl Tracker<'_> {
         while is_hooked && !self.accounting.is_exiting && !should_stop.load(SeqCst) {
             let taken = self.take(self.head(), Unfinished::Stop);
             if Instant::now() >= next_report {
+                if self.locks.as_ref().is_some_and(LockCheck::is_due) {
+                    self.report_locks();
+                }
+                self.sweep();
                 self.flush(send);
                 next_report = Instant::now() + REPORT_INTERVAL;
                 is_hooked = self.hooks.are_in_place();
@@ -180,12 +277,18 @@ impl Tracker<'_> {
     }
 
     fn head(&self) -> u64 {
-        self.hooks.channel.head().get()
+        self.words.head()
     }
 
     /// Takes the records before the position `end`, and returns how many bytes that was.
     fn take(&mut self, end: u64, unfinished: Unfinished) -> u64 {
-        let Tracker { hooks, accounting } = self;
+        let Tracker {
+            hooks,
+            accounting,
+            strays,
+            locks,
+            ..
+        } = self;
         hooks.channel.beat();
 
         let dropped = hooks.channel.dropped();
@@ -196,7 +299,20 @@ impl Tracker<'_> {
 
         accounting.sites.begin_batch();
         let channel = &mut hooks.channel;
-        channel.take(end, unfinished, |call| accounting.handle(call))
+        let taken = channel.take(end, unfinished, |call| {
+            if let Some(strays) = strays {
+                strays.handle(call, accounting);
+            }
+            if let Some(locks) = locks {
+                locks.handle(call, accounting);
+            }
+            accounting.handle(call)
+        });
+
+        if let Some(strays) = strays {
+            strays.catch_up(channel.tail(), accounting);
+        }
+        taken
     }
 
     /// Stops listening, and takes the records that are left before the position `limit`.
@@ -274,13 +390,13 @@ impl Tracker<'_> {
             let process = Arc::clone(self.hooks.process());
             let granules = Arc::clone(granules);
             let shared_memory = self.hooks.shared_memory();
-            let head = self.hooks.channel.head();
+            let words = self.words.clone();
             let head_at_scan = Arc::clone(head_at_scan);
             move |watchdog| {
                 if !is_hooked {
                     return Err(EXITED.to_owned());
                 }
-                let note_head = || head_at_scan.store(head.get(), SeqCst);
+                let note_head = || head_at_scan.store(words.head(), SeqCst);
                 leaks::scan(&process, watchdog, &granules, shared_memory, note_head)
             }
         };

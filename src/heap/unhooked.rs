@@ -1,7 +1,7 @@
 //! The ways into an allocator that the program uses and that get no hook, and what those rule out.
 
 use super::exports;
-use super::hookable::FUNCTIONS;
+use super::hookable::{Action, FUNCTIONS};
 use crate::module::{Placed, symtab};
 use crate::symbol::name::{demangle, without_clone_suffix};
 use crate::text;
@@ -91,7 +91,10 @@ pub fn imported(modules: &[Placed], allocator: Option<&Placed>, hooked: &[&str])
         definer.is_some_and(|it| signs.iter().any(|sign| exports::find(it, sign).is_some()))
     };
     let is_way = |name: &str| {
-        let has_row = FUNCTIONS.iter().any(|row| row.symbol == name);
+        let mut rows = FUNCTIONS
+            .iter()
+            .filter(|row| row.action != Action::Observes);
+        let has_row = rows.any(|row| row.symbol == name);
         is_replaced(name)
             || ((has_row || is_way_in(name)) && !hooked.contains(&name) && is_allocators(name))
     };

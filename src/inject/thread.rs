@@ -50,6 +50,9 @@ pub struct BorrowedThread {
     /// The thread was in a sleep, such as `nanosleep`, whose deadline the kernel has saved so that
     /// `restart_syscall` can finish it.
     has_time_left: bool,
+    /// Where it has stopped, and the system call in which it slept there.
+    registers: Registers,
+    interrupted_call: Option<Syscall>,
     frame_address: u64,
 }
 
@@ -109,6 +112,8 @@ impl BorrowedThread {
             own_registers,
             own_signal_mask: mask,
             has_time_left,
+            registers: Registers::of_stopped(&stopped),
+            interrupted_call: interrupted.map(|call| call.syscall),
             frame_address: slot.address,
         };
         if is_reentering {
@@ -127,6 +132,14 @@ impl BorrowedThread {
 
     pub fn tid(&self) -> Tid {
         self.tid
+    }
+
+    pub fn registers(&self) -> Registers {
+        self.registers
+    }
+
+    pub fn interrupted_call(&self) -> Option<Syscall> {
+        self.interrupted_call
     }
 
     /// Whether a call that was not among the requirements is sure to get past the thread's filters.

@@ -2,7 +2,6 @@
 //! out.
 
 use super::{StackId, ThreadId};
-use crate::text;
 use serde::{Deserialize, Serialize};
 
 /// Where a block was allocated or freed. On the wire it is `[thread, stack]`.
@@ -55,87 +54,6 @@ impl From<Amounts> for WireAmounts {
         let [bytes, objects] = amounts.allocated;
         let [live_bytes, live_objects] = amounts.live;
         (bytes, objects, live_bytes, live_objects, amounts.mapped)
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum MisuseKind {
-    #[serde(rename = "double-free")]
-    DoubleFree,
-    /// A block was freed by a function that does not go with the one that allocated it.
-    #[serde(rename = "mismatch")]
-    Mismatch {
-        #[serde(rename = "allocated_with")]
-        allocated_with: String,
-        #[serde(rename = "freed_with")]
-        freed_with: String,
-    },
-}
-
-/// A wrong call of `free` or the like. `Site` is how the thread and stack of a call are given.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Misuse<Site = ThreadStack> {
-    #[serde(rename = "kind")]
-    pub kind: MisuseKind,
-    #[serde(rename = "address")]
-    pub address: u64,
-    /// The size and the allocation are unknown for a block from before the attach.
-    #[serde(rename = "size")]
-    pub size: Option<u64>,
-    #[serde(rename = "allocated")]
-    pub allocated: Option<Site>,
-    #[serde(rename = "first_free")]
-    pub first_free: Option<Site>,
-    #[serde(rename = "free")]
-    pub free: Site,
-}
-
-impl<Site: Copy> Misuse<Site> {
-    /// Converts each of the sites.
-    pub fn map<Other>(self, mut convert: impl FnMut(Site) -> Other) -> Misuse<Other> {
-        Misuse {
-            kind: self.kind,
-            address: self.address,
-            size: self.size,
-            allocated: self.allocated.map(&mut convert),
-            first_free: self.first_free.map(&mut convert),
-            free: convert(self.free),
-        }
-    }
-
-    /// "double free of 24 bytes at 0x55d0c2a04040". It is not yet safe to print.
-    pub fn title(&self) -> String {
-        let address = self.address;
-        let block = match self.size {
-            Some(size) => text::count(size as usize, "byte"),
-            None => "a block from before the attach".into(),
-        };
-
-        match &self.kind {
-            MisuseKind::DoubleFree => format!("double free of {block} at {address:#x}"),
-            MisuseKind::Mismatch {
-                allocated_with,
-                freed_with,
-            } => {
-                format!("mismatched {freed_with} of {block} from {allocated_with} at {address:#x}")
-            }
-        }
-    }
-
-    /// What is known to have happened to the block, in words and in order, each with its site.
-    pub fn steps(&self) -> impl Iterator<Item = (&'static str, Site)> {
-        let last = match self.kind {
-            MisuseKind::DoubleFree => "freed again",
-            MisuseKind::Mismatch { .. } => "freed",
-        };
-        let steps = [
-            ("allocated", self.allocated),
-            ("first freed", self.first_free),
-            (last, Some(self.free)),
-        ];
-        steps
-            .into_iter()
-            .filter_map(|(what, site)| Some((what, site?)))
     }
 }
 

@@ -155,8 +155,10 @@ impl Profile {
                 interval,
                 from_start,
                 checked,
+                strays,
             } => {
                 self.start_heap(interval, from_start, checked)?;
+                self.heap_mut()?.strays = strays;
             }
             Record::Blocks { at, changes } => self.change_heap(at.min(MAX_TOTAL), changes)?,
             Record::Dropped { allocations, frees } => {
@@ -165,6 +167,11 @@ impl Profile {
             Record::Leaks(leaks) => self.add_leaks(leaks)?,
             Record::Misuse(misuse) => self.add_misuse(misuse)?,
             Record::HeapEnd => self.heap_mut()?.is_tracking = false,
+
+            Record::LockCheck => _ = self.lock_check.get_or_insert_default(),
+            Record::LockGap(why) => self.add_lock_gap(why)?,
+            Record::LockOrder(cycle) => self.add_lock_order(cycle)?,
+            Record::LockCounts(counts) => self.add_lock_counts(counts)?,
 
             Record::Probe(about) => self.add_probe(about)?,
             Record::Hits(hits) => self.add_hits(hits)?,

@@ -4,8 +4,9 @@
 //! within the profile's time, less what was freed in it, for each cell and never below zero.
 
 use super::{Cell, Code, Invalid, Profile, Sample, check};
-use crate::model::heap::{Amounts, Leak, Misuse, ThreadStack};
+use crate::model::heap::{Amounts, Leak, ThreadStack};
 use crate::model::metric::HeapMetric;
+use crate::model::misuse::{Change, Misuse, StrayChecks};
 use crate::model::record::State;
 use crate::model::{CellId, Micros};
 use crate::text;
@@ -17,6 +18,8 @@ use std::sync::Arc;
 const MAX_SNAPSHOTS: usize = 96;
 /// No level may pass this, so that sums of them cannot overflow.
 const MAX_LEVEL: i64 = 1 << 48;
+/// A misuse is looked for among so many of the latest when its writer has been caught.
+const MAX_SUPERSEDED_AGE: usize = 10_000;
 
 /// The heap at one moment. It is cheap to clone.
 #[derive(Clone, Default)]
@@ -69,6 +72,7 @@ pub struct Heap {
     pub is_tracking: bool,
     /// Frees were checked for misuse.
     pub is_checked: bool,
+    pub strays: StrayChecks,
     pub dropped_allocations: u64,
     pub dropped_frees: u64,
     pub misuses: Vec<Misuse>,
@@ -341,7 +345,23 @@ impl Profile {
         for (_, site) in misuse.steps() {
             check(self.threads.has(site.thread) && self.code.stacks.has(site.stack))?;
         }
-        self.heap_mut()?.misuses.push(misuse);
+        let change = misuse.kind.change();
+        check(change.is_none_or(|it| it.bytes.len() <= Change::MAX_BYTES))?;
+
+        let fault = |misuse: &Misuse| misuse.fault(|site| site.stack);
+        let is_superseded = |earlier: &&mut Misuse| {
+            misuse.writer.is_some() && earlier.writer.is_none() && fault(earlier) == fault(&misuse)
+        };
+        let misuses = &mut self.heap_mut()?.misuses;
+        match misuses
+            .iter_mut()
+            .rev()
+            .take(MAX_SUPERSEDED_AGE)
+            .find(is_superseded)
+        {
+            Some(earlier) => *earlier = misuse,
+            None => misuses.push(misuse),
+        }
         Ok(())
     }
 }

@@ -12,6 +12,7 @@ mod counters;
 mod fold;
 pub mod heap;
 mod history;
+mod lock_check;
 mod metrics;
 mod pauses;
 mod probes;
@@ -30,6 +31,7 @@ pub use cells::Cell;
 pub use code::{Code, Function, KERNEL, Line, Location, Stack};
 pub use counters::Counter;
 pub use history::{Sample, Span};
+pub use lock_check::LockCheck;
 pub use metrics::Metrics;
 pub use pauses::{LEAST_PAUSE, Pause, PlacePauses};
 pub use probes::{Probe, Probes};
@@ -66,6 +68,8 @@ pub struct Profile {
     pub counters: Table<CounterId, Counter>,
     /// `None` unless the heap has been tracked.
     pub heap: Option<Heap>,
+    /// `None` unless the locks have been checked.
+    pub lock_check: Option<LockCheck>,
     /// The bytes that the followed processes had in memory.
     pub resident: Series,
     pub processes: Processes,
@@ -105,6 +109,7 @@ impl Profile {
             cells: Interner::default(),
             counters: Table::default(),
             heap: None,
+            lock_check: None,
             resident: Series::default(),
             processes: Processes::default(),
             tasks: Tasks::default(),

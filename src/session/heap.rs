@@ -40,7 +40,11 @@ pub struct HeapTracking {
 }
 
 impl HeapTracking {
-    pub fn is_under_way(&self) -> bool {
+    pub fn follows_heap(&self) -> bool {
+        self.is_under_way() && self.setup.as_ref().is_none_or(|it| it.options.heap)
+    }
+
+    fn is_under_way(&self) -> bool {
         self.trackers.iter().any(|it| !it.thread.is_finished())
     }
 

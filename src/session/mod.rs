@@ -220,7 +220,7 @@ impl Session {
     }
 
     pub fn is_tracking_heap(&self) -> bool {
-        crate::lock(&self.shared.heap).is_under_way()
+        crate::lock(&self.shared.heap).follows_heap()
     }
 
     /// Starts to trace a function, unless the one of this whole name is traced: then it ends that.

@@ -26,6 +26,22 @@ pub fn now() -> u64 {
     (shifted.as_nanos() as u64).saturating_add_signed(-*OFFSET)
 }
 
+/// [`now`] and the processor's time stamp counter, at one moment.
+#[cfg(target_arch = "x86_64")]
+pub fn now_and_time_stamp() -> (u64, u64) {
+    // SAFETY: every x86-64 has the counter, and the clock reads it too.
+    let stamp = || unsafe { std::arch::x86_64::_rdtsc() };
+
+    // We may lose the CPU between two readings, so the closest of several counts.
+    let readings = [(); 5].map(|()| (stamp(), now(), stamp()));
+    let closest = readings
+        .into_iter()
+        .min_by_key(|it| it.2.wrapping_sub(it.0));
+    closest.map_or((0, 0), |(before, time, after)| {
+        (time, before.midpoint(after))
+    })
+}
+
 /// By how many nanoseconds our time namespace shifts the monotonic clock. `None` if the kernel has
 /// no time namespaces.
 fn namespace_offset() -> Option<i64> {

@@ -5,6 +5,7 @@ pub mod harness;
 mod answers;
 mod calls;
 mod capture;
+mod checks;
 mod commands;
 mod cores;
 mod corrupt;

@@ -111,10 +111,15 @@ impl Arguments {
     }
 
     fn check_heap(&self) -> Result<(), String> {
-        if self.heap_check && self.heap_interval.is_some_and(|interval| interval != 1) {
-            return Err(
-                "--heap-check tracks every allocation, so --heap-interval can only be 1".into(),
-            );
+        if self.needs_every_block() && self.heap_interval.is_some_and(|interval| interval != 1) {
+            let option = if self.heap_check {
+                "--heap-check"
+            } else {
+                "--perturb"
+            };
+            return Err(format!(
+                "{option} tracks every allocation, so --heap-interval can only be 1"
+            ));
         }
 
         // What a recording has of the heap is known only once it is open.
@@ -127,6 +132,9 @@ impl Arguments {
         }
         if self.no_stop && self.tracks_heap() {
             return Err("tracking the heap stops a thread, which --no-stop forbids".into());
+        }
+        if self.no_stop && self.lock_check {
+            return Err("--lock-check stops a thread, which --no-stop forbids".into());
         }
         if self.exports(Format::Massif) && !self.tracks_heap() {
             return Err("--export massif needs --heap".into());

@@ -36,7 +36,7 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not be done, 2 wrong usa
                            With a COMMAND, that of the command.";
 
 /// The options that make no sense for a recording that is opened.
-const LIVE_OPTIONS: [&str; 16] = [
+const LIVE_OPTIONS: [&str; 18] = [
     "duration",
     "rate",
     "children",
@@ -49,6 +49,8 @@ const LIVE_OPTIONS: [&str; 16] = [
     "heap_interval",
     "leaks",
     "heap_check",
+    "perturb",
+    "lock_check",
     "trace",
     "syscalls",
     "watch",
@@ -114,6 +116,10 @@ pub struct Arguments {
     /// List the events that this machine offers
     #[arg(long, exclusive = true, help_heading = "Sampling")]
     pub list_events: bool,
+    /// Report pthread locks that are taken in both orders, and count and time every hold. This puts
+    /// hooks into the process
+    #[arg(long, help_heading = "Sampling")]
+    lock_check: bool,
     /// Where the recording goes [default: under $XDG_STATE_HOME/rtop]
     #[arg(long, value_name = "FILE", help_heading = "Sampling")]
     pub save: Option<PathBuf>,
@@ -133,13 +139,18 @@ pub struct Arguments {
     /// memory is read
     #[arg(long, help_heading = "Heap")]
     leaks: bool,
-    /// Report double frees, and a mismatched new, delete or free. It tracks every allocation
+    /// Report writes after a free and past the end of a block, double frees, and a mismatched new,
+    /// delete or free. It tracks every allocation, and delays frees
     #[arg(long, help_heading = "Heap")]
     heap_check: bool,
+    /// Fill freed blocks with this byte, from 1 to 255, and new ones with its complement. This
+    /// changes what a program does that reads them, and may crash it
+    #[arg(long, value_name = "BYTE", value_parser = parse_byte, help_heading = "Heap")]
+    perturb: Option<u8>,
     /// Leave out the leaks that match a leak:PATTERN line of this LeakSanitizer file (repeatable)
     #[arg(long, value_name = "FILE", help_heading = "Heap")]
     suppressions: Vec<PathBuf>,
-    /// Track the heap even under a seccomp filter that cannot be read and may kill the process, if
+    /// Put hooks in even under a seccomp filter that cannot be read and may kill the process, if
     /// a timeout has to start over, if a descriptor has to be taken for a moment, or if address
     /// space is scarce
     #[arg(long, help_heading = "Heap")]
@@ -245,6 +256,15 @@ fn parse_rate(text: &str) -> Result<f64, String> {
     }
 }
 
+fn parse_byte(text: &str) -> Result<u8, String> {
+    let byte = match text.to_lowercase().strip_prefix("0x") {
+        Some(digits) => u8::from_str_radix(digits, 16),
+        None => text.parse(),
+    };
+    let byte = byte.ok().filter(|&byte| byte != 0);
+    byte.ok_or("expected a number from 1 to 255, such as 165 or 0xa5".into())
+}
+
 impl Arguments {
     /// Parses and checks the command line, or exits.
     pub fn read() -> Arguments {
@@ -312,17 +332,30 @@ impl Arguments {
     }
 
     pub fn tracks_heap(&self) -> bool {
-        self.heap || self.heap_interval.is_some() || self.leaks || self.heap_check
+        self.heap || self.heap_interval.is_some() || self.leaks || self.needs_every_block()
+    }
+
+    fn needs_every_block(&self) -> bool {
+        self.heap_check || self.perturb.is_some()
+    }
+
+    /// Whether hooks are put into the process from the start.
+    pub fn injects(&self) -> bool {
+        self.tracks_heap() || self.lock_check
     }
 
     pub fn heap_options(&self) -> heap::Options {
-        let default_interval = if self.leaks || self.heap_check {
+        let default_interval = if self.leaks || self.needs_every_block() {
             1
         } else {
             heap::DEFAULT_INTERVAL
         };
 
         heap::Options {
+            // Without any option, these are for the key that starts tracking.
+            heap: self.tracks_heap() || !self.lock_check,
+            perturb: self.perturb,
+            locks: self.lock_check,
             interval: self.heap_interval.unwrap_or(default_interval),
             leaks: self.leaks,
             check: self.heap_check,

@@ -50,10 +50,10 @@ pub fn session(run: &Run, session: Session, pid: Tid, ui_error: Option<Error>) -
 }
 
 /// The UI takes the place of the text report, unless the run is for a diff or for a check of the
-/// heap. The scan for leaks comes only after the UI has gone.
+/// heap or of locks. The scan for leaks comes only after the UI has gone.
 fn default_output(run: &Run) -> DefaultOutput {
     let heap = run.arguments.heap_options();
-    if !run.with_ui || run.base.is_some() || heap.leaks || heap.check {
+    if !run.with_ui || run.base.is_some() || heap.leaks || heap.check || heap.locks {
         DefaultOutput::TextReport
     } else {
         DefaultOutput::Nothing

@@ -171,7 +171,7 @@ fn spawn(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
 }
 
 fn is_held_at_start(arguments: &Arguments) -> bool {
-    arguments.tracks_heap() || !arguments.probes.requests().is_empty()
+    arguments.injects() || !arguments.probes.requests().is_empty()
 }
 
 /// Gives a command its probes and hooks, and lets it go.
@@ -180,7 +180,7 @@ fn prepare(mut newborn: Newborn, arguments: &Arguments, catalog: &Arc<Catalog>) 
     let process = Arc::clone(&newborn.process);
     let probes = probes::set_in_newborn(arguments, &mut newborn, catalog)?;
 
-    let (child, hooks) = if arguments.tracks_heap() {
+    let (child, hooks) = if arguments.injects() {
         let (child, hooks) = heap::hook_newborn(newborn, catalog, arguments.heap_options())?;
         (child, Some(hooks))
     } else {

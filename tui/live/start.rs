@@ -41,7 +41,7 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
         Some(probes) => probes,
         None => probes::set(arguments, &process, &run.catalog)?,
     };
-    if arguments.tracks_heap() && hooks.is_none() {
+    if arguments.injects() && hooks.is_none() {
         let options = arguments.heap_options();
         hooks = Some(Hooks::install(&process, &run.catalog, options)?);
     }

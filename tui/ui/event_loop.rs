@@ -116,6 +116,8 @@ impl<'a> Ui<'a> {
             && live.session.is_tracking_heap()
         {
             state.switch_to(View::Heap);
+        } else if live.as_ref().is_some_and(|it| it.heap.locks) {
+            state.switch_to(View::Locks);
         } else if live.as_ref().is_some_and(|it| it.has_probes)
             || state.tabs().contains(&View::Calls)
         {
@@ -288,6 +290,11 @@ impl<'a> Ui<'a> {
             }
             Action::StartHeap | Action::Arguments(..) if !live.may_stop => {
                 self.state.message = Some("That stops a thread, which --no-stop forbids".into());
+            }
+            Action::StartHeap | Action::StopHeap if live.heap.locks => {
+                let message =
+                    "With --lock-check, only --heap at the start tracks the heap, until the end";
+                self.state.message = Some(message.into());
             }
             Action::StartHeap => {
                 let failure = live.session.track_heap(live.heap).err();

@@ -1,7 +1,8 @@
-//! What is broken: crashes, deadlocks, misuse of the heap, and waits that do not end.
+//! What is broken: crashes, deadlocks, misuse of the heap, the order of locks, and waits that do not end.
 
 use super::{Finder, Finding, FindingKind, Subject};
 use crate::analysis::activity::Activity;
+use crate::analysis::locks;
 use crate::model::ending::signal_name;
 use crate::model::record::Stuck;
 use crate::model::wait::Kind;
@@ -11,7 +12,7 @@ use crate::target::FatalSignal;
 use crate::text;
 use std::cmp::Reverse;
 
-/// How many crashes are listed, and how many deadlocks and misuses.
+/// How many crashes are listed, and how many deadlocks, misuses and orders of locks.
 const MAX_GRAVE: usize = 2;
 /// How many of a deadlock's threads are named.
 const MAX_IN_CYCLE: usize = 4;
@@ -42,6 +43,7 @@ impl Finder<'_> {
             self.findings.extend(self.deadlock(deadlock));
         }
         self.find_misuses();
+        self.find_lock_orders();
         self.findings.extend(self.stuck_thread());
     }
 
@@ -88,10 +90,30 @@ impl Finder<'_> {
     fn find_misuses(&mut self) {
         let misuses = self.profile.heap.iter().flat_map(|heap| &heap.misuses);
         for misuse in misuses.take(MAX_GRAVE) {
-            let free = misuse.free;
-            let text = format!("{}, in {}", misuse.title(), self.describe_place(free.stack));
-            let finding = Finding::new(FindingKind::Misuse, text);
-            self.findings.push(finding.at(free.thread, free.stack));
+            let mut finding = Finding::new(FindingKind::Misuse, misuse.title());
+            if let Some((words, site)) = misuse.culprit() {
+                finding.text += &format!(", {words} {}", self.describe_place(site.stack));
+                finding = finding.at(site.thread, site.stack);
+            }
+            self.findings.push(finding);
+        }
+    }
+
+    fn find_lock_orders(&mut self) {
+        let cycles = self.profile.lock_check.iter().flat_map(|it| &it.cycles);
+        for cycle in cycles.take(MAX_GRAVE) {
+            let places = cycle.iter().map(|edge| {
+                let mut place = self.place(edge.site.stack);
+                place.caller = None;
+                place.describe(self.profile)
+            });
+            let places = text::some_of(places.collect(), MAX_IN_CYCLE);
+            let locks = locks::describe_cycle(self.profile, cycle);
+
+            let text = format!("{locks}, which can deadlock, in {places}");
+            let last = cycle[cycle.len() - 1].site;
+            self.findings
+                .push(Finding::new(FindingKind::LockOrder, text).at(last.thread, last.stack));
         }
     }
 

@@ -11,6 +11,8 @@ use crate::text::{self, size, thousands};
 /// A rise is noise unless it passes the amount for its level, in more than this time.
 const NOISE_TIME: Micros = 3 * MICROS_PER_SECOND / 2;
 const NOISE_BYTES: u64 = 4 << 20;
+/// The tables of `--heap-check` and `--lock-check`, and the quarantine, add up to this much as they fill.
+const CHECKS_BYTES: u64 = 44 << 20;
 const NOISE_THREADS: u64 = 8;
 const NOISE_DESCRIPTORS: u64 = 8;
 /// A group of tasks has to gain more than so many.
@@ -71,7 +73,14 @@ impl Finder<'_> {
 
     /// The growth of the resident memory, unless a site explains most of it.
     fn growing_resident(&self) -> Option<Finding> {
-        let rate = rise_above(&self.profile.resident, NOISE_BYTES)?.per_second();
+        let mut heap = self.profile.heap.iter();
+        let is_checked = self.profile.lock_check.is_some() || heap.any(|it| !it.strays.is_none());
+        let noise = if is_checked {
+            CHECKS_BYTES
+        } else {
+            NOISE_BYTES
+        };
+        let rate = rise_above(&self.profile.resident, noise)?.per_second();
         let sites = self.case.sites.iter();
         let is_mostly_tracked = sites.clone().map(Site::growth).sum::<f64>() >= rate / 2.0;
 

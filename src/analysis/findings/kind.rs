@@ -6,6 +6,8 @@ pub enum FindingKind {
     Crash,
     Deadlock,
     Misuse,
+    /// Locks are taken in an order that can deadlock.
+    LockOrder,
     Stuck,
     /// A few calls of a traced function are far slower than the rest.
     Tail,
@@ -30,6 +32,7 @@ impl FindingKind {
             FindingKind::Crash => "crash",
             FindingKind::Deadlock => "deadlock",
             FindingKind::Misuse => "misuse",
+            FindingKind::LockOrder => "lock-order",
             FindingKind::Stuck => "stuck",
             FindingKind::Tail => "tail",
             FindingKind::Writers => "writers",
@@ -50,6 +53,6 @@ impl FindingKind {
 
     /// Whether something is broken, and not merely slow.
     pub fn is_grave(self) -> bool {
-        self <= FindingKind::Misuse
+        self <= FindingKind::LockOrder
     }
 }

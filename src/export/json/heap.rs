@@ -4,7 +4,9 @@ use super::stacks::Stacks;
 use crate::analysis::growth::{self, Site};
 use crate::analysis::leaks::{self, LeakSite};
 use crate::export::Selection;
-use crate::model::heap::{Misuse, MisuseKind, ThreadStack};
+use crate::model::heap::ThreadStack;
+use crate::model::misuse::{Misuse, MisuseKind};
+use crate::text;
 use serde_json::{Value, json};
 
 /// How many allocation sites are listed.
@@ -37,6 +39,8 @@ pub fn heap(selection: &Selection, stacks: &Stacks) -> Value {
         "possible_leaks": leaks.as_ref().map(|leaks| leak_sites(&leaks.possible, stacks)),
         "suppressed_space": heap.suppressed_bytes,
         "misuses": heap.is_checked.then(|| misuses.collect::<Value>()),
+        "checks_writes_after_free": heap.strays.after_free,
+        "checks_overflows": heap.strays.overflow,
     })
 }
 
@@ -75,23 +79,27 @@ fn misuse(misuse: &Misuse, stacks: &Stacks) -> Value {
         let tid = stacks.profile.threads[site.thread].tid;
         json!({"tid": tid, "frames": stacks.frames(site.stack)})
     };
-    let (kind, functions) = match &misuse.kind {
-        MisuseKind::DoubleFree => ("double-free", None),
+    let functions = match &misuse.kind {
         MisuseKind::Mismatch {
             allocated_with,
             freed_with,
-        } => ("mismatch", Some((allocated_with, freed_with))),
+        } => Some((allocated_with, freed_with)),
+        _ => None,
     };
+    let change = misuse.kind.change();
     let (allocated_with, freed_with) = functions.unzip();
 
     json!({
-        "kind": kind,
+        "kind": misuse.kind.code(),
         "address": format!("{:#x}", misuse.address),
         "size": misuse.size,
         "allocated_with": allocated_with,
         "freed_with": freed_with,
         "allocated": misuse.allocated.map(call),
         "first_free": misuse.first_free.map(call),
-        "free": call(misuse.free),
+        "free": misuse.free.map(call),
+        "offset": change.map(|change| change.offset),
+        "bytes": change.map(|change| text::hex(&change.bytes)),
+        "writer": misuse.writer.map(call),
     })
 }

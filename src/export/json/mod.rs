@@ -11,6 +11,7 @@ use crate::analysis::flat::Flat;
 use crate::analysis::names::{NameStyle, Names};
 use crate::analysis::tree::Tree;
 use crate::analysis::{locks, sums, threads};
+use crate::model::lock::Edge;
 use crate::model::metric::WALL;
 use crate::model::record::Stuck;
 use crate::model::{MetricId, Micros, StackId, Table, ThreadId};
@@ -64,6 +65,7 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
         "modules": profile.code.modules.iter().collect::<Vec<_>>(),
     });
     document["findings"] = answer::findings(&diagnosis, &stacks);
+    document["lock_order"] = lock_order(&stacks);
     document["stalls"] = answer::stalls(&diagnosis, &stacks);
     document["tasks"] = tasks::groups(&stacks);
     document["ending"] = answer::ending(profile);
@@ -179,6 +181,7 @@ fn locks(selection: &Selection, stacks: &Stacks) -> Value {
         .into_iter()
         .map(|lock| {
             let object = &profile.waits.objects[lock.object];
+            let (held, longest_hold) = lock.counts.and_then(|it| it.hold_times()).unzip();
             json!({
                 "kind": object.kind,
                 "address": object.address.map(|address| format!("{address:#x}")),
@@ -190,9 +193,38 @@ fn locks(selection: &Selection, stacks: &Stacks) -> Value {
                 "waiters": longest(&lock.waiters, false),
                 "holders": longest(&lock.holders, false),
                 "likely_holders": longest(&lock.holders, true),
+                "acquisitions": lock.counts.map(|it| it.acquisitions),
+                "timed_holds": lock.counts.map(|it| it.timed),
+                "held_ns": held,
+                "longest_hold_ns": longest_hold,
             })
         });
     locks.collect()
+}
+
+/// Returns `null` if the locks were not checked.
+fn lock_order(stacks: &Stacks) -> Value {
+    let profile = stacks.profile;
+    let Some(check) = &profile.lock_check else {
+        return Value::Null;
+    };
+
+    let name = |lock| locks::name(profile, lock);
+    let edge = |edge: &Edge| {
+        json!({
+            "tid": edge.tid,
+            "held": name(edge.held),
+            "taken": name(edge.taken),
+            "frames": stacks.frames(edge.site.stack),
+        })
+    };
+    let cycles = check.cycles.iter().map(|cycle| {
+        json!({
+            "locks": Vec::from_iter(cycle.iter().map(|edge| name(edge.held))),
+            "edges": Vec::from_iter(cycle.iter().map(edge)),
+        })
+    });
+    cycles.collect()
 }
 
 fn deadlocks(profile: &Profile, is_likely: bool) -> Value {

@@ -1,6 +1,6 @@
 //! The heap's part of the text report: misuse, leaks, and allocation sites.
 
-use super::parts::{thread_title, write_omitted};
+use super::parts::{thread_title, write_omitted, write_stack};
 use crate::analysis::growth::{self, Blocks, Site};
 use crate::analysis::leaks::{self, LeakSite, Leaks};
 use crate::analysis::names::Names;
@@ -16,8 +16,6 @@ use std::io::{Result, Write};
 /// How many sites each table shows, and how many of those that have only possibly leaked.
 const SITES: usize = 10;
 const POSSIBLE_LEAKS: usize = 3;
-/// How many calls of a stack are shown.
-const DEPTH: usize = 12;
 
 pub fn write(selection: &Selection, names: &Names, out: &mut dyn Write) -> Result<()> {
     let profile = selection.profile;
@@ -73,14 +71,7 @@ impl Section<'_> {
     }
 
     fn write_stack(&self, stack: StackId, out: &mut dyn Write) -> Result<()> {
-        for (number, line) in self.profile.code.lines_of(stack).take(DEPTH).enumerate() {
-            writeln!(
-                out,
-                "      #{number:<2} {}",
-                self.names.line(self.profile, line)
-            )?;
-        }
-        Ok(())
+        write_stack(self.profile, self.names, stack, out)
     }
 
     fn write_misuses(&self, out: &mut dyn Write) -> Result<()> {
@@ -91,10 +82,26 @@ impl Section<'_> {
                 writeln!(out, "  {what} by {thread}")?;
                 self.write_stack(site.stack, out)?;
             }
+            if misuse.kind.change().is_some() && misuse.writer.is_none() {
+                writeln!(
+                    out,
+                    "  could not tell who wrote it: no later block of this place was written to \
+                     while it was watched"
+                )?;
+            }
         }
 
         if self.heap.is_checked && self.heap.misuses.is_empty() {
-            writeln!(out, "\nNo double free and no mismatched free was seen")?;
+            let strays = match (self.heap.strays.after_free, self.heap.strays.overflow) {
+                (true, true) => ", and no write after free or overflow",
+                (true, false) => ", and no write after free",
+                (false, true) => ", and no overflow",
+                (false, false) => "",
+            };
+            writeln!(
+                out,
+                "\nNo double free and no mismatched free was seen{strays}"
+            )?;
         }
         Ok(())
     }

@@ -5,6 +5,7 @@ mod answer;
 pub mod diff;
 mod functions;
 mod heap;
+mod locks;
 mod parts;
 mod probes;
 mod tasks;
@@ -13,19 +14,17 @@ use super::Selection;
 use crate::analysis::counters::{self, CounterRow};
 use crate::analysis::flat::Flat;
 use crate::analysis::names::Names;
+use crate::analysis::sums;
 use crate::analysis::threads::{self, IoWaits};
-use crate::analysis::{locks, sums};
 use crate::model::metric::{CPU, LOCK_WAIT, RUN_QUEUE, WALL};
-use crate::profile::{Deadlock, Profile};
+use crate::profile::Profile;
 use crate::text::{self, percent, printable, time};
 use answer::Answer;
-use parts::{thread_title, write_omitted};
+use parts::write_omitted;
 use std::cmp::Reverse;
 use std::io::{Result, Write};
 
-/// How many rows each part has at most.
-const LOCKS: usize = 5;
-const STACKS_OF_LOCK: usize = 3;
+/// How many threads are listed.
 const THREADS: usize = 20;
 /// A smaller percentage would be shown as 0.0.
 const MIN_PERCENT: f64 = 0.05;
@@ -56,7 +55,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     write_holdings(profile, out)?;
 
     answer.write_stalls(out)?;
-    write_deadlocks(profile, &names, out)?;
+    locks::write_deadlocks(profile, &names, out)?;
+    locks::write_orders(profile, &names, out)?;
     tasks::write(profile, out)?;
     heap::write(selection, &names, out)?;
 
@@ -71,7 +71,8 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         functions::write_flat_profile(&event, &Flat::new(&event.tree()), &names, out)?;
     }
 
-    write_locks(selection, &names, out)?;
+    locks::write_contended(selection, &names, out)?;
+    locks::write_counted(profile, out)?;
     write_counters(selection, out)?;
     write_threads(selection, out)?;
     functions::write_call_graph(selection, &flat, &names, out)
@@ -150,63 +151,6 @@ fn write_holdings(profile: &Profile, out: &mut dyn Write) -> Result<()> {
         return Ok(());
     }
     writeln!(out, "Over the run: {}", parts.join(", "))
-}
-
-fn write_deadlocks(profile: &Profile, names: &Names, out: &mut dyn Write) -> Result<()> {
-    for Deadlock { cycle, is_likely } in &profile.waits.deadlocks {
-        let verdict = if *is_likely {
-            "Likely deadlock"
-        } else {
-            "Deadlock"
-        };
-        writeln!(out, "\n{verdict} of {}", text::count(cycle.len(), "thread"))?;
-        for stuck in cycle {
-            let thread = thread_title(&profile.threads[stuck.thread]);
-            writeln!(out, "  {thread} is {}", printable(&stuck.description))?;
-            writeln!(
-                out,
-                "      in {}",
-                names.brief_stack(profile, stuck.stack, 1)
-            )?;
-        }
-    }
-    Ok(())
-}
-
-fn write_locks(selection: &Selection, names: &Names, out: &mut dyn Write) -> Result<()> {
-    let profile = selection.profile;
-    let locks = locks::locks(profile, &selection.cells);
-    if locks.is_empty() {
-        return Ok(());
-    }
-
-    writeln!(
-        out,
-        "\nLocks, by time waited; percentages are of each lock's wait"
-    )?;
-    for lock in locks.iter().take(LOCKS) {
-        writeln!(
-            out,
-            "  {}: {} waited, {:.2} waiters on average, {} at most",
-            printable(&profile.waits.objects[lock.object].title()),
-            time(lock.wait_us as f64),
-            lock.mean_waiters,
-            lock.peak_waiters
-        )?;
-
-        for (role, stacks) in [("waiting in", &lock.waiters), ("held in", &lock.holders)] {
-            let whole = stacks.iter().map(|(_, time)| time).sum();
-            let brief = stacks.iter().map(|&(stack, time)| {
-                let is_likely = profile.code.is_of_likely_holder(stack);
-                let role = if is_likely { "likely held in" } else { role };
-                ((role, names.brief_stack(profile, stack, 2)), time)
-            });
-            for ((role, stack), time) in sums::ranked(brief).into_iter().take(STACKS_OF_LOCK) {
-                writeln!(out, "    {:>5.1}% {role:<10} {stack}", percent(time, whole))?;
-            }
-        }
-    }
-    write_omitted(locks.len(), LOCKS, "lock", out)
 }
 
 fn write_counters(selection: &Selection, out: &mut dyn Write) -> Result<()> {

@@ -1,6 +1,8 @@
 //! Phrases that several sections of the text report share.
 
-use crate::profile::Thread;
+use crate::analysis::names::Names;
+use crate::model::StackId;
+use crate::profile::{Profile, Thread};
 use crate::text::{self, printable};
 use std::io::{Result, Write};
 
@@ -16,4 +18,19 @@ pub fn write_omitted(count: usize, shown: usize, noun: &str, out: &mut dyn Write
     }
     let omitted = text::count(count - shown, &format!("more {noun}"));
     writeln!(out, "  and {omitted} (--export json has all)")
+}
+
+/// Writes the innermost calls of a stack, one on each line.
+pub fn write_stack(
+    profile: &Profile,
+    names: &Names,
+    stack: StackId,
+    out: &mut dyn Write,
+) -> Result<()> {
+    const DEPTH: usize = 12;
+
+    for (number, line) in profile.code.lines_of(stack).take(DEPTH).enumerate() {
+        writeln!(out, "      #{number:<2} {}", names.line(profile, line))?;
+    }
+    Ok(())
 }

@@ -1,13 +1,12 @@
 //! What a borrowed thread does here, untraced and with its signals blocked, and how it finds its
 //! way back.
 
+use crate::check_tables::STRAYS_END;
 use crate::kernel::{self, MAP_ANONYMOUS, MAP_SHARED, PROT_READ, PROT_WRITE};
 use crate::patch::ERRNO_MASK;
-use crate::protocol::{
-    Control, REGION_SIZE, SHARED_SIZE, SWITCH, TICK_US, command, event, sharing,
-};
+use crate::protocol::{Control, REGION_SIZE, SWITCH, TICK_US, command, event, sharing};
 use crate::shared::Shared;
-use crate::{get, patch, region, ring, sampling, set, stack, switch, table};
+use crate::{get, patch, quarantine, region, ring, sampling, set, stack, switch, table};
 use core::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 
 /// How long the thread waits for rtop to take the shared memory.
@@ -122,7 +121,8 @@ extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
         command::INSTALL_AT_BIRTH => {
             install(ticket, way, segment, OFFER_AT_BIRTH_MS).map(|()| register_exit_handler())
         }
-        command::REMOVE => remove(),
+        command::REMOVE => remove(false),
+        command::REMOVE_AND_DRAIN => remove(true),
         _ => Ok(()),
     };
 
@@ -160,6 +160,11 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
         sampling::reset(get(&control.is_exact) != 0);
         set(&switch().skipped_allocations.0, 0);
         set(&switch().skipped_frees.0, 0);
+        set(&switch().skipped_locks.0, 0);
+        set(
+            &switch().has_clock,
+            (get(&table().wants_clock) != 0 && may_read_clock()).into(),
+        );
         stack::find_offsets((&raw const ticket) as u64);
         patch::install().inspect_err(|_| _ = patch::remove())
     });
@@ -171,6 +176,22 @@ fn install(ticket: u64, way: u64, segment: u64, patience_ms: u64) -> Result<(), 
     Ok(())
 }
 
+/// Whether this thread may read the time stamp counter. Threads inherit that from each other.
+fn may_read_clock() -> bool {
+    const PR_GET_TSC: u64 = 25;
+    const PR_TSC_ENABLE: u32 = 1;
+
+    let mut mode = 0_u32;
+    // SAFETY: it writes to `mode` only.
+    let _ = unsafe {
+        kernel::call(
+            kernel::PRCTL,
+            [PR_GET_TSC, (&raw mut mode) as u64, 0, 0, 0, 0],
+        )
+    };
+    mode == PR_TSC_ENABLE
+}
+
 /// Maps the shared memory, and returns once rtop has filled it.
 fn map_shared(
     ticket: u64,
@@ -178,11 +199,12 @@ fn map_shared(
     segment: u64,
     patience_ms: u64,
 ) -> Result<&'static Control, u64> {
+    let size = get(&table().shared_size);
     // SAFETY: each of these calls makes something new, at a place that the kernel chooses.
     let make = |number, arguments| unsafe { kernel::call(number, arguments) };
     let map = |flags, file| {
         let rights = PROT_READ | PROT_WRITE;
-        let arguments = [0, SHARED_SIZE as u64, rights, flags, file, 0];
+        let arguments = [0, size, rights, flags, file, 0];
         make(kernel::MMAP, arguments)
     };
     let offer = |descriptor: u64| {
@@ -210,9 +232,10 @@ fn map_shared(
         }
         _ => return Err(kernel::EINVAL),
     };
+    set(&switch().shared_size, size);
     set(&switch().shared, start);
-    let _ = advise(start, SHARED_SIZE, MADV_DONTFORK);
-    let _ = advise(start, SHARED_SIZE, MADV_DONTDUMP);
+    let _ = advise(start, size as usize, MADV_DONTFORK);
+    let _ = advise(start, size as usize, MADV_DONTDUMP);
 
     // SAFETY: it has just been mapped, and only a command unmaps it.
     let control = unsafe { &*(start as *const Control) };
@@ -245,8 +268,9 @@ fn unmap_shared() -> Result<(), u64> {
     }
 
     set(&switch().shared, 0);
+    let size = get(&switch().shared_size);
     // SAFETY: the mapping is ours, and no hook uses it.
-    unsafe { kernel::call(kernel::MUNMAP, [start, SHARED_SIZE as u64, 0, 0, 0, 0]) }.map(drop)
+    unsafe { kernel::call(kernel::MUNMAP, [start, size, 0, 0, 0, 0]) }.map(drop)
 }
 
 fn advise(start: u64, size: usize, advice: u64) -> Result<u64, u64> {
@@ -254,15 +278,34 @@ fn advise(start: u64, size: usize, advice: u64) -> Result<u64, u64> {
     unsafe { kernel::call(kernel::MADVISE, [start, size as u64, advice, 0, 0, 0]) }
 }
 
-fn remove() -> Result<(), u64> {
+fn remove(drains: bool) -> Result<(), u64> {
     // The rtop that sends this command has stopped listening. So if one listens, it is another that
     // has installed the hooks since, and they must stay.
     if Shared::enter().is_some() {
         return Ok(());
     }
 
+    if drains {
+        drain_quarantine();
+    }
     let unmapped = unmap_shared();
     patch::remove().and(unmapped)
+}
+
+/// The thread was taken from its work at a moment at which `errno` may matter.
+fn drain_quarantine() {
+    type Locate = extern "C" fn() -> *mut i32;
+
+    let locate = get(&table().errno_location);
+    if let Some(shared) = Shared::of_command(STRAYS_END).filter(|_| locate != 0) {
+        // SAFETY: rtop has put the address of `__errno_location` there.
+        unsafe {
+            let errno = core::mem::transmute::<u64, Locate>(locate)();
+            let before = errno.read();
+            quarantine::drain_by_command(&shared);
+            errno.write(before);
+        }
+    }
 }
 
 /// Exit handlers run in reverse order, so ours, which is the first of the process, runs last.

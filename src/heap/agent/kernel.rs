@@ -11,6 +11,7 @@ pub const MUNMAP: u64 = 11;
 pub const RT_SIGPROCMASK: u64 = 14;
 pub const MADVISE: u64 = 28;
 pub const SHMAT: u64 = 30;
+pub const PRCTL: u64 = 157;
 pub const GETTID: u64 = 186;
 pub const FUTEX: u64 = 202;
 pub const RESTART_SYSCALL: u64 = 219;

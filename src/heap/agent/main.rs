@@ -1,5 +1,5 @@
-//! The code that runs inside the target: the allocator hooks, and the commands that put them in and
-//! take them out.
+//! The code that runs inside the target: the hooks of the allocator and of locks, and the commands
+//! that put them in and take them out.
 //!
 //! It is copied into place as it is, so it has no data, no relocations and no imports; `layout.ld`
 //! checks that. It must not panic, allocate, touch `errno` or thread-local storage, or hold a lock
@@ -8,20 +8,30 @@
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
+mod blocks;
+mod call;
+#[path = "../check_tables.rs"]
+mod check_tables;
 mod code;
 mod command;
+mod handlers;
 #[allow(dead_code, reason = "only rtop reads the rows")]
 #[path = "../hookable.rs"]
 mod hookable;
 mod hooks;
 mod kernel;
+mod locks;
+mod mappings;
 mod patch;
 #[path = "../protocol.rs"]
 mod protocol;
+mod pthread;
+mod quarantine;
 mod ring;
 mod sampling;
 mod shared;
 mod stack;
+mod strays;
 
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;

@@ -158,8 +158,10 @@ impl Pass {
     fn symbols(&mut self, module: &Module) {
         let is_here = |function: &Function| module.segment_at(get(&function.symbol)).is_some();
         for (index, function) in functions().filter(|(_, function)| is_here(function)) {
-            let symbol = get(&function.symbol);
-            self.redirect(module, symbol, index, function, get(&function.bias));
+            let symbols = [get(&function.symbol), get(&function.old_symbol)];
+            for symbol in symbols.into_iter().filter(|&symbol| symbol != 0) {
+                self.redirect(module, symbol, index, function, get(&function.bias));
+            }
         }
     }
 

@@ -1,7 +1,8 @@
 //! Writing records for rtop. The order of the records is the order in which their room was taken.
 
+use crate::check_tables::Damage;
 use crate::protocol::{
-    BEGUN, RECORD_ALIGNMENT, RING, RING_SIZE, Record, TICK_US, WAITING, WHOLE, event,
+    BEGUN, RECORD_ALIGNMENT, RING, RING_SIZE, Record, TICK_US, WAITING, WHOLE, event, hold_key,
 };
 use crate::shared::Shared;
 use crate::stack::{self, Extent};
@@ -28,8 +29,9 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     let control = shared.control();
 
     let adds = what == event::ALLOCATED || what == event::MAPPED || what == event::REMAPPED;
-    let frees = what == event::FREED || what == event::RESIZING;
-    let wants_stack = adds || (frees && get(&control.wants_free_stacks) != 0);
+    let frees = what == event::FREED || what == event::RESIZING || what == event::OVERFLOWED;
+    let orders = what == event::TAKEN;
+    let wants_stack = adds || orders || (frees && get(&control.wants_free_stacks) != 0);
     let extent = if wants_stack {
         Extent::above(registers().sp, &shared)
     } else {
@@ -39,14 +41,20 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     let length = unpadded.next_multiple_of(RECORD_ALIGNMENT as u64);
 
     // A lost free would pass for a leak, so allocations leave part of the ring to them.
-    let room = if adds { RING_SIZE / 8 * 7 } else { RING_SIZE };
+    let room = if adds || orders {
+        RING_SIZE / 8 * 7
+    } else {
+        RING_SIZE
+    };
     let Some(position) = reserve(&shared, length, room as u64) else {
-        let dropped = if adds {
-            &control.dropped_allocations
-        } else {
-            &control.dropped_frees
-        };
-        dropped.0.fetch_add(1, Relaxed);
+        // Nothing is missed once rtop has left, and the hooks of locks keep counts of their own.
+        if !shared.is_rtop_listening() {
+            return false;
+        } else if adds {
+            control.dropped_allocations.0.fetch_add(1, Relaxed);
+        } else if what < event::HOLDING {
+            control.dropped_frees.0.fetch_add(1, Relaxed);
+        }
         return false;
     };
 
@@ -69,12 +77,25 @@ pub fn report(what: u8, function: usize, address: u64, size: u64) -> bool {
     set(&record.fp, fp);
     extent.copy(sp, core::ptr::from_ref(record).addr() + size_of::<Record>());
 
-    if extent.missing_pages == 0 {
+    if extent.missing_pages == 0 && !is_held_up(&shared, record) {
         record.stamp.store(position ^ WHOLE, Release);
     } else {
         await_read(&shared, record, position);
     }
     true
+}
+
+/// Whether rtop wants the hook of this record to stand still, for the sake of a watchpoint.
+#[inline(always)]
+fn is_held_up(shared: &Shared, record: &Record) -> bool {
+    let control = shared.control();
+    let what = get(&record.what) as u8;
+    if what == event::OVERFLOWED || what == event::WRITTEN {
+        return Damage::block(get(&record.address)) == get(&control.watched.0);
+    }
+
+    let (hold, key) = (&control.hold.0, hold_key(what, get(&record.lengths) >> 32));
+    get(hold) == key && hold.compare_exchange(key, 0, Relaxed, Relaxed).is_ok()
 }
 
 /// What rtop needs to start unwinding.

@@ -1,5 +1,6 @@
 //! A hook's use of the memory that is shared with rtop, and its waits for rtop.
 
+use crate::check_tables::{CHECKS, Checks};
 use crate::protocol::{Control, OWNER_MASK};
 use crate::{get, set, slot, switch};
 use core::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -30,6 +31,33 @@ impl Shared {
         is_on.then_some(shared)
     }
 
+    /// The same if the memory has at least this size. A hook that has waited for long may come
+    /// from a run with other checks.
+    #[inline(always)]
+    pub fn enter_with(size: usize) -> Option<Shared> {
+        Shared::enter().filter(|_| get(&switch().shared_size) >= size as u64)
+    }
+
+    /// The memory of this size, whether or not rtop listens. Only a command may ask, since nothing
+    /// else unmaps it.
+    #[inline(always)]
+    pub fn of_command(size: usize) -> Option<Shared> {
+        slot().users.fetch_add(1, SeqCst);
+        let start = get(&switch().shared) as usize;
+        Some(Shared { start }).filter(|_| start != 0 && get(&switch().shared_size) >= size as u64)
+    }
+
+    #[inline(always)]
+    pub fn address_of(&self, offset: usize) -> u64 {
+        (self.start + offset) as u64
+    }
+
+    /// The memory must have been entered with a size that has them.
+    #[inline(always)]
+    pub fn checks(&self) -> &Checks {
+        self.at(CHECKS)
+    }
+
     /// What lies at an offset in the shared memory. `T` must consist of atomics.
     #[inline(always)]
     pub fn at<T>(&self, offset: usize) -> &T {
@@ -44,7 +72,7 @@ impl Shared {
     }
 
     #[inline(always)]
-    fn is_rtop_listening(&self) -> bool {
+    pub fn is_rtop_listening(&self) -> bool {
         get(&self.control().owner) & OWNER_MASK != 0
     }
 

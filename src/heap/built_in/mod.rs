@@ -196,7 +196,8 @@ fn candidates<'a>(placed: &'a Placed, scope: Scope) -> Vec<Candidate<'a>> {
     let mut rows: FxHashMap<&[u8], usize> = FxHashMap::default();
     for (row, function) in FUNCTIONS.iter().enumerate() {
         let is_in_scope = match function.family {
-            _ if function.role == Role::Unload => false,
+            _ if matches!(function.role, Role::Unload | Role::Measure) => false,
+            Family::Lock => false,
             Family::Malloc => match function.prefixed_by() {
                 Some(allocator) => proved.contains(&allocator),
                 None => scope == Scope::Everything,

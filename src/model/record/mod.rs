@@ -17,8 +17,10 @@ pub use parts::{
 };
 
 use super::ending::Ending;
-use super::heap::{Amounts, Leak, Misuse, ThreadStack};
+use super::heap::{Amounts, Leak, ThreadStack};
+use super::lock::{Counts, Edge};
 use super::metric::Unit;
+use super::misuse::{Misuse, StrayChecks};
 use super::probe::{About, Coverage, Hits, SlowCall, Unclosed};
 use super::wait::Object;
 use super::{CounterId, LocationId, MetricId, Micros, ObjectId, ProbeId, StackId, ThreadId};
@@ -187,6 +189,12 @@ pub enum Record {
         from_start: bool,
         #[serde(rename = "checked")]
         checked: bool,
+        #[serde(
+            rename = "strays",
+            default,
+            skip_serializing_if = "StrayChecks::is_none"
+        )]
+        strays: StrayChecks,
     },
     /// What has been allocated and freed, up to the time `at` of the run.
     #[serde(rename = "b", with = "arrays::of_two")]
@@ -200,10 +208,23 @@ pub enum Record {
     /// What a scan for leaks has found. The first such record introduces `leaked-space`.
     #[serde(rename = "leaks")]
     Leaks(Vec<Leak>),
+    /// One with a writer takes the place of an earlier one of the same fault that has none.
     #[serde(rename = "misuse")]
     Misuse(Misuse),
     #[serde(rename = "heap_end")]
     HeapEnd,
+    /// The check of locks begins.
+    #[serde(rename = "lock_check")]
+    LockCheck,
+    /// That check has missed something, for this reason.
+    #[serde(rename = "lock_gap")]
+    LockGap(String),
+    /// Locks that are taken in an order that can deadlock.
+    #[serde(rename = "lock_order")]
+    LockOrder(Vec<Edge>),
+    /// What has happened to some locks since the last such record of each.
+    #[serde(rename = "lock_counts")]
+    LockCounts(Vec<(ObjectId, Counts)>),
     /// Introduces a probe. The first of each kind introduces that kind's metrics.
     #[serde(rename = "probe")]
     Probe(About),

@@ -1,9 +1,10 @@
 //! Pins the JSON of each kind of record. Recordings on users' disks have these very bytes, so a
 //! failure here is mended in the types, and not in the expected text.
 
+mod injected;
+
 use super::*;
 use crate::model::ModuleIndex;
-use crate::model::heap::{Doubt, MisuseKind};
 use crate::model::script::Language;
 use crate::model::task::Runtime;
 use crate::model::wait::Kind;
@@ -306,94 +307,6 @@ fn records_of_processes() {
     );
     let title = "a: b".into();
     pin(Record::Title { pid: 7, title }, r#"{"title":[7,"a: b"]}"#);
-}
-
-#[test]
-fn records_of_the_heap() {
-    pin(
-        Record::Heap {
-            interval: 1,
-            from_start: true,
-            checked: false,
-        },
-        r#"{"heap":{"interval":1,"from_start":true,"checked":false}}"#,
-    );
-    let amounts = Amounts {
-        allocated: [3, 4],
-        live: [-5, -6],
-        mapped: 7,
-    };
-    pin(
-        Record::Blocks {
-            at: 10,
-            changes: vec![(SITE, amounts)],
-        },
-        r#"{"b":[10,[[[1,2],[3,4,-5,-6,7]]]]}"#,
-    );
-    pin(
-        Record::Dropped {
-            allocations: 1,
-            frees: 2,
-        },
-        r#"{"dropped":[1,2]}"#,
-    );
-    pin(Record::HeapEnd, r#""heap_end""#);
-}
-
-#[test]
-fn records_of_leaks_and_misuse() {
-    let leak = Leak {
-        site: SITE,
-        head: None,
-        bytes: 3,
-        objects: 4,
-        doubt: None,
-    };
-    pin(
-        Record::Leaks(vec![leak.clone()]),
-        r#"{"leaks":[{"place":[1,2],"head":null,"bytes":3,"objects":4}]}"#,
-    );
-    pin(
-        Leak {
-            head: Some(SITE),
-            doubt: Some(Doubt::Interior),
-            ..leak
-        },
-        r#"{"place":[1,2],"head":[1,2],"bytes":3,"objects":4,"doubt":"interior"}"#,
-    );
-    pin(
-        [
-            Doubt::Disguised,
-            Doubt::BelowStackPointer,
-            Doubt::Registers,
-            Doubt::Unread,
-            Doubt::IoUring,
-        ],
-        r#"["disguised","below-stack-pointer","registers","unread","io-uring"]"#,
-    );
-
-    let misuse = Misuse {
-        kind: MisuseKind::DoubleFree,
-        address: 16,
-        size: Some(8),
-        allocated: Some(SITE),
-        first_free: None,
-        free: SITE,
-    };
-    pin(
-        Record::Misuse(misuse),
-        concat!(
-            r#"{"misuse":{"kind":"double-free","address":16,"size":8,"allocated":[1,2],"#,
-            r#""first_free":null,"free":[1,2]}}"#
-        ),
-    );
-    pin(
-        MisuseKind::Mismatch {
-            allocated_with: "new".into(),
-            freed_with: "free".into(),
-        },
-        r#"{"mismatch":{"allocated_with":"new","freed_with":"free"}}"#,
-    );
 }
 
 #[test]

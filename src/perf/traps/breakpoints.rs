@@ -50,7 +50,10 @@ impl Breakpoints {
 
         let mut rings = Rings::new(FORMAT);
         let size = rings.add_set(owner, on_main_thread, room, Some(FORMAT.stack_bytes))?;
-        let affordable = (size / RECORDS_IN_RING) as u32;
+        let affordable = match room {
+            Room::Few => FORMAT.stack_bytes,
+            _ => (size / RECORDS_IN_RING) as u32,
+        };
         Ok(Breakpoints {
             process: Arc::clone(process),
             rings,
@@ -115,6 +118,25 @@ impl Breakpoints {
             }
         }
         Ok(events)
+    }
+
+    /// Sets a trap at once, in as many of these threads as `max_events` descriptors allow.
+    pub fn add_to_some(
+        &mut self,
+        trap: Trap,
+        threads: &[Tid],
+        max_events: usize,
+    ) -> io::Result<()> {
+        let count = (max_events / self.rings.by_cpu().len().max(1)).max(1);
+        let events = self.open_events(&[trap], &threads[..count.min(threads.len())])?;
+        events.iter().try_for_each(|it| it.set_enabled(true))?;
+        self.events.extend(events);
+        Ok(())
+    }
+
+    /// Takes all traps out for good. Their records stay in the rings.
+    pub fn clear(&mut self) {
+        self.events.clear();
     }
 
     /// Whether a thread that is not among these is there now, and stays for a while.

@@ -21,6 +21,8 @@ const RECORD_OVERHEAD: usize = 512;
 #[derive(Clone, Copy)]
 pub enum Room {
     Usual,
+    /// For a few hits with their whole stacks.
+    Few,
     /// For a few hits whose records do not matter.
     Least,
 }
@@ -72,7 +74,7 @@ impl Rings {
         let affordable = BUDGET.min(sys::own::lockable_memory() / 4) / cpus.len().max(1);
         let mut size = match room {
             Room::Usual => 1 << affordable.clamp(SMALLEST_RING, LARGEST_RING).ilog2(),
-            Room::Least => SMALLEST_RING,
+            Room::Few | Room::Least => SMALLEST_RING,
         };
 
         loop {

@@ -1,6 +1,7 @@
 //! Records for what the heap trackers report.
 
 use super::emitter::Emitter;
+use super::lock_check;
 use super::threads::Threads;
 use crate::heap::{HeapReport, Site};
 use crate::model::StackId;
@@ -18,6 +19,8 @@ pub struct HeapRecords {
     stacks: FxHashMap<Tid, Vec<StackId>>,
     /// The hooks were in place before the program began. That can only be so for the first tracker.
     is_from_start: bool,
+    /// The trackers follow the heap, and not only locks.
+    has_heap: bool,
 }
 
 impl HeapRecords {
@@ -25,6 +28,7 @@ impl HeapRecords {
         HeapRecords {
             stacks: FxHashMap::default(),
             is_from_start,
+            has_heap: false,
         }
     }
 
@@ -41,8 +45,15 @@ impl HeapRecords {
         };
 
         match report {
-            HeapReport::Started(options) => {
+            HeapReport::Started(options, strays) => {
                 self.stacks.insert(pid, Vec::new());
+                self.has_heap = options.heap;
+                if options.locks {
+                    emitter.push(Record::LockCheck);
+                }
+                if !options.heap {
+                    return;
+                }
                 if pid != emitter.root.pid() {
                     emitter.note(CHILDREN.into());
                 }
@@ -54,6 +65,7 @@ impl HeapRecords {
                     interval: options.interval,
                     from_start: std::mem::take(&mut self.is_from_start),
                     checked: options.check,
+                    strays,
                 });
             }
             HeapReport::Stack(stack) => {
@@ -81,13 +93,17 @@ impl HeapRecords {
                 let misuse = misuse.map(to_ids);
                 emitter.push(Record::Misuse(misuse));
             }
+            HeapReport::Locks(report) => {
+                let stacks = &self.stacks[&pid];
+                lock_check::add(pid, report, stacks, threads, emitter);
+            }
             HeapReport::Dropped { allocations, frees } => {
                 emitter.push(Record::Dropped { allocations, frees });
             }
             HeapReport::Note(note) => emitter.note(note),
             HeapReport::Stopped => {
                 self.stacks.remove(&pid);
-                if self.stacks.is_empty() {
+                if self.stacks.is_empty() && self.has_heap {
                     emitter.push(Record::HeapEnd);
                 }
             }

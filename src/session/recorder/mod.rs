@@ -26,6 +26,7 @@ mod descriptors;
 mod emitter;
 mod heap;
 mod holders;
+mod lock_check;
 mod objects;
 mod probes;
 mod rows;

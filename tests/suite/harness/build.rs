@@ -114,6 +114,16 @@ pub fn fixture(name: &str) -> PathBuf {
     fixture_with(name, "")
 }
 
+/// A command that runs a fixture which is built with `-fsanitize=KIND`. Older sanitizers fail on the
+/// widely random addresses of newer kernels, so it runs without those.
+pub fn sanitized(name: &str, kind: &str) -> std::process::Command {
+    let mut program = command("setarch");
+    program
+        .arg("-R")
+        .arg(fixture_with(name, &format!("-fsanitize={kind}")));
+    program
+}
+
 /// A fixture that `cargo test` has built.
 pub fn example(name: &str) -> PathBuf {
     Path::new(super::RSTACK)

@@ -1,6 +1,8 @@
 //! Starting and ending rtop's heap tracking, and looking for what it has left in a process.
 
 use super::*;
+use rstack_tools::heap::check_tables::{LOCKS_END, STRAYS_END};
+use rstack_tools::heap::protocol::SHARED_SIZE;
 use rstack_tools::target::Process;
 use rstack_tools::target::maps::Mapping;
 use std::path::PathBuf;
@@ -20,7 +22,18 @@ pub fn flag() -> &'static str {
 /// Returns once the hooks are in place.
 #[track_caller]
 pub fn track(target: &impl std::fmt::Display, flags: &str) -> Running {
-    let tool = start_rtop(&format!("{target} {} {flags}", flag()));
+    hook(target, &format!("{} {flags}", flag()))
+}
+
+/// The flags of a run that checks locks, and leaves the heap alone.
+pub fn lock_check() -> String {
+    flag().replace("--heap", "--lock-check")
+}
+
+/// As [`track`], with no flags but these.
+#[track_caller]
+pub fn hook(target: &impl std::fmt::Display, flags: &str) -> Running {
+    let tool = start_rtop(&format!("{target} {flags}"));
     until("rtop tracks the heap", || {
         !tool.is_alive()
             || threads_of(tool.pid())
@@ -79,7 +92,7 @@ pub fn is_tracked(pid: i32) -> bool {
 
 fn is_shared_with_rtop(mapping: &Mapping) -> bool {
     let size = mapping.range.end - mapping.range.start;
-    mapping.deleted && size == rstack_tools::heap::protocol::SHARED_SIZE as u64
+    mapping.deleted && [SHARED_SIZE, LOCKS_END, STRAYS_END].contains(&(size as usize))
 }
 
 /// How many bytes of the program's code differ from its file.
@@ -142,17 +155,39 @@ pub fn hooked_words(pid: i32) -> usize {
 /// Attaches and detaches, and in a third of the rounds kills rtop at a random moment of its start
 /// or its end.
 pub fn come_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
-    let flags = if random.bool() {
-        "--heap-interval 1"
-    } else {
-        ""
-    };
+    let flags = random.choice(["", "--heap-interval 1"]).unwrap();
+    come_and_go_with(flags, target, round, random)
+}
+
+/// The same with some of the checks. A run that ends in order must have found no fault.
+pub fn check_and_go(target: &Running, round: usize, random: &mut fastrand::Rng) {
+    let all = [
+        "--heap-check",
+        "--lock-check",
+        "--heap-check --lock-check --perturb 165",
+    ];
+    come_and_go_with(random.choice(all).unwrap(), target, round, random)
+}
+
+/// What the checks of a run have found.
+pub fn faults(profile: &serde_json::Value) -> Vec<serde_json::Value> {
+    let lists = [&profile["heap"]["misuses"], &profile["lock_order"]];
+    lists
+        .iter()
+        .filter_map(|list| list.as_array())
+        .flatten()
+        .cloned()
+        .collect()
+}
+
+fn come_and_go_with(flags: &str, target: &Running, round: usize, random: &mut fastrand::Rng) {
     if !round.is_multiple_of(3) {
         let output = rtop(&format!(
             "{target} {} {flags} -d 10ms --export json=-",
             flag()
         ))
         .ok();
+        assert_eq!(faults(&output.json()), [0; 0], "round {round}");
         return assert!(
             !output.stderr.contains("stay in place"),
             "round {round}: {}",

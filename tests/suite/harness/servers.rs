@@ -1,6 +1,7 @@
 //! Real programs as targets. Servers listen on loopback only.
 
 use super::{Running, command, shell, source, spawn, threads_of, until};
+use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
@@ -118,4 +119,31 @@ fn rust_fixture(flags: &str) -> std::path::PathBuf {
 /// Starts one of its scenes.
 pub fn rust_scene(flags: &str, scene: &str) -> Running {
     spawn(attachable(rust_fixture(flags)).arg(scene)).ready()
+}
+
+pub fn memcached() -> (Running, u16) {
+    let port = free_port();
+    let arguments = format!("-l 127.0.0.1 -U 0 -p {port} -t 4 -m 64 -u root");
+    let server = spawn(attachable("memcached").args(arguments.split(' ')));
+    await_port(port);
+    (server, port)
+}
+
+/// Stores values of many sizes over a new connection, and checks that they come back.
+pub fn use_memcached(port: u16, client: usize, random: &mut fastrand::Rng) {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    stream.set_read_timeout(Some(super::DEADLINE)).unwrap();
+
+    for _ in 0..100 {
+        let key = format!("{client}-{}", random.u32(..500));
+        let value = random.alphabetic().to_string().repeat(random.usize(1..400));
+        let size = value.len();
+        let request = format!("set {key} 0 0 {size}\r\n{value}\r\nget {key}\r\n");
+        stream.write_all(request.as_bytes()).unwrap();
+
+        let expected = format!("STORED\r\nVALUE {key} 0 {size}\r\n{value}\r\nEND\r\n");
+        let mut answer = vec![0; expected.len()];
+        stream.read_exact(&mut answer).unwrap();
+        assert_eq!(String::from_utf8_lossy(&answer), expected);
+    }
 }

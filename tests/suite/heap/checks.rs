@@ -131,7 +131,7 @@ fn misuses(error: &str, preload: &str) -> (Vec<Value>, Option<i32>) {
 }
 
 #[test]
-fn a_double_free_is_reported_with_three_stacks_although_the_program_aborts() {
+fn a_double_free_is_reported_with_three_stacks_also_if_the_program_aborts() {
     let expected = json!([
         "double-free",
         null,
@@ -140,15 +140,20 @@ fn a_double_free_is_reported_with_three_stacks_although_the_program_aborts() {
         "first_owner()",
         "second_owner()"
     ]);
-    assert_eq!(misuses("twice", ""), (vec![expected], Some(libc::SIGABRT)));
+    assert_eq!(misuses("twice", ""), (vec![expected.clone()], None));
+    // This block is too large for the quarantine, so glibc sees both frees.
+    assert_eq!(
+        misuses("twice-large", ""),
+        (vec![expected], Some(libc::SIGABRT))
+    );
     let output = rtop(&format!(
-        "{} --heap-check -- {} twice",
+        "{} --heap-check -- {} twice-large",
         heap::flag(),
         fixture("heap/misuse.cpp").display()
     ));
     let report = output.exits(128 + libc::SIGABRT).stdout;
     [
-        "double free of 24 bytes",
+        "double free of 100000 bytes",
         "first freed by LWP",
         "second_owner at misuse.cpp",
     ]

@@ -209,7 +209,7 @@ pub fn go_to_finding(state: &mut State, index: usize) {
         finding.kind,
         finding.subject.or(finding.stack.map(Subject::Stack)),
     ) {
-        (FindingKind::Deadlock, _) => state.switch_to(View::Locks),
+        (FindingKind::Deadlock | FindingKind::LockOrder, _) => state.switch_to(View::Locks),
         (FindingKind::Stall, _) => state.switch_to(View::Time),
         (FindingKind::Tail | FindingKind::Writers, _) => state.switch_to(View::Calls),
         (FindingKind::Starved, _) => state.switch_to(View::Threads),

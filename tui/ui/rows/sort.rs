@@ -32,6 +32,9 @@ pub enum SortKey {
     // These sort locks.
     Waited,
     PeakWaiters,
+    Taken,
+    Held,
+    LongestHold,
     LockName,
     // These sort allocation sites.
     Growth,
@@ -49,6 +52,9 @@ impl SortKey {
             View::Threads => &[Activity, CpuShare, QueueShare, LockShare, Lwp, ThreadName],
             View::Functions if summary.changes.is_some() => &[OwnChange, TotalChange, FunctionName],
             View::Functions => &[Own, Total, FunctionName],
+            View::Locks if summary.profile.lock_check.is_some() => {
+                &[Waited, PeakWaiters, Taken, Held, LongestHold, LockName]
+            }
             View::Locks => &[Waited, PeakWaiters, LockName],
             View::Heap => &[Growth, InUse, Blocks, Allocated, Mapped],
             View::Counters => &[
@@ -85,6 +91,9 @@ impl SortKey {
             SortKey::FunctionName => "FUNCTION",
             SortKey::Waited => "WAITED",
             SortKey::PeakWaiters => "PEAK",
+            SortKey::Taken => "TAKEN",
+            SortKey::Held => "HELD",
+            SortKey::LongestHold => "LONGEST",
             SortKey::LockName => "LOCK",
             SortKey::Growth => "GROWTH",
             SortKey::InUse => "IN USE",
@@ -121,6 +130,13 @@ impl SortKey {
             SortKey::PeakWaiters => {
                 rows.sort_by_key(|row| Reverse(summary.locks[row.index].peak_waiters))
             }
+            SortKey::Taken | SortKey::Held | SortKey::LongestHold => rows.sort_by_key(|row| {
+                Reverse(summary.locks[row.index].counts.map(|counts| match self {
+                    SortKey::Taken => counts.acquisitions,
+                    SortKey::Held => counts.held,
+                    _ => counts.longest,
+                }))
+            }),
             SortKey::LockName => {
                 rows.sort_by_cached_key(|row| profile.waits.objects[row.object()].title())
             }

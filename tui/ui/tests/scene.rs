@@ -78,6 +78,7 @@ impl Scene<'_> {
         }));
         if self.has_heap {
             run.add(Record::Heap {
+                strays: Default::default(),
                 interval: 1,
                 from_start: false,
                 checked: false,
