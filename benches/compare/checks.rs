@@ -93,10 +93,10 @@ pub fn soak() {
 
         let mut client = random.fork();
         std::thread::scope(|scope| {
-            let tool = scope.spawn(|| heap::check_and_go(&memcached, round, &mut random));
-            while !tool.is_finished() {
-                servers::use_memcached(memcached_port, 0, &mut client);
-            }
+            scope.spawn(|| {
+                (0..30).for_each(|_| servers::use_memcached(memcached_port, 0, &mut client))
+            });
+            heap::check_and_go(&memcached, round, &mut random);
         });
 
         for (name, target) in &mut fixtures {

@@ -231,16 +231,17 @@ impl Elf {
 
     /// The addresses within the file that the loader writes into its data.
     pub fn relocated_addresses(&self) -> impl Iterator<Item = Svma> {
-        let size = self.dynamic(elf::DT_RELASZ).unwrap_or(0);
-        let all = array::<elf::Rela64<object::LittleEndian>>(clipped(
-            self.dynamic_table(elf::DT_RELA),
-            0,
-            size,
-        ));
-        let own = all
+        let own = self
+            .data_relocations()
             .iter()
-            .filter(|it| it.r_sym(object::LittleEndian, false) == 0);
-        own.map(|it| Svma(it.r_addend.get(object::LittleEndian) as u64))
+            .filter(|it| it.r_sym(LE, false) == 0);
+        own.map(|it| Svma(it.r_addend.get(LE) as u64))
+    }
+
+    /// The dynamic relocations other than those of the PLT.
+    pub fn data_relocations(&self) -> &[elf::Rela64<LE>] {
+        let size = self.dynamic(elf::DT_RELASZ).unwrap_or(0);
+        array(clipped(self.dynamic_table(elf::DT_RELA), 0, size))
     }
 
     /// The value of an entry of the dynamic section.

@@ -32,7 +32,7 @@ pub struct HookCall<'a> {
     /// One of the [`protocol::event`]s.
     pub event: u8,
     /// A position in [`FUNCTIONS`].
-    function: usize,
+    pub function: usize,
     /// The thread's id in the target's pid namespace.
     pub tid: Tid,
     pub address: u64,
@@ -55,7 +55,7 @@ impl HookCall<'_> {
         row.map_or(Family::Malloc, |row| row.family)
     }
 
-    /// Whether the hook is still standing for the sake of a watchpoint.
+    /// Whether the hook is still standing for a watchpoint or a proof.
     pub fn is_held(&self) -> bool {
         self.held.is_some_and(|record| record.state() == WAITING)
     }
@@ -175,13 +175,9 @@ impl Channel {
         }
         if options.shared_size() > CHECKS {
             let first_life = fastrand::u64(1..LOW_BITS / 2);
-            let fill = options.perturb.unwrap_or(0).into();
             channel
                 .word(CHECKS + offset_of!(Checks, lives))
                 .store(first_life, Release);
-            channel
-                .word(CHECKS + offset_of!(Checks, fill))
-                .store(fill, Release);
         }
         channel.mark_guards(&survey.guards);
         Ok(channel)
@@ -317,7 +313,7 @@ impl Channel {
         let what = record.field(offset_of!(Record, what));
         let sp = record.field(offset_of!(Record, sp));
         let missing = usize::from((what >> 16) as u16) * PAGE;
-        if missing > 0 {
+        if missing > 0 || (state == WAITING && what as u8 == protocol::event::TAKEN) {
             self.last_request = Some(Instant::now());
         }
 

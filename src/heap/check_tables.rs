@@ -41,14 +41,18 @@ pub fn position(key: u64, bits: u32) -> usize {
 pub struct Checks {
     /// One of the states of the [`quarantine`]. Only rtop writes it.
     pub quarantine: AtomicU64,
-    /// The byte of `--perturb`, or 0.
-    pub fill: AtomicU64,
     /// The next cell to empty while the quarantine drains.
     pub drained: CacheLine,
     /// How many blocks each class of the quarantine has taken.
     pub turns: [CacheLine; CLASS_COUNT],
     /// The tails that have lost their place in the table to newer ones.
     pub displaced_tails: CacheLine,
+    /// 1 once a block has lost its tail because the program has asked for its size.
+    pub has_measured: AtomicU64,
+    /// 1 once a lock without a life has been taken with another.
+    pub has_lifeless: AtomicU64,
+    /// How many hooks have had the mark [`mark::WANTS_PROOF`].
+    pub proofs: CacheLine,
     /// The next life that a lock gets.
     pub lives: CacheLine,
     /// Acquisitions that found no room among the [`LOCKS`].
@@ -95,6 +99,11 @@ pub mod mark {
     pub const FOR_READING: u64 = 1 << 49;
     /// Another thread may have released it.
     pub const DOUBTFUL: u64 = 1 << 50;
+    /// The hold began before the attach, and was first seen when the mutex was lent. It may end by a
+    /// call that has no hook, since a cleanup handler can have a copy of the pointer to that function.
+    pub const INHERITED: u64 = 1 << 51;
+    /// The thread that has taken this lock stands still until rtop has looked at its inherited holds.
+    pub const WANTS_PROOF: u64 = 1 << 52;
 }
 
 /// The counts of the locks at one address.
@@ -147,17 +156,30 @@ pub const TAIL_LENGTH: u64 = 16;
 const TAIL_BYTE: u8 = 0xfb;
 
 /// The spare bytes after a block, which the program has no right to. It is
-/// `size << 16 | is_zeroed << 15 | spare`.
+/// `size << 16 | is_zeroed << 15 | is_aligned << 14 | spare`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Tail(pub u64);
 
 impl Tail {
-    const MAX_SPARE: u64 = (1 << 15) - 1;
+    const MAX_SPARE: u64 = (1 << 14) - 1;
+
+    pub const IS_ZEROED: u64 = 1 << 15;
+    /// The program has asked for an alignment.
+    pub const IS_ALIGNED: u64 = 1 << 14;
 
     #[inline(always)]
-    pub fn new(size: u64, usable: u64, is_zeroed: bool) -> Tail {
-        let spare = usable.saturating_sub(size).min(Tail::MAX_SPARE);
-        Tail(size << 16 | u64::from(is_zeroed) << 15 | spare)
+    pub fn new(size: u64, usable: u64, marks: u64) -> Tail {
+        Tail(size << 16 | marks | usable.saturating_sub(size).min(Tail::MAX_SPARE))
+    }
+
+    /// Whether its block had this usable size.
+    #[inline(always)]
+    pub fn fits(self, usable: u64) -> bool {
+        Tail::new(
+            self.size(),
+            usable,
+            self.0 & (Tail::IS_ZEROED | Tail::IS_ALIGNED),
+        ) == self
     }
 
     /// The size that the program has asked for.
@@ -173,12 +195,11 @@ impl Tail {
 
     #[inline(always)]
     pub fn byte(self) -> u8 {
-        if self.is_zeroed() { 0 } else { TAIL_BYTE }
-    }
-
-    #[inline(always)]
-    pub fn is_zeroed(self) -> bool {
-        self.0 >> 15 & 1 != 0
+        if self.0 & Tail::IS_ZEROED != 0 {
+            0
+        } else {
+            TAIL_BYTE
+        }
     }
 }
 

@@ -62,6 +62,22 @@ pub fn stated_range(elf: &Elf, name: &str) -> Option<Range<u64>> {
     Some(start..start.saturating_add(symbol.st_size.get(LE)))
 }
 
+/// Whether a module has the address of a function as data, and so may have made copies of it.
+pub fn takes_address(elf: &Elf, name: &str) -> bool {
+    let symbols = array::<Sym64<LE>>(elf.dynamic_table(elf::DT_SYMTAB));
+    let names = elf.dynamic_table(elf::DT_STRTAB);
+    let is_it =
+        |symbol: &Sym64<LE>| string_at(names, symbol.st_name.get(LE).into()) == name.as_bytes();
+
+    let indexes = elf
+        .data_relocations()
+        .iter()
+        .map(|it| it.r_sym(LE, false) as usize);
+    indexes
+        .filter(|&index| index != 0)
+        .any(|index| symbols.get(index).is_some_and(is_it))
+}
+
 /// The dynamic symbols that define a name, with their indexes. The default version comes first.
 fn definitions<'a>(elf: &'a Elf, name: &str) -> Option<Vec<(usize, &'a Sym64<LE>)>> {
     let name = name.as_bytes();

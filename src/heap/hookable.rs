@@ -6,7 +6,7 @@
 
 use Action::{Allocates, Frees, Observes, Protects, Resizes};
 use Family::{Lock, Malloc, Mmap, New, NewArray};
-use traits::{DEFERS, FILLS, GIVES_UP, READS, RWLOCK, WIDENS, ZEROES};
+use traits::{ALIGNS, DEFERS, FILLS, GIVES_UP, READS, RWLOCK, WIDENS, ZEROES};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Hookable {
@@ -41,6 +41,8 @@ pub mod traits {
     pub const READS: u64 = 1 << 7;
     /// It does not wait for ever, so it can close no deadlock.
     pub const GIVES_UP: u64 = 1 << 8;
+    /// The block has an alignment, and may keep much more than its size from other uses.
+    pub const ALIGNS: u64 = 1 << 9;
 }
 
 /// The functions that belong together: memory must be freed by the family that allocated it.
@@ -128,7 +130,7 @@ pub const FUNCTIONS: &[Hookable] = &[
     row("malloc", Malloc, Allocates, Role::SizeFirst)
         .required()
         .with(PLAIN),
-    row("valloc", Malloc, Allocates, Role::SizeFirst).with(FILLS),
+    row("valloc", Malloc, Allocates, Role::SizeFirst).with(FILLS | ALIGNS),
     row("pvalloc", Malloc, Allocates, Role::SizeFirst),
     extension("mallocx", Allocates, Role::SizeFirst),
     extension("je_malloc", Allocates, Role::SizeFirst),
@@ -195,9 +197,9 @@ pub const FUNCTIONS: &[Hookable] = &[
     row("calloc", Malloc, Allocates, Role::Product).with(ZEROES | WIDENS),
     row("reallocarray", Malloc, Resizes, Role::ReallocArray),
     extension("rallocx", Resizes, Role::Realloc),
-    row("memalign", Malloc, Allocates, Role::SizeSecond).with(PLAIN),
-    row("aligned_alloc", Malloc, Allocates, Role::SizeSecond).with(PLAIN),
-    row("posix_memalign", Malloc, Allocates, Role::PosixMemalign).with(PLAIN),
+    row("memalign", Malloc, Allocates, Role::SizeSecond).with(PLAIN | ALIGNS),
+    row("aligned_alloc", Malloc, Allocates, Role::SizeSecond).with(PLAIN | ALIGNS),
+    row("posix_memalign", Malloc, Allocates, Role::PosixMemalign).with(PLAIN | ALIGNS),
     extension("je_realloc", Resizes, Role::Realloc),
     extension("je_rallocx", Resizes, Role::Realloc),
     extension("_rjem_realloc", Resizes, Role::Realloc),
@@ -383,8 +385,14 @@ const fn extension(symbol: &'static str, action: Action, role: Role) -> Hookable
     function
 }
 
+/// The forms with an alignment have `St11align_val_t` after the five letters of `_Znwm`.
 const fn operator_new(symbol: &'static str, family: Family) -> Hookable {
-    row(symbol, family, Allocates, Role::SizeFirst).with(FILLS)
+    let aligns = if matches!(symbol.as_bytes(), [_, _, _, _, _, b'S', ..]) {
+        ALIGNS
+    } else {
+        0
+    };
+    row(symbol, family, Allocates, Role::SizeFirst).with(FILLS | aligns)
 }
 
 const fn operator_delete(symbol: &'static str, family: Family) -> Hookable {

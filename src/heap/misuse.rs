@@ -86,6 +86,8 @@ pub struct Checker {
     /// The outermost operator that each thread is in.
     intents: FxHashMap<Tid, Intent>,
     hides_operators: ModuleCache<bool>,
+    /// The same by the number of a stack that has called from there.
+    callers: Vec<Option<bool>>,
     /// The numbers of the allocating and the freeing stack of each report so far.
     reported: FxHashSet<(Option<u32>, u32)>,
 }
@@ -131,12 +133,17 @@ impl Checker {
     /// Whether a `malloc` or `free` from there may be a `new` or `delete` that is linked in, and so
     /// has no hook.
     fn may_be_operator(&mut self, caller: &Caller) -> bool {
-        let Some(module) = caller.module.upgrade() else {
-            return true;
-        };
-        *self
-            .hides_operators
-            .get_or_insert_with(&module, || hides_operators(&module))
+        let index = caller.stack as usize;
+        if self.callers.len() <= index {
+            self.callers.resize(index + 1, None);
+        }
+
+        *self.callers[index].get_or_insert_with(|| {
+            caller.module.upgrade().is_none_or(|module| {
+                let hides = || hides_operators(&module);
+                *self.hides_operators.get_or_insert_with(&module, hides)
+            })
+        })
     }
 
     /// Checks a free before the ledger takes it in. Each pair of stacks is reported once.

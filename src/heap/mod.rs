@@ -9,7 +9,7 @@
 //! | What both sides agree on | `hookable`, `protocol`, `check_tables` |
 //! | Deciding what to hook | `plan`, `exports`, `built_in`, `unhooked`, `stray_plan`, `table` |
 //! | Putting the hooks in and taking them out | `hooks`, `at_rest`, `birth`, `image`, `region`, `sharing`, `syscalls` |
-//! | Reading the records | `tracker`, `channel`, `words`, `sites`, `stack_trie` |
+//! | Reading the records | `tracker`, `channel`, `words`, `sites`, `stack_trie`, `precedents` |
 //! | Keeping count, and finding faults | `accounting`, `ledger`, `misuse`, `leaks`, `strays`, `locks` |
 
 mod accounting;
@@ -28,6 +28,7 @@ mod ledger;
 mod locks;
 mod misuse;
 mod plan;
+mod precedents;
 pub mod protocol;
 mod region;
 mod sharing;

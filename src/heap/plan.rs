@@ -115,8 +115,8 @@ impl Plan {
         } else {
             None
         };
-        let library = self.allocator_library.as_ref();
-        self.strays = StrayPlan::new(options, obstacle, library, &self.modules, &mut self.notes)?;
+        let allocator = (allocator, self.allocator_library.is_none());
+        self.strays = StrayPlan::new(options, obstacle, allocator, &self.modules, &mut self.notes)?;
         if let Some(measure) = measure {
             measure.is_wanted = self.strays.checks.overflow;
         }

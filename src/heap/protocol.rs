@@ -54,6 +54,10 @@ const GUARD_BITS: u32 = 21;
 /// A hash table of the addresses of the sampled blocks that are live.
 pub const BUCKETS: usize = GUARDS + (1 << GUARD_BITS) / 8;
 pub const BUCKET_SIZE: usize = 64;
+/// Exact tracking needs no buckets, and has its [`Precedent`]s in their place.
+pub const PRECEDENTS: usize = BUCKETS;
+pub const PRECEDENT_WAYS: usize = 8;
+const PRECEDENT_SET_BITS: u32 = 9;
 pub const RING: usize = BUCKETS + (BUCKET_SIZE << BUCKET_BITS);
 pub const RING_SIZE: usize = 8 << 20;
 /// The most that is copied of a stack. A record is never split: one that starts near the end runs
@@ -65,6 +69,42 @@ pub const SHARED_SIZE: usize = RING + RING_SIZE + MAX_STACK + PAGE;
 pub fn guard_bit(address: u64) -> (usize, u64) {
     let index = (address / PAGE as u64).wrapping_mul(SPREAD) >> (64 - GUARD_BITS);
     (GUARDS + 8 * (index / 64) as usize, 1 << (index % 64))
+}
+
+/// A stack that rtop has unwound, by the words that it has read for that. A hook that finds the same
+/// words sends the stack's number in place of a copy.
+#[repr(C)]
+pub struct Precedent {
+    /// A [`precedent_key`], or 0 while rtop writes the rest.
+    pub key: AtomicU64,
+    /// `turn << 40 | count << 32 | number`, with the count of the reads. The turn is new each time.
+    pub stack: AtomicU64,
+    /// Each is `index << 48 | value`, for the word that is so many words above the stack pointer. The
+    /// value is a return address, or [`IS_RELATIVE`] with what [`relative_to_stack`] gives.
+    pub reads: [AtomicU64; 126],
+}
+
+pub const IS_RELATIVE: u64 = 1 << 47;
+
+/// A precedent holds only for stacks of one depth, from the hook of one function.
+#[inline(always)]
+pub fn precedent_key(function: u64, depth: u64) -> u64 {
+    depth << 8 | function
+}
+
+/// The offset of the first of the [`PRECEDENT_WAYS`] that may have a key.
+#[inline(always)]
+pub fn precedents_of(key: u64) -> usize {
+    let set = (key.wrapping_mul(SPREAD) >> (64 - PRECEDENT_SET_BITS)) as usize;
+    PRECEDENTS + set * PRECEDENT_WAYS * size_of::<Precedent>()
+}
+
+/// A word that is no return address steers the unwinder only if it points into the stack. This gives
+/// one more than its offset there, and 0 for any other word.
+#[inline(always)]
+pub fn relative_to_stack(word: u64, sp: u64, depth: u64) -> u64 {
+    let offset = word.wrapping_sub(sp);
+    if offset <= depth { offset + 1 } else { 0 }
 }
 
 /// With less than this left of its stack, a thread's calls go straight to the allocator.
@@ -182,6 +222,8 @@ pub struct Table {
     pub shared_size: AtomicU64,
     /// 1 if the hooks should read the time stamp counter, provided that the program allows it.
     pub wants_clock: AtomicU64,
+    /// The byte of `--perturb`, or 0.
+    pub fill: AtomicU64,
     /// The address of `__errno_location`, or 0.
     pub errno_location: AtomicU64,
 
@@ -301,6 +343,8 @@ pub struct Record {
     pub what: AtomicU64,
     pub address: AtomicU64,
     pub size: AtomicU64,
+    /// It is 0 for a stack that has a [`Precedent`]. `fp` is then the number of that stack, and `sp` is
+    /// not set.
     pub pc: AtomicU64,
     pub sp: AtomicU64,
     pub fp: AtomicU64,
@@ -317,4 +361,6 @@ pub const WHOLE: u64 = 0x9d3c_51a7_0000_0002;
 /// nothing of that is missing, it stands still until rtop has dealt with the record.
 pub const WAITING: u64 = 0x9d3c_51a7_0000_0003;
 
+const _: () =
+    assert!(PRECEDENTS + ((PRECEDENT_WAYS * size_of::<Precedent>()) << PRECEDENT_SET_BITS) <= RING);
 const _: () = assert!(TABLE + size_of::<Table>() <= SWITCH && RING.is_multiple_of(PAGE));

@@ -7,6 +7,7 @@ use super::channel::HookCall;
 use super::hookable::FUNCTIONS;
 use super::image::IMAGE;
 use super::plan::Plan;
+use super::precedents::Precedents;
 use super::stack_trie::StackTrie;
 use super::{HeapReport, exports, mappings_or_none};
 use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
@@ -31,6 +32,8 @@ const MODULE_POLL_INTERVAL: Duration = Duration::from_micros(200);
 
 /// Who called the allocator.
 pub struct Caller {
+    /// The number of the stack.
+    pub stack: u32,
     /// Callers are kept for the whole run, so a strong reference would keep the file of an unloaded
     /// library mapped. This leads nowhere if the code is in no module.
     pub module: Weak<Module>,
@@ -42,6 +45,8 @@ pub struct Caller {
     pub is_allocator: bool,
     /// How many bytes of stack the hook had above it.
     pub depth: u64,
+    /// It passes through no module that may be unloaded.
+    is_lasting: bool,
 }
 
 /// A stack that notes where the unwinder reads it.
@@ -88,6 +93,8 @@ pub struct Sites {
     agent: Range<u64>,
     built_in: Option<BuiltIn>,
     trie: StackTrie,
+    /// `None` unless tracking is exact.
+    precedents: Option<Precedents>,
     ids: FxHashMap<StackKey, u32>,
     /// By the number of the stack.
     callers: Vec<Caller>,
@@ -103,13 +110,19 @@ pub struct Sites {
 }
 
 impl Sites {
-    pub fn new(space: AddressSpace, agent: Range<u64>, plan: &Plan) -> Sites {
+    pub fn new(
+        space: AddressSpace,
+        agent: Range<u64>,
+        plan: &Plan,
+        precedents: Option<Precedents>,
+    ) -> Sites {
         Sites {
             space,
             unwinder: LateUnwinder::default(),
             agent,
             built_in: plan.built_in.clone(),
             trie: StackTrie::default(),
+            precedents,
             ids: FxHashMap::default(),
             callers: Vec::new(),
             operators: ModuleCache::default(),
@@ -166,10 +179,19 @@ impl Sites {
 
     /// The number of the call's stack. A new stack is added to the reports.
     pub fn stack_of(&mut self, call: &HookCall, reports: &mut Vec<HeapReport>) -> u32 {
-        match self.trie.find(call) {
-            Some(id) => id,
-            None => self.unwind(call, reports),
+        if call.pc == 0 && call.fp < self.callers.len() as u64 {
+            return call.fp as u32;
         }
+        let Some(id) = self.trie.find(call, |_, _, _| {}) else {
+            return self.unwind(call, reports);
+        };
+
+        if let Some(precedents) = &mut self.precedents
+            && self.callers[id as usize].is_lasting
+        {
+            precedents.offer(call, &self.trie);
+        }
+        id
     }
 
     /// The same for a watchpoint's hit, which comes after the instruction. `None` if the agent has
@@ -204,12 +226,15 @@ impl Sites {
         }
         self.trie.insert(call, &reads, &returns, id);
         for placed in modules {
-            let stays = self.initial_modules.contains(&placed) || self.agent.contains(&placed.bias);
-            if !stays && !self.late_modules.contains(&placed) {
+            if !self.stays(&placed) && !self.late_modules.contains(&placed) {
                 self.late_modules.push(placed);
             }
         }
         id
+    }
+
+    fn stays(&self, placed: &Placed) -> bool {
+        self.initial_modules.contains(placed) || self.agent.contains(&placed.bias)
     }
 
     /// The stack, and the addresses that were read to unwind it.
@@ -271,6 +296,7 @@ impl Sites {
             return id;
         }
 
+        let is_lasting = stack.modules().into_iter().all(|it| self.stays(&it));
         let frames = stack.frames.iter();
         let operator_frames = frames.take_while(|frame| self.is_in_new(frame)).count();
         stack.frames.drain(..operator_frames);
@@ -278,11 +304,13 @@ impl Sites {
         let id = self.callers.len() as u32;
         self.ids.insert(key, id);
         self.callers.push(Caller {
+            stack: id,
             module,
             is_new: operator_frames > 0,
             is_nested,
             is_allocator,
             depth,
+            is_lasting,
         });
         reports.push(HeapReport::Stack(stack));
         id

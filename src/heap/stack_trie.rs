@@ -5,6 +5,7 @@
 //! values.
 
 use super::channel::HookCall;
+use super::protocol;
 use crate::unwind::Memory;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -49,9 +50,10 @@ impl StackTrie {
         self.nodes.len() + reads <= MAX_NODES
     }
 
-    /// The number of the call's stack, if that is known.
+    /// The number of the call's stack, if that is known. `note` is told of each word that this depends
+    /// on: its offset, whether it is a return address, and what matters of it.
     #[inline]
-    pub fn find(&self, call: &HookCall) -> Option<u32> {
+    pub fn find(&self, call: &HookCall, mut note: impl FnMut(u32, bool, u64)) -> Option<u32> {
         let mut node = *self.roots.get(&root_key(call))?;
         loop {
             match self.nodes[node as usize] {
@@ -63,6 +65,7 @@ impl StackTrie {
                     first_child,
                 } => {
                     let value = value_at(call, offset, is_return_address);
+                    note(offset, is_return_address, value);
                     node = if value == first_value {
                         first_child
                     } else {
@@ -146,14 +149,7 @@ fn value_at(call: &HookCall, offset: u32, is_return_address: bool) -> u64 {
     }
 }
 
-/// A word that is no return address steers the unwinder only if it points into the stack. This
-/// gives one more than its offset there, and 0 for any other word.
 #[inline]
 fn relative_to_stack(call: &HookCall, word: u64) -> u64 {
-    let offset = word.wrapping_sub(call.sp);
-    if offset <= call.stack_size() {
-        offset + 1
-    } else {
-        0
-    }
+    protocol::relative_to_stack(word, call.sp, call.stack_size())
 }

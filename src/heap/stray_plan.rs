@@ -1,11 +1,12 @@
 //! Which of the checks for stray writes are safe with a process's allocator, also after the detach.
 
-use super::hookable::traits::{DEFERS, FILLS, HAS_TAILS, IS_CHECKED, WIDENS, ZEROES};
+use super::hookable::traits::{ALIGNS, DEFERS, FILLS, HAS_TAILS, IS_CHECKED, WIDENS, ZEROES};
 use super::hookable::{Family, Hookable};
 use super::{Options, exports};
 use crate::model::misuse::StrayChecks;
 use crate::module::{Placed, symtab};
 use crate::text;
+use memchr::memmem;
 
 /// With a name that has one of these, a program learns the whole size of a block and passes no hook.
 const SIZE_QUERIES: [&str; 9] = [
@@ -19,8 +20,9 @@ const SIZE_QUERIES: [&str; 9] = [
     "mi_malloc_usable_size",
     "GetAllocatedSize",
 ];
-/// With these, a program can allocate from an arena of its own, and destroy that with all its blocks.
-const OWN_ARENAS: [&str; 2] = ["mallocx", "je_mallocx"];
+/// A program that passes one of these to jemalloc's `mallctl` gets an arena of its own, which it can
+/// reset or destroy with all its blocks.
+const ARENA_REQUESTS: [&str; 2] = ["arenas.create", "arenas.extend"];
 /// jemalloc, mimalloc and tcmalloc each export one of these. Their `new` and `delete` are the same as
 /// their `malloc` and `free`.
 const KNOWN_ALLOCATORS: [&str; 3] = ["mallocx", "mi_free", "tc_free"];
@@ -37,11 +39,11 @@ pub struct StrayPlan {
 }
 
 impl StrayPlan {
-    /// `obstacle` is why no check is possible, and `library` is the allocator unless that is glibc's.
+    /// `obstacle` is why no check is possible.
     pub fn new(
         options: Options,
         obstacle: Option<&str>,
-        library: Option<&Placed>,
+        (allocator, is_glibc): (&Placed, bool),
         modules: &[Placed],
         notes: &mut Vec<String>,
     ) -> Result<StrayPlan, String> {
@@ -58,25 +60,18 @@ impl StrayPlan {
         }
         notes.extend(options.perturb.map(perturb_warning));
 
-        let mut checks = StrayChecks::default();
-        if options.check {
-            let mut is_possible = |what: &str, test: &dyn Fn(&str) -> bool| {
-                let name = library.and_then(|library| first_import(modules, library, test));
-                let note =
-                    |name| format!("{what} are not looked for, since the program uses {name}");
-                notes.extend(name.as_ref().map(note));
-                name.is_none()
-            };
-            let is_query = |name: &str| SIZE_QUERIES.iter().any(|part| name.contains(part));
-            checks.overflow = is_possible("overflows", &is_query);
-            checks.after_free = is_possible("writes after free", &|it| OWN_ARENAS.contains(&it));
-        }
+        let mut checks = StrayChecks {
+            after_free: options.check,
+            overflow: options.check,
+        };
+        let others = modules.iter().filter(|it| *it != allocator);
+        others.for_each(|module| notes.extend(restrict(&mut checks, module, allocator)));
 
         Ok(StrayPlan {
             checks,
             is_on: true,
-            widens: checks.overflow && library.is_none(),
-            covers_operators: library.is_some_and(is_known),
+            widens: checks.overflow && is_glibc,
+            covers_operators: is_known(allocator),
         })
     }
 
@@ -89,7 +84,7 @@ impl StrayPlan {
             _ => {}
         }
 
-        let mut traits = IS_CHECKED | function.traits & (FILLS | ZEROES | DEFERS);
+        let mut traits = IS_CHECKED | function.traits & (FILLS | ZEROES | ALIGNS | DEFERS);
         if self.checks.overflow && traits & (FILLS | ZEROES) != 0 {
             traits |= HAS_TAILS;
         }
@@ -115,15 +110,36 @@ fn is_known(library: &Placed) -> bool {
         && !text::file_name(&library.module.name).contains("debug")
 }
 
-/// The first name that passes the test, of those that other modules take from the library.
-fn first_import(
-    modules: &[Placed],
-    library: &Placed,
-    test: &dyn Fn(&str) -> bool,
-) -> Option<String> {
-    let others = modules.iter().filter(|it| *it != library);
-    let names = others.flat_map(|it| symtab::imported(&it.module.elf));
-    let mut names = names.filter_map(|name| str::from_utf8(name).ok());
-    let found = names.find(|name| test(name) && exports::find(library, name).is_some());
-    found.map(str::to_owned)
+/// Turns off the checks that a module would make wrong or harmful, and says so.
+pub fn restrict(checks: &mut StrayChecks, placed: &Placed, allocator: &Placed) -> Vec<String> {
+    let elf = &placed.module.elf;
+    let file = text::file_name(&placed.module.name);
+    let import = |test: fn(&str) -> bool| {
+        let mut names = symtab::imported(elf).filter_map(|name| str::from_utf8(name).ok());
+        names.find(|name| test(name) && exports::find(allocator, name).is_some())
+    };
+
+    let mut notes = Vec::new();
+    let query = import(|name| SIZE_QUERIES.iter().any(|part| name.contains(part)));
+    let how = query.map(|name| format!("uses {name}")).or_else(|| {
+        let may_copy = exports::takes_address(elf, "malloc_usable_size");
+        may_copy.then(|| "may call malloc_usable_size through a copy of its address".into())
+    });
+    if let Some(how) = how.filter(|_| checks.overflow) {
+        checks.overflow = false;
+        notes.push(format!("overflows are not looked for, since {file} {how}"));
+    }
+
+    // A module that is known from memory alone has no sections.
+    let constants = elf.section(".rodata").map(|it| &it.bytes);
+    let mentions =
+        |it: &&str| constants.is_none_or(|all| memmem::find(all, it.as_bytes()).is_some());
+    let controls = import(|name| name.contains("mallctl")).is_some();
+    if checks.after_free && controls && ARENA_REQUESTS.iter().any(mentions) {
+        checks.after_free = false;
+        notes.push(format!(
+            "writes after free are not looked for, since {file} may make arenas of its own"
+        ));
+    }
+    notes
 }

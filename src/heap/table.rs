@@ -165,6 +165,7 @@ fn process_fields(plan: &Plan, options: Options, process: &Process) -> Result<Fi
     Ok(vec![
         (offset_of!(Table, shared_size), options.shared_size() as u64),
         (offset_of!(Table, wants_clock), wants_clock.into()),
+        (offset_of!(Table, fill), options.perturb.unwrap_or(0).into()),
         (offset_of!(Table, errno_location), errno_location),
         (offset_of!(Table, dl_iterate_phdr), dl_iterate_phdr),
         (offset_of!(Table, cxa_atexit), plan.cxa_atexit),

@@ -5,6 +5,7 @@ use super::channel::Unfinished;
 use super::check_tables::quarantine;
 use super::leaks::{self, Granules, LostBlocks, Scan};
 use super::locks::LockCheck;
+use super::precedents::Precedents;
 use super::protocol::RING_SIZE;
 use super::sites::Sites;
 use super::strays::Strays;
@@ -104,12 +105,16 @@ impl Tracker<'_> {
         let spare = AddressSpace::new(Arc::clone(&process), Arc::clone(&hooks.catalog));
         let space = std::mem::replace(&mut hooks.space, spare);
 
-        let sites = Sites::new(space, hooks.agent(), &hooks.plan);
-        let accounting = Accounting::new(&process, hooks.options, &hooks.plan, sites, start);
         let words = hooks.channel.words();
+        let precedents = hooks
+            .options
+            .is_exact()
+            .then(|| Precedents::new(words.clone()));
+        let sites = Sites::new(space, hooks.agent(), &hooks.plan, precedents);
+        let accounting = Accounting::new(&process, hooks.options, &hooks.plan, sites, start);
         let has_strays = !hooks.plan.strays.checks.is_none();
         Tracker {
-            strays: has_strays.then(|| Strays::new(&process, words.clone())),
+            strays: has_strays.then(|| Strays::new(&process, &hooks.plan, words.clone())),
             locks: hooks.options.locks.then(|| LockCheck::new(words.clone())),
             hooks,
             words,
@@ -125,6 +130,11 @@ impl Tracker<'_> {
     ) -> Ending {
         let ending = self.follow(should_stop, send);
         self.end_strays();
+        let notes = self.strays.iter().flat_map(Strays::notes);
+        self.accounting.reports.extend(notes.map(HeapReport::Note));
+        // A cycle that has an outer lock is reported only at a second look, after later records.
+        self.take(self.head(), Unfinished::Stop);
+        self.report_locks();
 
         if self.hooks.options.leaks && ending != Ending::Exec {
             let report = match self.find_leaks() {
@@ -134,6 +144,9 @@ impl Tracker<'_> {
             self.accounting.reports.push(report);
         } else {
             self.take_last(u64::MAX);
+        }
+        if let Some(locks) = &mut self.locks {
+            locks.is_at_end = true;
         }
         self.report_locks();
         self.flush(send);
@@ -156,17 +169,10 @@ impl Tracker<'_> {
             return;
         };
         strays.begin_last_round();
-        self.accounting
-            .reports
-            .extend(strays.note().map(HeapReport::Note));
         if !self.hooks.are_in_place() {
-            if self.held_bytes() > 0 {
-                self.take(self.head(), Unfinished::Skip);
-                self.accounting.note(
-                    "the process ended, or called exec, before its blocks could be compared once more",
-                );
-            }
-            return;
+            let note =
+                "the process ended, or called exec, before its blocks could be compared once more";
+            return self.accounting.note(note);
         }
 
         self.take(self.head(), Unfinished::Stop);
@@ -195,7 +201,7 @@ impl Tracker<'_> {
     /// Returns whether a round of all blocks is over.
     fn sweep(&mut self) -> bool {
         let strays = self.strays.as_mut();
-        strays.is_none_or(|strays| strays.sweep(SWEEP_TIME, &self.accounting))
+        strays.is_none_or(|strays| strays.sweep(SWEEP_TIME, &mut self.accounting))
     }
 
     fn held_bytes(&self) -> u64 {
@@ -213,7 +219,8 @@ impl Tracker<'_> {
 
     fn report_locks(&mut self) {
         if let Some(locks) = &mut self.locks {
-            locks.report(self.hooks.has_skipped_locks(), &mut self.accounting);
+            let has_skipped = self.hooks.has_skipped_locks();
+            locks.report(has_skipped, self.hooks.channel.tail(), &mut self.accounting);
         }
     }
 

@@ -151,7 +151,7 @@ fn any_damage_to_the_description_of_variables() {
 
 #[test]
 fn any_damage_to_a_recording() {
-    [1, 2, 3, 4, 5, 8].into_iter().for_each(damage_recording);
+    [1, 2, 3, 4, 5, 8, 9].into_iter().for_each(damage_recording);
 }
 
 fn damage_recording(version: u32) {

@@ -210,8 +210,8 @@ fn other_files_get_a_clear_message() {
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
         (
-            with(8, &[9]),
-            "version 9, and this rtop reads up to version 8",
+            with(8, &[10]),
+            "version 10, and this rtop reads up to version 9",
         ),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),
@@ -421,4 +421,21 @@ fn version_8_opens_whole() {
     assert_eq!(named(&profile["syscalls"], "close")["errnos"]["EBADF"], 1);
     assert_eq!(profile["unclosed"][0]["example"], "/dev/null");
     assert_eq!(profile["watches"][0]["stacks"][0]["store"], "atomic");
+}
+
+#[test]
+fn version_9_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(9)).unwrap();
+    let profile = summary(format!("--open {}/run", directory.path().display()));
+
+    assert_eq!(profile["totals"]["wall_us"], 659_523);
+    assert_eq!(profile["complete"], true);
+    assert_eq!(profile["lock_order"][0]["edges"][1]["taken"], "stock");
+    assert_eq!(named(&profile["locks"], "stock")["held_ns"], 2_164_318);
+
+    let misuses = list(&profile["heap"]["misuses"]);
+    assert_eq!(misuses.len(), 2);
+    assert_eq!(functions(&misuses[0]["writer"])[0], "touch");
+    assert!(misuses[1]["bytes"] == "21" && misuses[1]["free"].is_null());
 }

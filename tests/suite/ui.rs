@@ -320,3 +320,22 @@ fn a_key_traces_the_function_under_the_cursor() {
         heap::changed_code(target.pid()) == 0
     });
 }
+
+#[test]
+fn the_findings_of_the_checks_lead_to_their_views() {
+    let directory = scratch();
+    let path = directory.path().join("run");
+    std::fs::write(&path, crate::recordings::released(9)).unwrap();
+    let terminal = Terminal::new(&format!("{RTOP} --open {}", path.display()));
+
+    terminal.shows("write after free of 32 bytes");
+    terminal.press(&["!"]);
+    terminal.shows("  written in touch at shop.c:8");
+    terminal.press(&["5"]);
+    terminal.shows_all(&[
+        "stock and orders are taken in both orders",
+        "takes stock while it holds orders, in refill",
+        "TAKEN",
+        "2.2 ms mutex stock",
+    ]);
+}

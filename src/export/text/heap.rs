@@ -93,9 +93,11 @@ impl Section<'_> {
 
         if self.heap.is_checked && self.heap.misuses.is_empty() {
             let strays = match (self.heap.strays.after_free, self.heap.strays.overflow) {
-                (true, true) => ", and no write after free or overflow",
-                (true, false) => ", and no write after free",
-                (false, true) => ", and no overflow",
+                (true, true) => {
+                    "; nor a write to a freed block of up to 64 KiB, or to a block's tail"
+                }
+                (true, false) => "; nor a write to a freed block of up to 64 KiB",
+                (false, true) => "; nor a write to a block's tail",
                 (false, false) => "",
             };
             writeln!(

@@ -9,7 +9,7 @@ use crate::{get, hookable, strays};
 
 /// Where an allocating function has the size among its arguments.
 #[derive(Clone, Copy)]
-#[repr(u8)]
+#[repr(u64)]
 pub enum Size {
     First,
     Second,

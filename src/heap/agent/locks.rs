@@ -2,21 +2,24 @@
 //! tell rtop of each order of locks that is new.
 
 use crate::call::{Arguments, Outcome, PASS_ON, call, done, report};
-use crate::check_tables::mark::{DOUBTFUL, FOR_READING, RWLOCK};
+use crate::check_tables::mark::{DOUBTFUL, FOR_READING, INHERITED, RWLOCK, WANTS_PROOF};
 use crate::check_tables::{
-    HANDOVER_BITS, HANDOVERS, Hold, LOCK_BITS, LOCKS, LOCKS_END, LOW_BITS, Lock, MAX_HOLDS,
-    ORDER_BITS, ORDERS, Order, THREAD_BITS, THREADS, Thread, position,
+    CHECKS, Checks, HANDOVER_BITS, HANDOVERS, Hold, LOCK_BITS, LOCKS, LOCKS_END, LOW_BITS, Lock,
+    MAX_HOLDS, ORDER_BITS, ORDERS, Order, THREAD_BITS, THREADS, Thread, position,
 };
 use crate::hookable::traits;
 use crate::protocol::{Function, SPREAD, event};
 use crate::pthread::{self, is_nested, life_of};
 use crate::shared::Shared;
 use crate::{get, set, stack, switch, thread_pointer};
+use core::mem::offset_of;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::Relaxed;
 
 /// How many places of a table are tried for a key.
 const PROBES: usize = 16;
+/// So many times in a run a hook waits while rtop looks at its inherited holds.
+const MAX_PROOFS: u64 = 200;
 
 #[inline(never)]
 pub extern "C" fn take(function: &Function, arguments: &Arguments) -> Outcome {
@@ -27,7 +30,9 @@ pub extern "C" fn take(function: &Function, arguments: &Arguments) -> Outcome {
             lock |= FOR_READING;
         }
         let order = add_hold(lock, now(), !function.has(traits::GIVES_UP));
-        tell_order(function, order);
+        if order != 0 {
+            return tell_order(function, order, done(result));
+        }
     }
     done(result)
 }
@@ -35,8 +40,8 @@ pub extern "C" fn take(function: &Function, arguments: &Arguments) -> Outcome {
 #[inline(never)]
 pub extern "C" fn release(function: &Function, address: u64) -> Outcome {
     let lock = marked(function, address);
-    if !is_nested(lock) {
-        end_hold(function, lock);
+    if !is_nested(lock) && remove_hold(lock) == 0 {
+        return tell_release(function, lock, false);
     }
     PASS_ON
 }
@@ -45,11 +50,21 @@ pub extern "C" fn release(function: &Function, address: u64) -> Outcome {
 /// there. The mutex counts as taken again at once, and that hold is not timed.
 #[inline(never)]
 pub extern "C" fn lend(function: &Function, mutex: u64) -> Outcome {
-    if !is_nested(mutex) {
-        end_hold(function, mutex);
-        tell_order(function, add_hold(mutex, 0, true));
+    if is_nested(mutex) {
+        return PASS_ON;
     }
-    PASS_ON
+    match remove_hold(mutex) {
+        0 => tell_release(function, mutex, true),
+        lock => take_back(function, lock),
+    }
+}
+
+#[inline(always)]
+fn take_back(function: &Function, mutex: u64) -> Outcome {
+    match add_hold(mutex, 0, true) {
+        0 => PASS_ON,
+        order => tell_order(function, order, PASS_ON),
+    }
 }
 
 #[inline(never)]
@@ -109,7 +124,7 @@ fn own_thread(shared: &Shared) -> Option<&Thread> {
 
 #[inline(always)]
 fn counts_of(shared: &Shared, lock: u64) -> Option<&Lock> {
-    entry(shared, (LOCKS, LOCK_BITS), lock & !FOR_READING)
+    entry(shared, (LOCKS, LOCK_BITS), lock & (LOW_BITS | RWLOCK))
 }
 
 #[inline(always)]
@@ -214,7 +229,14 @@ extern "C" fn add_hold(lock: u64, since: u64, may_wait: bool) -> u64 {
     set(&hold.since, since);
     set(&hold.handovers, get(handovers_of(&shared, lock)));
     set(&thread.count, count + 1);
-    if count == 0 || life == 0 || is_held_already || !may_wait {
+    if count == 0 || is_held_already || !may_wait {
+        return 0;
+    }
+    let has_lifeless = &shared.checks().has_lifeless;
+    if get(has_lifeless) == 0 && thread.held().any(|hold| get(&hold.life) == 0) {
+        set(has_lifeless, 1);
+    }
+    if life == 0 {
         return 0;
     }
 
@@ -245,8 +267,11 @@ fn is_told(shared: &Shared, hash: u64) -> bool {
 }
 
 #[inline(never)]
-extern "C" fn note_told(shared: &Shared, hash: u64) {
-    let order = order_of(shared, hash);
+extern "C" fn note_told(hash: u64) {
+    let Some(shared) = Shared::enter_with(LOCKS_END) else {
+        return;
+    };
+    let order = order_of(&shared, hash);
     if get(&order.hash) != hash {
         order.tids.iter().for_each(|tid| set(tid, 0));
         set(&order.hash, hash);
@@ -256,57 +281,78 @@ extern "C" fn note_told(shared: &Shared, hash: u64) {
     }
 }
 
-/// Reports all that the thread holds, unless the hash is 0. The latest lock comes last, with the stack.
-#[inline(always)]
-fn tell_order(function: &Function, hash: u64) {
-    if hash == 0 {
-        return;
+/// Adds 1 to the count at this offset in the [`Checks`].
+#[inline(never)]
+extern "C" fn count_loss(field: usize) {
+    if let Some(shared) = Shared::enter_with(LOCKS_END) {
+        shared.at::<AtomicU64>(CHECKS + field).fetch_add(1, Relaxed);
     }
-    let Some(shared) = Shared::enter_with(LOCKS_END) else {
-        return;
-    };
-    let Some(thread) = own_thread(&shared) else {
-        return;
-    };
+}
 
-    let others = get(&thread.count).wrapping_sub(1);
-    for (hold, index) in thread.held().zip(0..) {
-        let (event, count) = if index == others {
-            (event::TAKEN, others)
+/// The address and the size of a record.
+#[repr(C)]
+struct Told(u64, u64);
+
+/// The record of one of the thread's holds, or zeros. That of the latest has the number of the others.
+#[inline(never)]
+extern "C" fn record_of_hold(index: usize) -> Told {
+    let Some(shared) = Shared::enter_with(LOCKS_END) else {
+        return Told(0, 0);
+    };
+    let thread = own_thread(&shared);
+    let Some((thread, hold)) = thread.and_then(|it| Some((it, it.held().nth(index)?))) else {
+        return Told(0, 0);
+    };
+    if index + 1 < get(&thread.count) as usize {
+        return Told(hold.told(&shared), get(&hold.life));
+    }
+
+    let has_inherited = thread
+        .held()
+        .take(index)
+        .any(|it| get(&it.lock) & INHERITED != 0);
+    let wants_proof = has_inherited && shared.checks().proofs.0.fetch_add(1, Relaxed) < MAX_PROOFS;
+    let mark = if wants_proof { WANTS_PROOF } else { 0 };
+    Told(
+        hold.told(&shared) | mark,
+        (index as u64) << 48 | get(&hold.life),
+    )
+}
+
+/// Reports all that the thread holds. The latest lock comes last, with the stack. It passes the outcome
+/// on, so that its caller can leave the stack first.
+#[inline(never)]
+extern "C" fn tell_order(function: &Function, hash: u64, outcome: Outcome) -> Outcome {
+    for index in 0..MAX_HOLDS {
+        let Told(lock, size) = record_of_hold(index);
+        let event = if size > LOW_BITS {
+            event::TAKEN
         } else {
-            (event::HOLDING, 0)
+            event::HOLDING
         };
-        if !report(
-            event,
-            function,
-            hold.told(&shared),
-            count << 48 | get(&hold.life),
-        ) {
-            shared.checks().unordered.0.fetch_add(1, Relaxed);
-            return;
+        if lock == 0 || !report(event, function, lock, size) {
+            count_loss(offset_of!(Checks, unordered));
+            break;
+        }
+        if size > LOW_BITS {
+            note_told(hash);
+            break;
         }
     }
-    note_told(&shared, hash);
+    outcome
 }
 
-#[inline(always)]
-fn end_hold(function: &Function, lock: u64) {
-    if !remove_hold(lock) {
-        tell_release(function, lock);
-    }
-}
-
-/// Returns false if the thread was not seen to take the lock.
+/// Returns the lock with the marks of its hold, or 0 if the thread was not seen to take it.
 #[inline(never)]
-extern "C" fn remove_hold(lock: u64) -> bool {
+extern "C" fn remove_hold(lock: u64) -> u64 {
     let Some(shared) = Shared::enter_with(LOCKS_END) else {
-        return true;
+        return lock;
     };
     let Some(thread) = own_thread(&shared) else {
-        return true;
+        return lock;
     };
     let Some(hold) = thread.find(lock) else {
-        return false;
+        return 0;
     };
 
     let (lock, since) = (get(&hold.lock), get(&hold.since));
@@ -323,26 +369,36 @@ extern "C" fn remove_hold(lock: u64) -> bool {
             counts.longest.fetch_max(length, Relaxed);
         }
     }
-    true
+    lock
 }
 
 /// The thread has held the lock since before the attach, or another thread has taken it. In the first
 /// case the lock was an outer one to all that this thread has done. In the second, the other thread's
 /// hold is over.
 #[inline(never)]
-extern "C" fn tell_release(function: &Function, lock: u64) {
+extern "C" fn tell_release(function: &Function, lock: u64, is_lent: bool) -> Outcome {
+    let hash = note_handover(lock);
+    if hash != 0 && report(event::RELEASING, function, lock, 0) {
+        note_told(hash);
+    } else if hash != 0 {
+        count_loss(offset_of!(Checks, lost_releases));
+    }
+
+    if is_lent {
+        take_back(function, lock | INHERITED)
+    } else {
+        PASS_ON
+    }
+}
+
+/// Returns a hash of the release if rtop should be told of it, and otherwise 0.
+#[inline(never)]
+extern "C" fn note_handover(lock: u64) -> u64 {
     let Some(shared) = Shared::enter_with(LOCKS_END) else {
-        return;
+        return 0;
     };
     handovers_of(&shared, lock).fetch_add(1, Relaxed);
 
     let hash = mixed(mixed(0, stack::tid()), lock);
-    if is_told(&shared, hash) {
-        return;
-    }
-    if report(event::RELEASING, function, lock, 0) {
-        note_told(&shared, hash);
-    } else {
-        shared.checks().lost_releases.0.fetch_add(1, Relaxed);
-    }
+    if is_told(&shared, hash) { 0 } else { hash }
 }

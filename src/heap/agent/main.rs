@@ -23,6 +23,7 @@ mod kernel;
 mod locks;
 mod mappings;
 mod patch;
+mod precedent;
 #[path = "../protocol.rs"]
 mod protocol;
 mod pthread;

@@ -35,6 +35,7 @@ pub extern "C" fn exchange(address: u64, size: u64) -> Damage {
     let turn = turns.0.fetch_add(1, Relaxed);
     let (cell, copy) = class.place(turn);
     let (cell, copy): (&Cell, u64) = (shared.at(cell), shared.address_of(copy));
+    shared.prefetch(class.place(turn + 1).1);
     let old = cell.block.swap(BUSY, Acquire);
     if old == BUSY {
         return unharmed(address);
@@ -115,11 +116,11 @@ pub fn is_draining(shared: &Shared) -> bool {
     get(&checks.quarantine) == DRAINING && get(&checks.drained.0) < CELL_COUNT as u64
 }
 
-/// Frees all the blocks, in a hook of the allocator. rtop has just compared them.
+/// Frees all the blocks if rtop asks for that, in a hook of the allocator. rtop has just compared them.
 #[inline(never)]
 pub fn drain() {
     loop {
-        let Some(shared) = Shared::enter_with(STRAYS_END) else {
+        let Some(shared) = Shared::enter_with(STRAYS_END).filter(is_draining) else {
             return;
         };
         let index = shared.checks().drained.0.fetch_add(1, Relaxed) as usize;

@@ -47,6 +47,19 @@ impl Shared {
         Some(Shared { start }).filter(|_| start != 0 && get(&switch().shared_size) >= size as u64)
     }
 
+    /// Starts to fetch the cache line at an offset, for writing.
+    #[inline(always)]
+    pub fn prefetch(&self, offset: usize) {
+        // SAFETY: a prefetch never faults. Processors that lack this one skip it.
+        unsafe {
+            core::arch::asm!(
+                "prefetchw [{}]",
+                in(reg) self.start + offset,
+                options(nostack, readonly, preserves_flags),
+            );
+        }
+    }
+
     #[inline(always)]
     pub fn address_of(&self, offset: usize) -> u64 {
         (self.start + offset) as u64

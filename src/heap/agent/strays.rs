@@ -5,11 +5,11 @@ use crate::blocks::{self, HELD, UNKNOWN};
 use crate::call::{Outcome, PASS_ON, call, done, report};
 use crate::check_tables::{Damage, HAS_TAIL, MAX_HELD_SIZE, STRAYS_END, Tail};
 use crate::hookable::USABLE_SIZE;
-use crate::hookable::traits::{DEFERS, FILLS, HAS_TAILS, ZEROES};
-use crate::protocol::{Function, PAGE, event};
+use crate::hookable::traits::{ALIGNS, DEFERS, FILLS, HAS_TAILS, ZEROES};
+use crate::protocol::{Function, event};
 use crate::quarantine::{self, IS_DAMAGED};
 use crate::shared::Shared;
-use crate::{get, table};
+use crate::{get, set, table};
 
 /// `--perturb` fills no more of a block, since a program may never touch the rest.
 const MAX_FILLED: u64 = 1 << 20;
@@ -31,12 +31,14 @@ fn is_plain(address: u64) -> bool {
 pub extern "C" fn prepare(function: &Function, address: u64, size: u64, kept: u64) {
     let has_tail = function.has(HAS_TAILS) && is_plain(address);
     let usable = if has_tail { usable_size(address) } else { 0 };
-    let tail = Tail::new(size, usable, function.has(ZEROES));
+    let mark = |traits, mark| if function.has(traits) { mark } else { 0 };
+    let marks = mark(ZEROES, Tail::IS_ZEROED) | mark(ALIGNS, Tail::IS_ALIGNED);
+    let tail = Tail::new(size, usable, marks);
 
     let Some(shared) = Shared::enter_with(STRAYS_END) else {
         return;
     };
-    let byte = get(&shared.checks().fill) as u8;
+    let byte = get(&table().fill) as u8;
     if byte != 0 && function.has(FILLS) {
         // SAFETY: the block is new, and so large.
         unsafe {
@@ -81,7 +83,7 @@ unsafe fn fill(address: u64, length: u64, byte: u8) {
     }
 }
 
-/// Takes a block's tail out of the table, unless the block is not the one that got the tail.
+/// Takes a block's tail out of the table.
 #[inline(never)]
 extern "C" fn take_tail(address: u64, leaves_quarantine: bool) -> u64 {
     let Some(shared) = Shared::enter_with(STRAYS_END).filter(|_| is_plain(address)) else {
@@ -91,22 +93,7 @@ extern "C" fn take_tail(address: u64, leaves_quarantine: bool) -> u64 {
     if tail == HELD && leaves_quarantine {
         blocks::remove_held(&shared, address);
     }
-    drop(shared);
-
-    // Nothing can fault within the block's first page, so the allocator is asked only beyond that.
-    let end = || address % PAGE as u64 + tail.size() + tail.length();
-    if tail != UNKNOWN && tail != HELD && end() > PAGE as u64 && !is_current(address, tail) {
-        return UNKNOWN.0;
-    }
     tail.0
-}
-
-/// Whether a block is as large as it was when it got this tail. It is not if calls that have no hook
-/// have resized or replaced it. glibc gives 0 if an overflow has reached the next block's header.
-#[inline(always)]
-fn is_current(address: u64, tail: Tail) -> bool {
-    let usable = usable_size(address);
-    usable == 0 || Tail::new(tail.size(), usable, tail.is_zeroed()) == tail
 }
 
 #[inline(never)]
@@ -116,15 +103,17 @@ extern "C" fn damage_of_tail(address: u64, tail: u64) -> Damage {
         return Damage::NONE;
     }
 
-    let start = address + tail.size();
-    // SAFETY: `take_tail` has made sure that the tail is there.
-    let found = |offset: u64| unsafe { ((start + offset) as *const u8).read_volatile() };
-    let damage = Damage::find(address, (0, tail.length()), found, |_| tail.byte());
-    if damage.place != 0 && is_current(address, tail) {
-        damage
-    } else {
-        Damage::NONE
+    // Calls that have no hook may have resized or replaced the block. glibc gives 0 if an overflow has
+    // reached the next block's header.
+    let usable = usable_size(address);
+    if usable != 0 && !tail.fits(usable) {
+        return Damage::NONE;
     }
+
+    let start = address + tail.size();
+    // SAFETY: the block is as large as when it got the tail.
+    let found = |offset: u64| unsafe { ((start + offset) as *const u8).read_volatile() };
+    Damage::find(address, (0, tail.length()), found, |_| tail.byte())
 }
 
 #[inline(always)]
@@ -159,11 +148,12 @@ pub extern "C" fn free(function: &Function, address: u64) -> Outcome {
     }
 
     let size = retire(address, tail.0);
-    if size == 0 || size > MAX_HELD_SIZE {
+    if size == 0 {
         return PASS_ON;
     }
     let leaving = quarantine::exchange(address, size);
     if leaving.place == address {
+        quarantine::drain();
         return PASS_ON;
     }
 
@@ -181,46 +171,57 @@ pub extern "C" fn free(function: &Function, address: u64) -> Outcome {
     done(0)
 }
 
-/// Fills a block that is being freed, and returns its size, or 0 if that is not known or not needed.
+/// Fills a block that is being freed. Returns its usable size if it may wait in the quarantine, and
+/// otherwise 0.
 #[inline(never)]
 extern "C" fn retire(address: u64, tail: u64) -> u64 {
-    let Some(shared) = Shared::enter_with(STRAYS_END) else {
-        return 0;
-    };
-    let byte = get(&shared.checks().fill) as u8;
-    let should_drain = quarantine::is_draining(&shared);
-    drop(shared);
+    const IS_MMAPPED: u64 = 2;
 
-    let size = match Tail(tail) {
-        UNKNOWN if is_left_to_glibc(address, byte != 0) => 0,
-        UNKNOWN => usable_size(address),
-        tail => tail.size(),
-    };
+    // glibc aborts with a message if it is given what is no block, whereas asking for the size of that
+    // reads anywhere. So the size is not asked for if the address or the header rules the block out.
+    let is_glibc = get(&table().allocator) == 0;
+    if is_glibc && !address.is_multiple_of(16) {
+        return 0;
+    }
+    // SAFETY: glibc's `free` reads this word too.
+    let header = || unsafe { ((address - 8) as *const u64).read_volatile() };
+    let is_ruled_out = is_glibc && (header() > MAX_HELD_SIZE || header() & IS_MMAPPED != 0);
+    let byte = get(&table().fill) as u8;
+    if is_ruled_out && byte == 0 {
+        return 0;
+    }
+
+    let size = usable_size(address);
     if byte != 0 {
         // SAFETY: the program has given the block up, and the allocator has not got it yet.
         unsafe { fill(address, size.min(MAX_FILLED), byte) };
     }
-    if should_drain {
-        quarantine::drain();
-    }
-    size
+
+    let is_unfit = is_ruled_out || size > MAX_HELD_SIZE || wastes_room(address, size, Tail(tail));
+    if is_unfit { 0 } else { size }
 }
 
-/// glibc aborts with a message if it is given what is no block, whereas asking for the size of that
-/// reads anywhere. So the size is not asked for if the address or the header rules the block out.
+/// Whether a block may keep far more than its size from other uses, for the sake of its alignment.
+/// Without a tail we do not know whether that was asked for, and go by the start of a page.
 #[inline(always)]
-fn is_left_to_glibc(address: u64, is_filled: bool) -> bool {
-    // SAFETY: glibc's `free` reads this word too.
-    let header = || unsafe { ((address - 8) as *const u64).read_volatile() };
-    get(&table().allocator) == 0
-        && (!address.is_multiple_of(16) || (!is_filled && header() > MAX_HELD_SIZE))
+fn wastes_room(address: u64, size: u64, tail: Tail) -> bool {
+    let alignment = address & address.wrapping_neg();
+    let least = match tail {
+        UNKNOWN => 4096,
+        _ if tail.0 & Tail::IS_ALIGNED != 0 => 256,
+        _ => u64::MAX,
+    };
+    alignment >= least && alignment / 4 > size
 }
 
 /// A program that asks for a block's whole size may use all of it, so the block loses its tail.
 #[inline(never)]
 pub extern "C" fn measure(address: u64) -> Outcome {
-    if let Some(shared) = Shared::enter_with(STRAYS_END) {
-        blocks::take_tail(&shared, address);
+    if let Some(shared) = Shared::enter_with(STRAYS_END)
+        && blocks::take_tail(&shared, address) != UNKNOWN
+        && get(&shared.checks().has_measured) == 0
+    {
+        set(&shared.checks().has_measured, 1);
     }
     PASS_ON
 }

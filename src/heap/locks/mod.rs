@@ -2,10 +2,12 @@
 
 mod counts;
 mod order;
+mod search;
+mod takings;
 
 use super::accounting::Accounting;
 use super::channel::HookCall;
-use super::check_tables::mark::{DOUBTFUL, FOR_READING, RWLOCK};
+use super::check_tables::mark::{DOUBTFUL, FOR_READING, INHERITED, RWLOCK};
 use super::check_tables::{CHECKS, Checks, LOW_BITS, MAX_HOLDS};
 use super::protocol::{STACK_RESERVE, event};
 use super::words::Words;
@@ -13,11 +15,13 @@ use super::{HeapReport, Site};
 use crate::model::lock::Counts;
 use crate::module::Placed;
 use crate::sys::Tid;
+use crate::target::Process;
 use counts::Counter;
-use order::{Hold, LockId, Orders, Taking};
+use order::Orders;
 use rustc_hash::FxHashMap;
 use std::mem::offset_of;
 use std::time::{Duration, Instant};
+use takings::{Hold, LockId, Step, Taking};
 
 /// The search for cycles and the reading of the counts take one part in so many of the time at most.
 const REST_FACTOR: u32 = 20;
@@ -56,8 +60,11 @@ pub struct LockCheck {
     words: Words,
     /// `None` once something has gone unseen that could make a report wrong.
     orders: Option<Orders>,
-    /// The holds that each thread has told of, ahead of the lock that it has taken.
-    telling: FxHashMap<Tid, Vec<Hold>>,
+    /// The holds that each thread has told of, ahead of the lock that it has taken, and whether each is
+    /// [`INHERITED`].
+    telling: FxHashMap<Tid, Vec<(Hold, bool)>>,
+    /// There will be no later report.
+    pub is_at_end: bool,
     counter: Counter,
     gaps: Vec<String>,
     next_report: Instant,
@@ -70,6 +77,7 @@ impl LockCheck {
             words,
             orders: Some(Orders::default()),
             telling: FxHashMap::default(),
+            is_at_end: false,
             gaps: Vec::new(),
             next_report: Instant::now(),
         }
@@ -101,20 +109,27 @@ impl LockCheck {
                 // The holds of an order that found no room for its end are still there.
                 let holds = self.telling.entry(call.tid).or_default();
                 holds.drain(..holds.len().saturating_sub(MAX_HOLDS));
-                holds.push(hold);
+                holds.push((hold, call.address & INHERITED != 0));
             }
             event::TAKEN => {
                 let mut holds = self.telling.remove(&call.tid).unwrap_or_default();
                 if let Some(first) = holds.len().checked_sub((call.size >> 48) as usize) {
-                    orders.add(Taking {
-                        held: holds.split_off(first),
+                    let process = accounting.sites.space().process();
+                    let proved = |(mut hold, is_inherited): (Hold, bool)| {
+                        let is_sure =
+                            || may_hold(process, call.tid, hold.lock.key) && call.is_held();
+                        hold.is_doubtful |= is_inherited && !is_sure();
+                        hold
+                    };
+                    orders.takings.add(Taking {
+                        held: holds.drain(first..).map(proved).collect(),
                         taken: hold,
                         thread: call.tid,
                         site: accounting.site(call),
                     });
                 }
             }
-            event::RELEASING => orders.add_unseen_hold(call.tid, hold.lock.key),
+            event::RELEASING => orders.takings.add_unseen_hold(call.tid, hold.lock.key),
             _ => {}
         }
     }
@@ -123,13 +138,23 @@ impl LockCheck {
         Instant::now() >= self.next_report
     }
 
-    /// Reports what is new. `has_skipped` says that a hook has lacked the stack to see a call.
-    pub fn report(&mut self, has_skipped: bool, accounting: &mut Accounting) {
+    /// Reports what is new. `has_skipped` says that a hook has lacked the stack to see a call, and
+    /// `tail` is the position up to which the records have been taken.
+    pub fn report(&mut self, has_skipped: bool, tail: u64, accounting: &mut Accounting) {
         let began = Instant::now();
-        self.report_gaps(has_skipped, accounting);
+        if has_skipped || self.words.get(CHECKS + offset_of!(Checks, lost_releases)) != 0 {
+            self.orders = None;
+        }
 
         let sites = &mut accounting.sites;
-        let is_in_namespace = sites.space().process().in_pid_namespace();
+        let process = sites.space().process();
+        let is_in_namespace = process.in_pid_namespace();
+        let (may_hold, head) = (|tid, key| may_hold(process, tid, key), || self.words.head());
+        let cycles = self
+            .orders
+            .as_mut()
+            .map(|it| it.new_cycles(tail, may_hold, head));
+
         let mut name = |key: u64| LockName {
             address: key & LOW_BITS,
             is_rwlock: key & RWLOCK != 0,
@@ -137,16 +162,16 @@ impl LockCheck {
         };
 
         let mut reports = Vec::new();
-        for cycle in self.orders.iter_mut().flat_map(Orders::new_cycles) {
-            let edges = cycle.into_iter().map(|step| LockEdge {
-                held: name(step.held.key),
-                taken: name(step.taken.key),
+        for cycle in cycles.unwrap_or_default() {
+            let edges = cycle.into_iter().map(|Step { held, taking, .. }| LockEdge {
+                held: name(held.lock.key),
+                taken: name(taking.taken.lock.key),
                 tid: if is_in_namespace {
-                    step.site.tid
+                    taking.site.tid
                 } else {
-                    step.thread
+                    taking.thread
                 },
-                site: step.site,
+                site: taking.site,
             });
             reports.push(LockReport::Order(edges.collect()));
         }
@@ -182,12 +207,20 @@ impl LockCheck {
                  threads or holds",
             ),
             (
-                orders.is_some_and(|it| it.is_full),
+                orders.is_some_and(|it| it.takings.is_full),
                 "some orders were not checked, since there were too many",
             ),
             (
                 orders.is_some_and(|it| it.has_given_up),
                 "some cycles of three or more were not searched for, since there were too many ways",
+            ),
+            (
+                has(offset_of!(Checks, has_lifeless)),
+                "those that are robust or shared between processes are not checked for their order",
+            ),
+            (
+                self.is_at_end && orders.is_some_and(Orders::has_pending),
+                "a cycle is left out, since a thread may have held an outer lock from before the attach",
             ),
             (
                 has(offset_of!(Checks, uncounted)) || self.counter.has_left_out,
@@ -201,9 +234,24 @@ impl LockCheck {
                 accounting.reports.push(HeapReport::Locks(gap));
             }
         }
-
-        if has_skipped || has_lost_release {
-            self.orders = None;
-        }
     }
+}
+
+/// Whether the lock with this key names the thread as its holder, or has readers, who are not named.
+fn may_hold(process: &Process, tid: Tid, key: u64) -> bool {
+    /// The offsets of a mutex's `__owner`, and of an rwlock's writer.
+    const OWNER: u64 = 8;
+    const WRITER: u64 = 24;
+
+    let field = |offset| {
+        process
+            .read_array((key & LOW_BITS) + offset)
+            .map_or(0, Tid::from_ne_bytes)
+    };
+    if key & RWLOCK == 0 {
+        return field(OWNER) == tid;
+    }
+
+    // glibc counts readers above three bits of the first field, and before 2.25 in the second.
+    field(WRITER) == tid || (field(WRITER) == 0 && (field(0) >> 3 != 0 || field(4) != 0))
 }

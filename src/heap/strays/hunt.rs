@@ -6,6 +6,7 @@
 use crate::heap::Site;
 use crate::heap::accounting::Accounting;
 use crate::heap::channel::HookCall;
+use crate::heap::check_tables::TAIL_LENGTH;
 use crate::heap::protocol::{Control, event, hold_key};
 use crate::heap::words::Words;
 use crate::model::misuse::{Fault, Misuse};
@@ -272,7 +273,7 @@ impl Quarry {
 
         let block = accounting.ledger.blocks.get(call.address);
         let allocated = block.map(|block| accounting.ledger.site(block.site).stack);
-        let has_byte = block.is_none_or(|block| self.offset < block.size);
+        let has_byte = block.is_none_or(|block| self.offset < block.size + TAIL_LENGTH);
         (allocated == self.fault.allocated && has_byte)
             .then(|| call.address.wrapping_add(self.offset))
     }

@@ -5,13 +5,15 @@
 //! watchpoints on later blocks of the same place to catch the write itself.
 
 mod hunt;
+mod late_modules;
 mod sweep;
 
 use super::accounting::Accounting;
 use super::channel::HookCall;
-use super::check_tables::{CHECKS, Checks, Damage};
+use super::check_tables::{CHECKS, Checks, Damage, quarantine};
 use super::ledger::Block;
 use super::misuse::MAX_REPORTS;
+use super::plan::Plan;
 use super::protocol::event;
 use super::words::Words;
 use super::{HeapReport, Site};
@@ -19,6 +21,7 @@ use crate::model::misuse::{Change, Fault, Misuse, MisuseKind};
 use crate::target::Process;
 use crate::text;
 use hunt::Hunt;
+use late_modules::LateModules;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::mem::offset_of;
 use std::sync::Arc;
@@ -39,6 +42,8 @@ pub struct Strays {
     words: Words,
     sweep: Sweep,
     hunt: Hunt,
+    late_modules: LateModules,
+    is_glibc: bool,
     /// By the address of the block.
     suspects: FxHashMap<u64, Suspect>,
     reported: FxHashSet<Fault<u32>>,
@@ -47,8 +52,10 @@ pub struct Strays {
 }
 
 impl Strays {
-    pub fn new(process: &Arc<Process>, words: Words) -> Strays {
+    pub fn new(process: &Arc<Process>, plan: &Plan, words: Words) -> Strays {
         Strays {
+            late_modules: LateModules::new(plan),
+            is_glibc: plan.allocator_library.is_none(),
             sweep: Sweep::new(process, words.clone()),
             hunt: Hunt::new(process, words.clone()),
             words,
@@ -101,10 +108,22 @@ impl Strays {
 
     fn report(&mut self, misuse: Misuse<Site>, accounting: &mut Accounting) {
         let fault = misuse.fault(|site| site.stack);
+        if self.reported.len() >= MAX_REPORTS && misuse.writer.is_none() {
+            return;
+        }
+        if matches!(misuse.kind, MisuseKind::Overflow(_)) {
+            if self.late_modules.checks.overflow && !self.reported.contains(&fault) {
+                self.look_for_late_modules(accounting);
+            }
+            if !self.late_modules.checks.overflow {
+                return;
+            }
+        }
+
         let is_news = if misuse.writer.is_some() {
             self.hunt.finish(fault)
         } else {
-            let is_new = self.reported.len() < MAX_REPORTS && self.reported.insert(fault);
+            let is_new = self.reported.insert(fault);
             if is_new {
                 self.hunt.add(&misuse, accounting);
             }
@@ -113,6 +132,14 @@ impl Strays {
 
         if is_news {
             accounting.reports.push(HeapReport::Misuse(misuse));
+        }
+    }
+
+    fn look_for_late_modules(&mut self, accounting: &mut Accounting) {
+        let had_quarantine = self.late_modules.checks.after_free;
+        self.late_modules.look(accounting);
+        if had_quarantine && !self.late_modules.checks.after_free {
+            self.words.set_quarantine(quarantine::DRAINING);
         }
     }
 
@@ -140,7 +167,10 @@ impl Strays {
     }
 
     /// Compares the next blocks for about this long. Returns whether that has ended a whole round.
-    pub fn sweep(&mut self, time: Duration, accounting: &Accounting) -> bool {
+    pub fn sweep(&mut self, time: Duration, accounting: &mut Accounting) -> bool {
+        if self.late_modules.is_due() {
+            self.look_for_late_modules(accounting);
+        }
         if !accounting.is_checking() {
             return true;
         }
@@ -167,13 +197,36 @@ impl Strays {
         self.sweep.held_bytes()
     }
 
-    /// What the user should know at the end.
-    pub fn note(&self) -> Option<String> {
-        let count = self.words.get(CHECKS + offset_of!(Checks, displaced_tails));
-        (count > 0).then(|| {
-            let count = text::thousands(count);
-            format!("{count} blocks were not checked for overflows, since too many were live")
-        })
+    /// Which overflows may have been missed.
+    pub fn notes(&self) -> Vec<String> {
+        let displaced = self.words.get(CHECKS + offset_of!(Checks, displaced_tails));
+        let crowded = format!(
+            "{} blocks, since too many were live",
+            text::thousands(displaced)
+        );
+        let has_measured = self.words.get(CHECKS + offset_of!(Checks, has_measured)) != 0;
+
+        let blocks = [
+            (displaced > 0, crowded.as_str()),
+            (
+                has_measured,
+                "blocks whose size the program has asked for with malloc_usable_size",
+            ),
+            (
+                !self.is_glibc,
+                "blocks that fill their size class, with this allocator",
+            ),
+            (
+                self.dismissed.iter().any(|it| !self.reported.contains(it)),
+                "some blocks in use whose tails have changed, since a free without a hook looks the same",
+            ),
+        ];
+        let missed = blocks
+            .into_iter()
+            .filter(|&(is_so, _)| is_so && self.late_modules.checks.overflow);
+        missed
+            .map(|(_, which)| format!("could not tell of overflows in {which}"))
+            .collect()
     }
 
     /// No record may have been taken since the damage was seen.
@@ -204,8 +257,7 @@ impl Strays {
         }
 
         let end = change.offset + change.bytes.len() as u64;
-        let is_terminator = change.bytes == [0] && !end.is_multiple_of(8);
-        let is_like_link = change.offset < LINK_BYTES && !is_terminator;
+        let is_like_link = change.offset < LINK_BYTES && !is_like_text(change);
         // glibc keeps a free block's size in its last word.
         let is_late = change.offset - misuse.size.unwrap_or(0) >= 8;
         let overlaps = |(start, block): (u64, &Block)| {
@@ -218,6 +270,16 @@ impl Strays {
             || is_late
             || accounting.ledger.freed_unseen.contains(&site.stack)
             || accounting.ledger.blocks.iter().any(overlaps)
+    }
+}
+
+/// Whether a change is the end of a string, or a whole word of text. No pointer or random key is.
+fn is_like_text(change: &Change) -> bool {
+    let is_text = |bytes: &[u8]| bytes.iter().all(|byte| matches!(byte, b' '..=b'~' | b'\n'));
+    let end = change.offset + change.bytes.len() as u64;
+    match change.bytes.split_last() {
+        Some((0, text)) => is_text(text) && !end.is_multiple_of(8),
+        _ => is_text(&change.bytes) && change.bytes.len() == Change::MAX_BYTES,
     }
 }
 

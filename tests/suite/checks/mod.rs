@@ -1,8 +1,8 @@
 //! `--heap-check` on stray writes, `--perturb` and `--lock-check`.
 
-mod harm;
-mod locks;
+mod orders;
 mod strays;
+mod unharmed;
 
 use crate::harness::*;
 use serde_json::Value;

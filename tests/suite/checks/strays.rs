@@ -106,6 +106,15 @@ fn an_overflow_is_found_at_the_free_and_in_a_block_that_stays() {
 }
 
 #[test]
+fn a_string_that_is_too_long_is_found_in_a_small_block_that_stays() {
+    let profile = checked(&mut start(fixture(SOURCE), "long-name"), &flags());
+    assert_eq!(
+        gists(&profile),
+        json!([["overflow", 24, 24, "6e6e00", line("made"), null]])
+    );
+}
+
+#[test]
 fn a_block_of_glibc_has_a_tail_although_it_would_have_no_spare_byte() {
     let profile = checked(&mut start(fixture(SOURCE), "overflow"), &flags());
     assert_eq!(
@@ -175,7 +184,7 @@ fn a_watchpoint_catches_the_writer_at_the_lines_that_asan_names() {
 #[test]
 fn correct_uses_of_the_heap_get_no_report() {
     for allocator in allocators() {
-        for scene in ["whole", "behave", "unseen"] {
+        for scene in ["whole", "behave", "unseen", "shrunk"] {
             let mut target = start_with(allocator, scene);
             let profile = checked(&mut target, &flags());
             assert_eq!(gists(&profile), json!([]), "{scene} with {allocator}");
@@ -188,6 +197,56 @@ fn correct_uses_of_the_heap_get_no_report() {
             // It frees blocks from the time of the check, some with their sizes.
             play(&mut target);
         }
+    }
+}
+
+#[test]
+fn a_block_that_has_shrunk_unseen_is_filled_only_as_far_as_it_goes() {
+    let profile = checked(
+        &mut start_with("", "shrunk"),
+        &format!("{} --perturb 1", flags()),
+    );
+    assert_eq!(gists(&profile), json!([]));
+}
+
+#[test]
+fn a_check_that_would_be_wrong_or_harmful_is_left_out_with_the_reason() {
+    if !possible(
+        system::can_load_host_libraries(),
+        "a glibc that can load jemalloc",
+    ) {
+        return;
+    }
+
+    let built = |flags: &str| {
+        fixture_with(
+            "checks/sizes.c",
+            &format!("{flags} -Wl,--no-as-needed -ljemalloc -ldl"),
+        )
+    };
+    let plugin = built("-DPLUGIN -shared -fPIC");
+    for (way, reason) in [
+        ("-DCOPIED", "through a copy of its address"),
+        ("-DHOST", "uses nallocx"),
+        ("-DARENA", "may make arenas of its own"),
+    ] {
+        let profile = checked(&mut start(built(way), plugin.to_str().unwrap()), &flags());
+        assert_eq!(gists(&profile), json!([]), "{way}");
+        assert_has(&profile["notes"].to_string(), reason);
+    }
+}
+
+#[test]
+fn blocks_that_keep_more_than_their_size_from_other_uses_do_not_pile_up() {
+    let pages = |target: &mut Running| play(target).trim().parse::<f64>().unwrap();
+    for allocator in allocators() {
+        let mut target = start_with(allocator, "waste");
+        let before = pages(&mut target);
+
+        let tool = heap::hook(&target, &flags());
+        let grown_mib = (pages(&mut target) - before) / 256.0;
+        assert!(grown_mib < 64.0, "{grown_mib} MiB with {allocator}");
+        heap::end(tool);
     }
 }
 

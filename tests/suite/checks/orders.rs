@@ -64,6 +64,7 @@ fn cycles_are_found_at_the_lines_that_tsan_names() {
 #[test]
 fn a_wait_on_a_condition_takes_its_mutex_again() {
     assert_eq!(cycles(&scene("wait")), json!([["accounts", "journal"]]));
+    assert_eq!(cycles(&scene("inherited")), json!([["outer", "accounts"]]));
 }
 
 #[test]
@@ -78,6 +79,8 @@ fn orders_that_cannot_deadlock_get_no_report() {
         "outer-from-before",
         "recursive-from-before",
         "handed-over",
+        "outer-kept",
+        "inherited-and-released",
     ] {
         let profile = scene(name);
         assert_eq!(cycles(&profile), json!([]), "{name}");
@@ -188,6 +191,11 @@ fn a_command_is_checked_from_its_start_and_its_recording_has_the_same() {
 
 #[test]
 fn what_cannot_be_checked_is_said() {
+    assert_has(
+        &scene("robust")["notes"].to_string(),
+        "robust or shared between processes",
+    );
+
     let flags = heap::lock_check();
     let without_locks = start(fixture("heap/loop.c"), "1");
     let report = rtop(&format!("{without_locks} {flags} -d 50ms"))
