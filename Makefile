@@ -45,7 +45,7 @@ test-platforms:
 lint:
 	scripts/install-tools lint
 	$(CARGO) fmt --check
-	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/*.rs fixtures/memory/*.rs fixtures/probes/*.rs
+	rustfmt --check --edition 2024 src/heap/agent/main.rs fixtures/heap/*.rs fixtures/memory/*.rs fixtures/probes/*.rs fixtures/values/containers.rs
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	shellcheck .ci/run scripts/*
 	$(TOOLS)/bin/ruff check --quiet --no-cache fixtures

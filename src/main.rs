@@ -139,8 +139,9 @@ struct ValueOptions {
     /// Show the registers of each thread. It stops threads as --args does
     #[arg(long)]
     registers: bool,
-    /// Print a global or static, such as 'server.clients[0]->name' (repeatable). By itself it shows
-    /// no stacks and stops nothing; with --repeat it is a watch
+    /// Print a global, static or thread-local, such as 'server.clients[0]->name', 'users["ada"]',
+    /// 'queue.size()' or '*(Job *)0x5610a0' (repeatable). By itself it shows no stacks and stops
+    /// nothing; with --repeat it is a watch
     #[arg(short, long, value_name = "EXPR", conflicts_with = "names_only")]
     print: Vec<Expression>,
     /// Show the bytes of stack that each frame and each thread uses, and fold recursion

@@ -18,13 +18,15 @@ mod runtimes;
 mod sampling;
 mod shares;
 mod soak;
+mod values;
 
 /// For `fixtures/parked.c`: the threads, and the depth that gives each 25 frames.
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 24] = [
+const PARTS: [(&str, fn(), bool); 25] = [
     ("dumps", dumps::run, true),
+    ("values", values::run, true),
     ("sampling", sampling::own_cost, true),
     ("target", sampling::cost_to_the_target, true),
     ("switches", sampling::cost_to_a_ping_pong, true),

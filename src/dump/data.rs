@@ -116,6 +116,8 @@ pub struct ProcessDump {
 /// An expression of `--print`, and what came of it.
 pub(super) struct Evaluation {
     pub expression: String,
+    /// An expression with a thread-local variable has an evaluation for each thread.
+    pub tid: Option<Tid>,
     pub value: Result<String, Failure>,
 }
 

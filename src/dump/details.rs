@@ -8,6 +8,7 @@ use super::stack::{NamedFrame, Register};
 use super::usage::Usage;
 use crate::capture::Snapshot;
 use crate::model::script::{ScriptCall, ScriptVariable};
+use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::stack::ThreadStack;
 use crate::target::thread::Position;
@@ -78,7 +79,12 @@ pub fn add_variables<'a>(
         let mut of_machine_code = Vec::new();
         if unwind::begins_at(&stack.frames, &snapshot.registers) {
             let without_scripts = Vec::from_iter(named.iter().filter_map(without_script));
-            of_machine_code = reader.variables(snapshot, &stack.frames, &without_scripts, wanted);
+            of_machine_code = reader.variables(
+                (thread.tid, snapshot),
+                &stack.frames,
+                &without_scripts,
+                wanted,
+            );
         }
         let mut calls = with_script_variables(of_machine_code, named, wanted);
 
@@ -136,25 +142,30 @@ fn variables_in(call: &ScriptCall, is_wanted: impl Fn(&&ScriptVariable) -> bool)
     variables.collect()
 }
 
-/// Evaluates each expression, and adds an error for each that has no value.
+/// Evaluates each expression, and adds an error for each that has no value in any of the `threads`.
 pub fn evaluate(
     reader: &mut ValueReader,
     expressions: &[Expression],
+    threads: impl Fn() -> Vec<Tid>,
     errors: &mut Vec<Error>,
 ) -> Vec<Evaluation> {
     let mut evaluations = Vec::new();
     for expression in expressions {
-        let value = reader.evaluate(expression);
-        if let Err(failure) = &value {
+        let outcomes = reader.evaluate(expression, &threads);
+        if outcomes.iter().all(|(_, value)| value.is_err())
+            && let Some((_, Err(failure))) = outcomes.first()
+        {
             errors.push(Error::Unprintable {
                 expression: expression.text.clone(),
                 why: failure.to_string(),
             });
         }
-        evaluations.push(Evaluation {
+
+        evaluations.extend(outcomes.into_iter().map(|(tid, value)| Evaluation {
             expression: expression.text.clone(),
+            tid,
             value,
-        });
+        }));
     }
     evaluations
 }

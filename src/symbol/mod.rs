@@ -21,6 +21,7 @@
 
 mod aliases;
 mod call;
+pub mod class;
 mod dwarf;
 mod jit;
 mod kernel;

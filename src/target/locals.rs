@@ -16,12 +16,13 @@ pub fn of_program(process: &Process, tid: Tid, program: &Elf) -> Option<u64> {
     let end = segment.address.checked_add(segment.memory_size)?;
     let size = end.checked_next_multiple_of(segment.align.max(1))? - segment.address;
 
-    let pointer = process
-        .thread_pointer(tid)
-        .filter(|&it| points_to_itself(process, it));
-    pointer
-        .or_else(|| above_stack(process, tid))?
-        .checked_sub(size)
+    thread_pointer(process, tid)?.checked_sub(size)
+}
+
+pub fn thread_pointer(process: &Process, tid: Tid) -> Option<u64> {
+    let pointer = process.thread_pointer(tid);
+    let pointer = pointer.filter(|&it| points_to_itself(process, it));
+    pointer.or_else(|| above_stack(process, tid))
 }
 
 /// Every C library begins the control block with its own address.

@@ -2,7 +2,7 @@
 //! for.
 
 use super::error::Missing;
-use super::{ValueReader, little_endian};
+use super::{ValueReader, WORD_SIZE, little_endian};
 use crate::symbol::types::{Kind, Member, Type, Variants};
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -89,6 +89,19 @@ pub struct Value {
 }
 
 impl Value {
+    pub fn at(ty: &Rc<Type>, address: u64) -> Value {
+        Value {
+            ty: Rc::clone(ty),
+            storage: Storage::Memory(address),
+        }
+    }
+
+    /// A number that is in no variable.
+    pub fn of_number(ty: Rc<Type>, number: u64) -> Value {
+        let storage = Storage::of_bytes(&number.to_le_bytes());
+        Value { ty, storage }
+    }
+
     /// The value of another type that starts where this one does, such as an array's first element.
     pub fn with_type(&self, ty: &Rc<Type>) -> Value {
         Value {
@@ -179,6 +192,13 @@ impl ValueReader<'_> {
         member: &Member,
         ty: &Type,
     ) -> Result<Storage, Missing> {
+        if let Some(slot) = member.virtual_slot {
+            let vtable = self.bits(&parent.storage, 0, 8 * WORD_SIZE as u64)? as u64;
+            return Ok(parent
+                .storage
+                .plus(self.memory.word(vtable.wrapping_sub(slot))?));
+        }
+
         let offset = member.bit_offset.ok_or(Missing::Unavailable)?;
         let start = parent.storage.plus(offset / 8);
 

@@ -1,4 +1,4 @@
-//! The expressions of `--print`: a variable, with `.`, `->`, `[i]`, `*` and parentheses.
+//! The expressions of `--print`: a variable or a cast address, with `.`, `->`, `[]`, `*` and parentheses.
 
 use std::str::FromStr;
 
@@ -13,11 +13,18 @@ pub struct Expression {
     pub(super) path: Path,
 }
 
-/// A variable, and the steps from it.
+/// A start, and the steps from it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Path {
-    pub name: Name,
+    pub start: Start,
     pub steps: Vec<Step>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Start {
+    Variable(Name),
+    /// Its first step is a cast.
+    Address(u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -31,10 +38,17 @@ pub(super) struct Name {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Step {
     Member(String),
-    Index(i64),
-    /// The index is the value of another variable.
+    /// A position, or the key of a map or a set.
+    Index(i128),
+    Key(String),
+    /// The index is the value of another variable, or an enumerator.
     IndexBy(Path),
+    /// The positions from the first up to the second, or to the end.
+    Range(u64, Option<u64>),
+    Length,
     Dereference,
+    /// To a pointer to the type of this name.
+    Cast(String),
 }
 
 impl FromStr for Expression {
@@ -116,11 +130,31 @@ impl<'t> Parser<'t> {
             return Ok(path);
         }
 
+        if let Some(name) = self.cast() {
+            let mut path = match self.is_at_digit() {
+                true => Path {
+                    start: Start::Address(self.number()?),
+                    steps: Vec::new(),
+                },
+                false => self.path(nesting + 1)?,
+            };
+            path.steps.push(Step::Cast(name));
+            return Ok(path);
+        }
+
         let mut path = self.operand(nesting)?;
         loop {
             if self.take(".") || self.take("->") {
                 let member = self.word("a member's name")?;
-                path.steps.push(Step::Member(member.to_owned()));
+                let is_length = ["size", "len", "length"].contains(&member) && self.take("(");
+                if is_length {
+                    self.require(")")?;
+                }
+                path.steps.push(if is_length {
+                    Step::Length
+                } else {
+                    Step::Member(member.to_owned())
+                });
             } else if self.take("[") {
                 path.steps.push(self.index(nesting)?);
                 self.require("]")?;
@@ -128,6 +162,22 @@ impl<'t> Parser<'t> {
                 return Ok(path);
             }
         }
+    }
+
+    /// Passes over `(Type *)` if that comes next, and returns the type's name.
+    fn cast(&mut self) -> Option<String> {
+        let (inside, rest) = self.rest.trim_start().strip_prefix('(')?.split_once(')')?;
+        let name = inside
+            .trim_end()
+            .strip_suffix('*')
+            .filter(|it| !it.contains('('))?;
+
+        let is_noise =
+            |word: &&str| ["const", "volatile", "struct", "class", "union", "enum"].contains(word);
+        let words = Vec::from_iter(name.split_whitespace().skip_while(is_noise));
+        words.first()?;
+        self.rest = rest;
+        Some(words.join(" "))
     }
 
     /// A variable, or a path in parentheses.
@@ -139,24 +189,52 @@ impl<'t> Parser<'t> {
         }
 
         Ok(Path {
-            name: self.name()?,
+            start: Start::Variable(self.name()?),
             steps: Vec::new(),
         })
     }
 
     fn index(&mut self, nesting: usize) -> Result<Step, String> {
-        let is_negative = self.take("-");
-        if !is_negative && !self.is_at_digit() {
-            return self.path(nesting + 1).map(Step::IndexBy);
+        if self.take("\"") {
+            return self.rest_of_text().map(Step::Key);
+        }
+        if self.take("-") {
+            return Ok(Step::Index(-i128::from(self.number()?)));
         }
 
+        let first = self.is_at_digit().then(|| self.number()).transpose()?;
+        if self.take("..") {
+            let end = self.is_at_digit().then(|| self.number()).transpose()?;
+            return Ok(Step::Range(first.unwrap_or(0), end));
+        }
+        match first {
+            Some(number) => Ok(Step::Index(number.into())),
+            None => self.path(nesting + 1).map(Step::IndexBy),
+        }
+    }
+
+    fn number(&mut self) -> Result<u64, String> {
         let word = self.word("a number")?;
         let parsed = match word.strip_prefix("0x") {
-            Some(digits) => i64::from_str_radix(digits, 16),
+            Some(digits) => u64::from_str_radix(digits, 16),
             None => word.parse(),
         };
-        let number = parsed.map_err(|_| format!("`{word}` is not an index"))?;
-        Ok(Step::Index(if is_negative { -number } else { number }))
+        parsed.map_err(|_| format!("`{word}` is not a number of up to 64 bits"))
+    }
+
+    /// The text up to the closing quote. A backslash takes the next character as it is.
+    fn rest_of_text(&mut self) -> Result<String, String> {
+        let mut text = String::new();
+        let mut characters = self.rest.chars();
+        loop {
+            match characters.next().ok_or("a quote is not closed")? {
+                '"' => break,
+                '\\' => text.extend(characters.next()),
+                other => text.push(other),
+            }
+        }
+        self.rest = characters.as_str();
+        Ok(text)
     }
 
     fn name(&mut self) -> Result<Name, String> {
@@ -204,6 +282,30 @@ mod tests {
     }
 
     #[test]
+    fn casts_keys_ranges_and_lengths() {
+        let path = |text: &str| text.parse::<Expression>().unwrap().path;
+        let cast = path("((const struct a::B<int, 2> *) 0x10)->c.size()");
+        assert_eq!(cast.start, Start::Address(16));
+        assert_eq!(
+            cast.steps,
+            [
+                Step::Cast("a::B<int, 2>".into()),
+                Step::Member("c".into()),
+                Step::Length
+            ]
+        );
+        assert_eq!(
+            path(r#"a["x\"]"][..3][1..].len"#).steps,
+            [
+                Step::Key("x\"]".into()),
+                Step::Range(0, Some(3)),
+                Step::Range(1, None),
+                Step::Member("len".into())
+            ]
+        );
+    }
+
+    #[test]
     fn nonsense_is_refused() {
         for text in [
             "",
@@ -218,6 +320,11 @@ mod tests {
             "a::",
             "f()",
             "a = 1",
+            "a[\"b]",
+            "a[1..2..3]",
+            "a.size(",
+            "(*)1",
+            "(T *)",
             &"(".repeat(999),
         ] {
             assert!(text.parse::<Expression>().is_err(), "{text}");

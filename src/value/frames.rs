@@ -4,10 +4,11 @@ use super::ValueReader;
 use super::data::Storage;
 use super::error::Missing;
 use super::locate::Context;
-use super::print::{Limits, Syntax};
+use super::print::{Limits, Shown, Syntax};
 use super::scope::{Declared, Function};
 use crate::capture::Snapshot;
 use crate::symbol::{Resolved, SourcePosition};
+use crate::sys::Tid;
 use crate::unwind::Frame;
 use gimli::{Operation, constants as dw};
 use serde::Serialize;
@@ -50,12 +51,13 @@ impl<'a> ValueReader<'a> {
     /// from `snapshot`.
     pub fn variables(
         &mut self,
-        snapshot: &'a Snapshot,
+        (tid, snapshot): (Tid, &'a Snapshot),
         frames: &[Frame],
         named: &[(Frame, Arc<Resolved>)],
         wanted: WantedVariables,
     ) -> Vec<Variables> {
         self.memory.start_over(Some(snapshot));
+        self.thread = Some(tid);
         let unwinder = &mut self.cache.unwinder;
         let recovered = unwinder.recover(frames, snapshot.registers, snapshot);
 
@@ -124,7 +126,7 @@ impl<'a> ValueReader<'a> {
         if is_yet_to_be_stored(variable, call) {
             value.storage = Storage::Nowhere(Missing::Unavailable);
         }
-        let text = self.print(&value, Syntax::of(&call.function.die), limits);
+        let text = self.print(Shown::Value(value), Syntax::of(&call.function.die), limits);
 
         Variable {
             name: variable.name.clone(),

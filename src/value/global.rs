@@ -7,7 +7,7 @@ use super::expression::Name;
 use super::locate::Context;
 use super::print::Syntax;
 use crate::elf::Svma;
-use crate::module::symtab::{Binding, SymbolTable};
+use crate::module::symtab::{self, Binding, SymbolTable};
 use crate::module::{Module, ModuleCache, Placed};
 use crate::symbol::name::demangle;
 use crate::symbol::{Die, NameKind, Symbolizer};
@@ -20,6 +20,8 @@ use std::sync::Arc;
 
 /// How many of the variables that a name could mean are listed.
 const MAX_LISTED: usize = 6;
+/// What the statics are called that Rust's `thread_local!` has made, in one release or another.
+const RUST_THREAD_LOCALS: [&str; 2] = ["__RUST_STD_INTERNAL_VAL", "VAL"];
 
 /// A variable that a name may mean.
 #[derive(Clone)]
@@ -54,12 +56,19 @@ impl Globals {
     }
 
     fn has_symbol(&mut self, module: &Arc<Module>, name: &Name) -> bool {
-        let mut symbols = self.symbols(module).mentioning(name.plain().as_bytes());
-        symbols.any(|symbol| {
+        let is_named = |symbol: &[u8]| {
             // Compilers append a suffix such as `.3` to the static variables of functions.
-            let demangled = demangle(symbol.name());
-            name.is_end_of(demangled.split('.').next().unwrap_or_default())
-        })
+            let demangled = demangle(symbol);
+            let bare = demangled.split('.').next().unwrap_or_default();
+            name.is_end_of(key_of_thread_local(bare))
+        };
+
+        let mut symbols = self.symbols(module).mentioning(name.plain().as_bytes());
+        if symbols.any(|symbol| is_named(symbol.name())) {
+            return true;
+        }
+        let thread_locals = thread_local_symbols(module);
+        thread_locals.iter().any(|(symbol, _)| is_named(symbol))
     }
 
     fn namesakes(
@@ -95,11 +104,23 @@ fn search(
         file.is_some_and(|file| name.admits_file(&file.path))
     };
 
+    let mut dies = symbols.entries_named(module, kind, name.plain(), is_final);
+    if dies.is_empty() && kind == NameKind::Variable {
+        let hidden =
+            RUST_THREAD_LOCALS.map(|it| symbols.entries_named(module, kind, it, |_| false));
+        dies.extend(hidden.into_iter().flatten().filter(is_thread_local));
+    }
+
+    dies.retain(|die| !is_discarded_thread_local(module, die));
+
     let mut namesakes = Vec::new();
-    for die in symbols.entries_named(module, kind, name.plain(), is_final) {
-        let Some(qualified_name) = die.qualified_name() else {
+    for die in dies {
+        let Some(mut qualified_name) = die.qualified_name() else {
             continue;
         };
+        if is_thread_local(&die) && die.is_rust() && !name.is_end_of(&qualified_name) {
+            qualified_name = key_of_thread_local(&qualified_name).into();
+        }
         let qualified_name = qualified_name.replace("(anonymous namespace)::", "");
 
         if name.is_end_of(&qualified_name) && (name.admits_file(&module.name) || is_in_file(&die)) {
@@ -110,6 +131,16 @@ fn search(
         }
     }
     namesakes
+}
+
+/// The name that `thread_local!` was given: `app::DEPTH` for `app::DEPTH::{constant#0}::{closure#1}::VAL`.
+fn key_of_thread_local(mut name: &str) -> &str {
+    while let Some((outer, last)) = name.rsplit_once("::")
+        && (last.starts_with('{') || RUST_THREAD_LOCALS.contains(&last))
+    {
+        name = outer;
+    }
+    name
 }
 
 impl Name {
@@ -167,16 +198,10 @@ impl ValueReader<'_> {
             let why = self.why_not_found(name, &holders, program);
             return Err(Failure::Meaningless(why));
         };
-        if is_thread_local(&chosen.die) {
-            let why = format!(
-                "`{}` is thread-local, and those cannot be read",
-                name.scoped
-            );
-            return Err(Failure::Meaningless(why));
-        }
-
         let mut value = self.variable(&chosen.die, Context::global(&chosen.placed));
-        if let Some(address) = self.address_by_symbol(&chosen, &holders, program) {
+        if !is_thread_local(&chosen.die)
+            && let Some(address) = self.address_by_symbol(&chosen, &holders, program)
+        {
             value.storage = Storage::Memory(address);
         }
         Ok((value, Syntax::of(&chosen.die)))
@@ -192,12 +217,20 @@ impl ValueReader<'_> {
             die,
         } in namesakes.iter().cloned()
         {
-            let value = self.variable(&die, Context::global(placed));
+            // Only the variable that is chosen makes the expression one for each thread.
+            let address = match is_thread_local(&die) {
+                true => None,
+                false => self
+                    .variable(&die, Context::global(placed))
+                    .storage
+                    .address()
+                    .ok(),
+            };
             candidates.push(Candidate {
                 placed: placed.clone(),
                 qualified_name,
                 die,
-                address: value.storage.address().ok(),
+                address,
             });
         }
         candidates
@@ -338,4 +371,27 @@ fn has_storage(variable: &Die) -> bool {
 fn is_thread_local(variable: &Die) -> bool {
     let mut operations = variable.location_operations();
     operations.any(|operation| operation == Operation::TLS)
+}
+
+fn thread_local_symbols(module: &Module) -> Vec<(Vec<u8>, u64)> {
+    symtab::thread_locals(&module.elf, module.debug_file().map(|file| &file.elf))
+}
+
+/// The linker leaves the offset 0 in the DWARF of a thread-local that it drops, which is the offset of
+/// another one. Only the symbols tell the two apart.
+fn is_discarded_thread_local(module: &Module, variable: &Die) -> bool {
+    let is_first =
+        variable.location_operations().next() == Some(Operation::UnsignedConstant { value: 0 });
+    if !is_first || !is_thread_local(variable) {
+        return false;
+    }
+
+    let Some(name) = variable.linkage_name() else {
+        return false;
+    };
+    let is_own = |(symbol, offset): &(Vec<u8>, u64)| {
+        *offset == 0 && memchr::memmem::find(symbol, &name).is_some()
+    };
+    let symbols = thread_local_symbols(module);
+    !symbols.is_empty() && !symbols.iter().any(is_own)
 }

@@ -4,18 +4,23 @@
 //! A value is shown only where the debug information places it and the bytes there are known. All
 //! else reads `<optimized out>` or `<unavailable>`.
 
-mod container;
 mod data;
+mod dynamic;
 mod error;
 mod evaluate;
 pub mod expression;
 mod frames;
 mod global;
+mod key;
 mod library;
 mod locate;
+mod lock_name;
 mod memory;
 mod print;
 mod scope;
+mod steps;
+mod thread_local;
+mod type_name;
 
 pub use error::{Failure, Missing};
 pub use frames::{Variable, Variables, WantedVariables};
@@ -23,6 +28,7 @@ pub use frames::{Variable, Variables, WantedVariables};
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::symbol::Symbolizer;
 use crate::symbol::types::{self, little_endian};
+use crate::sys::Tid;
 use crate::target::Process;
 use crate::unwind::Unwinder;
 use memory::Memory;
@@ -39,6 +45,7 @@ pub struct ValueCache {
     functions: scope::Functions,
     tail_calls: locate::TailCalls,
     globals: global::Globals,
+    dynamic_types: dynamic::DynamicTypes,
     unwinder: Unwinder,
 }
 
@@ -47,6 +54,9 @@ pub struct ValueReader<'a> {
     cache: &'a mut ValueCache,
     symbols: &'a mut Symbolizer,
     memory: Memory<'a>,
+    /// Whose thread-local variables are meant.
+    thread: Option<Tid>,
+    has_met_thread_local: bool,
 }
 
 impl<'a> ValueReader<'a> {
@@ -62,6 +72,8 @@ impl<'a> ValueReader<'a> {
             cache,
             symbols,
             memory: Memory::new(space),
+            thread: None,
+            has_met_thread_local: false,
         }
     }
 

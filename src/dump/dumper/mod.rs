@@ -386,7 +386,10 @@ impl Dumper {
 
         let symbolizer = self.inspector.symbolizer();
         let mut reader = ValueReader::new(process, &self.catalog, &mut self.knowledge, symbolizer);
-        details::evaluate(&mut reader, &self.options.expressions, errors)
+        let name_of = |tid| thread_name(process, tid, None).unwrap_or_default();
+        let admits = |&tid: &Tid| self.options.threads.admits(tid, || name_of(tid));
+        let threads = || process.threads().into_iter().filter(admits).collect();
+        details::evaluate(&mut reader, &self.options.expressions, threads, errors)
     }
 }
 

@@ -303,9 +303,16 @@ fn signal_json(signal: FatalSignal) -> Value {
     })
 }
 
-fn evaluation_json(Evaluation { expression, value }: &Evaluation) -> Value {
+fn evaluation_json(
+    Evaluation {
+        expression,
+        tid,
+        value,
+    }: &Evaluation,
+) -> Value {
     json!({
         "expression": expression,
+        "tid": tid,
         "value": value.as_ref().ok(),
         "error": value.as_ref().err().map(ToString::to_string),
     })

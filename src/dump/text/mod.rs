@@ -303,13 +303,20 @@ fn register_cell(register: &Register) -> String {
 
 /// `count = 3`. It is `None` for an expression that can never have a value, for which standard
 /// error has the reason.
-fn assignment(Evaluation { expression, value }: &Evaluation) -> Option<String> {
+fn assignment(
+    Evaluation {
+        expression,
+        tid,
+        value,
+    }: &Evaluation,
+) -> Option<String> {
     let value = match value {
         Ok(value) => value,
         Err(Failure::Unreadable(_)) => &Missing::Unavailable.to_string(),
         Err(Failure::Meaningless(_)) => return None,
     };
-    Some(format!("{} = {value}", printable(expression)))
+    let thread = tid.map_or(String::new(), |tid| format!("[LWP {tid}] "));
+    Some(format!("{thread}{} = {value}", printable(expression)))
 }
 
 /// `LWP 14 "flusher"`.

@@ -1,9 +1,8 @@
 //! What the word at an offset in a type points to, if it is a pointer.
 
-use super::containers::{Container, Nodes};
 use super::{Element, Layout};
-use crate::memory::WORD;
 use crate::symbol::Die;
+use crate::symbol::types::containers::{Container, Nodes};
 use crate::symbol::types::{Kind, Length, Member, Type, Types};
 use std::rc::Rc;
 
@@ -157,7 +156,7 @@ impl Search<'_> {
 
     fn node(&mut self, nodes: Nodes, container: &Type) -> Option<Layout> {
         let element = self.element(container.type_argument(nodes.argument))?;
-        let offset = (nodes.header).next_multiple_of(self.alignment(&element.ty, MAX_DEPTH));
+        let offset = nodes.offset(self.types.alignment(&element.ty));
         Some(Layout::Node(nodes.name, offset, element))
     }
 
@@ -165,21 +164,6 @@ impl Search<'_> {
         let die = Rc::new(die?);
         let ty = self.types.get(Some(&die));
         Some(Element { ty, die })
-    }
-
-    /// A node's links keep its element aligned to a word, or nearly. Only wider numbers ask for more.
-    fn alignment(&mut self, ty: &Type, depth: usize) -> u64 {
-        self.visits += 1;
-        match &ty.kind {
-            _ if depth == 0 || self.visits > MAX_VISITS => WORD,
-            Kind::Array { element, .. } => self.alignment(element, depth - 1),
-            Kind::Record(record) => record.members.iter().fold(WORD, |most, member| {
-                let ty = self.types.get(member.type_die.as_ref());
-                most.max(self.alignment(&ty, depth - 1))
-            }),
-            Kind::Integer { .. } | Kind::Float if ty.size == Some(2 * WORD) => 2 * WORD,
-            _ => WORD,
-        }
     }
 }
 

@@ -3,8 +3,6 @@
 //! Shapes come from vtables, and from the types of globals, which are carried on from pointer to
 //! pointer. A type is believed only if the block has the size that it needs.
 
-mod classes;
-mod containers;
 mod fit;
 mod links;
 mod names;
@@ -17,7 +15,8 @@ use super::blocks::Look;
 use super::pages::PageReader;
 use crate::elf::Svma;
 use crate::module::{AddressSpace, Placed};
-use crate::symbol::types::{Type, Types, type_of};
+use crate::symbol::class::{Class, class_of, unqualified};
+use crate::symbol::types::{Type, Types, containers, type_of};
 use crate::symbol::{Die, NameKind, Symbolizer};
 use crate::text;
 use rustc_hash::FxHashMap;
@@ -230,21 +229,33 @@ impl<'a> Shapes<'a> {
             return known;
         }
 
-        let class = classes::class_of(word, self.reader, self.space, self.symbols);
-        let shape = class.map(|(class, placed)| {
-            let mut with_counts = containers::WITH_COUNTS.into_iter();
-            let shared = with_counts.find_map(|(start, base)| {
-                Some((names::first_argument(class.strip_prefix(start)?), base))
-            });
-            let (class, base) = shared.unwrap_or((&class, 0));
+        let class = class_of(
+            word,
+            &|address| self.reader.word(address),
+            self.space,
+            self.symbols,
+        );
+        let class = class.filter(|class| class.offset == 0);
+        let shape = class.map(
+            |Class {
+                 name: class,
+                 placed,
+                 ..
+             }| {
+                let mut with_counts = containers::WITH_COUNTS.into_iter();
+                let shared = with_counts.find_map(|(start, base)| {
+                    Some((names::first_argument(class.strip_prefix(start)?), base))
+                });
+                let (class, base) = shared.unwrap_or((&class, 0));
 
-            let layout = self.type_named(&placed, class).map(Layout::Object);
-            self.intern(
-                layout.unwrap_or_else(|| Layout::Class(class.into())),
-                base,
-                false,
-            )
-        });
+                let layout = self.type_named(&placed, class).map(Layout::Object);
+                self.intern(
+                    layout.unwrap_or_else(|| Layout::Class(class.into())),
+                    base,
+                    false,
+                )
+            },
+        );
         self.classes.insert(word, shape);
         shape
     }
@@ -260,7 +271,7 @@ impl<'a> Shapes<'a> {
 
     fn type_named(&mut self, placed: &Placed, name: &str) -> Option<Element> {
         let is_it = |die: &Die| die.qualified_name().as_deref() == Some(name);
-        let plain = names::unqualified(name);
+        let plain = unqualified(name);
         let found = (self.symbols).entries_named(&placed.module, NameKind::Type, plain, is_it);
 
         let die = Rc::new(found.into_iter().find(is_it)?);

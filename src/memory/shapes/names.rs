@@ -92,12 +92,6 @@ pub fn first_argument(arguments: &str) -> &str {
     arguments
 }
 
-/// A name without the scopes before it.
-pub fn unqualified(name: &str) -> &str {
-    let bare = name.split('<').next().unwrap_or_default();
-    &name[bare.rfind("::").map_or(0, |index| index + 2)..]
-}
-
 #[cfg(test)]
 mod tests {
     use super::plain;

@@ -18,6 +18,10 @@ pub enum NameKind {
     Declaration,
     /// The definition of a struct, class or union.
     Type,
+    /// A base type, an enumeration, or a `typedef` that is in no class.
+    OtherType,
+    /// A vtable of Rust's. All of them have the name `{vtable}`.
+    Vtable,
 }
 
 #[derive(Clone, Copy)]
@@ -77,7 +81,7 @@ impl Index {
     pub fn insert(&mut self, kind: NameKind, name: Reader, id: DieId) {
         let names = self.names.entry(kind).or_default();
         let namesakes = names.entry(Name(name)).or_default();
-        if namesakes.len() < MAX_NAMESAKES {
+        if namesakes.len() < MAX_NAMESAKES || kind == NameKind::Vtable {
             namesakes.push(id);
         }
     }

@@ -10,6 +10,8 @@ use super::unit::Unit;
 use gimli::{Operation, constants as dw};
 use std::rc::Rc;
 
+const VTABLE: &[u8] = b"{vtable}";
+
 /// The entries that have this plain name. The search ends early at one that `is_final`.
 pub fn search(
     info: &SharedDebugInfo,
@@ -69,6 +71,7 @@ fn index_unit(
 ) -> gimli::Result<()> {
     // The depth of the outermost function that we are in.
     let mut function_depth = None;
+    let mut class_depth = None;
 
     let mut entries = unit.raw.entries_raw(None)?;
     while !entries.is_empty() {
@@ -85,13 +88,28 @@ fn index_unit(
             Some(_) => kind_in_function(&entry),
             None => kind_outside_functions(&entry),
         };
-        let Some(kind) = kind else { continue };
+        class_depth = class_depth.filter(|&depth| entry.depth > depth);
+        if matches!(
+            entry.tag(),
+            dw::DW_TAG_structure_type | dw::DW_TAG_class_type
+        ) {
+            class_depth.get_or_insert(entry.depth);
+        } else if entry.tag() == dw::DW_TAG_typedef && class_depth.is_some() {
+            continue;
+        }
+        let Some(mut kind) = kind else { continue };
 
         let offset = entry.offset;
         let die = Die::new(info, Rc::clone(unit), unit.raw.entry(offset)?);
         if (function_depth.is_none() || has_fixed_address(&die))
-            && let Some(name) = die.inherited_string(dw::DW_AT_name)
+            && let Some(mut name) = die.inherited_string(dw::DW_AT_name)
         {
+            if kind == NameKind::Variable && name.ends_with(VTABLE) {
+                (kind, name) = (
+                    NameKind::Vtable,
+                    name.range_from(name.len() - VTABLE.len()..),
+                );
+            }
             index.insert(kind, name, DieId { unit: id, offset });
         }
     }
@@ -118,12 +136,18 @@ fn kind_outside_functions(entry: &Skimmed) -> Option<NameKind> {
             let is_defined = entry.has(dw::DW_AT_byte_size) && !entry.has(dw::DW_AT_declaration);
             is_defined.then_some(NameKind::Type)
         }
+        dw::DW_TAG_base_type | dw::DW_TAG_enumeration_type | dw::DW_TAG_typedef => {
+            Some(NameKind::OtherType)
+        }
         _ => None,
     }
 }
 
-/// Whether a variable's location is an address and nothing else.
+/// Whether a variable's location is an address and nothing else, or it is thread-local.
 fn has_fixed_address(variable: &Die) -> bool {
+    if variable.location_operations().nth(1) == Some(Operation::TLS) {
+        return true;
+    }
     let Some(location) = variable.expression(dw::DW_AT_location, None) else {
         return false;
     };

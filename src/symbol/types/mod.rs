@@ -1,12 +1,15 @@
 //! Types, as far as reading a value needs them. Each is read on first use; typedefs and qualifiers
 //! are seen through.
 
+mod alignment;
+pub mod containers;
 mod read;
 mod record;
 
 pub use read::{Types, is_base_type};
 pub use record::{Member, Record, Variant, Variants};
 
+use crate::arch::WORD_SIZE;
 use crate::symbol::Die;
 use gimli::{AttributeValue, DwAt, constants as dw};
 use std::cell::OnceCell;
@@ -105,6 +108,35 @@ impl Type {
         Type::unnamed(Kind::Array { element, length }, size)
     }
 
+    /// `usize`, for a number that is in no variable.
+    pub fn count() -> Rc<Type> {
+        Type::unnamed(Kind::Integer { is_signed: false }, Some(WORD_SIZE))
+    }
+
+    pub fn boolean() -> Rc<Type> {
+        Type::unnamed(Kind::Boolean, Some(1))
+    }
+
+    pub fn pointer_to(target: Die) -> Rc<Type> {
+        let kind = Kind::Pointer {
+            target: Some(target),
+            is_reference: false,
+        };
+        Type::unnamed(kind, Some(WORD_SIZE))
+    }
+
+    /// The minor version of the rustc that has described it.
+    pub fn rust_version(&self) -> Option<u32> {
+        let die = self.die.as_ref()?;
+        let producer = die
+            .at(die.unit().header.root_offset())?
+            .string(dw::DW_AT_producer)?;
+        let (_, version) = str::from_utf8(&producer)
+            .ok()?
+            .split_once("rustc version 1.")?;
+        version.split('.').next()?.parse().ok()
+    }
+
     pub fn qualified_name(&self) -> &str {
         let read = || self.die.as_ref()?.qualified_name();
         self.qualified_name
@@ -148,6 +180,10 @@ impl Type {
     /// Whether a run of values of this type is text.
     pub fn is_byte_character(&self) -> bool {
         matches!(self.kind, Kind::Character { .. }) && self.size == Some(1)
+    }
+
+    pub fn is_wide_character(&self) -> bool {
+        matches!(self.kind, Kind::Character { .. }) && matches!(self.size, Some(2 | 4))
     }
 
     pub fn record(&self) -> Option<&Record> {

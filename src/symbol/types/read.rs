@@ -11,11 +11,12 @@ use std::rc::Rc;
 /// How many typedefs, qualifiers and array dimensions may lie on top of each other.
 const MAX_LAYERS: usize = 64;
 
-/// The types that we can read without their definition, by the start of their name, with their
-/// size: the `std::string` of libstdc++ and that of libc++.
-const SIZES_BY_ABI: [(&str, u64); 2] = [
-    ("std::__cxx11::basic_string<char,", 32),
-    ("std::__1::basic_string<char,", 24),
+/// The types that we can read without their definition, by the start of their name, with their size:
+/// the strings of libstdc++, those of its old ABI, and those of libc++.
+const SIZES_BY_ABI: [(&str, u64); 3] = [
+    ("std::__cxx11::basic_string<", 32),
+    ("std::basic_string<", 8),
+    ("std::__1::basic_string<", 24),
 ];
 
 #[derive(Default)]
@@ -142,6 +143,11 @@ fn needs_definition(die: &Die) -> bool {
 }
 
 fn size_by_abi(qualified_name: &str) -> Option<u64> {
+    // Another allocator may have members of its own.
+    if !qualified_name.contains(", std::allocator<") && !qualified_name.contains("__1::allocator<")
+    {
+        return None;
+    }
     SIZES_BY_ABI
         .into_iter()
         .find(|(start, _)| qualified_name.starts_with(start))

@@ -17,6 +17,8 @@ pub struct Member {
     pub type_die: Option<Die>,
     /// `None` for a virtual base, whose offset differs from object to object.
     pub bit_offset: Option<u64>,
+    /// For a virtual base: how many bytes before the functions of the vtable its offset is.
+    pub virtual_slot: Option<u64>,
     /// Only a bit field has this.
     pub bit_size: Option<u64>,
     /// Whether the member is a base class.
@@ -102,6 +104,7 @@ impl Member {
             name: die.name(),
             type_die: type_of(die),
             bit_offset: bit_offset(die),
+            virtual_slot: virtual_slot(die),
             bit_size: die.number(dw::DW_AT_bit_size),
             is_base: die.tag() == dw::DW_TAG_inheritance,
         }
@@ -128,6 +131,25 @@ fn byte_offset(member: &Die) -> Option<u64> {
             }
         }
         Some(value) => value.udata_value(),
+    }
+}
+
+/// The location of a virtual base is: dup, deref, the slot, minus, deref, plus.
+fn virtual_slot(member: &Die) -> Option<u64> {
+    let expression = member.expression(dw::DW_AT_data_member_location, None)?;
+    let operations = expression.operations(member.unit().encoding());
+    let operations = Vec::from_iter(operations.map_while(Result::ok).take(7));
+
+    match operations[..] {
+        [
+            Operation::Pick { index: 0 },
+            Operation::Deref { .. },
+            Operation::UnsignedConstant { value },
+            Operation::Minus,
+            Operation::Deref { .. },
+            Operation::Plus,
+        ] => Some(value),
+        _ => None,
     }
 }
 

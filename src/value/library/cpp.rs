@@ -1,186 +1,193 @@
-//! The types of libstdc++ (gcc's library) and of libc++ (LLVM's).
+//! What libstdc++ and libc++ have in common.
 
-use super::{Contents, DecodeError, Decoded, Elements, Namespace, require};
-use crate::value::data::{Storage, Value};
-use crate::value::{ValueReader, WORD_SIZE};
-
-pub const NAMESPACES: &[Namespace] = &[
-    Namespace {
-        prefix: "std::__cxx11::",
-        types: &[("basic_string<char,*", gnu_string)],
-    },
-    Namespace {
-        prefix: "std::",
-        types: &[
-            ("basic_string_view<char,*", gnu_string_view),
-            ("vector<*", gnu_vector),
-            ("array<*", gnu_array),
-            ("unique_ptr<*", gnu_unique_ptr),
-            ("shared_ptr<*", gnu_shared_ptr),
-            ("optional<*", gnu_optional),
-            ("atomic<*", gnu_atomic),
-        ],
-    },
-    Namespace {
-        prefix: "std::__1::",
-        types: &[
-            ("basic_string<char,*", llvm_string),
-            ("basic_string_view<char,*", llvm_string_view),
-            ("vector<*", llvm_vector),
-            ("array<*", llvm_array),
-            ("unique_ptr<*", llvm_unique_ptr),
-            ("shared_ptr<*", llvm_shared_ptr),
-            ("optional<*", llvm_optional),
-            ("atomic<*", llvm_atomic),
-        ],
-    },
-];
-
-/// This is read by its ABI, because clang describes the type only in the library itself. It has a
-/// pointer, a length, and then either a capacity or the text itself.
-fn gnu_string(reader: &mut ValueReader, string: &Value) -> Decoded<Contents> {
-    const INLINE_OFFSET: u64 = 2 * WORD_SIZE as u64;
-    const INLINE_CAPACITY: u64 = 15;
-
-    let start = reader.word(string, 0)?;
-    let length = reader.word(string, 1)?;
-    let capacity = match string.storage {
-        Storage::Memory(address) if address.wrapping_add(INLINE_OFFSET) == start => INLINE_CAPACITY,
-        _ => reader.word(string, 2).unwrap_or(u64::MAX),
-    };
-    require(length <= capacity)?;
-
-    let start = Storage::Memory(start);
-    Ok(Contents::Text { start, length })
-}
-
-fn gnu_string_view(reader: &mut ValueReader, view: &Value) -> Decoded<Contents> {
-    reader.text_fields(view, "_M_str", "_M_len")
-}
-
-fn gnu_vector(reader: &mut ValueReader, value: &Value) -> Decoded<Contents> {
-    vector(reader, value, "_M_start", "_M_finish", "_M_end_of_storage")
-}
-
-fn gnu_array(reader: &mut ValueReader, array: &Value) -> Decoded<Contents> {
-    reader.field(array, "_M_elems").map(Contents::Inner)
-}
-
-/// It holds a tuple of the pointer and the deleter, which may be a pointer too.
-fn gnu_unique_ptr(reader: &mut ValueReader, pointer: &Value) -> Decoded<Contents> {
-    let first = reader.field_where(pointer, |_, ty| ty.name.starts_with("_Head_base<0"))?;
-    reader
-        .field_target(&first, "_M_head_impl")
-        .map(Contents::Pointee)
-}
-
-fn gnu_shared_ptr(reader: &mut ValueReader, pointer: &Value) -> Decoded<Contents> {
-    reader
-        .field_target(pointer, "_M_ptr")
-        .map(Contents::Pointee)
-}
-
-fn gnu_optional(reader: &mut ValueReader, value: &Value) -> Decoded<Contents> {
-    optional(reader, value, "_M_engaged", "_M_value")
-}
-
-fn gnu_atomic(reader: &mut ValueReader, atomic: &Value) -> Decoded<Contents> {
-    reader
-        .field(atomic, "_M_i")
-        .or_else(|_| reader.field(atomic, "_M_p"))
-        .map(Contents::Inner)
-}
-
-/// If the lowest bit is set, the string has a capacity, a length and a pointer. Otherwise the rest
-/// of the first byte is the length, and the text follows it.
-fn llvm_string(reader: &mut ValueReader, string: &Value) -> Decoded<Contents> {
-    const INLINE_CAPACITY: u64 = 22;
-
-    let first_byte = u64::from(reader.byte(&string.storage)?);
-    if first_byte & 1 == 0 {
-        let length = first_byte >> 1;
-        require(length <= INLINE_CAPACITY)?;
-        let start = string.storage.plus(1);
-        return Ok(Contents::Text { start, length });
-    }
-
-    let capacity = reader.word(string, 0)?;
-    let length = reader.word(string, 1)?;
-    let start = Storage::Memory(reader.word(string, 2)?);
-    require(length <= capacity)?;
-    Ok(Contents::Text { start, length })
-}
-
-fn llvm_string_view(reader: &mut ValueReader, view: &Value) -> Decoded<Contents> {
-    reader
-        .text_fields(view, "__data_", "__size_")
-        .or_else(|_| reader.text_fields(view, "__data", "__size"))
-}
-
-fn llvm_vector(reader: &mut ValueReader, value: &Value) -> Decoded<Contents> {
-    vector(reader, value, "__begin_", "__end_", "__cap_")
-}
-
-fn llvm_array(reader: &mut ValueReader, array: &Value) -> Decoded<Contents> {
-    reader.field(array, "__elems_").map(Contents::Inner)
-}
-
-fn llvm_unique_ptr(reader: &mut ValueReader, pointer: &Value) -> Decoded<Contents> {
-    reader
-        .field_target(pointer, "__ptr_")
-        .or_else(|_| reader.field_target(pointer, "__value_"))
-        .map(Contents::Pointee)
-}
-
-fn llvm_shared_ptr(reader: &mut ValueReader, pointer: &Value) -> Decoded<Contents> {
-    reader
-        .field_target(pointer, "__ptr_")
-        .map(Contents::Pointee)
-}
-
-fn llvm_optional(reader: &mut ValueReader, value: &Value) -> Decoded<Contents> {
-    optional(reader, value, "__engaged_", "__val_")
-}
-
-fn llvm_atomic(reader: &mut ValueReader, atomic: &Value) -> Decoded<Contents> {
-    reader.field(atomic, "__a_value").map(Contents::Inner)
-}
+use super::collection::{Collection, Payload, Sort, Walk};
+use super::walks::{Places, Positions};
+use super::{Contents, DecodeError, Decoded, Elements, require};
+use crate::symbol::types::Type;
+use crate::symbol::types::containers::Container;
+use crate::value::ValueReader;
+use crate::value::data::Value;
+use std::ops::Range;
 
 /// Both libraries keep three pointers: to the first element, past the last, and past the buffer.
-fn vector(
+pub fn vector(
     reader: &mut ValueReader,
     vector: &Value,
-    start_field: &str,
-    end_field: &str,
-    buffer_end_field: &str,
+    [start, end, buffer_end]: [&str; 3],
 ) -> Decoded<Contents> {
-    let first = reader.field_target(vector, start_field)?;
+    let first = reader.field_target(vector, start)?;
     let Some(size @ 1..) = first.ty.size else {
         return Err(DecodeError::UnknownLayout);
     };
 
-    let start = reader.field_number(vector, start_field)?;
-    let end = reader.field_number(vector, end_field)?;
-    let buffer_end = reader.field_number(vector, buffer_end_field).unwrap_or(end);
+    let start = reader.field_number(vector, start)?;
+    let end = reader.field_number(vector, end)?;
+    let buffer_end = reader.field_number(vector, buffer_end).unwrap_or(end);
     require(start <= end && end <= buffer_end && (end - start) % size == 0)?;
-
     Ok(Contents::Elements(Elements::new(
         first,
         (end - start) / size,
     )))
 }
 
-fn optional(
+pub fn bits(words: u64, left: Range<u64>) -> Contents {
+    let count = left.end - left.start;
+    let walk = Positions {
+        places: Places::Bits { words },
+        element: Type::boolean(),
+        left,
+    };
+    Contents::Collection(Collection::new(Sort::Sequence, Some(count), walk))
+}
+
+pub fn optional(
     reader: &mut ValueReader,
     optional: &Value,
-    flag_field: &str,
-    value_field: &str,
+    flag: &str,
+    value: &str,
 ) -> Decoded<Contents> {
-    let engaged = reader.field_number(optional, flag_field)?;
+    let engaged = reader.field_number(optional, flag)?;
     if engaged == 0 {
         return Ok(Contents::Literal("std::nullopt"));
     }
 
     require(engaged == 1)?;
-    reader.field(optional, value_field).map(Contents::Inner)
+    reader.field(optional, value).map(Contents::Inner)
+}
+
+pub fn pair(reader: &mut ValueReader, pair: &Value) -> Decoded<Contents> {
+    let mut member = |name| Decoded::Ok((Some(name), reader.field(pair, name)?));
+    Ok(Contents::Members(vec![member("first")?, member("second")?]))
+}
+
+/// A stack or a queue is the container that it adapts.
+pub fn adaptor(reader: &mut ValueReader, adaptor: &Value) -> Decoded<Contents> {
+    reader.field(adaptor, "c").map(Contents::wrapping)
+}
+
+/// The names of the parts of a variant: its index, its union, and that union's first alternative and rest.
+pub struct VariantNames {
+    pub index: &'static str,
+    pub union: &'static str,
+    pub first: &'static str,
+    pub rest: &'static str,
+}
+
+/// The member of the union that has the live alternative, with the note for it.
+pub fn alternative(
+    reader: &mut ValueReader,
+    variant: &Value,
+    names: &VariantNames,
+) -> Decoded<Option<(Value, String)>> {
+    const MAX_ALTERNATIVES: u64 = 255;
+
+    let field = reader.field(variant, names.index)?;
+    let index = reader.number(&field)? as u64;
+    let width = 8 * field.ty.size.unwrap_or(0).min(8) as u32;
+    if index.trailing_ones() >= width {
+        return Ok(None);
+    }
+
+    require(index < MAX_ALTERNATIVES)?;
+    let mut union = reader.field(variant, names.union)?;
+    let mut member = |union: &Value, name| {
+        let found = reader.find_member(union, |_| false, |member, _| member.is_named(name));
+        require(found.is_some()).and(found.ok_or(DecodeError::UnknownLayout))
+    };
+    for _ in 0..index {
+        union = member(&union, names.rest)?;
+    }
+    Ok(Some((
+        member(&union, names.first)?,
+        format!("index {index}"),
+    )))
+}
+
+/// The bytes of each character of a `basic_string<...>`, which is often only declared.
+pub fn character_width(string: &Type) -> Decoded<u64> {
+    let arguments = string.name.split_once('<').map_or("", |it| it.1);
+    match arguments.split(',').next() {
+        Some("char" | "char8_t") => Ok(1),
+        Some("char16_t") => Ok(2),
+        Some("wchar_t" | "char32_t") => Ok(4),
+        _ => Err(DecodeError::UnknownLayout),
+    }
+}
+
+/// A container of nodes.
+pub struct Nodes {
+    /// The member or base that does the work.
+    pub inner: Value,
+    pub payload: Payload,
+    sort: Sort,
+}
+
+impl Nodes {
+    pub fn of(reader: &mut ValueReader, container: &Value) -> Decoded<Nodes> {
+        let is_inner = |ty: &Type| matches!(Container::of(ty), Some(Container::Nodes(_)));
+        let inner = reader.field_where(container, |_, ty| is_inner(ty))?;
+        let Some(Container::Nodes(nodes)) = Container::of(&inner.ty) else {
+            return Err(DecodeError::UnknownLayout);
+        };
+
+        let sort = match container.ty.bare_name() {
+            name if name.ends_with("map") => Sort::Map,
+            name if name.ends_with("set") => Sort::Set,
+            _ => Sort::Sequence,
+        };
+        let first = reader.argument(container, 0)?;
+        let payload = if sort == Sort::Map {
+            let pair = [first, reader.argument(container, 1)?];
+            Payload::of_pair(&mut reader.cache.types, pair, |alignment| {
+                nodes.offset(alignment)
+            })?
+        } else {
+            let offset = nodes.offset(reader.cache.types.alignment(&first));
+            Payload::of_element(first, offset)
+        };
+        Ok(Nodes {
+            inner,
+            payload,
+            sort,
+        })
+    }
+
+    pub fn collection(&self, count: Option<u64>, walk: impl Walk + 'static) -> Contents {
+        Contents::Collection(Collection::new(self.sort, count, walk))
+    }
+
+    pub fn tree(
+        &self,
+        reader: &mut ValueReader,
+        container: &Value,
+        count: u64,
+        walk: impl Walk + 'static,
+    ) -> Contents {
+        let order = reader.argument(container, if self.sort == Sort::Map { 2 } else { 1 });
+        let is_less =
+            |it: &Type| it.bare_name() == "less" && it.qualified_name().starts_with("std::");
+        Contents::Collection(Collection {
+            is_ascending: order.is_ok_and(|it| is_less(&it)),
+            ..Collection::new(self.sort, Some(count), walk)
+        })
+    }
+}
+
+/// `left` counts from the start of the block that `pointers` leads to first.
+pub fn deque(
+    element: std::rc::Rc<Type>,
+    (pointers, per_block): (u64, u64),
+    left: Range<u64>,
+) -> Contents {
+    let count = left.end - left.start;
+    let places = Places::Blocks {
+        pointers,
+        per_block,
+    };
+    let walk = Positions {
+        places,
+        element,
+        left,
+    };
+    Contents::Collection(Collection::new(Sort::Sequence, Some(count), walk))
 }

@@ -2,27 +2,59 @@
 //!
 //! Members are found by name, so a layout that we do not know is shown as the struct that it is.
 
+mod collection;
 mod cpp;
+mod gnu;
+mod llvm;
 mod rust;
+mod rust_collections;
+mod rust_sync;
+mod walks;
+
+pub use collection::{Collection, Compare, Entry, Sort};
 
 use super::data::{Storage, Value};
 use super::error::Missing;
 use super::{ValueReader, WORD_SIZE};
 use crate::symbol::types::{Kind, Member, Type};
+use std::rc::Rc;
 
 /// What a value of a library's type stands for.
 pub enum Contents {
     Text {
         start: Storage,
+        /// In characters, each of which has `width` bytes.
         length: u64,
+        width: u64,
     },
     Elements(Elements),
+    Collection(Collection),
+    /// The value is a tuple or a pair of these.
+    Members(Vec<(Option<&'static str>, Value)>),
     /// The value is a pointer that owns or borrows this one.
     Pointee(Value),
     /// The value is a wrapper that adds nothing to this one.
     Inner(Value),
+    /// The same, but an expression can still name the wrapper's own members. The note is empty, or says
+    /// something of the wrapper's state.
+    Noted(Value, String),
     /// The value is best shown as this word.
     Literal(&'static str),
+}
+
+impl Contents {
+    fn bytes(start: Storage, length: u64) -> Contents {
+        let width = 1;
+        Contents::Text {
+            start,
+            length,
+            width,
+        }
+    }
+
+    fn wrapping(inner: Value) -> Contents {
+        Contents::Noted(inner, String::new())
+    }
 }
 
 /// Values that follow each other in memory.
@@ -97,7 +129,14 @@ impl ValueReader<'_> {
             return Ok(None);
         }
 
-        let mut namespaces = cpp::NAMESPACES.iter().chain(rust::NAMESPACES);
+        let libraries = [
+            gnu::NAMESPACES,
+            llvm::NAMESPACES,
+            rust::NAMESPACES,
+            rust_collections::NAMESPACES,
+            rust_sync::NAMESPACES,
+        ];
+        let mut namespaces = libraries.into_iter().flatten();
         let Some(decode) = namespaces.find_map(|namespace| namespace.decoder_for(ty)) else {
             return Ok(None);
         };
@@ -142,10 +181,40 @@ impl ValueReader<'_> {
 
     /// The text that the fields with these names point to and give the length of.
     fn text_fields(&mut self, value: &Value, pointer: &str, length: &str) -> Decoded<Contents> {
+        let first = self.field_target(value, pointer)?;
         Ok(Contents::Text {
-            start: self.field_target(value, pointer)?.storage,
+            width: first.ty.size.filter(|it| matches!(it, 2 | 4)).unwrap_or(1),
+            start: first.storage,
             length: self.field_number(value, length)?,
         })
+    }
+
+    /// The first word of the member that has one of these names, which differ between releases.
+    fn word_of(&mut self, value: &Value, names: &[&str]) -> Decoded<u64> {
+        let field = self.field_among(value, names)?;
+        self.word(&field, 0)
+    }
+
+    fn field_among(&mut self, value: &Value, names: &[&str]) -> Decoded<Value> {
+        self.field_where(value, |member, _| {
+            names.iter().any(|name| member.is_named(name))
+        })
+    }
+
+    /// A type argument of the value's type.
+    fn argument(&mut self, value: &Value, index: usize) -> Decoded<Rc<Type>> {
+        let die = value
+            .ty
+            .type_argument(index)
+            .ok_or(DecodeError::UnknownLayout)?;
+        Ok(self.cache.types.get(Some(&die)))
+    }
+
+    /// The value's own members, or its bases.
+    fn parts(&mut self, value: &Value, are_bases: bool) -> Vec<Value> {
+        let members = value.ty.record().into_iter().flat_map(|it| &it.members);
+        let members = members.filter(|member| member.is_base == are_bases);
+        members.map(|member| self.member(value, member)).collect()
     }
 
     /// One of the words that a value consists of, whatever its members are.
@@ -153,6 +222,10 @@ impl ValueReader<'_> {
         const SIZE: u64 = WORD_SIZE as u64;
         Ok(self.bits(&value.storage.plus(SIZE * index), 0, 8 * SIZE)? as u64)
     }
+}
+
+fn size_of_type(ty: &Type) -> Decoded<u64> {
+    ty.size.ok_or(DecodeError::UnknownLayout)
 }
 
 /// A container that contradicts itself has not been constructed yet, or is being changed.

@@ -1,6 +1,7 @@
 //! The types of Rust's standard library.
 
 use super::{Contents, DecodeError, Decoded, Elements, Namespace, require};
+use crate::arch::WORD_SIZE;
 use crate::symbol::types::Type;
 use crate::value::ValueReader;
 use crate::value::data::{Storage, Value};
@@ -18,6 +19,12 @@ pub const NAMESPACES: &[Namespace] = &[
             ("&[*", slice),
             ("&mut [*", slice),
             ("alloc::boxed::Box<[*", slice),
+            ("&dyn *", trait_object),
+            ("&(dyn *", trait_object),
+            ("&mut dyn *", trait_object),
+            ("&mut (dyn *", trait_object),
+            ("alloc::boxed::Box<dyn *", trait_object),
+            ("alloc::boxed::Box<(dyn *", trait_object),
         ],
     },
     Namespace {
@@ -68,6 +75,10 @@ pub const NAMESPACES: &[Namespace] = &[
         prefix: "core::mem::manually_drop::",
         types: &[("ManuallyDrop<*", wrapper)],
     },
+    Namespace {
+        prefix: "core::mem::maybe_dangling::",
+        types: &[("MaybeDangling<*", wrapper)],
+    },
 ];
 
 /// DWARF has both as plain pointers, and only their names tell that they lead to a valid value.
@@ -86,7 +97,7 @@ fn slice(reader: &mut ValueReader, slice: &Value) -> Decoded<Contents> {
 }
 
 /// The buffer and the length of the `Vec` that a value is or has.
-fn buffer(reader: &mut ValueReader, value: &Value) -> Decoded<(Storage, u64)> {
+pub fn buffer(reader: &mut ValueReader, value: &Value) -> Decoded<(Storage, u64)> {
     let wrapped = reader.field(value, "ptr")?;
     let length = reader.field_number(value, "len")?;
 
@@ -103,7 +114,7 @@ fn require_capacity(reader: &mut ValueReader, value: &Value, length: u64) -> Dec
 fn string(reader: &mut ValueReader, string: &Value) -> Decoded<Contents> {
     let (start, length) = buffer(reader, string)?;
     require_capacity(reader, string, length)?;
-    Ok(Contents::Text { start, length })
+    Ok(Contents::bytes(start, length))
 }
 
 /// The buffer's pointer is to bytes, so the type of the elements comes from the type argument.
@@ -134,11 +145,43 @@ fn arc(reader: &mut ValueReader, pointer: &Value) -> Decoded<Contents> {
     counted(reader, pointer, "data")
 }
 
-/// An `Rc` or `Arc` of something unsized has a wide pointer, which is a struct. It then counts as
-/// an unknown layout, and is shown as it is.
+/// For something unsized the pointer is wide, and the value follows the two counts at its own alignment.
 fn counted(reader: &mut ValueReader, pointer: &Value, field: &str) -> Decoded<Contents> {
-    let shared = reader.field_target(pointer, "pointer")?;
-    reader.field(&shared, field).map(Contents::Pointee)
+    const COUNTS_SIZE: u64 = 2 * WORD_SIZE;
+
+    let inner = reader.field(pointer, "pointer")?;
+    if let Some(shared) = reader.target(&inner) {
+        return reader.field(&shared, field).map(Contents::Pointee);
+    }
+
+    let (start, extra) = (reader.word(&inner, 0)?, reader.word(&inner, 1)?);
+    if reader.field(&inner, "vtable").is_ok() {
+        let mut object = reader
+            .behind_trait(start, extra)?
+            .ok_or(DecodeError::UnknownLayout)?;
+        let alignment = reader.cache.types.alignment(&object.ty);
+        object.storage = object.storage.plus(COUNTS_SIZE.next_multiple_of(alignment));
+        return Ok(Contents::Pointee(object));
+    }
+
+    let shared = reader.field_target(&inner, "data_ptr")?;
+    let first = reader.field(&shared, field)?;
+    match pointer.ty.name.split_once('<').map_or("", |it| it.1) {
+        name if name.starts_with("str,") => Ok(Contents::bytes(first.storage, extra)),
+        name if name.starts_with('[') => Ok(Contents::Elements(Elements::new(first, extra))),
+        _ => Err(DecodeError::UnknownLayout),
+    }
+}
+
+fn trait_object(reader: &mut ValueReader, wide: &Value) -> Decoded<Contents> {
+    let (data, vtable) = (
+        reader.field_number(wide, "pointer")?,
+        reader.field_number(wide, "vtable")?,
+    );
+    let object = reader.behind_trait(data, vtable)?;
+    object
+        .map(Contents::Pointee)
+        .ok_or(DecodeError::UnknownLayout)
 }
 
 fn atomic(reader: &mut ValueReader, atomic: &Value) -> Decoded<Contents> {

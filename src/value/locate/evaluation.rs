@@ -100,7 +100,10 @@ impl Locator<'_, '_> {
                 let parameter = die.at(offset).ok_or(Missing::OptimizedOut)?;
                 evaluation.resume_with_parameter_ref(self.passed_for(&parameter, context)?)
             }
-            RequiresTls(_) => return Err(Missing::Unavailable),
+            RequiresTls(offset) => {
+                let start = self.reader.thread_locals(context.placed)?;
+                evaluation.resume_with_tls(start.wrapping_add(offset))
+            }
             RequiresMemory { .. } | RequiresAtLocation(_) => return Err(Missing::OptimizedOut),
         };
         next.map_err(unusable)

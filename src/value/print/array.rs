@@ -5,6 +5,7 @@ use crate::symbol::types::{Length, Type};
 use crate::text;
 use crate::value::data::{Storage, Value};
 use crate::value::error::Missing;
+use crate::value::key;
 use crate::value::library::Elements;
 
 /// From this many equal neighbours on, the first stands for all.
@@ -15,16 +16,32 @@ const MAX_REPEATS: u64 = 1 << 12;
 const MAX_COMPARED_SIZE: u64 = 64;
 
 impl Printer<'_, '_> {
-    /// A string whose length is known.
-    pub(super) fn text(&mut self, start: &Storage, length: u64) -> Printed {
+    /// A string whose length is known, in characters of `width` bytes.
+    pub(super) fn text(&mut self, start: &Storage, length: u64, width: u64) -> Printed {
         let shown = length.min(self.limits.text as u64);
-        let bytes = self.reader.bytes(start, shown as usize)?;
+        let bytes = self.reader.bytes(start, (shown * width) as usize)?;
 
-        self.put(number::quoted(&bytes));
+        self.put(number::quoted(&key::as_utf8(bytes, width)));
         if shown < length {
-            self.put(format!("... ({length} bytes)"));
+            let unit = if width == 1 { "bytes" } else { "characters" };
+            self.put(format!("... ({length} {unit})"));
         }
         Ok(())
+    }
+
+    /// A string of wide characters that a zero ends, or else `most` of them.
+    pub(super) fn wide_text(&mut self, first: &Value, most: u64) -> Printed {
+        let width = first.ty.size.unwrap_or(1);
+        let mut length = 0;
+        while length < most && self.reader.number(&first.nth(length))? != 0 {
+            if length == self.limits.text as u64 {
+                self.text(&first.storage, length, width)?;
+                self.put("...");
+                return Ok(());
+            }
+            length += 1;
+        }
+        self.text(&first.storage, length, width)
     }
 
     /// The array that starts with the element `first`.
@@ -39,6 +56,9 @@ impl Printer<'_, '_> {
             return Ok(());
         };
 
+        if first.ty.is_wide_character() && !self.is_rust() {
+            return self.wide_text(&first, count);
+        }
         let shown = count.min(self.limits.text as u64) as usize;
         if first.ty.is_byte_character()
             && let Ok(bytes) = self.reader.bytes(&first.storage, shown)

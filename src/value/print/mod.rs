@@ -4,6 +4,7 @@
 //! bound the work.
 
 mod array;
+mod collection;
 mod number;
 mod pointer;
 mod record;
@@ -11,8 +12,9 @@ mod scalar;
 
 use super::ValueReader;
 use super::data::{Storage, Value};
+use super::dynamic::Derived;
 use super::error::Missing;
-use super::library::Contents;
+use super::library::{Collection, Contents};
 use crate::symbol::Die;
 use crate::symbol::types::{Kind, Type};
 use crate::text;
@@ -89,8 +91,18 @@ struct Visited {
 /// After an error, what was written for the value is replaced by the reason.
 type Printed = Result<(), Missing>;
 
+/// What an expression leads to.
+pub enum Shown {
+    Value(Value),
+    /// A pointer has led to it, so it may be the base of a larger object.
+    Object(Value),
+    Contents(Contents),
+    /// So many of the entries that are left of a collection.
+    Some(Collection, u64),
+}
+
 impl ValueReader<'_> {
-    pub(super) fn print(&mut self, value: &Value, syntax: Syntax, limits: Limits) -> String {
+    pub(super) fn print(&mut self, shown: Shown, syntax: Syntax, limits: Limits) -> String {
         let mut printer = Printer {
             reader: self,
             out: String::new(),
@@ -98,7 +110,12 @@ impl ValueReader<'_> {
             syntax,
             followed: Vec::new(),
         };
-        printer.value(value, 0);
+        match shown {
+            Shown::Value(value) => printer.value(&value, 0),
+            Shown::Object(value) => printer.object(&value, 0),
+            Shown::Contents(contents) => printer.or_why_not(|it| it.contents(contents, 0)),
+            Shown::Some(collection, count) => printer.collection(collection, Some(count), 0),
+        }
         text::printable(&printer.out).into_owned()
     }
 }
@@ -118,11 +135,35 @@ impl Printer<'_, '_> {
 
     /// Writes a value, or else why there is none.
     fn value(&mut self, value: &Value, depth: usize) {
+        self.or_why_not(|it| it.by_contents(value.clone(), depth));
+    }
+
+    fn or_why_not(&mut self, print: impl FnOnce(&mut Self) -> Printed) {
         let start = self.out.len();
-        if let Err(why) = self.by_contents(value.clone(), depth) {
+        if let Err(why) = print(self) {
             self.out.truncate(start);
             self.put(why.to_string());
         }
+    }
+
+    /// Writes what a pointer leads to, as the class that it really is.
+    fn object(&mut self, value: &Value, depth: usize) {
+        let derived = (!self.is_rust())
+            .then(|| self.reader.derived(value))
+            .flatten();
+        let Some(Derived { name, whole }) = derived else {
+            return self.value(value, depth);
+        };
+
+        let name = text::fit(&name, self.limits.text);
+        match &whole {
+            Some(_) => self.put(format!("({name}) ")),
+            None => self.put(format!(
+                "({name}, as {}) ",
+                text::fit(&value.ty.name, self.limits.text)
+            )),
+        }
+        self.value(whole.as_ref().unwrap_or(value), depth);
     }
 
     /// Writes a value of a standard library as what it holds, and any other as its type says.
@@ -134,19 +175,36 @@ impl Printer<'_, '_> {
         }
 
         for _ in 0..MAX_WRAPPERS {
-            match self.reader.contents(&value)? {
+            value = match self.reader.contents(&value)? {
                 None => break,
-                Some(Contents::Inner(inner)) => value = inner,
-                Some(Contents::Text { start, length }) => return self.text(&start, length),
-                Some(Contents::Elements(elements)) => return self.elements(&elements, depth),
-                Some(Contents::Pointee(target)) => return self.pointee(&target, " -> ", depth),
-                Some(Contents::Literal(word)) => {
-                    self.put(word);
-                    return Ok(());
+                Some(Contents::Inner(inner)) => inner,
+                Some(Contents::Noted(inner, note)) => {
+                    if !note.is_empty() {
+                        self.put(format!("<{note}> "));
+                    }
+                    inner
                 }
-            }
+                Some(contents) => return self.contents(contents, depth),
+            };
         }
         self.by_type(&value, depth)
+    }
+
+    fn contents(&mut self, contents: Contents, depth: usize) -> Printed {
+        match contents {
+            Contents::Text {
+                start,
+                length,
+                width,
+            } => return self.text(&start, length, width),
+            Contents::Elements(elements) => return self.elements(&elements, depth),
+            Contents::Pointee(target) => return self.pointee(&target, " -> ", depth),
+            Contents::Inner(inner) | Contents::Noted(inner, _) => self.value(&inner, depth),
+            Contents::Collection(collection) => self.collection(collection, None, depth),
+            Contents::Members(members) => self.members(&members, depth),
+            Contents::Literal(word) => self.put(word),
+        }
+        Ok(())
     }
 
     fn by_type(&mut self, value: &Value, depth: usize) -> Printed {

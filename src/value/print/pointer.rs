@@ -1,7 +1,7 @@
 //! Printing pointers and references, and what they lead to.
 
 use super::{Printed, Printer, Visited, number};
-use crate::symbol::types::{Kind, is_base_type};
+use crate::symbol::types::{Kind, Type, is_base_type};
 use crate::text;
 use crate::value::data::Value;
 use crate::value::error::Missing;
@@ -19,11 +19,15 @@ impl Printer<'_, '_> {
     pub(super) fn raw_pointer(&mut self, pointer: &Value) -> Printed {
         let address = self.reader.number(pointer)? as u64;
         self.address(address);
-        if address == 0 || !self.points_to_text(pointer) {
+        let Some(character) = self.character_behind(pointer).filter(|_| address != 0) else {
             return Ok(());
-        }
+        };
 
         self.put(" ");
+        if character.is_wide_character() {
+            self.or_why_not(|it| it.wide_text(&Value::at(&character, address), u64::MAX));
+            return Ok(());
+        }
         match self.reader.memory.string(address, self.limits.text) {
             Some(text) => {
                 self.put(number::quoted(&text.bytes));
@@ -38,21 +42,13 @@ impl Printer<'_, '_> {
 
     /// The target's type is not read if it is a struct, whose definition may take a search of the
     /// module.
-    fn points_to_text(&mut self, pointer: &Value) -> bool {
-        let Kind::Pointer {
-            target: Some(target),
-            ..
-        } = &pointer.ty.kind
-        else {
-            return false;
+    fn character_behind(&mut self, pointer: &Value) -> Option<Rc<Type>> {
+        let Kind::Pointer { target, .. } = &pointer.ty.kind else {
+            return None;
         };
-        is_base_type(target)
-            && self
-                .reader
-                .cache
-                .types
-                .get(Some(target))
-                .is_byte_character()
+        let target = target.as_ref().filter(|it| is_base_type(it))?;
+        let ty = self.reader.cache.types.get(Some(target));
+        (ty.is_byte_character() || (ty.is_wide_character() && !self.is_rust())).then_some(ty)
     }
 
     /// An address, with the function or global variable that it lies in: `0x4010 <server+0x10>`.
@@ -86,7 +82,7 @@ impl Printer<'_, '_> {
             self.put("...");
         } else {
             self.followed.push(visited);
-            self.value(target, depth);
+            self.object(target, depth);
             self.followed.pop();
         }
         Ok(())

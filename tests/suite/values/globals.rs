@@ -5,7 +5,7 @@ use crate::harness::*;
 
 /// Checks lines of `expression = value`.
 #[track_caller]
-fn assert_prints(target: &Running, expected: &str) {
+pub fn assert_prints(target: &Running, expected: &str) {
     let lines: Vec<&str> = expected.trim().lines().map(str::trim).collect();
     let arguments = lines
         .iter()
@@ -115,7 +115,6 @@ fn what_cannot_be_printed_says_why() {
         ("wild->next->name", "the memory at 0x20 cannot be read"),
         ("*server.on_idle", "has no value"),
         ("zeros[server]", "the index is not an integer"),
-        ("per_thread", "is thread-local"),
     ] {
         let process = rstack(&format!("-j --print {expression} --print chosen {target}"))
             .fails(1, why)

@@ -1,5 +1,6 @@
 //! Arguments, locals, registers and globals.
 
+mod containers;
 mod globals;
 pub mod oracle;
 mod unknowns;

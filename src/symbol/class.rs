@@ -1,28 +1,44 @@
 //! From a vtable to the name of its C++ class.
 
+use super::{Symbolizer, name};
+use crate::arch::WORD_SIZE as WORD;
 use crate::elf::string_at;
-use crate::memory::WORD;
-use crate::memory::pages::{PageReader, words_of};
 use crate::module::{AddressSpace, Placed};
-use crate::symbol::{Symbolizer, name};
 
 /// A longer name is taken for something else.
 const MAX_NAME: usize = 4096;
 const VTABLE_FOR: &str = "vtable for ";
+/// A part lies less far into its object.
+const MAX_OFFSET: u64 = 1 << 32;
 
-/// The class of an object that starts with this word, and the module that has its vtable.
+pub struct Class {
+    pub name: String,
+    /// The module that has the vtable.
+    pub placed: Placed,
+    /// How far into the whole object the part with this vtable lies.
+    pub offset: u64,
+}
+
+/// A name without the scopes before it.
+pub fn unqualified(name: &str) -> &str {
+    let bare = name.split('<').next().unwrap_or_default();
+    &name[bare.rfind("::").map_or(0, |index| index + 2)..]
+}
+
+/// The class of an object that has a part which starts with this word. `read` reads a word of the process.
 ///
 /// The two words before the functions of a vtable are the offset to the whole object, and the class's
 /// `type_info`. That has the name even in a stripped program. Without RTTI, the symbol has it.
 pub fn class_of(
     word: u64,
-    reader: &PageReader,
+    read: &dyn Fn(u64) -> Option<u64>,
     space: &mut AddressSpace,
     symbols: &mut Symbolizer,
-) -> Option<(String, Placed)> {
+) -> Option<Class> {
     let placed = space.module_at(word)?;
-    let mut constants = Constants { reader, space };
-    if constants.word(word.checked_sub(2 * WORD)?)? != 0 {
+    let mut constants = Constants { read, space };
+    let offset = constants.word(word.checked_sub(2 * WORD)?)?.wrapping_neg();
+    if offset > MAX_OFFSET {
         return None;
     }
 
@@ -31,20 +47,30 @@ pub fn class_of(
         let (class, _offset) = symbol.strip_prefix(VTABLE_FOR)?.rsplit_once('+')?;
         Some(class.to_owned())
     })?;
-    Some((name, placed))
+    Some(Class {
+        name,
+        placed,
+        offset,
+    })
 }
 
 /// A module's constants: from memory if they are resident, and else from its file.
 struct Constants<'a> {
-    reader: &'a PageReader<'a>,
+    read: &'a dyn Fn(u64) -> Option<u64>,
     space: &'a mut AddressSpace,
 }
 
 impl Constants<'_> {
     fn word(&mut self, address: u64) -> Option<u64> {
         let placed = self.space.module_at(address)?;
-        let in_file = || words_of(placed.module.elf.bytes_at(placed.svma(address))).next();
-        self.reader.word(address).or_else(in_file)
+        let in_file = || {
+            placed
+                .module
+                .elf
+                .bytes_at(placed.svma(address))
+                .first_chunk()
+        };
+        (self.read)(address).or_else(|| in_file().copied().map(u64::from_le_bytes))
     }
 
     fn name_by_rtti(&mut self, vtable: u64) -> Option<String> {

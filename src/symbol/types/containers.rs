@@ -3,7 +3,7 @@
 //! Their debug information says that they lead to bytes, or to the base class of a node. What is really
 //! there follows from the container's type arguments.
 
-use crate::symbol::types::Type;
+use super::Type;
 
 /// What every pointer within a container leads to.
 #[derive(Clone, Copy)]
@@ -30,6 +30,13 @@ pub struct Nodes {
     pub argument: usize,
     /// The bytes before the element.
     pub header: u64,
+}
+
+impl Nodes {
+    /// Where a node has an element of this alignment.
+    pub fn offset(&self, alignment: u64) -> u64 {
+        self.header.next_multiple_of(alignment)
+    }
 }
 
 const fn nodes(name: &'static str, argument: usize, header: u64) -> Container {
