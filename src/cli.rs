@@ -44,6 +44,7 @@ impl SearchOptions {
             sysroot: self.sysroot.clone(),
             sources: self.source_path.clone(),
             debuginfod: Debuginfod::from_environment(progress),
+            ..Search::default()
         })
     }
 }

@@ -4,9 +4,9 @@ use crate::arch::code;
 use crate::elf::{self, Svma};
 use crate::model::record::ModuleRecord;
 use crate::model::{CellId, FileId, FunctionId, MetricId, StackId};
-use crate::module::{Catalog, Module, source};
+use crate::module::{Catalog, Module};
 use crate::profile::{KERNEL, Profile};
-use crate::symbol::name;
+use crate::symbol::{name, source};
 use crate::text::printable;
 use crate::unwind::cfi::Cfi;
 use std::collections::BTreeMap;
@@ -129,16 +129,15 @@ impl FunctionCosts {
     pub fn annotate(self, profile: &Profile, margin: u64, catalog: &Catalog) -> Annotation {
         let code = &profile.code;
         let module = code.functions[self.function].module;
-        let instructions = match module.map(|module| &code.modules[module]) {
-            Some(module) if module.path != KERNEL => {
-                Some(instruction_listing(module, self.by_address, catalog))
-            }
-            _ => None,
-        };
+        let module = module.map(|module| &code.modules[module]);
+        let module = module.filter(|module| module.path != KERNEL);
+        let instructions = module.map(|it| instruction_listing(it, self.by_address, catalog));
 
+        // A script is no source of its interpreter.
+        let module = module.filter(|_| code.functions[self.function].script.is_none());
         let sources = self.by_line.iter().map(|(&file, costs)| {
             let path = &code.files[file];
-            let lines = source::read_lines(path, &catalog.search.sources);
+            let lines = source::lines_in_recorded(module, path, catalog);
             Listing {
                 title: printable(path).into(),
                 rows: source_rows(&lines, costs, margin),

@@ -38,7 +38,7 @@ impl Section {
     }
 
     /// `.zdebug_x` also answers to `.debug_x`.
-    pub(super) fn is_named(&self, name: &[u8]) -> bool {
+    pub fn is_named(&self, name: &[u8]) -> bool {
         self.name == name || (self.is_zdebug() && name.get(1..) == Some(&self.name[2..]))
     }
 

@@ -6,7 +6,10 @@ use crate::sys::fs::{open_regular, open_regular_in};
 use crate::{sys, text};
 use std::fmt::{self, Display};
 use std::fs::File;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
+
+/// How many of the last parts of a path are looked for in a directory.
+const MAX_TAIL_PARTS: usize = 32;
 
 pub struct Candidate<'a> {
     /// The directory that stands for `/` in the path, if that is not our own root.
@@ -73,4 +76,16 @@ impl Display for Candidate<'_> {
 /// Joins two paths, also if the second is absolute.
 pub fn below(directory: &Path, path: &Path) -> PathBuf {
     directory.join(path.strip_prefix("/").unwrap_or(path))
+}
+
+/// The ways in which a path ends, the longest first: `a/b/c`, `b/c` and `c`. One of them leads to
+/// the file from wherever its tree has moved.
+pub fn tails(path: &Path) -> Vec<PathBuf> {
+    let is_name = |part: &Component| matches!(part, Component::Normal(_));
+    let names = path.components().rev().take_while(is_name);
+    let mut names: Vec<Component> = names.take(MAX_TAIL_PARTS).collect();
+    names.reverse();
+
+    let tail = |start: usize| PathBuf::from_iter(&names[start..]);
+    (0..names.len()).map(tail).collect()
 }

@@ -4,7 +4,7 @@
 use super::Module;
 use super::candidate::{Candidate, below};
 use super::debuginfod::Debuginfod;
-use super::source::SourcePath;
+use super::source::{EmbeddedCache, SourcePath};
 use crate::elf::{Elf, HEAD_SIZE, string_at};
 use crate::sys::fs::open_regular;
 use crate::text;
@@ -27,6 +27,7 @@ pub struct Search {
     pub sysroot: Option<PathBuf>,
     pub sources: Vec<SourcePath>,
     pub debuginfod: Option<Debuginfod>,
+    pub embedded: EmbeddedCache,
 }
 
 #[derive(Clone)]
@@ -57,7 +58,7 @@ impl DebugFile {
     }
 
     /// As [`DebugFile::open`], for a file that the user need not hear of if it is corrupt.
-    fn open_quietly(candidate: Candidate) -> Option<DebugFile> {
+    pub(super) fn open_quietly(candidate: Candidate) -> Option<DebugFile> {
         DebugFile::open(&candidate)?.ok()
     }
 
@@ -130,31 +131,6 @@ impl Module {
             Some(file) => Ok(file.elf),
             None => Err(format!("its dwz file {} is missing", text::from_path(name))),
         })
-    }
-
-    /// Files that may hold the rest of a split unit: its `.dwo`, where it was built and where it
-    /// may have moved.
-    pub fn split_files(&self, directory: &[u8], name: &[u8]) -> impl Iterator<Item = Elf> {
-        let built_at = path_of(directory).join(path_of(name));
-        let file_name = file_name_of(&built_at);
-
-        self.in_each_root(built_at)
-            .chain(self.in_each_root(directory_of(&self.path).join(&file_name)))
-            .chain(self.in_user_directories(file_name))
-            .filter_map(DebugFile::open_quietly)
-            .map(|file| file.elf)
-    }
-
-    /// Files that may be the `.dwp` package of all the module's split units.
-    pub fn package_files(&self) -> impl Iterator<Item = Elf> {
-        let path = self.path.with_added_extension("dwp");
-        let file_name = file_name_of(&path);
-
-        self.in_each_root(path.clone())
-            .chain(self.in_debug_directories(path))
-            .chain(self.in_user_directories(file_name))
-            .filter_map(DebugFile::open_quietly)
-            .map(|file| file.elf)
     }
 
     /// The debug file with this build id from debuginfod, if that is set up. It may take long.
@@ -231,7 +207,7 @@ impl Module {
     }
 
     /// A path as `--sysroot`, the target and we ourselves see it, in that order.
-    fn in_each_root(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
+    pub(super) fn in_each_root(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
         let in_sysroot = self.in_sysroot(&path);
         let in_target = Candidate::in_root(&self.root, path.clone());
         in_sysroot
@@ -249,7 +225,10 @@ impl Module {
         directories.map(move |directory| Candidate::at(below(directory, &path)))
     }
 
-    fn in_debug_directories(&self, path: PathBuf) -> impl Iterator<Item = Candidate<'_>> {
+    pub(super) fn in_debug_directories(
+        &self,
+        path: PathBuf,
+    ) -> impl Iterator<Item = Candidate<'_>> {
         let system = below(Path::new(SYSTEM_DIRECTORY), &path);
         self.in_user_directories(path)
             .chain(self.in_each_root(system))
@@ -365,14 +344,14 @@ fn mentions_at_start(path: &Path, id: &[u8]) -> bool {
     }
 }
 
-fn path_of(bytes: &[u8]) -> &Path {
+pub(super) fn path_of(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-fn directory_of(path: &Path) -> &Path {
+pub(super) fn directory_of(path: &Path) -> &Path {
     path.parent().unwrap_or(Path::new("/"))
 }
 
-fn file_name_of(path: &Path) -> PathBuf {
+pub(super) fn file_name_of(path: &Path) -> PathBuf {
     path.file_name().unwrap_or_default().into()
 }

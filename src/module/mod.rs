@@ -12,7 +12,9 @@ mod libc;
 mod locate;
 pub mod python;
 pub mod source;
+mod source_search;
 mod space;
+mod split_files;
 pub mod symtab;
 
 pub use self::libc::Libc;

@@ -1,16 +1,15 @@
-//! Finding and reading the source files that debug information names.
+//! The source files that debug information names: where the user says they are, and their text.
 
-use crate::sys::fs::open_regular;
+use super::candidate::tails;
 use crate::text::{self, printable};
-use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use rustc_hash::FxHashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 /// The most bytes that are read of a file.
-const MAX_SOURCE: u64 = 16 << 20;
+pub(super) const MAX_SOURCE: u64 = 16 << 20;
 /// A line is cut to this many columns.
 const MAX_LINE_WIDTH: usize = 200;
-/// How many of the last parts of a path are looked for in a directory.
-const MAX_PARTS: usize = 32;
 const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
 
 /// One `--source-path`.
@@ -24,46 +23,37 @@ pub struct SourcePath {
 
 impl SourcePath {
     /// Where a file may be, the likeliest place first.
-    fn candidates(&self, path: &Path) -> Vec<PathBuf> {
+    pub(super) fn candidates(&self, path: &Path) -> Vec<PathBuf> {
         if let Some(from) = &self.from {
-            let rest = path.strip_prefix(from).ok();
+            // The paths of source files have lost a leading `./`.
+            let from = from.strip_prefix(".").unwrap_or(from);
+            let rest = path.strip_prefix(from).ok().filter(|it| it.is_relative());
             return Vec::from_iter(rest.map(|rest| self.directory.join(rest)));
         }
 
-        let is_name = |part: &Component| matches!(part, Component::Normal(_));
-        let names = path.components().rev().take_while(is_name);
-        let mut names: Vec<Component> = names.take(MAX_PARTS).collect();
-        names.reverse();
-
-        let tail = |start: usize| PathBuf::from_iter(&names[start..]);
-        let tails = (0..names.len()).map(tail);
+        let tails = tails(path).into_iter();
         tails.map(|tail| self.directory.join(tail)).collect()
     }
 }
 
-/// The lines of a source file, safe to print. There are none if it cannot be found.
-pub fn read_lines(path: &str, search: &[SourcePath]) -> Vec<String> {
-    let path = Path::new(path);
-    let elsewhere = search.iter().flat_map(|place| place.candidates(path));
-    let Some(bytes) = elsewhere.chain([path.to_owned()]).find_map(read) else {
-        return Vec::new();
-    };
+/// The texts of source files that lie in a module's debug information, by path.
+pub type Embedded = FxHashMap<String, Vec<u8>>;
 
-    let source = text::from_bytes(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(&bytes));
+/// What each module has embedded, by its path and build id. The UI asks at every refresh, and a
+/// recording's module is opened anew each time.
+#[derive(Default)]
+pub struct EmbeddedCache(pub(super) Mutex<FxHashMap<Build, Arc<Embedded>>>);
+
+type Build = (PathBuf, String);
+
+/// The lines of a file with these contents, safe to print.
+pub fn lines_of(bytes: &[u8]) -> Vec<String> {
+    let bytes = &bytes[..bytes.len().min(MAX_SOURCE as usize)];
+    let source = text::from_bytes(bytes.strip_prefix(BYTE_ORDER_MARK).unwrap_or(bytes));
+
     let shown = |line: &str| {
         let line = line.replace('\t', "    ");
         text::fit(&printable(&line), MAX_LINE_WIDTH).into_owned()
     };
     source.lines().map(shown).collect()
-}
-
-fn read(path: PathBuf) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = open_regular(&path).and_then(|file| file.take(MAX_SOURCE).read_to_end(&mut bytes));
-    if let Err(error) = read {
-        let path = text::from_path(&path);
-        log::debug!("cannot read the source file {}: {error}", printable(&path));
-        return None;
-    }
-    Some(bytes)
 }

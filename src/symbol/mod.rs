@@ -27,6 +27,7 @@ mod kernel;
 mod module_names;
 pub mod name;
 pub mod ownership;
+pub mod source;
 pub mod types;
 
 pub use crate::model::record::ModuleRecord;

@@ -1,8 +1,8 @@
 //! The names of one module, put together from its symbols, its DWARF and Go's tables.
 
-use super::aliases::{self, is_same_function};
+use super::aliases::{self, is_described, name_by, spell_folded, take_described};
 use super::call::{Call, Resolved, SourceFile, SourcePosition};
-use super::dwarf::{DebugInfo, Die, SharedDebugInfo};
+use super::dwarf::{self, DebugInfo, Described, Die, LineTables, SharedDebugInfo};
 use super::{Detail, name};
 use crate::arch::code::{self, Callee};
 use crate::elf::Svma;
@@ -29,12 +29,16 @@ pub struct ModuleNames {
     /// This takes the place of the module's own table if a debug file was downloaded.
     downloaded_symbols: Option<SymbolTable>,
     debug_info: Option<SharedDebugInfo>,
+    /// These are read only for a module that has no other DWARF.
+    line_tables: Option<LineTables>,
     variables: OnceCell<SymbolTable>,
     libc: OnceCell<Libc>,
     cfi: Cfi,
     resolved: FxHashMap<Svma, Arc<Resolved>>,
     /// The answers of [`ModuleNames::as_called_from`], by its two arguments.
     by_caller: FxHashMap<(Svma, Svma), Option<Arc<Resolved>>>,
+    /// The answers of [`ModuleNames::is_static`] for fragments, by their start.
+    static_fragments: RefCell<FxHashMap<u64, bool>>,
     /// Whether some address has turned out to have no name.
     has_unnamed: bool,
 }
@@ -49,6 +53,9 @@ impl ModuleNames {
 
         let debug_file = downloaded.or_else(|| local.cloned());
         let debug_info = open_dwarf(module, debug_file.as_ref(), detail);
+        let elf = debug_file.as_ref().map_or(&module.elf, |file| &file.elf);
+        let has_only_lines = detail != Detail::Names && !elf.has_dwarf();
+        let line_tables = has_only_lines.then(|| LineTables::read(module, elf));
 
         let names = ModuleNames {
             module: Arc::clone(module),
@@ -56,11 +63,13 @@ impl ModuleNames {
             debug_file,
             downloaded_symbols,
             debug_info: debug_info.map(|info| Rc::new(RefCell::new(info))),
+            line_tables: line_tables.flatten(),
             variables: OnceCell::new(),
             libc: OnceCell::new(),
             cfi: Cfi::new(module),
             resolved: FxHashMap::default(),
             by_caller: FxHashMap::default(),
+            static_fragments: RefCell::default(),
             has_unnamed: false,
         };
         log::debug!("{}: names come from {}", module.name, names.sources());
@@ -154,7 +163,7 @@ impl ModuleNames {
     }
 
     /// DWARF gives the lines and the inlined calls. The frame's own function is named by its
-    /// symbol, if it has one.
+    /// symbol, if it has one that can be read.
     fn by_symbols_and_dwarf(&mut self, address: Svma) -> Resolved {
         let aliases = self.aliases(address);
         if let Some(stub) = aliases.first()
@@ -163,16 +172,19 @@ impl ModuleNames {
             return Resolved::named(Some(format!("{}@plt", name::demangle(stub.name()))));
         }
 
-        let mut calls = self.dwarf_calls(address);
+        let described = self.describe(address);
+        let mut folded = aliases::folded_functions(&self.module, &aliases);
+        let function = aliases.first().map(|best| {
+            take_described(&mut folded, &described).unwrap_or_else(|| name_by(best, &described))
+        });
+
+        let mut calls = described.calls;
         let own = calls
             .last_mut()
             .expect("there is always the frame's own function");
-
-        let mut folded = aliases::folded_functions(&self.module, &aliases);
         if let Some(best) = aliases.first() {
-            let function = take_described(&mut folded, own.function.as_deref());
-            own.function = Some(function.unwrap_or_else(|| name::demangle(best.name())));
-            if own.declared.file.is_none() && !best.file().is_empty() {
+            own.function = function;
+            if own.declared.file.is_none() && self.is_static(best) {
                 own.declared.file = Some(SourceFile::with_path(best.file()));
             }
         }
@@ -192,11 +204,30 @@ impl ModuleNames {
         }
     }
 
+    /// Whether a symbol's function belongs to one source file. The symbol of a fragment such as
+    /// `run.cold` is local even if `run` is not, and must not make it a second function.
+    fn is_static(&self, symbol: &Symbol) -> bool {
+        if symbol.file().is_empty() {
+            return false;
+        }
+        let name = text::from_bytes(symbol.name());
+        let Some(whole) = name::owner_of_fragment(&name) else {
+            return true;
+        };
+
+        let search = || {
+            let mut namesakes = self.symbols().named(whole.as_bytes());
+            namesakes.any(|it| it.file() == symbol.file())
+        };
+        let mut known = self.static_fragments.borrow_mut();
+        *known.entry(symbol.start).or_insert_with(search)
+    }
+
     /// Where DWARF says nothing, the result is one call of which nothing is known.
-    fn dwarf_calls(&self, address: Svma) -> Vec<Call> {
+    fn describe(&self, address: Svma) -> Described {
         if let Some(info) = &self.debug_info {
-            if let Some(calls) = info.borrow_mut().calls(address) {
-                return calls;
+            if let Some(described) = dwarf::calls_at(info, address) {
+                return described;
             }
             let module = &self.module.name;
             log::trace!(
@@ -204,7 +235,10 @@ impl ModuleNames {
                 address.0
             );
         }
-        vec![Call::default()]
+
+        let tables = self.line_tables.as_ref();
+        let at = tables.and_then(|tables| tables.position_at(address));
+        Described::unnamed(at.unwrap_or_default())
     }
 
     /// Settles which of the functions that are folded at `address` was called, by what the debug
@@ -223,9 +257,9 @@ impl ModuleNames {
 
     fn settle(&self, shared: &Resolved, return_address: Svma) -> Option<Resolved> {
         let info = self.debug_info.as_ref()?;
-        let callee = info.borrow_mut().callee(return_address)?;
-        let callee_name = callee.function?;
-        let is_callee = |name: &String| is_same_function(name, &callee_name);
+        let described = dwarf::callee(info, return_address)?;
+        let callee = described.calls.last()?.clone();
+        let is_callee = |name: &String| is_described(name, &described);
 
         let own = shared.calls.last()?;
         if own.function.as_ref().is_some_and(is_callee) {
@@ -239,7 +273,7 @@ impl ModuleNames {
         let function = shared.shared_with.iter().find(|name| is_callee(name))?;
         let call = Call {
             script: None,
-            function: Some(function.clone()),
+            function: Some(spell_folded(function, &described)),
             at: SourcePosition {
                 file: callee.declared.file.clone(),
                 line: None,
@@ -299,7 +333,10 @@ impl ModuleNames {
             .min_by_key(|symbol| symbol.name().len())?;
 
         let name = name::demangle(symbol.name());
-        Some(with_offset(without_number(&name), address.0 - symbol.start))
+        Some(with_offset(
+            name::without_number(&name),
+            address.0 - symbol.start,
+        ))
     }
 
     pub fn pointee(&self, address: Svma) -> Option<String> {
@@ -385,19 +422,6 @@ fn open_dwarf(
     DebugInfo::open(module, &itself, detail)
 }
 
-/// Takes the function that is to name the frame out of the folded ones. The one that DWARF
-/// describes is preferred, because the lines are its own.
-fn take_described(folded: &mut Vec<String>, described: Option<&str>) -> Option<String> {
-    if folded.is_empty() {
-        return None;
-    }
-
-    let is_described =
-        |function: &String| described.is_some_and(|name| is_same_function(function, name));
-    let index = folded.iter().position(is_described).unwrap_or(0);
-    Some(folded.remove(index))
-}
-
 fn missing_names_warning(module: &Module) -> String {
     let name = &module.name;
     let cause = if module.from_memory {
@@ -415,14 +439,6 @@ fn missing_names_warning(module: &Module) -> String {
             "names are missing for {name} (no build id): {cause}; put an unstripped copy in \
              --debuginfo-path DIR"
         ),
-    }
-}
-
-/// gcc numbers the static variables of functions, as in `count.3`.
-fn without_number(name: &str) -> &str {
-    match name.rsplit_once('.') {
-        Some((plain, number)) if number.parse::<u32>().is_ok() => plain,
-        _ => name,
     }
 }
 

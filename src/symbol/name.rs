@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 /// Substitutions let a short mangled name expand without bound. One that would be longer than this
 /// stays mangled.
-const MAX_LENGTH: usize = 16 << 10;
+pub(super) const MAX_LENGTH: usize = 16 << 10;
 
 /// Whether a symbol is mangled, as C++ or Rust does it.
 pub(super) fn is_mangled(symbol: &[u8]) -> bool {
@@ -15,8 +15,13 @@ pub(super) fn is_mangled(symbol: &[u8]) -> bool {
 /// Takes off the suffixes, such as `.isra.0` or `.cold`, that mark a part or a variant of a
 /// function.
 pub fn without_clone_suffix(mut name: &str) -> &str {
-    const MARKS: [&str; 10] = [
+    const MARKS: [&str; 15] = [
         "cold",
+        "warm",
+        "eh",
+        "__part",
+        "argprom",
+        "argelim",
         "isra",
         "constprop",
         "part",
@@ -40,6 +45,24 @@ pub fn without_clone_suffix(mut name: &str) -> &str {
     }
 }
 
+/// A *fragment* is a stretch of a function that is jumped to, and never called. If the symbol marks
+/// one, this gives the symbol of its function.
+pub fn owner_of_fragment(symbol: &str) -> Option<&str> {
+    const MARKS: [&str; 4] = [".cold", ".warm", ".eh", ".__part"];
+
+    let plain = without_clone_suffix(symbol).len();
+    let starts = MARKS.iter().filter_map(|mark| symbol[plain..].find(mark));
+    Some(&symbol[..plain + starts.min()?])
+}
+
+/// gcc numbers the static variables and the nested functions of a function, as in `count.3`.
+pub(super) fn without_number(name: &str) -> &str {
+    match name.rsplit_once('.') {
+        Some((plain, number)) if number.parse::<u32>().is_ok() => plain,
+        _ => name,
+    }
+}
+
 /// A string that fails to be written to once it is longer than [`MAX_LENGTH`].
 struct Bounded(String);
 
@@ -54,8 +77,14 @@ impl Write for Bounded {
     }
 }
 
-/// The whole name of a C, C++ or Rust symbol.
+/// The whole name of a C, C++ or Rust symbol. One that cannot be read stays as it is.
 pub fn demangle(linkage_name: &[u8]) -> String {
+    try_demangle(linkage_name)
+        .unwrap_or_else(|| without_clone_suffix(&text::from_bytes(linkage_name)).to_owned())
+}
+
+/// `None` unless the symbol is mangled in a way that we can read.
+pub(super) fn try_demangle(linkage_name: &[u8]) -> Option<String> {
     let text = text::from_bytes(linkage_name);
     let name = without_clone_suffix(&text);
 
@@ -64,7 +93,7 @@ pub fn demangle(linkage_name: &[u8]) -> String {
         _ if name.starts_with("_Z") => demangle_cpp(name),
         _ => None,
     };
-    demangled.map_or_else(|| name.to_owned(), tidy)
+    demangled.map(tidy)
 }
 
 /// Rust's older scheme looks like C++'s, and differs in ending with a hash: `17h`, 16 hexadecimal
@@ -94,7 +123,7 @@ fn demangle_cpp(name: &str) -> Option<String> {
 }
 
 /// Spells the standard library's types as people write them.
-fn tidy(mut name: String) -> String {
+pub(super) fn tidy(mut name: String) -> String {
     const SPELLINGS: [(&str, &str); 6] = [
         ("std::__cxx11::", "std::"),
         ("std::__1::", "std::"),

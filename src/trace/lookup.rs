@@ -6,7 +6,7 @@ use crate::elf::Svma;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
 use crate::module::{AddressSpace, Placed};
 use crate::symbol::Symbolizer;
-use crate::symbol::name::{demangle, is_rust, without_clone_suffix};
+use crate::symbol::name::{demangle, is_rust, owner_of_fragment, without_clone_suffix};
 use crate::text;
 use crate::unwind::cfi::Cfi;
 use std::ops::Range;
@@ -164,7 +164,7 @@ fn role_of(symbol: &Symbol, raw: &str) -> Role {
     let suffix = &raw[without_clone_suffix(raw).len()..];
     match () {
         _ if symbol.is_indirect => Role::Chooser,
-        _ if suffix.contains(".cold") => Role::Cold,
+        _ if owner_of_fragment(raw).is_some() => Role::Cold,
         _ if suffix.contains(".part") => Role::Part,
         _ => Role::Plain,
     }

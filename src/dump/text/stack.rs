@@ -4,8 +4,8 @@ use super::Printer;
 use super::style::{BOLD, CYAN, DIM, GREEN, YELLOW};
 use crate::dump::recursion::{self, Fold};
 use crate::dump::stack::{Line, NamedStack};
-use crate::module::source;
-use crate::symbol::{Call, name};
+use crate::module::debug_file::Search;
+use crate::symbol::{Call, name, source};
 use crate::text::{self, printable};
 use crate::unwind::End;
 use crate::value::Variable;
@@ -131,7 +131,11 @@ impl Printer<'_> {
         }
 
         let known = self.source_files.entry(file.path.clone());
-        let lines = known.or_insert_with(|| source::read_lines(&file.path, &self.look.sources));
+        let lines = known.or_insert_with(|| match &line.frame.placed {
+            Some(placed) if line.call.script.is_some() => placed.module.script_lines(&file.path),
+            Some(placed) => source::lines_in(&placed.module, &file.path),
+            None => Search::of_sources(&self.look.sources).source_lines(&file.path, None, None),
+        });
         match lines.get((number as usize).wrapping_sub(1)) {
             Some(text) => writeln!(self.out, "    {number:>6}  {text}"),
             None => Ok(()),

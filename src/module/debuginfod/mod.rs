@@ -2,9 +2,15 @@
 //!
 //! A server's URL may hold credentials, so the log knows a server only by its position in the list.
 
+mod http;
+mod proxy;
+mod settings;
 mod transfer;
+mod wanted;
 
 use crate::{sys, text};
+use http::Request;
+use settings::Settings;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -12,13 +18,10 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 use transfer::Message;
+use wanted::Wanted;
 
-/// Someone is waiting for a stack, so this is far below the 90 s of elfutils.
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-const DEFAULT_MAX_TIME: Duration = Duration::from_secs(600);
-const DEFAULT_MAX_SIZE: u64 = 8 << 30;
-/// How long "no server has it" is remembered.
-const MISS_LIFETIME: Duration = Duration::from_secs(600);
+/// A server has to send this much, or the whole file, within `DEBUGINFOD_TIMEOUT`.
+const FIRST_BYTES: u64 = 100 << 10;
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
 /// How often a download that is waiting checks whether it has been cancelled.
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -36,15 +39,12 @@ struct Server {
 enum Answer {
     Downloaded,
     Missing,
+    TooLarge,
 }
 
 pub struct Debuginfod {
     servers: Vec<Server>,
-    cache: PathBuf,
-    /// How long a server may stay silent.
-    timeout: Duration,
-    max_time: Duration,
-    max_size: u64,
+    settings: Settings,
     progress: Progress,
     cancelled: AtomicBool,
 }
@@ -67,13 +67,9 @@ impl Debuginfod {
             return None;
         }
 
-        let seconds = |name| positive_variable(name).map(Duration::from_secs);
         Some(Debuginfod {
             servers,
-            cache: cache_directory(),
-            timeout: seconds("DEBUGINFOD_TIMEOUT").unwrap_or(DEFAULT_TIMEOUT),
-            max_time: seconds("DEBUGINFOD_MAXTIME").unwrap_or(DEFAULT_MAX_TIME),
-            max_size: positive_variable("DEBUGINFOD_MAXSIZE").unwrap_or(DEFAULT_MAX_SIZE),
+            settings: Settings::from_environment(),
             progress,
             cancelled: false.into(),
         })
@@ -87,27 +83,51 @@ impl Debuginfod {
     /// The cached path of the debug file with this build id. `Ok(None)` means that no server has
     /// it. `label` names the module to the user.
     pub fn fetch(&self, id: &[u8], label: &str) -> Result<Option<PathBuf>, String> {
-        let id = text::hex(id);
-        let directory = self.cache.join(&id);
-        let path = directory.join("debuginfo");
+        self.get(&Wanted::debug_file(id, label, self.settings.max_size))
+    }
+
+    /// As [`Debuginfod::fetch`], for a source file of that build with at most `max_size` bytes.
+    pub fn fetch_source(
+        &self,
+        id: &[u8],
+        path: &str,
+        max_size: u64,
+    ) -> Result<Option<PathBuf>, String> {
+        let max_size = max_size.min(self.settings.max_size.unwrap_or(u64::MAX));
+        match Wanted::source(id, path, max_size) {
+            Some(wanted) => self.get(&wanted),
+            None => Ok(None),
+        }
+    }
+
+    fn get(&self, wanted: &Wanted) -> Result<Option<PathBuf>, String> {
+        let directory = self.settings.cache.join(&wanted.build_id);
+        let path = directory.join(&wanted.cached_name);
 
         // As in elfutils, an empty file records a miss.
         match fs::metadata(&path) {
             Ok(cached) if cached.len() > 0 => return Ok(Some(path)),
-            Ok(miss) if is_recent(&miss) => {
+            Ok(miss) if is_younger(&miss, self.settings.miss_lifetime) => {
+                let label = &wanted.label;
                 log::debug!("not asking debuginfod for {label}: it was missing a short while ago");
                 return Ok(None);
             }
             _ => {}
         }
 
+        // Without its token, a server may call every file missing, and we would remember that.
+        if let Err(why) = &self.settings.headers {
+            return Err(format!("debuginfod was not asked: {why}"));
+        }
         fs::create_dir_all(directory).map_err(|error| self.unwritable(&error))?;
-        self.ask_servers(&id, label, path)
+        self.ask_servers(wanted, path)
     }
 
     /// Downloads the file to `path` from the first server that has it.
-    fn ask_servers(&self, id: &str, label: &str, path: PathBuf) -> Result<Option<PathBuf>, String> {
-        let partial = path.with_extension(format!("{}.{}", std::process::id(), fastrand::u32(..)));
+    fn ask_servers(&self, wanted: &Wanted, path: PathBuf) -> Result<Option<PathBuf>, String> {
+        let partial = format!("partial.{}.{}", std::process::id(), fastrand::u32(..));
+        let partial = path.with_file_name(partial);
+        let label = &wanted.label;
         let mut failure = None;
         let mut misses = 0;
 
@@ -116,9 +136,15 @@ impl Debuginfod {
                 continue;
             }
 
-            let file = File::create_new(&partial).map_err(|error| self.unwritable(&error))?;
-            let url = format!("{}/buildid/{id}/debuginfo", server.url);
-            match self.download(url, file, label) {
+            let mut answer = self.download(server, wanted, self.create(&partial)?);
+            for _ in 0..self.settings.retries {
+                if answer.is_err() {
+                    log::debug!("asking debuginfod server {number} for {label} again");
+                    answer = self.download(server, wanted, self.create(&partial)?);
+                }
+            }
+
+            match answer {
                 Ok(Answer::Downloaded) => {
                     log::debug!("debuginfod server {number} has sent the file for {label}");
                     fs::rename(&partial, &path).map_err(|error| self.unwritable(&error))?;
@@ -127,6 +153,12 @@ impl Debuginfod {
                 Ok(Answer::Missing) => {
                     log::debug!("debuginfod server {number} has no file for {label}");
                     misses += 1;
+                }
+                Ok(Answer::TooLarge) => {
+                    let limit = wanted.max_size.map_or("the limit".into(), megabytes);
+                    failure = Some(format!(
+                        "debuginfod: the file is over {limit} (DEBUGINFOD_MAXSIZE)"
+                    ));
                 }
                 Err(why) => {
                     let message = format!("debuginfod server {}: {why}", server.url);
@@ -148,52 +180,95 @@ impl Debuginfod {
         }
     }
 
+    /// A new, empty file in the cache.
+    fn create(&self, path: &Path) -> Result<File, String> {
+        remove(path);
+        File::create_new(path).map_err(|error| self.unwritable(&error))
+    }
+
     fn unwritable(&self, error: &io::Error) -> String {
-        let cache = text::from_path(&self.cache);
+        let cache = text::from_path(&self.settings.cache);
         format!(
             "debuginfod: cannot write to {cache}: {}",
             sys::reason(error)
         )
     }
 
-    fn download(&self, url: String, mut file: File, label: &str) -> Result<Answer, String> {
-        self.check_not_cancelled()?;
-        let messages = transfer::start(url, self.max_time);
+    fn request(&self, server: &Server, wanted: &Wanted) -> Request {
+        let mut headers = self.settings.headers.clone().unwrap_or_default();
+        if let Some(max_size) = wanted.max_size {
+            headers.insert("x-debuginfod-maxsize", max_size.min(i64::MAX as u64).into());
+        }
 
-        let mut last_heard = Instant::now();
+        Request {
+            url: format!(
+                "{}/buildid/{}/{}",
+                server.url, wanted.build_id, wanted.url_tail
+            ),
+            headers,
+            max_time: self.settings.max_time,
+        }
+    }
+
+    fn download(&self, server: &Server, wanted: &Wanted, mut file: File) -> Result<Answer, String> {
+        self.check_not_cancelled()?;
+        let messages = transfer::start(self.request(server, wanted));
+        let is_too_large = |size| wanted.max_size.is_some_and(|limit| size > limit);
+
+        let mut last_progress = Instant::now();
         let mut last_reported = Instant::now();
         let mut received = 0;
         let mut size = None;
         loop {
             match messages.recv_timeout(POLL_INTERVAL) {
                 Ok(Message::Missing) => return Ok(Answer::Missing),
+                Ok(Message::TooLarge) => return Ok(Answer::TooLarge),
                 Ok(Message::Failed(why)) => return Err(why),
+                Ok(Message::Begun { length }) if length.is_some_and(is_too_large) => {
+                    return Ok(Answer::TooLarge);
+                }
                 Ok(Message::Begun { length }) => {
                     size = length;
                     let size = size.map_or_else(|| "size unknown".to_owned(), megabytes);
-                    (self.progress)(format!(
-                        "downloading debug information for {label} ({size})"
-                    ));
+                    (self.progress)(format!("downloading {} ({size})", wanted.description()));
                 }
                 Ok(Message::Bytes(bytes)) => {
-                    self.store(&bytes, received, &mut file)?;
+                    if received == 0 {
+                        wanted.check_start(&bytes)?;
+                    }
                     received += bytes.len() as u64;
-                    last_heard = Instant::now();
+                    if is_too_large(received) {
+                        return Ok(Answer::TooLarge);
+                    }
+
+                    file.write_all(&bytes).map_err(|error| {
+                        format!("cannot store the file: {}", sys::reason(&error))
+                    })?;
+                    if received >= FIRST_BYTES {
+                        last_progress = Instant::now();
+                    }
                 }
                 Ok(Message::Ended) if received == 0 => return Ok(Answer::Missing),
                 Ok(Message::Ended) => return Ok(Answer::Downloaded),
-                Err(RecvTimeoutError::Timeout) if last_heard.elapsed() < self.timeout => {}
-                Err(_) => {
-                    let seconds = self.timeout.as_secs();
-                    return Err(format!("no answer for {seconds} s (DEBUGINFOD_TIMEOUT)"));
-                }
+                Err(RecvTimeoutError::Timeout) => self.check_not_timed_out(last_progress)?,
+                Err(RecvTimeoutError::Disconnected) => return Err("the transfer broke off".into()),
             }
 
             self.check_not_cancelled()?;
             if last_reported.elapsed() >= PROGRESS_INTERVAL {
                 last_reported = Instant::now();
-                (self.progress)(progress_line(label, received, size));
+                (self.progress)(progress_line(&wanted.label, received, size));
             }
+        }
+    }
+
+    fn check_not_timed_out(&self, last_progress: Instant) -> Result<(), String> {
+        match self.settings.timeout {
+            Some(timeout) if last_progress.elapsed() >= timeout => {
+                let seconds = timeout.as_secs();
+                Err(format!("no answer for {seconds} s (DEBUGINFOD_TIMEOUT)"))
+            }
+            _ => Ok(()),
         }
     }
 
@@ -202,22 +277,6 @@ impl Debuginfod {
             return Err("the download was cancelled".into());
         }
         Ok(())
-    }
-
-    /// Appends `bytes` to the file, which has `stored` bytes so far.
-    fn store(&self, bytes: &[u8], stored: u64, file: &mut File) -> Result<(), String> {
-        const MAGIC: [u8; 4] = object::elf::ELFMAG;
-
-        if stored == 0 && !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
-            return Err("it sent something that is not an ELF file".into());
-        }
-        if stored + bytes.len() as u64 > self.max_size {
-            let limit = megabytes(self.max_size);
-            return Err(format!("the file is over {limit} (DEBUGINFOD_MAXSIZE)"));
-        }
-
-        file.write_all(bytes)
-            .map_err(|error| format!("cannot store the file: {}", sys::reason(&error)))
     }
 }
 
@@ -242,9 +301,9 @@ fn without_credentials(message: &str, url: &str) -> String {
     }
 }
 
-fn is_recent(miss: &Metadata) -> bool {
+fn is_younger(miss: &Metadata, lifetime: Duration) -> bool {
     let age = miss.modified().ok().and_then(|time| time.elapsed().ok());
-    age.is_some_and(|age| age < MISS_LIFETIME)
+    age.is_some_and(|age| age < lifetime)
 }
 
 fn record_miss(path: &Path) {
@@ -260,36 +319,4 @@ fn remove(path: &Path) {
     {
         log::debug!("cannot remove {}: {error}", text::from_path(path));
     }
-}
-
-/// The value of an environment variable, if it is a number above 0.
-fn positive_variable(name: &str) -> Option<u64> {
-    let text = std::env::var(name).ok()?;
-    match text.trim().parse::<u32>() {
-        Ok(number) if number > 0 => Some(number.into()),
-        _ => {
-            log::debug!("ignoring {name}: it is not a number from 1 to {}", u32::MAX);
-            None
-        }
-    }
-}
-
-fn cache_directory() -> PathBuf {
-    let variable = |name| {
-        let value = std::env::var_os(name).filter(|value| !value.is_empty());
-        value.map(PathBuf::from)
-    };
-    if let Some(chosen) = variable("DEBUGINFOD_CACHE_PATH") {
-        return chosen;
-    }
-
-    // Early releases of elfutils kept the cache here, and later ones go on using it.
-    let home = std::env::home_dir().unwrap_or_default();
-    let old = home.join(".debuginfod_client_cache");
-    if old.is_dir() {
-        return old;
-    }
-
-    let caches = variable("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache"));
-    caches.join("debuginfod_client")
 }

@@ -1,21 +1,21 @@
 //! Fetching one URL on a thread of its own, so that a server that hangs can be abandoned.
 
+use super::http::{self, Request};
 use crate::sys;
+use percent_encoding::percent_decode_str;
 use std::io::{self, Read};
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender};
-use std::time::Duration;
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::http::StatusCode;
 
 const CHUNK_SIZE: usize = 256 << 10;
 const MAX_QUEUED_MESSAGES: usize = 4;
-const NOT_FOUND: u16 = 404;
 
-/// A transfer sends `Begun`, any number of `Bytes`, and `Ended`. `Missing` can come instead of all
-/// that, and `Failed` at any point.
+/// A transfer sends `Begun`, any number of `Bytes`, and `Ended`. `Missing` or `TooLarge` can come
+/// instead of all that, and `Failed` at any point.
 pub enum Message {
     Missing,
+    TooLarge,
     Begun { length: Option<u64> },
     Bytes(Vec<u8>),
     Ended,
@@ -28,10 +28,10 @@ struct Body {
 }
 
 /// Dropping the receiver abandons the transfer.
-pub fn start(url: String, max_time: Duration) -> Receiver<Message> {
+pub fn start(request: Request) -> Receiver<Message> {
     let (sender, receiver) = mpsc::sync_channel(MAX_QUEUED_MESSAGES);
     std::thread::spawn(move || {
-        if run(&url, max_time, &sender).is_err() {
+        if run(&request, &sender).is_err() {
             log::debug!("a transfer from debuginfod was abandoned");
         }
     });
@@ -39,19 +39,14 @@ pub fn start(url: String, max_time: Duration) -> Receiver<Message> {
 }
 
 /// It fails only if nobody listens any more.
-fn run(
-    url: &str,
-    max_time: Duration,
-    sender: &SyncSender<Message>,
-) -> Result<(), mpsc::SendError<Message>> {
-    let opened = match url.strip_prefix("file://") {
-        Some(path) => Ok(open_file(Path::new(path))),
-        None => request(url, max_time),
+fn run(request: &Request, sender: &SyncSender<Message>) -> Result<(), mpsc::SendError<Message>> {
+    let opened = match request.url.strip_prefix("file://") {
+        Some(path) => open_file(path).ok_or(Message::Missing),
+        None => open_url(request),
     };
     let mut body = match opened {
-        Ok(Some(body)) => body,
-        Ok(None) => return sender.send(Message::Missing),
-        Err(why) => return sender.send(Message::Failed(why)),
+        Ok(body) => body,
+        Err(refusal) => return sender.send(refusal),
     };
     sender.send(Message::Begun {
         length: body.length,
@@ -68,8 +63,9 @@ fn run(
     }
 }
 
-fn open_file(path: &Path) -> Option<Body> {
-    let file = sys::fs::open_regular(path)
+fn open_file(path: &str) -> Option<Body> {
+    let path = percent_decode_str(path).decode_utf8_lossy();
+    let file = sys::fs::open_regular(Path::new(&*path))
         .inspect_err(|error| log::debug!("cannot open the file of a file:// server: {error}"))
         .ok()?;
     Some(Body {
@@ -78,35 +74,19 @@ fn open_file(path: &Path) -> Option<Body> {
     })
 }
 
-/// `Ok(None)` means that the server does not have the file.
-fn request(url: &str, max_time: Duration) -> Result<Option<Body>, String> {
-    sys::own::avoid_name_service_modules();
-
-    #[expect(
-        deprecated,
-        reason = "ring lacks post-quantum key exchange; its successor is a far larger C build"
-    )]
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
-    let config = ureq::Agent::config_builder()
-        .tls_config(tls.build())
-        .timeout_global(Some(max_time))
-        .build();
-
-    let url = if url.contains("://") {
-        url.to_owned()
-    } else {
-        format!("http://{url}")
+/// The error is the message that stands for the whole transfer.
+fn open_url(request: &Request) -> Result<Body, Message> {
+    let response = http::get(request).map_err(Message::Failed)?;
+    let body = match response.status() {
+        StatusCode::OK => response.into_body(),
+        StatusCode::NOT_FOUND => return Err(Message::Missing),
+        // This is how a server answers `X-DEBUGINFOD-MAXSIZE`.
+        StatusCode::NOT_ACCEPTABLE => return Err(Message::TooLarge),
+        status => return Err(Message::Failed(format!("the answer was {status}"))),
     };
-    let body = match config.new_agent().get(url).call() {
-        Ok(response) => response.into_body(),
-        Err(ureq::Error::StatusCode(NOT_FOUND)) => return Ok(None),
-        Err(ureq::Error::Io(error)) => return Err(sys::reason(&error)),
-        Err(error) => return Err(error.to_string()),
-    };
-    Ok(Some(Body {
+
+    Ok(Body {
         length: body.content_length(),
         reader: Box::new(body.into_reader()),
-    }))
+    })
 }

@@ -1,6 +1,7 @@
 //! One entry of a module's DWARF, with all that it takes to read its attributes and to follow them.
 
 use super::debug_info::SharedDebugInfo;
+use super::language::Language;
 use super::outline::{is_scope, scope_around};
 use super::unit::Unit;
 use super::{MAX_HOPS, RawDie};
@@ -146,18 +147,27 @@ impl Die {
             .or_else(|| self.inherited_string(dw::DW_AT_name))
     }
 
-    /// The name with the namespaces, types and functions that the entry lies in.
-    pub fn qualified_name(&self) -> Option<String> {
-        let named = self.holder_of(dw::DW_AT_name)?;
-        let offset = named.entry.offset();
-        let scope = if is_scope(named.tag()) {
-            named.unit.scope_of(offset)
+    /// The namespace, module, type or function that the entry lies in.
+    pub(super) fn scope(&self) -> Option<Die> {
+        let offset = self.entry.offset();
+        self.at(if is_scope(self.tag()) {
+            self.unit.scope_of(offset)?
         } else {
-            scope_around(named.unit(), offset)
-        };
+            scope_around(self.unit(), offset)?
+        })
+    }
 
-        let name = named.string(dw::DW_AT_name)?;
-        Some(named.unit.qualify(&name, scope))
+    /// The language that the entry was written in. After link-time optimisation, only the unit of its
+    /// last origin tells that.
+    pub(super) fn language(&self) -> Language {
+        let stated = self
+            .with_origins()
+            .filter_map(|it| it.unit.dialect().language);
+        stated.last().unwrap_or(Language::C)
+    }
+
+    pub(super) fn may_omit_template_arguments(&self) -> bool {
+        self.unit.dialect().may_omit_template_arguments
     }
 
     pub fn declared(&self) -> SourcePosition {
@@ -167,9 +177,7 @@ impl Die {
     }
 
     pub fn is_rust(&self) -> bool {
-        let root = self.unit.root();
-        let language = root.and_then(|root| root.attr_value(dw::DW_AT_language));
-        language == Some(AttributeValue::Language(dw::DW_LANG_Rust))
+        self.unit.dialect().language == Some(Language::Rust)
     }
 
     /// If the list is corrupt, this gives the children before the fault.

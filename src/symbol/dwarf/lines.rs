@@ -4,7 +4,7 @@ use super::ranges::{covering, starting_up_to};
 use crate::elf::Reader;
 use crate::symbol::call::SourceFile;
 use crate::text;
-use gimli::{IncompleteLineProgram, UnitRef};
+use gimli::{AttributeValue, IncompleteLineProgram, LineProgramHeader, UnitRef};
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 
@@ -103,14 +103,25 @@ fn row_at(rows: &[Row], address: u64) -> Option<&Row> {
 /// The file with this index in the unit's line table.
 pub fn source_file(unit: UnitRef<Reader>, index: u64) -> Option<SourceFile> {
     let header = unit.line_program.as_ref()?.header();
+    let string = |value| unit.attr_string(value).ok();
+    file_in(header, index, unit.comp_dir.as_deref(), string)
+}
+
+/// The file with this index in a line table. `string` reads the table's strings.
+pub fn file_in(
+    header: &LineProgramHeader<Reader>,
+    index: u64,
+    build_directory: Option<&[u8]>,
+    string: impl Fn(AttributeValue<Reader>) -> Option<Reader>,
+) -> Option<SourceFile> {
     // Before DWARF 5, files count from 1, and 0 means none.
     if index == 0 && header.version() < 5 {
         return None;
     }
     let file = header.file(index)?;
-    let string = |value| Some(text::from_bytes(&unit.attr_string(value).ok()?));
+    let string = |value| Some(text::from_bytes(&string(value)?));
 
-    let build_directory = text::from_bytes(unit.comp_dir.as_deref().unwrap_or_default());
+    let build_directory = text::from_bytes(build_directory.unwrap_or_default());
     // Directory 0 is the directory of the build itself.
     let directory = match file.directory_index() {
         0 => String::new(),

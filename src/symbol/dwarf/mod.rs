@@ -14,7 +14,10 @@ mod die;
 mod headers;
 mod index;
 mod inlined;
+mod language;
+mod line_tables;
 mod lines;
+mod naming;
 mod outline;
 mod ranges;
 mod search;
@@ -24,10 +27,12 @@ mod type_units;
 mod unit;
 mod units;
 
+pub use calls::{Described, callee, calls_at};
 pub use debug_info::{DebugInfo, SharedDebugInfo};
 pub use die::{Die, DieKey};
 pub use index::NameKind;
 pub use inlined::inlined_calls;
+pub use line_tables::{LineTables, embedded_sources};
 pub use search::search;
 
 use crate::elf::{Reader, Svma};

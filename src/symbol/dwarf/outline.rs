@@ -18,6 +18,8 @@ pub fn is_scope(tag: DwTag) -> bool {
     matches!(
         tag,
         dw::DW_TAG_namespace
+            | dw::DW_TAG_module
+            | dw::DW_TAG_interface_type
             | dw::DW_TAG_class_type
             | dw::DW_TAG_structure_type
             | dw::DW_TAG_union_type
@@ -105,7 +107,8 @@ impl Outline {
             }
             open.enter(&entry);
 
-            if entry.has(dw::DW_AT_low_pc) || entry.has(dw::DW_AT_ranges) {
+            let has_code = entry.has(dw::DW_AT_low_pc) || entry.has(dw::DW_AT_ranges);
+            if has_code && entry.tag() == dw::DW_TAG_subprogram {
                 for range in ranges_or_none(module, unit, &unit.entry(entry.offset)?) {
                     outline.functions.push((range, entry.offset));
                 }

@@ -12,6 +12,8 @@ use std::thread::{self, ScopedJoinHandle};
 
 /// A compressed section of this size is worth a thread of its own.
 const LARGE_SECTION: usize = 128 << 10;
+/// The most bytes that the units of one `.dwo` file may have, if they have to be copied.
+const MAX_JOINED: usize = 1 << 30;
 
 /// What lines and inlined calls need, besides `.debug_info`.
 const FOR_LINES: [SectionId; 10] = {
@@ -76,10 +78,46 @@ pub fn load(elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
     Ok((dwarf, headers))
 }
 
+/// Loads only the line tables and their strings.
+pub fn load_line_tables(elf: &Elf) -> Result<Dwarf, String> {
+    let ids = [SectionId::DebugLine, SectionId::DebugLineStr].into_iter();
+    let contents = Contents::expand(ids.filter_map(|id| Some((id, elf.section(id.name())?))))?;
+    Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())
+}
+
 /// Loads a `.dwo` file.
 pub fn load_dwo(elf: &Elf) -> Result<Dwarf, String> {
-    let contents = Contents::expand(split_sections(elf))?;
+    let mut contents = Contents::expand(split_sections(elf))?;
+    for id in [SectionId::DebugInfo, SectionId::DebugTypes] {
+        if let Some(joined) = join_namesakes(elf, id)? {
+            contents.0.insert(id, joined);
+        }
+    }
     Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())
+}
+
+/// gcc gives each type unit a section of its own, all of one name, and no linker joins those of a
+/// `.dwo` file. `None` unless there are several.
+fn join_namesakes(elf: &Elf, id: SectionId) -> Result<Option<Bytes>, String> {
+    let name = id.dwo_name().unwrap_or_default().as_bytes();
+    let parts = Vec::from_iter(elf.sections.iter().filter(|it| it.is_named(name)));
+    if parts.len() < 2 {
+        return Ok(None);
+    }
+
+    // A corrupt file can claim the same bytes any number of times.
+    if parts.iter().map(|it| it.bytes.len()).sum::<usize>() > elf.bytes().len() {
+        return Err("its sections overlap".into());
+    }
+
+    let mut joined = Vec::new();
+    for part in parts {
+        joined.extend_from_slice(&part.data()?);
+        if joined.len() > MAX_JOINED {
+            return Err("its units are too large".into());
+        }
+    }
+    Ok(Some(joined.into()))
 }
 
 /// Loads a `.dwp` file.

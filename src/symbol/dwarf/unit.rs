@@ -1,12 +1,12 @@
 //! One DWARF unit: its lines, its functions and their bodies. Each part is read when first needed.
 
+use super::language::{Dialect, Language};
 use super::lines::{self, Lines};
 use super::outline::{self, Body, Outline};
-use super::{Dwarf, MAX_HOPS, RawDie, is_live, report_corruption};
+use super::{Dwarf, RawDie, is_live, report_corruption};
 use crate::elf::Reader;
 use crate::module::Module;
 use crate::symbol::call::{SourceFile, SourcePosition};
-use crate::text;
 use gimli::{AttributeValue, DwAt, UnitOffset, UnitRef, constants as dw};
 use rustc_hash::FxHashMap;
 use std::cell::{OnceCell, RefCell};
@@ -30,6 +30,7 @@ pub struct Unit {
     skeleton: Option<Rc<Unit>>,
     lines: OnceCell<Lines>,
     outline: OnceCell<Outline>,
+    dialect: OnceCell<Dialect>,
     /// By their index in the line table.
     files: RefCell<FxHashMap<u64, Option<Arc<SourceFile>>>>,
     bodies: RefCell<FxHashMap<UnitOffset, Rc<Body>>>,
@@ -49,6 +50,7 @@ impl Unit {
             skeleton,
             lines: OnceCell::new(),
             outline: OnceCell::new(),
+            dialect: OnceCell::new(),
             files: RefCell::default(),
             bodies: RefCell::default(),
         }
@@ -155,30 +157,16 @@ impl Unit {
         self.outline().scope_of(scope)
     }
 
-    /// Puts the names of the scopes from `innermost` outwards before a plain name.
-    pub fn qualify(&self, name: &[u8], innermost: Option<UnitOffset>) -> String {
-        let scopes = std::iter::successors(innermost, |&scope| self.scope_of(scope));
-
-        let mut qualified = text::from_bytes(name);
-        for scope in scopes.take(MAX_HOPS) {
-            if let Some(outer) = self.scope_name(scope) {
-                qualified = format!("{outer}::{qualified}");
-            }
-        }
-        qualified
-    }
-
-    fn scope_name(&self, scope: UnitOffset) -> Option<String> {
-        let scope = self.entry(scope)?;
-        if let Some(name) = self.string(&scope, dw::DW_AT_name) {
-            return Some(text::from_bytes(&name));
-        }
-
-        match scope.tag() {
-            dw::DW_TAG_namespace => Some("(anonymous namespace)".into()),
-            dw::DW_TAG_subprogram => None,
-            _ => Some("{unnamed type}".into()),
-        }
+    pub fn dialect(&self) -> Dialect {
+        let read = || {
+            let root = self.root()?;
+            let AttributeValue::Language(code) = root.attr_value(dw::DW_AT_language)? else {
+                return None;
+            };
+            let producer = self.string(&root, dw::DW_AT_producer);
+            Some(Dialect::new(Language::of(code), producer.as_deref()))
+        };
+        *self.dialect.get_or_init(|| read().unwrap_or_default())
     }
 }
 
