@@ -24,7 +24,7 @@ fn by_build_id(program: &Path) -> String {
 }
 
 #[track_caller]
-fn assert_found(output: Output) {
+pub fn assert_found(output: Output) {
     assert_chain(
         named(&output.ok().process()["threads"], "blocked"),
         &["leaf", "folded_in", "middle", "outer"],
@@ -78,6 +78,64 @@ fn split_into_dwo_and_dwp() {
             .iter()
             .chain([&build])
             .for_each(|script| assert_both_threads(script, "stacks/chain.c", CHAIN));
+    }
+}
+
+#[test]
+fn split_files_are_found_where_debuggers_look() {
+    const COMPILE: &str =
+        "gcc -O2 -g -gdwarf-4 -gsplit-dwarf -c $F/stacks/chain.c -o parts/chain.o";
+    const PACK: &str = "dwp -o package parts/chain.dwo; rm parts/chain.dwo";
+
+    // Each has the compiler's flags, what is done after linking, and whether `kept` has to be given.
+    let cases = [
+        ("-fdebug-prefix-map=$PWD=.", String::new(), false),
+        ("-fdebug-prefix-map=$PWD=/gone", String::new(), false),
+        (
+            "-fdebug-prefix-map=$PWD=kept",
+            "mv parts kept".into(),
+            false,
+        ),
+        ("", "mv parts kept".into(), true),
+        (
+            "",
+            format!("{PACK}; {SPLIT}; mv package fixture.debug.dwp"),
+            false,
+        ),
+        (
+            "",
+            format!(
+                "{PACK}; {SPLIT}; mv kept .debug; mv fixture.debug .debug; mv package .debug/fixture.dwp"
+            ),
+            false,
+        ),
+        (
+            "",
+            format!("{PACK}; {SPLIT}; mv fixture.debug kept/other; mv package kept/other.dwp"),
+            true,
+        ),
+    ];
+    for (flags, then, is_given) in cases {
+        let program = built_by(&format!(
+            "mkdir parts kept; {COMPILE} {flags}; gcc -pthread parts/chain.o -o fixture; {then}"
+        ));
+        let target = start(&program, "").settled(1);
+
+        let mut option = String::new();
+        if is_given {
+            assert!(
+                !rstack(&target.to_string())
+                    .ok()
+                    .stdout
+                    .contains("folded_in")
+            );
+            option = format!(
+                "--debuginfo-path {}",
+                program.with_file_name("kept").display()
+            );
+        }
+        println!("{flags} {then}");
+        assert_found(rstack(&format!("-j {target} {option}")));
     }
 }
 

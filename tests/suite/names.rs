@@ -219,3 +219,91 @@ fn static_functions_of_one_name_stay_apart() {
         );
     }
 }
+
+#[test]
+fn names_that_cannot_be_demangled_come_from_dwarf() {
+    for flags in [
+        "",
+        "-gsimple-template-names",
+        "-fdebug-types-section",
+        "-gsimple-template-names -fdebug-types-section -gsplit-dwarf",
+    ] {
+        let program = built_by(&format!(
+            "clang++-19 -std=c++20 -O1 -g {flags} -c $F/names/constrained.cpp
+             g++ -pthread constrained.o -o fixture"
+        ));
+        let process = dump(start(program, "").settled(0));
+
+        let worker = named(&process["threads"], "worker");
+        assert_chain(
+            worker,
+            &[
+                "depot::rest<const depot::Crate *, int (*)(char), long[2]>",
+                "depot::lift<char>",
+                "depot::Truck<depot::Crate, true>::load<7U>",
+                "depot::Truck<depot::Crate, true>::Truck<double>",
+                "worker(void*)",
+            ],
+        );
+    }
+}
+
+#[test]
+fn d_and_fortran_functions_have_the_names_of_their_source() {
+    let d = dump(start(built_by("gdc -g $F/names/depot.d -o fixture"), "").settled(0));
+    assert_chain(
+        &d["threads"][0],
+        &[
+            "exported",
+            "yard.depot.Crane.lift.hold",
+            "yard.depot.Crane.lift",
+            "D main",
+        ],
+    );
+
+    for (flags, then) in [
+        ("-O0", ""),
+        (
+            "-O2 -fno-optimize-sibling-calls",
+            "cp fixture twin; dwz -m $PWD/common fixture twin",
+        ),
+    ] {
+        let program = built_by(&format!(
+            "printf '#include \"fixture.h\"\\nvoid serve_for_fortran(void) {{ serve(); }}' > serve.c
+             gcc -I$F -c serve.c; gfortran -g {flags} $F/names/depot.f90 serve.o -o fixture; {then}"
+        ));
+        assert_chain(
+            &dump(start(program, "").settled(0))["threads"][0],
+            &["outside", "depot::lift::hold", "depot::lift", "yard"],
+        );
+    }
+}
+
+#[test]
+fn the_parts_of_a_function_have_its_name() {
+    for (compiler, part, name) in [
+        ("gcc -g", "sort_out.cold", "sort_out"),
+        ("gcc", "sort_out.cold", "sort_out"),
+        (
+            "clang -g -fbasic-block-sections=all",
+            "sort_out.__part",
+            "sort_out",
+        ),
+        (
+            "clang++ -xc++ -fbasic-block-sections=all",
+            "sort_outl.__part",
+            "sort_out(long)",
+        ),
+    ] {
+        let program = built_by(&format!(
+            "{compiler} -O2 -pthread $F/names/parts.c -o fixture; nm fixture | grep -qF {part}"
+        ));
+        let target = start(program, "").settled(0);
+
+        // One thread waits in the first part, and one in another.
+        let profile = folded(format!("{target} -d 0.1 --full-names"));
+        let stacks = profile.0.iter().map(|(stack, _)| stack);
+        let in_function = stacks.filter(|stack| stack.iter().any(|function| function == name));
+        assert!(in_function.count() >= 2, "{compiler}: {profile:?}");
+    }
+}
