@@ -1,34 +1,35 @@
 //! Names for generated code, from the `/tmp/perf-PID.map` that Node.js, the JVM and others can
 //! write.
 
+mod file;
+
 use super::call::Resolved;
 use crate::sys::fs::open_regular_in;
 use crate::target::Process;
 use crate::text;
+use file::{Lines, MapFile};
 use std::collections::BTreeMap;
 use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::{FileExt, MetadataExt};
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The most of the file that is read.
-const MAX_SIZE: u64 = 256 << 20;
 const MAX_NAME: usize = 1024;
-/// How often the file is checked for new lines.
-const CHECK_INTERVAL: Duration = Duration::from_millis(20);
+/// The file is checked for changes at most this often. A stack that is taken after a change and named
+/// before the next check would get the old names.
+const CHECK_INTERVAL: Duration = Duration::from_millis(1);
 /// A file may seem this much older than the process that wrote it, since both ages are coarse.
 const AGE_TOLERANCE: Duration = Duration::from_secs(2);
 
-/// The map of one process, which is read on as the process appends to it.
+/// The map of one process, which follows the file as the process appends to it or writes it anew.
 #[derive(Default)]
 pub struct PerfMap {
-    file: Option<File>,
+    file: Option<MapFile>,
     /// The path as the process sees it.
     path: String,
-    read_to: u64,
-    checked: Option<Instant>,
+    next_check: Option<Instant>,
     /// By start address. They do not overlap.
     functions: BTreeMap<u64, Function>,
     /// The answer for every address without a name. It is set once there has been one.
@@ -44,15 +45,14 @@ struct Function {
 
 impl PerfMap {
     pub fn resolve(&mut self, process: &Process, address: u64) -> Arc<Resolved> {
-        let is_due = |checked: Instant| checked.elapsed() >= CHECK_INTERVAL;
-        if self.checked.is_none_or(is_due) {
-            if self.file.is_none() {
-                self.open(process);
-            }
+        let now = Instant::now();
+        if self.next_check.is_none_or(|due| now >= due) {
+            self.open(process);
             if let Err(error) = self.read_more() {
                 log::trace!("cannot read {}: {error}", self.path);
             }
-            self.checked = Some(Instant::now());
+            // A large map that is written anew all the time must leave us time for names.
+            self.next_check = Some(Instant::now() + now.elapsed().max(CHECK_INTERVAL));
         }
 
         if let Some((_, function)) = self.functions.range(..=address).next_back()
@@ -96,43 +96,51 @@ impl PerfMap {
         ))
     }
 
+    /// Opens the map, unless its path still leads to the file that we have. If a map is removed, or
+    /// replaced by one that cannot be trusted, the names that it gave stay.
     fn open(&mut self, process: &Process) {
         let pid = process.pid();
-        self.path = format!("/tmp/perf-{}.map", process.own_tid(pid).unwrap_or(pid));
+        if self.path.is_empty() {
+            self.path = format!("/tmp/perf-{}.map", process.own_tid(pid).unwrap_or(pid));
+        }
         let path = &self.path;
 
-        match open_map(path, process) {
-            Ok(file) => {
+        match open_map(path, process, self.file.as_ref()) {
+            Ok(None) => {}
+            Ok(Some(file)) => {
                 log::debug!("process {pid}: names of generated code come from {path}");
-                self.file = Some(file);
+                self.file = Some(MapFile::new(file));
             }
             // We try again at every check, since the process may write its map later.
-            Err(why) if self.checked.is_some() => log::trace!("process {pid}: {path}: {why}"),
+            Err(why) if self.next_check.is_some() => log::trace!("process {pid}: {path}: {why}"),
             Err(why) => log::debug!("process {pid}: {path}: {why}"),
         }
     }
 
     fn read_more(&mut self) -> io::Result<()> {
-        let Some(file) = &self.file else {
+        let Some(file) = &mut self.file else {
             return Ok(());
         };
 
-        let size = file.metadata()?.len().min(MAX_SIZE);
-        if size < self.read_to {
-            log::debug!("{} has shrunk, and is read anew", self.path);
-            self.read_to = 0;
-            self.functions.clear();
-        }
-
-        let mut bytes = vec![0; (size - self.read_to) as usize];
-        let length = file.read_at(&mut bytes, self.read_to)?;
-
-        // The last line may be half written.
-        if let Some(newline) = bytes[..length].iter().rposition(|&byte| byte == b'\n') {
-            self.read_to += newline as u64 + 1;
-            self.add(&bytes[..=newline]);
+        match file.read()? {
+            Lines::Appended(lines) => self.add(&lines),
+            Lines::All(lines) => self.replace(&lines),
         }
         Ok(())
+    }
+
+    /// A function that has not changed keeps its `Arc`, by which a profile knows its locations.
+    fn replace(&mut self, lines: &[u8]) {
+        let before = std::mem::take(&mut self.functions);
+        self.add(lines);
+
+        for (start, function) in &mut self.functions {
+            if let Some(old) = before.get(start)
+                && old.name.calls[0].function == function.name.calls[0].function
+            {
+                function.name = Arc::clone(&old.name);
+            }
+        }
     }
 
     /// Code is moved and replaced, so a later line wins over all that it overlaps.
@@ -154,9 +162,14 @@ impl PerfMap {
 }
 
 /// Opens the map if it can be trusted. Anyone can write to `/tmp`, and an earlier process with the
-/// same pid may have left its file there.
-fn open_map(path: &str, process: &Process) -> io::Result<File> {
+/// same pid may have left its file there. `None` if it is the `known` one.
+fn open_map(path: &str, process: &Process, known: Option<&MapFile>) -> io::Result<Option<File>> {
     let file = open_regular_in(&process.path("root"), path.as_ref())?;
+    let metadata = file.metadata()?;
+    if known.is_some_and(|known| known.is(&metadata)) {
+        return Ok(None);
+    }
+
     if !process.has_current_ids() {
         return Err(io::Error::other(
             "nothing tells whether it is the map of a core's process",
@@ -165,14 +178,13 @@ fn open_map(path: &str, process: &Process) -> io::Result<File> {
 
     let status = process.status(process.live_thread());
     let uid = status.and_then(|status| status.number::<u32>("Uid"));
-    let metadata = file.metadata()?;
     if metadata.uid() != 0 && Some(metadata.uid()) != uid {
         return Err(io::Error::other("it belongs to another user"));
     }
     if is_older_than(process, &metadata) {
         return Err(io::Error::other("it is older than the process"));
     }
-    Ok(file)
+    Ok(Some(file))
 }
 
 fn is_older_than(process: &Process, file: &Metadata) -> bool {
