@@ -118,7 +118,8 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
         is_brief: true,
         ..Default::default()
     };
-    let mut text = dump::json::render(&dump, &look).into_bytes();
+    let mut text = Vec::new();
+    dump::json::write(&mut text, &dump, &look).unwrap();
     dump::text::Printer::new(&mut text, &dump, &look)
         .stacks()
         .unwrap();

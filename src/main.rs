@@ -394,7 +394,7 @@ impl Series<'_> {
         let seconds = (began - self.start).as_secs_f64();
 
         if json {
-            return writeln!(out, "{}", dump::json::render(dump, &look));
+            return dump::json::write(out, dump, &look);
         }
         if repeat == 1 {
             return Printer::new(out, dump, &look).stacks();

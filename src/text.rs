@@ -3,6 +3,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Write;
+use std::io;
 use unicode_width::{UnicodeWidthChar, UnicodeWidthStr};
 
 /// Whether a character acts on the text around it, where others only show.
@@ -47,11 +48,30 @@ pub fn printable(text: &str) -> Cow<'_, str> {
 /// A value as one line of JSON. It also escapes the active characters that JSON would allow as they
 /// are.
 pub fn json(value: &impl serde::Serialize) -> String {
-    let text = serde_json::to_string(value).expect("our JSON has only string keys");
-    escape_active(&text, |character, out| {
-        write!(out, "\\u{:04x}", character as u32)
-    })
-    .into_owned()
+    let mut bytes = Vec::new();
+    write_json(&mut bytes, value).expect("our JSON has only string keys");
+    String::from_utf8(bytes).expect("JSON is UTF-8")
+}
+
+/// As [`json`], but the text is written as it is made.
+pub fn write_json(out: impl io::Write, value: &impl serde::Serialize) -> io::Result<()> {
+    let mut serializer = serde_json::Serializer::with_formatter(out, InertJson);
+    Ok(value.serialize(&mut serializer)?)
+}
+
+/// Compact JSON in whose strings no character is active.
+struct InertJson;
+
+impl serde_json::ser::Formatter for InertJson {
+    fn write_string_fragment<W>(&mut self, out: &mut W, fragment: &str) -> io::Result<()>
+    where
+        W: ?Sized + io::Write,
+    {
+        let inert = escape_active(fragment, |character, out| {
+            write!(out, "\\u{:04x}", character as u32)
+        });
+        out.write_all(inert.as_bytes())
+    }
 }
 
 fn escape_active(

@@ -16,6 +16,7 @@ mod dumps;
 mod exports;
 mod harm;
 mod heap;
+mod large_dumps;
 mod layers;
 mod locks;
 mod log;

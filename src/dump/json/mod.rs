@@ -1,34 +1,41 @@
 //! A dump as JSON. Fields are only ever added.
 
+mod frames;
 mod tasks;
 
 use super::data::{Dump, Evaluation, Finding, ProcessDump, Thread};
-use super::stack::{Line, NamedStack, Register};
+use super::stack::Register;
 use super::text::{Grouping, Look};
 use super::usage::Usage;
 use crate::inspect::deadlock::Deadlock;
 use crate::inspect::wait::{Holder, Wait};
 use crate::model::record::Capture;
-use crate::model::script::Language;
 use crate::symbol::ModuleRecord;
 use crate::sys::Tid;
 use crate::target::FatalSignal;
 use crate::text;
-use crate::value::Variable;
+use frames::FramesJson;
 use serde::Serialize;
 use serde_json::{Value, json};
+use std::io::{self, BufWriter, Write};
 
 const VERSION: u32 = 1;
 
-/// The dump as one line.
-pub fn render(dump: &Dump, look: &Look) -> String {
+/// Writes the dump as one line.
+pub fn write(out: &mut dyn Write, dump: &Dump, look: &Look) -> io::Result<()> {
     let process_json = |dumped| ProcessJson::new(dumped, dump, look);
     let is_across = look.grouping == Grouping::AcrossProcesses;
-    text::json(&DumpJson {
+    let json = DumpJson {
         version: VERSION,
         groups: is_across.then(|| tids_of(dump.groups())),
         processes: dump.processes.iter().map(process_json).collect(),
-    })
+    };
+
+    // The pieces are a few bytes each, which is too little for a call through `dyn Write`.
+    let mut out = BufWriter::new(out);
+    text::write_json(&mut out, &json)?;
+    writeln!(out)?;
+    out.flush()
 }
 
 /// A field that only some dumps have, and that is `null` in those if its value is unknown.
@@ -133,7 +140,7 @@ struct FindingJson<'a> {
     tid: Option<Tid>,
     #[serde(skip_serializing_if = "Option::is_none")]
     task: Option<u64>,
-    frames: Vec<FrameJson<'a>>,
+    frames: FramesJson<'a>,
 }
 
 impl<'a> FindingJson<'a> {
@@ -152,7 +159,7 @@ impl<'a> FindingJson<'a> {
             text: &finding.text,
             tid: finding.tid,
             task: task.map(|task| task.task.id),
-            frames: stack.map_or(Vec::new(), |stack| native_frames(stack, dump, look)),
+            frames: FramesJson::native(stack, dump, look),
         }
     }
 }
@@ -171,25 +178,13 @@ struct ThreadJson<'a> {
     registers: Option<Value>,
     #[serde(skip_serializing_if = "Optional::is_absent")]
     stack: Optional<Value>,
-    frames: Vec<FrameJson<'a>>,
+    frames: FramesJson<'a>,
 }
 
 impl<'a> ThreadJson<'a> {
-    fn new(thread: &'a Thread, dump: &Dump, look: &Look) -> ThreadJson<'a> {
+    fn new(thread: &'a Thread, dump: &'a Dump, look: &Look) -> ThreadJson<'a> {
         let has_usage = dump.has_usage;
         let details = &thread.stack.details;
-
-        // A frame of the kernel has the same fields as the others, with nothing in them.
-        let no_variables = (!details.variables.is_empty()).then_some(&[][..]);
-        let kernel_frames = thread.stack.kernel_functions().map(|function| FrameJson {
-            function: Some(function),
-            module: Some("[kernel]"),
-            args: no_variables,
-            locals: no_variables,
-            stack_bytes: Optional::present_if(has_usage, None),
-            ..FrameJson::default()
-        });
-        let native_frames = native_frames(&thread.stack, dump, look);
 
         ThreadJson {
             tid: thread.tid,
@@ -202,74 +197,9 @@ impl<'a> ThreadJson<'a> {
             wait: thread.wait.as_ref().map(|wait| wait_json(wait, dump)),
             registers: details.registers.as_deref().map(registers_json),
             stack: Optional::present_if(has_usage, details.usage.as_ref().map(usage_json)),
-            frames: kernel_frames.chain(native_frames).collect(),
+            frames: FramesJson::all(&thread.stack, dump, look),
         }
     }
-}
-
-#[derive(Serialize, Default)]
-struct FrameJson<'a> {
-    address: Option<String>,
-    function: Option<&'a str>,
-    module: Option<&'a str>,
-    offset: Option<String>,
-    file: Option<&'a str>,
-    line: Option<u32>,
-    language: Option<Language>,
-    inlined: bool,
-    guessed: bool,
-    signal: bool,
-    shared_with: &'a [String],
-    #[serde(skip_serializing_if = "Option::is_none")]
-    args: Option<&'a [Variable]>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    locals: Option<&'a [Variable]>,
-    #[serde(skip_serializing_if = "Optional::is_absent")]
-    stack_bytes: Optional<u64>,
-}
-
-impl<'a> FrameJson<'a> {
-    fn new(line: Line<'a>, has_usage: bool) -> FrameJson<'a> {
-        let Line { frame, call, .. } = line;
-        let placed = frame.placed.as_ref();
-        FrameJson {
-            address: (!frame.is_only_script()).then(|| hex(frame.address)),
-            function: call.function.as_deref(),
-            module: placed.map(|placed| placed.module.name.as_str()),
-            offset: placed.map(|placed| hex(placed.svma(frame.address).0)),
-            file: call.at.file.as_ref().map(|file| file.path.as_str()),
-            line: call.at.line,
-            language: call.language(),
-            inlined: line.is_inlined && !frame.is_only_script(),
-            guessed: frame.guessed,
-            signal: frame.is_signal,
-            shared_with: line.shared_with,
-            args: line.variables.map(|variables| &variables.arguments[..]),
-            locals: line.variables.map(|variables| &variables.locals[..]),
-            stack_bytes: Optional::present_if(has_usage, line.stack_bytes),
-        }
-    }
-}
-
-/// Of a run of library frames that is folded, the outermost is kept.
-fn native_frames<'a>(stack: &'a NamedStack, dump: &Dump, look: &Look) -> Vec<FrameJson<'a>> {
-    let runs = if look.is_brief {
-        stack.library_runs(&dump.ownership)
-    } else {
-        Vec::new()
-    };
-    let is_hidden = |index: usize| {
-        runs.iter()
-            .any(|run| (run.start..run.end - 1).contains(&index))
-    };
-    let has_own_code = runs
-        .first()
-        .is_none_or(|run| *run != (0..stack.lines().count()));
-
-    let kept = stack.lines().enumerate();
-    let kept = kept.filter(|&(index, _)| !is_hidden(index) || (index == 0 && !has_own_code));
-    kept.map(|(_, line)| FrameJson::new(line, dump.has_usage))
-        .collect()
 }
 
 fn tids_of(groups: Vec<Vec<&Thread>>) -> Vec<Vec<Tid>> {

@@ -1,6 +1,7 @@
 //! The fields of a process that are about its tasks.
 
-use super::{FrameJson, hex, native_frames};
+use super::frames::{FrameJson, FramesJson};
+use super::hex;
 use crate::dump::data::Dump;
 use crate::dump::tasks::{DumpedTask, Group, TaskPlace, Tasks, with_reason};
 use crate::dump::text::{Grouping, Look};
@@ -13,6 +14,9 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use std::rc::Rc;
 
+/// The text of a stack with more frames than this is not kept.
+const MAX_KEPT_FRAMES: usize = 64;
+
 #[derive(Serialize)]
 pub struct TasksJson<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,7 +28,7 @@ pub struct TasksJson<'a> {
 }
 
 impl<'a> TasksJson<'a> {
-    pub fn new(tasks: &'a Tasks, dump: &Dump, look: &Look) -> TasksJson<'a> {
+    pub fn new(tasks: &'a Tasks, dump: &'a Dump, look: &Look) -> TasksJson<'a> {
         let list = || {
             let places =
                 Vec::from_iter(tasks.places.iter().map(|it| PlaceJson::new(it, dump, look)));
@@ -71,19 +75,33 @@ impl GroupJson {
 
 /// Many tasks have the same frames, so those are written once.
 #[derive(Clone)]
-struct PlaceJson {
+struct PlaceJson<'a> {
     end: &'static str,
     created_by: Rc<RawValue>,
-    frames: Rc<RawValue>,
+    frames: PlaceFrames<'a>,
 }
 
-impl PlaceJson {
-    fn new(place: &TaskPlace, dump: &Dump, look: &Look) -> PlaceJson {
+#[derive(Clone, Serialize)]
+#[serde(untagged)]
+enum PlaceFrames<'a> {
+    Written(Rc<RawValue>),
+    Deep(FramesJson<'a>),
+}
+
+impl<'a> PlaceJson<'a> {
+    fn new(place: &'a TaskPlace, dump: &'a Dump, look: &Look) -> PlaceJson<'a> {
+        let frames = FramesJson::native(Some(&place.stack), dump, look);
+        let frames = if place.stack.frames.len() > MAX_KEPT_FRAMES {
+            PlaceFrames::Deep(frames)
+        } else {
+            PlaceFrames::Written(written(&frames))
+        };
+
         let creator = place.creator.as_ref().and_then(|it| it.lines().next());
         PlaceJson {
             end: place.stack.end.code(),
             created_by: written(&creator.map(|line| FrameJson::new(line, false))),
-            frames: written(&native_frames(&place.stack, dump, look)),
+            frames,
         }
     }
 }
@@ -104,11 +122,11 @@ struct TaskJson<'a> {
     wait: Option<WaitJson<'a>>,
     end: &'static str,
     created_by: Rc<RawValue>,
-    frames: Rc<RawValue>,
+    frames: PlaceFrames<'a>,
 }
 
 impl<'a> TaskJson<'a> {
-    fn new(DumpedTask { task, tid, .. }: &'a DumpedTask, place: PlaceJson) -> TaskJson<'a> {
+    fn new(DumpedTask { task, tid, .. }: &'a DumpedTask, place: PlaceJson<'a>) -> TaskJson<'a> {
         TaskJson {
             runtime: task.runtime,
             id: task.id,
