@@ -50,6 +50,12 @@ pub fn open_regular_in(root: &Path, path: &Path) -> io::Result<File> {
     }
 }
 
+/// The bytes that any user may still write to a file's file system. `None` if it does not tell.
+pub fn free_space(file: &File) -> Option<u64> {
+    let sizes = rustix::fs::fstatvfs(file).ok()?;
+    (sizes.f_blocks > 0).then(|| sizes.f_bavail.saturating_mul(sizes.f_frsize))
+}
+
 /// Opens the file behind an `O_PATH` handle for reading.
 fn reopen_regular(handle: &File) -> io::Result<File> {
     if !handle.metadata()?.is_file() {

@@ -24,6 +24,7 @@ mod manual;
 mod memory;
 mod names;
 mod numbers;
+mod packed_cores;
 mod platforms;
 mod probes;
 mod real_programs;

@@ -1,5 +1,6 @@
 //! The ELF header and the program headers of a core file, which may be cut short or no core at all.
 
+use super::zstd;
 use crate::elf::{self, Segment};
 use crate::sys::fs::open_regular;
 use crate::{arch, sys};
@@ -12,9 +13,8 @@ use std::path::Path;
 
 const MAX_SEGMENTS: u64 = 1 << 22;
 
-/// The first bytes of a compressed file, and the program that expands it.
-const COMPRESSORS: [(&[u8], &str); 4] = [
-    (b"\x28\xb5\x2f\xfd", "zstd"),
+/// The first bytes of a compressed file that we do not expand, and the program that does.
+const COMPRESSORS: [(&[u8], &str); 3] = [
     (b"\x04\x22\x4d\x18", "lz4"),
     (b"\xfd7zXZ", "xz"),
     (b"\x1f\x8b", "gzip"),
@@ -42,7 +42,11 @@ impl fmt::Display for Truncation {
 
 impl CoreFile {
     pub fn open(path: &Path) -> Result<CoreFile, String> {
-        let file = open_regular(path).map_err(|error| sys::reason(&error))?;
+        let mut file = open_regular(path).map_err(|error| sys::reason(&error))?;
+        let mut magic = [0; 4];
+        if file.read_exact_at(&mut magic, 0).is_ok() && zstd::is_compressed(&magic) {
+            file = zstd::expand(&file, |head| parse_header(head).map(drop))?;
+        }
         let length = file.metadata().map_err(|error| sys::reason(&error))?.len();
 
         let mut core = CoreFile {

@@ -9,6 +9,7 @@ mod memory;
 mod notes;
 mod own_ids;
 mod stand_ins;
+mod zstd;
 
 use super::maps::Mapping;
 use super::signal::FatalSignal;
@@ -135,12 +136,13 @@ impl Source for Core {
         self.entry
     }
 
-    /// A core has our root. Its other entries lead nowhere, since they lie below a regular file.
+    /// A core has our root, and the program that the user gave. Its other entries lead nowhere,
+    /// since they lie below a regular file.
     fn path(&self, entry: &str) -> PathBuf {
-        if entry == "root" {
-            "/".into()
-        } else {
-            self.path.join(entry)
+        match (entry, self.stand_ins.given_program()) {
+            ("root", _) => "/".into(),
+            ("exe", Some(program)) => program.to_owned(),
+            _ => self.path.join(entry),
         }
     }
 

@@ -25,6 +25,10 @@ impl StandIns {
         }
     }
 
+    pub fn given_program(&self) -> Option<&Path> {
+        self.given_program.as_deref()
+    }
+
     /// The files that may be the one that the process had at `path`, the likeliest first. Each is
     /// opened only when the iterator reaches it.
     pub fn open(&self, path: &Path) -> impl Iterator<Item = (PathBuf, File)> {
