@@ -34,17 +34,22 @@ pub struct SearchOptions {
     /// shows the source lines of your own frames
     #[arg(long, value_name = "[FROM=]DIR", value_parser = source_path)]
     pub source_path: Vec<SourcePath>,
+    /// Show this ELF section of each module that has it, such as a commit id (repeatable). rstack
+    /// then lists the modules, and rtop has it in its JSON and its recording
+    #[arg(long, value_name = "NAME")]
+    pub section: Vec<String>,
 }
 
 impl SearchOptions {
     /// A catalog of modules that searches where these options and the environment say.
     pub fn catalog(&self, progress: Progress) -> Arc<Catalog> {
-        Catalog::new(Search {
+        let search = Search {
             directories: self.debuginfo_path.clone(),
             sysroot: self.sysroot.clone(),
             sources: self.source_path.clone(),
             debuginfod: Debuginfod::from_environment(progress),
-        })
+        };
+        Catalog::showing_sections(search, &self.section)
     }
 }
 

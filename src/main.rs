@@ -45,6 +45,9 @@ struct Arguments {
     #[arg(long, conflicts_with_all = ["group", "tasks", "on_crash", "names_only", "kernel", "check"])]
     #[arg(conflicts_with_all = ["depth", "args", "locals", "registers", "stack_usage", "ThreadOptions"])]
     memory: bool,
+    /// List every executable and library too, with its build id and its package
+    #[arg(long)]
+    modules: bool,
     /// Their descendants too. --group then groups across processes
     #[arg(long, conflicts_with = "core")]
     children: bool,
@@ -170,12 +173,17 @@ impl Arguments {
         }
     }
 
+    fn lists_modules(&self) -> bool {
+        self.modules || !self.search.section.is_empty()
+    }
+
     /// Whether `--print` is given without any option that is about threads or memory.
     fn only_prints(&self) -> bool {
         let values = &self.values;
         let is_about_more = self.group
             || self.memory
             || self.tasks
+            || self.lists_modules()
             || self.on_crash
             || self.consistent
             || self.kernel
@@ -199,6 +207,7 @@ impl Arguments {
             consistent: self.consistent,
             kernel: self.kernel,
             tasks: self.tasks,
+            modules: self.lists_modules(),
             memory: (self.memory).then(|| Arc::new(Progress::new(|line| cli::tell(PROGRAM, line)))),
             variables: WantedVariables {
                 arguments: self.values.args || (self.on_crash && !self.names_only),
@@ -223,6 +232,7 @@ impl Arguments {
             },
             with_headings: self.targets.len() > 1 || self.children,
             with_titles: self.children,
+            with_modules: self.lists_modules(),
             is_brief: self.frames.folding().applies(is_on_terminal) && dump.has_own_code(),
             short_paths: is_on_terminal,
             sources: self.search.source_path.clone(),

@@ -97,7 +97,7 @@ pub struct ProcessDump {
     /// See [`Process::title`].
     pub title: Option<String>,
     pub threads: Vec<Thread>,
-    /// The modules that its stacks have frames in.
+    /// The modules that its stacks have frames in, and under `--modules` all others after them.
     pub modules: Vec<ModuleRecord>,
     /// Under `--consistent`, whether all stacks are from one instant.
     pub is_consistent: Option<bool>,

@@ -11,6 +11,7 @@ mod findings;
 mod gather;
 mod holders;
 pub mod json;
+mod modules;
 mod occasions;
 mod options;
 pub mod progress;

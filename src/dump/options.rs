@@ -19,6 +19,7 @@ pub struct Options {
     pub consistent: bool,
     pub kernel: bool,
     pub tasks: bool,
+    pub modules: bool,
     /// The memory is to be explained, and this is told how far that has come.
     pub memory: Option<Arc<Progress>>,
     pub variables: WantedVariables,

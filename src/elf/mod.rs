@@ -58,7 +58,13 @@ pub struct Elf {
 
 impl Elf {
     pub fn open(file: &File) -> Result<Elf, String> {
-        let (bytes, damage) = mapped::map(file).map_err(|error| crate::sys::reason(&error))?;
+        Elf::open_at(file, 0)
+    }
+
+    /// The image that starts at `offset` in an archive. Its bytes run on to the archive's end.
+    pub fn open_at(file: &File, offset: u64) -> Result<Elf, String> {
+        let (whole, damage) = mapped::map(file).map_err(|error| crate::sys::reason(&error))?;
+        let bytes = whole.slice(whole.len().min(offset as usize)..);
         Ok(Elf {
             damage,
             ..Elf::parse(bytes)?
@@ -105,9 +111,18 @@ impl Elf {
         Ok(elf)
     }
 
-    /// In a debug file the program headers are those of the original, so its sections are asked
-    /// first.
     fn find_build_id(&self) -> Option<&[u8]> {
+        self.find_note(segment::build_id_in)
+    }
+
+    /// The JSON in `.note.package`, with which a distribution names the package that has the file.
+    pub fn package_note(&self) -> Option<&[u8]> {
+        self.find_note(segment::package_in)
+    }
+
+    /// `find` gets some notes and their alignment. In a debug file the program headers are those of
+    /// the original, so its sections are asked first.
+    fn find_note(&self, find: fn(&[u8], u64) -> Option<&[u8]>) -> Option<&[u8]> {
         let mut sections = self
             .sections
             .iter()
@@ -118,8 +133,8 @@ impl Elf {
             .filter(|segment| segment.kind == elf::PT_NOTE);
 
         sections
-            .find_map(|section| segment::build_id_in(&section.bytes, NOTE_SECTION_ALIGNMENT))
-            .or_else(|| segments.find_map(|segment| segment.build_id(self.segment_bytes(segment))))
+            .find_map(|section| find(&section.bytes, NOTE_SECTION_ALIGNMENT))
+            .or_else(|| segments.find_map(|notes| find(self.segment_bytes(notes), notes.align)))
     }
 
     pub fn bytes(&self) -> &[u8] {
@@ -172,6 +187,12 @@ impl Elf {
 
     fn loads(&self) -> impl DoubleEndedIterator<Item = &Segment> {
         self.segments.iter().filter(|segment| segment.is_load())
+    }
+
+    /// Whether the file is long enough for all that is loaded from it.
+    pub fn has_all_segments(&self) -> bool {
+        self.loads()
+            .all(|load| self.segment_bytes(load).len() as u64 == load.file_size)
     }
 
     /// The bytes from `address` to the end of its segment. Empty if the file has none there.
@@ -242,6 +263,13 @@ impl Elf {
     pub fn data_relocations(&self) -> &[elf::Rela64<LE>] {
         let size = self.dynamic(elf::DT_RELASZ).unwrap_or(0);
         array(clipped(self.dynamic_table(elf::DT_RELA), 0, size))
+    }
+
+    /// Whether it is a dynamic program. A few libraries can be run too, but only a program has room
+    /// for a debugger's pointer. One whose dynamic section is read-only has the linker's flag.
+    pub fn is_program(&self) -> bool {
+        let flags = self.dynamic(elf::DT_FLAGS_1).unwrap_or(0);
+        self.dynamic(elf::DT_DEBUG).is_some() || flags & elf::DF_1_PIE.0 != 0
     }
 
     /// The value of an entry of the dynamic section.

@@ -9,6 +9,7 @@ use std::ops::{Range, RangeInclusive};
 
 /// A build id of another length counts as corrupt.
 const BUILD_ID_LENGTHS: RangeInclusive<usize> = 2..=64;
+const NT_FDO_PACKAGING_METADATA: u32 = 0xcafe_1a7e;
 
 /// The offsets of `e_ident[EI_CLASS]` and `e_machine`, which are the same in 32 and 64 bits.
 const CLASS_OFFSET: usize = 4;
@@ -90,11 +91,19 @@ fn parse_segment(header: &ProgramHeader64<LE>) -> Segment {
 }
 
 pub(super) fn build_id_in(notes: &[u8], align: u64) -> Option<&[u8]> {
+    let id = note_in(notes, align, elf::ELF_NOTE_GNU, elf::NT_GNU_BUILD_ID.0)?;
+    BUILD_ID_LENGTHS.contains(&id.len()).then_some(id)
+}
+
+pub(super) fn package_in(notes: &[u8], align: u64) -> Option<&[u8]> {
+    let padded = note_in(notes, align, b"FDO", NT_FDO_PACKAGING_METADATA)?;
+    padded.split(|&byte| byte == 0).next()
+}
+
+fn note_in<'a>(notes: &'a [u8], align: u64, owner: &[u8], kind: u32) -> Option<&'a [u8]> {
     let notes = NoteIterator::<FileHeader64<LE>>::new(LE, align, notes).ok()?;
     let note = notes
         .map_while(Result::ok)
-        .find(|note| note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID)?;
-
-    let id = note.desc();
-    BUILD_ID_LENGTHS.contains(&id.len()).then_some(id)
+        .find(|note| note.name() == owner && note.n_type(LE).0 == kind)?;
+    Some(note.desc())
 }

@@ -5,8 +5,10 @@
 //! build or a shell starts the same programs again and again. The rest are retired, and are dropped
 //! with their last stack.
 
+use super::archive;
 use super::candidate::Candidate;
 use super::debug_file::Search;
+use super::image::Image;
 use super::locate::Loaded;
 use super::{Module, ModuleId};
 use crate::elf::Elf;
@@ -26,6 +28,7 @@ const MAX_IDLE: usize = 128;
 #[derive(PartialEq, Eq, Hash)]
 struct Identity {
     file: Option<FileId>,
+    offset_in_file: u64,
     fingerprint: Vec<u8>,
 }
 
@@ -61,21 +64,33 @@ struct Known {
 #[derive(Default)]
 pub struct Catalog {
     pub search: Arc<Search>,
+    shown_sections: Arc<[String]>,
     modules: Mutex<FxHashMap<Identity, Known>>,
 }
 
 impl Catalog {
     pub fn new(search: Search) -> Arc<Catalog> {
+        Catalog::showing_sections(search, &[])
+    }
+
+    /// The records of its modules have the contents of the sections of these names.
+    pub fn showing_sections(search: Search, sections: &[String]) -> Arc<Catalog> {
         Arc::new(Catalog {
+            shown_sections: sections.into(),
             search: Arc::new(search),
             modules: Mutex::default(),
         })
     }
 
+    pub fn shows_sections(&self) -> bool {
+        !self.shown_sections.is_empty()
+    }
+
     /// The module that is `loaded` in the process. It is loaded here too, unless it is known.
     pub(super) fn lease(&self, loaded: &Loaded, process: &Process) -> Option<Lease> {
         let identity = Identity {
-            file: loaded.header.file,
+            file: loaded.file_mapping().and_then(|mapping| mapping.file),
+            offset_in_file: loaded.offset_in_file(),
             fingerprint: loaded.fingerprint.bytes.clone(),
         };
         if let Some(lease) = lease_known(&mut crate::lock(&self.modules), &identity) {
@@ -120,18 +135,20 @@ impl Catalog {
         };
 
         let from_memory = file.is_none();
-        let elf = match file {
-            Some(elf) => elf,
+        let Image { elf, member } = match file {
+            Some(image) => image,
             None => {
                 log::debug!("{name} has no file that we can use, so it is read from memory");
-                let image = loaded.read_image(process);
-                image
+                let elf = loaded
+                    .read_image(process)
                     .inspect_err(|why| log::debug!("cannot read {name} from memory: {why}"))
-                    .ok()?
+                    .ok()?;
+                Image { elf, member: None }
             }
         };
 
         let mut module = self.new_module(path, elf, process.path("root"));
+        module.name = archive::module_name(&name, loaded.offset_in_file(), member.as_deref());
         module.from_memory = from_memory;
         for warning in warnings {
             module.warn(warning);
@@ -163,8 +180,9 @@ impl Catalog {
 
     /// A module of this build that has its code, which a debug file does not.
     pub fn code_of(&self, path: &Path, build_id: Option<&str>) -> Option<Arc<Module>> {
-        let is_same =
-            |module: &&Arc<Module>| module.path == path && module.build_id().as_deref() == build_id;
+        let is_same = |module: &&Arc<Module>| {
+            *path == *module.name && module.build_id().as_deref() == build_id
+        };
         let loaded = crate::lock(&self.modules)
             .values()
             .map(|known| known.lease.module())
@@ -224,6 +242,7 @@ impl Catalog {
             from_memory: false,
             root,
             search: Arc::clone(&self.search),
+            shown_sections: Arc::clone(&self.shown_sections),
             debug_file: OnceLock::new(),
             symbols: OnceLock::new(),
             go: OnceLock::new(),

@@ -4,34 +4,36 @@
 //! A path proves nothing. The file may have been replaced, or be another one in our mount
 //! namespace. So a file is used only if it agrees with the module's fingerprint in memory.
 
+use super::archive;
 use super::candidate::Candidate;
 use super::debug_file::Search;
-use super::locate::{Loaded, is_anonymous, size_of_mapping};
+use super::locate::{Loaded, Origin, size_of_mapping};
 use crate::elf::Elf;
 use crate::sys::fs::open_regular_in;
 use crate::target::Process;
-use crate::target::maps::FileId;
+use crate::target::maps::{self, Mapping};
 use crate::text;
+use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// The largest image that we rebuild from memory.
 const MAX_IMAGE: u64 = 1 << 30;
+/// How many descriptors are searched for a file that has no path any more.
+const MAX_DESCRIPTORS: usize = 4096;
+
+/// A module as a file has it.
+pub struct Image {
+    pub elf: Elf,
+    /// Its name within an archive, if the archive tells that.
+    pub member: Option<String>,
+}
 
 impl Loaded<'_> {
-    /// The file that `maps` names, if the module is the whole of one and not a part of an archive.
-    fn file_id(&self) -> Option<FileId> {
-        if self.header.offset == 0 {
-            self.header.file
-        } else {
-            None
-        }
-    }
-
     /// Whether the very file that `maps` named is another build than memory holds. The mapping has
     /// then been replaced.
     pub fn is_outdated(&self, process: &Process) -> bool {
-        let Some(id) = self.file_id() else {
+        let (Origin::Header, Some(id)) = (&self.origin, self.header.file) else {
             return false;
         };
         // A failure is logged when the same file is tried for the module.
@@ -47,55 +49,78 @@ impl Loaded<'_> {
         }
 
         let mut in_file = vec![0; self.fingerprint.bytes.len()];
-        let offset = self.fingerprint.address - self.header.range.start;
+        let in_image = self.fingerprint.address - self.header.range.start;
+        let offset = self.header.offset.saturating_add(in_image);
         file.read_exact_at(&mut in_file, offset).is_ok() && in_file != self.fingerprint.bytes
     }
 
     /// The module's file, if any of the ways to it leads to the right one.
-    pub fn open_file(&self, process: &Process, search: &Search) -> Option<Elf> {
-        let id = self.file_id()?;
-        let range = &self.header.range;
-        let path = &self.header.path;
-        let root = process.path("root");
+    pub fn open_file(&self, process: &Process, search: &Search) -> Option<Image> {
+        let program = Candidate::at(process.path("exe"));
+        if let Origin::Program(_) = self.origin {
+            return self.try_file(&program);
+        }
 
+        let mapping = self.file_mapping()?;
+        let Mapping { range, path, .. } = mapping;
+        let root = process.path("root");
         let mut candidates = vec![
             // This is exact even for a deleted file, but only the privileged may use it.
             Candidate::at(process.path(&format!("map_files/{:x}-{:x}", range.start, range.end))),
             Candidate::in_root(&root, path.clone()),
-            Candidate::at(process.path("exe")),
+            program,
             // The path of a file in a chroot is given from our root, not from the process's.
             Candidate::at(path.clone()),
         ];
         if let Some(sysroot) = &search.sysroot {
             candidates.push(Candidate::in_root(sysroot, path.clone()));
         }
-        candidates
-            .iter()
-            .find_map(|candidate| self.try_file(candidate, id))
+
+        let still_open = std::iter::once(mapping)
+            .filter(|mapping| mapping.deleted)
+            .flat_map(|mapping| descriptors_of(process, &mapping.path))
+            .map(Candidate::at);
+        let mut candidates = candidates.into_iter().chain(still_open);
+        candidates.find_map(|candidate| self.try_file(&candidate))
     }
 
-    fn try_file(&self, candidate: &Candidate, id: FileId) -> Option<Elf> {
+    fn try_file(&self, candidate: &Candidate) -> Option<Image> {
         let file = candidate.open()?;
-        // The device is left out: overlayfs and btrfs report one in `maps` and another in `stat`.
-        let is_same_inode = file
-            .metadata()
-            .is_ok_and(|metadata| metadata.ino() == id.inode);
-        let elf = candidate.parse(&file)?;
+        let image = self
+            .image_in(&file)
+            .inspect_err(|why| candidate.log_rejection(why))
+            .ok()?;
 
-        if !self.fingerprint.is_build_id && !is_same_inode {
+        if !self.fingerprint.is_build_id && !self.is_mapped(&file) {
             candidate.log_rejection("it is another file, and no build id can show it to be a copy");
             return None;
         }
-        if !self.agrees_with(&elf) {
+        if !self.agrees_with(&image.elf) {
             candidate.log_rejection("it is from another build");
             return None;
         }
+        if self.header.is_shared_memory() && !image.elf.has_all_segments() {
+            candidate.log_rejection("it is a copy of only a part of the module");
+            return None;
+        }
 
-        log::debug!(
-            "using {candidate} for {}",
-            text::from_path(&self.header.path)
-        );
-        Some(elf)
+        log::debug!("using {candidate} for {}", text::from_path(&self.path()));
+        Some(image)
+    }
+
+    /// The device is left out: overlayfs and btrfs report one in `maps` and another in `stat`. A
+    /// program that has no mapping left is reached only by the kernel's own link to it.
+    fn is_mapped(&self, file: &File) -> bool {
+        let id = self.file_mapping().and_then(|mapping| mapping.file);
+        id.is_none_or(|id| file.metadata().is_ok_and(|it| it.ino() == id.inode))
+    }
+
+    fn image_in(&self, file: &File) -> Result<Image, String> {
+        let offset = self.offset_in_file();
+        Ok(Image {
+            elf: Elf::open_at(file, offset)?,
+            member: archive::member_at(file, offset),
+        })
     }
 
     fn agrees_with(&self, elf: &Elf) -> bool {
@@ -115,10 +140,12 @@ impl Loaded<'_> {
         process: &Process,
         search: &Search,
         warnings: &mut Vec<String>,
-    ) -> Option<Elf> {
-        self.file_id()?;
+    ) -> Option<Image> {
+        if self.file_mapping().is_none() && matches!(self.origin, Origin::Header) {
+            return None;
+        }
 
-        let Some(elf) = self.find_stand_in(process, search, warnings) else {
+        let Some(image) = self.find_stand_in(process, search, warnings) else {
             let build = if self.fingerprint.is_build_id {
                 format!("build id {}", text::hex(&self.fingerprint.bytes))
             } else {
@@ -140,7 +167,7 @@ impl Loaded<'_> {
                 "it has no build id, so only the first page of the file found for it was checked";
             warnings.push(warning.to_owned());
         }
-        Some(elf)
+        Some(image)
     }
 
     fn find_stand_in(
@@ -148,22 +175,29 @@ impl Loaded<'_> {
         process: &Process,
         search: &Search,
         warnings: &mut Vec<String>,
-    ) -> Option<Elf> {
-        let wanted = &self.header.path;
+    ) -> Option<Image> {
+        let whole = |elf| Image { elf, member: None };
+        let wanted = &self.path();
         let stand_ins = process.stand_ins(wanted).into_iter();
-        let stand_ins = stand_ins.map(|(path, file)| (path, Elf::open(&file)));
+        let stand_ins = stand_ins.map(|(path, file)| (path, self.image_in(&file)));
         let copies = search.directories.iter().filter_map(|directory| {
             let path = directory.join(wanted.file_name()?);
-            let elf = open_with_code(path.clone())?;
-            Some((path, Ok(elf)))
+            let image = self.open_with_code(path.clone())?;
+            Some((path, Ok(image)))
         });
 
-        for (path, opened) in stand_ins.chain(copies) {
+        // A core does not always tell which of its files is the program, so `--exe` is tried for each.
+        let given = process.program_path().and_then(|path| {
+            let elf = Candidate::at(path.clone()).open_elf()?;
+            self.agrees_with(&elf).then(|| (path, Ok(whole(elf))))
+        });
+
+        for (path, opened) in given.into_iter().chain(stand_ins).chain(copies) {
             let shown = text::from_path(&path);
             let why = match opened {
-                Ok(elf) if self.agrees_with(&elf) => {
+                Ok(image) if self.agrees_with(&image.elf) => {
                     log::debug!("using {shown} for {}", text::from_path(wanted));
-                    return Some(elf);
+                    return Some(image);
                 }
                 Ok(_) => "from another build".to_owned(),
                 Err(why) => why,
@@ -172,6 +206,21 @@ impl Loaded<'_> {
             warnings.push(format!("ignored {shown}: it is {why}"));
         }
         None
+    }
+
+    /// `None` also for a debug file, which has the module's build id and none of its code.
+    fn open_with_code(&self, path: PathBuf) -> Option<Image> {
+        let candidate = Candidate::at(path);
+        let image = self
+            .image_in(&candidate.open()?)
+            .inspect_err(|why| candidate.log_rejection(why))
+            .ok()?;
+
+        if image.elf.section(".text").is_none() {
+            candidate.log_rejection("it has no code");
+            return None;
+        }
+        Some(image)
     }
 
     /// Rebuilds the loaded parts of the file from memory. They hold the unwind tables and the
@@ -210,7 +259,7 @@ impl Loaded<'_> {
         }
 
         // An injected copy of the whole file has its symbols too, beyond the segment.
-        if is_anonymous(self.header) {
+        if self.is_injected() {
             image.resize(size.max(size_of_mapping(self.header)) as usize, 0);
             process.read(self.header.range.start, &mut image);
         }
@@ -218,13 +267,12 @@ impl Loaded<'_> {
     }
 }
 
-/// `None` also for a debug file, which has the module's build id and none of its code.
-fn open_with_code(path: PathBuf) -> Option<Elf> {
-    let candidate = Candidate::at(path);
-    let elf = candidate.open_elf()?;
-    if elf.section(".text").is_none() {
-        candidate.log_rejection("it has no code");
-        return None;
-    }
-    Some(elf)
+/// The process's descriptors for a deleted file of this path, such as a memfd.
+fn descriptors_of(process: &Process, path: &Path) -> impl Iterator<Item = PathBuf> {
+    let entries = process.path("fd").read_dir().into_iter().flatten();
+    let links = entries.take(MAX_DESCRIPTORS).flatten().map(|it| it.path());
+    links.filter(move |link| {
+        let target = link.read_link();
+        target.is_ok_and(|target| maps::without_deleted_suffix(&target) == path)
+    })
 }

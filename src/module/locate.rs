@@ -13,10 +13,11 @@ use std::path::PathBuf;
 
 /// How many mappings may lie between a module's header and an address in it.
 const LOOK_BACK: usize = 32;
-/// How many other files are tried as the owner of a mapping that is not theirs.
+/// How many other files, and how many anonymous copies, are tried as the owner of a mapping that is not theirs.
 const MAX_OTHER_FILES: usize = 4;
 /// The largest anonymous mapping that is taken for a copy of a file.
 const MAX_INJECTED: u64 = 1 << 20;
+const HUGE_PAGE_SIZE: u64 = 2 << 20;
 
 /// The first page of a module, as it was at one instant.
 type Head = [u8; HEAD_SIZE];
@@ -82,9 +83,20 @@ impl Fingerprint {
 pub struct Loaded<'a> {
     /// The mapping that starts with the ELF header.
     pub header: &'a Mapping,
+    pub origin: Origin<'a>,
     pub bias: u64,
     pub fingerprint: Fingerprint,
     segments: Vec<Segment>,
+}
+
+/// What tells which file a module was loaded from.
+pub enum Origin<'a> {
+    /// The header's own mapping. The image starts at that mapping's offset in the file.
+    Header,
+    /// The program has replaced the header's mapping with a copy, and this one is left of the file.
+    Remnant(&'a Mapping),
+    /// No mapping of the file is left, but it is the program, whose path the kernel knows.
+    Program(PathBuf),
 }
 
 /// Finds the module that `mappings[index]` belongs to.
@@ -98,7 +110,8 @@ pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Opt
     }
 
     let nearby = mappings[..=index].iter().rev().take(LOOK_BACK);
-    let earlier = nearby.filter(|header| header.file.is_some() && header.readable);
+    let readable = nearby.filter(|header| header.readable);
+    let earlier = readable.clone().filter(|header| header.file.is_some());
 
     // lld maps a small file's first page several times, so each mapping that starts with a header
     // has to be tried.
@@ -107,15 +120,26 @@ pub fn find<'a>(process: &Process, mappings: &'a [Mapping], index: usize) -> Opt
         .filter(|header| header.file == mapping.file && header.offset <= mapping.offset);
     // .bss has no file, nor has code that a server moved to huge pages.
     let of_other_files = earlier.filter(|header| header.file != mapping.file && header.offset == 0);
-
-    of_same_file
+    let in_files = of_same_file
         .chain(of_other_files.take(MAX_OTHER_FILES))
+        .filter_map(|header| Loaded::at(process, header, mappings));
+
+    // The header may have been moved along with the code. The program's data is not searched.
+    let in_copies = readable
+        .filter(|header| is_anonymous(header) && (header.executable || !header.writable))
+        .take(MAX_OTHER_FILES)
         .filter_map(|header| Loaded::at(process, header, mappings))
+        .filter(|loaded| !loaded.is_injected());
+
+    in_files
+        .chain(in_copies)
         .find(|loaded| loaded.explains(mapping))
 }
 
+/// A program can give such memory a name.
 pub fn is_anonymous(mapping: &Mapping) -> bool {
-    mapping.file.is_none() && mapping.path.as_os_str().is_empty()
+    let name = mapping.path.as_os_str().as_encoded_bytes();
+    mapping.file.is_none() && (name.is_empty() || name.starts_with(b"[anon:"))
 }
 
 pub fn size_of_mapping(mapping: &Mapping) -> u64 {
@@ -124,7 +148,11 @@ pub fn size_of_mapping(mapping: &Mapping) -> u64 {
 
 impl<'a> Loaded<'a> {
     /// `None` unless the mapping `header` starts with an ELF header.
-    fn at(process: &Process, header: &'a Mapping, mappings: &[Mapping]) -> Option<Loaded<'a>> {
+    pub fn at(
+        process: &Process,
+        header: &'a Mapping,
+        mappings: &'a [Mapping],
+    ) -> Option<Loaded<'a>> {
         let start = header.range.start;
         let head: Head = process.read_array(start)?;
 
@@ -141,34 +169,94 @@ impl<'a> Loaded<'a> {
             .filter(|segment| segment.kind == PT_NOTE)
             .find_map(|notes| Fingerprint::of_build_id(process, notes, bias, &head, start))
             .unwrap_or_else(|| Fingerprint::of_first_page(first, &head, start));
-        Some(Loaded {
+        let mut loaded = Loaded {
             header,
+            origin: Origin::Header,
             bias,
             fingerprint,
             segments,
-        })
+        };
+
+        // A memfd and the files behind huge pages count as deleted.
+        if (is_anonymous(header) || header.deleted) && !loaded.is_injected() {
+            let origin = loaded.remnant(mappings);
+            let origin = origin.or_else(|| loaded.as_program(process));
+            loaded.origin = origin.unwrap_or(Origin::Header);
+        }
+        Some(loaded)
     }
 
     /// A file of one segment that was copied whole into anonymous memory, as the heap agent is.
     fn injected(
         process: &Process,
         mapping: &'a Mapping,
-        mappings: &[Mapping],
+        mappings: &'a [Mapping],
     ) -> Option<Loaded<'a>> {
         if size_of_mapping(mapping) > MAX_INJECTED || !mapping.executable || !is_anonymous(mapping)
         {
             return None;
         }
 
-        Loaded::at(process, mapping, mappings).filter(|loaded| loaded.load_segments().count() == 1)
+        Loaded::at(process, mapping, mappings).filter(Loaded::is_injected)
+    }
+
+    pub fn is_injected(&self) -> bool {
+        is_anonymous(self.header) && self.load_segments().count() == 1
+    }
+
+    /// A mapping of data that is where the segments put it, and is of another file than the header.
+    fn remnant(&self, mappings: &'a [Mapping]) -> Option<Origin<'a>> {
+        let after = mappings.partition_point(|it| it.range.start <= self.header.range.start);
+        let is_remnant = |mapping: &&Mapping| {
+            let is_placed = |segment: &Segment| {
+                self.starts_in(segment, mapping)
+                    && mapping.offset == self.offset_of(segment, mapping)
+            };
+            mapping.file.is_some_and(|id| Some(id) != self.header.file)
+                && !mapping.executable
+                && !mapping.is_shared_memory()
+                && self.load_segments().any(is_placed)
+        };
+
+        let mut later = mappings[after..].iter().take(LOOK_BACK);
+        later.find(is_remnant).map(Origin::Remnant)
+    }
+
+    /// The program's file, if the module has the entry point and its header is not from that file.
+    fn as_program(&self, process: &Process) -> Option<Origin<'a>> {
+        let entry = process.entry()?.wrapping_sub(self.bias);
+        self.load_segments()
+            .find(|segment| segment.addresses().contains(&entry))?;
+
+        let path = process.program_path()?;
+        (path != self.header.path).then_some(Origin::Program(path))
+    }
+
+    /// A mapping of the file that the module was loaded from, if there is one.
+    pub fn file_mapping(&self) -> Option<&'a Mapping> {
+        match self.origin {
+            Origin::Header => self.header.file.map(|_| self.header),
+            Origin::Remnant(mapping) => Some(mapping),
+            Origin::Program(_) => None,
+        }
+    }
+
+    /// Where in its file the image starts. It is 0 unless the file is an archive.
+    pub fn offset_in_file(&self) -> u64 {
+        match self.origin {
+            Origin::Header if self.header.file.is_some() => self.header.offset,
+            _ => 0,
+        }
     }
 
     /// The path that the module is known by.
     pub fn path(&self) -> PathBuf {
-        if is_anonymous(self.header) {
-            "[injected]".into()
-        } else {
-            self.header.path.clone()
+        match &self.origin {
+            Origin::Header if self.is_injected() => "[injected]".into(),
+            Origin::Header if is_anonymous(self.header) => "[anonymous]".into(),
+            Origin::Header => self.header.path.clone(),
+            Origin::Remnant(mapping) => mapping.path.clone(),
+            Origin::Program(path) => path.clone(),
         }
     }
 
@@ -178,37 +266,60 @@ impl<'a> Loaded<'a> {
 
     /// Whether one of the segments puts `mapping` where it is.
     fn explains(&self, mapping: &Mapping) -> bool {
-        self.load_segments()
-            .any(|segment| self.segment_explains(segment, mapping))
+        let is_of_file = self
+            .file_mapping()
+            .is_some_and(|it| it.file == mapping.file);
+        let is_explained_by = |segment: &Segment| {
+            // Code is writable for a while when something patches it.
+            let has_permissions = (segment.executable || !mapping.executable)
+                && (segment.writable || !mapping.writable || mapping.executable);
+            let has_offset = !is_of_file || mapping.offset == self.offset_of(segment, mapping);
+            self.starts_in(segment, mapping) && has_permissions && has_offset
+        };
+
+        self.load_segments().any(is_explained_by) || (!is_of_file && self.has_code_in(mapping))
     }
 
-    fn segment_explains(&self, segment: &Segment, mapping: &Mapping) -> bool {
+    /// Whether an executable mapping lies within the image and has some of its code. A copy that fills
+    /// huge pages can begin in the segment before the code.
+    fn has_code_in(&self, mapping: &Mapping) -> bool {
+        let start = mapping.range.start.wrapping_sub(self.bias);
+        let end = mapping.range.end.wrapping_sub(self.bias);
+        let has_code = self.load_segments().any(|segment| {
+            segment.executable && segment.address < end && start < segment.addresses().end
+        });
+        let ends_in_image = self
+            .load_segments()
+            .any(|segment| end <= segment.addresses().end.saturating_add(HUGE_PAGE_SIZE));
+
+        mapping.executable && has_code && ends_in_image
+    }
+
+    fn starts_in(&self, segment: &Segment, mapping: &Mapping) -> bool {
         let start = mapping.range.start.wrapping_sub(self.bias);
         let first_page = segment.address - segment.address % page_size();
-        let is_inside = (first_page..segment.addresses().end).contains(&start);
+        (first_page..segment.addresses().end).contains(&start)
+    }
 
-        // Code is writable for a while when something patches it.
-        let has_permissions = (segment.executable || !mapping.executable)
-            && (segment.writable || !mapping.writable || mapping.executable);
-
-        let offset = segment
+    /// The offset in the file that a segment has at the start of a mapping.
+    fn offset_of(&self, segment: &Segment, mapping: &Mapping) -> u64 {
+        let start = mapping.range.start.wrapping_sub(self.bias);
+        let in_image = segment
             .offset
             .wrapping_add(start.wrapping_sub(segment.address));
-        let has_offset = mapping.file != self.header.file
-            || mapping.offset == self.header.offset.wrapping_add(offset);
-
-        is_inside && has_permissions && has_offset
+        self.offset_in_file().wrapping_add(in_image)
     }
 }
 
 /// BOLT and patchelf move the program headers into a segment that they add at the end of the file.
-/// `table` is where in the file they are.
+/// `table` is where in the image they are.
 fn read_moved_program_headers(
     process: &Process,
     table: Range<u64>,
     header: &Mapping,
     mappings: &[Mapping],
 ) -> Option<Vec<Segment>> {
+    let table = table.start.checked_add(header.offset)?..table.end.checked_add(header.offset)?;
     let has_table = |mapping: &&Mapping| {
         let in_file = mapping.offset..mapping.offset.saturating_add(size_of_mapping(mapping));
         mapping.readable && mapping.file == header.file && in_file.contains(&table.start)

@@ -1,6 +1,8 @@
 //! ELF images: which one holds an address, where its file is, and where its debug information can
 //! be found.
 
+mod archive;
+mod build;
 mod cache;
 mod candidate;
 mod catalog;
@@ -10,7 +12,9 @@ pub mod go;
 mod image;
 mod libc;
 mod locate;
+mod placed;
 pub mod python;
+mod second_mapping;
 pub mod source;
 mod space;
 pub mod symtab;
@@ -18,7 +22,8 @@ pub mod symtab;
 pub use self::libc::Libc;
 pub use cache::ModuleCache;
 pub use catalog::Catalog;
-pub use space::{AddressSpace, Placed, Site};
+pub use placed::{Placed, Site};
+pub use space::AddressSpace;
 
 use crate::elf::Elf;
 use debug_file::{DebugFile, Search};
@@ -40,7 +45,7 @@ pub struct Module {
     pub id: ModuleId,
     /// As the target's `maps` gives it.
     pub path: PathBuf,
-    /// The path as text.
+    /// The path as text. For a part of an archive, it also tells which part.
     pub name: String,
     pub elf: Elf,
     /// Its file is gone or out of reach, so the image is what the process has of it in memory.
@@ -48,6 +53,8 @@ pub struct Module {
     /// The target's root directory, which is where its debug files are too.
     root: PathBuf,
     search: Arc<Search>,
+    /// The names of the sections that its record has.
+    shown_sections: Arc<[String]>,
     debug_file: OnceLock<Option<DebugFile>>,
     symbols: OnceLock<SymbolTable>,
     go: OnceLock<Option<GoTable>>,

@@ -2,12 +2,13 @@
 
 use super::catalog::Lease;
 use super::locate::{self, Fingerprint};
-use super::{Catalog, Module};
-use crate::elf::Svma;
+use super::second_mapping::SecondMapping;
+use super::{Catalog, Placed, Site};
 use crate::sys::clock;
 use crate::target::Process;
 use crate::target::maps::{self, Mapping};
 use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::LazyCell;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
@@ -21,33 +22,6 @@ const RETRY_DELAY_STEP: Duration = Duration::from_micros(50);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(5);
 /// The most fingerprints that are copied along with each stack.
 const MAX_VOLATILE: usize = 16;
-
-/// A module at its place in a process.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Placed {
-    pub module: Arc<Module>,
-    /// What is added to an address of the file to give the address in the process.
-    pub bias: u64,
-}
-
-impl Placed {
-    pub fn svma(&self, address: u64) -> Svma {
-        Svma(address.wrapping_sub(self.bias))
-    }
-
-    pub fn address(&self, svma: Svma) -> u64 {
-        svma.0.wrapping_add(self.bias)
-    }
-}
-
-/// The kind of code at an address.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Site {
-    Module(Placed),
-    /// Executable memory that belongs to no ELF image, as a JIT compiler makes.
-    Generated,
-    NotCode,
-}
 
 /// The module that a mapping belongs to.
 #[derive(Clone)]
@@ -68,10 +42,12 @@ impl Owner {
 
 /// What is kept of a module for as long as it is in its place.
 struct ModuleState {
-    _lease: Lease,
+    lease: Lease,
     fingerprint: Fingerprint,
     /// It arrived after we did, so it may well leave again.
     is_volatile: bool,
+    /// Only some of its code is in this place.
+    is_second_mapping: bool,
 }
 
 /// Code in a file that holds no module. Either a JIT compiler maps it, or the file was being
@@ -184,8 +160,7 @@ impl AddressSpace {
             return Some(started);
         }
 
-        // A few libraries can be run too, but only a program has room for a debugger's pointer.
-        let is_program = |it: &Placed| it.module.elf.dynamic(object::elf::DT_DEBUG).is_some();
+        let is_program = |it: &Placed| it.module.elf.is_program();
         self.modules()
             .into_iter()
             .find(is_program)
@@ -203,19 +178,36 @@ impl AddressSpace {
         Ok(named.or(started.filter(|it| it.module.is_loader())))
     }
 
-    /// The modules that have code, in the order of their addresses.
+    /// The modules that have code and come from files, in the order of their addresses.
     pub fn modules(&mut self) -> Vec<Placed> {
+        let process = Arc::clone(&self.process);
+        let entry = LazyCell::new(|| process.entry());
+
         let mut modules = Vec::new();
         for index in 0..self.mappings.len() {
-            let mapping = &self.mappings[index];
-            let has_code = mapping.executable && mapping.file.is_some();
-            if has_code && let Some(placed) = self.owner(index) {
+            if self.may_be_code_of_file(index, || *entry)
+                && let Some(placed) = self.owner(index)
+                && !placed.module.name.starts_with('[')
+                && self
+                    .states
+                    .get(&placed)
+                    .is_some_and(|it| !it.is_second_mapping)
+            {
                 modules.push(placed);
             }
         }
 
         modules.dedup();
         modules
+    }
+
+    /// Code that a program has moved to anonymous memory still lies beside the rest of its file, or
+    /// else has the entry point.
+    fn may_be_code_of_file(&self, index: usize, entry: impl Fn() -> Option<u64>) -> bool {
+        let mapping = &self.mappings[index];
+        let has_entry = || entry().is_some_and(|entry| mapping.range.contains(&entry));
+        let mut neighbours = self.mappings[index.saturating_sub(1)..].iter().take(3);
+        mapping.executable && (neighbours.any(|it| it.file.is_some()) || has_entry())
     }
 
     fn owner(&mut self, index: usize) -> Option<Placed> {
@@ -227,26 +219,44 @@ impl AddressSpace {
 
     /// Finds and loads the module that a mapping belongs to.
     fn load(&mut self, index: usize) -> Option<Placed> {
-        let loaded = locate::find(&self.process, &self.mappings, index)?;
-        let lease = self.catalog.lease(&loaded, &self.process)?;
-        let placed = Placed {
-            module: Arc::clone(lease.module()),
-            bias: loaded.bias,
+        let mapping = &self.mappings[index];
+        let (bias, state) = match locate::find(&self.process, &self.mappings, index) {
+            Some(loaded) => {
+                let state = ModuleState {
+                    lease: self.catalog.lease(&loaded, &self.process)?,
+                    is_volatile: self.has_arrived_late(loaded.header),
+                    is_second_mapping: false,
+                    fingerprint: loaded.fingerprint,
+                };
+                (loaded.bias, state)
+            }
+            None => {
+                let second = SecondMapping::find(&self.process, mapping, &self.mappings)?;
+                let lease = self.catalog.lease(&second.original, &self.process);
+                let state = ModuleState {
+                    lease: lease.filter(|it| second.agrees_with(&it.module().elf))?,
+                    is_volatile: self.has_arrived_late(mapping),
+                    is_second_mapping: true,
+                    fingerprint: second.fingerprint,
+                };
+                (second.bias, state)
+            }
         };
 
         // The process is loading libraries, so unexplained code is worth another look soon.
         self.unexplained.next_retry = Instant::now();
         self.unexplained.retry_delay = Duration::ZERO;
 
-        let was_there_at_first = maps::position(&self.first_mappings, loaded.header.range.start)
-            .is_some_and(|index| self.first_mappings[index] == *loaded.header);
-        let state = ModuleState {
-            _lease: lease,
-            is_volatile: loaded.header.file.is_some() && !was_there_at_first,
-            fingerprint: loaded.fingerprint,
-        };
+        let module = Arc::clone(state.lease.module());
+        let placed = Placed { module, bias };
         self.states.insert(placed.clone(), state);
         Some(placed)
+    }
+
+    fn has_arrived_late(&self, mapping: &Mapping) -> bool {
+        let was_there_at_first = maps::position(&self.first_mappings, mapping.range.start)
+            .is_some_and(|index| self.first_mappings[index] == *mapping);
+        mapping.file.is_some() && !was_there_at_first
     }
 
     /// Where the fingerprints of libraries that come and go are. Copied with a stack, they date

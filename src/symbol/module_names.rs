@@ -320,9 +320,8 @@ impl ModuleNames {
     pub fn report(&self) -> ModuleRecord {
         let debug_file = self.debug_file.as_ref();
         ModuleRecord {
-            path: self.module.name.clone(),
-            build_id: self.module.build_id(),
             debug_file: debug_file.map(|file| text::from_path(&file.path)),
+            ..self.module.record()
         }
     }
 

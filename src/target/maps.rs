@@ -1,9 +1,9 @@
 //! The lines of `/proc/PID/maps`.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::ops::Range;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 /// What the kernel appends to the path of a file that has been removed or replaced.
 pub(super) const DELETED_SUFFIX: &str = " (deleted)";
@@ -122,6 +122,13 @@ fn unescape_newlines(mut name: &[u8]) -> Vec<u8> {
         }
     }
     path
+}
+
+/// The path that a link in `/proc` has, as `maps` gives it.
+pub fn without_deleted_suffix(path: &Path) -> &Path {
+    let bytes = path.as_os_str().as_bytes();
+    let kept = bytes.strip_suffix(DELETED_SUFFIX.as_bytes());
+    OsStr::from_bytes(kept.unwrap_or(bytes)).as_ref()
 }
 
 /// The index of the mapping that holds `address`, in a sorted list.

@@ -2,7 +2,7 @@
 
 use super::core::{Core, CorePaths};
 use super::live::Live;
-use super::maps::Mapping;
+use super::maps::{self, Mapping};
 use super::signal::FatalSignal;
 use super::source::{Abilities, Crashed, Identity, SavedThread, Source};
 use super::status::Status;
@@ -160,9 +160,20 @@ impl Process {
     }
 
     /// The path of an entry of `/proc/PID` such as `root`, `exe` or `fd/3`, by way of a live
-    /// thread. For a core, `root` is our own root, and all other entries lead nowhere.
+    /// thread. For a core, `root` is our own root, `exe` is the program that the user gave, and all
+    /// other entries lead nowhere.
     pub fn path(&self, entry: &str) -> PathBuf {
         self.source.path(entry)
+    }
+
+    /// The path of the file that the kernel has started. For a core, it is the program that the user
+    /// gave.
+    pub fn program_path(&self) -> Option<PathBuf> {
+        let link = self.path("exe");
+        if self.saved_in().is_some() {
+            return link.is_file().then_some(link);
+        }
+        Some(maps::without_deleted_suffix(&link.read_link().ok()?).into())
     }
 
     /// How far the main thread's stack may grow. `None` if there is no limit, and for a core, which

@@ -364,8 +364,15 @@ fn what_is_no_core_says_what_it_is() {
 
 #[test]
 fn exe_stands_for_a_program_that_was_started_through_the_loader() {
+    // The second name makes it look like a library.
+    for name in ["program", "program.solver"] {
+        read_with_exe_after_the_loader(name);
+    }
+}
+
+fn read_with_exe_after_the_loader(name: &str) {
     let directory = scratch();
-    let [program, moved] = ["program", "moved"].map(|name| directory.path().join(name));
+    let [program, moved] = [name, "moved"].map(|name| directory.path().join(name));
     std::fs::copy(fixture("heap/plain.c"), &program).unwrap();
     let target = spawn(command("/lib64/ld-linux-x86-64.so.2").arg(&program)).ready();
     let (_directory, core) = gcore(target.settled(0).pid());

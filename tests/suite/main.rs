@@ -22,6 +22,7 @@ mod locks;
 mod log;
 mod manual;
 mod memory;
+mod modules;
 mod names;
 mod numbers;
 mod packed_cores;

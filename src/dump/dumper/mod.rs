@@ -8,7 +8,7 @@ use super::details::{self, RawStack};
 use super::gather::{self, Method, Summary};
 use super::options::Options;
 use super::stack::NamedStack;
-use super::{holders, shortfalls, sleepers};
+use super::{holders, modules, shortfalls, sleepers};
 use crate::capture::Capture;
 use crate::inspect::Inspector;
 use crate::memory;
@@ -107,6 +107,9 @@ impl Dumper {
         match shortage.check().and(dumped) {
             Ok(mut dumped) => {
                 dumped.evaluations = self.evaluate_expressions(process, &mut dump.errors);
+                if self.options.modules {
+                    modules::add_all(&mut dumped, &self.catalog, &mut dump.warnings);
+                }
                 dump.processes.push(dumped);
             }
             Err(error) => {

@@ -18,6 +18,8 @@ pub struct Look {
     /// Each process has a heading, which under `with_titles` has its title too.
     pub with_headings: bool,
     pub with_titles: bool,
+    /// The modules of each process are listed.
+    pub with_modules: bool,
     /// Runs of library frames are folded.
     pub is_brief: bool,
     /// The directories of toolchains and registries are left out of paths.

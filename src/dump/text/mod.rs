@@ -5,6 +5,7 @@
 
 mod look;
 mod memory;
+mod modules;
 mod stack;
 mod style;
 mod tasks;
@@ -68,7 +69,8 @@ impl<'a> Printer<'a> {
     pub fn stacks(&mut self) -> Result<()> {
         let dump = self.dump;
         if dump.processes.iter().any(|it| it.memory.is_some()) {
-            return self.memories();
+            self.memories()?;
+            return self.modules();
         }
 
         let has_tasks = dump.processes.iter().any(|it| it.tasks.are_shown());
@@ -84,6 +86,7 @@ impl<'a> Printer<'a> {
                 self.process(dumped, index == 0)?;
             }
         }
+        self.modules()?;
 
         for cycle in &dump.deadlocks {
             self.deadlock("Deadlock", cycle)?;

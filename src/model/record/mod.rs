@@ -12,8 +12,8 @@ mod tests;
 
 pub use super::state::State;
 pub use parts::{
-    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Run, Stay,
-    Stuck, TaskGroup, TaskWaits, Tasks,
+    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Package, Run,
+    SectionRecord, Stay, Stuck, TaskGroup, TaskWaits, Tasks,
 };
 
 use super::ending::Ending;

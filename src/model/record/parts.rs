@@ -23,7 +23,7 @@ pub struct Run {
 }
 
 /// An executable or a library, and the separate file that its debug information came from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ModuleRecord {
     #[serde(rename = "path")]
     pub path: String,
@@ -31,6 +31,28 @@ pub struct ModuleRecord {
     pub build_id: Option<String>,
     #[serde(rename = "debug_file")]
     pub debug_file: Option<String>,
+    #[serde(rename = "package", default, skip_serializing_if = "Option::is_none")]
+    pub package: Option<Package>,
+    #[serde(rename = "sections", default, skip_serializing_if = "Vec::is_empty")]
+    pub sections: Vec<SectionRecord>,
+}
+
+/// The fields of a module's `.note.package`.
+pub type Package = serde_json::Map<String, serde_json::Value>;
+
+/// A section that the user has asked for. It has either `text` or `hex`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SectionRecord {
+    #[serde(rename = "name")]
+    pub name: String,
+    #[serde(rename = "size")]
+    pub size: u64,
+    #[serde(rename = "truncated")]
+    pub truncated: bool,
+    #[serde(rename = "text")]
+    pub text: Option<String>,
+    #[serde(rename = "hex")]
+    pub hex: Option<String>,
 }
 
 /// A function that is executing at a location: the line that it is at, and where it is declared.

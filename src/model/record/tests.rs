@@ -62,7 +62,7 @@ fn records_of_code() {
     let module = ModuleRecord {
         path: "/a".into(),
         build_id: Some("9f".into()),
-        debug_file: None,
+        ..ModuleRecord::default()
     };
     pin(
         Record::Module(module),

@@ -270,8 +270,7 @@ impl Stacks {
     fn kernel_location(&mut self, names: Arc<Resolved>, records: &mut Vec<Record>) -> LocationId {
         let describe_kernel = || ModuleRecord {
             path: KERNEL.into(),
-            build_id: None,
-            debug_file: None,
+            ..ModuleRecord::default()
         };
         let module = self
             .modules

@@ -115,8 +115,10 @@ fn is_in_other_file(
     // The module was identified from memory, which can be newer than the list of mappings, so both
     // have to agree.
     let of_module = &frame.placed.as_ref()?.module.path;
-    let of_mapping = &space.mapping(frame.address)?.path;
-    Some(!is_same_file(mapped, of_module) || !is_same_file(mapped, of_mapping))
+    let mapping = space.mapping(frame.address)?;
+    // A program may have moved a module's code into a memfd.
+    let is_of_module = is_same_file(mapped, of_module) || mapping.is_shared_memory();
+    Some(!is_of_module || !is_same_file(mapped, &mapping.path))
 }
 
 /// One path may have more in front, since the process may have another root than ours. Either may

@@ -21,6 +21,7 @@ pub fn mappings(memory: &Memory, notes: &Notes) -> Vec<Mapping> {
         memory,
         page_size: notes.page_size(),
         by_start: BTreeMap::new(),
+        loads: Vec::new(),
     };
     for segment in memory.loads() {
         let mapping = anonymous_mapping(segment, notes);
@@ -44,19 +45,23 @@ struct Layout<'a> {
     memory: &'a Memory,
     page_size: u64,
     by_start: BTreeMap<u64, Mapping>,
+    /// The segments of the latest image. If the program has moved a part of it, the mappings of its
+    /// file are not consecutive.
+    loads: Vec<Segment>,
 }
 
 impl Layout<'_> {
     /// Adds consecutive mappings of one file, in the place of the anonymous ones at their
     /// addresses.
     fn add_file(&mut self, id: FileId, parts: &[MappedFile]) {
-        let mut loads = Vec::new();
         for part in parts {
             let start = part.range.start;
-            // Offset 0 need not start a new image: lld maps a small file's first page once for each
-            // segment.
-            if part.offset == 0 && self.load_at(&loads, start).is_none() {
-                loads = placed_loads(self.memory, start).unwrap_or_default();
+            // A header need not start a new image: lld maps a small file's first page once for each
+            // segment. In an archive, an image can start at any offset.
+            if self.load_at(start).is_none()
+                && let Some(of_next_image) = placed_loads(self.memory, start)
+            {
+                self.loads = of_next_image;
             }
 
             let mut mapping = Mapping {
@@ -72,7 +77,7 @@ impl Layout<'_> {
             if let Some(dumped) = self.by_start.get(&start) {
                 mapping.writable = dumped.writable;
                 mapping.executable = dumped.executable;
-            } else if let Some(load) = self.load_at(&loads, start) {
+            } else if let Some(load) = self.load_at(start) {
                 mapping.writable = load.writable;
                 mapping.executable = load.executable;
             }
@@ -80,9 +85,9 @@ impl Layout<'_> {
         }
     }
 
-    /// The last of an image's segments that has a part of the page at `address`.
-    fn load_at<'s>(&self, loads: &'s [Segment], address: u64) -> Option<&'s Segment> {
-        loads.iter().rfind(|load| {
+    /// The last of the latest image's segments that has a part of the page at `address`.
+    fn load_at(&self, address: u64) -> Option<&Segment> {
+        self.loads.iter().rfind(|load| {
             let first_page = load.address - load.address % self.page_size;
             (first_page..load.addresses().end).contains(&address)
         })

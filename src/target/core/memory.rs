@@ -7,6 +7,7 @@ use crate::elf::{self, HEAD_SIZE, Segment};
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 
 const MAX_BORROWED_HEADERS: usize = 4096;
 
@@ -42,17 +43,32 @@ impl Memory {
     }
 
     /// Fills in the ELF headers that the core lacks, without which no module would be recognised.
+    /// A core never has those of the images inside an archive.
     pub fn borrow_headers(&mut self, files: &[MappedFile], stand_ins: &StandIns) {
         self.borrowed = files
-            .iter()
-            .filter(|mapped| self.lacks_header_of(mapped))
-            .filter_map(|mapped| Some((mapped.range.start, read_header(mapped, stand_ins)?)))
+            .chunk_by(|one, next| one.path == next.path)
+            .flat_map(|parts| self.missing_headers(parts, stand_ins))
             .take(MAX_BORROWED_HEADERS)
             .collect();
     }
 
-    fn lacks_header_of(&self, mapped: &MappedFile) -> bool {
-        mapped.offset == 0 && self.read(mapped.range.start, &mut [0; HEAD_SIZE]) < HEAD_SIZE
+    /// For consecutive mappings of one file: the ELF headers that they start with in the likeliest
+    /// stand-in, by address.
+    fn missing_headers(&self, parts: &[MappedFile], stand_ins: &StandIns) -> Vec<(u64, Vec<u8>)> {
+        let is_missing =
+            |part: &&MappedFile| self.read(part.range.start, &mut [0; HEAD_SIZE]) < HEAD_SIZE;
+        let mut missing = parts.iter().filter(is_missing).peekable();
+        let stand_in = missing
+            .peek()
+            .and_then(|_| stand_ins.open(&parts[0].path).next());
+        let Some((path, file)) = stand_in else {
+            return Vec::new();
+        };
+
+        missing
+            .filter_map(|part| Some((part.range.start, read_header(part, &path, &file)?)))
+            .take(MAX_BORROWED_HEADERS)
+            .collect()
     }
 
     /// Whether the ELF header at this address is from a stand-in and not from the core.
@@ -104,13 +120,12 @@ impl Memory {
     }
 }
 
-/// The first bytes of the likeliest stand-in for a mapped file, if that is an ELF file.
-fn read_header(mapped: &MappedFile, stand_ins: &StandIns) -> Option<Vec<u8>> {
-    let (path, file) = stand_ins.open(&mapped.path).next()?;
+/// The first bytes of a mapping as a stand-in has them, if they are an ELF header.
+fn read_header(mapped: &MappedFile, path: &Path, file: &File) -> Option<Vec<u8>> {
     let path = path.display();
 
     let mut header = vec![0; HEAD_SIZE];
-    file.read_at(&mut header, 0)
+    file.read_at(&mut header, mapped.offset)
         .inspect_err(|error| log::debug!("cannot read {path}: {error}"))
         .ok()?;
     elf::program_headers(&header)?;

@@ -163,8 +163,7 @@ impl Builder {
         for path in ["/srv/bank", "/lib/libc.so.6"] {
             self.add(Record::Module(ModuleRecord {
                 path: path.into(),
-                build_id: None,
-                debug_file: None,
+                ..ModuleRecord::default()
             }));
         }
         for (tid, name) in (PID + 1..).zip(["teller", "teller", "auditor", busy_thread, "janitor"])
