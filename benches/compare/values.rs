@@ -33,6 +33,9 @@ pub fn run() {
         "-batch",
         "-p",
         &pid,
+        // In a frame of libc, gdb's printers do not find the types of C++ without this.
+        "-ex",
+        "set language c++",
         "-ex",
         "set print elements 2000",
         "-ex",
