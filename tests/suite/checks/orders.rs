@@ -177,8 +177,8 @@ fn a_command_is_checked_from_its_start_and_its_recording_has_the_same() {
         heap::lock_check(),
         path.display(),
         program.display()
-    ))
-    .ready();
+    ));
+    assert_eq!(tool.line(), "ready\n");
     play(&mut tool);
 
     let live = tool.finish().ok();
