@@ -7,7 +7,7 @@ use crate::module::{AddressSpace, Placed};
 
 /// A longer name is taken for something else.
 const MAX_NAME: usize = 4096;
-const VTABLE_FOR: &str = "vtable for ";
+pub const VTABLE_FOR: &str = "vtable for ";
 /// A part lies less far into its object.
 const MAX_OFFSET: u64 = 1 << 32;
 

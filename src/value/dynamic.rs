@@ -6,7 +6,8 @@ use super::error::Missing;
 use crate::arch::WORD_SIZE as WORD;
 use crate::elf::Svma;
 use crate::module::{ModuleCache, Placed};
-use crate::symbol::class::{Class, class_of};
+use crate::symbol::class::{Class, VTABLE_FOR, class_of};
+use crate::symbol::name::demangle;
 use crate::symbol::types::{Kind, Member, Type, type_of};
 use crate::symbol::{Die, NameKind};
 use gimli::constants as dw;
@@ -90,6 +91,7 @@ impl ValueReader<'_> {
 
         let found = self.definitions_named(&class.placed, NameKind::Type, &class.name);
         let die = <[Die; 1]>::try_from(found).ok().map(|[only]| only);
+        let die = die.filter(|_| !self.may_have_namesake(class));
         let known = self
             .cache
             .dynamic_types
@@ -97,6 +99,19 @@ impl ValueReader<'_> {
             .get_or_insert_with(module, FxHashMap::default);
         known.insert(class.name.clone(), die.clone());
         die
+    }
+
+    /// Each file may have its own class of a name in an anonymous namespace, with or without debug information.
+    fn may_have_namesake(&mut self, class: &Class) -> bool {
+        if !class.name.contains("(anonymous namespace)") {
+            return false;
+        }
+        let symbols = self.cache.globals.symbols(&class.placed.module);
+        let vtables = symbols.mentioning(b"_ZTV").filter_map(|symbol| {
+            let stem = symbol.name().split(|&byte| byte == b'.').next()?;
+            demangle(stem).strip_prefix(VTABLE_FOR).map(str::to_owned)
+        });
+        vtables.filter(|name| *name == class.name).count() != 1
     }
 
     /// The object of a trait object's two pointers. `None` if its type is not known.

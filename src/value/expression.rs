@@ -222,14 +222,21 @@ impl<'t> Parser<'t> {
         parsed.map_err(|_| format!("`{word}` is not a number of up to 64 bits"))
     }
 
-    /// The text up to the closing quote. A backslash takes the next character as it is.
+    /// The text up to the closing quote. It has the commonest escapes of C.
     fn rest_of_text(&mut self) -> Result<String, String> {
         let mut text = String::new();
         let mut characters = self.rest.chars();
         loop {
             match characters.next().ok_or("a quote is not closed")? {
                 '"' => break,
-                '\\' => text.extend(characters.next()),
+                '\\' => text.push(match characters.next().ok_or("a quote is not closed")? {
+                    '0' => '\0',
+                    'n' => '\n',
+                    'r' => '\r',
+                    't' => '\t',
+                    itself @ ('"' | '\\') => itself,
+                    other => return Err(format!("`\\{other}` is not a known escape")),
+                }),
                 other => text.push(other),
             }
         }

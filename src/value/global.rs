@@ -2,12 +2,13 @@
 
 use super::ValueReader;
 use super::data::{Storage, Value};
-use super::error::Failure;
+use super::error::{Failure, Missing};
 use super::expression::Name;
 use super::locate::Context;
 use super::print::Syntax;
+use super::thread_local;
 use crate::elf::Svma;
-use crate::module::symtab::{self, Binding, SymbolTable};
+use crate::module::symtab::{Binding, SymbolTable};
 use crate::module::{Module, ModuleCache, Placed};
 use crate::symbol::name::demangle;
 use crate::symbol::{Die, NameKind, Symbolizer};
@@ -35,6 +36,7 @@ struct Candidate {
     placed: Placed,
     qualified_name: String,
     die: Die,
+    /// For a thread-local, its offset stands in.
     address: Option<u64>,
 }
 
@@ -49,7 +51,7 @@ pub struct Globals {
 
 impl Globals {
     /// Symbols need no DWARF, so they tell cheaply which library is worth opening.
-    fn symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {
+    pub(super) fn symbols(&mut self, module: &Arc<Module>) -> &SymbolTable {
         self.symbols.get_or_insert_with(module, || {
             SymbolTable::variables(&module.elf, module.debug_file().map(|file| &file.elf))
         })
@@ -67,7 +69,7 @@ impl Globals {
         if symbols.any(|symbol| is_named(symbol.name())) {
             return true;
         }
-        let thread_locals = thread_local_symbols(module);
+        let thread_locals = thread_local::symbols(module);
         thread_locals.iter().any(|(symbol, _)| is_named(symbol))
     }
 
@@ -111,7 +113,7 @@ fn search(
         dies.extend(hidden.into_iter().flatten().filter(is_thread_local));
     }
 
-    dies.retain(|die| !is_discarded_thread_local(module, die));
+    dies.retain(|die| !is_thread_local(die) || thread_local::offset(module, die).is_some());
 
     let mut namesakes = Vec::new();
     for die in dies {
@@ -199,9 +201,11 @@ impl ValueReader<'_> {
             return Err(Failure::Meaningless(why));
         };
         let mut value = self.variable(&chosen.die, Context::global(&chosen.placed));
-        if !is_thread_local(&chosen.die)
-            && let Some(address) = self.address_by_symbol(&chosen, &holders, program)
-        {
+        if is_thread_local(&chosen.die) {
+            if program.is_some_and(|program| is_replaced_by(program, &chosen)) {
+                value.storage = Storage::Nowhere(Missing::Unavailable);
+            }
+        } else if let Some(address) = self.address_by_symbol(&chosen, &holders, program) {
             value.storage = Storage::Memory(address);
         }
         Ok((value, Syntax::of(&chosen.die)))
@@ -219,7 +223,9 @@ impl ValueReader<'_> {
         {
             // Only the variable that is chosen makes the expression one for each thread.
             let address = match is_thread_local(&die) {
-                true => None,
+                true => {
+                    thread_local::offset(&placed.module, &die).map(|it| placed.address(Svma(it)))
+                }
                 false => self
                     .variable(&die, Context::global(placed))
                     .storage
@@ -373,25 +379,13 @@ fn is_thread_local(variable: &Die) -> bool {
     operations.any(|operation| operation == Operation::TLS)
 }
 
-fn thread_local_symbols(module: &Module) -> Vec<(Vec<u8>, u64)> {
-    symtab::thread_locals(&module.elf, module.debug_file().map(|file| &file.elf))
-}
-
-/// The linker leaves the offset 0 in the DWARF of a thread-local that it drops, which is the offset of
-/// another one. Only the symbols tell the two apart.
-fn is_discarded_thread_local(module: &Module, variable: &Die) -> bool {
-    let is_first =
-        variable.location_operations().next() == Some(Operation::UnsignedConstant { value: 0 });
-    if !is_first || !is_thread_local(variable) {
-        return false;
-    }
-
-    let Some(name) = variable.linkage_name() else {
-        return false;
-    };
-    let is_own = |(symbol, offset): &(Vec<u8>, u64)| {
-        *offset == 0 && memchr::memmem::find(symbol, &name).is_some()
-    };
-    let symbols = thread_local_symbols(module);
-    !symbols.is_empty() && !symbols.iter().any(is_own)
+/// A library may use the program's thread-local in place of its own of that name.
+fn is_replaced_by(program: &Placed, variable: &Candidate) -> bool {
+    let name = variable.die.linkage_name();
+    let is_namesake = |(symbol, _): &(Vec<u8>, u64)| name.as_deref() == Some(symbol);
+    *program != variable.placed
+        && is_external(&variable.die)
+        && thread_local::symbols(&program.module)
+            .iter()
+            .any(is_namesake)
 }

@@ -17,6 +17,8 @@ const MAX_TEXT: usize = 4096;
 
 pub enum Key {
     Number(i128),
+    /// A number that is too large for that.
+    Huge(u128),
     /// In UTF-8.
     Text(Vec<u8>),
     /// A name that is no variable's.
@@ -27,6 +29,7 @@ impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Key::Number(number) => write!(f, "{number}"),
+            Key::Huge(number) => write!(f, "{number}"),
             Key::Text(text) => write!(f, "\"{}\"", crate::text::from_bytes(text)),
             Key::Enumerator(name) => f.write_str(name),
         }
@@ -83,12 +86,23 @@ impl ValueReader<'_> {
                 Some(_) => break,
                 None => match &value.ty.kind {
                     Kind::Integer { .. } | Kind::Character { .. } | Kind::Boolean => {
-                        // A number beyond 127 bits would pass for a negative one.
-                        let is_sorted = is_sorted && value.ty.size < Some(16);
-                        return Ok(Some((Key::Number(self.number(&value)? as i128), is_sorted)));
+                        let bits = self.number(&value)?;
+                        let key = match value.ty.kind {
+                            Kind::Integer { is_signed: false } if bits > i128::MAX as u128 => {
+                                Key::Huge(bits)
+                            }
+                            _ => Key::Number(bits as i128),
+                        };
+                        return Ok(Some((key, is_sorted)));
                     }
                     Kind::Enumeration(_) | Kind::Pointer { .. } => {
                         return Ok(Some((Key::Number(self.number(&value)? as i128), false)));
+                    }
+                    // `User(1)` and `Group(1)` are different keys. Only the variants of a `Cow` are alike.
+                    Kind::Record(record)
+                        if record.variants.is_some() && value.ty.bare_name() != "Cow" =>
+                    {
+                        break;
                     }
                     _ => {
                         let Some(inner) = self.newtype_of(&value)? else {
@@ -134,6 +148,15 @@ impl ValueReader<'_> {
             (Key::Number(one), Some((Key::Number(other), is_sorted))) => {
                 Some((one.cmp(&other), is_sorted))
             }
+            (Key::Huge(one), Some((Key::Huge(other), _))) => Some((one.cmp(&other), false)),
+            (Key::Huge(_), Some((Key::Number(_), _))) => Some((Ordering::Greater, false)),
+            (Key::Number(_), Some((Key::Huge(_), _))) => Some((Ordering::Less, false)),
+            (Key::Enumerator(name), Some((Key::Number(other), _)))
+                if matches!(stored.ty.kind, Kind::Boolean) =>
+            {
+                let wanted = name.parse::<bool>().ok();
+                wanted.map(|it| (i128::from(it).cmp(&other), false))
+            }
             (Key::Text(one), Some((Key::Text(other), is_sorted))) => {
                 Some((one.cmp(&other), is_sorted))
             }
@@ -157,10 +180,16 @@ impl ValueReader<'_> {
         if collection.is_ascending
             && let Ok(found) = collection.entries.descend(self, in_order)
         {
-            return found.map(|entry| entry.value).ok_or_else(absent);
+            // A miss proves nothing: paths, for one, are not sorted by their bytes.
+            if let Some(entry) = found {
+                return Ok(entry.value);
+            } else if collection.count > Some(MAX_PASSED) {
+                let why = format!("there is no key {key} where the usual order would have it");
+                return Err(Failure::Unreadable(why));
+            }
         }
 
-        for _ in 0..MAX_PASSED {
+        for _ in 0..=MAX_PASSED {
             let entry = collection
                 .entries
                 .next(self)

@@ -26,6 +26,14 @@ impl Types {
         let alignment = match &ty.kind {
             _ if let Some(stated) = stated => stated,
             _ if depth == 0 || *visits_left == 0 => WORD_SIZE,
+            Kind::Array { .. }
+                if ty
+                    .die
+                    .as_ref()
+                    .is_some_and(|it| it.flag(dw::DW_AT_GNU_vector)) =>
+            {
+                size
+            }
             Kind::Array { element, .. } => self.alignment_within(element, depth - 1, visits_left),
             Kind::Record(record) => {
                 let mut most = 1;

@@ -108,6 +108,15 @@ impl Type {
         Type::unnamed(Kind::Array { element, length }, size)
     }
 
+    /// A SIMD vector is an array that keeps its entry, since it is aligned as a whole.
+    fn vector(die: &Die, array: Rc<Type>) -> Rc<Type> {
+        let Kind::Array { element, length } = &array.kind else {
+            return array;
+        };
+        let (element, length) = (Rc::clone(element), length.clone());
+        Type::described_by(die, Kind::Array { element, length }, array.size)
+    }
+
     /// `usize`, for a number that is in no variable.
     pub fn count() -> Rc<Type> {
         Type::unnamed(Kind::Integer { is_signed: false }, Some(WORD_SIZE))

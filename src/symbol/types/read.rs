@@ -70,6 +70,9 @@ impl Types {
 
         match die.tag() {
             _ if is_alias(die) => self.underlying(die, layers),
+            dw::DW_TAG_array_type if die.flag(dw::DW_AT_GNU_vector) => {
+                Type::vector(die, self.read_array(die, layers))
+            }
             dw::DW_TAG_array_type => self.read_array(die, layers),
             _ if needs_definition(die) => self.read_declared(die, layers),
             dw::DW_TAG_base_type => Type::described_by(die, base_kind(die), size),

@@ -136,14 +136,17 @@ impl Nodes {
             _ => Sort::Sequence,
         };
         let first = reader.argument(container, 0)?;
-        let payload = if sort == Sort::Map {
-            let pair = [first, reader.argument(container, 1)?];
-            Payload::of_pair(&mut reader.cache.types, pair, |alignment| {
-                nodes.offset(alignment)
-            })?
-        } else {
-            let offset = nodes.offset(reader.cache.types.alignment(&first));
+        let stated = stated_offset(reader, &inner).ok();
+        let place = |alignment| stated.unwrap_or_else(|| nodes.offset(alignment));
+
+        let payload = if sort != Sort::Map {
+            let offset = place(reader.cache.types.alignment(&first));
             Payload::of_element(first, offset)
+        } else if let Ok(payload) = defined_pair(reader, &inner, nodes.argument, place) {
+            payload
+        } else {
+            let pair = [first, reader.argument(container, 1)?];
+            Payload::of_pair(&mut reader.cache.types, pair, place)?
         };
         Ok(Nodes {
             inner,
@@ -171,6 +174,46 @@ impl Nodes {
             ..Collection::new(self.sort, Some(count), walk)
         })
     }
+}
+
+/// Where a node has its element, if the debug information defines the node that the container's allocator makes.
+/// The element's alignment can only be estimated, since a packed struct may look like any other.
+fn stated_offset(reader: &mut ValueReader, inner: &Value) -> Decoded<u64> {
+    let allocator = reader.field_where(inner, |_, ty| {
+        let mut names = ty.name.split('<');
+        names.next().is_some_and(|it| it.ends_with("allocator"))
+            && names.next().is_some_and(|it| it.ends_with("_node"))
+            && ty
+                .record()
+                .is_some_and(|it| it.first_type_argument.is_some())
+    })?;
+    let node = Value::at(&reader.argument(&allocator, 0)?, 0);
+    let element = reader.field_where(&node, |member, _| {
+        member.is_named("_M_storage") || member.is_named("__value_")
+    })?;
+    Ok(element.storage.address()?)
+}
+
+/// The entry of a map by the definition of its pair, which also shows whether the value is packed.
+fn defined_pair(
+    reader: &mut ValueReader,
+    inner: &Value,
+    argument: usize,
+    place: impl Fn(u64) -> u64,
+) -> Decoded<Payload> {
+    let pair = Value::at(&reader.argument(inner, argument)?, 0);
+    let (key, value) = (
+        reader.field(&pair, "first")?,
+        reader.field(&pair, "second")?,
+    );
+    let [of_pair, of_key] = [&pair, &key].map(|it| reader.cache.types.alignment(&it.ty));
+
+    let start = place(of_pair.max(of_key));
+    let placed = |part: Value| Decoded::Ok((part.ty, start.wrapping_add(part.storage.address()?)));
+    Ok(Payload {
+        key: Some(placed(key)?),
+        value: placed(value)?,
+    })
 }
 
 /// `left` counts from the start of the block that `pointers` leads to first.

@@ -88,6 +88,13 @@ fn bit_vector(reader: &mut ValueReader, vector: &Value) -> Decoded<Contents> {
 }
 
 fn array(reader: &mut ValueReader, array: &Value) -> Decoded<Contents> {
+    // An empty one has some bytes in place of its elements.
+    if [", 0>", ", 0UL>"]
+        .iter()
+        .any(|end| array.ty.name.ends_with(end))
+    {
+        return Ok(Contents::Literal("{}"));
+    }
     reader.field(array, "__elems_").map(Contents::Inner)
 }
 

@@ -155,7 +155,9 @@ fn counted(reader: &mut ValueReader, pointer: &Value, field: &str) -> Decoded<Co
     }
 
     let (start, extra) = (reader.word(&inner, 0)?, reader.word(&inner, 1)?);
-    if reader.field(&inner, "vtable").is_ok() {
+    let held = pointer.ty.name.split_once('<').map_or("", |it| it.1);
+    // In an `Arc<Mutex<dyn Trait>>`, the vtable describes only the end of what is held.
+    if held.trim_start_matches('(').starts_with("dyn ") {
         let mut object = reader
             .behind_trait(start, extra)?
             .ok_or(DecodeError::UnknownLayout)?;
@@ -166,7 +168,7 @@ fn counted(reader: &mut ValueReader, pointer: &Value, field: &str) -> Decoded<Co
 
     let shared = reader.field_target(&inner, "data_ptr")?;
     let first = reader.field(&shared, field)?;
-    match pointer.ty.name.split_once('<').map_or("", |it| it.1) {
+    match held {
         name if name.starts_with("str,") => Ok(Contents::bytes(first.storage, extra)),
         name if name.starts_with('[') => Ok(Contents::Elements(Elements::new(first, extra))),
         _ => Err(DecodeError::UnknownLayout),

@@ -8,6 +8,7 @@ use crate::elf::Svma;
 use crate::symbol::Die;
 use crate::value::error::Missing;
 use crate::value::little_endian;
+use crate::value::thread_local;
 use gimli::constants as dw;
 use gimli::{Evaluation, EvaluationResult, LittleEndian, Location, UnitOffset, ValueType};
 
@@ -102,7 +103,8 @@ impl Locator<'_, '_> {
             }
             RequiresTls(offset) => {
                 let start = self.reader.thread_locals(context.placed)?;
-                evaluation.resume_with_tls(start.wrapping_add(offset))
+                let offset = thread_local::corrected(&context.placed.module, die, offset);
+                evaluation.resume_with_tls(start.wrapping_add(offset.ok_or(Missing::OptimizedOut)?))
             }
             RequiresMemory { .. } | RequiresAtLocation(_) => return Err(Missing::OptimizedOut),
         };

@@ -39,6 +39,10 @@ const CONTAINERS: &str = r#"
     no_items = {}
     items = {{id = 1, price = 1}, {id = 2, price = 2}}
     forwards = {7, 8, 9}
+    lanes = {{lanes = {1, 2, 3, 4}}}
+    packed = {{number = 2.5}}
+    packed_by_name = {[97 'a'] = {number = 3.5}}
+    no_numbers = {}
     pile = {1, 2}
     urgent = {3}
     numbers = {0, 1, 2, 3, 4}
@@ -64,6 +68,8 @@ const EXPRESSIONS: &str = r#"
     falling[97] = 120 'x'
     by_state[Busy] = 1.5
     repeated[1] = 10
+    negatives_last[-1] = 1
+    by_truth[true] = 2
     nested[1][0].size() = 2
     primes[5] = 5
     cubes[1234] = 1879080904
@@ -226,6 +232,7 @@ fn the_containers_of_rust_have_what_the_fixture_has_put_in() {
         SHOP.seen = 0x_ -> Circle {radius: 9}
         SHOP.name = "corner"
         SHOP.row = [5, 6]
+        SHOP.paths["a.b"] = 2
         NEVER = <uninitialised>
         LIMIT = 77
         UNUSED = <uninitialised>
@@ -243,6 +250,9 @@ fn the_containers_of_rust_have_what_the_fixture_has_put_in() {
         );
         let target = start(built_by(&script), "");
         assert_prints(&target, expected);
+
+        print(&target, "SHOP.outcomes[1]").fails(1, "1 cannot be a key");
+        assert_has(&print(&target, "SHOP.guarded").ok().stdout, "= Arc {");
 
         let many = String::from_iter((0..1000).map(|it| format!("{it}: {}, ", 3 * it)));
         assert_has(
@@ -290,4 +300,36 @@ fn each_thread_has_its_own_value_of_a_thread_local() {
             "{unused}"
         );
     }
+}
+
+#[test]
+fn a_thread_local_is_never_taken_for_another() {
+    let program = |flags: &str| {
+        let compile = format!("gcc -g -O1 -pthread {flags} $F/values/thread_locals.c");
+        built_by(&format!(
+            "{compile} -DSECOND -c -o second.o && {compile} second.o -o fixture -ldl"
+        ))
+    };
+    for flags in ["-gsplit-dwarf", "-fdata-sections -Wl,--gc-sections"] {
+        let target = start(program(flags), "");
+        assert_has(&print(&target, "first").ok().stdout, "first = 41\n");
+        assert_has(&print(&target, "next").ok().stdout, "next = 42\n");
+        print(&target, "in_each_file").fails(1, "2 variables have that name");
+        if flags.contains("gc-sections") {
+            print(&target, "never_used").fails(1, "is named `never_used`");
+        }
+    }
+
+    let [old, new] = ["in_old", "in_new"].map(|name| {
+        fixture_with(
+            "values/thread_locals.c",
+            &format!("-shared -fPIC -DLIBRARY={name}"),
+        )
+    });
+    let target = spawn(command(program("")).args([old, new])).ready();
+    let worker = threads_of(target.pid())[1];
+    assert_eq!(
+        print(&target, "in_new").ok().stdout,
+        format!("[LWP {target}] in_new = 222\n[LWP {worker}] in_new = <unavailable>\n")
+    );
 }
