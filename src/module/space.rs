@@ -207,7 +207,9 @@ impl AddressSpace {
         let mapping = &self.mappings[index];
         let has_entry = || entry().is_some_and(|entry| mapping.range.contains(&entry));
         let mut neighbours = self.mappings[index.saturating_sub(1)..].iter().take(3);
-        mapping.executable && (neighbours.any(|it| it.file.is_some()) || has_entry())
+        // The vDSO lies beside the loader, and a look at it would bring its page into the process.
+        let is_kernels = mapping.file.is_none() && mapping.is_special();
+        mapping.executable && !is_kernels && (neighbours.any(|it| it.file.is_some()) || has_entry())
     }
 
     fn owner(&mut self, index: usize) -> Option<Placed> {
