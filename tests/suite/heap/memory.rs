@@ -8,6 +8,8 @@ const EXACT: &str = "--heap-interval 1";
 const LITTLE_ROOM: u32 = 800;
 /// What a hook may add to the depth of a call, in bytes.
 const MAX_HOOK_DEPTH: f64 = 256.0;
+/// The same for one that also looks for stray writes.
+const MAX_CHECK_DEPTH: f64 = 384.0;
 
 fn cramped(place: &str, room: u32) -> Running {
     start(
@@ -96,12 +98,16 @@ fn a_hook_adds_little_to_the_depth_of_a_call() {
         let mut target = cramped(place, 8 << 10);
         let [_, untracked] = target.ask();
 
-        for flags in ["--heap-check", "--heap-interval 2"] {
+        for (flags, most) in [
+            ("--heap-check", MAX_CHECK_DEPTH),
+            ("--heap-interval 1", MAX_HOOK_DEPTH),
+            ("--heap-interval 2", MAX_HOOK_DEPTH),
+        ] {
             let mut depth = 0.0;
             tracked(&mut target, flags, |target| depth = target.ask()[1]);
             assert!(
-                depth > untracked && depth <= untracked + MAX_HOOK_DEPTH,
-                "{untracked} became {depth} in {place}"
+                depth > untracked && depth <= untracked + most,
+                "{untracked} became {depth} in {place} with {flags}"
             );
         }
     }
