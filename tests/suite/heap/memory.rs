@@ -8,8 +8,8 @@ const EXACT: &str = "--heap-interval 1";
 const LITTLE_ROOM: u32 = 800;
 /// What a hook may add to the depth of a call, in bytes.
 const MAX_HOOK_DEPTH: f64 = 256.0;
-/// The same for one that also looks for stray writes.
-const MAX_CHECK_DEPTH: f64 = 384.0;
+/// The part of that which may be in use while the real allocator runs.
+const MAX_DEPTH_ABOVE_ALLOCATOR: f64 = 160.0;
 
 fn cramped(place: &str, room: u32) -> Running {
     start(
@@ -96,12 +96,16 @@ fn the_hooks_use_none_of_a_stack_that_is_nearly_full_and_say_so() {
 fn a_hook_adds_little_to_the_depth_of_a_call() {
     for place in ["pool", "full"] {
         let mut target = cramped(place, 8 << 10);
-        let [_, untracked] = target.ask();
+        let [_, cached] = target.ask();
 
-        for (flags, most) in [
-            ("--heap-check", MAX_CHECK_DEPTH),
-            ("--heap-interval 1", MAX_HOOK_DEPTH),
-            ("--heap-interval 2", MAX_HOOK_DEPTH),
+        // A block in the quarantine is not in the thread's cache, so the allocator itself goes deeper.
+        let keeper = fixture_with("heap/cramped.c", "-Wl,-z,now -DKEEP");
+        let [_, uncached] = start(keeper, &format!("{place} 8192")).settled(0).ask();
+
+        for (flags, untracked, most) in [
+            ("--heap-check", uncached, MAX_DEPTH_ABOVE_ALLOCATOR),
+            ("--heap-interval 1", cached, MAX_HOOK_DEPTH),
+            ("--heap-interval 2", cached, MAX_HOOK_DEPTH),
         ] {
             let mut depth = 0.0;
             tracked(&mut target, flags, |target| depth = target.ask()[1]);
