@@ -44,6 +44,10 @@ fn main() {
     rustc.arg("src/heap/agent/main.rs");
     rustc.args(["--target", &target, "-o", &output]);
     rustc.args(COMPILER_FLAGS);
+    // These helpers choose their instructions by a variable, and the agent can have none.
+    if target.starts_with("aarch64") {
+        rustc.arg("-Ctarget-feature=-outline-atomics");
+    }
     rustc.args(LINKER_FLAGS.map(|flag| format!("-Clink-arg={flag}")));
     if let Ok(linker) = var("RUSTC_LINKER") {
         rustc.arg(format!("-Clinker={linker}"));

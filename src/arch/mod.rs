@@ -7,7 +7,8 @@
 //! |---|---|
 //! | top level | The sizes of the ABI, such as [`WORD_SIZE`] and [`RED_ZONE`]; [`ELF_MACHINE`] |
 //! | top level | [`Registers`] and [`OtherRegisters`], from each source that tells them |
-//! | top level | The DWARF numbers [`PC`], [`SP`], [`FP`] and [`CALLEE_SAVED`] |
+//! | top level | The DWARF numbers [`PC`], [`SP`], [`FP`], [`LINK`] and [`CALLEE_SAVED`] |
+//! | top level | Where return addresses are, and what is taken off them and off other pointers |
 //! | [`syscall`] | Where a system call's number, arguments and result are, and the calls' names |
 //! | [`code`] | Recognising calls, PLT stubs, signal trampolines and thread entries; disassembly |
 //! | [`fast`] | framehop's types, and the unwind rules that it follows exactly |
@@ -15,13 +16,26 @@
 //! | [`prologue`], [`epilogue`] | The shape of a frame, from the function's code, for [`step`] |
 //! | [`machine`] | What instructions would do to registers and memory, for finding guards |
 //! | [`detour`] | Leading the calls of a function to a hook, by changing one instruction |
-//! | [`exits`], [`stores`] | Where the calls of a function begin and end; which instruction has made a write |
+//! | [`exits`] | Where the calls of a function begin and end |
+//! | `stores` | Which instruction has made a write, unless there is a [`WHY_NO_HARDWARE_TRAPS`] |
 //! | [`call`], [`frame`] | Making a stopped thread run a call of ours, and come back from it |
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("rstack and rtop run on x86-64 Linux only");
+#[cfg(not(all(
+    target_os = "linux",
+    target_endian = "little",
+    any(target_arch = "x86_64", target_arch = "aarch64")
+)))]
+compile_error!("rstack and rtop run on Linux for x86-64 and aarch64 only");
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+mod common;
+#[cfg(target_arch = "x86_64")]
 mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+#[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
 use crate::model::frame::End;

@@ -123,7 +123,7 @@ impl Joins {
         let (top, rest) = joined.frames.split_at(boundary);
         let first_joined = rest.first()?;
 
-        let slots = outermost_return_slots(top);
+        let slots = outermost_return_slots(top, sample);
         let is_unchanged =
             |&slot: &u64| process.read_array(slot).map(u64::from_le_bytes) == sample.word(slot);
         if !slots.iter().all(is_unchanged) {
@@ -160,11 +160,14 @@ impl Joins {
 }
 
 /// Where the last few return addresses of these frames are stored.
-fn outermost_return_slots(frames: &[Frame]) -> Vec<u64> {
-    let in_calls = frames.iter().rev().filter(|frame| frame.is_return_address);
+fn outermost_return_slots(frames: &[Frame], sample: &RawSample) -> Vec<u64> {
+    let pairs = frames.array_windows().rev();
+    let in_calls = pairs.filter(|[_, caller]| caller.is_return_address);
     in_calls
         .take(CHECKED_FRAMES)
-        .map(|frame| arch::return_address_slot(frame.sp))
+        .filter_map(|[callee, caller]| {
+            arch::find_return_address(callee.sp..caller.sp, caller.address, sample)
+        })
         .collect()
 }
 

@@ -215,7 +215,9 @@ pub struct Cell {
 pub const CLASS_COUNT: usize = 6;
 /// The copies of each class take this much, and so do its blocks at most.
 const CLASS_BYTES: usize = 1 << 20;
-pub const MAX_HELD_SIZE: u64 = Class(CLASS_COUNT - 1).size() as u64;
+/// On aarch64 an address has no bit to spare, so the offset of a [`Damage`] gives up its highest.
+pub const MAX_HELD_SIZE: u64 =
+    Class(CLASS_COUNT - 1).size() as u64 >> cfg!(target_arch = "aarch64") as u32;
 
 /// The quarantine has a queue for each class of sizes, so that small blocks do not push large ones
 /// out. Each class has blocks four times as large as the one before.

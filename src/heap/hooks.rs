@@ -103,7 +103,7 @@ impl Hooks {
 
         let sharing = Sharing::choose(process, options.force)?;
         let requirements = Requirements {
-            gadgets: Gadgets::find(&plan.libc)
+            gadgets: Gadgets::find(&plan.libc, process)
                 .ok_or("its libc lacks the code that a borrowed thread returns through")?,
             loader: plan.loader.clone(),
             avoided: Vec::from_iter(plan.dl_iterate_phdr.clone()),

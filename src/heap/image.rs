@@ -25,11 +25,13 @@ pub static IMAGE: LazyLock<Image> = LazyLock::new(|| {
     let elf = Elf::parse(Bytes::from_static(AGENT)).expect("the agent is an ELF file");
     let symbols = SymbolTable::functions(&elf, None);
     let range = |name| symbols.defined(name).expect("the agent has it").range();
+    // The agent of a processor without detours has no room for them.
+    let optional = |name| symbols.defined(name).map_or(0..0, |it| it.range());
     Image {
         entry: range("rtop_command").start,
         hooks: range("rtop_hooks"),
-        wrapper: range("rtop_wrapper").start,
-        detours: range("rtop_detours"),
+        wrapper: optional("rtop_wrapper").start,
+        detours: optional("rtop_detours"),
     }
 });
 

@@ -41,9 +41,10 @@ impl Precedents {
         let depth = call.stack_size();
         let mut reads = Vec::new();
         let number = trie.find(call, |offset, is_return_address, value| {
-            let index = u16::try_from(offset / 8)
-                .ok()
-                .filter(|_| value < IS_RELATIVE);
+            let fits = |&index: &u16| {
+                (u64::from(index) << 48 | value) & IS_RELATIVE == 0 && value < 1 << 48
+            };
+            let index = u16::try_from(offset / 8).ok().filter(fits);
             let mark = if is_return_address { 0 } else { IS_RELATIVE };
             reads.push(index.map(|index| u64::from(index) << 48 | mark | value));
         })?;

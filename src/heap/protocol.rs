@@ -12,14 +12,27 @@
 use super::hookable::{FUNCTIONS, SYMBOL_SIZE};
 use core::sync::atomic::AtomicU64;
 
+/// The smallest page of any machine.
 pub const PAGE: usize = 4096;
+/// The largest page of this processor. The parts of the region that get rights of their own start at one.
+const LARGEST_PAGE: usize = if cfg!(target_arch = "aarch64") {
+    64 << 10
+} else {
+    PAGE
+};
+/// A bit that is clear in an address with 15 bits of something else on top of its 48.
+pub const SPARE_BIT: u64 = if cfg!(target_arch = "aarch64") {
+    1 << 63
+} else {
+    1 << 47
+};
 /// The multiplier of Fibonacci hashing, which spreads an address into the top bits.
 pub const SPREAD: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The same for the lower half of an address. An instruction has room for it, so the hooks use this.
 pub const SHORT_SPREAD: u32 = 0x9e37_79b1;
 
 // Offsets in the region.
-pub const CODE_SIZE: usize = 80 << 10;
+pub const CODE_SIZE: usize = (80_usize << 10).next_multiple_of(LARGEST_PAGE);
 /// The distance from one hook to the next.
 pub const HOOK_SIZE: usize = 128;
 /// A hook's jump to the real function has free room after it, up to this offset. rtop may put the start
@@ -28,7 +41,7 @@ pub const HOOK_EXIT_END: usize = 116;
 /// The room among the code that rtop fills with the detours of a built-in allocator.
 pub const DETOURS_SIZE: usize = 8 << 10;
 pub const TABLE: usize = CODE_SIZE;
-pub const SWITCH: usize = TABLE + 6 * PAGE;
+pub const SWITCH: usize = (TABLE + 6 * PAGE).next_multiple_of(LARGEST_PAGE);
 /// A [`Slot`] for each thread, by a hash of its thread pointer. Two threads may share one.
 pub const SLOTS: usize = SWITCH + PAGE;
 pub const SLOT_BITS: u32 = 12;
@@ -39,7 +52,7 @@ pub const FILTER: usize = SLOTS + (size_of::<Slot>() << SLOT_BITS);
 pub const BUCKET_BITS: u32 = 16;
 /// Every free of an address in this bucket is reported.
 pub const REPORT_ALL: u8 = 0x80;
-pub const REGION_SIZE: usize = FILTER + (1 << BUCKET_BITS);
+pub const REGION_SIZE: usize = (FILTER + (1 << BUCKET_BITS)).next_multiple_of(LARGEST_PAGE);
 
 // Offsets in the shared memory, which starts with the `Control`.
 /// Distances between samples, in bytes, from which the agent picks at random.
@@ -84,7 +97,7 @@ pub struct Precedent {
     pub reads: [AtomicU64; 126],
 }
 
-pub const IS_RELATIVE: u64 = 1 << 47;
+pub const IS_RELATIVE: u64 = SPARE_BIT;
 
 /// A precedent holds only for stacks of one depth, from the hook of one function.
 #[inline(always)]
@@ -199,6 +212,9 @@ pub struct Function {
     pub site: AtomicU64,
     pub site_bytes: AtomicU64,
     pub jump_bytes: AtomicU64,
+    /// 1 if the symbol lies among code whose indirect branches the processor checks.
+    #[cfg(target_arch = "aarch64")]
+    pub is_guarded: AtomicU64,
     pub name: [u8; SYMBOL_SIZE],
 }
 
@@ -226,6 +242,8 @@ pub struct Table {
     pub fill: AtomicU64,
     /// The address of `__errno_location`, or 0.
     pub errno_location: AtomicU64,
+    #[cfg(target_arch = "aarch64")]
+    pub page_size: AtomicU64,
 
     // rtop writes the fields above, and `answer`. The agent writes the others.
     /// The ticket of the command that installed the hooks.
@@ -238,7 +256,7 @@ pub struct Table {
     /// `ticket << 32 | errno` of the last commands that have ended. One word would not do: the
     /// command of an rtop that was killed can end just after ours, and overwrite our outcome.
     pub outcomes: [AtomicU64; OUTCOME_COUNT],
-    /// Where glibc's control block of a thread has the thread's id.
+    /// Where glibc's control block of a thread has the thread's id, from the thread pointer.
     pub tid_offset: AtomicU64,
     /// Where it has the bounds of the thread's stack, or 0 while that is not known.
     pub bounds_offset: AtomicU64,

@@ -144,7 +144,7 @@ fn root_key(call: &HookCall) -> (u64, u64) {
 fn value_at(call: &HookCall, offset: u32, is_return_address: bool) -> u64 {
     match call.word(call.sp.wrapping_add(offset.into())) {
         None => MISSING,
-        Some(word) if is_return_address => word,
+        Some(word) if is_return_address => crate::arch::without_signature(word),
         Some(word) => relative_to_stack(call, word),
     }
 }

@@ -55,6 +55,11 @@ pub fn build(
         }
     }
 
+    #[cfg(target_arch = "aarch64")]
+    for (field, value) in guard_fields(plan, process)? {
+        put(field, &value.to_ne_bytes());
+    }
+
     let code = layout.map(|layout| code_fields(process, layout));
     for (field, value) in process_fields(plan, options, process)?
         .into_iter()
@@ -114,6 +119,27 @@ fn function_fields(
     ])
 }
 
+/// A library's symbols lie in one mapping with its code, and changing that mapping's rights must not take
+/// its branch protection away.
+#[cfg(target_arch = "aarch64")]
+fn guard_fields(plan: &Plan, process: &Process) -> Result<Fields, String> {
+    let guarded = crate::target::smaps::with_flag(process, "bt").map_err(|error| {
+        format!(
+            "its mappings cannot be read: {}",
+            crate::sys::reason(&error)
+        )
+    })?;
+
+    let hooks = plan.hooks.iter().enumerate();
+    let fields = hooks.filter_map(|(index, hook)| {
+        let symbol = hook.as_ref()?.export.value_at;
+        let start = offset_of!(Table, functions) + index * size_of::<Function>();
+        let is_guarded = guarded.iter().any(|code| code.contains(&symbol));
+        Some((start + offset_of!(Function, is_guarded), is_guarded.into()))
+    });
+    Ok(fields.collect())
+}
+
 /// `None` if the site has neither its own bytes nor our jump.
 fn patch_fields(function: &Hookable, patch: &Patch, process: &Process) -> Option<Fields> {
     let now: [u8; JUMP_SIZE] = process.read_array(patch.site)?;
@@ -167,6 +193,8 @@ fn process_fields(plan: &Plan, options: Options, process: &Process) -> Result<Fi
         (offset_of!(Table, wants_clock), wants_clock.into()),
         (offset_of!(Table, fill), options.perturb.unwrap_or(0).into()),
         (offset_of!(Table, errno_location), errno_location),
+        #[cfg(target_arch = "aarch64")]
+        (offset_of!(Table, page_size), crate::sys::page_size()),
         (offset_of!(Table, dl_iterate_phdr), dl_iterate_phdr),
         (offset_of!(Table, cxa_atexit), plan.cxa_atexit),
         (

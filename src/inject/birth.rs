@@ -62,6 +62,7 @@ impl Newborn {
         // `exec`.
         let mut is_at_exit = true;
         let mut signal = 0;
+        let mut address = 0;
         loop {
             ptrace::run_to_syscall(pid, std::mem::take(&mut signal)).map_err(explain)?;
             match next_stop(pid, PATIENCE).map_err(explain)? {
@@ -70,7 +71,11 @@ impl Newborn {
             }
 
             let registers = ptrace::registers(pid).map_err(explain)?;
-            let (call, address) = Syscall::number_and_first_argument(&registers);
+            let (call, first_argument) = Syscall::number_and_first_argument(&registers);
+            // At the exit, the result may have taken the argument's place.
+            if !is_at_exit {
+                address = first_argument;
+            }
             let protects_itself = call == libc::SYS_mprotect && is_mapped(module, address);
             let has_left = !is_mapped(module, Registers::of_stopped(&registers).pc());
             if signal == 0 && is_at_exit && (protects_itself || has_left) {

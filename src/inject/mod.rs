@@ -37,8 +37,8 @@
 //!
 //! The kernel lets the thread go with the registers that it has. Until the frame is written, those
 //! are its own. From then on, every set of registers that we give it has the stack pointer at the
-//! frame, whose first word is the address of libc's call of `rt_sigreturn`. So the thread finishes
-//! the one system call or function that it was given, returns there, and is restored.
+//! frame, and a call of `rt_sigreturn` as its return address. So the thread finishes the
+//! one system call or function that it was given, returns there, and is restored.
 //!
 //! `docs/injection.md` has the rest of the story, and the risks that remain.
 
@@ -51,6 +51,7 @@ mod gadgets;
 pub mod held;
 mod location;
 pub mod moment;
+mod processor;
 pub mod seccomp;
 pub mod stopping;
 mod thread;

@@ -4,11 +4,11 @@
 use super::free_stack::{FrameSlot, HEADROOM};
 use super::seccomp::{ANY, Call, Filters, Verdict};
 use super::stopping::{STOP_TIMEOUT, next_stop};
-use super::{Error, Gadgets};
+use super::{Error, Gadgets, processor};
 use crate::arch::syscall::{SYS_IO_PGETEVENTS, Syscall};
 use crate::arch::{Registers, call, frame};
 use crate::module::Placed;
-use crate::stop::calls;
+use crate::stop::{calls, leaving};
 use crate::sys::{Tid, ptrace};
 use crate::target::Process;
 use libc::*;
@@ -70,16 +70,28 @@ impl BorrowedThread {
         check_filters(&filters, requirements)?;
 
         let stopped = ptrace::registers(tid)?;
-        let extended = ptrace::extended_state(tid)?;
+        let extended = processor::vector_state(tid)?;
         let slot = find_frame_slot(process, tid, &stopped, frame::size(&extended))?;
-        let interrupted = InterruptedCall::of(&stopped);
+        let returning = leaving::returning_call(tid, &stopped);
+        let mut interrupted = InterruptedCall::of(returning);
+        let hides_time_left = interrupted.is_some_and(|it| processor::hides_time_left(&it.syscall));
+        if hides_time_left {
+            processor::check_way_back_into_sleep(process, &stopped)?;
+        }
 
         // A call such as `ppoll` replaces the signal mask while it waits. The frame needs the mask
         // that comes back afterwards, and older kernels do not tell it. But they put it back before
         // they run the call again, so the thread is let run to the entry of that call.
-        let is_reentering = interrupted.is_some_and(|call| has_temporary_mask(&call.syscall));
+        //
+        // Where the registers do not say whether a sleep goes on as `restart_syscall`, that entry does.
+        let is_reentering =
+            hides_time_left || interrupted.is_some_and(|call| has_temporary_mask(&call.syscall));
         if is_reentering {
             run_to_syscall_stop(tid)?;
+        }
+        if let Some(call) = interrupted.as_mut().filter(|_| hides_time_left) {
+            let (number, _) = Syscall::number_and_first_argument(&ptrace::registers(tid)?);
+            call.has_time_left = number == SYS_restart_syscall;
         }
         let mask = ptrace::signal_mask(tid)?;
 
@@ -112,7 +124,7 @@ impl BorrowedThread {
             own_registers,
             own_signal_mask: mask,
             has_time_left,
-            registers: Registers::of_stopped(&stopped),
+            registers: leaving::registers_in_call(&stopped, returning),
             interrupted_call: interrupted.map(|call| call.syscall),
             frame_address: slot.address,
         };
@@ -127,6 +139,7 @@ impl BorrowedThread {
     fn skip_entered_call(&self) -> io::Result<()> {
         let gettid = self.syscall_registers(SYS_gettid, [0; 6]);
         self.divert(&call::already_entered(&gettid))?;
+        processor::replace_entered_call(self.tid, SYS_gettid)?;
         run_to_syscall_stop(self.tid)
     }
 
@@ -170,17 +183,31 @@ impl BorrowedThread {
     /// and go on with `restart_syscall`, so that the thread's sleep keeps the time that is left.
     pub fn call(&self, function: u64, [first, second, third, fourth]: [u64; 4]) -> io::Result<()> {
         let arguments = [first, second, third, fourth, self.has_time_left.into()];
-        let registers =
-            call::function(&self.own_registers, function, self.frame_address, arguments);
+        let registers = call::function(&self.own_registers, function, self.way_back(), arguments);
         self.divert(&registers)
     }
 
     /// Sets the thread to go on with its own work once it is let go.
     pub fn give_back(&self) -> io::Result<()> {
+        if processor::CALLS_LOSE_VECTORS && self.interrupted_call.is_none() {
+            let sigreturn = self.gadgets.sigreturn;
+            return self.divert(&call::function(
+                &self.own_registers,
+                sigreturn,
+                self.way_back(),
+                [0; 5],
+            ));
+        }
+
         // The mask comes first. If we died between the two in the other order, the thread would go
         // on with all signals blocked.
         ptrace::set_signal_mask(self.tid, self.own_signal_mask)?;
         ptrace::set_registers(self.tid, &self.own_registers)
+    }
+
+    /// The stack pointer with which our code runs, and the address that it returns to.
+    fn way_back(&self) -> (u64, u64) {
+        (self.frame_address, self.gadgets.sigreturn)
     }
 
     /// Registers that make a system call, and then return into the frame.
@@ -188,7 +215,7 @@ impl BorrowedThread {
         call::syscall(
             &self.own_registers,
             self.gadgets.syscall_and_return,
-            self.frame_address,
+            self.way_back(),
             number,
             arguments,
         )
@@ -211,8 +238,8 @@ struct InterruptedCall {
 }
 
 impl InterruptedCall {
-    fn of(registers: &user_regs_struct) -> Option<InterruptedCall> {
-        let (syscall, result) = Syscall::returning(registers)?;
+    fn of(returning: Option<(Syscall, i64)>) -> Option<InterruptedCall> {
+        let (syscall, result) = returning?;
         calls::will_restart(result).then_some(InterruptedCall {
             syscall,
             has_time_left: result == calls::RESTART_WITH_TIME_LEFT,

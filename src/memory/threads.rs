@@ -7,7 +7,7 @@ use crate::sys::Tid;
 use crate::target::maps::{self, Mapping};
 use crate::target::stack::{self, ThreadStack};
 use crate::target::thread::Position;
-use crate::target::{Process, locals, pthread};
+use crate::target::{Process, locals};
 use std::ops::Range;
 
 pub struct ThreadMemory {
@@ -50,10 +50,7 @@ impl ThreadMemory {
             stack.start = stack.start.max(registers.sp().saturating_sub(RED_ZONE));
         }
         if tid == process.pid() {
-            let variables = program.and_then(|elf| locals::of_program(process, tid, elf));
-            let end = process.thread_pointer(tid);
-            let end = end.map(|block| block.saturating_add(pthread::GLIBC_MAX_SIZE as u64));
-            let range = variables.zip(end).map(|(start, end)| start..end);
+            let range = program.and_then(|elf| locals::with_control_block(process, tid, elf));
             in_use.extend(range.and_then(|range| within_mapping(range, mappings)));
         }
 

@@ -136,8 +136,8 @@ mod tests {
 
     #[test]
     fn close_is_never_run_twice() {
-        assert!(needs_restart(&call(SYS_epoll_wait, 0, 0), INTERRUPTED));
-        assert!(!needs_restart(&call(SYS_epoll_wait, 0, 0), 0));
+        assert!(needs_restart(&call(SYS_epoll_pwait, 0, 0), INTERRUPTED));
+        assert!(!needs_restart(&call(SYS_epoll_pwait, 0, 0), 0));
         assert!(!needs_restart(&call(SYS_close, 0, 0), INTERRUPTED));
     }
 

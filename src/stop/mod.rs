@@ -17,6 +17,7 @@ pub mod crash;
 pub mod cuts;
 mod descriptor;
 mod history;
+pub mod leaving;
 mod repair;
 mod request;
 mod stopped;

@@ -7,9 +7,10 @@
 
 use super::calls::{self, INTERRUPTED, RESTART_ALWAYS, RESTART_UNLESS_HANDLED};
 use super::cuts;
+use super::leaving::Restart;
 use super::request::Request;
 use super::table::{self, Effect, Row};
-use crate::arch::syscall::{RESULT_REGISTER, Syscall};
+use crate::arch::syscall::Syscall;
 use crate::sys::{self, Tid};
 use std::io;
 
@@ -23,14 +24,13 @@ enum Verdict {
 }
 
 /// Deals with the call that a thread, which we have just stopped, is leaving with `result`.
-pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) {
+pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) -> Option<Restart> {
     match judge(tid, call, result) {
         Verdict::Unharmed => {}
-        Verdict::Restart(code) => {
-            if let Err(error) = sys::ptrace::set_register(tid, RESULT_REGISTER, code as u64) {
-                record_failed_repair(tid, call, &error);
-            }
-        }
+        Verdict::Restart(code) => match Restart::arrange(tid, call, code) {
+            Ok(restart) => return Some(restart),
+            Err(error) => record_failed_repair(tid, call, &error),
+        },
         // The signal that suspended the thread has cut this call, and we came later.
         Verdict::Cut if sys::ptrace::is_group_stop(tid) => {}
         Verdict::Cut => {
@@ -40,6 +40,7 @@ pub fn repair_or_record(tid: Tid, call: &Syscall, result: i64) {
             cuts::add(tid, call);
         }
     }
+    None
 }
 
 /// A call that could not be repaired returns to the program as the stop left it, so it is cut.
@@ -175,7 +176,7 @@ mod tests {
     fn a_failed_repair_is_a_cut_unless_the_thread_was_killed() {
         let tid = rustix::thread::gettid().as_raw_pid();
         let call = Syscall {
-            number: libc::SYS_epoll_wait,
+            number: libc::SYS_epoll_pwait,
             args: [0; 6],
         };
 

@@ -1,5 +1,6 @@
 //! A stopped thread is a guard: dropping it resumes the thread.
 
+use super::leaving::{self, Restart, returning_call};
 use super::repair;
 use super::tracer::Watchdog;
 use crate::arch::syscall::Syscall;
@@ -28,6 +29,8 @@ pub struct Stopped {
     pub registers: Option<Registers>,
     /// The call that it is returning from, and its result before any repair.
     pub returning: Option<(Syscall, i64)>,
+    /// It is there if we have arranged for that call to be made again.
+    restart: Option<Restart>,
     /// The signal that it was about to receive and gets back when it goes on, or 0.
     signal: i32,
     /// The earliest time at which it can have stopped.
@@ -44,15 +47,15 @@ impl Stopped {
 
         // The repair comes before all else: if we are killed before it is done, the program sees
         // the `EINTR`.
-        if let Some((call, result)) = returning {
-            repair::repair_or_record(tid, &call, result);
-        }
+        let restart =
+            returning.and_then(|(call, result)| repair::repair_or_record(tid, &call, result));
 
         HELD.set(HELD.get() + 1);
         Stopped {
             tid,
-            registers: registers.as_ref().map(Registers::of_stopped),
+            registers: registers.map(|saved| leaving::registers_in_call(&saved, returning)),
             returning,
+            restart,
             signal,
             since,
             watchdog: Arc::clone(watchdog),
@@ -69,6 +72,10 @@ impl Stopped {
             Vec::new()
         });
         other.set_vectors(&extended_state);
+        #[cfg(target_arch = "aarch64")]
+        if let Ok(pointer) = sys::ptrace::thread_pointer(tid) {
+            other.thread_pointer = pointer;
+        }
         Some(other)
     }
 
@@ -81,6 +88,10 @@ impl Stopped {
 impl Drop for Stopped {
     fn drop(&mut self) {
         HELD.set(HELD.get().saturating_sub(1));
+
+        if let Some(restart) = self.restart.take() {
+            restart.settle(self.tid, self.signal);
+        }
 
         // A detach fails only for a thread that was killed, and the watchdog has yet to reap that.
         match sys::ptrace::detach(self.tid, self.signal) {
@@ -103,23 +114,4 @@ fn read_registers(tid: Tid) -> Option<libc::user_regs_struct> {
         log::trace!("cannot read the registers of thread {tid}: {error}");
     };
     sys::ptrace::registers(tid).inspect_err(log_failure).ok()
-}
-
-/// The call that a stopped thread is returning from, and its result.
-fn returning_call(tid: Tid, registers: &libc::user_regs_struct) -> Option<(Syscall, i64)> {
-    let from_registers = Syscall::returning(registers);
-    if from_registers.is_some() || sys::kernel::has_proc_syscall() {
-        return from_registers;
-    }
-
-    // Under gVisor the registers may not name the call, but the code before the program counter
-    // can.
-    let mut code = [0; _];
-    let pc = Registers::of_stopped(registers).pc();
-    let start = pc.checked_sub(code.len() as u64)?;
-    if let Err(error) = sys::memory::read(tid, start, &mut code) {
-        log::trace!("cannot read the code that thread {tid} stopped in: {error}");
-        return None;
-    }
-    Syscall::returning_from_stub(registers, code)
 }

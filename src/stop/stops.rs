@@ -74,6 +74,7 @@ impl Stops {
             self.child = Some(process.pid());
         }
 
+        super::leaving::check_repairable(tid)?;
         sys::ptrace::seize(tid)?;
         let asked_at = Instant::now();
         self.reap_on_exit(tid);

@@ -9,7 +9,7 @@
     reason = "libc names the calls `SYS_read` and so on"
 )]
 
-use crate::arch::syscall::{SYS_FUTEX_WAIT, SYS_IO_PGETEVENTS, Syscall};
+use crate::arch::syscall::{SYS_FUTEX_WAIT, SYS_IO_PGETEVENTS, Syscall, legacy};
 use crate::sys::descriptor::SocketTimeout;
 use libc::*;
 
@@ -113,7 +113,7 @@ const SLEEPS: &[i64] = &[
     SYS_nanosleep,
     SYS_clock_nanosleep,
     SYS_restart_syscall,
-    SYS_pause,
+    legacy::PAUSE,
     SYS_rt_sigsuspend,
 ];
 
@@ -182,7 +182,7 @@ pub static ROWS: &[Row] = &[
     // stop signals".
     row(
         "epoll_wait",
-        &[SYS_epoll_wait, SYS_epoll_pwait],
+        &[legacy::EPOLL_WAIT, SYS_epoll_pwait],
         Effect::Fails(Timeout::Milliseconds(3)),
     ),
     row(
@@ -237,7 +237,7 @@ pub static ROWS: &[Row] = &[
     row("sleep", SLEEPS, RESTARTS),
     row(
         "poll",
-        &[SYS_poll, SYS_ppoll, SYS_select, SYS_pselect6],
+        &[legacy::POLL, SYS_ppoll, legacy::SELECT, SYS_pselect6],
         RESTARTS,
     ),
     row("child", &[SYS_wait4, SYS_waitid], RESTARTS),

@@ -26,12 +26,22 @@ pub fn now() -> u64 {
     (shifted.as_nanos() as u64).saturating_add_signed(-*OFFSET)
 }
 
-/// [`now`] and the processor's time stamp counter, at one moment.
 #[cfg(target_arch = "x86_64")]
-pub fn now_and_time_stamp() -> (u64, u64) {
+fn stamp() -> u64 {
     // SAFETY: every x86-64 has the counter, and the clock reads it too.
-    let stamp = || unsafe { std::arch::x86_64::_rdtsc() };
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
 
+#[cfg(target_arch = "aarch64")]
+fn stamp() -> u64 {
+    let count;
+    // SAFETY: Linux lets every program read the virtual counter, and the clock reads it too.
+    unsafe { std::arch::asm!("isb", "mrs {}, cntvct_el0", out(reg) count, options(nostack)) };
+    count
+}
+
+/// [`now`] and the processor's time stamp counter, at one moment.
+pub fn now_and_time_stamp() -> (u64, u64) {
     // We may lose the CPU between two readings, so the closest of several counts.
     let readings = [(); 5].map(|()| (stamp(), now(), stamp()));
     let closest = readings

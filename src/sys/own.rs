@@ -26,6 +26,13 @@ pub fn tid() -> super::Tid {
     rustix::thread::gettid().as_raw_pid()
 }
 
+/// An address near the top of our main thread's stack, or 0.
+#[cfg(target_arch = "aarch64")]
+pub fn main_stack_address() -> u64 {
+    // SAFETY: it only reads the auxiliary vector.
+    unsafe { libc::getauxval(libc::AT_RANDOM) }
+}
+
 /// The CPUs of the machine, whether or not we may use them.
 pub fn online_cpus() -> usize {
     sysconf(libc::_SC_NPROCESSORS_ONLN).max(1) as usize

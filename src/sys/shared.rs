@@ -82,7 +82,7 @@ impl Shared {
             let mut status: libc::shmid_ds = std::mem::zeroed();
             status.shm_perm.uid = owner;
             status.shm_perm.gid = own::gid();
-            status.shm_perm.mode = OWNER_ONLY;
+            status.shm_perm.mode = OWNER_ONLY as _;
             check(libc::shmctl(id, libc::IPC_SET, &mut status))?;
             Ok((shared, id))
         }
@@ -107,6 +107,12 @@ impl Shared {
         unsafe {
             use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
             _mm_prefetch::<_MM_HINT_T0>(self.start().wrapping_add(offset).cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: a prefetch never faults.
+        unsafe {
+            let address = self.start().wrapping_add(offset);
+            std::arch::asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly));
         }
     }
 

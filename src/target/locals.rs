@@ -1,33 +1,33 @@
 //! Where a thread has its thread-local variables. It needs no stop.
 
-use super::Process;
 use super::stack::ThreadStack;
 use super::thread::Position;
+use super::{Process, pthread};
 use crate::arch::WORD_SIZE;
 use crate::elf::Elf;
 use crate::sys::Tid;
+use std::ops::Range;
 
 /// musl puts a thread's control block within so many bytes of the end of its stack's mapping.
 const MUSL_BLOCK_DEPTH: u64 = 2048;
 
-/// The start of the thread-locals of the main program, which lie just below the thread pointer.
+/// The start of the thread-locals of the main program, which lie beside the thread pointer.
 pub fn of_program(process: &Process, tid: Tid, program: &Elf) -> Option<u64> {
     let segment = program.segment(object::elf::PT_TLS)?;
-    let end = segment.address.checked_add(segment.memory_size)?;
-    let size = end.checked_next_multiple_of(segment.align.max(1))? - segment.address;
+    pthread::locals_of_program(thread_pointer(process, tid)?, segment)
+}
 
-    thread_pointer(process, tid)?.checked_sub(size)
+/// The same thread-locals and the thread's control block, with what lies between them.
+pub fn with_control_block(process: &Process, tid: Tid, program: &Elf) -> Option<Range<u64>> {
+    let start = of_program(process, tid, program)?;
+    let end = start.checked_add(program.segment(object::elf::PT_TLS)?.memory_size)?;
+    Some(pthread::with_block(start..end, process.control_block(tid)?))
 }
 
 pub fn thread_pointer(process: &Process, tid: Tid) -> Option<u64> {
-    let pointer = process.thread_pointer(tid);
-    let pointer = pointer.filter(|&it| points_to_itself(process, it));
-    pointer.or_else(|| above_stack(process, tid))
-}
-
-/// Every C library begins the control block with its own address.
-fn points_to_itself(process: &Process, address: u64) -> bool {
-    process.read_array(address).map(u64::from_le_bytes) == Some(address)
+    let pointer_of = |block| pthread::thread_pointer_of(block, |at| process.read_word(at));
+    let pointer = process.control_block(tid).and_then(pointer_of);
+    pointer.or_else(|| pointer_of(above_stack(process, tid)?))
 }
 
 /// The control block of a blocked thread that musl has started. The kernel does not tell of it.
@@ -42,8 +42,8 @@ fn above_stack(process: &Process, tid: Tid) -> Option<u64> {
         .end;
     let mut words = (end.checked_sub(MUSL_BLOCK_DEPTH)?..end).step_by(WORD_SIZE as usize);
     let has_id = |block: u64| {
-        let id = process.read_array(block + super::pthread::MUSL_TID);
+        let id = process.read_array(block + pthread::MUSL_TID);
         id.map(Tid::from_le_bytes) == process.own_tid(tid)
     };
-    words.find(|&address| points_to_itself(process, address) && has_id(address))
+    words.find(|&address| process.read_word(address) == Some(address) && has_id(address))
 }

@@ -274,8 +274,12 @@ impl Process {
     }
 
     /// The address of the C library's control block for the thread. It needs no stop.
-    pub fn thread_pointer(&self, tid: Tid) -> Option<u64> {
-        self.source.thread_pointer(tid)
+    pub fn control_block(&self, tid: Tid) -> Option<u64> {
+        self.source.control_block(tid)
+    }
+
+    pub fn read_word(&self, address: u64) -> Option<u64> {
+        self.read_array(address).map(u64::from_le_bytes)
     }
 }
 

@@ -44,6 +44,24 @@ pub fn read(process: &Process) -> io::Result<Vec<(Range<u64>, Usage)>> {
     Ok(usages)
 }
 
+/// The mappings that have this among their `VmFlags`.
+pub fn with_flag(process: &Process, flag: &str) -> io::Result<Vec<Range<u64>>> {
+    let smaps = process.read_thread_file(process.live_thread(), "smaps")?;
+    let mut current = None;
+    let mut found = Vec::new();
+
+    for line in String::from_utf8_lossy(&smaps).lines() {
+        let mut words = line.split_ascii_whitespace();
+        let first = words.next().unwrap_or_default();
+
+        if first == "VmFlags:" && words.any(|word| word == flag) {
+            found.extend(current.take());
+        }
+        current = parse_range(first).or(current);
+    }
+    Ok(found)
+}
+
 fn parse_range(word: &str) -> Option<Range<u64>> {
     let (start, end) = word.split_once('-')?;
     Some(u64::from_str_radix(start, 16).ok()?..u64::from_str_radix(end, 16).ok()?)

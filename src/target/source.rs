@@ -68,7 +68,7 @@ pub trait Source: Send + Sync {
     fn stat(&self, tid: Tid) -> Option<Stat>;
     /// This is asked only of a process that is in another pid namespace.
     fn own_tid(&self, tid: Tid) -> Option<Tid>;
-    fn thread_pointer(&self, tid: Tid) -> Option<u64>;
+    fn control_block(&self, tid: Tid) -> Option<u64>;
 
     fn mappings(&self) -> io::Result<Vec<Mapping>>;
     fn read(&self, address: u64, buffer: &mut [u8]) -> usize;

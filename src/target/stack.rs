@@ -73,13 +73,18 @@ impl ThreadStack {
 
 /// The bounds that glibc has for the thread, without the guard. It has none for the main thread.
 pub fn recorded(process: &Process, tid: Tid) -> Option<Range<u64>> {
-    let block = process.thread_pointer(tid)?;
+    let block = process.control_block(tid)?;
     let mut bytes = [0; pthread::GLIBC_MAX_SIZE];
     let length = process.read(block, &mut bytes);
 
     let (words, _) = bytes[..length].as_chunks();
     let words: Vec<u64> = words.iter().copied().map(u64::from_ne_bytes).collect();
-    if words.get(pthread::GLIBC_SELF / WORD) != Some(&block) {
+    let word = |address: u64| {
+        words
+            .get(address.wrapping_sub(block) as usize / WORD)
+            .copied()
+    };
+    if !pthread::is_glibc_block(block, word) {
         return None;
     }
 

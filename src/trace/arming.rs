@@ -6,8 +6,9 @@ use super::cost::{Costs, HitKind};
 use super::ledger::Reader;
 use super::sites::Sites;
 use super::syscalls::Syscalls;
-use super::writes::Writes;
-use super::{Request, lookup, variable};
+use super::{Request, lookup};
+#[cfg(target_arch = "x86_64")]
+use super::{variable, writes::Writes};
 use crate::model::probe::{About, Method, ProbeKind};
 use crate::module::{AddressSpace, Catalog, Placed};
 use crate::perf::traps::{Breakpoints, Room, SystemCalls, Traps, Uprobes};
@@ -22,6 +23,8 @@ const MISSES_THREADS: &str =
 const BY_LANDINGS: &str = "some calls are seen to end only in their caller, so the first \
     from each place may not be timed";
 const FILTERED: &str = "the calls that its seccomp filter refuses are not seen";
+const NO_DESCRIPTORS: &str = "descriptors that stay open are not followed, since on this processor \
+    the end of a close does not show which one it has closed";
 const LOOPS: &str = "it jumps back to its own start, and such a pass is not counted as a call";
 
 pub struct Armed {
@@ -127,6 +130,10 @@ fn count_syscalls(process: &Process) -> Result<Armed, String> {
         ),
     })?;
 
+    let remarks = [
+        is_filtered.then_some(FILTERED),
+        (!crate::arch::KEEPS_FIRST_ARGUMENT).then_some(NO_DESCRIPTORS),
+    ];
     Ok(Armed {
         about: About {
             kind: ProbeKind::Syscalls,
@@ -139,10 +146,18 @@ fn count_syscalls(process: &Process) -> Result<Armed, String> {
         traps: Box::new(traps),
         reader: Box::new(Syscalls::default()),
         home: None,
-        remarks: Vec::from_iter(is_filtered.then(|| FILTERED.into())),
+        remarks: remarks.into_iter().flatten().map(String::from).collect(),
     })
 }
 
+#[cfg(target_arch = "aarch64")]
+fn watch(_: &str, _: &mut AddressSpace, _: &Arc<Catalog>) -> Result<Armed, String> {
+    Err(crate::arch::WHY_NO_HARDWARE_TRAPS
+        .unwrap_or_default()
+        .into())
+}
+
+#[cfg(target_arch = "x86_64")]
 fn watch(
     expression: &str,
     space: &mut AddressSpace,
@@ -180,6 +195,7 @@ fn why_no_breakpoints(error: &io::Error) -> String {
             "no debug register is free: a thread has four, which probes and debuggers share".into()
         }
         Some(libc::ENOENT | libc::EOPNOTSUPP) => "this machine has no hardware breakpoints".into(),
+        None if error.kind() == io::ErrorKind::Unsupported => error.to_string(),
         _ => perf::why_refused(error, false),
     }
 }

@@ -7,7 +7,7 @@
 use super::ledger::{Key, Ledger, Reader, Report, Slow};
 use super::sites::{MAX_LANDINGS, Sites, call_before};
 use crate::arch::exits::{GOROUTINE, TailCalls};
-use crate::arch::{self, Memory, Registers};
+use crate::arch::{self, Registers};
 use crate::elf::Svma;
 use crate::model::Nanos;
 use crate::perf::traps::{Trap, TrapKind, Traps};
@@ -230,7 +230,7 @@ impl Reader for Calls {
         };
         let (pc, sp, at) = (registers.pc(), registers.sp(), hit.sample.at);
         let roles = self.roles.get(&pc).copied().unwrap_or_default();
-        let return_address = hit.sample.word(sp).unwrap_or(0);
+        let return_address = arch::return_address_at_edge(&registers, &hit.sample).unwrap_or(0);
 
         // An older call may have ended before the trap was there, and the thread have come another way.
         if let Some(since) = roles.landing_since

@@ -19,7 +19,9 @@ mod stacks;
 mod syscalls;
 mod throttle;
 mod unclosed;
+#[cfg(target_arch = "x86_64")]
 mod variable;
+#[cfg(target_arch = "x86_64")]
 mod writes;
 
 pub use ledger::{Key, Report, Slow};

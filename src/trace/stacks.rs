@@ -3,7 +3,7 @@
 //! Where hits come fast, most have only the top of their stack. Such a hit gets the rest from the latest
 //! whole stack with the same pc, the same sp and the same return addresses in that top.
 
-use crate::arch::{self, Memory};
+use crate::arch::{self, Memory, Registers};
 use crate::module::{AddressSpace, ModuleId};
 use crate::perf::RawSample;
 use crate::perf::traps::BRIEF_STACK_BYTES;
@@ -25,6 +25,24 @@ struct Identity {
     end: End,
 }
 
+/// The registers of a hit that its stack depends on.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Position {
+    pc: u64,
+    sp: u64,
+    link: Option<u64>,
+}
+
+impl Position {
+    fn of(registers: Registers) -> Position {
+        Position {
+            pc: registers.pc(),
+            sp: registers.sp(),
+            link: arch::LINK.and_then(|link| registers.get(link)),
+        }
+    }
+}
+
 struct Precedent {
     /// The slots in the top of the stack that have return addresses, with those.
     returns: Vec<(u64, u64)>,
@@ -36,8 +54,7 @@ pub struct Stacks {
     unwinder: LateUnwinder,
     known: FxHashMap<Identity, StackKey>,
     frame_count: usize,
-    /// By pc and sp.
-    precedents: FxHashMap<(u64, u64), Vec<Precedent>>,
+    precedents: FxHashMap<Position, Vec<Precedent>>,
     /// The stacks that have not been reported, in the order of their keys.
     pub new: Vec<Stack>,
 }
@@ -49,17 +66,19 @@ impl Stacks {
 
     /// Returns the stack, and whether it is inferred from an earlier one.
     pub fn find(&mut self, sample: &RawSample, space: &mut AddressSpace) -> (StackKey, bool) {
-        let position = sample.registers.map_or((0, 0), |it| (it.pc(), it.sp()));
+        let position = sample.registers.map(Position::of).unwrap_or_default();
         let is_brief = sample.stack.len() == BRIEF_STACK_BYTES as usize;
         if is_brief && let Some(precedents) = self.precedents.get(&position) {
-            let is_there = |&(slot, address): &(u64, u64)| sample.word(slot) == Some(address);
+            let is_there = |&(slot, address): &(u64, u64)| {
+                sample.word(slot).map(arch::without_signature) == Some(address)
+            };
             if let Some(alike) = precedents.iter().find(|it| it.returns.iter().all(is_there)) {
                 return (alike.stack, true);
             }
         }
 
         let stack = self.unwind(sample, space);
-        let returns = returns_in_top(&stack, position.1);
+        let returns = returns_in_top(&stack, position.sp, sample);
         let stack = self.key_of(stack);
         if !is_brief {
             self.add_precedent(position, Precedent { returns, stack });
@@ -97,7 +116,7 @@ impl Stacks {
         key
     }
 
-    fn add_precedent(&mut self, position: (u64, u64), precedent: Precedent) {
+    fn add_precedent(&mut self, position: Position, precedent: Precedent) {
         if self.precedents.len() >= MAX_POSITIONS {
             self.precedents.clear();
         }
@@ -108,10 +127,12 @@ impl Stacks {
     }
 }
 
-fn returns_in_top(stack: &Stack, sp: u64) -> Vec<(u64, u64)> {
-    let callers = stack.frames.iter().skip(1);
-    callers
-        .map(|frame| (frame, arch::return_address_slot(frame.sp)))
+fn returns_in_top(stack: &Stack, sp: u64, sample: &RawSample) -> Vec<(u64, u64)> {
+    let with_slots = stack.frames.array_windows().filter_map(|[callee, caller]| {
+        let slot = arch::find_return_address(callee.sp..caller.sp, caller.address, sample)?;
+        Some((caller, slot))
+    });
+    with_slots
         .take_while(|(frame, slot)| {
             frame.is_return_address && slot.wrapping_sub(sp) < BRIEF_STACK_BYTES.into()
         })

@@ -2,6 +2,7 @@
 
 use super::ledger::{Ledger, Reader};
 use super::unclosed::{Ended, Unclosed};
+use crate::arch::KEEPS_FIRST_ARGUMENT;
 use crate::perf::Hit;
 use crate::perf::traps::SystemCalls;
 use syscalls::{Errno, Sysno};
@@ -32,6 +33,11 @@ impl Reader for Syscalls {
                 .name()
                 .map_or_else(|| (-result).to_string(), String::from);
             *tally.errors.entry(name).or_default() += 1;
+        }
+
+        // Without its argument, a `close` would leave its descriptor looking open.
+        if !KEEPS_FIRST_ARGUMENT {
+            return;
         }
 
         let sample = &hit.sample;

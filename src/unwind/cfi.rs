@@ -1,14 +1,14 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
 use super::landing::LandingPads;
-use crate::arch::{FP, REGISTER_COUNT, WORD_SIZE};
+use crate::arch::{self, FP, REGISTER_COUNT, WORD_SIZE};
 use crate::elf::{Elf, Reader, Svma, reader};
 use crate::module::Module;
 use bytes::Bytes;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, EhFrameHdr, Encoding, Expression,
     FrameDescriptionEntry, ParsedEhFrameHdr, Register, RegisterRule, UnwindContext,
-    UnwindExpression, UnwindSection,
+    UnwindExpression, UnwindSection, Vendor,
 };
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -86,9 +86,11 @@ struct Table<S> {
 }
 
 impl<S: UnwindSection<Reader> + From<Reader>> Table<S> {
-    fn new(bytes: Bytes, bases: BaseAddresses) -> Table<S> {
+    fn new(bytes: Bytes, bases: BaseAddresses, set_vendor: fn(&mut S, Vendor)) -> Table<S> {
+        let mut section = S::from(reader(bytes.clone()));
+        set_vendor(&mut section, arch::DWARF_VENDOR);
         Table {
-            section: S::from(reader(bytes.clone())),
+            section,
             bytes,
             bases,
             index: OnceCell::new(),
@@ -140,9 +142,12 @@ impl<S: UnwindSection<Reader> + From<Reader>> Table<S> {
 
         let rules = row.registers();
         let general = rules.filter(|(register, _)| usize::from(register.0) < REGISTER_COUNT);
+        let mut rules = general.cloned().collect();
+        arch::add_rule_for_pc(&mut rules, fde.cie().return_address_register());
+
         Some(Row {
             cfa: row.cfa().clone(),
-            rules: general.cloned().collect(),
+            rules,
             function: fde.initial_address()..fde.end_address(),
             is_signal: fde.is_signal_trampoline(),
             encoding: fde.cie().encoding(),
@@ -187,7 +192,11 @@ impl Cfi {
 
         Cfi {
             module: Arc::clone(module),
-            eh_table: Table::new(eh_frame.bytes.clone(), bases.set_eh_frame(eh_frame.address)),
+            eh_table: Table::new(
+                eh_frame.bytes.clone(),
+                bases.set_eh_frame(eh_frame.address),
+                EhFrame::set_vendor,
+            ),
             eh_frame,
             eh_frame_hdr,
             header,
@@ -242,7 +251,11 @@ impl Cfi {
         let section = own.or_else(|| self.module.debug_file()?.elf.section(".debug_frame"))?;
 
         match section.data() {
-            Ok(bytes) => Some(Table::new(bytes, BaseAddresses::default())),
+            Ok(bytes) => Some(Table::new(
+                bytes,
+                BaseAddresses::default(),
+                DebugFrame::set_vendor,
+            )),
             Err(warning) => {
                 self.module.warn(warning);
                 None

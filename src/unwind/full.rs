@@ -2,7 +2,7 @@
 
 use super::cfi::Row;
 use super::{End, Memory};
-use crate::arch::{CALLEE_SAVED, PC, Registers, SP};
+use crate::arch::{self, CALLEE_SAVED, PC, Registers, SP};
 use gimli::{CfaRule, EvaluationResult, Location, Register, RegisterRule, UnwindExpression, Value};
 
 /// The most operations that one DWARF expression may run.
@@ -19,7 +19,8 @@ pub fn step(row: &Row, registers: &Registers, memory: &impl Memory) -> Result<Re
     let cfa = callee.cfa()?;
 
     let pc_rule = row.rule(PC).ok_or(End::NoUnwindData)?;
-    let mut caller = Registers::at(callee.restore(PC, pc_rule, cfa)?, cfa);
+    let pc = arch::without_signature(callee.restore(PC, pc_rule, cfa)?);
+    let mut caller = Registers::at(pc, cfa);
     for register in CALLEE_SAVED {
         caller.set(register, registers.get(register));
     }

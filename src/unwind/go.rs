@@ -83,10 +83,11 @@ impl GoStep {
                 is_injected,
             } => {
                 let caller = step::out_of_go_frame(frame_size, is_interrupted, registers, memory)?;
-                Ok(Caller {
-                    interrupted: is_injected,
-                    ..Caller::exact(caller)
-                })
+                if is_injected {
+                    step::before_injected_go_call(caller, memory).map(Caller::interrupted)
+                } else {
+                    Ok(Caller::exact(caller))
+                }
             }
             GoStep::StackSwitch => {
                 across_stacks(registers, is_interrupted, memory, is_return_address)
@@ -124,12 +125,14 @@ fn across_stacks(
 fn to_goroutine(frame_size: u64, registers: &Registers, memory: &impl Memory) -> Guess {
     let note = step::asmcgocall_note_offsets(frame_size)
         .into_iter()
-        .find_map(|offset| CgoNote::read(registers.sp().wrapping_add(offset), memory))
+        .find_map(|offsets| {
+            CgoNote::read(offsets.map(|it| registers.sp().wrapping_add(it)), memory)
+        })
         .ok_or(End::NoUnwindData)?;
 
     let stack_top = memory.read(note.goroutine + STACK_TOP_OFFSET)?;
     let sp = stack_top.wrapping_sub(note.depth);
-    step::returning_from(sp.wrapping_add(frame_size), None, memory)
+    step::out_of_asmcgocall(sp, frame_size, memory)
 }
 
 /// The two words with which `asmcgocall` finds its way back to the goroutine.
@@ -141,10 +144,10 @@ struct CgoNote {
 }
 
 impl CgoNote {
-    /// `None` if the words at `address` cannot be such a note.
-    fn read(address: u64, memory: &impl Memory) -> Option<CgoNote> {
-        let depth = memory.word(address)?;
-        let goroutine = memory.word(address.wrapping_add(WORD_SIZE))?;
+    /// `None` if the words at these addresses cannot be such a note.
+    fn read([depth, goroutine]: [u64; 2], memory: &impl Memory) -> Option<CgoNote> {
+        let depth = memory.word(depth)?;
+        let goroutine = memory.word(goroutine)?;
 
         let is_plausible = STACK_DEPTHS.contains(&depth)
             && depth.is_multiple_of(WORD_SIZE)

@@ -12,6 +12,8 @@ mod go;
 mod guess;
 mod landing;
 mod late;
+#[cfg(target_arch = "aarch64")]
+mod leaf;
 mod morestack;
 mod plan;
 mod recover;
@@ -40,6 +42,11 @@ use crate::module::{AddressSpace, Site};
 pub trait CodeMap {
     fn site(&mut self, address: u64) -> Site;
 
+    /// Where an entry of a GOT leads now.
+    fn slot(&self, _address: u64) -> Option<u64> {
+        None
+    }
+
     /// Why it knows of no code at all, if that is so. Every walk then ends for this reason.
     fn why_empty(&self) -> Option<End> {
         None
@@ -49,6 +56,10 @@ pub trait CodeMap {
 impl CodeMap for AddressSpace {
     fn site(&mut self, address: u64) -> Site {
         Self::site(self, address)
+    }
+
+    fn slot(&self, address: u64) -> Option<u64> {
+        self.process().read_word(address)
     }
 
     fn why_empty(&self) -> Option<End> {

@@ -7,7 +7,7 @@
 use super::go::{GOROUTINE_ADDRESSES, name_in_runtime};
 use super::{CodeMap, End, Frame, Memory, Stack};
 use crate::arch::code::{self, Callee};
-use crate::arch::{Registers, WORD_SIZE};
+use crate::arch::{self, Registers, WORD_SIZE};
 use crate::module::{Placed, Site};
 
 const LONGEST_CALL: usize = 8;
@@ -65,7 +65,7 @@ impl Growth {
         let function = match code::call_before(module.elf.bytes_before(svma, LONGEST_CALL), pc) {
             _ if is_root => None,
             Some(Callee::Direct(start)) => Some(Frame {
-                sp: sp - WORD_SIZE,
+                sp: arch::return_address_slot(sp),
                 ..Frame::in_module(placed, start, false)
             }),
             Some(_) => None,

@@ -45,8 +45,6 @@ pub struct BareCode {
     pub layout: Option<Layout>,
     /// From reading on to its end.
     pub exit: Option<Exit>,
-    /// The previous instruction is the system call that makes a thread.
-    pub follows_clone: bool,
 }
 
 pub struct Plan {
@@ -55,6 +53,9 @@ pub struct Plan {
     pub is_entry: bool,
     /// The address is interrupted code or follows a call, as any true return address does.
     pub is_plausible: bool,
+    /// The previous instruction is the system call that makes a thread, and the method does not
+    /// tell the new thread from its parent.
+    pub follows_clone: bool,
 }
 
 impl Plan {
@@ -106,6 +107,38 @@ impl Plans {
         step::frame_pointer(&layout, cfa_offset, frame.sp)
     }
 
+    /// The stack pointer of a frame that is in a call, from its frame pointer and the function's code.
+    #[cfg(target_arch = "aarch64")]
+    pub fn stack_pointer_from_code(
+        &mut self,
+        placed: &Placed,
+        address: u64,
+        fp: u64,
+    ) -> Option<u64> {
+        let position = Position {
+            address: placed.svma(address),
+            is_return_address: true,
+        };
+
+        let function = self.function(&placed.module, position.instruction())?;
+        let layout = self.of(&placed.module).layout(function, position)?;
+        step::stack_pointer(&layout, fp)
+    }
+
+    /// The bounds of the function at an address, by whatever tells them.
+    #[cfg(target_arch = "aarch64")]
+    pub fn function(&mut self, module: &Arc<Module>, address: Svma) -> Option<Range<u64>> {
+        let by_go = || Some(module.go()?.function(address)?.range);
+        let by_symbol = || Some(module.symbols().at(address).find(|it| it.sized)?.range());
+        let by_cfi = self.cfi(module).function(address);
+        by_cfi.or_else(by_go).or_else(by_symbol)
+    }
+
+    #[cfg(target_arch = "aarch64")]
+    pub fn leaf_calls(&mut self, module: &Arc<Module>) -> &mut super::leaf::KnownCalls {
+        &mut self.of(module).leaf_calls
+    }
+
     fn of(&mut self, module: &Arc<Module>) -> &mut ModulePlans {
         self.0
             .get_or_insert_with(module, || ModulePlans::new(module))
@@ -140,6 +173,8 @@ struct ModulePlans {
     layouts: FxHashMap<Position, Option<Layout>>,
     /// Samples tend to come back to the same function at other addresses.
     last_analysed: Option<AnalysedFunction>,
+    #[cfg(target_arch = "aarch64")]
+    leaf_calls: super::leaf::KnownCalls,
 }
 
 impl ModulePlans {
@@ -153,6 +188,8 @@ impl ModulePlans {
             plans: FxHashMap::default(),
             layouts: FxHashMap::default(),
             last_analysed: None,
+            #[cfg(target_arch = "aarch64")]
+            leaf_calls: Default::default(),
         }
     }
 
@@ -168,11 +205,16 @@ impl ModulePlans {
 
     fn make_plan(&mut self, position: Position) -> Plan {
         let elf = &self.module.elf;
-        if code::is_signal_trampoline(elf.bytes_at(position.address)) {
+        let is_in_trampoline = |&offset: &u64| {
+            let start = Svma(position.address.0.wrapping_sub(offset));
+            code::is_signal_trampoline(elf.bytes_at(start))
+        };
+        if code::TRAMPOLINE_OFFSETS.iter().any(is_in_trampoline) {
             return Plan {
                 method: Method::Signal,
                 is_entry: false,
                 is_plausible: true,
+                follows_clone: false,
             };
         }
 
@@ -184,12 +226,17 @@ impl ModulePlans {
                 method: Method::Root,
                 is_entry: true,
                 is_plausible: true,
+                follows_clone: false,
             };
         }
 
         let method = self.method(position);
         let is_root = matches!(method, Method::Root);
+        let before =
+            (self.module.elf).bytes_before(position.instruction(), code::CLONE_CALL_LENGTH);
+        let fits_parent = matches!(method, Method::Bare(_) | Method::Cfi { .. });
         Plan {
+            follows_clone: fits_parent && code::ends_with_clone(before),
             method,
             is_entry: false,
             is_plausible: is_plausible || (is_root && go::has_roots_without_calls(&self.module)),
@@ -252,11 +299,9 @@ impl ModulePlans {
         let layout = function.and_then(|function| self.layout(function, position));
 
         let elf = &self.module.elf;
-        let before = elf.bytes_before(instruction, code::CLONE_CALL_LENGTH);
         BareCode {
             layout,
             exit: epilogue::find_exit(position.address.0, |at| elf.bytes_at(Svma(at))),
-            follows_clone: code::ends_with_clone(before),
         }
     }
 

@@ -1,15 +1,15 @@
 //! Where a thread has the thread-local variables of a module.
 //!
-//! Those of the program lie just below the thread pointer. A library learns where its own are from
+//! Those of the program lie beside the thread pointer. A library learns where its own are from
 //! slots that the loader has filled, and so do we.
 
 use super::ValueReader;
 use super::error::Missing;
-use crate::arch::WORD_SIZE as WORD;
+use crate::arch::{WORD_SIZE as WORD, tls_relocation};
 use crate::elf::{Elf, Svma, array, clipped};
 use crate::module::{Module, Placed, symtab};
 use crate::symbol::Die;
-use crate::target::locals;
+use crate::target::{locals, pthread};
 use gimli::Operation;
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64, Sym64};
@@ -50,22 +50,22 @@ impl ValueReader<'_> {
 
     fn start_by(&mut self, slot: &Slot, placed: &Placed, thread_pointer: u64) -> Option<u64> {
         let address = placed.address(slot.address);
-        let below_pointer = |distance: u64| {
+        let beside_pointer = |distance: u64| {
             let start = thread_pointer
                 .wrapping_add(distance)
                 .wrapping_sub(slot.offset);
-            ((distance as i64) < 0).then_some(start)
+            pthread::is_distance_of_local(distance).then_some(start)
         };
 
-        if slot.kind == elf::R_X86_64_TPOFF64.0 {
-            return below_pointer(self.memory.word(address).ok()?);
+        if slot.kind == tls_relocation::OFFSET {
+            return beside_pointer(self.memory.word(address).ok()?);
         }
-        let id_at = if slot.kind == elf::R_X86_64_DTPMOD64.0 {
+        let id_at = if slot.kind == tls_relocation::MODULE {
             address
         } else {
             // A descriptor has that distance too, or else leads to the module's id.
             let argument = self.memory.word(address.wrapping_add(WORD)).ok()?;
-            if let Some(start) = below_pointer(argument) {
+            if let Some(start) = beside_pointer(argument) {
                 return Some(start);
             }
             argument
@@ -77,7 +77,10 @@ impl ValueReader<'_> {
     /// Each thread has a table of its blocks by the ids of their modules. A library that was loaded later
     /// gets its block when the thread first uses it.
     fn block_of_module(&mut self, id: u64, placed: &Placed, thread_pointer: u64) -> Option<u64> {
-        let table = self.memory.word(thread_pointer.wrapping_add(WORD)).ok()?;
+        let table = self
+            .memory
+            .word(thread_pointer.wrapping_add(pthread::TABLE_OF_LOCALS))
+            .ok()?;
         let id = Some(id).filter(|id| (1..=MAX_MODULE_ID).contains(id))?;
 
         let (length_at, stride) = if let Some(loader) = self.variable_of_loader(GLIBC_LOADER) {
@@ -170,13 +173,13 @@ fn own_slots(elf: &Elf) -> impl Iterator<Item = Slot> {
     let size = elf.dynamic(elf::DT_PLTRELSZ).unwrap_or(0);
     let of_calls = array::<Rela64<LE>>(clipped(elf.dynamic_table(elf::DT_JMPREL), 0, size));
     let kinds = [
-        elf::R_X86_64_TPOFF64,
-        elf::R_X86_64_DTPMOD64,
-        elf::R_X86_64_TLSDESC,
+        tls_relocation::OFFSET,
+        tls_relocation::MODULE,
+        tls_relocation::DESCRIPTOR,
     ];
 
     let relocations = elf.data_relocations().iter().chain(of_calls);
-    let relocations = relocations.filter(move |it| kinds.contains(&it.r_type(LE, false)));
+    let relocations = relocations.filter(move |it| kinds.contains(&it.r_type(LE, false).0));
     let mut slots = Vec::from_iter(relocations.filter_map(|relocation| {
         let index = relocation.r_sym(LE, false) as usize;
         let symbol = symbols.get(index)?;

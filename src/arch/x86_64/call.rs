@@ -37,7 +37,7 @@ pub fn resuming(stopped: &user_regs_struct, restarted: Option<i64>) -> user_regs
 pub fn syscall(
     own: &user_regs_struct,
     gadget: u64,
-    sp: u64,
+    (sp, _trampoline): (u64, u64),
     number: i64,
     arguments: [u64; 6],
 ) -> user_regs_struct {
@@ -67,12 +67,12 @@ pub fn already_entered(call: &user_regs_struct) -> user_regs_struct {
     }
 }
 
-/// Registers with which the thread runs the function at `entry`. The return address must be at
-/// `sp`.
+/// Registers with which the thread runs the function at `entry`. The address of the trampoline,
+/// to which it returns, must be at `sp`.
 pub fn function(
     own: &user_regs_struct,
     entry: u64,
-    sp: u64,
+    (sp, _trampoline): (u64, u64),
     arguments: [u64; 5],
 ) -> user_regs_struct {
     let [rdi, rsi, rdx, rcx, r8] = arguments;

@@ -8,12 +8,17 @@ use iced_x86::{
 };
 use std::ops::Range;
 
+pub use crate::arch::common::flow::Callee;
+
 /// The longest call instruction that compilers emit, in bytes.
 pub const LONGEST_CALL: usize = 8;
 /// How many bytes [`is_thread_entry`] needs.
 pub const THREAD_ENTRY_LENGTH: usize = 48;
 /// How many bytes [`ends_with_clone`] needs.
 pub const CLONE_CALL_LENGTH: usize = 7;
+
+/// How far into a signal trampoline a thread is looked for. Unwind data covers the rest of it.
+pub const TRAMPOLINE_OFFSETS: [u64; 1] = [0];
 
 const PLT_STUB_SIZE: usize = 16;
 const PACKED_PLT_STUB_SIZE: usize = 8;
@@ -85,16 +90,6 @@ pub fn disassemble(
         };
         (addresses, text, target)
     })
-}
-
-/// Where a call or a jump goes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Callee {
-    Direct(u64),
-    /// Through the pointer at this address, as with a GOT entry.
-    Slot(u64),
-    /// The target is in a register, or in memory that a register points to.
-    Computed,
 }
 
 fn callee(instruction: &Instruction) -> Callee {
@@ -195,8 +190,13 @@ pub fn stub_slot(code: &[u8], address: u64) -> Option<u64> {
     }
 }
 
-/// The size of each stub in the PLT section with this name and these contents.
-pub fn stub_size(section: &[u8], plt: &[u8]) -> usize {
+/// Where the stubs may be in the PLT section with this name and these contents, by their offsets.
+pub fn stubs(section: &[u8], plt: &[u8]) -> Vec<Range<usize>> {
+    let size = stub_size(section, plt);
+    Vec::from_iter((0..plt.len() / size).map(|index| index * size..(index + 1) * size))
+}
+
+fn stub_size(section: &[u8], plt: &[u8]) -> usize {
     /// The `nop` that fills a packed stub up, after its jump.
     const FILLER: [u8; 2] = [0x66, 0x90];
 

@@ -13,6 +13,8 @@ use iced_x86::{
     ConditionCode, Decoder, DecoderOptions, FlowControl, Instruction, Mnemonic, OpKind, Register,
 };
 
+pub use crate::arch::common::flow::Needs;
+
 pub const JUMP_SIZE: usize = 5;
 /// A processor fetches at least so many aligned bytes at once, so it sees a store within them whole
 /// or not at all.
@@ -65,15 +67,6 @@ impl<'a> Code<'a> {
                 .then(|| (place + 1, (place + 6).wrapping_add_signed(distance.into())))
         })
     }
-}
-
-/// What a hook has to be given.
-#[derive(Clone, Copy)]
-pub struct Needs {
-    /// How many of the first arguments it reads.
-    pub arguments: usize,
-    /// It may miss the calls whose first argument is null.
-    pub ignores_null: bool,
 }
 
 /// An instruction of the function, with its bytes.

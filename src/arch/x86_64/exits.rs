@@ -11,8 +11,10 @@ use iced_x86::{
 };
 use std::collections::BTreeMap;
 
-/// The byte with which a uprobe replaces the start of an instruction.
-pub const BREAKPOINT: u8 = 0xcc;
+pub use crate::arch::common::flow::{CallSite, TailCalls};
+
+/// The `int3` with which a uprobe replaces the start of an instruction.
+pub const BREAKPOINT: [u8; 1] = [0xcc];
 /// The register in which Go's code keeps its goroutine.
 pub const GOROUTINE: gimli::Register = X86_64::R14;
 /// Go's check of the stack's size is within so many instructions.
@@ -20,21 +22,6 @@ const GO_PROLOGUE_LENGTH: usize = 6;
 const CALL_LENGTH: usize = 5;
 /// A cheaper place for a trap is looked for among so many instructions.
 const MAX_PASSED_OVER: usize = 8;
-
-/// Whether a function can be left by a jump, and so without passing any of its own returns.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum TailCalls {
-    None,
-    /// It jumps to an address that it works out, as a `switch` does too.
-    Possible,
-    Certain,
-}
-
-pub struct CallSite {
-    pub address: u64,
-    /// It may call another function each time.
-    pub is_computed: bool,
-}
 
 /// The instructions of a function, in all its parts.
 pub struct Body(BTreeMap<u64, Instruction>);

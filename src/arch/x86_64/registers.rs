@@ -2,12 +2,14 @@
 
 use super::WORD_SIZE;
 use super::syscall::Syscall;
-use gimli::{Register, X86_64};
+use gimli::{Register, RegisterRule, X86_64};
 
 pub const FP: Register = X86_64::RBP;
 pub const SP: Register = X86_64::RSP;
 /// DWARF's return address column, which we use for the program counter.
 pub const PC: Register = X86_64::RA;
+/// The register in which a call leaves its return address. Here that goes on the stack.
+pub const LINK: Option<Register> = None;
 /// Registers that keep their value across a call unless a rule says where they were saved.
 pub const CALLEE_SAVED: [Register; 6] = [
     X86_64::RBX,
@@ -170,7 +172,15 @@ const VECTORS_AT: usize = 160;
 /// How many bytes of that layout reach to the end of the vector registers.
 pub const VECTOR_STATE_SIZE: usize = VECTORS_AT + size_of::<[u128; VECTOR_COUNT]>();
 /// Where a signal frame has the pointer to that state, as seen from the signal trampoline.
-pub const SIGNAL_FRAME_VECTOR_STATE: u64 = 224;
+const SIGNAL_FRAME_VECTOR_STATE: u64 = 224;
+
+/// The address of the vector state in the signal frame at `sp`.
+pub fn signal_frame_vector_state(sp: u64, mut word: impl FnMut(u64) -> Option<u64>) -> Option<u64> {
+    word(sp.wrapping_add(SIGNAL_FRAME_VECTOR_STATE))
+}
+
+/// Makes unwind rules say under [`PC`] where the return address is. Here they do so already.
+pub fn add_rule_for_pc(_: &mut Vec<(Register, RegisterRule<usize>)>, _column: Register) {}
 
 impl OtherRegisters {
     pub fn of_stopped(saved: &libc::user_regs_struct) -> OtherRegisters {

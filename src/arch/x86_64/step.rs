@@ -112,8 +112,20 @@ pub fn out_of_go_frame(
     returning_from(slot, caller_fp, memory)
 }
 
-/// How far above the stack pointer Go's `asmcgocall` may have noted the goroutine that it has left,
-/// the likelier place first. It depends on the version of Go.
-pub fn asmcgocall_note_offsets(frame_size: u64) -> [u64; 2] {
-    if frame_size == 0 { [40, 0] } else { [0, 40] }
+/// The code that Go's runtime has interrupted to inject a call, given the caller that
+/// [`out_of_go_frame`] has found for that call.
+pub fn before_injected_go_call(caller: Registers, _: &impl Memory) -> Result<Registers, End> {
+    Ok(caller)
+}
+
+/// How far above the stack pointer Go's `asmcgocall` may have noted the depth of the stack that it has
+/// left, and the goroutine. The likelier place comes first. It depends on the version of Go.
+pub fn asmcgocall_note_offsets(frame_size: u64) -> Vec<[u64; 2]> {
+    let offsets = if frame_size == 0 { [40, 0] } else { [0, 40] };
+    offsets.map(|depth| [depth, depth + WORD_SIZE]).into()
+}
+
+/// Steps out of `asmcgocall`, whose stack pointer on the goroutine's stack was `sp`.
+pub fn out_of_asmcgocall(sp: u64, frame_size: u64, memory: &impl Memory) -> Result<Registers, End> {
+    returning_from(sp.wrapping_add(frame_size), None, memory)
 }

@@ -18,102 +18,17 @@ const DRAIN_MS: u64 = 20;
 const EXIT_PATIENCE: u64 = 2_000_000 / TICK_US;
 /// More stack than any command uses. It is zeroed afterwards, since rtop borrows a thread only if
 /// the far end of its stack is all zeros.
-const USED_STACK: usize = 4 << 10;
+pub const USED_STACK: usize = 4 << 10;
 
 const MADV_DONTFORK: u64 = 10;
 const MADV_DONTDUMP: u64 = 16;
 const MADV_WIPEONFORK: u64 = 18;
 const MFD_CLOEXEC: u64 = 1;
 const MFD_ALLOW_SEALING: u64 = 2;
-const SIG_SETMASK: u64 = 2;
-/// The x87, SSE, AVX, AVX-512 and APX registers, which are all that a command can have changed.
-const CHANGED_COMPONENTS: u32 = 0x8_00e7;
-
-/// Offsets in `ucontext_t`.
-mod context {
-    pub const R8: usize = 40;
-    pub const RSP: usize = 160;
-    pub const RIP: usize = 168;
-    pub const FLAGS: usize = 176;
-    pub const XSAVE_AREA: usize = 224;
-    pub const MASK: usize = 296;
-}
-
-// The agent's entry point. It is entered as a signal handler would be: the stack pointer is at a
-// signal frame with the thread's own state, whose first word is a return address that leads to
-// `rt_sigreturn`. The first four arguments go to `run`. Afterwards the stack that `run` has used is
-// zeroed.
-//
-// `rt_sigreturn` makes the kernel forget how much of an interrupted sleep is left. So if the fifth
-// argument, r8, says that the thread resumes with `restart_syscall`, the code at label 2 restores
-// the same frame by hand. The thread's next instruction is then a `syscall`, which overwrites rcx,
-// so that register is free for the jump. The signal mask is restored before the stack pointer, so
-// the handler of a pending signal runs below the frame.
-core::arch::global_asm!(
-    ".text",
-    ".globl rtop_command",
-    ".type rtop_command, @function",
-    "rtop_command:",
-    ".cfi_startproc",
-    "   mov rbx, r8",
-    "   sub rsp, 8",
-    "   .cfi_adjust_cfa_offset 8",
-    "   call {run}",
-    "   add rsp, 8",
-    "   .cfi_adjust_cfa_offset -8",
-    "   lea rdi, [rsp - {used_stack}]",
-    "   mov ecx, {used_stack}",
-    "   xor eax, eax",
-    "   rep stosb",
-    "   test rbx, rbx",
-    "   jnz 2f",
-    "   ret",
-    "2: lea rbx, [rsp + 8]",
-    "   mov rcx, [rbx + {xsave_area}]",
-    "   mov eax, {components}",
-    "   xor edx, edx",
-    "   xrstor64 [rcx]",
-    "   push qword ptr [rbx + {flags}]",
-    "   .cfi_adjust_cfa_offset 8",
-    "   popfq",
-    "   .cfi_adjust_cfa_offset -8",
-    "   mov qword ptr [rsp - 8], 0",
-    "   mov edi, {setmask}",
-    "   lea rsi, [rbx + {mask}]",
-    "   mov r10d, 8",
-    "   mov eax, {sigprocmask}",
-    "   syscall",
-    "   mov rax, rbx",
-    ".set .Loffset, {r8}",
-    ".irp register, r8, r9, r10, r11, r12, r13, r14, r15, rdi, rsi, rbp, rbx, rdx",
-    "   mov \\register, [rax + .Loffset]",
-    "   .set .Loffset, .Loffset + 8",
-    ".endr",
-    "   mov rcx, [rax + {rip}]",
-    "   mov rsp, [rax + {rsp}]",
-    "   .cfi_def_cfa_offset 0",
-    "   .cfi_register rip, rcx",
-    "   mov eax, {restart_syscall}",
-    "   jmp rcx",
-    ".cfi_endproc",
-    ".size rtop_command, . - rtop_command",
-    run = sym run,
-    used_stack = const USED_STACK,
-    components = const CHANGED_COMPONENTS,
-    setmask = const SIG_SETMASK,
-    sigprocmask = const kernel::RT_SIGPROCMASK,
-    restart_syscall = const kernel::RESTART_SYSCALL,
-    r8 = const context::R8,
-    rsp = const context::RSP,
-    rip = const context::RIP,
-    flags = const context::FLAGS,
-    xsave_area = const context::XSAVE_AREA,
-    mask = const context::MASK,
-);
 
 /// Runs one of the [`command`]s. `way` is one of the ways of [`sharing`], and `segment` is the id
 /// of a System V segment if that is the way.
-extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
+pub extern "C" fn run(what: u64, ticket: u64, way: u64, segment: u64) {
     let is_alone = switch().is_running_command.swap(1, Acquire) == 0;
     let result = match what {
         _ if !is_alone => Err(kernel::EAGAIN),
@@ -183,13 +98,14 @@ fn may_read_clock() -> bool {
 
     let mut mode = 0_u32;
     // SAFETY: it writes to `mode` only.
-    let _ = unsafe {
+    let answer = unsafe {
         kernel::call(
             kernel::PRCTL,
             [PR_GET_TSC, (&raw mut mode) as u64, 0, 0, 0, 0],
         )
     };
-    mode == PR_TSC_ENABLE
+    // A kernel that does not know the setting on this processor lets every thread read it.
+    mode == PR_TSC_ENABLE || (crate::arch::MAY_LACK_CLOCK_SETTING && answer == Err(kernel::EINVAL))
 }
 
 /// Maps the shared memory, and returns once rtop has filled it.

@@ -4,19 +4,9 @@
 //! Each one must be listed with its arguments in `../syscalls.rs`. rtop runs that list through
 //! the target's seccomp filters before it sends a thread here.
 
-pub const CLOSE: u64 = 3;
-pub const MMAP: u64 = 9;
-pub const MPROTECT: u64 = 10;
-pub const MUNMAP: u64 = 11;
-pub const RT_SIGPROCMASK: u64 = 14;
-pub const MADVISE: u64 = 28;
-pub const SHMAT: u64 = 30;
-pub const PRCTL: u64 = 157;
-pub const GETTID: u64 = 186;
-pub const FUTEX: u64 = 202;
-pub const RESTART_SYSCALL: u64 = 219;
-const PSELECT: u64 = 270;
-pub const MEMFD_CREATE: u64 = 319;
+pub use crate::arch::numbers::*;
+
+pub const SIG_SETMASK: u64 = 2;
 
 pub const PROT_READ: u64 = 1;
 pub const PROT_WRITE: u64 = 2;
@@ -39,18 +29,9 @@ const MAX_ERRNO: u64 = 4095;
 /// # Safety
 /// The call must do nothing to memory that the program relies on.
 #[inline(always)]
-pub unsafe fn call(number: u64, [a, b, c, d, e, f]: [u64; 6]) -> Result<u64, u64> {
-    let result: u64;
-    // SAFETY: the caller vouches for the call, and these are the registers that the kernel uses.
-    unsafe {
-        core::arch::asm!(
-            "syscall",
-            inlateout("rax") number => result,
-            in("rdi") a, in("rsi") b, in("rdx") c, in("r10") d, in("r8") e, in("r9") f,
-            lateout("rcx") _, lateout("r11") _,
-            options(nostack),
-        );
-    }
+pub unsafe fn call(number: u64, arguments: [u64; 6]) -> Result<u64, u64> {
+    // SAFETY: the caller vouches for the call.
+    let result = unsafe { crate::arch::syscall(number, arguments) };
 
     if result >= MAX_ERRNO.wrapping_neg() {
         Err(result.wrapping_neg())

@@ -94,8 +94,7 @@ fn now() -> u64 {
     if get(&switch().has_clock) == 0 {
         return 0;
     }
-    // SAFETY: it only reads the counter, which the program allows.
-    unsafe { core::arch::x86_64::_rdtsc() }
+    crate::arch::clock()
 }
 
 /// The entry with this key in a table whose entries start with their keys. It is made if need be.

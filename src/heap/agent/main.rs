@@ -8,11 +8,13 @@
 #![no_std]
 #![deny(clippy::undocumented_unsafe_blocks)]
 
+#[cfg_attr(target_arch = "aarch64", path = "aarch64/mod.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64/mod.rs")]
+mod arch;
 mod blocks;
 mod call;
 #[path = "../check_tables.rs"]
 mod check_tables;
-mod code;
 mod command;
 mod handlers;
 #[allow(dead_code, reason = "only rtop reads the rows")]
@@ -34,24 +36,9 @@ mod shared;
 mod stack;
 mod strays;
 
+use arch::{region, thread_pointer};
 use core::sync::atomic::AtomicU64;
-use core::sync::atomic::Ordering::Relaxed;
 use protocol::{SHORT_SPREAD, Slot, Switch, Table};
-
-/// The address at which the agent has been mapped.
-#[inline(always)]
-fn region() -> usize {
-    let address;
-    // SAFETY: it only computes an address.
-    unsafe {
-        core::arch::asm!(
-            "lea {}, [rip + rtop_region]",
-            out(reg) address,
-            options(pure, nomem, nostack),
-        )
-    };
-    address
-}
 
 /// What lies at an offset in the region. `T` must consist of atomics, or of bytes that rtop wrote
 /// before any hook ran.
@@ -71,23 +58,11 @@ fn switch() -> &'static Switch {
 }
 
 fn get(word: &AtomicU64) -> u64 {
-    word.load(Relaxed)
+    word.load(arch::LOADING)
 }
 
 fn set(word: &AtomicU64, value: u64) {
-    word.store(value, Relaxed);
-}
-
-/// The address of glibc's control block of this thread.
-#[inline(always)]
-fn thread_pointer() -> u64 {
-    let address;
-    // SAFETY: a thread that calls the allocator has a control block, which starts with its own
-    // address.
-    unsafe {
-        core::arch::asm!("mov {}, fs:[0]", out(reg) address, options(pure, readonly, nostack))
-    };
-    address
+    word.store(value, arch::STORING);
 }
 
 /// The calling thread's sampling state, which is no GOT slot. The hooks' fast path computes the

@@ -2,8 +2,8 @@
 
 use crate::call::{Arguments, Outcome, PASS_ON, call, done, report};
 use crate::kernel::{MAP_ANONYMOUS, PROT_READ};
-use crate::protocol::{Function, PAGE, event};
-use crate::{ring, stack};
+use crate::protocol::{Function, event};
+use crate::{arch, ring, stack};
 
 const MADV_GUARD_INSTALL: u32 = 102;
 const MAP_FIXED: u64 = 0x10;
@@ -65,7 +65,8 @@ pub extern "C" fn remap(function: &Function, arguments: &Arguments) -> Outcome {
 #[inline(never)]
 pub extern "C" fn protect(&[start, size, rights, ..]: &Arguments) -> Outcome {
     // If the start of a guard is made readable, the rest of it is a guard that starts at `end`.
-    let end = start.wrapping_add(size).wrapping_add(PAGE as u64 - 1);
+    let last_byte = arch::page_size().wrapping_sub(1);
+    let end = start.wrapping_add(size).wrapping_add(last_byte) & !last_byte;
     stack::note_guard(if rights & PROT_READ == 0 { start } else { end });
     PASS_ON
 }

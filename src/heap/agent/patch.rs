@@ -6,10 +6,11 @@
 //! allocator other than libc has its own slots bound to the real functions instead, for good. All
 //! this runs under `dl_iterate_phdr`, which keeps modules from unloading.
 
+use crate::arch::relocations::{ABSOLUTE, GLOB_DAT, JUMP_SLOT};
 use crate::hookable::{CALLOC, FREE, MALLOC, REALLOC};
 use crate::kernel::{self, PROT_EXEC, PROT_READ, PROT_WRITE};
-use crate::protocol::{Function, PAGE};
-use crate::{get, hooks, table};
+use crate::protocol::Function;
+use crate::{arch, get, hooks, table};
 use core::ops::Range;
 use core::sync::atomic::AtomicU64;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
@@ -26,9 +27,6 @@ const DT_RELA: u64 = 7;
 const DT_RELASZ: u64 = 8;
 const DT_JMPREL: u64 = 23;
 const DT_RELACOUNT: u64 = 0x6fff_fff9;
-const R_X86_64_64: u64 = 1;
-const R_X86_64_GLOB_DAT: u64 = 6;
-const R_X86_64_JUMP_SLOT: u64 = 7;
 
 /// The sizes of `Elf64_Rela`, `Elf64_Sym` and `Elf64_Dyn`.
 const RELA_SIZE: u64 = 24;
@@ -87,7 +85,7 @@ fn patch_all(installs: bool) -> Result<(), u64> {
     type Visit = extern "C" fn(&Module, usize, &mut Pass) -> i32;
     type Iterate = extern "C" fn(Visit, &mut Pass) -> i32;
 
-    let code_error = crate::code::patch(installs).err().unwrap_or(0);
+    let code_error = arch::patch_code(installs).err().unwrap_or(0);
     if get(&table().dl_iterate_phdr) == 0 {
         return if code_error == 0 {
             Ok(())
@@ -192,7 +190,7 @@ impl Pass {
             let (offset, info) = unsafe { (read::<u64>(entry), read::<u64>(entry + 8)) };
             let slot = module.bias.wrapping_add(offset);
             let kind = info & 0xffff_ffff;
-            if kind != R_X86_64_JUMP_SLOT && kind != R_X86_64_GLOB_DAT && kind != R_X86_64_64 {
+            if kind != JUMP_SLOT && kind != GLOB_DAT && kind != ABSOLUTE {
                 continue;
             }
 
@@ -215,7 +213,7 @@ impl Pass {
             // bound here to the real functions, before the loader can bind them to the hooks.
             // SAFETY: the slot is in the module.
             let now = unsafe { read::<u64>(slot) };
-            let is_unbound = || kind == R_X86_64_JUMP_SLOT && module.segment_at(now).is_some();
+            let is_unbound = || kind == JUMP_SLOT && module.segment_at(now).is_some();
             if now == hooks::address(index) || is_unbound() {
                 self.replace(module, slot, now, get(&function.real));
             }
@@ -259,9 +257,17 @@ impl Pass {
 
         let (pages, usual) = if segment.flags & PF_W == 0 {
             let Range { start, end } = module.range(segment);
-            let pages = page_of(start)..page_of(end + PAGE as u64 - 1);
+            let pages = page_of(start)..page_of(end + arch::page_size() - 1);
             let is_code = segment.flags & PF_X != 0;
-            (pages, PROT_READ | if is_code { PROT_EXEC } else { 0 })
+            (
+                pages,
+                PROT_READ
+                    | if is_code {
+                        PROT_EXEC | arch::guard_rights(place)
+                    } else {
+                        0
+                    },
+            )
         } else if !module.protected().contains(&place) {
             return swap();
         } else if is_writable(place) {
@@ -288,7 +294,7 @@ impl Pass {
 }
 
 fn page_of(address: u64) -> u64 {
-    address & !(PAGE as u64 - 1)
+    address & !arch::page_size().wrapping_sub(1)
 }
 
 /// Tries a write without the risk of a fault: the kernel adds 0 to the word, atomically, and wakes

@@ -36,7 +36,7 @@ pub fn find(shared: &Shared, function: u64, sp: u64, depth: u64) -> u64 {
 
 #[inline(always)]
 fn is_there(read: u64, sp: u64, depth: u64) -> bool {
-    let offset = 8 * (read >> 48);
+    let offset = 8 * ((read & !IS_RELATIVE) >> 48);
     if offset + 8 > depth {
         return false;
     }
@@ -44,8 +44,8 @@ fn is_there(read: u64, sp: u64, depth: u64) -> bool {
     // SAFETY: the stack is readable that far.
     let word = unsafe { ((sp + offset) as *const u64).read_volatile() };
     if read & IS_RELATIVE == 0 {
-        word == read & VALUE_BITS
+        crate::arch::without_signature(word) == read & VALUE_BITS
     } else {
-        relative_to_stack(word, sp, depth) | IS_RELATIVE == read & VALUE_BITS
+        relative_to_stack(word, sp, depth) | (IS_RELATIVE & VALUE_BITS) == read & VALUE_BITS
     }
 }

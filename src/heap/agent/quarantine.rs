@@ -61,7 +61,7 @@ pub extern "C" fn exchange(address: u64, size: u64) -> Damage {
 }
 
 /// Set in the place of a block that was written to. No address has this bit.
-pub const IS_DAMAGED: u64 = 1 << 47;
+pub const IS_DAMAGED: u64 = crate::protocol::SPARE_BIT;
 
 /// # Safety
 /// Both are readable for `size` bytes.

@@ -1,5 +1,6 @@
 //! Writing records for rtop. The order of the records is the order in which their room was taken.
 
+use crate::arch::{Registers, registers};
 use crate::check_tables::Damage;
 use crate::check_tables::mark::WANTS_PROOF;
 use crate::protocol::{
@@ -136,30 +137,6 @@ fn is_held_up(shared: &Shared, record: &Record, depth: u64) -> bool {
 
     let (hold, key) = (&control.hold.0, hold_key(what, depth));
     get(hold) == key && hold.compare_exchange(key, 0, Relaxed, Relaxed).is_ok()
-}
-
-/// What rtop needs to start unwinding.
-struct Registers {
-    pc: u64,
-    sp: u64,
-    fp: u64,
-}
-
-#[inline(always)]
-fn registers() -> Registers {
-    let (pc, sp, fp);
-    // SAFETY: it only reads registers. Without `nostack`, the calling function has its whole frame
-    // in place by now.
-    unsafe {
-        core::arch::asm!(
-            "lea rax, [rip]",
-            "mov rcx, rsp",
-            "mov rdx, rbp",
-            out("rax") pc, out("rcx") sp, out("rdx") fp,
-            options(nomem, preserves_flags),
-        );
-    }
-    Registers { pc, sp, fp }
 }
 
 /// Takes `length` bytes of the ring, unless more than `room` would then be in use. Returns their

@@ -50,14 +50,7 @@ impl Shared {
     /// Starts to fetch the cache line at an offset, for writing.
     #[inline(always)]
     pub fn prefetch(&self, offset: usize) {
-        // SAFETY: a prefetch never faults. Processors that lack this one skip it.
-        unsafe {
-            core::arch::asm!(
-                "prefetchw [{}]",
-                in(reg) self.start + offset,
-                options(nostack, readonly, preserves_flags),
-            );
-        }
+        crate::arch::prefetch(self.start + offset);
     }
 
     #[inline(always)]

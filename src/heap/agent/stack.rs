@@ -4,6 +4,7 @@
 //! Of any other stack, only the page that we run on is sure. What is not sure is left to rtop,
 //! whose reads cannot fault.
 
+use crate::arch::{self, BOUNDS_WORDS};
 use crate::kernel;
 use crate::protocol::{MAX_STACK, PAGE, guard_bit};
 use crate::shared::Shared;
@@ -17,14 +18,10 @@ const FOREIGN_LENGTH: u64 = 32 << 10;
 const MAIN_STACK: u64 = 64 << 20;
 /// glibc's `PTHREAD_STACK_MIN`.
 const MIN_STACK: u64 = 16 << 10;
-/// The part of glibc's `struct pthread` that has `stackblock`, `stackblock_size` and `guardsize`,
-/// side by side.
-const BOUNDS_FROM: u64 = 0x400;
-const BOUNDS_TO: u64 = 0x800;
 
 /// # Safety
-/// The offset lies within glibc's `struct pthread`, which is over 2 KiB in every version.
-unsafe fn in_control_block<T>(offset: u64) -> T {
+/// The offset from the thread pointer leads into glibc's `struct pthread`.
+pub unsafe fn in_control_block<T>(offset: u64) -> T {
     // SAFETY: as the caller says.
     unsafe { (thread_pointer().wrapping_add(offset) as *const T).read_volatile() }
 }
@@ -37,18 +34,9 @@ pub fn tid() -> u64 {
 /// Learns where glibc keeps a thread's id and the bounds of its stack. The caller runs on its
 /// thread's own stack.
 pub fn find_offsets(sp: u64) {
-    /// Where `tid` is in most versions. The search starts there, and wraps around.
-    const USUAL: u64 = 0x2d0;
-    const SEARCHED: u64 = 0x400;
-
-    // SAFETY: the call takes no arguments, and the offsets are small enough.
-    let offset = unsafe {
-        let tid = kernel::call(kernel::GETTID, [0; 6]).unwrap_or(0) as u32;
-        (0..SEARCHED / 4)
-            .map(|index| (USUAL + 4 * index) % SEARCHED)
-            .find(|&offset| in_control_block::<u32>(offset) == tid)
-    };
-    set(&table().tid_offset, offset.unwrap_or(USUAL));
+    // SAFETY: the call takes no arguments.
+    let tid = unsafe { kernel::call(kernel::GETTID, [0; 6]) };
+    set(&table().tid_offset, arch::find_tid(tid.unwrap_or(0) as u32));
 
     // The main thread has no base, and the top of its stack in place of a size.
     find_bounds(|offset| holds(offset, sp) || bounds(offset) == (0, get(&table().stack_top)));
@@ -56,7 +44,8 @@ pub fn find_offsets(sp: u64) {
 
 #[inline(always)]
 fn find_bounds(are_at: impl Fn(u64) -> bool) {
-    let mut offsets = (BOUNDS_FROM / 8..BOUNDS_TO / 8).map(|index| 8 * index);
+    let first = arch::first_offset_of_bounds();
+    let mut offsets = (0..BOUNDS_WORDS).map(|index| first.wrapping_add(8 * index));
     if let Some(offset) = offsets.find(|&offset| are_at(offset)) {
         set(&table().bounds_offset, offset);
     }
@@ -65,8 +54,13 @@ fn find_bounds(are_at: impl Fn(u64) -> bool) {
 /// The two words at an offset in the control block, which may be a stack's base and size.
 #[inline(always)]
 fn bounds(offset: u64) -> (u64, u64) {
-    // SAFETY: the offset is below `BOUNDS_TO`.
-    unsafe { (in_control_block(offset), in_control_block(offset + 8)) }
+    // SAFETY: the offset is one of those that `find_bounds` tries.
+    unsafe {
+        (
+            in_control_block(offset),
+            in_control_block(offset.wrapping_add(8)),
+        )
+    }
 }
 
 /// Whether the words there are the base and size of a stack that has `sp` in it, and the control
@@ -153,15 +147,7 @@ impl Extent {
     pub fn copy(self, sp: u64, destination: usize) {
         if self.readable != 0 {
             // SAFETY: the source is readable, and the caller has reserved the room.
-            unsafe {
-                core::arch::asm!(
-                    "rep movsb",
-                    inout("rsi") sp => _,
-                    inout("rdi") destination => _,
-                    inout("rcx") self.readable => _,
-                    options(nostack, preserves_flags),
-                );
-            }
+            unsafe { arch::copy(sp, destination, self.readable) };
         }
     }
 }

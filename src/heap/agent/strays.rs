@@ -1,6 +1,7 @@
 //! What the allocator's hooks do to bring out stray writes: tails, the quarantine, and the filling
 //! of `--perturb`.
 
+use crate::arch::fill;
 use crate::blocks::{self, HELD, UNKNOWN};
 use crate::call::{Outcome, PASS_ON, call, done, report};
 use crate::check_tables::{Damage, HAS_TAIL, MAX_HELD_SIZE, STRAYS_END, Tail};
@@ -23,7 +24,7 @@ pub fn usable_size(address: u64) -> u64 {
 /// and a wrong `delete` can be too.
 #[inline(always)]
 fn is_plain(address: u64) -> bool {
-    address != 0 && address.is_multiple_of(8) && address < IS_DAMAGED
+    address != 0 && address.is_multiple_of(8) && address < IS_DAMAGED.min(1 << 48)
 }
 
 /// Fills a new block from the offset `kept` on, and gives it a tail.
@@ -64,22 +65,6 @@ pub extern "C" fn prepare(function: &Function, address: u64, size: u64, kept: u6
     drop(shared);
     if should_drain {
         quarantine::drain();
-    }
-}
-
-/// # Safety
-/// The memory is a block's, and the program has no right to its contents.
-#[inline(always)]
-unsafe fn fill(address: u64, length: u64, byte: u8) {
-    // SAFETY: as the caller says.
-    unsafe {
-        core::arch::asm!(
-            "rep stosb",
-            inout("rdi") address => _,
-            inout("rcx") length => _,
-            in("al") byte,
-            options(nostack, preserves_flags),
-        );
     }
 }
 

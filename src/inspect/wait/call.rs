@@ -81,16 +81,13 @@ impl CallExplainer {
     }
 }
 
-pub fn is_pause(call: &Syscall) -> bool {
-    call.number == syscall::legacy::PAUSE
-}
-
 /// The kind of a wait that has no holder, and no other name than that of its file.
 #[expect(non_upper_case_globals, reason = "libc's names for system calls")]
 fn plain_kind(call: &Syscall) -> Option<Kind> {
     let kind = match call.number {
         number if READS.contains(&number) => Kind::Read,
         number if WRITES.contains(&number) => Kind::Write,
+        _ if call.is_pause() => Kind::Signal,
         SYS_nanosleep | SYS_clock_nanosleep => Kind::Sleep,
         syscall::legacy::POLL | SYS_ppoll if call.int(POLL_NFDS) == 0 => Kind::Sleep,
         syscall::legacy::SELECT | SYS_pselect6 if call.int(SELECT_NFDS) == 0 => Kind::Sleep,
@@ -98,7 +95,7 @@ fn plain_kind(call: &Syscall) -> Option<Kind> {
         syscall::legacy::EPOLL_WAIT | SYS_epoll_pwait | SYS_epoll_pwait2 => Kind::Epoll,
         SYS_accept | SYS_accept4 => Kind::Accept,
         SYS_connect => Kind::Connect,
-        syscall::legacy::PAUSE | SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Kind::Signal,
+        SYS_rt_sigsuspend | SYS_rt_sigtimedwait => Kind::Signal,
         SYS_futex_waitv | syscall::SYS_FUTEX_WAIT => Kind::Futex,
         _ => return None,
     };

@@ -1,6 +1,6 @@
 //! From the evidence of a wait to its meaning.
 
-use super::call::{self, CallExplainer};
+use super::call::CallExplainer;
 use super::clues::{Clues, Family};
 use super::futex::{self, Futex, Owner};
 use super::glibc::Layouts;
@@ -98,7 +98,7 @@ impl Explainer {
             }
             // Older releases of glibc sleep in `pause` when the kernel has refused them a mutex.
             (_, Some(call))
-                if call::is_pause(call) && self.clues(frames, symbols).is_in_glibc_mutex() =>
+                if call.is_pause() && self.clues(frames, symbols).is_in_glibc_mutex() =>
             {
                 wait.object.kind = Kind::Mutex;
                 wait.holder = Holder::Refused;

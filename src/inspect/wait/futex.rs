@@ -42,7 +42,7 @@ pub struct Futex<'a> {
 impl<'a> Futex<'a> {
     pub fn new(process: &'a Process, call: &Syscall, evidence: &'a Evidence) -> Futex<'a> {
         Futex {
-            address: call.args[ADDRESS_ARGUMENT],
+            address: crate::arch::without_tag(call.args[ADDRESS_ARGUMENT]),
             operation: call.int(OPERATION_ARGUMENT) & FUTEX_CMD_MASK,
             value: call.args[VALUE_ARGUMENT] as u32,
             is_shared: is_shared(call),

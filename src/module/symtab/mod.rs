@@ -150,11 +150,11 @@ impl SymbolTable {
 
     fn add_stubs(&mut self, elf: &Elf) {
         for section in PLT_SECTIONS.iter().filter_map(|name| elf.section(name)) {
-            let size = code::stub_size(&section.name, &section.bytes);
-            let stubs = section.bytes.chunks_exact(size);
+            for stub in code::stubs(&section.name, &section.bytes) {
+                let start = section.address.saturating_add(stub.start as u64);
+                let size = stub.len();
 
-            for (stub, start) in stubs.zip(section.addresses().step_by(size)) {
-                if let Some(slot) = code::stub_slot(stub, start)
+                if let Some(slot) = code::stub_slot(&section.bytes[stub], start)
                     && let Some(&name) = self.imports.get(&slot)
                 {
                     self.symbols.push(Stored {

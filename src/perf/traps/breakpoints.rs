@@ -44,6 +44,10 @@ pub struct Breakpoints {
 
 impl Breakpoints {
     pub fn open(process: &Arc<Process>, room: Room) -> io::Result<Breakpoints> {
+        if let Some(why) = crate::arch::WHY_NO_HARDWARE_TRAPS {
+            return Err(io::Error::new(io::ErrorKind::Unsupported, why));
+        }
+
         let mut owner = record::dummy();
         owner.set_disabled(1);
         let on_main_thread = |cpu| Scope::ThreadOnCpu(std::process::id() as Tid, cpu);

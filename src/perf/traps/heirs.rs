@@ -34,7 +34,7 @@ impl Heirs {
         let children = self.finder.find_new(newest_id, |pid| pid == parent);
         children.iter().any(|child| {
             let mut addresses = addresses.clone();
-            addresses.any(|it| child.read_array(it) == Some([BREAKPOINT]))
+            addresses.any(|it| child.read_array(it) == Some(BREAKPOINT))
         })
     }
 }

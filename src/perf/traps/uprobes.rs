@@ -133,8 +133,9 @@ impl Uprobes {
         let length = file.read_at(&mut stored, offset)?;
         let length = self.process.read(address, &mut loaded[..length]);
 
-        let mut pairs = loaded[..length].iter().zip(stored);
-        match length > 0 && pairs.all(|(&now, stored)| now == stored || now == BREAKPOINT) {
+        let mut pairs =
+            (loaded[..length].chunks(BREAKPOINT.len())).zip(stored.chunks(BREAKPOINT.len()));
+        match length > 0 && pairs.all(|(now, stored)| now == stored || now == BREAKPOINT) {
             true => Ok(()),
             false => Err(io::Error::other("its code differs from that in its file")),
         }
@@ -207,7 +208,7 @@ impl Traps for Uprobes {
         let groups = self.locate(&traps)?;
         let attachments = self.attach(&groups)?;
 
-        let is_set = |trap: &Trap| self.process.read_array(trap.address) == Some([BREAKPOINT]);
+        let is_set = |trap: &Trap| self.process.read_array(trap.address) == Some(BREAKPOINT);
         if !traps.iter().all(is_set) {
             close(attachments);
             return Err(io::Error::other("the kernel has not set the uprobe"));
@@ -232,7 +233,7 @@ impl Traps for Uprobes {
         let is_gone = |it: &Group| {
             self.process
                 .read_array(it.first_address)
-                .is_some_and(|[byte]| byte != BREAKPOINT)
+                .is_some_and(|code| code != BREAKPOINT)
         };
         if !self.attachments.is_empty() && self.groups.iter().any(is_gone) {
             let why = "its uprobes have gone, as when the main thread exits; a new run will do without them";

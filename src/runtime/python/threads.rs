@@ -119,12 +119,8 @@ impl State {
 /// Where the C library keeps the id of the thread with this ident. Python's own copy of the id is
 /// missing before 3.11, and in some releases is the parent's after a fork.
 pub fn id_field(objects: &Objects, ident: u64) -> Option<u64> {
-    let points_to_itself = |offset| objects.memory.u64(ident, offset) == Some(ident);
-    if points_to_itself(pthread::GLIBC_SELF as u64) && !points_to_itself(pthread::MUSL_NEXT) {
-        field(ident, pthread::GLIBC_TID)
-    } else {
-        field(ident, pthread::MUSL_TID).filter(|_| points_to_itself(0))
-    }
+    let word = |address| objects.memory.u64(address, 0);
+    field(ident, pthread::tid_offset(ident, word)?)
 }
 
 fn id_of(objects: &Objects, ident: u64) -> Option<Tid> {

@@ -132,7 +132,10 @@ fn parse_header(head: &[u8]) -> Result<&FileHeader64<LE>, String> {
         return Err("it is an ELF file, but no core".into());
     }
     if header.e_machine.get(LE) != arch::ELF_MACHINE || elf::program_headers(head).is_none() {
-        return Err("it is not from a 64-bit process of this kind of machine".into());
+        return Err(format!(
+            "it is not from a 64-bit process of this kind of machine ({})",
+            arch::NAME
+        ));
     }
     Ok(header)
 }

@@ -4,6 +4,8 @@ use super::file::CoreFile;
 use super::notes::MappedFile;
 use super::stand_ins::StandIns;
 use crate::elf::{self, HEAD_SIZE, Segment};
+use crate::target::pthread;
+use crate::target::source::SavedThread;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -76,8 +78,20 @@ impl Memory {
         self.borrowed.contains_key(&address)
     }
 
+    pub fn read_array<const SIZE: usize>(&self, address: u64) -> Option<[u8; SIZE]> {
+        let mut bytes = [0; SIZE];
+        (self.read(address, &mut bytes) == SIZE).then_some(bytes)
+    }
+
+    /// The address of the C library's control block of a thread.
+    pub fn control_block(&self, thread: &SavedThread) -> Option<u64> {
+        let word = |address| self.read_array(address).map(u64::from_le_bytes);
+        pthread::block_of(thread.other_registers.thread_pointer, word)
+    }
+
     /// Reads as much as there is from `address` on, and returns how much that was.
     pub fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
+        let address = crate::arch::without_tag(address);
         let mut done = 0;
         while let Some(next) = address.checked_add(done as u64) {
             let rest = &mut buffer[done..];

@@ -3,6 +3,8 @@
 //!
 //! The ids in a core may be those of other processes by now, so nothing is ever looked up by them.
 
+#[cfg(target_arch = "aarch64")]
+mod calls;
 mod file;
 mod layout;
 mod memory;
@@ -82,6 +84,8 @@ impl Core {
         let stand_ins = StandIns::new(notes.program(), paths.program, paths.sysroot);
         let mut memory = Memory::new(file);
         memory.borrow_headers(&notes.files, &stand_ins);
+        #[cfg(target_arch = "aarch64")]
+        let notes = calls::added_to(notes, &memory, &stand_ins);
 
         Ok(Core {
             path: paths.core.to_owned(),
@@ -198,8 +202,8 @@ impl Source for Core {
         self.own_ids.get(&tid).copied()
     }
 
-    fn thread_pointer(&self, tid: Tid) -> Option<u64> {
-        Some(self.threads.get(&tid)?.other_registers.thread_pointer)
+    fn control_block(&self, tid: Tid) -> Option<u64> {
+        self.memory.control_block(self.threads.get(&tid)?)
     }
 
     fn mappings(&self) -> io::Result<Vec<Mapping>> {

@@ -1,7 +1,6 @@
 //! The notes of a core: its threads, its mapped files and its signal.
 
 use super::file::CoreFile;
-use crate::arch::syscall::Syscall;
 use crate::arch::{self, OtherRegisters, Registers};
 use crate::elf::clipped;
 use crate::sys::{self, Tid};
@@ -131,7 +130,9 @@ impl Notes {
         let mut notes = NoteIterator::<FileHeader64<LE>>::new(LE, NOTE_ALIGNMENT, segment)?;
         while let Some(note) = notes.next()? {
             let kind = note.n_type(LE);
-            if note.name() == b"CORE" && self.add_note(kind, note.desc()).is_none() {
+            let is_known =
+                note.name() == b"CORE" || (note.name() == b"LINUX" && kind == elf::NT_ARM_TLS);
+            if is_known && self.add_note(kind, note.desc()).is_none() {
                 log::debug!("the core has a corrupt note of type {:#x}", kind.0);
                 self.is_damaged = true;
             }
@@ -146,6 +147,10 @@ impl Notes {
             elf::NT_FPREGSET => {
                 let thread = self.threads.get_mut(&self.current_thread?)?;
                 thread.other_registers.set_vectors(bytes);
+            }
+            elf::NT_ARM_TLS => {
+                let thread = self.threads.get_mut(&self.current_thread?)?;
+                thread.other_registers.thread_pointer = u64::from_le_bytes(field(bytes, 0)?);
             }
             elf::NT_PRPSINFO => self.add_process_info(bytes)?,
             elf::NT_SIGINFO => self.add_signal_info(bytes)?,
@@ -173,7 +178,11 @@ impl Notes {
         let thread = SavedThread {
             registers: Registers::of_stopped(&saved),
             other_registers: OtherRegisters::of_stopped(&saved),
-            returning: Syscall::returning(&saved),
+            #[cfg(target_arch = "x86_64")]
+            returning: arch::syscall::Syscall::returning(&saved),
+            // Only the thread's code tells. See `super::calls`.
+            #[cfg(target_arch = "aarch64")]
+            returning: None,
         };
 
         if self.first_thread.is_none() {

@@ -35,7 +35,7 @@ fn ids_at(
 ) -> Option<FxHashMap<Tid, Tid>> {
     let mut ids = FxHashMap::default();
     for (&tid, thread) in threads {
-        let address = thread.other_registers.thread_pointer.checked_add(offset)?;
+        let address = memory.control_block(thread)?.checked_add(offset)?;
         let mut bytes = [0; size_of::<Tid>()];
         memory.read(address, &mut bytes);
 

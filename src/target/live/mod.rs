@@ -233,7 +233,7 @@ impl Source for Live {
 
     /// Only a stop would tell the register. But glibc gives the kernel an address within the block
     /// that the register points to.
-    fn thread_pointer(&self, tid: Tid) -> Option<u64> {
+    fn control_block(&self, tid: Tid) -> Option<u64> {
         let head = self.or_log("a thread's robust list", sys::memory::robust_list_head(tid))?;
         head.checked_sub(pthread::GLIBC_ROBUST_HEAD)
     }

@@ -1,5 +1,7 @@
 //! The walk from frame to frame, and the checks that keep it honest.
 
+#[cfg(target_arch = "aarch64")]
+mod link;
 mod search;
 
 use super::cfi::Row;
@@ -109,6 +111,8 @@ impl<'a, M: Memory, C: CodeMap> Walk<'a, M, C> {
             if self.frames.len() >= MAX_FRAMES {
                 return End::DepthLimit;
             }
+            #[cfg(target_arch = "aarch64")]
+            self.settle_stack_pointer(&mut current);
             let caller = match self.add_frame(&current) {
                 Ok(caller) => caller,
                 Err(end) => return end,
@@ -153,6 +157,14 @@ impl<'a, M: Memory, C: CodeMap> Walk<'a, M, C> {
                 frame.is_signal = plan.is_signal();
                 frame.is_return_address &= !plan.is_entry && !frame.is_signal;
                 self.frames.push(frame);
+
+                if plan.follows_clone && code::is_new_thread(registers) {
+                    return Err(End::Root);
+                }
+                #[cfg(target_arch = "aarch64")]
+                if let Some(stepped) = self.step_without_link(&plan.method, current) {
+                    return stepped;
+                }
                 self.step(&plan.method, current)
             }
             Site::Generated => {
@@ -246,10 +258,6 @@ impl<'a, M: Memory, C: CodeMap> Walk<'a, M, C> {
         bare: &BareCode,
         registers: &Registers,
     ) -> Result<Caller, End> {
-        if bare.follows_clone && code::is_new_thread(registers) {
-            return Err(End::Root);
-        }
-
         // The first two are iterators, so that each is tried only when it is needed.
         let memory = self.memory;
         let by_prologue = bare

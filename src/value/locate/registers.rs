@@ -84,8 +84,7 @@ impl Locator<'_, '_> {
             return None;
         }
 
-        let pointer = callee.sp.wrapping_add(arch::SIGNAL_FRAME_VECTOR_STATE);
-        let address = memory.word(pointer).ok()?;
+        let address = arch::signal_frame_vector_state(callee.sp, |at| memory.word(at).ok())?;
         let state = memory.read(address, arch::VECTOR_STATE_SIZE).ok()?;
 
         let mut registers = OtherRegisters::default();

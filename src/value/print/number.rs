@@ -37,7 +37,8 @@ pub fn float(bits: u128, size: u64, name: &str) -> Option<String> {
         4 => Some(shortest(f32::from_bits(bits as u32))),
         8 => Some(shortest(f64::from_bits(bits as u64))),
         16 if name.contains("128") => Some(BINARY128.spell(bits)),
-        16 => Some(X87_EXTENDED.spell(bits)),
+        16 if crate::arch::HAS_X87_LONG_DOUBLE => Some(X87_EXTENDED.spell(bits)),
+        16 => Some(BINARY128.spell(bits)),
         _ => None,
     }
 }

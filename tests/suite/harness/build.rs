@@ -83,6 +83,9 @@ pub fn built_by(script: &str) -> PathBuf {
         let directory = fixtures_directory().join(name);
         if system::is_guest() {
             system::verify();
+            if let Some(shared) = std::env::var_os("RSTACK_TEST_BUILDER") {
+                build_on_host(Path::new(&shared), script, &directory);
+            }
             assert!(
                 directory.exists(),
                 "a guest has no compiler, and the run on the host did not build: {script}"
@@ -96,6 +99,34 @@ pub fn built_by(script: &str) -> PathBuf {
         directory.join("fixture")
     };
     slot.get_or_init(build).clone()
+}
+
+/// Has `scripts/test-aarch64` run the script with its cross compilers, and copies what that makes to
+/// `directory`. The guest and its host both see the folder `shared`.
+fn build_on_host(shared: &Path, script: &str, directory: &Path) {
+    let built = shared.join(directory.file_name().unwrap());
+    let outcome = built.with_extension("outcome");
+
+    if !outcome.exists() {
+        fs::write(built.with_extension("draft"), script).unwrap();
+        fs::rename(
+            built.with_extension("draft"),
+            built.with_extension("wanted"),
+        )
+        .unwrap();
+        let start = std::time::Instant::now();
+        while !outcome.exists() {
+            assert!(
+                start.elapsed() < 5 * super::DEADLINE,
+                "the host has not built: {script}"
+            );
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+    }
+
+    let outcome = fs::read_to_string(outcome).unwrap();
+    assert!(outcome.ends_with("built\n"), "{script}:\n{outcome}");
+    run(command("cp").arg("-rT").arg(built).arg(directory)).ok();
 }
 
 /// A C or C++ fixture, optimised and with debug information unless `flags` say otherwise.
@@ -135,6 +166,6 @@ pub fn example(name: &str) -> PathBuf {
 /// fixtures are built for.
 pub fn preloaded_into_us(name: &str) -> PathBuf {
     built_by(&format!(
-        "PATH=/usr/bin:/bin gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"
+        "PATH=${{OUR_COMPILERS:-/usr/bin:/bin}} gcc -O2 -g -shared -fPIC $F/{name} -o fixture -ldl"
     ))
 }

@@ -74,7 +74,8 @@ pub static SYSTEM: LazyLock<System> =
         _ => panic!("no system is called {}", *NAME),
     });
 
-/// A guest has no compiler. It uses the fixtures that a run of the same tests on the host has left.
+/// A guest has no compiler. It uses the fixtures that a run of the same tests on the host has left,
+/// or on another processor has the host build them.
 pub fn is_guest() -> bool {
     matches!(*SYSTEM, System::Linux { .. } | System::Gvisor)
 }

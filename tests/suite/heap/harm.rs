@@ -42,7 +42,7 @@ fn registers_errno_and_signals_come_through_attaches_and_kills() {
 fn a_thread_restores_itself_when_its_tracer_vanishes_in_mid_call() {
     let target = start(fixture("heap/registers.c"), "signals");
     let process = Arc::new(Process::open(target.pid()).unwrap());
-    let gadgets = Gadgets::find(&module(&process, LIBC)).unwrap();
+    let gadgets = Gadgets::find(&module(&process, LIBC), &process).unwrap();
     let loader = module(&process, &["/ld-"]);
     let requirements = Requirements {
         gadgets,

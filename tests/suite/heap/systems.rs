@@ -36,7 +36,11 @@ fn vector_registers_come_through_when_the_last_components_are_not_in_use() {
 
 #[test]
 fn registers_come_through_a_sleep_that_is_resumed_by_hand() {
-    let mut target = start(fixture("heap/napping.c"), "").settled(0);
+    let source = match cfg!(target_arch = "aarch64") {
+        true => "heap/napping_aarch64.c",
+        false => "heap/napping.c",
+    };
+    let mut target = start(fixture(source), "").settled(0);
     (0..3).for_each(|_| _ = rtop(&format!("{target} {} -d 10ms", heap::flag())).ok());
     assert_eq!(target.ask(), [0.0, 0.0]);
 

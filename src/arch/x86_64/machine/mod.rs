@@ -5,55 +5,16 @@
 
 mod state;
 
-pub use state::{Load, Machine};
+pub use crate::arch::common::flow::{Step, Target, Update};
+pub use crate::arch::common::overlay::Load;
+pub use state::Machine;
 
 use super::WORD_SIZE;
 use super::code::{decode, is_write};
+use crate::arch::common::overlay::{Flags, WORD, Word, mask};
 use iced_x86::{
     ConditionCode, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register,
 };
-use state::{Flags, WORD, Word, mask};
-
-/// What an instruction has done that its follower must know.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Step {
-    Plain,
-    /// A conditional jump. The machine is at the next instruction, whatever the condition is.
-    Branch {
-        target: u64,
-        is_taken: Option<bool>,
-    },
-    Jump(Target),
-    /// The machine is at the instruction that the call returns to.
-    Call(Target),
-    Return,
-    /// The thread would not get past it.
-    Trap,
-    Atomic {
-        address: Option<u64>,
-        update: Update,
-    },
-    /// The processor is told that this is a loop that waits.
-    Pause,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Target {
-    Address(u64),
-    /// The pointer at this fixed address says where, as one of the GOT does.
-    Slot(u64),
-    Unknown,
-}
-
-/// An atomic change of memory. `None` is an operand that is not known.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Update {
-    Swap(Option<u64>),
-    /// The new value, which is stored only if the old one is as expected.
-    CompareAndSwap(Option<u64>),
-    Add(Option<i64>),
-    Other,
-}
 
 /// An instruction, or bytes that are none. Decoding takes longer than following, so it is worth
 /// keeping.
@@ -206,7 +167,7 @@ impl Execution<'_> {
         match self.instruction.op_kind(operand) {
             OpKind::Register => self.machine.register(self.instruction.op_register(operand)),
             OpKind::Memory => match self.address() {
-                Some(address) => self.machine.read(address, self.load),
+                Some(address) => self.machine.memory.read(address, self.load),
                 None => Word::default(),
             },
             _ => Word::of(self.instruction.try_immediate(operand).ok()),
@@ -229,7 +190,7 @@ impl Execution<'_> {
             self.machine.set_register(register, value);
         } else if let Some(address) = self.address() {
             let size = self.size(operand);
-            self.machine.write(address, size, value, self.load);
+            self.machine.memory.write(address, size, value, self.load);
         }
     }
 
@@ -249,14 +210,14 @@ impl Execution<'_> {
             let address = address.map(|start| start.wrapping_add(offset));
             let value = match from {
                 Some(number) => self.machine.vectors.get(number).map(|vector| vector[half]),
-                None => address.map(|address| self.machine.read(address, self.load)),
+                None => address.map(|address| self.machine.memory.read(address, self.load)),
             };
             let value = value.unwrap_or_default();
 
             if let Some(vector) = to.and_then(|number| self.machine.vectors.get_mut(number)) {
                 vector[half] = value;
             } else if let Some(address) = address.filter(|_| to.is_none()) {
-                self.machine.write(address, WORD, value, self.load);
+                self.machine.memory.write(address, WORD, value, self.load);
             }
         }
     }
@@ -264,12 +225,15 @@ impl Execution<'_> {
     fn push(&mut self) {
         let value = self.get(0);
         if let Some(sp) = self.machine.move_sp(WORD_SIZE.wrapping_neg()) {
-            self.machine.write(sp, WORD, value, self.load);
+            self.machine.memory.write(sp, WORD, value, self.load);
         }
     }
 
     fn pop(&mut self) {
-        let value = self.machine.sp().map(|sp| self.machine.read(sp, self.load));
+        let value = self
+            .machine
+            .sp()
+            .map(|sp| self.machine.memory.read(sp, self.load));
         self.machine.move_sp(WORD_SIZE);
         self.set(0, value.unwrap_or_default());
     }

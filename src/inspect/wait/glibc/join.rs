@@ -2,6 +2,7 @@
 
 use crate::inspect::wait::Kind;
 use crate::inspect::wait::futex::{Futex, Meaning, Owner};
+use crate::target::pthread;
 
 /// The offsets of fields in `struct pthread`.
 struct Layout {
@@ -12,19 +13,17 @@ struct Layout {
 
 /// Up to 2.42 the futex is the thread's id.
 const WAITS_ON_TID: Layout = Layout {
-    futex: 0x2d0,
-    tid: 0x2d0,
+    futex: pthread::GLIBC_TID,
+    tid: pthread::GLIBC_TID,
 };
 /// From 2.43 on it is `joinstate`. That is a small number, which in a pid namespace is also the id
 /// of some thread.
 const WAITS_ON_STATE: Layout = Layout {
-    futex: 0x628,
-    tid: 0x2d0,
+    futex: pthread::GLIBC_JOIN_STATE,
+    tid: pthread::GLIBC_TID,
 };
 
-/// The fields `tcb` and `self`, with which the structure begins. Both point to the structure.
-const SELF_POINTERS: [u64; 2] = [0, 16];
-const ALIGNMENT: u64 = 64;
+const ALIGNMENT: u64 = if cfg!(target_arch = "x86_64") { 64 } else { 16 };
 
 pub fn interpret(futex: &Futex) -> Option<Meaning> {
     let layouts = [WAITS_ON_TID, WAITS_ON_STATE];
@@ -37,9 +36,9 @@ pub fn interpret(futex: &Futex) -> Option<Meaning> {
 impl Layout {
     fn fits(&self, futex: &Futex) -> bool {
         let thread = futex.within(self.futex);
-        let points_to_thread = |&offset: &u64| thread.long(offset) == Some(thread.start);
+        let word = |address: u64| thread.long(address.wrapping_sub(thread.start));
         futex.is_shared
             && thread.start.is_multiple_of(ALIGNMENT)
-            && SELF_POINTERS.iter().all(points_to_thread)
+            && pthread::is_glibc_block(thread.start, word)
     }
 }

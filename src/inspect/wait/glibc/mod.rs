@@ -1,4 +1,5 @@
-//! The layouts of glibc's primitives on x86-64, as tables.
+//! The layouts of glibc's primitives, as tables. A mutex is longer on aarch64 than on x86-64, but
+//! the fields that we read are in the same places.
 //!
 //! A version number does not tell the layout: RHEL's 2.34 has the algorithm of 2.41's condition
 //! variable, in the fields of 2.25's. So an object is checked against each layout, by the rules

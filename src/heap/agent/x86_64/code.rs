@@ -13,7 +13,7 @@ const JUMP_MASK: u64 = (1 << 40) - 1;
 /// rtop has chosen each site so that its jump lies within so many aligned bytes.
 const BLOCK: u64 = 16;
 
-pub fn patch(installs: bool) -> Result<(), u64> {
+pub fn patch_code(installs: bool) -> Result<(), u64> {
     let (start, size) = (get(&table().code_start), get(&table().code_size));
     let protect = |rights| {
         // SAFETY: the pages are the program's code, and keep every right that they had.

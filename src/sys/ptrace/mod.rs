@@ -7,6 +7,16 @@
 //! rustix has no `ptrace`. The calls must be to libc's function and not raw, since a test replaces
 //! that function to answer as other kernels do.
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+#[cfg(target_arch = "aarch64")]
+pub use aarch64::*;
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;
+
 use super::{Tid, check};
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -54,11 +64,6 @@ pub fn interrupt(tid: Tid) -> io::Result<()> {
 /// Lets a stopped thread go, and hands back the signal that it was about to receive (0 for none).
 pub fn detach(tid: Tid, signal: i32) -> io::Result<()> {
     request(libc::PTRACE_DETACH as _, tid, 0, signal as usize)
-}
-
-/// Writes the register at `offset` in `user_regs_struct`.
-pub fn set_register(tid: Tid, offset: usize, value: u64) -> io::Result<()> {
-    request(libc::PTRACE_POKEUSER as _, tid, offset, value as usize)
 }
 
 /// The general registers of a stopped thread.
@@ -162,27 +167,18 @@ pub fn is_group_stop(tid: Tid) -> bool {
     stop_reason(tid).is_ok_and(|info| is_event_stop(&info) && info.si_signo != libc::SIGTRAP)
 }
 
-/// The thread's floating-point and vector registers, in the standard layout of `XSAVE`.
-pub fn extended_state(tid: Tid) -> io::Result<Vec<u8>> {
-    const NT_X86_XSTATE: usize = 0x202;
-    const MAX_BYTES: usize = 32 << 10;
-
-    let mut state = vec![0_u8; MAX_BYTES];
+/// Reads one of the thread's sets of registers, or as much of it as `most` bytes hold.
+fn register_set(tid: Tid, kind: usize, most: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = vec![0_u8; most];
     let mut buffer = libc::iovec {
-        iov_base: state.as_mut_ptr().cast(),
-        iov_len: state.len(),
+        iov_base: bytes.as_mut_ptr().cast(),
+        iov_len: bytes.len(),
     };
 
-    // SAFETY: the kernel writes at most `iov_len` bytes to `state`.
-    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, NT_X86_XSTATE, &raw mut buffer) })?;
-    state.truncate(buffer.iov_len);
-    Ok(state)
-}
-
-pub fn set_registers(tid: Tid, registers: &libc::user_regs_struct) -> io::Result<()> {
-    // SAFETY: the kernel only reads `registers`.
-    check(unsafe { libc::ptrace(libc::PTRACE_SETREGS, tid, 0, std::ptr::from_ref(registers)) })
-        .map(drop)
+    // SAFETY: the kernel writes at most `iov_len` bytes to `bytes`.
+    check(unsafe { libc::ptrace(libc::PTRACE_GETREGSET, tid, kind, &raw mut buffer) })?;
+    bytes.truncate(buffer.iov_len);
+    Ok(bytes)
 }
 
 /// The signals that the thread blocks. In a call such as `ppoll`, older kernels give the call's

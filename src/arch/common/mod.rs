@@ -1,0 +1,5 @@
+//! What the back ends have in common. Each exports its parts of this under its own names.
+
+pub mod flow;
+pub mod overlay;
+pub mod syscall;
