@@ -45,6 +45,14 @@ pub fn at_crash(
     on_watch: impl FnOnce() + Send + 'static,
 ) -> Result<Dump> {
     process.check_access()?;
+    if !crate::stop::leaving::REPAIRS_EVERY_CALL {
+        return Err(Error::Other(format!(
+            "cannot wait for a crash on {}: a traced thread is woken even by signals that it ignores, and \
+             its call could not always be repaired; read the core instead",
+            crate::arch::NAME
+        )));
+    }
+
     let read = |crashed| Dumper::new(options, catalog).dump(&[Arc::new(crashed)]);
 
     let pid = process.pid();

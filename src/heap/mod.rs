@@ -83,13 +83,14 @@ impl Options {
 
     /// The size of the memory that is shared with the process.
     fn shared_size(&self) -> usize {
-        if self.check || self.perturb.is_some() {
+        let size = if self.check || self.perturb.is_some() {
             check_tables::STRAYS_END
         } else if self.locks {
             check_tables::LOCKS_END
         } else {
             protocol::SHARED_SIZE
-        }
+        };
+        size.next_multiple_of(crate::sys::page_size() as usize)
     }
 }
 

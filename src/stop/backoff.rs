@@ -163,8 +163,17 @@ impl Backoff {
 
 /// Whether a stop could cut this call.
 fn is_vulnerable(request: &Request, call: &Syscall) -> bool {
+    let needs_repair = |effect| match effect {
+        Effect::Fails(timeout @ table::Timeout::Socket(_)) => request.has_timeout(timeout),
+        _ => matches!(effect, Effect::Fails(_) | Effect::LosesWork),
+    };
+    let can_be_cut = |effect| {
+        matches!(effect, Effect::Shortens { .. } | Effect::Breaks)
+            || (!super::leaving::REPAIRS_EVERY_CALL && needs_repair(effect))
+    };
+
     table::candidates(call)
-        .filter(|row| matches!(row.effect, Effect::Shortens { .. } | Effect::Breaks))
+        .filter(|row| can_be_cut(row.effect))
         .any(|row| request.fits(row))
 }
 

@@ -104,9 +104,7 @@ impl Watch {
     /// Returns false for a thread that has exited, or that a seized one has started.
     fn seize(&self, tid: Tid) -> Result<bool> {
         self.watchdog.beat();
-        let Err(error) =
-            super::leaving::check_repairable(tid).and_then(|()| ptrace::seize_with_offspring(tid))
-        else {
+        let Err(error) = ptrace::seize_with_offspring(tid) else {
             if tid != self.process.pid() {
                 self.watchdog.start_reaping(tid);
             }

@@ -74,11 +74,10 @@ impl Stops {
             self.child = Some(process.pid());
         }
 
-        super::leaving::check_repairable(tid)?;
         sys::ptrace::seize(tid)?;
         let asked_at = Instant::now();
         self.reap_on_exit(tid);
-        interrupt(process, tid);
+        super::leaving::while_noting_call(tid, || interrupt(process, tid));
 
         // If other stops are outstanding, this thread is likely to wait for a CPU as they do, and
         // spinning only delays it.

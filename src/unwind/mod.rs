@@ -42,7 +42,7 @@ use crate::module::{AddressSpace, Site};
 pub trait CodeMap {
     fn site(&mut self, address: u64) -> Site;
 
-    /// Where an entry of a GOT leads now.
+    /// Where a pointer to code leads now, such as an entry of a GOT.
     fn slot(&self, _address: u64) -> Option<u64> {
         None
     }

@@ -196,12 +196,24 @@ impl ValueReader<'_> {
             found.push(declared);
         }
 
+        let is_alone = found.len() == 1;
         let Some(chosen) = choose(found, name)? else {
             let why = self.why_not_found(name, &holders, program);
             return Err(Failure::Meaningless(why));
         };
         let mut value = self.variable(&chosen.die, Context::global(&chosen.placed));
-        if is_thread_local(&chosen.die) {
+        let may_have_symbol = !has_storage(&chosen.die) && (is_alone || is_external(&chosen.die));
+        let by_symbol = may_have_symbol
+            .then(|| thread_local::by_symbol(&chosen.placed.module, &chosen.die))
+            .flatten();
+        if let Some(offset) = by_symbol {
+            value.storage = match self.thread_locals(&chosen.placed) {
+                Ok(start) => Storage::Memory(start.wrapping_add(offset)),
+                Err(why) => Storage::Nowhere(why),
+            };
+        }
+
+        if is_thread_local(&chosen.die) || by_symbol.is_some() {
             if program.is_some_and(|program| is_replaced_by(program, &chosen)) {
                 value.storage = Storage::Nowhere(Missing::Unavailable);
             }

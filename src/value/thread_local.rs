@@ -148,6 +148,21 @@ pub(super) fn offset(module: &Module, variable: &Die) -> Option<u64> {
     corrected(module, variable, stated)
 }
 
+/// The same for a variable whose DWARF has no location. Compilers for aarch64 give none to any
+/// thread-local, for want of a relocation.
+pub(super) fn by_symbol(module: &Module, variable: &Die) -> Option<u64> {
+    let name = variable
+        .linkage_name()
+        .filter(|_| cfg!(target_arch = "aarch64"))?;
+    let own = symbols(module)
+        .into_iter()
+        .filter(|(symbol, _)| **symbol == *name);
+
+    let mut offsets = Vec::from_iter(own.map(|(_, offset)| offset));
+    offsets.dedup();
+    <[u64; 1]>::try_from(offsets).ok().map(|[only]| only)
+}
+
 /// The offset that a variable's DWARF states is wrong in two cases, which only the symbols tell. The linker
 /// leaves 0 for a variable that it drops. With `-gsplit-dwarf`, gcc gives an address in the file.
 pub(super) fn corrected(module: &Module, variable: &Die, stated: u64) -> Option<u64> {

@@ -94,16 +94,16 @@ fn essence(process: &Value) -> Value {
 
 #[test]
 fn a_core_by_gcore_equals_the_live_dump_before_it() {
+    let with_musl = system::can_build_with("musl-gcc").then(|| c_program("musl-gcc -O2"));
     let programs = [
         c_program("gcc -O2"),
         c_program("gcc -O2 -static"),
         c_program("clang -O0 -no-pie -fuse-ld=lld"),
-        c_program("musl-gcc -O2"),
         cpp_program("g++ -O2"),
         rust_program(2),
         fixture("stacks/shapes.c"),
     ];
-    for program in programs {
+    for program in programs.into_iter().chain(with_musl) {
         let target = start(&program, "").settled(0);
         let live = dump(format!("--args --locals {target}"));
         let (_directory, core) = gcore(target.pid());
@@ -194,7 +194,13 @@ fn lock_owners_deadlocks_and_groups() {
         ("timed", false),
     ] {
         let target = start(fixture("waits/deadlock.c"), kind).settled(0);
-        let live = rstack(&format!("-j {target}")).ok().process();
+        // On aarch64 only a stop tells which of several calls in glibc a sleeper has made.
+        let stopping = if system::IS_AARCH64 {
+            "--registers"
+        } else {
+            ""
+        };
+        let live = rstack(&format!("-j {stopping} {target}")).ok().process();
         let (_directory, core) = gcore(target.pid());
         drop(target);
         assert_eq!(essence(&read(&core, "-j").ok().process()), essence(&live));
@@ -374,7 +380,7 @@ fn read_with_exe_after_the_loader(name: &str) {
     let directory = scratch();
     let [program, moved] = [name, "moved"].map(|name| directory.path().join(name));
     std::fs::copy(fixture("heap/plain.c"), &program).unwrap();
-    let target = spawn(command("/lib64/ld-linux-x86-64.so.2").arg(&program)).ready();
+    let target = spawn(command(system::LOADER).arg(&program)).ready();
     let (_directory, core) = gcore(target.settled(0).pid());
     std::fs::rename(&program, &moved).unwrap();
 

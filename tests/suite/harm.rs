@@ -47,10 +47,15 @@ fn blocked_calls_neither_fail_nor_return_short() {
             // guess.
             if is_below_alloca
                 && !is_guessed
-                && matches!(*system::SYSTEM, system::System::Glibc { .. })
+                && (system::IS_AARCH64 || matches!(*system::SYSTEM, system::System::Glibc { .. }))
             {
                 assert_eq!(functions(thread).len(), 4, "{flags}: {thread}");
-                assert_chain(thread, &["epoll_wait", "below_alloca"]);
+                let wait = if system::IS_AARCH64 {
+                    "epoll_pwait"
+                } else {
+                    "epoll_wait"
+                };
+                assert_chain(thread, &[wait, "below_alloca"]);
             } else {
                 assert_eq!(is_guessed, is_below_alloca, "{flags}: {thread}");
             }

@@ -120,7 +120,11 @@ fn a_deadlock_is_explained_with_source_lines() {
         .unwrap()
         .1;
     assert!(
-        explanation.matches(&place).count() == 2 && explanation.contains("mutex locks+0x28"),
+        explanation.matches(&place).count() == 2
+            && explanation.contains(&format!(
+                "mutex locks+{:#x}",
+                size_of::<libc::pthread_mutex_t>()
+            )),
         "{explanation}"
     );
     assert_has(

@@ -2,6 +2,8 @@
 
 pub mod harness;
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 mod answers;
 mod calls;
 mod capture;

@@ -177,7 +177,7 @@ fn a_program_that_the_loader_has_started_is_told_from_its_libraries() {
         gcc -g -shared -fPIC 77.c -o other.so
         gcc -g -pthread -fuse-ld=lld -pie -Wl,-z,rodynamic,--no-as-needed 31.c $F/heap/plain.c $PWD/other.so -o fixture"#,
     );
-    let target = spawn(command("/lib64/ld-linux-x86-64.so.2").arg(program)).ready();
+    let target = spawn(command(system::LOADER).arg(program)).ready();
     assert_has(&rstack(&format!("{target} -p tally")).stdout, "tally = 31");
 }
 

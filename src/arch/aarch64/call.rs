@@ -103,6 +103,7 @@ pub fn can_lose_jump_register(start: u64, mut code_at: impl FnMut(u64) -> Option
             _ if instruction.is_hint() => &[],
             (Flow::Branch(_), _)
             | (_, Opcode::ADRP | Opcode::MOVZ | Opcode::MOVN | Opcode::MRS) => &[0],
+            _ if is_vector_at_constant_offset(instruction.bits) => &[5],
             _ if has_constant_for_third_register(instruction.bits) => &[0, 5],
             _ => &[0, 5, 10, 16],
         };
@@ -122,6 +123,11 @@ pub fn can_lose_jump_register(start: u64, mut code_at: impl FnMut(u64) -> Option
         }
     }
     true
+}
+
+/// Whether it loads or stores a vector register at a constant offset.
+fn is_vector_at_constant_offset(bits: u32) -> bool {
+    bits & 0x3f00_0000 == 0x3d00_0000
 }
 
 /// Whether it adds, subtracts or masks a constant, or accesses one register's worth at a constant offset.

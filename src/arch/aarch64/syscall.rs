@@ -4,10 +4,11 @@
 //! also forgets that the thread is in a call. So only the instruction at the program counter, or the one
 //! before it, shows that.
 
-use super::instruction::{SIZE, SVC};
+use super::instruction::{Flow, SIZE, SP, SVC, constant, general, instructions, size_of_register};
 use super::{PC, Registers};
 use crate::arch::common::syscall::names;
 use libc::user_regs_struct;
+use yaxpeax_arm::armv8::a64::Opcode;
 
 pub use crate::arch::common::syscall::{SYS_FUTEX_WAIT, Syscall, name};
 
@@ -120,4 +121,104 @@ pub fn rewound(after: &user_regs_struct, first_argument: u64) -> user_regs_struc
     registers.pc = after.pc.wrapping_sub(SIZE);
     registers.regs[0] = first_argument;
     registers
+}
+
+/// How many bytes [`first_argument_by_code`] needs. The program counter is in their middle.
+pub const CODE_AROUND: usize = 1024;
+
+/// The first argument of the call that a thread has just left, if the code shows where it was copied
+/// from, and it is still there. glibc's cancellable calls keep it while they enable cancellation.
+pub fn first_argument_by_code(
+    code: &[u8; CODE_AROUND],
+    after: &user_regs_struct,
+    read: impl FnOnce(u64) -> Option<[u8; 8]>,
+) -> Option<u64> {
+    /// `sxtw x0, wN`, with 0 for N.
+    const EXTENDING: u32 = 0x9340_7c00;
+    const SOURCE_FIELD: u32 = 31 << 5;
+
+    let start = after.pc.wrapping_sub(CODE_AROUND as u64 / 2);
+    let before_call = &code[..CODE_AROUND / 2 - SIZE as usize];
+    let mut changed_since = 1;
+    let mut backwards = instructions(before_call, start).rev();
+    let setter = loop {
+        let instruction = backwards
+            .next()
+            .filter(|it| it.flow() == Flow::Next && !it.is_plain_store())?;
+        if instruction.writes(0) {
+            break instruction;
+        }
+        changed_since |= instruction.written();
+    };
+
+    // Another way to the call may set x0 differently.
+    let mut targets = instructions(code, start)
+        .filter(|it| it.flow() != Flow::Next)
+        .filter_map(|it| it.target());
+    if targets.any(|target| (setter.next()..after.pc).contains(&target)) {
+        return None;
+    }
+
+    let kept = |register: u16| match register {
+        _ if changed_since >> register & 1 == 1 => None,
+        SP => Some(after.sp),
+        _ => Some(after.regs[usize::from(register)]),
+    };
+    let value = match (setter.opcode, setter.copy()) {
+        (_, Some((_, source))) => kept(source)?,
+        _ if setter.bits & !SOURCE_FIELD == EXTENDING => {
+            kept(general(setter.operands[1])?)? as i32 as u64
+        }
+        (Opcode::MOVZ, _) => constant(setter.operands[1])?,
+        (Opcode::LDR, _) => {
+            let access = setter
+                .access()
+                .filter(|it| it.base == SP && it.increment == 0)?;
+            u64::from_le_bytes(read(kept(SP)?.wrapping_add_signed(access.offset))?)
+        }
+        _ => return None,
+    };
+    match size_of_register(setter.operands[0])? {
+        4 => Some((value as u32).into()),
+        _ => Some(value),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::arch::aarch64::instruction::assemble;
+
+    const NOP: u32 = 0xd503_201f;
+
+    fn first_argument(before_call: &[u32]) -> Option<u64> {
+        let mut words = [NOP; CODE_AROUND / 4];
+        let middle = words.len() / 2;
+        words[middle - 1 - before_call.len()..middle]
+            .copy_from_slice(&[before_call, &[SVC]].concat());
+
+        let after = user_regs_struct {
+            regs: std::array::from_fn(|number| 100 + number as u64),
+            sp: 0x9000,
+            pc: 0x2000,
+            pstate: 0,
+        };
+        let code = assemble(&words).try_into().unwrap();
+        first_argument_by_code(&code, &after, |address| Some(address.to_le_bytes()))
+    }
+
+    #[test]
+    fn a_first_argument_is_known_only_from_a_copy_that_is_still_there() {
+        const FROM_X1: u32 = 0xaa01_03e0;
+        const X1_FROM_X2: u32 = 0xaa02_03e1;
+        const SKIP_ONE: u32 = 0x1400_0002;
+
+        assert_eq!(first_argument(&[X1_FROM_X2, FROM_X1]), Some(101));
+        assert_eq!(first_argument(&[0x9340_7e60]), Some(119)); // sxtw x0, w19
+        assert_eq!(first_argument(&[0xf940_07e0]), Some(0x9008)); // ldr x0, [sp, #8]
+
+        assert_eq!(first_argument(&[FROM_X1, X1_FROM_X2]), None);
+        assert_eq!(first_argument(&[0x9340_7c00]), None); // sxtw x0, w0
+        assert_eq!(first_argument(&[SKIP_ONE, FROM_X1]), None);
+    }
 }

@@ -120,6 +120,9 @@ impl Table {
         if name == 0 || section == elf::SHN_UNDEF || section == elf::SHN_ABS {
             return None;
         }
+        if symbol.st_size.get(LE) == 0 && self.is_mapping_symbol(name) {
+            return None;
+        }
 
         let start = symbol.st_value.get(LE);
         let size = symbol.st_size.get(LE);
@@ -138,6 +141,12 @@ impl Table {
             name,
             file: if binding == Binding::Local { file } else { 0 },
         })
+    }
+
+    /// Arm's tools mark where code and data begin with symbols such as `$x` and `$d.12`.
+    fn is_mapping_symbol(&self, name: u32) -> bool {
+        let name = self.strings.get(name as usize..);
+        cfg!(target_arch = "aarch64") && matches!(name, Some([b'$', b'x' | b'd', 0 | b'.', ..]))
     }
 
     /// For each GOT entry, the offset in this table's strings of the function that it will point

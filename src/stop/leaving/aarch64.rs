@@ -1,90 +1,100 @@
 //! On aarch64, the kernel has acted on a call's result before the thread stops. A call that it restarts
-//! is already rewound. Any other has its result in place of its first argument, and we have to rewind it
-//! ourselves, and to decide what a signal does to it.
-#![expect(non_upper_case_globals, reason = "libc's names for system calls")]
+//! is already rewound. Any other has its result in place of its first argument, and nothing shows a
+//! tracer that argument. We can rewind such a call only if the code has kept a copy of it, or if we saw
+//! the thread asleep in the call. We then also have to decide what a signal does to it.
 
 use crate::arch::syscall::{self, Place, Syscall};
 use crate::arch::{Registers, frame};
-use crate::stop::calls::{INTERRUPTED, RESTART_UNLESS_HANDLED};
-use crate::stop::descriptor::Descriptor;
-use crate::stop::table::{self, Kind};
+use crate::stop::calls::{RESTART_UNLESS_HANDLED, will_restart};
 use crate::sys::{self, Tid, ptrace};
 use crate::target::Status;
 use crate::target::thread::Position;
-use libc::*;
+use libc::user_regs_struct;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::time::{Duration, Instant};
 use std::{fs, io};
+
+/// Whether a call that a stop ends can be made again, even if the thread was running when we asked.
+pub const REPAIRS_EVERY_CALL: bool = false;
 
 /// How far below the stack pointer a signal frame is looked for. One with SVE's longest vectors fits.
 const SIGNAL_FRAME_REACH: u64 = 16 << 10;
-/// The signals that only a thread's own instructions raise, so that no call ends because of them.
-const FAULTS: u64 = bit(SIGSEGV) | bit(SIGBUS) | bit(SIGILL) | bit(SIGFPE) | bit(SIGTRAP);
-/// glibc's own, for cancelling a thread and for `setuid`. Their handlers run on the thread's stack.
-const OF_GLIBC: u64 = bit(32) | bit(33);
+/// In less than this, no thread wakes, leaves its call and makes it again.
+const TOO_BRIEF_TO_WAKE: Duration = Duration::from_micros(30);
+/// A thread's loop may make other calls on one descriptor after another. It makes these on one object.
+const ON_ONE_OBJECT: [i64; 8] = [
+    libc::SYS_epoll_pwait,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_io_uring_enter,
+    libc::SYS_io_getevents,
+    syscall::SYS_IO_PGETEVENTS,
+    libc::SYS_rt_sigtimedwait,
+    libc::SYS_semop,
+    libc::SYS_semtimedop,
+];
 
-const fn bit(signal: i32) -> u64 {
-    1 << (signal - 1)
+thread_local! {
+    /// Where each thread slept when this tracer last asked it to stop.
+    static SLEEPS: RefCell<FxHashMap<Tid, Position>> = RefCell::default();
 }
 
-fn position_file(tid: Tid) -> String {
-    format!("/proc/{tid}/task/{tid}/syscall")
+/// Has `interrupt` ask a seized thread to stop, and notes the call that this will end.
+pub fn while_noting_call(tid: Tid, interrupt: impl FnOnce()) {
+    let text = fs::read(format!("/proc/{tid}/task/{tid}/syscall"));
+    let read_at = Instant::now();
+    interrupt();
+    let was_brief = read_at.elapsed() < TOO_BRIEF_TO_WAKE;
+
+    let position = text.ok().and_then(|text| Position::parse(&text));
+    SLEEPS.with_borrow_mut(|sleeps| match position {
+        Some(
+            position @ Position::Blocked {
+                call: Some(call), ..
+            },
+        ) if was_brief || ON_ONE_OBJECT.contains(&call.number) => sleeps.insert(tid, position),
+        _ => sleeps.remove(&tid),
+    });
 }
 
-/// Fails if a call that a stop of this thread cuts could not be repaired.
-pub fn check_repairable(tid: Tid) -> io::Result<()> {
-    match fs::File::open(position_file(tid)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
-        opened => opened.map(drop),
-    }
-}
-
-/// The call that a stopped thread is returning from, and its result.
+/// The call that a stopped thread is returning from, and its result. A thread that is just about to make
+/// a call looks the same as one that will make it again.
 pub fn returning_call(tid: Tid, saved: &user_regs_struct) -> Option<(Syscall, i64)> {
+    let sleep = SLEEPS.with_borrow_mut(|sleeps| sleeps.remove(&tid));
     let place = Place::of(saved.pc, |address| read_array(tid, address))?;
     let (mut call, result) = place.call(&Registers::of_stopped(saved));
-    let first_argument = last_first_argument(tid, call.number)
-        .inspect_err(|error| log::debug!("cannot tell the call of thread {tid}: {error}"))
-        .ok();
-
-    match place {
-        // With another argument, the thread has only just come to this call.
-        Place::Before if first_argument.is_some_and(|it| it != call.args[0]) => return None,
-        Place::Before => {}
-        Place::After => {
-            call.args[0] = first_argument.unwrap_or(Syscall::LOST);
-            if result == INTERRUPTED
-                && !can_be_first_argument(tid, &call)
-                && has_signal_frame(tid, saved)
-            {
-                return None;
-            }
-        }
+    if place == Place::Before {
+        return Some((call, result));
     }
+
+    call.args[0] = match sleep {
+        Some(Position::Blocked {
+            call: Some(seen),
+            sp,
+            pc,
+        }) if (pc, sp, seen.number, &seen.args[1..])
+            == (saved.pc, saved.sp, call.number, &call.args[1..]) =>
+        {
+            seen.args[0]
+        }
+        // At the end of `rt_sigreturn` a thread has the registers with which a signal had ended its call.
+        // That was not our doing, and the program has to see it.
+        _ if result == -i64::from(libc::EINTR) && has_signal_frame(tid, saved) => Syscall::LOST,
+        _ => copy_of_first_argument(tid, saved).unwrap_or(Syscall::LOST),
+    };
     Some((call, result))
 }
 
-/// The first argument of the last system call that the thread has made. The kernel keeps it, but only
-/// `/proc` shows it, and only for a thread that counts as being in a call.
-///
-/// If we die meanwhile, the number stays set. The kernel then acts on it only if the thread's result is
-/// one of its `ERESTART` codes, and it has replaced those already.
-fn last_first_argument(tid: Tid, number: i64) -> io::Result<u64> {
-    let number_before = ptrace::syscall_number(tid)?;
-    ptrace::set_syscall_number(tid, number.max(0))?;
-    let text = fs::read(position_file(tid));
-    ptrace::set_syscall_number(tid, number_before)?;
-
-    match Position::parse(&text?) {
-        Some(Position::Blocked {
-            call: Some(call), ..
-        }) => Ok(call.args[0]),
-        _ => Err(io::Error::other("/proc shows no call")),
-    }
+fn copy_of_first_argument(tid: Tid, saved: &user_regs_struct) -> Option<u64> {
+    let code: [u8; syscall::CODE_AROUND] =
+        read_array(tid, saved.pc.checked_sub(syscall::CODE_AROUND as u64 / 2)?)?;
+    syscall::first_argument_by_code(&code, saved, |address| read_array(tid, address))
 }
 
 /// The registers of a stopped thread, as they are while it is in that call.
 pub fn registers_in_call(saved: &user_regs_struct, returning: Option<(Syscall, i64)>) -> Registers {
     let mut registers = Registers::of_stopped(saved);
-    if returning.is_some_and(|(_, result)| crate::stop::calls::will_restart(result)) {
+    if returning.is_some_and(|(_, result)| will_restart(result)) {
         Place::Before.move_into_call(&mut registers);
     }
     registers
@@ -100,12 +110,10 @@ pub struct Restart {
 impl Restart {
     /// `code` is one of the kernel's `ERESTART` results, and says what a handler does to the call.
     pub fn arrange(tid: Tid, call: &Syscall, code: i64) -> io::Result<Restart> {
-        let after = ptrace::registers(tid)?;
-        if !is_last_call(tid, call, &after) {
-            return Err(io::Error::other(
-                "the thread may be back from a signal's handler",
-            ));
+        if call.args[0] == Syscall::LOST {
+            return Err(io::Error::other("its first argument is lost"));
         }
+        let after = ptrace::registers(tid)?;
         ptrace::set_registers(tid, &syscall::rewound(&after, call.args[0]))?;
 
         // A call such as `epoll_pwait` still has its own signal mask in force. A signal that only this
@@ -139,49 +147,6 @@ impl Restart {
         {
             log::debug!("cannot let the call of thread {tid} fail for its signal: {error}");
         }
-    }
-}
-
-/// Whether the call is sure to be the last that the thread has made.
-///
-/// A thread that stops at the end of `rt_sigreturn` has the registers with which a signal had ended the
-/// call. But the first argument that the kernel keeps is then whatever the handler has left in x0.
-fn is_last_call(tid: Tid, call: &Syscall, after: &user_regs_struct) -> bool {
-    if call.args[0] == Syscall::LOST || has_signal_frame(tid, after) {
-        return false;
-    }
-
-    // A handler may have run on an alternate stack, and nothing tells us where that is.
-    let has_handlers = || signals(tid).is_none_or(|it| it.caught & !FAULTS & !OF_GLIBC != 0);
-    can_be_first_argument(tid, call) || !has_handlers()
-}
-
-/// Whether the first argument is known to be one that the call could have worked on.
-fn can_be_first_argument(tid: Tid, call: &Syscall) -> bool {
-    let is_open_on = |name: &str| {
-        let link = fs::read_link(format!("/proc/{tid}/fd/{}", call.int(0)));
-        link.is_ok_and(|link| link.as_os_str() == name)
-    };
-    let is_of_kind = |kind: &Kind| {
-        let descriptor = Descriptor::new(tid, call.int(0));
-        descriptor.kind().is_some() && descriptor.is(*kind)
-    };
-
-    match call.number {
-        SYS_epoll_pwait | SYS_epoll_pwait2 => is_open_on("anon_inode:[eventpoll]"),
-        SYS_io_uring_enter => is_open_on("anon_inode:[io_uring]"),
-        SYS_ioctl => is_of_kind(&Kind::Terminal),
-        SYS_fallocate => is_of_kind(&Kind::File),
-        SYS_recvmmsg | SYS_sendmmsg => is_of_kind(&Kind::Socket),
-        SYS_rt_sigtimedwait => {
-            let awaited = read_array(tid, call.args[0]).map_or(0, u64::from_le_bytes);
-            let unblockable = bit(SIGKILL) | bit(SIGSTOP);
-            awaited != 0
-                && ptrace::signal_mask(tid).is_ok_and(|it| awaited & !it & !unblockable == 0)
-        }
-        _ => table::candidates(call)
-            .flat_map(|row| row.on)
-            .any(is_of_kind),
     }
 }
 
@@ -223,7 +188,7 @@ fn signals(tid: Tid) -> Option<Signals> {
 
 fn will_run_handler(tid: Tid, signal: i32) -> bool {
     let taken = if (1..=64).contains(&signal) {
-        bit(signal)
+        1 << (signal - 1)
     } else {
         0
     };

@@ -6,9 +6,12 @@ use crate::arch::syscall::{RESULT_REGISTER, Syscall};
 use crate::sys::{self, Tid};
 use std::io;
 
-/// Fails if a call that a stop of this thread cuts could not be repaired.
-pub fn check_repairable(_: Tid) -> io::Result<()> {
-    Ok(())
+/// Whether a call that a stop ends can be made again, even if the thread was running when we asked.
+pub const REPAIRS_EVERY_CALL: bool = true;
+
+/// Has `interrupt` ask a seized thread to stop. The stop itself will tell the call.
+pub fn while_noting_call(_: Tid, interrupt: impl FnOnce()) {
+    interrupt();
 }
 
 /// The call that a stopped thread is returning from, and its result.

@@ -17,8 +17,6 @@ const NT_ARM_GCS: usize = 0x410;
 
 /// The size of `struct user_fpsimd_state`.
 const FPSIMD_SIZE: usize = 528;
-/// The number that says that a thread is in no system call.
-pub const NO_SYSCALL: i64 = -1;
 
 /// `struct user_sve_header`, with which the sets of SVE and SME start.
 struct ScalableHeader {
@@ -69,12 +67,7 @@ pub fn set_registers(tid: Tid, registers: &libc::user_regs_struct) -> io::Result
     write_set(tid, NT_PRSTATUS, registers)
 }
 
-/// The system call that the kernel takes the thread to be in.
-pub fn syscall_number(tid: Tid) -> io::Result<i64> {
-    let number = optional_set(tid, NT_ARM_SYSTEM_CALL)?;
-    Ok(number.map_or(NO_SYSCALL, |bytes| i32::from_le_bytes(bytes).into()))
-}
-
+/// Changes the call of a thread that is stopped at its entry.
 pub fn set_syscall_number(tid: Tid, number: i64) -> io::Result<()> {
     write_set(tid, NT_ARM_SYSTEM_CALL, &(number as i32))
 }

@@ -17,7 +17,7 @@ use gimli::RegisterRule;
 /// How many words above the leaf are tried as its caller's return address.
 const SEARCHED_WORDS: u64 = 2048;
 /// How many words above that are tried as the pointer through which the caller was called.
-const POINTER_WORDS: u64 = 64;
+const POINTER_WORDS: u64 = 512;
 
 /// A call of the leaf, from a frame that fits the stack.
 struct Candidate {
@@ -139,12 +139,14 @@ impl<M: Memory, C: CodeMap> Walk<'_, M, C> {
         candidates
     }
 
-    /// The functions whose addresses lie a little above a slot. One that was called through a pointer,
-    /// as `main` is, often has its address in its caller's frame.
+    /// The functions whose addresses lie a little above a slot. One that was called through a pointer often
+    /// has its address in its caller's frame, as `main` does. That of a thread's first function is in the
+    /// control block above the stack, where it stays, so it can be read after the copy.
     fn functions_pointed_to(&mut self, slot: u64) -> Vec<Function> {
-        let memory = self.memory;
-        let words =
-            (1..=POINTER_WORDS).map_while(|it| memory.word(slot.wrapping_add(WORD_SIZE * it)));
+        let addresses = (1..=POINTER_WORDS).map(|index| slot.wrapping_add(WORD_SIZE * index));
+        let words = Vec::from_iter(
+            addresses.map_while(|at| self.memory.word(at).or_else(|| self.code.slot(at))),
+        );
 
         let mut functions = Vec::new();
         for word in words {

@@ -51,6 +51,11 @@ pub const NAMESPACES: &[Namespace] = &[
         prefix: "alloc::sync::",
         types: &[("Arc<*", arc)],
     },
+    // From Rust 1.96 on, an atomic has its value in one of these.
+    Namespace {
+        prefix: "core::sync::atomic::private::",
+        types: &[("Align*", wrapper)],
+    },
     Namespace {
         prefix: "core::sync::atomic::",
         types: &[("Atomic*", atomic)],

@@ -1,13 +1,13 @@
 //! Stacks as eu-stack and gdb see them: by thread, the address of each frame on the machine's
 //! stack.
 
-use super::{command, list, run};
+use super::{command, list, run, system};
 use serde_json::Value;
 use std::collections::BTreeMap;
 
 pub type Addresses = BTreeMap<i64, Vec<u64>>;
 
-fn hex(text: &str) -> u64 {
+pub fn hex(text: &str) -> u64 {
     u64::from_str_radix(text.trim_start_matches("0x"), 16).unwrap()
 }
 
@@ -72,6 +72,15 @@ for thread in gdb.selected_inferior().threads():
     )
 }
 
+fn is_same_stack(ours: &[u64], theirs: &[u64]) -> bool {
+    match (ours, theirs) {
+        ([our_pc, ours @ ..], [their_pc, theirs @ ..]) => {
+            system::is_same_pc(*our_pc, *their_pc) && ours == theirs
+        }
+        _ => ours == theirs,
+    }
+}
+
 /// Compares the blocked threads of a process with a peer's view of them, and returns how many there
 /// were.
 ///
@@ -96,8 +105,10 @@ pub fn agree_with(peer: fn(i32) -> Addresses, pid: i32) -> usize {
             .filter(|(tid, stack)| is_blocked(tid) && after.get(tid) == Some(stack))
             .collect();
         let differs = |(tid, stack): (&i64, &Vec<u64>)| {
-            (theirs.get(tid) != Some(stack))
-                .then(|| format!("{tid}: ours {stack:x?}, theirs {:x?}", theirs.get(tid)))
+            (!theirs
+                .get(tid)
+                .is_some_and(|theirs| is_same_stack(stack, theirs)))
+            .then(|| format!("{tid}: ours {stack:x?}, theirs {:x?}", theirs.get(tid)))
         };
         differences = ours.iter().filter_map(differs).collect();
         // A thread with a timer can be away just when the peer looks.

@@ -4,7 +4,8 @@ use std::io::Write;
 
 /// What a test may lack in CI, with the reason. Any other skip there fails, since it would
 /// otherwise go unnoticed for ever.
-const EXCUSED_IN_CI: [(&str, &str); 10] = [
+const EXCUSED_IN_CI: [(&str, &str); 11] = [
+    ("a native compiler", "only a cross build lacks one"),
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
     ("Linux 6.", "the machine has one kernel only"),

@@ -85,6 +85,30 @@ pub fn is_emulated() -> bool {
     matches!(*SYSTEM, System::Linux { .. })
 }
 
+pub const IS_AARCH64: bool = cfg!(target_arch = "aarch64");
+
+/// glibc's dynamic loader.
+pub const LOADER: &str = match IS_AARCH64 {
+    true => "/lib/ld-linux-aarch64.so.1",
+    false => "/lib64/ld-linux-x86-64.so.2",
+};
+
+/// Whether there is what this command of a compiler needs. Neither musl nor libc++ is set up for cross
+/// builds.
+pub fn can_build_with(compiler: &str) -> bool {
+    let is_native_only = compiler.contains("musl") || compiler.contains("libc++");
+    super::possible(
+        !IS_AARCH64 || !is_native_only,
+        "a native compiler for musl or libc++",
+    )
+}
+
+/// Whether our address of a thread's innermost frame is a peer's. On aarch64 the kernel moves a stopped
+/// thread back to the instruction of a call that it will make again, and we show the thread in the call.
+pub fn is_same_pc(ours: u64, theirs: u64) -> bool {
+    ours == theirs || (IS_AARCH64 && ours == theirs + 4)
+}
+
 pub fn is_gvisor() -> bool {
     *SYSTEM == System::Gvisor
 }

@@ -108,7 +108,10 @@ const CLASSES: &str = r#"
 
 #[test]
 fn the_containers_of_cpp_have_what_the_fixture_has_put_in() {
-    for compiler in COMPILERS {
+    for compiler in COMPILERS
+        .into_iter()
+        .filter(|it| system::can_build_with(it))
+    {
         println!("{compiler}");
         let target = start(cpp_program(compiler), "");
         for expected in [CONTAINERS, EXPRESSIONS, CLASSES] {
@@ -190,6 +193,9 @@ fn an_address_can_be_cast_and_what_does_not_fit_says_why() {
 #[test]
 fn a_damaged_container_is_shown_up_to_the_damage_and_marked() {
     for compiler in ["g++ -O2", "clang++ -O1 -stdlib=libc++"] {
+        if !system::can_build_with(compiler) {
+            continue;
+        }
         let target = start(cpp_program(compiler), "");
         assert_prints(
             &target,

@@ -355,22 +355,22 @@ fn registers_equal_gdbs() {
         "-ex",
         "info registers",
         "-ex",
-        "info registers fs_base",
+        if system::IS_AARCH64 {
+            "info registers tpidr"
+        } else {
+            "info registers fs_base"
+        },
         "-p",
         &target.to_string(),
     ]));
     for (name, value) in ours.as_object().unwrap() {
-        assert_has(
-            &theirs.stdout,
-            &format!("\n{name:<15}{} ", value.as_str().unwrap()),
-        );
+        // The thread sleeps in a call. See `system::is_same_pc`.
+        let value = hex(value.as_str().unwrap()) - if name == "pc" { 4 } else { 0 };
+        assert_has(&theirs.stdout, &format!("\n{name:<15}{value:#x} "));
     }
-    assert_eq!(ours.as_object().unwrap().len(), 19);
-    assert_has(
-        &rstack(&format!("--registers --no-stop {target}"))
-            .ok()
-            .stdout,
-        "rbx     <unavailable>",
+    assert_eq!(
+        ours.as_object().unwrap().len(),
+        if system::IS_AARCH64 { 35 } else { 19 }
     );
 }
 

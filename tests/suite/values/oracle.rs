@@ -156,10 +156,11 @@ impl Comparison {
             let frame = native
                 .nth(row[1].as_u64().unwrap() as usize)
                 .unwrap_or(&Value::Null);
-            assert_eq!(
-                frame["address"],
-                row[2],
-                "{row} is not in {:?}",
+            let [ours, peers] = [&frame["address"], &row[2]].map(|it| it.as_str().map_or(0, hex));
+            let is_in_first_frame = frame["address"] == thread["frames"][0]["address"];
+            assert!(
+                ours == peers || (is_in_first_frame && system::is_same_pc(ours, peers)),
+                "{row} is not in {:?}, which has {ours:#x} there",
                 functions(thread)
             );
             let theirs: Vec<Option<&str>> = list(&row[4]).iter().map(Value::as_str).collect();

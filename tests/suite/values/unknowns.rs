@@ -11,8 +11,13 @@ fn a_call_that_a_stop_would_break_is_left_alone() {
     let process = dump(format!("--args --locals --registers --print harm {target}"));
     let polling = named(&process["threads"], "polling");
     assert_values(polling, "polls in_register = <unavailable>");
+    let [saved, argument] = if system::IS_AARCH64 {
+        ["x19", "x2"]
+    } else {
+        ["rbx", "rdx"]
+    };
     assert!(
-        polling["registers"]["rbx"].is_null() && polling["registers"]["rdx"] == "0x1",
+        polling["registers"][saved].is_null() && polling["registers"][argument] == "0x1",
         "{polling}"
     );
     assert_eq!(
