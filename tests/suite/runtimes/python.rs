@@ -214,30 +214,38 @@ fn the_gil_is_one_lock_with_its_holder() {
     assert!(functions(finding(&profile, "lock", "the GIL, held in")).contains(&"hog"));
 }
 
+/// Checks a hundred dumps of the scene `shares`, and returns how many have found its thread running.
+fn check_stacks_of_shares(target: &Running, capture: &str) -> usize {
+    let arguments = format!("-j --thread shares --repeat 100 --interval 1ms --capture {capture}");
+    let output = rstack(&format!("{arguments} {target}")).ok();
+
+    let (mut running, mut doubtful) = (0, Vec::new());
+    for line in output.stdout.lines() {
+        let dump: Value = serde_json::from_str(line).unwrap();
+        let thread = &dump["processes"][0]["threads"][0];
+        let calls = calls_in("python", thread);
+        let names = Vec::from_iter(calls.iter().map(|call| call[0].as_str().unwrap()));
+
+        running += usize::from(thread["state"] == "R");
+        if !names.contains(&"shares") || !is_possible(&names) {
+            doubtful.push(thread.clone());
+        }
+    }
+    assert!(doubtful.len() <= 2, "{running} ran: {doubtful:?}");
+    running
+}
+
+/// The thread naps between its rounds. How many dumps find it running depends on the interpreter's
+/// speed, and on whether the two share a CPU, so they go on until enough have.
 #[test]
 fn a_running_thread_gets_a_stack_that_it_can_have_had() {
     let target = python("busy.py", "shares");
     for capture in CAPTURES {
-        let arguments =
-            format!("-j --thread shares --repeat 100 --interval 1ms --capture {capture}");
-        let output = rstack(&format!("{arguments} {target}")).ok();
-
-        let (mut running, mut doubtful) = (0, Vec::new());
-        for line in output.stdout.lines() {
-            let dump: Value = serde_json::from_str(line).unwrap();
-            let thread = &dump["processes"][0]["threads"][0];
-            let calls = calls_in("python", thread);
-            let names = Vec::from_iter(calls.iter().map(|call| call[0].as_str().unwrap()));
-
-            running += usize::from(thread["state"] == "R");
-            if !names.contains(&"shares") || !is_possible(&names) {
-                doubtful.push(thread.clone());
-            }
-        }
-        assert!(
-            running > 10 && doubtful.len() <= 2,
-            "{running} ran: {doubtful:?}"
-        );
+        let mut running = 0;
+        until("dumps find the thread running", || {
+            running += check_stacks_of_shares(&target, capture);
+            running > 10
+        });
     }
 }
 
