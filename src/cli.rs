@@ -43,11 +43,20 @@ pub struct SearchOptions {
 impl SearchOptions {
     /// A catalog of modules that searches where these options and the environment say.
     pub fn catalog(&self, progress: Progress) -> Arc<Catalog> {
+        self.catalog_with(Debuginfod::from_environment(progress))
+    }
+
+    /// The same without debuginfod, for work that must not wait for a server.
+    pub fn local_catalog(&self) -> Arc<Catalog> {
+        self.catalog_with(None)
+    }
+
+    fn catalog_with(&self, debuginfod: Option<Debuginfod>) -> Arc<Catalog> {
         let search = Search {
             directories: self.debuginfo_path.clone(),
             sysroot: self.sysroot.clone(),
             sources: self.source_path.clone(),
-            debuginfod: Debuginfod::from_environment(progress),
+            debuginfod,
             ..Search::default()
         };
         Catalog::showing_sections(search, &self.section)

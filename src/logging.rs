@@ -64,9 +64,10 @@ pub fn start(program: &'static str, verbosity: u8) -> Flush {
     // The new thread inherits the mask, and so leaves our signals to the threads that wait for
     // them. If it cannot be started, the log comes at the end.
     let _signals = Blocked::while_tracing();
-    let _ = std::thread::Builder::new()
-        .name("log".into())
-        .spawn(|| logger.write_for_ever());
+    let _ = std::thread::Builder::new().name("log".into()).spawn(|| {
+        crate::sys::signal::block_saving();
+        logger.write_for_ever()
+    });
     Flush(())
 }
 

@@ -193,6 +193,12 @@ pub fn time(microseconds: f64) -> String {
     }
 }
 
+/// `2027-01-31T14:05:09Z`, from the milliseconds since 1970.
+pub fn utc(unix_ms: u64) -> String {
+    let moment = std::time::UNIX_EPOCH + std::time::Duration::from_millis(unix_ms);
+    humantime::format_rfc3339_seconds(moment).to_string()
+}
+
 /// As [`time`], for nanoseconds: "850 ns", "1.9 us", "302 us".
 pub fn fine_time(nanoseconds: u64) -> String {
     match nanoseconds {

@@ -58,7 +58,11 @@ fn run(arguments: &mut Arguments) -> Result<u8> {
         arguments.attach_to(pid);
     }
 
-    if arguments.is_live() {
+    if arguments.is_of_many() {
+        live::many::run(arguments, base)
+    } else if arguments.always_on.named().is_some() {
+        live::endless::run(arguments, base)
+    } else if arguments.is_live() {
         live::run(arguments, base)
     } else {
         show_recording(arguments, base)
@@ -70,7 +74,7 @@ fn check_export_paths(exports: &[Export]) -> Result<()> {
     for Export { format, path } in exports {
         // A default name has the pid in it, which is not known yet. Another name in the same
         // directory stands in for it.
-        let stand_in = format.default_path(0).with_file_name("rtop-export");
+        let stand_in = format.default_path(1).with_file_name("rtop-export");
         export::file::check(path.as_deref().unwrap_or(&stand_in))?;
     }
     Ok(())
@@ -89,13 +93,17 @@ fn show_recording(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u
     Selection::new(&profile, &choices)?;
 
     if arguments.shows_ui() {
+        let is_of_many = profile.run.is_of_many && base.is_none();
         let source = ui::Source {
             profile: Arc::new(Mutex::new(profile)),
             base,
             choices,
             catalog: arguments.search.catalog(Box::new(drop)),
         };
-        ui::show(source, None)?;
+        match is_of_many {
+            true => ui::overview::show(source, None)?,
+            false => ui::show(source, None)?,
+        }
         return Ok(0);
     }
 

@@ -17,6 +17,7 @@ pub mod locks;
 pub mod names;
 pub mod places;
 pub mod probes;
+pub mod programs;
 pub mod select;
 pub mod spots;
 pub mod stalls;

@@ -1,13 +1,16 @@
 //! Which part of a profile a view or an export is about.
 
+use super::programs::Group;
 use crate::model::filter::ThreadFilter;
 use crate::model::{CellId, FunctionId, StackId, Table, ThreadId};
-use crate::profile::{Cell, Code, Profile};
+use crate::profile::{Cell, Code, Profile, Thread};
 use regex::Regex;
 
 #[derive(Clone, Default)]
 pub struct Filter {
     pub threads: ThreadFilter,
+    /// In a run of many processes, only these.
+    pub group: Option<Group>,
     /// Only the stacks that have a function matching one of these are kept.
     pub focus: Vec<Regex>,
     /// The stacks that have a function matching one of these are dropped.
@@ -16,15 +19,20 @@ pub struct Filter {
 
 impl Filter {
     pub fn is_empty(&self) -> bool {
-        self.threads.is_empty() && self.focus.is_empty() && self.ignore.is_empty()
+        self.threads.is_empty()
+            && self.group.is_none()
+            && self.focus.is_empty()
+            && self.ignore.is_empty()
     }
 
     /// For each thread, whether it passes.
     pub fn threads(&self, profile: &Profile) -> Table<ThreadId, bool> {
-        let threads = profile.threads.iter();
-        threads
-            .map(|thread| self.threads.admits(thread.tid, || &thread.name))
-            .collect()
+        let in_group = self.group.as_ref().map(|group| group.threads(profile));
+        let passes = |(id, thread): (ThreadId, &Thread)| {
+            self.threads.admits(thread.tid, || &thread.name)
+                && in_group.as_ref().is_none_or(|in_group| in_group[id])
+        };
+        profile.threads.entries().map(passes).collect()
     }
 
     /// The cells that pass, in the order of their ids.

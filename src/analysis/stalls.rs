@@ -14,7 +14,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 /// Pauses of half this length are known, which tells whether it is usual.
-const LEAST_STALL: Micros = 2 * LEAST_PAUSE;
+pub const LEAST_STALL: Micros = 2 * LEAST_PAUSE;
 /// Only so many of the longest are listed, and only so many pauses are judged.
 const MAX_STALLS: usize = 1000;
 const MAX_JUDGED: usize = 20_000;

@@ -102,7 +102,7 @@ fn check_replaceable(path: &Path) -> io::Result<()> {
 /// `tempfile` puts the path of the working directory before a relative one. That fails if we may
 /// not search that directory's parents, as after `sudo -u`. The link in `/proc` needs no such
 /// right.
-fn reachable(directory: &Path) -> PathBuf {
+pub fn reachable(directory: &Path) -> PathBuf {
     let working_directory = Path::new("/proc/self/cwd");
     if directory.is_relative() && working_directory.exists() {
         working_directory.join(directory)

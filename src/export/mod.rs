@@ -9,7 +9,7 @@ mod flamegraph;
 mod folded;
 mod json;
 mod massif;
-mod pprof;
+pub mod pprof;
 mod selection;
 mod speedscope;
 mod text;
@@ -35,7 +35,13 @@ pub enum Format {
 }
 
 impl Format {
+    /// A run of many processes has the pid 0.
     pub fn default_path(self, pid: Tid) -> PathBuf {
+        let pid = if pid == 0 {
+            "all".into()
+        } else {
+            pid.to_string()
+        };
         let extension = match self {
             Format::Callgrind => return format!("callgrind.out.{pid}").into(),
             Format::Massif => return format!("massif.out.{pid}").into(),

@@ -170,9 +170,12 @@ impl<'a> Selection<'a> {
         self.profile.metrics[self.metric].amount(value)
     }
 
-    /// `"bank" (pid 4311)`, safe to print.
+    /// `"bank" (pid 4311)` or `all processes`, safe to print.
     pub(super) fn title(&self) -> String {
         let run = &self.profile.run;
-        format!("\"{}\" (pid {})", printable(&run.command), run.pid)
+        match run.is_of_many {
+            true => printable(&run.command).into_owned(),
+            false => format!("\"{}\" (pid {})", printable(&run.command), run.pid),
+        }
     }
 }

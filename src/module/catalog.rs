@@ -41,16 +41,23 @@ pub(super) struct Lease {
 }
 
 impl Lease {
+    pub fn new(module: Module) -> Lease {
+        Lease {
+            module: Arc::new(module),
+            count: Arc::default(),
+        }
+    }
+
     pub fn module(&self) -> &Arc<Module> {
         &self.module
     }
 
     /// For the catalog's own lease: whether it is the only one.
-    fn is_idle(&self) -> bool {
+    pub fn is_idle(&self) -> bool {
         Arc::strong_count(&self.count) == 1
     }
 
-    fn retire(self) {
+    pub fn retire(self) {
         log::debug!("letting go of {}", self.module.name);
         self.module.is_retired.store(true, Ordering::Relaxed);
     }
@@ -86,6 +93,17 @@ impl Catalog {
         !self.shown_sections.is_empty()
     }
 
+    /// Whether we alone keep a deleted file from being freed.
+    pub fn holds_deleted_file(&self) -> bool {
+        let modules = crate::lock(&self.modules);
+        let idle = modules.iter().filter(|(_, known)| known.lease.is_idle());
+        let inodes: Vec<u64> = idle.filter_map(|(it, _)| Some(it.file?.inode)).collect();
+        drop(modules);
+
+        let deleted = std::cell::LazyCell::new(super::deleted::mapped_inodes);
+        inodes.iter().any(|inode| deleted.contains(inode))
+    }
+
     /// The module that is `loaded` in the process. It is loaded here too, unless it is known.
     pub(super) fn lease(&self, loaded: &Loaded, process: &Process) -> Option<Lease> {
         let identity = Identity {
@@ -104,10 +122,7 @@ impl Catalog {
             return Some(lease);
         }
 
-        let lease = Lease {
-            module: Arc::new(module),
-            count: Arc::default(),
-        };
+        let lease = Lease::new(module);
         let known = Known {
             lease: lease.clone(),
             last_leased: Instant::now(),
@@ -225,7 +240,7 @@ impl Catalog {
         None
     }
 
-    fn new_module(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
+    pub(super) fn new_module(&self, path: PathBuf, elf: Elf, root: PathBuf) -> Module {
         static NEXT_ID: AtomicU32 = AtomicU32::new(0);
 
         let mut warnings = Vec::new();

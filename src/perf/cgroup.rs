@@ -1,4 +1,4 @@
-//! The cgroup by which events on whole CPUs are limited to the target and its neighbours.
+//! The cgroup by which events on whole CPUs are limited to some processes.
 
 use crate::sys::Tid;
 use std::fs::{self, File};
@@ -56,22 +56,41 @@ fn find_directory(path: &str, pid: Tid) -> Option<PathBuf> {
     MOUNTS
         .iter()
         .map(|mount| Path::new(mount).join(path.trim_start_matches('/')))
-        .find(|directory| lists_process(directory, pid))
+        .find(|directory| own_members(directory).contains(&pid))
 }
 
-fn lists_process(directory: &Path, pid: Tid) -> bool {
+fn own_members(directory: &Path) -> Vec<Tid> {
     let file = directory.join("cgroup.procs");
-    match fs::read_to_string(&file) {
-        Ok(members) => members.lines().any(|member| member.parse() == Ok(pid)),
-        Err(error) => {
-            log::debug!("cannot read {}: {error}", file.display());
-            false
-        }
+    let members = fs::read_to_string(&file)
+        .inspect_err(|error| log::debug!("cannot read {}: {error}", file.display()))
+        .unwrap_or_default();
+    members.lines().filter_map(|pid| pid.parse().ok()).collect()
+}
+
+/// The directory of a cgroup that the user has named: by that directory, or by the path that
+/// `/proc/PID/cgroup` has.
+pub fn directory_named(name: &Path) -> Option<PathBuf> {
+    let from_root = name.strip_prefix("/").unwrap_or(name);
+    let in_mounts = MOUNTS.iter().map(|mount| Path::new(mount).join(from_root));
+    let mut candidates = std::iter::once(name.to_owned()).chain(in_mounts);
+    candidates.find(|directory| directory.join("cgroup.procs").exists())
+}
+
+/// The processes of a cgroup and of those below it.
+pub fn members(directory: &Path) -> Vec<Tid> {
+    let mut members = Vec::new();
+    let mut unread = vec![directory.to_owned()];
+    while let Some(directory) = unread.pop() {
+        members.extend(own_members(&directory));
+        let entries = fs::read_dir(directory).into_iter().flatten().flatten();
+        let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+        unread.extend(below.map(|entry| entry.path()));
     }
+    members
 }
 
 /// The path of the process's cgroup, from the root of the hierarchy.
-fn path_of(pid: Tid) -> Option<String> {
+pub fn path_of(pid: Tid) -> Option<String> {
     let list = fs::read_to_string(format!("/proc/{pid}/cgroup"))
         .inspect_err(|error| log::trace!("cannot read the cgroups of process {pid}: {error}"))
         .ok()?;

@@ -7,8 +7,8 @@
 
 use super::Access;
 use super::cgroup::Cgroup;
-use super::record::{self, Change, Format, MAX_STACK_BYTES, Record};
-use super::rings::{CpuRings, Rings, SMALLEST_RING};
+use super::record::{self, Change, Format, Record};
+use super::rings::{self, CpuRings, Rings, SMALLEST_RING};
 use super::switch_limit::{self, SwitchLimit};
 use super::switch_sampler::SwitchSampler;
 use super::wakings::Wakings;
@@ -19,11 +19,6 @@ use crate::sys::{self, Tid};
 use rustc_hash::FxHashMap;
 use std::io;
 
-/// One CPU takes at most `MAX_RATE_HZ` samples in a second. All CPUs together take at most
-/// `MAX_TOTAL_RATE_HZ`, unless that would leave each fewer than `DEFAULT_RATE_HZ`.
-const MAX_RATE_HZ: f64 = 2000.0;
-const MAX_TOTAL_RATE_HZ: f64 = 10_000.0;
-const DEFAULT_RATE_HZ: f64 = 99.0;
 /// A clock's period is longer or shorter at random by up to this fraction, so that no loop of the
 /// target stays in step with it.
 const JITTER: f64 = 0.125;
@@ -104,9 +99,8 @@ impl Feed {
             return Err(io::Error::from_raw_os_error(libc::EMFILE));
         }
 
-        let max_rate_hz = (MAX_TOTAL_RATE_HZ / cpus as f64).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ);
-        let rate_hz = options.rate_hz.min(max_rate_hz);
-        let rings = Rings::map(rate_hz.max(DEFAULT_RATE_HZ), cpus)?;
+        let rate_hz = rings::limit_rate(options.rate_hz);
+        let rings = Rings::map(rate_hz)?;
 
         // A child may move to any cgroup, so events that follow children are not limited to one.
         let cgroup = if options.access.by_cpu && !options.children {
@@ -118,8 +112,7 @@ impl Feed {
         let mut feed = Feed {
             options,
             format: Format {
-                // Even a small ring has room for about eight samples.
-                stack_bytes: MAX_STACK_BYTES.min(rings.size as u32 / 8),
+                stack_bytes: rings.stack_bytes(),
                 ..Format::STACKS
             },
             period: (SECOND as f64 / rate_hz) as Nanos,
@@ -341,9 +334,7 @@ impl Feed {
     /// before the last pull began. Later records stay, because a record that precedes one of them
     /// may still be in another ring.
     pub fn take_before(&mut self, time: Nanos) -> Vec<Record> {
-        let count = self.pulled.partition_point(|record| record.at < time);
-        let later = self.pulled.split_off(count);
-        std::mem::replace(&mut self.pulled, later)
+        record::take_before(&mut self.pulled, time)
     }
 
     /// The records that have been pulled and not yet taken.

@@ -6,6 +6,7 @@ use crate::model::Nanos;
 use crate::sys::Tid;
 use crate::sys::perf::Fields;
 use crate::sys::perf::bindings::{self as perf, perf_event_attr};
+use crate::target::maps::{self, FileId, Mapping};
 use crate::unwind::Memory;
 use std::ffi::{CStr, OsStr};
 use std::ops::Range;
@@ -62,6 +63,13 @@ pub struct Record {
     pub change: Change,
 }
 
+/// Takes the records from before `time` out of a list that is in the order of time.
+pub(super) fn take_before(records: &mut Vec<Record>, time: Nanos) -> Vec<Record> {
+    let count = records.partition_point(|record| record.at < time);
+    let later = records.split_off(count);
+    std::mem::replace(records, later)
+}
+
 /// What a record tells.
 #[derive(Debug)]
 pub enum Change {
@@ -91,6 +99,14 @@ pub enum Change {
     Executed,
     /// Its process has mapped code at these addresses, from this file or else from none.
     Mapped(Range<u64>, Option<PathBuf>),
+    /// In place of `Mapped`, for an event that asks for the file's identity too.
+    Loaded(Box<Mapping>),
+    /// In place of `Executed`, from [`Format::parse_with_names`]. The thread has got a name, by an
+    /// `exec` or on its own request.
+    Named {
+        name: String,
+        by_exec: bool,
+    },
     /// The ring had no room for so many records, of any thread.
     Lost(u64),
     /// The kernel holds samples back until its next tick, because they come too fast.
@@ -201,6 +217,28 @@ impl Format {
         })
     }
 
+    /// As [`Format::parse`], with a record for each new name of a thread.
+    pub fn parse_with_names(self, fields: Fields, wanted: impl Fn(Tid) -> bool) -> Option<Record> {
+        let mut body = fields.clone();
+        let header = Header::read(&mut body)?;
+        if header.kind != perf::PERF_RECORD_COMM {
+            return self.parse(fields, wanted);
+        }
+
+        let (_, _, at) = read_trailer(&body)?;
+        let (pid, tid) = read_ids(&mut body)?;
+        let change = Change::Named {
+            name: crate::text::from_bytes(&read_string(body)?),
+            by_exec: header.has(perf::PERF_RECORD_MISC_COMM_EXEC),
+        };
+        Some(Record {
+            at,
+            pid,
+            tid,
+            change,
+        })
+    }
+
     fn parse_sample(self, mut fields: Fields) -> Option<RawSample> {
         let at = fields.word()?;
         let address = if self.with_address { fields.word()? } else { 0 };
@@ -262,12 +300,17 @@ impl Header {
     }
 }
 
-/// Parses a record that is no sample.
-fn parse_side_band(header: Header, mut fields: Fields) -> Option<Record> {
+/// The process, the thread and the time of a record that is no sample.
+fn read_trailer(fields: &Fields) -> Option<(Tid, Tid, Nanos)> {
     let mut trailer = fields.clone();
     trailer.skip(fields.left().checked_sub(TRAILER_BYTES)?)?;
     let (pid, tid) = read_ids(&mut trailer)?;
-    let at = trailer.word()?;
+    Some((pid, tid, trailer.word()?))
+}
+
+/// Parses a record that is no sample.
+fn parse_side_band(header: Header, mut fields: Fields) -> Option<Record> {
+    let (pid, tid, at) = read_trailer(&fields)?;
 
     let change = match header.kind {
         perf::PERF_RECORD_SWITCH | perf::PERF_RECORD_SWITCH_CPU_WIDE => parse_switch(header),
@@ -275,6 +318,7 @@ fn parse_side_band(header: Header, mut fields: Fields) -> Option<Record> {
         perf::PERF_RECORD_EXIT => Change::Exited,
         perf::PERF_RECORD_COMM if header.has(perf::PERF_RECORD_MISC_COMM_EXEC) => Change::Executed,
         perf::PERF_RECORD_MMAP => parse_mapping(fields)?,
+        perf::PERF_RECORD_MMAP2 => parse_mapping_of_file(fields)?,
         perf::PERF_RECORD_LOST => {
             let _event_id = fields.word()?;
             Change::Lost(fields.word()?)
@@ -327,6 +371,31 @@ fn parse_mapping(mut fields: Fields) -> Option<Change> {
     Some(Change::Mapped(addresses, read_path(fields)))
 }
 
+fn parse_mapping_of_file(mut fields: Fields) -> Option<Change> {
+    let _ids = fields.word()?;
+    let start = fields.word()?;
+    let length = fields.word()?;
+    let offset = fields.word()?;
+    let (major, minor) = read_ids(&mut fields)?;
+    let inode = fields.word()?;
+    let _generation = fields.word()?;
+    let _protection_and_flags = fields.word()?;
+
+    let name = PathBuf::from(OsStr::from_bytes(&read_string(fields)?));
+    let path = maps::without_deleted_suffix(&name);
+    let device = libc::makedev(major as u32, minor as u32);
+    Some(Change::Loaded(Box::new(Mapping {
+        range: start..start.saturating_add(length),
+        readable: true,
+        writable: false,
+        executable: true,
+        offset,
+        file: (inode != 0).then_some(FileId { device, inode }),
+        deleted: path != name,
+        path: path.into(),
+    })))
+}
+
 /// The fields of a tracepoint follow their size, and begin with a word that all tracepoints have.
 fn read_traced(fields: &mut Fields) -> Option<[u64; 2]> {
     let mut size = [0; 4];
@@ -353,13 +422,17 @@ fn read_stack(mut fields: Fields) -> Option<Vec<u8>> {
 
 /// The file of a mapping, if it has one. The kernel calls memory without a file `//anon`, `[heap]`
 /// and the like.
-fn read_path(mut fields: Fields) -> Option<PathBuf> {
-    let mut bytes = vec![0; fields.left().checked_sub(TRAILER_BYTES)?];
-    fields.read(&mut bytes)?;
-
-    let path = CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes();
+fn read_path(fields: Fields) -> Option<PathBuf> {
+    let path = &read_string(fields)?[..];
     let is_file = path.starts_with(b"/") && !path.starts_with(b"//");
     is_file.then(|| OsStr::from_bytes(path).into())
+}
+
+/// The string with which the body of a record ends.
+fn read_string(mut fields: Fields) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; fields.left().checked_sub(TRAILER_BYTES)?];
+    fields.read(&mut bytes)?;
+    Some(CStr::from_bytes_until_nul(&bytes).ok()?.to_bytes().into())
 }
 
 /// An event that counts nothing, and serves for its ring or for its records of switches.

@@ -8,6 +8,11 @@ use crate::sys;
 use crate::sys::perf::{OWN_THREAD, PerfEvent, Ring, Scope};
 use std::io;
 
+/// One CPU takes at most `MAX_RATE_HZ` samples in a second. All CPUs together take at most
+/// `MAX_TOTAL_RATE_HZ`, unless that would leave each fewer than `DEFAULT_RATE_HZ`.
+const MAX_RATE_HZ: f64 = 2000.0;
+const MAX_TOTAL_RATE_HZ: f64 = 10_000.0;
+const DEFAULT_RATE_HZ: f64 = 99.0;
 /// A ring of samples should hold those of this long, within the bounds that follow.
 const RING_SECONDS: f64 = 0.3;
 pub const SMALLEST_RING: usize = 64 << 10;
@@ -32,8 +37,8 @@ pub struct CpuRings {
 impl Rings {
     /// Maps rings for this many samples a second on each CPU, or smaller ones if there is too
     /// little locked memory.
-    pub fn map(rate_hz: f64, online_cpus: usize) -> io::Result<Rings> {
-        let mut size = wanted_size(rate_hz, online_cpus);
+    pub fn map(rate_hz: f64) -> io::Result<Rings> {
+        let mut size = wanted_size(rate_hz.max(DEFAULT_RATE_HZ), sys::own::online_cpus());
         loop {
             match map_all(size) {
                 Ok(by_cpu) => return Ok(Rings { by_cpu, size }),
@@ -47,6 +52,17 @@ impl Rings {
             }
         }
     }
+
+    /// How much of a stack a sample may have. Even a small ring then has room for about eight.
+    pub fn stack_bytes(&self) -> u32 {
+        MAX_STACK_BYTES.min(self.size as u32 / 8)
+    }
+}
+
+/// The rate at which each CPU is sampled, if this one is asked for.
+pub fn limit_rate(rate_hz: f64) -> f64 {
+    let cpus = sys::own::online_cpus() as f64;
+    rate_hz.min((MAX_TOTAL_RATE_HZ / cpus).clamp(DEFAULT_RATE_HZ, MAX_RATE_HZ))
 }
 
 /// The size for a ring of samples, which is a power of two.

@@ -44,6 +44,9 @@ impl Profile {
                     .push(Thread::new(pid, tid, name, self.clock.now));
             }
             Record::Rename { thread, name } => self.thread_mut(thread)?.name = name,
+            Record::Member { thread, program } => {
+                self.thread_mut(thread)?.program = Some(program.into());
+            }
             Record::Exit(thread) => {
                 self.thread_mut(thread)?.has_exited = true;
                 self.switch_episode(thread, self.clock.now, None);

@@ -189,7 +189,10 @@ impl Profile {
     /// How often a thread really was sampled, on average.
     pub fn achieved_hz(&self) -> f64 {
         let seconds = self.seconds();
-        if seconds > 0.0 {
+        if self.run.is_of_many {
+            // The kernel keeps the rate of such a run, and its ticks only move the clock.
+            self.run.rate_hz
+        } else if seconds > 0.0 {
             self.quality.ticks / seconds
         } else {
             0.0

@@ -6,15 +6,19 @@
 
 use super::Profile;
 use crate::model::metric::WALL;
+use crate::model::record::Program;
 use crate::model::{CellId, Micros, ThreadId};
 use crate::sys::Tid;
 use std::ops::Range;
+use std::sync::Arc;
 
 #[derive(Clone, Default)]
 pub struct Thread {
     pub pid: Tid,
     pub tid: Tid,
     pub name: String,
+    /// Only a run of many processes has this.
+    pub program: Option<Arc<Program>>,
     /// For how long we have kept the thread stopped.
     pub stopped_us: Micros,
     /// When the profile first heard of it.

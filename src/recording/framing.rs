@@ -3,7 +3,7 @@
 pub const MAGIC: [u8; 8] = *b"\x89RTOP\r\n\x1a";
 /// Raise the version when an older release could no longer read what we write. Every older version
 /// must stay readable.
-pub const VERSION: u32 = 9;
+pub const VERSION: u32 = 10;
 /// A file begins with the magic and the version.
 pub const FILE_HEADER_SIZE: usize = MAGIC.len() + size_of::<u32>();
 /// The most that a chunk may hold, compressed or not.

@@ -55,6 +55,17 @@ pub fn read(
     Ok(profile)
 }
 
+/// The records of a chunk that has never left our memory.
+pub(super) fn own_chunk(mut bytes: &[u8]) -> Vec<Record> {
+    let chunk = Chunk::read(&mut bytes, 0).ok().flatten();
+    let lines = chunk.and_then(|chunk| chunk.expand().ok());
+    let lines = lines.expect("we have made the chunk");
+
+    let records = serde_json::Deserializer::from_slice(&lines).into_iter();
+    let records: serde_json::Result<_> = records.collect();
+    records.expect("we have written the records")
+}
+
 /// Fewer bytes than `length` mean that the input has ended.
 fn read_up_to(input: impl Read, length: usize) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();

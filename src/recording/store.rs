@@ -53,7 +53,8 @@ pub fn latest() -> Result<PathBuf> {
     Ok(fs::read_link(&latest).unwrap_or(latest))
 }
 
-fn directory() -> Result<PathBuf> {
+/// The directory that rtop keeps its files in.
+pub fn directory() -> Result<PathBuf> {
     if let Some(state) = std::env::var_os("XDG_STATE_HOME").map(PathBuf::from)
         && state.is_absolute()
     {
@@ -69,7 +70,7 @@ fn directory() -> Result<PathBuf> {
 }
 
 /// Makes room, and returns the path for a new recording.
-fn new_path(pid: Tid) -> Result<PathBuf> {
+pub fn new_path(pid: Tid) -> Result<PathBuf> {
     let directory = directory()?;
     let failed = Error::io(format!("cannot create {}", text::from_path(&directory)));
     DirBuilder::new()

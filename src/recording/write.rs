@@ -11,7 +11,7 @@ use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 /// A chunk is written when it has grown to this size, if not before.
-const FULL_CHUNK: usize = MAX_CHUNK / 16;
+pub(super) const FULL_CHUNK: usize = MAX_CHUNK / 16;
 /// A recording tells much about the process, so only its owner may read it.
 const PRIVATE: u32 = 0o600;
 
@@ -44,8 +44,7 @@ impl Writer {
             return;
         }
 
-        serde_json::to_writer(&mut self.pending, record).expect("a record has only string keys");
-        self.pending.push(b'\n');
+        add_line(&mut self.pending, record);
         if self.pending.len() >= FULL_CHUNK {
             self.flush();
         }
@@ -63,18 +62,7 @@ impl Writer {
     }
 
     fn write_chunk(&mut self) -> io::Result<()> {
-        let mut encoder = DeflateEncoder::new(Vec::new(), Compression::default());
-        encoder.write_all(&self.pending)?;
-        let compressed = encoder.finish()?;
-
-        let header = ChunkHeader {
-            compressed_size: compressed.len() as u32,
-            expanded_size: self.pending.len() as u32,
-            checksum: crc32fast::hash(&compressed),
-        };
-        let mut chunk = header.to_bytes();
-        chunk.extend(compressed);
-
+        let chunk = compress(&self.pending, Compression::default());
         let Some(room) = self.room.checked_sub(chunk.len() as u64) else {
             return Err(io::Error::other(
                 "it has reached its size limit; --save FILE has none",
@@ -83,6 +71,29 @@ impl Writer {
         self.room = room;
         self.file.write_all(&chunk)
     }
+}
+
+pub(super) fn add_line(lines: &mut Vec<u8>, record: &Record) {
+    serde_json::to_writer(&mut *lines, record).expect("a record has only string keys");
+    lines.push(b'\n');
+}
+
+/// Makes a chunk of these lines, with its header.
+pub(super) fn compress(lines: &[u8], level: Compression) -> Vec<u8> {
+    let mut encoder = DeflateEncoder::new(Vec::new(), level);
+    let compressed = encoder.write_all(lines).and_then(|()| encoder.finish());
+    let compressed = compressed.expect("writing to memory cannot fail");
+
+    let header = ChunkHeader {
+        compressed_size: compressed.len() as u32,
+        expanded_size: lines.len() as u32,
+        checksum: crc32fast::hash(&compressed),
+    };
+    [header.to_bytes(), compressed].concat()
+}
+
+pub(super) fn file_header() -> Vec<u8> {
+    [&MAGIC[..], &VERSION.to_le_bytes()].concat()
 }
 
 /// Opens the file and writes its header. A device or a pipe is written to as it is.
@@ -111,6 +122,6 @@ fn start_file(path: &Path) -> io::Result<File> {
         }
     }
 
-    file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes()].concat())?;
+    file.write_all(&file_header())?;
     Ok(file)
 }

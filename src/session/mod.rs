@@ -8,15 +8,18 @@
 mod early_feed;
 mod events;
 mod heap;
+pub mod machine;
 mod observation;
 mod recorder;
 mod sink;
+mod stacks;
 mod task_groups;
 mod tasks;
 mod ticker;
 
 pub use early_feed::EarlyFeed;
 pub use events::SampledEvents;
+pub use sink::{Destination, Sink};
 
 use crate::capture::{self, SourcePlan};
 use crate::counters;
@@ -24,7 +27,7 @@ use crate::heap::Hooks;
 use crate::model::Nanos;
 use crate::model::record::{Record, Run};
 use crate::module::Catalog;
-use crate::profile::Profile;
+use crate::profile::{Metrics, Profile};
 use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
@@ -38,7 +41,7 @@ use sink::{Flush, Sinks};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 /// The ticker puts its ticks off while this many stack frames wait for the recorder to name them.
 const MAX_BACKLOG: usize = 2_000_000;
@@ -142,19 +145,22 @@ impl Session {
         options: Options,
         catalog: Arc<Catalog>,
         profile: Profile,
-        recording: Option<Writer>,
+        destination: Destination,
         hooks: Option<Hooks>,
         (probes, probe_reports): (Probes, mpsc::Receiver<Reports>),
     ) -> Result<Session> {
         let profile = Arc::new(Mutex::new(profile));
-        let mut sinks = Sinks::new(recording, Arc::clone(&profile));
-        sinks.deliver(&mut opening_records(&process, &options), Flush::Now);
+        let is_endless = destination.is_endless();
+        let mut opening = opening_records(&process, &options);
+        let metrics = metrics_of(&opening);
+        let mut sinks = Sinks::new(destination, &profile);
+        sinks.begin(options.start.at);
+        sinks.deliver(&mut opening, Flush::Now);
 
         let shared = Arc::new(Shared {
             probes: Mutex::new(Some(probes)),
             ..Shared::default()
         });
-        let wake_blame = crate::lock(&profile).metrics.wake_blame();
         let (events, arriving) = mpsc::channel();
         let recorder_setup = recorder::Setup {
             task_hints: start_task_lister(&catalog, events.clone())?,
@@ -162,8 +168,9 @@ impl Session {
             catalog: Arc::clone(&catalog),
             start: options.start.at,
             sampled: options.sampled.clone(),
-            event_metrics: crate::lock(&profile).metrics.events().collect(),
-            wake_blame,
+            event_metrics: metrics.events().collect(),
+            wake_blame: metrics.wake_blame(),
+            is_endless,
             probe_reports,
             follows_children: options.children,
             is_heap_from_start: options.is_ours && hooks.is_some(),
@@ -284,16 +291,13 @@ impl Session {
 
 /// The records that describe a run, and introduce its counters and metrics.
 fn opening_records(process: &Process, options: &Options) -> Vec<Record> {
-    let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_else(|error| {
-        debug!("the run is dated 1970, since the system's clock is before that: {error}");
-        Duration::ZERO
-    });
     let run = Run {
         pid: process.pid(),
         command: process.command(),
         command_line: process.command_line(),
         rate_hz: options.rate_hz,
-        started_unix_ms: since_epoch.as_millis() as u64,
+        started_unix_ms: crate::sys::clock::unix_ms_at(options.start.at),
+        is_of_many: false,
     };
 
     let mut records = vec![Record::Run(run), Record::CutCalls(0)];
@@ -302,6 +306,15 @@ fn opening_records(process: &Process, options: &Options) -> Vec<Record> {
         records.push(Record::Wakers);
     }
     records
+}
+
+fn metrics_of(opening: &[Record]) -> Metrics {
+    let mut profile = Profile::default();
+    for record in opening {
+        let applied = profile.apply(record.clone());
+        applied.expect("the opening records refer to nothing");
+    }
+    profile.metrics
 }
 
 fn start_recorder(
@@ -385,7 +398,8 @@ fn sample_to_end(setup: &ticker::Setup, counter: JoinHandle<()>) -> Result<()> {
     result
 }
 
-fn spawn<T: Send + 'static>(
+/// Starts a thread of this name.
+pub(crate) fn spawn<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Result<JoinHandle<T>> {
@@ -396,7 +410,7 @@ fn spawn<T: Send + 'static>(
 }
 
 /// Waits for a thread, and passes on its panic.
-fn join<T>(thread: JoinHandle<T>) -> T {
+pub(crate) fn join<T>(thread: JoinHandle<T>) -> T {
     thread
         .join()
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))

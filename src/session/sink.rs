@@ -2,6 +2,7 @@
 //! made.
 
 use super::Finished;
+use crate::model::Nanos;
 use crate::model::record::Record;
 use crate::profile::Profile;
 use crate::recording::Writer;
@@ -9,6 +10,9 @@ use std::sync::{Arc, Mutex};
 
 /// A receiver of records. It runs on the recorder's thread, so a slow one delays the others.
 pub trait Sink: Send {
+    /// A run begins at this moment, with ids of its own. Only an endless sink gets more than one.
+    fn begin(&mut self, _at: Nanos) {}
+
     /// Adds records that a later sink needs too.
     fn add(&mut self, records: &[Record]);
 
@@ -26,6 +30,20 @@ pub trait Sink: Send {
     fn finish(self: Box<Self>, finished: &mut Finished);
 }
 
+/// What becomes of the records of a run.
+pub enum Destination {
+    /// The profile gets them all, and so does the recording if there is one.
+    Whole(Option<Writer>),
+    /// This sink gets them, and keeps what it needs. The profile stays empty.
+    Endless(Box<dyn Sink>),
+}
+
+impl Destination {
+    pub fn is_endless(&self) -> bool {
+        matches!(self, Destination::Endless(_))
+    }
+}
+
 /// Whether the sinks are flushed after a batch of records.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Flush {
@@ -38,13 +56,17 @@ pub struct Sinks(Vec<Box<dyn Sink>>);
 
 impl Sinks {
     /// The profile is the last, because it keeps the records and only the last sink can own them.
-    pub fn new(recording: Option<Writer>, profile: Arc<Mutex<Profile>>) -> Sinks {
-        let mut sinks: Vec<Box<dyn Sink>> = Vec::new();
-        if let Some(recording) = recording {
-            sinks.push(Box::new(recording));
-        }
-        sinks.push(Box::new(LiveProfile(profile)));
-        Sinks(sinks)
+    pub fn new(destination: Destination, profile: &Arc<Mutex<Profile>>) -> Sinks {
+        let profile = Box::new(LiveProfile(Arc::clone(profile)));
+        Sinks(match destination {
+            Destination::Whole(Some(recording)) => vec![Box::new(recording), profile],
+            Destination::Whole(None) => vec![profile],
+            Destination::Endless(sink) => vec![sink],
+        })
+    }
+
+    pub fn begin(&mut self, at: Nanos) {
+        self.0.iter_mut().for_each(|sink| sink.begin(at));
     }
 
     /// Gives the records to each sink, and leaves the list empty.

@@ -111,6 +111,17 @@ impl Symbolizer {
             .get_or_insert_with(module, || ModuleNames::new(module, self.detail))
     }
 
+    /// Drops what has been read of modules, and lets go of them.
+    pub fn forget_modules(&mut self) {
+        self.modules = ModuleCache::default();
+        self.retired_warnings.clear();
+    }
+
+    /// Drops the names of a process's generated code.
+    pub fn forget_process(&mut self, pid: Tid) {
+        self.perf_maps.remove(&pid);
+    }
+
     pub fn at(&mut self, module: &Arc<Module>, address: Svma) -> Arc<Resolved> {
         self.module(module).resolve(address)
     }

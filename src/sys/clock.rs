@@ -91,3 +91,10 @@ pub fn of_exited_child(pid: Tid) -> Option<Duration> {
         |time: libc::timeval| Duration::new(time.tv_sec as u64, time.tv_usec as u32 * 1000);
     (found == pid).then(|| duration(usage.ru_utime) + duration(usage.ru_stime))
 }
+
+/// The time of day at a moment of [`now`]'s clock, in milliseconds since 1970.
+pub fn unix_ms_at(moment: u64) -> u64 {
+    let ago = Duration::from_nanos(now().saturating_sub(moment));
+    let since_epoch = std::time::UNIX_EPOCH.elapsed().unwrap_or_default();
+    since_epoch.saturating_sub(ago).as_millis() as u64
+}

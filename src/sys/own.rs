@@ -147,6 +147,15 @@ pub fn grow_heap_in_large_steps() {
     };
 }
 
+/// Gives the system the memory that the allocator has free.
+pub fn return_free_memory() {
+    // SAFETY: it takes a plain number.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0)
+    };
+}
+
 /// Makes a static program look host names up in `/etc/hosts` and DNS alone, which are built in.
 ///
 /// For any other source in `nsswitch.conf`, glibc would load the machine's module and with it the

@@ -289,8 +289,17 @@ impl Fields<'_> {
 /// Sleeps until one of the rings is filling up, or its thread has exited. Returns which have lost
 /// their thread.
 pub fn wait<'a>(rings: impl Iterator<Item = &'a Ring>, timeout: Duration) -> Vec<bool> {
-    let mut polled: Vec<_> = rings
-        .map(|ring| PollFd::new(&ring.event.0, PollFlags::IN))
+    wait_for_events(rings.map(Ring::event), timeout)
+}
+
+/// The same for events that write to a ring. One that is inherited has lost its thread only when all
+/// the heirs have exited too.
+pub fn wait_for_events<'a>(
+    events: impl Iterator<Item = &'a PerfEvent>,
+    timeout: Duration,
+) -> Vec<bool> {
+    let mut polled: Vec<_> = events
+        .map(|event| PollFd::new(&event.0, PollFlags::IN))
         .collect();
 
     if let Err(error) = rustix::event::poll(&mut polled, Some(&timespec(timeout))) {

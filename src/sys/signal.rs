@@ -13,6 +13,9 @@ pub const ENDING: [i32; 4] = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::S
 /// Signals that would suspend us, and with us any thread that we hold.
 pub const SUSPENDING: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 
+/// The signal that asks a flight recorder for an incident.
+pub const SAVING: i32 = libc::SIGUSR1;
+
 fn set_of(signals: &[i32]) -> libc::sigset_t {
     // SAFETY: `sigemptyset` initialises the set before it is used.
     unsafe {
@@ -82,6 +85,11 @@ impl Drop for Blocked {
     fn drop(&mut self) {
         change_mask(libc::SIG_SETMASK, &self.before);
     }
+}
+
+/// Keeps [`SAVING`] pending from now on, in the calling thread and in those that it starts.
+pub fn block_saving() {
+    change_mask(libc::SIG_BLOCK, &set_of(&[SAVING]));
 }
 
 /// Blocks every signal in the calling thread, for good.

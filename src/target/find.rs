@@ -13,11 +13,15 @@ const LISTED_WIDTH: usize = 60;
 /// The kernel keeps this many bytes of a process's name.
 const NAME_LENGTH: usize = 15;
 
+/// Whether the user has given an id, and not a name.
+pub fn is_pid(target: &str) -> bool {
+    !target.is_empty() && target.bytes().all(|byte| byte.is_ascii_digit())
+}
+
 /// A number is a process or thread id. Anything else is a process's name, or the name or path of
 /// its executable.
 pub fn find_process(target: &str) -> Result<Process> {
-    let is_number = !target.is_empty() && target.bytes().all(|byte| byte.is_ascii_digit());
-    if is_number {
+    if is_pid(target) {
         let id = target
             .parse()
             .map_err(|_| Error::NoSuchPid(target.to_owned()))?;

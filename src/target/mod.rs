@@ -32,7 +32,7 @@ pub use self::core::CorePaths;
 pub use access::{NO_POSITIONS, UNREADABLE_CALLS, why_not_stoppable};
 pub use children::ChildFinder;
 pub use ending::EndingReader;
-pub use find::find_process;
+pub use find::{find_process, is_pid};
 pub use load::LoadFile;
 pub use permission::user_name;
 pub use process::Process;

@@ -62,6 +62,12 @@ impl CodeMap for AddressSpace {
     }
 }
 
+impl CodeMap for crate::module::Lookup<'_> {
+    fn site(&mut self, address: u64) -> Site {
+        Self::site(self, address)
+    }
+}
+
 /// A frame's caller, as one step finds it.
 #[derive(Clone, Copy, Debug)]
 struct Caller {

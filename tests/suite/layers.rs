@@ -6,13 +6,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// From the bottom up. A module may use only those before it.
-const LAYERS: [&str; 32] = [
+const LAYERS: [&str; 35] = [
     "sys",
     "text",
     "logging",
     "model",
     "budget",
     "error",
+    "http",
     "arch",
     "elf",
     "target",
@@ -35,10 +36,12 @@ const LAYERS: [&str; 32] = [
     "stdout",
     "recording",
     "export",
+    "push",
     "session",
     "dump",
     "manual",
     "cli",
+    "flight",
 ];
 
 fn root() -> &'static Path {

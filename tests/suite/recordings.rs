@@ -210,8 +210,8 @@ fn other_files_get_a_clear_message() {
         (Vec::new(), "it is empty"),
         (b"events: wall\n".to_vec(), "not an rtop recording"),
         (
-            with(8, &[10]),
-            "version 10, and this rtop reads up to version 9",
+            with(8, &[11]),
+            "version 11, and this rtop reads up to version 10",
         ),
         (with(12, &[255; 4]), "impossible size"),
         (with(good.len() / 2, b"damage"), "it is corrupt"),

@@ -2,6 +2,7 @@
 //! sees that of the first rule that is broken.
 
 use super::{Arguments, Export};
+use rstack_tools::capture::Choice;
 use rstack_tools::cli;
 use rstack_tools::export::{self, Format, Selection};
 use rstack_tools::model::metric::{HeapMetric, WAKE_BLAME};
@@ -30,6 +31,8 @@ impl Arguments {
         self.check_events()?;
         self.check_heap()?;
         self.probes.check()?;
+        self.check_always_on()?;
+        self.check_many()?;
         self.check_metric()
     }
 
@@ -91,12 +94,46 @@ impl Arguments {
             return Ok(());
         }
 
-        let needs_process =
-            self.duration.is_some() || self.save.is_some() || !self.probes.requests().is_empty();
+        let needs_process = self.always_on.named().is_some()
+            || self.duration.is_some()
+            || self.save.is_some()
+            || !self.probes.requests().is_empty();
         if needs_process || !self.has_job_without_source() {
             return Err("give a process (rtop --attach PID), a command after --, \
                         or a recording (--open FILE)"
                 .into());
+        }
+        Ok(())
+    }
+
+    fn check_always_on(&self) -> Result<(), String> {
+        if let Some(option) = self.always_on.named()
+            && (self.injects() || !self.probes.requests().is_empty())
+        {
+            return Err(format!(
+                "{option} keeps only the latest time, which does not suit the heap, --lock-check or \
+                 probes; attach a second rtop for those"
+            ));
+        }
+        self.always_on.check()
+    }
+
+    fn check_many(&self) -> Result<(), String> {
+        if !self.is_of_many() {
+            return Ok(());
+        }
+
+        if self.capture == Choice::Ptrace {
+            return Err("many processes are sampled only by perf events, not by ptrace".into());
+        }
+        if !matches!(
+            self.plain_metric_name().as_deref(),
+            None | Some("cpu" | "wall")
+        ) {
+            return Err("a run of many processes has only the metric cpu".into());
+        }
+        if !self.always_on.trigger.iter().all(|it| it.suits_many()) {
+            return Err("a run of many processes has only the trigger cpu, and SIGUSR1".into());
         }
         Ok(())
     }

@@ -2,10 +2,12 @@
 //!
 //! The doc comments of [`Arguments`] and of its options are the text of `--help` and of the manual.
 
+mod always_on;
 mod check;
 mod probes;
 
 use crate::PROGRAM;
+use always_on::AlwaysOnOptions;
 use clap::{ArgGroup, Parser, ValueEnum};
 use probes::ProbeOptions;
 use regex::Regex;
@@ -16,9 +18,9 @@ use rstack_tools::cli::{self, FrameOptions, SearchOptions, ThreadOptions};
 use rstack_tools::counters::Event;
 use rstack_tools::counters::event::Preset;
 use rstack_tools::export::{Choices, Format};
-use rstack_tools::heap;
 use rstack_tools::profile::Profile;
 use rstack_tools::sys::Tid;
+use rstack_tools::{dump, heap};
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
 use std::ops::RangeInclusive;
@@ -29,6 +31,7 @@ const USAGE: &str = "\
 rtop [OPTIONS]
        rtop [OPTIONS] [--attach] <PID|NAME>
        rtop [OPTIONS] -- <COMMAND>...
+       rtop [OPTIONS] --all | --cgroup <PATH>
        rtop [OPTIONS] --open <FILE> [--diff <BASE>]
        rtop [OPTIONS] --export <FORMAT>";
 
@@ -36,7 +39,10 @@ const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not be done, 2 wrong usa
                            With a COMMAND, that of the command.";
 
 /// The options that make no sense for a recording that is opened.
-const LIVE_OPTIONS: [&str; 18] = [
+const LIVE_OPTIONS: [&str; 21] = [
+    "keep",
+    "trigger",
+    "push",
     "duration",
     "rate",
     "children",
@@ -57,13 +63,29 @@ const LIVE_OPTIONS: [&str; 18] = [
     "probe_budget",
 ];
 
+/// The options that need one process, or one with its children.
+const OPTIONS_FOR_ONE: [&str; 12] = [
+    "children",
+    "event",
+    "preset",
+    "heap",
+    "heap_interval",
+    "leaks",
+    "heap_check",
+    "perturb",
+    "lock_check",
+    "trace",
+    "syscalls",
+    "watch",
+];
+
 const RATES_HZ: RangeInclusive<f64> = 0.01..=1e6;
 
 /// Show where the wall-clock time of a live process goes, blocked and lock time included, and
 /// export it.
-#[derive(Parser)]
+#[derive(Parser, Clone)]
 #[command(name = PROGRAM, version, args_override_self = true)]
-#[command(group = ArgGroup::new("source").args(["target", "attach", "command", "open"]))]
+#[command(group = ArgGroup::new("source").args(["target", "attach", "command", "all", "cgroup", "open"]))]
 #[command(override_usage = USAGE, after_help = EXIT_STATUS)]
 pub struct Arguments {
     /// The process to profile, by pid, by the id of one of its threads, or by name. Without one, a
@@ -76,6 +98,12 @@ pub struct Arguments {
     /// The same as a bare PID or NAME
     #[arg(short = 'p', long, value_name = "PID|NAME")]
     attach: Option<String>,
+    /// The CPU time of every process. An ordinary user gets their own
+    #[arg(long, conflicts_with_all = OPTIONS_FOR_ONE)]
+    all: bool,
+    /// The same for a cgroup and those below it, by its directory or as /proc/PID/cgroup names it
+    #[arg(long, value_name = "PATH", conflicts_with_all = OPTIONS_FOR_ONE)]
+    pub cgroup: Option<PathBuf>,
     /// Read a saved recording
     #[arg(long, value_name = "FILE", conflicts_with_all = LIVE_OPTIONS)]
     pub open: Option<PathBuf>,
@@ -124,6 +152,8 @@ pub struct Arguments {
     #[arg(long, value_name = "FILE", help_heading = "Sampling")]
     pub save: Option<PathBuf>,
 
+    #[command(flatten)]
+    pub always_on: AlwaysOnOptions,
     #[command(flatten)]
     pub probes: ProbeOptions,
 
@@ -285,14 +315,39 @@ impl Arguments {
         self.attach = Some(pid.to_string());
     }
 
+    /// The options for attaching to one of many processes, while those go on being sampled.
+    pub fn for_one_of_many(&self, pid: Tid) -> Arguments {
+        Arguments {
+            attach: Some(pid.to_string()),
+            all: false,
+            cgroup: None,
+            duration: None,
+            save: None,
+            export: Vec::new(),
+            annotate: None,
+            metric: None,
+            from: None,
+            to: None,
+            ..self.clone()
+        }
+    }
+
+    pub fn is_of_many(&self) -> bool {
+        self.all || self.cgroup.is_some()
+    }
+
+    fn names_processes(&self) -> bool {
+        self.target().is_some() || !self.command.is_empty() || self.is_of_many()
+    }
+
     /// Whether a process is to be sampled, as opposed to a recording being read.
     pub fn is_live(&self) -> bool {
-        self.target().is_some() || !self.command.is_empty() || self.wants_picker()
+        self.names_processes() || self.wants_picker()
     }
 
     /// Whether the user is to choose a process from a list, since nothing says what to look at.
     pub fn wants_picker(&self) -> bool {
-        let has_source = self.target().is_some() || !self.command.is_empty() || self.open.is_some();
+        let has_source = self.names_processes() || self.open.is_some();
         !has_source && !self.has_job_without_source() && self.has_terminal()
     }
 
@@ -305,11 +360,12 @@ impl Arguments {
             || self.list_events
     }
 
-    /// There is no UI for a command, which keeps the terminal, nor for a recording that is to be
-    /// exported or annotated, which is done at once.
+    /// There is no UI for a command, which keeps the terminal, for an endless run, nor for a recording
+    /// that is to be exported or annotated, which is done at once.
     pub fn shows_ui(&self) -> bool {
         self.has_terminal()
             && self.command.is_empty()
+            && self.always_on.named().is_none()
             && (self.is_live() || (self.export.is_empty() && self.annotate.is_none()))
     }
 
@@ -386,17 +442,29 @@ impl Arguments {
     pub fn choices(&self) -> Choices {
         let filter = Filter {
             threads: self.threads.filter(),
+            group: None,
             focus: self.focus.clone(),
             ignore: self.ignore.clone(),
         };
 
+        let usual_metric = if self.is_of_many() { "cpu" } else { "wall" };
         Choices {
-            metric: self.metric.as_deref().unwrap_or("wall").into(),
+            metric: self.metric.as_deref().unwrap_or(usual_metric).into(),
             filter,
             by_thread: self.by_thread,
             full_names: self.full_names,
             hides_idle: self.hide_idle,
             folding: self.frames.folding(),
+        }
+    }
+
+    /// How the dump of an incident is taken.
+    pub fn dump_options(&self) -> dump::Options {
+        dump::Options {
+            capture: self.capture,
+            no_stop: self.no_stop || self.is_of_many(),
+            ownership: self.frames.ownership(),
+            ..dump::Options::default()
         }
     }
 

@@ -5,7 +5,7 @@ use rstack_tools::trace::{MAX_PROBES, Request};
 
 const PERCENTS: std::ops::RangeInclusive<f64> = 0.1..=100.0;
 
-#[derive(clap::Args)]
+#[derive(clap::Args, Clone)]
 pub struct ProbeOptions {
     /// Count and time every call of this function: lookup, db::Table::find, 'libc'::malloc (repeatable)
     #[arg(long, value_name = "FUNCTION", help_heading = "Probes")]

@@ -6,7 +6,7 @@ use crate::tell;
 use rstack_tools::model::ending::Ending;
 use rstack_tools::profile::Profile;
 use rstack_tools::recording::Writer;
-use rstack_tools::session::Session;
+use rstack_tools::session::{Finished, Session};
 use rstack_tools::sys::Tid;
 use rstack_tools::{Error, Result, cli, lock, text};
 use std::sync::Arc;
@@ -30,10 +30,21 @@ pub fn session(run: &Run, session: Session, pid: Tid, ui_error: Option<Error>) -
         tell(format_args!("process {pid} {ending}"));
     }
 
+    deliver(run, &profile, finished, ui_error)
+}
+
+/// Writes the output of a run that has finished, and returns our exit status.
+pub fn deliver(
+    run: &Run,
+    profile: &Profile,
+    finished: Finished,
+    ui_error: Option<Error>,
+) -> Result<u8> {
+    let arguments = run.arguments;
     let base = run.base.as_deref();
     let default = default_output(run);
-    let mut status = output::deliver(&profile, base, arguments, &run.catalog, default)?;
-    tell_if_slow(&profile, arguments.rate);
+    let mut status = output::deliver(profile, base, arguments, &run.catalog, default)?;
+    tell_if_slow(profile, arguments.rate);
 
     if let Some(recording) = finished.recording {
         tell_of_recording(run, &recording);

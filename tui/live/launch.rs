@@ -12,6 +12,7 @@ use rstack_tools::heap::{self, Hooks};
 use rstack_tools::inject::birth::Newborn;
 use rstack_tools::module::Catalog;
 use rstack_tools::perf::Wakings;
+use rstack_tools::push::CREDENTIALS_VARIABLE;
 use rstack_tools::session::{EarlyFeed, SampledEvents, Start};
 use rstack_tools::sys::{self, Tid, tracefs};
 use rstack_tools::target::{self, Process};
@@ -45,7 +46,15 @@ pub struct Launched {
 
 pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched> {
     let attached = arguments.target().map(find_accessible).transpose()?;
+    prepare_for(attached.map(Arc::new), arguments, with_ui)
+}
 
+/// Without a process, it starts the command.
+pub fn prepare_for(
+    attached: Option<Arc<Process>>,
+    arguments: &Arguments,
+    with_ui: bool,
+) -> Result<Launched> {
     // A command has no thread yet, so what perf allows is tried on ourselves.
     let probed_thread = match &attached {
         Some(process) => process.live_thread(),
@@ -84,7 +93,7 @@ pub fn attach_or_spawn(arguments: &Arguments, with_ui: bool) -> Result<Launched>
     let spawned_at = attached.is_none().then(Start::now);
     let running = match attached {
         Some(process) => Running {
-            process: Arc::new(process),
+            process,
             child: None,
             hooks: None,
             probes: None,
@@ -121,7 +130,7 @@ fn check_wakers(plan: &SourcePlan) -> Result<()> {
     Err(Error::Other(format!("--metric wake-blame needs {need}")))
 }
 
-fn find_accessible(pid_or_name: &str) -> Result<Process> {
+pub fn find_accessible(pid_or_name: &str) -> Result<Process> {
     let process = target::find_process(pid_or_name)?;
     process.check_access()?;
     Ok(process)
@@ -153,6 +162,7 @@ fn spawn(arguments: &Arguments, catalog: &Arc<Catalog>) -> Result<Running> {
         .expect("a live run has a target or a command");
     let mut command = Command::new(program);
     command.args(program_arguments);
+    command.env_remove(CREDENTIALS_VARIABLE);
 
     if is_held_at_start(arguments) {
         return prepare(Newborn::spawn(command, catalog)?, arguments, catalog);

@@ -8,8 +8,11 @@
 //! 4. The session starts.
 
 mod descriptors;
+pub mod endless;
 mod finish;
+mod flight;
 mod launch;
+pub mod many;
 mod probes;
 mod start;
 mod wait;
@@ -60,8 +63,11 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
         download,
     };
     let result = run.profile(target);
+    with_status_of(child, result)
+}
 
-    // A command is waited for even if profiling it has failed.
+/// A command is waited for even if profiling it has failed.
+fn with_status_of(child: Option<Child>, result: Result<u8>) -> Result<u8> {
     let Some(child) = child else {
         return result;
     };
@@ -76,7 +82,7 @@ impl Run<'_> {
     /// Samples the target until the run ends, writes the output, and returns our exit status.
     fn profile(self, target: Target) -> Result<u8> {
         let pid = target.process.pid();
-        let session = start::session(&self, target)?;
+        let session = start::session(&self, target, None)?;
 
         let mut ui_error = None;
         if self.with_ui {

@@ -10,12 +10,20 @@ use rstack_tools::Result;
 use rstack_tools::capture::Settings;
 use rstack_tools::heap::Hooks;
 use rstack_tools::recording::{Writer, store};
-use rstack_tools::session::{Options, Session, Start};
+use rstack_tools::session::{Destination, Options, Session, Sink, Start};
 use rstack_tools::sys::{self, Tid};
 use std::sync::Arc;
+use std::time::Duration;
+
+/// What differs for one of the sessions of an endless run.
+pub struct Endless {
+    pub sink: Box<dyn Sink>,
+    /// What is left of `--duration`.
+    pub duration: Option<Duration>,
+}
 
 /// Signals must be blocked by now, because this starts threads.
-pub fn session(run: &Run, target: Target) -> Result<Session> {
+pub fn session(run: &Run, target: Target, endless: Option<Endless>) -> Result<Session> {
     let arguments = run.arguments;
     let Target {
         process,
@@ -45,7 +53,10 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
         let options = arguments.heap_options();
         hooks = Some(Hooks::install(&process, &run.catalog, options)?);
     }
-    let recording = create_recording(arguments, process.pid())?;
+    let (destination, duration) = match endless {
+        Some(Endless { sink, duration }) => (Destination::Endless(sink), duration),
+        None => (recording(arguments, process.pid())?, arguments.duration),
+    };
 
     let budget = Budget::new(
         file_limit.saturating_sub(files_of_probes(arguments)),
@@ -55,7 +66,7 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
     let options = Options {
         start: spawned_at.unwrap_or_else(Start::now),
         rate_hz: arguments.rate,
-        duration: arguments.duration,
+        duration,
         children: arguments.children,
         is_ours: spawned_at.is_some(),
         capture: Settings {
@@ -75,25 +86,33 @@ pub fn session(run: &Run, target: Target) -> Result<Session> {
 
     let catalog = Arc::clone(&run.catalog);
     let profile = arguments.empty_profile();
-    Session::start(process, options, catalog, profile, recording, hooks, probes)
+    Session::start(
+        process,
+        options,
+        catalog,
+        profile,
+        destination,
+        hooks,
+        probes,
+    )
 }
 
 /// Creates the file of `--save`, or else one in the store. Only the first is needed for the run to
 /// go on.
-fn create_recording(arguments: &Arguments, pid: Tid) -> Result<Option<Writer>> {
+pub fn recording(arguments: &Arguments, pid: Tid) -> Result<Destination> {
     if let Some(path) = &arguments.save {
         let recording = Writer::create(path, u64::MAX)?;
         store::link(&recording.path, pid);
-        return Ok(Some(recording));
+        return Ok(Destination::Whole(Some(recording)));
     }
 
     match store::create(pid) {
-        Ok(recording) => Ok(Some(recording)),
+        Ok(recording) => Ok(Destination::Whole(Some(recording))),
         Err(error) => {
             tell(format_args!(
                 "this run is not recorded: {error}; --save FILE records it elsewhere"
             ));
-            Ok(None)
+            Ok(Destination::Whole(None))
         }
     }
 }

@@ -72,7 +72,7 @@ fn progress_line(session: &Session, seconds: u64, duration: Option<Duration>) ->
 }
 
 /// Replaces the terminal's current line.
-fn show_progress(line: &str) {
+pub fn show_progress(line: &str) {
     // There is nowhere to report that standard error has failed.
     let _ = io::stderr().write_all(format!("{ERASE_LINE}{line}").as_bytes());
 }
@@ -113,7 +113,7 @@ fn shell_status(status: ExitStatus) -> u8 {
 }
 
 /// Suspends us if the signal asks for that, and otherwise passes it on to the command.
-fn act_on(received: Received, session: Option<&Session>, child: Option<&Child>) {
+pub fn act_on(received: Received, session: Option<&Session>, child: Option<&Child>) {
     if !signals::is_ending(received) {
         match session {
             Some(session) => session.while_paused(signal::suspend_self),

@@ -110,7 +110,7 @@ impl<'a> Ui<'a> {
             None => Connection::Recording,
         };
         let mut state = State::new(data, connection, cli::colour_is_allowed());
-        if source.base.is_some() {
+        if source.base.is_some() || lock(&source.profile).run.is_of_many {
             state.switch_to(View::Functions);
         } else if let Some(live) = &live
             && live.session.is_tracking_heap()

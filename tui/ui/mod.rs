@@ -7,6 +7,7 @@ mod flame;
 mod jobs;
 mod keys;
 mod moves;
+pub mod overview;
 pub mod picker;
 mod processes;
 mod rows;

@@ -19,7 +19,7 @@ use std::io;
 use std::time::Duration;
 
 /// How long a signal or a new list can go unnoticed.
-const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL: Duration = Duration::from_millis(50);
 /// The use of the CPU is compared in steps of half a percent. Memory decides within a step.
 const CPU_SORT_STEPS: f64 = 200.0;
 
@@ -131,11 +131,29 @@ fn run(screen: &mut Screen) -> io::Result<Decision> {
 }
 
 /// What a signal asks for, or one of the keys that mean the same everywhere.
-fn global_action(input: &Input) -> Option<Action> {
+pub(super) fn global_action(input: &Input) -> Option<Action> {
     match input {
         Input::Action(action) => Some(action.clone()),
         Input::Event(Event::Key(key)) => keys::global(*key),
         Input::Event(_) => None,
+    }
+}
+
+/// The key that a use of the mouse in a list amounts to. A click selects a row, and a second click on
+/// it is Enter. `select` returns whether its row was selected before.
+pub(super) fn key_for_mouse(
+    mouse: MouseEvent,
+    drawn_rows: &[(Rect, usize)],
+    select: impl FnOnce(usize) -> bool,
+) -> Option<KeyCode> {
+    match mouse.kind {
+        MouseEventKind::ScrollDown => Some(KeyCode::Down),
+        MouseEventKind::ScrollUp => Some(KeyCode::Up),
+        MouseEventKind::Down(MouseButton::Left) => {
+            let &(_, index) = drawn_rows.iter().find(|(area, _)| area.y == mouse.row)?;
+            select(index).then_some(KeyCode::Enter)
+        }
+        _ => None,
     }
 }
 
@@ -169,26 +187,12 @@ impl Picker {
         self.press(key)
     }
 
-    /// Returns the key that a use of the mouse amounts to. A click selects a row, and a second
-    /// click on it is Enter.
     fn click(&mut self, mouse: MouseEvent) -> Option<KeyCode> {
-        match mouse.kind {
-            MouseEventKind::ScrollDown => Some(KeyCode::Down),
-            MouseEventKind::ScrollUp => Some(KeyCode::Up),
-            MouseEventKind::Down(MouseButton::Left) => {
-                let pid = self.pid_drawn_at(mouse.row)?;
-                let was_selected = self.selected_pid == Some(pid);
-                self.selected_pid = Some(pid);
-                was_selected.then_some(KeyCode::Enter)
-            }
-            _ => None,
-        }
-    }
-
-    fn pid_drawn_at(&self, y: u16) -> Option<Tid> {
-        let drawn_rows = self.drawn_rows.borrow();
-        let &(_, index) = drawn_rows.iter().find(|(area, _)| area.y == y)?;
-        Some(self.rows().get(index)?.pid)
+        let drawn = self.drawn_rows.borrow().clone();
+        key_for_mouse(mouse, &drawn, |index| {
+            let pid = self.rows().get(index).map(|entry| entry.pid);
+            std::mem::replace(&mut self.selected_pid, pid) == pid
+        })
     }
 
     /// Acts on a key. Returns `Some` once the user has decided.

@@ -28,6 +28,7 @@ const OUTPUT_BUFFER_BYTES: usize = 1 << 16;
 
 /// Whether the terminal is set up for the UI. This is global so that the panic hook can restore it.
 static IS_ENTERED: AtomicBool = AtomicBool::new(false);
+static IS_TOLD_TO_END: AtomicBool = AtomicBool::new(false);
 
 /// Restores the terminal, unless that has been done.
 fn leave() {
@@ -135,6 +136,7 @@ impl Screen {
 
         if let Some(received) = signals::take(Duration::ZERO) {
             let action = if signals::is_ending(received) {
+                IS_TOLD_TO_END.store(true, Ordering::SeqCst);
                 Action::Quit
             } else {
                 Action::Suspend
@@ -154,6 +156,11 @@ impl Screen {
             event => Ok(Some(Input::Event(event))),
         }
     }
+}
+
+/// Whether a signal has closed a screen, which then must not be followed by another.
+pub fn has_been_told_to_end() -> bool {
+    IS_TOLD_TO_END.load(Ordering::SeqCst)
 }
 
 /// Takes the colours out of what has been drawn, and leaves bold and the other attributes.

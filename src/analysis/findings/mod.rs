@@ -125,6 +125,25 @@ impl Diagnosis {
     }
 }
 
+/// The text of the finding for these stalls, which have one cause. The longest comes first.
+pub fn stall_text(profile: &Profile, activities: &Activities, stalls: &[&Stall]) -> String {
+    let case = Case {
+        profile,
+        cells: &[],
+        metric: crate::model::metric::WALL,
+        sites: &[],
+    };
+    let finder = Finder {
+        case: &case,
+        profile,
+        activities,
+        spots: &[],
+        stalls: &[],
+        findings: Vec::new(),
+    };
+    finder.stall(stalls).text
+}
+
 /// Each of the other files adds some kinds of findings to this.
 struct Finder<'a> {
     case: &'a Case<'a>,

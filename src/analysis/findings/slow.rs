@@ -5,6 +5,7 @@ use crate::analysis::activity::Activity;
 use crate::analysis::clues::Clue;
 use crate::analysis::places::PlaceKey;
 use crate::analysis::stalls::Stall;
+use crate::analysis::{programs, spots};
 use crate::model::metric::CPU;
 use crate::model::record::State;
 use crate::text::{percent, time};
@@ -19,12 +20,18 @@ const MIN_CPU_WAITERS: f64 = 0.25;
 /// Code is hot if it has this share of the running time, and keeps so many CPUs busy.
 const HOT_PERCENT: f64 = 75.0;
 const HOT_CPUS: f64 = 0.3;
+/// The place of the busiest process is named if it has this share of that process's time.
+const NOTABLE_PERCENT: f64 = 20.0;
 
 impl Finder<'_> {
     pub(super) fn find_slowness(&mut self) {
         self.find_stalls();
         let lock = self.contended_lock().or_else(|| self.contended_place());
-        let findings = [lock, self.starvation(), self.hot_code()];
+        let hot = match self.profile.run.is_of_many {
+            true => self.hot_program(),
+            false => self.hot_code(),
+        };
+        let findings = [lock, self.starvation(), hot];
         self.findings.extend(findings.into_iter().flatten());
     }
 
@@ -74,7 +81,7 @@ impl Finder<'_> {
     }
 
     /// The stalls have one cause, and the longest comes first.
-    fn stall(&self, stalls: &[&Stall]) -> Finding {
+    pub(super) fn stall(&self, stalls: &[&Stall]) -> Finding {
         let longest = stalls[0];
         let cell = longest.cell;
         let place = longest
@@ -122,6 +129,31 @@ impl Finder<'_> {
         let text =
             format!("threads that could run wait for a CPU {share:.0}% of the time ({length})");
         Some(Finding::new(FindingKind::Starved, text))
+    }
+
+    /// The busiest of many processes, and where most of its time goes if one place stands out.
+    fn hot_program(&self) -> Option<Finding> {
+        let processes = programs::processes(self.profile, self.case.cells);
+        let shares = programs::with_ended_together(&processes);
+        let busiest = shares.first()?;
+        let cpus = self.mean_threads(busiest.cpu);
+        if cpus < HOT_CPUS {
+            return None;
+        }
+
+        let share = percent(busiest.cpu, self.profile.sum(CPU, self.case.cells));
+        let pid = busiest.pid().map(|pid| format!(" (pid {pid})"));
+        let who = busiest.name() + &pid.unwrap_or_default();
+        let mut text = format!("{who} has {share:.0}% of the CPU time ({cpus:.1} CPUs)");
+
+        let spots = spots::spots(self.profile, &busiest.cells, self.activities);
+        let spot = spots.first()?;
+        let in_place = percent(spot.time, busiest.cpu);
+        if in_place >= NOTABLE_PERCENT {
+            let place = spot.place.describe(self.profile);
+            text += &format!(", {in_place:.0}% of that in {place}");
+        }
+        Some(Finding::new(FindingKind::Hot, text).at(spot.cell.thread, spot.cell.stack))
     }
 
     fn hot_code(&self) -> Option<Finding> {

@@ -3,6 +3,7 @@
 mod answer;
 mod heap;
 mod probes;
+mod programs;
 mod stacks;
 mod tasks;
 
@@ -72,6 +73,9 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
     document["rss_bytes"] = profile.resident.latest().into();
     document["descriptors"] = json!(profile.processes.descriptors);
     probes::add(&mut document, cells, &stacks);
+    if profile.run.is_of_many {
+        programs::add(&mut document, selection);
+    }
     if let Some(base) = base {
         document["diff"] = diff(selection, &tree, base);
     }

@@ -6,7 +6,10 @@ use super::Selection;
 use crate::analysis::names::{Label, Names};
 use crate::model::metric::HeapMetric;
 use crate::model::record::State;
-use crate::model::{CellId, FileId, LocationId, MetricId, ModuleIndex, ThreadId};
+use crate::model::{
+    CellId, FileId, LocationId, MICROSECOND, MILLISECOND, MetricId, Micros, ModuleIndex, StackId,
+    ThreadId,
+};
 use crate::profile::{Cell, Profile};
 use crate::text::printable;
 use prost::Message;
@@ -25,22 +28,68 @@ const USUAL_NAMES: [(HeapMetric, &str); 4] = [
 ];
 
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
-    let mut builder = Builder::new(selection);
-    builder.describe_run();
+    let names = selection.whole_names();
+    let mut builder = Builder::new(selection.profile, &names);
+    builder.describe_run(selection.metric);
     for &cell in &selection.cells {
-        builder.add_sample(cell);
+        builder.add_sample(cell, selection.choices.by_thread);
     }
-    for frame in std::mem::take(&mut builder.used_frames) {
-        builder.add_location(frame);
-    }
+    builder.add_locations();
     for module in selection.profile.code.modules.ids() {
         builder.add_mapping(module);
     }
+    compress(&builder.pprof.encode_to_vec(), out)
+}
 
+pub fn compress(message: &[u8], out: &mut dyn Write) -> Result<()> {
     let mut compressed = flate2::write::GzEncoder::new(out, flate2::Compression::default());
-    compressed.write_all(&builder.pprof.encode_to_vec())?;
-    compressed.finish()?;
-    Ok(())
+    compressed.write_all(message)?;
+    compressed.finish().map(drop)
+}
+
+/// A profile of one kind of time, without labels, as a store of profiles takes it.
+pub struct Times<'a> {
+    /// The name of the sample type, whose unit is nanoseconds.
+    pub name: &'a str,
+    /// The name and the unit of the period's type.
+    pub period_type: (&'a str, &'a str),
+    pub stacks: &'a [(StackId, Micros)],
+    /// Of a deeper stack, only the outermost frames are kept.
+    pub max_depth: usize,
+    pub start_unix_ms: u64,
+    pub length: Micros,
+}
+
+impl Times<'_> {
+    /// The message, before it is compressed.
+    pub fn encode(&self, profile: &Profile, names: &Names) -> Vec<u8> {
+        let mut builder = Builder::new(profile, names);
+        builder.pprof.sample_type = vec![builder.value_type(self.name, "nanoseconds")];
+        builder.pprof.period_type =
+            Some(builder.value_type(self.period_type.0, self.period_type.1));
+        builder.pprof.period = match self.period_type.1 {
+            "nanoseconds" => (1e9 / profile.run.rate_hz) as u64,
+            _ => 1,
+        };
+        builder.pprof.time_nanos = self.start_unix_ms * MILLISECOND;
+        builder.pprof.duration_nanos = self.length * MICROSECOND;
+
+        for &(stack, time) in self.stacks {
+            let frames = builder.frames_of(stack);
+            let kept = &frames[frames.len().saturating_sub(self.max_depth)..];
+            builder.add_values(kept, vec![time * MICROSECOND], Vec::new());
+        }
+
+        let module_of = |frame: &Frame| match *frame {
+            Frame::Code(location) => profile.code.locations[location].module,
+            Frame::Thread(_) => None,
+        };
+        let modules: BTreeSet<ModuleIndex> =
+            builder.used_frames.iter().filter_map(module_of).collect();
+        builder.add_locations();
+        modules.into_iter().for_each(|it| builder.add_mapping(it));
+        builder.pprof.encode_to_vec()
+    }
 }
 
 /// What one of pprof's locations stands for.
@@ -80,9 +129,8 @@ fn mapping_start(mapping_id: u64) -> u64 {
 }
 
 struct Builder<'a> {
-    selection: &'a Selection<'a>,
     profile: &'a Profile,
-    names: Names,
+    names: &'a Names,
     pprof: proto::Profile,
     string_ids: FxHashMap<String, u64>,
     /// pprof keeps the file with the function, so a function whose lines lie in two files is listed
@@ -92,11 +140,10 @@ struct Builder<'a> {
 }
 
 impl<'a> Builder<'a> {
-    fn new(selection: &'a Selection) -> Builder<'a> {
+    fn new(profile: &'a Profile, names: &'a Names) -> Builder<'a> {
         let mut builder = Builder {
-            selection,
-            profile: selection.profile,
-            names: selection.whole_names(),
+            profile,
+            names,
             pprof: proto::Profile::default(),
             string_ids: FxHashMap::default(),
             function_ids: FxHashMap::default(),
@@ -118,14 +165,20 @@ impl<'a> Builder<'a> {
         })
     }
 
-    fn describe_run(&mut self) {
+    fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
+        proto::ValueType {
+            name: self.string(name),
+            unit: self.string(unit),
+        }
+    }
+
+    fn describe_run(&mut self, default_metric: MetricId) {
         let profile = self.profile;
         for (metric, name) in columns(profile) {
-            let name = self.string(name);
-            let unit = self.string(profile.metrics[metric].unit.name());
-            self.pprof.sample_type.push(proto::ValueType { name, unit });
+            let sample_type = self.value_type(name, profile.metrics[metric].unit.name());
+            self.pprof.sample_type.push(sample_type);
         }
-        self.pprof.default_sample_type = self.string(&profile.metrics[self.selection.metric].name);
+        self.pprof.default_sample_type = self.string(&profile.metrics[default_metric].name);
 
         self.pprof.period_type = self.pprof.sample_type.first().cloned();
         self.pprof.period = (1e6 / profile.run.rate_hz) as u64;
@@ -139,7 +192,7 @@ impl<'a> Builder<'a> {
             .collect();
     }
 
-    fn add_sample(&mut self, id: CellId) {
+    fn add_sample(&mut self, id: CellId, by_thread: bool) {
         let profile = self.profile;
         let values: Vec<u64> = columns(profile)
             .map(|(metric, _)| profile.value(metric, id))
@@ -149,24 +202,35 @@ impl<'a> Builder<'a> {
         }
 
         let cell = profile.cells[id];
-        let stacks = profile.code.stack_and_callers(cell.stack);
-        let mut frames: Vec<Frame> = stacks
-            .map(|stack| Frame::Code(profile.code.stacks[stack].location))
-            .collect();
-        if self.selection.choices.by_thread {
+        let mut frames = self.frames_of(cell.stack);
+        if by_thread {
             frames.push(Frame::Thread(cell.thread));
         }
-        self.used_frames.extend(&frames);
+        let labels = self.labels(cell);
+        self.add_values(&frames, values, labels);
+    }
 
-        let sample = proto::Sample {
-            location_id: frames
-                .iter()
-                .map(|frame| frame.location_id(profile))
-                .collect(),
-            value: values,
-            label: self.labels(cell),
-        };
-        self.pprof.sample.push(sample);
+    /// The innermost comes first.
+    fn frames_of(&self, stack: StackId) -> Vec<Frame> {
+        let code = &self.profile.code;
+        let frame_of = |stack| Frame::Code(code.stacks[stack].location);
+        code.stack_and_callers(stack).map(frame_of).collect()
+    }
+
+    fn add_values(&mut self, frames: &[Frame], value: Vec<u64>, label: Vec<proto::Label>) {
+        self.used_frames.extend(frames);
+        let location_ids = frames.iter().map(|frame| frame.location_id(self.profile));
+        self.pprof.sample.push(proto::Sample {
+            location_id: location_ids.collect(),
+            value,
+            label,
+        });
+    }
+
+    fn add_locations(&mut self) {
+        for frame in std::mem::take(&mut self.used_frames) {
+            self.add_location(frame);
+        }
     }
 
     fn labels(&mut self, cell: Cell) -> Vec<proto::Label> {

@@ -8,6 +8,7 @@ mod heap;
 mod locks;
 mod parts;
 mod probes;
+mod programs;
 mod tasks;
 
 use super::Selection;
@@ -32,6 +33,10 @@ const MIN_PERCENT: f64 = 0.05;
 pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     let profile = selection.profile;
     let names = Names::new(profile, selection.name_style());
+
+    if profile.run.is_of_many {
+        return write_of_many(selection, &names, out);
+    }
 
     let threads = text::count(profile.threads.len(), "thread");
     let seconds = profile.seconds();
@@ -76,6 +81,32 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
     write_counters(selection, out)?;
     write_threads(selection, out)?;
     functions::write_call_graph(selection, &flat, &names, out)
+}
+
+/// The report on a run of many processes, which has only their CPU time.
+fn write_of_many(selection: &Selection, names: &Names, out: &mut dyn Write) -> Result<()> {
+    let profile = selection.profile;
+    let (seconds, cpu) = (profile.seconds(), selection.sum(CPU));
+    writeln!(
+        out,
+        "Profile of {}: {seconds:.2} s, {} on a CPU ({:.2} CPUs)",
+        selection.title(),
+        time(cpu as f64),
+        cpu as f64 / profile.duration().max(1) as f64
+    )?;
+
+    Answer::new(selection).write_findings(out)?;
+    programs::write(selection, out)?;
+    writeln!(
+        out,
+        "\nBlocked time is not measured here; `rtop PID` has it for one process"
+    )?;
+    write_method(profile, out)?;
+    write_cut_stacks(selection, out)?;
+
+    let flat = Flat::new(&selection.tree());
+    functions::write_flat_profile(selection, &flat, names, out)?;
+    functions::write_call_graph(selection, &flat, names, out)
 }
 
 /// Tells how the run was sampled, and what that did to the target.

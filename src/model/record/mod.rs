@@ -12,8 +12,8 @@ mod tests;
 
 pub use super::state::State;
 pub use parts::{
-    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Package, Run,
-    SectionRecord, Stay, Stuck, TaskGroup, TaskWaits, Tasks,
+    CallRecord, Capture, Children, Crash, Descriptors, LocationRecord, ModuleRecord, Package,
+    Program, Run, SectionRecord, Stay, Stuck, TaskGroup, TaskWaits, Tasks,
 };
 
 use super::ending::Ending;
@@ -68,6 +68,10 @@ pub enum Record {
     },
     #[serde(rename = "rename", with = "arrays::of_two")]
     Rename { thread: ThreadId, name: String },
+    /// In a run of many processes, this follows each `Thread`. An `Exit` then tells that the thread's
+    /// process has ended, or has become another program.
+    #[serde(rename = "member", with = "arrays::of_two")]
+    Member { thread: ThreadId, program: Program },
     #[serde(rename = "exit")]
     Exit(ThreadId),
     /// A thread has begun an episode: it stays in this stack and state until its next record.

@@ -20,6 +20,20 @@ pub struct Run {
     pub rate_hz: f64,
     #[serde(rename = "started_unix_ms")]
     pub started_unix_ms: u64,
+    /// The run has only the CPU time of many processes. Its `pid` is 0, and its `command` says which
+    /// processes those are.
+    #[serde(rename = "many", default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_many: bool,
+}
+
+/// What a process of a run of many is called, and where it runs.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Program {
+    #[serde(rename = "name")]
+    pub name: String,
+    /// `None` if it could not be learnt.
+    #[serde(rename = "cgroup")]
+    pub cgroup: Option<String>,
 }
 
 /// An executable or a library, and the separate file that its debug information came from.
@@ -56,7 +70,7 @@ pub struct SectionRecord {
 }
 
 /// A function that is executing at a location: the line that it is at, and where it is declared.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct CallRecord {
     #[serde(rename = "function")]
@@ -75,7 +89,7 @@ pub struct CallRecord {
 }
 
 /// The instruction of a frame, with its names.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default)]
 pub struct LocationRecord {
     #[serde(rename = "module")]

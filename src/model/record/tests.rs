@@ -32,7 +32,26 @@ fn records_of_the_run() {
         command_line: "a b".into(),
         rate_hz: 99.0,
         started_unix_ms: 5,
+        is_of_many: false,
     };
+    pin(
+        Run {
+            is_of_many: true,
+            ..Run::default()
+        },
+        r#"{"pid":0,"command":"","command_line":"","rate_hz":0.0,"started_unix_ms":0,"many":true}"#,
+    );
+    let program = Program {
+        name: "a".into(),
+        cgroup: Some("/b".into()),
+    };
+    pin(
+        Record::Member {
+            thread: THREAD,
+            program,
+        },
+        r#"{"member":[1,{"name":"a","cgroup":"/b"}]}"#,
+    );
     pin(
         Record::Run(run),
         concat!(

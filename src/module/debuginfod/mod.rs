@@ -2,14 +2,12 @@
 //!
 //! A server's URL may hold credentials, so the log knows a server only by its position in the list.
 
-mod http;
-mod proxy;
 mod settings;
 mod transfer;
 mod wanted;
 
+use crate::http::Request;
 use crate::{sys, text};
-use http::Request;
 use settings::Settings;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Write};

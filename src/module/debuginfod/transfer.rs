@@ -1,6 +1,6 @@
 //! Fetching one URL on a thread of its own, so that a server that hangs can be abandoned.
 
-use super::http::{self, Request};
+use crate::http::{self, Request};
 use crate::sys;
 use percent_encoding::percent_decode_str;
 use std::io::{self, Read};

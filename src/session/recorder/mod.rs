@@ -14,7 +14,7 @@
 //! - [`counters`], [`heap`], [`probes`] and [`tasks`] translate the reports of those threads.
 //!
 //! All of them write through the [`emitter`], which has the run's [`clock`] and numbers its
-//! [`stacks`] and [`objects`].
+//! stacks and [`objects`].
 
 mod account;
 mod blame;
@@ -32,7 +32,6 @@ mod probes;
 mod rows;
 mod sleepers;
 mod spins;
-mod stacks;
 mod stays;
 mod tasks;
 mod threads;
@@ -90,6 +89,8 @@ pub struct Setup {
     pub follows_children: bool,
     /// The heap's hooks were in place before the program began.
     pub is_heap_from_start: bool,
+    /// Only the latest part of the run is kept, and other runs may follow it.
+    pub is_endless: bool,
     pub task_hints: Sender<super::tasks::Hint>,
     pub probe_reports: Receiver<crate::trace::Reports>,
 }
@@ -112,6 +113,7 @@ pub struct Recorder {
     steal: MachineSteal,
     last_settlement: Nanos,
     last_flush: Option<Nanos>,
+    is_endless: bool,
 }
 
 impl Recorder {
@@ -137,6 +139,7 @@ impl Recorder {
             steal: MachineSteal::default(),
             last_settlement: setup.start,
             last_flush: None,
+            is_endless: setup.is_endless,
         }
     }
 
@@ -171,7 +174,9 @@ impl Recorder {
         sinks.deliver(&mut self.emitter.records, Flush::Now);
 
         // Freeing all the debug information would only delay the exports.
-        std::mem::forget(self);
+        if !self.is_endless {
+            std::mem::forget(self);
+        }
         sinks.finish()
     }
 
@@ -416,9 +421,12 @@ impl Recorder {
 
         let seconds = |time: Nanos| time as f64 / SECOND as f64;
         let length = seconds(until.saturating_sub(self.emitter.now()));
-        let from = seconds(self.emitter.clock().elapsed());
+        let from = match self.is_endless {
+            true => crate::text::utc(crate::sys::clock::unix_ms_at(self.emitter.now())),
+            false => format!("{:.1} s", seconds(self.emitter.clock().elapsed())),
+        };
         self.emitter.note(format!(
-            "nothing was sampled for {length:.1} s from {from:.1} s on: rtop was suspended, or the \
+            "nothing was sampled for {length:.1} s from {from} on: rtop was suspended, or the \
              process changed its cgroup"
         ));
         self.emitter.skip_to(until);

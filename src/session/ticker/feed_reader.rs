@@ -194,8 +194,8 @@ impl FeedReader {
             _ if !roster.follows(pid) => self.note_unrelated(pid),
             Change::Sample(raw) => self.queue_clock_sample(pid, tid, *raw, roster),
             Change::Leaving(raw) if self.has_switches => self.preemptions.hold(tid, *raw),
-            Change::Leaving(_) => {}
-            Change::Mapped(..) => self.samples.recheck_modules(),
+            Change::Leaving(_) | Change::Named { .. } => {}
+            Change::Mapped(..) | Change::Loaded(_) => self.samples.recheck_modules(),
             Change::Executed => {
                 // The thread that called `exec` has taken over the id of the process.
                 roster.relist(pid);

@@ -155,6 +155,7 @@ impl Builder {
 
     fn declare_process(&mut self, busy_thread: &str) {
         self.add(Record::Run(Run {
+            is_of_many: false,
             pid: PID,
             command: "bank".into(),
             rate_hz: 10.0,

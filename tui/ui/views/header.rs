@@ -121,7 +121,10 @@ fn title_line(state: &State) -> Vec<Segment> {
 
     let spans = [
         printable(&run.command).into_owned().bold(),
-        format!(" (pid {})  ", run.pid).into(),
+        match run.is_of_many {
+            true => "  ".into(),
+            false => format!(" (pid {})  ", run.pid).into(),
+        },
         status,
         sampling_facts(state).into(),
         "  ".into(),

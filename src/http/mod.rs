@@ -3,13 +3,15 @@
 //! Redirects are followed here and not by ureq, because each may need another proxy, and because the
 //! user's headers must not go to another server.
 
-use super::proxy;
+mod proxy;
+
 use crate::sys;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use std::sync::Arc;
 use std::time::Duration;
 use ureq::http::header::{HOST, LOCATION, PROXY_AUTHORIZATION};
-use ureq::http::{HeaderMap, Response, Uri};
+use ureq::http::request::Builder;
+use ureq::http::{HeaderMap, Method, Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
 use ureq::unversioned::resolver::DefaultResolver;
 use ureq::unversioned::transport::{
@@ -27,8 +29,6 @@ pub struct Request {
 
 /// The first answer that is no redirect, whatever its status.
 pub fn get(request: &Request) -> Result<Response<Body>, String> {
-    sys::own::avoid_name_service_modules();
-
     let first = match request.url.contains("://") {
         true => parse(&request.url)?,
         false => parse(&format!("http://{}", request.url))?,
@@ -43,7 +43,7 @@ pub fn get(request: &Request) -> Result<Response<Body>, String> {
         } else {
             &no_headers
         };
-        let response = get_once(&url, headers, request.max_time)?;
+        let response = send(&url, headers, None, request.max_time)?;
 
         let location = response.headers().get(LOCATION);
         match location.and_then(|it| it.to_str().ok()) {
@@ -56,7 +56,13 @@ pub fn get(request: &Request) -> Result<Response<Body>, String> {
     Err("it redirects too often".into())
 }
 
-fn parse(url: &str) -> Result<Uri, String> {
+/// The answer, whatever its status. A redirect is not followed.
+pub fn post(request: &Request, body: &[u8]) -> Result<Response<Body>, String> {
+    let url = parse(&request.url)?;
+    send(&url, &request.headers, Some(body), request.max_time)
+}
+
+pub fn parse(url: &str) -> Result<Uri, String> {
     let url = url.parse::<Uri>().map_err(|error| error.to_string())?;
     match (url.scheme_str(), url.host()) {
         (Some("http" | "https"), Some(_)) => Ok(url),
@@ -93,11 +99,15 @@ fn resolve(base: &Uri, location: &str) -> String {
     }
 }
 
-fn get_once(
+/// A request with a body is a POST.
+fn send(
     url: &Uri,
     headers: &HeaderMap,
+    body: Option<&[u8]>,
     max_time: Option<Duration>,
 ) -> Result<Response<Body>, String> {
+    sys::own::avoid_name_service_modules();
+
     let proxy = proxy::choose(url, |name| std::env::var(name).ok())?;
     let has_proxy = proxy.is_some();
     let forwards = |proxy: &Proxy| {
@@ -105,25 +115,35 @@ fn get_once(
             && matches!(proxy.protocol(), ProxyProtocol::Http | ProxyProtocol::Https)
     };
 
-    let mut request = match proxy {
+    let (agent, mut request) = match proxy {
         Some(proxy) if forwards(&proxy) => forwarded(url, &proxy, max_time),
-        proxy => config(proxy, max_time).new_agent().get(url),
+        proxy => (config(proxy, max_time).new_agent(), Builder::new().uri(url)),
     };
     if let Some(all) = request.headers_mut() {
         all.extend(headers.clone());
     }
 
-    request.call().map_err(|error| {
-        let why = match error {
-            ureq::Error::Io(error) => sys::reason(&error),
-            error => error.to_string(),
-        };
-        if has_proxy {
-            why + " (through a proxy)"
-        } else {
-            why
-        }
-    })
+    let response = match body {
+        Some(body) => request
+            .method(Method::POST)
+            .body(body)
+            .map(|it| agent.run(it)),
+        None => request.body(()).map(|it| agent.run(it)),
+    };
+    response
+        .map_err(ureq::Error::from)
+        .flatten()
+        .map_err(|error| {
+            let why = match error {
+                ureq::Error::Io(error) => sys::reason(&error),
+                error => error.to_string(),
+            };
+            if has_proxy {
+                why + " (through a proxy)"
+            } else {
+                why
+            }
+        })
 }
 
 fn config(proxy: Option<Proxy>, max_time: Option<Duration>) -> ureq::config::Config {
@@ -146,11 +166,7 @@ fn config(proxy: Option<Proxy>, max_time: Option<Duration>) -> ureq::config::Con
 
 /// A request that asks the proxy itself for the whole URL. ureq would open a tunnel, which most
 /// proxies allow only to port 443.
-fn forwarded(
-    url: &Uri,
-    proxy: &Proxy,
-    max_time: Option<Duration>,
-) -> ureq::RequestBuilder<ureq::typestate::WithoutBody> {
+fn forwarded(url: &Uri, proxy: &Proxy, max_time: Option<Duration>) -> (Agent, Builder) {
     let connector = DefaultConnector::default().chain(WholeUrls(origin(url)));
     let agent = Agent::with_parts(
         config(None, max_time),
@@ -163,15 +179,16 @@ fn forwarded(
     let scheme = proxy.uri().scheme_str().unwrap_or("http");
     let (host, port) = (proxy.host(), proxy.port());
     let path = url.path_and_query().map_or("/", |it| it.as_str());
-    let request = agent.get(format!("{scheme}://{credentials}{host}:{port}{path}"));
+    let request = Builder::new().uri(format!("{scheme}://{credentials}{host}:{port}{path}"));
     let request = request.header(HOST, server);
 
     let Some(user) = proxy.username() else {
-        return request;
+        return (agent, request);
     };
     let password = proxy.password().unwrap_or_default();
     let encoded = BASE64_STANDARD.encode(format!("{user}:{password}"));
-    request.header(PROXY_AUTHORIZATION, format!("Basic {encoded}"))
+    let request = request.header(PROXY_AUTHORIZATION, format!("Basic {encoded}"));
+    (agent, request)
 }
 
 /// Makes connections whose request names this origin before its path.
@@ -200,20 +217,19 @@ struct WholeUrl<T> {
 
 impl<T: Transport> Transport for WholeUrl<T> {
     fn transmit_output(&mut self, amount: usize, timeout: NextTimeout) -> Result<(), ureq::Error> {
-        const METHOD: &[u8] = b"GET ";
-
         let Some(origin) = self.origin.take() else {
             return self.inner.transmit_output(amount, timeout);
         };
         let output = self.inner.buffers().output();
         let length = amount + origin.len();
-        if length > output.len() || !output[..amount].starts_with(METHOD) {
+        let after_method = memchr::memchr(b'/', &output[..amount]);
+        let Some(after_method) = after_method.filter(|_| length <= output.len()) else {
             return Err(std::io::Error::other("the request cannot be given to a proxy").into());
-        }
+        };
 
-        let path_start = METHOD.len() + origin.len();
-        output.copy_within(METHOD.len()..amount, path_start);
-        output[METHOD.len()..path_start].copy_from_slice(origin.as_bytes());
+        let path_start = after_method + origin.len();
+        output.copy_within(after_method..amount, path_start);
+        output[after_method..path_start].copy_from_slice(origin.as_bytes());
         self.inner.transmit_output(length, timeout)
     }
 

@@ -109,8 +109,21 @@ impl Stacks {
         inspector: &mut Inspector,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let mut id =
-            remark_on_end(stack).map(|text| self.remark(None, text, Some(stack.end), records));
+        self.id_below(None, stack, process, inspector, records)
+    }
+
+    /// As [`Stacks::id_of`], with the frames of `root` outside those of the stack.
+    pub fn id_below(
+        &mut self,
+        root: Option<StackId>,
+        stack: &Stack,
+        process: &Process,
+        inspector: &mut Inspector,
+        records: &mut Vec<Record>,
+    ) -> StackId {
+        let remark = remark_on_end(stack);
+        let remark = remark.map(|text| self.remark(root, text, Some(stack.end), records));
+        let mut id = remark.or(root);
 
         let mut outer_location = None;
         for (index, frame) in stack.frames.iter().enumerate().rev() {
@@ -377,7 +390,7 @@ impl Modules {
 fn remark_on_end(stack: &Stack) -> Option<String> {
     let has_frames = !stack.native().is_empty();
     match stack.end {
-        End::Root if has_frames => None,
+        End::Root if !stack.frames.is_empty() => None,
         end if has_frames => Some(format!("[stack cut: {}]", end.code())),
         End::InKernel => Some("[in the kernel]".into()),
         end => Some(format!("[no stack: {}]", end.code())),

@@ -1,0 +1,255 @@
+//! What each process was at the moment of the latest record: its name, its cgroup and its code.
+//!
+//! A process that is born during the run is known from the records alone. An older one is read from
+//! `/proc` when it is first sampled or first forks, so processes that sleep cost nothing.
+
+use crate::model::record::Program;
+use crate::model::{Nanos, SECOND};
+use crate::module::RecordedSpace;
+use crate::perf::{Change, Record, cgroup};
+use crate::sys::{Tid, clock};
+use crate::target::maps;
+use crate::target::thread::Stat;
+use rustc_hash::FxHashMap;
+use std::fs;
+use std::sync::Arc;
+
+/// A process runs on in the kernel for a while after the record of its exit.
+const AFTER_EXIT: Nanos = SECOND;
+/// No record tells that code is unmapped, so a process's mappings are read anew after this long.
+const SPACE_LIFE: Nanos = 300 * SECOND;
+/// The same once records have left it in more pieces than a process may have mappings.
+const MAX_PIECES: usize = 100_000;
+const MAX_ANCESTORS: usize = 8;
+
+/// A process for as long as it has one name.
+pub struct Identity {
+    pub pid: Tid,
+    pub program: Program,
+    pub is_kernels: bool,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// 0 if it is not known.
+    parent: Tid,
+    name: Option<String>,
+    /// Where it last was seen. A child that is gone before we can ask is taken to have been there too.
+    cgroup: Option<String>,
+    is_kernels: bool,
+    /// With the time from which it has been kept.
+    space: Option<(RecordedSpace, Nanos)>,
+    /// `None` until it is sampled.
+    identity: Option<Arc<Identity>>,
+    exited_at: Option<Nanos>,
+    last_heard: Nanos,
+}
+
+#[derive(Default)]
+pub struct Processes {
+    entries: FxHashMap<Tid, Entry>,
+    /// The sampled identities that have ended, until they are taken.
+    pub ended: Vec<Arc<Identity>>,
+}
+
+impl Processes {
+    /// Whether [`Processes::read`] has to come before this record. It gives the process to read.
+    pub fn unknown_in(&self, record: &Record) -> Option<Tid> {
+        let pid = match record.change {
+            Change::Sample(_) => record.pid,
+            Change::Born { parent_pid, .. } if record.tid == record.pid && parent_pid > 0 => {
+                parent_pid
+            }
+            _ => return None,
+        };
+        let is_known = |entry: &Entry| entry.space.is_some() && entry.name.is_some();
+        (!self.entries.get(&pid).is_some_and(is_known)).then_some(pid)
+    }
+
+    /// Reads a process as it is now. [`Processes::take_back`] has to follow.
+    pub fn read(&mut self, pid: Tid) {
+        let entry = self.entries.entry(pid).or_default();
+        let stat = fs::read(format!("/proc/{pid}/stat")).ok();
+        if let Some(stat) = stat.as_deref().and_then(Stat::parse) {
+            entry.is_kernels = stat.is_kernel_thread();
+            entry.name.get_or_insert(stat.name);
+        }
+        entry.name.get_or_insert_with(|| "[unknown]".into());
+        entry.cgroup = cgroup::path_of(pid).or(entry.cgroup.take());
+
+        let now = clock::now();
+        let mut space = RecordedSpace::default();
+        for mapping in read_mappings(pid).into_iter().filter(|it| it.executable) {
+            space.add(mapping, now);
+        }
+        entry.space = Some((space, now));
+        entry.last_heard = now;
+    }
+
+    /// Removes from what has just been read all that these records, which are yet to come, have changed.
+    pub fn take_back<'a>(&mut self, pid: Tid, later: impl Iterator<Item = &'a Record>) {
+        let Some(entry) = self.entries.get_mut(&pid) else {
+            return;
+        };
+        for record in later.filter(|record| record.pid == pid) {
+            match (&record.change, &mut entry.space) {
+                (Change::Loaded(mapping), Some((space, _))) => space.remove(mapping.range.clone()),
+                (Change::Named { by_exec: true, .. }, Some((space, _))) => {
+                    *space = RecordedSpace::default();
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// Takes in a record that is no sample.
+    pub fn apply(
+        &mut self,
+        Record {
+            at,
+            pid,
+            tid,
+            change,
+        }: Record,
+    ) {
+        match change {
+            Change::Born { parent_pid, .. } if tid == pid => self.add_child(pid, parent_pid, at),
+            Change::Named { name, by_exec } if tid == pid => {
+                let entry = self.entries.entry(pid).or_default();
+                if by_exec {
+                    entry.space = Some((RecordedSpace::default(), at));
+                    entry.exited_at = None;
+                }
+                if by_exec || entry.name.as_ref() != Some(&name) {
+                    self.ended.extend(entry.identity.take());
+                }
+                entry.name = Some(name);
+                entry.last_heard = at;
+            }
+            Change::Loaded(mapping) => {
+                if let Some((space, _)) =
+                    self.entries.get_mut(&pid).and_then(|it| it.space.as_mut())
+                {
+                    space.add(*mapping, at);
+                }
+            }
+            Change::Exited if tid == pid => {
+                if let Some(entry) = self.entries.get_mut(&pid) {
+                    entry.exited_at = Some(at);
+                    self.ended.extend(entry.identity.clone());
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn add_child(&mut self, pid: Tid, parent_pid: Tid, at: Nanos) {
+        let mut child = Entry {
+            parent: parent_pid,
+            last_heard: at,
+            ..Entry::default()
+        };
+        if let Some(parent) = self.entries.get_mut(&parent_pid) {
+            parent.last_heard = at;
+            child.name = parent.name.clone().filter(|_| !parent.is_kernels);
+            child.cgroup = parent.cgroup.clone();
+            child.space = parent.space.clone();
+        }
+        self.entries.insert(pid, child);
+    }
+
+    /// Who a process is that has been sampled, and its code.
+    pub fn sampled(&mut self, pid: Tid, at: Nanos) -> Option<(Arc<Identity>, RecordedSpace)> {
+        if self.entries.get(&pid)?.identity.is_none() {
+            self.identify(pid);
+        }
+        let entry = self.entries.get_mut(&pid)?;
+        entry.last_heard = at;
+        Some((entry.identity.clone()?, entry.space.clone()?.0))
+    }
+
+    fn identify(&mut self, pid: Tid) {
+        // A container's first process is moved after its birth, so the nearest that lives is asked.
+        let mut nearest = std::iter::once(pid).chain(self.ancestors(pid));
+        let cgroup = nearest.find_map(cgroup::path_of);
+        let Some(entry) = self.entries.get_mut(&pid) else {
+            return;
+        };
+        entry.cgroup = cgroup.or(entry.cgroup.take());
+
+        // The kernel's threads are named as in `kworker/3:1-events`.
+        let name = entry.name.as_deref().unwrap_or_default();
+        let name = match name.split_once('/') {
+            Some((kind, _)) if entry.is_kernels => kind,
+            _ => name,
+        };
+        let identity = Arc::new(Identity {
+            pid,
+            program: Program {
+                name: name.into(),
+                cgroup: entry.cgroup.clone(),
+            },
+            is_kernels: entry.is_kernels,
+        });
+        if entry.exited_at.is_some() {
+            self.ended.push(Arc::clone(&identity));
+        }
+        entry.identity = Some(identity);
+    }
+
+    /// The nearest comes first.
+    pub fn ancestors(&self, pid: Tid) -> Vec<Tid> {
+        let parent_of = |pid: &Tid| Some(self.entries.get(pid)?.parent).filter(|&it| it > 0);
+        let ancestors = std::iter::successors(parent_of(&pid), parent_of);
+        ancestors.take(MAX_ANCESTORS).collect()
+    }
+
+    /// After a loss of records, every process is read anew.
+    pub fn distrust(&mut self) {
+        for entry in self.entries.values_mut() {
+            entry.space = None;
+            entry.name = None;
+        }
+    }
+
+    /// Forgets the processes that have exited, and the mappings that are old.
+    pub fn sweep(&mut self, now: Nanos) {
+        self.entries.retain(|pid, entry| {
+            let is_stale = |(space, since): &mut (RecordedSpace, Nanos)| {
+                now > *since + SPACE_LIFE || space.piece_count() > MAX_PIECES
+            };
+            entry.space.take_if(is_stale);
+
+            // Its main thread may have left the others running.
+            if let Some(exited_at) = entry.exited_at {
+                return now < entry.last_heard.max(exited_at) + AFTER_EXIT;
+            }
+            // The record of its exit may have been lost, or it has left the cgroup.
+            if now > entry.last_heard + SPACE_LIFE {
+                entry.last_heard = now;
+                if fs::metadata(format!("/proc/{pid}")).is_err() {
+                    self.ended.extend(entry.identity.take());
+                    return false;
+                }
+            }
+            true
+        });
+    }
+}
+
+/// A main thread that has exited has no mappings, so another is asked.
+fn read_mappings(pid: Tid) -> Vec<maps::Mapping> {
+    match fs::read(format!("/proc/{pid}/maps")) {
+        Ok(text) if !text.is_empty() => maps::parse(&text),
+        Ok(_) => {
+            let process = crate::target::Process::open(pid).ok();
+            process
+                .and_then(|it| it.mappings().ok())
+                .unwrap_or_default()
+        }
+        Err(error) => {
+            log::trace!("cannot read the mappings of process {pid}: {error}");
+            Vec::new()
+        }
+    }
+}
