@@ -64,7 +64,7 @@ bench:
 
 soak:
 	scripts/install-tools test
-	$(CARGO) bench --locked --bench compare -- soak heap-soak check-soak
+	$(CARGO) bench --locked --bench compare -- soak heap-soak check-soak keep-soak
 
 fuzz:
 	scripts/fuzz

@@ -5,6 +5,7 @@
 pub mod harness;
 
 mod allocations;
+mod always;
 mod checks;
 mod crash;
 mod dumps;
@@ -24,7 +25,7 @@ mod values;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 25] = [
+const PARTS: [(&str, fn(), bool); 27] = [
     ("dumps", dumps::run, true),
     ("values", values::run, true),
     ("sampling", sampling::own_cost, true),
@@ -47,9 +48,11 @@ const PARTS: [(&str, fn(), bool); 25] = [
     ("memory", memory::run, true),
     ("leaks", allocations::pause, true),
     ("checks", checks::cost, true),
+    ("many", always::cost, true),
     ("soak", soak::run, false),
     ("heap-soak", allocations::soak, false),
     ("check-soak", checks::soak, false),
+    ("keep-soak", always::soak, false),
 ];
 
 fn main() {

@@ -8,11 +8,11 @@ use crate::cli::SearchOptions;
 use crate::dump::text::{Grouping, Look, Printer};
 use crate::dump::{self, Dumper};
 use crate::export::{Choices, Format, Selection};
+use crate::model::Micros;
 use crate::model::ending::Ending;
-use crate::model::record::{Record, Run};
-use crate::model::{MICROSECOND, Micros};
+use crate::model::record::Record;
 use crate::profile::Profile;
-use crate::recording::Past;
+use crate::recording::{Past, Tables};
 use crate::sys::{Tid, clock};
 use crate::target::Process;
 use crate::text::{self, printable};
@@ -155,12 +155,13 @@ pub struct Incident {
 
 impl Firing {
     /// Starts the dump, on a thread of its own.
-    pub fn new(cause: Cause, at: Micros, run: &Run, reporting: &Arc<Reporting>) -> Firing {
-        let has_process = !run.is_of_many && !matches!(cause, Cause::Exit(_));
+    pub fn new(cause: Cause, at: Micros, tables: &Tables, reporting: &Arc<Reporting>) -> Firing {
+        let run = &tables.run;
+        let has_process = !run.is_of_many && tables.ending.is_none();
         Firing {
             cause,
             at,
-            unix_ms: clock::unix_ms_at(at * MICROSECOND),
+            unix_ms: clock::unix_ms_at(clock::now()),
             dump: has_process.then(|| start_dump(run.pid, reporting)),
         }
     }

@@ -16,6 +16,7 @@ pub use folder::{Folder, Limits, replace_privately};
 pub use incident::Reporting;
 pub use trigger::{Gauge, Trigger};
 
+use crate::model::ending::Ending;
 use crate::model::record::{Record, Stuck};
 use crate::model::{MICROS_PER_SECOND, MICROSECOND, Micros, Nanos};
 use crate::push::{self, Pusher};
@@ -146,6 +147,11 @@ impl FlightRecorder {
         self.now >= self.run_start + MAX_RUN_AGE || self.tables.entries() > MAX_RUN_ENTRIES
     }
 
+    /// How the process of the latest run has ended, if it has.
+    pub fn ending(&self) -> Option<Ending> {
+        self.tables.ending
+    }
+
     /// All the time that is kept.
     pub fn past(&mut self) -> Past {
         self.past_before(self.now)
@@ -166,7 +172,7 @@ impl FlightRecorder {
     }
 
     fn fire(&mut self, cause: Cause) {
-        let firing = Firing::new(cause, self.now, &self.tables.run, &self.reporting);
+        let firing = Firing::new(cause, self.now, &self.tables, &self.reporting);
         self.pending.push(firing);
     }
 
@@ -265,7 +271,7 @@ impl FlightRecorder {
                 self.fire(Cause::Exit(*ending));
             }
             // The next process must not be taken for the one that the incidents are about.
-            Record::End if self.tables.has_ended => self.hand_on(self.pending.len()),
+            Record::End if self.tables.ending.is_some() => self.hand_on(self.pending.len()),
             _ => {}
         }
     }
@@ -302,7 +308,7 @@ impl Sink for Arc<Mutex<FlightRecorder>> {
     /// A process that has ended may have no successor for a long time.
     fn finish(self: Box<Self>, _: &mut Finished) {
         let recorder = &mut *lock(&self);
-        if let (true, Some(pushing)) = (recorder.tables.has_ended, &mut recorder.pushing) {
+        if let (true, Some(pushing)) = (recorder.tables.ending.is_some(), &mut recorder.pushing) {
             pushing.send_stretch(recorder.now);
         }
     }

@@ -86,7 +86,7 @@ impl StallWatch {
 
     pub fn check(&mut self, now: Micros, tables: &Tables) -> Option<Cause> {
         let is_due = now >= self.checked_at + INTERVAL && self.budget.allows(clock::now());
-        if !is_due && !tables.has_ended {
+        if !is_due && tables.ending.is_none() {
             return None;
         }
 

@@ -1,7 +1,9 @@
 //! The cgroup by which events on whole CPUs are limited to some processes.
 
 use crate::sys::Tid;
+use rustc_hash::FxHashMap;
 use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 /// Where the hierarchy with the perf_event controller is mounted: in version 1, beside version 1,
@@ -76,17 +78,43 @@ pub fn directory_named(name: &Path) -> Option<PathBuf> {
     candidates.find(|directory| directory.join("cgroup.procs").exists())
 }
 
-/// The processes of a cgroup and of those below it.
-pub fn members(directory: &Path) -> Vec<Tid> {
-    let mut members = Vec::new();
-    let mut unread = vec![directory.to_owned()];
-    while let Some(directory) = unread.pop() {
-        members.extend(own_members(&directory));
+/// The directory of a cgroup, and those of all below it.
+fn subtree(directory: &Path) -> Vec<PathBuf> {
+    let mut directories = vec![directory.to_owned()];
+    let mut read = 0;
+    while let Some(directory) = directories.get(read) {
         let entries = fs::read_dir(directory).into_iter().flatten().flatten();
         let below = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
-        unread.extend(below.map(|entry| entry.path()));
+        directories.extend(below.map(|entry| entry.path()));
+        read += 1;
     }
-    members
+    directories
+}
+
+/// The processes of a cgroup and of those below it.
+pub fn members(directory: &Path) -> Vec<Tid> {
+    let directories = subtree(directory);
+    directories.iter().flat_map(|it| own_members(it)).collect()
+}
+
+/// The path of each cgroup from the root of the hierarchy, by the id that a sample has. With a
+/// directory, only that cgroup and those below it are listed.
+pub fn paths_by_id(directory: Option<&Path>) -> FxHashMap<u64, String> {
+    let mut mounts = MOUNTS.iter().map(Path::new);
+    let Some(mount) = mounts.find(|mount| mount.join("cgroup.procs").exists()) else {
+        return FxHashMap::default();
+    };
+    let top = directory.and_then(|it| it.canonicalize().ok());
+
+    let entry_of = |directory: PathBuf| {
+        let path = Path::new("/").join(directory.strip_prefix(mount).ok()?);
+        Some((
+            directory.metadata().ok()?.ino(),
+            crate::text::from_path(&path),
+        ))
+    };
+    let directories = subtree(top.as_deref().unwrap_or(mount));
+    directories.into_iter().filter_map(entry_of).collect()
 }
 
 /// The path of the process's cgroup, from the root of the hierarchy.

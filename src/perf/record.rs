@@ -36,6 +36,8 @@ pub struct RawSample {
     pub callchain: Vec<u64>,
     /// The first two words of a tracepoint's own fields, if the format asks for them.
     pub traced: [u64; 2],
+    /// The id of the thread's cgroup, if the format asks for it.
+    pub cgroup: Option<u64>,
 }
 
 impl RawSample {
@@ -131,6 +133,8 @@ pub struct Format {
     pub with_address: bool,
     pub with_period: bool,
     pub with_traced: bool,
+    /// This takes Linux 5.7.
+    pub with_cgroup: bool,
     pub callchain: Callchain,
 }
 
@@ -152,6 +156,7 @@ impl Format {
         with_address: false,
         with_period: false,
         with_traced: false,
+        with_cgroup: false,
         callchain: Callchain::FramePointers,
     };
 
@@ -172,6 +177,10 @@ impl Format {
         if self.with_traced {
             attributes.sample_type |= u64::from(perf::PERF_SAMPLE_RAW);
         }
+        if self.with_cgroup {
+            attributes.sample_type |= u64::from(perf::PERF_SAMPLE_CGROUP);
+        }
+
         attributes.sample_type |= u64::from(perf::PERF_SAMPLE_CALLCHAIN);
         attributes.set_exclude_callchain_user((self.callchain != Callchain::FramePointers).into());
         attributes.set_exclude_callchain_kernel((self.callchain != Callchain::Kernel).into());
@@ -265,7 +274,14 @@ impl Format {
             stack: Vec::new(),
             callchain,
             traced: [0; 2],
+            cgroup: None,
         };
+
+        if self.with_cgroup {
+            let mut last = fields.clone();
+            last.skip(last.left().checked_sub(size_of::<u64>())?)?;
+            sample.cgroup = last.word();
+        }
         if self.with_traced {
             sample.traced = read_traced(&mut fields)?;
         }

@@ -32,7 +32,11 @@ impl WideFeed {
         Ok(WideFeed {
             format: Format {
                 stack_bytes: rings.stack_bytes(),
-                callchain: Callchain::Kernel,
+                callchain: match access.with_kernel {
+                    true => Callchain::Kernel,
+                    false => Callchain::None,
+                },
+                with_cgroup: tells_cgroups(),
                 ..Format::STACKS
             },
             with_kernel: access.with_kernel,
@@ -156,6 +160,17 @@ impl WideFeed {
     pub fn pulled(&self) -> &[Record] {
         &self.pulled
     }
+}
+
+/// Whether the kernel can say in a sample which cgroup its thread is in.
+fn tells_cgroups() -> bool {
+    let format = Format {
+        with_cgroup: true,
+        ..Format::STACKS
+    };
+    let mut attributes = format.clock(SECOND, false);
+    attributes.set_disabled(1);
+    PerfEvent::open(attributes, Scope::Thread(perf::OWN_THREAD)).is_ok()
 }
 
 fn telling_of_code(mut attributes: perf_event_attr) -> perf_event_attr {

@@ -10,7 +10,7 @@ mod server;
 
 pub use credentials::{CREDENTIALS_VARIABLE, Credentials};
 pub use labels::{Label, check_labels};
-pub use payload::Interval;
+pub use payload::{Interval, requests};
 pub use server::Server;
 
 use crate::analysis::select::Filter;
@@ -68,7 +68,7 @@ impl Pusher {
     }
 
     pub fn add(&self, interval: &Interval) {
-        for request in payload::requests(interval, &self.filter, &self.labels) {
+        for request in requests(interval, &self.filter, &self.labels) {
             self.queue.add(request);
         }
     }

@@ -1,6 +1,7 @@
 //! All that the records of a run have introduced, and what still holds of what they have told. With
 //! these tables, an [`super::Excerpt`] can begin at any record.
 
+use crate::model::ending::Ending;
 use crate::model::record::{LocationRecord, ModuleRecord, Program, Record, Run, State, Stuck};
 use crate::model::wait::Object;
 use crate::model::{CounterId, LocationId, ModuleIndex, ObjectId, StackId, Table, ThreadId};
@@ -19,8 +20,8 @@ pub struct Thread {
 #[derive(Default)]
 pub struct Tables {
     pub run: Run,
-    /// The process of the run has ended.
-    pub has_ended: bool,
+    /// How the process of the run has ended, once it has.
+    pub ending: Option<Ending>,
     pub(super) modules: Table<ModuleIndex, ModuleRecord>,
     pub(super) locations: Table<LocationId, LocationRecord>,
     pub(super) stacks: Table<StackId, (Option<StackId>, LocationId)>,
@@ -43,7 +44,7 @@ impl Tables {
     pub fn add(&mut self, record: &Record) {
         match *record {
             Record::Run(ref run) => self.run = run.clone(),
-            Record::Ended(_) => self.has_ended = true,
+            Record::Ended(ending) => self.ending = Some(ending),
             Record::Module(ref module) => _ = self.modules.push(module.clone()),
             Record::Location(ref location) => _ = self.locations.push(location.clone()),
             Record::Stack { caller, location } => _ = self.stacks.push((caller, location)),

@@ -358,7 +358,12 @@ impl Stacks {
 }
 
 #[derive(Default)]
-struct Modules(FxHashMap<ModuleKey, ModuleIndex>);
+struct Modules {
+    by_key: FxHashMap<ModuleKey, ModuleIndex>,
+    /// One build at one path is one module, though each container may have a copy of its own.
+    by_build: FxHashMap<(String, String), ModuleIndex>,
+    count: usize,
+}
 
 impl Modules {
     fn index_of_frame(
@@ -378,10 +383,22 @@ impl Modules {
         describe: impl FnOnce() -> ModuleRecord,
         records: &mut Vec<Record>,
     ) -> ModuleIndex {
-        let next = ModuleIndex::from_index(self.0.len());
-        *self.0.entry(key).or_insert_with(|| {
-            records.push(Record::Module(describe()));
-            next
+        *self.by_key.entry(key).or_insert_with(|| {
+            let module = describe();
+            let next = ModuleIndex::from_index(self.count);
+            let index = match module.build_id.clone() {
+                Some(id) => *self
+                    .by_build
+                    .entry((module.path.clone(), id))
+                    .or_insert(next),
+                None => next,
+            };
+
+            if index == next {
+                self.count += 1;
+                records.push(Record::Module(module));
+            }
+            index
         })
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod harness;
 
+mod always;
 mod answers;
 mod calls;
 mod capture;

@@ -339,3 +339,38 @@ fn the_findings_of_the_checks_lead_to_their_views() {
         "2.2 ms mutex stock",
     ]);
 }
+
+#[test]
+fn many_processes_start_from_a_table_and_attaching_adds_blocked_time() {
+    let Some(cgroup) = cgroup::Cgroup::new() else {
+        return;
+    };
+    let bank = cgroup.below("bank.service");
+    let target = spawn(&mut bank.command(fixture("demo.c"))).ready();
+    let terminal = Terminal::new(&format!("{RTOP} --cgroup {} --save run", cgroup.path));
+    terminal.tmux(&["resize-window", "-x", "80", "-y", "24"]);
+    terminal.shows_all(&[
+        "bank.service",
+        &target.to_string(),
+        "round_cents",
+        "Enter attach",
+    ]);
+
+    terminal.press(&["Enter"]);
+    terminal.shows_all(&["attached", "threads wait for accounts_lock"]);
+    terminal.press(&["q"]);
+    terminal.shows_all(&["Containers and their processes", "BLOCKED"]);
+    assert!(target.is_free());
+
+    terminal.press(&["c"]);
+    terminal.shows_all(&["of cpu", "compound_interest"]);
+    terminal.press(&["q"]);
+    terminal.shows("Containers and their processes");
+    terminal.press(&["q"]);
+    terminal.is_restored(10);
+
+    terminal.press(&[&format!("clear; {RTOP} --open run"), "Enter"]);
+    terminal.shows_all(&["bank.service", "Enter its CPU time"]);
+    terminal.press(&["q"]);
+    terminal.is_restored(20);
+}

@@ -112,7 +112,11 @@ impl Series<'_> {
             match self.sample(launched)? {
                 Outcome::Over => return Ok(()),
                 Outcome::TargetExited if self.child.is_none() => {
-                    tell(format_args!("process {} has ended", process.pid()));
+                    tell(format_args!(
+                        "process {} {}",
+                        process.pid(),
+                        self.flight.ending()
+                    ));
                 }
                 Outcome::TargetExited => {}
                 // The next session notices it if the process has ended meanwhile.

@@ -4,6 +4,7 @@ use super::{Run, finish};
 use crate::arguments::Arguments;
 use crate::{signals, tell};
 use rstack_tools::flight::{self, FlightRecorder, Folder, Reporting};
+use rstack_tools::model::ending::Ending;
 use rstack_tools::recording::store;
 use rstack_tools::session::{Finished, Sink};
 use rstack_tools::sys::signal::{self, Received};
@@ -87,6 +88,10 @@ impl Flight {
 
     pub fn is_run_worn(&self) -> bool {
         lock(&self.0).is_run_worn()
+    }
+
+    pub fn ending(&self) -> Ending {
+        lock(&self.0).ending().unwrap_or(Ending(None))
     }
 
     /// Waits a moment, and returns any signal that ends or suspends rtop.

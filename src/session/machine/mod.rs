@@ -4,6 +4,7 @@
 //! The sampler thread keeps the [`processes`] up to date from the kernel's records, and unwinds each
 //! sample. The [`recorder`] thread looks up names, and makes the records.
 
+mod cgroups;
 mod own_threads;
 mod processes;
 mod recorder;
@@ -18,6 +19,7 @@ use crate::perf::{Access, WideFeed, cgroup, why_refused};
 use crate::profile::Profile;
 use crate::sys::{self, clock};
 use crate::{Error, Result, text};
+use cgroups::Cgroups;
 use own_threads::OwnThreads;
 use recorder::Recorder;
 use sampler::Sampler;
@@ -26,13 +28,15 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// So many batches may wait for their names. The samples of further ones count as lost.
 const MAX_WAITING_BATCHES: usize = 64;
 /// An endless run forgets its stacks, threads and names at least this often.
 const MAX_RENEWAL: Duration = Duration::from_secs(30);
 const MIN_RENEWAL: Duration = Duration::from_secs(1);
+/// How long we wait for the sampler to end.
+const PATIENCE: Duration = Duration::from_secs(10);
 
 pub struct Options {
     /// `None` stands for the whole machine.
@@ -49,6 +53,7 @@ pub struct Options {
 pub struct Prepared {
     options: Options,
     feed: WideFeed,
+    cgroups: Cgroups,
     /// `None` if whole CPUs are watched.
     own_threads: Option<OwnThreads>,
     start: Nanos,
@@ -74,7 +79,7 @@ impl Prepared {
             watch_cpus(&mut feed, directory.as_deref())?;
         } else {
             notes.push(own_threads::limits(access));
-            own_threads = Some(OwnThreads::new(directory, options.files));
+            own_threads = Some(OwnThreads::new(directory.clone(), options.files));
         }
 
         let whose = if access.by_cpu { "all" } else { "your" };
@@ -96,6 +101,7 @@ impl Prepared {
         Ok(Prepared {
             options,
             feed,
+            cgroups: Cgroups::new(directory),
             own_threads,
             start,
             run,
@@ -140,6 +146,8 @@ fn watch_cpus(feed: &mut WideFeed, directory: Option<&Path>) -> Result<()> {
 pub struct Machine {
     pub profile: Arc<Mutex<Profile>>,
     should_end: Arc<AtomicBool>,
+    /// `None` ends the recorder.
+    batches: mpsc::SyncSender<Option<sampler::Batch>>,
     sampler: JoinHandle<()>,
     recorder: JoinHandle<Finished>,
 }
@@ -181,13 +189,16 @@ impl Machine {
             end: options.duration.map(|it| start + it.as_nanos() as Nanos),
             renewal: renewal.unwrap_or(MAX_RENEWAL),
             should_end: Arc::clone(&should_end),
-            batches,
+            batches: batches.clone(),
         };
-        let sampler = spawn("sampler", move || Sampler::new(setup).run())?;
+        let sampler = spawn("sampler", move || {
+            Sampler::new(setup, prepared.cgroups).run()
+        })?;
 
         Ok(Machine {
             profile,
             should_end,
+            batches,
             sampler,
             recorder,
         })
@@ -201,7 +212,22 @@ impl Machine {
     /// Ends the run, and waits until all of it has been recorded.
     pub fn finish(self) -> Finished {
         self.should_end.store(true, Ordering::SeqCst);
-        join(self.sampler);
-        join(self.recorder)
+        let asked_at = Instant::now();
+        while !self.sampler.is_finished() && asked_at.elapsed() < PATIENCE {
+            std::thread::sleep(Duration::from_millis(2));
+        }
+        if self.sampler.is_finished() {
+            drop(self.batches);
+            join(self.sampler);
+            return join(self.recorder);
+        }
+
+        _ = self.batches.send(None);
+        let why =
+            "sampling has hung in the kernel, as on a dead file server, so the profile ends early";
+        Finished {
+            error: Some(Error::Other(why.into())),
+            ..join(self.recorder)
+        }
     }
 }

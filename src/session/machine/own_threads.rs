@@ -19,6 +19,7 @@ const SEARCH_SHARE: u64 = 200;
 
 const TOO_FEW_FILES: &str =
     "some of your threads are not sampled, since there are too few descriptors (ulimit -n)";
+const REFUSED: &str = "some of your processes do not let themselves be sampled; -v names them";
 
 /// What such a run lacks, for the user.
 pub fn limits(access: Access) -> String {
@@ -36,10 +37,12 @@ pub fn limits(access: Access) -> String {
 pub struct OwnThreads {
     cgroup: Option<PathBuf>,
     max_files: usize,
-    /// The threads that have events, or that have refused them.
+    /// The threads that have events.
     served: FxHashSet<Tid>,
     /// The threads of the last listing that had none.
     unserved: Vec<Tid>,
+    /// Those that have refused events before.
+    refusing: FxHashSet<Tid>,
     next_search: Nanos,
     budget: Budget,
 }
@@ -51,7 +54,8 @@ impl OwnThreads {
             cgroup,
             max_files,
             served: FxHashSet::default(),
-            next_search: 0,
+            refusing: FxHashSet::default(),
+            next_search: clock::now() + SEARCH_INTERVAL,
             budget: Budget::default(),
         }
     }
@@ -88,10 +92,17 @@ impl OwnThreads {
                 note = Some(TOO_FEW_FILES);
                 break;
             }
-            if let Err(error) = feed.watch_thread(tid) {
-                log::debug!("thread {tid} is not sampled: {error}");
+            // A process that has just changed its user refuses until its next `exec`.
+            match feed.watch_thread(tid) {
+                Ok(()) => _ = self.served.insert(tid),
+                Err(error) if sys::is_gone(&error) => {}
+                Err(error) => {
+                    log::debug!("thread {tid} is not sampled: {error}");
+                    if !self.refusing.insert(tid) {
+                        note = Some(REFUSED);
+                    }
+                }
             }
-            self.served.insert(tid);
         }
 
         let now = clock::now();
@@ -112,6 +123,7 @@ impl OwnThreads {
         let is_alive =
             |tid: &Tid| alive.contains(tid) || Path::new(&format!("/proc/{tid}")).exists();
         self.served.retain(is_alive);
+        self.refusing.retain(is_alive);
 
         let is_new = |tid: &&Tid| !self.served.contains(tid);
         self.unserved = listed.iter().filter(is_new).copied().collect();

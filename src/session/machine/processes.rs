@@ -3,10 +3,11 @@
 //! A process that is born during the run is known from the records alone. An older one is read from
 //! `/proc` when it is first sampled or first forks, so processes that sleep cost nothing.
 
+use super::cgroups::Cgroups;
 use crate::model::record::Program;
 use crate::model::{Nanos, SECOND};
 use crate::module::RecordedSpace;
-use crate::perf::{Change, Record, cgroup};
+use crate::perf::{Change, RawSample, Record};
 use crate::sys::{Tid, clock};
 use crate::target::maps;
 use crate::target::thread::Stat;
@@ -26,7 +27,6 @@ const MAX_ANCESTORS: usize = 8;
 pub struct Identity {
     pub pid: Tid,
     pub program: Program,
-    pub is_kernels: bool,
 }
 
 #[derive(Default)]
@@ -34,8 +34,8 @@ struct Entry {
     /// 0 if it is not known.
     parent: Tid,
     name: Option<String>,
-    /// Where it last was seen. A child that is gone before we can ask is taken to have been there too.
-    cgroup: Option<String>,
+    /// That of its identity.
+    cgroup_id: Option<u64>,
     is_kernels: bool,
     /// With the time from which it has been kept.
     space: Option<(RecordedSpace, Nanos)>,
@@ -45,14 +45,22 @@ struct Entry {
     last_heard: Nanos,
 }
 
-#[derive(Default)]
 pub struct Processes {
+    cgroups: Cgroups,
     entries: FxHashMap<Tid, Entry>,
     /// The sampled identities that have ended, until they are taken.
     pub ended: Vec<Arc<Identity>>,
 }
 
 impl Processes {
+    pub fn new(cgroups: Cgroups) -> Processes {
+        Processes {
+            cgroups,
+            entries: FxHashMap::default(),
+            ended: Vec::new(),
+        }
+    }
+
     /// Whether [`Processes::read`] has to come before this record. It gives the process to read.
     pub fn unknown_in(&self, record: &Record) -> Option<Tid> {
         let pid = match record.change {
@@ -75,7 +83,6 @@ impl Processes {
             entry.name.get_or_insert(stat.name);
         }
         entry.name.get_or_insert_with(|| "[unknown]".into());
-        entry.cgroup = cgroup::path_of(pid).or(entry.cgroup.take());
 
         let now = clock::now();
         let mut space = RecordedSpace::default();
@@ -152,30 +159,34 @@ impl Processes {
         if let Some(parent) = self.entries.get_mut(&parent_pid) {
             parent.last_heard = at;
             child.name = parent.name.clone().filter(|_| !parent.is_kernels);
-            child.cgroup = parent.cgroup.clone();
             child.space = parent.space.clone();
         }
         self.entries.insert(pid, child);
     }
 
     /// Who a process is that has been sampled, and its code.
-    pub fn sampled(&mut self, pid: Tid, at: Nanos) -> Option<(Arc<Identity>, RecordedSpace)> {
-        if self.entries.get(&pid)?.identity.is_none() {
-            self.identify(pid);
-        }
+    pub fn sampled(
+        &mut self,
+        pid: Tid,
+        sample: &RawSample,
+    ) -> Option<(Arc<Identity>, RecordedSpace)> {
         let entry = self.entries.get_mut(&pid)?;
-        entry.last_heard = at;
-        Some((entry.identity.clone()?, entry.space.clone()?.0))
+        entry.last_heard = sample.at;
+        let space = entry.space.clone()?.0;
+
+        let has_moved = entry.cgroup_id != sample.cgroup && entry.exited_at.is_none();
+        if entry.identity.is_none() || has_moved {
+            self.identify(pid, sample.cgroup);
+        }
+        Some((self.entries.get(&pid)?.identity.clone()?, space))
     }
 
-    fn identify(&mut self, pid: Tid) {
-        // A container's first process is moved after its birth, so the nearest that lives is asked.
-        let mut nearest = std::iter::once(pid).chain(self.ancestors(pid));
-        let cgroup = nearest.find_map(cgroup::path_of);
+    fn identify(&mut self, pid: Tid, cgroup_id: Option<u64>) {
+        let cgroup = self.cgroups.path(cgroup_id, pid, self.ancestors(pid));
         let Some(entry) = self.entries.get_mut(&pid) else {
             return;
         };
-        entry.cgroup = cgroup.or(entry.cgroup.take());
+        entry.cgroup_id = cgroup_id;
 
         // The kernel's threads are named as in `kworker/3:1-events`.
         let name = entry.name.as_deref().unwrap_or_default();
@@ -187,9 +198,8 @@ impl Processes {
             pid,
             program: Program {
                 name: name.into(),
-                cgroup: entry.cgroup.clone(),
+                cgroup,
             },
-            is_kernels: entry.is_kernels,
         });
         if entry.exited_at.is_some() {
             self.ended.push(Arc::clone(&identity));

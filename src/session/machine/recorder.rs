@@ -100,9 +100,9 @@ impl Recorder {
         }
     }
 
-    pub fn run(mut self, batches: &Receiver<Batch>) -> Finished {
+    pub fn run(mut self, batches: &Receiver<Option<Batch>>) -> Finished {
         self.begin();
-        for batch in batches {
+        while let Ok(Some(batch)) = batches.recv() {
             self.add(batch);
 
             let is_due = self.now >= self.flushed_at + FLUSH_INTERVAL;

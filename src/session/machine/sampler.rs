@@ -1,10 +1,11 @@
 //! The thread that empties the kernel's rings, and unwinds each sample with the code that its process
 //! had at that moment.
 
+use super::cgroups::Cgroups;
 use super::own_threads::OwnThreads;
 use super::processes::{Identity, Processes};
 use crate::model::{Nanos, SECOND};
-use crate::module::{Catalog, Lookup, Owner, RecordedSpace, Shelf, Unusable};
+use crate::module::{Catalog, Lookup, Owner, RecordedSpace, Shelf, Site, Unusable};
 use crate::perf::{Change, RawSample, Record, WideFeed};
 use crate::sys::{Tid, clock};
 use crate::unwind::{self, End, Stack, Unwinder};
@@ -45,7 +46,7 @@ pub struct Setup {
     /// The unwinder forgets what it has learnt this often, and so lets go of old modules.
     pub renewal: Duration,
     pub should_end: Arc<AtomicBool>,
-    pub batches: SyncSender<Batch>,
+    pub batches: SyncSender<Option<Batch>>,
 }
 
 pub struct Sampler {
@@ -60,11 +61,11 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    pub fn new(setup: Setup) -> Sampler {
+    pub fn new(setup: Setup, cgroups: Cgroups) -> Sampler {
         Sampler {
             shelf: Shelf::new(Arc::clone(&setup.catalog)),
             setup,
-            processes: Processes::default(),
+            processes: Processes::new(cgroups),
             unwinder: Unwinder::default(),
             batch: Batch::default(),
             has_lost_changes: false,
@@ -87,7 +88,7 @@ impl Sampler {
             let now = clock::now().min(end);
             self.read_until(now);
             if now == end || self.setup.should_end.load(Ordering::SeqCst) {
-                _ = self.setup.batches.send(self.batch);
+                _ = self.setup.batches.send(Some(self.batch));
                 return;
             }
             if !self.send() {
@@ -147,8 +148,8 @@ impl Sampler {
             Change::Lost(count) => self.batch.lost += count,
             Change::Sample(raw) => {
                 let Record { pid, tid, at, .. } = record;
-                if let Some((identity, space)) = self.processes.sampled(pid, at) {
-                    let mut stack = self.unwind(raw, &identity, &space);
+                if let Some((identity, space)) = self.processes.sampled(pid, raw) {
+                    let mut stack = self.unwind(raw, pid, &space);
                     stack.add_kernel_addresses(&raw.callchain);
                     self.batch.samples.push(Sample {
                         identity,
@@ -163,22 +164,15 @@ impl Sampler {
     }
 
     /// The frames in user space.
-    fn unwind(&mut self, raw: &RawSample, identity: &Identity, space: &RecordedSpace) -> Stack {
+    fn unwind(&mut self, raw: &RawSample, pid: Tid, space: &RecordedSpace) -> Stack {
         // A thread has no stack of its own if it is the kernel's, or is within `exec` or `exit`.
         if raw.stack.is_empty() && !raw.callchain.is_empty() {
-            let has_32_bits =
-                raw.registers.is_none() && !identity.is_kernels && space.piece_count() > 0;
-            return Stack::missing(if has_32_bits {
-                End::Unsupported
-            } else {
-                End::Root
-            });
+            return Stack::missing(End::Root);
         }
         let Some(registers) = raw.registers else {
             return Stack::missing(End::Unsupported);
         };
 
-        let pid = identity.pid;
         let mut lookup = Lookup {
             space,
             shelf: &mut self.shelf,
@@ -188,7 +182,7 @@ impl Sampler {
             },
             obstacle: None,
         };
-        let is_in_code = lookup.site(registers.pc()) != crate::module::Site::NotCode;
+        let is_in_code = lookup.site(registers.pc()) != Site::NotCode;
         if !is_in_code {
             return Stack::missing(lookup.obstacle.map_or_else(|| why_no_code(pid), end_for));
         }
@@ -206,10 +200,15 @@ impl Sampler {
 
     /// Returns whether the recorder is still there. A batch that it has no room for loses its samples.
     fn send(&mut self) -> bool {
-        match self.setup.batches.try_send(std::mem::take(&mut self.batch)) {
+        match self
+            .setup
+            .batches
+            .try_send(Some(std::mem::take(&mut self.batch)))
+        {
             Ok(()) => true,
             Err(TrySendError::Disconnected(_)) => false,
-            Err(TrySendError::Full(mut batch)) => {
+            Err(TrySendError::Full(batch)) => {
+                let mut batch = batch.unwrap_or_default();
                 batch.lost += std::mem::take(&mut batch.samples).len() as u64;
                 batch.notes.dedup();
                 self.batch = batch;

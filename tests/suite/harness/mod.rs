@@ -6,6 +6,7 @@
 pub mod answers;
 pub mod audit;
 mod build;
+pub mod cgroup;
 pub mod heap;
 mod output;
 mod peers;
