@@ -41,6 +41,8 @@ pub struct Selection<'a> {
 }
 
 impl<'a> Selection<'a> {
+    pub const ONLY_CPU: &'static str = "a run of many processes has only the metric cpu";
+
     pub fn new(profile: &'a Profile, choices: &'a Choices) -> Result<Selection<'a>> {
         let Some(metric) = profile.metrics.named(&choices.metric) else {
             let known: Vec<&str> = profile.metrics.iter().map(|metric| &*metric.name).collect();
@@ -50,6 +52,10 @@ impl<'a> Selection<'a> {
                 known.join(", ")
             )));
         };
+        if !profile.measures(metric) {
+            return Err(Error::Other(Selection::ONLY_CPU.into()));
+        }
+
         let mut selection = Selection {
             profile,
             unfolded: profile,

@@ -43,6 +43,7 @@ pub use tasks::Tasks;
 pub use threads::Thread;
 pub use waits::{Deadlock, Waits};
 
+use crate::model::metric::{CPU, WALL};
 use crate::model::record::Run;
 use crate::model::{CellId, CounterId, MetricId, Micros, Table, ThreadId};
 use crate::symbol::ownership::Ownership;
@@ -152,6 +153,11 @@ impl Profile {
         let copy = self.clone();
         self.history.timeline = timeline;
         copy
+    }
+
+    /// Whether the zeros of a metric mean anything. A run of many processes sees only running threads.
+    pub fn measures(&self, metric: MetricId) -> bool {
+        !self.run.is_of_many || [WALL, CPU].contains(&metric)
     }
 
     pub fn value(&self, metric: MetricId, cell: CellId) -> u64 {

@@ -439,3 +439,31 @@ fn version_9_opens_whole() {
     assert_eq!(functions(&misuses[0]["writer"])[0], "touch");
     assert!(misuses[1]["bytes"] == "21" && misuses[1]["free"].is_null());
 }
+
+#[test]
+fn version_10_opens_whole() {
+    let directory = scratch();
+    fs::write(directory.path().join("run"), released(10)).unwrap();
+    let options = format!("--open {}/run", directory.path().display());
+    let profile = summary(&options);
+
+    assert_eq!(profile["complete"], true);
+    assert_eq!(profile["totals"]["cpu_us"], 632_648);
+    assert!(profile["totals"]["lock_wait_us"].is_null());
+    assert_eq!(
+        named(&profile["containers"], "build.service")["processes"],
+        9
+    );
+    assert_eq!(
+        named(&profile["processes"], "redis-server")["kernel_us"],
+        61_224
+    );
+
+    let report = rtop(&format!("{options} --no-tui")).ok().stdout;
+    assert_has(
+        &report,
+        "HOT  redis-benchmark (pid 25504) has 35% of the CPU time",
+    );
+    assert_has(&report, "cc1 (4 ended)");
+    rtop(&format!("{options} --no-tui --metric off-cpu")).fails(1, "only the metric cpu");
+}

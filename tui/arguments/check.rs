@@ -130,7 +130,7 @@ impl Arguments {
             self.plain_metric_name().as_deref(),
             None | Some("cpu" | "wall")
         ) {
-            return Err("a run of many processes has only the metric cpu".into());
+            return Err(Selection::ONLY_CPU.into());
         }
         if !self.always_on.trigger.iter().all(|it| it.suits_many()) {
             return Err("a run of many processes has only the trigger cpu, and SIGUSR1".into());

@@ -96,7 +96,8 @@ fn by_metric(profile: &Profile, value_of: impl Fn(MetricId) -> u64) -> Map<Strin
     let mut object = Map::new();
     for (id, metric) in profile.metrics.entries() {
         let suffix = if metric.is_time() { "_us" } else { "" };
-        object.insert(metric.name.replace('-', "_") + suffix, value_of(id).into());
+        let value = profile.measures(id).then(|| value_of(id));
+        object.insert(metric.name.replace('-', "_") + suffix, value.into());
     }
     object
 }

@@ -115,6 +115,7 @@ fn columns(profile: &Profile) -> impl Iterator<Item = (MetricId, &str)> {
     let metrics = &profile.metrics;
     let own = metrics
         .entries()
+        .filter(|&(id, _)| profile.measures(id))
         .map(|(id, metric)| (id, metric.name.as_str()));
     let usual = USUAL_NAMES.iter();
     own.chain(usual.filter_map(|&(which, name)| Some((metrics.of_heap(which)?, name))))

@@ -22,6 +22,8 @@ const SPACE_LIFE: Nanos = 300 * SECOND;
 /// The same once records have left it in more pieces than a process may have mappings.
 const MAX_PIECES: usize = 100_000;
 const MAX_ANCESTORS: usize = 8;
+/// The name of a process that has ended, or become another program, before we could ask.
+const UNKNOWN: &str = "[unknown]";
 
 /// A process for as long as it has one name.
 pub struct Identity {
@@ -82,7 +84,7 @@ impl Processes {
             entry.is_kernels = stat.is_kernel_thread();
             entry.name.get_or_insert(stat.name);
         }
-        entry.name.get_or_insert_with(|| "[unknown]".into());
+        entry.name.get_or_insert_with(|| UNKNOWN.into());
 
         let now = clock::now();
         let mut space = RecordedSpace::default();
@@ -103,6 +105,7 @@ impl Processes {
                 (Change::Loaded(mapping), Some((space, _))) => space.remove(mapping.range.clone()),
                 (Change::Named { by_exec: true, .. }, Some((space, _))) => {
                     *space = RecordedSpace::default();
+                    entry.name = Some(UNKNOWN.into());
                 }
                 _ => {}
             }

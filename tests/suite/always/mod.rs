@@ -1,5 +1,6 @@
 //! rtop when it stays on: the flight recorder, runs of many processes, and pushing to a server.
 
+mod examples;
 mod incidents;
 mod keeping;
 mod many;
