@@ -181,3 +181,28 @@ pub fn soak() {
     assert_no_client_error(load);
     println!("redis-server: no client error");
 }
+
+/// Our own memory, where each block has a stack of its own.
+pub fn memory_for_sites() {
+    let mut target = start(fixture("heap/many_sites.c"), "");
+    let saved = answers::Saved::new();
+    let tool = heap::track(&target, &format!("--heap-interval 1 {}", saved.flag()));
+    target.nudge();
+    assert_eq!(target.line(), "ready\n");
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    let while_tracking = crate::sampling::peak_megabytes(tool.pid());
+
+    signal(tool.pid(), libc::SIGINT);
+    let mut with_report = while_tracking;
+    while let Some(kib) = status_of(tool.pid(), "VmHWM").strip_suffix(" kB") {
+        with_report = kib.parse::<f64>().unwrap() * 1024.0 / 1e6;
+        std::thread::sleep(std::time::Duration::from_millis(2));
+    }
+    tool.finish().ok();
+
+    assert!(number(&saved.summary()["totals"]["inuse_objects"]) >= 91_000.0);
+    println!(
+        "91,000 blocks with distinct stacks of 40 frames: {while_tracking:.0} MB while tracking, \
+         {with_report:.0} MB with the report"
+    );
+}

@@ -25,7 +25,7 @@ mod values;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 27] = [
+const PARTS: [(&str, fn(), bool); 28] = [
     ("dumps", dumps::run, true),
     ("values", values::run, true),
     ("sampling", sampling::own_cost, true),
@@ -45,6 +45,7 @@ const PARTS: [(&str, fn(), bool); 27] = [
     ("growth", growth::run, true),
     ("heap", allocations::cost, true),
     ("built-in", allocations::built_in_cost, true),
+    ("sites", allocations::memory_for_sites, true),
     ("memory", memory::run, true),
     ("leaks", allocations::pause, true),
     ("checks", checks::cost, true),

@@ -10,19 +10,22 @@ use super::plan::Plan;
 use super::precedents::Precedents;
 use super::stack_trie::StackTrie;
 use super::{HeapReport, exports, mappings_or_none};
-use crate::module::{AddressSpace, Module, ModuleCache, ModuleId, Placed};
+use crate::module::{AddressSpace, Module, ModuleCache, Placed};
 use crate::perf::RawSample;
 use crate::sys::page_size;
 use crate::target::maps;
 use crate::unwind::{End, Frame, LateUnwinder, Memory, Stack};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::RefCell;
+use std::hash::{BuildHasher, RandomState};
 use std::ops::Range;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, LazyLock, Weak};
 use std::time::{Duration, Instant};
 
 /// Beyond this many stacks, new ones are lumped together.
 const MAX_STACKS: usize = 2_000_000;
+/// Beyond this many, a stack gets into the trie only when it is seen again.
+const ALWAYS_IN_TRIE: usize = 4096;
 /// For each late module, so much time passes between two checks that they are all still loaded.
 const CHECK_INTERVAL_PER_MODULE: Duration = Duration::from_micros(50);
 /// For how many pages of unknown code, how often and at what interval we look for a new module.
@@ -62,26 +65,23 @@ impl Memory for ReadLog<'_> {
     }
 }
 
-/// What makes two stacks the same.
+/// A digest of what makes two stacks the same. It has 128 bits and random keys, so no two share one.
 #[derive(PartialEq, Eq, Hash)]
-struct StackKey {
-    /// Each frame's address and module.
-    frames: Vec<(u64, Option<ModuleId>)>,
-    end: End,
-    is_nested: bool,
-}
+struct StackKey([u64; 2]);
 
 impl StackKey {
     fn of(stack: &Stack, is_nested: bool) -> StackKey {
+        static KEYS: LazyLock<[RandomState; 2]> = LazyLock::new(Default::default);
+
         let frame_key = |frame: &Frame| {
             let module = frame.placed.as_ref().map(|placed| placed.module.id);
             (frame.address, module)
         };
-        StackKey {
-            frames: stack.frames.iter().map(frame_key).collect(),
-            end: stack.end,
-            is_nested,
-        }
+        let frames = Vec::from_iter(stack.frames.iter().map(frame_key));
+        StackKey(
+            KEYS.each_ref()
+                .map(|key| key.hash_one((&frames, stack.end, is_nested))),
+        )
     }
 }
 
@@ -215,8 +215,10 @@ impl Sites {
         // A stack that ends in any other way may unwind further the next time.
         let is_final = matches!(stack.end, End::Root | End::CopyLimit);
 
+        // Many stacks are seen only once, and the trie would take a kilobyte for each.
+        let next_id = self.callers.len() as u32;
         let id = self.number(stack, call.stack_size(), reports);
-        if !is_final {
+        if !is_final || (id == next_id && self.callers.len() > ALWAYS_IN_TRIE) {
             return id;
         }
 

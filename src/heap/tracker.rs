@@ -19,6 +19,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+/// So many reports are sent without waiting for that. Each new stack takes kilobytes until it is named.
+const MANY_REPORTS: usize = 256;
 
 /// The sleep between two looks at the ring doubles while there is little in it.
 const SHORTEST_NAP: Duration = Duration::from_micros(50);
@@ -244,6 +246,8 @@ impl Tracker<'_> {
                 self.flush(send);
                 next_report = Instant::now() + REPORT_INTERVAL;
                 is_hooked = self.hooks.are_in_place();
+            } else if self.accounting.reports.len() >= MANY_REPORTS {
+                send(std::mem::take(&mut self.accounting.reports));
             }
             self.rest(taken, &mut nap);
         }

@@ -174,7 +174,12 @@ impl Heap {
         let now = self.changed_at;
         let last = self.snapshots.last();
         if last.is_none_or(|last| now - last.at >= self.snapshot_spacing) {
-            self.snapshots.push(self.now());
+            // The sites of a heap that stands still would otherwise be kept a hundred times.
+            let mut snapshot = self.now();
+            if let Some(last) = last.filter(|last| last.cells == snapshot.cells) {
+                snapshot.cells = Arc::clone(&last.cells);
+            }
+            self.snapshots.push(snapshot);
         }
 
         if self.snapshots.len() >= MAX_SNAPSHOTS {

@@ -54,6 +54,8 @@ struct StackKey {
 pub struct Stacks {
     modules: Modules,
     locations: FxHashMap<LocationKey, Location>,
+    /// A stack whose id follows that of its caller is not in here. Most are such, since the frames of a
+    /// new stack are numbered one after the other.
     stacks: FxHashMap<StackKey, StackId>,
     nodes: Table<StackId, Node>,
     /// What the locations tell that tell anything.
@@ -267,17 +269,25 @@ impl Stacks {
         location: LocationId,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let next = StackId::from_index(self.stacks.len());
         let key = StackKey { caller, location };
-        *self.stacks.entry(key).or_insert_with(|| {
-            records.push(Record::Stack { caller, location });
+        let follower = caller.map(|caller| StackId::from_index(caller.index() + 1));
+        let is_it = |&id: &StackId| self.nodes.get(id).is_some_and(|node| node.key == key);
+        if let Some(known) = follower
+            .filter(is_it)
+            .or_else(|| self.stacks.get(&key).copied())
+        {
+            return known;
+        }
 
-            let outer = caller.map(|caller| self.nodes[caller].signs);
-            let inner = self.signs.get(&location).copied().unwrap_or_default();
-            let signs = outer.unwrap_or_default().with_inner(inner);
-            self.nodes.push(Node { key, signs });
-            next
-        })
+        records.push(Record::Stack { caller, location });
+        let outer = caller.map(|caller| self.nodes[caller].signs);
+        let inner = self.signs.get(&location).copied().unwrap_or_default();
+        let signs = outer.unwrap_or_default().with_inner(inner);
+        let id = self.nodes.push(Node { key, signs });
+        if Some(id) != follower {
+            self.stacks.insert(key, id);
+        }
+        id
     }
 
     fn kernel_location(&mut self, names: Arc<Resolved>, records: &mut Vec<Record>) -> LocationId {

@@ -151,7 +151,7 @@ impl State {
     pub fn matched_total(&self) -> u64 {
         let paths = &self.summary().top_down;
         let mut sum = 0;
-        let mut pending = paths.tree.children[ROOT].clone();
+        let mut pending = paths.tree.children[ROOT].to_vec();
         while let Some(node) = pending.pop() {
             if self.search.matches_function(paths.tree.nodes[node].label) {
                 sum += paths.total(node);

@@ -74,6 +74,8 @@ use wakers::Wakers;
 const FLUSH_INTERVAL: Nanos = 500 * MILLISECOND;
 /// Measured time is shared out among its samples this often.
 const SETTLE_INTERVAL: Nanos = 200 * MILLISECOND;
+/// So many records are delivered without waiting for the end of their batch.
+const MANY_RECORDS: usize = 8192;
 
 /// What a recorder needs to know of its run.
 pub struct Setup {
@@ -159,6 +161,9 @@ impl Recorder {
             for event in events {
                 shared.backlog.fetch_sub(event.frames(), Ordering::Relaxed);
                 self.handle(event);
+                if self.emitter.records.len() >= MANY_RECORDS {
+                    sinks.deliver(&mut self.emitter.records, Flush::Later);
+                }
             }
             self.end_batch(&mut sinks, shared);
         }

@@ -50,7 +50,7 @@ fn beside_a_shop(capabilities: &str, script: &str) -> Option<(Output, TempDir)> 
     namespace.args(["-pf", "--mount-proc", "sh", "-c", &script]);
     namespace
         .env("LIMITED", limited)
-        .env("XDG_STATE_HOME", directory.path());
+        .env("XDG_STATE_HOME", directory.path().join("state"));
     Some((run(namespace.current_dir(directory.path())).ok(), directory))
 }
 
@@ -74,7 +74,7 @@ fn the_systemd_unit() {
             .all(|it| function_names(&profile).contains(it)),
         "{profile}"
     );
-    assert!(directory.path().join("rtop/incidents").is_dir());
+    assert!(directory.path().join("state/rtop/incidents").is_dir());
 }
 
 #[test]

@@ -145,9 +145,11 @@ fn step_window(state: &mut State, step: isize) {
 }
 
 fn step_metric(state: &mut State, step: isize) {
-    let metrics = &state.data.summary.profile.metrics;
+    let profile = &state.data.summary.profile;
+    let metrics = &profile.metrics;
     let current = metrics.named(&state.scope.metric).unwrap_or(WALL);
-    let next = MetricId::from_index(cycle(current.index(), step, metrics.len()));
+    let measured = metrics.ids().filter(|&id| profile.measures(id)).count();
+    let next = MetricId::from_index(cycle(current.index(), step, measured));
     state.scope.metric.clone_from(&metrics[next].name);
 }
 
