@@ -5,6 +5,7 @@
 pub mod harness;
 
 mod allocations;
+mod always;
 mod checks;
 mod crash;
 mod dumps;
@@ -24,7 +25,7 @@ mod values;
 const PARKED: &str = "1000 20";
 
 /// Each part, and whether a bare `cargo bench` runs it.
-const PARTS: [(&str, fn(), bool); 25] = [
+const PARTS: [(&str, fn(), bool); 28] = [
     ("dumps", dumps::run, true),
     ("values", values::run, true),
     ("sampling", sampling::own_cost, true),
@@ -44,12 +45,15 @@ const PARTS: [(&str, fn(), bool); 25] = [
     ("growth", growth::run, true),
     ("heap", allocations::cost, true),
     ("built-in", allocations::built_in_cost, true),
+    ("sites", allocations::memory_for_sites, true),
     ("memory", memory::run, true),
     ("leaks", allocations::pause, true),
     ("checks", checks::cost, true),
+    ("many", always::cost, true),
     ("soak", soak::run, false),
     ("heap-soak", allocations::soak, false),
     ("check-soak", checks::soak, false),
+    ("keep-soak", always::soak, false),
 ];
 
 fn main() {

@@ -43,6 +43,7 @@ pub use tasks::Tasks;
 pub use threads::Thread;
 pub use waits::{Deadlock, Waits};
 
+use crate::model::metric::{CPU, WALL};
 use crate::model::record::Run;
 use crate::model::{CellId, CounterId, MetricId, Micros, Table, ThreadId};
 use crate::symbol::ownership::Ownership;
@@ -154,6 +155,11 @@ impl Profile {
         copy
     }
 
+    /// Whether the zeros of a metric mean anything. A run of many processes sees only running threads.
+    pub fn measures(&self, metric: MetricId) -> bool {
+        !self.run.is_of_many || [WALL, CPU].contains(&metric)
+    }
+
     pub fn value(&self, metric: MetricId, cell: CellId) -> u64 {
         self.values.get(metric, cell)
     }
@@ -189,7 +195,10 @@ impl Profile {
     /// How often a thread really was sampled, on average.
     pub fn achieved_hz(&self) -> f64 {
         let seconds = self.seconds();
-        if seconds > 0.0 {
+        if self.run.is_of_many {
+            // The kernel keeps the rate of such a run, and its ticks only move the clock.
+            self.run.rate_hz
+        } else if seconds > 0.0 {
             self.quality.ticks / seconds
         } else {
             0.0

@@ -4,6 +4,7 @@ pub mod harness;
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
+mod always;
 mod answers;
 mod calls;
 mod capture;

@@ -3,6 +3,7 @@
 mod answer;
 mod heap;
 mod probes;
+mod programs;
 mod stacks;
 mod tasks;
 
@@ -72,6 +73,9 @@ pub fn write(selection: &Selection, base: Option<&Selection>, out: &mut dyn Writ
     document["rss_bytes"] = profile.resident.latest().into();
     document["descriptors"] = json!(profile.processes.descriptors);
     probes::add(&mut document, cells, &stacks);
+    if profile.run.is_of_many {
+        programs::add(&mut document, selection);
+    }
     if let Some(base) = base {
         document["diff"] = diff(selection, &tree, base);
     }
@@ -92,7 +96,8 @@ fn by_metric(profile: &Profile, value_of: impl Fn(MetricId) -> u64) -> Map<Strin
     let mut object = Map::new();
     for (id, metric) in profile.metrics.entries() {
         let suffix = if metric.is_time() { "_us" } else { "" };
-        object.insert(metric.name.replace('-', "_") + suffix, value_of(id).into());
+        let value = profile.measures(id).then(|| value_of(id));
+        object.insert(metric.name.replace('-', "_") + suffix, value.into());
     }
     object
 }

@@ -54,6 +54,8 @@ struct StackKey {
 pub struct Stacks {
     modules: Modules,
     locations: FxHashMap<LocationKey, Location>,
+    /// A stack whose id follows that of its caller is not in here. Most are such, since the frames of a
+    /// new stack are numbered one after the other.
     stacks: FxHashMap<StackKey, StackId>,
     nodes: Table<StackId, Node>,
     /// What the locations tell that tell anything.
@@ -109,8 +111,21 @@ impl Stacks {
         inspector: &mut Inspector,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let mut id =
-            remark_on_end(stack).map(|text| self.remark(None, text, Some(stack.end), records));
+        self.id_below(None, stack, process, inspector, records)
+    }
+
+    /// As [`Stacks::id_of`], with the frames of `root` outside those of the stack.
+    pub fn id_below(
+        &mut self,
+        root: Option<StackId>,
+        stack: &Stack,
+        process: &Process,
+        inspector: &mut Inspector,
+        records: &mut Vec<Record>,
+    ) -> StackId {
+        let remark = remark_on_end(stack);
+        let remark = remark.map(|text| self.remark(root, text, Some(stack.end), records));
+        let mut id = remark.or(root);
 
         let mut outer_location = None;
         for (index, frame) in stack.frames.iter().enumerate().rev() {
@@ -254,17 +269,25 @@ impl Stacks {
         location: LocationId,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let next = StackId::from_index(self.stacks.len());
         let key = StackKey { caller, location };
-        *self.stacks.entry(key).or_insert_with(|| {
-            records.push(Record::Stack { caller, location });
+        let follower = caller.map(|caller| StackId::from_index(caller.index() + 1));
+        let is_it = |&id: &StackId| self.nodes.get(id).is_some_and(|node| node.key == key);
+        if let Some(known) = follower
+            .filter(is_it)
+            .or_else(|| self.stacks.get(&key).copied())
+        {
+            return known;
+        }
 
-            let outer = caller.map(|caller| self.nodes[caller].signs);
-            let inner = self.signs.get(&location).copied().unwrap_or_default();
-            let signs = outer.unwrap_or_default().with_inner(inner);
-            self.nodes.push(Node { key, signs });
-            next
-        })
+        records.push(Record::Stack { caller, location });
+        let outer = caller.map(|caller| self.nodes[caller].signs);
+        let inner = self.signs.get(&location).copied().unwrap_or_default();
+        let signs = outer.unwrap_or_default().with_inner(inner);
+        let id = self.nodes.push(Node { key, signs });
+        if Some(id) != follower {
+            self.stacks.insert(key, id);
+        }
+        id
     }
 
     fn kernel_location(&mut self, names: Arc<Resolved>, records: &mut Vec<Record>) -> LocationId {
@@ -345,7 +368,12 @@ impl Stacks {
 }
 
 #[derive(Default)]
-struct Modules(FxHashMap<ModuleKey, ModuleIndex>);
+struct Modules {
+    by_key: FxHashMap<ModuleKey, ModuleIndex>,
+    /// One build at one path is one module, though each container may have a copy of its own.
+    by_build: FxHashMap<(String, String), ModuleIndex>,
+    count: usize,
+}
 
 impl Modules {
     fn index_of_frame(
@@ -365,10 +393,22 @@ impl Modules {
         describe: impl FnOnce() -> ModuleRecord,
         records: &mut Vec<Record>,
     ) -> ModuleIndex {
-        let next = ModuleIndex::from_index(self.0.len());
-        *self.0.entry(key).or_insert_with(|| {
-            records.push(Record::Module(describe()));
-            next
+        *self.by_key.entry(key).or_insert_with(|| {
+            let module = describe();
+            let next = ModuleIndex::from_index(self.count);
+            let index = match module.build_id.clone() {
+                Some(id) => *self
+                    .by_build
+                    .entry((module.path.clone(), id))
+                    .or_insert(next),
+                None => next,
+            };
+
+            if index == next {
+                self.count += 1;
+                records.push(Record::Module(module));
+            }
+            index
         })
     }
 }
@@ -377,7 +417,7 @@ impl Modules {
 fn remark_on_end(stack: &Stack) -> Option<String> {
     let has_frames = !stack.native().is_empty();
     match stack.end {
-        End::Root if has_frames => None,
+        End::Root if !stack.frames.is_empty() => None,
         end if has_frames => Some(format!("[stack cut: {}]", end.code())),
         End::InKernel => Some("[in the kernel]".into()),
         end => Some(format!("[no stack: {}]", end.code())),
