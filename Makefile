@@ -4,13 +4,15 @@ BUILT := $(or $(CARGO_TARGET_DIR),target)/release
 TOOLS := target/tools
 SCRIPTS_JS := src/export/flamegraph.js fixtures/stacks/hot.js
 
-.PHONY: build dist install uninstall demo test test-platforms lint bench soak fuzz check-install clean
+.PHONY: build dist install uninstall demo test test-platforms test-aarch64 check-aarch64 lint bench soak fuzz check-install clean
 
 build:
 	$(CARGO) build --release --locked
 
+# DIST_ARCH=aarch64 builds for that processor.
 dist:
-	CARGO="$(CARGO)" scripts/dist
+	$(if $(DIST_ARCH),scripts/install-tools cross)
+	CARGO="$(CARGO)" DIST_ARCH="$(DIST_ARCH)" scripts/dist
 
 # Each entry is a kind for --generate, and where it goes below PREFIX/share, with % for the program.
 GENERATED := man:man/man1/%.1 bash:bash-completion/completions/% zsh:zsh/site-functions/_% fish:fish/vendor_completions.d/%.fish
@@ -41,6 +43,15 @@ test:
 test-platforms:
 	scripts/install-tools test
 	CARGO="$(CARGO)" scripts/test-platforms $(SYSTEMS)
+
+# GUESTS picks some of them, as in: make test-aarch64 GUESTS=root,user
+test-aarch64:
+	scripts/install-tools aarch64
+	CARGO="$(CARGO)" scripts/test-aarch64 $(GUESTS)
+
+check-aarch64:
+	scripts/install-tools cross
+	CARGO="$(CARGO)" scripts/cargo-aarch64 check --locked --all-targets
 
 lint:
 	scripts/install-tools lint
