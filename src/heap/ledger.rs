@@ -12,8 +12,8 @@ use std::ops::Range;
 
 /// The most live blocks that are tracked. Each takes about 50 bytes of our memory.
 const MAX_BLOCKS: usize = 50_000_000;
-/// No block is larger, whatever the target says.
-const MAX_SIZE: u64 = 1 << 47;
+/// No block is larger, and no mapping ends higher, whatever the target says.
+const MAX_SIZE: u64 = crate::arch::USER_ADDRESS_LIMIT;
 /// A new peak is worth a report if it exceeds the last by one part in this many.
 const PEAK_RESOLUTION: u64 = 128;
 

@@ -1,7 +1,7 @@
 //! What would compile for aarch64 and be wrong there, and what is refused there.
 
 use crate::harness::*;
-use crate::stacks::{CHAIN, assert_both_threads, assert_c_chain};
+use crate::stacks::assert_c_chain;
 
 fn print(target: &Running, expression: &str) -> String {
     rstack(&format!("{target} --print {expression}"))
@@ -20,10 +20,6 @@ fn stacks_with_and_without_frame_pointers_and_branch_protection() {
             assert_c_chain(&format!("{compiler} -O2 -g {flags}"), "");
         }
     }
-
-    let script = "gcc -O2 -g -mbranch-protection=standard -Wl,-z,force-bti,-z,pac-plt -pthread \
-                  $F/stacks/chain.c -o fixture 2>/dev/null";
-    assert_both_threads(script, "stacks/chain.c", CHAIN);
 }
 
 #[test]

@@ -184,7 +184,7 @@ fn a_function_without_source_is_annotated_by_instruction() {
         .stdout;
     assert!(
         text.lines().any(|line| line.contains("100.0%")
-            && line.contains("call")
+            && line.contains(if system::IS_AARCH64 { " bl " } else { "call" })
             && line.ends_with("<leaf>")),
         "{text}"
     );

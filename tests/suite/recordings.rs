@@ -467,3 +467,18 @@ fn version_10_opens_whole() {
     assert_has(&report, "cc1 (4 ended)");
     rtop(&format!("{options} --no-tui --metric off-cpu")).fails(1, "only the metric cpu");
 }
+
+/// The other frozen recordings were made on x86-64, and the tests for aarch64 open those.
+#[test]
+fn a_recording_from_aarch64_opens() {
+    let directory = scratch();
+    let text = fs::read_to_string(source("recordings/aarch64.hex")).unwrap();
+    let bytes = rstack_tools::text::from_hex(&text.replace('\n', "")).unwrap();
+    fs::write(directory.path().join("run"), bytes).unwrap();
+
+    let open = format!("--open {}/run", directory.path().display());
+    assert_has(
+        &rtop(&format!("{open} --export folded=-")).ok().stdout,
+        "thread_start;start_thread;outer;middle;folded_in;leaf;pause 1839900\n",
+    );
+}

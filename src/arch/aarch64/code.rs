@@ -11,8 +11,9 @@ use yaxpeax_arm::armv8::a64::Opcode;
 
 pub use crate::arch::common::flow::Callee;
 
-/// The longest call that compilers emit, in bytes. One through the GOT takes three instructions.
-pub const LONGEST_CALL: usize = 12;
+/// The longest call that compilers emit, in bytes. One through the GOT takes three instructions, and
+/// others may be scheduled between them.
+pub const LONGEST_CALL: usize = 64;
 /// How many bytes [`is_thread_entry`] needs.
 pub const THREAD_ENTRY_LENGTH: usize = 48;
 /// How many bytes [`ends_with_clone`] needs.
@@ -69,6 +70,14 @@ fn slot_loaded(register: u16, page: &Instruction, load: &Instruction) -> Option<
     Some(page.target()?.wrapping_add_signed(access.offset)).filter(|_| fits)
 }
 
+/// The GOT entry that this register was loaded from, by the instructions before a call, the last first.
+fn slot_called_through(register: u16, backwards: impl Iterator<Item = Instruction>) -> Option<u64> {
+    let mut straight = backwards.take_while(|it| it.flow() == Flow::Next);
+    let load = straight.find(|it| it.writes(register))?;
+    let base = load.access()?.base;
+    slot_loaded(register, &straight.find(|it| it.writes(base))?, &load)
+}
+
 /// The call that ends exactly at `return_address`, given the bytes before that address.
 pub fn call_before(code: &[u8], return_address: u64) -> Option<Callee> {
     if !return_address.is_multiple_of(SIZE) {
@@ -80,8 +89,8 @@ pub fn call_before(code: &[u8], return_address: u64) -> Option<Callee> {
     match backwards.next()?.flow() {
         Flow::Call(target) => Some(Callee::Direct(target)),
         Flow::CallBy(register) => {
-            let loading = backwards.next().zip(backwards.next());
-            let slot = loading.and_then(|(load, page)| slot_loaded(register, &page, &load));
+            let nearby = backwards.take(LONGEST_CALL / SIZE as usize - 1);
+            let slot = slot_called_through(register, nearby);
             Some(slot.map_or(Callee::Computed, Callee::Slot))
         }
         _ => None,
