@@ -107,7 +107,8 @@ impl<C: CodeMap> CallReader<'_, C> {
         code::stub_slot(placed.module.elf.bytes_at(placed.svma(address)), address)
     }
 
-    /// The return addresses of the calls in `caller` that can lead to `leaf`.
+    /// The return addresses of the calls in `caller` that can lead to `leaf`. If any is known to, the
+    /// calls through a register follow, since the leaf's address may have been kept in one.
     pub fn calls_of(&mut self, leaf: &Function, caller: &Function) -> Vec<u64> {
         let Placed { module, .. } = &caller.placed;
         let key = (caller.start, leaf.placed.module.id, leaf.start);
@@ -132,6 +133,14 @@ impl<C: CodeMap> CallReader<'_, C> {
 
         // A function that has no such call may get one, when the loader binds an entry of the GOT.
         if !found.is_empty() {
+            found.extend(caller.transfers().filter_map(|transfer| match transfer {
+                Transfer::Call {
+                    return_address,
+                    callee: Callee::Computed,
+                } => Some(return_address),
+                _ => None,
+            }));
+
             let stated = found.iter().map(|&it| caller.placed.svma(it));
             self.plans.leaf_calls(module).insert(key, stated.collect());
         }

@@ -146,6 +146,11 @@ impl Comparison {
             .filter_map(|line| line.strip_prefix('@'));
         let (mut comparison, mut taken) = (Comparison::default(), std::collections::HashSet::new());
         for row in rows.map(|row| serde_json::from_str::<Value>(row).unwrap()) {
+            // These are the registers of glibc's system calls on aarch64. They end at the `svc`, where
+            // gdb shows the thread, and we show it after that.
+            if system::IS_AARCH64 && row[3].as_str().is_some_and(|it| it.starts_with("_x")) {
+                continue;
+            }
             let thread = list(&process["threads"])
                 .iter()
                 .find(|thread| thread["tid"] == row[0])
