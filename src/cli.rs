@@ -227,9 +227,11 @@ fn split_unit(text: &str) -> Option<(f64, &str)> {
 }
 
 /// Parses the arguments. It exits for `--help`, `--version`, `--generate` and wrong usage.
-pub fn parse<T: clap::Parser>(program: &str) -> T {
+///
+/// `-h` has only the `common` options, each by its id and with a text of one line.
+pub fn parse<T: clap::Parser>(program: &str, common: &[(&str, &'static str)]) -> T {
     let command = || manual::with_option(T::command());
-    let matches = command()
+    let matches = manual::with_short_help(command(), common)
         .try_get_matches()
         .unwrap_or_else(|error| exit_for(program, &error));
 

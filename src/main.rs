@@ -21,6 +21,21 @@ use std::time::{Duration, Instant};
 const PROGRAM: &str = "rstack";
 /// The exit status when `--check` has found a deadlock.
 const DEADLOCK: u8 = 3;
+/// What `-h` has.
+const COMMON_OPTIONS: [(&str, &str); 12] = [
+    ("targets", "Processes, by pid or by name"),
+    ("group", "Print identical stacks once"),
+    ("tasks", "List goroutines and async tasks"),
+    ("memory", "Say what the memory is, and who holds it"),
+    ("children", "Their descendants too"),
+    ("on_crash", "Wait for a fatal signal, and dump then"),
+    ("json", "Print JSON"),
+    ("repeat", "Take N dumps, to find stuck threads"),
+    ("core", "Read a core file"),
+    ("args", "Show the arguments of each frame"),
+    ("locals", "Show the local variables of each frame"),
+    ("print", "Print a global, such as 'server.clients[0]'"),
+];
 
 /// Show what every thread of a live process is doing and waiting for, without disturbing it, or
 /// read a core file.
@@ -255,7 +270,7 @@ impl Arguments {
 }
 
 fn main() -> ExitCode {
-    let arguments: Arguments = cli::parse(PROGRAM);
+    let arguments: Arguments = cli::parse(PROGRAM, &COMMON_OPTIONS);
     arguments.check_usage();
     let _log = logging::start(PROGRAM, arguments.log.verbose);
     sys::own::grow_heap_in_large_steps();

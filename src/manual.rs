@@ -1,5 +1,5 @@
-//! `--generate`: a program's man page or shell completions, from the definition of its command
-//! line.
+//! What is made from the definition of a program's command line: the short help of `-h`, and the man
+//! page and shell completions of `--generate`.
 
 use clap::{Arg, ArgMatches, Command, value_parser};
 use clap_complete::Shell;
@@ -25,6 +25,19 @@ pub fn with_option(command: Command) -> Command {
         .help("Print the man page, or completions for a shell");
 
     command.next_help_heading(None).arg(option)
+}
+
+/// Leaves only these options in `-h`, with these texts. `--help` keeps all that it has.
+pub fn with_short_help(command: Command, common: &[(&str, &'static str)]) -> Command {
+    command.mut_args(
+        |option| match common.iter().find(|(id, _)| option.get_id() == id) {
+            Some(&(_, short)) => {
+                let long = option.get_long_help().or(option.get_help()).cloned();
+                option.long_help(long.unwrap_or_default()).help(short)
+            }
+            None => option.hide_short_help(true),
+        },
+    )
 }
 
 /// What `--generate` asks for, if it was given.

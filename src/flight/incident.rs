@@ -104,7 +104,13 @@ impl Cause {
                 let text = stall_in(profile, start, stalled);
                 format!("a stall of {}", text.as_ref().unwrap_or(&stalled.text))
             }
-            Cause::Deadlock => "a deadlock".into(),
+            Cause::Deadlock => match profile.waits.deadlocks.last() {
+                Some(deadlock) => format!(
+                    "a deadlock: {}",
+                    findings::describe_deadlock(profile, deadlock)
+                ),
+                None => "a deadlock".into(),
+            },
             Cause::Level {
                 gauge,
                 limit,
@@ -132,7 +138,7 @@ fn stall_in(profile: &Profile, start: Micros, stalled: &Stalled) -> Option<Strin
         .filter(|it| it.cell.state == own.cell.state && it.overlaps(&own.time))
         .collect();
     alike.sort_by_key(|it| (it.holder.is_none(), it.cell.thread != own.cell.thread));
-    Some(findings::stall_text(profile, &activities, &alike))
+    Some(findings::describe_stalls(profile, &activities, &alike))
 }
 
 type Dumping = Receiver<io::Result<Vec<u8>>>;

@@ -152,6 +152,16 @@ impl FlightRecorder {
         self.tables.ending
     }
 
+    /// The processes of the latest run that have not ended.
+    pub fn live_pids(&self) -> FxHashSet<Tid> {
+        let live = self
+            .tables
+            .threads
+            .iter()
+            .filter(|thread| !thread.has_exited);
+        live.map(|thread| thread.pid).collect()
+    }
+
     /// All the time that is kept.
     pub fn past(&mut self) -> Past {
         self.past_before(self.now)
@@ -237,6 +247,7 @@ impl FlightRecorder {
 
     fn begin_run(&mut self, is_same_target: bool) {
         if !is_same_target {
+            self.ring = Ring::new(self.keep + AFTER);
             self.gauges = Gauges::new(&self.triggers);
             self.stalls = StallWatch::new(&self.triggers, &self.reporting);
             self.deadlocks.clear();
@@ -249,7 +260,7 @@ impl FlightRecorder {
         }
         if let Some(pushing) = &mut self.pushing {
             match &mut pushing.stretch {
-                Some(stretch) if is_same_target => stretch.resume(tables),
+                Some(stretch) if is_same_target => stretch.resume(now, tables),
                 _ => pushing.begin_stretch(now, tables),
             }
         }

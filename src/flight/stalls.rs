@@ -15,8 +15,9 @@ use crate::model::wait::Object;
 use crate::model::{MICROS_PER_SECOND, Micros};
 use crate::profile::Profile;
 use crate::recording::Tables;
-use crate::sys::{Tid, clock};
+use crate::sys::clock;
 use crate::text;
+use rustc_hash::FxHashSet;
 use std::collections::VecDeque;
 
 /// A new profile is begun this often, or after so many times the least stall if that is longer.
@@ -25,12 +26,9 @@ const TURN_IN_STALLS: u64 = 4;
 /// The analysis may take one part in so many of a CPU, and is done at most this often.
 const CPU_SHARE: u64 = 300;
 const INTERVAL: Micros = MICROS_PER_SECOND / 5;
-
-/// A wait that was part of a firing, and has not ended.
-struct Lasting {
-    tid: Tid,
-    object: Object,
-}
+/// One lock that is held for too long soon has threads stuck on others. So a stall that begins during a
+/// wait for a lock is the same incident, unless that wait has lasted for this long.
+const REACH_OF_LOCK: Micros = 60 * MICROS_PER_SECOND;
 
 pub struct StallWatch {
     least: Micros,
@@ -40,7 +38,8 @@ pub struct StallWatch {
     stretches: VecDeque<Stretch>,
     /// The stalls that began before this moment have had their firing.
     fired_until: Micros,
-    lasting: Vec<Lasting>,
+    /// What those that go on are waiting for. More threads that pile up there fire nothing.
+    jams: FxHashSet<Object>,
     checked_at: Micros,
     budget: Budget,
 }
@@ -58,16 +57,19 @@ impl StallWatch {
             empty: reporting.empty_profile(),
             stretches: VecDeque::new(),
             fired_until: 0,
-            lasting: Vec::new(),
+            jams: FxHashSet::default(),
             checked_at: 0,
             budget: Budget::default(),
         })
     }
 
-    /// A new run finds each old wait anew, and an older profile would take it for a new one.
     pub fn begin_run(&mut self, now: Micros, tables: &Tables) {
-        self.stretches.clear();
-        self.begin_stretch(now, tables);
+        for stretch in &mut self.stretches {
+            stretch.resume(now, tables);
+        }
+        if self.stretches.is_empty() {
+            self.begin_stretch(now, tables);
+        }
     }
 
     fn begin_stretch(&mut self, now: Micros, tables: &Tables) {
@@ -113,45 +115,38 @@ impl StallWatch {
 
         let mut first = None;
         for stall in &stalls {
-            let tid = profile.threads[stall.cell.thread].tid;
             let object = profile.waits.object_of(stall.cell.state);
-
-            // Threads go on piling up behind what has stalled the first of them.
-            let is_behind = |lasting: &Lasting| object == Some(&lasting.object);
-            let is_told = start + stall.time.start <= self.fired_until;
-            if !is_told && !self.lasting.iter().any(is_behind) && first.is_none() {
-                first = Some(describe(stall, start, profile, &activities));
-                self.fired_until = start + stall.time.end;
+            let is_new = start + stall.time.start > self.fired_until
+                && object.is_none_or(|object| !self.jams.contains(object));
+            match (is_new, &first) {
+                (true, None) => first = Some(describe(stall, start, profile, &activities)),
+                // It fires at the next check.
+                (true, Some(_)) => break,
+                (false, _) => {}
             }
 
-            let is_known = self.lasting.iter().any(|lasting| lasting.tid == tid);
-            match object.cloned() {
-                Some(object) if stall.is_ongoing && !is_known => {
-                    self.lasting.push(Lasting { tid, object });
-                }
-                _ => {}
-            }
-            if !stall.is_ongoing && (is_told || is_known) {
-                self.fired_until = self.fired_until.max(start + stall.time.end);
-            }
+            let is_lock = object.is_some_and(|it| it.kind.is_lock());
+            let reach = if is_lock { REACH_OF_LOCK } else { super::AFTER };
+            let end = stall.time.end.min(stall.time.start + reach);
+            self.fired_until = self.fired_until.max(start + end);
+
+            let jam = object.filter(|it| stall.is_ongoing && it.identity().is_some());
+            self.jams.extend(jam.cloned());
         }
 
-        self.lasting
-            .retain(|lasting| goes_on(lasting, self.least, profile));
+        self.jams
+            .retain(|object| is_jammed(object, self.least, profile));
         first
     }
 }
 
-/// A new run has not seen the wait for as long as the old one had.
-fn goes_on(lasting: &Lasting, least: Micros, profile: &Profile) -> bool {
-    let is_new_run = profile.end_of_run() < least + MICROS_PER_SECOND;
-    is_new_run
-        || profile.threads.iter().any(|thread| {
-            let awaited = |cell| profile.waits.object_of(profile.cells[cell].state);
-            thread.tid == lasting.tid
-                && thread.current.and_then(awaited) == Some(&lasting.object)
-                && profile.end_of_run() - thread.since >= least
-        })
+/// Whether some thread has been waiting for the object for so long.
+fn is_jammed(object: &Object, least: Micros, profile: &Profile) -> bool {
+    let awaited = |cell| profile.waits.object_of(profile.cells[cell].state);
+    profile.threads.iter().any(|thread| {
+        let length = profile.end_of_run() - thread.since;
+        thread.current.and_then(awaited) == Some(object) && length >= least
+    })
 }
 
 fn describe(stall: &Stall, start: Micros, profile: &Profile, activities: &Activities) -> Stalled {

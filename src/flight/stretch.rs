@@ -7,6 +7,8 @@ use crate::recording::{Excerpt, Tables};
 
 pub struct Stretch {
     pub start: Micros,
+    /// Where the profile's clock stood then.
+    lead: Micros,
     excerpt: Excerpt,
     profile: Profile,
 }
@@ -14,21 +16,20 @@ pub struct Stretch {
 impl Stretch {
     /// Begins to fill an empty profile, whose clock starts at `lead`.
     pub fn begin(now: Micros, lead: Micros, tables: &Tables, profile: Profile) -> Stretch {
-        let mut excerpt = Excerpt::new(tables.run.clone());
-        excerpt.skip(lead);
-
         let mut stretch = Stretch {
             start: now,
-            excerpt,
+            lead,
+            excerpt: Excerpt::new(tables.run.clone()),
             profile,
         };
-        stretch.resume(tables);
+        stretch.resume(now, tables);
         stretch
     }
 
-    /// Goes on with another run.
-    pub fn resume(&mut self, tables: &Tables) {
-        self.excerpt.resume(tables);
+    /// Goes on with a run that begins now.
+    pub fn resume(&mut self, now: Micros, tables: &Tables) {
+        let gap = self.lead + (now - self.start) - self.profile.end_of_run();
+        self.excerpt.resume(tables, gap);
         self.apply();
     }
 

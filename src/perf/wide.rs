@@ -54,8 +54,10 @@ impl WideFeed {
         self.period
     }
 
-    /// Watches all that runs, or all that runs in the cgroup of this directory and below it.
+    /// Watches all that runs, or all that runs in the cgroup of this directory and below it. That
+    /// takes the place of what was watched before.
     pub fn watch_cpus(&mut self, cgroup: Option<&File>) -> io::Result<()> {
+        self.of_cpus.clear();
         for rings in &self.rings {
             let scope = match cgroup {
                 Some(directory) => Scope::CgroupOnCpu(directory, rings.cpu),

@@ -65,6 +65,8 @@ impl Secret {
         }
 
         let (scheme, plain, sent) = match line.split_once(':') {
+            // Some services take a key in the place of the user.
+            Some((key, "")) => ("Basic", key, BASE64_STANDARD.encode(line)),
             Some((_, password)) => ("Basic", password, BASE64_STANDARD.encode(line)),
             None if line.bytes().all(|it| it.is_ascii_graphic()) => ("Bearer", line, line.into()),
             None => return Err(EXPECTED.into()),

@@ -100,9 +100,9 @@ impl Server {
         let detail = match (head.status.is_success(), is_page) {
             (true, false) => return Ok(()),
             (true, true) => ", with a web page".into(),
-            (false, true) => String::new(),
-            (false, false) => {
-                let said = read_message(answer);
+            (false, _) if is_about_credentials(head.status) => String::new(),
+            (false, _) => {
+                let said = read_message(answer).unwrap_or_default();
                 as_detail(&secret.iter().fold(said, |said, it| it.hide_in(said)))
             }
         };
@@ -134,19 +134,16 @@ fn is_passing(status: StatusCode) -> bool {
         || [StatusCode::REQUEST_TIMEOUT, StatusCode::TOO_MANY_REQUESTS].contains(&status)
 }
 
-/// Connect gives an error as JSON. A proxy may give it as plain text.
-fn read_message(answer: ureq::Body) -> String {
-    let mut bytes = Vec::new();
-    let mut reader = answer.into_reader().take(MAX_ANSWER_BYTES);
-    if let Err(error) = reader.read_to_end(&mut bytes) {
-        log::debug!("the server's answer is cut short: {error}");
-    }
+/// Such an answer may repeat them, in any form.
+fn is_about_credentials(status: StatusCode) -> bool {
+    [StatusCode::UNAUTHORIZED, StatusCode::FORBIDDEN].contains(&status)
+}
 
-    let error: serde_json::Value = serde_json::from_slice(&bytes).unwrap_or_default();
-    match error["message"].as_str() {
-        Some(message) => message.into(),
-        None => text::from_bytes(&bytes),
-    }
+/// The message of an error as Connect gives it. What a proxy in between has to say is not shown.
+fn read_message(answer: ureq::Body) -> Option<String> {
+    let reader = answer.into_reader().take(MAX_ANSWER_BYTES);
+    let error: serde_json::Value = serde_json::from_reader(reader).ok()?;
+    error["message"].as_str().map(str::to_owned)
 }
 
 fn as_detail(said: &str) -> String {

@@ -10,7 +10,7 @@ use super::{Excerpt, Tables, read};
 use crate::model::Micros;
 use crate::model::record::{Record, Run};
 use crate::profile::Profile;
-use crate::sys::{Tid, clock};
+use crate::sys::clock;
 use flate2::Compression;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -26,7 +26,6 @@ const CHUNK_BYTES: usize = 128 << 10;
 #[derive(Clone)]
 struct Segment {
     start: Micros,
-    pid: Tid,
     /// How many of the records tell how things stood at the start.
     opening: usize,
     chunks: Vec<Arc<[u8]>>,
@@ -61,12 +60,10 @@ impl Ring {
         self.compress_lines();
 
         let mut excerpt = Excerpt::new(tables.run.clone());
-        excerpt.skip(LEAD);
-        excerpt.resume(tables);
+        excerpt.resume(tables, LEAD);
         let opening: Vec<Record> = excerpt.take().collect();
         self.segments.push_back(Segment {
             start: now,
-            pid: tables.run.pid,
             opening: opening.len(),
             chunks: Vec::new(),
             bytes: 0,
@@ -215,25 +212,21 @@ impl Past {
 
         let mut now = segment.start;
         if let Some(reading) = reading {
-            reading.excerpt.resume(&tables);
-            reading.excerpt.skip(now.saturating_sub(reading.now));
+            reading
+                .excerpt
+                .resume(&tables, now.saturating_sub(reading.now));
             reading.now = now.max(reading.now);
         }
 
-        for mut record in records {
+        for record in records {
             if reading.is_none() && now >= self.from {
                 let first = reading.insert(self.begin_at(now));
-                first.excerpt.resume(&tables);
+                first.excerpt.resume(&tables, 0);
             }
 
             tables.add(&record);
-            match record {
-                Record::Tick { elapsed, .. } => now += elapsed,
-                Record::Ended(ending) if segment.pid != self.run.pid => {
-                    record =
-                        Record::Note(format!("before this one, process {} {ending}", segment.pid));
-                }
-                _ => {}
+            if let Record::Tick { elapsed, .. } = record {
+                now += elapsed;
             }
 
             if let Some(reading) = reading {

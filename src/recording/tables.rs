@@ -13,7 +13,7 @@ pub struct Thread {
     pub tid: Tid,
     pub name: String,
     pub(super) program: Option<Program>,
-    pub(super) has_exited: bool,
+    pub has_exited: bool,
 }
 
 /// The records have to be our own: ids are not checked.

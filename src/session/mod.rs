@@ -56,6 +56,9 @@ pub struct Options {
     pub duration: Option<Duration>,
     /// The descendants of the process are followed too.
     pub children: bool,
+    /// Those that an earlier run has followed, until the ticker takes them. Some may have lost their
+    /// parents since.
+    pub known_children: Arc<Mutex<Vec<Process>>>,
     /// We started the process: its threads have no past, and its end is the end of the run.
     pub is_ours: bool,
     pub capture: capture::Settings,

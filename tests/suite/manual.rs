@@ -62,3 +62,20 @@ fn the_commands_in_the_docs_have_only_options_that_exist() {
             .for_each(|option| assert!(known.contains(option), "{name} has no {option}"));
     }
 }
+
+#[test]
+fn the_short_help_fits_a_screen_and_the_long_one_has_the_rest() {
+    for program in [RSTACK, RTOP] {
+        let help = |flag| {
+            run(command(program).arg(flag).env("COLUMNS", "80"))
+                .ok()
+                .stdout
+        };
+        let (short, long) = (help("-h"), help("--help"));
+
+        assert!(short.lines().count() <= 40, "{short}");
+        assert_has(&short, "see more with '--help'");
+        assert!(options(&long).len() > 2 * options(&short).len());
+        assert_has(&long, "--debuginfo-path");
+    }
+}

@@ -364,6 +364,8 @@ fn many_processes_start_from_a_table_and_attaching_adds_blocked_time() {
 
     terminal.press(&["c"]);
     terminal.shows_all(&["of cpu", "compound_interest"]);
+    terminal.press(&["1"]);
+    terminal.shows("That view needs one process");
     terminal.press(&["q"]);
     terminal.shows("Containers and their processes");
     terminal.press(&["q"]);

@@ -38,6 +38,19 @@ rtop [OPTIONS]
 const EXIT_STATUS: &str = "Exit status: 0 done, 1 could not be done, 2 wrong usage. \
                            With a COMMAND, that of the command.";
 
+/// What `-h` has.
+const COMMON_OPTIONS: [(&str, &str); 9] = [
+    ("no_tui", "Print a report in place of the UI"),
+    ("duration", "Detach after this long: 10, 500ms, 5m"),
+    ("children", "Follow child processes too"),
+    ("save", "Where the recording goes"),
+    ("keep", "Stay on, and keep only this much of the past"),
+    ("trigger", "Save that at stall:100ms, deadlock, exit, ..."),
+    ("trace", "Count and time the calls of a function"),
+    ("heap", "Track allocations"),
+    ("export", "flamegraph, pprof, callgrind, json, ..."),
+];
+
 /// The options that make no sense for a recording that is opened.
 const LIVE_OPTIONS: [&str; 21] = [
     "keep",
@@ -298,7 +311,7 @@ fn parse_byte(text: &str) -> Result<u8, String> {
 impl Arguments {
     /// Parses and checks the command line, or exits.
     pub fn read() -> Arguments {
-        let mut arguments: Arguments = cli::parse(PROGRAM);
+        let mut arguments: Arguments = cli::parse(PROGRAM, &COMMON_OPTIONS);
         if let Err(message) = arguments.check() {
             cli::wrong_usage(PROGRAM, &message);
         }

@@ -14,6 +14,7 @@ use rstack_tools::session::{Finished, Session};
 use rstack_tools::sys::signal::{self, Blocked};
 use rstack_tools::target::{self, Process};
 use rstack_tools::{Error, Refusal, Result, sys};
+use std::cell::Cell;
 use std::process::Child;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,7 +22,8 @@ use std::time::{Duration, Instant};
 /// How often a name is looked for. The search may take one part in so many of a CPU.
 const SEARCH_INTERVAL: Duration = Duration::from_millis(200);
 const SEARCH_SHARE: u32 = 100;
-/// A session is asked this often whether it should be renewed, so it lasts at least this long.
+/// A session is asked this often whether it should be renewed, and is at most that often.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Why a session is over.
@@ -38,6 +40,7 @@ struct Series<'a> {
     flight: &'a Flight,
     child: Option<&'a Child>,
     deadline: Option<Instant>,
+    next_renewal: Cell<Instant>,
 }
 
 pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
@@ -62,6 +65,7 @@ pub fn run(arguments: &Arguments, base: Option<Arc<Profile>>) -> Result<u8> {
             flight: &flight,
             child: child.as_ref(),
             deadline,
+            next_renewal: Cell::new(Instant::now()),
         };
         let error = series.follow(first).err();
 
@@ -187,10 +191,12 @@ impl Series<'_> {
         let endless = Endless {
             sink: self.flight.sink(),
             duration: self.time_left(),
+            children: self.flight.children_of(launched.target.process.pid()),
         };
+        let name = launched.target.process.command();
         let session = start::session(&run, launched.target, Some(endless))?;
 
-        let outcome = self.watch(&session);
+        let outcome = self.watch(&session, &name);
         session.cancel_downloads();
         session.detach();
         wait::until_drained(&session, self.child);
@@ -203,19 +209,25 @@ impl Series<'_> {
         }
     }
 
-    /// `None` if the session has ended by itself.
-    fn watch(&self, session: &Session) -> Option<Outcome> {
-        let mut asked_at = Instant::now();
+    /// `None` if the session has ended by itself. `name` is the one that the run is known by, which an
+    /// `exec` outdates.
+    fn watch(&self, session: &Session, name: &str) -> Option<Outcome> {
+        let mut next_check = Instant::now() + CHECK_INTERVAL;
         while !session.has_ended() {
             if self.is_told_to_end(Some(session)) {
                 return Some(Outcome::Over);
             }
-            if asked_at.elapsed() >= RENEWAL_INTERVAL {
-                asked_at = Instant::now();
-                if self.flight.is_run_worn() || session.catalog.holds_deleted_file() {
-                    log::debug!("the session is renewed");
-                    return Some(Outcome::Worn);
-                }
+
+            let now = Instant::now();
+            if now < next_check.max(self.next_renewal.get()) {
+                continue;
+            }
+            next_check = now + CHECK_INTERVAL;
+            let is_renamed = ![name, ""].contains(&&*session.process.command());
+            if is_renamed || self.flight.is_run_worn() || session.catalog.holds_deleted_file() {
+                log::debug!("the session is renewed");
+                self.next_renewal.set(now + RENEWAL_INTERVAL);
+                return Some(Outcome::Worn);
             }
         }
         None

@@ -7,7 +7,9 @@ use rstack_tools::flight::{self, FlightRecorder, Folder, Reporting};
 use rstack_tools::model::ending::Ending;
 use rstack_tools::recording::store;
 use rstack_tools::session::{Finished, Sink};
+use rstack_tools::sys::Tid;
 use rstack_tools::sys::signal::{self, Received};
+use rstack_tools::target::Process;
 use rstack_tools::{Error, Result, cli, export, lock, text};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -32,6 +34,11 @@ pub fn folder(arguments: &Arguments) -> Result<Folder> {
     };
     if let Some(path) = &arguments.save {
         export::file::check(path)?;
+        if path.metadata().is_ok_and(|it| !it.is_file()) {
+            return Err(Error::Other(
+                "with --keep, --save needs a regular file".into(),
+            ));
+        }
     }
 
     let folder = Folder::new(path, options.limits());
@@ -90,6 +97,17 @@ impl Flight {
         lock(&self.0).is_run_worn()
     }
 
+    /// The processes that the latest session has followed, if that was one on this process.
+    pub fn children_of(&self, pid: Tid) -> Vec<Process> {
+        let mut pids = lock(&self.0).live_pids();
+        if !pids.remove(&pid) {
+            return Vec::new();
+        }
+        pids.into_iter()
+            .filter_map(|it| Process::open(it).ok())
+            .collect()
+    }
+
     pub fn ending(&self) -> Ending {
         lock(&self.0).ending().unwrap_or(Ending(None))
     }
@@ -124,7 +142,7 @@ impl Flight {
     }
 }
 
-fn save(arguments: &Arguments, pid: i32, recording: &[u8]) -> Result<()> {
+fn save(arguments: &Arguments, pid: Tid, recording: &[u8]) -> Result<()> {
     let path = match &arguments.save {
         Some(path) => path.clone(),
         None => store::new_path(pid)?,

@@ -12,6 +12,7 @@ use rstack_tools::heap::Hooks;
 use rstack_tools::recording::{Writer, store};
 use rstack_tools::session::{Destination, Options, Session, Sink, Start};
 use rstack_tools::sys::{self, Tid};
+use rstack_tools::target::Process;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -20,6 +21,8 @@ pub struct Endless {
     pub sink: Box<dyn Sink>,
     /// What is left of `--duration`.
     pub duration: Option<Duration>,
+    /// Those that the session before has followed.
+    pub children: Vec<Process>,
 }
 
 /// Signals must be blocked by now, because this starts threads.
@@ -53,9 +56,13 @@ pub fn session(run: &Run, target: Target, endless: Option<Endless>) -> Result<Se
         let options = arguments.heap_options();
         hooks = Some(Hooks::install(&process, &run.catalog, options)?);
     }
-    let (destination, duration) = match endless {
-        Some(Endless { sink, duration }) => (Destination::Endless(sink), duration),
-        None => (recording(arguments, process.pid())?, arguments.duration),
+    let (destination, duration, known_children) = match endless {
+        Some(it) => (Destination::Endless(it.sink), it.duration, it.children),
+        None => (
+            recording(arguments, process.pid())?,
+            arguments.duration,
+            Vec::new(),
+        ),
     };
 
     let budget = Budget::new(
@@ -68,6 +75,7 @@ pub fn session(run: &Run, target: Target, endless: Option<Endless>) -> Result<Se
         rate_hz: arguments.rate,
         duration,
         children: arguments.children,
+        known_children: Arc::new(known_children.into()),
         is_ours: spawned_at.is_some(),
         capture: Settings {
             no_stop: arguments.no_stop,

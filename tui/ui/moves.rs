@@ -88,6 +88,10 @@ impl State {
 impl State {
     /// Goes to a tab, and leaves nothing for Esc to retrace.
     pub fn switch_to(&mut self, view: View) {
+        if self.summary().profile.run.is_of_many && !view.needs_only_cpu_time() {
+            self.message = Some("That view needs one process: go back with q, and attach".into());
+            return;
+        }
         if view == View::Source && self.position.view != view {
             let source = self.source_under_cursor().or(self.position.source);
             self.set_source(source.or_else(|| self.hottest_function()));

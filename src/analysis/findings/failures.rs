@@ -75,7 +75,7 @@ impl Finder<'_> {
         }
     }
 
-    fn deadlock(&self, Deadlock { cycle, is_likely }: &Deadlock) -> Option<Finding> {
+    pub(super) fn deadlock(&self, Deadlock { cycle, is_likely }: &Deadlock) -> Option<Finding> {
         let describe = |stuck: &Stuck| {
             let mut place = self.place(stuck.stack);
             place.caller = None;

@@ -19,7 +19,7 @@ use super::places::Place;
 use super::spots::{self, Spot};
 use super::stalls::{self, Stall};
 use crate::model::{CellId, FunctionId, MetricId, Micros, ObjectId, StackId, ThreadId};
-use crate::profile::{Cell, Profile};
+use crate::profile::{Cell, Deadlock, Profile};
 
 /// Something in a profile that can be looked into.
 #[derive(Clone, Copy, PartialEq)]
@@ -126,22 +126,34 @@ impl Diagnosis {
 }
 
 /// The text of the finding for these stalls, which have one cause. The longest comes first.
-pub fn stall_text(profile: &Profile, activities: &Activities, stalls: &[&Stall]) -> String {
+pub fn describe_stalls(profile: &Profile, activities: &Activities, stalls: &[&Stall]) -> String {
+    with_finder(profile, activities, |finder| finder.stall(stalls).text)
+}
+
+/// The same for a deadlock.
+pub fn describe_deadlock(profile: &Profile, deadlock: &Deadlock) -> String {
+    let finding = with_finder(profile, &Activities::new(profile), |it| {
+        it.deadlock(deadlock)
+    });
+    finding.map(|finding| finding.text).unwrap_or_default()
+}
+
+/// Such a finder can describe what it is given, and finds nothing by itself.
+fn with_finder<T>(profile: &Profile, activities: &Activities, ask: impl FnOnce(&Finder) -> T) -> T {
     let case = Case {
         profile,
         cells: &[],
         metric: crate::model::metric::WALL,
         sites: &[],
     };
-    let finder = Finder {
+    ask(&Finder {
         case: &case,
         profile,
         activities,
         spots: &[],
         stalls: &[],
         findings: Vec::new(),
-    };
-    finder.stall(stalls).text
+    })
 }
 
 /// Each of the other files adds some kinds of findings to this.

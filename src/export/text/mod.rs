@@ -89,8 +89,13 @@ fn write_of_many(selection: &Selection, names: &Names, out: &mut dyn Write) -> R
     let (seconds, cpu) = (profile.seconds(), selection.sum(CPU));
     writeln!(
         out,
-        "Profile of {}: {seconds:.2} s, {} on a CPU ({:.2} CPUs)",
+        "Profile of {}: {seconds:.2} s, {}{} on a CPU ({:.2} CPUs)",
         selection.title(),
+        if profile.quality.lost_samples > 0 {
+            "at least "
+        } else {
+            ""
+        },
         time(cpu as f64),
         cpu as f64 / profile.duration().max(1) as f64
     )?;

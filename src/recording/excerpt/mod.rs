@@ -9,7 +9,7 @@ mod tests;
 
 use super::Tables;
 use crate::model::record::{Crash, Record, Run, State, Stay, Stuck, TaskWaits, Tasks};
-use crate::model::{Micros, StackId, ThreadId};
+use crate::model::{MICROS_PER_SECOND, Micros, StackId, ThreadId};
 use ids::Ids;
 use rustc_hash::FxHashMap;
 
@@ -17,11 +17,23 @@ use rustc_hash::FxHashMap;
 /// that begins by skipping this much time drops nothing.
 pub const LEAD: Micros = 1 << 48;
 
+/// A run tells of each sleeping thread within this time from its start.
+const FIRST_LOOK: Micros = 5 * MICROS_PER_SECOND;
+
+#[derive(Clone, Copy)]
+struct Carried {
+    /// When the earlier run ended, and when the present one began.
+    from: Micros,
+    to: Micros,
+}
+
 pub struct Excerpt {
     ids: Ids,
     elapsed: Micros,
     /// The episodes that are open, in our own ids.
     episodes: FxHashMap<ThreadId, (StackId, State)>,
+    /// Those of them that an earlier run has left open, and that the present one has yet to tell of.
+    carried: FxHashMap<ThreadId, Carried>,
     /// The notes and deadlocks so far. None is given twice.
     told: Vec<Record>,
 }
@@ -34,6 +46,7 @@ impl Excerpt {
             ids,
             elapsed: 0,
             episodes: FxHashMap::default(),
+            carried: FxHashMap::default(),
             told: Vec::new(),
         }
     }
@@ -44,7 +57,7 @@ impl Excerpt {
     }
 
     /// Moves the clock over a time in which nothing was sampled.
-    pub fn skip(&mut self, elapsed: Micros) {
+    fn skip(&mut self, elapsed: Micros) {
         if elapsed > 0 {
             self.elapsed += elapsed;
             self.ids.records.push(Record::Tick {
@@ -56,9 +69,13 @@ impl Excerpt {
         }
     }
 
-    /// Begins, or goes on, at the moment that these tables have reached. An episode that is open both
-    /// here and there stays one episode.
-    pub fn resume(&mut self, tables: &Tables) {
+    /// Begins, or goes on, at the moment that these tables have reached, which is `gap` after our own.
+    ///
+    /// An episode that is open both here and there stays one episode. So does one that a new run finds
+    /// at its start, or a hang would seem to have ended with the old run.
+    pub fn resume(&mut self, tables: &Tables, gap: Micros) {
+        let from = self.elapsed;
+        self.skip(gap);
         self.ids.forget_source();
         for record in &tables.standing {
             self.add(record, tables);
@@ -73,8 +90,10 @@ impl Excerpt {
         open.sort_unstable();
         for (&thread, &(stack, state)) in open {
             let (thread, stack, state) = self.ids.cell(thread, stack, state, tables);
-            self.episodes.insert(thread, (stack, state));
-            if earlier.remove(&thread) != Some((stack, state)) {
+            if earlier.remove(&thread) == Some((stack, state)) {
+                self.carried.remove(&thread);
+            } else {
+                self.drop_carried(thread);
                 self.ids.records.push(Record::Enter {
                     thread,
                     ago: 0,
@@ -82,9 +101,57 @@ impl Excerpt {
                     state,
                 });
             }
+            self.episodes.insert(thread, (stack, state));
         }
-        let ended = earlier.into_keys().map(Record::Unknown);
-        self.ids.records.extend(ended);
+
+        let to = self.elapsed;
+        for (thread, episode) in earlier {
+            self.episodes.insert(thread, episode);
+            self.carried.entry(thread).or_insert(Carried { from, to });
+        }
+    }
+
+    /// Ends a thread's episode with the earlier run, if it is one of that run.
+    fn drop_carried(&mut self, thread: ThreadId) {
+        if let Some(Carried { from, .. }) = self.carried.remove(&thread) {
+            self.episodes.remove(&thread);
+            let ago = self.elapsed - from;
+            self.ids.records.push(Record::Leave { thread, ago });
+        }
+    }
+
+    /// Settles the carried episodes by this record. Returns whether it only confirms one.
+    fn confirms_carried(&mut self, record: &Record) -> bool {
+        match *record {
+            Record::Enter {
+                thread,
+                ago,
+                stack,
+                state,
+            } => {
+                let is_from_start = |it: &Carried| self.elapsed - ago <= it.to;
+                if self.carried.get(&thread).is_some_and(is_from_start)
+                    && self.episodes.get(&thread) == Some(&(stack, state))
+                {
+                    return self.carried.remove(&thread).is_some();
+                }
+                self.drop_carried(thread);
+            }
+            Record::Spent { thread, .. } | Record::Exit(thread) | Record::Unknown(thread) => {
+                self.drop_carried(thread);
+            }
+            Record::Tick { .. } => {
+                let overdue = self
+                    .carried
+                    .iter()
+                    .filter(|(_, it)| self.elapsed > it.to + FIRST_LOOK);
+                for thread in Vec::from_iter(overdue.map(|(&thread, _)| thread)) {
+                    self.drop_carried(thread);
+                }
+            }
+            _ => {}
+        }
+        false
     }
 
     /// Adds the next record of the run. The tables must have had it.
@@ -92,6 +159,10 @@ impl Excerpt {
         let Some(own) = self.translate(record, tables) else {
             return;
         };
+
+        if !self.carried.is_empty() && self.confirms_carried(&own) {
+            return;
+        }
 
         match own {
             Record::Tick { elapsed, .. } => self.elapsed += elapsed,

@@ -135,8 +135,18 @@ fn the_kept_time_is_that_of_the_whole_run_and_older_stacks_are_gone() {
 }
 
 #[test]
-fn two_runs_share_their_ids_and_nothing_is_known_of_the_time_between() {
-    let records = random_run(1, 50);
+fn two_runs_share_their_ids_and_only_a_sleep_that_both_have_fills_the_time_between() {
+    let mut records = random_run(1, 50);
+    for record in &mut records {
+        if let Record::Enter {
+            thread: ThreadId(0),
+            ago,
+            ..
+        } = record
+        {
+            *ago = TICK;
+        }
+    }
     let mut ring = Ring::new(1000 * TICK);
     let (end, _) = fill(&mut ring, &records, 0);
     let (_, run) = fill(&mut ring, &records, end + 7 * TICK);
@@ -147,7 +157,16 @@ fn two_runs_share_their_ids_and_nothing_is_known_of_the_time_between() {
     records.into_iter().for_each(|it| one.apply(it).unwrap());
     one.settle();
 
-    let doubled = times(&one).into_iter().map(|(key, time)| (key, 2 * time));
-    assert_eq!(times(&both), doubled.collect());
+    let mut expected = times(&one);
+    for (key, time) in &mut expected {
+        *time = 2 * *time
+            + if key.starts_with("thread 0") {
+                7 * TICK
+            } else {
+                0
+            };
+    }
+    assert_eq!(times(&both), expected);
     assert_eq!((both.duration(), both.threads.len()), (107 * TICK, 3));
+    assert_eq!(both.threads[ThreadId(0)].since, 0);
 }

@@ -9,6 +9,7 @@ mod own_threads;
 mod processes;
 mod recorder;
 mod sampler;
+mod scope;
 
 use super::sink::{Destination, Sinks};
 use super::{Finished, join, spawn};
@@ -23,7 +24,7 @@ use cgroups::Cgroups;
 use own_threads::OwnThreads;
 use recorder::Recorder;
 use sampler::Sampler;
-use std::fs::File;
+use scope::Scope;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
@@ -54,7 +55,8 @@ pub struct Prepared {
     options: Options,
     feed: WideFeed,
     cgroups: Cgroups,
-    /// `None` if whole CPUs are watched.
+    /// The first is there if whole CPUs are watched, and otherwise the second.
+    scope: Option<Scope>,
     own_threads: Option<OwnThreads>,
     start: Nanos,
     run: Run,
@@ -74,9 +76,11 @@ impl Prepared {
 
         let start = clock::now();
         let mut notes = Vec::new();
-        let mut own_threads = None;
+        let (mut scope, mut own_threads) = (None, None);
         if access.by_cpu {
-            watch_cpus(&mut feed, directory.as_deref())?;
+            scope = Some(
+                Scope::watch(directory.clone(), &mut feed).map_err(|why| cannot_sample(&why))?,
+            );
         } else {
             notes.push(own_threads::limits(access));
             own_threads = Some(OwnThreads::new(directory.clone(), options.files));
@@ -102,6 +106,7 @@ impl Prepared {
             options,
             feed,
             cgroups: Cgroups::new(directory),
+            scope,
             own_threads,
             start,
             run,
@@ -120,25 +125,6 @@ fn find_cgroup(name: &Path) -> Result<PathBuf> {
             "there is no cgroup {}; give its directory, or its path as /proc/PID/cgroup has it",
             text::from_path(name)
         ))
-    })
-}
-
-fn watch_cpus(feed: &mut WideFeed, directory: Option<&Path>) -> Result<()> {
-    let opened = directory.map(File::open).transpose();
-    let cgroup = opened.map_err(Error::io("cannot open the cgroup"))?;
-
-    feed.watch_cpus(cgroup.as_ref()).map_err(|error| {
-        let is_about_cgroup = matches!(
-            error.raw_os_error(),
-            Some(libc::ENOENT | libc::EBADF | libc::EINVAL)
-        );
-        match directory.filter(|_| is_about_cgroup) {
-            Some(directory) => cannot_sample(&format!(
-                "{} is in a hierarchy without the perf_event controller",
-                text::from_path(directory)
-            )),
-            None => cannot_sample(&why_refused(&error, true)),
-        }
     })
 }
 
@@ -184,6 +170,7 @@ impl Machine {
         let should_end = Arc::new(AtomicBool::new(false));
         let setup = sampler::Setup {
             feed: prepared.feed,
+            scope: prepared.scope,
             own_threads: prepared.own_threads,
             catalog,
             end: options.duration.map(|it| start + it.as_nanos() as Nanos),

@@ -13,15 +13,18 @@ use crate::target::maps;
 use crate::target::thread::Stat;
 use rustc_hash::FxHashMap;
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 /// A process runs on in the kernel for a while after the record of its exit.
-const AFTER_EXIT: Nanos = SECOND;
+const AFTER_EXIT: Nanos = SECOND / 4;
 /// No record tells that code is unmapped, so a process's mappings are read anew after this long.
 const SPACE_LIFE: Nanos = 300 * SECOND;
 /// The same once records have left it in more pieces than a process may have mappings.
 const MAX_PIECES: usize = 100_000;
 const MAX_ANCESTORS: usize = 8;
+/// A process that has had more names than this counts as having ended under the oldest.
+const MAX_FORMER: usize = 16;
 /// The name of a process that has ended, or become another program, before we could ask.
 const UNKNOWN: &str = "[unknown]";
 
@@ -43,8 +46,29 @@ struct Entry {
     space: Option<(RecordedSpace, Nanos)>,
     /// `None` until it is sampled.
     identity: Option<Arc<Identity>>,
+    /// Those that it had under other names or in other cgroups. They end when this one does.
+    former: Vec<Arc<Identity>>,
+    /// When its main thread exited.
     exited_at: Option<Nanos>,
     last_heard: Nanos,
+}
+
+impl Entry {
+    /// Its next sample will give it another identity.
+    fn retire_identity(&mut self, ended: &mut Vec<Arc<Identity>>) {
+        let Some(identity) = self.identity.take() else {
+            return;
+        };
+        self.former.retain(|it| it.program != identity.program);
+        self.former.push(identity);
+        if self.former.len() > MAX_FORMER {
+            ended.push(self.former.remove(0));
+        }
+    }
+
+    fn end(&mut self, ended: &mut Vec<Arc<Identity>>) {
+        ended.extend(self.former.drain(..).chain(self.identity.take()));
+    }
 }
 
 pub struct Processes {
@@ -129,9 +153,9 @@ impl Processes {
                 if by_exec {
                     entry.space = Some((RecordedSpace::default(), at));
                     entry.exited_at = None;
-                }
-                if by_exec || entry.name.as_ref() != Some(&name) {
-                    self.ended.extend(entry.identity.take());
+                    entry.end(&mut self.ended);
+                } else if entry.name.as_ref() != Some(&name) {
+                    entry.retire_identity(&mut self.ended);
                 }
                 entry.name = Some(name);
                 entry.last_heard = at;
@@ -146,7 +170,6 @@ impl Processes {
             Change::Exited if tid == pid => {
                 if let Some(entry) = self.entries.get_mut(&pid) {
                     entry.exited_at = Some(at);
-                    self.ended.extend(entry.identity.clone());
                 }
             }
             _ => {}
@@ -164,7 +187,9 @@ impl Processes {
             child.name = parent.name.clone().filter(|_| !parent.is_kernels);
             child.space = parent.space.clone();
         }
-        self.entries.insert(pid, child);
+        if let Some(mut earlier) = self.entries.insert(pid, child) {
+            earlier.end(&mut self.ended);
+        }
     }
 
     /// Who a process is that has been sampled, and its code.
@@ -190,6 +215,7 @@ impl Processes {
             return;
         };
         entry.cgroup_id = cgroup_id;
+        entry.retire_identity(&mut self.ended);
 
         // The kernel's threads are named as in `kworker/3:1-events`.
         let name = entry.name.as_deref().unwrap_or_default();
@@ -204,9 +230,6 @@ impl Processes {
                 cgroup,
             },
         });
-        if entry.exited_at.is_some() {
-            self.ended.push(Arc::clone(&identity));
-        }
         entry.identity = Some(identity);
     }
 
@@ -225,7 +248,8 @@ impl Processes {
         }
     }
 
-    /// Forgets the processes that have exited, and the mappings that are old.
+    /// Forgets the processes that have ended, and the mappings that are old. One whose main thread has
+    /// exited lives on for as long as it has others.
     pub fn sweep(&mut self, now: Nanos) {
         self.entries.retain(|pid, entry| {
             let is_stale = |(space, since): &mut (RecordedSpace, Nanos)| {
@@ -233,19 +257,23 @@ impl Processes {
             };
             entry.space.take_if(is_stale);
 
-            // Its main thread may have left the others running.
-            if let Some(exited_at) = entry.exited_at {
-                return now < entry.last_heard.max(exited_at) + AFTER_EXIT;
+            // Without a record of its exit, that may have been lost, or it has left the cgroup.
+            let is_suspect = match entry.exited_at {
+                Some(exited_at) => now > entry.last_heard.max(exited_at) + AFTER_EXIT,
+                None => now > entry.last_heard + SPACE_LIFE,
+            };
+            if !is_suspect {
+                return true;
             }
-            // The record of its exit may have been lost, or it has left the cgroup.
-            if now > entry.last_heard + SPACE_LIFE {
-                entry.last_heard = now;
-                if fs::metadata(format!("/proc/{pid}")).is_err() {
-                    self.ended.extend(entry.identity.take());
-                    return false;
-                }
+
+            entry.last_heard = clock::now();
+            let threads = fs::metadata(format!("/proc/{pid}/task"))
+                .map_or(0, |it| it.nlink().saturating_sub(2));
+            let is_alive = threads > entry.exited_at.is_some().into();
+            if !is_alive {
+                entry.end(&mut self.ended);
             }
-            true
+            is_alive
         });
     }
 }

@@ -4,6 +4,7 @@
 use super::cgroups::Cgroups;
 use super::own_threads::OwnThreads;
 use super::processes::{Identity, Processes};
+use super::scope::Scope;
 use crate::model::{Nanos, SECOND};
 use crate::module::{Catalog, Lookup, Owner, RecordedSpace, Shelf, Site, Unusable};
 use crate::perf::{Change, RawSample, Record, WideFeed};
@@ -17,7 +18,7 @@ use std::time::Duration;
 
 /// The rings are read this often, or sooner if one is half full.
 const READ_INTERVAL: Duration = Duration::from_millis(100);
-const SWEEP_INTERVAL: Nanos = SECOND;
+const SWEEP_INTERVAL: Nanos = SECOND / 2;
 
 const OUTSIDERS: &str = "the processes outside this pid namespace are left out";
 
@@ -40,6 +41,7 @@ pub struct Batch {
 
 pub struct Setup {
     pub feed: WideFeed,
+    pub scope: Option<Scope>,
     pub own_threads: Option<OwnThreads>,
     pub catalog: Arc<Catalog>,
     pub end: Option<Nanos>,
@@ -82,12 +84,17 @@ impl Sampler {
                     .notes
                     .extend(own_threads.update(&mut self.setup.feed));
             }
+            if let Some(scope) = &mut self.setup.scope {
+                self.batch.notes.extend(scope.follow(&mut self.setup.feed));
+            }
             let left = Duration::from_nanos(end.saturating_sub(clock::now()));
             self.setup.feed.wait(left.min(READ_INTERVAL));
 
             let now = clock::now().min(end);
             self.read_until(now);
             if now == end || self.setup.should_end.load(Ordering::SeqCst) {
+                self.processes.sweep(Nanos::MAX);
+                self.batch.ended.append(&mut self.processes.ended);
                 _ = self.setup.batches.send(Some(self.batch));
                 return;
             }

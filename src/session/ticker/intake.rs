@@ -106,6 +106,13 @@ impl Ticker {
             .last_tick
             .map_or(self.origin_of_first_children, Origin::After);
         let newest_id = self.load.read().map(|load| load.newest_id);
+        let known = std::mem::take(&mut *crate::lock(&self.setup.options.known_children));
+        for child in known {
+            if !self.roster.follows(child.pid()) {
+                self.try_to_follow_child(child, origin);
+            }
+        }
+
         let children = self
             .child_finder
             .find_new(newest_id, |pid| self.roster.follows(pid));

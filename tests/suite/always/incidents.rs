@@ -69,6 +69,40 @@ fn a_hang_fires_once_though_more_threads_pile_up() {
 }
 
 #[test]
+fn a_sleep_that_goes_on_hides_no_later_stall() {
+    let mut target = troubles("retire back-off end");
+    let mut recorder = Recorder::start(&format!("{target} --trigger stall:400ms"));
+    recorder.save();
+    recorder.save();
+
+    for function in ["in retire", "in back_off"] {
+        take_step(&mut target);
+        assert_has(&first_line(&recorder.incident()), function);
+        recorder.save();
+    }
+    assert_eq!(recorder.files("-stall.txt").len(), 2);
+}
+
+/// A new name has rtop attach again, as it does every hour.
+#[test]
+fn a_hang_that_spans_a_renewal_is_one_stall() {
+    let mut target = troubles("hang rename end");
+    let mut recorder = Recorder::start(&format!("{target} --trigger stall:5s"));
+    recorder.save();
+    recorder.save();
+    take_step(&mut target);
+    recorder.save();
+    take_step(&mut target);
+
+    let profile = opened(&recorder.incident());
+    assert_eq!(profile["command"], "renamed");
+    assert!(
+        number(&profile["stalls"][0]["duration_us"]) > 5e6,
+        "{profile}"
+    );
+}
+
+#[test]
 fn a_deadlock_fires_once_and_stays_in_later_recordings() {
     let mut target = troubles("deadlock end");
     let mut recorder = Recorder::start(&format!("{target} --trigger deadlock --keep 1s"));
@@ -76,7 +110,7 @@ fn a_deadlock_fires_once_and_stays_in_later_recordings() {
 
     let report = fs::read_to_string(recorder.incident()).unwrap();
     assert!(report.starts_with("Incident: a deadlock"), "{report}");
-    assert_has(&report, "wait for each other");
+    assert_has(report.lines().next().unwrap(), "wait for each other");
 
     recorder.save();
     assert_eq!(list(&opened(&recorder.save())["deadlocks"]).len(), 1);

@@ -88,12 +88,12 @@ fn a_name_is_waited_for_and_followed_through_restarts() {
     }
 
     let (said, directory) = recorder.stop();
-    assert_has(&said, "before this one, process");
+    assert_has(&said, "has exited with status 7");
     let last: Value =
         serde_json::from_slice(&fs::read(directory.path().join("last")).unwrap()).unwrap();
     assert_eq!(
         (list(&last["threads"]).len(), &last["ending"]["status"]),
-        (10, &7.into())
+        (7, &7.into())
     );
 }
 
@@ -102,10 +102,13 @@ fn the_deleted_program_of_a_child_is_let_go_while_the_run_goes_on() {
     let directory = scratch();
     let brief = directory.path().join("brief");
     fs::copy(fixture("always/burn.c"), &brief).unwrap();
-    let script = format!("read line; {} 1000; echo done; read line", brief.display());
+    let script = format!(
+        "read line; {} 1000; (sleep 600 & sleep 1); echo done; read line",
+        brief.display()
+    );
     let mut shell = spawn(servers::attachable("sh").args(["-c", &script]));
 
-    let mut recorder = Recorder::start(&format!("{shell} --children --trigger stall"));
+    let mut recorder = Recorder::start(&format!("{shell} --children --keep 60s"));
     recorder.save();
     take_step(&mut shell);
     assert_has(&files_held_by(recorder.pid), "/brief");
@@ -114,8 +117,20 @@ fn the_deleted_program_of_a_child_is_let_go_while_the_run_goes_on() {
         !files_held_by(recorder.pid).contains("/brief")
     });
 
-    // The recording goes on over the renewal, and the shell's wait is no stall.
-    let profile = opened(&recorder.save());
+    // The recording goes on over the renewal, also of the child that has lost its parent.
+    let report = recorder.save();
+    let (profile, path) = (opened(&report), report.with_extension("rtop"));
+    let from = number(&profile["duration_s"]) - 0.5;
+    let latest = summary(format!(
+        "--open {} --from {from} --thread sleep",
+        path.display()
+    ));
+    assert_near(
+        "the orphan's time",
+        number(&latest["totals"]["wall_us"]),
+        0.5e6,
+        0.01e6,
+    );
     assert!(function_names(&profile).contains(&"crunch"), "{profile}");
     assert_eq!(
         list(&profile["threads"])
@@ -124,5 +139,4 @@ fn the_deleted_program_of_a_child_is_let_go_while_the_run_goes_on() {
             .count(),
         1
     );
-    assert_eq!(recorder.files("-stall.txt").len(), 0);
 }

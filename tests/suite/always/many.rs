@@ -328,3 +328,50 @@ fn every_format_can_be_exported() {
     );
     assert_has(&shell(saved.0.path(), &export), "crunch");
 }
+
+#[test]
+fn a_cgroup_that_is_made_again_is_still_sampled() {
+    let Some(parent) = Cgroup::new() else { return };
+    let first = parent.below("shop.service");
+    let mut recorder = Recorder::start(&format!("--cgroup {} --trigger cpu:8%", first.path));
+    drop(first);
+
+    let second = parent.below("shop.service");
+    let _hog = spawn(second.command(burn("crunch")).args(["100", "0"])).ready();
+    let report = fs::read_to_string(recorder.incident()).unwrap();
+    assert_has(&report, "crunch");
+    assert_has(&report, "the cgroup was removed");
+}
+
+#[test]
+fn a_process_has_ended_only_when_all_of_it_has() {
+    let Some(cgroup) = Cgroup::new() else { return };
+    let (here, there) = (cgroup.below("here"), cgroup.below("there"));
+    let mut changing = spawn(&mut here.command(fixture("always/changes.c"))).ready();
+    let mut mover = spawn(here.command(burn("crunch")).args(["10", "10"])).ready();
+    let (changing_pid, mover_pid) = (changing.pid(), mover.pid());
+
+    let saved = while_sampled(&cgroup, || {
+        take_step(&mut changing);
+        for directory in [&here.directory, &there.directory] {
+            fs::write(directory.join("cgroup.procs"), mover.to_string()).unwrap();
+            let before = mover.ask_all()[0];
+            until("it has worked", || mover.ask_all()[0] > before + 300e3);
+        }
+        mover.finish().ok();
+    });
+
+    let profile = saved.summary();
+    let ends_of = |pid: i32| {
+        let entries = list(&profile["processes"])
+            .iter()
+            .filter(|it| it["pid"] == pid);
+        Vec::from_iter(entries.map(|it| it["ended"] == true))
+    };
+    assert!(
+        ends_of(changing_pid).len() >= 2 && !ends_of(changing_pid).contains(&true),
+        "{}",
+        profile["processes"]
+    );
+    assert_eq!(ends_of(mover_pid), [true, true]);
+}

@@ -147,12 +147,13 @@ fn a_server_that_never_answers_or_is_absent_costs_no_sample() {
 #[test]
 fn credentials_reach_the_server_and_nothing_else() {
     const BASIC: &str = "MTIzOmh1bnRlcjI=";
-    let echo = answer(
-        "401 Unauthorized",
-        "",
-        &format!("who is hunter2, or {BASIC}?"),
-    );
-    let (server, directory) = (Pyroscope::start(&[echo]), scratch());
+    let echo = format!(r#"{{"message": "who is hunter2, or {BASIC}?"}}"#);
+    let server = Pyroscope::start(&[
+        answer("400 Bad Request", "", &echo),
+        answer("401 Unauthorized", "", r#"{"message": "not hunter%32"}"#),
+        answer("502 Bad Gateway", "", "hunter%32"),
+    ]);
+    let directory = scratch();
     let file = directory.path().join("secret");
     fs::write(&file, "\u{feff}123:hunter2\r\n").unwrap();
 
@@ -184,6 +185,7 @@ fn credentials_reach_the_server_and_nothing_else() {
             .any(|it| it.headers["authorization"] == header)
     };
     until("the new token is sent", || has_sent("Bearer hunter4"));
+    recorder.hear("502 Bad Gateway");
     let report = fs::read_to_string(recorder.save()).unwrap();
 
     let kept = recorder.path("kept");

@@ -214,6 +214,7 @@ impl State {
     pub fn tabs(&self) -> Vec<View> {
         let profile = &self.summary().profile;
         let has_tab = |view: &View| match view {
+            _ if profile.run.is_of_many => view.needs_only_cpu_time(),
             View::Tasks => profile.tasks.have_been_seen(),
             View::Calls => !profile.probes.all.is_empty(),
             _ => true,

@@ -55,6 +55,15 @@ impl View {
         }
     }
 
+    /// Whether it is right for a run of many processes, which knows nothing of a thread between its
+    /// samples.
+    pub fn needs_only_cpu_time(self) -> bool {
+        matches!(
+            self,
+            View::Functions | View::Tree | View::Flame | View::Source | View::Stacks
+        )
+    }
+
     /// Whether the second pane lists the frames of the selected row's stack.
     pub fn has_frames(self) -> bool {
         matches!(
