@@ -5,10 +5,13 @@
 mod always_on;
 mod check;
 mod probes;
+mod values;
+
+pub use values::Export;
 
 use crate::PROGRAM;
 use always_on::AlwaysOnOptions;
-use clap::{ArgGroup, Parser, ValueEnum};
+use clap::{ArgGroup, Parser};
 use probes::ProbeOptions;
 use regex::Regex;
 use rstack_tools::analysis::select::Filter;
@@ -23,9 +26,9 @@ use rstack_tools::sys::Tid;
 use rstack_tools::{dump, heap};
 use std::ffi::OsString;
 use std::io::{self, IsTerminal};
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
+use values::{parse_byte, parse_export, parse_rate};
 
 const USAGE: &str = "\
 rtop [OPTIONS]
@@ -91,8 +94,6 @@ const OPTIONS_FOR_ONE: [&str; 12] = [
     "syscalls",
     "watch",
 ];
-
-const RATES_HZ: RangeInclusive<f64> = 0.01..=1e6;
 
 /// Show where the wall-clock time of a live process goes, blocked and lock time included, and
 /// export it.
@@ -253,59 +254,6 @@ pub struct Arguments {
     pub search: SearchOptions,
     #[command(flatten)]
     pub log: cli::LogOptions,
-}
-
-/// One `--export`.
-#[derive(Clone)]
-pub struct Export {
-    pub format: Format,
-    /// `None` stands for the format's default path.
-    pub path: Option<PathBuf>,
-}
-
-/// Parses `FORMAT[=PATH]`.
-fn parse_export(text: &str) -> Result<Export, String> {
-    let (name, path) = match text.split_once('=') {
-        Some((name, path)) => (name, Some(path)),
-        None => (text, None),
-    };
-
-    let ignore_case = true;
-    let Ok(format) = Format::from_str(name, ignore_case) else {
-        return Err(format!("the formats are {}", format_names().join(", ")));
-    };
-    if path == Some("") {
-        return Err("the path after = is empty".into());
-    }
-
-    Ok(Export {
-        format,
-        path: path.map(PathBuf::from),
-    })
-}
-
-fn format_names() -> Vec<String> {
-    let formats = Format::value_variants().iter();
-    formats
-        .filter_map(Format::to_possible_value)
-        .map(|value| value.get_name().to_owned())
-        .collect()
-}
-
-fn parse_rate(text: &str) -> Result<f64, String> {
-    match text.parse() {
-        Ok(rate) if RATES_HZ.contains(&rate) => Ok(rate),
-        _ => Err("expected a number from 0.01 to 1000000".into()),
-    }
-}
-
-fn parse_byte(text: &str) -> Result<u8, String> {
-    let byte = match text.to_lowercase().strip_prefix("0x") {
-        Some(digits) => u8::from_str_radix(digits, 16),
-        None => text.parse(),
-    };
-    let byte = byte.ok().filter(|&byte| byte != 0);
-    byte.ok_or("expected a number from 1 to 255, such as 165 or 0xa5".into())
 }
 
 impl Arguments {

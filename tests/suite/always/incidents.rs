@@ -87,7 +87,7 @@ fn a_sleep_that_goes_on_hides_no_later_stall() {
 #[test]
 fn a_hang_that_spans_a_renewal_is_one_stall() {
     let mut target = troubles("hang rename end");
-    let mut recorder = Recorder::start(&format!("{target} --trigger stall:5s"));
+    let mut recorder = Recorder::start(&format!("{target} --trigger stall:8s"));
     recorder.save();
     recorder.save();
     take_step(&mut target);
@@ -97,7 +97,7 @@ fn a_hang_that_spans_a_renewal_is_one_stall() {
     let profile = opened(&recorder.incident());
     assert_eq!(profile["command"], "renamed");
     assert!(
-        number(&profile["stalls"][0]["duration_us"]) > 5e6,
+        number(&profile["stalls"][0]["duration_us"]) > 8e6,
         "{profile}"
     );
 }
