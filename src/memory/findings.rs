@@ -58,6 +58,8 @@ impl Circumstances<'_> {
         let outside = format!("{} is anonymous memory outside glibc's heap", size(other));
         match (self.other_allocator, self.runtime) {
             _ if self.read_error.is_some() || self.reading.is_incomplete => {}
+            // What the walk has missed of the heap, as while it grows fast, is among that memory.
+            _ if self.missed_of_arenas() > other / 2 => {}
             (Some(allocator), None) => parts.push((other, format!("{outside}, where {allocator} has its blocks"))),
             (_, Some(objects)) => parts.push((other, format!("{outside}, where {objects} are"))),
             (None, None) => parts.push((
@@ -122,12 +124,15 @@ impl Circumstances<'_> {
         unknowns
     }
 
+    fn missed_of_arenas(&self) -> u64 {
+        self.reading
+            .system_bytes
+            .saturating_sub(self.reading.walk.covered)
+    }
+
     fn gaps_in_walk(&self, heap: &Heap) -> Vec<String> {
         let Reading {
-            walk,
-            seen,
-            system_bytes,
-            ..
+            seen, system_bytes, ..
         } = self.reading;
         let mut gaps = Vec::new();
 
@@ -148,7 +153,7 @@ impl Circumstances<'_> {
                  package, or give --debuginfo-path DIR"
             ));
         }
-        let missing = system_bytes.saturating_sub(walk.covered);
+        let missing = self.missed_of_arenas();
         if missing > (system_bytes / 100).max(LEAST_BYTES).min(system_bytes / 2) {
             gaps.push(format!(
                 "{} of what glibc's arenas have taken was not found, and is left out",
