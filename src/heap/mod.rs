@@ -27,6 +27,7 @@ mod leaks;
 mod ledger;
 mod locks;
 mod misuse;
+mod packed;
 mod plan;
 mod precedents;
 pub mod protocol;
@@ -52,7 +53,6 @@ use crate::model::misuse::{Misuse, StrayChecks};
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::target::maps::Mapping;
-use crate::unwind::Stack;
 use crate::{Error, inject, text};
 
 pub const DEFAULT_INTERVAL: u64 = 512 << 10;
@@ -107,7 +107,7 @@ pub enum HeapReport {
     /// Tracking has begun. Stacks are numbered anew, and no block is live.
     Started(Options, StrayChecks),
     /// The stack with the next number.
-    Stack(Stack),
+    Stack(packed::PackedStack),
     /// What has happened since the last such report, up to this many microseconds into the run.
     Changes(u64, Vec<(Site, Amounts)>),
     Leaks(Vec<leaks::LostBlocks>),

@@ -6,6 +6,7 @@ use super::built_in::BuiltIn;
 use super::channel::HookCall;
 use super::hookable::FUNCTIONS;
 use super::image::IMAGE;
+use super::packed::PackedStack;
 use super::plan::Plan;
 use super::precedents::Precedents;
 use super::stack_trie::StackTrie;
@@ -314,7 +315,7 @@ impl Sites {
             depth,
             is_lasting,
         });
-        reports.push(HeapReport::Stack(stack));
+        reports.push(HeapReport::Stack(PackedStack::of(&stack)));
         id
     }
 

@@ -19,7 +19,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::{Duration, Instant};
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
-/// So many reports are sent without waiting for that. Each new stack takes kilobytes until it is named.
+/// So many reports are sent without waiting for that.
 const MANY_REPORTS: usize = 256;
 
 /// The sleep between two looks at the ring doubles while there is little in it.

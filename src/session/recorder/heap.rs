@@ -69,7 +69,7 @@ impl HeapRecords {
                 });
             }
             HeapReport::Stack(stack) => {
-                let id = emitter.stack_id(pid, &stack);
+                let id = emitter.stack_id(pid, &stack.unpack());
                 self.stacks.entry(pid).or_default().push(id);
             }
             HeapReport::Changes(at, changes) => {
