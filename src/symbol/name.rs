@@ -119,7 +119,17 @@ fn demangle_cpp(name: &str) -> Option<String> {
 
     let mut out = Bounded(String::new());
     symbol.structured_demangle(&mut out, &options).ok()?;
-    Some(out.0)
+    Some(without_empty_packs(out.0))
+}
+
+/// Takes out the comma that the demangler leaves for a parameter pack with nothing in it.
+fn without_empty_packs(mut name: String) -> String {
+    for (stray, clean) in [(", , ", ", "), (", >", ">"), (", )", ")"), ("<, ", "<")] {
+        while name.contains(stray) {
+            name = name.replace(stray, clean);
+        }
+    }
+    name
 }
 
 /// Spells the standard library's types as people write them.
@@ -248,6 +258,13 @@ mod tests {
         assert_eq!(demangle(b"_RNvCs1234_3app4work"), "app::work");
         assert_eq!(demangle(b"_Znonsense"), "_Znonsense");
         assert_eq!(demangle(b"main.worker.func1.2"), "main.worker.func1.2");
+    }
+
+    #[test]
+    fn an_empty_parameter_pack_leaves_no_comma() {
+        assert_eq!(demangle(b"_Z1fIiJEEvT_DpT0_"), "f<int>(int)");
+        assert_eq!(demangle(b"_Z1gIiJEJEEvT_DpT0_DpT1_"), "g<int>(int)");
+        assert_eq!(demangle(b"_ZN3BoxIiJEE3runEv"), "Box<int>::run()");
     }
 
     #[test]
