@@ -6,7 +6,7 @@ use super::CodeMap;
 use super::plan::Plans;
 use crate::arch::code::{self, Callee, Transfer};
 use crate::elf::{Svma, clipped};
-use crate::module::{ModuleId, Placed, Site};
+use crate::module::{Placed, Site};
 use rustc_hash::FxHashMap;
 
 /// How many jumps from one function to the next are followed, and to how many functions in all.
@@ -14,10 +14,6 @@ const MAX_JUMPS: usize = 2;
 const MAX_FUNCTIONS: usize = 16;
 /// A larger function is not read.
 const MAX_SIZE: u64 = 1 << 20;
-
-/// For one module: where the calls of a leaf return to, by the start of the calling function and the
-/// leaf's module and start.
-pub type KnownCalls = FxHashMap<(Svma, ModuleId, Svma), Vec<Svma>>;
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Function {

@@ -69,6 +69,11 @@ impl Plan {
     }
 }
 
+/// For one module: where the calls of a leaf return to, by the start of the calling function and the
+/// leaf's module and start.
+#[cfg(target_arch = "aarch64")]
+pub type KnownCalls = FxHashMap<(Svma, crate::module::ModuleId, Svma), Vec<Svma>>;
+
 /// The plans of all modules.
 #[derive(Default)]
 pub struct Plans(ModuleCache<ModulePlans>);
@@ -135,7 +140,7 @@ impl Plans {
     }
 
     #[cfg(target_arch = "aarch64")]
-    pub fn leaf_calls(&mut self, module: &Arc<Module>) -> &mut super::leaf::KnownCalls {
+    pub fn leaf_calls(&mut self, module: &Arc<Module>) -> &mut KnownCalls {
         &mut self.of(module).leaf_calls
     }
 
@@ -174,7 +179,7 @@ struct ModulePlans {
     /// Samples tend to come back to the same function at other addresses.
     last_analysed: Option<AnalysedFunction>,
     #[cfg(target_arch = "aarch64")]
-    leaf_calls: super::leaf::KnownCalls,
+    leaf_calls: KnownCalls,
 }
 
 impl ModulePlans {

@@ -17,6 +17,7 @@ pub const MAP_ANONYMOUS: u64 = 0x20;
 
 pub const EAGAIN: u64 = 11;
 pub const EBUSY: u64 = 16;
+#[cfg(target_arch = "x86_64")]
 pub const EEXIST: u64 = 17;
 pub const EINVAL: u64 = 22;
 pub const ETIMEDOUT: u64 = 110;

@@ -26,6 +26,10 @@ mod locks;
 mod mappings;
 mod patch;
 mod precedent;
+#[cfg_attr(
+    target_arch = "aarch64",
+    allow(dead_code, reason = "it has no detours")
+)]
 #[path = "../protocol.rs"]
 mod protocol;
 mod pthread;
