@@ -75,7 +75,12 @@ pub fn returning_call(tid: Tid, saved: &user_regs_struct) -> Option<(Syscall, i6
         }) if (pc, sp, seen.number, &seen.args[1..])
             == (saved.pc, saved.sp, call.number, &call.args[1..]) =>
         {
-            seen.args[0]
+            // The thread may have made the call again since, on another object. To rewind it with the
+            // wrong one would be worse than to cut it.
+            match copy_of_first_argument(tid, saved) {
+                Some(copy) if copy as u32 != seen.args[0] as u32 => Syscall::LOST,
+                _ => seen.args[0],
+            }
         }
         // At the end of `rt_sigreturn` a thread has the registers with which a signal had ended its call.
         // That was not our doing, and the program has to see it.
