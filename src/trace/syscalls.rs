@@ -18,7 +18,11 @@ pub struct Syscalls {
 impl Reader for Syscalls {
     fn read(&mut self, hit: Hit, ledger: &mut Ledger) {
         let (start, number) = SystemCalls::start_and_number(&hit.sample);
-        let name = Sysno::new(number as usize).map_or("unknown", |it| it.name());
+        let name = match Sysno::new(number as usize).map_or("unknown", |it| it.name()) {
+            // This is the crate's name on aarch64. The kernel and strace use that of x86-64.
+            "fstatat" => "newfstatat",
+            name => name,
+        };
         let (key, _) = ledger.count(&hit, name);
         let tally = ledger.tally(key);
         tally.add_time(hit.sample.at.saturating_sub(start));

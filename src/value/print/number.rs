@@ -186,8 +186,13 @@ mod tests {
 
     #[test]
     fn wide_and_narrow_floats() {
-        let long =
-            |exponent: u128, whole: u128| float(exponent << 64 | whole, 16, "long double").unwrap();
+        let one_and_a_half = match crate::arch::HAS_X87_LONG_DOUBLE {
+            true => 0x3fff_c000 << 48,
+            false => 0x3fff_8000 << 96,
+        };
+        assert_eq!(float(one_and_a_half, 16, "long double").unwrap(), "1.5");
+
+        let long = |exponent: u128, whole: u128| X87_EXTENDED.spell(exponent << 64 | whole);
         assert_eq!(long(0x3fff, 3 << 62), "1.5");
         assert_eq!(long(0xbffb, 0xcccc_cccc_cccc_cccd), "-0.1");
         assert_eq!(long(0x4005, 0xc8 << 56), "100");

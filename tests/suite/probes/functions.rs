@@ -24,8 +24,12 @@ fn traced(user: User, flags: &str, function: &str) -> Value {
 
 #[test]
 fn counts_are_exact_and_every_call_is_timed() {
+    let protected = match system::IS_AARCH64 {
+        true => "-mbranch-protection=standard -no-pie",
+        false => "-fcf-protection -no-pie",
+    };
     for user in users() {
-        for flags in ["", "-O0", "-fcf-protection -no-pie", "-static"] {
+        for flags in ["", "-O0", protected, "-static"] {
             for function in ["plain", "recursive", "loops", "getppid"] {
                 let profile = traced(user, flags, function);
                 assert_eq!(

@@ -29,8 +29,11 @@ fn with_root() -> bool {
 fn users() -> Vec<User> {
     let level = rstack_tools::sys::kernel::setting("perf_event_paranoid");
     let allows_users = level.is_some_and(|it| it.parse::<i32>().unwrap() <= 2);
-    let ordinary =
-        possible(allows_users, "kernel.perf_event_paranoid at 2").then_some(User::Ordinary);
+    let has_breakpoints = possible(
+        !system::IS_AARCH64,
+        "a processor on which breakpoints are used",
+    ) && possible(allows_users, "kernel.perf_event_paranoid at 2");
+    let ordinary = has_breakpoints.then_some(User::Ordinary);
     with_root()
         .then_some(User::Root)
         .into_iter()

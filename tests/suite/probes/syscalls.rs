@@ -69,6 +69,12 @@ fn errors_times_and_leaks_have_their_stacks() {
     assert_eq!(call("getppid")["calls"], 2000);
     assert!(stacks("syscalls").under("asker") >= 2000.0);
 
+    if !possible(
+        !system::IS_AARCH64,
+        "a kernel that shows what `close` has closed",
+    ) {
+        return;
+    }
     let unclosed = list(&profile["unclosed"]);
     assert_eq!(unclosed.len(), 2, "{unclosed:?}");
     for (entry, (function, count)) in unclosed.iter().zip([("open_log", 10), ("half_a_pipe", 3)]) {

@@ -77,7 +77,8 @@ fn cpp_and_rust_globals() {
         REQUESTS = 12
         IS_UP = true
         QUEUE.data[1] = 5"#;
-    assert_prints(&start(rust_program(2), "").settled(0), rust);
+    let target = spawn(&mut servers::attachable(rust_program(2))).ready();
+    assert_prints(&target.settled(0), rust);
 }
 
 #[test]
