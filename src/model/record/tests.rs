@@ -25,15 +25,7 @@ fn pin<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T, json: &str
 }
 
 #[test]
-fn records_of_the_run() {
-    let run = Run {
-        pid: 7,
-        command: "a".into(),
-        command_line: "a b".into(),
-        rate_hz: 99.0,
-        started_unix_ms: 5,
-        is_of_many: false,
-    };
+fn records_of_a_run_of_many_processes() {
     pin(
         Run {
             is_of_many: true,
@@ -41,6 +33,7 @@ fn records_of_the_run() {
         },
         r#"{"pid":0,"command":"","command_line":"","rate_hz":0.0,"started_unix_ms":0,"many":true}"#,
     );
+
     let program = Program {
         name: "a".into(),
         cgroup: Some("/b".into()),
@@ -52,6 +45,18 @@ fn records_of_the_run() {
         },
         r#"{"member":[1,{"name":"a","cgroup":"/b"}]}"#,
     );
+}
+
+#[test]
+fn records_of_the_run() {
+    let run = Run {
+        pid: 7,
+        command: "a".into(),
+        command_line: "a b".into(),
+        rate_hz: 99.0,
+        started_unix_ms: 5,
+        is_of_many: false,
+    };
     pin(
         Record::Run(run),
         concat!(
@@ -59,6 +64,7 @@ fn records_of_the_run() {
             r#""started_unix_ms":5}}"#
         ),
     );
+
     pin(
         Record::Tick {
             elapsed: 1,

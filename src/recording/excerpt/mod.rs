@@ -20,6 +20,7 @@ pub const LEAD: Micros = 1 << 48;
 /// A run tells of each sleeping thread within this time from its start.
 const FIRST_LOOK: Micros = 5 * MICROS_PER_SECOND;
 
+/// A thread's wait that was going on when the run was renewed, and that the new run has yet to confirm.
 #[derive(Clone, Copy)]
 struct Carried {
     /// When the earlier run ended, and when the present one began.
@@ -135,6 +136,7 @@ impl Excerpt {
                 {
                     return self.carried.remove(&thread).is_some();
                 }
+
                 self.drop_carried(thread);
             }
             Record::Spent { thread, .. } | Record::Exit(thread) | Record::Unknown(thread) => {
@@ -151,6 +153,7 @@ impl Excerpt {
             }
             _ => {}
         }
+
         false
     }
 

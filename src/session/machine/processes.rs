@@ -137,16 +137,10 @@ impl Processes {
     }
 
     /// Takes in a record that is no sample.
-    pub fn apply(
-        &mut self,
-        Record {
-            at,
-            pid,
-            tid,
-            change,
-        }: Record,
-    ) {
-        match change {
+    pub fn apply(&mut self, record: Record) {
+        let Record { at, pid, tid, .. } = record;
+
+        match record.change {
             Change::Born { parent_pid, .. } if tid == pid => self.add_child(pid, parent_pid, at),
             Change::Named { name, by_exec } if tid == pid => {
                 let entry = self.entries.entry(pid).or_default();
@@ -157,6 +151,7 @@ impl Processes {
                 } else if entry.name.as_ref() != Some(&name) {
                     entry.retire_identity(&mut self.ended);
                 }
+
                 entry.name = Some(name);
                 entry.last_heard = at;
             }
