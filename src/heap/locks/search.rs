@@ -21,6 +21,10 @@ fn waits_for(one: Edge, next: Edge) -> bool {
     wanted.lock == next.held.lock && !(wanted.is_shared && next.held.is_shared)
 }
 
+fn ends_of(edge: &Edge) -> (LockId, LockId) {
+    (edge.held.lock, edge.taking.taken.lock)
+}
+
 pub struct Search<'a> {
     takings: &'a Takings,
     /// The edges that lie on any cycle: all of them, by their held locks, and by both their locks.
@@ -34,18 +38,17 @@ pub struct Search<'a> {
 impl<'a> Search<'a> {
     pub fn new(takings: &'a Takings) -> Search<'a> {
         let mut edges = Vec::from_iter(takings.edges());
-        let ends = |edge: &Edge| (edge.held.lock, edge.taking.taken.lock);
-        let graph = DiGraphMap::<LockId, (), FxBuildHasher>::from_edges(edges.iter().map(ends));
+        let graph = DiGraphMap::<LockId, (), FxBuildHasher>::from_edges(edges.iter().map(ends_of));
         let mut component = FxHashMap::default();
         for (index, locks) in kosaraju_scc(&graph).into_iter().enumerate() {
             component.extend(locks.into_iter().map(|lock| (lock, index)));
         }
-        edges.retain(|edge| component[&ends(edge).0] == component[&ends(edge).1]);
+        edges.retain(|edge| component[&ends_of(edge).0] == component[&ends_of(edge).1]);
 
         let (mut from, mut between) = (FxHashMap::default(), FxHashMap::default());
         for edge in &edges {
             Vec::push(from.entry(edge.held.lock).or_default(), *edge);
-            Vec::push(between.entry(ends(edge)).or_default(), *edge);
+            Vec::push(between.entry(ends_of(edge)).or_default(), *edge);
         }
         Search {
             takings,
@@ -96,7 +99,8 @@ impl<'a> Search<'a> {
                 .all(|&edge| self.takings.can_coincide(edge, next))
     }
 
-    /// The cycle that one more edge makes of a path. It starts with its oldest step.
+    /// The cycle that one more edge makes of a path. It starts with the two locks that any thread has taken
+    /// first, which does not depend on when the search runs.
     fn closed(&self, path: &[Edge<'a>]) -> Option<Vec<Step>> {
         let ends = (path[path.len() - 1].taking.taken.lock, path[0].held.lock);
         let closes = |&&edge: &&Edge| self.can_follow(path, edge) && waits_for(edge, path[0]);
@@ -108,7 +112,8 @@ impl<'a> Search<'a> {
             .find(closes)?;
 
         let mut cycle = [path, &[*last]].concat();
-        let oldest = (0..cycle.len()).min_by_key(|&index| cycle[index].number)?;
+        let first_seen = |edge: &Edge| self.between[&ends_of(edge)][0].number;
+        let oldest = (0..cycle.len()).min_by_key(|&index| first_seen(&cycle[index]))?;
         cycle.rotate_left(oldest);
         Some(cycle.into_iter().map(Step::from).collect())
     }

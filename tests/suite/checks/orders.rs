@@ -63,7 +63,10 @@ fn cycles_are_found_at_the_lines_that_tsan_names() {
 
 #[test]
 fn a_wait_on_a_condition_takes_its_mutex_again() {
-    assert_eq!(cycles(&scene("wait")), json!([["accounts", "journal"]]));
+    // In the second scene, the search for cycles runs between a thread's two steps.
+    for name in ["wait", "long-wait"] {
+        assert_eq!(cycles(&scene(name)), json!([["accounts", "journal"]]));
+    }
     assert_eq!(cycles(&scene("inherited")), json!([["outer", "accounts"]]));
 }
 
