@@ -30,6 +30,7 @@ compile_error!("rstack and rtop run on Linux for x86-64 and aarch64 only");
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
 mod common;
+mod registers;
 #[cfg(target_arch = "x86_64")]
 mod x86_64;
 

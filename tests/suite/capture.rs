@@ -11,12 +11,7 @@ fn by_default_no_thread_is_stopped() {
     if !with_perf_samples() {
         return;
     }
-    let is_usual = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
-        .is_ok_and(|level| level == "2\n");
-    let as_nobody = possible(
-        is_root() && is_usual,
-        "root and kernel.perf_event_paranoid at 2, for half of it",
-    );
+    let as_nobody = as_ordinary_user_with_perf();
 
     for privileges in [""].into_iter().chain(as_nobody.then_some(NOBODY)) {
         let directory = scratch();
@@ -95,12 +90,7 @@ fn without_perf_events_it_says_that_it_stops_threads_or_fails_if_told_not_to() {
 
 #[test]
 fn threads_for_which_descriptors_are_lacking_are_stopped_instead() {
-    let is_usual = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
-        .is_ok_and(|level| level == "2\n");
-    if !possible(
-        is_root() && is_usual,
-        "root, to act as another user, and kernel.perf_event_paranoid at 2",
-    ) {
+    if !as_ordinary_user_with_perf() {
         return;
     }
 

@@ -219,12 +219,7 @@ fn so_it_does_with_stops() {
 
 #[test]
 fn an_ordinary_user_gets_the_totals_and_no_time_is_given_to_the_wrong_code() {
-    let is_usual = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
-        .is_ok_and(|level| level == "2\n");
-    if !possible(
-        is_root() && is_usual,
-        "root, to act as another user, and kernel.perf_event_paranoid at 2",
-    ) {
+    if !as_ordinary_user_with_perf() {
         return;
     }
 

@@ -54,28 +54,16 @@ const COMMON_OPTIONS: [(&str, &str); 9] = [
     ("export", "flamegraph, pprof, callgrind, json, ..."),
 ];
 
-/// The options that make no sense for a recording that is opened.
-const LIVE_OPTIONS: [&str; 21] = [
+/// With [`OPTIONS_FOR_ONE`], these are the options that make no sense for a recording that is opened.
+const LIVE_OPTIONS: [&str; 9] = [
     "keep",
     "trigger",
     "push",
     "duration",
     "rate",
-    "children",
     "capture",
     "no_stop",
     "save",
-    "event",
-    "preset",
-    "heap",
-    "heap_interval",
-    "leaks",
-    "heap_check",
-    "perturb",
-    "lock_check",
-    "trace",
-    "syscalls",
-    "watch",
     "probe_budget",
 ];
 
@@ -120,6 +108,7 @@ pub struct Arguments {
     pub cgroup: Option<PathBuf>,
     /// Read a saved recording
     #[arg(long, value_name = "FILE", conflicts_with_all = LIVE_OPTIONS)]
+    #[arg(conflicts_with_all = OPTIONS_FOR_ONE)]
     pub open: Option<PathBuf>,
     /// Record without the UI, until --duration, a signal or the target's exit
     #[arg(long)]

@@ -5,8 +5,8 @@
 
 use super::{FP, PC, Registers, SP, WORD_SIZE, without_signature};
 use crate::arch::Memory;
+use crate::arch::common::step::by_framehop;
 use framehop::aarch64::{CacheAarch64, UnwindRegsAarch64, UnwinderAarch64};
-use framehop::{FrameAddress, Unwinder as _};
 use gimli::{CfaRule, Register, RegisterRule};
 
 const WORD: i64 = WORD_SIZE as i64;
@@ -65,13 +65,8 @@ impl Rule {
             return None;
         }
 
-        let address = FrameAddress::from_instruction_pointer(instruction);
         let mut unwound = UnwindRegsAarch64::new(0, registers.sp(), fp.unwrap_or(0));
-        let mut read = |address| memory.word(address).ok_or(());
-        let stepped = unwinder.unwind_frame(address, &mut unwound, cache, &mut read);
-        let Ok(Some(return_address)) = stepped else {
-            return None;
-        };
+        let return_address = by_framehop(unwinder, instruction, &mut unwound, memory, cache)?;
 
         let caller = Registers::at(without_signature(return_address), unwound.sp());
         Some(caller.with_fp(Some(unwound.fp())))

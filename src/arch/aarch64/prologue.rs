@@ -4,12 +4,10 @@
 //! shrink-wrapping comes out right, while `alloca` and a realigned stack give "unknown".
 
 use super::instruction::{Flow, Instruction, SIZE, SP, X29, X30, constant, decode, whole};
-use rustc_hash::FxHashMap;
+use crate::arch::common::paths::{Facts, Paths, same};
 use std::ops::Range;
 use yaxpeax_arm::armv8::a64::{Opcode, Operand, SizeCode};
 
-/// The most instructions that one analysis visits.
-const MAX_STEPS: usize = 400_000;
 /// The code of the condition "not equal".
 const NOT_EQUAL: u8 = 1;
 
@@ -42,10 +40,6 @@ enum Value {
     Depth(i64),
 }
 
-fn same<T: PartialEq>(one: Option<T>, other: Option<T>) -> Option<T> {
-    if one == other { one } else { None }
-}
-
 impl Kept {
     const UNTOUCHED: Kept = Kept {
         in_register: true,
@@ -60,17 +54,7 @@ impl Kept {
     }
 }
 
-impl Layout {
-    pub(super) fn at_entry() -> Layout {
-        Layout {
-            sp: Some(0),
-            caller_fp: Kept::UNTOUCHED,
-            return_address: Kept::UNTOUCHED,
-            ..Layout::default()
-        }
-    }
-
-    /// The facts that hold on both of two paths.
+impl Facts for Layout {
     fn common(self, other: Layout) -> Layout {
         Layout {
             sp: same(self.sp, other.sp),
@@ -79,6 +63,17 @@ impl Layout {
             return_address: self.return_address.common(other.return_address),
             scratch: same(self.scratch, other.scratch),
             is_probing: self.is_probing && other.is_probing,
+        }
+    }
+}
+
+impl Layout {
+    pub(super) fn at_entry() -> Layout {
+        Layout {
+            sp: Some(0),
+            caller_fp: Kept::UNTOUCHED,
+            return_address: Kept::UNTOUCHED,
+            ..Layout::default()
         }
     }
 
@@ -224,15 +219,8 @@ impl Layout {
     }
 }
 
-/// The layouts throughout one function.
-#[derive(Default)]
-pub struct FunctionLayout {
-    /// The layout before each instruction runs, by its address.
-    before: FxHashMap<u64, Layout>,
-    /// The layout during each call, by its return address. The next instruction's layout will not
-    /// do: after a `noreturn` call it is unrelated code.
-    in_call: FxHashMap<u64, Layout>,
-}
+/// The layout of one function at each of its instructions.
+pub type FunctionLayout = Paths<Layout>;
 
 impl FunctionLayout {
     /// `code` gives the bytes from an address on. `None` means that the function is too large.
@@ -240,108 +228,54 @@ impl FunctionLayout {
         function: Range<u64>,
         code: impl Fn(u64) -> &'a [u8],
     ) -> Option<FunctionLayout> {
-        let entry = function.start;
-        let mut analysis = Analysis {
-            found: FunctionLayout::default(),
-            function,
-            code,
-            steps: 0,
-            at_switch: None,
+        let visit = |paths: &mut FunctionLayout, address, layout| {
+            if let Some(instruction) = decode(code(address), address) {
+                paths.add_successors(&instruction, layout, &function);
+            }
         };
-
-        analysis.follow(entry, Layout::at_entry())?;
-        analysis.follow_unreached_code()?;
-        Some(analysis.found)
-    }
-
-    pub fn at(&self, address: u64, is_return_address: bool) -> Option<Layout> {
-        if is_return_address {
-            self.in_call.get(&address).copied()
-        } else {
-            self.before.get(&address).copied()
+        let mut paths = FunctionLayout::default();
+        if !function.is_empty() {
+            paths.follow(function.start, Layout::at_entry(), visit)?;
         }
-    }
-}
 
-/// The analysis of one function. Its methods return `None` when it has to be given up.
-struct Analysis<F> {
-    found: FunctionLayout,
-    function: Range<u64>,
-    code: F,
-    steps: usize,
-    /// What the indirect jumps inside the frame have in common.
-    at_switch: Option<Layout>,
-}
-
-impl<'a, F: Fn(u64) -> &'a [u8]> Analysis<F> {
-    /// Follows every path from `start`, until no layout changes any more.
-    fn follow(&mut self, start: u64, layout: Layout) -> Option<()> {
-        let mut work = vec![(start, layout)];
-        while let Some((address, arriving)) = work.pop() {
-            let known = self.found.before.get(&address).copied();
-            let layout = known.map_or(arriving, |known| known.common(arriving));
-            if known == Some(layout) || !self.function.contains(&address) {
-                continue;
-            }
-
-            self.steps += 1;
-            if self.steps > MAX_STEPS {
-                return None;
-            }
-
-            self.found.before.insert(address, layout);
-            if let Some(instruction) = decode((self.code)(address), address) {
-                self.add_successors(&instruction, layout, &mut work);
+        let shallowest_call = paths.least_call(|layout| (layout.sp, layout.fp));
+        for address in function.clone().step_by(SIZE as usize) {
+            let Some(instruction) = decode(code(address), address) else {
+                break;
+            };
+            if !instruction.is_hint() && paths.at(address, false).is_none() {
+                let Some(body) = paths.of_body(shallowest_call) else {
+                    break;
+                };
+                paths.follow(address, body, visit)?;
             }
         }
-        Some(())
+        Some(paths)
     }
 
-    /// Adds the instructions that can run after this one to `work`, each with its layout.
-    fn add_successors(
-        &mut self,
-        instruction: &Instruction,
-        before: Layout,
-        work: &mut Vec<(u64, Layout)>,
-    ) {
+    /// Leads to the instructions of the function that can run after this one.
+    fn add_successors(&mut self, instruction: &Instruction, before: Layout, function: &Range<u64>) {
         let after = before.after(instruction);
         let next = instruction.next();
 
-        match instruction.flow() {
-            Flow::Next => work.push((next, after)),
-            Flow::Branch(target) => {
-                work.extend([(target, after), (next, before.falling_through(instruction))]);
-            }
-            Flow::Jump(target) if target != self.function.start => work.push((target, after)),
+        let (jump, straight) = match instruction.flow() {
+            Flow::Next => (None, Some(after)),
+            Flow::Branch(target) => (Some(target), Some(before.falling_through(instruction))),
+            Flow::Jump(target) if target != function.start => (Some(target), None),
             Flow::Call(_) | Flow::CallBy(_) => {
-                self.found.in_call.insert(next, after);
-                work.push((next, after));
+                self.note_call(next, after);
+                (None, Some(after))
             }
-            Flow::JumpBy(_) if before.sp != Some(0) => {
-                self.at_switch = Some(self.at_switch.map_or(before, |other| other.common(before)));
-            }
-            _ => {}
-        }
-    }
+            Flow::JumpBy(_) if before.sp != Some(0) => return self.note_switch(before),
+            _ => return,
+        };
 
-    /// No direct jump leads to the cases of a switch or to a landing pad. They are taken to run
-    /// with the layout of the function's body.
-    fn follow_unreached_code(&mut self) -> Option<()> {
-        let calls = self.found.in_call.values().copied();
-        let shallowest_call = calls.min_by_key(|layout| (layout.sp, layout.fp));
-
-        for address in self.function.clone().step_by(SIZE as usize) {
-            let Some(instruction) = decode((self.code)(address), address) else {
-                break;
-            };
-            if !instruction.is_hint() && !self.found.before.contains_key(&address) {
-                let Some(body) = self.at_switch.or(shallowest_call) else {
-                    break;
-                };
-                self.follow(address, body)?;
-            }
+        if let Some(target) = jump.filter(|target| function.contains(target)) {
+            self.lead_to(target, after);
         }
-        Some(())
+        if let Some(layout) = straight.filter(|_| function.contains(&next)) {
+            self.lead_to(next, layout);
+        }
     }
 }
 

@@ -1,7 +1,8 @@
-//! The general registers, by their DWARF numbers. Any of them may be unknown.
+//! The numbers of the registers, and reading them from each source that tells them.
 
 use super::WORD_SIZE;
 use super::syscall::Syscall;
+pub use crate::arch::registers::Registers;
 use gimli::{AArch64, Register, RegisterRule};
 
 pub const FP: Register = AArch64::X29;
@@ -20,8 +21,7 @@ pub const CALLEE_SAVED: [Register; 11] = [
 pub const REGISTER_COUNT: usize = 33;
 
 /// The general registers as a mask for perf_event.
-pub const PERF_REGISTERS: u64 = ALL_KNOWN;
-const ALL_KNOWN: u64 = (1 << REGISTER_COUNT) - 1;
+pub const PERF_REGISTERS: u64 = (1 << REGISTER_COUNT) - 1;
 
 /// Offsets in the kernel's `struct rt_sigframe`, at which the signal trampoline's stack pointer is.
 pub(super) mod sigframe {
@@ -35,33 +35,7 @@ pub(super) mod sigframe {
     pub const FPSIMD_VECTORS: usize = 16;
 }
 
-/// The general registers of one frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Registers {
-    /// By DWARF number. The value of an unknown register is 0.
-    values: [u64; REGISTER_COUNT],
-    /// Has a bit set for each register that is known.
-    known: u64,
-}
-
-impl Default for Registers {
-    fn default() -> Registers {
-        Registers {
-            values: [0; REGISTER_COUNT],
-            known: 0,
-        }
-    }
-}
-
 impl Registers {
-    /// Only the program counter and the stack pointer.
-    pub fn at(pc: u64, sp: u64) -> Registers {
-        let mut registers = Registers::default();
-        registers.set(PC, Some(pc));
-        registers.set(SP, Some(sp));
-        registers
-    }
-
     /// What `/proc` tells of a blocked thread. The link register is not among it.
     pub fn of_blocked(pc: u64, sp: u64, call: Option<&Syscall>) -> Registers {
         let mut registers = Registers::at(pc, sp);
@@ -72,12 +46,10 @@ impl Registers {
     }
 
     pub fn of_stopped(saved: &libc::user_regs_struct) -> Registers {
-        let mut registers = Registers {
-            known: ALL_KNOWN,
-            ..Registers::at(saved.pc, saved.sp)
-        };
-        registers.values[..saved.regs.len()].copy_from_slice(&saved.regs);
-        registers
+        let mut values = [0; REGISTER_COUNT];
+        let [general @ .., sp, pc] = &mut values;
+        (*general, *sp, *pc) = (saved.regs, saved.sp, saved.pc);
+        Registers::all(values)
     }
 
     /// The registers that the kernel saved in the signal frame at `sp`, as seen from the signal
@@ -91,10 +63,7 @@ impl Registers {
         for (slot, value) in (0..).zip(&mut values) {
             *value = read(first.wrapping_add(WORD_SIZE * slot))?;
         }
-        Ok(Registers {
-            values,
-            known: ALL_KNOWN,
-        })
+        Ok(Registers::all(values))
     }
 
     /// From the words that perf_event gives for [`PERF_REGISTERS`].
@@ -103,50 +72,15 @@ impl Registers {
         for value in &mut values {
             *value = next()?;
         }
-        Some(Registers {
-            values,
-            known: ALL_KNOWN,
-        })
-    }
-
-    pub fn get(&self, register: Register) -> Option<u64> {
-        let value = self.values.get(usize::from(register.0))?;
-        let is_known = self.known & (1 << register.0) != 0;
-        is_known.then_some(*value)
-    }
-
-    /// `None` makes the register unknown. A register that is not a general one is ignored.
-    pub fn set(&mut self, register: Register, value: Option<u64>) {
-        let Some(slot) = self.values.get_mut(usize::from(register.0)) else {
-            return;
-        };
-
-        *slot = value.unwrap_or(0);
-        match value {
-            Some(_) => self.known |= 1 << register.0,
-            None => self.known &= !(1 << register.0),
-        }
+        Some(Registers::all(values))
     }
 
     /// The system call of this number that has just ended with these registers, and its result. The
     /// result has taken the place of the first argument, which is given as [`Syscall::LOST`].
     pub fn ended_syscall(&self, number: i64) -> (Syscall, i64) {
-        let mut args = std::array::from_fn(|index| self.values[index]);
+        let mut args = std::array::from_fn(|index| self.get(Register(index as u16)).unwrap_or(0));
         let result = std::mem::replace(&mut args[0], Syscall::LOST);
         (Syscall { number, args }, result as i64)
-    }
-
-    pub fn with_fp(mut self, fp: Option<u64>) -> Registers {
-        self.set(FP, fp);
-        self
-    }
-
-    pub fn pc(&self) -> u64 {
-        self.values[usize::from(PC.0)]
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.values[usize::from(SP.0)]
     }
 }
 

@@ -2,4 +2,6 @@
 
 pub mod flow;
 pub mod overlay;
+pub mod paths;
+pub mod step;
 pub mod syscall;

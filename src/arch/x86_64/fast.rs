@@ -6,8 +6,8 @@
 use super::step::FRAME_RECORD_SIZE;
 use super::{FP, PC, Registers, SP, WORD_SIZE};
 use crate::arch::Memory;
+use crate::arch::common::step::by_framehop;
 use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
-use framehop::{FrameAddress, Unwinder as _};
 use gimli::{CfaRule, Register, RegisterRule};
 
 const WORD: i64 = WORD_SIZE as i64;
@@ -70,13 +70,8 @@ impl Rule {
             return None;
         }
 
-        let address = FrameAddress::from_instruction_pointer(instruction);
         let mut unwound = UnwindRegsX86_64::new(registers.pc(), registers.sp(), fp.unwrap_or(0));
-        let mut read = |address| memory.word(address).ok_or(());
-        let stepped = unwinder.unwind_frame(address, &mut unwound, cache, &mut read);
-        let Ok(Some(return_address)) = stepped else {
-            return None;
-        };
+        let return_address = by_framehop(unwinder, instruction, &mut unwound, memory, cache)?;
 
         let caller_fp = match self {
             Rule::FixedSize => fp,

@@ -6,12 +6,9 @@
 
 use super::WORD_SIZE;
 use super::code::{decode, first_register, is_write, starts_function};
+use crate::arch::common::paths::{Facts, Paths, same};
 use iced_x86::{FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind, Register};
-use rustc_hash::FxHashMap;
 use std::ops::Range;
-
-/// The most instructions that one analysis visits.
-const MAX_STEPS: usize = 400_000;
 
 /// The frame at one instruction. Distances are in bytes below the return address, and `None` means
 /// that one is unknown.
@@ -31,18 +28,8 @@ pub struct Layout {
     probe_compared: bool,
 }
 
-impl Layout {
-    pub(super) fn at_entry() -> Layout {
-        Layout {
-            sp: Some(0),
-            fp_untouched: true,
-            ..Layout::default()
-        }
-    }
-
-    /// The facts that hold on both of two paths.
+impl Facts for Layout {
     fn common(self, other: Layout) -> Layout {
-        let same = |one: Option<i64>, other| if one == other { one } else { None };
         Layout {
             sp: same(self.sp, other.sp),
             fp: same(self.fp, other.fp),
@@ -50,6 +37,16 @@ impl Layout {
             fp_untouched: self.fp_untouched && other.fp_untouched,
             probe_end: same(self.probe_end, other.probe_end),
             probe_compared: self.probe_compared && other.probe_compared,
+        }
+    }
+}
+
+impl Layout {
+    pub(super) fn at_entry() -> Layout {
+        Layout {
+            sp: Some(0),
+            fp_untouched: true,
+            ..Layout::default()
         }
     }
 
@@ -159,14 +156,7 @@ fn compares_sp_with_probe_end(instruction: &Instruction) -> bool {
 }
 
 /// The layout of one function at each of its instructions.
-#[derive(Default)]
-pub struct FunctionLayout {
-    /// The layout before each instruction runs, by its address.
-    before: FxHashMap<u64, Layout>,
-    /// The layout during each call, by its return address. The next instruction's layout will not
-    /// do: after a `noreturn` call it is unrelated code.
-    in_call: FxHashMap<u64, Layout>,
-}
+pub type FunctionLayout = Paths<Layout>;
 
 impl FunctionLayout {
     /// `code` gives the bytes from an address on. `None` means that the function is too large.
@@ -174,73 +164,42 @@ impl FunctionLayout {
         function: Range<u64>,
         code: impl Fn(u64) -> &'a [u8],
     ) -> Option<FunctionLayout> {
-        let entry = function.start;
-        let mut analysis = Analysis {
-            found: FunctionLayout::default(),
-            function,
-            code,
-            info: InstructionInfoFactory::new(),
-            steps: 0,
-            at_switch: None,
+        let mut info = InstructionInfoFactory::new();
+        let mut visit = |paths: &mut FunctionLayout, address, before: Layout| {
+            if let Some(instruction) = decode(code(address), address) {
+                let after = before.after(&instruction, &mut info);
+                paths.add_successors(&instruction, [before, after], &function, &code);
+            }
         };
+        let mut paths = FunctionLayout::default();
+        paths.follow(function.start, Layout::at_entry(), &mut visit)?;
 
-        analysis.follow(entry, Layout::at_entry())?;
-        analysis.follow_unreached_code()?;
-        Some(analysis.found)
-    }
-
-    pub fn at(&self, address: u64, is_return_address: bool) -> Option<Layout> {
-        if is_return_address {
-            self.in_call.get(&address).copied()
-        } else {
-            self.before.get(&address).copied()
+        let shallowest_call = paths.least_call(|layout| layout.sp);
+        let mut address = function.start;
+        while address < function.end {
+            let Some(instruction) = decode(code(address), address) else {
+                break;
+            };
+            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
+            if !is_padding && paths.at(address, false).is_none() {
+                let Some(body) = paths.of_body(shallowest_call) else {
+                    break;
+                };
+                paths.follow(address, body, &mut visit)?;
+            }
+            address = address.checked_add(instruction.len() as u64)?;
         }
-    }
-}
-
-/// The analysis of one function. Its methods return `None` when it has to be given up.
-struct Analysis<F> {
-    found: FunctionLayout,
-    function: Range<u64>,
-    code: F,
-    info: InstructionInfoFactory,
-    steps: usize,
-    /// What the indirect jumps inside the frame have in common.
-    at_switch: Option<Layout>,
-}
-
-impl<'a, F: Fn(u64) -> &'a [u8]> Analysis<F> {
-    /// Follows every path from `start`, until no layout changes any more.
-    fn follow(&mut self, start: u64, layout: Layout) -> Option<()> {
-        let mut work = vec![(start, layout)];
-        while let Some((address, arriving)) = work.pop() {
-            let known = self.found.before.get(&address).copied();
-            let layout = known.map_or(arriving, |known| known.common(arriving));
-            if known == Some(layout) {
-                continue;
-            }
-
-            self.steps += 1;
-            if self.steps > MAX_STEPS {
-                return None;
-            }
-
-            self.found.before.insert(address, layout);
-            if let Some(instruction) = decode((self.code)(address), address) {
-                self.add_successors(&instruction, layout, &mut work);
-            }
-        }
-        Some(())
+        Some(paths)
     }
 
-    /// Adds the instructions that can run after this one to `work`, each with its layout.
-    fn add_successors(
+    /// Leads to the instructions that can run after this one.
+    fn add_successors<'a>(
         &mut self,
         instruction: &Instruction,
-        before: Layout,
-        work: &mut Vec<(u64, Layout)>,
+        [before, mut after]: [Layout; 2],
+        function: &Range<u64>,
+        code: impl Fn(u64) -> &'a [u8],
     ) {
-        let mut after = before.after(instruction, &mut self.info);
         let has_frame = before.sp != Some(0);
         let flow = instruction.flow_control();
         let mnemonic = instruction.mnemonic();
@@ -250,8 +209,8 @@ impl<'a, F: Fn(u64) -> &'a [u8]> Analysis<F> {
         // a cold part.
         if let FlowControl::UnconditionalBranch | FlowControl::ConditionalBranch = flow {
             let target = instruction.near_branch_target();
-            if target != self.function.start && (has_frame || self.function.contains(&target)) {
-                work.push((target, after));
+            if target != function.start && (has_frame || function.contains(&target)) {
+                self.lead_to(target, after);
             }
         }
 
@@ -265,43 +224,20 @@ impl<'a, F: Fn(u64) -> &'a [u8]> Analysis<F> {
                 true
             }
             FlowControl::Call | FlowControl::IndirectCall => {
-                self.found.in_call.insert(next, after);
+                self.note_call(next, after);
                 // Nothing marks the end of a cold part, and the next function's may follow a
                 // `noreturn` call.
-                self.function.contains(&instruction.ip()) || !starts_function((self.code)(next))
+                function.contains(&instruction.ip()) || !starts_function(code(next))
             }
             FlowControl::IndirectBranch if has_frame => {
-                self.at_switch = Some(self.at_switch.map_or(before, |other| other.common(before)));
+                self.note_switch(before);
                 false
             }
             _ => false,
         };
-        if falls_through && (next != self.function.end || mnemonic == Mnemonic::Syscall) {
-            work.push((next, after));
+        if falls_through && (next != function.end || mnemonic == Mnemonic::Syscall) {
+            self.lead_to(next, after);
         }
-    }
-
-    /// No direct jump leads to the cases of a switch or to a landing pad. They are taken to run
-    /// with the layout of the function's body.
-    fn follow_unreached_code(&mut self) -> Option<()> {
-        let calls = self.found.in_call.values().copied();
-        let shallowest_call = calls.min_by_key(|layout| layout.sp);
-
-        let mut address = self.function.start;
-        while address < self.function.end {
-            let Some(instruction) = decode((self.code)(address), address) else {
-                break;
-            };
-            let is_padding = matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3);
-            if !is_padding && !self.found.before.contains_key(&address) {
-                let Some(body) = self.at_switch.or(shallowest_call) else {
-                    break;
-                };
-                self.follow(address, body)?;
-            }
-            address = address.checked_add(instruction.len() as u64)?;
-        }
-        Some(())
     }
 }
 

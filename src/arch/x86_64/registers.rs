@@ -1,7 +1,8 @@
-//! The general registers, by their DWARF numbers. Any of them may be unknown.
+//! The numbers of the registers, and reading them from each source that tells them.
 
 use super::WORD_SIZE;
 use super::syscall::Syscall;
+pub use crate::arch::registers::Registers;
 use gimli::{Register, RegisterRule, X86_64};
 
 pub const FP: Register = X86_64::RBP;
@@ -53,24 +54,7 @@ const SYSCALL_ARGUMENTS: [Register; 6] = [
     X86_64::R9,
 ];
 
-/// The general registers of one frame.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Registers {
-    /// By DWARF number. The value of an unknown register is 0.
-    values: [u64; REGISTER_COUNT],
-    /// Has a bit set for each register that is known.
-    known: u32,
-}
-
 impl Registers {
-    /// Only the program counter and the stack pointer.
-    pub fn at(pc: u64, sp: u64) -> Registers {
-        let mut registers = Registers::default();
-        registers.set(PC, Some(pc));
-        registers.set(SP, Some(sp));
-        registers
-    }
-
     /// What `/proc` tells of a blocked thread. The arguments matter: `vfork` keeps its return
     /// address in one.
     pub fn of_blocked(pc: u64, sp: u64, call: Option<&Syscall>) -> Registers {
@@ -89,10 +73,7 @@ impl Registers {
             saved.r8, saved.r9, saved.r10, saved.r11, saved.r12, saved.r13, saved.r14, saved.r15,
             saved.rip,
         ];
-        Registers {
-            values,
-            known: (1 << REGISTER_COUNT) - 1,
-        }
+        Registers::all(values)
     }
 
     /// The registers that the kernel saved in the signal frame at `sp`, as seen from the signal
@@ -118,43 +99,11 @@ impl Registers {
         Some(registers)
     }
 
-    pub fn get(&self, register: Register) -> Option<u64> {
-        let value = self.values.get(usize::from(register.0))?;
-        let is_known = self.known & (1 << register.0) != 0;
-        is_known.then_some(*value)
-    }
-
-    /// `None` makes the register unknown. A register that is not a general one is ignored.
-    pub fn set(&mut self, register: Register, value: Option<u64>) {
-        let Some(slot) = self.values.get_mut(usize::from(register.0)) else {
-            return;
-        };
-
-        *slot = value.unwrap_or(0);
-        match value {
-            Some(_) => self.known |= 1 << register.0,
-            None => self.known &= !(1 << register.0),
-        }
-    }
-
     /// The system call of this number that has just ended with these registers, and its result.
     pub fn ended_syscall(&self, number: i64) -> (Syscall, i64) {
         let value = |register| self.get(register).unwrap_or(0);
         let args = SYSCALL_ARGUMENTS.map(value);
         (Syscall { number, args }, value(X86_64::RAX) as i64)
-    }
-
-    pub fn with_fp(mut self, fp: Option<u64>) -> Registers {
-        self.set(FP, fp);
-        self
-    }
-
-    pub fn pc(&self) -> u64 {
-        self.values[usize::from(PC.0)]
-    }
-
-    pub fn sp(&self) -> u64 {
-        self.values[usize::from(SP.0)]
     }
 }
 

@@ -7,10 +7,10 @@ use super::epilogue::Exit;
 use super::prologue::Layout;
 use super::{FP, Registers, WORD_SIZE};
 use crate::arch::Memory;
+use crate::arch::common::step::frame_record;
 use crate::model::frame::End;
 
-/// A frame pointer points to the caller's frame pointer, which the return address follows.
-pub const FRAME_RECORD_SIZE: u64 = 2 * WORD_SIZE;
+pub use crate::arch::common::step::FRAME_RECORD_SIZE;
 
 /// The caller, given the slot that holds the return address, and the caller's frame pointer.
 pub fn returning_from(slot: u64, fp: Option<u64>, memory: &impl Memory) -> Result<Registers, End> {
@@ -19,13 +19,8 @@ pub fn returning_from(slot: u64, fp: Option<u64>, memory: &impl Memory) -> Resul
 }
 
 pub fn by_frame_pointer(registers: &Registers, memory: &impl Memory) -> Result<Registers, End> {
-    let fp = registers.get(FP).ok_or(End::NeedsRegister)?;
-    if fp == 0 || !fp.is_multiple_of(WORD_SIZE) {
-        return Err(End::NoUnwindData);
-    }
-
-    let caller_fp = memory.read(fp)?;
-    returning_from(fp.wrapping_add(WORD_SIZE), Some(caller_fp), memory)
+    let (slot, caller_fp) = frame_record(registers.get(FP), memory)?;
+    returning_from(slot, Some(caller_fp), memory)
 }
 
 /// Steps as if the function had only just been called.

@@ -63,3 +63,39 @@ pub extern "C" fn dispatch(function: &Function, arguments: &Arguments) -> Outcom
         Role::Prctl => locks::prctl(first, second),
     }
 }
+
+/// Assembles a processor's stubs. They get the operands that all processors need, and then their own.
+macro_rules! stubs {
+    ($($line:literal),*; $($operands:tt)*) => {
+        core::arch::global_asm!(
+            $($line,)*
+            stride = const crate::protocol::HOOK_SIZE,
+            count = const crate::hookable::FUNCTIONS.len(),
+            words_first_end = const crate::hookable::WORDS_FIRST_END,
+            size_first_end = const crate::hookable::SIZE_FIRST_END,
+            free_end = const crate::hookable::FREE_END,
+            switch = const crate::protocol::SWITCH,
+            table = const crate::protocol::TABLE,
+            slots = const crate::protocol::SLOTS,
+            filter = const crate::protocol::FILTER,
+            function_size = const size_of::<crate::protocol::Function>(),
+            bounds_offset = const crate::protocol::TABLE
+                + core::mem::offset_of!(crate::protocol::Table, bounds_offset),
+            stack_reserve = const crate::protocol::STACK_RESERVE,
+            allocates = const core::mem::offset_of!(crate::protocol::Function, allocates),
+            frees = const core::mem::offset_of!(crate::protocol::Function, frees),
+            locks = const core::mem::offset_of!(crate::protocol::Function, locks),
+            skipped_locks = const crate::protocol::SWITCH
+                + core::mem::offset_of!(crate::protocol::Switch, skipped_locks),
+            skipped_allocations = const crate::protocol::SWITCH
+                + core::mem::offset_of!(crate::protocol::Switch, skipped_allocations),
+            skipped_frees = const crate::protocol::SWITCH
+                + core::mem::offset_of!(crate::protocol::Switch, skipped_frees),
+            slot_bits = const crate::protocol::SLOT_BITS,
+            bucket_bits = const crate::protocol::BUCKET_BITS,
+            dispatch = sym crate::hooks::dispatch,
+            $($operands)*
+        );
+    };
+}
+pub(crate) use stubs;

@@ -1,6 +1,6 @@
 //! Writing records for rtop. The order of the records is the order in which their room was taken.
 
-use crate::arch::{Registers, registers};
+use crate::arch::registers;
 use crate::check_tables::Damage;
 use crate::check_tables::mark::WANTS_PROOF;
 use crate::protocol::{
@@ -8,6 +8,7 @@ use crate::protocol::{
     hold_key,
 };
 use crate::shared::Shared;
+use crate::stack::Registers;
 use crate::stack::{self, Extent};
 use crate::{get, precedent, set};
 use core::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};

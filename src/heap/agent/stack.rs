@@ -151,3 +151,10 @@ impl Extent {
         }
     }
 }
+
+/// What rtop needs to start unwinding.
+pub struct Registers {
+    pub pc: u64,
+    pub sp: u64,
+    pub fp: u64,
+}

@@ -1,7 +1,7 @@
 //! What libstdc++ and libc++ have in common.
 
 use super::collection::{Collection, Payload, Sort, Walk};
-use super::walks::{Places, Positions};
+use super::walks::{Places, Positions, Tree, TreeLinks};
 use super::{Contents, DecodeError, Decoded, Elements, require};
 use crate::symbol::types::Type;
 use crate::symbol::types::containers::Container;
@@ -159,21 +159,30 @@ impl Nodes {
         Contents::Collection(Collection::new(self.sort, count, walk))
     }
 
+    /// `header` is the node that is part of the container, and the parent of the root.
     pub fn tree(
         &self,
         reader: &mut ValueReader,
         container: &Value,
         count: u64,
-        walk: impl Walk + 'static,
-    ) -> Contents {
+        (header, root): (&Value, u64),
+        links: TreeLinks,
+    ) -> Decoded<Contents> {
+        let walk = Tree::new(root, header.storage.address()?, links, self.payload.clone());
         let order = reader.argument(container, if self.sort == Sort::Map { 2 } else { 1 });
         let is_less =
             |it: &Type| it.bare_name() == "less" && it.qualified_name().starts_with("std::");
-        Contents::Collection(Collection {
+        Ok(Contents::Collection(Collection {
             is_ascending: order.is_ok_and(|it| is_less(&it)),
             ..Collection::new(self.sort, Some(count), walk)
-        })
+        }))
     }
+}
+
+/// The element of a tuple that `holder` has as its member, or as its base if the element is empty.
+pub fn tuple_element(reader: &mut ValueReader, holder: &Value) -> Option<Value> {
+    let member = reader.parts(holder, false).pop();
+    member.or_else(|| reader.parts(holder, true).pop())
 }
 
 /// Where a node has its element, if the debug information defines the node that the container's allocator makes.

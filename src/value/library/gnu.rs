@@ -1,7 +1,7 @@
 //! The types of libstdc++, which is gcc's library.
 
 use super::cpp::{self, Nodes, VariantNames};
-use super::walks::{Chain, Tree, TreeLinks};
+use super::walks::{Chain, TreeLinks};
 use super::{Contents, DecodeError, Decoded, Decoder, Namespace, require, size_of_type};
 use crate::arch::WORD_SIZE as WORD;
 use crate::value::ValueReader;
@@ -205,14 +205,7 @@ fn tree(reader: &mut ValueReader, container: &Value) -> Decoded<Contents> {
     let header = reader.field(&nodes.inner, "_M_header")?;
     let count = reader.field_number(&nodes.inner, "_M_node_count")?;
     let root = reader.field_number(&header, "_M_parent")?;
-
-    let walk = Tree::new(
-        root,
-        header.storage.address()?,
-        LINKS,
-        nodes.payload.clone(),
-    );
-    Ok(nodes.tree(reader, container, count, walk))
+    nodes.tree(reader, container, count, (&header, root), LINKS)
 }
 
 fn hash_table(reader: &mut ValueReader, table: &Value) -> Decoded<Contents> {
@@ -276,11 +269,7 @@ fn tuple(reader: &mut ValueReader, tuple: &Value) -> Decoded<Contents> {
         let holder = named("_Head_base").filter(|_| elements.len() < MAX_ELEMENTS);
         let holder = holder.ok_or(DecodeError::UnknownLayout)?;
 
-        // An empty element may be the holder's base.
-        let element = reader
-            .parts(holder, false)
-            .pop()
-            .or_else(|| reader.parts(holder, true).pop());
+        let element = cpp::tuple_element(reader, holder);
         elements.push((None, element.ok_or(DecodeError::UnknownLayout)?));
         link = named("_Tuple_impl").cloned();
     }

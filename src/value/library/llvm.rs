@@ -3,7 +3,7 @@
 //! Before release 20 many members were halves of compressed pairs, so they have two names here.
 
 use super::cpp::{self, Nodes, VariantNames};
-use super::walks::{Chain, Tree, TreeLinks};
+use super::walks::{Chain, TreeLinks};
 use super::{Contents, DecodeError, Decoded, Namespace, require, size_of_type};
 use crate::arch::WORD_SIZE as WORD;
 use crate::value::ValueReader;
@@ -144,14 +144,7 @@ fn tree(reader: &mut ValueReader, container: &Value) -> Decoded<Contents> {
     let header = reader.field_among(&nodes.inner, &["__end_node_", "__pair1_"])?;
     let count = reader.word_of(&nodes.inner, &["__size_", "__pair3_"])?;
     let root = reader.word(&header, 0)?;
-
-    let walk = Tree::new(
-        root,
-        header.storage.address()?,
-        LINKS,
-        nodes.payload.clone(),
-    );
-    Ok(nodes.tree(reader, container, count, walk))
+    nodes.tree(reader, container, count, (&header, root), LINKS)
 }
 
 fn hash_table(reader: &mut ValueReader, table: &Value) -> Decoded<Contents> {
@@ -196,20 +189,15 @@ fn variant(reader: &mut ValueReader, variant: &Value) -> Decoded<Contents> {
     }
 }
 
-/// Its one member has a base for each element. An empty element is the base of that.
+/// Its one member has a base for each element.
 fn tuple(reader: &mut ValueReader, tuple: &Value) -> Decoded<Contents> {
     if tuple.ty.name == "tuple<>" {
         return Ok(Contents::Members(Vec::new()));
     }
 
     let inner = reader.field(tuple, "__base_")?;
-    let elements = reader.parts(&inner, true).into_iter().map(|leaf| {
-        let element = reader
-            .parts(&leaf, false)
-            .pop()
-            .or_else(|| reader.parts(&leaf, true).pop());
-        Some((None, element?))
-    });
+    let leaves = reader.parts(&inner, true).into_iter();
+    let elements = leaves.map(|leaf| Some((None, cpp::tuple_element(reader, &leaf)?)));
     let elements = elements
         .collect::<Option<Vec<_>>>()
         .filter(|it| !it.is_empty());

@@ -304,16 +304,7 @@ fn every_format_can_be_exported() {
     let saved = while_sampled(&cgroup, || {
         run(cgroup.command(burn("crunch")).arg("200")).ok();
     });
-    for format in [
-        "callgrind",
-        "folded",
-        "flamegraph",
-        "firefox",
-        "speedscope",
-        "dot",
-        "text",
-        "json",
-    ] {
+    for format in crate::exports::FORMATS.iter().filter(|&&it| it != "pprof") {
         assert_has(
             &rtop(&format!("{} --export {format}=-", saved.opened()))
                 .ok()

@@ -106,7 +106,9 @@ fn deadlocks_are_named_with_their_lines_live_and_in_cores() {
 #[test]
 fn a_likely_deadlock_is_explained_and_fails_only_the_check_that_asks_for_it() {
     let target = with_waiters(rust_scene(RELEASE[0], "three"), 3);
-    let text = rstack(&format!("--check {target}")).ok().stdout;
+    let output = rstack(&format!("--check {target}")).ok();
+    assert_has(&output.stderr, "only --check=likely fails for");
+    let text = output.stdout;
     let (_, explanation) = text.split_once("Likely deadlock: 3 threads wait").unwrap();
     assert_has(explanation, "is waiting for mutex Mutex<Ledger> (0x");
     assert_has(explanation, "likely held by LWP");

@@ -63,7 +63,16 @@ pub fn with_perf_samples() -> bool {
     possible(rstack_tools::perf::Access::find(0).is_ok(), "perf_event")
 }
 
-/// Whether they may watch whole CPUs, the kernel included.
+/// Whether we can act as another user, who has the perf events that most machines allow.
+pub fn as_ordinary_user_with_perf() -> bool {
+    let level = std::fs::read_to_string("/proc/sys/kernel/perf_event_paranoid");
+    possible(
+        is_root() && level.is_ok_and(|level| level == "2\n"),
+        "root, to act as another user, and kernel.perf_event_paranoid at 2",
+    )
+}
+
+/// Whether perf events may watch whole CPUs, the kernel included.
 pub fn with_perf_by_cpu() -> bool {
     possible(
         rstack_tools::perf::Access::find(0).is_ok_and(|access| access.by_cpu),

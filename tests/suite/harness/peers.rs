@@ -43,6 +43,14 @@ pub fn by_eu_stack(pid: i32) -> Addresses {
     parse(&run(command("eu-stack").args(["-q", "-n", "0", "-p", &pid.to_string()])).stdout)
 }
 
+/// gdb without the machine's scripts, and with stacks that go on past `main`.
+pub fn gdb() -> std::process::Command {
+    let mut gdb = command("gdb");
+    gdb.args(["-batch", "-nx", "-iex", "set auto-load off"]);
+    gdb.args(["-ex", "set backtrace past-main"]);
+    gdb
+}
+
 /// Without the frames that gdb makes up for inlined calls and tail calls.
 pub fn by_gdb(pid: i32) -> Addresses {
     const SCRIPT: &str = "python
@@ -54,22 +62,9 @@ for thread in gdb.selected_inferior().threads():
         if frame.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME):
             print('#', hex(frame.pc()))
         frame = frame.older()";
-    let settings = [
-        "-batch",
-        "-nx",
-        "-iex",
-        "set auto-load off",
-        "-ex",
-        "set backtrace past-main",
-        "-ex",
-        "set backtrace past-entry",
-    ];
-    parse(
-        &run(command("gdb")
-            .args(settings)
-            .args(["-ex", SCRIPT, "-p", &pid.to_string()]))
-        .stdout,
-    )
+    let pid = pid.to_string();
+    let arguments = ["-ex", "set backtrace past-entry", "-ex", SCRIPT, "-p", &pid];
+    parse(&run(gdb().args(arguments)).stdout)
 }
 
 fn is_same_stack(ours: &[u64], theirs: &[u64]) -> bool {

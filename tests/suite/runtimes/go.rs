@@ -128,7 +128,9 @@ fn a_plain_dump_counts_them_and_tells_of_their_locks() {
         "The process has {} goroutines; --tasks lists them",
         plain["goroutines"]
     );
-    assert_has(&rstack(&format!("{target}")).ok().stdout, &count);
+    let checked = rstack(&format!("--check {target}")).ok();
+    assert_has(&checked.stdout, &count);
+    assert_has(&checked.stderr, "--check cannot rule a deadlock out");
 
     let place = place("main.takeBoth", SOURCE, "the second lock");
     for profile in [plain, summary(format!("{target} -d 1"))] {

@@ -129,17 +129,7 @@ impl Comparison {
     /// `process` is our dump with arguments and locals, and `target` what gdb needs to open the
     /// same.
     pub fn of(process: &Value, target: &[&str]) -> Comparison {
-        let settings = [
-            "-batch",
-            "-nx",
-            "-iex",
-            "set auto-load off",
-            "-ex",
-            "set backtrace past-main",
-            "-ex",
-            SCRIPT,
-        ];
-        let output = run(command("gdb").args(settings).args(target)).ok();
+        let output = run(gdb().args(["-ex", SCRIPT]).args(target)).ok();
         let rows = output
             .stdout
             .lines()

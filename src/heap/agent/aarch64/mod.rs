@@ -3,7 +3,7 @@
 mod entry;
 mod stubs;
 
-use crate::stack::in_control_block;
+use crate::stack::{Registers, in_control_block};
 use crate::{get, table};
 use core::arch::asm;
 use core::sync::atomic::Ordering::{self, Acquire, Release};
@@ -120,13 +120,6 @@ pub fn thread_pointer() -> u64 {
     // SAFETY: it only reads a register.
     unsafe { asm!("mrs {}, tpidr_el0", out(reg) address, options(pure, nomem, nostack)) };
     address
-}
-
-/// What rtop needs to start unwinding.
-pub struct Registers {
-    pub pc: u64,
-    pub sp: u64,
-    pub fp: u64,
 }
 
 #[inline(always)]

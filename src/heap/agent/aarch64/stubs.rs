@@ -1,17 +1,12 @@
 //! The code of the [hooks](crate::hooks) that comes before any handler.
 
-use crate::hookable::{self, FUNCTIONS};
-use crate::hooks::dispatch;
-use crate::protocol::{
-    self, BUCKET_BITS, Function, HOOK_SIZE, SHORT_SPREAD, SLOT_BITS, Switch, Table,
-};
-use core::mem::offset_of;
+use crate::protocol::SHORT_SPREAD;
 
 // Each function gets a stub, which is its hook. A stub either jumps to the real function (label 2),
 // or puts the address of the function's `Function` in x15 (label 3) and takes the slow path that
 // all stubs share (label 4). A jump goes through x17, since the `bti c` of a function accepts no other
 // register but that and x16.
-core::arch::global_asm!(
+crate::hooks::stubs!(
     ".text",
     // Puts into w9 the top bits of the hash of a register's lower half.
     ".macro hash source, bits",
@@ -118,27 +113,6 @@ core::arch::global_asm!(
     "5: ldr x17, [x15]",
     "   br x17",
     ".cfi_endproc",
-    ".size rtop_hooks, . - rtop_hooks",
-    stride = const HOOK_SIZE,
-    count = const FUNCTIONS.len(),
-    words_first_end = const hookable::WORDS_FIRST_END,
-    size_first_end = const hookable::SIZE_FIRST_END,
-    free_end = const hookable::FREE_END,
-    switch = const protocol::SWITCH,
-    table = const protocol::TABLE,
-    slots = const protocol::SLOTS,
-    filter = const protocol::FILTER,
-    function_size = const size_of::<Function>(),
-    bounds_offset = const protocol::TABLE + offset_of!(Table, bounds_offset),
-    stack_reserve = const protocol::STACK_RESERVE,
-    allocates = const offset_of!(Function, allocates),
-    frees = const offset_of!(Function, frees),
-    locks = const offset_of!(Function, locks),
-    skipped_locks = const protocol::SWITCH + offset_of!(Switch, skipped_locks),
-    skipped_allocations = const protocol::SWITCH + offset_of!(Switch, skipped_allocations),
-    skipped_frees = const protocol::SWITCH + offset_of!(Switch, skipped_frees),
+    ".size rtop_hooks, . - rtop_hooks";
     spread = const SHORT_SPREAD,
-    slot_bits = const SLOT_BITS,
-    bucket_bits = const BUCKET_BITS,
-    dispatch = sym dispatch,
 );

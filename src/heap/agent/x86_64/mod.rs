@@ -7,7 +7,7 @@ mod stubs;
 pub use code::patch_code;
 
 use crate::protocol::PAGE;
-use crate::stack::in_control_block;
+use crate::stack::{Registers, in_control_block};
 use core::arch::asm;
 use core::sync::atomic::Ordering::{self, Relaxed};
 
@@ -102,13 +102,6 @@ pub fn thread_pointer() -> u64 {
     // address.
     unsafe { asm!("mov {}, fs:[0]", out(reg) address, options(pure, readonly, nostack)) };
     address
-}
-
-/// What rtop needs to start unwinding.
-pub struct Registers {
-    pub pc: u64,
-    pub sp: u64,
-    pub fp: u64,
 }
 
 #[inline(always)]
