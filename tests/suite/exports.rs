@@ -5,6 +5,8 @@ use serde_json::Value;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+const TOOLS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/tools");
+
 pub const FORMATS: [&str; 9] = [
     "callgrind",
     "pprof",
@@ -65,7 +67,7 @@ fn column(text: &str, part: &str, column: usize) -> f64 {
 }
 
 fn pprof(directory: &Path, options: &str) -> String {
-    shell(
+    by_readers(
         directory,
         &format!("go tool pprof -unit=us -nodefraction=0 {options} pprof 2>&1"),
     )
@@ -82,7 +84,7 @@ fn agreed_total(directory: &Path) -> f64 {
             .sum::<f64>(),
         total
     );
-    let annotated = shell(
+    let annotated = by_readers(
         directory,
         "callgrind_annotate --auto=no callgrind 2>warnings",
     );
@@ -127,7 +129,7 @@ fn agreed_total(directory: &Path) -> f64 {
     let profiles = list(&speedscope["profiles"]).iter();
     let weights = profiles.flat_map(|profile| list(&profile["weights"]));
     assert_eq!(weights.map(number).sum::<f64>(), total);
-    shell(directory, "dot -Tsvg dot > graph.svg");
+    by_readers(directory, "dot -Tsvg dot > graph.svg");
     total
 }
 
@@ -155,7 +157,7 @@ fn recursion_counts_once_and_overloads_stay_apart() {
     );
     let json: Value = serde_json::from_str(&read(path, "json")).unwrap();
     let (inclusive, top) = (
-        shell(
+        by_readers(
             path,
             "callgrind_annotate --inclusive=yes --auto=no --threshold=100 callgrind",
         ),
@@ -204,19 +206,17 @@ fn callgrind_has_edges_lines_objects_and_events() {
         .iter()
         .for_each(|part| assert_has(&text, part));
     assert_has(
-        &shell(
+        &by_readers(
             path,
             "callgrind_annotate callgrind ${F}numbers/recursion.cpp",
         ),
         "OWN_FRAME void area(int)",
     );
-    let gprof2dot = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools/bin/gprof2dot");
     assert_has(
-        &run(command(gprof2dot)
-            .args(["-f", "callgrind"])
-            .arg(path.join("callgrind")))
-        .ok()
-        .stdout,
+        &by_readers(
+            path,
+            &format!("'{TOOLS}'/bin/gprof2dot -f callgrind callgrind"),
+        ),
         "\"nest(int)\" -> \"ping(int)\"",
     );
 }
@@ -224,7 +224,9 @@ fn callgrind_has_edges_lines_objects_and_events() {
 #[test]
 fn pprof_has_lines_inlined_calls_mappings_and_labels() {
     let directory = exported("");
-    assert_has(&pprof(directory.path(), "-top"), "spin_us (inline)");
+    let top = pprof(directory.path(), "-top");
+    assert_has(&top, "spin_us (inline)");
+    assert_has(&top, "File: fixture\n");
     assert_has(
         &pprof(directory.path(), "-top -lines -sample_index=cpu"),
         "recursion.cpp:5",
@@ -238,25 +240,28 @@ fn pprof_has_lines_inlined_calls_mappings_and_labels() {
 #[test]
 fn graphviz_draws_the_functions_and_their_calls() {
     let directory = exported("");
-    let svg = shell(directory.path(), "dot -Tsvg dot");
+    let svg = by_readers(directory.path(), "dot -Tsvg dot");
     ["ping", "shapes::area(double)"]
         .iter()
         .for_each(|name| assert_has(&svg, &format!(">{name}</text>")));
 
     let calls = r#"gvpr 'E { printf("%s > %s\n", tail.label, head.label) }' dot"#;
     let is_nest_to_ping = |call: &str| call.starts_with("nest\\n") && call.contains("> ping\\n");
-    assert!(shell(directory.path(), calls).lines().any(is_nest_to_ping));
+    assert!(
+        by_readers(directory.path(), calls)
+            .lines()
+            .any(is_nest_to_ping)
+    );
 }
 
 #[test]
 fn speedscope_has_the_stacks_of_each_thread_and_fits_its_schema() {
     let directory = exported("--by-thread");
-    let tools = Path::new(env!("CARGO_MANIFEST_DIR")).join("target/tools");
-    let schema =
-        tools.join("speedscope/node_modules/speedscope/dist/release/file-format-schema.json");
-    let mut validator = command(tools.join("bin/check-jsonschema"));
-    validator.arg("--schemafile").arg(schema);
-    run(validator.arg(directory.path().join("speedscope"))).ok();
+    let schema = format!(
+        "'{TOOLS}'/speedscope/node_modules/speedscope/dist/release/file-format-schema.json"
+    );
+    let validate = format!("'{TOOLS}'/bin/check-jsonschema --schemafile {schema} speedscope");
+    by_readers(directory.path(), &validate);
 
     let file: Value = serde_json::from_str(&read(directory.path(), "speedscope")).unwrap();
     let profiles = list(&file["profiles"]);
@@ -280,7 +285,7 @@ fn pprof_knows_the_heap_by_its_usual_names() {
 
     for option in ["-inuse_space", "-sample_index=inuse-space"] {
         let top = format!("go tool pprof -top -unit=B {option} pprof 2>&1");
-        let top = shell(directory.path(), &top);
+        let top = by_readers(directory.path(), &top);
         let is_kept = |line: &str| line.trim().starts_with("10000B") && line.ends_with(" keep");
         assert!(top.lines().any(is_kept), "{top}");
     }

@@ -101,6 +101,26 @@ pub fn built_by(script: &str) -> PathBuf {
     slot.get_or_init(build).clone()
 }
 
+/// As [`shell`], for a script that runs other people's readers on the files of a directory. An aarch64
+/// guest has no such programs, so its host runs the script on a copy.
+#[track_caller]
+pub fn by_readers(directory: &Path, script: &str) -> String {
+    let Some(shared) = std::env::var_os("RSTACK_TEST_BUILDER").map(PathBuf::from) else {
+        return shell(directory, script);
+    };
+
+    let name = format!("read-{:016x}", fastrand::u64(..));
+    let given = shared.join(format!("{name}-given"));
+    run(command("cp").arg("-rT").arg(directory).arg(&given)).ok();
+
+    let back = scratch();
+    let back = back.path().join(&name);
+    let script = format!("cp -rT ../{name}-given .; rm -r ../{name}-given; ({script}) >.printed");
+    build_on_host(&shared, &script, &back);
+    run(command("cp").arg("-rT").arg(&back).arg(directory)).ok();
+    fs::read_to_string(back.join(".printed")).unwrap()
+}
+
 /// Has `scripts/test-aarch64` run the script with its cross compilers, and copies what that makes to
 /// `directory`. The guest and its host both see the folder `shared`.
 fn build_on_host(shared: &Path, script: &str, directory: &Path) {
