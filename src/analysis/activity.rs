@@ -209,7 +209,7 @@ fn stack_facts(code: &Code) -> Table<StackId, StackFacts> {
     let mut stacks: Table<StackId, StackFacts> = Table::default();
     for (id, stack) in code.stacks.entries() {
         let mut facts = stack
-            .caller
+            .caller()
             .map(|caller| stacks[caller])
             .unwrap_or_default();
         for line in code.locations[stack.location].lines.iter().rev() {

@@ -3,7 +3,7 @@
 
 use crate::model::metric::HeapMetric;
 use crate::model::{CellId, Micros, StackId, Table};
-use crate::profile::heap::Heap;
+use crate::profile::heap::{Heap, Snapshot};
 use crate::profile::{Point, Profile, Series};
 use rustc_hash::FxHashMap;
 
@@ -26,11 +26,9 @@ pub struct Site {
     /// The bytes of its anonymous mappings.
     pub mapped: u64,
     pub leaked: u64,
-    /// The live bytes at each of the heap's snapshots, and now. Empty if there never were any.
-    pub history: Vec<u64>,
+    /// Of its live bytes.
+    pub history: History,
     pub trend: Trend,
-    /// The same for the bytes of its mappings.
-    mapped_history: Vec<u64>,
     pub mapped_trend: Trend,
 }
 
@@ -42,6 +40,39 @@ impl Site {
 
     pub fn grows_steadily(&self) -> bool {
         self.trend.is_steady || self.mapped_trend.is_steady
+    }
+}
+
+/// A level at each of the heap's snapshots, and now. Most sites stand still, so only changes are kept.
+#[derive(Clone, Default)]
+pub struct History {
+    /// The number of a moment, and the level from then on.
+    changes: Vec<(usize, u64)>,
+    moments: usize,
+}
+
+impl History {
+    fn push(&mut self, level: u64) {
+        if level != self.changes.last().map_or(0, |&(_, last)| last) {
+            // The first of a vector's usual steps would make room for four.
+            self.changes.reserve_exact(self.changes.is_empty().into());
+            self.changes.push((self.moments, level));
+        }
+        self.moments += 1;
+    }
+
+    /// Empty if the level has always been 0.
+    pub fn levels(&self) -> Vec<u64> {
+        let mut levels = Vec::new();
+        let mut latest = 0;
+        for &(moment, level) in &self.changes {
+            levels.resize(moment, latest);
+            latest = level;
+        }
+        if !self.changes.is_empty() {
+            levels.resize(self.moments, latest);
+        }
+        levels
     }
 }
 
@@ -144,24 +175,28 @@ fn sum_by_stack(profile: &Profile, cells: &[CellId]) -> (Vec<Site>, SiteOfCell) 
 fn add_histories(sites: &mut [Site], site_of_cell: &SiteOfCell, heap: &Heap) {
     let now = heap.now();
     let snapshots: Vec<_> = heap.snapshots.iter().chain([&now]).collect();
-    for (moment, snapshot) in snapshots.iter().enumerate() {
-        let mut add = |levels: &[(CellId, u64)], history_of: fn(&mut Site) -> &mut Vec<u64>| {
-            for &(cell, bytes) in levels {
+    let histories = |cells_of: fn(&Snapshot) -> &[(CellId, u64)]| {
+        let mut histories = vec![History::default(); sites.len()];
+        let mut levels = vec![0; sites.len()];
+        for snapshot in &snapshots {
+            for &(cell, bytes) in cells_of(snapshot) {
                 if let Some(index) = site_of_cell[cell] {
-                    let history = history_of(&mut sites[index]);
-                    history.resize(snapshots.len(), 0);
-                    history[moment] += bytes;
+                    levels[index] += bytes;
                 }
             }
-        };
-        add(&snapshot.cells, |site| &mut site.history);
-        add(&snapshot.mapped, |site| &mut site.mapped_history);
-    }
+            for (history, level) in histories.iter_mut().zip(&mut levels) {
+                history.push(std::mem::take(level));
+            }
+        }
+        histories
+    };
+    let (of_blocks, of_mappings) = (histories(|it| &it.cells), histories(|it| &it.mapped));
 
     let times: Vec<Micros> = snapshots.iter().map(|snapshot| snapshot.at).collect();
-    for site in sites {
-        site.trend = Trend::of(&site.history, &times);
-        site.mapped_trend = Trend::of(&site.mapped_history, &times);
+    for ((site, blocks), mappings) in sites.iter_mut().zip(of_blocks).zip(of_mappings) {
+        site.trend = Trend::of(&blocks.levels(), &times);
+        site.mapped_trend = Trend::of(&mappings.levels(), &times);
+        site.history = blocks;
     }
 }
 

@@ -72,7 +72,7 @@ fn matching_stacks(code: &Code, patterns: &[Regex]) -> Option<Table<StackId, boo
     for stack in code.stacks.iter() {
         let lines = &code.locations[stack.location].lines;
         let matches_here = lines.iter().any(|line| functions[line.function]);
-        let matches_further_out = stack.caller.is_some_and(|caller| stacks[caller]);
+        let matches_further_out = stack.caller().is_some_and(|caller| stacks[caller]);
         stacks.push(matches_here || matches_further_out);
     }
     Some(stacks)

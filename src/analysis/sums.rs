@@ -2,7 +2,7 @@
 
 use crate::model::frame::End;
 use crate::model::metric::WALL;
-use crate::model::{CellId, MetricId, StackId, Table};
+use crate::model::{CellId, LocationId, MetricId, StackId, Table};
 use crate::profile::{KERNEL, Profile};
 use rustc_hash::FxHashMap;
 use std::hash::Hash;
@@ -27,14 +27,18 @@ pub fn ranked<K: Ord + Hash>(values: impl IntoIterator<Item = (K, u64)>) -> Vec<
 /// A metric by the [`End::code`] of the stacks, the commonest first.
 pub fn by_end<'a>(profile: &'a Profile, cells: &[CellId], metric: MetricId) -> Vec<(&'a str, u64)> {
     let code = &profile.code;
-    let mut ends: Table<StackId, &str> = Table::default();
+    // For each stack, the innermost location that says why it is cut, or else its outermost.
+    let mut ends: Table<StackId, LocationId> = Table::default();
     for stack in code.stacks.iter() {
-        let cut = code.locations[stack.location].cut.as_deref();
-        let end = cut.or(stack.caller.map(|caller| ends[caller]));
-        ends.push(end.unwrap_or(End::Root.code()));
+        let is_cut = code.locations[stack.location].cut.is_some();
+        let caller = stack.caller().filter(|_| !is_cut);
+        ends.push(caller.map_or(stack.location, |caller| ends[caller]));
     }
 
-    let end_of = |cell: CellId| ends[profile.cells[cell].stack];
+    let end_of = |cell: CellId| {
+        let end = &code.locations[ends[profile.cells[cell].stack]];
+        end.cut.as_deref().unwrap_or(End::Root.code())
+    };
     ranked(
         cells
             .iter()

@@ -3,7 +3,7 @@
 //! Nothing here recurses, since a stack may be a million frames deep.
 
 use super::names::Label;
-use crate::model::{CellId, FileId, MetricId, StackId};
+use crate::model::{CellId, FileId, Id, MetricId, StackId};
 use crate::profile::{Cell, Code, Line, Profile};
 use rustc_hash::FxHashMap;
 use std::cmp::Reverse;
@@ -187,9 +187,11 @@ struct Builder<'a> {
     code: &'a Code,
     shape: Shape,
     tree: Tree,
+    /// A node that comes right after its parent is not in here. Most are such, since the calls of a new
+    /// stack are added one after the other.
     indices: FxHashMap<Node, usize>,
-    /// The node of each stack that has been added, by the node that it hangs from.
-    node_of_stack: FxHashMap<(usize, StackId), usize>,
+    /// By stack: the node from which it was last hung, and its own node there. No stack's is the root.
+    node_of_stack: Vec<[u32; 2]>,
     /// Scratch space for the callers that have no node yet.
     unplaced: Vec<StackId>,
 }
@@ -209,7 +211,7 @@ impl<'a> Builder<'a> {
             shape,
             tree,
             indices: FxHashMap::default(),
-            node_of_stack: FxHashMap::default(),
+            node_of_stack: Vec::new(),
             unplaced: Vec::new(),
         }
     }
@@ -225,7 +227,10 @@ impl<'a> Builder<'a> {
         if self.shape.bottom_up {
             self.add_bottom_up(cells, &mut nodes);
         } else {
-            for (cell, node) in cells.iter().zip(&mut nodes) {
+            self.node_of_stack = vec![[ROOT as u32; 2]; self.code.stacks.len()];
+            let mut by_top = Vec::from_iter(nodes.iter_mut().zip(cells));
+            by_top.sort_by_key(|(top, _)| **top);
+            for (node, cell) in by_top {
                 *node = self.add_top_down(*node, cell.stack);
             }
         }
@@ -274,7 +279,8 @@ impl<'a> Builder<'a> {
     fn add_top_down(&mut self, top: usize, stack: StackId) -> usize {
         let mut node = top;
         for stack in self.code.stack_and_callers(stack) {
-            if let Some(&known) = self.node_of_stack.get(&(top, stack)) {
+            let [its_top, known] = self.node_of_stack[stack.index()].map(|it| it as usize);
+            if its_top == top && known != ROOT {
                 node = known;
                 break;
             }
@@ -283,7 +289,7 @@ impl<'a> Builder<'a> {
 
         while let Some(stack) = self.unplaced.pop() {
             node = self.add_innermost_calls(node, stack);
-            self.node_of_stack.insert((top, stack), node);
+            self.node_of_stack[stack.index()] = [top as u32, node as u32];
         }
         node
     }
@@ -305,10 +311,12 @@ impl<'a> Builder<'a> {
     }
 
     fn intern(&mut self, node: Node) -> usize {
-        *self
-            .indices
-            .entry(node)
-            .or_insert_with(|| self.tree.push(node))
+        let follower = node.parent + 1;
+        match self.tree.nodes.get(follower) {
+            None => self.tree.push(node),
+            Some(&known) if known == node => follower,
+            Some(_) => *(self.indices.entry(node)).or_insert_with(|| self.tree.push(node)),
+        }
     }
 }
 

@@ -6,7 +6,7 @@ use super::built_in::BuiltIn;
 use super::channel::HookCall;
 use super::hookable::FUNCTIONS;
 use super::image::IMAGE;
-use super::packed::PackedStack;
+use super::packed::Packer;
 use super::plan::Plan;
 use super::precedents::Precedents;
 use super::stack_trie::StackTrie;
@@ -99,6 +99,7 @@ pub struct Sites {
     ids: FxHashMap<StackKey, u32>,
     /// By the number of the stack.
     callers: Vec<Caller>,
+    packer: Packer,
     /// Where each module has its forms of `operator new`, as its file states the addresses.
     operators: ModuleCache<Vec<Range<u64>>>,
     /// The modules that were there before us, and are taken to stay.
@@ -126,6 +127,7 @@ impl Sites {
             precedents,
             ids: FxHashMap::default(),
             callers: Vec::new(),
+            packer: Packer::default(),
             operators: ModuleCache::default(),
             initial_modules: plan.modules.iter().cloned().collect(),
             late_modules: Vec::new(),
@@ -315,7 +317,7 @@ impl Sites {
             depth,
             is_lasting,
         });
-        reports.push(HeapReport::Stack(PackedStack::of(&stack)));
+        reports.push(HeapReport::Stack(self.packer.pack(&stack)));
         id
     }
 

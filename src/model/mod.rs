@@ -12,6 +12,7 @@ pub mod misuse;
 pub mod probe;
 pub mod record;
 pub mod script;
+mod stack;
 mod state;
 mod table;
 pub mod task;
@@ -21,6 +22,7 @@ pub use id::{
     CellId, CounterId, FileId, FunctionId, Id, LocationId, MetricId, ModuleIndex, ObjectId,
     ProbeId, StackId, ThreadId,
 };
+pub use stack::StackNode;
 pub use table::Table;
 
 /// A length of time, or a moment counted from the start of a run, in microseconds. Records and

@@ -3,7 +3,7 @@
 use super::{Interner, Invalid, SharedTable, check};
 use crate::model::record::{CallRecord, LocationRecord, ModuleRecord};
 use crate::model::script::Language;
-use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId};
+use crate::model::{FileId, FunctionId, LocationId, ModuleIndex, StackId, StackNode};
 use crate::symbol::name;
 use crate::symbol::ownership::{Ownership, Provenance, is_python, telling_file};
 use crate::text;
@@ -47,13 +47,6 @@ pub struct Location {
     pub cut: Option<String>,
 }
 
-/// Stacks form a tree, in which a caller's id is lower than its callee's.
-#[derive(Clone, Copy)]
-pub struct Stack {
-    pub caller: Option<StackId>,
-    pub location: LocationId,
-}
-
 #[derive(Clone, Default)]
 pub struct Code {
     pub modules: SharedTable<ModuleIndex, ModuleRecord>,
@@ -61,7 +54,7 @@ pub struct Code {
     pub files: Interner<FileId, String>,
     pub functions: Interner<FunctionId, Function>,
     pub locations: SharedTable<LocationId, Location>,
-    pub stacks: SharedTable<StackId, Stack>,
+    pub stacks: SharedTable<StackId, StackNode>,
     pub(super) ownership: Ownership,
     /// Some function is the user's own. None is in an interpreter that runs the user's code.
     pub has_own_code: bool,
@@ -70,7 +63,7 @@ pub struct Code {
 impl Code {
     /// A stack and then each of its callers.
     pub fn stack_and_callers(&self, stack: StackId) -> impl Iterator<Item = StackId> {
-        std::iter::successors(Some(stack), |&stack| self.stacks[stack].caller)
+        std::iter::successors(Some(stack), |&stack| self.stacks[stack].caller())
     }
 
     pub fn innermost_location(&self, stack: StackId) -> &Location {
@@ -93,7 +86,7 @@ impl Code {
     pub fn is_remark(&self, stack: StackId) -> bool {
         let location = self.innermost_location(stack);
         let is_script = self.is_script(&location.lines[0]);
-        self.stacks[stack].caller.is_none() && location.module.is_none() && !is_script
+        self.stacks[stack].caller().is_none() && location.module.is_none() && !is_script
     }
 
     /// Whether a blamed stack is that of a thread which the lock itself has not named.
@@ -166,7 +159,7 @@ impl Code {
     ) -> Result<(), Invalid> {
         check(caller.is_none_or(|caller| self.stacks.has(caller)))?;
         check(self.locations.has(location))?;
-        self.stacks.push(Stack { caller, location });
+        self.stacks.push(StackNode::new(caller, location));
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! Folding each run of library frames into its outermost frame, which is the call that the user's
 //! code made.
 
-use super::{Code, Location, Profile, SharedTable, Stack};
-use crate::model::{LocationId, StackId, Table};
+use super::{Code, Location, Profile, SharedTable};
+use crate::model::{LocationId, StackId, StackNode, Table};
 use rustc_hash::FxHashMap;
 
 impl Profile {
@@ -62,8 +62,8 @@ impl Folder<'_> {
     }
 
     /// A caller comes before its callees, so it has been folded already.
-    fn fold(&mut self, id: StackId, stack: Stack) -> (Stack, End) {
-        let outer = stack.caller.map(|caller| self.ends[caller]);
+    fn fold(&mut self, id: StackId, stack: StackNode) -> (StackNode, End) {
+        let outer = stack.caller().map(|caller| self.ends[caller]);
         let lines = &self.code.locations[stack.location].lines;
         if let Some(outer) = outer.filter(|outer| outer.is_in_own_script)
             && self.code.is_in_python(&lines[0])
@@ -78,10 +78,7 @@ impl Folder<'_> {
             has_own_code: lines.iter().any(|line| line.is_own)
                 || outer.is_some_and(|outer| outer.has_own_code),
         };
-        let hung = |location| Stack {
-            caller: outer.map(|outer| outer.anchor),
-            location,
-        };
+        let hung = |location| StackNode::new(outer.map(|outer| outer.anchor), location);
 
         let Some(outer) = outer.filter(|outer| outer.is_in_library) else {
             let location = self.cut(stack.location, Cut::CalledByOwnCode);

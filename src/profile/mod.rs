@@ -28,7 +28,7 @@ mod threads;
 mod waits;
 
 pub use cells::Cell;
-pub use code::{Code, Function, KERNEL, Line, Location, Stack};
+pub use code::{Code, Function, KERNEL, Line, Location};
 pub use counters::Counter;
 pub use history::{Sample, Span};
 pub use lock_check::LockCheck;

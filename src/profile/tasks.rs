@@ -54,6 +54,12 @@ impl Tasks {
 }
 
 impl Profile {
+    /// The threads, without the rows that have the time of tasks.
+    pub fn real_threads(&self) -> impl Iterator<Item = &super::Thread> {
+        let entries = self.threads.entries();
+        entries.filter_map(|(id, it)| self.tasks.runtime_of_row(id).is_none().then_some(it))
+    }
+
     pub(super) fn add_tasks(&mut self, listing: record::Tasks) -> Result<(), Invalid> {
         for group in &listing.groups {
             let mut stacks = group.creator.into_iter().chain([group.stack]);

@@ -288,6 +288,8 @@ impl Session {
         let sampled = join(self.sampler);
         let mut finished = join(self.recorder);
         finished.error = sampled.err();
+        // Each thread has had an arena of its own, in which the exports would not find what it has freed.
+        crate::sys::own::return_free_memory();
         finished
     }
 }

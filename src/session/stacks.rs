@@ -4,7 +4,7 @@ use crate::analysis::clues::{Clue, ForeignLock};
 use crate::inspect::{Inspector, spin};
 use crate::model::record::{LocationRecord, Record};
 use crate::model::script::ScriptPlace;
-use crate::model::{Id, LocationId, ModuleIndex, StackId, Table};
+use crate::model::{Id, LocationId, ModuleIndex, StackId, StackNode, Table};
 use crate::module::ModuleId;
 use crate::profile::KERNEL;
 use crate::symbol::{Call, ModuleRecord, Resolved};
@@ -44,22 +44,17 @@ struct Location {
     _names: Option<Arc<Resolved>>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct StackKey {
-    caller: Option<StackId>,
-    location: LocationId,
-}
-
 #[derive(Default)]
 pub struct Stacks {
     modules: Modules,
     locations: FxHashMap<LocationKey, Location>,
     /// A stack whose id follows that of its caller is not in here. Most are such, since the frames of a
     /// new stack are numbered one after the other.
-    stacks: FxHashMap<StackKey, StackId>,
-    nodes: Table<StackId, Node>,
-    /// What the locations tell that tell anything.
-    signs: FxHashMap<LocationId, Signs>,
+    stacks: FxHashMap<StackNode, StackId>,
+    nodes: Table<StackId, StackNode>,
+    /// Few locations and stacks tell anything, and only those are in these.
+    location_signs: FxHashMap<LocationId, Signs>,
+    stack_signs: FxHashMap<StackId, Signs>,
 }
 
 /// What a stack's frames tell of a thread that is in it.
@@ -95,11 +90,6 @@ impl Signs {
             yields: self.yields || inner.yields,
         }
     }
-}
-
-struct Node {
-    key: StackKey,
-    signs: Signs,
 }
 
 impl Stacks {
@@ -171,12 +161,12 @@ impl Stacks {
 
         Arc::make_mut(&mut names).calls.drain(..inlined);
         let location = self.native_location(frame, names, inspector, records);
-        self.extend(self.nodes[id].key.caller, location, records)
+        self.extend(self.nodes[id].caller(), location, records)
     }
 
     /// The outermost of a stack's callers, up to the stack itself but at most so many.
     pub fn outermost(&self, stack: StackId, most: usize) -> Vec<StackId> {
-        let outwards = std::iter::successors(Some(stack), |&stack| self.nodes[stack].key.caller);
+        let outwards = std::iter::successors(Some(stack), |&stack| self.nodes[stack].caller());
         let mut calls: Vec<StackId> = outwards.collect();
         calls.reverse();
         calls.truncate(most);
@@ -184,14 +174,14 @@ impl Stacks {
     }
 
     pub fn signs(&self, stack: StackId) -> Signs {
-        self.nodes[stack].signs
+        self.stack_signs.get(&stack).copied().unwrap_or_default()
     }
 
     /// The id of a stack with a remark before its outermost frame.
     pub fn marked(&mut self, text: &str, stack: StackId, records: &mut Vec<Record>) -> StackId {
         let mut id = self.remark(None, text.into(), None, records);
         for call in self.outermost(stack, usize::MAX) {
-            id = self.extend(Some(id), self.nodes[call].key.location, records);
+            id = self.extend(Some(id), self.nodes[call].location, records);
         }
         id
     }
@@ -269,9 +259,9 @@ impl Stacks {
         location: LocationId,
         records: &mut Vec<Record>,
     ) -> StackId {
-        let key = StackKey { caller, location };
+        let key = StackNode::new(caller, location);
         let follower = caller.map(|caller| StackId::from_index(caller.index() + 1));
-        let is_it = |&id: &StackId| self.nodes.get(id).is_some_and(|node| node.key == key);
+        let is_it = |&id: &StackId| self.nodes.get(id) == Some(&key);
         if let Some(known) = follower
             .filter(is_it)
             .or_else(|| self.stacks.get(&key).copied())
@@ -280,12 +270,16 @@ impl Stacks {
         }
 
         records.push(Record::Stack { caller, location });
-        let outer = caller.map(|caller| self.nodes[caller].signs);
-        let inner = self.signs.get(&location).copied().unwrap_or_default();
-        let signs = outer.unwrap_or_default().with_inner(inner);
-        let id = self.nodes.push(Node { key, signs });
+        let id = self.nodes.push(key);
         if Some(id) != follower {
             self.stacks.insert(key, id);
+        }
+
+        let outer = caller.map(|caller| self.signs(caller)).unwrap_or_default();
+        let inner = self.location_signs.get(&location).copied();
+        let signs = outer.with_inner(inner.unwrap_or_default());
+        if signs != Signs::default() {
+            self.stack_signs.insert(id, signs);
         }
         id
     }
@@ -354,7 +348,7 @@ impl Stacks {
         };
         let signs = Signs::of(frame, &names);
         if signs != Signs::default() {
-            self.signs.insert(id, signs);
+            self.location_signs.insert(id, signs);
         }
 
         names.write_to(&mut location);

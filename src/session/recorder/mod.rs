@@ -178,8 +178,9 @@ impl Recorder {
         self.emitter.push(Record::End);
         sinks.deliver(&mut self.emitter.records, Flush::Now);
 
-        // Freeing all the debug information would only delay the exports.
+        // Freeing all the debug information would only delay the exports. They can use the stacks' room.
         if !self.is_endless {
+            drop(std::mem::take(&mut self.emitter.stacks));
             std::mem::forget(self);
         }
         sinks.finish()
