@@ -1,21 +1,26 @@
 //! Running everything that parses untrusted bytes. The fuzzer and the property tests share this.
 
 use clap::ValueEnum;
-use rstack_tools::arch::Registers;
+use rstack_tools::arch::{self, Registers};
 use rstack_tools::dump::{self, Dumper};
 use rstack_tools::elf::{Elf, Svma};
 use rstack_tools::export::{Choices, Format, Selection};
 use rstack_tools::module::{Catalog, Placed, Site};
 use rstack_tools::profile::Profile;
-use rstack_tools::symbol::{Symbolizer, name};
+use rstack_tools::symbol::{Symbolizer, jit, name};
 use rstack_tools::target::{CorePaths, Process, maps, thread};
 use rstack_tools::unwind::{CodeMap, Memory, Options, Unwinder};
 use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
+use rstack_tools::{cli, counters, memory, push};
 use std::io::{Read, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 const STACK: u64 = 0x7000_0000;
+/// Variables of the programs in `fixtures/values`.
+const EXPRESSIONS: &str = "server *server.clients[chosen] shop::till CONFIG stock stock[\"pear\"] nested cubes \
+                           queue items forwards bits as_text record SHOP HELD";
 
 /// One module, and a stack that is full of addresses in it.
 struct World(Placed, Vec<u64>);
@@ -87,8 +92,8 @@ pub fn elf(bytes: Vec<u8>) -> usize {
     named
 }
 
-/// Dumps a core with every option, as text and JSON. Returns how many frames it had.
-pub fn core(core: &Path, program: Option<&Path>) -> usize {
+/// Dumps a core with every option, or explains its memory, as text and JSON. Returns how many frames it had.
+pub fn core(core: &Path, program: Option<&Path>, with_memory: bool) -> usize {
     let Ok(process) = Process::of_core(CorePaths {
         core,
         program,
@@ -96,8 +101,13 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
     }) else {
         return 0;
     };
-    let expressions = ["server", "*server.clients[chosen]", "shop::till", "CONFIG"]
-        .map(|text| text.parse().unwrap());
+    let process = Arc::new(process);
+    let expressions = EXPRESSIONS.split(' ').map(|text| text.parse().unwrap());
+    let of_memory = dump::Options {
+        memory: Some(Arc::new(memory::Progress::new(drop))),
+        skips_threads: true,
+        ..dump::Options::default()
+    };
     let options = dump::Options {
         variables: WantedVariables {
             arguments: true,
@@ -105,11 +115,16 @@ pub fn core(core: &Path, program: Option<&Path>) -> usize {
         },
         registers: true,
         stack_usage: true,
-        expressions: expressions.into(),
+        expressions: expressions.collect(),
         tasks: true,
+        modules: true,
         ..dump::Options::default()
     };
-    let mut dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process.into()]);
+    dump_with(if with_memory { of_memory } else { options }, process)
+}
+
+fn dump_with(options: dump::Options, process: Arc<Process>) -> usize {
+    let mut dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process]);
     dump.diagnose();
 
     let look = dump::text::Look {
@@ -194,7 +209,58 @@ pub fn records_of(recording: &[u8]) -> Vec<u8> {
     records
 }
 
+/// Takes the bytes for a function, and analyses and follows it in every way.
+pub fn code(bytes: &[u8]) {
+    const START: u64 = 0x1000;
+
+    let end = START + bytes.len() as u64;
+    let from = |address: u64| {
+        bytes
+            .get(address.wrapping_sub(START) as usize..)
+            .unwrap_or_default()
+    };
+    arch::prologue::FunctionLayout::analyse(START..end, from);
+    arch::epilogue::find_exit(START, from);
+    arch::code::disassemble(bytes, START).for_each(drop);
+    arch::code::data_addresses(bytes, START);
+    arch::code::call_before(bytes, end);
+    arch::exits::after_go_prologue(bytes, START);
+    if let Some(body) = arch::exits::Body::read([(START, bytes)]) {
+        body.sure_returns(&[START]);
+        body.cheaper_point(arch::exits::entry_point(bytes, START));
+        body.tail_calls();
+    }
+
+    let function = arch::detour::Code {
+        bytes,
+        address: START,
+    };
+    let needs = arch::detour::Needs {
+        arguments: 1,
+        ignores_null: true,
+    };
+    if let Ok(detour) = arch::detour::Detour::plan(function, &[], needs) {
+        _ = detour.original(&mut arch::detour::Assembly::at(STACK));
+    }
+
+    let mut machine = arch::machine::Machine::new(&Registers::at(START, STACK));
+    for _ in bytes {
+        let instruction = arch::machine::Decoded::new(from(machine.pc), machine.pc);
+        machine.step(instruction, &mut |address| Some(!address));
+    }
+}
+
 pub fn text(bytes: &[u8]) {
+    let typed = String::from_utf8_lossy(bytes);
+    let _ = (
+        typed.parse::<Expression>(),
+        cli::duration(&typed),
+        cli::size(&typed),
+        counters::Event::parse(&typed),
+        push::Label::parse(&typed),
+        jit::parse_line(bytes),
+    );
+
     let mappings = maps::parse(bytes);
     assert!(
         mappings
@@ -206,7 +272,6 @@ pub fn text(bytes: &[u8]) {
         thread::Position::parse(bytes),
         thread::Schedule::parse(bytes),
         thread::parse_kernel_stack(bytes),
-        String::from_utf8_lossy(bytes).parse::<Expression>(),
     );
     assert!(
         !rstack_tools::text::printable(&name::shorten(&name::demangle(bytes)))

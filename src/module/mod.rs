@@ -1,7 +1,7 @@
 //! ELF images: which one holds an address, where its file is, and where its debug information can
 //! be found.
 
-mod archive;
+pub mod archive;
 mod build;
 mod cache;
 mod candidate;

@@ -23,7 +23,7 @@ mod aliases;
 mod call;
 pub mod class;
 mod dwarf;
-mod jit;
+pub mod jit;
 mod kernel;
 mod module_names;
 pub mod name;

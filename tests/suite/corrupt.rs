@@ -97,7 +97,7 @@ fn small_core(program: &Path) -> (tempfile::TempDir, PathBuf) {
 fn any_damage_to_a_core() {
     let (_directory, core) = small_core(&cpp_program("g++ -O0 -static"));
     let file = &*fs::read(&core).unwrap().leak();
-    assert!(exercise::core(&core, None) > 10);
+    assert!(exercise::core(&core, None, false) > 10);
     // The headers, the notes that we read, and all memory that is not zero.
     let used = (0..file.len() - 64)
         .step_by(64)
@@ -112,7 +112,7 @@ fn any_damage_to_a_core() {
     ] {
         with_damage(file, &places, 300, |bytes| {
             fs::write(&core, bytes).unwrap();
-            exercise::core(&core, None);
+            exercise::core(&core, None, false);
         });
     }
 }
@@ -144,14 +144,16 @@ fn any_damage_to_the_description_of_variables() {
             .collect();
         with_damage(file, &places, cases, |bytes| {
             fs::write(&copy, bytes).unwrap();
-            assert!(exercise::core(&core, Some(&copy)) > 0);
+            assert!(exercise::core(&core, Some(&copy), false) > 0);
         });
     }
 }
 
 #[test]
 fn any_damage_to_a_recording() {
-    [1, 2, 3, 4, 5, 8, 9].into_iter().for_each(damage_recording);
+    [1, 2, 3, 4, 5, 8, 9, 10]
+        .into_iter()
+        .for_each(damage_recording);
 }
 
 fn damage_recording(version: u32) {
@@ -176,6 +178,17 @@ fn damage_recording(version: u32) {
         });
         exercise::recording(&exercise::recording_of(&as_digits.collect::<Vec<u8>>()));
     });
+}
+
+#[test]
+fn any_damage_to_machine_code() {
+    let file = fs::read(fixture("stacks/chain.c")).unwrap();
+    let mut sections = parts(&file).into_iter();
+    let (_, place) = sections.find(|(name, _)| name == b".text").unwrap();
+    let code = &file[place];
+
+    let all = 0..code.len();
+    with_damage(code, &[all], 200, |bytes| exercise::code(&bytes));
 }
 
 #[test]

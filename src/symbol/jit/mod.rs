@@ -196,7 +196,7 @@ fn is_older_than(process: &Process, file: &Metadata) -> bool {
 }
 
 /// A line is `START SIZE NAME`.
-fn parse_line(line: &[u8]) -> Option<(Range<u64>, &[u8])> {
+pub fn parse_line(line: &[u8]) -> Option<(Range<u64>, &[u8])> {
     let mut fields = line.trim_ascii().splitn(3, |&byte| byte == b' ');
     let start = parse_hex(fields.next()?)?;
     let size = parse_hex(fields.next()?).filter(|&size| size > 0)?;
