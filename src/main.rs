@@ -22,9 +22,10 @@ const PROGRAM: &str = "rstack";
 /// The exit status when `--check` has found a deadlock.
 const DEADLOCK: u8 = 3;
 /// What `-h` has.
-const COMMON_OPTIONS: [(&str, &str); 12] = [
+const COMMON_OPTIONS: [(&str, &str); 13] = [
     ("targets", "Processes, by pid or by name"),
     ("group", "Print identical stacks once"),
+    ("brief", "Fold the frames of libraries"),
     ("tasks", "List goroutines and async tasks"),
     ("memory", "Say what the memory is, and who holds it"),
     ("children", "Their descendants too"),
@@ -100,7 +101,8 @@ struct Arguments {
     /// The time from one dump to the next
     #[arg(long, value_name = "TIME", default_value = "1s", value_parser = cli::duration)]
     interval: Duration,
-    /// Exit with status 3 if there is a deadlock, and with 1 if that cannot be told
+    /// Exit with status 3 if there is a deadlock, and with 1 if the waits cannot be read. It cannot
+    /// cover locks whose holder is unknown, such as Go's and Java's, and says so when it meets them
     #[arg(long, value_name = "WHICH", require_equals = true)]
     #[arg(num_args = 0..=1, default_missing_value = "proved")]
     check: Option<Certainty>,
@@ -132,7 +134,7 @@ struct Arguments {
 enum Certainty {
     /// Those in which each lock records its holder
     Proved,
-    /// Also those in which a holder is known only by its guard, as with Rust's locks
+    /// Also those in which a holder is known only by its guard, as with Rust's locks and Python's Lock
     Likely,
 }
 
@@ -393,6 +395,9 @@ impl Series<'_> {
             dump.require_deadlock_check();
         }
         dump.diagnose();
+        if self.arguments.check.is_some_and(|it| !it.is_met_in(dump)) {
+            dump.warn_of_unchecked_locks();
+        }
     }
 
     fn compare_memory(&mut self, dump: &mut Dump) {

@@ -186,7 +186,7 @@ pub fn by_place<'a>(
 /// Where hits are, safe to print. For a function, that is its caller.
 pub fn describe_site(profile: &Profile, kind: ProbeKind, stack: StackId) -> String {
     let caller = profile.code.stacks[stack]
-        .caller
+        .caller()
         .filter(|_| kind != ProbeKind::Writes);
     Place::of(&profile.code, caller.unwrap_or(stack)).describe(profile)
 }

@@ -227,8 +227,9 @@ impl<'a> Judge<'a> {
         let (in_calls, all) = known.or_insert_with(|| times_in_calls(profile, place.thread));
         let in_call = in_calls.get(&place.stack).copied().unwrap_or(0);
 
-        let share = otherwise(in_call) / otherwise(all.saturating_sub(in_long_waits)).max(1.0);
-        *all as f64 * samples_per_micro * share.powf(stay.samples.into()) < MAX_CHANCE
+        let [hits, tries] = [in_call, all.saturating_sub(in_long_waits)]
+            .map(|it| otherwise(it) * samples_per_micro);
+        *all as f64 * samples_per_micro * chance_of_row(stay.samples, hits, tries) < MAX_CHANCE
     }
 
     /// Such a wait within the work breaks only one row of samples, whatever its length.
@@ -239,6 +240,16 @@ impl<'a> Judge<'a> {
             .map(|(waits, _)| waits.time_in_those_from(LEAST_PAUSE))
             .fold(0, Micros::saturating_add)
     }
+}
+
+/// The chance of so many samples in a row in a call that has had `hits` of `tries` other samples. It is
+/// Laplace's rule of succession, since the call's share may be well above what a few samples show.
+fn chance_of_row(samples: u32, hits: f64, tries: f64) -> f64 {
+    const MAX_SAMPLES: u32 = 1000;
+
+    let next_is_hit =
+        |row: u32| (hits.min(tries) + f64::from(row) + 1.0) / (tries + f64::from(row) + 2.0);
+    (0..samples.min(MAX_SAMPLES)).map(next_is_hit).product()
 }
 
 fn times_in_calls(profile: &Profile, thread: ThreadId) -> (BTreeMap<StackId, Micros>, Micros) {
@@ -256,7 +267,7 @@ fn times_in_calls(profile: &Profile, thread: ThreadId) -> (BTreeMap<StackId, Mic
     let mut in_calls = BTreeMap::new();
     while let Some((stack, time)) = pending.pop_last() {
         in_calls.insert(stack, time);
-        if let Some(caller) = profile.code.stacks[stack].caller {
+        if let Some(caller) = profile.code.stacks[stack].caller() {
             *pending.entry(caller).or_default() += time;
         }
     }
@@ -281,4 +292,18 @@ fn holder(profile: &Profile, stall: &Stall) -> Option<(ThreadId, StackId)> {
 
     let is_known = !profile.code.is_remark(heaviest.stack);
     (is_known && blame >= stall.length() / 2).then_some((heaviest.thread, heaviest.stack))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_row_of_samples_in_the_commonest_call_tells_only_after_many_others() {
+        let tells = |row, hits, tries| tries * chance_of_row(row, hits, tries) < MAX_CHANCE;
+
+        assert!(!tells(25, 35.0, 55.0));
+        assert!(tells(50, 3500.0, 5500.0));
+        assert!(tells(5, 0.0, 55.0));
+    }
 }

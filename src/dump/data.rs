@@ -111,6 +111,8 @@ pub struct ProcessDump {
     pub(super) evaluations: Vec<Evaluation>,
     /// There are none before [`Dump::diagnose`].
     pub(super) findings: Vec<Finding>,
+    /// Several threads or tasks wait for locks whose holders are unknown, and so could be in a cycle.
+    pub(super) has_unchecked_locks: bool,
 }
 
 /// An expression of `--print`, and what came of it.
@@ -140,6 +142,7 @@ impl ProcessDump {
             command: process.command(),
             title: process.title(),
             findings: Vec::new(),
+            has_unchecked_locks: false,
             threads,
             modules: Vec::new(),
             is_consistent: None,

@@ -35,7 +35,9 @@ impl Dump {
                 dumped,
                 waiters: waiters.collect(),
             };
-            self.processes[index].findings = finder.findings();
+            let found = (finder.findings(), finder.has_unchecked_locks());
+            let dumped = &mut self.processes[index];
+            (dumped.findings, dumped.has_unchecked_locks) = found;
         }
     }
 }
@@ -224,6 +226,24 @@ impl Finder<'_> {
         is_scarce.then(|| finding(FindingKind::Descriptors, text, None))
     }
 
+    /// How many threads wait for locks whose holders are unknown, if those are not all one lock.
+    fn holderless_waiters(&self) -> Option<usize> {
+        let holderless = self.waiters(|Waiter { wait, .. }| {
+            let is_untold = wait.holder == Holder::Unknown && wait.likely.is_none();
+            wait.object.kind.is_lock() && is_untold && !wait.timed
+        });
+        let is_on_other_lock = |waiter: &&Waiter| waiter.wait.object != holderless[0].wait.object;
+        let could_be_cycle = holderless.iter().any(is_on_other_lock);
+        could_be_cycle.then_some(holderless.len())
+    }
+
+    fn has_unchecked_locks(&self) -> bool {
+        let foreign = self.waiters(|waiter| matches!(waiter.clue(), Some(Clue::Lock(_))));
+        foreign.len() >= LEAST_WAITERS
+            || self.holderless_waiters().is_some()
+            || task_findings::could_be_deadlocked(&self.dumped.tasks)
+    }
+
     fn unknowns(&self) -> impl Iterator<Item = String> {
         let pid = self.dumped.process.pid();
         let counted = |waiters: Vec<&Waiter>| {
@@ -248,16 +268,9 @@ impl Finder<'_> {
         let futexes =
             self.waiters(|it| it.wait.object.kind == Kind::Futex && is_nameless(it.thread));
 
-        let holderless = self.waiters(|Waiter { wait, .. }| {
-            let is_untold = wait.holder == Holder::Unknown && wait.likely.is_none();
-            wait.object.kind.is_lock() && is_untold && !wait.timed
-        });
-        let is_on_other_lock = |waiter: &&Waiter| waiter.wait.object != holderless[0].wait.object;
-        let could_be_cycle = holderless.iter().any(is_on_other_lock);
-
         let texts = [
             foreign,
-            could_be_cycle.then(|| unknown::holderless_locks(holderless.len())),
+            self.holderless_waiters().map(unknown::holderless_locks),
             counted(python).map(|threads| unknown::python_locks(&threads, pid)),
             counted(futexes).map(|threads| unknown::nameless_futexes(&threads)),
             lines()

@@ -97,6 +97,21 @@ impl Dump {
             }
         }
     }
+
+    /// Says what a check that has passed does not rule out. It goes by the findings.
+    pub fn warn_of_unchecked_locks(&mut self) {
+        if !self.likely_deadlocks.is_empty() {
+            let text = "there is a likely deadlock, which only --check=likely fails for";
+            self.warnings.push(text.into());
+        }
+        for dumped in self.processes.iter().filter(|it| it.has_unchecked_locks) {
+            self.warnings.push(format!(
+                "process {}: --check cannot rule a deadlock out, since some locks that are waited for \
+                 have no known holder",
+                dumped.process.pid()
+            ));
+        }
+    }
 }
 
 /// Finding a deadlock takes the system calls of the sleeping threads, both to see the cycle and to

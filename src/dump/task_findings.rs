@@ -52,6 +52,13 @@ fn awaited_lock(task: &DumpedTask) -> Option<&Object> {
     (object.kind.is_lock() && !task.task.stack.is_system).then_some(object)
 }
 
+/// Whether tasks wait for more than one lock.
+pub fn could_be_deadlocked(tasks: &Tasks) -> bool {
+    let mut locks = tasks.all.iter().filter_map(awaited_lock);
+    let first = locks.next();
+    locks.any(|lock| Some(lock) != first)
+}
+
 /// No lock of a task records its holder, so all that can be said is who waits where.
 fn locks(tasks: &Tasks, ownership: &Ownership) -> Vec<Finding> {
     let mut by_lock: FxHashMap<&Object, Vec<usize>> = FxHashMap::default();

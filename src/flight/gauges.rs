@@ -109,7 +109,20 @@ impl Gauges {
         self.set(Gauge::Cpu, used * 100 / CPU_WINDOW);
 
         let alarms = self.alarms.iter_mut();
-        alarms.filter_map(|alarm| alarm.check(now)).collect()
+        let mut causes = Vec::from_iter(alarms.filter_map(|alarm| alarm.check(now)));
+
+        // Early in a run, the part of the window that lies before it counts as idle only for firing.
+        for cause in &mut causes {
+            if let Cause::Level {
+                gauge: Gauge::Cpu,
+                value,
+                ..
+            } = cause
+            {
+                *value = used * 100 / (end - start).max(1);
+            }
+        }
+        causes
     }
 }
 
@@ -129,5 +142,14 @@ mod tests {
             fired.extend(gauges.check(now).iter().map(|_| second));
         }
         assert_eq!(fired, [1, 11]);
+    }
+
+    #[test]
+    fn an_early_firing_has_the_use_of_the_cpu_since_the_start() {
+        let mut gauges = Gauges::new(&[Trigger::Level(Gauge::Cpu, 10)]);
+        gauges.running.push_back(0..300_000);
+
+        let causes = gauges.check(CPU_DELAY + 400_000);
+        assert!(matches!(causes[..], [Cause::Level { value: 75, .. }]));
     }
 }

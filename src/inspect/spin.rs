@@ -27,6 +27,8 @@ const CONTENDED: [&str; 14] = [
 ];
 /// PostgreSQL's name is the end of too many others.
 const POSTGRES_SPINLOCK: &str = "s_lock";
+/// The loops of the heap's agent wait for rtop, and not for a lock of the program.
+const OUR_AGENT: &str = "rtop_agent::";
 
 /// Whether all that runs in this frame, or is called from it, is such trying.
 pub fn is_spinning(frame: &Frame, names: &Resolved) -> bool {
@@ -41,7 +43,9 @@ pub fn is_spinning(frame: &Frame, names: &Resolved) -> bool {
     if functions().any(is_contended) {
         return true;
     }
-    !frame.is_return_address && follows_pause(frame, functions().any(mentions_lock))
+    !frame.is_return_address
+        && !functions().any(|name| name.starts_with(OUR_AGENT))
+        && follows_pause(frame, functions().any(mentions_lock))
 }
 
 /// Whether the frame gives up its CPU without waiting for anything.

@@ -69,6 +69,7 @@ pub fn explain(
     options: Options,
     progress: &Progress,
 ) -> Result<Report> {
+    progress.begin();
     spare_memory::offer_ourselves();
     let mut space = AddressSpace::new(Arc::clone(process), Arc::clone(catalog));
     let program = space.program();

@@ -26,6 +26,10 @@ impl Progress {
         }
     }
 
+    pub(super) fn begin(&self) {
+        *crate::lock(&self.last) = Instant::now();
+    }
+
     pub(super) fn report(&self, stage: Stage, done: u64, all: u64) {
         let mut last = crate::lock(&self.last);
         if last.elapsed() < INTERVAL {

@@ -147,7 +147,11 @@ fn states(heap: &Heap) -> Vec<String> {
         .filter_map(|(amount, what)| Some(row(amount?, what)));
     let mut lines: Vec<String> = known.collect();
     if let Some(bytes @ 1..) = heap.inconsistent_bytes {
-        lines.push(format!("{:>10} {:>18}  inconsistent", size(bytes), ""));
+        lines.push(format!(
+            "{:>10} {:>18}  inconsistent, as it changed while it was read",
+            size(bytes),
+            ""
+        ));
     }
     lines
 }

@@ -3,7 +3,9 @@
 use super::{Finder, Finding, FindingKind, Subject};
 use crate::analysis::growth::{Rise, Site};
 use crate::analysis::leaks;
+use crate::analysis::places::Place;
 use crate::analysis::sums::ranked;
+use crate::model::script::Language;
 use crate::model::{MICROS_PER_SECOND, Micros};
 use crate::profile::{Cell, Series};
 use crate::text::{self, size, thousands};
@@ -84,7 +86,16 @@ impl Finder<'_> {
         let sites = self.case.sites.iter();
         let is_mostly_tracked = sites.clone().map(Site::growth).sum::<f64>() >= rate / 2.0;
 
+        if let (false, Some((share, place))) = (is_mostly_tracked, self.place_of_page_faults()) {
+            let (rate, place) = (text::rate(rate), place.describe(self.profile));
+            let text = format!("RSS {rate}; {share:.0}% of the page faults are in {place}");
+            return Some(Finding::new(FindingKind::Growing, text));
+        }
+
         let explanation = match (&self.profile.heap, is_mostly_tracked) {
+            (None, _) if self.has_objects_outside_heap() => {
+                "; `-e page-faults` finds the code that touches it"
+            }
             (None, _) => "; --heap, or H in the UI, finds where",
             (Some(_), false) => {
                 ", outside the tracked heap: in older blocks, in an allocator of the program's own, \
@@ -95,6 +106,28 @@ impl Finder<'_> {
         };
         let text = format!("RSS {}{explanation}", text::rate(rate));
         Some(Finding::new(FindingKind::Growing, text))
+    }
+
+    /// Go and Python keep their objects in memory of their own, where `--heap` tells nothing of them.
+    fn has_objects_outside_heap(&self) -> bool {
+        let mut functions = self.profile.code.functions.iter();
+        functions.any(|it| it.script == Some(Language::Python) || it.name == "runtime.goexit")
+    }
+
+    /// Where most page faults were, with their percentage, if they have been sampled.
+    fn place_of_page_faults(&self) -> Option<(f64, Place)> {
+        let profile = self.profile;
+        let metric = profile.metrics.named("page-faults")?;
+        let faults = self.case.cells.iter().filter_map(|&cell| {
+            let faults = profile.value(metric, cell);
+            (faults > 0).then(|| (self.place(profile.cells[cell].stack), faults))
+        });
+
+        let &(place, most) = ranked(faults).first()?;
+        Some((
+            text::percent(most, profile.sum(metric, self.case.cells)),
+            place,
+        ))
     }
 
     fn growing_threads(&self) -> Option<Finding> {

@@ -3,6 +3,8 @@
 
 use super::{Finder, Finding, FindingKind};
 use crate::analysis::probes::{self, ProbeRow};
+use crate::analysis::sums::ranked;
+use crate::model::probe::Tally;
 use crate::model::{MILLISECOND, Nanos};
 use crate::symbol::name::shorten;
 use crate::text::{self, fine_time, thousands};
@@ -17,6 +19,52 @@ const RAREST: u64 = 500;
 const LEAST_SHARE: u64 = 10;
 const MAX_WRITERS_NAMED: usize = 2;
 
+/// The slow calls of a function that have most of their time.
+struct Tail {
+    /// Of all calls.
+    median: Nanos,
+    /// The shortest call that is part of it, and its median one.
+    least: Nanos,
+    typical: Nanos,
+    one_in: u64,
+}
+
+impl Tail {
+    fn of(tally: &Tally) -> Option<Tail> {
+        let buckets_from = |least: Nanos| {
+            let buckets = tally.latencies.buckets();
+            let buckets = buckets.map(|(lengths, count)| (lengths.start, count));
+            buckets.filter(move |&(length, _)| length >= least)
+        };
+        let calls_from = |least| buckets_from(least).fold(0, |sum, (_, it)| it.saturating_add(sum));
+        let time_of = |(length, count): (Nanos, u64)| length as f64 * count as f64;
+        let time_from = |least| buckets_from(least).map(time_of).sum::<f64>();
+
+        let (calls, median) = (calls_from(0), tally.quantile(0.5)?);
+        let slow = median.saturating_mul(SLOW_FACTOR).max(LEAST_SLOW);
+        let least_calls = LEAST_SLOW_CALLS.max(calls / RAREST);
+        if calls_from(slow) < least_calls || time_from(slow) < time_from(0) / LEAST_SHARE as f64 {
+            return None;
+        }
+
+        // Calls that have only lost their CPU for a moment are slow too, and must not count as the long ones.
+        let half_of_slow_time = time_from(slow) / 2.0;
+        let is_in_tail = |&length: &Nanos| {
+            time_from(length) >= half_of_slow_time && calls_from(length) >= least_calls
+        };
+        let lengths = buckets_from(slow).map(|(length, _)| length);
+        let least = slow.max(lengths.take_while(is_in_tail).last()? / 2);
+
+        let share = calls_from(least) as f64 / calls as f64;
+        Some(Tail {
+            median,
+            least,
+            typical: tally.quantile(1.0 - share / 2.0)?,
+            one_in: share.recip().round() as u64,
+        })
+    }
+}
+
 impl Finder<'_> {
     pub(super) fn find_among_probes(&mut self) {
         for row in probes::rows(self.profile, self.case.cells) {
@@ -26,48 +74,32 @@ impl Finder<'_> {
     }
 
     fn slow_tail(&self, row: &ProbeRow) -> Option<Finding> {
-        let (latencies, median) = (&row.total.latencies, row.total.quantile(0.5)?);
-        let least = median.saturating_mul(SLOW_FACTOR).max(LEAST_SLOW);
-        let time_from = |least: Nanos| {
-            let buckets = latencies
-                .buckets()
-                .filter(|(lengths, _)| lengths.start >= least);
-            buckets.fold((0, 0.0), |(calls, time), (lengths, count)| {
-                (
-                    count.saturating_add(calls),
-                    time + lengths.start as f64 * count as f64,
-                )
-            })
-        };
-        let ((calls, all_time), (slow_calls, slow_time)) = (time_from(0), time_from(least));
-        if slow_calls < LEAST_SLOW_CALLS.max(calls / RAREST)
-            || slow_time < all_time / LEAST_SHARE as f64
-        {
-            return None;
-        }
-
-        let typical = row
-            .total
-            .quantile(1.0 - 0.5 * slow_calls as f64 / calls as f64)?;
-        let mut text = format!(
+        let tail = Tail::of(&row.total)?;
+        let text = format!(
             "1 call of {} in {} takes about {}, and the median {}",
             shorten(&row.name),
-            thousands((calls as f64 / slow_calls as f64).round() as u64),
-            fine_time(typical),
-            fine_time(median)
+            thousands(tail.one_in),
+            fine_time(tail.typical),
+            fine_time(tail.median)
         );
         let Some(slowest) = row.slowest.first() else {
             return Some(Finding::new(FindingKind::Tail, text));
         };
-        let doing = slowest.meanwhile.first();
-        if let Some(doing) = doing {
-            text += &format!(
-                "; the slowest was {}",
-                probes::describe_doing(self.profile, doing)
-            );
-        }
-        let stack = doing.map_or(slowest.stack, |it| it.stack);
-        Some(Finding::new(FindingKind::Tail, text).at(slowest.thread, stack))
+
+        // The very slowest call may be the one that has also lost its CPU, so all of them have a say.
+        let doings = || {
+            let calls = row.slowest.iter().filter(|it| it.length >= tail.least);
+            calls.flat_map(|call| call.meanwhile.iter().map(move |doing| (call, doing)))
+        };
+        let describe = |doing| probes::describe_doing(self.profile, doing);
+        let causes = ranked(doings().map(|(_, doing)| (describe(doing), doing.length)));
+        let Some((cause, _)) = causes.first() else {
+            return Some(Finding::new(FindingKind::Tail, text).at(slowest.thread, slowest.stack));
+        };
+
+        let (call, doing) = doings().find(|(_, doing)| describe(doing) == *cause)?;
+        let text = format!("{text}; the slowest were above all {cause}");
+        Some(Finding::new(FindingKind::Tail, text).at(call.thread, doing.stack))
     }
 
     fn plain_writers(&self, row: &ProbeRow) -> Option<Finding> {
@@ -94,5 +126,30 @@ impl Finder<'_> {
             )
         );
         Some(Finding::new(FindingKind::Writers, text).at(writers[0], first.stack))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::MICROSECOND;
+
+    /// How rare the tail is and its milliseconds, for so many calls of so many microseconds.
+    fn tail(calls: &[(usize, u64)]) -> Option<(u64, u64)> {
+        let mut tally = Tally::default();
+        for &(count, micros) in calls {
+            (0..count).for_each(|_| tally.add_time(micros * MICROSECOND));
+        }
+        let rounded = |length: Nanos| (length as f64 / MILLISECOND as f64).round() as u64;
+        Tail::of(&tally).map(|it| (it.one_in, rounded(it.typical)))
+    }
+
+    #[test]
+    fn a_tail_is_as_rare_as_the_calls_that_take_about_its_time() {
+        let expected = Some((100, 30));
+        assert_eq!(tail(&[(990, 300), (10, 30_000)]), expected);
+        assert_eq!(tail(&[(970, 300), (20, 4000), (10, 30_000)]), expected);
+        assert_eq!(tail(&[(990, 300), (9, 30_000), (1, 2_000_000)]), expected);
+        assert_eq!(tail(&[(999, 300), (1, 2_000_000)]), None);
     }
 }

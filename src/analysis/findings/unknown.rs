@@ -253,7 +253,8 @@ impl Finder<'_> {
         let has_python = functions.any(|it| it.script == Some(Language::Python));
         (has_python && self.profile.heap.is_some()).then(|| {
             "could not tell which lines of Python allocate, since the heap's stacks have only native \
-             frames; the program's own `tracemalloc` can"
+             frames; `-e page-faults` finds those that touch new memory, and the program's own \
+             `tracemalloc` has them all"
                 .into()
         })
     }

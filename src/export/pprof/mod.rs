@@ -11,7 +11,7 @@ use crate::model::{
     ThreadId,
 };
 use crate::profile::{Cell, Profile};
-use crate::text::printable;
+use crate::text::{self, printable};
 use prost::Message;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeSet;
@@ -35,9 +35,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         builder.add_sample(cell, selection.choices.by_thread);
     }
     builder.add_locations();
-    for module in selection.profile.code.modules.ids() {
-        builder.add_mapping(module);
-    }
+    builder.add_mappings(selection.profile.code.modules.ids());
     compress(&builder.pprof.encode_to_vec(), out)
 }
 
@@ -87,7 +85,7 @@ impl Times<'_> {
         let modules: BTreeSet<ModuleIndex> =
             builder.used_frames.iter().filter_map(module_of).collect();
         builder.add_locations();
-        modules.into_iter().for_each(|it| builder.add_mapping(it));
+        builder.add_mappings(modules);
         builder.pprof.encode_to_vec()
     }
 }
@@ -314,6 +312,16 @@ impl<'a> Builder<'a> {
         self.pprof.function.push(function);
         self.function_ids.insert((label, file), id);
         id
+    }
+
+    /// pprof takes the first mapping for the program's.
+    fn add_mappings(&mut self, modules: impl IntoIterator<Item = ModuleIndex>) {
+        let mut modules = Vec::from_iter(modules);
+        modules.sort_by_key(|&module| {
+            let name = text::file_name(&self.profile.code.modules[module].path);
+            name.contains(".so") || name.starts_with('[')
+        });
+        modules.into_iter().for_each(|it| self.add_mapping(it));
     }
 
     fn add_mapping(&mut self, index: ModuleIndex) {

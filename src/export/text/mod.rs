@@ -38,7 +38,7 @@ pub fn write(selection: &Selection, out: &mut dyn Write) -> Result<()> {
         return write_of_many(selection, &names, out);
     }
 
-    let threads = text::count(profile.threads.len(), "thread");
+    let threads = text::count(profile.real_threads().count(), "thread");
     let seconds = profile.seconds();
     write!(
         out,

@@ -52,6 +52,17 @@ fn threads_that_pile_up_are_shown_where_they_wait() {
 }
 
 #[test]
+fn page_faults_tell_where_the_memory_grows() {
+    if !with_perf_samples() {
+        return;
+    }
+    let target = start(fixture(GROWING), "untracked");
+    let profile = summary(format!("{target} -d 4 -e page-faults"));
+    let text = &finding(&profile, "growing", "of the page faults are in ")["text"];
+    assert_has(text.as_str().unwrap(), "grower at growing.c:");
+}
+
+#[test]
 fn memory_that_grows_outside_malloc_is_still_a_finding() {
     let record = |what| {
         let target = start(fixture(GROWING), what);

@@ -209,7 +209,7 @@ fn row_id(profile: &Profile, cost: &StackCost, role: &str) -> u64 {
     let innermost = &profile.code.stacks[cost.stack];
 
     let mut hasher = FxHasher::default();
-    (role, cost.state, innermost.caller).hash(&mut hasher);
+    (role, cost.state, innermost.caller()).hash(&mut hasher);
     for line in profile.code.locations[innermost.location].lines.iter() {
         line.function.hash(&mut hasher);
     }

@@ -148,8 +148,7 @@ fn sampling_facts(state: &State) -> String {
     let summary = state.summary();
     let profile = &*summary.profile;
     let threads = profile
-        .threads
-        .iter()
+        .real_threads()
         .filter(|thread| !state.is_attached() || !thread.has_exited)
         .count();
 

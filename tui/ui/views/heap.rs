@@ -190,7 +190,8 @@ fn site_row(summary: &Summary, site: &Site, history_width: usize) -> TableRow {
     } else {
         text::rate(site.growth()).into()
     };
-    let history = parts::sparkline(&site.history, parts::largest(&site.history), history_width);
+    let levels = site.history.levels();
+    let history = parts::sparkline(&levels, parts::largest(&levels), history_width);
     let calls = summary
         .names
         .brief_stack(&summary.profile, site.stack, SITE_CALLS);

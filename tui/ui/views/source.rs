@@ -52,7 +52,9 @@ fn draw_empty(canvas: &mut Canvas, area: Rect, title: &str) {
 fn draw_listings(canvas: &mut Canvas, area: Rect, annotation: &Annotation) {
     let state = canvas.state;
     let instructions = annotation.instructions.as_ref();
-    let module = instructions.map_or("", |listing| text::file_name(&listing.title));
+    let title = instructions.map_or("Instructions".into(), |listing| {
+        format!("Instructions in {}", text::file_name(&listing.title))
+    });
     let why_no_instructions = match annotation.whole {
         0 => "No sample has fallen in this function.",
         _ => "This is not code in a file.",
@@ -71,7 +73,7 @@ fn draw_listings(canvas: &mut Canvas, area: Rect, annotation: &Annotation) {
     };
     let instructions = ListPane {
         pane: pane::INSTRUCTIONS,
-        title: &format!("Instructions in {module}"),
+        title: &title,
         if_empty: why_no_instructions,
         columns,
     };
