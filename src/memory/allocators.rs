@@ -58,12 +58,14 @@ pub fn find(modules: &[Placed]) -> Option<Allocator> {
     })
 }
 
+pub const GO_OBJECTS: &str = "Go's objects";
+
 /// The runtime that keeps objects in memory of its own.
 pub fn runtime_in(modules: &[Placed]) -> Option<&'static str> {
     modules.iter().find_map(|placed| {
         let module = &placed.module;
         match crate::text::file_name(&module.name) {
-            _ if module.has_go() => Some("Go's objects"),
+            _ if module.has_go() => Some(GO_OBJECTS),
             _ if module.python().is_some() => Some("Python's objects of up to 512 bytes"),
             "libjvm.so" => Some("Java's objects"),
             file if file == "node" || file.starts_with("libnode.") => Some("JavaScript's objects"),

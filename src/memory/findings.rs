@@ -1,5 +1,6 @@
 //! What a report on memory comes to, and what it could not tell. docs/memory.md states the rules.
 
+use super::allocators::GO_OBJECTS;
 use super::attempts::MAX_PAUSE;
 use super::glibc::Fault;
 use super::overview;
@@ -61,6 +62,10 @@ impl Circumstances<'_> {
             // What the walk has missed of the heap, as while it grows fast, is among that memory.
             _ if self.missed_of_arenas() > other / 2 => {}
             (Some(allocator), None) => parts.push((other, format!("{outside}, where {allocator} has its blocks"))),
+            (_, Some(GO_OBJECTS)) => parts.push((
+                other,
+                format!("{outside}, where {GO_OBJECTS} are; `rstack --tasks --group` shows whether goroutines pile up"),
+            )),
             (_, Some(objects)) => parts.push((other, format!("{outside}, where {objects} are"))),
             (None, None) => parts.push((
                 other,

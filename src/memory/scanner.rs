@@ -5,6 +5,7 @@ use super::blocks::{Blocks, Look};
 use super::glibc;
 use super::pages::{Cursor, words_of};
 use super::pointers::{self, Pointer, PointerWriter};
+use crate::arch::without_tag;
 use crate::sys::pagemap::PageState;
 use crate::target::maps::Mapping;
 use crate::target::ranges::Ranges;
@@ -25,7 +26,9 @@ pub struct Outside {
 impl Outside {
     pub fn of_registers(values: impl Iterator<Item = u64>) -> Outside {
         let (mut writer, mut pointer_list) = (PointerWriter::new(0), Vec::new());
-        values.for_each(|value| writer.push(Pointer { offset: 0, value }, &mut pointer_list));
+        for value in values.map(without_tag) {
+            writer.push(Pointer { offset: 0, value }, &mut pointer_list);
+        }
         Outside {
             start: 0,
             pointer_list,
@@ -124,7 +127,7 @@ impl<'a> Scanner<'a> {
                 PageState::Resident => {
                     resident += length;
                     let offsets = (piece.start - base..).step_by(WORD as usize);
-                    for (offset, value) in offsets.zip(words_of(piece.bytes)) {
+                    for (offset, value) in offsets.zip(words_of(piece.bytes).map(without_tag)) {
                         if self.heap.contains(value) {
                             writer.push(Pointer { offset, value }, list);
                         }

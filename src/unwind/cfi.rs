@@ -1,7 +1,7 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
 use super::landing::LandingPads;
-use crate::arch::{self, FP, REGISTER_COUNT, WORD_SIZE};
+use crate::arch::{self, CALLEE_SAVED_VECTORS, FP, REGISTER_COUNT, WORD_SIZE};
 use crate::elf::{Elf, Reader, Svma, reader};
 use crate::module::Module;
 use bytes::Bytes;
@@ -141,8 +141,10 @@ impl<S: UnwindSection<Reader> + From<Reader>> Table<S> {
             .ok()?;
 
         let rules = row.registers();
-        let general = rules.filter(|(register, _)| usize::from(register.0) < REGISTER_COUNT);
-        let mut rules = general.cloned().collect();
+        let needed = rules.filter(|(register, _)| {
+            usize::from(register.0) < REGISTER_COUNT || CALLEE_SAVED_VECTORS.contains(register)
+        });
+        let mut rules = needed.cloned().collect();
         arch::add_rule_for_pc(&mut rules, fde.cie().return_address_register());
 
         Some(Row {

@@ -29,7 +29,7 @@ pub use crate::model::frame::{End, FrameKind};
 pub use landing::LandingPads;
 pub use late::LateUnwinder;
 pub use morestack::is_morestack;
-pub use recover::Recovered;
+pub use recover::{Recovered, VectorPlace};
 pub use stack::{Frame, Stack, begins_at};
 pub use stale::{CopyAge, StaleCheck};
 pub use unwinder::{ReturnSite, Unwinder};

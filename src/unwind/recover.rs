@@ -3,7 +3,8 @@
 
 use super::plan::Method;
 use super::{Frame, Memory, Unwinder, full};
-use crate::arch::{FP, Registers};
+use crate::arch::{CALLEE_SAVED_VECTORS, FP, Registers};
+use gimli::{Register, RegisterRule};
 
 /// What is known of the registers in one frame.
 #[derive(Clone, Copy, Debug)]
@@ -11,6 +12,28 @@ pub struct Recovered {
     pub registers: Registers,
     /// The canonical frame address: the stack pointer before the call that made the frame.
     pub cfa: Option<u64>,
+    vectors: VectorPlaces,
+}
+
+/// Where the value is that a vector register has in a frame.
+#[derive(Clone, Copy, Debug)]
+pub enum VectorPlace {
+    InRegister,
+    /// The signal frame at this stack pointer has it.
+    InSignalFrame(u64),
+    /// A function that the frame has called has saved its lower word at this address.
+    OnStack(u64),
+}
+
+/// One for each of [`CALLEE_SAVED_VECTORS`].
+type VectorPlaces = [Option<VectorPlace>; CALLEE_SAVED_VECTORS.len()];
+
+impl Recovered {
+    /// `None` unless calls preserve the register, and unwind rules tell where it is.
+    pub fn preserved_vector(&self, register: Register) -> Option<VectorPlace> {
+        let index = CALLEE_SAVED_VECTORS.iter().position(|it| *it == register)?;
+        self.vectors[index]
+    }
 }
 
 impl Unwinder {
@@ -25,6 +48,7 @@ impl Unwinder {
         memory: &impl Memory,
     ) -> Vec<Recovered> {
         let mut recovered = Vec::with_capacity(frames.len());
+        let mut vectors = CALLEE_SAVED_VECTORS.map(|_| Some(VectorPlace::InRegister));
         for (index, frame) in frames.iter().enumerate() {
             let next = frames.get(index + 1);
             let is_next = |caller: &Registers| {
@@ -34,10 +58,15 @@ impl Unwinder {
                 .step_in_full(frame, next, &mut registers, memory)
                 .filter(is_next);
 
+            let cfa = caller.map(|caller| caller.sp());
             recovered.push(Recovered {
                 registers,
-                cfa: caller.map(|caller| caller.sp()),
+                cfa,
+                vectors,
             });
+            for (place, register) in vectors.iter_mut().zip(CALLEE_SAVED_VECTORS) {
+                *place = cfa.and_then(|cfa| self.vector_in_caller(frame, cfa, register, *place));
+            }
             if let Some(next) = next {
                 registers = caller.unwrap_or_else(|| Registers::at(next.address, next.sp));
             }
@@ -75,6 +104,34 @@ impl Unwinder {
                 }
                 full::step(row, registers, memory).ok()
             }
+            _ => None,
+        }
+    }
+
+    /// Where the caller's value of a vector register is, if the frame's own is at `own`.
+    fn vector_in_caller(
+        &mut self,
+        frame: &Frame,
+        cfa: u64,
+        register: Register,
+        own: Option<VectorPlace>,
+    ) -> Option<VectorPlace> {
+        let placed = frame.placed.as_ref()?;
+        let plan = self
+            .plans
+            .at(placed, frame.address, frame.is_return_address);
+
+        match &plan.method {
+            Method::Signal => Some(VectorPlace::InSignalFrame(frame.sp)),
+            Method::Cfi { row, .. } => match row.rule(register) {
+                None | Some(RegisterRule::SameValue) => own,
+                // A rule may outlast the epilogue that has put the value back.
+                Some(&RegisterRule::Offset(offset)) => match cfa.wrapping_add_signed(offset) {
+                    slot if slot < frame.sp => own,
+                    slot => Some(VectorPlace::OnStack(slot)),
+                },
+                Some(_) => None,
+            },
             _ => None,
         }
     }

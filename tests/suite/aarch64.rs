@@ -187,6 +187,50 @@ fn thread_locals_are_found_by_their_symbols() {
 }
 
 #[test]
+fn floats_that_callers_keep_in_registers_are_shown() {
+    for compiler in ["gcc", "clang"] {
+        let program = built_by(&format!(
+            "{compiler} -O2 -g -pthread $F/values/floats.c -o fixture"
+        ));
+        let target = start(program, "").settled(0);
+        crate::values::assert_values(
+            named(&dump(format!("--args {target}"))["threads"], "worker"),
+            "innermost untouched = 10.5\nmiddle single = 7.5\n\
+             outer first = 1.5\nouter second = 3\nouter third = 4.5",
+        );
+    }
+}
+
+#[test]
+fn a_pointer_with_a_tag_leads_where_it_does_without() {
+    let mut target = start(fixture("values/tagged.c"), "").settled(0);
+    let (_directory, core) = crate::cores::gcore(target.pid());
+    for source in [target.to_string(), format!("--core {}", core.display())] {
+        let process = dump(&source);
+        let wait = &named(&process["threads"], "waiter")["wait"];
+        assert_eq!(wait["owner"], target.pid(), "{source}: {wait}");
+
+        let node = rstack(&format!("{source} --print *head->next")).ok().stdout;
+        assert_has(&node, "\"tagged\"");
+        assert_has(&node, "number = 1999");
+
+        let heap = &dump(format!("{source} --memory"))["memory"]["heap"];
+        let holder = &heap["holders"][0];
+        assert!(
+            holder["root"] == "head" && holder["blocks"] == 4000,
+            "{heap}"
+        );
+    }
+
+    let tool = heap::track(&target, "--export json=- --leaks");
+    target.nudge();
+    assert_eq!(target.line(), "ready\n");
+    let totals = &heap::end(tool).json()["totals"];
+    assert!(number(&totals["inuse_space"]) > 2e6, "{totals}");
+    assert_eq!(totals["leaked_space"], 0, "{totals}");
+}
+
+#[test]
 fn what_cannot_be_made_safe_is_refused() {
     let target = start(fixture_with("heap/plain.c", "-static"), "");
     rtop(&format!("{target} {} -d 10ms", heap::flag()))

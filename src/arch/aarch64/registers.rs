@@ -17,6 +17,12 @@ pub const CALLEE_SAVED: [Register; 11] = [
     AArch64::X19, AArch64::X20, AArch64::X21, AArch64::X22, AArch64::X23,
     AArch64::X24, AArch64::X25, AArch64::X26, AArch64::X27, AArch64::X28, FP,
 ];
+/// The vector registers whose lower word keeps its value across a call.
+#[rustfmt::skip]
+pub const CALLEE_SAVED_VECTORS: [Register; 8] = [
+    AArch64::V8, AArch64::V9, AArch64::V10, AArch64::V11,
+    AArch64::V12, AArch64::V13, AArch64::V14, AArch64::V15,
+];
 /// x0 to x30, sp and pc. ptrace, perf_event, cores and signal frames all have them in this order.
 pub const REGISTER_COUNT: usize = 33;
 

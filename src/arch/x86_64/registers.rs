@@ -11,6 +11,8 @@ pub const SP: Register = X86_64::RSP;
 pub const PC: Register = X86_64::RA;
 /// The register in which a call leaves its return address. Here that goes on the stack.
 pub const LINK: Option<Register> = None;
+/// The vector registers whose lower word keeps its value across a call.
+pub const CALLEE_SAVED_VECTORS: [Register; 0] = [];
 /// Registers that keep their value across a call unless a rule says where they were saved.
 pub const CALLEE_SAVED: [Register; 6] = [
     X86_64::RBX,

@@ -217,7 +217,9 @@ impl Locator<'_, '_> {
             Location::Register { .. } if context.is_frame_gone() => Err(Missing::OptimizedOut),
             Location::Register { register } => {
                 let bytes = self.register(register, context)?.to_le_bytes();
-                Ok(Storage::of_bytes(&bytes[..registers::size(register)]))
+                Ok(Storage::of_bytes(
+                    &bytes[..registers::size(register, context)],
+                ))
             }
             Location::Value { value } => computed_storage(value),
             Location::Bytes { value } => {

@@ -4,6 +4,7 @@ use super::Locator;
 use super::context::Context;
 use crate::arch::{self, OtherRegisters};
 use crate::elf::Svma;
+use crate::unwind::VectorPlace;
 use crate::value::WORD_SIZE;
 use crate::value::error::Missing;
 use gimli::{Operation, Register};
@@ -15,9 +16,10 @@ const MAX_SEARCHED_CODE: usize = 16 << 10;
 /// How many operations of a location are searched for the register that has the copy.
 const MAX_SEARCHED_OPERATIONS: usize = 32;
 
-/// The size of a register in bytes.
-pub fn size(register: Register) -> usize {
-    if usize::from(register.0) < arch::REGISTER_COUNT {
+/// How many bytes of a register are known in a frame. A call preserves a word at most.
+pub fn size(register: Register, context: Context) -> usize {
+    let is_in_call = context.callee.is_some_and(|callee| !callee.is_signal);
+    if is_in_call || usize::from(register.0) < arch::REGISTER_COUNT {
         WORD_SIZE
     } else {
         VECTOR_REGISTER_SIZE
@@ -35,9 +37,7 @@ impl Locator<'_, '_> {
             return Ok(value.into());
         }
 
-        self.other_registers(context)
-            .and_then(|others| others.vector(register))
-            .ok_or(Missing::Unavailable)
+        self.vector(register, context).ok_or(Missing::Unavailable)
     }
 
     /// LLVM leaves a variable in a register that a call destroys until the call returns, and only
@@ -73,22 +73,25 @@ impl Locator<'_, '_> {
         (code.len() <= MAX_SEARCHED_CODE).then_some(code)
     }
 
-    /// No call preserves these, so they are known only in the innermost frame and under a signal
-    /// handler.
-    fn other_registers(&mut self, context: Context) -> Option<OtherRegisters> {
-        let memory = &mut self.reader.memory;
-        let Some(callee) = context.callee else {
-            return memory.snapshot?.other_registers.as_deref().copied();
+    /// All of them are known in the innermost frame and under a signal handler. In other frames only
+    /// those are that calls preserve.
+    fn vector(&mut self, register: Register, context: Context) -> Option<u128> {
+        let place = match context.callee {
+            None => VectorPlace::InRegister,
+            Some(callee) if callee.is_signal => VectorPlace::InSignalFrame(callee.sp),
+            Some(_) => context.recovered.first()?.preserved_vector(register)?,
         };
-        if !callee.is_signal {
-            return None;
+
+        let memory = &mut self.reader.memory;
+        match place {
+            VectorPlace::InRegister => memory.snapshot?.other_registers.as_ref()?.vector(register),
+            VectorPlace::OnStack(address) => memory.word(address).ok().map(u128::from),
+            VectorPlace::InSignalFrame(sp) => {
+                let address = arch::signal_frame_vector_state(sp, |at| memory.word(at).ok())?;
+                let mut registers = OtherRegisters::default();
+                registers.set_vectors(&memory.read(address, arch::VECTOR_STATE_SIZE).ok()?);
+                registers.vector(register)
+            }
         }
-
-        let address = arch::signal_frame_vector_state(callee.sp, |at| memory.word(at).ok())?;
-        let state = memory.read(address, arch::VECTOR_STATE_SIZE).ok()?;
-
-        let mut registers = OtherRegisters::default();
-        registers.set_vectors(&state);
-        Some(registers)
     }
 }

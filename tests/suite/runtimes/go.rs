@@ -207,6 +207,15 @@ fn fifty_thousand_are_all_listed_and_no_thread_is_stopped() {
 }
 
 #[test]
+fn a_report_of_their_memory_leads_to_them() {
+    let target = go(STRIPPED, "many 20000");
+    assert_has(
+        &rstack(&format!("--memory {target}")).ok().stdout,
+        "`rstack --tasks --group` shows whether goroutines pile up",
+    );
+}
+
+#[test]
 fn stacks_that_change_as_they_are_read_are_right_or_marked() {
     let target = go("", "churn");
     let output = rstack(&format!("-j --tasks --repeat 60 --interval 1ms {target}")).ok();
