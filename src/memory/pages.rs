@@ -10,6 +10,7 @@ use crate::sys::pagemap::{PageState, Pagemap, Pages};
 use crate::target::Process;
 use crate::target::maps::Mapping;
 use crate::target::resident::Resident;
+use std::cell::Cell;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -20,11 +21,16 @@ use std::time::{Duration, Instant};
 const WINDOW_SIZE: u64 = 256 << 10;
 /// How long the resident pages of one mapping are looked for, on a kernel that cannot list them.
 const MAX_SEARCH: Duration = Duration::from_secs(10);
+/// How long one reading waits in all for pages that the kernel is moving, and how long at a time.
+const MAX_WAIT_FOR_MOVES: Duration = Duration::from_secs(1);
+const WAIT_FOR_MOVE: Duration = Duration::from_micros(100);
 
 pub struct PageReader<'a> {
     process: &'a Process,
     /// `pagemap` and `mem`. A core has neither.
     files: Option<(Pagemap, File)>,
+    /// What is left of [`MAX_WAIT_FOR_MOVES`].
+    patience: Cell<Duration>,
 }
 
 /// A copy of some whole pages. Those that are not resident read as zeros.
@@ -42,7 +48,17 @@ impl<'a> PageReader<'a> {
             let pagemap = Pagemap(File::open(process.path("pagemap"))?);
             files = Some((pagemap, File::open(process.path("mem"))?));
         }
-        Ok(PageReader { process, files })
+        // With pages that really are in swap, the waits would be in vain.
+        let status = process.status(process.live_thread());
+        let patience = Cell::new(match status.and_then(|it| it.number::<u64>("VmSwap")) {
+            Some(0) => MAX_WAIT_FOR_MOVES,
+            _ => Duration::ZERO,
+        });
+        Ok(PageReader {
+            process,
+            files,
+            patience,
+        })
     }
 
     /// `None` unless all of them are resident.
@@ -90,7 +106,7 @@ impl<'a> PageReader<'a> {
         window.start = start;
         window.bytes.resize((end - start) as usize, 0);
         window.states = match &self.files {
-            Some((pagemap, _)) => pagemap.states(start..end).unwrap_or_default(),
+            Some((pagemap, _)) => self.settled_states(pagemap, start..end),
             None => vec![PageState::Resident; count],
         };
         window.states.resize(count, PageState::Absent);
@@ -110,6 +126,22 @@ impl<'a> PageReader<'a> {
                 }
             }
             index += done.max(1);
+        }
+    }
+
+    /// A page that the kernel is moving, as it does to compact memory, looks like one in swap until
+    /// it has arrived.
+    fn settled_states(&self, pagemap: &Pagemap, range: Range<u64>) -> Vec<PageState> {
+        loop {
+            let states = pagemap.states(range.clone()).unwrap_or_default();
+            if self.patience.get().is_zero() || !states.contains(&PageState::Swapped) {
+                return states;
+            }
+
+            let start = Instant::now();
+            std::thread::sleep(WAIT_FOR_MOVE);
+            self.patience
+                .update(|it| it.saturating_sub(start.elapsed()));
         }
     }
 

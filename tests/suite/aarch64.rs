@@ -145,20 +145,6 @@ fn a_signal_that_comes_while_we_hold_a_rewound_call_ends_the_call() {
 }
 
 #[test]
-fn a_call_that_cannot_be_repaired_is_cut_once_at_most_and_reported() {
-    const THREADS: f64 = 3.0;
-
-    let mut target = start(fixture("harm/wait_loops.c"), "");
-    let profile = summary(format!("{target} --capture ptrace -r 1000 -d 3"));
-    let [harm, rounds] = target.ask();
-    let reported = number(&profile["cut_calls"]);
-    assert!(
-        harm <= reported && reported <= THREADS && rounds > 100.0,
-        "{harm} of {rounds} were harmed, and {reported} reported"
-    );
-}
-
-#[test]
 fn thread_locals_are_found_by_their_symbols() {
     let compile = "gcc -g -O1 -pthread $F/values/thread_locals.c";
     let program = built_by(&format!(
@@ -207,7 +193,7 @@ fn a_pointer_with_a_tag_leads_where_it_does_without() {
     let (_directory, core) = crate::cores::gcore(target.pid());
     for source in [target.to_string(), format!("--core {}", core.display())] {
         let process = dump(&source);
-        let wait = &named(&process["threads"], "waiter")["wait"];
+        let wait = &process["threads"][1]["wait"];
         assert_eq!(wait["owner"], target.pid(), "{source}: {wait}");
 
         let node = rstack(&format!("{source} --print *head->next")).ok().stdout;

@@ -138,7 +138,10 @@ mod tests {
     fn tail(calls: &[(usize, u64)]) -> Option<(u64, u64)> {
         let mut tally = Tally::default();
         for &(count, micros) in calls {
-            (0..count).for_each(|_| tally.add_time(micros * MICROSECOND));
+            for length in std::iter::repeat_n(micros * MICROSECOND, count) {
+                tally.add_time(length);
+                tally.latencies.add(length);
+            }
         }
         let rounded = |length: Nanos| (length as f64 / MILLISECOND as f64).round() as u64;
         Tail::of(&tally).map(|it| (it.one_in, rounded(it.typical)))

@@ -1,11 +1,12 @@
 //! Building fixtures from source, once for each recipe.
 
-use super::{command, run, system};
+use super::{command, run, spawn, system};
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions, TryLockError};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
+use std::time::Duration;
 use tempfile::TempDir;
 
 pub fn source(name: &str) -> PathBuf {
@@ -30,6 +31,9 @@ pub fn scratch() -> TempDir {
     directory
 }
 
+/// Some fixtures take a minute of CPU time to build, and the machine may be busy.
+const BUILD_DEADLINE: Duration = Duration::from_secs(600);
+
 /// Runs shell commands in a directory. `$F` is the directory of the fixtures.
 #[track_caller]
 pub fn shell(directory: &Path, script: &str) -> String {
@@ -38,11 +42,10 @@ pub fn shell(directory: &Path, script: &str) -> String {
         .args(["-ec", script])
         .current_dir(directory)
         .env("F", source(""));
-    run(shell
+    shell
         .env("GOCACHE", Path::new(env!("CARGO_TARGET_TMPDIR")).join("go"))
-        .env("GOFLAGS", "-buildvcs=false"))
-    .ok()
-    .stdout
+        .env("GOFLAGS", "-buildvcs=false");
+    spawn(&mut shell).finish_within(BUILD_DEADLINE).ok().stdout
 }
 
 /// A directory that no other run of the suite uses while this one lasts.
@@ -137,10 +140,10 @@ fn build_on_host(shared: &Path, script: &str, directory: &Path) {
         let start = std::time::Instant::now();
         while !outcome.exists() {
             assert!(
-                start.elapsed() < 5 * super::DEADLINE,
+                start.elapsed() < BUILD_DEADLINE,
                 "the host has not built: {script}"
             );
-            std::thread::sleep(std::time::Duration::from_millis(50));
+            std::thread::sleep(Duration::from_millis(50));
         }
     }
 

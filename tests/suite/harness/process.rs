@@ -336,9 +336,14 @@ impl Running {
 
     /// Closes its input, and waits for its end.
     #[track_caller]
-    pub fn finish(mut self) -> Output {
+    pub fn finish(self) -> Output {
+        self.finish_within(DEADLINE)
+    }
+
+    #[track_caller]
+    pub fn finish_within(mut self, limit: Duration) -> Output {
         self.close_input();
-        let (deadline, mut stdout) = (Instant::now() + DEADLINE, String::new());
+        let (deadline, mut stdout) = (Instant::now() + limit, String::new());
         while let Ok(line) = self
             .lines
             .recv_timeout(deadline.saturating_duration_since(Instant::now()))

@@ -26,6 +26,17 @@ fn no_page_is_brought_in_and_no_thread_is_woken() {
 }
 
 #[test]
+fn a_page_that_the_kernel_is_moving_is_not_taken_for_one_in_swap() {
+    let mut target = start(fixture("memory/moving.c"), "");
+    let output = rstack(&format!("--memory --repeat 60 --interval 0 {target}")).ok();
+
+    let [moves] = target.ask();
+    if possible(moves > 0.0, "transparent huge pages") {
+        assert!(!output.stdout.contains("is in swap"), "{}", output.stdout);
+    }
+}
+
+#[test]
 fn pages_that_are_shared_with_a_child_stay_shared() {
     let target = grown("", "forked 50000").settled(0);
     let before = rollup(target.pid(), "Private_Dirty:");
