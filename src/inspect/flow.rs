@@ -1,7 +1,8 @@
 //! The shape of the code that follows an address, within its function.
 
-use crate::arch::Registers;
 use crate::arch::machine::{Decoded, Machine, Step, Target};
+use crate::arch::{Registers, code};
+use crate::module::Placed;
 use crate::unwind::Frame;
 use std::collections::VecDeque;
 
@@ -33,15 +34,17 @@ pub fn reachable(frame: &Frame, most: usize) -> Vec<Reached> {
             continue;
         }
 
-        let code = placed.module.elf.bytes_at(placed.svma(address));
-        let step = machine.step(Decoded::new(code, address), &mut |_| None);
+        let mut step = step_in(placed, &mut machine);
         let next = match step {
             Step::Branch { target, .. } => vec![machine.pc, target],
             Step::Jump(Target::Address(target)) => vec![target],
             Step::Jump(_) | Step::Return | Step::Trap => Vec::new(),
             _ => vec![machine.pc],
         };
-        if matches!(step, Step::Call(_)) {
+        if let Step::Call(target) = step {
+            if let Target::Address(callee) = target {
+                step = update_by_helper(placed, &machine, callee).unwrap_or(step);
+            }
             machine.skip_call();
         }
 
@@ -57,4 +60,17 @@ pub fn reachable(frame: &Frame, most: usize) -> Vec<Reached> {
         });
     }
     reached
+}
+
+fn step_in(placed: &Placed, machine: &mut Machine) -> Step {
+    let code = placed.module.elf.bytes_at(placed.svma(machine.pc));
+    machine.step(Decoded::new(code, machine.pc), &mut |_| None)
+}
+
+/// The update that a call comes to, if it is one of a helper that stands for an atomic instruction.
+fn update_by_helper(placed: &Placed, caller: &Machine, helper: u64) -> Option<Step> {
+    let offset = code::atomic_in_helper(placed.module.elf.bytes_at(placed.svma(helper)))?;
+    let mut machine = caller.clone();
+    machine.enter(helper.wrapping_add(offset));
+    Some(step_in(placed, &mut machine))
 }

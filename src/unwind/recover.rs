@@ -3,7 +3,7 @@
 
 use super::plan::Method;
 use super::{Frame, Memory, Unwinder, full};
-use crate::arch::{CALLEE_SAVED_VECTORS, FP, Registers};
+use crate::arch::{CALLEE_SAVED_VECTORS, FP, LINK, PC, Registers};
 use gimli::{Register, RegisterRule};
 
 /// What is known of the registers in one frame.
@@ -74,8 +74,8 @@ impl Unwinder {
         recovered
     }
 
-    /// The caller's registers, if the frame has exact rules. This also adds the frame pointer to
-    /// the frame's own `registers`, if `next` tells it.
+    /// The caller's registers, if the frame has exact rules. This also adds the frame pointer and the
+    /// link register to the frame's own `registers`, if `next` tells them.
     fn step_in_full(
         &mut self,
         frame: &Frame,
@@ -101,6 +101,13 @@ impl Unwinder {
                     let fp =
                         next.and_then(|next| next.sp.checked_add_signed(offset.checked_neg()?));
                     registers.set(FP, fp);
+                }
+                // So it has with the return address of a leaf function.
+                if let Some(link) = LINK
+                    && registers.get(link).is_none()
+                    && row.rule(PC) == Some(&RegisterRule::Register(link))
+                {
+                    registers.set(link, next.map(|next| next.address));
                 }
                 full::step(row, registers, memory).ok()
             }

@@ -106,11 +106,14 @@ fn search(
         file.is_some_and(|file| name.admits_file(&file.path))
     };
 
+    let is_of_threads =
+        |die: &Die| is_thread_local(die) || !thread_local::by_symbol(module, die).is_empty();
+
     let mut dies = symbols.entries_named(module, kind, name.plain(), is_final);
     if dies.is_empty() && kind == NameKind::Variable {
         let hidden =
             RUST_THREAD_LOCALS.map(|it| symbols.entries_named(module, kind, it, |_| false));
-        dies.extend(hidden.into_iter().flatten().filter(is_thread_local));
+        dies.extend(hidden.into_iter().flatten().filter(is_of_threads));
     }
 
     dies.retain(|die| !is_thread_local(die) || thread_local::offset(module, die).is_some());
@@ -120,7 +123,7 @@ fn search(
         let Some(mut qualified_name) = die.qualified_name() else {
             continue;
         };
-        if is_thread_local(&die) && die.is_rust() && !name.is_end_of(&qualified_name) {
+        if die.is_rust() && !name.is_end_of(&qualified_name) && is_of_threads(&die) {
             qualified_name = key_of_thread_local(&qualified_name).into();
         }
         let qualified_name = qualified_name.replace("(anonymous namespace)::", "");
@@ -202,18 +205,19 @@ impl ValueReader<'_> {
             return Err(Failure::Meaningless(why));
         };
         let mut value = self.variable(&chosen.die, Context::global(&chosen.placed));
-        let may_have_symbol = !has_storage(&chosen.die) && (is_alone || is_external(&chosen.die));
-        let by_symbol = may_have_symbol
-            .then(|| thread_local::by_symbol(&chosen.placed.module, &chosen.die))
-            .flatten();
-        if let Some(offset) = by_symbol {
-            value.storage = match self.thread_locals(&chosen.placed) {
-                Ok(start) => Storage::Memory(start.wrapping_add(offset)),
-                Err(why) => Storage::Nowhere(why),
-            };
+        let by_symbol = thread_local::by_symbol(&chosen.placed.module, &chosen.die);
+        match by_symbol[..] {
+            [] => {}
+            [offset] if is_alone || is_external(&chosen.die) => {
+                value.storage = match self.thread_locals(&chosen.placed) {
+                    Ok(start) => Storage::Memory(start.wrapping_add(offset)),
+                    Err(why) => Storage::Nowhere(why),
+                };
+            }
+            _ => value.storage = Storage::Nowhere(Missing::Unavailable),
         }
 
-        if is_thread_local(&chosen.die) || by_symbol.is_some() {
+        if is_thread_local(&chosen.die) || !by_symbol.is_empty() {
             if program.is_some_and(|program| is_replaced_by(program, &chosen)) {
                 value.storage = Storage::Nowhere(Missing::Unavailable);
             }
@@ -382,7 +386,7 @@ fn is_external(variable: &Die) -> bool {
 }
 
 /// Whether the entry says where the variable is, or what its value is.
-fn has_storage(variable: &Die) -> bool {
+pub(super) fn has_storage(variable: &Die) -> bool {
     variable.has(dw::DW_AT_location) || variable.has(dw::DW_AT_const_value)
 }
 

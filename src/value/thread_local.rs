@@ -5,10 +5,12 @@
 
 use super::ValueReader;
 use super::error::Missing;
+use super::global::has_storage;
 use crate::arch::{WORD_SIZE as WORD, tls_relocation};
 use crate::elf::{Elf, Svma, array, clipped};
 use crate::module::{Module, Placed, symtab};
 use crate::symbol::Die;
+use crate::symbol::name::demangle;
 use crate::target::{locals, pthread};
 use gimli::Operation;
 use object::LittleEndian as LE;
@@ -148,19 +150,24 @@ pub(super) fn offset(module: &Module, variable: &Die) -> Option<u64> {
     corrected(module, variable, stated)
 }
 
-/// The same for a variable whose DWARF has no location. Compilers for aarch64 give none to any
-/// thread-local, for want of a relocation.
-pub(super) fn by_symbol(module: &Module, variable: &Die) -> Option<u64> {
-    let name = variable
-        .linkage_name()
-        .filter(|_| cfg!(target_arch = "aarch64"))?;
-    let own = symbols(module)
-        .into_iter()
-        .filter(|(symbol, _)| **symbol == *name);
+/// The offsets of the thread-locals whose symbols have the name of a variable without a location.
+/// Compilers for aarch64 give none to any thread-local, for want of a relocation.
+pub(super) fn by_symbol(module: &Module, variable: &Die) -> Vec<u64> {
+    if !cfg!(target_arch = "aarch64") || has_storage(variable) {
+        return Vec::new();
+    }
+
+    // gcc gives a static variable of C++ a mangled symbol, but no linkage name.
+    let (linkage_name, qualified_name) = (variable.linkage_name(), variable.qualified_name());
+    let is_own = |symbol: &[u8]| {
+        linkage_name.as_deref() == Some(symbol)
+            || !variable.is_rust() && qualified_name.as_deref() == Some(&demangle(symbol))
+    };
+    let own = symbols(module).into_iter().filter(|it| is_own(&it.0));
 
     let mut offsets = Vec::from_iter(own.map(|(_, offset)| offset));
     offsets.dedup();
-    <[u64; 1]>::try_from(offsets).ok().map(|[only]| only)
+    offsets
 }
 
 /// The offset that a variable's DWARF states is wrong in two cases, which only the symbols tell. The linker

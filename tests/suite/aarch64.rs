@@ -165,11 +165,23 @@ fn thread_locals_are_found_by_their_symbols() {
             print(&target, "next"),
             format!("[LWP {target}] next = 42\n[LWP {worker}] next = 42\n")
         );
+        assert_eq!(
+            print(&target, "in_each_file"),
+            "in_each_file = <unavailable>\n"
+        );
         assert_has(
             &print(&target, "in_new"),
             &format!("[LWP {target}] in_new = 222\n"),
         );
     }
+}
+
+#[test]
+fn a_static_thread_local_of_cpp_is_found_by_its_mangled_symbol() {
+    let build = |flags| fixture_with("values/containers.cpp", &format!("-std=c++17 {flags}"));
+    let library = build("-DLIBRARY -shared -fPIC");
+    let target = spawn(command(build("")).env("LIBRARY", library)).ready();
+    assert_has(&print(&target, "hidden"), "hidden = {5, 46}\n");
 }
 
 #[test]

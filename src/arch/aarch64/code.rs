@@ -97,6 +97,20 @@ pub fn call_before(code: &[u8], return_address: u64) -> Option<Callee> {
     }
 }
 
+/// Compilers make an atomic update by calling a helper, which first asks whether the processor has
+/// a single instruction for it. If `code` starts with such a helper, this is that instruction's offset.
+pub fn atomic_in_helper(code: &[u8]) -> Option<u64> {
+    let mut body = instructions(code, 0).take(5).skip_while(|it| it.is_hint());
+    let asks = [Opcode::ADRP, Opcode::LDRB, Opcode::CBZ]
+        .into_iter()
+        .all(|opcode| {
+            let is_it =
+                |it: Instruction| it.opcode == opcode && general(it.operands[0]) == Some(16);
+            body.next().is_some_and(is_it)
+        });
+    Some(body.next().filter(|_| asks)?.address)
+}
+
 /// A way from one function into another.
 pub enum Transfer {
     Call {
@@ -256,6 +270,17 @@ mod tests {
         );
         assert_eq!(call(&[NOP, NOP, BLR_X17]), Some(Callee::Computed));
         assert_eq!(call(&[NOP, SVC]), None);
+    }
+
+    #[test]
+    fn an_atomic_helper_is_known_by_its_question() {
+        // adrp x16; ldrb w16, [x16]; cbz w16; swpl w0, w0, [x1]
+        let helper = [0x9000_0010, 0x3940_0210, 0x3400_0070, 0xb860_8020];
+        let offset = |words: &[u32]| atomic_in_helper(&assemble(words));
+
+        assert_eq!(offset(&helper), Some(12));
+        assert_eq!(offset(&[&[BTI][..], &helper].concat()), Some(16));
+        assert_eq!(offset(&STUB), None);
     }
 
     #[test]

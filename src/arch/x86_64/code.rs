@@ -23,6 +23,11 @@ pub const TRAMPOLINE_OFFSETS: [u64; 1] = [0];
 const PLT_STUB_SIZE: usize = 16;
 const PACKED_PLT_STUB_SIZE: usize = 8;
 
+/// Compilers make no atomic update by calling a helper here.
+pub fn atomic_in_helper(_: &[u8]) -> Option<u64> {
+    None
+}
+
 pub(super) fn decoder(code: &[u8], address: u64) -> Decoder<'_> {
     Decoder::with_ip(u64::BITS, code, address, DecoderOptions::NONE)
 }

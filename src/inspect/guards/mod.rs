@@ -154,7 +154,8 @@ impl GuardFinder {
             can_hold: true,
             ..Guards::default()
         };
-        for &start in starts.iter().filter(|start| start.frame <= last_sure) {
+        let is_sure = |start: &&Start| start.frame <= last_sure && !frames[start.frame].guessed;
+        for &start in starts.iter().filter(is_sure) {
             let effects = self.follow(&mut inquiry, start);
             guards.lacks_register |=
                 suspect.can_be_stopped && self.lacks_register(&mut inquiry, start, effects.held());

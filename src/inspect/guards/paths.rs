@@ -2,6 +2,7 @@
 //! first do with each lock. A thread holds a lock that all paths release without taking it.
 
 use super::code::{Code, Role};
+use crate::arch::code::atomic_in_helper;
 use crate::arch::machine::{Machine, Step, Target, Update};
 use crate::inspect::wait::Route;
 use crate::module::Placed;
@@ -283,8 +284,11 @@ impl Follower<'_> {
             Target::Slot(slot) => (self.load)(slot)?,
             Target::Unknown => return None,
         };
-        let is_here = self.placed.module.elf.is_code(self.placed.svma(address));
-        is_here.then_some(address)
+        let (elf, svma) = (&self.placed.module.elf, self.placed.svma(address));
+
+        // The other way through an atomic helper is a loop that comes to the same.
+        let skipped = atomic_in_helper(elf.bytes_at(svma)).unwrap_or(0);
+        elf.is_code(svma).then_some(address.wrapping_add(skipped))
     }
 
     fn jump(&mut self, target: Target, path: &mut Path, search: &mut Search) -> Flow {

@@ -233,12 +233,18 @@ impl Die {
             .flat_map(move |expression| expression.operations(encoding).map_while(Result::ok))
     }
 
-    /// Where a global or static variable is.
+    /// Where a global or static variable is. LLVM merges several into one on aarch64, and gives each
+    /// an offset.
     pub fn fixed_address(&self) -> Option<Svma> {
-        match self.location_operations().next()? {
-            Operation::Address { address } => Some(Svma(address)),
-            Operation::AddressIndex { index } => self.unit().address(index).ok().map(Svma),
-            _ => None,
+        let mut operations = self.location_operations();
+        let address = match operations.next()? {
+            Operation::Address { address } => address,
+            Operation::AddressIndex { index } => self.unit().address(index).ok()?,
+            _ => return None,
+        };
+        match operations.next() {
+            Some(Operation::PlusConstant { value }) => address.checked_add(value).map(Svma),
+            _ => Some(Svma(address)),
         }
     }
 }

@@ -143,7 +143,7 @@ fn kind_outside_functions(entry: &Skimmed) -> Option<NameKind> {
     }
 }
 
-/// Whether a variable's location is an address and nothing else, or it is thread-local.
+/// Whether a variable's location is an address with at most an offset, or it is thread-local.
 fn has_fixed_address(variable: &Die) -> bool {
     if variable.location_operations().nth(1) == Some(Operation::TLS) {
         return true;
@@ -159,7 +159,11 @@ fn has_fixed_address(variable: &Die) -> bool {
             Operation::Address { .. } | Operation::AddressIndex { .. }
         ))
     );
-    starts_with_address && matches!(operations.next(), Ok(None))
+    let mut next = operations.next();
+    if let Ok(Some(Operation::PlusConstant { .. })) = next {
+        next = operations.next();
+    }
+    starts_with_address && matches!(next, Ok(None))
 }
 
 impl Die {

@@ -30,7 +30,7 @@ fn a_page_that_the_kernel_is_moving_is_not_taken_for_one_in_swap() {
     let mut target = start(fixture("memory/moving.c"), "");
     let output = rstack(&format!("--memory --repeat 60 --interval 0 {target}")).ok();
 
-    let [moves] = target.ask();
+    let moves = target.ask_all()[0];
     if possible(moves > 0.0, "transparent huge pages") {
         assert!(!output.stdout.contains("is in swap"), "{}", output.stdout);
     }
