@@ -98,7 +98,7 @@ fn search(
     let is_final = |die: &Die| {
         name.file.is_none()
             && is_external(die)
-            && (has_storage(die) || kind == NameKind::Declaration)
+            && (die.has_storage() || kind == NameKind::Declaration)
             && die.qualified_name().as_ref() == Some(&name.scoped)
     };
     let is_in_file = |die: &Die| {
@@ -267,7 +267,7 @@ impl ValueReader<'_> {
         program: Option<&Placed>,
     ) -> Option<u64> {
         let die = &variable.die;
-        if !has_storage(die) {
+        if !die.has_storage() {
             let mut owners = program.into_iter().chain(holders);
             return owners.find_map(|owner| self.exported_by(owner, die));
         }
@@ -320,7 +320,7 @@ impl ValueReader<'_> {
 fn choose(mut found: Vec<Candidate>, name: &Name) -> Result<Option<Candidate>, Failure> {
     let is_exact = |candidate: &Candidate| candidate.qualified_name == name.scoped;
     prefer(&mut found, is_exact);
-    prefer(&mut found, |candidate| has_storage(&candidate.die));
+    prefer(&mut found, |candidate| candidate.die.has_storage());
     prefer(&mut found, |candidate| {
         is_exact(candidate) && is_external(&candidate.die)
     });
@@ -383,11 +383,6 @@ fn is_external(variable: &Die) -> bool {
     variable
         .with_origins()
         .any(|die| die.flag(dw::DW_AT_external))
-}
-
-/// Whether the entry says where the variable is, or what its value is.
-pub(super) fn has_storage(variable: &Die) -> bool {
-    variable.has(dw::DW_AT_location) || variable.has(dw::DW_AT_const_value)
 }
 
 fn is_thread_local(variable: &Die) -> bool {

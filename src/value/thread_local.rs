@@ -5,7 +5,6 @@
 
 use super::ValueReader;
 use super::error::Missing;
-use super::global::has_storage;
 use crate::arch::{WORD_SIZE as WORD, tls_relocation};
 use crate::elf::{Elf, Svma, array, clipped};
 use crate::module::{Module, Placed, symtab};
@@ -153,7 +152,7 @@ pub(super) fn offset(module: &Module, variable: &Die) -> Option<u64> {
 /// The offsets of the thread-locals whose symbols have the name of a variable without a location.
 /// Compilers for aarch64 give none to any thread-local, for want of a relocation.
 pub(super) fn by_symbol(module: &Module, variable: &Die) -> Vec<u64> {
-    if !cfg!(target_arch = "aarch64") || has_storage(variable) {
+    if !cfg!(target_arch = "aarch64") || variable.has_storage() {
         return Vec::new();
     }
 

@@ -83,6 +83,11 @@ impl Die {
         self.entry.has_attr(name)
     }
 
+    /// Whether the entry says where its variable is, or what its value is.
+    pub fn has_storage(&self) -> bool {
+        self.has(dw::DW_AT_location) || self.has(dw::DW_AT_const_value)
+    }
+
     pub fn attribute(&self, name: DwAt) -> Option<AttributeValue<Reader>> {
         self.entry.attr_value(name)
     }
