@@ -1,7 +1,7 @@
 //! A module's call frame information: `.eh_frame`, with or without its index, and `.debug_frame`.
 
 use super::landing::LandingPads;
-use crate::arch::{self, CALLEE_SAVED_VECTORS, FP, REGISTER_COUNT, WORD_SIZE};
+use crate::arch::{self, CALLEE_SAVED_VECTORS, FP, PC, REGISTER_COUNT, SP, WORD_SIZE};
 use crate::elf::{Elf, Reader, Svma, reader};
 use crate::module::Module;
 use bytes::Bytes;
@@ -27,7 +27,7 @@ pub struct Row {
     /// The function is a signal trampoline, so its caller was interrupted and made no call.
     pub is_signal: bool,
     pub encoding: Encoding,
-    /// Whether the row is from the section that the fast unwinder was given.
+    /// Whether the fast unwinder reads the same rules, from the section that it was given.
     pub is_primary: bool,
     section: Bytes,
 }
@@ -47,6 +47,33 @@ impl Row {
             } => Some(offset),
             _ => None,
         }
+    }
+
+    /// glibc's resolver of lazy calls on aarch64 leaves out of its frame what the PLT has pushed, and
+    /// so places its return address among the caller's data. This extends the frame over it.
+    fn enclose_return_address(&mut self) {
+        let Some(&RegisterRule::Offset(slot @ 0..=8)) = self.rule(PC) else {
+            return;
+        };
+        if self.is_signal || self.rule(SP).is_some() {
+            return;
+        }
+        let CfaRule::RegisterAndOffset {
+            register: SP,
+            offset,
+        } = &mut self.cfa
+        else {
+            return;
+        };
+
+        let left_out = slot + WORD_SIZE as i64;
+        *offset = offset.wrapping_add(left_out);
+        for (_, rule) in &mut self.rules {
+            if let RegisterRule::Offset(offset) = rule {
+                *offset = offset.wrapping_sub(left_out);
+            }
+        }
+        self.is_primary = false;
     }
 
     pub fn expression(&self, expression: UnwindExpression<usize>) -> Option<Expression<Reader>> {
@@ -211,6 +238,9 @@ impl Cfi {
         if let Some(fde) = self.eh_fde(address) {
             let mut row = self.eh_table.row(&fde, address)?;
             row.is_primary = self.header.is_some();
+            if cfg!(target_arch = "aarch64") {
+                row.enclose_return_address();
+            }
             return Some(row);
         }
 

@@ -331,6 +331,19 @@ fn a_stack_that_goes_on_beyond_the_end_of_the_last_one_is_whole() {
 }
 
 #[test]
+fn a_call_that_is_being_bound_by_the_loader_has_its_callers() {
+    let program = built_by(
+        "gcc -O2 -g -shared -fPIC -DLIBRARY $F/stacks/lazy.c -o liblazy.so
+         gcc -O2 -g -fomit-frame-pointer $F/stacks/lazy.c -o fixture -L. -llazy -Wl,-z,lazy,-rpath,$PWD",
+    );
+    let process = dump(start(program, "").settled(0));
+
+    let thread = &process["threads"][0];
+    assert!(functions(thread).contains(&"choose"), "{thread}");
+    assert_chain(thread, &["inner", "outer", "main"]);
+}
+
+#[test]
 fn generated_code_is_crossed_and_named() {
     let target = servers::node();
     let profile = folded(format!("{target} -d 1 --tid {target}"));
