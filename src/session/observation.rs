@@ -255,6 +255,8 @@ pub struct Sample {
     /// For how long we kept the thread stopped for this sample. If we did stop it, the thread
     /// counts as being in this stack until a look finds that it has run.
     pub stopped: Duration,
+    /// For how long it waited for a CPU before that stop, if it lost its CPU during this tick.
+    pub displaced: Nanos,
     /// The watched words that are known for its instant.
     pub watched: Words,
     /// It is there with watched words, and while the recorder asks for it.

@@ -114,11 +114,20 @@ impl Capturer {
         if self.is_holding {
             thread.stop.held = Some(stopped);
         } else {
+            // The thread may take our CPU as we let go, so the clock is read before that.
+            let since_noticed = noticed.elapsed();
             let held_for = stopped.release();
             thread.stop.unreported += held_for;
-            let before_noticed = held_for.saturating_sub(noticed.elapsed());
+            let before_noticed = held_for.saturating_sub(since_noticed);
             queued_for_stop = queued_since(request, schedule).min(before_noticed);
-            at = at.saturating_sub(held_for.as_nanos() as Nanos);
+
+            // One that has waited for a CPU throughout that time has stopped only at its end.
+            let stopped_for = if queued_for_stop == before_noticed {
+                since_noticed
+            } else {
+                held_for
+            };
+            at = at.saturating_sub(stopped_for.as_nanos() as Nanos);
         }
 
         let served = Served {

@@ -99,7 +99,7 @@ pub enum StopPhase {
 /// A stop that has been asked for.
 #[derive(Clone, Copy)]
 pub struct Request {
-    /// The schedule at the look that led to it.
+    /// The schedule just before it.
     pub schedule: Option<Schedule>,
     pub found: Found,
 }
@@ -199,10 +199,12 @@ impl Tracked {
 
     /// Makes the present capture wait for a stop.
     pub fn request_stop(&mut self, found: Found) {
-        self.stop.phase = StopPhase::Requested(Request {
-            schedule: self.look.schedule,
-            found,
-        });
+        // A thread that has got a CPU since the look began is running by now, and counts as such.
+        let schedule = match found {
+            Found::Runnable => self.read_schedule(),
+            Found::Blocked => self.look.schedule,
+        };
+        self.stop.phase = StopPhase::Requested(Request { schedule, found });
     }
 
     /// As [`Tracked::request_stop`], for a stop that is already on its way. If it was asked for by

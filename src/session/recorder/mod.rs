@@ -381,7 +381,8 @@ impl Recorder {
         let account = &mut thread.account;
         account.add_sample(stack, sample.at, sample.weight, sample.purpose);
         if !sample.stopped.is_zero() {
-            account.add_stop(stack, sample.at, sample.stopped.as_nanos() as Nanos);
+            let stopped = sample.stopped.as_nanos() as Nanos;
+            account.add_stop(stack, sample.at, stopped, sample.displaced);
             account.note_steal(self.steal.ratio());
         }
         self.threads.mark_unsettled(tid);

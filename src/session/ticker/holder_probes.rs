@@ -97,6 +97,7 @@ fn sample_in_kernel(watched: Words) -> Sample {
         purpose: Purpose::Blame,
         weight: 1,
         stopped: Duration::ZERO,
+        displaced: 0,
         watched,
         snapshot: None,
     }

@@ -7,7 +7,7 @@ use super::switches::WAKE_UP_DELAY;
 use super::thread::{Coverage, FollowedThread};
 use crate::budget::CpuTimer;
 use crate::capture::{Capture, Capturer, Outcome, Source, Verdict};
-use crate::model::{MILLISECOND, Nanos};
+use crate::model::{MICROSECOND, MILLISECOND, Nanos};
 use crate::perf::Access;
 use crate::session::observation::{
     Activity, Blocked, Found, Origin, Purpose, Sample, Seen, Spacing,
@@ -21,6 +21,8 @@ use std::time::{Duration, Instant};
 
 /// The totals of a thread that stays on its CPU are read only this often.
 const STEADY_RUN: Nanos = 50 * MILLISECOND;
+/// A thread that lost its CPU this close to our waking has lost it to us.
+const SURELY_DISPLACED: Nanos = 20 * MICROSECOND;
 /// How often the threads are looked at whose stacks a tick is waiting for.
 const PENDING_POLL_INTERVAL: Duration = Duration::from_micros(250);
 
@@ -264,6 +266,7 @@ impl Looks<'_> {
             self.roster.observe(pid, tid, Seen::Stopped(stopped));
         }
 
+        let mut displaced = 0;
         let purpose = match (verdict, capture.blocked) {
             (Verdict::Blocked, Some(evidence)) => {
                 let blocked = Blocked {
@@ -284,7 +287,8 @@ impl Looks<'_> {
             (Verdict::Queued { since }, _)
                 if weight == 1 && since + WAKE_UP_DELAY >= self.conditions.woke =>
             {
-                self.purpose_if_just_preempted(process, tid)
+                displaced = capture.at.saturating_sub(since);
+                self.purpose_if_just_preempted(process, tid, since)
             }
             (Verdict::Queued { .. } | Verdict::Woken, _) => Purpose::Queued,
             (Verdict::Runnable, _) => Purpose::Runnable,
@@ -304,6 +308,7 @@ impl Looks<'_> {
             purpose,
             weight,
             stopped: stopped.saturating_sub(capture.queued_for_stop),
+            displaced,
             watched: capture.watched,
             snapshot: capture.snapshot.map(Box::new),
         };
@@ -314,15 +319,21 @@ impl Looks<'_> {
     /// Chooses the purpose of a sample whose thread lost its CPU as we woke, or later. If we took
     /// that CPU at a random moment, the thread would be running but for us, so the sample counts as
     /// running. Otherwise the sample counts as neither running nor queued, and serves only for blame.
-    fn purpose_if_just_preempted(&mut self, process: &Process, tid: Tid) -> Purpose {
-        let cpu = process.stat(tid).map(|stat| stat.cpu);
+    fn purpose_if_just_preempted(&mut self, process: &Process, tid: Tid, since: Nanos) -> Purpose {
+        // A CPU that becomes idle takes over a thread that waits, so ours may be elsewhere by now.
+        let runs_script = self.capturer.runs_script(process.pid(), tid);
+        let cpu = if !runs_script && since.abs_diff(self.conditions.woke) < SURELY_DISPLACED {
+            self.conditions.cpu
+        } else {
+            process.stat(tid).map(|stat| stat.cpu)
+        };
         let Some(cpu) = cpu.filter(|_| cpu == self.conditions.cpu) else {
             return Purpose::Blame;
         };
 
         // Whether we may take a CPU depends on how long its thread has run. A script has no other
         // samples than these, so we rather look on from another CPU, where that has no say.
-        let has_moved = self.capturer.runs_script(process.pid(), tid) && self.own_cpus.avoid(cpu);
+        let has_moved = runs_script && self.own_cpus.avoid(cpu);
         if has_moved || !self.conditions.preempts_at_random {
             Purpose::Blame
         } else {

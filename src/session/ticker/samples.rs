@@ -164,6 +164,7 @@ impl SampleQueue {
                 purpose: pending.purpose,
                 weight: pending.weight,
                 stopped: Duration::ZERO,
+                displaced: 0,
                 watched: pending.watched,
             };
             roster.observe(pid, tid, Seen::Sample(sample));

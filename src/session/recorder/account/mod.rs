@@ -9,6 +9,7 @@ mod pool;
 mod pools;
 mod steal;
 mod timer;
+mod usual_wait;
 mod wake_ups;
 
 pub use absence::Absence;
@@ -23,6 +24,7 @@ use crate::target::thread::Schedule;
 use absence::Unwatched;
 use steal::ThreadSteal;
 use timer::{RunState, Timer, Times};
+use usual_wait::UsualWait;
 
 /// Where a thread sleeps, and what it waits for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,6 +109,8 @@ pub struct Account {
     cpu_time: Nanos,
     unwatched: Unwatched,
     steal: ThreadSteal,
+    wait_after_sleep: UsualWait,
+    wait_after_stop: UsualWait,
     pub pools: Pools,
     /// The caller takes these out to record them.
     pub ended_episodes: Vec<EndedEpisode>,
@@ -130,6 +134,8 @@ impl Account {
             cpu_time: 0,
             unwatched: Unwatched::default(),
             steal: ThreadSteal::default(),
+            wait_after_sleep: UsualWait::default(),
+            wait_after_stop: UsualWait::default(),
             pools: Pools::default(),
             ended_episodes: Vec::new(),
         }
@@ -178,7 +184,8 @@ impl Account {
     }
 
     /// Notes that we have held the thread for a sample. It stays in this stack until it runs again.
-    pub fn add_stop(&mut self, stack: StackId, at: Nanos, length: Nanos) {
+    /// Before the stop it was `displaced` from its CPU by our tick, which no other tick can find.
+    pub fn add_stop(&mut self, stack: StackId, at: Nanos, length: Nanos, displaced: Nanos) {
         self.stopped_in = Some(stack);
         if self.sleep.is_none()
             && let Some(timer) = &mut self.timer
@@ -186,8 +193,11 @@ impl Account {
             self.is_just_released = true;
             self.steal.held += length;
             timer.add_stop(length);
-            self.pools.held.add_exact(stack, at, length);
-            self.pools.stolen.add_sample(stack, at, 1);
+            timer.add_wake_up(displaced);
+            self.pools.held.add_exact(stack, at, length + displaced);
+            self.pools
+                .stolen
+                .add_sample(stack, at, steal::weight_of_stop(length));
         }
     }
 
@@ -237,7 +247,7 @@ impl Account {
             if let Look::Blocked(site) = look {
                 self.begin_sleep(&mut timer, reading, site, spacing, last_tick);
             } else {
-                self.count_runnable_look(look, reading.at);
+                self.count_runnable_look(look, reading.at, spacing);
                 self.end_sleep(&mut timer, reading.switched, reading.at, spacing, last_tick);
                 self.add_times(timer.advance(reading.at, RunState::Runnable), reading.at);
             }
@@ -270,7 +280,7 @@ impl Account {
             && !matches!(look, Look::Unchanged)
             && let Some(stack) = self.stopped_in
         {
-            let waited = timer.first_wake_up(0, None);
+            let waited = timer.first_wake_up(0, None, &mut self.wait_after_stop);
             timer.add_wake_up(waited);
             self.steal.wait_after_stop = waited;
             let waited = self.set_aside_unwatched(waited);
@@ -278,11 +288,15 @@ impl Account {
         }
     }
 
-    /// A thread that has not run since we stopped it waits for a CPU in the stack of that stop.
-    fn count_runnable_look(&mut self, look: Look, at: Nanos) {
+    /// A thread that has not run since we stopped it waits for a CPU in the stack of that stop. It
+    /// may be the hypervisor that keeps the CPU from it.
+    fn count_runnable_look(&mut self, look: Look, at: Nanos, spacing: Spacing) {
         self.pools.runnable_looks += 1;
         match (look, self.stopped_in) {
-            (Look::Unchanged, Some(stack)) => self.add_sample(stack, at, 1, Purpose::Queued),
+            (Look::Unchanged, Some(stack)) => {
+                self.add_sample(stack, at, 1, Purpose::Queued);
+                self.pools.stolen.add_sample(stack, at, spacing.looks);
+            }
             _ => self.stopped_in = None,
         }
     }
@@ -372,7 +386,8 @@ impl Account {
 
         // A look cannot tell a thread that has been woken from one that sleeps, until it is given a
         // CPU.
-        let waited = timer.first_wake_up(last_tick.saturating_sub(end_by_totals), switched);
+        let least = last_tick.saturating_sub(end_by_totals);
+        let waited = timer.first_wake_up(least, switched, &mut self.wait_after_sleep);
         // If we lost our CPU in the middle of the last look, the wait is already accounted for.
         let waited = waited.min(latest.saturating_sub(timer.accounted_to()));
         let woken_at = match switched {

@@ -63,11 +63,11 @@ pub struct Pools {
     pub(super) woken: Pool<StackId>,
     /// Waiting for a CPU at the end of a sleep that was found. Each sample weighs its own length.
     pub(super) after_sleep: Pool<StackId>,
-    /// The time for which we kept the thread stopped while it could run. Each sample weighs the
-    /// length of its stop.
+    /// The time for which we kept the thread stopped while it could run, with its waits for a CPU
+    /// before and after. Each sample weighs its own length.
     pub(super) held: Pool<StackId>,
     /// The time that a hypervisor has taken. That happens on the way into and out of a sleep too, so
-    /// every stop is a sample of it.
+    /// every stop is a sample of it, with its [`super::steal::weight_of_stop`].
     pub(super) stolen: Pool<StackId>,
     pub(super) blocked: Pool<SleepSite>,
     /// Running time that is known to be the kernel's, where no sample can fall.

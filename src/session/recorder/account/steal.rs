@@ -4,13 +4,20 @@
 //! switches it would pass for sleep. Looks find such a thread able to run. What they find beyond the
 //! scheduler's totals is taken to be stolen, as far as the machine's own account of that allows.
 
-use crate::model::{MILLISECOND, Nanos};
+use crate::model::{MICROSECOND, MILLISECOND, Nanos};
 use crate::target::thread::Schedule;
 
 /// Looks that are further apart say nothing of the time between them.
 const LONGEST_GAP: Nanos = 100 * MILLISECOND;
 /// With each reading of the machine's account, the earlier ones keep this share of their weight.
 const MEMORY: f64 = 0.8;
+/// A stop is over within this time, unless something delays it.
+const USUAL_STOP: Nanos = 100 * MICROSECOND;
+
+/// A thread cannot stop while its CPU is taken away, so the slow stops show where that happens.
+pub(super) fn weight_of_stop(length: Nanos) -> u64 {
+    length.saturating_sub(USUAL_STOP) + MICROSECOND
+}
 
 /// How much time the whole machine has lately had stolen, for each unit that it has used.
 #[derive(Default)]

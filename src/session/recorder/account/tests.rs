@@ -227,9 +227,31 @@ fn time_that_is_not_booked_counts_as_stolen_as_far_as_the_machine_says_so() {
 fn the_wait_for_a_cpu_after_a_stop_is_where_the_thread_was_stopped() {
     let mut account = Account::new(Origin::Old, 0);
     look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
-    account.add_stop(StackId(3), 0, MILLISECOND);
+    account.add_stop(StackId(3), 0, MILLISECOND, 0);
     look(&mut account, 10, [6, 3, 2], Look::Runnable, None);
 
     assert_eq!(account.pools.held.time(), 4 * MILLISECOND);
     assert_eq!(account.pools.queued.time(), 0);
+}
+
+#[test]
+fn so_is_the_wait_of_a_thread_whose_cpu_our_tick_has_taken() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
+    account.add_stop(StackId(3), 0, MILLISECOND, 6 * MILLISECOND);
+    look(&mut account, 20, [10, 9, 4], Look::Runnable, None);
+
+    assert_eq!(account.pools.held.time(), 10 * MILLISECOND);
+    assert_eq!(account.pools.queued.time(), 0);
+}
+
+#[test]
+fn stolen_time_is_where_stops_were_slow() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
+    account.add_stop(StackId(1), 0, MILLISECOND / 20, 0);
+    account.add_stop(StackId(2), 0, 2 * MILLISECOND, 0);
+
+    let samples = account.pools.stolen.places();
+    assert!(samples[1].weight > 100 * samples[0].weight, "{samples:?}");
 }

@@ -8,6 +8,7 @@
 //! Time is *booked* once it is in the scheduler's totals, and *handed out* once the timer has given
 //! it to its caller. In between it is *pending*.
 
+use super::usual_wait::{UsualWait, Waits};
 use crate::model::{MILLISECOND, Nanos, SECOND};
 use crate::session::observation::{Activity, Switched};
 use crate::target::thread::Schedule;
@@ -85,8 +86,7 @@ pub struct Timer {
     /// What the scheduler has booked since the start.
     booked_running: Nanos,
     booked_queued: Nanos,
-    /// The mean length of the waits for a CPU that the latest reading added.
-    mean_wait: Nanos,
+    new_waits: Waits,
     handed_out: Times,
     /// `None` while the switches are not known.
     shown: Option<SwitchTimes>,
@@ -106,7 +106,7 @@ impl Timer {
             changed_by: start,
             booked_running: 0,
             booked_queued: 0,
-            mean_wait: 0,
+            new_waits: Waits::default(),
             handed_out: Times::default(),
             shown: Some(SwitchTimes::default()),
             missed: 0,
@@ -176,7 +176,10 @@ impl Timer {
             let grown = growth(before, now, elapsed).unwrap_or_default();
             self.booked_running += grown.running;
             self.booked_queued += grown.queued;
-            self.mean_wait = grown.queued / now.runs.saturating_sub(before.runs).max(1);
+            self.new_waits = Waits {
+                count: now.runs.saturating_sub(before.runs),
+                total: grown.queued,
+            };
         } else if state == RunState::Runnable {
             self.booked_running += elapsed;
         }
@@ -210,14 +213,21 @@ impl Timer {
 
     /// How long the thread waited for a CPU after the first of its wake-ups since the last look. It
     /// is known to have waited for `least`.
-    pub fn first_wake_up(&self, least: Nanos, switched: Option<Switched>) -> Nanos {
+    pub fn first_wake_up(
+        &self,
+        least: Nanos,
+        switched: Option<Switched>,
+        usual: &mut UsualWait,
+    ) -> Nanos {
         let pending = self.pending();
         match switched {
             Some(switched) => {
                 let mean_wait = pending.woken / switched.wakes.max(1);
                 least.max(mean_wait).min(pending.woken)
             }
-            None => least.max(self.mean_wait).min(pending.queued),
+            None => least
+                .max(usual.first_of(self.new_waits))
+                .min(pending.queued),
         }
     }
 
