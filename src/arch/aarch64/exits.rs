@@ -4,6 +4,7 @@
 
 use super::code;
 use super::instruction::{Flow, Instruction, SIZE, decode, instructions};
+use crate::arch::common::body::{self, Control, Onward};
 use crate::arch::common::flow::Callee;
 use std::collections::BTreeMap;
 use yaxpeax_arm::armv8::a64::Opcode;
@@ -18,12 +19,12 @@ pub const GOROUTINE: gimli::Register = gimli::AArch64::X28;
 const GO_PROLOGUE_LENGTH: usize = 8;
 
 /// The instructions of a function, in all its parts.
-pub struct Body(BTreeMap<u64, Instruction>);
+pub type Body = body::Body<Instruction>;
 
 impl Body {
     /// Each part is an address and the code there. `None` if that is not all plain code.
     pub fn read<'a>(parts: impl IntoIterator<Item = (u64, &'a [u8])>) -> Option<Body> {
-        let mut body = Body(BTreeMap::new());
+        let mut body = Self(BTreeMap::new());
         for (address, code) in parts {
             if !address.is_multiple_of(SIZE) {
                 return None;
@@ -32,68 +33,6 @@ impl Body {
                 .extend(instructions(code, address).map(|it| (it.address, it)));
         }
         Some(body)
-    }
-
-    pub fn jumps_to(&self, addresses: std::ops::RangeInclusive<u64>) -> bool {
-        let mut targets = self.0.values().filter_map(jump_target);
-        targets.any(|it| addresses.contains(&it))
-    }
-
-    pub fn tail_calls(&self) -> TailCalls {
-        let of_one = |instruction: &Instruction| match instruction.flow() {
-            Flow::Jump(target) | Flow::Branch(target) if !self.0.contains_key(&target) => {
-                TailCalls::Certain
-            }
-            Flow::JumpBy(_) => TailCalls::Possible,
-            _ => TailCalls::None,
-        };
-        self.0.values().map(of_one).max().unwrap_or(TailCalls::None)
-    }
-
-    /// Whether a call of it can end without passing one of its returns, by a tail call or an exception.
-    pub fn can_end_unseen(&self) -> bool {
-        self.tail_calls() != TailCalls::None || self.0.values().any(Instruction::is_call)
-    }
-
-    /// All that reads as a return instruction. In hand-written code, some of it may be data.
-    pub fn all_returns(&self) -> Vec<u64> {
-        let returns = self.0.values().filter(|it| it.flow() == Flow::Return);
-        returns.map(|it| it.address).collect()
-    }
-
-    /// Whether it loads from an address within itself or takes one, as of a table among its code.
-    fn may_have_data(&self, entries: &[u64]) -> bool {
-        let others = self
-            .0
-            .values()
-            .filter(|it| it.flow() == Flow::Next && it.opcode != Opcode::ADRP);
-        let mut addresses = others.filter_map(Instruction::target);
-        addresses.any(|it| !entries.contains(&it) && self.0.contains_key(&(it - it % SIZE)))
-    }
-
-    /// The returns that can be reached from these entries. Unless the function may have data, every call is
-    /// taken to come back, and a computed jump to lead anywhere.
-    pub fn sure_returns(&self, entries: &[u64]) -> Vec<u64> {
-        let is_all_code = !self.may_have_data(entries);
-        let mut unvisited = self.0.clone();
-        let mut queue = entries.to_vec();
-        let mut returns = Vec::new();
-
-        while let Some(address) = queue.pop() {
-            let Some(instruction) = unvisited.remove(&address) else {
-                continue;
-            };
-
-            queue.extend(jump_target(&instruction));
-            match instruction.flow() {
-                Flow::Return => returns.push(address),
-                Flow::JumpBy(_) if is_all_code => return self.all_returns(),
-                Flow::Call(_) | Flow::CallBy(_) if !is_all_code => {}
-                Flow::JumpBy(_) | Flow::Jump(_) | Flow::Trap => {}
-                _ => queue.push(instruction.next()),
-            }
-        }
-        returns
     }
 
     /// An instruction that [`is_emulated`], and that every call passes once, right after `point` and with the
@@ -119,10 +58,40 @@ impl Body {
     }
 }
 
-fn jump_target(instruction: &Instruction) -> Option<u64> {
-    match instruction.flow() {
-        Flow::Jump(target) | Flow::Branch(target) => Some(target),
-        _ => None,
+impl Control for Instruction {
+    fn jump_target(&self) -> Option<u64> {
+        match self.flow() {
+            Flow::Jump(target) | Flow::Branch(target) => Some(target),
+            _ => None,
+        }
+    }
+
+    fn onward(&self) -> Onward {
+        match self.flow() {
+            Flow::Next | Flow::Branch(_) => Onward::Next(self.next()),
+            Flow::Call(_) | Flow::CallBy(_) => Onward::AfterCall(self.next()),
+            Flow::Return => Onward::Return,
+            Flow::JumpBy(_) => Onward::Computed,
+            Flow::Jump(_) | Flow::Trap => Onward::Nowhere,
+        }
+    }
+
+    fn is_plain_call(&self) -> bool {
+        self.is_call()
+    }
+
+    fn is_plain_return(&self) -> bool {
+        self.flow() == Flow::Return
+    }
+
+    /// It may if it loads from an address within itself or takes one, as of a table among its code.
+    fn may_have_data(body: &Body, entries: &[u64]) -> bool {
+        let others = body
+            .0
+            .values()
+            .filter(|it| it.flow() == Flow::Next && it.opcode != Opcode::ADRP);
+        let mut addresses = others.filter_map(Instruction::target);
+        addresses.any(|it| !entries.contains(&it) && body.0.contains_key(&(it - it % SIZE)))
     }
 }
 

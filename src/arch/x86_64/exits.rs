@@ -4,6 +4,7 @@
 //! given only if the whole function decodes, and every jump within it meets an instruction.
 
 use super::code::{decode, decoder, is_call, is_write};
+use crate::arch::common::body::{self, Control, Onward};
 use gimli::X86_64;
 use iced_x86::{
     Code, EncodingKind, FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpKind,
@@ -24,12 +25,12 @@ const CALL_LENGTH: usize = 5;
 const MAX_PASSED_OVER: usize = 8;
 
 /// The instructions of a function, in all its parts.
-pub struct Body(BTreeMap<u64, Instruction>);
+pub type Body = body::Body<Instruction>;
 
 impl Body {
     /// Each part is an address and the code there. `None` if that is not all plain code.
     pub fn read<'a>(parts: impl IntoIterator<Item = (u64, &'a [u8])>) -> Option<Body> {
-        let mut body = Body(BTreeMap::new());
+        let mut body = Self(BTreeMap::new());
         for (address, code) in parts {
             for instruction in decoder(code, address) {
                 if instruction.is_invalid() {
@@ -48,72 +49,6 @@ impl Body {
     fn is_mid_instruction(&self, address: u64) -> bool {
         let before = self.0.range(..address).next_back();
         before.is_some_and(|(_, instruction)| instruction.next_ip() > address)
-    }
-
-    fn jump_targets(&self) -> impl Iterator<Item = u64> {
-        self.0.values().filter_map(jump_target)
-    }
-
-    pub fn jumps_to(&self, addresses: std::ops::RangeInclusive<u64>) -> bool {
-        self.jump_targets().any(|it| addresses.contains(&it))
-    }
-
-    pub fn tail_calls(&self) -> TailCalls {
-        let of_one = |instruction: &Instruction| match jump_target(instruction) {
-            Some(target) if !self.0.contains_key(&target) => TailCalls::Certain,
-            _ if instruction.flow_control() != FlowControl::IndirectBranch => TailCalls::None,
-            _ if instruction.is_ip_rel_memory_operand() => TailCalls::Certain,
-            _ => TailCalls::Possible,
-        };
-        self.0.values().map(of_one).max().unwrap_or(TailCalls::None)
-    }
-
-    /// Whether a call of it can end without passing one of its returns, by a tail call or an exception.
-    pub fn can_end_unseen(&self) -> bool {
-        self.tail_calls() != TailCalls::None || self.0.values().any(is_call)
-    }
-
-    /// All that reads as a return instruction. In hand-written code, some of it may be data.
-    pub fn all_returns(&self) -> Vec<u64> {
-        let returns = self.0.values().filter(|it| it.mnemonic() == Mnemonic::Ret);
-        returns.map(Instruction::ip).collect()
-    }
-
-    /// Whether it takes an address within itself, as of a table among its code.
-    fn may_have_data(&self, entries: &[u64]) -> bool {
-        let operands = self.0.values().filter(|it| it.is_ip_rel_memory_operand());
-        let mut addresses = operands.map(Instruction::ip_rel_memory_address);
-        addresses.any(|it| {
-            !entries.contains(&it) && (self.0.contains_key(&it) || self.is_mid_instruction(it))
-        })
-    }
-
-    /// The returns that can be reached from these entries. Unless the function may have data, every call is
-    /// taken to come back, and a computed jump to lead anywhere.
-    pub fn sure_returns(&self, entries: &[u64]) -> Vec<u64> {
-        use FlowControl::*;
-
-        let is_all_code = !self.may_have_data(entries);
-        let mut unvisited = self.0.clone();
-        let mut queue = entries.to_vec();
-        let mut returns = Vec::new();
-        while let Some(address) = queue.pop() {
-            let Some(instruction) = unvisited.remove(&address) else {
-                continue;
-            };
-
-            queue.extend(jump_target(&instruction));
-            match instruction.flow_control() {
-                Return => returns.push(address),
-                IndirectBranch if is_all_code && !instruction.is_ip_rel_memory_operand() => {
-                    return self.all_returns();
-                }
-                Call | IndirectCall if !is_all_code => {}
-                IndirectBranch | UnconditionalBranch | Exception | Interrupt => {}
-                _ => queue.push(instruction.next_ip()),
-            }
-        }
-        returns
     }
 
     /// An instruction that [`is_emulated`], and that every call passes once, right after `point` and with the
@@ -153,9 +88,41 @@ impl Body {
     }
 }
 
-fn jump_target(instruction: &Instruction) -> Option<u64> {
-    let is_jump = instruction.op0_kind() == OpKind::NearBranch64 && !instruction.is_call_near();
-    is_jump.then(|| instruction.near_branch64())
+impl Control for Instruction {
+    fn jump_target(&self) -> Option<u64> {
+        let is_jump = self.op0_kind() == OpKind::NearBranch64 && !self.is_call_near();
+        is_jump.then(|| self.near_branch64())
+    }
+
+    fn onward(&self) -> Onward {
+        use FlowControl::*;
+
+        match self.flow_control() {
+            Call | IndirectCall => Onward::AfterCall(self.next_ip()),
+            Return => Onward::Return,
+            IndirectBranch if self.is_ip_rel_memory_operand() => Onward::ThroughSlot,
+            IndirectBranch => Onward::Computed,
+            UnconditionalBranch | Exception | Interrupt => Onward::Nowhere,
+            _ => Onward::Next(self.next_ip()),
+        }
+    }
+
+    fn is_plain_call(&self) -> bool {
+        is_call(self)
+    }
+
+    fn is_plain_return(&self) -> bool {
+        self.mnemonic() == Mnemonic::Ret
+    }
+
+    /// It may if it takes an address within itself, as of a table among its code.
+    fn may_have_data(body: &Body, entries: &[u64]) -> bool {
+        let operands = body.0.values().filter(|it| it.is_ip_rel_memory_operand());
+        let mut addresses = operands.map(Instruction::ip_rel_memory_address);
+        addresses.any(|it| {
+            !entries.contains(&it) && (body.0.contains_key(&it) || body.is_mid_instruction(it))
+        })
+    }
 }
 
 /// Whether the kernel itself does the work of the instruction that `code` starts with, at a uprobe. It
