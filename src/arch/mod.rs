@@ -8,6 +8,7 @@
 //! | top level | The sizes of the ABI, such as [`WORD_SIZE`] and [`RED_ZONE`]; [`ELF_MACHINE`] |
 //! | top level | [`Registers`] and [`OtherRegisters`], from each source that tells them |
 //! | top level | The DWARF numbers [`PC`], [`SP`], [`FP`], [`LINK`] and [`CALLEE_SAVED`] |
+//! | top level | Where the vector registers are: [`FIRST_VECTOR`], [`VECTOR_COUNT`] and [`VECTORS_AT`] |
 //! | top level | The vector registers that a call preserves, [`CALLEE_SAVED_VECTORS`] |
 //! | top level | Where return addresses are, and what is taken off them and off other pointers |
 //! | [`syscall`] | Where a system call's number, arguments and result are, and the calls' names |

@@ -1,9 +1,9 @@
-//! The general registers of one frame, by their DWARF numbers. Each back end adds the ways to read them.
+//! The registers of one frame, by their DWARF numbers. Each back end adds the ways to read them.
 
-use crate::arch::{FP, PC, REGISTER_COUNT, SP};
+use crate::arch::{FIRST_VECTOR, FP, PC, REGISTER_COUNT, SP, VECTOR_COUNT, VECTORS_AT};
 use gimli::Register;
 
-/// Any of them may be unknown.
+/// The general registers. Any of them may be unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Registers {
     /// The value of an unknown register is 0.
@@ -67,5 +67,28 @@ impl Registers {
 
     pub fn sp(&self) -> u64 {
         self.values[usize::from(SP.0)]
+    }
+}
+
+/// The registers that no unwind rule restores. They are known only where a thread was interrupted.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct OtherRegisters {
+    pub flags: u64,
+    pub thread_pointer: u64,
+    pub(super) vectors: Option<[u128; VECTOR_COUNT]>,
+}
+
+impl OtherRegisters {
+    /// From the vector state as the kernel saves it.
+    pub fn set_vectors(&mut self, state: &[u8]) {
+        let vectors = state
+            .get(VECTORS_AT..)
+            .and_then(|rest| rest.as_chunks().0.first_chunk());
+        self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
+    }
+
+    pub fn vector(&self, register: Register) -> Option<u128> {
+        let index = register.0.checked_sub(FIRST_VECTOR.0)?;
+        self.vectors?.get(usize::from(index)).copied()
     }
 }

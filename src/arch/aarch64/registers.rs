@@ -2,7 +2,7 @@
 
 use super::WORD_SIZE;
 use super::syscall::Syscall;
-pub use crate::arch::registers::Registers;
+pub use crate::arch::registers::{OtherRegisters, Registers};
 use gimli::{AArch64, Register, RegisterRule};
 
 pub const FP: Register = AArch64::X29;
@@ -106,16 +106,10 @@ pub fn add_rule_for_pc(rules: &mut Vec<(Register, RegisterRule<usize>)>, column:
     rules.push((PC, rule));
 }
 
-/// The registers that no unwind rule restores. They are known only where a thread was interrupted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct OtherRegisters {
-    pub flags: u64,
-    /// It is not among the general registers, and so is 0 until it has been set.
-    pub thread_pointer: u64,
-    vectors: Option<[u128; VECTOR_COUNT]>,
-}
-
-const VECTOR_COUNT: usize = 32;
+pub const FIRST_VECTOR: Register = AArch64::V0;
+pub const VECTOR_COUNT: usize = 32;
+/// The vector state starts with v0 to v31.
+pub const VECTORS_AT: usize = 0;
 pub const VECTOR_STATE_SIZE: usize = size_of::<[u128; VECTOR_COUNT]>();
 
 /// The address of the vector state in the signal frame at `sp`. The kernel writes its record first.
@@ -126,22 +120,12 @@ pub fn signal_frame_vector_state(sp: u64, mut word: impl FnMut(u64) -> Option<u6
 }
 
 impl OtherRegisters {
+    /// The thread pointer is not among these, and so is 0 until it has been set.
     pub fn of_stopped(saved: &libc::user_regs_struct) -> OtherRegisters {
         OtherRegisters {
             flags: saved.pstate,
             ..OtherRegisters::default()
         }
-    }
-
-    /// From bytes that start with v0 to v31.
-    pub fn set_vectors(&mut self, state: &[u8]) {
-        let vectors = state.as_chunks().0.first_chunk();
-        self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
-    }
-
-    pub fn vector(&self, register: Register) -> Option<u128> {
-        let index = register.0.checked_sub(AArch64::V0.0)?;
-        self.vectors?.get(usize::from(index)).copied()
     }
 }
 

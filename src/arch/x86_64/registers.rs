@@ -2,7 +2,7 @@
 
 use super::WORD_SIZE;
 use super::syscall::Syscall;
-pub use crate::arch::registers::Registers;
+pub use crate::arch::registers::{OtherRegisters, Registers};
 use gimli::{Register, RegisterRule, X86_64};
 
 pub const FP: Register = X86_64::RBP;
@@ -109,17 +109,10 @@ impl Registers {
     }
 }
 
-/// The registers that no unwind rule restores. They are known only where a thread was interrupted.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct OtherRegisters {
-    pub flags: u64,
-    pub thread_pointer: u64,
-    vectors: Option<[u128; VECTOR_COUNT]>,
-}
-
-const VECTOR_COUNT: usize = 16;
-/// Where the vector registers start in the layout of `FXSAVE`.
-const VECTORS_AT: usize = 160;
+pub const FIRST_VECTOR: Register = X86_64::XMM0;
+pub const VECTOR_COUNT: usize = 16;
+/// Where the vector registers start in the layout of `FXSAVE`, with which that of `XSAVE` starts.
+pub const VECTORS_AT: usize = 160;
 /// How many bytes of that layout reach to the end of the vector registers.
 pub const VECTOR_STATE_SIZE: usize = VECTORS_AT + size_of::<[u128; VECTOR_COUNT]>();
 /// Where a signal frame has the pointer to that state, as seen from the signal trampoline.
@@ -140,19 +133,6 @@ impl OtherRegisters {
             thread_pointer: saved.fs_base,
             vectors: None,
         }
-    }
-
-    /// From the layout of `FXSAVE`, with which that of `XSAVE` starts.
-    pub fn set_vectors(&mut self, state: &[u8]) {
-        let vectors = state
-            .get(VECTORS_AT..)
-            .and_then(|rest| rest.as_chunks().0.first_chunk());
-        self.vectors = vectors.map(|vectors| vectors.map(u128::from_le_bytes));
-    }
-
-    pub fn vector(&self, register: Register) -> Option<u128> {
-        let index = register.0.checked_sub(X86_64::XMM0.0)?;
-        self.vectors?.get(usize::from(index)).copied()
     }
 }
 
