@@ -7,7 +7,7 @@ use super::epilogue::Exit;
 use super::prologue::{Kept, Layout};
 use super::{FP, LR, Registers, SP, WORD_SIZE, without_signature};
 use crate::arch::Memory;
-use crate::arch::common::step::frame_record;
+use crate::arch::common::step::{frame_record, sp_at_entry};
 use crate::model::frame::End;
 
 pub use crate::arch::common::step::FRAME_RECORD_SIZE;
@@ -55,14 +55,7 @@ pub fn by_prologue(
     registers: &Registers,
     memory: &impl Memory,
 ) -> Result<Registers, End> {
-    let caller_sp = match (layout.sp, layout.fp) {
-        (Some(depth), _) => registers.sp().wrapping_add_signed(depth),
-        (None, Some(depth)) => {
-            let fp = registers.get(FP).ok_or(End::NeedsRegister)?;
-            fp.wrapping_add_signed(depth)
-        }
-        (None, None) => return Err(End::NoUnwindData),
-    };
+    let caller_sp = sp_at_entry(layout.sp, layout.fp, registers)?;
 
     let restore = |kept: Kept, register| match kept.slot {
         Some(depth) => memory.read(caller_sp.wrapping_sub(depth as u64)),

@@ -1,6 +1,6 @@
 //! The parts of a step out of a frame that are the same on every processor.
 
-use crate::arch::Memory;
+use crate::arch::{FP, Memory, Registers};
 use crate::model::frame::End;
 use framehop::{FrameAddress, Unwinder};
 
@@ -15,6 +15,23 @@ pub fn frame_record(fp: Option<u64>, memory: &impl Memory) -> Result<(u64, u64),
         return Err(End::NoUnwindData);
     }
     Ok((fp.wrapping_add(WORD_SIZE), memory.read(fp)?))
+}
+
+/// The stack pointer with which a function was entered, from how far below it the stack pointer or the
+/// frame pointer is now.
+pub fn sp_at_entry(
+    sp_depth: Option<i64>,
+    fp_depth: Option<i64>,
+    registers: &Registers,
+) -> Result<u64, End> {
+    match (sp_depth, fp_depth) {
+        (Some(depth), _) => Ok(registers.sp().wrapping_add_signed(depth)),
+        (None, Some(depth)) => {
+            let fp = registers.get(FP).ok_or(End::NeedsRegister)?;
+            Ok(fp.wrapping_add_signed(depth))
+        }
+        (None, None) => Err(End::NoUnwindData),
+    }
 }
 
 /// Has framehop turn `registers` into the caller's, and returns the return address.

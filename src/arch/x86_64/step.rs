@@ -7,7 +7,7 @@ use super::epilogue::Exit;
 use super::prologue::Layout;
 use super::{FP, Registers, WORD_SIZE};
 use crate::arch::Memory;
-use crate::arch::common::step::frame_record;
+use crate::arch::common::step::{frame_record, sp_at_entry};
 use crate::model::frame::End;
 
 pub use crate::arch::common::step::FRAME_RECORD_SIZE;
@@ -43,14 +43,7 @@ pub fn by_prologue(
     registers: &Registers,
     memory: &impl Memory,
 ) -> Result<Registers, End> {
-    let slot = match (layout.sp, layout.fp) {
-        (Some(depth), _) => registers.sp().wrapping_add_signed(depth),
-        (None, Some(depth)) => {
-            let fp = registers.get(FP).ok_or(End::NeedsRegister)?;
-            fp.wrapping_add_signed(depth)
-        }
-        (None, None) => return Err(End::NoUnwindData),
-    };
+    let slot = sp_at_entry(layout.sp, layout.fp, registers)?;
 
     let caller_fp = match layout.saved_fp {
         _ if layout.fp_untouched => registers.get(FP),

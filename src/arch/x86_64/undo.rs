@@ -3,6 +3,7 @@
 //! It follows where the values are that the registers had at the entry. Those are put back, and the
 //! stack pointer with them. What else the instructions have done is done again when they run anew.
 
+use super::code::is_write;
 use iced_x86::{
     FlowControl, Instruction, InstructionInfoFactory, Mnemonic, OpAccess, OpKind, Register,
 };
@@ -48,13 +49,6 @@ pub struct Undo {
     slots: BTreeMap<i64, Value>,
     /// The values from the entry that matter.
     needed: Vec<Value>,
-}
-
-fn is_written(access: OpAccess) -> bool {
-    !matches!(
-        access,
-        OpAccess::None | OpAccess::Read | OpAccess::CondRead | OpAccess::NoMemAccess
-    )
 }
 
 impl Undo {
@@ -148,7 +142,7 @@ impl Undo {
                 }
                 _ => None,
             };
-            if !is_written(used.access()) {
+            if !is_write(used.access()) {
                 loaded = slot
                     .and_then(|it| self.slots.get(&it).copied())
                     .filter(|_| is_move)
@@ -176,7 +170,7 @@ impl Undo {
         for used in general().filter(|it| it.access() != OpAccess::Write) {
             self.need(self.value(used.register().full_register()));
         }
-        for used in general().filter(|it| is_written(it.access())) {
+        for used in general().filter(|it| is_write(it.access())) {
             let register = used.register().full_register();
             if register == Register::RSP {
                 return Err(HAS_EFFECTS);
