@@ -1,7 +1,7 @@
 //! Whether a borrowed thread can call glibc's `free`. It would wait for ever for a lock that it holds
 //! itself, so it must be proved to be outside the allocator.
 
-use super::{exports, read_word, syscalls};
+use super::{exports, syscalls};
 use crate::arch::syscall::Syscall;
 use crate::inject::BorrowedThread;
 use crate::module::{AddressSpace, Placed};
@@ -53,6 +53,6 @@ struct Live<'a>(&'a Process);
 
 impl Memory for Live<'_> {
     fn word(&self, address: u64) -> Option<u64> {
-        read_word(self.0, address)
+        self.0.read_word(address)
     }
 }

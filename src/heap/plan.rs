@@ -3,12 +3,12 @@
 //! Each allocation must pass one hook only. So a function is hooked for its result only if it does
 //! the work itself: a C++ runtime's `new` calls `malloc`, and is left alone.
 
+use super::Options;
 use super::built_in::{BuiltIn, Scope};
 use super::exports::{self, Export};
 use super::hookable::{FUNCTIONS, Family, Hookable, Role, Support, USABLE_SIZE};
 use super::stray_plan::StrayPlan;
 use super::unhooked::{self, Unhooked};
-use super::{Options, read_word};
 use crate::elf::Svma;
 use crate::module::{AddressSpace, Libc, Placed};
 use crate::{sys, text};
@@ -324,7 +324,9 @@ fn check_locks_are_glibcs(exports: &[Option<Export>], libc: &Placed) -> Result<(
 fn modules_in_lookup_order(space: &mut AddressSpace, loader: &Placed) -> Option<Vec<Placed>> {
     let process = Arc::clone(space.process());
     let pointer_at = |base: u64, offset: u64| {
-        read_word(&process, base.wrapping_add(offset)).filter(|&pointer| pointer != 0)
+        process
+            .read_word(base.wrapping_add(offset))
+            .filter(|&pointer| pointer != 0)
     };
 
     let r_debug = exports::find(loader, "_r_debug")?.code.start;

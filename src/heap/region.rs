@@ -2,11 +2,11 @@
 
 use super::built_in::{BuiltIn, Layout};
 use super::image::{AGENT, IMAGE};
+use super::mappings_or_none;
 use super::protocol::{
     self, CODE_SIZE, Control, REGION_SIZE, SWITCH, Switch, TABLE, Table, command,
 };
 use super::sharing::Sharing;
-use super::{mappings_or_none, read_word};
 use crate::inject::{self, BorrowedThread, Error};
 use crate::sys::{self, Tid};
 use crate::target::Process;
@@ -132,7 +132,7 @@ impl Region {
     }
 
     pub fn word(&self, offset: usize) -> Option<u64> {
-        read_word(&self.process, self.start + offset as u64)
+        self.process.read_word(self.start + offset as u64)
     }
 
     pub fn write(&self, offset: usize, bytes: &[u8]) -> io::Result<()> {
@@ -149,7 +149,7 @@ impl Region {
     pub fn is_in_use(&self) -> bool {
         let control = self.shared_addresses().start;
         let owner_address = control.wrapping_add(offset_of!(Control, owner) as u64);
-        let owner = read_word(&self.process, owner_address).unwrap_or(0);
+        let owner = self.process.read_word(owner_address).unwrap_or(0);
 
         let is_on = self.word(SWITCH + offset_of!(Switch, is_on)).unwrap_or(0);
         is_on != 0 && owner & protocol::OWNER_MASK != 0

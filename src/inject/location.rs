@@ -107,7 +107,7 @@ fn is_in_restartable_sequence(process: &Process, tid: Tid, pc: u64) -> bool {
     const START_IP: u64 = 8;
     const POST_COMMIT_OFFSET: u64 = 16;
 
-    let field = |structure: u64, offset: u64| read_word(process, structure.wrapping_add(offset));
+    let field = |structure: u64, offset: u64| process.read_word(structure.wrapping_add(offset));
     let Some(sequence) = ptrace::rseq_area(tid).and_then(|area| field(area, RSEQ_CS)) else {
         return false;
     };
@@ -119,10 +119,6 @@ fn is_in_restartable_sequence(process: &Process, tid: Tid, pc: u64) -> bool {
         (Some(start), Some(length)) => pc.wrapping_sub(start) < length,
         _ => false,
     }
-}
-
-fn read_word(process: &Process, address: u64) -> Option<u64> {
-    process.read_array(address).map(u64::from_ne_bytes)
 }
 
 /// The part of a stack within [`SEARCHED_DEPTH`] of the stack pointer. Unwinding ends where it
@@ -137,6 +133,6 @@ impl Memory for InnermostFrames<'_> {
         if address.abs_diff(self.sp) >= SEARCHED_DEPTH {
             return None;
         }
-        read_word(self.process, address)
+        self.process.read_word(address)
     }
 }

@@ -268,8 +268,7 @@ fn bound_addresses(symbol: &str, space: &mut AddressSpace) -> Vec<u64> {
     let mut addresses = Vec::new();
     for importer in space.modules() {
         for slot in importer.module.symbols().slots_of(symbol.as_bytes()) {
-            let pointer = space.process().read_array(importer.address(slot));
-            addresses.extend(pointer.map(u64::from_le_bytes));
+            addresses.extend(space.process().read_word(importer.address(slot)));
         }
     }
     addresses

@@ -85,7 +85,7 @@ impl Unclosed {
         let is_in_stack = address.wrapping_sub(ended.sample.copied().start) < STACK_REACH;
         let pair = match is_in_stack {
             true => ended.sample.word(address),
-            false => process.read_array(address).map(u64::from_le_bytes),
+            false => process.read_word(address),
         };
         for descriptor in pair
             .into_iter()

@@ -40,7 +40,7 @@ impl ValueReader<'_> {
 
         let vtable = self.memory.word(address).ok()?;
         let process = Arc::clone(self.memory.space.process());
-        let read = |address| process.read_array(address).map(u64::from_le_bytes);
+        let read = |address| process.read_word(address);
         let class = class_of(vtable, &read, &mut self.memory.space, self.symbols)?;
         if is_same_name(&class.name, base.ty.qualified_name()) && !is_declared {
             return None;

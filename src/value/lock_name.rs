@@ -20,7 +20,7 @@ impl Memory for StackMemory<'_> {
     fn word(&self, address: u64) -> Option<u64> {
         match self.0 {
             Some(snapshot) => snapshot.word(address),
-            None => self.1.read_array(address).map(u64::from_le_bytes),
+            None => self.1.read_word(address),
         }
     }
 }

@@ -329,11 +329,7 @@ impl Walk<'_> {
         };
 
         let mut awaits = Follower::new(&mut self.functions).follow(future);
-        let flags_now = self
-            .target
-            .process
-            .read_array(cell.address)
-            .map(u64::from_le_bytes);
+        let flags_now = self.target.process.read_word(cell.address);
         let state = match awaits.wait {
             // Its future says where it last waited, so only the outermost call is known.
             _ if (flags | flags_now.unwrap_or(0)) & IS_RUNNING != 0 => {
