@@ -40,9 +40,29 @@ pub mod value;
 
 pub use error::{Error, Refusal, Result};
 
+use std::thread::JoinHandle;
+
 /// Locks a mutex. A panic on another thread has been reported there, and need not be repeated here.
 pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()
         .unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Starts a thread of this name.
+fn spawn<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> Result<JoinHandle<T>> {
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(work)
+        .map_err(Error::io("cannot start a thread"))
+}
+
+/// Waits for a thread, and passes on its panic.
+fn join<T>(thread: JoinHandle<T>) -> T {
+    thread
+        .join()
+        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

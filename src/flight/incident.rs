@@ -222,7 +222,7 @@ fn busiest_live_process(selection: &Selection) -> Option<Tid> {
 fn start_dump(pid: Tid, reporting: &Arc<Reporting>) -> Dumping {
     let (sender, dumping) = mpsc::channel();
     let reporting = Arc::clone(reporting);
-    if let Err(error) = crate::session::spawn("dump", move || sender.send(reporting.dump(pid))) {
+    if let Err(error) = crate::spawn("dump", move || sender.send(reporting.dump(pid))) {
         log::debug!("an incident has no dump: {error}");
     }
     dumping

@@ -3,7 +3,7 @@
 use super::folder::{self, Folder};
 use super::incident::{Firing, Reporting};
 use crate::recording::Past;
-use crate::{Result, session, sys, text};
+use crate::{Result, sys, text};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -33,7 +33,7 @@ impl Writer {
             has_failed_to_save: false,
             tell,
         };
-        let thread = session::spawn("incidents", move || {
+        let thread = crate::spawn("incidents", move || {
             for job in arriving {
                 desk.carry_out(job);
                 sys::own::return_free_memory();
@@ -69,7 +69,7 @@ impl Writer {
     pub fn finish(&mut self) {
         if let Some((jobs, thread)) = self.running.take() {
             drop(jobs);
-            session::join(thread);
+            crate::join(thread);
         }
     }
 }

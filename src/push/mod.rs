@@ -14,7 +14,7 @@ pub use payload::{Interval, requests};
 pub use server::Server;
 
 use crate::analysis::select::Filter;
-use crate::{Error, Result, text};
+use crate::{Result, text};
 use queue::Queue;
 use server::Failure;
 use std::sync::Arc;
@@ -54,10 +54,7 @@ impl Pusher {
             trouble: None,
             tell,
         };
-        std::thread::Builder::new()
-            .name("push".into())
-            .spawn(move || sender.run())
-            .map_err(Error::io("cannot start a thread"))?;
+        crate::spawn("push", move || sender.run())?;
 
         Ok(Pusher {
             labels: settings.labels,

@@ -131,7 +131,7 @@ impl Tracker {
     fn start(process: &Arc<Process>, origin: Origin, setup: Setup) -> Result<Tracker> {
         let should_stop = Arc::new(AtomicBool::new(false));
         let (process, stop_flag) = (Arc::clone(process), Arc::clone(&should_stop));
-        let thread = super::spawn("heap", move || track(&process, origin, &setup, &stop_flag))?;
+        let thread = crate::spawn("heap", move || track(&process, origin, &setup, &stop_flag))?;
         Ok(Tracker {
             should_stop,
             thread,
@@ -140,7 +140,7 @@ impl Tracker {
 
     /// Returns once the hooks are out of the target.
     pub fn finish(self) {
-        super::join(self.thread);
+        crate::join(self.thread);
     }
 }
 

@@ -32,7 +32,7 @@ use crate::recording::Writer;
 use crate::sys::Tid;
 use crate::target::Process;
 use crate::trace::{Arming, Probes, Reports, Request};
-use crate::{Error, Result};
+use crate::{Error, Result, join, spawn};
 use heap::HeapTracking;
 use log::debug;
 use observation::Event;
@@ -401,22 +401,4 @@ fn sample_to_end(setup: &ticker::Setup, counter: JoinHandle<()>) -> Result<()> {
         }
     }
     result
-}
-
-/// Starts a thread of this name.
-pub(crate) fn spawn<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<JoinHandle<T>> {
-    std::thread::Builder::new()
-        .name(name.into())
-        .spawn(work)
-        .map_err(Error::io("cannot start a thread"))
-}
-
-/// Waits for a thread, and passes on its panic.
-pub(crate) fn join<T>(thread: JoinHandle<T>) -> T {
-    thread
-        .join()
-        .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

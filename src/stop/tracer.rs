@@ -83,10 +83,7 @@ pub fn trace<T: Send + 'static>(
             log::debug!("the tracer of process {pid} has finished after it was given up");
         }
     };
-    let tracer = std::thread::Builder::new()
-        .name("tracer".into())
-        .spawn(run)
-        .map_err(Error::io("cannot start a thread"))?;
+    let tracer = crate::spawn("tracer", run)?;
 
     // Time is counted in checks, so that time for which we were suspended does not count.
     let mut stalled = Duration::ZERO;

@@ -139,9 +139,8 @@ impl Probes {
 
         // The thread inherits this, and so leaves signals to the main thread.
         let _blocked = Blocked::while_tracing();
-        let thread = std::thread::Builder::new().name("probe".into()).spawn(work);
         self.all.push(Running {
-            thread: thread.map_err(Error::io("cannot start a thread"))?,
+            thread: crate::spawn("probe", work)?,
             request,
             control,
         });

@@ -11,15 +11,15 @@ mod recorder;
 mod sampler;
 mod scope;
 
+use super::Finished;
 use super::sink::{Destination, Sinks};
-use super::{Finished, join, spawn};
 use crate::model::record::Run;
 use crate::model::{Nanos, SECOND};
 use crate::module::Catalog;
 use crate::perf::{Access, WideFeed, cgroup, why_refused};
 use crate::profile::Profile;
 use crate::sys::{self, clock};
-use crate::{Error, Result, text};
+use crate::{Error, Result, join, spawn, text};
 use cgroups::Cgroups;
 use own_threads::OwnThreads;
 use recorder::Recorder;

@@ -169,7 +169,7 @@ fn any_of(field: &str, values: impl IntoIterator<Item = i64>) -> String {
 
 /// Closing a tracepoint would keep us from several ticks.
 fn close_in_background(openings: Option<Openings>) {
-    if let Err(error) = crate::session::spawn("closer", move || drop(openings)) {
+    if let Err(error) = crate::spawn("closer", move || drop(openings)) {
         debug!("a tracepoint was closed between two ticks: {error}");
     }
 }
