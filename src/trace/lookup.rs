@@ -5,6 +5,7 @@ use super::name::{Fit, Name};
 use crate::elf::Svma;
 use crate::module::symtab::{Binding, Symbol, SymbolTable};
 use crate::module::{AddressSpace, Placed};
+use crate::prefer;
 use crate::symbol::Symbolizer;
 use crate::symbol::name::{demangle, is_rust, owner_of_fragment, without_clone_suffix};
 use crate::text;
@@ -229,12 +230,6 @@ fn choose(
             "{count} functions have that name; give one: {}",
             text::some_of(spellings, MAX_LISTED)
         )),
-    }
-}
-
-fn prefer(candidates: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) {
-    if candidates.iter().any(&is_preferred) {
-        candidates.retain(is_preferred);
     }
 }
 

@@ -10,6 +10,7 @@ use super::thread_local;
 use crate::elf::Svma;
 use crate::module::symtab::{Binding, SymbolTable};
 use crate::module::{Module, ModuleCache, Placed};
+use crate::prefer;
 use crate::symbol::name::demangle;
 use crate::symbol::{Die, NameKind, Symbolizer};
 use crate::text;
@@ -337,13 +338,6 @@ fn choose(mut found: Vec<Candidate>, name: &Name) -> Result<Option<Candidate>, F
         found.len(),
         spellings.join(", ")
     )))
-}
-
-/// Keeps only the preferred candidates, if there are any.
-fn prefer(candidates: &mut Vec<Candidate>, is_preferred: impl Fn(&Candidate) -> bool) {
-    if candidates.iter().any(&is_preferred) {
-        candidates.retain(is_preferred);
-    }
 }
 
 /// Each unit that includes a header describes its variables again. A variable is known by its
