@@ -97,7 +97,7 @@ pub fn describe_edge(profile: &Profile, edge: &Edge) -> String {
     let row = &profile.threads[edge.site.thread];
     let thread = match edge.tid {
         0 => "a thread that has exited".into(),
-        tid if tid == row.tid => format!("LWP {tid} \"{}\"", row.name),
+        tid if tid == row.tid => row.title(),
         tid => format!("LWP {tid}"),
     };
     let (taken, held) = (name(profile, edge.taken), name(profile, edge.held));

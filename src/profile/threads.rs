@@ -48,6 +48,11 @@ impl Thread {
             ..Thread::default()
         }
     }
+
+    /// `LWP 4312 "worker"`. It is not yet safe to print.
+    pub fn title(&self) -> String {
+        format!("LWP {} \"{}\"", self.tid, self.name)
+    }
 }
 
 impl Profile {

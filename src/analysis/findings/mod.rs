@@ -169,8 +169,7 @@ struct Finder<'a> {
 impl Finder<'_> {
     /// `LWP 4312 "worker"`.
     fn thread_title(&self, thread: ThreadId) -> String {
-        let thread = &self.profile.threads[thread];
-        format!("LWP {} \"{}\"", thread.tid, thread.name)
+        self.profile.threads[thread].title()
     }
 
     /// `LWP 4312 "worker" (and 2 more)`.

@@ -82,7 +82,7 @@ impl Detail {
 
         let thread = &profile.threads[thread];
         Detail {
-            title: format!("LWP {} \"{}\"", thread.tid, thread.name),
+            title: thread.title(),
             stacks: merged_rows(profile, costs, "", |value| summary.amount(value)),
             annotation: None,
         }

@@ -90,7 +90,7 @@ fn stuck_lines(summary: &Summary, stuck: &Stuck, width: u16) -> Vec<Line<'static
     let profile = &*summary.profile;
     let thread = &profile.threads[stuck.thread];
     let wait = &stuck.description;
-    let sentence = format!("LWP {} \"{}\" is {wait}", thread.tid, thread.name);
+    let sentence = format!("{} is {wait}", thread.title());
     let calls = summary
         .names
         .brief_stack(profile, stuck.stack, DEADLOCK_CALLS);
