@@ -22,6 +22,13 @@ fn tracked(target: &mut Running, flags: &str, act: impl FnOnce(&mut Running)) ->
     heap::end(tool).json()
 }
 
+/// An rtop that is refused `pidfd_getfd`. Since it is under a filter itself, it can read none.
+fn without_pidfd(arguments: &str) -> Output {
+    run(command(fixture("heap/no_pidfd.c"))
+        .arg(RTOP)
+        .args(arguments.split_whitespace()))
+}
+
 /// Has a fixture play its scene.
 fn play(target: &mut Running) {
     target.nudge();

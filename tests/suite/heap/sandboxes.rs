@@ -1,6 +1,6 @@
 //! Targets that restrict what they may do: seccomp filters and MDWE.
 
-use super::{play, tracked, under};
+use super::{play, tracked, under, without_pidfd};
 use crate::harness::{signal, *};
 use libc::*;
 
@@ -22,13 +22,6 @@ fn can_read_filters() -> bool {
         with_namespaces() && heap::flag() == "--heap",
         "CAP_SYS_ADMIN, and to run without a seccomp filter",
     )
-}
-
-/// An rtop that is under a filter itself, and so can read none.
-fn blind_rtop(arguments: &str) -> Output {
-    run(command(fixture("heap/no_pidfd.c"))
-        .arg(RTOP)
-        .args(arguments.split_whitespace()))
 }
 
 #[track_caller]
@@ -172,7 +165,7 @@ fn a_filter_is_asked_with_our_arguments() {
 #[test]
 fn a_filter_that_cannot_be_read_is_respected_unless_the_user_insists() {
     let target = sandboxed("kill", &[SYS_reboot]);
-    blind_rtop(&format!("{target} --heap -d 10ms"))
+    without_pidfd(&format!("{target} --heap -d 10ms"))
         .fails(1, "filter cannot be read (rtop is under one too");
     if can_read_filters() {
         let arguments = [
@@ -188,7 +181,7 @@ fn a_filter_that_cannot_be_read_is_respected_unless_the_user_insists() {
     }
     assert!(heap::agents(target.pid()).is_empty());
 
-    let output = blind_rtop(&format!("{target} --heap --force -d 10ms")).ok();
+    let output = without_pidfd(&format!("{target} --heap --force -d 10ms")).ok();
     assert_has(&output.stdout, "No allocation was seen");
     assert!(target.is_free());
 }
@@ -203,13 +196,13 @@ fn a_thread_that_does_not_come_back_is_reported() {
         ("kill-thread", SYS_madvise, "did not come back: it ended"),
     ] {
         let target = sandboxed(rule, &[call]);
-        blind_rtop(&format!("{target} --heap --force -d 10ms")).fails(1, why);
+        without_pidfd(&format!("{target} --heap --force -d 10ms")).fails(1, why);
     }
 
     // Only the detach unmaps anything.
     let target = sandboxed("kill", &[SYS_munmap]);
     assert_has(
-        &blind_rtop(&format!("{target} --heap --force -d 10ms")).stderr,
+        &without_pidfd(&format!("{target} --heap --force -d 10ms")).stderr,
         killed,
     );
 }

@@ -1,5 +1,6 @@
 //! Injection with fewer rights, and with the ways of other kernels.
 
+use super::without_pidfd;
 use crate::harness::*;
 
 /// An rtop for which ptrace answers as on other machines.
@@ -7,12 +8,6 @@ fn with_other_ptrace(arguments: &str) -> Output {
     let library = preloaded_into_us("heap/other_ptrace.c");
     run(command(RTOP)
         .env("LD_PRELOAD", library)
-        .args(arguments.split_whitespace()))
-}
-
-fn without_pidfd(arguments: &str) -> Output {
-    run(command(fixture("heap/no_pidfd.c"))
-        .arg(RTOP)
         .args(arguments.split_whitespace()))
 }
 
