@@ -21,4 +21,4 @@ mod tokio;
 
 pub use lister::TaskLister;
 pub use scripts::{Moment, RuntimeOwner, RuntimeWait, ScriptFrames, Scripts};
-pub use tasks::{Listing, StackKey, Task, TaskStack, TaskState, TaskWait};
+pub use tasks::{StackKey, Task, TaskStack, TaskState, TaskWait};

@@ -25,7 +25,6 @@ mod variable;
 mod writes;
 
 pub use ledger::{Key, Report, Slow};
-pub use stacks::StackKey;
 
 use crate::module::{AddressSpace, Catalog};
 use crate::sys::signal::Blocked;
