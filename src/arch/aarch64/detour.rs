@@ -70,9 +70,6 @@ pub struct Assembly {
 }
 
 impl Assembly {
-    /// Zeros are `udf`, and fill the gaps.
-    pub const FILLER: u8 = 0;
-
     pub fn at(start: u64) -> Assembly {
         let bytes = Vec::new();
         Assembly { start, bytes }

@@ -198,7 +198,7 @@ pub struct Assembly {
 
 impl Assembly {
     /// `int3`, which fills the gaps.
-    pub const FILLER: u8 = 0xcc;
+    const FILLER: u8 = 0xcc;
 
     pub fn at(start: u64) -> Assembly {
         let bytes = Vec::new();
