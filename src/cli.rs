@@ -38,6 +38,9 @@ pub struct SearchOptions {
     /// then lists the modules, and rtop has it in its JSON and its recording
     #[arg(long, value_name = "NAME")]
     pub section: Vec<String>,
+    /// Do not use ~/.cache/rstack, which keeps the expanded parts of large compressed debug files
+    #[arg(long)]
+    pub no_cache: bool,
 }
 
 impl SearchOptions {
@@ -57,6 +60,7 @@ impl SearchOptions {
             sysroot: self.sysroot.clone(),
             sources: self.source_path.clone(),
             debuginfod,
+            disk_cache: (!self.no_cache).then(Default::default),
             ..Search::default()
         };
         Catalog::showing_sections(search, &self.section)

@@ -140,7 +140,9 @@ fn capture_if_complete(
     tid: Tid,
 ) -> Option<Capture> {
     capturer.follow(process, tid, true);
-    let Outcome::Captured(capture) = capturer.look(tid, &[]) else {
+    let outcome = capturer.look(tid, &[]);
+    capturer.forget(tid);
+    let Outcome::Captured(capture) = outcome else {
         return None;
     };
 

@@ -7,10 +7,12 @@ pub mod compress;
 mod section;
 mod segment;
 mod slices;
+mod stamp;
 
 pub use section::Section;
 pub use segment::{IDENTIFYING_BYTES, Segment, is_for_another_machine, program_headers, segments};
-pub use slices::{array, clipped, string_at};
+pub use slices::{array, clipped, hash_word, string_at};
+pub use stamp::Stamp;
 
 use crate::sys::mapped::{self, Damage};
 use crate::sys::stable::StableBytes;
@@ -23,6 +25,8 @@ use std::ops::Range;
 
 /// How much of a file's start stands for its identity when it has no build id.
 pub const HEAD_SIZE: usize = 4096;
+/// Compressed sections of this size, taken together, need about 50 ms to expand.
+const SLOW_TO_EXPAND: usize = 8 << 20;
 const NOTE_SECTION_ALIGNMENT: u64 = 4;
 
 /// A *stated virtual memory address*: an address as the ELF file states it. A placed module
@@ -54,6 +58,8 @@ pub struct Elf {
     identity_at_first: Vec<u8>,
     /// In memory, the loader has added this to the pointers in the dynamic section.
     relocated_by: u64,
+    /// Only a file that is slow to expand has one. It is the key to what is kept of it on disk.
+    pub stamp: Option<Stamp>,
 }
 
 impl Elf {
@@ -63,12 +69,22 @@ impl Elf {
 
     /// The image that starts at `offset` in an archive. Its bytes run on to the archive's end.
     pub fn open_at(file: &File, offset: u64) -> Result<Elf, String> {
-        let (whole, damage) = mapped::map(file).map_err(|error| crate::sys::reason(&error))?;
-        let bytes = whole.slice(whole.len().min(offset as usize)..);
-        Ok(Elf {
-            damage,
-            ..Elf::parse(bytes)?
-        })
+        let damage = Damage::default();
+        let whole = mapped::map(file, &damage).map_err(|error| crate::sys::reason(&error))?;
+        let mut elf = Elf::parse(whole.slice(whole.len().min(offset as usize)..))?;
+        elf.damage = damage;
+
+        let compressed = elf.sections.iter().filter(|it| it.is_compressed());
+        if compressed.map(|it| it.bytes.len()).sum::<usize>() >= SLOW_TO_EXPAND {
+            elf.stamp = file.metadata().ok().map(|it| Stamp::new(&it, offset));
+        }
+        Ok(elf)
+    }
+
+    /// Maps a file that stands in for parts of this one. If it is truncated, this one no longer
+    /// [is intact](Elf::is_intact).
+    pub fn map_alongside(&self, file: &File) -> std::io::Result<Bytes> {
+        mapped::map(file, &self.damage)
     }
 
     /// `bytes` holds the loaded segments of a process at their file offsets.

@@ -17,6 +17,11 @@ pub fn array<T: object::Pod>(bytes: &[u8]) -> &[T] {
     object::slice_from_bytes(bytes, count).map_or(&[], |(records, _)| records)
 }
 
+/// One of the 32-bit words of a table of symbol hashes.
+pub fn hash_word(table: &[u8], index: usize) -> Option<usize> {
+    Some(u32::from_le_bytes(*array(table).get(index)?) as usize)
+}
+
 /// The NUL-terminated string at `offset`. One that is corrupt comes back empty.
 pub fn string_at(table: &[u8], offset: u64) -> &[u8] {
     CStr::from_bytes_until_nul(clipped(table, offset, MAX_STRING)).map_or(&[], CStr::to_bytes)

@@ -4,6 +4,7 @@
 use super::Module;
 use super::candidate::{Candidate, below};
 use super::debuginfod::Debuginfod;
+use super::disk_cache::DiskCache;
 use super::source::{EmbeddedCache, SourcePath};
 use crate::elf::{Elf, HEAD_SIZE, string_at};
 use crate::sys::fs::open_regular;
@@ -27,6 +28,7 @@ pub struct Search {
     pub sysroot: Option<PathBuf>,
     pub sources: Vec<SourcePath>,
     pub debuginfod: Option<Debuginfod>,
+    pub disk_cache: Option<DiskCache>,
     pub embedded: EmbeddedCache,
 }
 

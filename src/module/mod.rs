@@ -9,6 +9,7 @@ mod catalog;
 pub mod debug_file;
 pub mod debuginfod;
 mod deleted;
+pub mod disk_cache;
 pub mod go;
 mod image;
 mod libc;

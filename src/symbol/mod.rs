@@ -32,7 +32,7 @@ pub mod source;
 pub mod types;
 
 pub use crate::model::record::ModuleRecord;
-pub use call::{Call, Resolved, SourceFile, SourcePosition};
+pub use call::{Call, Resolved, SourcePosition};
 pub use dwarf::{Die, DieKey, NameKind};
 
 use crate::elf::Svma;

@@ -20,8 +20,12 @@ pub fn open_at(directory: &File, name: &str) -> io::Result<File> {
 /// Opening a FIFO blocks and opening a device can act on it, so the type is checked on an `O_PATH`
 /// handle first.
 pub fn open_regular(path: &Path) -> io::Result<File> {
-    let handle = open_with_flags(path, libc::O_PATH)?;
-    reopen_regular(&handle)
+    reopen_regular(&open_handle(path)?)
+}
+
+/// Opens a path without acting on the file.
+pub fn open_handle(path: &Path) -> io::Result<File> {
+    open_with_flags(path, libc::O_PATH)
 }
 
 /// As [`open_regular`], with `root` standing for `/`, also in the symbolic links on the way.
@@ -54,6 +58,13 @@ pub fn open_regular_in(root: &Path, path: &Path) -> io::Result<File> {
 pub fn free_space(file: &File) -> Option<u64> {
     let sizes = rustix::fs::fstatvfs(file).ok()?;
     (sizes.f_blocks > 0).then(|| sizes.f_bavail.saturating_mul(sizes.f_frsize))
+}
+
+/// Whether a file is on a file system that keeps it in memory.
+pub fn is_in_memory(file: &File) -> bool {
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    rustix::fs::fstatfs(file).is_ok_and(|it| matches!(it.f_type as u32, TMPFS | RAMFS))
 }
 
 /// Opens the file behind an `O_PATH` handle for reading.

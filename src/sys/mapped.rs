@@ -39,7 +39,7 @@ impl Damage {
 }
 
 /// Maps a whole file. It stays mapped until the last slice of the bytes is dropped.
-pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
+pub fn map(file: &File, damage: &Damage) -> io::Result<Bytes> {
     static HANDLER: Once = Once::new();
     HANDLER.call_once(install_handler);
 
@@ -47,7 +47,6 @@ pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
     // and checks its bounds, and the handler below deals with truncation.
     let mapping = Mapping(unsafe { Mmap::map(file)? });
 
-    let damage = Damage::default();
     let range = mapping.0.as_ptr_range();
     let registered = Registered {
         end: range.end.addr(),
@@ -55,7 +54,7 @@ pub fn map(file: &File) -> io::Result<(Bytes, Damage)> {
     };
     crate::lock(&MAPPINGS).insert(range.start.addr(), registered);
 
-    Ok((Bytes::from_owner(mapping), damage))
+    Ok(Bytes::from_owner(mapping))
 }
 
 /// A mapping that is listed in [`MAPPINGS`] for as long as it exists.
@@ -127,7 +126,8 @@ mod tests {
         let page = page_size() as usize;
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&vec![7; 4 * page]).unwrap();
-        let (bytes, damage) = map(&file).unwrap();
+        let damage = Damage::default();
+        let bytes = map(&file, &damage).unwrap();
 
         file.set_len(page as u64).unwrap();
         assert_eq!(black_box(&bytes)[10], 7);

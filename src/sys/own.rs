@@ -9,6 +9,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::CpuSet;
 use std::io;
 use std::num::NonZeroU64;
+use std::path::PathBuf;
 use std::time::Duration;
 
 /// The effective user id.
@@ -66,6 +67,18 @@ impl OwnCpus {
         others.unset(cpu as usize);
         others.count() > 0 && rustix::thread::sched_setaffinity(None, &others).is_ok()
     }
+}
+
+/// Where programs keep the user's caches. It is a relative path if there is no home directory.
+pub fn cache_directory() -> PathBuf {
+    match std::env::var_os("XDG_CACHE_HOME") {
+        Some(chosen) if !chosen.is_empty() => chosen.into(),
+        _ => std::env::home_dir().unwrap_or_default().join(".cache"),
+    }
+}
+
+pub fn has_file_size_limit() -> bool {
+    getrlimit(Resource::Fsize).current.is_some()
 }
 
 /// Raises our limit on open files as far as allowed, and returns it. Call it before starting any

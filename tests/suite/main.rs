@@ -16,6 +16,7 @@ mod counters;
 mod debug_files;
 mod debug_shapes;
 mod debuginfod;
+mod disk_cache;
 mod dist;
 mod dumps;
 mod exports;

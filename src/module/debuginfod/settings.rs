@@ -124,6 +124,5 @@ fn cache_directory() -> PathBuf {
         return old;
     }
 
-    let caches = path_variable("XDG_CACHE_HOME").unwrap_or_else(|| home.join(".cache"));
-    caches.join("debuginfod_client")
+    sys::own::cache_directory().join("debuginfod_client")
 }

@@ -1,6 +1,6 @@
 //! Reading one of a file's symbol tables: the full one, the dynamic one, or MiniDebugInfo.
 
-use crate::elf::{Elf, array, clipped, compress};
+use crate::elf::{Elf, array, clipped, compress, hash_word};
 use bytes::Bytes;
 use object::LittleEndian as LE;
 use object::elf::{self, Rela64, Sym64};
@@ -170,14 +170,10 @@ impl Table {
     }
 }
 
-fn word(table: &[u8], index: usize) -> Option<usize> {
-    Some(array::<object::U32<LE>>(table).get(index)?.get(LE) as usize)
-}
-
 /// No entry of the dynamic section gives the number of symbols, but either hash table implies it.
 /// The old one has it as `nchain`, its second word.
 fn count_by_hash(elf: &Elf) -> Option<usize> {
-    word(elf.dynamic_table(elf::DT_HASH), 1)
+    hash_word(elf.dynamic_table(elf::DT_HASH), 1)
 }
 
 /// GNU's hash table has a header, a Bloom filter, the first symbol of each bucket's chain, and then
@@ -186,19 +182,19 @@ fn count_by_gnu_hash(elf: &Elf) -> Option<usize> {
     const HEADER_WORDS: usize = 4;
 
     let table = elf.dynamic_table(elf::DT_GNU_HASH);
-    let bucket_count = word(table, 0)?;
-    let first_hashed = word(table, 1)?;
-    let filter_words = 2 * word(table, 2)?;
+    let bucket_count = hash_word(table, 0)?;
+    let first_hashed = hash_word(table, 1)?;
+    let filter_words = 2 * hash_word(table, 2)?;
     let buckets_at = HEADER_WORDS + filter_words;
     let hashes_at = buckets_at + bucket_count;
 
-    let chain_starts = (buckets_at..hashes_at).map_while(|index| word(table, index));
+    let chain_starts = (buckets_at..hashes_at).map_while(|index| hash_word(table, index));
     let last_start = chain_starts.max()?;
     let Some(first_hash) = last_start.checked_sub(first_hashed) else {
         return Some(first_hashed);
     };
 
     // The lowest bit of a hash marks the end of its chain.
-    let hashes = (hashes_at + first_hash..).map_while(|index| word(table, index));
+    let hashes = (hashes_at + first_hash..).map_while(|index| hash_word(table, index));
     Some(last_start + 1 + hashes.take_while(|hash| hash & 1 == 0).count())
 }

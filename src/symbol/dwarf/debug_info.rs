@@ -48,7 +48,7 @@ impl DebugInfo {
         file: &DebugFile,
         detail: Detail,
     ) -> Option<DebugInfo> {
-        let (mut dwarf, headers) = match sections::load(&file.elf, detail) {
+        let (mut dwarf, headers) = match sections::load(module, &file.elf, detail) {
             Ok(loaded) => loaded,
             Err(why) => {
                 log::debug!("{}: cannot read the DWARF: {why}", file.path.display());
@@ -59,7 +59,7 @@ impl DebugInfo {
 
         let mut units = Units::new(module);
         if let Some(found) = module.supplement_of(file) {
-            match found.and_then(|elf| sections::load(&elf, detail)) {
+            match found.and_then(|elf| sections::load(module, &elf, detail)) {
                 Ok((supplement, headers)) => {
                     let supplement = Arc::new(supplement);
                     units.add_file(&supplement, headers);

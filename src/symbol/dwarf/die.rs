@@ -279,12 +279,12 @@ impl Die {
     /// The entries for the calls that the function makes.
     pub fn call_sites(&self) -> impl Iterator<Item = Die> {
         let body = self.unit.body(self.entry.offset());
-        (0..body.call_sites.len()).filter_map(move |index| self.at(body.call_sites[index].offset))
+        (0..body.call_sites.len()).filter_map(move |index| self.at(body.call_sites[index]))
     }
 
     /// The entry for the function's call that returns to this address.
     pub fn call_returning_to(&self, address: Svma) -> Option<Die> {
         let body = self.unit.body(self.entry.offset());
-        self.at(body.call_returning_to(address.0)?)
+        self.at(body.call_returning_to(self.unit.reference(), address.0)?)
     }
 }

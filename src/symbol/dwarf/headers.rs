@@ -6,6 +6,7 @@
 use super::UnitHeader;
 use crate::elf::compress::LazySection;
 use crate::elf::{Reader, reader};
+use crate::module::disk_cache::Expansions;
 use bytes::Bytes;
 use gimli::{
     DebugInfo, DebugInfoOffset, DebugInfoUnitHeadersIter, LittleEndian, SectionId,
@@ -14,7 +15,7 @@ use gimli::{
 use std::ops::Range;
 
 /// The units in the first so many bytes of a compressed section are kept as they are passed.
-const KEPT_BYTES: usize = 8 << 20;
+const EAGER_BYTES: usize = 8 << 20;
 /// The size of the smallest unit header.
 const MIN_UNIT_SIZE: usize = 11;
 
@@ -29,7 +30,21 @@ enum Section {
         section: DebugInfo<Reader>,
         unlisted: DebugInfoUnitHeadersIter<Reader>,
     },
-    Compressed(LazySection),
+    Compressed(Compressed),
+}
+
+struct Compressed {
+    lazy: LazySection,
+    kept: Expansions,
+}
+
+impl Compressed {
+    /// `None` if the data is corrupt, or ends before the range does.
+    fn read(&mut self, range: Range<usize>) -> Option<Bytes> {
+        let name = format!(".debug_info {range:?}");
+        let expand = || self.lazy.read(range).map(Bytes::from).ok_or(());
+        self.kept.get_or(&name, expand).ok()
+    }
 }
 
 struct ListedUnit {
@@ -53,6 +68,8 @@ pub struct Headers {
     listed: Vec<ListedUnit>,
     /// Where the first unit starts that is not listed.
     listed_to: usize,
+    /// The units that end within so many bytes are expanded as they are passed.
+    eager_bytes: usize,
     pub is_corrupt: bool,
 }
 
@@ -64,8 +81,12 @@ impl Headers {
         })
     }
 
-    pub fn compressed(section: LazySection) -> Headers {
-        Headers::new(Section::Compressed(section))
+    pub fn compressed(lazy: LazySection, kept: Expansions) -> Headers {
+        Headers {
+            // Units that nothing needs would only fill the disk.
+            eager_bytes: if kept.are_kept() { 0 } else { EAGER_BYTES },
+            ..Headers::new(Section::Compressed(Compressed { lazy, kept }))
+        }
     }
 
     fn new(section: Section) -> Headers {
@@ -73,6 +94,7 @@ impl Headers {
             section,
             listed: Vec::new(),
             listed_to: 0,
+            eager_bytes: 0,
             is_corrupt: false,
         }
     }
@@ -93,14 +115,14 @@ impl Headers {
     }
 
     fn around(&mut self, DebugInfoOffset(offset): DebugInfoOffset) -> Option<&UnitHeader> {
-        self.list_up_to(offset, KEPT_BYTES);
+        self.list_up_to(offset, self.eager_bytes);
         let after = self.listed.partition_point(|unit| unit.start <= offset);
         self.header(after.checked_sub(1)?)
     }
 
     /// Where each unit starts.
     pub fn starts(&mut self) -> Vec<DebugInfoOffset> {
-        self.list_up_to(usize::MAX, KEPT_BYTES);
+        self.list_up_to(usize::MAX, self.eager_bytes);
         let units = self.listed.iter();
         units.map(|unit| DebugInfoOffset(unit.start)).collect()
     }
@@ -129,16 +151,16 @@ impl Headers {
         unit.header.as_ref()
     }
 
-    /// Lists the units up to the one that has `offset`. Those that end within `kept_bytes` are
+    /// Lists the units up to the one that has `offset`. Those that end within `eager_bytes` are
     /// expanded on the way.
-    fn list_up_to(&mut self, offset: usize, kept_bytes: usize) {
+    fn list_up_to(&mut self, offset: usize, eager_bytes: usize) {
         while self.listed_to <= offset && !self.is_corrupt {
             let start = self.listed_to;
             match self.next() {
                 Next::Unit { length, header } => {
                     self.listed.push(ListedUnit { start, header });
                     self.listed_to += length;
-                    if self.listed_to <= kept_bytes {
+                    if self.listed_to <= eager_bytes {
                         self.header(self.listed.len() - 1);
                     }
                 }
@@ -161,7 +183,7 @@ impl Headers {
                 Ok(None) => Next::End,
                 Err(_) => Next::Corrupt,
             },
-            Section::Compressed(section) if self.listed_to == section.size => Next::End,
+            Section::Compressed(it) if self.listed_to == it.lazy.size => Next::End,
             Section::Compressed(section) => match unit_length(section, self.listed_to) {
                 Some(length) => Next::Unit {
                     length,
@@ -174,7 +196,7 @@ impl Headers {
 }
 
 /// The length of the unit at `start`, with the field that states it.
-fn unit_length(section: &mut LazySection, start: usize) -> Option<usize> {
+fn unit_length(section: &mut Compressed, start: usize) -> Option<usize> {
     let short = section.read(start..start + DWARF32_LENGTH_SIZE)?;
     let length = match u32::from_le_bytes(*short.first_chunk()?) {
         DWARF64_MARK => {
@@ -184,15 +206,15 @@ fn unit_length(section: &mut LazySection, start: usize) -> Option<usize> {
         length => length as usize + DWARF32_LENGTH_SIZE,
     };
 
-    let plausible = MIN_UNIT_SIZE..=section.size - start;
+    let plausible = MIN_UNIT_SIZE..=section.lazy.size - start;
     plausible.contains(&length).then_some(length)
 }
 
 /// gimli parses the unit as a section of its own. The header is then built again with the unit's
 /// real offset, from which references to other units count.
-fn expand_unit(section: &mut LazySection, range: Range<usize>) -> Option<UnitHeader> {
+fn expand_unit(section: &mut Compressed, range: Range<usize>) -> Option<UnitHeader> {
     let start = range.start;
-    let bytes = Bytes::from(section.read(range)?);
+    let bytes = section.read(range)?;
 
     let alone = DebugInfo::new(&bytes, LittleEndian)
         .header_from_offset(DebugInfoOffset(0))

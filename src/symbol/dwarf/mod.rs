@@ -8,6 +8,7 @@
     reason = "gimli wants the supplement in an `Arc`"
 )]
 
+mod body;
 mod calls;
 mod debug_info;
 mod die;

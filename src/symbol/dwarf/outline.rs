@@ -1,4 +1,4 @@
-//! Skimming a unit's entries for its functions, its scopes, and the calls within a function.
+//! Skimming a unit's entries for its functions and its scopes.
 //!
 //! Parsing every attribute would be most of the cost, so attributes are skipped, and only the few
 //! entries that matter are read again in full.
@@ -7,11 +7,16 @@ use super::ranges::covering;
 use super::{RawDie, is_live};
 use crate::elf::Reader;
 use crate::module::Module;
-use gimli::{Abbreviation, DwAt, DwTag, EntriesRaw, UnitOffset, UnitRef, constants as dw};
+use gimli::{
+    Abbreviation, AttributeValue, DwAt, DwTag, EntriesRaw, UnitOffset, UnitRef, constants as dw,
+};
+use std::cell::OnceCell;
 use std::ops::Range;
 
 /// The most address ranges that one entry may have.
 const MAX_RANGES: usize = 1 << 20;
+/// A scope with no more bytes than this inside it is read at once.
+const WORTH_PASSING_OVER: usize = 16;
 
 /// Whether entries with this tag lend their name to those inside them.
 pub fn is_scope(tag: DwTag) -> bool {
@@ -59,6 +64,20 @@ impl<'a> Skimmed<'a> {
         let attributes = self.abbreviation.attributes();
         attributes.iter().any(|attribute| attribute.name() == name)
     }
+
+    /// Where the entry after its children is, if it says so.
+    fn sibling(&self, unit: UnitRef<Reader>) -> Option<UnitOffset> {
+        let attributes = self.abbreviation.attributes();
+        let index = (attributes.iter()).position(|it| it.name() == dw::DW_AT_sibling)?;
+
+        let mut entries = unit.entries_raw(Some(self.offset)).ok()?;
+        entries.read_abbreviation().ok()?;
+        entries.skip_attributes(&attributes[..index]).ok()?;
+        match entries.read_attribute(attributes[index]).ok()?.raw_value() {
+            AttributeValue::UnitRef(sibling) => Some(sibling),
+            _ => None,
+        }
+    }
 }
 
 /// The scopes around the entry that is being read, outermost first, each with its depth.
@@ -72,12 +91,15 @@ impl OpenScopes {
         self.0.last().map(|&(_, scope)| scope)
     }
 
-    fn enter(&mut self, scope: &Skimmed) {
-        self.0.push((scope.depth, scope.offset));
+    fn enter(&mut self, depth: isize, scope: UnitOffset) {
+        self.0.push((depth, scope));
     }
 }
 
-/// The functions and scopes of one unit.
+/// The functions and scopes of one unit, or of one scope in it.
+///
+/// Most of a unit is the inside of functions and types, and few of those are ever asked about. Where
+/// the compiler says how far one reaches, as gcc does, it is read only on demand.
 #[derive(Default)]
 pub struct Outline {
     /// Sorted by address.
@@ -85,19 +107,45 @@ pub struct Outline {
     /// Each function, type and namespace that lies in another, with that one. They are in the order
     /// of their offsets.
     nested: Vec<(UnitOffset, UnitOffset)>,
+    /// The scopes that were passed over, in the order of their offsets, each with its own outline.
+    passed_over: Vec<(Range<UnitOffset>, OnceCell<Box<Outline>>)>,
 }
 
+/// Gives the result of [`Outline::of_scope`].
+pub type ReadScope<'a> = &'a dyn Fn(Range<UnitOffset>) -> Outline;
+
 impl Outline {
-    pub fn read(module: &Module, unit: UnitRef<Reader>) -> gimli::Result<Outline> {
+    pub fn of_unit(module: &Module, unit: UnitRef<Reader>) -> gimli::Result<Outline> {
+        let all = unit.header.root_offset()..UnitOffset(usize::MAX);
+        Outline::read(module, unit, all, true)
+    }
+
+    pub fn of_scope(
+        module: &Module,
+        unit: UnitRef<Reader>,
+        scope: Range<UnitOffset>,
+    ) -> gimli::Result<Outline> {
+        Outline::read(module, unit, scope, false)
+    }
+
+    fn read(
+        module: &Module,
+        unit: UnitRef<Reader>,
+        part: Range<UnitOffset>,
+        may_pass_over: bool,
+    ) -> gimli::Result<Outline> {
         let mut outline = Outline::default();
         let mut open = OpenScopes::default();
 
-        let mut entries = unit.entries_raw(None)?;
-        while !entries.is_empty() {
+        let mut entries = unit.entries_raw(Some(part.start))?;
+        // gimli counts depths from where it has started to read.
+        let mut first_depth = 0;
+        while !entries.is_empty() && entries.next_offset() < part.end {
             let Some(entry) = Skimmed::read(&mut entries)? else {
                 continue;
             };
-            let outer = open.around(entry.depth);
+            let depth = first_depth + entry.depth;
+            let outer = open.around(depth);
             if !is_scope(entry.tag()) {
                 continue;
             }
@@ -105,7 +153,7 @@ impl Outline {
             if let Some(outer) = outer {
                 outline.nested.push((entry.offset, outer));
             }
-            open.enter(&entry);
+            open.enter(depth, entry.offset);
 
             let has_code = entry.has(dw::DW_AT_low_pc) || entry.has(dw::DW_AT_ranges);
             if has_code && entry.tag() == dw::DW_TAG_subprogram {
@@ -113,18 +161,41 @@ impl Outline {
                     outline.functions.push((range, entry.offset));
                 }
             }
+
+            // A namespace may have most of the unit, and functions are defined in it.
+            if may_pass_over
+                && entry.tag() != dw::DW_TAG_namespace
+                && let Some(sibling) = entry.sibling(unit)
+                && sibling.0 > entries.next_offset().0 + WORTH_PASSING_OVER
+                && let Ok(from_sibling) = unit.entries_raw(Some(sibling))
+            {
+                (outline.passed_over).push((entry.offset..sibling, OnceCell::new()));
+                (entries, first_depth) = (from_sibling, depth);
+            }
         }
 
         outline.functions.sort_by_key(|(range, _)| range.start);
         Ok(outline)
     }
 
-    pub fn function_at(&self, address: u64) -> Option<UnitOffset> {
-        covering(&self.functions, address).next().copied()
+    fn inner(&self, index: usize, read: ReadScope) -> &Outline {
+        let (scope, outline) = &self.passed_over[index];
+        outline.get_or_init(|| Box::new(read(scope.clone())))
+    }
+
+    pub fn function_at(&self, address: u64, read: ReadScope) -> Option<UnitOffset> {
+        let in_inner = |index| self.inner(index, read).function_at(address, read);
+        let own = covering(&self.functions, address).next().copied();
+        own.or_else(|| (0..self.passed_over.len()).find_map(in_inner))
     }
 
     /// The scope that another scope lies in.
-    pub fn scope_of(&self, scope: UnitOffset) -> Option<UnitOffset> {
+    pub fn scope_of(&self, scope: UnitOffset, read: ReadScope) -> Option<UnitOffset> {
+        let index = (self.passed_over).partition_point(|(range, _)| range.end <= scope);
+        if (self.passed_over.get(index)).is_some_and(|(range, _)| range.start < scope) {
+            return self.inner(index, read).scope_of(scope, read);
+        }
+
         let found = self
             .nested
             .binary_search_by_key(&scope, |&(inner, _)| inner);
@@ -147,102 +218,13 @@ pub fn scope_around(unit: UnitRef<Reader>, wanted: UnitOffset) -> Option<UnitOff
         if let Some(entry) = Skimmed::read(&mut entries).ok()?
             && is_scope(entry.tag())
         {
-            open.enter(&entry);
+            open.enter(entry.depth, entry.offset);
         }
-    }
-}
-
-/// The calls inside one function.
-#[derive(Default)]
-pub struct Body {
-    /// Each range of each inlined call. Outer calls come before those that they contain.
-    inlined: Vec<(Range<u64>, UnitOffset)>,
-    pub call_sites: Vec<CallSite>,
-}
-
-pub struct CallSite {
-    pub offset: UnitOffset,
-    /// clang gives none for a tail call.
-    return_address: Option<u64>,
-}
-
-impl Body {
-    pub fn read(
-        module: &Module,
-        unit: UnitRef<Reader>,
-        function: UnitOffset,
-    ) -> gimli::Result<Body> {
-        let mut body = Body::default();
-        // A function that is defined inside this one has code of its own, and is skipped. This is
-        // its depth while we are in it.
-        let mut nested_function = None;
-
-        let mut entries = unit.entries_raw(Some(function))?;
-        while !entries.is_empty() && (entries.next_depth() > 0 || entries.next_offset() == function)
-        {
-            let Some(entry) = Skimmed::read(&mut entries)? else {
-                continue;
-            };
-            nested_function = nested_function.filter(|&depth| entry.depth > depth);
-            if nested_function.is_some() || entry.depth == 0 {
-                continue;
-            }
-
-            match entry.tag() {
-                dw::DW_TAG_subprogram => nested_function = Some(entry.depth),
-                dw::DW_TAG_inlined_subroutine => {
-                    for range in ranges(module, unit, &unit.entry(entry.offset)?)? {
-                        body.inlined.push((range, entry.offset));
-                    }
-                }
-                dw::DW_TAG_call_site | dw::DW_TAG_GNU_call_site => {
-                    body.call_sites.push(CallSite::read(unit, entry.offset)?);
-                }
-                _ => {}
-            }
-        }
-        Ok(body)
-    }
-
-    /// The calls that are inlined at an address, outermost first.
-    pub fn inlined_at(&self, address: u64) -> impl Iterator<Item = UnitOffset> {
-        self.inlined
-            .iter()
-            .filter(move |(range, _)| range.contains(&address))
-            .map(|&(_, call)| call)
-    }
-
-    pub fn call_returning_to(&self, address: u64) -> Option<UnitOffset> {
-        let mut sites = self.call_sites.iter();
-        Some(
-            sites
-                .find(|site| site.return_address == Some(address))?
-                .offset,
-        )
-    }
-}
-
-impl CallSite {
-    fn read(unit: UnitRef<Reader>, offset: UnitOffset) -> gimli::Result<CallSite> {
-        let entry = unit.entry(offset)?;
-        // Before DWARF 5, gcc put the return address into `DW_AT_low_pc`.
-        let value = entry
-            .attr_value(dw::DW_AT_call_return_pc)
-            .or_else(|| entry.attr_value(dw::DW_AT_low_pc));
-
-        let return_address = match value {
-            Some(value) => unit.attr_address(value)?,
-            None => None,
-        };
-        Ok(CallSite {
-            offset,
-            return_address,
-        })
     }
 }
 
 /// The addresses of an entry's code, without what the linker has discarded.
-fn ranges(
+pub fn ranges(
     module: &Module,
     unit: UnitRef<Reader>,
     entry: &RawDie,
@@ -262,4 +244,44 @@ pub fn ranges_or_none(module: &Module, unit: UnitRef<Reader>, entry: &RawDie) ->
     ranges(module, unit, entry)
         .inspect_err(|error| log::trace!("{}: corrupt address ranges: {error}", module.name))
         .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::sections;
+    use super::*;
+    use crate::elf::Elf;
+    use crate::module::Catalog;
+    use crate::symbol::Detail;
+
+    #[test]
+    fn passing_over_scopes_changes_no_answer() {
+        let file = tempfile::NamedTempFile::new().unwrap().into_temp_path();
+        let source = concat!(
+            env!("CARGO_MANIFEST_DIR"),
+            "/fixtures/values/containers.cpp"
+        );
+        let mut compiler = std::process::Command::new("g++");
+        compiler.args(["-std=c++17", "-g", "-w", source, "-o"]);
+        assert!(compiler.arg(&file).status().unwrap().success());
+
+        let elf = Elf::parse(std::fs::read(&file).unwrap().into()).unwrap();
+        let module = Catalog::default().adopt(file.to_path_buf(), elf);
+        let (dwarf, _) = sections::load(&module, &module.elf, Detail::Lines).unwrap();
+        let unit = dwarf.unit(dwarf.units().next().unwrap().unwrap()).unwrap();
+        let unit = unit.unit_ref(&dwarf);
+
+        let read = |scope| Outline::of_scope(&module, unit, scope).unwrap();
+        let whole = read(unit.header.root_offset()..UnitOffset(usize::MAX));
+        let lazy = Outline::of_unit(&module, unit).unwrap();
+        assert!(lazy.functions.len() < whole.functions.len());
+        assert!(lazy.nested.len() < whole.nested.len() / 2);
+
+        for &(scope, outer) in &whole.nested {
+            assert_eq!(lazy.scope_of(scope, &read), Some(outer));
+        }
+        for (range, function) in &whole.functions {
+            assert_eq!(lazy.function_at(range.start, &read), Some(*function));
+        }
+    }
 }

@@ -3,6 +3,8 @@
 use super::Dwarf;
 use super::headers::Headers;
 use crate::elf::{Elf, Reader, Section, reader};
+use crate::module::Module;
+use crate::module::disk_cache::Expansions;
 use crate::symbol::Detail;
 use bytes::Bytes;
 use gimli::{DwarfPackage, SectionId};
@@ -50,7 +52,8 @@ const FOR_SPLIT: [SectionId; 4] = [
 ///
 /// The units are to be reached through the headers, because a compressed `.debug_info` is not in
 /// the `Dwarf`.
-pub fn load(elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
+pub fn load(module: &Module, elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
+    let kept = module.expansions_of(elf);
     let debug_info = elf.section(SectionId::DebugInfo.name());
     let lazy = debug_info.and_then(Section::expand_lazily);
 
@@ -68,11 +71,11 @@ pub fn load(elf: &Elf, detail: Detail) -> Result<(Dwarf, Headers), String> {
     let sections = ids
         .into_iter()
         .filter_map(|id| Some((id, elf.section(id.name())?)));
-    let contents = Contents::expand(sections)?;
+    let contents = Contents::expand_or_reuse(sections, &kept)?;
     let dwarf = Dwarf::load(|id| contents.reader(id)).map_err(|error| error.to_string())?;
 
     let headers = match lazy {
-        Some(section) => Headers::compressed(section),
+        Some(section) => Headers::compressed(section, kept),
         None => Headers::plain(&dwarf.debug_info),
     };
     Ok((dwarf, headers))
@@ -139,10 +142,21 @@ fn split_sections(elf: &Elf) -> impl Iterator<Item = (SectionId, &Section)> {
 struct Contents(FxHashMap<SectionId, Bytes>);
 
 impl Contents {
-    /// Each large compressed section is expanded on a thread of its own, and the rest on this one.
     fn expand<'a>(
         sections: impl Iterator<Item = (SectionId, &'a Section)>,
     ) -> Result<Contents, String> {
+        Contents::expand_or_reuse(sections, &Expansions::default())
+    }
+
+    /// Each large compressed section is expanded on a thread of its own, and the rest on this one.
+    fn expand_or_reuse<'a>(
+        sections: impl Iterator<Item = (SectionId, &'a Section)>,
+        kept: &Expansions,
+    ) -> Result<Contents, String> {
+        let data = |id: SectionId, section: &Section| match section.is_compressed() {
+            true => kept.get_or(id.name(), || section.data()),
+            false => section.data(),
+        };
         let is_large =
             |section: &Section| section.is_compressed() && section.bytes.len() > LARGE_SECTION;
         let (large, small): (Vec<_>, Vec<_>) = sections.partition(|(_, section)| is_large(section));
@@ -150,16 +164,18 @@ impl Contents {
         thread::scope(|scope| {
             let threads: Vec<_> = large
                 .iter()
-                .map(|(_, section)| thread::Builder::new().spawn_scoped(scope, || section.data()))
+                .map(|(id, section)| {
+                    thread::Builder::new().spawn_scoped(scope, || data(*id, section))
+                })
                 .collect();
 
             let mut contents = FxHashMap::default();
             for (id, section) in small {
-                contents.insert(id, section.data()?);
+                contents.insert(id, data(id, section)?);
             }
             for (&(id, section), thread) in large.iter().zip(threads) {
-                let data = result_of(thread).unwrap_or_else(|| section.data());
-                contents.insert(id, data?);
+                let expanded = result_of(thread).unwrap_or_else(|| data(id, section));
+                contents.insert(id, expanded?);
             }
             Ok(Contents(contents))
         })

@@ -1,8 +1,9 @@
 //! One DWARF unit: its lines, its functions and their bodies. Each part is read when first needed.
 
+use super::body::Body;
 use super::language::{Dialect, Language};
 use super::lines::{self, Lines};
-use super::outline::{self, Body, Outline};
+use super::outline::{self, Outline};
 use super::{Dwarf, RawDie, is_live, report_corruption};
 use crate::elf::Reader;
 use crate::module::Module;
@@ -138,12 +139,17 @@ impl Unit {
     }
 
     fn outline(&self) -> &Outline {
-        let read = || self.or_warn(Outline::read(&self.module, self.reference()));
+        let read = || self.or_warn(Outline::of_unit(&self.module, self.reference()));
         self.outline.get_or_init(read)
     }
 
+    fn outline_of(&self, scope: Range<UnitOffset>) -> Outline {
+        self.or_warn(Outline::of_scope(&self.module, self.reference(), scope))
+    }
+
     pub fn function_at(&self, address: u64) -> Option<UnitOffset> {
-        self.outline().function_at(address)
+        self.outline()
+            .function_at(address, &|inner| self.outline_of(inner))
     }
 
     pub fn body(&self, function: UnitOffset) -> Rc<Body> {
@@ -154,7 +160,8 @@ impl Unit {
 
     /// The namespace, type or function that another of these lies in.
     pub fn scope_of(&self, scope: UnitOffset) -> Option<UnitOffset> {
-        self.outline().scope_of(scope)
+        self.outline()
+            .scope_of(scope, &|inner| self.outline_of(inner))
     }
 
     pub fn dialect(&self) -> Dialect {

@@ -18,6 +18,7 @@ pub fn command(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new(program);
     command
         .env_remove("DEBUGINFOD_URLS")
+        .env("XDG_CACHE_HOME", super::run_directory().join("cache"))
         .env("XDG_STATE_HOME", super::run_directory().join("state"));
     command
 }
