@@ -1,5 +1,6 @@
 //! Picking out of memory the values that may point to a tracked block, plainly or in disguise.
 
+use crate::target::ranges::Ranges;
 use rustc_hash::FxHashSet;
 use std::ops::Range;
 
@@ -16,6 +17,8 @@ pub const NOT_IN_MEMORY: u64 = 0;
 /// the process is tested against them during the pause, so two cheaper tests come before the set.
 pub struct Granules {
     numbers: FxHashSet<u64>,
+    /// The numbers for large blocks. A target can claim one as large as its address space.
+    runs: Ranges,
     /// From the lowest number to the highest. Most values fail this test.
     span: Range<u64>,
     /// Whether any number has these low bits. Most other values fail this one.
@@ -25,23 +28,38 @@ pub struct Granules {
 impl Granules {
     const BITS: u32 = 18;
     const FILTER_SIZE: usize = 1 << 16;
+    /// A block with more granules than this goes among the runs.
+    const MAX_LISTED: u64 = 64;
 
     pub fn new(blocks: impl Iterator<Item = Range<u64>>) -> Granules {
-        let of_block = |block: Range<u64>| {
-            block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS..=block.end >> Self::BITS
-        };
-        let numbers: FxHashSet<u64> = blocks.flat_map(of_block).collect();
-        let start = numbers.iter().min().copied().unwrap_or(0);
-        let end = numbers.iter().max().map_or(0, |last| last + 1);
+        let mut numbers = FxHashSet::default();
+        let mut runs = Vec::new();
+        for block in blocks {
+            let first = block.start.saturating_sub(MAX_BEFORE_START) >> Self::BITS;
+            let run = first..(block.end >> Self::BITS) + 1;
+            if run.end - run.start > Self::MAX_LISTED {
+                runs.push(run);
+            } else {
+                numbers.extend(run);
+            }
+        }
+        let runs = Ranges::new(runs);
 
         let mut filter = Box::new([false; Self::FILTER_SIZE]);
-        for &number in &numbers {
-            filter[number as usize % Self::FILTER_SIZE] = true;
+        let mut span: Option<Range<u64>> = None;
+        let singles = numbers.iter().map(|&number| number..number + 1);
+        for run in singles.chain(runs.within(&(0..u64::MAX))) {
+            let so_far = span.unwrap_or(run.clone());
+            span = Some(so_far.start.min(run.start)..so_far.end.max(run.end));
+            for number in run.take(Self::FILTER_SIZE) {
+                filter[number as usize % Self::FILTER_SIZE] = true;
+            }
         }
 
         Granules {
             numbers,
-            span: start..end,
+            runs,
+            span: span.unwrap_or_default(),
             filter,
         }
     }
@@ -50,7 +68,7 @@ impl Granules {
         let number = address >> Self::BITS;
         self.is_in_span(address)
             && self.filter[number as usize % Self::FILTER_SIZE]
-            && self.numbers.contains(&number)
+            && (self.numbers.contains(&number) || self.runs.contains(number))
     }
 
     fn is_in_span(&self, address: u64) -> bool {
@@ -131,4 +149,23 @@ impl Pointers {
 fn has_zero_byte(word: u64) -> bool {
     const ONES: u64 = u64::MAX / 0xff;
     word.wrapping_sub(ONES) & !word & (ONES << 7) != 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_block_of_any_size_is_covered_from_end_to_end() {
+        const START: u64 = 0x5555_0000_0000;
+
+        for size in [1, 1 << 20, 100 << 20, 1 << 46] {
+            let granules = Granules::new([4096..4100, START..START + size].into_iter());
+            let inside = [4096, START - 1, START + size / 2, START + size];
+            assert!(inside.iter().all(|&it| granules.contains(it)), "{size}");
+
+            let outside = [START - (1 << 20), START + size + (1 << 20), u64::MAX];
+            assert!(!outside.iter().any(|&it| granules.contains(it)), "{size}");
+        }
+    }
 }

@@ -3,6 +3,7 @@
 mod built_in;
 mod checks;
 mod counts;
+mod forgeries;
 mod harm;
 mod leaks;
 mod memory;
