@@ -5,10 +5,12 @@ use rstack_tools::arch::{self, Registers};
 use rstack_tools::dump::{self, Dumper};
 use rstack_tools::elf::{Elf, Svma};
 use rstack_tools::export::{Choices, Format, Selection};
-use rstack_tools::module::{Catalog, Placed, Site};
+use rstack_tools::module::{Catalog, Placed, Site, symtab};
 use rstack_tools::profile::Profile;
 use rstack_tools::symbol::{Symbolizer, jit, name};
 use rstack_tools::target::{CorePaths, Process, maps, thread};
+use rstack_tools::trace::name::Name;
+use rstack_tools::unwind::cfi::Cfi;
 use rstack_tools::unwind::{CodeMap, Memory, Options, Unwinder};
 use rstack_tools::value::WantedVariables;
 use rstack_tools::value::expression::Expression;
@@ -66,14 +68,24 @@ pub fn elf(bytes: Vec<u8>) -> usize {
         addresses,
     );
     let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
+    let module = &world.0.module;
+    let cfi = Cfi::new(module);
+    let _ = (
+        symbols.report(module),
+        module.python(),
+        symtab::thread_locals(&module.elf, None),
+        symtab::imported(&module.elf).count(),
+    );
+
     let mut named = 0;
     for &address in &world.1 {
         named += usize::from(
-            symbols.at(&world.0.module, Svma(address)).calls[0]
+            symbols.at(module, Svma(address)).calls[0]
                 .function
                 .is_some(),
         );
-        symbols.variable(&world.0.module, Svma(address));
+        symbols.variable(module, Svma(address));
+        cfi.landing_pads(Svma(address));
         let stack = unwinder.unwind(
             Registers::at(address, STACK),
             &world,
@@ -260,6 +272,10 @@ pub fn text(bytes: &[u8]) {
         push::Label::parse(&typed),
         jit::parse_line(bytes),
     );
+
+    let (given, whole) = typed.split_once('\n').unwrap_or((&typed, &typed));
+    let function = Name::parse(given);
+    let _ = (function.keyword(), function.fit(whole));
 
     let mappings = maps::parse(bytes);
     assert!(

@@ -6,6 +6,7 @@ mod patches;
 
 use rstack_tools::analysis::suppress::Suppressions;
 use rstack_tools::module::archive;
+use rstack_tools::module::disk_cache::parts::Parts;
 use std::fs::File;
 use std::path::Path;
 
@@ -33,6 +34,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         [b'#', ..] => as_file(bytes, |path| Suppressions::open(path).is_ok()),
         [1, code @ ..] => exercise::code(code),
         [2, core, patches @ ..] => patches::exercise(*core, patches),
+        [3, file @ ..] => drop(Parts::list(file.to_vec().into()).0.get("a")),
         _ => exercise::text(bytes),
     }
 });

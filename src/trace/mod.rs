@@ -12,7 +12,7 @@ mod cost;
 mod inlined;
 mod ledger;
 mod lookup;
-mod name;
+pub mod name;
 mod probe;
 mod sites;
 mod stacks;
