@@ -52,3 +52,9 @@ pub trait Memory {
         self.word(address).ok_or(End::Unreadable(address))
     }
 }
+
+/// The word at `address`, from a copy of the memory that begins at `start`.
+pub fn word_in_copy(copy: &[u8], start: u64, address: u64) -> Option<u64> {
+    let offset = address.checked_sub(start)? as usize;
+    Some(u64::from_le_bytes(*copy.get(offset..)?.first_chunk()?))
+}

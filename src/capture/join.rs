@@ -124,8 +124,7 @@ impl Joins {
         let first_joined = rest.first()?;
 
         let slots = outermost_return_slots(top, sample);
-        let is_unchanged =
-            |&slot: &u64| process.read_array(slot).map(u64::from_le_bytes) == sample.word(slot);
+        let is_unchanged = |&slot: &u64| process.read_word(slot) == sample.word(slot);
         if !slots.iter().all(is_unchanged) {
             return None;
         }
@@ -207,9 +206,7 @@ struct Piece {
 
 impl Piece {
     fn word(&self, address: u64) -> Option<u64> {
-        let offset = address.checked_sub(self.start)? as usize;
-        let bytes = self.bytes.get(offset..)?.first_chunk()?;
-        Some(u64::from_le_bytes(*bytes))
+        crate::arch::word_in_copy(&self.bytes, self.start, address)
     }
 }
 

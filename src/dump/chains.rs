@@ -85,7 +85,7 @@ impl<'a> Jam<'a> {
 
         let is_likely = self.chain.iter().any(|link| link.wait.likely.is_some());
         let likely = if is_likely { "likely " } else { "" };
-        let (first, lock) = (self.chain[0], lock_name(self.chain[0].wait));
+        let (first, lock) = (self.chain[0], self.chain[0].wait.object.name_or_title());
         match (self.chain.len(), first.holder) {
             (1, None) => format!("{threads} threads wait for {lock}, such as {culprit}"),
             (1, Some(_)) => {
@@ -104,7 +104,11 @@ impl<'a> Jam<'a> {
         let mut parts = Vec::new();
         for (index, link) in self.chain.iter().enumerate().take(MAX_NAMED_LINKS) {
             let Some(holder) = link.holder else { break };
-            let (lock, held, holder) = (lock_name(link.wait), held(link.wait), holder.label());
+            let (lock, held, holder) = (
+                link.wait.object.name_or_title(),
+                held(link.wait),
+                holder.label(),
+            );
             parts.push(match (index, link.wait.object.kind) {
                 (0, _) => format!("{lock} is {held} {holder}"),
                 (_, Kind::Join | Kind::Child) => format!("which waits for {holder} to end"),
@@ -170,11 +174,6 @@ fn awaited<'a>(
         _ => wait.likely_owners().next()?,
     };
     by_tid.get(&tid).copied()
-}
-
-fn lock_name(wait: &Wait) -> String {
-    let object = &wait.object;
-    object.name.clone().unwrap_or_else(|| object.title())
 }
 
 fn held(wait: &Wait) -> &'static str {

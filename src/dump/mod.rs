@@ -24,7 +24,7 @@ mod tasks;
 pub mod text;
 mod usage;
 
-pub use data::{Dump, ProcessDump, Thread};
+pub use data::Dump;
 pub use dumper::Dumper;
 pub use occasions::{at_crash, with_children};
 pub use options::Options;

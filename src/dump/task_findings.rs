@@ -84,7 +84,7 @@ fn locks(tasks: &Tasks, ownership: &Ownership) -> Vec<Finding> {
             1 => format!("{} waits", first.label()),
             count => format!("{} wait", count_of(count, first.task.runtime)),
         };
-        let lock = lock.name.clone().unwrap_or_else(|| lock.title());
+        let lock = lock.name_or_title();
         format!(
             "{who} for {lock} in {}",
             tasks.place_of(first).stack.place(ownership)

@@ -1,6 +1,6 @@
 //! Looking up a module's exported symbols as the dynamic loader does, through its hash table.
 
-use crate::elf::{Elf, Svma, array, string_at};
+use crate::elf::{Elf, Svma, array, hash_word, string_at};
 use crate::module::Placed;
 use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
@@ -109,16 +109,16 @@ fn gnu_hash_chain(elf: &Elf, name: &[u8]) -> Option<Vec<usize>> {
     const HEADER_WORDS: usize = 4;
 
     let table = elf.dynamic_table(elf::DT_GNU_HASH);
-    let bucket_count = word(table, 0)?;
-    let first_hashed = word(table, 1)?;
-    let bloom_words = 2 * word(table, 2)?;
+    let bucket_count = hash_word(table, 0)?;
+    let first_hashed = hash_word(table, 1)?;
+    let bloom_words = 2 * hash_word(table, 2)?;
     let buckets_at = HEADER_WORDS + bloom_words;
     let hashes_at = buckets_at + bucket_count;
 
     let bucket = (elf::gnu_hash(name) as usize).checked_rem(bucket_count)?;
-    let first = word(table, buckets_at + bucket)?;
+    let first = hash_word(table, buckets_at + bucket)?;
     let next = |&index: &usize| {
-        let hash = word(table, hashes_at + index.checked_sub(first_hashed)?)?;
+        let hash = hash_word(table, hashes_at + index.checked_sub(first_hashed)?)?;
         let is_last = hash & 1 != 0;
         (!is_last).then_some(index + 1)
     };
@@ -130,17 +130,12 @@ fn sysv_hash_chain(elf: &Elf, name: &[u8]) -> Option<Vec<usize>> {
     const HEADER_WORDS: usize = 2;
 
     let table = elf.dynamic_table(elf::DT_HASH);
-    let bucket_count = word(table, 0)?;
+    let bucket_count = hash_word(table, 0)?;
     let successors_at = HEADER_WORDS + bucket_count;
 
     let bucket = (elf::hash(name) as usize).checked_rem(bucket_count)?;
-    let first = word(table, HEADER_WORDS + bucket);
-    let chain = successors(first, |&index| word(table, successors_at + index));
+    let first = hash_word(table, HEADER_WORDS + bucket);
+    let chain = successors(first, |&index| hash_word(table, successors_at + index));
     let chain = chain.take_while(|&index| index != 0);
     Some(chain.take(MAX_CHAIN).collect())
-}
-
-/// One of the 32-bit words of a hash table.
-fn word(table: &[u8], index: usize) -> Option<usize> {
-    Some(array::<object::U32<LE>>(table).get(index)?.get(LE) as usize)
 }

@@ -150,7 +150,3 @@ fn mappings_or_none(process: &Process, purpose: &str) -> Vec<Mapping> {
         Vec::new()
     })
 }
-
-fn read_word(process: &Process, address: u64) -> Option<u64> {
-    process.read_array(address).map(u64::from_ne_bytes)
-}

@@ -6,6 +6,7 @@
 
 use super::mappings_or_none;
 use super::protocol::{Control, PAGE, sharing};
+use crate::sys::fs::open_handle;
 use crate::sys::shared::Shared;
 use crate::target::Process;
 use std::fs::{self, File, OpenOptions};
@@ -13,7 +14,7 @@ use std::io;
 use std::mem::offset_of;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 /// The names that the kernel gives the files behind the agent's two offers.
@@ -89,7 +90,7 @@ pub fn take_anonymous(
     size: usize,
     ticket: u64,
 ) -> io::Result<Shared> {
-    let handle = open_handle(mapped_file(process, addresses))?;
+    let handle = open_handle(&mapped_file(process, addresses))?;
     let file = reopen(&handle, ANONYMOUS_NAME, size as u64)?;
 
     let mut theirs = [0; 8];
@@ -110,7 +111,7 @@ pub fn take_memfd(process: &Process, descriptor: i32, size: usize) -> io::Result
         }
         Err(error) => {
             log::debug!("cannot copy the agent's memfd, so it is opened in /proc: {error}");
-            let handle = open_handle(process.path(&format!("fd/{descriptor}")))?;
+            let handle = open_handle(&process.path(&format!("fd/{descriptor}")))?;
             reopen(&handle, MEMFD_NAME, 0)?
         }
     };
@@ -122,14 +123,6 @@ fn mapped_file(process: &Process, addresses: &Range<u64>) -> PathBuf {
         "map_files/{:x}-{:x}",
         addresses.start, addresses.end
     ))
-}
-
-/// Opens a path without acting on the file. A plain `open` could, if it is a device or a FIFO.
-fn open_handle(path: PathBuf) -> io::Result<File> {
-    OpenOptions::new()
-        .read(true)
-        .custom_flags(libc::O_PATH)
-        .open(path)
 }
 
 /// Opens the file behind a handle for reading and writing, if it has this name and size.

@@ -5,7 +5,7 @@ use super::hookable::{FUNCTIONS, Family, Hookable};
 use super::plan::{Hook, Plan};
 use super::protocol::{Function, TABLE, Table};
 use super::region::Region;
-use super::{Options, exports, mappings_or_none, read_word};
+use super::{Options, exports, mappings_or_none};
 use crate::arch::detour::JUMP_SIZE;
 use crate::elf::Svma;
 use crate::module::Placed;
@@ -92,7 +92,9 @@ fn function_fields(
     };
     let real = past_hook(export.code.start, offset_of!(Function, real));
 
-    let bound = read_word(process, export.value_at).map(|value| value.wrapping_add(placed.bias));
+    let bound = process
+        .read_word(export.value_at)
+        .map(|value| value.wrapping_add(placed.bias));
     let is_redirected = bound.is_some_and(|bound| bound != real && !is_ours(bound));
     if !placed.module.elf.is_code(placed.svma(real)) || is_redirected {
         return None;
@@ -234,7 +236,7 @@ fn stack_top(plan: &Plan, process: &Process) -> Option<u64> {
         .loader
         .as_ref()
         .and_then(|loader| exports::find(loader, "__libc_stack_end"))
-        .and_then(|export| read_word(process, export.code.start));
+        .and_then(|export| process.read_word(export.code.start));
     match loaders_top {
         Some(top) if stack.contains(&top) => Some(top),
         _ => Some(stack.end),

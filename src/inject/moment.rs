@@ -65,7 +65,7 @@ impl Look {
 
 /// The scheduler's totals for a thread. They change whenever it runs.
 pub fn schedule(process: &Process, tid: Tid) -> Option<Schedule> {
-    Schedule::parse(&read_file(process, tid, "schedstat")?)
+    Schedule::parse(&process.read_optional_file(tid, "schedstat")?)
 }
 
 impl MomentTracker {
@@ -94,7 +94,9 @@ impl MomentTracker {
         }
 
         let look = self.record_look(process, tid);
-        let position = read_file(process, tid, "syscall").and_then(|text| Position::parse(&text));
+        let position = process
+            .read_optional_file(tid, "syscall")
+            .and_then(|text| Position::parse(&text));
 
         match stat.state {
             'T' => Moment::Suspended,
@@ -173,16 +175,9 @@ impl MomentTracker {
     }
 }
 
-fn read_file(process: &Process, tid: Tid, name: &str) -> Option<Vec<u8>> {
-    process
-        .read_thread_file(tid, name)
-        .inspect_err(|error| log::trace!("cannot read the {name} file of thread {tid}: {error}"))
-        .ok()
-}
-
 /// Judges a thread whose call cannot be read, by the kernel function that it sleeps in.
 fn of_wait_channel(process: &Process, tid: Tid) -> Moment {
-    let wchan = read_file(process, tid, "wchan").unwrap_or_default();
+    let wchan = process.read_optional_file(tid, "wchan").unwrap_or_default();
     if calls::sleep_survives_stop(&String::from_utf8_lossy(&wchan)) {
         Moment::Asleep
     } else {

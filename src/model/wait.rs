@@ -137,6 +137,11 @@ impl Object {
         }
     }
 
+    /// "accounts_lock", or the title of one that has no name.
+    pub fn name_or_title(&self) -> String {
+        self.name.clone().unwrap_or_else(|| self.title())
+    }
+
     /// "mutex accounts_lock (0x55d0c2a04040)".
     pub fn title(&self) -> String {
         let kind = self.kind.code();

@@ -67,7 +67,7 @@ impl Traffic {
 
     /// `None` if there is nothing to judge by yet.
     fn measure(&mut self, process: &Process, tid: Tid) -> Option<bool> {
-        let writes = Writes::parse(&read_file(process, tid, "io")?)?;
+        let writes = Writes::parse(&process.read_optional_file(tid, "io")?)?;
         let bytes = writes.bytes.saturating_sub(self.writes.bytes);
         let calls = writes.calls.saturating_sub(self.writes.calls);
         let are_large = bytes > calls.saturating_mul(LARGE_WRITE);
@@ -76,7 +76,7 @@ impl Traffic {
             return Some(false);
         }
 
-        let ticks = Ticks::parse(&read_file(process, tid, "stat")?)?;
+        let ticks = Ticks::parse(&process.read_optional_file(tid, "stat")?)?;
         let user = ticks.user.saturating_sub(self.ticks.user);
         let system = ticks.system.saturating_sub(self.ticks.system);
         if user + system < MIN_TICKS {
@@ -121,13 +121,6 @@ impl Ticks {
             system: fields.next()?.parse().ok()?,
         })
     }
-}
-
-fn read_file(process: &Process, tid: Tid, name: &str) -> Option<Vec<u8>> {
-    process
-        .read_thread_file(tid, name)
-        .inspect_err(|error| log::trace!("cannot read the {name} file of thread {tid}: {error}"))
-        .ok()
 }
 
 /// Whether the thread's process has an epoll descriptor.

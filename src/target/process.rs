@@ -202,7 +202,7 @@ impl Process {
     }
 
     /// Reads a thread's file that the caller can do without.
-    fn read_optional_file(&self, tid: Tid, name: &str) -> Option<Vec<u8>> {
+    pub fn read_optional_file(&self, tid: Tid, name: &str) -> Option<Vec<u8>> {
         self.read_thread_file(tid, name)
             .inspect_err(|error| log::trace!("thread {tid}: cannot read {name}: {error}"))
             .ok()

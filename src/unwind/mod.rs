@@ -32,8 +32,8 @@ pub use morestack::is_morestack;
 pub use recover::{Recovered, VectorPlace};
 pub use stack::{Frame, Stack, begins_at};
 pub use stale::{CopyAge, StaleCheck};
-pub use unwinder::{ReturnSite, Unwinder};
-pub use walk::{MAX_FRAMES, Options};
+pub use unwinder::Unwinder;
+pub use walk::Options;
 
 use crate::arch::Registers;
 use crate::module::{AddressSpace, Site};

@@ -85,8 +85,7 @@ impl Finder<'_> {
     }
 
     pub(super) fn lock_name(&self, lock: &Lock) -> String {
-        let object = &self.profile.waits.objects[lock.object];
-        object.name.clone().unwrap_or_else(|| object.title())
+        self.profile.waits.objects[lock.object].name_or_title()
     }
 
     /// "held in flush at log.c:41", for a blamed stack.

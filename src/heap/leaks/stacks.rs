@@ -81,8 +81,6 @@ fn is_libpthread(placed: &Placed) -> bool {
 
 impl Memory for PausedStack {
     fn word(&self, address: u64) -> Option<u64> {
-        let offset = address.checked_sub(self.registers.sp())?;
-        let bytes = self.copy.get(offset as usize..)?.first_chunk()?;
-        Some(u64::from_le_bytes(*bytes))
+        crate::arch::word_in_copy(&self.copy, self.registers.sp(), address)
     }
 }

@@ -48,9 +48,7 @@ impl RawSample {
 
 impl Memory for RawSample {
     fn word(&self, address: u64) -> Option<u64> {
-        let offset = address.checked_sub(self.registers?.sp())?;
-        let bytes = self.stack.get(offset as usize..)?.first_chunk()?;
-        Some(u64::from_le_bytes(*bytes))
+        crate::arch::word_in_copy(&self.stack, self.registers?.sp(), address)
     }
 }
 
