@@ -11,13 +11,9 @@ const RUNS: usize = 5;
 const TURNS: usize = 9;
 const ROUNDS: usize = 300;
 
-fn nanoseconds(target: &mut Running) -> f64 {
-    median((0..RUNS).map(|_| target.ask()[0]).collect())
-}
-
 fn under_rtop(target: &mut Running, flags: &str) -> f64 {
     let tool = heap::track(target, &format!("--export json=- {flags}"));
-    let (time, profile) = (nanoseconds(target), heap::end(tool).json());
+    let (time, profile) = (crate::median_answer(target, RUNS), heap::end(tool).json());
     let seen = number(&profile["totals"]["alloc_objects"]) / (PAIRS * RUNS as f64);
     assert!(
         if flags.is_empty() {
@@ -39,7 +35,7 @@ fn under_heaptrack(program: &Path) -> f64 {
             .current_dir(directory.path()),
     );
     while peer.line() != "ready\n" {}
-    let (time, output) = (nanoseconds(&mut peer), peer.finish());
+    let (time, output) = (crate::median_answer(&mut peer, RUNS), peer.finish());
     let counted = (output.stdout + &output.stderr).lines().find_map(|line| {
         line.trim()
             .strip_prefix("allocations:")?
@@ -58,7 +54,10 @@ pub fn cost() {
     let program = fixture("heap/loop.c");
     let mut target = start(&program, &PAIRS.to_string());
     let mut turn = || {
-        let ours = [nanoseconds(&mut target), under_rtop(&mut target, "")];
+        let ours = [
+            crate::median_answer(&mut target, RUNS),
+            under_rtop(&mut target, ""),
+        ];
         [
             ours[0],
             ours[1],

@@ -22,10 +22,6 @@ struct Loop {
     seen: fn(&Value) -> f64,
 }
 
-fn nanoseconds(target: &mut Running) -> f64 {
-    median((0..RUNS).map(|_| target.ask()[0]).collect())
-}
-
 pub fn cost() {
     let locks = |title, argument| Loop {
         title,
@@ -53,12 +49,12 @@ fn compare(case: Loop) {
     let mut peer = spawn(sanitized(case.source, case.sanitizer).args(arguments.split(' '))).ready();
 
     let turn = |_| {
-        let bare = nanoseconds(&mut target);
+        let bare = crate::median_answer(&mut target, RUNS);
         let tool = heap::hook(&target, &format!("{} --export json=-", case.flags));
-        let ours = nanoseconds(&mut target);
+        let ours = crate::median_answer(&mut target, RUNS);
         assert_eq!((case.seen)(&heap::end(tool).json()), CALLS * RUNS as f64);
 
-        let theirs = nanoseconds(&mut peer);
+        let theirs = crate::median_answer(&mut peer, RUNS);
         [bare, ours, theirs, ours / theirs]
     };
     let turns = Vec::from_iter((0..TURNS).map(turn));

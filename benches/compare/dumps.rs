@@ -61,6 +61,10 @@ pub fn time<const N: usize>(commands: [(&str, usize); N]) -> [Timed; N] {
 
 fn compare(title: &str, ours: &str, name: &str, theirs: &str, their_runs: usize) {
     let [ours, theirs] = time([(&format!("{RSTACK} {ours}"), 21), (theirs, their_runs)]);
+    report(title, &ours, name, &theirs);
+}
+
+fn report(title: &str, ours: &Timed, name: &str, theirs: &Timed) {
     println!("{title}");
     for (
         name,
@@ -70,7 +74,7 @@ fn compare(title: &str, ours: &str, name: &str, theirs: &str, their_runs: usize)
             frames,
             lines,
         },
-    ) in [("rstack", &ours), (name, &theirs)]
+    ) in [("rstack", ours), (name, theirs)]
     {
         println!(
             "  {name:<15} {milliseconds:>8.1} ms {megabytes:>7.1} MB {frames:>6} frames {lines:>6} with a line"
@@ -90,24 +94,28 @@ fn compare(title: &str, ours: &str, name: &str, theirs: &str, their_runs: usize)
     );
 }
 
-fn names_only(title: &str, target: &Running, their_runs: usize) {
-    compare(
-        &format!("{title}, names only"),
-        &format!("--names-only {target}"),
-        "eu-stack",
-        &format!("eu-stack -p {target}"),
-        their_runs,
+/// `least` names a command that does only what no dump can do without, and so bounds the ratio.
+fn names_only(title: &str, target: &Running, their_runs: usize, least: (&str, &str)) {
+    let [ours, theirs, floor] = time([
+        (&format!("{RSTACK} --names-only {target}"), 21),
+        (&format!("eu-stack -p {target}"), their_runs),
+        (least.1, 21),
+    ]);
+    report(&format!("{title}, names only"), &ours, "eu-stack", &theirs);
+    println!(
+        "  {} takes {:.1} ms, which is {:.1}x faster",
+        least.0,
+        floor.milliseconds,
+        theirs.milliseconds / floor.milliseconds
     );
 }
 
+fn gdb(target: &Running) -> String {
+    format!("gdb -batch -nx -p {target} -ex thread~apply~all~bt")
+}
+
 fn against_gdb(title: &str, target: &Running) {
-    compare(
-        title,
-        &target.to_string(),
-        "gdb",
-        &format!("gdb -batch -nx -p {target} -ex thread~apply~all~bt"),
-        3,
-    );
+    compare(title, &target.to_string(), "gdb", &gdb(target), 3);
 }
 
 pub fn run() {
@@ -121,14 +129,19 @@ pub fn run() {
         7,
     );
     against_gdb(title, &target);
-    names_only(title, &target, 7);
+
+    let reader = fixture("numbers/bare_reads.c");
+    let bare_reads = format!("{} {target}", reader.display());
+    assert_eq!(shell(&reader.with_file_name(""), &bare_reads), "1001\n");
+    names_only(title, &target, 7, ("a bare reader", &bare_reads));
+
     let directory = scratch();
-    names_only("redis-server", &servers::redis(directory.path()).0, 21);
-    names_only(
-        "A waiting rustc",
-        &servers::waiting_rustc(directory.path()),
-        21,
-    );
+    let start_up = ("rstack --version", &*format!("{RSTACK} --version"));
+    let redis = servers::redis(directory.path()).0;
+    names_only("redis-server", &redis, 21, start_up);
+    let rustc = servers::waiting_rustc(directory.path());
+    names_only("A waiting rustc", &rustc, 21, start_up);
+
     large_program();
 }
 
@@ -158,14 +171,26 @@ fn large_program() {
         directory.path(),
         "objcopy --compress-debug-sections=zlib large packed",
     );
-    for (file, remark) in [("large", ""), ("packed", ", compressed")] {
-        let target = start(directory.path().join(file), "").settled(0);
-        against_gdb(
-            &format!(
-                "A C++ program with {} MB of DWARF{remark}",
-                size / 1_000_000
-            ),
-            &target,
-        );
+
+    let title = format!("A C++ program with {} MB of DWARF", size / 1_000_000);
+    let run = |file| start(directory.path().join(file), "").settled(0);
+    against_gdb(&title, &run("large"));
+
+    let target = run("packed");
+    let new_cache = format!("{}/cache-$$", directory.path().display());
+    let first_run = format!("sh -c XDG_CACHE_HOME={new_cache}~exec~{RSTACK}~{target}");
+    let [cold, warm, uncached, theirs] = time([
+        (&first_run, 7),
+        (&format!("{RSTACK} {target}"), 21),
+        (&format!("{RSTACK} --no-cache {target}"), 7),
+        (&gdb(&target), 3),
+    ]);
+    for (ours, remark) in [
+        (cold, "the first run"),
+        (warm, "later runs"),
+        (uncached, "--no-cache"),
+    ] {
+        let title = format!("{title}, compressed, {remark}");
+        report(&title, &ours, "gdb", &theirs);
     }
 }

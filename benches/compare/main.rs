@@ -82,3 +82,8 @@ fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
     values[values.len() / 2]
 }
+
+/// The median of the times that a fixture reports for so many runs of its loop.
+fn median_answer(target: &mut harness::Running, runs: usize) -> f64 {
+    median((0..runs).map(|_| target.ask()[0]).collect())
+}
