@@ -46,7 +46,9 @@ impl CodeMap for &World {
 }
 
 /// Looks up and unwinds addresses all over the file's code. Returns how many had a name.
-pub fn elf(bytes: Vec<u8>) -> usize {
+///
+/// It unwinds from at most `most_bare` addresses that have no unwind rules.
+pub fn elf(bytes: Vec<u8>, most_bare: usize) -> usize {
     let Ok(elf) = Elf::parse(bytes.into()) else {
         return 0;
     };
@@ -57,19 +59,24 @@ pub fn elf(bytes: Vec<u8>) -> usize {
         .take(2);
     let spread =
         |start: u64, size: u64| (0..64).map(move |step| start.wrapping_add(size / 64 * step));
-    let addresses = code
-        .flat_map(|segment| spread(segment.address, segment.memory_size))
-        .collect();
-    let world = World(
-        Placed {
-            module: Catalog::default().adopt("/nowhere/module".into(), elf),
-            bias: 0,
-        },
-        addresses,
-    );
-    let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
-    let module = &world.0.module;
+    let addresses =
+        Vec::from_iter(code.flat_map(|segment| spread(segment.address, segment.memory_size)));
+    let module = &Catalog::default().adopt("/nowhere/module".into(), elf);
     let cfi = Cfi::new(module);
+
+    let has_rules = |&address: &u64| {
+        let go = module.go().and_then(|table| table.function(Svma(address)));
+        go.is_some() || cfi.function(Svma(address)).is_some()
+    };
+    let (mut unwound, bare): (Vec<u64>, Vec<u64>) = addresses.iter().copied().partition(has_rules);
+    unwound.extend(bare.iter().step_by(bare.len().div_ceil(most_bare).max(1)));
+    let placed = Placed {
+        module: Arc::clone(module),
+        bias: 0,
+    };
+    let world = World(placed, unwound);
+
+    let (mut symbols, mut unwinder) = (Symbolizer::new(false), Unwinder::default());
     let _ = (
         symbols.report(module),
         module.python(),
@@ -78,7 +85,7 @@ pub fn elf(bytes: Vec<u8>) -> usize {
     );
 
     let mut named = 0;
-    for &address in &world.1 {
+    for &address in &addresses {
         named += usize::from(
             symbols.at(module, Svma(address)).calls[0]
                 .function
@@ -86,6 +93,8 @@ pub fn elf(bytes: Vec<u8>) -> usize {
         );
         symbols.variable(module, Svma(address));
         cfi.landing_pads(Svma(address));
+    }
+    for &address in &world.1 {
         let stack = unwinder.unwind(
             Registers::at(address, STACK),
             &world,
@@ -104,18 +113,10 @@ pub fn elf(bytes: Vec<u8>) -> usize {
     named
 }
 
-/// Dumps a core with every option, or explains its memory, as text and JSON. Returns how many frames it had.
-pub fn core(core: &Path, program: Option<&Path>, with_memory: bool) -> usize {
-    let Ok(process) = Process::of_core(CorePaths {
-        core,
-        program,
-        sysroot: None,
-    }) else {
-        return 0;
-    };
-    let process = Arc::new(process);
+/// It dumps with every option, or else explains the memory.
+pub fn dumper(of_memory: bool) -> Dumper {
     let expressions = EXPRESSIONS.split(' ').map(|text| text.parse().unwrap());
-    let of_memory = dump::Options {
+    let for_memory = dump::Options {
         memory: Some(Arc::new(memory::Progress::new(drop))),
         skips_threads: true,
         ..dump::Options::default()
@@ -132,11 +133,24 @@ pub fn core(core: &Path, program: Option<&Path>, with_memory: bool) -> usize {
         modules: true,
         ..dump::Options::default()
     };
-    dump_with(if with_memory { of_memory } else { options }, process)
+    let options = if of_memory { for_memory } else { options };
+    Dumper::new(options, Catalog::new(Default::default()))
 }
 
-fn dump_with(options: dump::Options, process: Arc<Process>) -> usize {
-    let mut dump = Dumper::new(options, Catalog::new(Default::default())).dump(&[process]);
+/// Dumps a core with every option, as text and JSON. Returns how many frames it had.
+pub fn core(core: &Path, program: Option<&Path>) -> usize {
+    core_with(&mut dumper(false), core, program)
+}
+
+pub fn core_with(dumper: &mut Dumper, core: &Path, program: Option<&Path>) -> usize {
+    let Ok(process) = Process::of_core(CorePaths {
+        core,
+        program,
+        sysroot: None,
+    }) else {
+        return 0;
+    };
+    let mut dump = dumper.dump(&[Arc::new(process)]);
     dump.diagnose();
 
     let look = dump::text::Look {

@@ -2,10 +2,17 @@
 //! get their input. A core is too large to be an input itself, so an input says which of its words to change.
 
 use crate::exercise;
+use rstack_tools::dump::Dumper;
+use std::cell::RefCell;
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 use std::sync::{LazyLock, OnceLock};
 use tempfile::NamedTempFile;
+
+thread_local! {
+    /// They keep the programs' debug information, which would take most of each run to read again.
+    static DUMPERS: RefCell<[Dumper; 2]> = RefCell::new([false, true].map(exercise::dumper));
+}
 
 /// A copy of a core that only this process changes.
 struct Core {
@@ -69,7 +76,13 @@ pub fn exercise(choice: u8, patches: &[u8]) {
         write(core.file.as_file(), (offset, new));
     }
 
-    exercise::core(core.file.path(), None, choice % 2 == 1);
+    DUMPERS.with_borrow_mut(|dumpers| {
+        exercise::core_with(
+            &mut dumpers[usize::from(choice % 2)],
+            core.file.path(),
+            None,
+        )
+    });
     for &[number, _] in patches {
         write(core.file.as_file(), core.word(number));
     }

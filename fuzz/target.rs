@@ -1,4 +1,4 @@
-//! The fuzzer's entry. An input is taken for what its first bytes say it is.
+//! The fuzzer's entry. The variable `FUZZ_KIND` says what an input is taken for.
 #![no_main]
 
 pub mod exercise;
@@ -9,9 +9,13 @@ use rstack_tools::module::archive;
 use rstack_tools::module::disk_cache::parts::Parts;
 use std::fs::File;
 use std::path::Path;
+use std::sync::LazyLock;
 
-/// The type of an ELF file that is a core.
-const CORE: u8 = 4;
+/// An address without unwind rules takes a search through up to 4,000 instructions, and a damaged file has hundreds of
+/// them. The kind `code` covers that search.
+const MAX_BARE: usize = 4;
+
+static KIND: LazyLock<String> = LazyLock::new(|| std::env::var("FUZZ_KIND").unwrap());
 
 fn as_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -20,21 +24,20 @@ fn as_file<T>(bytes: &[u8], read: impl FnOnce(&Path) -> T) {
 }
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let as_core = || as_file(bytes, |path| exercise::core(path, None, false));
-    match bytes {
-        [0x7f, b'E', b'L', b'F', ..] if bytes.get(16) == Some(&CORE) => as_core(),
-        [0x7f, b'E', b'L', b'F', ..] => drop(exercise::elf(bytes.to_vec())),
-        // This is a core that zstd has compressed.
-        [0x28, 0xb5, ..] => as_core(),
-        [0x89, ..] => drop(exercise::recording(bytes)),
-        [b'{', ..] => drop(exercise::recording(&exercise::recording_of(bytes))),
-        [b'P', b'K', ..] => as_file(bytes, |path| {
-            archive::member_at(&File::open(path).unwrap(), bytes.len() as u64)
+    match (KIND.as_str(), bytes) {
+        ("elf" | "go", _) => drop(exercise::elf(bytes.to_vec(), MAX_BARE)),
+        ("recordings", [b'{', ..]) => drop(exercise::recording(&exercise::recording_of(bytes))),
+        ("recordings", _) => drop(exercise::recording(bytes)),
+        ("text", _) => exercise::text(bytes),
+        ("files", _) => as_file(bytes, |path| {
+            archive::member_at(&File::open(path).unwrap(), bytes.len() as u64);
+            Parts::list(bytes.to_vec().into()).0.get("a");
+            Suppressions::open(path).is_ok()
         }),
-        [b'#', ..] => as_file(bytes, |path| Suppressions::open(path).is_ok()),
-        [1, code @ ..] => exercise::code(code),
-        [2, core, patches @ ..] => patches::exercise(*core, patches),
-        [3, file @ ..] => drop(Parts::list(file.to_vec().into()).0.get("a")),
-        _ => exercise::text(bytes),
+        ("code", _) => exercise::code(bytes),
+        ("cores", _) => as_file(bytes, |path| exercise::core(path, None)),
+        ("patches", [core, patches @ ..]) => patches::exercise(*core, patches),
+        ("patches", []) => {}
+        (kind, _) => panic!("there is no kind of input called {kind}"),
     }
 });

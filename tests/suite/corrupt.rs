@@ -75,9 +75,11 @@ fn any_damage_to_an_elf_file() {
         (go, 30),
     ] {
         let file = &*fs::read(program).unwrap().leak();
-        assert!(exercise::elf(file.to_vec()) > 10);
+        assert!(exercise::elf(file.to_vec(), usize::MAX) > 10);
         let places: Vec<_> = parts(file).into_iter().map(|(_, place)| place).collect();
-        with_damage(file, &places, cases, |bytes| _ = exercise::elf(bytes));
+        with_damage(file, &places, cases, |bytes| {
+            _ = exercise::elf(bytes, usize::MAX)
+        });
     }
 }
 
@@ -97,7 +99,7 @@ fn small_core(program: &Path) -> (tempfile::TempDir, PathBuf) {
 fn any_damage_to_a_core() {
     let (_directory, core) = small_core(&cpp_program("g++ -O0 -static"));
     let file = &*fs::read(&core).unwrap().leak();
-    assert!(exercise::core(&core, None, false) > 10);
+    assert!(exercise::core(&core, None) > 10);
     // The headers, the notes that we read, and all memory that is not zero.
     let used = (0..file.len() - 64)
         .step_by(64)
@@ -112,7 +114,7 @@ fn any_damage_to_a_core() {
     ] {
         with_damage(file, &places, 300, |bytes| {
             fs::write(&core, bytes).unwrap();
-            exercise::core(&core, None, false);
+            exercise::core(&core, None);
         });
     }
 }
@@ -144,7 +146,7 @@ fn any_damage_to_the_description_of_variables() {
             .collect();
         with_damage(file, &places, cases, |bytes| {
             fs::write(&copy, bytes).unwrap();
-            assert!(exercise::core(&core, Some(&copy), false) > 0);
+            assert!(exercise::core(&core, Some(&copy)) > 0);
         });
     }
 }
