@@ -74,9 +74,12 @@ impl Elf {
         let mut elf = Elf::parse(whole.slice(whole.len().min(offset as usize)..))?;
         elf.damage = damage;
 
-        let compressed = elf.sections.iter().filter(|it| it.is_compressed());
-        if compressed.map(|it| it.bytes.len()).sum::<usize>() >= SLOW_TO_EXPAND {
-            elf.stamp = file.metadata().ok().map(|it| Stamp::new(&it, offset));
+        let compressed = Vec::from_iter(elf.sections.iter().filter(|it| it.is_compressed()));
+        if compressed.iter().map(|it| it.bytes.len()).sum::<usize>() >= SLOW_TO_EXPAND {
+            elf.stamp = file
+                .metadata()
+                .ok()
+                .map(|it| Stamp::new(&it, offset, &compressed));
         }
         Ok(elf)
     }

@@ -1,6 +1,7 @@
 //! What is kept on disk of large compressed debug files. It must never change an answer.
 
 use crate::harness::*;
+use rstack_tools::sys;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -19,6 +20,19 @@ fn large(packing: &str) -> String {
 /// It is not in the directory for temporary files, which may be in memory.
 fn home() -> TempDir {
     tempfile::tempdir_in(run_directory()).unwrap()
+}
+
+/// Runs what a script builds, if this machine lets the cache be written where the tests have it.
+fn target_to_cache(script: &str) -> Option<Running> {
+    let directory = File::open(run_directory()).unwrap();
+    let owners = run_directory().ancestors();
+    let mut owners = owners.map(|path| path.metadata().unwrap().uid());
+
+    let is_usable = sys::fs::free_space(&directory) > Some(3 << 30)
+        && !sys::fs::is_in_memory(&directory)
+        && owners.all(|owner| owner == 0 || owner == sys::own::uid());
+    possible(is_usable, "a disk of our own with 3 GiB free")
+        .then(|| start(built_by(script), "").settled(1))
 }
 
 fn files_in(home: &Path) -> Vec<PathBuf> {
@@ -48,7 +62,10 @@ fn dump_after(line: &str, home: &Path, flags: &str, target: &Running) -> Output 
 #[test]
 fn a_second_dump_takes_all_that_it_needs_from_the_cache() {
     for packing in ["zlib", "zlib-gnu", "zstd"] {
-        let (target, home) = (start(built_by(&large(packing)), "").settled(1), home());
+        let Some(target) = target_to_cache(&large(packing)) else {
+            return;
+        };
+        let home = home();
         let dump = |flags| dump_after("", home.path(), flags, &target).stdout;
 
         let expected = dump("--no-cache");
@@ -78,7 +95,10 @@ fn a_small_program_leaves_nothing() {
 
 #[test]
 fn a_damaged_file_is_replaced_and_changes_no_answer() {
-    let (target, home) = (start(built_by(&large("zlib")), "").settled(1), home());
+    let Some(target) = target_to_cache(&large("zlib")) else {
+        return;
+    };
+    let home = home();
     let dump = || dump_after("", home.path(), "", &target).stdout;
     let expected = dump();
     let path = only_file_in(home.path());
@@ -101,13 +121,32 @@ fn a_damaged_file_is_replaced_and_changes_no_answer() {
 }
 
 #[test]
+fn a_file_that_another_run_is_writing_is_left_alone() {
+    let Some(target) = target_to_cache(&large("zlib")) else {
+        return;
+    };
+    let home = home();
+    dump_after("", home.path(), "", &target);
+
+    let path = only_file_in(home.path());
+    let writer = File::options().write(true).open(&path).unwrap();
+    writer.lock().unwrap();
+    writer.set_len(100).unwrap();
+
+    dump_after("", home.path(), "", &target);
+    assert_eq!(path.metadata().unwrap().len(), 100);
+}
+
+#[test]
 fn another_file_with_the_same_build_id_gets_its_own_names() {
     let same_id = large("zlib").replace("-O2", "-O2 -Wl,--build-id=0x0123456789abcdef");
     let renamed = same_id.replace("-O2", "-O2 -Dfolded_in=tucked_in");
     let home = home();
 
     for (script, name) in [(same_id, "folded_in"), (renamed, "tucked_in")] {
-        let target = start(built_by(&script), "").settled(1);
+        let Some(target) = target_to_cache(&script) else {
+            return;
+        };
         assert_has(&dump_after("", home.path(), "", &target).stdout, name);
     }
     assert_eq!(files_in(home.path()).len(), 2);
@@ -115,23 +154,29 @@ fn another_file_with_the_same_build_id_gets_its_own_names() {
 
 #[test]
 fn the_files_that_were_used_longest_ago_make_room() {
-    let (target, home) = (start(built_by(&large("zlib")), "").settled(1), home());
+    let Some(target) = target_to_cache(&large("zlib")) else {
+        return;
+    };
+    let home = home();
     let fill = "mkdir -m 700 rstack; cd rstack; truncate -s 300M old.parts new.parts other.txt
-        touch -d '2 days ago' old.parts other.txt";
+        truncate -s 1M small.parts
+        touch -d '2 days ago' old.parts other.txt; touch -d '3 days ago' small.parts";
     dump_after(fill, home.path(), "", &target);
 
     let is_left = |name| home.path().join("rstack").join(name).exists();
-    let left = ["old.parts", "new.parts", "other.txt"].map(is_left);
-    assert_eq!(left, [false, true, true]);
+    let left = ["old.parts", "new.parts", "small.parts", "other.txt"].map(is_left);
+    assert_eq!(left, [false, true, true, true]);
 }
 
 #[test]
 fn nothing_is_written_where_that_is_unsafe() {
-    let target = start(built_by(&large("zlib")), "").settled(1);
+    let Some(target) = target_to_cache(&large("zlib")) else {
+        return;
+    };
     let mut cases = vec![
         ("mkdir -m 777 rstack", "others may write to it"),
         ("touch rstack", "not using the cache"),
-        ("ulimit -f 1", "may grow by 0 B"),
+        ("ulimit -f 1", "the size of files is limited"),
     ];
     if possible(is_root(), "root") {
         cases.push(("chown 65534 .", "it is another user's"));
@@ -149,6 +194,6 @@ fn nothing_is_written_where_that_is_unsafe() {
 
     let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
     let output = dump_after("", in_memory.path(), "", &target);
-    assert_has(&output.stderr, "may grow by 0 B");
+    assert_has(&output.stderr, "its directory is in memory");
     assert!(files_in(in_memory.path()).is_empty());
 }

@@ -28,6 +28,8 @@ pub struct Granules {
 impl Granules {
     const BITS: u32 = 18;
     const FILTER_SIZE: usize = 1 << 16;
+    /// With more granules than this, the filter would let nearly everything through anyway.
+    const MAX_FILTERED: u64 = 1 << 20;
     /// A block with more granules than this goes among the runs.
     const MAX_LISTED: u64 = 64;
 
@@ -47,13 +49,18 @@ impl Granules {
 
         let mut filter = Box::new([false; Self::FILTER_SIZE]);
         let mut span: Option<Range<u64>> = None;
+        let mut covered = 0;
         let singles = numbers.iter().map(|&number| number..number + 1);
         for run in singles.chain(runs.within(&(0..u64::MAX))) {
             let so_far = span.unwrap_or(run.clone());
             span = Some(so_far.start.min(run.start)..so_far.end.max(run.end));
-            for number in run.take(Self::FILTER_SIZE) {
-                filter[number as usize % Self::FILTER_SIZE] = true;
+            covered += run.end - run.start;
+            if covered <= Self::MAX_FILTERED {
+                run.for_each(|number| filter[number as usize % Self::FILTER_SIZE] = true);
             }
+        }
+        if covered > Self::MAX_FILTERED {
+            filter.fill(true);
         }
 
         Granules {

@@ -12,7 +12,7 @@ use std::time::SystemTime;
 
 /// A run first removes the files that were used longest ago, until the rest take no more than this.
 const MAX_KEPT: u64 = 512 << 20;
-/// The most that one run adds.
+/// The most that one run adds, and that one file holds.
 const MAX_ADDED: u64 = 256 << 20;
 /// The target may need the disk too, so this much of it is always left free.
 const LEFT_FREE: u64 = 2 << 30;
@@ -22,6 +22,7 @@ const WRITABLE_BY_OTHERS: u32 = 0o022;
 
 pub struct Folder {
     path: PathBuf,
+    directory: File,
     /// How many bytes this run may still add.
     room: AtomicU64,
 }
@@ -43,33 +44,51 @@ impl Folder {
             return Err(distrust(&path, "others may write to it"));
         }
 
-        trim(&path, MAX_KEPT)?;
-        let room = room_in(&directory);
-        debug!("the cache may grow by {}", text::size(room as f64));
+        trim(&path)?;
         Ok(Folder {
             path,
-            room: room.into(),
+            directory,
+            room: MAX_ADDED.into(),
         })
     }
 
     /// Opens a file for reading and appending, and marks it as used. It is created if there is room.
     pub fn open_file(&self, name: &str) -> io::Result<(PathBuf, File)> {
         let path = self.path.join(name).with_extension(EXTENSION);
-        let file = File::options()
+        let room = self.take_room(0, 0);
+        let opened = File::options()
             .read(true)
             .append(true)
-            .create(self.room.load(Ordering::Relaxed) > 0)
+            .create(room.is_ok())
             .mode(0o600)
-            .open(&path)?;
+            .open(&path);
+        let file = opened.map_err(|error| room.err().map_or(error, io::Error::other))?;
         file.set_modified(SystemTime::now())?;
         Ok((path, file))
     }
 
-    /// Returns whether so many bytes may be added.
-    pub fn take_room(&self, bytes: usize) -> bool {
-        let take = |room: u64| room.checked_sub(bytes as u64);
+    /// Allows so many bytes to be added to a file of this length, or says why not.
+    pub fn take_room(&self, length: u64, added: u64) -> Result<(), &'static str> {
+        // Such files count against our cgroup, which may be the target's too.
+        if sys::fs::is_in_memory(&self.directory) {
+            return Err("its directory is in memory");
+        }
+        // A write beyond that would end us.
+        if sys::own::has_file_size_limit() {
+            return Err("the size of files is limited");
+        }
+        if sys::fs::free_space(&self.directory).unwrap_or(0) < LEFT_FREE + added {
+            return Err("the disk has too little space");
+        }
+        if length + added > MAX_ADDED {
+            return Err("the file would be too large");
+        }
+
         let order = Ordering::Relaxed;
-        self.room.fetch_update(order, order, take).is_ok()
+        let taken = (self.room).fetch_update(order, order, |room| room.checked_sub(added));
+        taken
+            .map(drop)
+            .or(Err("this run has added all that it may"))
     }
 }
 
@@ -89,17 +108,7 @@ fn distrust(path: &Path, why: &str) -> io::Error {
     io::Error::other(format!("{}: {why}", text::from_path(path)))
 }
 
-/// Files in memory count against our cgroup, which may be the target's too. A write beyond the limit
-/// on a file's size would end us.
-fn room_in(directory: &File) -> u64 {
-    if sys::fs::is_in_memory(directory) || sys::own::has_file_size_limit() {
-        return 0;
-    }
-    let free = sys::fs::free_space(directory).unwrap_or(0);
-    free.saturating_sub(LEFT_FREE).min(MAX_ADDED)
-}
-
-fn trim(folder: &Path, most_bytes: u64) -> io::Result<()> {
+fn trim(folder: &Path) -> io::Result<()> {
     let mut files = Vec::new();
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
@@ -114,9 +123,10 @@ fn trim(folder: &Path, most_bytes: u64) -> io::Result<()> {
 
     let mut total = 0;
     for (_, size, path) in files {
-        total += size;
-        if total > most_bytes {
+        if total + size > MAX_KEPT {
             remove(&path, "the cache is full");
+        } else {
+            total += size;
         }
     }
     Ok(())

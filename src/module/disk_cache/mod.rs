@@ -5,24 +5,17 @@
 //!
 //! The cache never fails a run. Whatever is wrong with it, the part is simply expanded again.
 
+mod entry;
 mod folder;
 pub mod parts;
 
 use super::Module;
-use crate::elf::{Elf, Stamp};
-use crate::text;
+use crate::elf::Elf;
 use bytes::Bytes;
+use entry::Entry;
 use folder::Folder;
 use log::debug;
-use parts::Parts;
-use std::fs::File;
-use std::io;
-use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
-
-/// A build id can be of any length, and a file's name cannot.
-const MAX_ID_BYTES: usize = 32;
 
 /// The cache of one run. Nothing on disk is touched until a file needs it.
 #[derive(Default)]
@@ -79,62 +72,5 @@ impl Expansions {
         let expanded = expand()?;
         entry.add(name, &expanded);
         Ok(expanded)
-    }
-}
-
-/// The cache's file for one file with DWARF.
-struct Entry {
-    folder: Arc<Folder>,
-    path: PathBuf,
-    file: File,
-    /// Those that it had when it was opened.
-    parts: Parts,
-    is_removed: AtomicBool,
-}
-
-impl Entry {
-    /// Anyone can forge a build id, so the name also has what only the kernel can give to a file.
-    fn open(folder: &Arc<Folder>, elf: &Elf, stamp: Stamp) -> io::Result<Entry> {
-        let id = elf.build_id().unwrap_or_default();
-        let id = text::hex(&id[..id.len().min(MAX_ID_BYTES)]);
-        let (path, file) = folder.open_file(&format!("{id}-{stamp}"))?;
-
-        let (parts, is_whole) = Parts::list(elf.map_alongside(&file)?);
-        debug!("{} has {} parts", text::from_path(&path), parts.count());
-        let entry = Entry {
-            folder: Arc::clone(folder),
-            path,
-            file,
-            parts,
-            is_removed: AtomicBool::new(false),
-        };
-        if !is_whole {
-            entry.remove("its last part is cut short");
-        }
-        Ok(entry)
-    }
-
-    fn get(&self, name: &str) -> Option<Bytes> {
-        let part = self.parts.get(name)?;
-        if part.is_none() {
-            self.remove("a part fails its checksum");
-        }
-        part
-    }
-
-    fn add(&self, name: &str, part: &[u8]) {
-        if self.is_removed.load(Ordering::Relaxed) || !self.folder.take_room(part.len()) {
-            return;
-        }
-        if let Err(error) = parts::append(&self.file, name, part) {
-            self.remove(&error.to_string());
-        }
-    }
-
-    /// Makes the next run begin the file anew. Others may have it mapped, so it is not truncated.
-    fn remove(&self, why: &str) {
-        if !self.is_removed.swap(true, Ordering::Relaxed) {
-            folder::remove(&self.path, why);
-        }
     }
 }

@@ -1,13 +1,13 @@
 //! The format of a file in the cache: named parts, one after another.
 //!
 //! A part has three little-endian 32-bit words, and then its name and its contents. The words are the
-//! lengths of those two, and a CRC-32 of both. Parts are only ever appended, each with one system
-//! call, so several runs can share a file.
+//! lengths of those two, and a CRC-32 of both. Parts are only ever appended, so a run can read a file
+//! while another adds to it.
 
 use bytes::{Buf, Bytes};
 use rustc_hash::FxHashMap;
 use std::fs::File;
-use std::io::{self, IoSlice, Write};
+use std::io::{self, Write};
 
 struct Part {
     contents: Bytes,
@@ -62,7 +62,12 @@ fn checksum(name: &str, contents: &[u8]) -> u32 {
     hasher.finalize()
 }
 
-/// `file` must be open for appending, and the contents must be under 2 GiB.
+/// How many bytes a part takes in a file.
+pub fn stored_size(name: &str, contents: &[u8]) -> u64 {
+    (size_of::<[u32; 3]>() + name.len() + contents.len()) as u64
+}
+
+/// The contents must be under 4 GiB.
 pub fn append(mut file: &File, name: &str, contents: &[u8]) -> io::Result<()> {
     let words = [
         name.len() as u32,
@@ -70,13 +75,8 @@ pub fn append(mut file: &File, name: &str, contents: &[u8]) -> io::Result<()> {
         checksum(name, contents),
     ];
     let header = words.map(u32::to_le_bytes);
-    let pieces = [header.as_flattened(), name.as_bytes(), contents];
-
-    let written = file.write_vectored(&pieces.map(IoSlice::new))?;
-    if written < pieces.iter().map(|piece| piece.len()).sum() {
-        return Err(io::ErrorKind::WriteZero.into());
-    }
-    Ok(())
+    file.write_all(&[header.as_flattened(), name.as_bytes()].concat())?;
+    file.write_all(contents)
 }
 
 #[cfg(test)]

@@ -73,10 +73,16 @@ impl<'a> Skimmed<'a> {
         let mut entries = unit.entries_raw(Some(self.offset)).ok()?;
         entries.read_abbreviation().ok()?;
         entries.skip_attributes(&attributes[..index]).ok()?;
-        match entries.read_attribute(attributes[index]).ok()?.raw_value() {
-            AttributeValue::UnitRef(sibling) => Some(sibling),
-            _ => None,
-        }
+        let value = entries.read_attribute(attributes[index]).ok()?;
+        let AttributeValue::UnitRef(sibling) = value.raw_value() else {
+            return None;
+        };
+
+        // A list of children ends with a null entry.
+        let before = unit
+            .header
+            .range_from(UnitOffset(sibling.0.checked_sub(1)?)..);
+        (before.ok()?.first() == Some(&0)).then_some(sibling)
     }
 }
 
@@ -145,6 +151,11 @@ impl Outline {
                 continue;
             };
             let depth = first_depth + entry.depth;
+            // The scope has claimed to reach further than it does.
+            if !may_pass_over && depth <= 0 && entry.offset != part.start {
+                return Err(gimli::Error::UnsupportedOffset);
+            }
+
             let outer = open.around(depth);
             if !is_scope(entry.tag()) {
                 continue;

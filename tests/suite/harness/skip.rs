@@ -4,7 +4,7 @@ use std::io::Write;
 
 /// What a test may lack in CI, with the reason. Any other skip there fails, since it would
 /// otherwise go unnoticed for ever.
-const EXCUSED_IN_CI: [(&str, &str); 12] = [
+const EXCUSED_IN_CI: [(&str, &str); 13] = [
     ("a native compiler", "only a cross build lacks one"),
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
@@ -20,6 +20,7 @@ const EXCUSED_IN_CI: [(&str, &str); 12] = [
     ("a glibc ", "an old glibc lacks some features"),
     ("transparent huge pages", "the machine may have them off"),
     ("a perf_event_paranoid of", "it is the machine's setting"),
+    ("a disk of our own", "the machine may have little space"),
     ("gVisor", "make test-platforms runs it"),
     ("root in a guest", "make test-platforms runs it"),
     ("the static programs", "make test-platforms runs it"),
