@@ -165,11 +165,7 @@ impl Sites {
         self.last_check = Instant::now();
         self.unwinder.begin();
 
-        // A process that has exited has unloaded nothing since its last records.
-        let is_unloaded = |placed: &Placed| {
-            let agent = self.space.process().read_array::<1>(self.agent.start);
-            agent.is_some() && !self.space.is_loaded(placed)
-        };
+        let is_unloaded = |placed: &Placed| self.space.has_left(placed, self.agent.start);
         if self.late_modules.iter().any(is_unloaded) {
             self.clear_trie();
         }

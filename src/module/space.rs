@@ -293,22 +293,31 @@ impl AddressSpace {
             }
         }
 
-        self.check_fingerprints(modules, copied)
+        let gone = self.first_missing(modules, copied);
+        gone.inspect(|gone| self.forget(gone)).is_none()
     }
 
-    /// Whether a module is in its place at this moment. One that has left is forgotten.
+    /// Whether a module is in its place at this moment. If not, it is forgotten.
     pub fn is_loaded(&mut self, placed: &Placed) -> bool {
-        self.check_fingerprints(std::slice::from_ref(placed), |_| None)
+        let gone = self.first_missing(std::slice::from_ref(placed), |_| None);
+        gone.inspect(|gone| self.forget(gone)).is_none()
     }
 
-    fn check_fingerprints<'a>(
-        &mut self,
-        modules: &[Placed],
-        copied: impl Fn(Range<u64>) -> Option<&'a [u8]>,
-    ) -> bool {
-        let Some(gone) = self.first_missing(modules, copied) else {
-            return true;
-        };
+    /// Whether a module has left its place while the process lives on. If so, it is forgotten.
+    ///
+    /// A process that has exited has unloaded nothing, and its modules could not be found again.
+    /// `witness` is an address that can be read until then. It is read last, since the process may
+    /// exit at any moment.
+    pub fn has_left(&mut self, placed: &Placed, witness: u64) -> bool {
+        let missing = self.first_missing(std::slice::from_ref(placed), |_| None);
+        let has_left = missing.is_some() && self.process.read_array::<1>(witness).is_some();
+        if has_left {
+            self.forget(placed);
+        }
+        has_left
+    }
+
+    fn forget(&mut self, gone: &Placed) {
         log::trace!(
             "{} is no longer at its place in {}",
             gone.module.name,
@@ -324,7 +333,6 @@ impl AddressSpace {
         self.first_mappings
             .retain(|mapping| mapping.path != gone.module.path);
         self.refresh();
-        false
     }
 
     /// The first module whose fingerprint is not there. Those that were not `copied` are read now,
@@ -405,6 +413,11 @@ impl AddressSpace {
                 return;
             }
         };
+
+        // The list ends early if the process has exited as it was read.
+        if self.maps_error.is_none() && !self.process.find_live_thread() {
+            return;
+        }
 
         self.owners = mappings.iter().map(|new| self.known_owner(new)).collect();
         self.mappings = mappings;

@@ -68,11 +68,8 @@ impl LateUnwinder {
         let mut unconfirmed = stack.modules();
         unconfirmed.retain(|placed| !self.confirmed.contains(&(pid, placed.clone())));
 
-        // A process that has exited has changed nothing since its last samples.
-        let are_in_place = |space: &mut AddressSpace| {
-            let is_in_place = |placed| !is_readable(space.process(), sp) || space.is_loaded(placed);
-            unconfirmed.iter().all(is_in_place)
-        };
+        let are_in_place =
+            |space: &mut AddressSpace| !unconfirmed.iter().any(|placed| space.has_left(placed, sp));
         if check.is_stale(CopyAge::Late, space, are_in_place) {
             return false;
         }
