@@ -9,9 +9,6 @@ use std::os::unix::fs::FileExt;
 use std::sync::{LazyLock, OnceLock};
 use tempfile::NamedTempFile;
 
-/// The core of a Go program has 700 MB of reserved zeros, and to scan those would pass for a hang.
-const MAX_EXPLAINED: usize = 64 << 20;
-
 thread_local! {
     /// They keep the programs' debug information, which would take most of each run to read again.
     static DUMPERS: RefCell<[Dumper; 2]> = RefCell::new([false, true].map(exercise::dumper));
@@ -20,7 +17,6 @@ thread_local! {
 /// A copy of a core that only this process changes.
 struct Core {
     file: NamedTempFile,
-    size: usize,
     /// The words that are not zero, each with its offset.
     words: Vec<(u64, u64)>,
 }
@@ -35,7 +31,6 @@ impl Core {
         let words = (0..).step_by(8).zip(words).filter(|&(_, word)| word != 0);
         Core {
             file,
-            size: bytes.len(),
             words: words.collect(),
         }
     }
@@ -81,9 +76,8 @@ pub fn exercise(choice: u8, patches: &[u8]) {
         write(core.file.as_file(), (offset, new));
     }
 
-    let of_memory = choice % 2 == 1 && core.size < MAX_EXPLAINED;
     DUMPERS.with_borrow_mut(|dumpers| {
-        exercise::core_with(&mut dumpers[usize::from(of_memory)], core.file.path(), None)
+        exercise::core_with(&mut dumpers[usize::from(choice % 2)], core.file.path(), None)
     });
     for &[number, _] in patches {
         write(core.file.as_file(), core.word(number));

@@ -1,7 +1,7 @@
 //! One pass over a process's memory. It is all that `--consistent` pauses the process for.
 
 use super::glibc::{self, Arenas, Walk};
-use super::pages::{Cursor, PageReader};
+use super::pages::{Cursor, PageReader, saved_part};
 use super::scanner::{Outside, Scanner, Sightings};
 use super::threads::ThreadMemory;
 use crate::elf::Svma;
@@ -68,7 +68,10 @@ pub fn read(
     on_read: &mut dyn FnMut(u64),
 ) -> io::Result<Reading> {
     let reader = PageReader::open(process)?;
-    let mappings = process.mappings()?;
+    let mut mappings = process.mappings()?;
+    if !process.has_all_memory() {
+        mappings.iter_mut().for_each(|it| cut_unsaved(process, it));
+    }
     let mut data = plan.libcs.iter().flat_map(variables_of);
 
     let mut pass = Pass {
@@ -101,6 +104,14 @@ pub fn read(
         arena_count: pass.arenas.as_ref().map(Arenas::count),
         ..pass.reading
     })
+}
+
+/// A damaged core can claim terabytes for a stack or a heap, of which it has nothing to read.
+fn cut_unsaved(core: &Process, mapping: &mut Mapping) {
+    const MAX_UNSAVED: u64 = 64 << 20;
+
+    let saved_end = saved_part(core, mapping).map_or(mapping.range.start, |saved| saved.end);
+    mapping.range.end = mapping.range.end.min(saved_end.saturating_add(MAX_UNSAVED));
 }
 
 fn variables_of(placed: &Placed) -> impl Iterator<Item = Range<u64>> {

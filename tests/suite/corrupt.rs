@@ -120,6 +120,26 @@ fn any_damage_to_a_core() {
 }
 
 #[test]
+fn a_core_whose_last_mapping_claims_terabytes() {
+    let (_directory, core) = small_core(&cpp_program("g++ -O0 -static"));
+    let mut file = fs::read(&core).unwrap();
+
+    // The main thread's stack is the highest writable segment. Its size in memory follows that in the file.
+    let segments = rstack_tools::elf::Elf::parse(file.clone().into())
+        .unwrap()
+        .segments;
+    let stack = segments.iter().rfind(|it| it.is_load() && it.writable);
+    let sizes = [stack.unwrap().memory_size.to_le_bytes(); 2];
+    let headers = &file[..64 + 56 * segments.len()];
+    let at = memchr::memmem::rfind(headers, sizes.as_flattened()).unwrap();
+    file[at + 8..at + 16].copy_from_slice(&(1u64 << 46).to_le_bytes());
+    fs::write(&core, file).unwrap();
+
+    let report = rstack(&format!("--memory --json --core {}", core.display())).ok();
+    assert!(number(&report.process()["memory"]["heap"]["used_blocks"]) > 0.0);
+}
+
+#[test]
 fn any_damage_to_the_description_of_variables() {
     let rust = built_by(
         "rustc --edition 2021 -g -C opt-level=1 -C target-feature=+crt-static $F/values/values.rs -o fixture",
