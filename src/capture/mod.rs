@@ -100,6 +100,8 @@ pub struct Capture {
     pub stopped: Duration,
     /// The part of that in which it may not have stopped yet, because it waited for a CPU to do so.
     pub queued_for_stop: Duration,
+    /// How long it then waited for a CPU, if it had got one by the time its stack was unwound.
+    pub wait_after_stop: Option<Nanos>,
     /// The words given to [`Capturer::watch`], as they were when the stack was copied.
     pub watched: Words,
     /// A perf sample gave the stack.
@@ -121,6 +123,7 @@ impl Capture {
             schedule: None,
             stopped: Duration::ZERO,
             queued_for_stop: Duration::ZERO,
+            wait_after_stop: None,
             watched: Vec::new(),
             is_sampled: false,
             snapshot: None,

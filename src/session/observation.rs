@@ -257,6 +257,8 @@ pub struct Sample {
     pub stopped: Duration,
     /// For how long it waited for a CPU before that stop, if it lost its CPU during this tick.
     pub displaced: Nanos,
+    /// For how long it waited for one after the stop, if that is known already.
+    pub wait_after_stop: Option<Nanos>,
     /// The watched words that are known for its instant.
     pub watched: Words,
     /// It is there with watched words, and while the recorder asks for it.

@@ -165,6 +165,7 @@ impl Capturer {
         capture.at = served.at;
         capture.verdict = served.verdict;
         capture.queued_for_stop = served.queued_for_stop;
+        capture.wait_after_stop = served.schedule.and_then(|it| only_wait_since(it, thread));
 
         let kernel_functions = std::mem::take(&mut thread.sleeps.kernel_functions);
         capture.blocked = evidence_of_wait(thread, served.returning, registers.sp());
@@ -214,6 +215,12 @@ fn queued_since(request: Request, stopped: Option<Schedule>) -> Duration {
     let both = request.schedule.zip(stopped);
     let grown = both.map(|(asked, stopped)| stopped.queued_ns.saturating_sub(asked.queued_ns));
     Duration::from_nanos(grown.unwrap_or(0))
+}
+
+/// `None` unless the thread has been given a CPU exactly once since it had this schedule.
+fn only_wait_since(before: Schedule, thread: &mut Tracked) -> Option<Nanos> {
+    let now = thread.read_schedule()?;
+    (now.runs == before.runs + 1).then(|| now.queued_ns.saturating_sub(before.queued_ns))
 }
 
 /// What a thread was doing when it was asked to stop, from its schedule at the stop and the time of

@@ -383,6 +383,7 @@ impl Recorder {
         if !sample.stopped.is_zero() {
             let stopped = sample.stopped.as_nanos() as Nanos;
             account.add_stop(stack, sample.at, stopped, sample.displaced);
+            account.note_wait_after_stop(sample.wait_after_stop);
             account.note_steal(self.steal.ratio());
         }
         self.threads.mark_unsettled(tid);

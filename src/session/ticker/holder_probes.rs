@@ -98,6 +98,7 @@ fn sample_in_kernel(watched: Words) -> Sample {
         weight: 1,
         stopped: Duration::ZERO,
         displaced: 0,
+        wait_after_stop: None,
         watched,
         snapshot: None,
     }

@@ -309,6 +309,7 @@ impl Looks<'_> {
             weight,
             stopped: stopped.saturating_sub(capture.queued_for_stop),
             displaced,
+            wait_after_stop: capture.wait_after_stop,
             watched: capture.watched,
             snapshot: capture.snapshot.map(Box::new),
         };

@@ -165,6 +165,7 @@ impl SampleQueue {
                 weight: pending.weight,
                 stopped: Duration::ZERO,
                 displaced: 0,
+                wait_after_stop: None,
                 watched: pending.watched,
             };
             roster.observe(pid, tid, Seen::Sample(sample));

@@ -24,6 +24,7 @@ use crate::session::observation::{Activity, Origin, Purpose, Reading, Spacing, S
 use crate::target::thread::Schedule;
 use absence::Unwatched;
 use steal::ThreadSteal;
+use stops::Release;
 use timer::{RunState, Timer, Times};
 use usual_wait::UsualWait;
 
@@ -102,8 +103,8 @@ pub struct Account {
     sleep: Option<Sleep>,
     /// The stack in which we last stopped the thread, for as long as it has not run since.
     stopped_in: Option<StackId>,
-    /// No look has come since that stop.
-    is_just_released: bool,
+    /// The wait for a CPU that began when we let it go, until that wait is placed.
+    release: Option<Release>,
     /// The latest [`Reading::in_kernel`].
     kernel_total: Option<Nanos>,
     /// The CPU time that has been measured and not yet taken by the caller.
@@ -130,7 +131,7 @@ impl Account {
             timer,
             sleep: None,
             stopped_in: None,
-            is_just_released: false,
+            release: None,
             kernel_total: (origin != Origin::Old).then_some(0),
             cpu_time: 0,
             unwatched: Unwatched::default(),

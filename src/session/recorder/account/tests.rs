@@ -235,7 +235,31 @@ fn the_wait_for_a_cpu_after_a_stop_is_where_the_thread_was_stopped() {
 }
 
 #[test]
-fn so_is_the_wait_of_a_thread_whose_cpu_our_tick_has_taken() {
+fn a_wait_after_a_stop_that_outlasts_a_look_is_placed_by_its_length() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
+    account.add_stop(StackId(3), 0, MILLISECOND, 0);
+    look(&mut account, 3, [0, 0, 1], Look::Unchanged, None);
+    look(&mut account, 10, [6, 3, 2], Look::Runnable, None);
+
+    assert_eq!(account.pools.held.time(), 4 * MILLISECOND);
+    assert!(!account.pools.queued.has_samples());
+}
+
+#[test]
+fn a_stop_after_which_the_thread_ran_at_once_gets_none_of_its_later_waits() {
+    let mut account = Account::new(Origin::Old, 0);
+    look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
+    account.add_stop(StackId(3), 0, MILLISECOND, 0);
+    account.note_wait_after_stop(Some(0));
+    look(&mut account, 10, [5, 4, 3], Look::Runnable, None);
+
+    assert_eq!(account.pools.held.time(), MILLISECOND);
+    assert_eq!(account.pools.queued.time(), 4 * MILLISECOND);
+}
+
+#[test]
+fn a_stop_gets_the_wait_of_a_thread_whose_cpu_our_tick_has_taken() {
     let mut account = Account::new(Origin::Old, 0);
     look(&mut account, 0, [0, 0, 1], Look::Runnable, None);
     account.add_stop(StackId(3), 0, MILLISECOND, 6 * MILLISECOND);

@@ -14,7 +14,7 @@ use crate::session::observation::{Activity, Switched};
 use crate::target::thread::Schedule;
 
 /// The longest time between two of the scheduler's ticks.
-const BOOKING_LAG: Nanos = 10 * MILLISECOND;
+pub const BOOKING_LAG: Nanos = 10 * MILLISECOND;
 /// On a CPU that runs without those ticks, time is booked this often at least.
 const LONGEST_LAG: Nanos = 2 * SECOND;
 /// How far the totals may be behind the switches, when those begin to be known.
@@ -229,6 +229,16 @@ impl Timer {
                 .max(usual.first_of(self.new_waits))
                 .min(pending.queued),
         }
+    }
+
+    /// The length of the first wait for a CPU since the last look, which is known to have gone on
+    /// beyond `least`.
+    pub fn first_wait(&self, least: Nanos, usual: &mut UsualWait) -> Nanos {
+        let beyond = Waits {
+            total: self.new_waits.total.saturating_sub(least),
+            ..self.new_waits
+        };
+        least + usual.first_of(beyond)
     }
 
     /// Hands out a wait for a CPU that has been booked, and whose place is known by itself.
