@@ -176,8 +176,11 @@ fn a_layout_that_is_not_known_is_said() {
 fn a_profile_lists_them() {
     let target = tokio(TOKIOS[0], "multi");
     at_rest(&target);
+    // Each run reads the debug information anew, so on a slow machine only a longer one gets further.
+    let mut seconds = 1;
     let profile = eventually("a run lasts until the first listing", || {
-        Some(summary(format!("{target} -d 2"))).filter(|it| !list(&it["tasks"]).is_empty())
+        seconds *= 2;
+        Some(summary(format!("{target} -d {seconds}"))).filter(|it| !list(&it["tasks"]).is_empty())
     });
     assert_eq!(list(&profile["tasks"]).len(), TASKS);
     assert_eq!(task_of(&profile, "on_reply")["state"], "channel");
