@@ -39,12 +39,16 @@ fn a_page_that_the_kernel_is_moving_is_not_taken_for_one_in_swap() {
 #[test]
 fn pages_that_are_shared_with_a_child_stay_shared() {
     let target = grown("", "forked 50000").settled(0);
-    let before = rollup(target.pid(), "Private_Dirty:");
+    // A page that is no longer shared adds half its size here. `Private_Dirty` would not do: it also
+    // has the pages of a newly written library, as soon as no other process maps them.
+    let own_share = || rollup(target.pid(), "Pss_Anon:");
+    let before = own_share();
     assert_eq!(
         explain(&target)["memory"]["heap"]["types"][0]["blocks"],
         50_000
     );
-    assert!(rollup(target.pid(), "Private_Dirty:") < before + 500);
+    let after = own_share();
+    assert!(after < before + 250, "from {before} KiB to {after} KiB");
 }
 
 #[test]
