@@ -344,7 +344,14 @@ fn run(arguments: &Arguments, mut processes: Vec<Arc<Process>>) -> Result<u8> {
             std::mem::forget((dump, dumper));
             break;
         }
-        std::thread::sleep(arguments.interval.saturating_sub(began.elapsed()));
+
+        // The first dump loads symbols, and so may read the process long after it has begun.
+        let spent = if number == 1 {
+            Duration::ZERO
+        } else {
+            began.elapsed()
+        };
+        std::thread::sleep(arguments.interval.saturating_sub(spent));
     }
     Ok(status)
 }
