@@ -77,8 +77,12 @@ impl<'a> Jam<'a> {
     pub fn describe(&self, ownership: &Ownership) -> String {
         let threads = self.threads;
         let culprit = self.culprit().label_in_place(ownership);
+        let last = self.chain[self.chain.len() - 1];
         let doing = match &self.culprit().wait {
             _ if self.ends_in_deadlock => "deadlocked".into(),
+            _ if last.holder.is_some_and(|it| is_at_own_gil(it, last.wait)) => {
+                "taking or releasing it".into()
+            }
             Some(wait) => wait.object.short_phrase(),
             None => "running".into(),
         };
@@ -151,11 +155,20 @@ fn chain_from<'a>(
         });
 
         match holder {
-            Some(holder) if !dump.is_deadlocked(holder.tid) => waiter = holder,
+            Some(holder) if !dump.is_deadlocked(holder.tid) && !is_at_own_gil(holder, wait) => {
+                waiter = holder
+            }
             _ => break,
         }
     }
     chain
+}
+
+/// Whether the holder of a GIL seems to wait for it too. It does as the GIL changes hands, since
+/// that takes a mutex and a condition variable within the GIL.
+fn is_at_own_gil(holder: &Thread, wait: &Wait) -> bool {
+    let own = holder.wait.as_ref();
+    wait.object.kind == Kind::Gil && own.is_some_and(|own| own.object == wait.object)
 }
 
 /// The thread that can end a wait. A process counts as one only if it has no other.

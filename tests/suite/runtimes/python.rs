@@ -214,6 +214,25 @@ fn the_gil_is_one_lock_with_its_holder() {
     assert!(functions(finding(&profile, "lock", "the GIL, held in")).contains(&"hog"));
 }
 
+/// A holder is in this state for a moment whenever the GIL changes hands. The fixture stays in it.
+#[test]
+fn the_holder_of_the_gil_is_not_counted_among_its_waiters() {
+    if !possible(!python_program().contains("t/bin/"), "a Python with a GIL") {
+        return;
+    }
+    let mut target = python("retaken_gil.py", "");
+    target.nudge();
+
+    let process = eventually("all wait for the main thread", || {
+        let process = dump(&target);
+        let mut waits = list(&process["threads"]).iter().map(|it| &it["wait"]);
+        let is_stuck = waits.all(|it| it["kind"] == "gil" && it["owner"] == target.pid());
+        is_stuck.then_some(process)
+    });
+    finding(&process, "lock", "3 threads wait for the GIL, held by LWP");
+    finding(&process, "lock", "which is taking or releasing it");
+}
+
 /// Checks a hundred dumps of the scene `shares`, and returns how many have found its thread running.
 fn check_stacks_of_shares(target: &Running, capture: &str) -> usize {
     let arguments = format!("-j --thread shares --repeat 100 --interval 1ms --capture {capture}");
