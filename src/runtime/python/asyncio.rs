@@ -284,20 +284,25 @@ impl Asyncio<'_> {
         End::Root
     }
 
-    /// A frame that has returned has nothing on its stack. One that yields a future itself need not have.
+    /// The innermost `await` is on an iterator, unless the frame yields a future itself. Any other
+    /// object has taken the memory of a coroutine that has ended.
     fn can_await(&self, frame: &PythonFrame) -> bool {
-        let used = frame.used_slots(&self.objects);
-        used > Some(frame.code.variables) || frame.code.short_name() == "__await__"
+        let operand = self.operand_of(frame);
+        operand.is_some_and(|it| self.objects.is_iterator(it))
+            || frame.code.short_name() == "__await__"
     }
 
-    /// It is on the top of the frame's stack, or from 3.15 on just under that.
+    /// The operand of an `await` is on the top of the frame's stack, or from 3.15 on just under that.
+    fn operand_of(&self, frame: &PythonFrame) -> Option<u64> {
+        let values = frame.code.variables..frame.used_slots(&self.objects)?;
+        let mut topmost = values.rev().take(2);
+        topmost.find_map(|index| frame.slot(&self.objects, index))
+    }
+
+    /// The coroutine that a frame awaits.
     fn awaited_by(&self, frame: &PythonFrame) -> Option<u64> {
         let objects = &self.objects;
-        let values = frame.code.variables..frame.used_slots(objects)?;
-        let top = values
-            .rev()
-            .take(2)
-            .find_map(|index| frame.slot(objects, index))?;
+        let top = self.operand_of(frame)?;
 
         // `__await__` and `async for` put a wrapper in between, which begins with what it wraps.
         let is_wrapper = objects.type_name(top).is_some_and(|name| {

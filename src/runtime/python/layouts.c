@@ -149,6 +149,7 @@ static void objects(void) {
     LISTED(object_type, pyobject.ob_type, offsetof(PyObject, ob_type));
     LISTED(type_name, type_object.tp_name, offsetof(PyTypeObject, tp_name));
     LISTED(type_flags, type_object.tp_flags, offsetof(PyTypeObject, tp_flags));
+    _Static_assert(offsetof(PyTypeObject, tp_iternext) == offsetof(PyTypeObject, tp_name) + 25 * sizeof(void *), "see is_iterator");
     FIELD(type_size, PyTypeObject, tp_basicsize);
     FIELD(type_dict_offset, PyTypeObject, tp_dictoffset);
     FIELD(type_shared_keys, PyHeapTypeObject, ht_cached_keys);

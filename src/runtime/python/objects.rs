@@ -58,6 +58,19 @@ impl Objects<'_> {
         self.type_name(object).is_some_and(|name| name == type_name)
     }
 
+    /// Whether the object's type has `tp_iternext`, which is as far from `tp_name` in every version.
+    pub fn is_iterator(&self, object: u64) -> bool {
+        const WORDS_AFTER_NAME: u64 = 25;
+
+        let next = |class| {
+            self.memory
+                .item(class, self.layout.type_name, WORDS_AFTER_NAME)
+        };
+        self.type_of(object)
+            .and_then(next)
+            .is_some_and(|it| it != 0)
+    }
+
     fn has_type_flag(&self, object: u64, flag: u64) -> bool {
         let flags = self
             .type_of(object)
