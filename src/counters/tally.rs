@@ -8,7 +8,7 @@ use super::event::Granted;
 use crate::sys::Tid;
 use crate::sys::perf::{PerfEvent, Reading};
 use crate::target::Process;
-use crate::target::thread::Schedule;
+use crate::target::thread::{Schedule, sched_value};
 
 /// A thread switches often if it has done so this many times, after runs this brief on average.
 const MANY_SWITCHES: u64 = 200;
@@ -49,7 +49,6 @@ impl ProcCounts {
         let schedstat = read_file("schedstat").ok();
         let schedule = schedstat.and_then(|text| Schedule::parse(&text));
         let sched = read_file("sched").unwrap_or_default();
-        let sched = String::from_utf8_lossy(&sched);
 
         Some(ProcCounts {
             running_ns: schedule.map(|schedule| schedule.running_ns),
@@ -76,15 +75,6 @@ impl ProcCounts {
         advance(Counter::PageFaults, &mut self.faults, now.faults);
         counts
     }
-}
-
-/// The value of a `key : value` line in a thread's `sched`. The search goes backwards, because the
-/// first line has the thread's name, which may be anything.
-fn sched_value(sched: &str, key: &str) -> Option<u64> {
-    sched.lines().rev().find_map(|line| {
-        let value = line.strip_prefix(key)?.trim_start().strip_prefix(':')?;
-        value.trim().parse().ok()
-    })
 }
 
 fn status_switches(process: &Process, tid: Tid) -> Option<u64> {

@@ -161,6 +161,17 @@ impl Stat {
     }
 }
 
+/// `sched`: the value of a `key : value` line. A time there is in milliseconds with six decimals,
+/// and is returned in nanoseconds. The search goes backwards, because the first line has the
+/// thread's name, which may be anything.
+pub fn sched_value(text: &[u8], key: &str) -> Option<u64> {
+    let text = String::from_utf8_lossy(text);
+    text.lines().rev().find_map(|line| {
+        let value = line.strip_prefix(key)?.trim_start().strip_prefix(':')?;
+        value.trim().replace('.', "").parse().ok()
+    })
+}
+
 /// `stack`: the kernel functions that a blocked thread is in, innermost first.
 pub fn parse_kernel_stack(text: &[u8]) -> Vec<String> {
     // A line is `[<0>] function+0x12/0x80`.

@@ -34,6 +34,7 @@
 //! suspended, and when the feed has to be reopened because the target has changed its cgroup.
 
 mod cpu_clocks;
+mod displaced;
 mod dormant;
 mod feed_reader;
 mod holder_probes;

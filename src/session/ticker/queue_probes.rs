@@ -3,6 +3,7 @@
 //! Each tick chooses one waiting thread and arms a probe on it. The probe takes its sample as the
 //! thread gets a CPU again, before it has moved on, and a later tick collects that.
 
+use super::displaced::is_displaced;
 use super::preemptions::Preemptions;
 use super::roster::Roster;
 use super::samples::{PendingSample, SampleQueue};
@@ -110,7 +111,8 @@ impl QueueProbes {
 
         if let Some(&tid) = fastrand::choice(&unsampled) {
             // It was chosen out of so many, and stands for an interval of each.
-            self.request(tid, unsampled.len() as u64 * timing.interval, roster);
+            let weight = unsampled.len() as u64 * timing.interval;
+            self.request(tid, weight, timing.woke, roster);
             if let Some(thread) = roster.threads.get_mut(&tid) {
                 charge_for_probe(thread, queue_time(tid), timing.interval);
             }
@@ -122,24 +124,30 @@ impl QueueProbes {
             .iter()
             .find(|&&tid| holds_watched_lock(tid, roster))
         {
-            self.request(tid, 0, roster);
+            self.request(tid, 0, timing.woke, roster);
         }
     }
 
     /// Arms a probe on a thread, or adds the weight to the one that it has.
-    fn request(&mut self, tid: Tid, weight: Nanos, roster: &mut Roster) {
+    fn request(&mut self, tid: Tid, weight: Nanos, woke: Nanos, roster: &mut Roster) {
         if let Some(armed) = self.armed.get_mut(&tid) {
             armed.weight += weight;
         } else if self.armed.len() >= MAX_ARMED {
             trace!("thread {tid} gets no probe: {MAX_ARMED} are armed already");
-        } else if let Some(armed) = ArmedProbe::arm(tid, self.access, weight, roster) {
+        } else if let Some(armed) = ArmedProbe::arm(tid, self.access, weight, woke, roster) {
             self.armed.insert(tid, armed);
         }
     }
 }
 
 impl ArmedProbe {
-    fn arm(tid: Tid, access: Access, weight: Nanos, roster: &mut Roster) -> Option<ArmedProbe> {
+    fn arm(
+        tid: Tid,
+        access: Access,
+        weight: Nanos,
+        woke: Nanos,
+        roster: &mut Roster,
+    ) -> Option<ArmedProbe> {
         let thread = roster.threads.get_mut(&tid)?;
         let followed = roster.processes.get(&thread.pid)?;
         let probe = Probe::at_once(tid, access)
@@ -157,6 +165,12 @@ impl ArmedProbe {
         let words = read_words(&followed.process, &followed.watched);
         let words_read_at = sys::clock::now();
         thread.switches.watch_for_cpu();
+
+        // Each tick would find the wait that it has begun by taking the CPU, however brief that is.
+        // With records of its switches, such a thread has not been chosen.
+        let is_unrecorded = thread.switches.activity().is_none();
+        let is_our_doing =
+            weight > 0 && is_unrecorded && is_displaced(&followed.process, tid, woke);
         Some(ArmedProbe {
             probe,
             pid: thread.pid,
@@ -165,7 +179,7 @@ impl ArmedProbe {
             } else {
                 Purpose::Queued
             },
-            weight,
+            weight: if is_our_doing { 0 } else { weight },
             armed_at,
             words,
             words_read_at,
