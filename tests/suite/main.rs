@@ -19,6 +19,7 @@ mod debuginfod;
 mod disk_cache;
 mod dist;
 mod dumps;
+mod episodes;
 mod exports;
 mod harm;
 mod heap;
