@@ -4,7 +4,7 @@ use std::io::Write;
 
 /// What a test may lack in CI, with the reason. Any other skip there fails, since it would
 /// otherwise go unnoticed for ever.
-const EXCUSED_IN_CI: [(&str, &str); 13] = [
+const EXCUSED_IN_CI: [(&str, &str); 14] = [
     ("a native compiler", "only a cross build lacks one"),
     ("hardware counters", "most virtual machines have none"),
     ("an older kernel", "the machine has one kernel only"),
@@ -18,6 +18,7 @@ const EXCUSED_IN_CI: [(&str, &str); 13] = [
         "CI may run in a container",
     ),
     ("a glibc ", "an old glibc lacks some features"),
+    ("a Python before ", "later ones abort the fixture"),
     ("transparent huge pages", "the machine may have them off"),
     ("a perf_event_paranoid of", "it is the machine's setting"),
     ("a disk of our own", "the machine may have little space"),

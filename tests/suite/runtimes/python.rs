@@ -217,7 +217,9 @@ fn the_gil_is_one_lock_with_its_holder() {
 /// A holder is in this state for a moment whenever the GIL changes hands. The fixture stays in it.
 #[test]
 fn the_holder_of_the_gil_is_not_counted_among_its_waiters() {
-    if !possible(!python_program().contains("t/bin/"), "a Python with a GIL") {
+    let is_older = "import sys; print(sys.version_info < (3, 13))";
+    let answer = run(command(python_program()).args(["-c", is_older])).ok();
+    if !possible(answer.stdout.trim() == "True", "a Python before 3.13") {
         return;
     }
     let mut target = python("retaken_gil.py", "");
