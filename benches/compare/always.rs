@@ -154,6 +154,17 @@ fn assert_level(name: &str, minutes: &[Peaks]) {
     );
 }
 
+/// The oldest comes first. The machine's pids may have wrapped around in between, so the order is
+/// that of the pids in the new namespace.
+fn children_by_age(parent: i32) -> Vec<i32> {
+    let mut children = children_of(parent);
+    children.sort_by_key(|&pid| {
+        let pids = status_of(pid, "NSpid");
+        pids.split_whitespace().last()?.parse::<i32>().ok()
+    });
+    children
+}
+
 /// One recorder has all processes, and another follows the server through its restarts.
 pub fn soak() {
     if !with_namespaces() || !with_perf_by_cpu() {
@@ -181,7 +192,7 @@ pub fn soak() {
         SERVERS,
     ]);
     let namespace = spawn(namespace.env("F", source("")).current_dir(directory.path())).ready();
-    let children = children_of(namespace.child());
+    let children = children_by_age(namespace.child());
 
     let mut minutes = [Vec::new(), Vec::new()];
     println!("{:>6} {:>28} {:>28}", "", "--all", "a server that restarts");
@@ -206,7 +217,7 @@ pub fn soak() {
     }
 
     assert_eq!(
-        children_of(namespace.child()),
+        children_by_age(namespace.child()),
         children,
         "the load has ended"
     );
