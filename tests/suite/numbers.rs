@@ -120,7 +120,8 @@ fn work_in_libraries_counts_like_any_other() {
          $cc $source -L. -lstatic -lshared -Wl,-z,lazy,-rpath,$PWD -o fixture",
     );
     let target = start(program, "");
-    let profile = folded(format!("{target} -d 4"));
+    // On a busy machine, the shares of a run of four seconds scatter by two points.
+    let profile = folded(format!("{target} -d 12"));
     for (function, share) in [
         ("in_executable", 20.0),
         ("in_static_library", 30.0),
