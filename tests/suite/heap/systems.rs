@@ -73,6 +73,9 @@ fn a_thread_gets_its_own_mask_back_and_not_the_temporary_one_of_its_call() {
             .env("LD_PRELOAD", library)
             .args(["copy", &target.to_string()]))
         .ok();
+
+        // The control has unblocked SIGHUP, which would be lost if it came before the call is restarted.
+        settle(target.pid(), 0);
         assert_eq!(ask(&mut target)[0], 1.0, "{call}");
     }
 }
