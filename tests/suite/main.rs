@@ -19,7 +19,6 @@ mod debuginfod;
 mod disk_cache;
 mod dist;
 mod dumps;
-mod episodes;
 mod exports;
 mod harm;
 mod heap;

@@ -3,7 +3,9 @@
 
 use crate::harness::*;
 use crate::refusals::{NOBODY, as_other};
+use rstack_tools::profile::Profile;
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Mutex, MutexGuard};
 
 const ACCOUNTS: &str = "numbers/accounts.c";
@@ -311,6 +313,62 @@ fn running_queued_and_blocked_add_up_and_agree_with_the_scheduler() {
                     "{key} by {capture} is not in {range:?}: {thread}"
                 );
             }
+        }
+    }
+}
+
+/// The lengths of the episodes in a function, in the order of their starts.
+fn episodes(recording: &Path, function: &str) -> Vec<f64> {
+    let profile =
+        rstack_tools::recording::open(recording, Profile::default().with_timeline(), None).unwrap();
+    let is_in_function = |stack| {
+        profile
+            .code
+            .lines_of(stack)
+            .any(|it| profile.code.functions[it.function].name == function)
+    };
+
+    let mut spans = profile.timeline().into_owned();
+    spans.retain(|span| {
+        profile.cells[span.cell].state.object().is_some()
+            && is_in_function(profile.cells[span.cell].stack)
+    });
+    spans.sort_by_key(|span| span.time.start);
+    spans
+        .iter()
+        .map(|span| (span.time.end - span.time.start) as f64)
+        .filter(|&length| length > 100_000.0)
+        .collect()
+}
+
+#[test]
+fn a_sleep_keeps_its_length() {
+    for capture in CAPTURES {
+        let directory = scratch();
+        let path = directory.path().join("run");
+        let options = format!(
+            "--capture {capture} -r 500 --save {} --export json=/dev/null",
+            path.display()
+        );
+        let output = rtop(&format!(
+            "{options} -- {}",
+            fixture("numbers/stalls.c").display()
+        ))
+        .ok();
+
+        // The program's clock includes its wait for a CPU afterwards.
+        let found = episodes(&path, "stall");
+        assert_eq!(found.len(), 3, "{capture}: {found:?}");
+        for ((found, asked), own) in found
+            .into_iter()
+            .zip([150e3, 250e3, 350e3])
+            .zip(output.stdout.lines())
+        {
+            let own: f64 = own.parse().unwrap();
+            assert!(
+                (0.9 * asked..=own + 1000.0).contains(&found),
+                "{capture}: {found} of {own}"
+            );
         }
     }
 }
