@@ -7,6 +7,12 @@ use crate::harness::servers::rust_scene;
 
 const SOURCE: &str = "waits/wakers.c";
 
+/// On a busy machine, a producer often loses its CPU as it wakes a consumer, and the other consumers
+/// then do wait for that call. Its turn must be much longer than that for its work to be the cause.
+fn slow_producer(scene: &str) -> Running {
+    start(fixture(SOURCE), &format!("{scene} 25000"))
+}
+
 fn with_wakers() -> bool {
     let has_our_ids = rstack_tools::sys::tracefs::has_our_ids();
     with_perf_by_cpu() && possible(has_our_ids, "the machine's own pid namespace")
@@ -33,14 +39,9 @@ fn assert_woken_by(target: &Running, options: &str, frame: &str, waiter: &str) {
 fn a_slow_producer_is_blamed_for_each_kind_of_wait() {
     if with_wakers() {
         for scene in ["condvar", "semaphore", "pipe", "unix", "loopback"] {
-            assert_woken_by(
-                &start(fixture(SOURCE), scene),
-                "",
-                "produce_slowly",
-                "consumer",
-            );
+            assert_woken_by(&slow_producer(scene), "", "produce_slowly", "consumer");
         }
-        let channel = rust_scene("-O -g", "pipeline");
+        let channel = rust_scene("-O -g", "slow-pipeline");
         assert_woken_by(&channel, "", "guards::produce_slowly", "consumer");
     }
 }
@@ -80,7 +81,7 @@ fn timers_and_the_network_are_named() {
 #[test]
 fn another_process_is_named_or_followed() {
     if with_wakers() {
-        let family = start(fixture(SOURCE), "child");
+        let family = slow_producer("child");
         assert_woken_by(&family, "", "[process supplier]", "consumer");
         assert_woken_by(&family, "--children", "produce_slowly", "consumer");
     }
