@@ -146,7 +146,7 @@ impl Gatherer {
     }
 
     /// One round: looks at each thread until it has answered, or the time is up. Returns whether
-    /// any had moved since it was last captured.
+    /// any had moved since it was last captured, or may have.
     fn capture_all(&mut self, tids: &[Tid], deadline: Option<Instant>) -> bool {
         let mut pending = tids.to_vec();
         let mut has_any_moved = false;
@@ -170,7 +170,11 @@ impl Gatherer {
         for tid in pending {
             let end = self.capturer.why_pending(tid);
             debug!("gave up on thread {tid}: {}", end.explanation());
-            self.keep(Capture::new(tid, Stack::missing(end)));
+
+            // Its stack of an earlier round says more than none.
+            let missing = || Capture::new(tid, Stack::missing(end));
+            self.captures.entry(tid).or_insert_with(missing);
+            has_any_moved = true;
         }
         has_any_moved
     }

@@ -313,6 +313,15 @@ fn a_thread_that_does_not_stop_costs_a_bounded_wait_and_is_released() {
 }
 
 #[test]
+fn a_thread_that_cannot_be_held_keeps_the_stack_that_it_had_just_before() {
+    let process = eventually("a thread cannot be held", || {
+        let target = start(fixture("harm/lifecycle.c"), "one-stop");
+        Some(dump(format!("--consistent {target}"))).filter(|it| it["consistent"] == false)
+    });
+    assert_eq!(named(&process["threads"], "stops_once")["end"], "root");
+}
+
+#[test]
 fn threads_outlive_the_main_thread() {
     let target = start(fixture("harm/lifecycle.c"), "main-exits");
     until("the main thread has exited", || {
