@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 const TIMEOUT: Duration = Duration::from_secs(10);
 /// Far more CPU time than the way back takes.
 const ENOUGH_CPU_NS: u64 = 1_000_000;
+/// The same for a thread that still blocks all signals, as it does in our code. Its own code rarely
+/// does, and its CPU time can jump: it is booked late, and may include a hypervisor's.
+const ENOUGH_CPU_WHILE_MASKED_NS: u64 = 100_000_000;
 /// How long a running thread must live on where its CPU time is not shown.
 const ENOUGH_TIME: Duration = Duration::from_millis(100);
 const POLL_INTERVAL: Duration = Duration::from_micros(100);
@@ -40,8 +43,13 @@ pub fn await_return(process: &Process, tid: Tid) -> Result<(), Error> {
 
     while start.elapsed() < TIMEOUT {
         let is_asleep = process.stat(tid).is_some_and(|stat| stat.state == 'S');
+        let enough_cpu = if blocks_all_signals(process, tid) {
+            ENOUGH_CPU_WHILE_MASKED_NS
+        } else {
+            ENOUGH_CPU_NS
+        };
         let has_run = match cpu_time_at_first.zip(cpu_time()) {
-            Some((first, now)) => now.saturating_sub(first) >= ENOUGH_CPU_NS,
+            Some((first, now)) => now.saturating_sub(first) >= enough_cpu,
             None => start.elapsed() >= ENOUGH_TIME,
         };
 
@@ -102,14 +110,21 @@ fn lives_on(process: &Process) -> bool {
 }
 
 fn has_kill_pending(process: &Process, tid: Tid) -> bool {
-    const SIGKILL_BIT: u64 = 1 << (libc::SIGKILL - 1);
-    pending_signals(process, tid).is_some_and(|signals| signals & SIGKILL_BIT != 0)
+    let pending = process.status(tid).and_then(|it| it.signals("SigPnd"));
+    pending.is_some_and(|signals| signals & bit_of(libc::SIGKILL) != 0)
 }
 
-fn pending_signals(process: &Process, tid: Tid) -> Option<u64> {
-    let status = process.status(tid)?;
-    let hex = status.words("SigPnd").next()?;
-    u64::from_str_radix(hex, 16).ok()
+/// Two signals cannot be blocked, and the kernel unblocks that of a fault as it sends it.
+fn blocks_all_signals(process: &Process, tid: Tid) -> bool {
+    let unblockable = bit_of(libc::SIGKILL) | bit_of(libc::SIGSTOP);
+    let exempt = (FAULTS.iter()).fold(unblockable, |set, (signal, _)| set | bit_of(*signal));
+
+    let blocked = process.status(tid).and_then(|it| it.signals("SigBlk"));
+    blocked.is_some_and(|signals| signals | exempt == u64::MAX)
+}
+
+fn bit_of(signal: i32) -> u64 {
+    1 << (signal - 1)
 }
 
 /// The error for a process that has ended while we had borrowed this thread.

@@ -26,6 +26,11 @@ impl Status {
         self.words("x86_Thread_features").any(|it| it == "shstk")
     }
 
+    /// A set of signals, such as `SigBlk`. Its lowest bit stands for signal 1.
+    pub fn signals(&self, key: &str) -> Option<u64> {
+        u64::from_str_radix(self.words(key).next()?, 16).ok()
+    }
+
     /// The first word of a key's value, as a decimal number.
     pub fn number<T: FromStr>(&self, key: &str) -> Option<T> {
         self.words(key).next()?.parse().ok()

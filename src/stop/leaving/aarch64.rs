@@ -183,11 +183,10 @@ struct Signals {
 
 fn signals(tid: Tid) -> Option<Signals> {
     let status = Status::read(&format!("/proc/{tid}/task/{tid}/status")).ok()?;
-    let set = |key| u64::from_str_radix(status.words(key).next()?, 16).ok();
     Some(Signals {
-        caught: set("SigCgt")?,
-        blocked: set("SigBlk")?,
-        pending: set("SigPnd")? | set("ShdPnd")?,
+        caught: status.signals("SigCgt")?,
+        blocked: status.signals("SigBlk")?,
+        pending: status.signals("SigPnd")? | status.signals("ShdPnd")?,
     })
 }
 

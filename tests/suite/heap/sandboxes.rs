@@ -208,6 +208,15 @@ fn a_thread_that_does_not_come_back_is_reported() {
 }
 
 #[test]
+fn cpu_time_is_no_sign_of_a_return_while_all_signals_are_blocked() {
+    let mut target = start(fixture("harm/lifecycle.c"), "masked-fault");
+    let process = rstack_tools::target::Process::open(target.pid()).unwrap();
+    target.nudge();
+    let error = rstack_tools::inject::await_return(&process, target.pid()).unwrap_err();
+    assert_has(&error.to_string(), "did not come back");
+}
+
+#[test]
 fn mdwe_is_named() {
     let mut target = spawn(command(fixture("heap/sandboxed.c")).arg("mdwe"));
     if !possible(target.line() == "ready\n", "MDWE, of Linux 6.3") {
