@@ -344,6 +344,7 @@ fn episodes(recording: &Path, function: &str) -> Vec<f64> {
 #[test]
 fn a_sleep_keeps_its_length() {
     for capture in CAPTURES {
+        let _turn = take_turn();
         let directory = scratch();
         let path = directory.path().join("run");
         let options = format!(
