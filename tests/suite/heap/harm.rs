@@ -128,7 +128,14 @@ fn disturbed_sleep(call: &str, length: u32, mut disturb: impl FnMut(&Running)) -
 fn a_sleep_goes_on_with_the_time_that_is_left() {
     for call in ["nanosleep", "poll", "epoll_wait"] {
         let took = disturbed_sleep(call, 1500, |target| {
-            _ = rtop(&format!("{target} {} -d 10ms", heap::flag())).ok()
+            // The timeout of `epoll_wait` would start over, so rtop must catch the thread within 3 ms
+            // of a wake-up. It has three chances, and refuses if it gets no CPU in time for any.
+            let output = eventually("rtop catches the thread", || {
+                let output = rtop(&format!("{target} {} -d 10ms", heap::flag()));
+                let has_missed = output.code == Some(1) && output.stderr.contains(" in 5 s");
+                (call != "epoll_wait" || !has_missed).then_some(output)
+            });
+            output.ok();
         });
         assert!(took >= 1499.0, "{call} took {took} ms");
     }
