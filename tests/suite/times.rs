@@ -37,16 +37,8 @@ struct Run {
 }
 
 impl Run {
-    /// If the whole machine stands still for a while, rtop says that it has no samples of that
-    /// time, and the figures by function lack it. Such a run is made again, though only twice.
     fn new(capture: &str, mode: &str, crowded: &str) -> Run {
-        let attempt = || Run::once(capture, mode, crowded);
-        let mut runs = std::iter::repeat_with(attempt).take(2);
-        runs.find(|run| !run.has_pause()).unwrap_or_else(attempt)
-    }
-
-    fn has_pause(&self) -> bool {
-        self.wall.under("[no stack: not-sampled]") > 0.03 * self.wall.total()
+        without_pause(|| Run::once(capture, mode, crowded), |run| run.wall.clone())
     }
 
     fn once(capture: &str, mode: &str, crowded: &str) -> Run {

@@ -21,7 +21,8 @@ fn with_wakers() -> bool {
 /// Checks that a frame has most of the wake-blame, and that this is as much as was blocked.
 #[track_caller]
 fn assert_woken_by(target: &Running, options: &str, frame: &str, waiter: &str) {
-    let saved = Saved::of(format!("{target} -d 2 {options}"));
+    let record = || Saved::of(format!("{target} -d 2 {options}"));
+    let saved = without_pause(record, |saved| folded(saved.opened()));
     let blamed = folded(format!("{} --metric wake-blame", saved.opened()));
     assert!(
         blamed.under(frame) > 0.8 * blamed.total(),

@@ -54,6 +54,17 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
 }
 
+/// If the whole machine stands still for a while, rtop says that it has no samples of that time, and
+/// the figures by function lack it. Such a run is made again, though only twice.
+pub fn without_pause<T>(run: impl Fn() -> T, wall: impl Fn(&T) -> Folded) -> T {
+    let is_whole = |result: &T| {
+        let wall = wall(result);
+        wall.under("[no stack: not-sampled]") <= 0.03 * wall.total()
+    };
+    let mut runs = std::iter::repeat_with(&run).take(2);
+    runs.find(is_whole).unwrap_or_else(&run)
+}
+
 pub fn is_root() -> bool {
     rstack_tools::sys::own::uid() == 0
 }

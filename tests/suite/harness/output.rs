@@ -79,7 +79,7 @@ pub fn assert_chain(thread: &Value, chain: &[&str]) {
 }
 
 /// Stacks, outermost function first, with their values.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Folded(pub Vec<(Vec<String>, f64)>);
 
 impl Folded {
