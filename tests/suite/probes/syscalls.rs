@@ -6,11 +6,13 @@ const SYSCALLS: &str = "probes/syscalls.c";
 /// By name, the calls and the errors.
 type Counts = BTreeMap<String, [f64; 2]>;
 
+/// Where libraries are aligned to more than a page, as on aarch64, how often the loader calls `munmap`
+/// depends on their addresses. So both tools run the program with `setarch -R`, which fixes those.
 fn by_strace(program: &str) -> Counts {
     let table = shell(
         scratch().path(),
         &format!(
-            "env --default-signal strace -c -f -U name,calls,errors -o out {program} >/dev/null; cat out"
+            "env --default-signal setarch -R strace -c -f -U name,calls,errors -o out {program} >/dev/null; cat out"
         ),
     );
     let row = |line: &str| {
@@ -39,7 +41,9 @@ fn counts_equal_those_of_strace() {
         own.as_str(),
         "/bin/dd if=/dev/zero of=/dev/null bs=1 count=3000 status=none",
     ] {
-        let profile = summary(format!("--syscalls --probe-budget 100 -- {program}"));
+        let rtop = format!("{RTOP} --export json=- --syscalls --probe-budget 100 -- {program}");
+        let arguments = format!("--default-signal setarch -R {rtop}");
+        let profile = run(command("env").args(arguments.split(' '))).ok().json();
         let row = |it: &Value| {
             (
                 it["name"].as_str().unwrap().into(),
