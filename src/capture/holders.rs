@@ -20,8 +20,12 @@ const READING: Nanos = 4 * DELAY;
 const SLEEP: Duration = Duration::from_micros(300);
 /// Two reads this close together cannot both miss the interrupt.
 const CLOSE_TOGETHER: Nanos = 15 * MICROSECOND;
-/// If we wake this soon on the sample's own CPU, we have taken that CPU as the interrupt ended.
+/// If we wake this soon on the sample's own CPU, we have taken that CPU about as the interrupt
+/// ended.
 const PROMPT_WAKE: Nanos = 60 * MICROSECOND;
+/// How much of a stack is compared with its sample. More could reach past the stack's end, into
+/// memory that other threads write to.
+const COMPARED_BYTES: usize = 4096;
 const MAX_KEPT_PROBES: usize = 8;
 
 /// One read of all the words.
@@ -43,6 +47,10 @@ impl Read {
             words,
             woke_on,
         }
+    }
+
+    fn has_preempted(&self, sample: &RawSample) -> bool {
+        self.woke_on == Some(sample.cpu) && self.ended - sample.at <= PROMPT_WAKE
     }
 }
 
@@ -102,14 +110,16 @@ impl HolderProbes {
             }
 
             if was_in_kernel {
-                let words = words_at(&reads, armed_at + DELAY, None);
+                let words = words_at(&reads, armed_at + DELAY, |_| false);
                 caught.push(Caught {
                     tid,
                     sample: None,
                     words,
                 });
             } else if let Some(sample) = sample {
-                let words = words_at(&reads, sample.at, Some(sample.cpu));
+                let has_stood_still =
+                    |read: &Read| read.has_preempted(&sample) && is_stack_as_in(&sample, process);
+                let words = words_at(&reads, sample.at, has_stood_still);
                 caught.push(Caught {
                     tid,
                     sample: Some(sample),
@@ -188,16 +198,25 @@ fn read_until_sampled(process: &Process, addresses: &[u64], probes: &[(Tid, Prob
     reads
 }
 
-/// The words that are known for the time of a sample on this CPU.
-fn words_at(reads: &[Read], at: Nanos, cpu: Option<u32>) -> Words {
+/// A thread can run for some microseconds between its sample and our taking its CPU. If it takes a
+/// lock then, the call overwrites a return address of the sample.
+fn is_stack_as_in(sample: &RawSample, process: &Process) -> bool {
+    let sampled = &sample.stack[..sample.stack.len().min(COMPARED_BYTES)];
+    let mut current = [0; COMPARED_BYTES];
+    let length = process.read(sample.copied().start, &mut current[..sampled.len()]);
+    current[..length] == *sampled
+}
+
+/// The words that are known for the time of a sample. `has_stood_still` tells whether its thread
+/// was still in the same place at a later read.
+fn words_at(reads: &[Read], at: Nanos, has_stood_still: impl Fn(&Read) -> bool) -> Words {
     let is_around = |[before, after]: &&[Read; 2]| before.began < at && at <= after.began;
     let Some([before, after]) = reads.array_windows().find(is_around) else {
         return Words::new();
     };
 
     let is_close = after.ended - before.began <= CLOSE_TOGETHER;
-    let has_preempted = cpu.is_some() && after.woke_on == cpu && after.ended - at <= PROMPT_WAKE;
-    if !is_close && !has_preempted {
+    if !is_close && !has_stood_still(after) {
         return Words::new();
     }
 
@@ -211,6 +230,7 @@ fn words_at(reads: &[Read], at: Nanos, cpu: Option<u32>) -> Words {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::arch::Registers;
 
     fn read(began_us: u64, owner: u32, woke_on: Option<u32>) -> Read {
         Read {
@@ -218,6 +238,34 @@ mod tests {
             ended: (began_us + 1) * MICROSECOND,
             words: vec![(8, owner)],
             woke_on,
+        }
+    }
+
+    fn sample(at_us: u64, cpu: u32, stack: &[u8]) -> RawSample {
+        RawSample {
+            at: at_us * MICROSECOND,
+            cpu,
+            address: 0,
+            period: None,
+            registers: Some(Registers::at(0, stack.as_ptr() as u64)),
+            stack: stack.to_vec(),
+            callchain: Vec::new(),
+            traced: [0; 2],
+            cgroup: None,
+        }
+    }
+
+    #[test]
+    fn a_stack_that_has_changed_since_its_sample_is_noticed() {
+        let process = Process::open(std::process::id() as Tid).unwrap();
+        for length in [64, 2 * COMPARED_BYTES] {
+            let mut stack = vec![7; length];
+            let sample = sample(0, 0, &stack);
+            assert!(is_stack_as_in(&sample, &process));
+
+            stack[40] = 8;
+            std::hint::black_box(&stack);
+            assert!(!is_stack_as_in(&sample, &process));
         }
     }
 
@@ -230,7 +278,10 @@ mod tests {
             read(100, 9, None),
             read(400, 9, Some(1)),
         ];
-        let at = |us: u64, cpu| words_at(&reads, us * MICROSECOND, Some(cpu));
+        let at = |us: u64, cpu| {
+            let sample = sample(us, cpu, &[]);
+            words_at(&reads, sample.at, |read| read.has_preempted(&sample))
+        };
 
         assert_eq!(at(1, 0), [(8, 7)]);
         assert_eq!(at(3, 0), []);
