@@ -18,6 +18,7 @@ pub mod names;
 pub mod places;
 pub mod probes;
 pub mod programs;
+mod rows;
 pub mod select;
 pub mod spots;
 pub mod stalls;

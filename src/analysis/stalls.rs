@@ -4,8 +4,9 @@
 use super::activity::{Activities, Activity};
 use super::clues::Clue;
 use super::places::Place;
+use super::rows::{chance_at_random, chance_in_step};
 use super::sums::ranked;
-use crate::model::record::State;
+use crate::model::record::{Capture, State};
 use crate::model::{CellId, Micros, StackId, ThreadId};
 use crate::profile::{Cell, LEAST_PAUSE, Pause, PlacePauses, Profile};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -218,7 +219,7 @@ impl<'a> Judge<'a> {
         // A stay includes its waits for a CPU, and the times in calls do not.
         let samples_per_micro = profile.run.rate_hz / 1e6;
         let running_share = f64::from(stay.samples) / samples_per_micro / stay.length() as f64;
-        let such_stays = self.activities.pauses[&place].time_in_those_from(stay.length());
+        let such_stays = self.activities.pauses[&place].time_in_those_from(stay.length() / 2);
         let in_such_stays = such_stays as f64 * running_share.min(1.0);
         let otherwise = |time: Micros| (time as f64 - in_such_stays).max(0.0);
 
@@ -229,7 +230,13 @@ impl<'a> Judge<'a> {
 
         let [hits, tries] = [in_call, all.saturating_sub(in_long_waits)]
             .map(|it| otherwise(it) * samples_per_micro);
-        *all as f64 * samples_per_micro * chance_of_row(stay.samples, hits, tries) < MAX_CHANCE
+        let mut chance = chance_at_random(stay.samples, hits, tries);
+        // Each stop has a random time of its own.
+        if profile.quality.capture != Some(Capture::Ptrace) {
+            let share = hits / tries.max(hits).max(1.0);
+            chance = chance.max(chance_in_step(stay.samples, share));
+        }
+        *all as f64 * samples_per_micro * chance < MAX_CHANCE
     }
 
     /// Such a wait within the work breaks only one row of samples, whatever its length.
@@ -240,16 +247,6 @@ impl<'a> Judge<'a> {
             .map(|(waits, _)| waits.time_in_those_from(LEAST_PAUSE))
             .fold(0, Micros::saturating_add)
     }
-}
-
-/// The chance of so many samples in a row in a call that has had `hits` of `tries` other samples. It is
-/// Laplace's rule of succession, since the call's share may be well above what a few samples show.
-fn chance_of_row(samples: u32, hits: f64, tries: f64) -> f64 {
-    const MAX_SAMPLES: u32 = 1000;
-
-    let next_is_hit =
-        |row: u32| (hits.min(tries) + f64::from(row) + 1.0) / (tries + f64::from(row) + 2.0);
-    (0..samples.min(MAX_SAMPLES)).map(next_is_hit).product()
 }
 
 fn times_in_calls(profile: &Profile, thread: ThreadId) -> (BTreeMap<StackId, Micros>, Micros) {
@@ -292,18 +289,4 @@ fn holder(profile: &Profile, stall: &Stall) -> Option<(ThreadId, StackId)> {
 
     let is_known = !profile.code.is_remark(heaviest.stack);
     (is_known && blame >= stall.length() / 2).then_some((heaviest.thread, heaviest.stack))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_row_of_samples_in_the_commonest_call_tells_only_after_many_others() {
-        let tells = |row, hits, tries| tries * chance_of_row(row, hits, tries) < MAX_CHANCE;
-
-        assert!(!tells(25, 35.0, 55.0));
-        assert!(tells(50, 3500.0, 5500.0));
-        assert!(tells(5, 0.0, 55.0));
-    }
 }

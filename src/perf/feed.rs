@@ -20,10 +20,10 @@ use rustc_hash::FxHashMap;
 use std::io;
 
 /// A clock's period is longer or shorter at random by up to this fraction, so that no loop of the
-/// target stays in step with it.
-const JITTER: f64 = 0.125;
+/// target stays in step with it for long.
+pub const JITTER: f64 = 0.125;
 /// A new period starts the clock anew, so it is chosen only after this many samples.
-const SAMPLES_FOR_A_PERIOD: u32 = 16;
+pub const SAMPLES_FOR_A_PERIOD: u32 = 16;
 /// On each CPU, the rings take this many descriptors, and so do the events of each thread.
 const FILES_FOR_A_CPU: usize = 2;
 /// The events that watch a whole CPU are kept under this thread id.

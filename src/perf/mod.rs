@@ -19,7 +19,7 @@ mod wakings;
 mod wide;
 
 pub use access::{Access, why_refused};
-pub use feed::{Feed, FeedOptions};
+pub use feed::{Feed, FeedOptions, JITTER, SAMPLES_FOR_A_PERIOD};
 pub use probe::{Probe, Probed};
 pub use record::{Change, Context, RawSample, Record};
 pub use tracepoint::{Hit, Tracepoint};

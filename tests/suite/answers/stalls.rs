@@ -81,6 +81,20 @@ fn a_long_stay_in_one_call_is_a_stall() {
 }
 
 #[test]
+fn a_loop_that_falls_in_step_with_the_samples_has_no_stall() {
+    if with_perf_samples() {
+        let target = start(fixture("answers/steady.c"), "");
+        let saved = Saved::of(format!("{target} -d 10"));
+
+        let profile = folded(format!("{} --metric cpu", saved.opened()));
+        assert!(profile.under("draw") > 0.2 * profile.total(), "{profile:?}");
+        let summary = saved.summary();
+        let stalls = list(&summary["stalls"]);
+        assert!(stalls.is_empty(), "{}", saved.first_lines());
+    }
+}
+
+#[test]
 fn a_task_that_blocks_its_thread_is_named_and_a_healthy_service_is_left_alone() {
     let blocked = tokio_service("block");
     let saved = Saved::of(format!("{blocked} -d 2"));
