@@ -69,16 +69,12 @@ fn what_a_waker_does_while_nobody_waits_is_not_blamed() {
 #[test]
 fn timers_and_the_network_are_named() {
     if with_wakers() {
-        // An emulator is so slow that a short nap is often over before rtop has looked at it.
-        let nap_us = if system::is_emulated() { 25_000 } else { 3000 };
-        let napper = start(fixture(SOURCE), &format!("timer {nap_us}"));
-        assert_woken_by(&napper, "", "[timer]", "napper");
-        assert_woken_by(
-            &start(fixture(SOURCE), "network"),
-            "",
-            "[network]",
-            "poller",
-        );
+        // An emulator is so slow that a short wait is often over before rtop has looked at it.
+        let wait_us = if system::is_emulated() { 25_000 } else { 3000 };
+        for (scene, waiter) in [("timer", "napper"), ("network", "poller")] {
+            let target = start(fixture(SOURCE), &format!("{scene} {wait_us}"));
+            assert_woken_by(&target, "", &format!("[{scene}]"), waiter);
+        }
     }
 }
 
