@@ -66,7 +66,10 @@ impl Run {
 
     fn assert_total_cpu(&self) {
         assert_near(
-            &format!("{}: the CPU time", self.title),
+            &format!(
+                "{} ({:?}; {:?}): the CPU time",
+                self.title, self.own, self.cpu
+            ),
             self.cpu.total(),
             self.own["cpu"],
             0.05 * self.own["cpu"],
